@@ -1,0 +1,1 @@
+"""What the router and the workers share. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""The built-in engine: Llama-family models on PyTorch, or on compiled kernels on a CPU."""

@@ -1,0 +1,79 @@
+"""The built-in engine: the scheduler, a model and the sampler behind the `Engine` interface."""
+
+from kvbaton_core.engine.builtin.kv_cache import KvCache
+from kvbaton_core.engine.builtin.model import Model, Span
+from kvbaton_core.engine.builtin.sampler import sample
+from kvbaton_core.engine.interface import EngineStats, KvBytes, Report
+from kvbaton_core.engine.scheduler import Plan, Sample, Scheduler, Work
+from kvbaton_core.engine.sequence import Sequence
+from kvbaton_core.jobs import Job
+from kvbaton_core.kv.format import KvFormat
+
+
+class BuiltinEngine:
+    def __init__(self, model: Model, cache: KvCache, kv_format: KvFormat, step_tokens: int) -> None:
+        self.model = model
+        self.kv_format = kv_format
+        self.page_count = len(cache.keys)
+        self._cache = cache
+        self._scheduler = Scheduler(self.page_count, cache.block_size, step_tokens, cache.copy_page)
+
+    def step(self, report: Report) -> bool:
+        plan = self._scheduler.schedule()
+        if not plan.work:
+            return False
+        report(plan.started)  # ahead of the pass, so that a decode worker can get ready while it runs
+        samples = self._run(plan)
+        report(self._scheduler.update(plan, samples))
+        return True
+
+    def _run(self, plan: Plan) -> dict[Sequence, Sample]:
+        logits = self.model.forward([_span(work) for work in plan.work])
+        sampled = [work for work in plan.work if work.samplers]
+        return {
+            sequence: sample(row, sequence)
+            for work, row in zip(sampled, logits, strict=True)
+            for sequence in work.samplers
+        }
+
+    def add(self, job: Job) -> None:
+        self._scheduler.add(job)
+
+    def prefill(self, job: Job) -> None:
+        self._scheduler.add(job, prefill_only=True)
+
+    def computed_tokens(self, job_id: str) -> int:
+        sequence = self._scheduler.lead(job_id)
+        return sequence.computed if sequence else 0
+
+    def export_kv(self, job_id: str, start: int, end: int) -> KvBytes:
+        sequence = self._scheduler.lead(job_id)
+        if sequence is None or end > sequence.computed:
+            raise ValueError(f"job {job_id} has no KV up to token {end}")
+        return self._cache.read(sequence.pages[start // self._cache.block_size :], end - start)
+
+    def reserve(self, job: Job) -> int | None:
+        return self._scheduler.reserve(job)
+
+    def import_kv(self, job_id: str, start: int, end: int, data: KvBytes) -> None:
+        sequence = self._scheduler.reservation(job_id)
+        if sequence is not None and start == sequence.computed:
+            self._cache.write(sequence.pages[start // self._cache.block_size :], end - start, data)
+            self._scheduler.advance(sequence, end)
+
+    def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
+        self._scheduler.resume(job_id, first_tokens)
+
+    def abort(self, job_id: str, choice: int | None = None) -> None:
+        self._scheduler.abort(job_id, choice)
+
+    def take_cache_changes(self) -> dict[bytes, bool]:
+        return self._scheduler.pool.take_changes()
+
+    def stats(self) -> EngineStats:
+        return self._scheduler.stats()
+
+
+def _span(work: Work) -> Span:
+    sequence, start = work.sequence, work.sequence.computed
+    return Span(sequence.tokens[start : start + work.count], start, sequence.pages, bool(work.samplers))

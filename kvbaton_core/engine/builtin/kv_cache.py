@@ -1,0 +1,56 @@
+"""The memory behind the KV pages."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvbaton_core.engine.builtin.config import ModelConfig
+from kvbaton_core.engine.interface import KvBytes
+
+LAYOUT = "keys[layer,head,dim,token] values[layer,head,token,dim]"
+
+
+class KvCache:
+    """`keys` is [page, layer, head, dim, token] and `values` is [page, layer, head, token, dim].
+
+    In both, attention then accumulates along the last axis, so the CPU kernels never sum across a vector's lanes.
+    """
+
+    def __init__(self, config: ModelConfig, page_count: int, block_size: int, dtype: torch.dtype, device: str) -> None:
+        self.block_size = block_size
+        self.token_bytes = config.kv_values_per_token * dtype.itemsize
+        heads = (page_count, config.layers, config.kv_heads)
+        self.keys = _zeros((*heads, config.head_dim, block_size), dtype, device)
+        self.values = _zeros((*heads, block_size, config.head_dim), dtype, device)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.keys[target] = self.keys[source]
+        self.values[target] = self.values[source]
+
+    def read(self, pages: list[int], tokens: int) -> KvBytes:
+        """The first `tokens` tokens of these pages, and nothing of what a partial page held before."""
+        flat = torch.cat([view.reshape(-1) for view in self._views(pages, tokens)])
+        return flat.view(torch.uint8).cpu().numpy()
+
+    def write(self, pages: list[int], tokens: int, data: KvBytes) -> None:
+        # DLPack takes the read-only arrays of Ray's object store without a copy.
+        flat = torch.from_dlpack(data).to(self.keys.device).view(self.keys.dtype)
+        views = self._views(pages, tokens)
+        for view, piece in zip(views, flat.split([view.numel() for view in views]), strict=True):
+            view.copy_(piece.view(view.shape))
+
+    def _views(self, pages: list[int], tokens: int) -> list[Tensor]:
+        views = []
+        for page, start in zip(pages, range(0, tokens, self.block_size), strict=False):
+            views += [self.keys[page, ..., : tokens - start], self.values[page, ..., : tokens - start, :]]
+        return views
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
+    if device != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # NumPy's zeros cost no memory until they are written to. They do not start on a cache line, hence the offset.
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    offset = -memory.ctypes.data % 64
+    return torch.from_numpy(memory[offset : offset + size]).view(dtype).view(shape)

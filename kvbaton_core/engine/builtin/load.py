@@ -1,0 +1,35 @@
+"""Builds a warmed-up built-in engine from a checkpoint."""
+
+import torch
+
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.builtin.config import ModelConfig, parse_config
+from kvbaton_core.engine.builtin.engine import BuiltinEngine
+from kvbaton_core.engine.builtin.kv_cache import LAYOUT, KvCache
+from kvbaton_core.engine.builtin.model import Model, Span
+from kvbaton_core.engine.builtin.torch_model import TorchModel
+from kvbaton_core.engine.builtin.weights import Weights
+from kvbaton_core.engine.options import EngineOptions
+from kvbaton_core.kv.format import KvFormat
+
+
+def load_engine(checkpoint: Checkpoint, options: EngineOptions) -> BuiltinEngine:
+    torch.set_num_threads(options.threads)
+    config = parse_config(checkpoint.config)
+    cache = KvCache(config, options.page_count, options.block_size, getattr(torch, options.dtype), options.device)
+    model = _load_model(checkpoint, config, cache, options)
+    model.forward([Span([0], start=0, pages=[0], wants_logits=True)])  # the first request should not pay for set-up
+    kv_format = KvFormat(
+        checkpoint=checkpoint.weights_hash,
+        tokenizer=checkpoint.tokenizer_hash,
+        engine="builtin",
+        layout=LAYOUT,
+        kv_dtype=options.dtype,
+        block_size=options.block_size,
+        token_bytes=cache.token_bytes,
+    )
+    return BuiltinEngine(model, cache, kv_format, options.step_tokens)
+
+
+def _load_model(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: EngineOptions) -> Model:
+    return TorchModel(config, Weights(checkpoint.weight_files, config, cache.keys.dtype, options.device), cache)

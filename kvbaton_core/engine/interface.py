@@ -1,0 +1,69 @@
+"""The seam between a worker's services and the thing that runs the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbaton_core.jobs import Job, JobEvent
+from kvbaton_core.kv.format import KvFormat
+
+KvBytes = NDArray[np.uint8]
+Report = Callable[[list[JobEvent]], None]
+
+
+@dataclass(slots=True)
+class EngineStats:
+    active_requests: int = 0
+    kv_pages_held: int = 0
+    """Pages of requests, reservations and leases. Cache that can be evicted does not count."""
+    kv_pages_cached: int = 0
+    steps: int = 0
+    prompt_tokens_computed: int = 0
+    tokens_generated: int = 0
+    tokens_recomputed: int = 0
+    preemptions: int = 0
+
+
+class Engine(Protocol):
+    """Not thread-safe: `EngineLoop` makes every call from its one thread.
+
+    A job enters in one of three ways: `add` runs it whole, `prefill` runs its prompt for another worker, and
+    `reserve`, `import_kv` and `resume` take it over from one.
+    """
+
+    kv_format: KvFormat
+    page_count: int
+
+    def add(self, job: Job) -> None: ...
+
+    def prefill(self, job: Job) -> None:
+        """Computes the prompt and each choice's first token, then holds the prompt's pages until `abort`."""
+
+    def computed_tokens(self, job_id: str) -> int:
+        """How much of a `prefill` job's prompt can be exported by now."""
+
+    def export_kv(self, job_id: str, start: int, end: int) -> KvBytes:
+        """A copy of the KV for a range of tokens that starts on a block boundary."""
+
+    def reserve(self, job: Job) -> int | None:
+        """Sets pages aside for the prompt. Returns how many tokens are cached already, or None if there is no room."""
+
+    def import_kv(self, job_id: str, start: int, end: int, data: KvBytes) -> None:
+        """Stores the next range of a reserved job. Data for a job that has gone is dropped."""
+
+    def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
+        """Carries on with these choices. Whatever KV has not been imported is recomputed."""
+
+    def abort(self, job_id: str, choice: int | None = None) -> None:
+        """Ends one choice or the whole job, and frees its pages. An unknown id is ignored."""
+
+    def step(self, report: Report) -> bool:
+        """Runs one forward pass. Returns False if nothing can run until one of the other methods is called."""
+
+    def take_cache_changes(self) -> dict[bytes, bool]:
+        """The block hashes that were stored (True) or evicted (False) since the last call."""
+
+    def stats(self) -> EngineStats: ...

@@ -1,0 +1,88 @@
+"""Who holds which KV page, and the prefix cache over them. Pages are plain integers here."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class PagePool:
+    """A page is held (by one sequence or several), cached (full, unheld and evictable) or blank."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._blank = list(reversed(range(size)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    @property
+    def held(self) -> int:
+        return self.size - self.available
+
+    @property
+    def cached(self) -> int:
+        return len(self._page_of)
+
+    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        """The cached pages for as many leading blocks as there are. It does not hold them."""
+        pages = []
+        for block_hash in hashes:
+            if block_hash not in self._page_of:
+                break
+            pages.append(self._page_of[block_hash])
+        return pages
+
+    def acquire(self, shared: Sequence[int] = (), new: int = 0, spare: int = 0) -> list[int] | None:
+        """Holds the `shared` pages and `new` more, if `spare` stay available after that. All or nothing."""
+        if new + spare + sum(page in self._evictable for page in shared) > self.available:
+            return None
+        for page in shared:
+            self._hold(page)
+        return [*shared, *(self._take_one() for _ in range(new))]
+
+    def release(self, pages: Sequence[int]) -> None:
+        # The last block goes first in line for eviction: a block is of no use without those before it.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page] > 0:
+                continue
+            if page in self._hash_of:
+                self._evictable[page] = None
+            else:
+                self._blank.append(page)
+
+    def publish(self, page: int, block_hash: bytes) -> int:
+        """Caches a page that has filled up. Returns the page to use from now on, which is its twin if it has one."""
+        twin = self._page_of.get(block_hash)
+        if twin is None:
+            self._page_of[block_hash] = page
+            self._hash_of[page] = block_hash
+            self._changes[block_hash] = True
+            return page
+        self._hold(twin)
+        self.release([page])
+        return twin
+
+    def take_changes(self) -> dict[bytes, bool]:
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _hold(self, page: int) -> None:
+        self._evictable.pop(page, None)
+        self._holders[page] += 1
+
+    def _take_one(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page = next(iter(self._evictable))
+            block_hash = self._hash_of.pop(page)
+            del self._page_of[block_hash]
+            self._changes[block_hash] = False
+        self._hold(page)
+        return page

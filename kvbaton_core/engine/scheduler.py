@@ -1,0 +1,245 @@
+"""Continuous batching: which tokens each step computes, and which pages they get. It needs no model."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from kvbaton_core.engine.interface import EngineStats
+from kvbaton_core.engine.pages import PagePool
+from kvbaton_core.engine.sequence import Sequence
+from kvbaton_core.jobs import Job, JobEvent, Recomputed, Started, Token
+
+RESERVED_SHARE = 0.5
+"""Pages that wait for KV do no work, so together they get at most this share of the pool."""
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """The next `count` tokens of a sequence."""
+
+    sequence: Sequence
+    count: int
+
+    @property
+    def samplers(self) -> list[Sequence]:
+        """The sequences that draw a token from this work's last logits."""
+        if self.count < self.sequence.pending:
+            return []
+        return [self.sequence] if self.sequence.generated_count else [self.sequence, *self.sequence.followers]
+
+
+@dataclass(slots=True)
+class Plan:
+    work: list[Work] = field(default_factory=list)
+    started: list[JobEvent] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    token_id: int
+    logprob: float | None = None
+    top_logprobs: dict[int, float] = field(default_factory=dict)
+
+
+class Scheduler:
+    """A sequence is waiting (holds no page), running, or parked (holds pages for a transfer, in or out)."""
+
+    def __init__(
+        self, page_count: int, block_size: int, step_tokens: int, copy_page: Callable[[int, int], None]
+    ) -> None:
+        self.pool = PagePool(page_count)
+        self._block_size = block_size
+        self._step_tokens = step_tokens
+        self._copy_page = copy_page
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # oldest first
+        self._reserved: dict[str, Sequence] = {}
+        self._jobs: dict[str, list[Sequence]] = {}  # every sequence that is not a follower
+        self._short_of_pages = False
+        self._stats = EngineStats()
+
+    def stats(self) -> EngineStats:
+        pool = self.pool
+        return replace(
+            self._stats, active_requests=len(self._jobs), kv_pages_held=pool.held, kv_pages_cached=pool.cached
+        )
+
+    def lead(self, job_id: str) -> Sequence | None:
+        """The sequence that holds the job's prompt."""
+        return self._jobs[job_id][0] if job_id in self._jobs else None
+
+    def add(self, job: Job, prefill_only: bool = False) -> None:
+        lead, *followers = (Sequence.of(job, choice, tokens, prefill_only) for choice, tokens in job.choices.items())
+        lead.followers = followers
+        self._jobs[job.id] = [lead]
+        self._waiting.append(lead)
+
+    def reserve(self, job: Job) -> int | None:
+        sequence = Sequence.of(job, choice=0, generated=[])
+        sequence.started = True
+        # The first token will follow the prompt, so here the whole prompt may come from the cache.
+        length = len(job.prompt) + 1
+        reserved = sum(len(other.pages) for other in self._reserved.values())
+        over_share = reserved > 0 and reserved + self._pages_for(length) > RESERVED_SHARE * self.pool.size
+        room_to_grow = len(self._running) + len(job.choices) - 1
+        if self._short_of_pages or over_share or not self._allocate(sequence, length, room_to_grow):
+            return None
+        self._jobs[job.id] = [sequence]
+        self._reserved[job.id] = sequence
+        return sequence.computed
+
+    def reservation(self, job_id: str) -> Sequence | None:
+        return self._reserved.get(job_id)
+
+    def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
+        lead = self._reserved.pop(job_id, None)
+        if lead is None:
+            return
+        (lead.choice, token), *others = first_tokens.items()
+        lead.carry_on_from([token])
+        lead.followers = [Sequence.of(lead.job, choice, [token]) for choice, token in others]
+        self._running.append(lead)
+        self._fork(lead)
+
+    def abort(self, job_id: str, choice: int | None = None) -> None:
+        for sequence in list(self._jobs.get(job_id, ())):
+            sequence.followers = [other for other in sequence.followers if choice not in (None, other.choice)]
+            if choice in (None, sequence.choice):
+                self._retire(sequence)
+
+    def schedule(self) -> Plan:
+        """Running streams get their next token first. Prompts fill the rest of the step, in order of arrival."""
+        self._short_of_pages = False
+        self._grow_running()
+        plan, budget = Plan(), self._step_tokens
+        queue = deque(sorted(self._running, key=lambda sequence: sequence.pending > 1))
+        while budget and (sequence := queue.popleft() if queue else self._admit()):
+            if not sequence.started:
+                sequence.started = True
+                plan.started.append(Started(sequence.job.id, sequence.computed))
+            plan.work.append(Work(sequence, min(sequence.pending, budget)))
+            budget -= plan.work[-1].count
+        return plan
+
+    def update(self, plan: Plan, samples: dict[Sequence, Sample]) -> list[JobEvent]:
+        """Records a finished forward pass and the tokens drawn from it."""
+        self._stats.steps += 1
+        events: list[JobEvent] = []
+        for work in plan.work:
+            lead, samplers = work.sequence, work.samplers
+            events += self._count(work)
+            self.advance(lead, lead.computed + work.count)
+            events += (self._append(sequence, samples[sequence]) for sequence in samplers)
+            if not lead.prefill_only:
+                self._fork(lead)
+                for sequence in samplers:
+                    if sequence.finish_reason():
+                        self._retire(sequence)
+            elif samplers:
+                self._running.remove(lead)
+        return events
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Moves the progress counter, and offers the blocks that this fills to the prefix cache."""
+        size = self._block_size
+        for index in range(sequence.computed // size, computed // size):
+            sequence.pages[index] = self.pool.publish(sequence.pages[index], sequence.block_hashes(size)[index])
+        sequence.computed = computed
+        sequence.furthest = max(sequence.furthest, computed)
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)
+
+    def _allocate(self, sequence: Sequence, length: int, spare: int) -> bool:
+        # The last token is never taken from the cache: its logits are needed.
+        reusable = sequence.block_hashes(self._block_size)[: (length - 1) // self._block_size]
+        prefix = self.pool.find_prefix(reusable)
+        pages = self.pool.acquire(prefix, self._pages_for(length) - len(prefix), spare)
+        if pages is None:
+            return False
+        sequence.pages, sequence.computed = pages, len(prefix) * self._block_size
+        return True
+
+    def _admit(self) -> Sequence | None:
+        if not self._waiting:
+            return None
+        sequence = self._waiting[0]
+        # A spare page for each running stream keeps a newcomer from being preempted a few steps later.
+        if not self._allocate(sequence, len(sequence.tokens), spare=len(self._running)):
+            self._short_of_pages = True
+            return None
+        self._running.append(self._waiting.popleft())
+        return sequence
+
+    def _grow_running(self) -> None:
+        for sequence in list(self._running):
+            while 0 < len(sequence.pages) < self._pages_for(len(sequence.tokens)):
+                if page := self.pool.acquire(new=1):
+                    sequence.pages += page
+                else:
+                    # A prefill for another worker is spared: its peer has pages reserved and is waiting for it.
+                    self._preempt(next(other for other in reversed(self._running) if not other.prefill_only))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stats.preemptions += 1
+        self._running.remove(sequence)
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
+        self._waiting.appendleft(sequence)
+
+    def _fork(self, lead: Sequence) -> None:
+        """Once the prompt is in, the other choices share its full pages and each gets a copy of the partial one."""
+        prompt_length = len(lead.job.prompt)
+        if lead.computed < prompt_length:
+            return
+        full, partial = divmod(prompt_length, self._block_size)
+        for follower in lead.followers:
+            follower.started, follower.furthest = True, len(follower.tokens) - 1
+            self._jobs[lead.job.id].append(follower)
+            pages = self.pool.acquire(lead.pages[:full], self._pages_for(len(follower.tokens)) - full)
+            if pages is None:
+                self._waiting.appendleft(follower)
+                continue
+            if partial:
+                self._copy_page(lead.pages[full], pages[full])
+            follower.pages, follower.computed = pages, prompt_length
+            self._running.append(follower)
+        lead.followers = []
+
+    def _count(self, work: Work) -> list[JobEvent]:
+        sequence = work.sequence
+        start, end = sequence.computed, sequence.computed + work.count
+        self._stats.prompt_tokens_computed += max(0, min(end, len(sequence.job.prompt)) - start)
+        again = max(0, min(end, sequence.furthest) - start)
+        self._stats.tokens_recomputed += again
+        return [Recomputed(sequence.job.id, again)] if again else []
+
+    def _append(self, sequence: Sequence, sample: Sample) -> Token:
+        self._stats.tokens_generated += 1
+        position = sequence.generated_count
+        sequence.tokens.append(sample.token_id)
+        return Token(
+            sequence.job.id,
+            sequence.choice,
+            position,
+            sample.token_id,
+            sequence.finish_reason(),
+            sample.logprob,
+            sample.top_logprobs,
+        )
+
+    def _retire(self, sequence: Sequence) -> None:
+        job_id = sequence.job.id
+        for queue in (self._running, self._waiting):
+            if sequence in queue:
+                queue.remove(sequence)
+        self._reserved.pop(job_id, None)
+        self.pool.release(sequence.pages)
+        self._jobs[job_id].remove(sequence)
+        if sequence.followers:
+            heir, *rest = sequence.followers
+            heir.followers, heir.started = rest, sequence.started
+            self._jobs[job_id].append(heir)
+            self._waiting.appendleft(heir)
+        if not self._jobs[job_id]:
+            del self._jobs[job_id]

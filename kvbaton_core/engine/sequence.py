@@ -1,0 +1,56 @@
+"""One choice of one job, as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+
+from kvbaton_core.hashing import hash_blocks
+from kvbaton_core.jobs import FinishReason, Job
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    job: Job
+    choice: int
+    tokens: list[int]
+    """The prompt, then what has been generated."""
+    prefill_only: bool = False
+    pages: list[int] = field(default_factory=list)
+    computed: int = 0
+    """How many leading tokens have KV in `pages`, whether it was computed here, found in the cache or received."""
+    furthest: int = 0
+    """The most that `computed` has been, on any worker. Work below this mark is a recompute."""
+    followers: list["Sequence"] = field(default_factory=list)
+    """The job's other choices. They hold nothing until this one has the prompt's KV to share."""
+    started: bool = False
+    _hashes: list[bytes] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, job: Job, choice: int, generated: list[int], prefill_only: bool = False) -> "Sequence":
+        sequence = cls(job, choice, list(job.prompt), prefill_only)
+        sequence.carry_on_from(generated)
+        return sequence
+
+    @property
+    def generated_count(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def carry_on_from(self, generated: list[int]) -> None:
+        """Takes over tokens that another worker sampled, having computed everything before the last of them."""
+        if generated:
+            self.tokens += generated
+            self.furthest = len(self.tokens) - 1
+
+    def block_hashes(self, block_size: int) -> list[bytes]:
+        parent = self._hashes[-1] if self._hashes else self.job.cache_root
+        self._hashes += hash_blocks(parent, self.tokens[len(self._hashes) * block_size :], block_size)
+        return self._hashes
+
+    def finish_reason(self) -> FinishReason | None:
+        if self.tokens[-1] in self.job.sampling.stop_token_ids:
+            return FinishReason.STOP
+        if self.generated_count >= self.job.sampling.max_tokens:
+            return FinishReason.LENGTH
+        return None

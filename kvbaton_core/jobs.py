@@ -1,0 +1,91 @@
+"""What a worker is asked to do, and what it reports back. Workers see token ids, never text."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Validated by the router, with every default filled in."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop_token_ids: frozenset[int] = frozenset()
+    """Every token that ends an answer, the model's own end-of-text tokens included."""
+    min_tokens: int = 0
+    logprobs: int | None = None
+    """How many alternatives to report beside each token's own log probability. None reports nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One attempt at a request. A request that is placed again gets a new job id."""
+
+    id: str
+    prompt: list[int]
+    sampling: Sampling
+    cache_root: bytes = b""
+    choices: dict[int, list[int]] = field(default_factory=lambda: {0: []})
+    """The tokens generated so far for each unfinished choice, by its index."""
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """The job has left the queue, and its first forward pass is about to run."""
+
+    job_id: str
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    job_id: str
+    choice: int
+    position: int
+    """Counted from the choice's first generated token."""
+    token_id: int
+    finish_reason: FinishReason | None = None
+    logprob: float | None = None
+    top_logprobs: dict[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Recomputed:
+    """KV that had been computed before was lost, to preemption, a failed transfer or a move, and computed again."""
+
+    job_id: str
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    """The transfer into the decode worker is over."""
+
+    job_id: str
+    size_bytes: int
+    wait_ms: float
+    """How long it went on after the first token: the part not hidden behind prefill."""
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """The worker will not run the job, and holds nothing for it."""
+
+    job_id: str
+    reason: str
+
+
+JobEvent = Started | Token | Recomputed | Received | Refused

@@ -1,0 +1,1 @@
+"""Moving KV between workers: the chunk format and the transports."""

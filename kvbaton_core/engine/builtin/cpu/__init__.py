@@ -1,0 +1,1 @@
+"""Compiled CPU kernels. Importing this package or `support` loads neither numba nor torch."""

@@ -1,0 +1,34 @@
+"""Whether the kernels can run a model on this machine, answered without importing them."""
+
+import os
+import platform
+import sys
+from importlib.util import find_spec
+
+from kvbaton_core.engine.builtin.config import ModelConfig
+
+LANES = 16
+"""The float32 values in one vector: a cache line. LLVM splits it into as many registers as the processor needs."""
+
+_SYSTEMS = ("linux", "darwin")
+_MACHINES = ("x86_64", "aarch64", "arm64")
+
+
+def why_not_kernels(config: ModelConfig, block_size: int) -> str | None:
+    """A short phrase that says what stands in the way, or None if nothing does."""
+    sizes = {
+        "hidden size": config.hidden_size,
+        "MLP size": config.mlp_size,
+        "head size": config.head_dim,
+        "block size": block_size,
+    }
+    for name, size in sizes.items():
+        if size % LANES:
+            return f"the {name} {size} is not a multiple of {LANES}"
+    if sys.platform not in _SYSTEMS or platform.machine() not in _MACHINES:
+        return f"{sys.platform} on {platform.machine()} is not supported"
+    if find_spec("numba") is None:
+        return "numba is not installed"
+    if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+        return "NUMBA_DISABLE_JIT is set"
+    return None

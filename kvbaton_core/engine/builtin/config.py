@@ -16,6 +16,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {  # what `transformers` assumes for a ke
     "Qwen2ForCausalLM": _QWEN,
     "Qwen3ForCausalLM": _QWEN | {"head_dim": 128},
 }
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim")
 _ONLY_VALUE = {
     "hidden_act": "silu",
     "partial_rotary_factor": 1.0,
@@ -79,7 +80,15 @@ def _parse(architecture: str, raw: dict[str, Any]) -> ModelConfig:
     for key, supported in _ONLY_VALUE.items():
         if (value := rope.get(key, raw.get(key))) not in (None, supported):
             raise _unsupported(key, value)
+    if nested := [key for key, value in rope.items() if isinstance(value, dict)]:
+        raise _unsupported("rope_parameters", f"one set for each of {', '.join(nested)}")
+    for key in _SIZES:
+        if raw.get(key) is not None and int(raw[key]) < 1:
+            raise _unsupported(key, raw[key])
     heads = int(raw["num_attention_heads"])
+    kv_heads = int(raw.get("num_key_value_heads") or heads)
+    if heads % kv_heads:
+        raise SetupError(f"the model's config.json cannot share {kv_heads} KV heads evenly among {heads} heads")
     head_dim = int(raw.get("head_dim") or raw["hidden_size"] // heads)
     attention_bias = architecture in ("LlamaForCausalLM", "Qwen3ForCausalLM") and bool(raw.get("attention_bias"))
     return ModelConfig(
@@ -88,11 +97,11 @@ def _parse(architecture: str, raw: dict[str, Any]) -> ModelConfig:
         mlp_size=int(raw["intermediate_size"]),
         layers=int(raw["num_hidden_layers"]),
         heads=heads,
-        kv_heads=int(raw.get("num_key_value_heads") or heads),
+        kv_heads=kv_heads,
         head_dim=head_dim,
         max_context=int(raw["max_position_embeddings"]),
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-        rope_frequencies=tuple(_rope_frequencies({"rope_theta": raw.get("rope_theta", 1e4)} | rope, head_dim).tolist()),
+        rope_frequencies=tuple(_rope_frequencies(raw, rope, head_dim).tolist()),
         windows=_windows(architecture, raw),
         qkv_bias=attention_bias or architecture == "Qwen2ForCausalLM",
         output_bias=attention_bias,
@@ -102,15 +111,17 @@ def _parse(architecture: str, raw: dict[str, Any]) -> ModelConfig:
     )
 
 
-def _rope_frequencies(rope: dict[str, Any], head_dim: int) -> NDArray[np.float32]:
+def _rope_frequencies(raw: dict[str, Any], rope: dict[str, Any], head_dim: int) -> NDArray[np.float32]:
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-    frequencies = 1 / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+    theta = float(rope.get("rope_theta", raw.get("rope_theta", 1e4)))
+    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "linear":
         frequencies /= rope["factor"]
     elif kind == "llama3":
         # Slow waves are stretched by the factor, fast ones are left alone, and those between are blended.
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+        key = "original_max_position_embeddings"
+        turns = (raw.get(key) or rope.get(key) or raw["max_position_embeddings"]) * frequencies / (2 * math.pi)
         kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
         frequencies = kept * frequencies + (1 - kept) * frequencies / rope["factor"]
     elif kind != "default":
@@ -122,14 +133,15 @@ def _windows(architecture: str, raw: dict[str, Any]) -> tuple[int, ...]:
     layers, full = range(raw["num_hidden_layers"]), int(raw["max_position_embeddings"])
     if unknown := set(raw.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
         raise _unsupported("layer_types", sorted(unknown))
-    if architecture == "MistralForCausalLM":
-        sliding = [True for _ in layers]
-    elif architecture == "LlamaForCausalLM" or not raw.get("use_sliding_window"):
+    if len(raw.get("layer_types") or layers) != len(layers):
+        raise SetupError(f"the model's config.json has {len(raw['layer_types'])} layer_types for {len(layers)} layers")
+    mistral = architecture == "MistralForCausalLM"
+    if architecture == "LlamaForCausalLM" or not (mistral or raw.get("use_sliding_window")):
         sliding = [False for _ in layers]
     elif raw.get("layer_types"):
         sliding = [kind == "sliding_attention" for kind in raw["layer_types"]]
     else:
-        sliding = [layer >= raw["max_window_layers"] for layer in layers]
+        sliding = [mistral or layer >= raw["max_window_layers"] for layer in layers]
     return tuple(int(raw["sliding_window"] or full) if slides else full for slides in sliding)
 
 

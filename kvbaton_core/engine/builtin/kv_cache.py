@@ -2,7 +2,9 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.engine.interface import KvBytes
@@ -34,9 +36,9 @@ class KvCache:
 
     def write(self, pages: list[int], tokens: int, data: KvBytes) -> None:
         # DLPack takes the read-only arrays of Ray's object store without a copy.
-        flat = torch.from_dlpack(data).to(self.keys.device).view(self.keys.dtype)
+        flat = from_dlpack(data).to(self.keys.device).view(self.keys.dtype)
         views = self._views(pages, tokens)
-        for view, piece in zip(views, flat.split([view.numel() for view in views]), strict=True):
+        for view, piece in zip(views, flat.split_with_sizes([view.numel() for view in views]), strict=True):
             view.copy_(piece.view(view.shape))
 
     def _views(self, pages: list[int], tokens: int) -> list[Tensor]:
@@ -49,8 +51,11 @@ class KvCache:
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
     if device != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
-    # NumPy's zeros cost no memory until they are written to. They do not start on a cache line, hence the offset.
-    size = int(np.prod(shape)) * dtype.itemsize
+    return torch.from_numpy(aligned_bytes(int(np.prod(shape)) * dtype.itemsize)).view(dtype).view(shape)
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Zeros that start on a cache line, and cost no memory until they are written to."""
     memory = np.zeros(size + 64, np.uint8)
     offset = -memory.ctypes.data % 64
-    return torch.from_numpy(memory[offset : offset + size]).view(dtype).view(shape)
+    return memory[offset : offset + size]

@@ -1,20 +1,25 @@
 """Builds a warmed-up built-in engine from a checkpoint."""
 
+import logging
+
 import torch
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.config import ModelConfig, parse_config
+from kvbaton_core.engine.builtin.cpu.support import why_not_kernels
 from kvbaton_core.engine.builtin.engine import BuiltinEngine
 from kvbaton_core.engine.builtin.kv_cache import LAYOUT, KvCache
 from kvbaton_core.engine.builtin.model import Model, Span
 from kvbaton_core.engine.builtin.torch_model import TorchModel
 from kvbaton_core.engine.builtin.weights import Weights
 from kvbaton_core.engine.options import EngineOptions
+from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
+
+logger = logging.getLogger(__name__)
 
 
 def load_engine(checkpoint: Checkpoint, options: EngineOptions) -> BuiltinEngine:
-    torch.set_num_threads(options.threads)
     config = parse_config(checkpoint.config)
     cache = KvCache(config, options.page_count, options.block_size, getattr(torch, options.dtype), options.device)
     model = _load_model(checkpoint, config, cache, options)
@@ -32,4 +37,23 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions) -> BuiltinEngine
 
 
 def _load_model(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: EngineOptions) -> Model:
+    if options.kernels:
+        try:
+            return _load_kernels(checkpoint, config, cache, options)
+        except (SetupError, MemoryError):
+            raise  # PyTorch would fare no better
+        except Exception as error:
+            logger.warning("the CPU kernels cannot be used, so the slower PyTorch path runs the model: %s", error)
+    torch.set_num_threads(options.threads)
     return TorchModel(config, Weights(checkpoint.weight_files, config, cache.keys.dtype, options.device), cache)
+
+
+def _load_kernels(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: EngineOptions) -> Model:
+    if (options.device, options.dtype) != ("cpu", "float32"):
+        raise ValueError(f"they compute in float32 on a CPU, not in {options.dtype} on {options.device}")
+    if reason := why_not_kernels(config, options.block_size):
+        raise ValueError(reason)
+    from kvbaton_core.engine.builtin.cpu.kernel_model import KernelModel  # numba may fail to import
+
+    torch.set_num_threads(1)  # PyTorch only copies pages now, and its idle threads would spin on the kernels' cores
+    return KernelModel(config, Weights(checkpoint.weight_files, config), cache, options.threads)

@@ -39,12 +39,12 @@ class TorchModel:
         for index, layer in enumerate(self._layers):
             qkv = linear(self._norm(hidden, layer.attention_norm), layer.qkv, layer.qkv_bias)
             heads = qkv.view(len(places), -1, config.head_dim)
-            query, key, value = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
+            query, key, value = heads.split_with_sizes([config.heads, config.kv_heads, config.kv_heads], dim=1)
             if layer.query_norm is not None and layer.key_norm is not None:
                 query, key = self._norm(query, layer.query_norm), self._norm(key, layer.key_norm)
             cache.keys[pages, index, :, :, slots] = _rotate(key, cos, sin)
             cache.values[pages, index, :, slots, :] = value
-            queries = _rotate(query, cos, sin).split(lengths)
+            queries = _rotate(query, cos, sin).split_with_sizes(lengths)
             attended = [self._attend(index, *parts) for parts in zip(spans, queries, tables, strict=True)]
             hidden = hidden + linear(torch.cat(attended), layer.output, layer.output_bias)
 

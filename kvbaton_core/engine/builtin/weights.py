@@ -54,8 +54,12 @@ class Weights:
 
     def head(self) -> Tensor | None:
         """None when the model uses its embeddings for this."""
-        config = self._config
-        return None if config.tied_embeddings else self._read("lm_head.weight", config.vocab_size, config.hidden_size)
+        config, name = self._config, "lm_head.weight"
+        if config.tied_embeddings and name not in self._file_of:
+            return None
+        head = self._read(name, config.vocab_size, config.hidden_size)
+        # As in `transformers`, a stored head that differs from the embeddings overrules config.json.
+        return None if config.tied_embeddings and torch.equal(head, self.embeddings()) else head
 
     def layer(self, index: int) -> LayerWeights:
         config, hidden = self._config, self._config.hidden_size

@@ -1,0 +1,51 @@
+"""The whole forward pass as one compiled call, so that a step pays Python's overhead once."""
+
+from kvbaton_core.engine.builtin.cpu.attention import attend
+from kvbaton_core.engine.builtin.cpu.layout import Batch, Pages, Parameters, Workspace
+from kvbaton_core.engine.builtin.cpu.matmul import multiply
+from kvbaton_core.engine.builtin.cpu.rowwise import activate, add_bias, normalize, place_heads
+from kvbaton_core.engine.builtin.cpu.team import Team, finish_share, portion, take_share, wait_for_stages_before
+
+_STAGES_PER_LAYER = 9
+_ATTENTION_NORM, _QKV, _PLACE, _ATTEND, _OUTPUT, _MLP_NORM, _GATE_UP, _ACTIVATE, _DOWN = range(_STAGES_PER_LAYER)
+
+
+def run_pass(model: Parameters, pages: Pages, batch: Batch, work: Workspace, team: Team) -> None:
+    """From the embeddings in `work.hidden` to `batch.logits`. Every thread of the team makes this same call."""
+    layers = len(model.windows)
+    while True:
+        number, share = take_share(team)
+        # The final norm and the head run as the first two stages of one more layer.
+        if number > layers * _STAGES_PER_LAYER + _QKV:
+            return
+        layer, stage = number // _STAGES_PER_LAYER, number % _STAGES_PER_LAYER
+        rows, blocks = len(batch.positions), len(batch.block_starts) - 1
+        if number >= (layers - 1) * _STAGES_PER_LAYER + _ATTEND:  # all KV is stored, and the rest only feeds logits
+            rows = blocks = len(batch.logits)
+        first, end = portion(rows, share)
+        wait_for_stages_before(team, number)
+
+        if stage == _ATTENTION_NORM:
+            for row in range(first, end):
+                normalize(work.normed[row], work.hidden[row], 0, model.attention_norm[layer], model.norm_eps)
+        elif stage == _QKV:
+            multiply(work.qkv if layer < layers else batch.logits, work.normed, rows, model.qkv[layer], False, share)
+        elif stage == _PLACE:
+            for row in range(first, end):
+                place_heads(model, pages, batch, work, layer, row)
+        elif stage == _ATTEND:
+            attend(pages, batch, work, layer, model.windows[layer], blocks, share)
+        elif stage == _OUTPUT:
+            multiply(work.hidden, work.attended, rows, model.output[layer], True, share)
+        elif stage == _MLP_NORM:
+            for row in range(first, end):
+                add_bias(work.hidden[row], model.output_bias[layer])
+                normalize(work.normed[row], work.hidden[row], 0, model.mlp_norm[layer], model.norm_eps)
+        elif stage == _GATE_UP:
+            multiply(work.gate_up, work.normed, rows, model.gate_up[layer], False, share)
+        elif stage == _ACTIVATE:
+            for row in range(first, end):
+                activate(work.gate_up[row])
+        elif stage == _DOWN:
+            multiply(work.hidden, work.gate_up, rows, model.down[layer], True, share)
+        finish_share(team)

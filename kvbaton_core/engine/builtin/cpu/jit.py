@@ -1,0 +1,106 @@
+"""How Python functions become machine code, and where that code is kept between runs."""
+
+import functools
+import hashlib
+import logging
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numba
+from numba.core import cgutils, types
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+logger = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Kernels allocate nothing, so they need no reference counts. There is no `fastmath`: it would let LLVM reorder sums
+# differently in each variant of a loop, and a token's result would then depend on its batch.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_compiling = threading.Lock()
+
+
+def kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a function that only compiled code calls."""
+    return cast(Callable[P, R], numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+
+
+class Call:
+    """One use of a primitive: where to write its LLVM instructions, and the numba types of its arguments."""
+
+    def __init__(self, context: Any, builder: Any, argument_types: Any) -> None:
+        self.context = context
+        self.builder = builder
+        self.argument_types = argument_types
+
+    def llvm(self, name: str, result_type: Any, *arguments: Any) -> Any:
+        """Calls one of LLVM's own functions, or one from the C library."""
+        signature = cgutils.ir.FunctionType(result_type, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+
+
+def primitive(result_type: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turns `emit(call, *arguments)`, which writes LLVM instructions, into `emit(*arguments)` for kernels to call."""
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            result = emit(Call(context, builder, signature.args[0]), *cgutils.unpack_tuple(builder, packed[0]))
+            return context.get_dummy_value() if result is None else result
+
+        def declare(_context: Any, *arguments: Any) -> Any:
+            return result_type(types.StarArgTuple.from_types([types.unliteral(each) for each in arguments])), generate
+
+        declare.__name__ = emit.__name__
+        return cast(Callable[..., Any], intrinsic(declare))
+
+    return decorate
+
+
+def compile_entry(function: Callable[P, R], example: tuple[object, ...]) -> Callable[P, R]:
+    """Compiles a function for Python to call, with arguments of the example's types. It runs without the GIL."""
+    with _compiling:
+        return cast(Callable[P, R], _compile_once(function, numba.typeof(example).types))
+
+
+@functools.cache
+def _compile_once(function: Any, signature: Any) -> Any:
+    folder = None
+    try:
+        folder = _cache_folder()
+        return _compile(function, signature, folder)
+    except Exception as error:  # a damaged file can raise anything while it is unpickled
+        logger.info("compiling the CPU kernels without a cache: %s", error)
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+        return _compile(function, signature, None)
+
+
+def _compile(function: Any, signature: Any, folder: Path | None) -> Any:
+    # numba reads this setting as it wraps a function. It writes by renaming, so workers may compile side by side.
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
+    try:
+        dispatcher = numba.njit(function, nogil=True, cache=folder is not None, **_OPTIONS)
+    finally:
+        numba.config.CACHE_DIR = usual
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return dispatcher
+
+
+def _cache_folder() -> Path:
+    """Named after every source file here, because numba itself watches only the file of the outermost function."""
+    digest = hashlib.sha256(repr((numba.__version__, cpu_target.target_context.codegen().magic_tuple())).encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = root / "kvbaton" / "kernels" / digest.hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()  # given a read-only folder, numba would quietly pick another
+    return folder

@@ -1,0 +1,144 @@
+"""The Python side of the kernels: packs the weights, describes each batch and starts the threads."""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from kvbaton_core.engine.builtin.config import ModelConfig
+from kvbaton_core.engine.builtin.cpu.forward import run_pass
+from kvbaton_core.engine.builtin.cpu.jit import compile_entry
+from kvbaton_core.engine.builtin.cpu.layout import BLOCK_QUERIES, Batch, Floats, Ints, Pages, Parameters, Workspace
+from kvbaton_core.engine.builtin.cpu.packing import MATRIX, PackedMatrix, Packer
+from kvbaton_core.engine.builtin.cpu.support import LANES
+from kvbaton_core.engine.builtin.cpu.team import new_team
+from kvbaton_core.engine.builtin.kv_cache import KvCache, aligned_bytes
+from kvbaton_core.engine.builtin.model import Span
+from kvbaton_core.engine.builtin.weights import Weights
+
+
+class KernelModel:
+    """Runs one `forward` at a time. Separate instances share nothing but their machine code."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, cache: KvCache, threads: int = 1) -> None:
+        self._config = config
+        self._threads = threads
+        self._helpers = ThreadPoolExecutor(threads, "kvbaton-kernels")  # starts no thread until it is given work
+        self._pages = Pages(cache.keys.numpy(), cache.values.numpy())
+        self._block_size = cache.block_size
+        self._block_tokens = max(1, BLOCK_QUERIES * config.kv_heads // config.heads)
+        self._frequencies = np.array(config.rope_frequencies, np.float32)
+
+        # The largest tensors go first, while there is most room to hold one twice.
+        packer = Packer()
+        self._embeddings = packer.pack(weights.embeddings())
+        self._head = self._embeddings if (head := weights.head()) is None else packer.pack(head)
+        del head
+        self._parameters, self._matrices = _load_layers(config, weights, packer, self._head)
+
+        self._work = self._new_workspace(rows=1, context=1)
+        _, batch = self._describe([Span([0], start=0, pages=[0], wants_logits=True)])
+        self._run_pass = compile_entry(run_pass, (self._parameters, self._pages, batch, self._work, new_team(1)))
+
+    def forward(self, spans: list[Span]) -> Floats:
+        tokens, batch = self._describe(spans)
+        context = max(span.start + len(span.tokens) for span in spans)
+        rows_held, context_held = len(self._work.hidden), self._work.scores.shape[2] - LANES
+        if len(tokens) > rows_held or context > context_held:
+            self._work = self._new_workspace(max(len(tokens), rows_held), max(context, context_held))
+        self._embeddings.copy_rows(tokens, self._work.hidden[: len(tokens)])
+
+        arguments = (self._parameters, self._pages, batch, self._work, new_team(self._threads))
+        helping = [self._helpers.submit(self._run_pass, *arguments) for _ in range(self._threads - 1)]
+        self._run_pass(*arguments)
+        for helper in helping:
+            helper.result()
+        return batch.logits[:, : self._config.vocab_size]
+
+    def _describe(self, spans: list[Span]) -> tuple[Ints, Batch]:
+        """The token of each row, and the rest of what the pass needs to know about the rows."""
+        tables: list[int] = []
+        last_tokens: list[list[tuple[int, int, int]]] = []
+        others: list[list[tuple[int, int, int]]] = []
+        for span in spans:
+            if span.start < 0 or span.start + len(span.tokens) > len(span.pages) * self._block_size:
+                raise ValueError(f"{len(span.tokens)} tokens from {span.start} do not fit {len(span.pages)} pages")
+            rows = [(token, position, len(tables)) for position, token in enumerate(span.tokens, span.start)]
+            if span.wants_logits:
+                last_tokens.append([rows.pop()])
+            others += [rows[start : start + self._block_tokens] for start in range(0, len(rows), self._block_tokens)]
+            tables += span.pages
+        blocks = last_tokens + others
+        tokens, positions, table_starts = np.array([row for block in blocks for row in block], np.int64).T.copy()
+        # Compiled code checks no bounds.
+        _check_range("token", tokens.tolist(), self._config.vocab_size)
+        _check_range("page", tables, len(self._pages.keys))
+
+        # The angle is rounded to float32, as `transformers` rounds it.
+        angles = (positions.astype(np.float32)[:, None] * self._frequencies).astype(np.float64)
+        return tokens, Batch(
+            positions=positions,
+            table_starts=table_starts,
+            page_tables=np.array(tables, np.int64),
+            block_starts=np.array([0, *accumulate(map(len, blocks))], np.int64),
+            cos=np.cos(angles).astype(np.float32),
+            sin=np.sin(angles).astype(np.float32),
+            logits=np.empty((len(last_tokens), self._head.outputs), np.float32),
+        )
+
+    def _new_workspace(self, rows: int, context: int) -> Workspace:
+        config = self._config
+        group = config.heads // config.kv_heads
+        # Rounded up so that it seldom grows, then lengthened so that its rows do not compete for one set of the cache.
+        positions = max(LANES, 1 << (context - 1).bit_length()) + LANES
+        return Workspace(
+            hidden=_floats(rows, config.hidden_size),
+            normed=_floats(rows, config.hidden_size),
+            qkv=_floats(rows, (config.heads + 2 * config.kv_heads) * config.head_dim),
+            queries=_floats(config.kv_heads, rows, group, config.head_dim),
+            attended=_floats(rows, config.heads * config.head_dim),
+            gate_up=_floats(rows, 2 * config.mlp_size),
+            scores=_floats(self._threads, self._block_tokens * group, positions),
+            mixed=_floats(self._threads, self._block_tokens * group, config.head_dim),
+        )
+
+
+def _load_layers(
+    config: ModelConfig, weights: Weights, packer: Packer, head: PackedMatrix
+) -> tuple[Parameters, dict[str, list[PackedMatrix]]]:
+    """Also returns the matrices that own the memory to which the parameters point."""
+    matrices: dict[str, list[PackedMatrix]] = defaultdict(list)
+    vectors: dict[str, list[Floats]] = defaultdict(list)
+    for index in range(config.layers):
+        layer = weights.layer(index)
+        for field in fields(layer):
+            tensor: Tensor | None = getattr(layer, field.name)
+            if tensor is not None and tensor.dim() == 2:
+                matrices[field.name].append(packer.pack(tensor))
+            else:
+                vectors[field.name].append(_widened(tensor))
+        del layer, tensor  # or two layers would be in memory while the next is read
+    matrices["qkv"].append(head)
+    vectors["attention_norm"].append(_widened(weights.final_norm()))
+
+    arrays: dict[str, Any] = {name: np.stack(rows) for name, rows in vectors.items()}
+    arrays |= {name: np.array([each.describe() for each in packed], MATRIX) for name, packed in matrices.items()}
+    return Parameters(windows=np.array(config.windows, np.int64), norm_eps=config.norm_eps, **arrays), matrices
+
+
+def _widened(vector: Tensor | None) -> Floats:
+    return np.empty(0, np.float32) if vector is None else vector.float().numpy().copy()
+
+
+def _floats(*shape: int) -> Floats:
+    return aligned_bytes(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
+
+
+def _check_range(name: str, values: list[int], limit: int) -> None:
+    for value in (min(values), max(values)):
+        if not 0 <= value < limit:
+            raise ValueError(f"{name} {value} is outside 0 to {limit - 1}")

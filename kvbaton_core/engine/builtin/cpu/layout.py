@@ -1,0 +1,68 @@
+"""The arguments of the compiled pass. Every size is a run-time value, so one compilation serves all models."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int64]
+Matrices = NDArray[np.void]
+"""Records of the type `packing.MATRIX`."""
+
+BLOCK_QUERIES = 48
+"""Attention reads each page once for about this many queries."""
+
+
+class Parameters(NamedTuple):
+    """Each array is indexed by layer first. A bias or norm that the model lacks has rows of length 0."""
+
+    attention_norm: Floats
+    """Has one more row than there are layers: the final norm."""
+    qkv: Matrices
+    """Likewise: the last one is the head."""
+    qkv_bias: Floats
+    query_norm: Floats
+    key_norm: Floats
+    windows: Ints
+    output: Matrices
+    output_bias: Floats
+    mlp_norm: Floats
+    gate_up: Matrices
+    down: Matrices
+    norm_eps: float
+
+
+class Pages(NamedTuple):
+    """The arrays of `KvCache`."""
+
+    keys: Floats
+    values: Floats
+
+
+class Batch(NamedTuple):
+    """One row for each token. The rows that want logits come first, so the last layer can stop after them."""
+
+    positions: Ints
+    table_starts: Ints
+    """Where the pages of each row's sequence start in `page_tables`."""
+    page_tables: Ints
+    block_starts: Ints
+    """Cuts the rows into runs of consecutive tokens that attend together. A row that wants logits is a run alone."""
+    cos: Floats
+    sin: Floats
+    logits: Floats
+
+
+class Workspace(NamedTuple):
+    hidden: Floats
+    normed: Floats
+    qkv: Floats
+    queries: Floats
+    """[KV head, row, query head of that KV head, dim], so that the queries for one page are evenly spaced."""
+    attended: Floats
+    gate_up: Floats
+    scores: Floats
+    """[share, query of a block, position]"""
+    mixed: Floats
+    """[share, query of a block, dim]"""

@@ -1,0 +1,132 @@
+"""A vector of float32 lanes for kernels to compute with, in LLVM instructions that every processor has."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from kvbaton_core.engine.builtin.cpu.jit import Call, primitive
+from kvbaton_core.engine.builtin.cpu.support import LANES
+
+Value = Any
+"""The result of an LLVM instruction."""
+
+FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+_vector = _VectorType("Vector")
+register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, FLOATS))
+
+
+def _define_operator(operation: Callable[[Any, Any], Any], instruction: str) -> None:
+    type_callable(operation)(lambda _: lambda left, right: _vector if left == right == _vector else None)
+    lower_builtin(operation, _vector, _vector)(lambda _, builder, __, pair: getattr(builder, instruction)(*pair))
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+def emit_shuffle(call: Call, first: Value, second: Value, lanes: list[int]) -> Value:
+    return call.builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
+
+
+def emit_splat(call: Call, scalar: Value, lanes: int = LANES) -> Value:
+    single = call.builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, INT32(0))
+    return emit_shuffle(call, single, single, [0] * lanes)
+
+
+def emit_multiply_add(call: Call, left: Value, right: Value, addend: Value) -> Value:
+    """Fused where the processor can. `llvm.fma` would become a library call for each lane where it cannot."""
+    return call.llvm(f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, addend)
+
+
+def emit_element_pointer(call: Call, array: Value, index: tuple[Value, ...], pointee: Any) -> Value:
+    """For a primitive whose arguments start with an array and an index into it."""
+    array_type = call.argument_types[0]
+    fields = call.context.make_array(array_type)(call.context, call.builder, array)
+    pointer = cgutils.get_item_pointer(call.context, call.builder, array_type, fields, index)
+    return call.builder.bitcast(pointer, pointee.as_pointer())
+
+
+@primitive(types.int64)
+def address(call: Call, array: Value, *index: Value) -> Value:
+    return call.builder.ptrtoint(emit_element_pointer(call, array, index, FLOAT), INT64)
+
+
+@primitive(_vector)
+def load(call: Call, array: Value, *index: Value) -> Value:
+    return call.builder.load(emit_element_pointer(call, array, index, FLOATS), align=4)
+
+
+@primitive(types.void)
+def store(call: Call, array: Value, *index_then_vector: Value) -> None:
+    pointer = emit_element_pointer(call, array, index_then_vector[:-1], FLOATS)
+    call.builder.store(index_then_vector[-1], pointer, align=4)
+
+
+@primitive(_vector)
+def splat(call: Call, scalar: Value) -> Value:
+    return emit_splat(call, call.context.cast(call.builder, scalar, call.argument_types[0], types.float32))
+
+
+def _emit_maximum(call: Call, left: Value, right: Value) -> Value:
+    return call.builder.select(call.builder.fcmp_ordered(">", left, right), left, right)
+
+
+maximum = primitive(_vector)(_emit_maximum)
+
+
+def _emit_fold(call: Call, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    width = LANES
+    while width := width // 2:
+        vector = combine(vector, emit_shuffle(call, vector, vector, [lane ^ width for lane in range(LANES)]))
+    return vector
+
+
+@primitive(_vector)
+def lane_sum(call: Call, vector: Value) -> Value:
+    """The sum of the lanes, in every lane."""
+    return _emit_fold(call, vector, call.builder.fadd)
+
+
+@primitive(_vector)
+def lane_maximum(call: Call, vector: Value) -> Value:
+    """The largest lane, in every lane."""
+    return _emit_fold(call, vector, lambda left, right: _emit_maximum(call, left, right))
+
+
+@primitive(_vector)
+def sqrt(call: Call, vector: Value) -> Value:
+    return call.llvm(f"llvm.sqrt.v{LANES}f32", FLOATS, vector)
+
+
+@primitive(_vector)
+def exp(call: Call, x: Value) -> Value:
+    """e^x as 2^n * e^r with a small r. It is exactly 0 below -87, so masked scores vanish, and level above 87."""
+    builder, limit = call.builder, 87.0
+    vanishes = builder.fcmp_ordered("<", x, FLOATS(-limit))
+    x = builder.select(builder.fcmp_ordered(">", x, FLOATS(limit)), FLOATS(limit), x)
+    # Adding this rounds to a whole number, and leaves n plus the exponent's bias in the low bits.
+    rounder = FLOATS(1.5 * 2**23 + 127)
+    biased = emit_multiply_add(call, x, FLOATS(1 / math.log(2)), rounder)
+    n = builder.fsub(biased, rounder)
+    coarse_log2 = round(math.log(2) * 2**12) / 2**12  # so few bits that its product with n is exact
+    r = emit_multiply_add(call, n, FLOATS(-coarse_log2), x)
+    r = emit_multiply_add(call, n, FLOATS(coarse_log2 - math.log(2)), r)
+    series = FLOATS(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = emit_multiply_add(call, series, r, FLOATS(1 / math.factorial(power)))
+    two_to_n = builder.bitcast(builder.shl(builder.bitcast(biased, INTS), INTS(23)), FLOATS)
+    return builder.select(vanishes, FLOATS(0.0), builder.fmul(series, two_to_n))

@@ -1,6 +1,12 @@
 """Errors whose message is written for the user, and shown without a traceback."""
 
+import reprlib
+from typing import TYPE_CHECKING
+
 from grpc import StatusCode
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class SetupError(Exception):
@@ -21,3 +27,11 @@ class KvbatonError(Exception):
 
 def invalid(message: str) -> KvbatonError:
     return KvbatonError(StatusCode.INVALID_ARGUMENT, message)
+
+
+def describe(error: "ValidationError") -> str:
+    """The first fault on one line: the field, its limit and the value given."""
+    fault = error.errors()[0]
+    field = ".".join(str(part) for part in fault["loc"])
+    problem = fault["msg"].removeprefix("Input ").removeprefix("String ")
+    return f"{field}{' ' if problem.startswith('should') else ': '}{problem} (got {reprlib.repr(fault['input'])})"

@@ -1,0 +1,1 @@
+"""The Prefill service: reads prompts, and lends their KV to decode workers."""

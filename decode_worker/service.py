@@ -1,0 +1,106 @@
+"""The Decode service: one long call from each router, with its commands going in and its jobs' events coming out."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from decode_worker.handoff import DecodeStats, Handoff, Receiver
+from kvbaton_core.engine.loop import EngineLoop
+from kvbaton_core.jobs import Job, JobEvent, Refused
+from kvbaton_core.kv.transport import KvSource, Transport
+from kvbaton_core.mailbox import Mailbox
+from kvbaton_core.network import Context
+from kvbaton_core.stubs import worker_pb2 as pb
+from kvbaton_core.stubs.worker_pb2_grpc import DecodeServicer
+from kvbaton_core.tasks import Tasks
+from kvbaton_core.wire import pack_events, unpack_job
+
+_UNREAD_EVENTS = 16_384
+
+
+class DecodeService(DecodeServicer):
+    def __init__(self, loop: EngineLoop, transport: Transport, stall_seconds: float) -> None:
+        self.stats = DecodeStats()
+        self._receiver = Receiver(loop, transport, stall_seconds, self.stats)
+
+    async def Attach(self, commands: AsyncIterator[pb.Command], context: Context) -> AsyncIterator[pb.JobEvents]:
+        session = _Session(self._receiver, commands)
+        context.add_done_callback(lambda _: session.close())
+        yield pb.JobEvents()  # tells the router that the call is up
+        async for events in session.events:
+            yield pack_events(events)
+
+
+class _Session:
+    """Owns one router's jobs on this worker."""
+
+    def __init__(self, receiver: Receiver, commands: AsyncIterator[pb.Command]) -> None:
+        self.events: Mailbox[JobEvent] = Mailbox(_UNREAD_EVENTS)
+        self._receiver = receiver
+        self._loop = receiver.loop
+        self._jobs: set[str] = set()
+        self._handoffs: dict[str, tuple[Handoff, asyncio.Task[None]]] = {}
+        self._tasks = Tasks()
+        self._tasks.start(self._obey(commands))
+
+    def close(self) -> None:
+        self.events.close()
+        self._tasks.cancel()
+        for job_id in list(self._jobs):
+            self._release(job_id)
+
+    async def _obey(self, commands: AsyncIterator[pb.Command]) -> None:
+        try:
+            async for command in commands:
+                if not self._dispatch(command):
+                    self._receiver.stats.notices_ignored += 1
+        finally:
+            self.close()
+
+    def _dispatch(self, command: pb.Command) -> bool:
+        """Returns False for a command that is a repeat, or is about a job that is not here."""
+        match command.WhichOneof("kind"):
+            case "run" if command.run.id not in self._jobs:
+                self._run(unpack_job(command.run))
+            case "reserve" if command.reserve.job.id not in self._jobs:
+                job = unpack_job(command.reserve.job)
+                self._reserve(job, KvSource(command.reserve.source_id, command.reserve.source_address, job.id))
+            case "resume" if command.resume.job_id in self._handoffs and command.resume.first_tokens:
+                handoff, _ = self._handoffs[command.resume.job_id]
+                return handoff.resume(dict(command.resume.first_tokens))
+            case "release" if command.release.job_id in self._jobs:
+                job_id, choice = command.release.job_id, command.release.choice
+                if command.release.HasField("choice"):
+                    self._loop.submit(lambda engine: engine.abort(job_id, choice))
+                else:
+                    self._release(job_id)
+            case _:
+                return False
+        return True
+
+    def _run(self, job: Job) -> None:
+        if self._accept(job):
+            self._loop.submit(lambda engine: engine.add(job))
+
+    def _reserve(self, job: Job, source: KvSource) -> None:
+        if self._accept(job):
+            handoff = Handoff(job, source, self._receiver)
+            self._handoffs[job.id] = (handoff, self._tasks.start(handoff.run()))
+
+    def _accept(self, job: Job) -> bool:
+        self._jobs.add(job.id)
+        self._loop.listen(job.id, self._report)
+        if reason := self._loop.too_long(job):
+            self._report([Refused(job.id, reason)])
+        return reason is None
+
+    def _report(self, events: list[JobEvent]) -> None:
+        self.events.put(events)
+        if self.events.closed:  # the router has stopped reading
+            self.close()
+
+    def _release(self, job_id: str) -> None:
+        self._jobs.remove(job_id)
+        if job_id in self._handoffs:
+            _, task = self._handoffs.pop(job_id)
+            task.cancel()
+        self._loop.release(job_id)

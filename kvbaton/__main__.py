@@ -1,0 +1,3 @@
+from kvbaton.cli import main
+
+main()

@@ -1,0 +1,39 @@
+"""The `kvbaton` command. Each subcommand imports what is heavy only when it runs."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from kvbaton.cli.chat import chat
+from kvbaton.cli.serve import serve
+from kvbaton.cli.status import status
+from kvbaton.cli.terminal import harmless
+from kvbaton_core.errors import KvbatonError, SetupError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve, chat, status):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"kvbaton {version('kvbaton')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Serve a language model from separate prefill and decode pools."""
+
+
+def main() -> None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    try:
+        app(prog_name="kvbaton")
+    except (SetupError, KvbatonError) as error:
+        sys.exit(f"error: {' '.join(harmless(str(error)).split())}")

@@ -1,0 +1,97 @@
+"""`kvbaton chat`."""
+
+import contextlib
+import sys
+from typing import Annotated
+
+import typer
+
+from kvbaton.calls import SamplingArguments
+from kvbaton.cli.prompt import read_prompt
+from kvbaton.cli.terminal import Address, harmless, note, size
+from kvbaton.client import Client
+from kvbaton.streams import Answer
+from kvbaton_core.errors import KvbatonError
+
+Messages = list[dict[str, str]]
+
+
+def chat(
+    prompt: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROMPT]", show_default=False, help="Answer this and exit. Piped text is added to it."),
+    ] = None,
+    address: Address = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.3,
+    top_p: Annotated[float | None, typer.Option(help="Sample from this much of the probability.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the answer repeatable.")] = None,
+    stats: Annotated[bool, typer.Option(help="Show timings after each answer, on standard error.")] = True,
+) -> None:
+    """Chat with the model, or get one answer to a prompt or a pipe."""
+    sampling = SamplingArguments(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+    opening = [{"role": "system", "content": system}] if system else []
+    with Client(address) as client:
+        if not prompt and sys.stdin.isatty():
+            _converse(client, opening, sampling, stats)
+            return
+        _answer(client, [*opening, {"role": "user", "content": read_prompt(prompt or [])}], sampling, stats)
+
+
+def _converse(client: Client, opening: Messages, sampling: SamplingArguments, stats: bool) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - importing it gives input() line editing and history
+    note(f"{client.status()['model']}. /new starts over, Ctrl-C stops an answer, Ctrl-D leaves.")
+    messages = opening
+    while True:
+        try:
+            line = input("\n> ").strip()
+        except (EOFError, KeyboardInterrupt):
+            print()
+            return
+        if line in ("/exit", "/quit"):
+            return
+        if line == "/new":
+            messages = opening
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                messages = [*asked, {"role": "assistant", "content": _answer(client, asked, sampling, stats)}]
+            except KeyboardInterrupt:
+                note("Stopped. This turn is left out of the conversation.")
+            except KvbatonError as error:
+                note(f"error: {error.message}", style="red")
+
+
+def _answer(client: Client, messages: Messages, sampling: SamplingArguments, stats: bool) -> str:
+    line_open = False
+    with client.chat(messages, **sampling) as stream:
+        try:
+            for chunk in stream:
+                print(harmless(chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
+                line_open = True
+        finally:
+            if line_open:
+                print(flush=True)
+        answer = stream.result()
+    if stats:
+        note(_describe(answer))
+    return answer.text
+
+
+def _describe(answer: Answer) -> str:
+    timings = answer.timings
+    rate = f" at {timings.predicted_per_second:.1f} tokens/s" if timings.predicted_per_second else ""
+    cut_short = " (length limit)" if answer.choices[0].finish_reason == "length" else ""
+    route = f"no transfer: colocated on {timings.decode_worker}"
+    if timings.placement == "split":
+        route = (
+            f"transfer {size(timings.transfer_bytes)}, {timings.transfer_ms:.0f} ms not hidden: "
+            f"{timings.prefill_worker} -> {timings.decode_worker}"
+        )
+    return (
+        f"first token {timings.ttft_ms:.0f} ms | prompt {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
+        f" | generated {timings.predicted_n}{rate}{cut_short}\n"
+        f"cache hit {timings.cache_n} of {answer.usage.prompt_tokens} tokens | {route}"
+    )

@@ -1,0 +1,52 @@
+"""`kvbaton status`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from kvbaton.cli.terminal import Address, size
+from kvbaton.client import Client
+
+
+def status(
+    address: Address = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every counter, as JSON.")] = False,
+) -> None:
+    """Show the cluster's workers, their load and the cache hit rate."""
+    with Client(address) as client:
+        cluster = client.status()
+    if as_json:
+        print(json.dumps(cluster, indent=2))
+        return
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(f"{cluster['model']}: {'serving' if cluster['serving'] else 'NOT serving'}", style="bold")
+    console.print("placement {placement}, transport {transport}, context {context_tokens:,} tokens".format(**cluster))
+    console.print(_workers_table(cluster["workers"]))
+    if (totals := cluster["totals"]) and totals["requests"]:
+        hit_rate = totals["cached_tokens"] / totals["prompt_tokens"]
+        console.print(
+            f"requests: {totals['requests']:,} finished, {totals['split_requests']:,} of them split; "
+            f"{hit_rate:.0%} of prompt tokens were cached"
+        )
+    for problem in cluster["problems"]:
+        console.print(problem, style="red")
+
+
+def _workers_table(workers: list[dict[str, Any]]) -> Table:
+    numbers = ("pid", "active", "pages\nheld", "pages\ncached", "KV\nsent", "KV\nreceived")
+    table = Table("worker", "role", *(Column(name, justify="right") for name in numbers), box=None, pad_edge=False)
+    for worker in workers:
+        figures = [worker["state"]]
+        if worker["state"] == "ready":
+            figures = [
+                str(worker["active_requests"]),
+                f"{worker['kv_pages_held']}/{worker['kv_pages_total']}",
+                str(worker["kv_pages_cached"]),
+                size(worker["kv_bytes_sent"]),
+                size(worker["kv_bytes_received"]),
+            ]
+        table.add_row(worker["id"], worker["role"], str(worker["pid"]), *figures)
+    return table

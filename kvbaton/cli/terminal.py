@@ -1,0 +1,35 @@
+"""What the commands share."""
+
+import re
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from kvbaton.calls import DEFAULT_ADDRESS
+
+Address = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT", envvar="KVBATON_ADDRESS", show_default=DEFAULT_ADDRESS, help="The router's gRPC address."
+    ),
+]
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def harmless(text: str) -> str:
+    """Without the control characters through which text could command a terminal."""
+    return _CONTROL_CHARACTERS.sub("", text)
+
+
+def note(text: str, style: str = "dim") -> None:
+    """Goes to standard error, so that standard output holds the answer alone."""
+    Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True).print(harmless(text), style=style)
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"

@@ -1,0 +1,114 @@
+"""The two clients. They differ only in whether they wait or are awaited."""
+
+import json
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvbaton.calls import (
+    Conversation,
+    Prompt,
+    SamplingArguments,
+    chat_request,
+    generate_request,
+    resolve_address,
+    translating_errors,
+)
+from kvbaton.streams import AsyncStream, Stream
+from kvbaton_core.network import CHANNEL_OPTIONS, open_channel
+from kvbaton_core.stubs.admin_pb2 import StatusRequest
+from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
+from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
+
+_STATUS_TIMEOUT_SECONDS = 10.0
+
+
+class Client:
+    """Talks to the router at `address`, else at $KVBATON_ADDRESS, else on this machine. Threads may share one.
+
+    A `timeout` is in seconds, and covers the whole answer. Every failure is a `KvbatonError`.
+    """
+
+    def __init__(self, address: str | None = None) -> None:
+        self.address = resolve_address(address)
+        self._channel = grpc.insecure_channel(self.address, options=CHANNEL_OPTIONS)
+        self._inference = InferenceStub(self._channel)
+
+    def chat(
+        self,
+        messages: Conversation,
+        *,
+        model: str = "",
+        timeout: float | None = None,
+        **sampling: Unpack[SamplingArguments],
+    ) -> Stream:
+        """Answers a list of `{"role": ..., "content": ...}`, or a string as the user's one message."""
+        return Stream(self._inference.Chat(chat_request(messages, model, sampling), timeout=timeout), self.address)
+
+    def generate(
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[SamplingArguments]
+    ) -> Stream:
+        """Continues text or token ids, with no chat template."""
+        request = generate_request(prompt, model, sampling)
+        return Stream(self._inference.Generate(request, timeout=timeout), self.address)
+
+    def status(self) -> dict[str, Any]:
+        """What `kvbaton status --json` prints."""
+        with translating_errors(self.address):
+            reply = AdminStub(self._channel).GetStatus(StatusRequest(), timeout=_STATUS_TIMEOUT_SECONDS)
+        return dict(json.loads(reply.json))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. It belongs to the event loop that first uses it."""
+
+    def __init__(self, address: str | None = None) -> None:
+        self.address = resolve_address(address)
+        self._open_channel: grpc.aio.Channel | None = None
+
+    def chat(
+        self,
+        messages: Conversation,
+        *,
+        model: str = "",
+        timeout: float | None = None,
+        **sampling: Unpack[SamplingArguments],
+    ) -> AsyncStream:
+        request = chat_request(messages, model, sampling)
+        return AsyncStream(InferenceStub(self._channel).Chat(request, timeout=timeout), self.address)
+
+    def generate(
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[SamplingArguments]
+    ) -> AsyncStream:
+        request = generate_request(prompt, model, sampling)
+        return AsyncStream(InferenceStub(self._channel).Generate(request, timeout=timeout), self.address)
+
+    async def status(self) -> dict[str, Any]:
+        with translating_errors(self.address):
+            reply = await AdminStub(self._channel).GetStatus(StatusRequest(), timeout=_STATUS_TIMEOUT_SECONDS)
+        return dict(json.loads(reply.json))
+
+    async def close(self) -> None:
+        if self._open_channel:
+            await self._open_channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def _channel(self) -> grpc.aio.Channel:
+        # A channel binds to the current event loop, and a client may be made before its loop runs.
+        self._open_channel = self._open_channel or open_channel(self.address)
+        return self._open_channel

@@ -1,0 +1,87 @@
+"""The classes that run as Ray actors. Each is a thin shell around a server that knows nothing of Ray."""
+
+import asyncio
+import logging
+from typing import Any, cast
+
+from ray.exceptions import RayError
+
+from kvbaton.cluster.blueprint import Blueprint
+from kvbaton.cluster.worker import WorkerServer
+from kvbaton_core.engine.interface import KvBytes
+from kvbaton_core.kv.grpc_transport import GrpcTransport
+from kvbaton_core.kv.ray_transport import RayTransport, to_object
+from kvbaton_core.registry.interface import Registry, RegistryError, Role
+from kvbaton_core.registry.redis import RedisRegistry
+from router.dispatcher import Dispatcher
+from router.server import RouterAddresses, RouterServer
+
+RegistryLocation = Any
+"""A Redis URL, or the handle of an actor that is a `MemoryRegistry`."""
+
+
+class WorkerActor:
+    async def start(self, worker_id: str, role: Role, blueprint: Blueprint, location: RegistryLocation) -> None:
+        from kvbaton_core.engine.builtin.load import load_engine  # only workers should pay for importing torch
+
+        _log_warnings()
+        settings = blueprint.settings
+        engine = await asyncio.to_thread(load_engine, blueprint.checkpoint, blueprint.sizing.options)
+        transport = RayTransport() if settings.transport == "ray" else GrpcTransport(engine.kv_format)
+        registry = _connect(location, settings.cluster)
+        self._server = WorkerServer(worker_id, role, engine, transport, registry, settings.lease_seconds)
+        await self._server.start()
+
+    async def next_chunk(self, job_id: str, start: int) -> tuple[bytes, KvBytes]:
+        return to_object(await self._server.prefill.next_chunk(job_id, start))
+
+    async def wait_for_failure(self) -> None:
+        await self._server.loop.stopped.wait()
+
+    async def stop(self) -> None:
+        await self._server.stop()
+
+
+class RouterActor:
+    async def start(self, blueprint: Blueprint, location: RegistryLocation) -> RouterAddresses:
+        _log_warnings()
+        registry = _connect(location, blueprint.settings.cluster)
+        self._server = RouterServer(
+            Dispatcher(blueprint.settings, blueprint.checkpoint, blueprint.model_context, registry)
+        )
+        await self._server.start()
+        return self._server.addresses
+
+    async def wait_for_workers(self, worker_ids: list[str]) -> None:
+        await self._server.wait_for_workers(worker_ids)
+
+    async def wait_for_failure(self) -> None:
+        """Never returns, so that the call fails when the process dies."""
+        await asyncio.Future()
+
+    async def stop(self) -> None:
+        await self._server.stop()
+
+
+class _ActorRegistry:
+    """Forwards every `Registry` method to an actor."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def __getattr__(self, method: str) -> Any:
+        async def call(*arguments: Any) -> Any:
+            try:
+                return await getattr(self._actor, method).remote(*arguments)
+            except RayError as error:
+                raise RegistryError(str(error)) from None
+
+        return call
+
+
+def _connect(location: RegistryLocation, cluster: str) -> Registry:
+    return RedisRegistry(location, cluster) if isinstance(location, str) else cast(Registry, _ActorRegistry(location))
+
+
+def _log_warnings() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s")

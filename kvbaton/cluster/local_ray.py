@@ -1,0 +1,78 @@
+"""A private Ray on this machine, which listens on loopback and tells nobody else about itself."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_OBJECT_STORE_BYTES = 512 << 20
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what keeps Ray on loopback
+    "RAY_worker_niceness": "0",  # by default every actor yields the CPU to any other program
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+@contextlib.contextmanager
+def private_ray(folder: Path, gpus: int = 0) -> Iterator[None]:
+    """Keeps Ray's files in `folder`. Call it before anything imports Ray, which reads its variables on import."""
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported too early to be kept on loopback")
+    os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    import ray
+
+    others = set(psutil.Process().children(recursive=True))
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        with _disguised_home(folder):
+            ray.init(
+                address="local",
+                namespace="kvbaton",
+                num_cpus=0,  # or Ray would start an idle process for each core
+                num_gpus=gpus,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder / "ray"),
+            )
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces it
+        yield
+    finally:
+        started = set(psutil.Process().children(recursive=True)) - others
+        try:
+            ray.shutdown()
+        finally:
+            _kill(started)  # Ray leaves its agents and actors to notice by themselves, some seconds later
+
+
+@contextlib.contextmanager
+def _disguised_home(folder: Path) -> Iterator[None]:
+    """Even with usage statistics off, Ray asks cloud metadata addresses where it is, unless its home has this file.
+
+    It also has actors import from the working directory, where a user's own `router.py` would shadow ours.
+    """
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    home = Path.home()
+    os.environ.setdefault("XDG_CACHE_HOME", str(home / ".cache"))  # actors keep using the real caches
+    os.environ["HOME"] = str(folder)
+    try:
+        with contextlib.chdir(folder):
+            yield
+    finally:
+        os.environ["HOME"] = str(home)
+
+
+def _kill(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=3)

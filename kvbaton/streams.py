@@ -1,0 +1,139 @@
+"""An answer as a client receives it: chunk by chunk, or whole."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from grpc import StatusCode
+from grpc.aio import EOF
+
+from kvbaton.calls import translating_errors
+from kvbaton_core.errors import KvbatonError
+from kvbaton_core.results import Chunk, Timings, TokenLogprobs, Usage, unpack_chunk
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs]
+    finish_reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    request_id: str
+    choices: list[Choice]
+    usage: Usage
+    timings: Timings
+
+    @property
+    def text(self) -> str:
+        """Of the first choice."""
+        return self.choices[0].text
+
+
+class _BaseStream:
+    def __init__(self, call: Any, address: str) -> None:
+        self._call = call
+        self._address = address
+        self._chunks: list[Chunk] = []
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        """Stops the work on the cluster. Reading on ends quietly; `result` raises unless the answer was complete."""
+        self._cancelled = True
+        self._call.cancel()
+
+    def _keep(self, message: Any) -> Chunk:
+        self._chunks.append(unpack_chunk(message))
+        return self._chunks[-1]
+
+    def _answer(self) -> Answer:
+        last = self._chunks[-1] if self._chunks else None
+        if last is None or last.usage is None or last.timings is None:
+            raise KvbatonError(StatusCode.CANCELLED, "the stream was cancelled before the answer was complete")
+        parts: dict[int, list[Chunk]] = {}
+        for chunk in self._chunks:
+            parts.setdefault(chunk.choice, []).append(chunk)
+        return Answer(last.request_id, [_join(parts[index]) for index in sorted(parts)], last.usage, last.timings)
+
+
+class Stream(_BaseStream):
+    """Iterate for chunks. Leaving its `with` block, or dropping it, cancels the request."""
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return self
+
+    def __next__(self) -> Chunk:
+        try:
+            with translating_errors(self._address):
+                message = None if self._cancelled else next(self._call, None)
+        except KvbatonError:
+            if not self._cancelled:  # by another thread, during the wait
+                raise
+            message = None
+        if message is None:
+            raise StopIteration
+        return self._keep(message)
+
+    def result(self) -> Answer:
+        """Reads to the end, and returns everything, chunks already read included."""
+        for _ in self:
+            pass
+        return self._answer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+
+class AsyncStream(_BaseStream):
+    """`Stream` for asyncio."""
+
+    def __aiter__(self) -> AsyncIterator[Chunk]:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        try:
+            with translating_errors(self._address):
+                message = EOF if self._cancelled else await self._call.read()
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if not self._cancelled or (task and task.cancelling()):  # gRPC reports `cancel` this way too
+                raise
+            message = EOF
+        if message is EOF:
+            raise StopAsyncIteration
+        return self._keep(message)
+
+    async def result(self) -> Answer:
+        async for _ in self:
+            pass
+        return self._answer()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        # gRPC's own tasks keep an asyncio call alive, so nothing else would end a stream that was dropped.
+        with contextlib.suppress(RuntimeError):  # the event loop has closed
+            self._call.cancel()
+
+
+def _join(chunks: list[Chunk]) -> Choice:
+    return Choice(
+        index=chunks[0].choice,
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=[token for chunk in chunks for token in chunk.token_ids],
+        logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
+        finish_reason=chunks[-1].finish_reason or "",
+    )

@@ -1,0 +1,118 @@
+"""Runs an engine on a thread of its own, so that it never waits on the network, nor the network on it."""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from kvbaton_core.engine.interface import Engine, Report
+from kvbaton_core.jobs import Job, JobEvent
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+Command = Callable[[Engine], object]
+
+
+class EngineLoop:
+    """Commands run on the engine's thread between steps, in the order given. Listeners run on the event loop."""
+
+    def __init__(self, engine: Engine, on_cache_changes: Callable[[dict[bytes, bool]], None]) -> None:
+        self.kv_format = engine.kv_format
+        self.page_count = engine.page_count
+        self.stats = engine.stats()
+        """As of the last step or command."""
+        self.before_each_step: list[Command] = []
+        self.stopped = asyncio.Event()
+        self._engine = engine
+        self._on_cache_changes = on_cache_changes
+        self._event_loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._listeners: dict[str, Report] = {}
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
+
+    async def stop(self) -> None:
+        self._commands.put(None)
+        await self.stopped.wait()
+
+    def too_long(self, job: Job) -> str | None:
+        """Says why, if the job could not finish even with every page to itself."""
+        needed, capacity = len(job.prompt) + job.sampling.max_tokens, self.page_count * self.kv_format.block_size
+        return f"it needs KV for {needed} tokens, and the worker holds {capacity}" if needed > capacity else None
+
+    def submit(self, command: Command) -> None:
+        self._commands.put(command)
+
+    def wake(self) -> None:
+        """Has the `before_each_step` hooks run soon, even if the engine is idle."""
+        self.submit(lambda engine: None)
+
+    def call(self, command: Callable[[Engine], T]) -> asyncio.Future[T]:
+        """Like `submit`, with the result. Cancelling the future does not withdraw the command."""
+        future: asyncio.Future[T] = self._event_loop.create_future()
+
+        def resolve(result: T) -> None:
+            if not future.done():
+                future.set_result(result)
+
+        self.submit(lambda engine: self.on_event_loop(resolve, command(engine)))
+        return future
+
+    def listen(self, job_id: str, listener: Report) -> None:
+        """A listener gets one call for each step, however many jobs it listens to."""
+        self._listeners[job_id] = listener
+
+    def release(self, job_id: str) -> None:
+        self._listeners.pop(job_id, None)
+        self.submit(lambda engine: engine.abort(job_id))
+
+    def report(self, events: list[JobEvent]) -> None:
+        if events:
+            self.on_event_loop(self._deliver, events)
+
+    def on_event_loop(self, function: Callable[..., object], *arguments: Any) -> None:
+        self._event_loop.call_soon_threadsafe(function, *arguments)
+
+    def _deliver(self, events: list[JobEvent]) -> None:
+        batches: dict[Report, list[JobEvent]] = defaultdict(list)
+        for event in events:
+            if listener := self._listeners.get(event.job_id):
+                batches[listener].append(event)
+        for listener, batch in batches.items():
+            listener(batch)
+
+    def _run(self) -> None:
+        try:
+            busy = False
+            while self._run_commands(wait=not busy):
+                for hook in self.before_each_step:
+                    hook(self._engine)
+                self._publish()
+                busy = self._engine.step(self._report_step)
+        except Exception:
+            logger.exception("the engine failed")
+        finally:
+            self.on_event_loop(self.stopped.set)
+
+    def _report_step(self, events: list[JobEvent]) -> None:
+        # State goes first, so whoever sees a job's last token also sees its pages freed.
+        self._publish()
+        self.report(events)
+
+    def _publish(self) -> None:
+        self.stats = self._engine.stats()
+        if changes := self._engine.take_cache_changes():
+            self.on_event_loop(self._on_cache_changes, changes)
+
+    def _run_commands(self, wait: bool) -> bool:
+        """Returns False when it is time to stop. Commands that arrive meanwhile wait, or a step might never come."""
+        for _ in range(max(self._commands.qsize(), wait)):
+            command = self._commands.get()
+            if command is None:
+                return False
+            command(self._engine)
+        return True

@@ -1,0 +1,48 @@
+"""A bounded queue whose writer never waits."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class MailboxFullError(Exception):
+    """The reader fell too far behind."""
+
+
+class Mailbox(Generic[T]):
+    """One reader takes all that has piled up at once. If it lags past the limit, the mailbox closes with an error."""
+
+    def __init__(self, limit: int) -> None:
+        self.closed = False
+        self._limit = limit
+        self._items: list[T] = []
+        self._error: Exception | None = None
+        self._stirred = asyncio.Event()
+
+    def put(self, items: Iterable[T]) -> None:
+        if self.closed:
+            return
+        self._items.extend(items)
+        self._stirred.set()
+        if len(self._items) > self._limit:
+            self._items.clear()
+            self.close(MailboxFullError(f"more than {self._limit} messages were left unread"))
+
+    def close(self, error: Exception | None = None) -> None:
+        """The reader gets what was put before, and then the error if there is one."""
+        if not self.closed:
+            self.closed, self._error = True, error
+            self._stirred.set()
+
+    async def __aiter__(self) -> AsyncIterator[list[T]]:
+        while self._items or not self.closed:
+            if self._items:
+                batch, self._items = self._items, []
+                yield batch
+            else:
+                self._stirred.clear()
+                await self._stirred.wait()
+        if self._error:
+            raise self._error

@@ -1,0 +1,89 @@
+"""The registry for one machine that has no Redis program."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter, OrderedDict, deque
+from dataclasses import dataclass
+
+from kvbaton_core.registry.interface import (
+    CHANGES_KEPT,
+    REQUEST_TTL_SECONDS,
+    WORKER_TTL_SECONDS,
+    IndexChange,
+    PlacementRecord,
+    WorkerRecord,
+)
+
+
+@dataclass(slots=True)
+class _Entry:
+    record: WorkerRecord
+    blocks: set[bytes]
+    expires_at: float
+
+
+class MemoryRegistry:
+    def __init__(self) -> None:
+        self._workers: dict[str, _Entry] = {}
+        self._changes: deque[tuple[int, IndexChange]] = deque(maxlen=CHANGES_KEPT)
+        self._change_count = 0
+        self._changed = asyncio.Condition()
+        self._placements: OrderedDict[str, tuple[float, PlacementRecord]] = OrderedDict()
+        self._counts: Counter[str] = Counter()
+
+    async def announce(self, worker: WorkerRecord, change: IndexChange | None) -> bool:
+        self._expire()
+        known = self._workers.get(worker.id)
+        blocks = known.blocks if known and not (change and change.whole) else set()
+        self._workers[worker.id] = _Entry(worker, blocks, time.monotonic() + WORKER_TTL_SECONDS)
+        if change:
+            blocks.update(change.stored)
+            blocks.difference_update(change.evicted)
+            self._change_count += 1
+            self._changes.append((self._change_count, change))
+            async with self._changed:
+                self._changed.notify_all()
+        return known is not None
+
+    async def withdraw(self, worker_id: str) -> None:
+        self._workers.pop(worker_id, None)
+
+    async def workers(self) -> list[WorkerRecord]:
+        self._expire()
+        return [entry.record for entry in self._workers.values()]
+
+    async def index(self, worker_id: str) -> IndexChange | None:
+        entry = self._workers.get(worker_id)
+        return IndexChange(worker_id, entry.record.index_version, list(entry.blocks), [], whole=True) if entry else None
+
+    async def changes(self, cursor: str | None, wait_seconds: float) -> tuple[str, list[IndexChange]]:
+        seen = self._change_count if cursor is None else int(cursor)
+        if cursor is not None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait_seconds), self._changed:
+                    await self._changed.wait_for(lambda: self._change_count > seen)
+        return str(self._change_count), [change for number, change in self._changes if number > seen]
+
+    async def record_placement(self, request_id: str, placement: PlacementRecord) -> None:
+        self._placements[request_id] = (time.monotonic() + REQUEST_TTL_SECONDS, placement)
+        self._placements.move_to_end(request_id)
+
+    async def placement(self, request_id: str) -> PlacementRecord | None:
+        self._expire()
+        return self._placements[request_id][1] if request_id in self._placements else None
+
+    async def add_counts(self, counts: dict[str, int]) -> None:
+        self._counts.update(counts)
+
+    async def counts(self) -> dict[str, int]:
+        return dict(self._counts)
+
+    async def close(self) -> None:
+        """There is no connection to close."""
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        self._workers = {worker_id: entry for worker_id, entry in self._workers.items() if entry.expires_at > now}
+        while self._placements and next(iter(self._placements.values()))[0] <= now:
+            self._placements.popitem(last=False)

@@ -1,0 +1,150 @@
+"""The registry in Redis. Every key expires, so a cluster that has gone leaves nothing behind for long.
+
+Under `kvbaton:v1:<cluster>:`
+
+    workers           set of worker ids
+    worker:<id>       JSON of the worker's record
+    blocks:<id>       set of the block hashes in its prefix cache
+    changes           stream of changes to those sets, which routers follow
+    request:<id>      JSON of where the request was placed
+    counts            hash of request and cache hit counts
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from pydantic import TypeAdapter
+from redis import RedisError
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from kvbaton_core.hashing import HASH_BYTES
+from kvbaton_core.registry.interface import (
+    CHANGES_KEPT,
+    REQUEST_TTL_SECONDS,
+    WORKER_TTL_SECONDS,
+    IndexChange,
+    PlacementRecord,
+    RegistryError,
+    WorkerRecord,
+)
+
+_TIMEOUT_SECONDS = 3
+_COUNTS_TTL_SECONDS = 7 * 24 * 3600
+_WORKER = TypeAdapter(WorkerRecord)
+_PLACEMENT = TypeAdapter(PlacementRecord)
+
+
+class RedisRegistry:
+    def __init__(self, url: str, cluster: str) -> None:
+        self._prefix = f"kvbaton:v1:{cluster}:"
+        self._redis: Any = Redis.from_url(
+            url,
+            protocol=2,
+            socket_timeout=_TIMEOUT_SECONDS,
+            socket_connect_timeout=_TIMEOUT_SECONDS,
+            retry=Retry(NoBackoff(), retries=0),  # callers retry; a hidden retry could apply a write twice
+        )
+
+    async def announce(self, worker: WorkerRecord, change: IndexChange | None) -> bool:
+        record, blocks = self._key("worker", worker.id), self._key("blocks", worker.id)
+        async with self._connection() as redis:
+            batch = redis.pipeline(transaction=True)
+            batch.exists(record)
+            batch.set(record, _WORKER.dump_json(worker))
+            batch.sadd(self._key("workers"), worker.id)
+            if change:
+                if change.whole:
+                    batch.delete(blocks)
+                if change.stored:
+                    batch.sadd(blocks, *change.stored)
+                if change.evicted:
+                    batch.srem(blocks, *change.evicted)
+                batch.xadd(self._key("changes"), _pack_change(change), maxlen=CHANGES_KEPT)
+            for key in (record, blocks, self._key("workers"), self._key("changes")):
+                batch.expire(key, WORKER_TTL_SECONDS)
+            known, *_ = await batch.execute()
+        return bool(known)
+
+    async def withdraw(self, worker_id: str) -> None:
+        async with self._connection() as redis:
+            await redis.delete(self._key("worker", worker_id), self._key("blocks", worker_id))
+
+    async def workers(self) -> list[WorkerRecord]:
+        async with self._connection() as redis:
+            ids = [member.decode() for member in await redis.smembers(self._key("workers"))]
+            records = await redis.mget([self._key("worker", worker_id) for worker_id in ids]) if ids else []
+            if expired := [worker_id for worker_id, record in zip(ids, records, strict=True) if record is None]:
+                await redis.srem(self._key("workers"), *expired)
+        return [_WORKER.validate_json(record) for record in records if record]
+
+    async def index(self, worker_id: str) -> IndexChange | None:
+        async with self._connection() as redis:
+            batch = redis.pipeline(transaction=True)
+            batch.get(self._key("worker", worker_id)).smembers(self._key("blocks", worker_id))
+            record, blocks = await batch.execute()
+        if record is None:
+            return None
+        return IndexChange(worker_id, _WORKER.validate_json(record).index_version, list(blocks), [], whole=True)
+
+    async def changes(self, cursor: str | None, wait_seconds: float) -> tuple[str, list[IndexChange]]:
+        async with self._connection() as redis:
+            if cursor is None:
+                newest = await redis.xrevrange(self._key("changes"), count=1)
+                return newest[0][0].decode() if newest else "0", []
+            streams = await redis.xread({self._key("changes"): cursor}, block=max(1, round(wait_seconds * 1000)))
+        entries = streams[0][1] if streams else []
+        return entries[-1][0].decode() if entries else cursor, [_unpack_change(fields) for _, fields in entries]
+
+    async def record_placement(self, request_id: str, placement: PlacementRecord) -> None:
+        async with self._connection() as redis:
+            await redis.set(self._key("request", request_id), _PLACEMENT.dump_json(placement), ex=REQUEST_TTL_SECONDS)
+
+    async def placement(self, request_id: str) -> PlacementRecord | None:
+        async with self._connection() as redis:
+            record = await redis.get(self._key("request", request_id))
+        return _PLACEMENT.validate_json(record) if record else None
+
+    async def add_counts(self, counts: dict[str, int]) -> None:
+        async with self._connection() as redis:
+            batch = redis.pipeline(transaction=True)
+            for name, amount in counts.items():
+                batch.hincrby(self._key("counts"), name, amount)
+            await batch.expire(self._key("counts"), _COUNTS_TTL_SECONDS).execute()
+
+    async def counts(self) -> dict[str, int]:
+        async with self._connection() as redis:
+            return {name.decode(): int(value) for name, value in (await redis.hgetall(self._key("counts"))).items()}
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    def _key(self, *parts: str) -> str:
+        return self._prefix + ":".join(parts)
+
+    @asynccontextmanager
+    async def _connection(self) -> AsyncIterator[Any]:
+        try:
+            yield self._redis
+        except (RedisError, OSError) as error:
+            raise RegistryError(str(error)) from None
+
+
+def _pack_change(change: IndexChange) -> dict[str, str | int | bytes]:
+    return {
+        "worker": change.worker_id,
+        "version": change.version,
+        "stored": b"".join(change.stored),
+        "evicted": b"".join(change.evicted),
+        "whole": int(change.whole),
+    }
+
+
+def _unpack_change(fields: dict[bytes, bytes]) -> IndexChange:
+    stored, evicted = (
+        [joined[offset : offset + HASH_BYTES] for offset in range(0, len(joined), HASH_BYTES)]
+        for joined in (fields[b"stored"], fields[b"evicted"])
+    )
+    return IndexChange(fields[b"worker"].decode(), int(fields[b"version"]), stored, evicted, fields[b"whole"] == b"1")

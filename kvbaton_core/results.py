@@ -1,0 +1,100 @@
+"""The parts of an answer, as the router makes them and as clients return them. inference.proto explains each field."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeVar
+
+from kvbaton_core.stubs import inference_pb2 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token_id: int
+    text: str
+    logprob: float
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    chosen: Logprob
+    top: list[Logprob]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    total_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_second: float
+    queue_ms: float
+    ttft_ms: float
+    transfer_ms: float
+    transfer_bytes: int
+    recomputed_n: int
+    migrations: int
+    placement: str
+    prefill_worker: str
+    decode_worker: str
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The next part of one choice. Only an answer's last chunk has `usage` and `timings`."""
+
+    request_id: str
+    choice: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: str | None = None
+    """On the last chunk of the choice, `stop` or `length`."""
+    usage: Usage | None = None
+    timings: Timings | None = None
+
+
+_REASON_CODES = {None: pb.FINISH_REASON_UNSPECIFIED, "stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+_REASON_NAMES = {code: name for name, code in _REASON_CODES.items()}
+_Flat = TypeVar("_Flat", Logprob, Usage, Timings)
+
+
+def pack_chunk(chunk: Chunk) -> pb.Chunk:
+    return pb.Chunk(
+        request_id=chunk.request_id,
+        choice=chunk.choice,
+        text=chunk.text,
+        token_ids=chunk.token_ids,
+        logprobs=[pb.TokenLogprobs(**asdict(entry)) for entry in chunk.logprobs],
+        finish_reason=_REASON_CODES[chunk.finish_reason],
+        usage=pb.Usage(**asdict(chunk.usage)) if chunk.usage else None,
+        timings=pb.Timings(**asdict(chunk.timings)) if chunk.timings else None,
+    )
+
+
+def unpack_chunk(message: pb.Chunk) -> Chunk:
+    return Chunk(
+        request_id=message.request_id,
+        choice=message.choice,
+        text=message.text,
+        token_ids=list(message.token_ids),
+        logprobs=[
+            TokenLogprobs(_unpack(Logprob, entry.chosen), [_unpack(Logprob, other) for other in entry.top])
+            for entry in message.logprobs
+        ],
+        finish_reason=_REASON_NAMES.get(message.finish_reason, "stop"),  # a newer server may know more reasons
+        usage=_unpack(Usage, message.usage) if message.HasField("usage") else None,
+        timings=_unpack(Timings, message.timings) if message.HasField("timings") else None,
+    )
+
+
+def _unpack(kind: type[_Flat], message: Any) -> _Flat:
+    return kind(**{field.name: getattr(message, field.name) for field in fields(kind)})

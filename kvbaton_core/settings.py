@@ -1,0 +1,98 @@
+"""A cluster's settings. A flag beats a `KVBATON_*` variable, which beats the YAML file, which beats the default."""
+
+import difflib
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import ByteSize, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from kvbaton_core.errors import SetupError, describe
+
+EngineName = Literal["auto", "builtin"]
+TransportName = Literal["auto", "grpc", "ray"]
+PlacementMode = Literal["auto", "split", "colocated"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+_ENV_PREFIX = "KVBATON_"
+_COMMAND_VARIABLES = ("KVBATON_ADDRESS", "KVBATON_CONFIG")  # read by the commands, and not settings
+
+
+class Settings(BaseSettings):
+    """docs/settings.md explains each field. None means that it is worked out from the model and the machine."""
+
+    model_config = SettingsConfigDict(env_prefix=_ENV_PREFIX, env_ignore_empty=True, frozen=True)
+
+    version: int = Field(1, ge=1, le=1)
+    model: str | None = Field(None, min_length=1)
+    prefill: int = Field(1, ge=0)
+    decode: int = Field(1, ge=0)
+    engine: EngineName = "auto"
+    transport: TransportName = "auto"
+    placement: PlacementMode = "auto"
+    dtype: Dtype = "auto"
+
+    host: str = Field("127.0.0.1", min_length=1)
+    grpc_port: int = Field(50051, ge=0, le=65535)
+    http_port: int = Field(8000, ge=0, le=65535)
+    redis_url: str | None = Field(None, repr=False)
+    cluster: str = Field(default_factory=lambda: f"local-{secrets.token_hex(4)}", pattern=r"^[\w.-]+$")
+
+    kv_cache: ByteSize | None = Field(None, gt=0)
+    block_size: int = Field(16, ge=1, le=4096)
+    step_tokens: int | None = Field(None, ge=1)
+    threads: int | None = Field(None, ge=1, le=1024)
+    kernels: bool = True
+
+    max_requests: int = Field(1024, ge=1)
+    request_timeout_seconds: float = Field(3600, gt=0)
+    lease_seconds: float = Field(60, gt=0)
+
+
+def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    """A flag that is None was not given."""
+    variables = [name for name in os.environ if name.startswith(_ENV_PREFIX) and name not in _COMMAND_VARIABLES]
+    known_variables = [_ENV_PREFIX + name.upper() for name in Settings.model_fields]
+    _check_names(variables, [*known_variables, *_COMMAND_VARIABLES], "the environment")
+    from_file = _read_file(config) if config else {}
+    from_flags = {name: value for name, value in flags.items() if value is not None}
+    try:
+        settings = Settings(**from_file | EnvSettingsSource(Settings)() | from_flags)
+    except ValidationError as error:
+        raise SetupError(f"bad setting: {describe(error)}") from None
+    if settings.prefill + settings.decode == 0:
+        raise SetupError("bad setting: prefill and decode are both 0, and a cluster needs at least one worker")
+    return settings
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()  # as bytes, so that YAML itself deals with a BOM or UTF-16
+        values = yaml.safe_load(content) or {}
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise SetupError(f"{path} must hold lines of the form `name: value`")
+    names = [_field_name(key.value) for key, _ in yaml.compose(content).value] if values else []
+    _check_names(names, Settings.model_fields, str(path))
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise SetupError(f"{path} sets {repeated[0]} more than once")
+    return {_field_name(key): value for key, value in values.items() if value is not None}
+
+
+def _field_name(key: str) -> str:
+    """A key may be spelled as its flag is."""
+    return key.lower().replace("-", "_")
+
+
+def _check_names(names: Iterable[str], known: Iterable[str], source: str) -> None:
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise SetupError(f"unknown setting {name} in {source}; did you mean {nearest}?")

@@ -1,0 +1,80 @@
+"""Jobs and their events to and from the internal protobuf messages."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, fields
+
+from kvbaton_core.jobs import FinishReason, Job, JobEvent, Received, Recomputed, Refused, Sampling, Started, Token
+from kvbaton_core.stubs import worker_pb2 as pb
+
+
+def pack_job(job: Job) -> pb.Job:
+    return pb.Job(
+        id=job.id,
+        prompt=job.prompt,
+        sampling=pb.JobSampling(**asdict(job.sampling)),
+        cache_root=job.cache_root,
+        choices=[pb.JobChoice(index=index, generated=tokens) for index, tokens in job.choices.items()],
+    )
+
+
+def unpack_job(message: pb.Job) -> Job:
+    sampling = {field.name: getattr(message.sampling, field.name) for field in fields(Sampling)} | {
+        "logit_bias": dict(message.sampling.logit_bias),
+        "stop_token_ids": frozenset(message.sampling.stop_token_ids),
+        "logprobs": message.sampling.logprobs if message.sampling.HasField("logprobs") else None,
+    }
+    choices = {choice.index: list(choice.generated) for choice in message.choices}
+    return Job(message.id, list(message.prompt), Sampling(**sampling), message.cache_root, choices)
+
+
+def pack_events(events: Iterable[JobEvent]) -> pb.JobEvents:
+    return pb.JobEvents(events=[_pack_event(event) for event in events])
+
+
+def unpack_events(message: pb.JobEvents) -> list[JobEvent]:
+    return [_unpack_event(event) for event in message.events]
+
+
+def _pack_event(event: JobEvent) -> pb.JobEvent:
+    match event:
+        case Token():
+            token = pb.JobEvent.Token(
+                choice=event.choice,
+                position=event.position,
+                token_id=event.token_id,
+                finish_reason=event.finish_reason or "",
+                logprob=event.logprob,
+                top_logprobs=event.top_logprobs,
+            )
+            return pb.JobEvent(job_id=event.job_id, token=token)
+        case Started(job_id, cached_tokens):
+            return pb.JobEvent(job_id=job_id, started=pb.JobEvent.Started(cached_tokens=cached_tokens))
+        case Recomputed(job_id, tokens):
+            return pb.JobEvent(job_id=job_id, recomputed=pb.JobEvent.Recomputed(tokens=tokens))
+        case Received(job_id, size_bytes, wait_ms):
+            return pb.JobEvent(job_id=job_id, received=pb.JobEvent.Received(size_bytes=size_bytes, wait_ms=wait_ms))
+        case Refused(job_id, reason):
+            return pb.JobEvent(job_id=job_id, refused=pb.JobEvent.Refused(reason=reason))
+
+
+def _unpack_event(message: pb.JobEvent) -> JobEvent:
+    match message.WhichOneof("kind"):
+        case "token":
+            token = message.token
+            return Token(
+                message.job_id,
+                token.choice,
+                token.position,
+                token.token_id,
+                FinishReason(token.finish_reason) if token.finish_reason else None,
+                token.logprob if token.HasField("logprob") else None,
+                dict(token.top_logprobs),
+            )
+        case "started":
+            return Started(message.job_id, message.started.cached_tokens)
+        case "recomputed":
+            return Recomputed(message.job_id, message.recomputed.tokens)
+        case "received":
+            return Received(message.job_id, message.received.size_bytes, message.received.wait_ms)
+        case _:
+            return Refused(message.job_id, message.refused.reason)

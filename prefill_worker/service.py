@@ -1,0 +1,87 @@
+"""The Prefill service: a router starts a job, and a decode worker fetches its KV."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import grpc
+
+from kvbaton_core.engine.interface import Engine
+from kvbaton_core.engine.loop import EngineLoop
+from kvbaton_core.jobs import Refused
+from kvbaton_core.kv.chunk import KvChunk, TransferError
+from kvbaton_core.kv.grpc_transport import to_frames
+from kvbaton_core.network import Context
+from kvbaton_core.stubs import worker_pb2 as pb
+from kvbaton_core.stubs.worker_pb2_grpc import PrefillServicer
+from kvbaton_core.wire import pack_events, unpack_job
+from prefill_worker.lease import Lease
+
+
+@dataclass(slots=True)
+class PrefillStats:
+    kv_bytes_sent: int = 0
+    leases_expired: int = 0
+
+
+class PrefillService(PrefillServicer):
+    def __init__(self, loop: EngineLoop, lease_seconds: float) -> None:
+        self.stats = PrefillStats()
+        self._loop = loop
+        self._lease_seconds = lease_seconds
+        self._leases: dict[str, Lease] = {}
+        loop.before_each_step.append(self._export)
+
+    async def Run(self, request: pb.Job, context: Context) -> AsyncIterator[pb.JobEvents]:
+        job = unpack_job(request)
+        if reason := self._loop.too_long(job):
+            yield pack_events([Refused(job.id, reason)])
+            return
+        lease = self._leases[job.id] = Lease(job, self._loop, self._lease_seconds)
+        # Unlike a `finally`, this runs at once even if the call is cancelled while a message is being written.
+        context.add_done_callback(lambda _: self._release(lease))
+        self._loop.listen(job.id, lease.report)
+        self._loop.submit(lambda engine: engine.prefill(job))
+        async for events in lease.events:
+            yield pack_events(events)
+
+    async def Fetch(self, request: pb.FetchRequest, context: Context) -> AsyncIterator[pb.KvFrame]:
+        try:
+            start, end = request.start, len(self._lease(request.job_id).job.prompt)
+            while start < end:
+                chunk = await self.next_chunk(request.job_id, start)
+                for frame in to_frames(chunk):
+                    yield frame
+                start = chunk.header.end
+        except TransferError as error:
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
+
+    async def next_chunk(self, job_id: str, start: int) -> KvChunk:
+        """Where every transport gets its KV."""
+        lease = self._lease(job_id)
+        chunk = await lease.take(start)
+        self.stats.kv_bytes_sent += chunk.data.nbytes
+        if chunk.header.end == len(lease.job.prompt):
+            self._release(lease)
+        return chunk
+
+    async def sweep(self) -> None:
+        while True:
+            await asyncio.sleep(min(1.0, self._lease_seconds / 2))
+            for lease in [lease for lease in self._leases.values() if lease.expired]:
+                self.stats.leases_expired += 1
+                self._release(lease)
+
+    def _lease(self, job_id: str) -> Lease:
+        if job_id not in self._leases:
+            raise TransferError(f"there is no lease on job {job_id}")
+        return self._leases[job_id]
+
+    def _release(self, lease: Lease) -> None:
+        if self._leases.pop(lease.job.id, None):
+            lease.close()
+            self._loop.release(lease.job.id)
+
+    def _export(self, engine: Engine) -> None:
+        for lease in self._leases.copy().values():  # a copy, since the event loop's thread changes the original
+            lease.export(engine)

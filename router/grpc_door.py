@@ -1,0 +1,71 @@
+"""The gRPC front door: Inference, with the standard health and reflection services beside it."""
+
+import asyncio
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvbaton_core.errors import KvbatonError
+from kvbaton_core.network import Context
+from kvbaton_core.results import pack_chunk
+from kvbaton_core.stubs import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
+from kvbaton_core.stubs import inference_pb2 as pb
+from router.dispatcher import Dispatcher
+from router.request import Ask
+from router.status import cluster_status
+
+_INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+_HEALTH_POLL_SECONDS = 0.1
+
+
+class GrpcDoor(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminServicer):
+    def __init__(self, dispatcher: Dispatcher, server: grpc.aio.Server) -> None:
+        self._dispatcher = dispatcher
+        self._health: Any = health.aio.HealthServicer()
+        inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
+        admin_pb2_grpc.add_AdminServicer_to_server(self, server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+
+    async def Chat(self, request: pb.ChatRequest, context: Context) -> None:
+        messages = [{"role": message.role, "content": message.content} for message in request.messages]
+        await self._stream(Ask(_options(request.sampling), request.model, messages=messages), context)
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        token_ids = list(request.prompt_token_ids)
+        await self._stream(Ask(_options(request.sampling), request.model, None, request.prompt, token_ids), context)
+
+    async def GetStatus(self, request: admin_pb2.StatusRequest, context: Context) -> admin_pb2.Status:
+        return admin_pb2.Status(json=json.dumps(await cluster_status(self._dispatcher)))
+
+    async def report_health(self) -> None:
+        reported = None
+        while True:
+            serving = self._dispatcher.obstacle() is None
+            if serving != reported:
+                reported, states = serving, health_pb2.HealthCheckResponse
+                for service in ("", _INFERENCE):
+                    await self._health.set(service, states.SERVING if serving else states.NOT_SERVING)
+            await asyncio.sleep(_HEALTH_POLL_SECONDS)
+
+    async def _stream(self, ask: Ask, context: Context) -> None:
+        # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.
+        try:
+            async with aclosing(self._dispatcher.stream(ask)) as chunks:
+                async for chunk in chunks:
+                    await context.write(pack_chunk(chunk))
+        except KvbatonError as error:
+            await context.abort(error.code, error.message)
+
+
+def _options(sampling: pb.Sampling) -> dict[str, Any]:
+    """Only the fields that the client set."""
+    return {
+        field.name: dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, Iterable) else value
+        for field, value in sampling.ListFields()
+    }

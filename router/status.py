@@ -1,0 +1,64 @@
+"""The document behind `kvbaton status`."""
+
+import asyncio
+from itertools import product
+from typing import Any
+
+from router.dispatcher import Dispatcher
+from router.view import Member
+
+
+async def cluster_status(dispatcher: Dispatcher) -> dict[str, Any]:
+    members = sorted(dispatcher.view.members.values(), key=lambda member: member.record.id)
+    totals, *workers = await asyncio.gather(dispatcher.ledger.totals(), *(_worker_status(member) for member in members))
+    obstacle = dispatcher.obstacle()
+    problems = [member.refusal for member in members if member.refusal] + _unpaired(members)
+    if totals is None:
+        problems.append("the registry cannot be reached")
+    return {
+        "model": dispatcher.model,
+        "cluster": dispatcher.settings.cluster,
+        "serving": obstacle is None,
+        "problems": [obstacle.message, *problems] if obstacle else problems,
+        "placement": dispatcher.settings.placement,
+        "transport": dispatcher.settings.transport,
+        "context_tokens": dispatcher.context,
+        "active_requests": dispatcher.active_requests,
+        "totals": totals,
+        "workers": workers,
+    }
+
+
+async def _worker_status(member: Member) -> dict[str, Any]:
+    record = member.record
+    counters = await member.link.counters() if member.link.connected else None
+    return {
+        "id": record.id,
+        "role": record.role,
+        "state": "unreachable" if counters is None else "refused" if member.refusal else "ready",
+        "host": record.host,
+        "pid": record.pid,
+        "active_requests": None,
+        "kv_pages_held": None,
+        "kv_pages_total": record.page_count,
+        "block_size": record.kv_format.block_size,
+        "booked_tokens": member.prefill_load + member.decode_load,
+        "indexed_blocks": len(member.blocks),
+        **(counters or {}),
+    }
+
+
+def _unpaired(members: list[Member]) -> list[str]:
+    prefill, decode = (
+        {
+            member.record.kv_format: member.record.id
+            for member in members
+            if member.record.role == role and member.usable
+        }
+        for role in ("prefill", "decode")
+    )
+    return [
+        f"workers {prefill[ours]} and {decode[theirs]} cannot pair: {difference}"
+        for ours, theirs in product(prefill, decode)
+        if (difference := ours.mismatch(theirs))
+    ]

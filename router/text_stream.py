@@ -1,0 +1,68 @@
+"""Token ids to text, as they come. Half characters and possible stop strings are held back."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+_CONTEXT_TOKENS = 4
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
+        """`preceding` tokens give no text, but decide whether the first new one starts with a space."""
+        self._tokenizer = tokenizer
+        context = list(preceding[-_CONTEXT_TOKENS:])
+        if tokenizer.decode(context).endswith("\ufffd"):  # the stream would hold this back, and then send it as new
+            context = []
+        self._stream = DecodeStream(context, skip_special_tokens=True)
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        try:
+            text: str | None = self._stream.step(self._tokenizer, token)
+        except Exception:  # `tokenizers` raises nothing narrower
+            # With byte fallback, a stray byte changes how the bytes before it decode. What was sent must stand.
+            self._stream = DecodeStream(skip_special_tokens=True)
+            return self.flush()
+        if text is not None:
+            self._held.clear()
+        return text or ""
+
+    def flush(self) -> str:
+        """What is left when the answer ends inside a character."""
+        held, self._held = self._held, []
+        text: str = self._tokenizer.decode(held)
+        return text
+
+
+class StopFilter:
+    """Passes text on up to the first stop string, as if it had been read one character at a time."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, text: str) -> str:
+        text = self._held + text
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        cut = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the longest ending of `text` begins that more text could turn into `stop`."""
+    start = text.find(stop[0], max(0, len(text) - len(stop)))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

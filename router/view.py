@@ -1,0 +1,130 @@
+"""The router's mirror of the registry: the workers, their prefix caches and the load booked on them."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.hashing import hash_blocks
+from kvbaton_core.registry.interface import IndexChange, Registry, RegistryError, WorkerRecord
+from kvbaton_core.tasks import Tasks
+from router.link import WorkerLink
+from router.placement import Candidate
+
+logger = logging.getLogger(__name__)
+_REFRESH_SECONDS = 0.25
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    record: WorkerRecord
+    link: WorkerLink
+    link_task: asyncio.Task[None]
+    refusal: str | None
+    """Why it gets no requests, if it runs another model."""
+    blocks: set[bytes] = field(default_factory=set)
+    index_version: int = 0
+    prefill_load: int = 0
+    decode_load: int = 0
+
+    @property
+    def usable(self) -> bool:
+        return self.link.connected and self.refusal is None
+
+    def apply(self, change: IndexChange) -> None:
+        """A change that follows a gap is skipped, and the next refresh reloads the index."""
+        if change.whole and change.version > self.index_version:
+            self.blocks.clear()
+        elif change.version != self.index_version + 1:
+            return
+        self.blocks.update(change.stored)
+        self.blocks.difference_update(change.evicted)
+        self.index_version = change.version
+
+    def cached_blocks(self, hashes: list[bytes]) -> int:
+        return next((count for count, block_hash in enumerate(hashes) if block_hash not in self.blocks), len(hashes))
+
+
+class ClusterView:
+    """The registry says which workers exist, but a live connection outranks it: losing the registry loses no worker."""
+
+    def __init__(self, registry: Registry, checkpoint: Checkpoint) -> None:
+        self.members: dict[str, Member] = {}
+        self._registry = registry
+        self._checkpoint = checkpoint
+        self._links = Tasks()
+        self._cursor: str | None = None
+
+    def usable(self) -> list[Member]:
+        return [member for member in self.members.values() if member.usable]
+
+    def candidates(self, prompt: list[int], cache_root: bytes, max_tokens: int) -> list[Candidate]:
+        """The workers that are up, and could hold this request."""
+        members = [member for member in self.usable() if member.record.capacity_tokens >= len(prompt) + max_tokens]
+        block_sizes = {member.record.kv_format.block_size for member in members}
+        hashes = {size: hash_blocks(cache_root, prompt[:-1], size) for size in block_sizes}
+        candidates = []
+        for member in members:
+            record, size = member.record, member.record.kv_format.block_size
+            uncached = len(prompt) - size * member.cached_blocks(hashes[size])
+            candidates.append(
+                Candidate(record.id, record.role, record.kv_format, uncached, member.prefill_load, member.decode_load)
+            )
+        return candidates
+
+    async def run(self) -> None:
+        reachable = True
+        try:
+            while True:
+                try:
+                    await self._refresh()
+                    reachable = True
+                except RegistryError as error:
+                    if reachable:
+                        logger.warning("the router cannot reach the registry, and keeps serving: %s", error)
+                    reachable, self._cursor = False, None
+                    await asyncio.sleep(_REFRESH_SECONDS)
+        finally:
+            await self._links.stop()
+
+    async def _refresh(self) -> None:
+        records = await self._registry.workers()
+        self._set_members(records)
+        # Read after the records, so an index that is still behind its record has missed a change for good.
+        await self._follow_changes(wait_seconds=0)
+        for record in records:
+            member = self.members[record.id]
+            if member.index_version < record.index_version and (index := await self._registry.index(record.id)):
+                member.apply(index)
+        deadline = time.monotonic() + _REFRESH_SECONDS
+        while (remaining := deadline - time.monotonic()) > 0:
+            await self._follow_changes(remaining)
+
+    async def _follow_changes(self, wait_seconds: float) -> None:
+        self._cursor, changes = await self._registry.changes(self._cursor, wait_seconds)
+        for change in changes:
+            if member := self.members.get(change.worker_id):
+                member.apply(change)
+
+    def _set_members(self, records: list[WorkerRecord]) -> None:
+        for record in records:
+            if record.id in self.members:
+                self.members[record.id].record = record
+            else:
+                link = WorkerLink(record)
+                self.members[record.id] = Member(record, link, self._links.start(link.run()), self._refusal(record))
+        for worker_id in self.members.keys() - {record.id for record in records}:
+            if not self.members[worker_id].link.connected:
+                self.members.pop(worker_id).link_task.cancel()
+
+    def _refusal(self, record: WorkerRecord) -> str | None:
+        for name, theirs, ours in (
+            ("checkpoint", record.kv_format.checkpoint, self._checkpoint.weights_hash),
+            ("tokenizer", record.kv_format.tokenizer, self._checkpoint.tokenizer_hash),
+        ):
+            if theirs != ours:
+                refusal = f"worker {record.id} is refused: its {name} ({theirs}) differs from the router's ({ours})"
+                logger.warning("%s", refusal)
+                return refusal
+        return None

@@ -37,7 +37,7 @@ def attend(pages: Pages, batch: Batch, work: Workspace, layer: int, window: int,
         source = (batch.table_starts[row], layer, head)
         queries = Strided(address(work.queries, head, row, 0, 0), work.queries.strides[2])
 
-        _score(scores, queries, tokens * group, pages.keys, batch.page_tables, source, seen)
+        _score(scores, queries, tokens * group, pages, batch.page_tables, source, seen)
         for query in range(tokens * group):
             end = position + query // group + 1
             _softmax(scores[query], seen, (end - window, end))
@@ -57,19 +57,23 @@ Positions = tuple[int, int]
 
 @kernel
 def _score(
-    scores: Floats, queries: Strided, count: int, keys: Floats, tables: Ints, source: Source, seen: Positions
+    scores: Floats, queries: Strided, count: int, pages: Pages, tables: Ints, source: Source, seen: Positions
 ) -> None:
     table, layer, head = source
-    head_dim, block_size = keys.shape[3], keys.shape[4]
+    keys, head_dim, block_size = pages.keys, pages.keys.shape[3], pages.keys.shape[4]
+    span = STREAMS * block_size
     for strip in range(seen[0], seen[1], LANES):
         page, slot = tables[table + strip // block_size], strip % block_size
         right = Strided(address(keys, page, layer, head, 0, slot), keys.strides[3])
-        prefetch = _next_pages(keys, tables, source, block_size, strip)
+        if (strip // span + 1) * span < seen[1]:
+            prefetch = _fetch_pages(keys, tables, source, block_size, strip + span)
+        else:  # the first values come next
+            prefetch = _fetch_pages(pages.values, tables, source, block_size, seen[0] // span * span + strip % span)
         for query in range(0, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - query)
             out = Strided(address(scores, query, strip), scores.strides[0])
             left = Strided(queries.address + query * queries.stride, queries.stride)
-            multiply_narrow_float32_tile(Tile(rows, 1, head_dim, out, left, right, FLOAT32, False, prefetch))
+            multiply_narrow_float32_tile(Tile(rows, 1, 1, head_dim, out, left, right, FLOAT32, False, prefetch))
 
 
 @kernel
@@ -102,7 +106,7 @@ def _mix(
     for strip in range(seen[0], seen[1], LANES):
         page, slot = tables[table + strip // block_size], strip % block_size
         filled, add = min(LANES, seen[1] - strip), strip > seen[0]
-        streams, offset, step = _next_pages(values, tables, source, block_size, strip)
+        streams, offset, step = _fetch_pages(values, tables, source, block_size, strip + STREAMS * block_size)
         for dim in range(0, head_dim, LANES):
             right = Strided(address(values, page, layer, head, slot, dim), values.strides[3])
             prefetch = Prefetch(streams, offset + dim * step, step)
@@ -110,15 +114,15 @@ def _mix(
                 rows = min(TILE_ROWS, count - query)
                 out = Strided(address(mixed, query, dim), mixed.strides[0])
                 left = Strided(address(weights, query, strip), weights.strides[0])
-                multiply_narrow_float32_tile(Tile(rows, 1, filled, out, left, right, FLOAT32, add, prefetch))
+                multiply_narrow_float32_tile(Tile(rows, 1, 1, filled, out, left, right, FLOAT32, add, prefetch))
 
 
 @kernel
-def _next_pages(cache: Floats, tables: Ints, source: Source, block_size: int, strip: int) -> Prefetch:
-    """While `STREAMS` pages are read one after another, the next `STREAMS` are fetched side by side."""
+def _fetch_pages(cache: Floats, tables: Ints, source: Source, block_size: int, strip: int) -> Prefetch:
+    """Pages are read one after another but fetched `STREAMS` side by side. This is a strip's part of that fetch."""
     table, layer, head = source
     span = STREAMS * block_size
-    first, last = table + (strip // span + 1) * STREAMS, len(tables) - 1
+    first, last = table + strip // span * STREAMS, len(tables) - 1
     start = address(cache, 0, layer, head, 0, 0)
     streams = (
         start + tables[min(first, last)] * cache.strides[0],

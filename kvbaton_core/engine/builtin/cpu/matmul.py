@@ -31,25 +31,28 @@ def multiply(out: Floats, x: Floats, rows: int, matrix: np.void, add: bool, shar
     depth, encoding = matrix["depth"], matrix["encoding"]
     input_bytes = LANES * (4 if encoding == FLOAT32 else 2)
     panel_bytes = depth * input_bytes
-    # A lone row reads a whole group in one tile, and the processor's own prefetcher follows that best.
-    lookahead = _LONE_ROW_LOOKAHEAD if rows == 1 else STREAMS * panel_bytes
     first, end = portion(matrix["panels"], share)
+    whole_groups, spare_panels = (end - first) // STREAMS, (end - first) % STREAMS
+    # A lone row reads a whole group in one tile, as fast as memory allows. Memory is fastest in long runs, so there a
+    # group takes one panel from each quarter of the share.
+    group_step, spacing = (1, whole_groups) if rows == 1 else (STREAMS, 1)
+    lookahead = _LONE_ROW_LOOKAHEAD if rows == 1 else STREAMS * panel_bytes
 
     for slab in range(matrix["slabs"]):
-        slab_start = matrix["address"] + slab * matrix["panels"] * panel_bytes
-        for group in range(first, end, STREAMS):
-            size = min(STREAMS, end - group)
-            start = slab_start + group * panel_bytes
-            streams, fetched = (start, start + panel_bytes, start + 2 * panel_bytes, start + 3 * panel_bytes), lookahead
+        for index in range(whole_groups + (spare_panels > 0)):
+            whole = index < whole_groups
+            group, size = (first + index * group_step, STREAMS) if whole else (end - spare_panels, spare_panels)
+            start, gap = matrix["address"] + (slab * matrix["panels"] + group) * panel_bytes, spacing * panel_bytes
+            streams, fetched = (start, start + gap, start + 2 * gap, start + 3 * gap), lookahead
             for row in range(0, rows, TILE_ROWS):
                 height = min(rows - row, TILE_ROWS)
-                width = STREAMS // height if height <= 2 and size == STREAMS else 1
+                width = STREAMS // height if height <= 2 and whole else 1
                 fetch_step = (CACHE_LINE * height - 1) // (rows * STREAMS) + 1
                 fetch_bytes = panel_bytes * height * width // (rows * STREAMS)
                 left = Strided(address(x, row, slab * depth), x.strides[0])
                 for panel in range(0, size, width):
                     right = Strided(start + panel * panel_bytes, input_bytes)
                     target = Strided(address(out, row, (group + panel) * LANES), out.strides[0])
-                    prefetch = Prefetch(streams, fetched, fetch_step)
-                    multiply_tile(Tile(height, width, depth, target, left, right, encoding, add or slab > 0, prefetch))
+                    adds, prefetch = add or slab > 0, Prefetch(streams, fetched, fetch_step)
+                    multiply_tile(Tile(height, width, spacing, depth, target, left, right, encoding, adds, prefetch))
                     fetched += fetch_bytes

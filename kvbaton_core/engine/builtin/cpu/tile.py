@@ -56,11 +56,12 @@ class Tile(NamedTuple):
 
     rows: int
     panels: int
+    spacing: int
+    """How many panels apart the tile's panels are, in `right` and in `out`."""
     depth: int
     out: Strided
     left: Strided
     right: Strided
-    """A panel starts where the one before it ends."""
     encoding: int
     """Of `right`. The 16-bit ones need an even depth."""
     add: bool
@@ -105,9 +106,9 @@ def _begin_case(call: Call, switch: Value, key: int) -> None:
 def _emit_loop(call: Call, tile: Tile) -> None:
     builder = call.builder
     inputs_per_line = 1 if tile.encoding == FLOAT32 else 2
+    panels = [builder.mul(tile.spacing, INT64(panel)) for panel in range(tile.panels)]
     panel_bytes = builder.mul(tile.depth, builder.extract_value(tile.right, 1))
-    panel_offsets = [builder.mul(panel_bytes, INT64(panel)) for panel in range(tile.panels)]
-    sums = [[cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in panel_offsets] for _ in range(tile.rows)]
+    sums = [[cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in panels] for _ in range(tile.rows)]
     # An empty `asm` hides this mask. LLVM turns a known one into a blend, which competes with the multiply-adds.
     mask = builder.asm(ir.FunctionType(INT32, [INT32]), "", "=r,0", [INT32(-1 << 16)], side_effect=False)
     high_halves = emit_splat(call, mask, LANES // 2)
@@ -117,7 +118,7 @@ def _emit_loop(call: Call, tile: Tile) -> None:
             _emit_prefetch(call, tile.prefetch, builder.add(builder.mul(line.index, INT64(tile.panels)), INT64(panel)))
         for step in range(inputs_per_line):
             index = builder.add(builder.mul(line.index, INT64(inputs_per_line)), INT64(step))
-            sources = [_pointer(call, tile.right, index, offset) for offset in panel_offsets]
+            sources = [_pointer(call, tile.right, index, builder.mul(panel, panel_bytes)) for panel in panels]
             columns = [_widen(call, source, tile.encoding, high_halves) for source in sources]
             for row, row_sums in enumerate(sums):
                 source = _pointer(call, tile.left, INT64(row), builder.mul(index, INT64(4)))
@@ -126,15 +127,15 @@ def _emit_loop(call: Call, tile: Tile) -> None:
                     builder.store(emit_multiply_add(call, factor, column, builder.load(total)), total)
 
     targets = [
-        (total, builder.bitcast(_pointer(call, tile.out, INT64(row), INT64(panel * LANES * 4)), FLOATS.as_pointer()))
+        (total, _pointer(call, tile.out, INT64(row), builder.mul(panel, INT64(LANES * 4))))
         for row, row_sums in enumerate(sums)
-        for panel, total in enumerate(row_sums)
+        for panel, total in zip(panels, row_sums, strict=True)
     ]
     with builder.if_then(tile.add):
         for total, target in targets:
-            builder.store(builder.fadd(builder.load(total), builder.load(target, align=4)), total)
+            builder.store(builder.fadd(builder.load(total), _load(call, target, FLOATS)), total)
     for total, target in targets:
-        builder.store(builder.load(total), target, align=4)
+        builder.store(builder.load(total), builder.bitcast(target, FLOATS.as_pointer()), align=4)
 
 
 def _widen(call: Call, source: Value, encoding: int, high_halves: Value) -> Value:

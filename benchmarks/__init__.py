@@ -1,0 +1,1 @@
+"""Measurements of kvbaton against its peers. They are run from a checkout, and are not installed."""

@@ -1,0 +1,63 @@
+"""One system in a process of its own, which takes one measurement each time it is asked to."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.engine.systems import SYSTEMS
+from benchmarks.engine.workload import WORKLOADS, time_decode, time_prefill
+
+ROOT = Path(__file__).parents[2]
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+class SystemProcess:
+    """It inherits this process's core."""
+
+    def __init__(self, name: str, python: Path, model: Path, log: Path) -> None:
+        self._name, self._log = name, log
+        with log.open("w") as output:
+            self._process = subprocess.Popen(
+                [python, "-m", __name__, name, model],
+                cwd=ROOT,
+                env=os.environ | _ENVIRONMENT,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                text=True,
+            )
+
+    def receive(self) -> Any:
+        """The first message says that the system has loaded."""
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            raise SystemExit(f"{self._name} stopped; its output is in {self._log}")
+        return json.loads(line)
+
+    def measure(self, workload: str, repeat: int) -> Any:
+        print(workload, repeat, file=self._process.stdin, flush=True)
+        return self.receive()
+
+    def close(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+
+
+def _serve(name: str, model: Path) -> None:
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the peers print their logs to standard output
+    system = SYSTEMS[name].load(model)
+    print(json.dumps("loaded"), file=replies, flush=True)
+    for workload, repeat in map(str.split, sys.stdin):
+        streams = WORKLOADS[workload]
+        rate, tokens = time_decode(system, streams) if streams else time_prefill(system, int(repeat))
+        about = system.describe() | {"peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
+        print(json.dumps({"rate": rate, "tokens": tokens, "about": about}), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], Path(sys.argv[2]))

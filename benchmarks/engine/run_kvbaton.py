@@ -1,0 +1,44 @@
+"""kvbaton's built-in engine, driven as a worker drives it."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.engine.workload import MAX_STREAMS, ROOM
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.builtin.load import load_engine
+from kvbaton_core.engine.builtin.torch_model import TorchModel
+from kvbaton_core.engine.options import EngineOptions
+from kvbaton_core.jobs import Job, JobEvent, Sampling, Token
+
+_BLOCK_SIZE = 16
+
+
+class Kvbaton:
+    def __init__(self, model: Path, kernels: bool) -> None:
+        self._checkpoint = Checkpoint.open(model)
+        self._options = EngineOptions(MAX_STREAMS * ROOM // _BLOCK_SIZE, _BLOCK_SIZE, kernels=kernels)
+        self._engine = load_engine(self._checkpoint, self._options)
+        if kernels and isinstance(self._engine.model, TorchModel):
+            raise RuntimeError("the kernels did not load")
+
+    def start(self, stream: int, prompt: list[int], max_tokens: int) -> None:
+        self._engine.add(Job(str(stream), prompt, Sampling(max_tokens)))
+
+    def step(self) -> list[tuple[int, int]]:
+        events: list[JobEvent] = []
+        self._engine.step(events.extend)
+        return [(int(event.job_id), event.token_id) for event in events if isinstance(event, Token)]
+
+    def stop_all(self) -> None:
+        for stream in range(MAX_STREAMS):
+            self._engine.abort(str(stream))
+
+    def describe(self) -> dict[str, object]:
+        stats = self._engine.stats()
+        return {
+            "versions": {name: version(name) for name in ("kvbaton", "numba", "torch")},
+            "settings": repr(self._options),
+            "weight_file_bytes": sum(path.stat().st_size for path in self._checkpoint.weight_files),
+            # A page takes no memory until it is first written to.
+            "kv_used_bytes": stats.kv_pages_cached * _BLOCK_SIZE * self._engine.kv_format.token_bytes,
+        }

@@ -8,7 +8,7 @@ from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.jobs import Job, JobEvent, Refused
 from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.mailbox import Mailbox
-from kvbaton_core.network import Context
+from kvbaton_core.network import Context, when_call_ends
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeServicer
 from kvbaton_core.tasks import Tasks
@@ -24,7 +24,7 @@ class DecodeService(DecodeServicer):
 
     async def Attach(self, commands: AsyncIterator[pb.Command], context: Context) -> AsyncIterator[pb.JobEvents]:
         session = _Session(self._receiver, commands)
-        context.add_done_callback(lambda _: session.close())
+        when_call_ends(context, session.close)
         yield pb.JobEvents()  # tells the router that the call is up
         async for events in session.events:
             yield pack_events(events)

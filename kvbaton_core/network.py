@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import grpc
@@ -43,6 +44,12 @@ def open_channel(address: str) -> grpc.aio.Channel:
 
 def new_server() -> grpc.aio.Server:
     return grpc.aio.server(options=_SERVER_OPTIONS)
+
+
+def when_call_ends(context: Context, action: Callable[[], None]) -> None:
+    """Unlike a `finally` in a streaming handler, this also runs at once if the call is cancelled during a write."""
+    callback: Any = lambda _: action()  # noqa: E731 - gRPC's type stubs accept no ordinary function here
+    context.add_done_callback(callback)
 
 
 def join_address(host: str, port: int) -> str:

@@ -79,7 +79,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise SetupError(f"{path} must hold lines of the form `name: value`")
-    names = [_field_name(key.value) for key, _ in yaml.compose(content).value] if values else []
+    document = yaml.compose(content)  # unlike `values`, it still has both copies of a repeated key
+    names = [_field_name(key.value) for key, _ in document.value] if document and values else []
     _check_names(names, Settings.model_fields, str(path))
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SetupError(f"{path} sets {repeated[0]} more than once")

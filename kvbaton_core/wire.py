@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, fields
+from typing import Any
 
 from kvbaton_core.jobs import FinishReason, Job, JobEvent, Received, Recomputed, Refused, Sampling, Started, Token
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -18,7 +19,7 @@ def pack_job(job: Job) -> pb.Job:
 
 
 def unpack_job(message: pb.Job) -> Job:
-    sampling = {field.name: getattr(message.sampling, field.name) for field in fields(Sampling)} | {
+    sampling: dict[str, Any] = {field.name: getattr(message.sampling, field.name) for field in fields(Sampling)} | {
         "logit_bias": dict(message.sampling.logit_bias),
         "stop_token_ids": frozenset(message.sampling.stop_token_ids),
         "logprobs": message.sampling.logprobs if message.sampling.HasField("logprobs") else None,

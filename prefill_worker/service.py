@@ -11,7 +11,7 @@ from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.jobs import Refused
 from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.grpc_transport import to_frames
-from kvbaton_core.network import Context
+from kvbaton_core.network import Context, when_call_ends
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillServicer
 from kvbaton_core.wire import pack_events, unpack_job
@@ -38,8 +38,7 @@ class PrefillService(PrefillServicer):
             yield pack_events([Refused(job.id, reason)])
             return
         lease = self._leases[job.id] = Lease(job, self._loop, self._lease_seconds)
-        # Unlike a `finally`, this runs at once even if the call is cancelled while a message is being written.
-        context.add_done_callback(lambda _: self._release(lease))
+        when_call_ends(context, lambda: self._release(lease))
         self._loop.listen(job.id, lease.report)
         self._loop.submit(lambda engine: engine.prefill(job))
         async for events in lease.events:

@@ -32,11 +32,11 @@ class GrpcDoor(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminService
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
-    async def Chat(self, request: pb.ChatRequest, context: Context) -> None:
+    async def Chat(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
         messages = [{"role": message.role, "content": message.content} for message in request.messages]
         await self._stream(Ask(_options(request.sampling), request.model, messages=messages), context)
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         token_ids = list(request.prompt_token_ids)
         await self._stream(Ask(_options(request.sampling), request.model, None, request.prompt, token_ids), context)
 

@@ -12,10 +12,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
         """`preceding` tokens give no text, but decide whether the first new one starts with a space."""
         self._tokenizer = tokenizer
-        context = list(preceding[-_CONTEXT_TOKENS:])
-        if tokenizer.decode(context).endswith("\ufffd"):  # the stream would hold this back, and then send it as new
-            context = []
-        self._stream = DecodeStream(context, skip_special_tokens=True)
+        self._stream = self._stream_after(list(preceding[-_CONTEXT_TOKENS:]))
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
@@ -24,7 +21,7 @@ class Detokenizer:
             text: str | None = self._stream.step(self._tokenizer, token)
         except Exception:  # `tokenizers` raises nothing narrower
             # With byte fallback, a stray byte changes how the bytes before it decode. What was sent must stand.
-            self._stream = DecodeStream(skip_special_tokens=True)
+            self._stream = self._stream_after([token])
             return self.flush()
         if text is not None:
             self._held.clear()
@@ -35,6 +32,10 @@ class Detokenizer:
         held, self._held = self._held, []
         text: str = self._tokenizer.decode(held)
         return text
+
+    def _stream_after(self, context: list[int]) -> DecodeStream:
+        ends_inside_character = self._tokenizer.decode(context).endswith("\ufffd")  # that would be sent as new text
+        return DecodeStream([] if ends_inside_character else context, skip_special_tokens=True)
 
 
 class StopFilter:

@@ -33,6 +33,7 @@ def _options(
 
 def main() -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or gRPC prints a line whenever a peer shuts down
     try:
         app(prog_name="kvbaton")
     except (SetupError, KvbatonError) as error:

@@ -1,0 +1,94 @@
+"""One contract for both registries."""
+
+import asyncio
+import secrets
+from dataclasses import replace
+
+import pytest
+from redis import Redis
+
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.registry import memory, redis
+from kvbaton_core.registry.announcer import Announcer
+from kvbaton_core.registry.interface import IndexChange, PlacementRecord, WorkerRecord
+from tests.support.waiting import eventually
+
+FORMAT = KvFormat("weights", "tokenizer", "builtin", "layout", "float32", 16, 512)
+WORKER = WorkerRecord("w0", "decode", "127.0.0.1:1", "host", 1, FORMAT, 8, index_version=1)
+A, B, C = (bytes([number]) * 16 for number in range(3))
+
+
+@pytest.fixture(params=["redis", "memory"])
+async def registry(request):
+    if request.param == "redis":
+        registry = redis.RedisRegistry(request.getfixturevalue("redis_url"), secrets.token_hex(4))
+    else:
+        registry = memory.MemoryRegistry()
+    yield registry
+    await registry.close()
+
+
+async def blocks_are(registry, expected):
+    index = await registry.index("w0")
+    return index is not None and set(index.stored) == expected
+
+
+async def test_a_worker_and_its_index_come_and_go(registry):
+    assert await registry.announce(WORKER, IndexChange("w0", 1, [A, B], [], whole=True)) is False
+    assert await registry.announce(replace(WORKER, index_version=2), IndexChange("w0", 2, [C], [A])) is True
+    assert await registry.workers() == [replace(WORKER, index_version=2)]
+    assert await blocks_are(registry, {B, C})
+    await registry.announce(replace(WORKER, index_version=3), IndexChange("w0", 3, [A], [], whole=True))
+    assert await registry.index("w0") == IndexChange("w0", 3, [A], [], whole=True)
+    await registry.withdraw("w0")
+    assert (await registry.workers(), await registry.index("w0")) == ([], None)
+
+
+async def test_a_silent_worker_expires(registry, monkeypatch):
+    for module in (memory, redis):
+        monkeypatch.setattr(module, "WORKER_TTL_SECONDS", 1)
+    await registry.announce(WORKER, None)
+    assert await registry.workers() == [WORKER]
+    await asyncio.sleep(1.1)
+    assert await registry.workers() == []
+
+
+async def test_a_follower_gets_each_later_change_once(registry):
+    await registry.announce(WORKER, IndexChange("w0", 1, [A], []))
+    cursor, earlier = await registry.changes(None, 0)
+    waiting = asyncio.create_task(registry.changes(cursor, 2))
+    await registry.announce(WORKER, change := IndexChange("w0", 2, [B, C], [A]))
+    cursor, later = await waiting
+    assert (earlier, later) == ([], [change])
+    assert await registry.changes(cursor, 0) == (cursor, [])
+
+
+async def test_placements_and_counts(registry):
+    await registry.record_placement("request", placement := PlacementRecord("split", "w0", "w1"))
+    await registry.add_counts({"requests": 1})
+    await registry.add_counts({"requests": 2, "cached_tokens": 16})
+    assert (await registry.placement("request"), await registry.placement("other")) == (placement, None)
+    assert await registry.counts() == {"requests": 3, "cached_tokens": 16}
+
+
+async def test_a_worker_rebuilds_an_index_that_was_lost(registry):
+    announcer = Announcer(registry, WORKER)
+    task = asyncio.create_task(announcer.run())
+    announcer.note({A: True, B: True})
+    await eventually(lambda: blocks_are(registry, {A, B}))
+    await registry.withdraw("w0")
+    announcer.note({A: False, C: True})
+    await eventually(lambda: blocks_are(registry, {B, C}))
+    task.cancel()
+
+
+async def test_every_redis_key_is_under_the_clusters_prefix_and_expires(redis_url):
+    registry = redis.RedisRegistry(f"{redis_url}?db=1", "mine")
+    await registry.announce(WORKER, IndexChange("w0", 1, [A], []))
+    await registry.record_placement("request", PlacementRecord("split", "w0", "w1"))
+    await registry.add_counts({"requests": 1})
+    await registry.close()
+    with Redis.from_url(f"{redis_url}?db=1") as client:
+        assert [(key.startswith(b"kvbaton:v1:mine:"), client.ttl(key) > 0) for key in client.scan_iter()] == [
+            (True, True)
+        ] * 6

@@ -1,0 +1,71 @@
+from pathlib import Path
+
+import pytest
+
+from kvbaton_core.errors import SetupError
+from kvbaton_core.settings import Settings, load_settings
+
+FILE = "# my cluster\nversion: 1\nprefill: 2\ndecode: 3\ngrpc_port: 6000\nkv_cache: 2GB\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, **flags):
+        (tmp_path / "settings.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_settings(tmp_path / "settings.yaml", cluster="same", **flags)
+
+    return load
+
+
+def test_a_flag_beats_a_variable_beats_the_file_beats_the_default(load, monkeypatch):
+    monkeypatch.setenv("KVBATON_PREFILL", "4")
+    monkeypatch.setenv("KVBATON_DECODE", "5")
+    settings = load(FILE, prefill="0", decode=None)
+    assert (settings.prefill, settings.decode, settings.grpc_port, settings.http_port) == (0, 5, 6000, 8000)
+    assert settings.kv_cache == 2_000_000_000
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        FILE.replace("\n", "\r\n").encode("utf-8-sig"),
+        FILE.encode("utf-16"),
+        FILE.replace("grpc_port", "GRPC-Port"),
+        FILE.replace("6000", '"6000"').replace("2GB", "2 gb") + "model:\n\n",
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_settings(load, saved):
+    assert load(saved) == load(FILE)
+
+
+def test_an_empty_file_gives_the_defaults(load):
+    assert load("# nothing yet\n") == Settings(cluster="same")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("prefil: 2", "unknown setting prefil in .*; did you mean prefill?"),
+        ("prefill: 1\nprefill: 2", "sets prefill more than once"),
+        ("prefill: -1", r"prefill should be greater than or equal to 0 \(got -1\)"),
+        ("prefill: 0\ndecode: 0", "at least one worker"),
+        ("transport: pigeon", "transport should be 'auto', 'grpc' or 'ray' .got 'pigeon'."),
+        ("version: 2", "version should be less than or equal to 1"),
+        ("- prefill", "name: value"),
+        ("model: [", "not valid YAML.*line 1"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(load, content, message):
+    with pytest.raises(SetupError, match=message):
+        load(content)
+
+
+def test_a_misspelt_variable_is_refused(monkeypatch):
+    monkeypatch.setenv("KVBATON_MODLE", "x")
+    with pytest.raises(SetupError, match="did you mean KVBATON_MODEL"):
+        load_settings()
+
+
+def test_every_setting_is_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+    assert [name for name in Settings.model_fields if f"| `{name}` |" not in manual] == []

@@ -1,0 +1,69 @@
+"""SmolLM2-135M through the split cluster, against `transformers`."""
+
+from functools import cache
+
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from kvbaton.cluster import hub
+from tests.support.engines import B
+from tests.support.models import REAL_MODEL, Reference
+from tests.support.served import Served
+from tests.support.waiting import counters, growth
+
+TOKEN_BYTES = 2 * 30 * 3 * 64 * 4
+WEIGHT_BYTES = 269_000_000
+KV_BYTES = 200_000_000
+NOTES = " ".join(f"On day {day} the river rose by {day * 7 % 31} centimetres." for day in range(1, 25))
+
+
+@pytest.fixture(scope="module")
+def served(redis_url, transport):
+    with Served(REAL_MODEL, redis_url=redis_url, transport=transport, placement="split", kv_cache=KV_BYTES) as served:
+        yield served
+
+
+@cache
+def load_reference():
+    folder = hub.local_folder(REAL_MODEL)
+    return Reference(folder), AutoTokenizer.from_pretrained(folder)
+
+
+def assert_equals_transformers(messages, answer):
+    model, tokenizer = load_reference()
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    expected = model.greedy(prompt, answer.usage.completion_tokens)
+    assert (answer.usage.prompt_tokens, answer.choices[0].token_ids) == (len(prompt), expected)
+    assert answer.text == tokenizer.decode(expected, skip_special_tokens=True)
+    assert (answer.timings.placement, answer.timings.recomputed_n) == ("split", 0)
+
+
+@pytest.mark.parametrize("question", ["Why is the sky blue?", f"{NOTES} Sum this up."], ids=["short", "two chunks"])
+async def test_greedy_output_equals_transformers(client, question):
+    answer = await client.chat(question, temperature=0, max_tokens=32).result()
+    assert answer.usage.completion_tokens > 16
+    assert_equals_transformers([{"role": "user", "content": question}], answer)
+
+
+async def test_the_second_turn_computes_and_ships_only_what_is_new(client):
+    messages = [{"role": "user", "content": "Describe, step by step, how one makes a pot of green tea."}]
+    first = await client.chat(messages, temperature=0, max_tokens=40).result()
+    messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And coffee?"}]
+    before = await counters(client)
+    second = await client.chat(messages, temperature=0, max_tokens=16).result()
+    after = await counters(client)
+
+    assert_equals_transformers(messages, second)
+    on_prefill = first.usage.prompt_tokens // B * B
+    on_decode = (first.usage.total_tokens - 1) // B * B  # the decode worker has cached its own answer too
+    assert second.usage.cached_tokens == on_prefill
+    assert growth(before, after, "prefill", "prompt_tokens_computed") == second.usage.prompt_tokens - on_prefill
+    assert growth(before, after, "decode", "prompt_tokens_computed") == 0
+    assert second.timings.transfer_bytes == (second.usage.prompt_tokens - on_decode) * TOKEN_BYTES
+
+
+async def test_a_worker_takes_its_weights_once_its_kv_and_under_a_gigabyte_more(client):
+    await client.chat(NOTES, max_tokens=4).result()
+    for worker in (await counters(client)).values():
+        assert WEIGHT_BYTES < psutil.Process(worker["pid"]).memory_info().rss < WEIGHT_BYTES + KV_BYTES + 1e9

@@ -1,0 +1,143 @@
+import asyncio
+from collections import Counter
+
+import pytest
+from grpc import StatusCode
+
+from kvbaton import KvbatonError
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.registry.interface import PlacementRecord
+from router.placement import Candidate, Placement, place
+from tests.support.engines import GREEDY, B, prompt_of
+from tests.support.models import save_tiny_model
+from tests.support.waiting import eventually
+
+FORMAT = KvFormat("weights", "tokenizer", "builtin", "layout", "float32", 16, 512)
+
+
+def worker(name, uncached=1000, prefill_load=0, decode_load=0):
+    return Candidate(name, "prefill" if name[0] == "p" else "decode", FORMAT, uncached, prefill_load, decode_load)
+
+
+@pytest.mark.parametrize(
+    ("mode", "workers", "expected"),
+    [
+        ("split", [worker("p1"), worker("p2", uncached=100), worker("d1")], "p2 d1"),
+        ("split", [worker("p1"), worker("p2", uncached=100, prefill_load=2000), worker("d1")], "p1 d1"),
+        ("split", [worker("p1"), worker("d1", decode_load=500), worker("d2")], "p1 d2"),
+        ("split", [worker("p1"), worker("d1", uncached=8, decode_load=500), worker("d2")], "p1 d1"),
+        ("split", [worker("d1", decode_load=10), worker("d2")], "d2 d2"),
+        ("split", [worker("p1")], "p1 p1"),
+        ("colocated", [worker("p1", uncached=100), worker("d1")], "p1 p1"),
+        ("colocated", [worker("p1", decode_load=100), worker("d1")], "d1 d1"),
+        ("auto", [worker("p1"), worker("d1")], "p1 d1"),
+        ("auto", [worker("p1"), worker("d1", uncached=128)], "d1 d1"),
+        ("auto", [worker("p1"), worker("d1", uncached=129)], "p1 d1"),
+    ],
+)
+def test_placement_weighs_cache_hits_against_load(mode, workers, expected):
+    assert place(1000, 64, workers, mode) == Placement(*expected.split())
+
+
+def test_auto_does_not_split_a_tiny_prompt_or_a_one_token_answer():
+    assert place(16, 64, [worker("p1", 16), worker("d1", 16)], "auto") == Placement("d1", "d1")
+    assert place(1000, 1, [worker("p1"), worker("d1")], "auto") == Placement("p1", "p1")
+
+
+@pytest.mark.parametrize("mode", ["colocated", "split"])
+async def test_a_shared_prefix_goes_to_the_warm_worker_and_spills_over_when_it_is_busy(start_cluster, mode):
+    cluster = await start_cluster("prefill", "prefill", "prefill", *["decode"] * (mode == "split"), placement=mode)
+    prefix = prompt_of(8 * B, "shared")
+
+    def ask(seed):
+        return cluster.client.generate(prefix + prompt_of(B, seed), max_tokens=4, **GREEDY).result()
+
+    warm = (await ask("first")).timings.prefill_worker
+    await cluster.index_catches_up()
+    one_at_a_time = [await ask(("quiet", index)) for index in range(5)]
+    assert {(a.timings.prefill_worker, a.usage.cached_tokens) for a in one_at_a_time} == {(warm, 8 * B)}
+
+    for each in cluster.workers:
+        each.gate.allow(0)
+    burst = asyncio.gather(*map(ask, range(60)))
+    members = cluster.dispatcher.view.members.values()
+    await eventually(lambda: sum(member.decode_load for member in members) == 60 * (9 * B + 4))
+    for each in cluster.workers:
+        each.gate.allow()
+    shares = Counter(answer.timings.prefill_worker for answer in await burst)
+    assert len(shares) == 3
+    assert shares.most_common(1)[0][0] == warm
+
+
+async def test_under_auto_a_second_turn_stays_on_the_worker_that_wrote_the_first(start_cluster, reference):
+    cluster = await start_cluster("prefill", "decode", "decode", placement="auto")
+    prompt = prompt_of(4 * B, "turns")
+    first = await cluster.client.generate(prompt, max_tokens=2 * B + 1, **GREEDY).result()
+    await cluster.index_catches_up()
+    prompt += first.choices[0].token_ids + prompt_of(20, "next")
+    second = await cluster.client.generate(prompt, max_tokens=4, **GREEDY).result()
+
+    assert second.choices[0].token_ids == reference.greedy(prompt, 4)
+    assert (first.timings.placement, second.timings.placement) == ("split", "colocated")
+    assert second.timings.decode_worker == first.timings.decode_worker
+    assert (second.timings.prompt_n, second.timings.transfer_bytes) == (21, 0)
+
+
+async def test_redis_holds_the_workers_placements_index_and_hit_counts(start_cluster):
+    cluster = await start_cluster("prefill", "decode")
+    prefill, decode = cluster.workers
+    for _ in range(2):
+        answer = await cluster.client.generate(prompt_of(3 * B + 1, "redis"), max_tokens=2, **GREEDY).result()
+    await cluster.index_catches_up()
+    registry = cluster.registry
+
+    assert {(record.id, record.role) for record in await registry.workers()} == {
+        (prefill.id, "prefill"),
+        (decode.id, "decode"),
+    }
+    assert len((await registry.index(prefill.id)).stored) == 3
+    placement = await eventually(lambda: registry.placement(answer.request_id))
+    assert placement == PlacementRecord("split", prefill.id, decode.id)
+    totals = (await cluster.client.status())["totals"]
+    assert (totals["requests"], totals["cache_hits"], totals["cached_tokens"]) == (2, 1, 3 * B)
+    assert await registry.counts() == totals
+
+
+async def test_eviction_reaches_the_routers_index(start_cluster):
+    cluster = await start_cluster()
+    await cluster.add_worker("decode", page_count=8)
+    for seed in ("old", "new"):
+        await cluster.client.generate(prompt_of(7 * B + 1, seed), max_tokens=2, **GREEDY).result()
+    (member,) = cluster.dispatcher.view.usable()
+    await eventually(lambda: member.index_version > 2)
+    await cluster.index_catches_up()
+    assert len(member.blocks) == 7
+
+
+@pytest.mark.parametrize("mode", ["split", "auto"])
+async def test_workers_with_different_kv_dtypes_are_not_paired(start_cluster, mode):
+    cluster = await start_cluster(placement=mode)
+    await cluster.add_worker("prefill", dtype="float16", kernels=False)
+    await cluster.add_worker("decode", dtype="bfloat16", kernels=False)
+    difference = "kv_dtype differs (float16 and bfloat16)"
+
+    assert any(difference in problem for problem in (await cluster.client.status())["problems"])
+    stream = cluster.client.generate(prompt_of(100, "dtype"), max_tokens=2, **GREEDY)
+    if mode == "auto":
+        assert (await stream.result()).timings.placement == "colocated"
+    else:
+        with pytest.raises(KvbatonError) as refusal:
+            await stream.result()
+        assert refusal.value.code is StatusCode.FAILED_PRECONDITION
+        assert difference in refusal.value.message
+
+
+async def test_a_worker_with_another_checkpoint_of_the_same_shape_gets_nothing(start_cluster, reference, tmp_path):
+    cluster = await start_cluster("prefill")
+    stranger = await cluster.add_worker("decode", model=save_tiny_model(tmp_path, seed=1))
+    prompt = prompt_of(100, "checkpoint")
+    answer = await cluster.client.generate(prompt, max_tokens=8, **GREEDY).result()
+
+    assert (answer.choices[0].token_ids, stranger.loop.stats.steps) == (reference.greedy(prompt, 8), 0)
+    (problem,) = (await cluster.client.status())["problems"]
+    assert f"worker {stranger.id} is refused: its checkpoint" in problem

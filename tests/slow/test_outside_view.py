@@ -1,0 +1,48 @@
+"""The cluster as other programs see it."""
+
+import json
+import re
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from kvbaton import Client
+from tests.support.models import REAL_MODEL
+from tests.support.programs import KVBATON, need_program
+from tests.support.served import Served
+
+pytestmark = pytest.mark.slow
+LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_grpcurl_needs_no_proto_file(tiny_model):
+    grpcurl = need_program("grpcurl")
+    with Served(tiny_model) as served:
+
+        def call(method, request):
+            command = [grpcurl, "-plaintext", "-d", json.dumps(request), served.address, method]
+            return json.loads("[" + subprocess.check_output(command, text=True).replace("}\n{", "},{") + "]")
+
+        assert call("grpc.health.v1.Health/Check", {}) == [{"status": "SERVING"}]
+        request = {"messages": [{"role": "user", "content": "hi"}], "sampling": {"max_tokens": 3, "ignore_eos": True}}
+        *_, last = chunks = call("kvbaton.v1.Inference/Chat", request)
+    assert (len(chunks), last["finishReason"], last["usage"]["completionTokens"]) == (3, "FINISH_REASON_LENGTH", 3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="strace is for Linux")
+def test_with_the_model_cached_nothing_leaves_the_machine(tmp_path):
+    strace, trace = need_program("strace"), tmp_path / "trace"
+    with Served(REAL_MODEL, prefill=0) as served:  # downloads the model if need be
+        served.wait_for("is ready")
+    command = [strace, "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", trace, KVBATON]
+    with Served(REAL_MODEL, command=command, transport="ray") as served, Client(served.address) as client:
+        assert client.chat("Why is the sky blue?", max_tokens=4).result().timings.transfer_bytes > 0
+        sockets = [socket for process in served.descendants() for socket in process.net_connections()]
+
+    listening = {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}
+    contacted = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert listening and listening <= LOOPBACK
+    assert contacted and contacted <= LOOPBACK
+    assert "htons(53)" not in trace.read_text()

@@ -1,0 +1,103 @@
+"""A router and workers in the test's own process. They still talk through gRPC and Redis."""
+
+import itertools
+import threading
+from contextlib import AsyncExitStack
+
+from kvbaton import AsyncClient
+from kvbaton.cluster.worker import WorkerServer, new_worker_id
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.kv.grpc_transport import GrpcTransport
+from kvbaton_core.registry.redis import RedisRegistry
+from kvbaton_core.settings import Settings
+from router.dispatcher import Dispatcher
+from router.server import RouterServer
+from tests.support.engines import make_engine
+from tests.support.waiting import assert_idle, eventually
+
+
+class GatedModel:
+    """Lets a test decide when each forward pass may run."""
+
+    def __init__(self, model):
+        self.model = model
+        self.waiting = False
+        self._passes = None  # None: any number
+        self._changed = threading.Condition()
+
+    def allow(self, passes=None):
+        with self._changed:
+            self._passes = passes
+            self._changed.notify_all()
+
+    def forward(self, spans):
+        with self._changed:
+            self.waiting = self._passes == 0
+            self._changed.wait_for(lambda: self._passes != 0)
+            self.waiting = False
+            self._passes = self._passes and self._passes - 1
+        return self.model.forward(spans)
+
+
+class TamperedTransport(GrpcTransport):
+    """Passes each chunk through `tamper`, a coroutine function that a test may set."""
+
+    tamper = None
+
+    async def fetch(self, source, start, end):
+        async for chunk in super().fetch(source, start, end):
+            yield await self.tamper(chunk) if self.tamper else chunk
+
+
+class Worker(WorkerServer):
+    def __init__(self, worker_id, role, engine, registry, lease_seconds):
+        self.id = worker_id
+        self.gate = engine.model = GatedModel(engine.model)
+        self.transport = TamperedTransport(engine.kv_format)
+        super().__init__(worker_id, role, engine, self.transport, registry, lease_seconds)
+
+    async def stop(self):
+        await self._server.stop(grace=None)  # first, so that a held step's result never gets out
+        self.gate.allow()
+        await super().stop()
+
+
+class InProcessCluster:
+    def __init__(self, model, **settings):
+        self.settings = Settings(grpc_port=0, http_port=0, transport="grpc", **settings)
+        self.workers = []
+        self.registry = RedisRegistry(self.settings.redis_url, self.settings.cluster)
+        self._model = model
+        self._numbers = itertools.count()
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self):
+        checkpoint = Checkpoint.open(self._model, "tiny")
+        context = checkpoint.config["max_position_embeddings"]
+        self.dispatcher = Dispatcher(self.settings, checkpoint, context, self.registry)
+        self.router = RouterServer(self.dispatcher)
+        await self.router.start()
+        self.client = AsyncClient(self.router.addresses.grpc)
+        self._stack.push_async_callback(self.registry.close)
+        self._stack.push_async_callback(self.router.stop)
+        self._stack.push_async_callback(self.client.close)
+        return self
+
+    async def __aexit__(self, *_):
+        async with self._stack:
+            for worker in self.workers:
+                worker.gate.allow()
+            await assert_idle(self.client)
+
+    async def add_worker(self, role, model=None, **options):
+        engine = make_engine(model or self._model, **{"step_tokens": 64} | options)
+        worker = Worker(new_worker_id(next(self._numbers)), role, engine, self.registry, self.settings.lease_seconds)
+        await worker.start()
+        self._stack.push_async_callback(worker.stop)
+        self.workers.append(worker)
+        await self.router.wait_for_workers([worker.id])
+        return worker
+
+    async def index_catches_up(self):
+        members = self.dispatcher.view.members
+        await eventually(lambda: all(len(members[w.id].blocks) == w.loop.stats.kv_pages_cached for w in self.workers))

@@ -1,0 +1,26 @@
+"""Programs that tests run."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+KVBATON = str(Path(sys.executable).with_name("kvbaton"))
+
+
+def need_program(*names):
+    """The first that is on PATH. Without one the test skips, except in CI."""
+    found = next(filter(None, map(shutil.which, names)), None)
+    if found is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+    return found
+
+
+def run_kvbaton(*arguments, stdin=b"", env=None):
+    command = [KVBATON, *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, env=os.environ | (env or {}))
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    return done

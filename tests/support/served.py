@@ -1,0 +1,78 @@
+"""`kvbaton serve` as a user runs it: its own process, its own Ray, and a process for each worker."""
+
+import os
+import re
+import secrets
+import signal
+import subprocess
+import tempfile
+import time
+
+import psutil
+
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.hashing import cache_root
+from kvbaton_core.jobs import Job, Sampling
+from kvbaton_core.network import open_channel
+from kvbaton_core.registry.redis import RedisRegistry
+from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
+from kvbaton_core.wire import pack_job
+from tests.support.programs import KVBATON
+
+
+class Served:
+    def __init__(self, model, command=(KVBATON,), cwd=None, env=None, **settings):
+        self.model = model
+        self.settings = {"model": model, "cluster": secrets.token_hex(4), "grpc_port": 0, "http_port": 0} | settings
+        variables = {f"KVBATON_{name.upper()}": str(value) for name, value in self.settings.items()}
+        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115 - closed by __exit__
+        self.process = subprocess.Popen(
+            [*command, "serve"],
+            env=os.environ | variables | (env or {}),
+            cwd=cwd,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    @property
+    def output(self):
+        return os.pread(self._log.fileno(), 1 << 20, 0).decode()
+
+    def wait_for(self, pattern):
+        deadline = time.monotonic() + 240
+        while not (found := re.search(pattern, self.output)):
+            assert self.process.poll() is None or re.search(pattern, self.output), self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.05)
+        return found
+
+    @property
+    def address(self):
+        return self.wait_for(r"gRPC +(\S+)\n")[1]
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    async def warm_only(self, role, prompt):
+        """Goes round the router, to put a prompt in one worker's cache."""
+        registry = RedisRegistry(self.settings["redis_url"], self.settings["cluster"])
+        (worker,) = [record for record in await registry.workers() if record.role == role]
+        await registry.close()
+        job = Job(secrets.token_hex(4), prompt, Sampling(1), cache_root(Checkpoint.open(self.model).weights_hash))
+        async with open_channel(worker.address) as channel:
+            async for message in PrefillStub(channel).Run(pack_job(job)):
+                if message.events[-1].HasField("token"):
+                    return
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._log:
+            if self.process.poll() is None:
+                os.killpg(self.process.pid, signal.SIGINT)
+            try:
+                self.process.wait(30)
+            finally:
+                self.process.kill()

@@ -30,6 +30,8 @@ class Dispatcher:
         self.view = ClusterView(registry, checkpoint)
         self.ledger = Ledger(registry)
         self.active_requests = 0
+        self.starting = False
+        """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
         self._model_context = model_context
         self._tokenizer = PromptTokenizer(checkpoint)
         self._validator = RequestValidator(checkpoint, self._tokenizer)
@@ -42,6 +44,8 @@ class Dispatcher:
 
     def obstacle(self) -> KvbatonError | None:
         """The error that even the smallest request would get now."""
+        if self.starting:
+            return KvbatonError(StatusCode.UNAVAILABLE, "the workers are still starting")
         if self.active_requests >= (limit := self.settings.max_requests):
             return KvbatonError(StatusCode.RESOURCE_EXHAUSTED, f"the router is at its limit of {limit} open requests")
         try:

@@ -20,16 +20,16 @@ from router.request import Ask
 from router.status import cluster_status
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
-_HEALTH_POLL_SECONDS = 0.1
+_HEALTH_POLL_SECONDS = 0.5
 
 
 class GrpcDoor(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminServicer):
     def __init__(self, dispatcher: Dispatcher, server: grpc.aio.Server) -> None:
         self._dispatcher = dispatcher
-        self._health: Any = health.aio.HealthServicer()
+        self.health = _Health(dispatcher)
         inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
         admin_pb2_grpc.add_AdminServicer_to_server(self, server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
         reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
@@ -43,16 +43,6 @@ class GrpcDoor(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminService
     async def GetStatus(self, request: admin_pb2.StatusRequest, context: Context) -> admin_pb2.Status:
         return admin_pb2.Status(json=json.dumps(await cluster_status(self._dispatcher)))
 
-    async def report_health(self) -> None:
-        reported = None
-        while True:
-            serving = self._dispatcher.obstacle() is None
-            if serving != reported:
-                reported, states = serving, health_pb2.HealthCheckResponse
-                for service in ("", _INFERENCE):
-                    await self._health.set(service, states.SERVING if serving else states.NOT_SERVING)
-            await asyncio.sleep(_HEALTH_POLL_SECONDS)
-
     async def _stream(self, ask: Ask, context: Context) -> None:
         # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.
         try:
@@ -61,6 +51,30 @@ class GrpcDoor(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminService
                     await context.write(pack_chunk(chunk))
         except KvbatonError as error:
             await context.abort(error.code, error.message)
+
+
+class _Health(health.aio.HealthServicer):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+        self._serving: bool | None = None
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Any) -> health_pb2.HealthCheckResponse:
+        await self._update()
+        reply: health_pb2.HealthCheckResponse = await super().Check(request, context)
+        return reply
+
+    async def keep_watchers_informed(self) -> None:
+        while True:
+            await self._update()
+            await asyncio.sleep(_HEALTH_POLL_SECONDS)
+
+    async def _update(self) -> None:
+        serving = self._dispatcher.obstacle() is None
+        if serving != self._serving:
+            self._serving, states = serving, health_pb2.HealthCheckResponse
+            for service in ("", _INFERENCE):
+                await self.set(service, states.SERVING if serving else states.NOT_SERVING)
 
 
 def _options(sampling: pb.Sampling) -> dict[str, Any]:

@@ -37,8 +37,9 @@ class RouterServer:
         )
 
     async def start(self) -> None:
-        for work in (self.dispatcher.view.run(), self.dispatcher.ledger.run(), self._door.report_health()):
-            self._tasks.start(work)
+        self._tasks.start(self.dispatcher.view.run())
+        self._tasks.start(self.dispatcher.ledger.run())
+        self._tasks.start(self._door.health.keep_watchers_informed())
         self._serving_http = self._tasks.start(self._http.run_until_stopped())
         await self._grpc.start()
 

@@ -2,6 +2,9 @@
 
 import asyncio
 import logging
+import os
+import sys
+from types import ModuleType
 from typing import Any, cast
 
 from ray.exceptions import RayError
@@ -45,15 +48,17 @@ class WorkerActor:
 class RouterActor:
     async def start(self, blueprint: Blueprint, location: RegistryLocation) -> RouterAddresses:
         _log_warnings()
+        _hide_torch()
         registry = _connect(location, blueprint.settings.cluster)
-        self._server = RouterServer(
-            Dispatcher(blueprint.settings, blueprint.checkpoint, blueprint.model_context, registry)
-        )
+        dispatcher = Dispatcher(blueprint.settings, blueprint.checkpoint, blueprint.model_context, registry)
+        dispatcher.starting = True
+        self._server = RouterServer(dispatcher)
         await self._server.start()
         return self._server.addresses
 
     async def wait_for_workers(self, worker_ids: list[str]) -> None:
         await self._server.wait_for_workers(worker_ids)
+        self._server.dispatcher.starting = False
 
     async def wait_for_failure(self) -> None:
         """Never returns, so that the call fails when the process dies."""
@@ -81,6 +86,12 @@ class _ActorRegistry:
 
 def _connect(location: RegistryLocation, cluster: str) -> Registry:
     return RedisRegistry(location, cluster) if isinstance(location, str) else cast(Registry, _ActorRegistry(location))
+
+
+def _hide_torch() -> None:
+    """`transformers` imports torch if it can, which costs seconds and 250 MB that a tokenizer has no use for."""
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    sys.modules.setdefault("torch", cast(ModuleType, None))
 
 
 def _log_warnings() -> None:

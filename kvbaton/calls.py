@@ -67,7 +67,9 @@ def translating_errors(address: str) -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         code, details = error.code(), error.details() or error.code().name
-        if code is grpc.StatusCode.UNAVAILABLE:
+        if code is grpc.StatusCode.UNAVAILABLE and details.endswith("Connection refused"):
+            details = f"nothing listens at {address}; is `kvbaton serve` running?"
+        elif code is grpc.StatusCode.UNAVAILABLE:
             details = f"the cluster at {address} is not available: {details}"
         raise KvbatonError(code, details) from None
 

@@ -19,7 +19,7 @@ Messages = list[dict[str, str]]
 def chat(
     prompt: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PROMPT]", show_default=False, help="Answer this and exit. Piped text is added to it."),
+        typer.Argument(metavar="PROMPT", show_default=False, help="Answer this and exit. Piped text is added to it."),
     ] = None,
     address: Address = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,

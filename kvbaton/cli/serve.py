@@ -20,7 +20,7 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 def _flag(metavar: str, default: str, text: str) -> Any:
     """Flags arrive as text: the settings check them, as they check variables and files."""
-    return typer.Option(metavar=metavar, show_default=default, help=text)
+    return typer.Option(metavar=metavar, show_default=False, help=f"{text} Default: {default}.")
 
 
 def serve(
@@ -35,7 +35,7 @@ def serve(
     transport: Annotated[str | None, _flag("NAME", "auto", "How KV travels: auto, grpc or ray.")] = None,
     placement: Annotated[str | None, _flag("MODE", "auto", "auto, split or colocated.")] = None,
     dtype: Annotated[str | None, _flag("NAME", "auto", "auto, float32, bfloat16 or float16.")] = None,
-    kv_cache: Annotated[str | None, _flag("SIZE", "fitted", "KV memory for each worker, such as 2GB.")] = None,
+    kv_cache: Annotated[str | None, _flag("SIZE", "what fits", "KV memory for each worker, such as 2GB.")] = None,
     host: Annotated[str | None, _flag("ADDRESS", "127.0.0.1", "Where the router listens.")] = None,
     grpc_port: Annotated[str | None, _flag("PORT", "50051", "0 picks a free one.")] = None,
     http_port: Annotated[str | None, _flag("PORT", "8000", "0 picks a free one.")] = None,

@@ -11,7 +11,7 @@ from kvbaton.calls import DEFAULT_ADDRESS
 Address = Annotated[
     str | None,
     typer.Option(
-        metavar="HOST:PORT", envvar="KVBATON_ADDRESS", show_default=DEFAULT_ADDRESS, help="The router's gRPC address."
+        metavar="HOST:PORT", envvar="KVBATON_ADDRESS", help=f"The router's gRPC address. Default: {DEFAULT_ADDRESS}."
     ),
 ]
 

@@ -11,6 +11,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
 )
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from kvbaton_core.checkpoint import TOKENIZER_FILES, missing_file
 from kvbaton_core.errors import SetupError
@@ -46,7 +47,8 @@ def local_folder(model: str) -> Path | None:
 
 def download_description(model: str) -> Path:
     """Everything but the weights, which is enough to tell whether they are worth downloading."""
-    return _download(model, _SMALL_FILES)
+    with disable_progress_bars():
+        return _download(model, _SMALL_FILES)
 
 
 def download_weights(model: str, folder: Path, size_bytes: int) -> Path:

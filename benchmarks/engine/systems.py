@@ -26,8 +26,8 @@ class Entry:
 SYSTEMS = {
     OURS: Entry("run_kvbaton:Kvbaton", {"kernels": True}, is_peer=False, sets_the_bar=False),
     "kvbaton-pytorch": Entry("run_kvbaton:Kvbaton", {"kernels": False}, is_peer=False, sets_the_bar=False),
-    "vllm": Entry("run_vllm:Vllm", {"compiled": False}),
-    "vllm-compiled": Entry("run_vllm:Vllm", {"compiled": True}, by_default=False),
+    "vllm-eager": Entry("run_vllm:Vllm", {"compiled": False}, by_default=False),
+    "vllm-compiled": Entry("run_vllm:Vllm", {"compiled": True}),
     "llama.cpp-f16": Entry("run_llama_cpp:LlamaCpp", {"int8": False, "flash_attention": False}),
     "llama.cpp-f16-flash": Entry("run_llama_cpp:LlamaCpp", {"int8": False, "flash_attention": True}),
     "llama.cpp-q8_0": Entry("run_llama_cpp:LlamaCpp", {"int8": True, "flash_attention": False}, sets_the_bar=False),

@@ -15,6 +15,7 @@ from kvbaton.calls import (
     translating_errors,
 )
 from kvbaton.streams import AsyncStream, Stream
+from kvbaton_core.errors import KvbatonError
 from kvbaton_core.network import CHANNEL_OPTIONS, open_channel
 from kvbaton_core.stubs.admin_pb2 import StatusRequest
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
@@ -31,8 +32,7 @@ class Client:
 
     def __init__(self, address: str | None = None) -> None:
         self.address = resolve_address(address)
-        self._channel = grpc.insecure_channel(self.address, options=CHANNEL_OPTIONS)
-        self._inference = InferenceStub(self._channel)
+        self._open_channel: grpc.Channel | None = grpc.insecure_channel(self.address, options=CHANNEL_OPTIONS)
 
     def chat(
         self,
@@ -43,14 +43,15 @@ class Client:
         **sampling: Unpack[SamplingArguments],
     ) -> Stream:
         """Answers a list of `{"role": ..., "content": ...}`, or a string as the user's one message."""
-        return Stream(self._inference.Chat(chat_request(messages, model, sampling), timeout=timeout), self.address)
+        request = chat_request(messages, model, sampling)
+        return Stream(InferenceStub(self._channel).Chat(request, timeout=timeout), self.address)
 
     def generate(
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[SamplingArguments]
     ) -> Stream:
         """Continues text or token ids, with no chat template."""
         request = generate_request(prompt, model, sampling)
-        return Stream(self._inference.Generate(request, timeout=timeout), self.address)
+        return Stream(InferenceStub(self._channel).Generate(request, timeout=timeout), self.address)
 
     def status(self) -> dict[str, Any]:
         """What `kvbaton status --json` prints."""
@@ -59,13 +60,21 @@ class Client:
         return dict(json.loads(reply.json))
 
     def close(self) -> None:
-        self._channel.close()
+        channel, self._open_channel = self._open_channel, None
+        if channel:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _channel(self) -> grpc.Channel:
+        if self._open_channel is None:
+            raise _closed()
+        return self._open_channel
 
 
 class AsyncClient:
@@ -74,6 +83,7 @@ class AsyncClient:
     def __init__(self, address: str | None = None) -> None:
         self.address = resolve_address(address)
         self._open_channel: grpc.aio.Channel | None = None
+        self._closed = False
 
     def chat(
         self,
@@ -98,6 +108,7 @@ class AsyncClient:
         return dict(json.loads(reply.json))
 
     async def close(self) -> None:
+        self._closed = True
         if self._open_channel:
             await self._open_channel.close()
 
@@ -109,6 +120,12 @@ class AsyncClient:
 
     @property
     def _channel(self) -> grpc.aio.Channel:
+        if self._closed:
+            raise _closed()
         # A channel binds to the current event loop, and a client may be made before its loop runs.
         self._open_channel = self._open_channel or open_channel(self.address)
         return self._open_channel
+
+
+def _closed() -> KvbatonError:
+    return KvbatonError(grpc.StatusCode.CANCELLED, "the client is closed")

@@ -105,8 +105,10 @@ class AsyncStream(_BaseStream):
                 message = EOF if self._cancelled else await self._call.read()
         except asyncio.CancelledError:
             task = asyncio.current_task()
-            if not self._cancelled or (task and task.cancelling()):  # gRPC reports `cancel` this way too
+            if task and task.cancelling():
                 raise
+            if not self._cancelled:  # gRPC reports a cancelled call this way too, though this task goes on
+                raise KvbatonError(StatusCode.CANCELLED, "a read was cancelled, or the client closed") from None
             message = EOF
         if message is EOF:
             raise StopAsyncIteration

@@ -1,5 +1,6 @@
 """What a worker is asked to do, and what it reports back. Workers see token ids, never text."""
 
+import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -48,6 +49,8 @@ class Started:
 
     job_id: str
     cached_tokens: int
+    at: float = field(default_factory=time.monotonic)
+    """On the worker's clock."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +63,7 @@ class Token:
     finish_reason: FinishReason | None = None
     logprob: float | None = None
     top_logprobs: dict[int, float] = field(default_factory=dict)
+    at: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,10 +46,11 @@ def _pack_event(event: JobEvent) -> pb.JobEvent:
                 finish_reason=event.finish_reason or "",
                 logprob=event.logprob,
                 top_logprobs=event.top_logprobs,
+                at_seconds=event.at,
             )
             return pb.JobEvent(job_id=event.job_id, token=token)
-        case Started(job_id, cached_tokens):
-            return pb.JobEvent(job_id=job_id, started=pb.JobEvent.Started(cached_tokens=cached_tokens))
+        case Started(job_id, cached_tokens, at):
+            return pb.JobEvent(job_id=job_id, started=pb.JobEvent.Started(cached_tokens=cached_tokens, at_seconds=at))
         case Recomputed(job_id, tokens):
             return pb.JobEvent(job_id=job_id, recomputed=pb.JobEvent.Recomputed(tokens=tokens))
         case Received(job_id, size_bytes, wait_ms):
@@ -70,9 +71,10 @@ def _unpack_event(message: pb.JobEvent) -> JobEvent:
                 FinishReason(token.finish_reason) if token.finish_reason else None,
                 token.logprob if token.HasField("logprob") else None,
                 dict(token.top_logprobs),
+                token.at_seconds,
             )
         case "started":
-            return Started(message.job_id, message.started.cached_tokens)
+            return Started(message.job_id, message.started.cached_tokens, message.started.at_seconds)
         case "recomputed":
             return Recomputed(message.job_id, message.recomputed.tokens)
         case "received":

@@ -51,7 +51,7 @@ class Attempt:
         match event:
             case Token():
                 self._unbook_prefill()
-            case Started() if not self._on_decode_worker:
+            case Started() if not self._on_decode_worker and self._job.sampling.max_tokens > 1:
                 source = self._prefill.record
                 reserve = Command.Reserve(job=pack_job(self._job), source_id=source.id, source_address=source.address)
                 self._hand_to_decode_worker(Command(reserve=reserve))

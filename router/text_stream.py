@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = (4, 5, 6, 7)  # a character has up to four bytes, so one of these starts on a whole one
 
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
         """`preceding` tokens give no text, but decide whether the first new one starts with a space."""
         self._tokenizer = tokenizer
-        self._stream = self._stream_after(list(preceding[-_CONTEXT_TOKENS:]))
+        self._stream = self._stream_after(preceding)
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
@@ -33,9 +33,11 @@ class Detokenizer:
         text: str = self._tokenizer.decode(held)
         return text
 
-    def _stream_after(self, context: list[int]) -> DecodeStream:
-        ends_inside_character = self._tokenizer.decode(context).endswith("\ufffd")  # that would be sent as new text
-        return DecodeStream([] if ends_inside_character else context, skip_special_tokens=True)
+    def _stream_after(self, tokens: Sequence[int]) -> DecodeStream:
+        # Context that ends inside a character would be held back, and then sent as new text.
+        contexts = (list(tokens[-count:]) for count in _CONTEXT_TOKENS)
+        whole = next((ids for ids in contexts if not self._tokenizer.decode(ids).endswith("\ufffd")), [])
+        return DecodeStream(whole, skip_special_tokens=True)
 
 
 class StopFilter:

@@ -1,4 +1,4 @@
-"""Turns what happens to a request into its usage and timings. All moments are read off the router's clock."""
+"""Turns what happens to a request into its usage and timings."""
 
 import time
 
@@ -9,24 +9,37 @@ from router.request import Request
 
 
 class Timeline:
+    """Events can reach a busy router in a bunch, so the spans behind rates also rest on the workers' own clocks."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._started_at = self._first_token_at = self._last_token_at = 0.0
-        self._cached = self._recomputed = self._transfer_bytes = self._placements = 0
-        self._transfer_ms = 0.0
         self._placement = Placement("", "")
+        self._first_started_at = self._first_token_at = self._last_token_at = 0.0  # on the router's clock
+        self._prompt_began = self._stream_began = 0.0  # on the clock of the worker concerned
+        self._prompt_seconds = self._stream_seconds = self._transfer_ms = 0.0
+        self._cached = len(request.prompt)
+        self._recomputed = self._transfer_bytes = self._placements = 0
 
     def placed(self, placement: Placement) -> None:
         self._placements += 1
         self._placement = placement
+        self._stream_began = 0.0
 
     def note(self, event: JobEvent) -> None:
+        now = time.monotonic()
         match event:
-            case Token():
-                self._last_token_at = time.monotonic()
-                self._first_token_at = self._first_token_at or self._last_token_at
             case Started() if not self._first_token_at:
-                self._started_at, self._cached = time.monotonic(), event.cached_tokens
+                # A second attempt may find the first one's work in the cache, which is no hit and no queueing.
+                self._cached = min(self._cached, event.cached_tokens)
+                self._first_started_at = self._first_started_at or now
+                self._prompt_began = event.at - (now - self._first_started_at)
+            case Token():
+                if not self._first_token_at:
+                    self._first_token_at, self._prompt_seconds = now, event.at - self._prompt_began
+                self._last_token_at = now
+                if event.position > 0 or not self._placement.is_split:
+                    self._stream_began = self._stream_began or event.at
+                    self._stream_seconds = event.at - self._stream_began
             case Recomputed():
                 self._recomputed += event.tokens
             case Received():
@@ -39,9 +52,9 @@ class Timeline:
 
     def timings(self, generated: int) -> Timings:
         computed = len(self._request.prompt) - self._cached
-        queue_ms = (self._started_at - self._request.arrived_at) * 1000
-        prompt_ms = (self._first_token_at - self._started_at) * 1000
-        predicted_ms = (self._last_token_at - self._first_token_at) * 1000
+        ttft_ms = (self._first_token_at - self._request.arrived_at) * 1000
+        prompt_ms = min(ttft_ms, self._prompt_seconds * 1000)
+        predicted_ms = max(self._last_token_at - self._first_token_at, self._stream_seconds) * 1000
         return Timings(
             cache_n=self._cached,
             prompt_n=computed,
@@ -50,8 +63,8 @@ class Timeline:
             predicted_n=generated,
             predicted_ms=predicted_ms,
             predicted_per_second=_per_second(generated - self._request.choice_count, predicted_ms),
-            queue_ms=queue_ms,
-            ttft_ms=queue_ms + prompt_ms,
+            queue_ms=ttft_ms - prompt_ms,
+            ttft_ms=ttft_ms,
             transfer_ms=self._transfer_ms,
             transfer_bytes=self._transfer_bytes,
             recomputed_n=self._recomputed,

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from kvbaton_core.checkpoint import Checkpoint
@@ -41,7 +40,7 @@ class PromptTokenizer:
             raise invalid("this model has no chat template; send a plain prompt to Generate instead")
         try:
             text = self._templates.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except TemplateError as error:
+        except Exception as error:  # a template is a program, and can fail in any way
             raise invalid(f"the model's chat template refused the messages: {error}") from None
         return self._encode(text, context, add_special_tokens=False)  # a template writes its own
 

@@ -33,7 +33,7 @@ def chat(
     sampling = SamplingArguments(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
     opening = [{"role": "system", "content": system}] if system else []
     with Client(address) as client:
-        if not prompt and sys.stdin.isatty():
+        if not prompt and sys.stdin and sys.stdin.isatty():
             _converse(client, opening, sampling, stats)
             return
         _answer(client, [*opening, {"role": "user", "content": read_prompt(prompt or [])}], sampling, stats)

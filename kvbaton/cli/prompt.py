@@ -14,7 +14,7 @@ _PIPE_WAIT_SECONDS = 1.0
 def read_prompt(words: list[str]) -> str:
     """Piped text follows the words. A `-` among them says to wait for it, however long it takes to start."""
     typed = " ".join(word for word in words if word != "-")
-    piped = _read_pipe() if not words or "-" in words or _pipe_is_ready() else ""
+    piped = _read_pipe() if sys.stdin and (not words or "-" in words or _pipe_is_ready()) else ""
     if text := f"{typed}\n\n{piped}".strip():
         return text
     raise invalid("the prompt is empty")
@@ -22,7 +22,7 @@ def read_prompt(words: list[str]) -> str:
 
 def _pipe_is_ready() -> bool:
     """A parent program may hand on a pipe that it never writes to or closes."""
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin.isatty():
         return False
     ready, _, _ = select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)
     if not ready:

@@ -55,7 +55,7 @@ def serve(
         from kvbaton_core.settings import load_settings
 
         run_local_cluster(load_settings(**context.params | {"config": config}), progress, _announce)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):  # while Ray starts, its own handler turns SIGTERM into the second
         progress("Stopped")
 
 

@@ -46,8 +46,11 @@ class Deployment:
             with _starting(label):
                 ray.get(call)
             progress(f"Started the {label}")
+        reached = router.wait_for_workers.remote(worker_ids)
+        if not ray.wait([reached], timeout=_CONNECT_SECONDS)[0]:
+            raise SetupError(f"the router did not find the workers in the registry within {_CONNECT_SECONDS} s")
         with _starting("router"):
-            ray.get(router.wait_for_workers.remote(worker_ids), timeout=_CONNECT_SECONDS)
+            ray.get(reached)
         result: RouterAddresses = ray.get(addresses)
         return result
 

@@ -19,7 +19,7 @@ def run_local_cluster(settings: Settings, progress: Progress, on_ready: Callable
     """Ends only by an exception, such as KeyboardInterrupt, and leaves nothing behind when it does."""
     _check_ports(settings)
     if settings.redis_url:
-        check_redis(settings.redis_url)
+        check_redis(settings.redis_url, settings.cluster)
     machine = Machine.probe()
     blueprint = draw_up(settings, machine, progress)
     with ExitStack() as stack:

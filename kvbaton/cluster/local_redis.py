@@ -13,6 +13,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from kvbaton_core.errors import SetupError
+from kvbaton_core.registry.redis import key_prefix
 
 _START_SECONDS = 10
 # The shell ends Redis when its own input closes, which happens even if this process is killed outright.
@@ -28,13 +29,14 @@ def without_secrets(url: str) -> str:
     return (f"{scheme}://" if scheme else "") + rest.rpartition("@")[2].partition("?")[0]
 
 
-def check_redis(url: str) -> None:
+def check_redis(url: str, cluster: str) -> None:
     try:
         urlsplit(url).port  # noqa: B018 - its own error would quote a password that has a slash in it
     except ValueError:
         raise SetupError("the Redis URL is malformed; percent-encode any special characters in its password") from None
     try:
-        _ping(url)
+        with _connect(url) as redis:  # a write, since a replica or a restricted user answers a ping too
+            redis.set(f"{key_prefix(cluster)}check", 1, ex=1)
     except (RedisError, ValueError, TypeError, OSError) as error:
         raise SetupError(f"cannot use Redis at {without_secrets(url)}: {error}") from None
 
@@ -57,7 +59,8 @@ def private_redis(program: str, folder: Path) -> Iterator[str]:
         url, deadline = f"unix://{socket}", time.monotonic() + _START_SECONDS
         while True:
             try:
-                _ping(url)
+                with _connect(url) as redis:
+                    redis.ping()
                 break
             except RedisError:
                 if time.monotonic() > deadline:
@@ -67,7 +70,6 @@ def private_redis(program: str, folder: Path) -> Iterator[str]:
         yield url
 
 
-def _ping(url: str) -> None:
-    options = {"socket_timeout": 3, "socket_connect_timeout": 3, "retry": Retry(NoBackoff(), retries=0)}
-    with Redis.from_url(url, protocol=2, **options) as redis:
-        redis.ping()
+def _connect(url: str) -> Redis:
+    once = Retry(NoBackoff(), retries=0)
+    return Redis.from_url(url, protocol=2, socket_timeout=3, socket_connect_timeout=3, retry=once)

@@ -108,11 +108,11 @@ class Scheduler:
                 self._retire(sequence)
 
     def schedule(self) -> Plan:
-        """Running streams get their next token first. Prompts fill the rest of the step, in order of arrival."""
+        """Every running stream gets its next token. Prompts share the step's budget, in order of arrival."""
         self._short_of_pages = False
         self._grow_running()
-        plan, budget = Plan(), self._step_tokens
-        queue = deque(sorted(self._running, key=lambda sequence: sequence.pending > 1))
+        plan, budget = Plan([Work(each, 1) for each in self._running if each.pending == 1]), self._step_tokens
+        queue = deque(each for each in self._running if each.pending > 1)
         while budget and (sequence := queue.popleft() if queue else self._admit()):
             if not sequence.started:
                 sequence.started = True

@@ -37,9 +37,13 @@ _WORKER = TypeAdapter(WorkerRecord)
 _PLACEMENT = TypeAdapter(PlacementRecord)
 
 
+def key_prefix(cluster: str) -> str:
+    return f"kvbaton:v1:{cluster}:"
+
+
 class RedisRegistry:
     def __init__(self, url: str, cluster: str) -> None:
-        self._prefix = f"kvbaton:v1:{cluster}:"
+        self._prefix = key_prefix(cluster)
         self._redis: Any = Redis.from_url(
             url,
             protocol=2,

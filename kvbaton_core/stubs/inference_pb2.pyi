@@ -464,13 +464,13 @@ class Timings(_message.Message):
     predicted_per_second: _builtins.float
     """Leaves out each choice's first token, which is the prefill's work."""
     queue_ms: _builtins.float
-    """From arrival at the router until a worker started on the prompt, tokenizing included."""
+    """The rest of the time to the first token: tokenizing, the worker's queue and the network."""
     ttft_ms: _builtins.float
-    """Time to first token: queue_ms plus prompt_ms."""
+    """From arrival at the router to the first token: queue_ms plus prompt_ms."""
     transfer_ms: _builtins.float
     """The part of the KV transfer that was not hidden behind prefill. It delays the second token."""
     transfer_bytes: _builtins.int
-    """KV shipped from the prefill worker to the decode worker."""
+    """KV that the decode worker took over from the prefill worker. 0 if the answer ended on its first token."""
     recomputed_n: _builtins.int
     """Tokens whose KV was lost to preemption, a failed transfer or a move, and computed again."""
     migrations: _builtins.int

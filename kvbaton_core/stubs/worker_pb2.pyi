@@ -328,15 +328,19 @@ class JobEvent(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+        AT_SECONDS_FIELD_NUMBER: _builtins.int
         cached_tokens: _builtins.int
+        at_seconds: _builtins.float
+        """On the worker's own clock, so only differences mean anything."""
         def __init__(
             self,
             *,
             cached_tokens: _builtins.int = ...,
+            at_seconds: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["at_seconds", b"at_seconds", "cached_tokens", b"cached_tokens"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -370,6 +374,7 @@ class JobEvent(_message.Message):
         FINISH_REASON_FIELD_NUMBER: _builtins.int
         LOGPROB_FIELD_NUMBER: _builtins.int
         TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+        AT_SECONDS_FIELD_NUMBER: _builtins.int
         choice: _builtins.int
         position: _builtins.int
         """Counted from the choice's first generated token."""
@@ -377,6 +382,7 @@ class JobEvent(_message.Message):
         finish_reason: _builtins.str
         """"stop", "length" or empty."""
         logprob: _builtins.float
+        at_seconds: _builtins.float
         @_builtins.property
         def top_logprobs(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
         def __init__(
@@ -388,10 +394,11 @@ class JobEvent(_message.Message):
             finish_reason: _builtins.str = ...,
             logprob: _builtins.float | None = ...,
             top_logprobs: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+            at_seconds: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "choice", b"choice", "finish_reason", b"finish_reason", "logprob", b"logprob", "position", b"position", "token_id", b"token_id", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "at_seconds", b"at_seconds", "choice", b"choice", "finish_reason", b"finish_reason", "logprob", b"logprob", "position", b"position", "token_id", b"token_id", "top_logprobs", b"top_logprobs"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
         _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015

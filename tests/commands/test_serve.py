@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from redis import Redis
 
 from kvbaton import Client
 from kvbaton_core.network import listen
@@ -89,6 +90,12 @@ def test_a_redis_that_does_not_answer_is_named_without_its_password():
     assert (f"cannot use Redis at redis://127.0.0.1:{port}/0" in line, "hunter2" in line) == (True, False)
 
 
+def test_a_redis_that_refuses_writes(redis_url):
+    with Redis.from_url(redis_url) as redis:
+        redis.execute_command("ACL", "SETUSER", "reader", "on", ">secret", "~*", "+@read", "+@connection")
+    assert "cannot use Redis at" in refusal("--redis-url", redis_url.replace("//", "//reader:secret@"))
+
+
 def test_damaged_weights_are_one_line_even_though_a_worker_finds_them(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "damaged")
     os.truncate(tmp_path / "damaged" / "model.safetensors", 5000)
@@ -136,5 +143,4 @@ def test_a_signal_during_start_up_leaves_nothing(tiny_model, moment):
         time.sleep(1.5)
         processes = served.descendants()
         served.process.terminate()
-        served.process.wait(30)
-        assert (survivors(processes), "Traceback" in served.output) == ([], False)
+        assert (served.process.wait(30), survivors(processes), "Traceback" in served.output) == (0, [], False)

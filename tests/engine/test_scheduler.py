@@ -65,13 +65,21 @@ def test_a_long_prompt_is_chunked_and_running_streams_go_first():
     rig = Rig()
     rig.add("stream", [1], max_tokens=9)
     rig.step()
-    rig.add("long", [2] * 16)
+    rig.add("long", [2] * 18)
     rig.add("later", [0] * 3)
     assert [rig.step() for _ in range(3)] == [
-        [("stream", 1), ("long", 7)],
-        [("stream", 1), ("long", 7)],
+        [("stream", 1), ("long", 8)],
+        [("stream", 1), ("long", 8)],
         [("stream", 1), ("long", 2), ("later", 3)],
     ]
+
+
+def test_no_stream_waits_however_many_there_are():
+    rig = Rig(step_tokens=2)
+    rig.add("many", [1], max_tokens=3, n=5)
+    rig.step()
+    rig.add("late", [2])
+    assert rig.step() == [("many", 1)] * 5 + [("late", 1)]
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():

@@ -157,6 +157,7 @@ async def test_a_cancel_stops_the_work_within_a_step(cluster, stage):
     held.gate.allow()
     await assert_idle(cluster.client)
     assert held.loop.stats.steps <= steps + 1
+    assert stage == "decode" or decode.loop.stats.steps == 0
 
 
 async def test_deadlines_end_the_request(start_cluster):
@@ -185,7 +186,7 @@ async def test_a_full_decode_worker_has_the_request_placed_again(start_cluster, 
     second = await cluster.client.generate(prompts[1], max_tokens=2 * B, **GREEDY).result()
     release.set()
 
-    assert (second.timings.migrations, second.timings.placement) == (1, "colocated")
+    assert (second.timings.migrations, second.timings.placement, second.usage.cached_tokens) == (1, "colocated", 0)
     for prompt, answer in zip(prompts, [await first.result(), second], strict=True):
         assert answer.choices[0].token_ids == reference.greedy(prompt, 2 * B)
 

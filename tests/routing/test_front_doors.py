@@ -5,6 +5,7 @@ import json
 import math
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
 
@@ -15,10 +16,13 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from kvbaton import AsyncClient, Client, KvbatonError
 from kvbaton.calls import SamplingArguments
+from kvbaton_core.jobs import Sampling, Started, Token
 from kvbaton_core.network import listen, open_channel
 from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
-from router.request import SamplingOptions
+from router.placement import Placement
+from router.request import Request, SamplingOptions
+from router.timeline import Timeline
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.models import save_tiny_model
 from tests.support.waiting import assert_idle, eventually
@@ -211,6 +215,30 @@ async def test_cancelling_wakes_a_reader_that_is_waiting(cluster):
     stream.cancel()
     with pytest.raises(KvbatonError, match="cancelled"):
         await reader
+
+
+async def test_a_timed_out_read_and_a_closed_client_are_errors_of_ours(cluster):
+    cluster.workers[0].gate.allow(0)
+    async with AsyncClient(cluster.client.address) as client:
+        stream = client.chat("hi")
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(stream), 0.05)
+        with pytest.raises(KvbatonError, match="a read was cancelled"):
+            await stream.result()
+    with Client(cluster.client.address) as blocking:
+        pass
+    for closed in (client, blocking):
+        with pytest.raises(KvbatonError, match="closed"):
+            closed.chat("hi")
+
+
+def test_rates_hold_when_events_reach_the_router_in_a_bunch():
+    timeline = Timeline(Request("id", time.monotonic() - 5, [0] * 100, False, Sampling(3), 1, [], b""))
+    timeline.placed(Placement("w0", "w0"))
+    for event in (Started("job", 0, at=70.0), *(Token("job", 0, i, 1, at=72 + i / 4) for i in range(3))):
+        timeline.note(event)
+    timings = timeline.timings(generated=3)
+    assert (timings.prompt_per_second, timings.predicted_per_second) == (50, 4)
 
 
 async def test_with_no_cluster_the_error_names_the_address():

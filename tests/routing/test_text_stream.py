@@ -31,6 +31,7 @@ def test_streamed_text_equals_the_whole_text_even_for_broken_utf8(answer, prompt
 def test_a_continuation_keeps_its_leading_space():
     assert stream(sentencepiece(), [257, 258], preceding=[256]) == " twos"
     assert stream(sentencepiece(), [257, 258]) == "twos"
+    assert stream(sentencepiece(), [257], preceding=[256, *"鬱鬱".encode()]) == " two"
 
 
 def test_a_stray_byte_leaves_the_text_before_it_standing():

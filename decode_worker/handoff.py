@@ -86,14 +86,15 @@ class Handoff:
         end = len(self._job.prompt)
         if start == end:
             return
-        seal = ChunkSeal(self._job, self._loop.kv_format)
+        kv_format = self._loop.engine.kv_format
+        seal = ChunkSeal(self._job, kv_format)
         imports: deque[asyncio.Future[None]] = deque()
         async with aclosing(self._receiver.transport.fetch(self._source, start, end)) as chunks:
             async for chunk in chunks:
                 seal.verify(chunk, start)
-                start = chunk.header.end
-                self._size_bytes += chunk.data.nbytes
-                self._receiver.stats.kv_bytes_received += chunk.data.nbytes
+                size_bytes, start = kv_format.size_bytes(chunk.header.end - start), chunk.header.end
+                self._size_bytes += size_bytes
+                self._receiver.stats.kv_bytes_received += size_bytes
                 imports.append(self._loop.call(partial(self._import, chunk)))
                 if len(imports) > _CHUNKS_AHEAD:
                     await imports.popleft()

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from decode_worker.handoff import DecodeStats, Handoff, Receiver
 from kvbaton_core.engine.loop import EngineLoop
-from kvbaton_core.jobs import Job, JobEvent, Refused
+from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.mailbox import Mailbox
 from kvbaton_core.network import Context, when_call_ends
@@ -89,9 +89,9 @@ class _Session:
     def _accept(self, job: Job) -> bool:
         self._jobs.add(job.id)
         self._loop.listen(job.id, self._report)
-        if reason := self._loop.too_long(job):
-            self._report([Refused(job.id, reason)])
-        return reason is None
+        if refusal := self._loop.refusal(job, job.sampling.max_tokens):
+            self._report([refusal])
+        return refusal is None
 
     def _report(self, events: list[JobEvent]) -> None:
         self.events.put(events)

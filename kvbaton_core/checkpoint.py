@@ -22,6 +22,13 @@ class Checkpoint:
     weights_hash: str
     tokenizer_hash: str
 
+    @property
+    def vocab_size(self) -> int:
+        size = self.config.get("vocab_size") or self.config.get("text_config", {}).get("vocab_size")
+        if not isinstance(size, int):
+            raise SetupError(f"the config.json of {self.name} gives no vocab_size")
+        return size
+
     @classmethod
     def open(cls, folder: Path, name: str | None = None) -> "Checkpoint":
         """Reads every weight once, to hash it."""

@@ -4,6 +4,14 @@ import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+GREEDY_BELOW = 1e-5
+"""Dividing by a smaller temperature could overflow."""
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -25,6 +33,11 @@ class Sampling:
     logprobs: int | None = None
     """How many alternatives to report beside each token's own log probability. None reports nothing."""
 
+    def finish_reason(self, last_token: int, generated_count: int) -> FinishReason | None:
+        if last_token in self.stop_token_ids:
+            return FinishReason.STOP
+        return FinishReason.LENGTH if generated_count >= self.max_tokens else None
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
@@ -36,11 +49,6 @@ class Job:
     cache_root: bytes = b""
     choices: dict[int, list[int]] = field(default_factory=lambda: {0: []})
     """The tokens generated so far for each unfinished choice, by its index."""
-
-
-class FinishReason(StrEnum):
-    STOP = "stop"
-    LENGTH = "length"
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +98,8 @@ class Refused:
 
     job_id: str
     reason: str
+    unsupported: bool = False
+    """The fault is in the request: no worker set up like this one would run it."""
 
 
 JobEvent = Started | Token | Recomputed | Received | Refused

@@ -46,6 +46,27 @@ def new_server() -> grpc.aio.Server:
     return grpc.aio.server(options=_SERVER_OPTIONS)
 
 
+def listen_on_loopback(server: grpc.aio.Server) -> str:
+    """Picks a free port, and returns the address."""
+    return f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+
+
+class Channels:
+    """One channel for each peer, opened when it is first needed."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, grpc.aio.Channel] = {}
+
+    def to(self, address: str) -> grpc.aio.Channel:
+        if address not in self._open:
+            self._open[address] = open_channel(address)
+        return self._open[address]
+
+    async def close(self) -> None:
+        for channel in self._open.values():
+            await channel.close()
+
+
 def when_call_ends(context: Context, action: Callable[[], None]) -> None:
     """Unlike a `finally` in a streaming handler, this also runs at once if the call is cancelled during a write."""
     callback: Any = lambda _: action()  # noqa: E731 - gRPC's type stubs accept no ordinary function here

@@ -1,25 +1,41 @@
 """A cluster's settings. A flag beats a `KVBATON_*` variable, which beats the YAML file, which beats the default."""
 
+import contextlib
 import difflib
 import os
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import ByteSize, Field, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic import BeforeValidator, ByteSize, Field, ValidationError
+from pydantic_core import PydanticCustomError
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from kvbaton_core.errors import SetupError, describe
+from kvbaton_core.registry.interface import Role
 
-EngineName = Literal["auto", "builtin"]
+EngineName = Literal["auto", "builtin", "vllm"]
 TransportName = Literal["auto", "grpc", "ray"]
 PlacementMode = Literal["auto", "split", "colocated"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 _ENV_PREFIX = "KVBATON_"
 _COMMAND_VARIABLES = ("KVBATON_ADDRESS", "KVBATON_CONFIG")  # read by the commands, and not settings
+
+
+def _as_arguments(given: object) -> object:
+    """From a flag or a variable they come as one line of YAML or JSON. Names may be spelled as vLLM's flags are."""
+    if isinstance(given, str):
+        with contextlib.suppress(yaml.YAMLError):
+            given = yaml.safe_load(given)
+    if not isinstance(given, dict):
+        raise PydanticCustomError("mapping", "should be names with values, such as {max_num_seqs: 64}")
+    return {_field_name(str(name).lstrip("-")): value for name, value in given.items()}
+
+
+VllmArguments = Annotated[dict[str, Any], NoDecode, BeforeValidator(_as_arguments)]
 
 
 class Settings(BaseSettings):
@@ -43,14 +59,26 @@ class Settings(BaseSettings):
     cluster: str = Field(default_factory=lambda: f"local-{secrets.token_hex(4)}", pattern=r"^[\w.-]+$")
 
     kv_cache: ByteSize | None = Field(None, gt=0)
-    block_size: int = Field(16, ge=1, le=4096)
+    block_size: int | None = Field(None, ge=1, le=4096)
     step_tokens: int | None = Field(None, ge=1)
     threads: int | None = Field(None, ge=1, le=1024)
     kernels: bool = True
 
+    prefill_gpus: int | None = Field(None, ge=1)
+    decode_gpus: int | None = Field(None, ge=1)
+    vllm_args: VllmArguments = Field({}, repr=False)
+    prefill_vllm_args: VllmArguments = Field({}, repr=False)
+    decode_vllm_args: VllmArguments = Field({}, repr=False)
+
     max_requests: int = Field(1024, ge=1)
     request_timeout_seconds: float = Field(3600, gt=0)
     lease_seconds: float = Field(60, gt=0)
+
+    @property
+    def pools(self) -> dict[Role, int]:
+        """The size of each pool that has workers."""
+        sizes: dict[Role, int] = {"prefill": self.prefill, "decode": self.decode}
+        return {role: size for role, size in sizes.items() if size}
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
@@ -64,7 +92,7 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
         settings = Settings(**from_file | EnvSettingsSource(Settings)() | from_flags)
     except ValidationError as error:
         raise SetupError(f"bad setting: {describe(error)}") from None
-    if settings.prefill + settings.decode == 0:
+    if not settings.pools:
         raise SetupError("bad setting: prefill and decode are both 0, and a cluster needs at least one worker")
     return settings
 

@@ -55,8 +55,8 @@ def _pack_event(event: JobEvent) -> pb.JobEvent:
             return pb.JobEvent(job_id=job_id, recomputed=pb.JobEvent.Recomputed(tokens=tokens))
         case Received(job_id, size_bytes, wait_ms):
             return pb.JobEvent(job_id=job_id, received=pb.JobEvent.Received(size_bytes=size_bytes, wait_ms=wait_ms))
-        case Refused(job_id, reason):
-            return pb.JobEvent(job_id=job_id, refused=pb.JobEvent.Refused(reason=reason))
+        case Refused(job_id, reason, unsupported):
+            return pb.JobEvent(job_id=job_id, refused=pb.JobEvent.Refused(reason=reason, unsupported=unsupported))
 
 
 def _unpack_event(message: pb.JobEvent) -> JobEvent:
@@ -80,4 +80,4 @@ def _unpack_event(message: pb.JobEvent) -> JobEvent:
         case "received":
             return Received(message.job_id, message.received.size_bytes, message.received.wait_ms)
         case _:
-            return Refused(message.job_id, message.refused.reason)
+            return Refused(message.job_id, message.refused.reason, message.refused.unsupported)

@@ -11,6 +11,7 @@ from kvbaton_core.kv.chunk import ChunkSeal, KvChunk, TransferError, chunk_token
 from kvbaton_core.mailbox import Mailbox
 
 _CHUNKS_AHEAD = 8
+_UNREAD_EVENTS = 4096
 
 
 class Lease:
@@ -22,10 +23,10 @@ class Lease:
 
     def __init__(self, job: Job, loop: EngineLoop, seconds: float) -> None:
         self.job = job
-        self.events: Mailbox[JobEvent] = Mailbox(limit=len(job.choices) + 1)
+        self.events: Mailbox[JobEvent] = Mailbox(_UNREAD_EVENTS)
         self._loop = loop
         self._seconds = seconds
-        self._seal = ChunkSeal(job, loop.kv_format)
+        self._seal = ChunkSeal(job, loop.engine.kv_format)
         self._expires_at: float | None = None  # the clock starts when the prompt is done
         self._ready: asyncio.Queue[tuple[int, int, KvBytes] | None] = asyncio.Queue()
         self._free_slots = threading.Semaphore(_CHUNKS_AHEAD)
@@ -47,7 +48,11 @@ class Lease:
 
     async def take(self, start: int) -> KvChunk:
         """Waits for the chunk that begins at `start`. The first call says where the reader's own cache ends."""
-        if self._taken_to is None and start < len(self.job.prompt) and start % self._loop.kv_format.block_size == 0:
+        if (
+            self._taken_to is None
+            and start < len(self.job.prompt)
+            and start % self._loop.engine.kv_format.block_size == 0
+        ):
             self._taken_to = self._exported_to = start
         if start != self._taken_to:
             raise TransferError(f"job {self.job.id} cannot be fetched from token {start}")

@@ -8,7 +8,6 @@ import grpc
 
 from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import EngineLoop
-from kvbaton_core.jobs import Refused
 from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.grpc_transport import to_frames
 from kvbaton_core.network import Context, when_call_ends
@@ -34,8 +33,8 @@ class PrefillService(PrefillServicer):
 
     async def Run(self, request: pb.Job, context: Context) -> AsyncIterator[pb.JobEvents]:
         job = unpack_job(request)
-        if reason := self._loop.too_long(job):
-            yield pack_events([Refused(job.id, reason)])
+        if refusal := self._loop.refusal(job, answer_tokens=1):
+            yield pack_events([refusal])
             return
         lease = self._leases[job.id] = Lease(job, self._loop, self._lease_seconds)
         when_call_ends(context, lambda: self._release(lease))
@@ -59,7 +58,7 @@ class PrefillService(PrefillServicer):
         """Where every transport gets its KV."""
         lease = self._lease(job_id)
         chunk = await lease.take(start)
-        self.stats.kv_bytes_sent += chunk.data.nbytes
+        self.stats.kv_bytes_sent += self._loop.engine.kv_format.size_bytes(chunk.header.end - start)
         if chunk.header.end == len(lease.job.prompt):
             self._release(lease)
         return chunk

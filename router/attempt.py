@@ -58,7 +58,7 @@ class Attempt:
             case Received():
                 self._end_lease()
             case Refused():
-                raise WorkerError(self._decode.record.id, event.reason)
+                raise WorkerError(self._decode.record.id, event.reason, event.unsupported)
 
     def resume(self, first_tokens: dict[int, int]) -> None:
         self.awaiting_resume = False
@@ -85,9 +85,9 @@ class Attempt:
         try:
             async with aclosing(self._prefill.link.prefill(self._job)) as batches:
                 async for events in batches:
-                    if isinstance(events[0], Refused):
-                        raise WorkerError(worker_id, events[0].reason)
-                    has_sampled |= isinstance(events[-1], Token)
+                    if isinstance(last := events[-1], Refused):
+                        raise WorkerError(worker_id, last.reason, last.unsupported)
+                    has_sampled |= isinstance(last, Token)
                     self.events.put(events)
             raise WorkerError(worker_id, "its call ended before the first token")
         except WorkerError as error:

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, model_context: int, registry: Registry) -> None:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, registry: Registry) -> None:
         self.settings = settings
         self.model = checkpoint.name
         self.view = ClusterView(registry, checkpoint)
@@ -32,15 +32,13 @@ class Dispatcher:
         self.active_requests = 0
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
-        self._model_context = model_context
         self._tokenizer = PromptTokenizer(checkpoint)
         self._validator = RequestValidator(checkpoint, self._tokenizer)
 
     @property
     def context(self) -> int:
-        """The most tokens in a prompt and its answer: the model's limit, or what the largest KV cache holds."""
-        largest = max((member.record.capacity_tokens for member in self.view.usable()), default=self._model_context)
-        return min(self._model_context, largest)
+        """The most tokens that any worker takes in a prompt and its answer."""
+        return max((member.record.context for member in self.view.usable()), default=0)
 
     def obstacle(self) -> KvbatonError | None:
         """The error that even the smallest request would get now."""

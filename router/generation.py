@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from grpc import StatusCode
 
-from kvbaton_core.errors import KvbatonError
+from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.jobs import Job, JobEvent, Token
 from kvbaton_core.mailbox import Mailbox
 from kvbaton_core.results import Chunk
@@ -49,13 +49,16 @@ class Generation:
                 logger.info("request %s: %s", self._request.id, error)
                 self._dropped_by.add(error.worker_id)
                 last_error = error
+        if last_error.unsupported:
+            raise invalid(last_error.reason)
         raise KvbatonError(StatusCode.UNAVAILABLE, f"gave up after {_MAX_ATTEMPTS} placements; {last_error}")
 
     def _place(self, number: int, mode: PlacementMode) -> Attempt:
         request, max_tokens = self._request, self._request.sampling.max_tokens
         candidates = self._view.candidates(request.prompt, request.cache_root, max_tokens)
         untried = [candidate for candidate in candidates if candidate.id not in self._dropped_by]
-        placement = place(len(request.prompt), max_tokens, untried or candidates, mode)
+        eligible = untried if any(candidate.fits_answer for candidate in untried) else candidates
+        placement = place(len(request.prompt), max_tokens, eligible, mode)
         self._timeline.placed(placement)
         self._ledger.placed(request.id, placement)
         job = Job(

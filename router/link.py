@@ -23,9 +23,11 @@ _COUNTERS_TIMEOUT_SECONDS = 2
 class WorkerError(Exception):
     """This worker will not finish the job, but another might."""
 
-    def __init__(self, worker_id: str, reason: str) -> None:
+    def __init__(self, worker_id: str, reason: str, unsupported: bool = False) -> None:
         super().__init__(f"worker {worker_id} dropped the request: {reason}")
         self.worker_id = worker_id
+        self.reason = reason
+        self.unsupported = unsupported
 
 
 class WorkerLink:

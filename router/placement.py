@@ -31,6 +31,8 @@ class Candidate:
     """Prompt tokens that it has yet to compute."""
     decode_load: int
     """Tokens in the contexts of the streams that it serves."""
+    fits_answer: bool = True
+    """If its context has room for the prompt alone, it can still read that for another worker."""
 
     @property
     def compute_cost(self) -> float:
@@ -62,22 +64,23 @@ class Placement:
 
 
 def place(prompt_tokens: int, max_tokens: int, candidates: Sequence[Candidate], mode: PlacementMode) -> Placement:
-    if not candidates:
+    writers = [candidate for candidate in candidates if candidate.fits_answer]
+    if not writers:
         raise KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
     prefillers = sorted((c for c in candidates if c.role == "prefill"), key=lambda c: c.compute_cost)
-    decoders = sorted((c for c in candidates if c.role == "decode"), key=lambda c: c.receive_cost)
+    decoders = sorted((c for c in writers if c.role == "decode"), key=lambda c: c.receive_cost)
     if mode == "colocated" or not prefillers or not decoders:
-        return _whole(candidates)
+        return _whole(writers)
     if mode == "auto" and max_tokens == 1:  # nothing to decode
         return _whole(prefillers)
     if mode == "auto" and _little_to_compute(prompt_tokens, decoders[0].uncached_tokens):
         return _whole(decoders[:1])
     for decoder in decoders:
         for prefiller in prefillers:
-            if prefiller.kv_format == decoder.kv_format:
+            if prefiller.kv_format.mismatch(decoder.kv_format) is None:
                 return Placement(prefiller.id, decoder.id)
     if mode == "auto":
-        return _whole(candidates)
+        return _whole(writers)
     difference = prefillers[0].kv_format.mismatch(decoders[0].kv_format)
     raise KvbatonError(StatusCode.FAILED_PRECONDITION, f"the prefill and decode workers cannot pair: {difference}")
 

@@ -20,12 +20,12 @@ _MAX_MESSAGES = 10_000
 
 
 class SamplingOptions(BaseModel):
-    """As a client gives them. inference.proto says what each means."""
+    """As a client gives them. inference.proto says what each means. The limits hold for every engine."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     max_tokens: int | None = Field(None, ge=1)
-    temperature: float = Field(1.0, ge=0, le=100)
+    temperature: float = Field(1.0, ge=0, le=2)
     top_k: int = Field(0, ge=-1)
     top_p: float = Field(1.0, ge=0, le=1)
     min_p: float = Field(0.0, ge=0, le=1)
@@ -33,9 +33,9 @@ class SamplingOptions(BaseModel):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
-    stop_token_ids: list[int] = Field([], max_length=1024)
+    stop_token_ids: list[int] = Field([], max_length=64)
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
@@ -69,7 +69,7 @@ class RequestValidator:
     def __init__(self, checkpoint: Checkpoint, tokenizer: PromptTokenizer) -> None:
         self._name = checkpoint.name
         self._tokenizer = tokenizer
-        self._vocab_size = int(checkpoint.config["vocab_size"])
+        self._vocab_size = checkpoint.vocab_size
         self._cache_root = cache_root(checkpoint.weights_hash)
         given = checkpoint.generation_config
         self._defaults = {name: given[name] for name in _MODEL_DEFAULTS if given.get(name) is not None}

@@ -12,7 +12,9 @@ async def cluster_status(dispatcher: Dispatcher) -> dict[str, Any]:
     members = sorted(dispatcher.view.members.values(), key=lambda member: member.record.id)
     totals, *workers = await asyncio.gather(dispatcher.ledger.totals(), *(_worker_status(member) for member in members))
     obstacle = dispatcher.obstacle()
-    problems = [member.refusal for member in members if member.refusal] + _unpaired(members)
+    problems = [member.refusal for member in members if member.refusal]
+    if dispatcher.settings.placement != "colocated":
+        problems += _unpaired(members)
     if totals is None:
         problems.append("the registry cannot be reached")
     return {
@@ -36,6 +38,7 @@ async def _worker_status(member: Member) -> dict[str, Any]:
         "id": record.id,
         "role": record.role,
         "state": "unreachable" if counters is None else "refused" if member.refusal else "ready",
+        "engine": record.kv_format.engine,
         "host": record.host,
         "pid": record.pid,
         "active_requests": None,

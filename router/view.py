@@ -60,17 +60,16 @@ class ClusterView:
         return [member for member in self.members.values() if member.usable]
 
     def candidates(self, prompt: list[int], cache_root: bytes, max_tokens: int) -> list[Candidate]:
-        """The workers that are up, and could hold this request."""
-        members = [member for member in self.usable() if member.record.capacity_tokens >= len(prompt) + max_tokens]
+        """The workers that are up, and could hold this prompt."""
+        members = [member for member in self.usable() if member.record.context > len(prompt)]
         block_sizes = {member.record.kv_format.block_size for member in members}
         hashes = {size: hash_blocks(cache_root, prompt[:-1], size) for size in block_sizes}
         candidates = []
         for member in members:
             record, size = member.record, member.record.kv_format.block_size
             uncached = len(prompt) - size * member.cached_blocks(hashes[size])
-            candidates.append(
-                Candidate(record.id, record.role, record.kv_format, uncached, member.prefill_load, member.decode_load)
-            )
+            loads, fits_answer = (member.prefill_load, member.decode_load), record.context >= len(prompt) + max_tokens
+            candidates.append(Candidate(record.id, record.role, record.kv_format, uncached, *loads, fits_answer))
         return candidates
 
     async def run(self) -> None:

@@ -1,6 +1,6 @@
 import os
 import tempfile
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -12,12 +12,33 @@ for name in [name for name in os.environ if name.startswith("KVBATON_")]:
 pytest.register_assert_rewrite("tests.support")
 
 from kvbaton.cluster.local_redis import private_redis  # noqa: E402
+from tests.support.engines import make_small_engine  # noqa: E402
 from tests.support.in_process import InProcessCluster  # noqa: E402
 from tests.support.models import Reference, save_tiny_model  # noqa: E402
 from tests.support.programs import need_program  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=["builtin", "vllm"], default="builtin", help="for tests that run on either")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path == Path(__file__).with_name("vllm") and config.option.engine != "vllm") or None
+
+
+@pytest.fixture(scope="session")
+def engine_name(request):
+    return request.config.option.engine
+
+
+@pytest.fixture(scope="session")
+def only_engine(engine_name, tiny_model):
+    """One for the whole session, since a process can hold only one vLLM."""
+    with closing(make_small_engine(engine_name, tiny_model)) as engine:
+        yield engine
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from benchmarks.engine.workload import MAX_STREAMS, ROOM
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.load import load_engine
 from kvbaton_core.engine.builtin.torch_model import TorchModel
-from kvbaton_core.engine.options import EngineOptions
+from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.jobs import Job, JobEvent, Sampling, Token
 
 _BLOCK_SIZE = 16
@@ -16,7 +16,7 @@ _BLOCK_SIZE = 16
 class Kvbaton:
     def __init__(self, model: Path, kernels: bool) -> None:
         self._checkpoint = Checkpoint.open(model)
-        self._options = EngineOptions(MAX_STREAMS * ROOM // _BLOCK_SIZE, _BLOCK_SIZE, kernels=kernels)
+        self._options = BuiltinOptions(MAX_STREAMS * ROOM // _BLOCK_SIZE, _BLOCK_SIZE, kernels=kernels)
         self._engine = load_engine(self._checkpoint, self._options)
         if kernels and isinstance(self._engine.model, TorchModel):
             raise RuntimeError("the kernels did not load")
@@ -40,5 +40,5 @@ class Kvbaton:
             "settings": repr(self._options),
             "weight_file_bytes": sum(path.stat().st_size for path in self._checkpoint.weight_files),
             # A page takes no memory until it is first written to.
-            "kv_used_bytes": stats.kv_pages_cached * _BLOCK_SIZE * self._engine.kv_format.token_bytes,
+            "kv_used_bytes": stats.kv_pages_cached * self._engine.kv_format.page_bytes,
         }

@@ -12,6 +12,9 @@ from ray.exceptions import RayError
 from kvbaton.cluster.blueprint import Blueprint
 from kvbaton.cluster.worker import WorkerServer
 from kvbaton_core.engine.interface import KvBytes
+from kvbaton_core.engine.load import load_engine
+from kvbaton_core.engine.loop import EngineLoop
+from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.grpc_transport import GrpcTransport
 from kvbaton_core.kv.ray_transport import RayTransport, to_object
 from kvbaton_core.registry.interface import Registry, RegistryError, Role
@@ -24,16 +27,15 @@ RegistryLocation = Any
 
 
 class WorkerActor:
-    async def start(self, worker_id: str, role: Role, blueprint: Blueprint, location: RegistryLocation) -> None:
-        from kvbaton_core.engine.builtin.load import load_engine  # only workers should pay for importing torch
-
+    async def start(self, worker_id: str, role: Role, blueprint: Blueprint, location: RegistryLocation) -> KvFormat:
         _log_warnings()
         settings = blueprint.settings
-        engine = await asyncio.to_thread(load_engine, blueprint.checkpoint, blueprint.sizing.options)
-        transport = RayTransport() if settings.transport == "ray" else GrpcTransport(engine.kv_format)
+        loop = await EngineLoop.start(lambda: load_engine(blueprint.checkpoint, blueprint.pools[role].options))
+        transport = RayTransport() if settings.transport == "ray" else GrpcTransport(loop.engine.kv_format)
         registry = _connect(location, settings.cluster)
-        self._server = WorkerServer(worker_id, role, engine, transport, registry, settings.lease_seconds)
+        self._server = WorkerServer(worker_id, role, loop, transport, registry, settings.lease_seconds)
         await self._server.start()
+        return loop.engine.kv_format
 
     async def next_chunk(self, job_id: str, start: int) -> tuple[bytes, KvBytes]:
         return to_object(await self._server.prefill.next_chunk(job_id, start))
@@ -50,7 +52,7 @@ class RouterActor:
         _log_warnings()
         _hide_torch()
         registry = _connect(location, blueprint.settings.cluster)
-        dispatcher = Dispatcher(blueprint.settings, blueprint.checkpoint, blueprint.model_context, registry)
+        dispatcher = Dispatcher(blueprint.settings, blueprint.checkpoint, registry)
         dispatcher.starting = True
         self._server = RouterServer(dispatcher)
         await self._server.start()

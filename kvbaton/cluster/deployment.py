@@ -1,7 +1,6 @@
 """A router and its workers as actors, on a Ray that is already up."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -11,8 +10,10 @@ from kvbaton.cluster.actors import RouterActor, WorkerActor
 from kvbaton.cluster.blueprint import Blueprint, Progress
 from kvbaton.cluster.worker import new_worker_id
 from kvbaton_core.errors import SetupError
+from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.registry.memory import MemoryRegistry
+from kvbaton_core.settings import PlacementMode
 from router.server import RouterAddresses
 
 _POLL_SECONDS = 0.2  # Python handles a signal only between calls into Ray
@@ -31,28 +32,38 @@ class Deployment:
             self._registry_actor = _spawn(MemoryRegistry)
         registry = redis_url or self._registry_actor
         router = self._actors["router"] = _spawn(RouterActor)
-        addresses = router.start.remote(blueprint, registry)
-        starting = {addresses: "router"}
+        opened = router.start.remote(blueprint, registry)
+        roles = [role for role, size in blueprint.settings.pools.items() for _ in range(size)]
+        workers = {new_worker_id(number): role for number, role in enumerate(roles)}
+        formats = self._start_workers(workers, blueprint, registry, progress)
+        _check_pairing(formats, blueprint.settings.placement, progress)
+        addresses: RouterAddresses = _result(opened, "router")
+        progress("Started the router")
 
-        pools: dict[Role, int] = {"prefill": blueprint.settings.prefill, "decode": blueprint.settings.decode}
-        roles = [role for role, size in pools.items() for _ in range(size)]
-        worker_ids = [new_worker_id(number) for number in range(len(roles))]
-        for worker_id, role in zip(worker_ids, roles, strict=True):
-            label = f"{role} worker {worker_id}"
-            worker = self._actors[label] = _spawn(WorkerActor, worker_id, blueprint.sizing.gpus_per_worker)
-            starting[worker.start.remote(worker_id, role, blueprint, registry)] = label
-
-        for call, label in _as_completed(starting):
-            with _starting(label):
-                ray.get(call)
-            progress(f"Started the {label}")
-        reached = router.wait_for_workers.remote(worker_ids)
+        reached = router.wait_for_workers.remote(list(workers))
         if not ray.wait([reached], timeout=_CONNECT_SECONDS)[0]:
             raise SetupError(f"the router did not find the workers in the registry within {_CONNECT_SECONDS} s")
-        with _starting("router"):
-            ray.get(reached)
-        result: RouterAddresses = ray.get(addresses)
-        return result
+        _result(reached, "router")
+        return addresses
+
+    def _start_workers(
+        self, workers: dict[str, Role], blueprint: Blueprint, registry: Any, progress: Progress
+    ) -> dict[Role, KvFormat]:
+        # vLLM sizes its cache by watching the GPU's free memory, so workers that share a GPU take turns.
+        in_turn = any(0 < pool.gpus_per_worker < 1 for pool in blueprint.pools.values())
+        formats = {}
+        for group in [[worker_id] for worker_id in workers] if in_turn else [list(workers)]:
+            calls = {}
+            for worker_id in group:
+                role = workers[worker_id]
+                actor = _spawn(WorkerActor, worker_id, blueprint.pools[role].gpus_per_worker)
+                self._actors[f"{role} worker {worker_id}"] = actor
+                calls[actor.start.remote(worker_id, role, blueprint, registry)] = worker_id
+            for call, worker_id in _as_completed(calls):
+                label = f"{workers[worker_id]} worker {worker_id}"
+                formats[workers[worker_id]] = _result(call, label)
+                progress(f"Started the {label}")
+        return formats
 
     def watch(self, progress: Progress) -> None:
         """Blocks for as long as the cluster can serve."""
@@ -81,10 +92,18 @@ def _as_completed(calls: dict[Any, str]) -> Iterator[tuple[Any, str]]:
         yield from ((call, calls[call]) for call in done)
 
 
-@contextmanager
-def _starting(label: str) -> Iterator[None]:
+def _check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: Progress) -> None:
+    if mode == "colocated" or len(formats) < 2 or not (reason := formats["prefill"].mismatch(formats["decode"])):
+        return
+    if mode == "auto" and formats["prefill"].immovable:  # no mistake in the settings, so there is nothing to mend
+        progress(f"No request will be split, since {reason}")
+    else:
+        raise SetupError(f"the prefill and decode pools cannot pair: {reason}; --placement colocated needs no pairs")
+
+
+def _result(call: Any, label: str) -> Any:
     try:
-        yield
+        return ray.get(next(_as_completed({call: label}))[0])
     except RayTaskError as error:
         if isinstance(error.cause, SetupError):
             raise SetupError(str(error.cause)) from None

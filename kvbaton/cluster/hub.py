@@ -24,6 +24,10 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "hf_quant_config.json",  # these four are for vLLM
+    "quantize_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     *TOKENIZER_FILES,
 ]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # some repositories hold a second copy under other names

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from kvbaton.cluster.blueprint import Blueprint, Progress, draw_up
+from kvbaton.cluster.blueprint import Progress, draw_up
 from kvbaton.cluster.local_ray import private_ray
 from kvbaton.cluster.local_redis import check_redis, find_redis_program, private_redis, without_secrets
 from kvbaton.cluster.machine import Machine
@@ -31,7 +31,8 @@ def run_local_cluster(settings: Settings, progress: Progress, on_ready: Callable
         from kvbaton.cluster.deployment import Deployment  # imports Ray, which `private_ray` must do first
 
         deployment = Deployment()
-        progress(_describe_workers(blueprint))
+        for role, size in settings.pools.items():
+            progress(f"Loading {size} {role} worker{'s' * (size > 1)}: {blueprint.pools[role].summary}")
         addresses = deployment.start(blueprint, redis_url, progress)
         stack.callback(deployment.stop)
         on_ready(addresses)
@@ -55,14 +56,3 @@ def _find_registry(settings: Settings, folder: Path, stack: ExitStack, progress:
         return url
     progress("Using the in-memory registry, since neither redis-server nor valkey-server is on PATH")
     return None
-
-
-def _describe_workers(blueprint: Blueprint) -> str:
-    settings, sizing, options = blueprint.settings, blueprint.sizing, blueprint.sizing.options
-    runs_on = "CPU kernels" if options.kernels else f"PyTorch on {options.device}"
-    if sizing.why_not_kernels:
-        runs_on += f" (no kernels: {sizing.why_not_kernels})"
-    return (
-        f"Loading {settings.prefill} prefill and {settings.decode} decode workers: {runs_on}, {options.dtype}, "
-        f"KV for {options.page_count * options.block_size:,} tokens each, shipped by {settings.transport}"
-    )

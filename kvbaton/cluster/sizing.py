@@ -1,73 +1,41 @@
-"""Fits the workers to the machine: device, dtype, threads and KV budget. It refuses a cluster that cannot fit."""
+"""What fitting workers to a machine takes, whichever engine they run."""
 
 import math
 from dataclasses import dataclass
 
 from kvbaton.cluster.machine import Machine
-from kvbaton_core.engine.builtin.config import ModelConfig
-from kvbaton_core.engine.builtin.cpu.support import why_not_kernels
-from kvbaton_core.engine.options import EngineOptions
+from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
 
-_WORKER_OVERHEAD = 500_000_000  # Python, torch and a step's activations
-_CLUSTER_OVERHEAD = 1_200_000_000  # Ray, the router and this process
-_GPU_SHARE = 0.85  # the rest is for activations and CUDA itself
-_CPU_KV_TOKENS = 32_768
-_LEAST_KV_TOKENS = 1_024
+CLUSTER_OVERHEAD = 1_000_000_000  # Ray, the router and this process
+GPU_SHARE = 0.85  # the rest is for CUDA itself, and for activations that were not foreseen
 
 
 @dataclass(frozen=True, slots=True)
 class Sizing:
-    options: EngineOptions
+    """Of each worker in one pool."""
+
+    options: BuiltinOptions | VllmOptions
     gpus_per_worker: float
-    why_not_kernels: str | None
-    """Set when a CPU runs the slower PyTorch path without having been asked to."""
+    summary: str
 
 
 def value_bytes(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
 
 
-def size_workers(settings: Settings, config: ModelConfig, machine: Machine) -> Sizing:
-    workers, gpus = settings.prefill + settings.decode, len(machine.gpu_memory)
-    dtype = settings.dtype if settings.dtype != "auto" else config.weights_dtype if gpus else "float32"
-    wants_kernels = settings.kernels and not gpus and dtype == "float32"
-    obstacle = why_not_kernels(config, settings.block_size) if wants_kernels else None
-    kernels = wants_kernels and obstacle is None
-    weights = config.parameter_count * value_bytes(config.weights_dtype if kernels else dtype)
-    token_bytes = config.kv_values_per_token * value_bytes(dtype)
+def workers_per_gpu(settings: Settings, machine: Machine) -> int:
+    return math.ceil(sum(settings.pools.values()) / len(machine.gpu_memory))
 
-    if gpus:
-        sharers = math.ceil(workers / gpus)
-        budget = _Budget("GPU memory", sharers, weights, 0, int(min(machine.gpu_memory) * _GPU_SHARE))
-        default_kv = budget.spare
-    else:
-        sharers = workers
-        budget = _Budget("memory", workers, weights + _WORKER_OVERHEAD, _CLUSTER_OVERHEAD, machine.free_memory)
-        default_kv = min(_CPU_KV_TOKENS * token_bytes, budget.spare // 2)
-    least_kv = max(settings.block_size, min(_LEAST_KV_TOKENS, config.max_context)) * token_bytes
-    kv_bytes = settings.kv_cache or max(default_kv, least_kv)
-    budget.check(weights, kv_bytes)
 
-    page_bytes = settings.block_size * token_bytes
-    if kv_bytes < page_bytes:
-        raise SetupError(f"kv_cache is {kv_bytes:d} bytes, but one page takes {page_bytes}; write a size such as 2GB")
-    options = EngineOptions(
-        page_count=kv_bytes // page_bytes,
-        block_size=settings.block_size,
-        step_tokens=settings.step_tokens or (2048 if gpus else 256),
-        device="cuda" if gpus else "cpu",
-        dtype=dtype,
-        threads=settings.threads or max(1, machine.cores // workers),
-        kernels=kernels,
-    )
-    # Ray counts in ten-thousandths, and rounding up would leave the last worker without room.
-    return Sizing(options, math.floor(10_000 / sharers) / 10_000 if gpus else 0, obstacle)
+def gpu_fraction(sharers: int) -> float:
+    """Ray counts in ten-thousandths, and rounding up would leave the last worker without room."""
+    return math.floor(10_000 / sharers) / 10_000
 
 
 @dataclass(frozen=True, slots=True)
-class _Budget:
+class MemoryBudget:
     """One memory, and the workers that share it."""
 
     kind: str

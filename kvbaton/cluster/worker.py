@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from decode_worker.service import DecodeService
-from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import EngineLoop
+from kvbaton_core.kv.shards import ShardedTransport
 from kvbaton_core.kv.transport import Transport
-from kvbaton_core.network import Context, new_server
+from kvbaton_core.network import Context, listen_on_loopback, new_server
 from kvbaton_core.registry.announcer import Announcer
 from kvbaton_core.registry.interface import Registry, RegistryError, Role, WorkerRecord
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -25,18 +25,34 @@ def new_worker_id(number: int) -> str:
 
 class WorkerServer(services.MonitorServicer):
     def __init__(
-        self, worker_id: str, role: Role, engine: Engine, transport: Transport, registry: Registry, lease_seconds: float
+        self,
+        worker_id: str,
+        role: Role,
+        loop: EngineLoop,
+        transport: Transport,
+        registry: Registry,
+        lease_seconds: float,
     ) -> None:
         self._server = new_server()
-        address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        engine, address = loop.engine, listen_on_loopback(self._server)
         self.record = WorkerRecord(
-            worker_id, role, address, socket.gethostname(), os.getpid(), engine.kv_format, engine.page_count
+            worker_id,
+            role,
+            address,
+            socket.gethostname(),
+            os.getpid(),
+            engine.kv_format,
+            engine.page_count,
+            engine.context,
         )
+        if engine.rank_addresses:
+            transport = ShardedTransport(transport, engine.rank_addresses)
         self._registry = registry
         self._transport = transport
         self._tasks = Tasks()
         self._announcer = Announcer(registry, self.record)
-        self.loop = EngineLoop(engine, self._announcer.note)
+        self.loop = loop
+        loop.on_cache_changes = self._announcer.note
         self.prefill = PrefillService(self.loop, lease_seconds)
         self.decode = DecodeService(self.loop, transport, lease_seconds)
         services.add_PrefillServicer_to_server(self.prefill, self._server)
@@ -44,7 +60,6 @@ class WorkerServer(services.MonitorServicer):
         services.add_MonitorServicer_to_server(self, self._server)
 
     async def start(self) -> None:
-        self.loop.start()
         await self._server.start()
         self._tasks.start(self._announcer.run())
         self._tasks.start(self.prefill.sweep())

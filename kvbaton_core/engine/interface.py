@@ -26,6 +26,13 @@ class EngineStats:
     tokens_recomputed: int = 0
     preemptions: int = 0
 
+    def count_work(self, start: int, end: int, prompt_length: int, furthest: int) -> int:
+        """Counts a pass over a range of a sequence that had once reached `furthest`. Returns the tokens redone."""
+        again = max(0, min(end, furthest) - start)
+        self.tokens_recomputed += again
+        self.prompt_tokens_computed += max(0, min(end, prompt_length) - start)
+        return again
+
 
 class Engine(Protocol):
     """Not thread-safe: `EngineLoop` makes every call from its one thread.
@@ -36,6 +43,13 @@ class Engine(Protocol):
 
     kv_format: KvFormat
     page_count: int
+    context: int
+    """The most tokens in a prompt and its answer: the model's limit, or what the pages hold."""
+    rank_addresses: list[str]
+    """With several tensor-parallel ranks, the endpoint of each. KV is then exported and imported as tickets."""
+
+    def why_not(self, job: Job) -> str | None:
+        """Names a sampling option that this engine cannot honour. Unlike the rest, any thread may call it."""
 
     def add(self, job: Job) -> None: ...
 
@@ -67,3 +81,5 @@ class Engine(Protocol):
         """The block hashes that were stored (True) or evicted (False) since the last call."""
 
     def stats(self) -> EngineStats: ...
+
+    def close(self) -> None: ...

@@ -6,10 +6,12 @@ import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from contextlib import closing
+from typing import Any, Self, TypeVar
 
-from kvbaton_core.engine.interface import Engine, Report
-from kvbaton_core.jobs import Job, JobEvent
+from kvbaton_core.engine.interface import Engine, EngineStats, Report
+from kvbaton_core.jobs import Job, JobEvent, Refused
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -19,30 +21,38 @@ Command = Callable[[Engine], object]
 class EngineLoop:
     """Commands run on the engine's thread between steps, in the order given. Listeners run on the event loop."""
 
-    def __init__(self, engine: Engine, on_cache_changes: Callable[[dict[bytes, bool]], None]) -> None:
-        self.kv_format = engine.kv_format
-        self.page_count = engine.page_count
-        self.stats = engine.stats()
-        """As of the last step or command."""
+    engine: Engine
+    """Other threads may read its fixed attributes, and must leave the rest to commands."""
+    stats: EngineStats
+    """As of the last step or command."""
+
+    def __init__(self) -> None:
         self.before_each_step: list[Command] = []
+        self.on_cache_changes: Callable[[dict[bytes, bool]], None] = lambda changes: None
         self.stopped = asyncio.Event()
-        self._engine = engine
-        self._on_cache_changes = on_cache_changes
         self._event_loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._listeners: dict[str, Report] = {}
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="engine", daemon=True).start()
+    @classmethod
+    async def start(cls, load: Callable[[], Engine]) -> Self:
+        """The engine is loaded on the thread that will run it, since CUDA keeps its current stream by thread."""
+        loop, loaded = cls(), Future[None]()
+        threading.Thread(target=loop._run, args=(load, loaded), name="engine", daemon=True).start()
+        await asyncio.wrap_future(loaded)
+        return loop
 
     async def stop(self) -> None:
         self._commands.put(None)
         await self.stopped.wait()
 
-    def too_long(self, job: Job) -> str | None:
-        """Says why, if the job could not finish even with every page to itself."""
-        needed, capacity = len(job.prompt) + job.sampling.max_tokens, self.page_count * self.kv_format.block_size
-        return f"it needs KV for {needed} tokens, and the worker holds {capacity}" if needed > capacity else None
+    def refusal(self, job: Job, answer_tokens: int) -> Refused | None:
+        """For a job that could not get that far here, even with every page to itself."""
+        if reason := self.engine.why_not(job):
+            return Refused(job.id, reason, unsupported=True)
+        if (needed := len(job.prompt) + answer_tokens) > self.engine.context:
+            return Refused(job.id, f"it needs {needed} tokens of context, and the worker has {self.engine.context}")
+        return None
 
     def submit(self, command: Command) -> None:
         self._commands.put(command)
@@ -85,18 +95,29 @@ class EngineLoop:
         for listener, batch in batches.items():
             listener(batch)
 
-    def _run(self) -> None:
+    def _run(self, load: Callable[[], Engine], loaded: Future[None]) -> None:
         try:
-            busy = False
-            while self._run_commands(wait=not busy):
-                for hook in self.before_each_step:
-                    hook(self._engine)
-                self._publish()
-                busy = self._engine.step(self._report_step)
+            self.engine = load()
+        except Exception as error:
+            loaded.set_exception(error)
+            return
+        self.stats = self.engine.stats()
+        loaded.set_result(None)
+        try:
+            with closing(self.engine):
+                self._serve()
         except Exception:
             logger.exception("the engine failed")
         finally:
             self.on_event_loop(self.stopped.set)
+
+    def _serve(self) -> None:
+        busy = False
+        while self._run_commands(wait=not busy):
+            for hook in self.before_each_step:
+                hook(self.engine)
+            self._publish()
+            busy = self.engine.step(self._report_step)
 
     def _report_step(self, events: list[JobEvent]) -> None:
         # State goes first, so whoever sees a job's last token also sees its pages freed.
@@ -104,9 +125,9 @@ class EngineLoop:
         self.report(events)
 
     def _publish(self) -> None:
-        self.stats = self._engine.stats()
-        if changes := self._engine.take_cache_changes():
-            self.on_event_loop(self._on_cache_changes, changes)
+        self.stats = self.engine.stats()
+        if changes := self.engine.take_cache_changes():
+            self.on_event_loop(self.on_cache_changes, changes)
 
     def _run_commands(self, wait: bool) -> bool:
         """Returns False when it is time to stop. Commands that arrive meanwhile wait, or a step might never come."""
@@ -114,5 +135,5 @@ class EngineLoop:
             command = self._commands.get()
             if command is None:
                 return False
-            command(self._engine)
+            command(self.engine)
         return True

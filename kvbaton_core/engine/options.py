@@ -1,10 +1,11 @@
 """How one worker's engine is set up, with nothing left on `auto`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
-class EngineOptions:
+class BuiltinOptions:
     page_count: int
     block_size: int = 16
     step_tokens: int = 256
@@ -14,3 +15,17 @@ class EngineOptions:
     threads: int = 1
     kernels: bool = False
     """Whether the compiled CPU kernels run the model, rather than PyTorch."""
+
+
+@dataclass(frozen=True, slots=True)
+class VllmOptions:
+    arguments: dict[str, Any]
+    """For vLLM's `EngineArgs`."""
+    threads: int = 1
+    """For each rank."""
+    moves_kv: bool = True
+    lease_seconds: float = 60
+
+    @property
+    def ranks(self) -> int:
+        return int(self.arguments.get("tensor_parallel_size", 1))

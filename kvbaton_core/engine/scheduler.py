@@ -5,12 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from kvbaton_core.engine.interface import EngineStats
-from kvbaton_core.engine.pages import PagePool
+from kvbaton_core.engine.pages import PagePool, may_reserve, pages_for
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job, JobEvent, Recomputed, Started, Token
-
-RESERVED_SHARE = 0.5
-"""Pages that wait for KV do no work, so together they get at most this share of the pool."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +77,7 @@ class Scheduler:
         # The first token will follow the prompt, so here the whole prompt may come from the cache.
         length = len(job.prompt) + 1
         reserved = sum(len(other.pages) for other in self._reserved.values())
-        over_share = reserved > 0 and reserved + self._pages_for(length) > RESERVED_SHARE * self.pool.size
+        over_share = not may_reserve(self._pages_for(length), reserved, self.pool.size)
         room_to_grow = len(self._running) + len(job.choices) - 1
         if self._short_of_pages or over_share or not self._allocate(sequence, length, room_to_grow):
             return None
@@ -148,7 +145,7 @@ class Scheduler:
         sequence.furthest = max(sequence.furthest, computed)
 
     def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)
+        return pages_for(tokens, self._block_size)
 
     def _allocate(self, sequence: Sequence, length: int, spare: int) -> bool:
         # The last token is never taken from the cache: its logits are needed.
@@ -209,9 +206,7 @@ class Scheduler:
     def _count(self, work: Work) -> list[JobEvent]:
         sequence = work.sequence
         start, end = sequence.computed, sequence.computed + work.count
-        self._stats.prompt_tokens_computed += max(0, min(end, len(sequence.job.prompt)) - start)
-        again = max(0, min(end, sequence.furthest) - start)
-        self._stats.tokens_recomputed += again
+        again = self._stats.count_work(start, end, len(sequence.job.prompt), sequence.furthest)
         return [Recomputed(sequence.job.id, again)] if again else []
 
     def _append(self, sequence: Sequence, sample: Sample) -> Token:

@@ -49,8 +49,4 @@ class Sequence:
         return self._hashes
 
     def finish_reason(self) -> FinishReason | None:
-        if self.tokens[-1] in self.job.sampling.stop_token_ids:
-            return FinishReason.STOP
-        if self.generated_count >= self.job.sampling.max_tokens:
-            return FinishReason.LENGTH
-        return None
+        return self.job.sampling.finish_reason(self.tokens[-1], self.generated_count)

@@ -25,7 +25,7 @@ class KvChunk:
 
 def chunk_tokens(kv_format: KvFormat) -> int:
     """The most tokens in a chunk: whole blocks, and at least one however large it is."""
-    return max(1, _CHUNK_BYTES // (kv_format.block_size * kv_format.token_bytes)) * kv_format.block_size
+    return max(1, _CHUNK_BYTES // kv_format.page_bytes) * kv_format.block_size
 
 
 class ChunkSeal:
@@ -58,7 +58,8 @@ class ChunkSeal:
             raise TransferError(f"tokens {header.start} to {header.end} came, when those from {start} were due")
         if header.tokens_hash != self._tokens_hash(header.end):
             raise TransferError("the KV belongs to another prompt")
-        if chunk.data.nbytes != (expected := (header.end - start) * self._format.token_bytes):
+        expected = self._format.size_bytes(header.end - start)
+        if chunk.data.nbytes != expected and self._format.ranks == 1:  # several ranks check their own shards
             raise TransferError(f"{chunk.data.nbytes} bytes came instead of {expected}")
         if header.checksum != xxhash.xxh3_64_intdigest(chunk.data.data):
             raise TransferError("the checksum is wrong")

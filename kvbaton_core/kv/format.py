@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, fields
 
+from kvbaton_core.engine.pages import pages_for
+
 
 @dataclass(frozen=True, slots=True)
 class KvFormat:
@@ -9,17 +11,29 @@ class KvFormat:
     """A hash of the weights and their configuration."""
     tokenizer: str
     engine: str
-    layout: str
-    """The order of the values in a page, which the attention back end decides."""
     kv_dtype: str
     block_size: int
-    token_bytes: int
-    """The size of one token's keys and values over all layers."""
+    page_bytes: int
+    """Over all layers and ranks."""
+    layout: str
+    """The order of the values in a page, which the attention back end decides."""
+    ranks: int = 1
+    whole_pages: bool = False
+    """A partial page travels whole, since only the back end knows which of its bytes are in use."""
+    immovable: str = ""
+    """Why this KV cannot leave its worker at all."""
+
+    def size_bytes(self, tokens: int) -> int:
+        """Of a range that starts on a block boundary."""
+        if self.whole_pages:
+            return pages_for(tokens, self.block_size) * self.page_bytes
+        return tokens * self.page_bytes // self.block_size
 
     def mismatch(self, other: "KvFormat") -> str | None:
-        """Names the first field that differs, with both values."""
-        for field in fields(self):
-            ours, theirs = getattr(self, field.name), getattr(other, field.name)
-            if ours != theirs:
-                return f"{field.name} differs ({ours} and {theirs})"
-        return None
+        """Why the two cannot pair. It names the first field that differs, with both values."""
+        if reason := self.immovable or other.immovable:
+            return f"this model's KV cannot be moved: {reason}"
+        if self == other:
+            return None
+        name = next(field.name for field in fields(self) if getattr(self, field.name) != getattr(other, field.name))
+        return f"{name} differs ({getattr(self, name)} and {getattr(other, name)})"

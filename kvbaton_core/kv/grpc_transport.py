@@ -8,7 +8,7 @@ import numpy as np
 from kvbaton_core.kv.chunk import KvChunk, TransferError, chunk_tokens
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.transport import KvSource
-from kvbaton_core.network import open_channel
+from kvbaton_core.network import Channels
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 
@@ -43,13 +43,11 @@ async def from_frames(frames: AsyncIterable[pb.KvFrame], max_chunk_bytes: int) -
 
 class GrpcTransport:
     def __init__(self, kv_format: KvFormat) -> None:
-        self._max_chunk_bytes = chunk_tokens(kv_format) * kv_format.token_bytes
-        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._max_chunk_bytes = kv_format.size_bytes(chunk_tokens(kv_format))
+        self._channels = Channels()
 
     async def fetch(self, source: KvSource, start: int, end: int) -> AsyncGenerator[KvChunk, None]:
-        if source.address not in self._channels:
-            self._channels[source.address] = open_channel(source.address)
-        call = PrefillStub(self._channels[source.address]).Fetch(pb.FetchRequest(job_id=source.job_id, start=start))
+        call = PrefillStub(self._channels.to(source.address)).Fetch(pb.FetchRequest(job_id=source.job_id, start=start))
         try:
             async for chunk in from_frames(call, self._max_chunk_bytes):
                 yield chunk
@@ -59,5 +57,4 @@ class GrpcTransport:
             call.cancel()
 
     async def close(self) -> None:
-        for channel in self._channels.values():
-            await channel.close()
+        await self._channels.close()

@@ -26,11 +26,9 @@ class WorkerRecord:
     pid: int
     kv_format: KvFormat
     page_count: int
+    context: int
+    """The most tokens in a prompt and its answer."""
     index_version: int = 0
-
-    @property
-    def capacity_tokens(self) -> int:
-        return self.page_count * self.kv_format.block_size
 
 
 @dataclass(frozen=True, slots=True)

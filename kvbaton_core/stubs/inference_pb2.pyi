@@ -176,7 +176,7 @@ class Sampling(_message.Message):
     max_tokens: _builtins.int
     """The most tokens in each choice. Default: all that the context has room for."""
     temperature: _builtins.float
-    """0 always takes the likeliest token. From 0 to 100; default 1."""
+    """0 always takes the likeliest token. From 0 to 2; default 1."""
     top_k: _builtins.int
     """Keeps this many of the likeliest tokens. Default 0, which keeps all, as -1 does."""
     top_p: _builtins.float

@@ -453,15 +453,19 @@ class JobEvent(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         REASON_FIELD_NUMBER: _builtins.int
+        UNSUPPORTED_FIELD_NUMBER: _builtins.int
         reason: _builtins.str
+        unsupported: _builtins.bool
+        """The fault is in the request: no worker set up like this one would run it."""
         def __init__(
             self,
             *,
             reason: _builtins.str = ...,
+            unsupported: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "unsupported", b"unsupported"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -601,35 +605,113 @@ class KvFormat(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
-    LAYOUT_FIELD_NUMBER: _builtins.int
     KV_DTYPE_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
-    TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+    PAGE_BYTES_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    WHOLE_PAGES_FIELD_NUMBER: _builtins.int
+    IMMOVABLE_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.str
     tokenizer: _builtins.str
     engine: _builtins.str
-    layout: _builtins.str
     kv_dtype: _builtins.str
     block_size: _builtins.int
-    token_bytes: _builtins.int
+    page_bytes: _builtins.int
+    layout: _builtins.str
+    ranks: _builtins.int
+    whole_pages: _builtins.bool
+    immovable: _builtins.str
     def __init__(
         self,
         *,
         checkpoint: _builtins.str = ...,
         tokenizer: _builtins.str = ...,
         engine: _builtins.str = ...,
-        layout: _builtins.str = ...,
         kv_dtype: _builtins.str = ...,
         block_size: _builtins.int = ...,
-        token_bytes: _builtins.int = ...,
+        page_bytes: _builtins.int = ...,
+        layout: _builtins.str = ...,
+        ranks: _builtins.int = ...,
+        whole_pages: _builtins.bool = ...,
+        immovable: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "checkpoint", b"checkpoint", "engine", b"engine", "kv_dtype", b"kv_dtype", "layout", b"layout", "token_bytes", b"token_bytes", "tokenizer", b"tokenizer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "checkpoint", b"checkpoint", "engine", b"engine", "immovable", b"immovable", "kv_dtype", b"kv_dtype", "layout", b"layout", "page_bytes", b"page_bytes", "ranks", b"ranks", "tokenizer", b"tokenizer", "whole_pages", b"whole_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KvFormat: _TypeAlias = KvFormat  # noqa: Y015
+
+@_typing.final
+class ShardTickets(_message.Message):
+    """Between tensor-parallel workers, a chunk's data is this message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TICKETS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tickets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """A serialized ShardTicket for each rank, in order."""
+
+    def __init__(
+        self,
+        *,
+        tickets: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tickets", b"tickets"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardTickets: _TypeAlias = ShardTickets  # noqa: Y015
+
+@_typing.final
+class ShardTicket(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """The endpoint of the rank that offers the shard."""
+    id: _builtins.str
+    size_bytes: _builtins.int
+    checksum: _builtins.int
+    """xxh3 of the shard."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        id: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+        checksum: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "checksum", b"checksum", "id", b"id", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardTicket: _TypeAlias = ShardTicket  # noqa: Y015
+
+@_typing.final
+class ShardPulled(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardPulled: _TypeAlias = ShardPulled  # noqa: Y015
 
 @_typing.final
 class CountersRequest(_message.Message):

@@ -223,6 +223,126 @@ class Decode:
             _registered_method=True)
 
 
+class ShardStub:
+    """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Pull = channel.unary_unary(
+                '/kvbaton.v1.Shard/Pull',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardTicket.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardPulled.FromString,
+                _registered_method=True)
+        self.Take = channel.unary_stream(
+                '/kvbaton.v1.Shard/Take',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardTicket.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.KvFrame.FromString,
+                _registered_method=True)
+
+
+class ShardServicer:
+    """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank.
+    """
+
+    def Pull(self, request, context):
+        """Called by a rank's own worker: fetch this shard from the rank that offers it, and keep it for the engine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Take(self, request, context):
+        """Called by the peer rank. A shard can be taken once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ShardServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Pull': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pull,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardTicket.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardPulled.SerializeToString,
+            ),
+            'Take': grpc.unary_stream_rpc_method_handler(
+                    servicer.Take,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardTicket.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.KvFrame.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvbaton.v1.Shard', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvbaton.v1.Shard', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Shard:
+    """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank.
+    """
+
+    @staticmethod
+    def Pull(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Shard/Pull',
+            kvbaton_dot_v1_dot_worker__pb2.ShardTicket.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.ShardPulled.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Take(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Shard/Take',
+            kvbaton_dot_v1_dot_worker__pb2.ShardTicket.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.KvFrame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class MonitorStub:
     """Missing associated documentation comment in .proto file."""
 

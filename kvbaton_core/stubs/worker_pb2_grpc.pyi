@@ -112,6 +112,49 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
+class ShardStub:
+    """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> ShardAsyncStub: ...
+    Pull: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ShardTicket, _worker_pb2.ShardPulled]
+    """Called by a rank's own worker: fetch this shard from the rank that offers it, and keep it for the engine."""
+    Take: _grpc.UnaryStreamMultiCallable[_worker_pb2.ShardTicket, _worker_pb2.KvFrame]
+    """Called by the peer rank. A shard can be taken once."""
+
+@_typing.type_check_only
+class ShardAsyncStub(ShardStub):
+    """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Pull: _aio.UnaryUnaryMultiCallable[_worker_pb2.ShardTicket, _worker_pb2.ShardPulled]  # type: ignore[assignment]
+    """Called by a rank's own worker: fetch this shard from the rank that offers it, and keep it for the engine."""
+    Take: _aio.UnaryStreamMultiCallable[_worker_pb2.ShardTicket, _worker_pb2.KvFrame]  # type: ignore[assignment]
+    """Called by the peer rank. A shard can be taken once."""
+
+class ShardServicer(metaclass=_abc_1.ABCMeta):
+    """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank."""
+
+    @_abc_1.abstractmethod
+    def Pull(
+        self,
+        request: _worker_pb2.ShardTicket,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ShardPulled, _abc.Awaitable[_worker_pb2.ShardPulled]]:
+        """Called by a rank's own worker: fetch this shard from the rank that offers it, and keep it for the engine."""
+
+    @_abc_1.abstractmethod
+    def Take(
+        self,
+        request: _worker_pb2.ShardTicket,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
+        """Called by the peer rank. A shard can be taken once."""
+
+def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
 class MonitorStub:
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...

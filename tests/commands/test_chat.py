@@ -52,7 +52,7 @@ async def test_one_answer_goes_to_stdout_and_its_phases_to_stderr(cluster):
     assert cluster.parrot.prompts == ["system: be brief|user: say hi|assistant: "]
     assert re.fullmatch(
         r"first token \d+ ms \| prompt 42 at \d+ tokens/s \| generated 24 at [\d.]+ tokens/s\n"
-        r"cache hit 0 of 42 tokens \| transfer 21.5 kB, \d+ ms not hidden: w0-\w+ -> w1-\w+\n",
+        r"cache hit 0 of 42 tokens \| transfer 43.0 kB, \d+ ms not hidden: w0-\w+ -> w1-\w+\n",
         done.stderr,
     )
 

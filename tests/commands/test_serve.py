@@ -7,37 +7,16 @@ import signal
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
 import pytest
 from redis import Redis
 
 from kvbaton import Client
 from kvbaton_core.network import listen
 from tests.support.engines import GREEDY, prompt_of
-from tests.support.programs import run_kvbaton
-from tests.support.served import Served
-
-
-def refusal(*arguments, env=None):
-    done = run_kvbaton("serve", "--grpc-port", 0, "--http-port", 0, *arguments, env=env)
-    assert done.returncode == 1
-    (line,) = done.stderr.splitlines()
-    return line
-
-
-def survivors(processes, seconds=0):
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + seconds
-    while (left := list(filter(alive, processes))) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return left
+from tests.support.served import Served, refusal, survivors
 
 
 @pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])
@@ -75,6 +54,12 @@ def test_a_model_that_the_hub_does_not_give(tmp_path, status, code, message):
 def test_a_model_that_cannot_run_here(tiny_model, tmp_path, config, message):
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny_model / "config.json").read_text()) | config))
     assert message in refusal("--model", tmp_path)
+
+
+def test_vllm_when_it_is_not_installed(tiny_model):
+    if find_spec("vllm"):
+        pytest.skip("vLLM is installed")
+    assert "vLLM is not installed; run `make vllm`" in refusal("--model", tiny_model, "--engine", "vllm")
 
 
 def test_a_folder_that_is_missing_or_incomplete(tiny_model, tmp_path):

@@ -1,7 +1,9 @@
 import pytest
 
+from kvbaton.cluster.blueprint import choose_engine
+from kvbaton.cluster.builtin_sizing import size_builtin_workers
 from kvbaton.cluster.machine import Machine
-from kvbaton.cluster.sizing import size_workers
+from kvbaton.cluster.vllm_sizing import check_vllm_settings, size_vllm_pool
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
@@ -23,28 +25,92 @@ LLAMA_8B = parse_config(
 
 
 def test_cpu_workers_share_the_cores_and_the_spare_memory():
-    options = size_workers(Settings(prefill=1, decode=2), LLAMA_8B, Machine(cores=16, free_memory=60 * GB)).options
+    options = size_builtin_workers(
+        Settings(prefill=1, decode=2), LLAMA_8B, Machine(cores=16, free_memory=60 * GB)
+    ).options
     assert (options.device, options.dtype, options.kernels, options.threads) == ("cpu", "float32", True, 5)
     assert 1 * GB < options.page_count * 16 * LLAMA_8B.kv_values_per_token * 4 < 2 * GB
 
 
 def test_without_the_kernels_float32_weights_take_twice_the_memory():
     with pytest.raises(SetupError, match=r"too little memory: .* \(2 x 32.1 GB of weights.* 60.0 GB is available"):
-        size_workers(Settings(kernels=False), LLAMA_8B, Machine(16, 60 * GB))
+        size_builtin_workers(Settings(kernels=False), LLAMA_8B, Machine(16, 60 * GB))
 
 
 def test_pytorch_takes_over_where_the_kernels_cannot_run(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "riscv64")
-    sizing = size_workers(Settings(), LLAMA_8B, Machine(16, 200 * GB))
-    assert (sizing.options.kernels, "riscv64" in sizing.why_not_kernels) == (False, True)
+    sizing = size_builtin_workers(Settings(), LLAMA_8B, Machine(16, 200 * GB))
+    assert (sizing.options.kernels, "riscv64" in sizing.summary) == (False, True)
 
 
 @pytest.mark.parametrize(("gpus", "share"), [(1, 0.3333), (2, 0.5), (4, 1)])
 def test_workers_share_gpus_only_when_there_are_too_few(gpus, share):
-    sizing = size_workers(Settings(prefill=1, decode=2), LLAMA_8B, Machine(16, 60 * GB, (80 * GB,) * gpus))
+    sizing = size_builtin_workers(Settings(prefill=1, decode=2), LLAMA_8B, Machine(16, 60 * GB, (80 * GB,) * gpus))
     assert (sizing.options.device, sizing.options.dtype, sizing.gpus_per_worker) == ("cuda", "bfloat16", share)
 
 
 def test_a_kv_cache_with_no_unit_is_caught():
     with pytest.raises(SetupError, match="kv_cache is 2 bytes, but one page takes"):
-        size_workers(Settings(kv_cache=2), LLAMA_8B, Machine(16, 60 * GB))
+        size_builtin_workers(Settings(kv_cache=2), LLAMA_8B, Machine(16, 60 * GB))
+
+
+def gpus(count):
+    return Machine(64, 500 * GB, (80 * GB,) * count)
+
+
+@pytest.mark.parametrize(
+    ("gpu_count", "installed", "engine", "hint"),
+    [(1, True, "vllm", False), (1, False, "builtin", True), (0, True, "builtin", False), (0, False, "builtin", False)],
+)
+def test_auto_picks_vllm_for_a_gpu_or_says_how_to_get_it(monkeypatch, gpu_count, installed, engine, hint):
+    monkeypatch.setattr("kvbaton.cluster.blueprint.find_spec", lambda name: name if installed else None)
+    said = []
+    assert choose_engine("auto", gpus(gpu_count), said.append) == engine
+    assert ["pip install '.[vllm]'" in line for line in said] == [True] * hint
+
+
+def test_each_pool_gets_its_own_vllm_arguments_and_gpus():
+    settings = Settings(
+        prefill_gpus=2,
+        step_tokens=512,
+        vllm_args="{kv-cache-dtype: fp8, max_num_seqs: 8}",
+        prefill_vllm_args={"max_num_batched_tokens": 8192},
+        decode_vllm_args='{"tensor_parallel_size": 2, "max_num_seqs": 256, "quantization": "fp8"}',
+    )
+    check_vllm_settings(settings, gpus(4))
+    prefill, decode = (size_vllm_pool(settings, role, 16 * GB, gpus(4)) for role in ("prefill", "decode"))
+    shared = {"kv_cache_dtype": "fp8", "tensor_parallel_size": 2}
+    assert prefill.options.arguments == shared | {"max_num_seqs": 8, "max_num_batched_tokens": 8192}
+    assert decode.options.arguments == shared | {
+        "max_num_seqs": 256,
+        "max_num_batched_tokens": 512,
+        "quantization": "fp8",
+    }
+    assert (prefill.gpus_per_worker, decode.gpus_per_worker) == (2, 2)
+
+
+def test_vllm_workers_that_share_a_gpu_share_its_memory():
+    sizing = size_vllm_pool(Settings(), "decode", 16 * GB, gpus(1))
+    assert (sizing.gpus_per_worker, sizing.options.arguments["gpu_memory_utilization"]) == (0.5, 0.425)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpu_count", "message"),
+    [
+        ({"prefill_gpus": 2}, 0, "finds no GPU"),
+        ({"prefill_gpus": 2, "decode_gpus": 2}, 3, "need 4 GPUs, and this machine has 3"),
+        ({"prefill_gpus": 2}, 8, r"cannot pair: ranks differs \(2 and 1\)"),
+        ({"prefill_gpus": 2, "decode_gpus": 2, "transport": "ray"}, 8, "one rank only"),
+        ({"decode_gpus": 2, "vllm_args": {"tensor_parallel_size": 4}}, 8, "set only one"),
+        ({"vllm_args": {"pipeline_parallel_size": 2}}, 8, "pipeline_parallel_size cannot be set"),
+        ({"decode_vllm_args": {"kv_transfer_config": {}}}, 8, "kv_transfer_config cannot be set"),
+    ],
+)
+def test_vllm_settings_that_cannot_work_are_refused_before_anything_loads(settings, gpu_count, message):
+    with pytest.raises(SetupError, match=message):
+        check_vllm_settings(Settings(**settings), gpus(gpu_count))
+
+
+def test_vllm_arguments_are_not_dropped_in_silence_by_the_builtin_engine():
+    with pytest.raises(SetupError, match="vllm_args is set, but the engine is builtin"):
+        size_builtin_workers(Settings(vllm_args={"quantization": "fp8"}), LLAMA_8B, gpus(1))

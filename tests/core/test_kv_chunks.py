@@ -11,7 +11,7 @@ from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.grpc_transport import FRAME_BYTES, from_frames, to_frames
 from kvbaton_core.stubs.worker_pb2 import KvFrame, KvHeader
 
-FORMAT = KvFormat("weights", "tokenizer", "builtin", "layout", "float32", block_size=4, token_bytes=8)
+FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", block_size=4, page_bytes=32, layout="layout")
 JOB = Job("job", list(range(10)), Sampling(2), b"root")
 
 
@@ -50,8 +50,8 @@ def test_kv_must_prove_what_it_is(chunk, fault):
 
 
 async def test_a_block_larger_than_a_grpc_message_travels_in_bounded_frames():
-    wide = replace(FORMAT, token_bytes=(3 << 20) + 1)
-    data = np.random.default_rng(0).integers(256, size=chunk_tokens(wide) * wide.token_bytes, dtype=np.uint8)
+    wide = replace(FORMAT, page_bytes=(12 << 20) + 4)
+    data = np.random.default_rng(0).integers(256, size=wide.page_bytes, dtype=np.uint8)
     frames = list(to_frames(ChunkSeal(JOB, wide).seal(0, chunk_tokens(wide), data)))
 
     assert chunk_tokens(wide) == wide.block_size

@@ -13,8 +13,8 @@ from kvbaton_core.registry.announcer import Announcer
 from kvbaton_core.registry.interface import IndexChange, PlacementRecord, WorkerRecord
 from tests.support.waiting import eventually
 
-FORMAT = KvFormat("weights", "tokenizer", "builtin", "layout", "float32", 16, 512)
-WORKER = WorkerRecord("w0", "decode", "127.0.0.1:1", "host", 1, FORMAT, 8, index_version=1)
+FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", 16, 8192, "layout")
+WORKER = WorkerRecord("w0", "decode", "127.0.0.1:1", "host", 1, FORMAT, 8, 128, index_version=1)
 A, B, C = (bytes([number]) * 16 for number in range(3))
 
 

@@ -51,6 +51,7 @@ def test_an_empty_file_gives_the_defaults(load):
         ("prefill: 0\ndecode: 0", "at least one worker"),
         ("transport: pigeon", "transport should be 'auto', 'grpc' or 'ray' .got 'pigeon'."),
         ("version: 2", "version should be less than or equal to 1"),
+        ("vllm_args: --enforce-eager", "vllm_args should be names with values"),
         ("- prefill", "name: value"),
         ("model: [", "not valid YAML.*line 1"),
     ],

@@ -29,7 +29,7 @@ from kvbaton_core.engine.builtin.load import load_engine
 from kvbaton_core.engine.builtin.model import Span
 from kvbaton_core.engine.builtin.torch_model import TorchModel
 from kvbaton_core.engine.builtin.weights import Weights
-from kvbaton_core.engine.options import EngineOptions
+from kvbaton_core.engine.options import BuiltinOptions
 from tests.support.models import TINY, VOCAB_SIZE, save_tiny_model
 
 PAGES = 32
@@ -279,7 +279,7 @@ def test_pytorch_takes_over_with_one_warning(tiny, monkeypatch, caplog, trouble)
     def fail(*_):
         raise RuntimeError("cannot compile")
 
-    options = EngineOptions(PAGES, kernels=True)
+    options = BuiltinOptions(PAGES, kernels=True)
     if trouble == "import":
         monkeypatch.setitem(sys.modules, kernel_model.__name__, None)
     elif trouble == "compile":

@@ -15,7 +15,7 @@ from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.engine.builtin.load import load_engine
 from kvbaton_core.engine.builtin.model import Span
-from kvbaton_core.engine.options import EngineOptions
+from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.jobs import Job, Sampling, Token
 from tests.support.models import REAL_MODEL, TINY, Reference, save_tiny_model
@@ -64,7 +64,7 @@ on_cpu_paths = pytest.mark.parametrize("kernels", [True, False], ids=["kernels",
 
 
 def load(folder, **options):
-    engine = load_engine(Checkpoint.open(folder), EngineOptions(PAGES, **options))
+    engine = load_engine(Checkpoint.open(folder), BuiltinOptions(PAGES, **options))
     assert type(engine.model).__name__ == ("KernelModel" if options.get("kernels") else "TorchModel")
     return engine
 

@@ -11,29 +11,34 @@ from torch import from_numpy
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import cache_root
-from tests.support.engines import GREEDY, B, prompt_of, run_alone
+from tests.support.engines import BLOCK, GREEDY, PAGES, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
 from tests.support.models import EOS
 from tests.support.served import Served
 from tests.support.waiting import counters, eventually, growth
 
-TOKEN_BYTES = 2 * 2 * 2 * 16 * 4  # keys and values, layers, KV heads, head size, float32
-PAGES = 64
+B = BLOCK
 HASH_SEED = "1"
 
 
 @pytest.fixture(scope="module")
-def served(tiny_model, redis_url, transport):
-    settings = {"placement": "split", "step_tokens": 40, "kv_cache": PAGES * B * TOKEN_BYTES}
-    env = {"PYTHONHASHSEED": HASH_SEED}
-    with Served(tiny_model, env=env, redis_url=redis_url, transport=transport, **settings) as served:
+def served(tiny_model, redis_url, engine_name, transport):
+    settings = {"placement": "split", "block_size": B, "step_tokens": STEP_TOKENS, "kv_cache": PAGES * B * TOKEN_BYTES}
+    settings |= {"engine": engine_name, "transport": transport}
+    with Served(tiny_model, env={"PYTHONHASHSEED": HASH_SEED}, redis_url=redis_url, **settings) as served:
         yield served
+
+
+@pytest.fixture
+def kv_size(engine_name):
+    """vLLM's partial last page travels whole."""
+    return lambda tokens: TOKEN_BYTES * (-(-tokens // B) * B if engine_name == "vllm" else tokens)
 
 
 def tokens_of(answer):
     return [choice.token_ids for choice in answer.choices]
 
 
-async def test_a_cold_prompt_is_computed_once_and_shipped_whole(client, reference):
+async def test_a_cold_prompt_is_computed_once_and_shipped_whole(client, reference, kv_size):
     prompt, before = prompt_of(300, "cold"), await counters(client)
     answer = await client.generate(prompt, max_tokens=5, **GREEDY).result()
     after = await counters(client)
@@ -41,7 +46,7 @@ async def test_a_cold_prompt_is_computed_once_and_shipped_whole(client, referenc
     assert tokens_of(answer) == [reference.greedy(prompt, 5)]
     assert growth(before, after, "prefill", "prompt_tokens_computed") == 300
     assert growth(before, after, "decode", "prompt_tokens_computed") == 0
-    assert growth(before, after, "decode", "kv_bytes_received") == answer.timings.transfer_bytes == 300 * TOKEN_BYTES
+    assert growth(before, after, "decode", "kv_bytes_received") == answer.timings.transfer_bytes == kv_size(300)
     assert after["prefill"]["pid"] != after["decode"]["pid"]
     assert (answer.timings.prefill_worker, answer.timings.decode_worker) == (
         after["prefill"]["id"],
@@ -51,7 +56,7 @@ async def test_a_cold_prompt_is_computed_once_and_shipped_whole(client, referenc
 
 @pytest.mark.parametrize("warm", [None, "prefill", "decode"])
 @pytest.mark.parametrize("length", [1, 2, B - 1, B, B + 1, 2 * B, 2 * B + 1])
-async def test_every_block_boundary_cold_and_warm(served, client, reference, length, warm):
+async def test_every_block_boundary_cold_and_warm(served, client, reference, kv_size, length, warm):
     prompt = prompt_of(length, (length, warm))
     if warm:
         await served.warm_only(warm, prompt)
@@ -59,7 +64,7 @@ async def test_every_block_boundary_cold_and_warm(served, client, reference, len
 
     assert tokens_of(answer) == [reference.greedy(prompt, B + 2)]
     assert answer.usage.cached_tokens == ((length - 1) // B * B if warm == "prefill" else 0)
-    assert answer.timings.transfer_bytes == (length % B if warm == "decode" else length) * TOKEN_BYTES
+    assert answer.timings.transfer_bytes == kv_size(length % B if warm == "decode" else length)
     assert (answer.timings.placement, answer.timings.recomputed_n) == ("split", 0)
 
 
@@ -96,16 +101,23 @@ async def test_min_tokens_counts_across_the_handoff(client):
     assert [token == EOS for token in answer.choices[0].token_ids] == [False, False, False, True]
 
 
-async def test_a_seed_gives_the_same_tokens_split_crowded_and_preempted(client, tiny_model):
-    prompts, sampling = [prompt_of(40, ("seeded", i)) for i in range(6)], {"seed": 11, "temperature": 0.9}
-    sampling["max_tokens"] = PAGES * B // 2  # together, more than the two workers have room for
-    unsplit = [run_alone(tiny_model, prompt, **sampling) for prompt in prompts]
-    assert tokens_of(await client.generate(prompts[0], ignore_eos=True, **sampling).result()) == unsplit[0]
+async def test_a_seed_gives_the_same_tokens_split_crowded_and_preempted(client, only_engine):
+    prompt = prompt_of(3 * STEP_TOKENS, "seeded")
+    sampling = {"seed": 11, "temperature": 0.9, "presence_penalty": 0.5, "frequency_penalty": 0.1, "max_tokens": 4 * B}
+    unsplit = run_alone(only_engine, prompt, n=12, **sampling)
 
-    crowd = await asyncio.gather(*(client.generate(p, ignore_eos=True, **sampling).result() for p in prompts))
-    assert [tokens_of(answer) for answer in crowd] == unsplit
-    assert sum(answer.timings.recomputed_n for answer in crowd) > 0
-    assert (await counters(client))["decode"]["preemptions"] > 0
+    def generate(prompt, n=1):
+        return client.generate(prompt, ignore_eos=True, n=n, **sampling).result()
+
+    assert tokens_of(await generate(prompt)) == unsplit[:1]
+    crowded, *_ = await asyncio.gather(generate(prompt), generate([1]), generate([2]))
+    assert tokens_of(crowded) == unsplit[:1]
+
+    before = await counters(client)
+    preempted = await generate(prompt, n=12)  # together, more than the decode worker has room for
+    assert tokens_of(preempted) == unsplit
+    assert preempted.timings.recomputed_n > 0
+    assert growth(before, await counters(client), "decode", "preemptions") > 0
 
 
 @pytest.mark.parametrize("in_prompt", [True, False])
@@ -139,14 +151,14 @@ async def test_logprobs_cover_the_first_token_too(client, reference):
     np.testing.assert_allclose([[top.logprob for top in e.top] for e in choice.logprobs], expected.values, atol=1e-3)
 
 
-async def test_zero_is_not_read_as_unset(client, reference, tiny_model):
+async def test_zero_is_not_read_as_unset(client, reference, only_engine):
     prompt = prompt_of(20, "zero")
 
     async def generate(**sampling):
         return tokens_of(await client.generate(prompt, max_tokens=24, ignore_eos=True, **sampling).result())
 
     assert await generate(temperature=0) == await generate(temperature=0, seed=0) == [reference.greedy(prompt, 24)]
-    assert await generate(seed=0) == run_alone(tiny_model, prompt, max_tokens=24, temperature=1.0, seed=0)
+    assert await generate(seed=0) == run_alone(only_engine, prompt, max_tokens=24, temperature=1.0, seed=0)
     assert await generate() != await generate()
 
 
@@ -159,7 +171,7 @@ async def test_cached_tokens_are_the_real_hit_and_not_shipped_kv(client):
     assert cold.usage.prompt_tokens == warm.usage.prompt_tokens == 5 * B
 
 
-async def test_three_choices_share_one_prefill(client, tiny_model):
+async def test_three_choices_share_one_prefill(client, only_engine, engine_name):
     prompts, sampling = [prompt_of(B + 5, ("n", i)) for i in range(10)], {"seed": 5, "temperature": 1, "max_tokens": 6}
     before = await counters(client)
     answers = await asyncio.gather(*(client.generate(p, n=3, ignore_eos=True, **sampling).result() for p in prompts))
@@ -167,10 +179,11 @@ async def test_three_choices_share_one_prefill(client, tiny_model):
 
     for prompt, answer in zip(prompts, answers, strict=True):
         assert [choice.index for choice in answer.choices] == [0, 1, 2]
-        assert tokens_of(answer) == run_alone(tiny_model, prompt, n=3, **sampling)
+        assert tokens_of(answer) == run_alone(only_engine, prompt, n=3, **sampling)
         assert len(set(map(tuple, tokens_of(answer)))) == 3
         assert answer.usage.completion_tokens == 18
-    assert growth(before, after, "prefill", "prompt_tokens_computed") == 10 * (B + 5)
+    again = 2 * 5 if engine_name == "vllm" else 0  # vLLM shares whole pages only, so each choice redoes the last 5
+    assert growth(before, after, "prefill", "prompt_tokens_computed") == 10 * (B + 5 + again)
     assert growth(before, after, "decode", "prompt_tokens_computed") == 0
 
 

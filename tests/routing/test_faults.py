@@ -192,7 +192,7 @@ async def test_a_full_decode_worker_has_the_request_placed_again(start_cluster, 
 
 
 @pytest.mark.parametrize("lost", ["prefill", "decode"])
-async def test_the_stream_carries_on_when_a_worker_goes(cluster, tiny_model, lost):
+async def test_the_stream_carries_on_when_a_worker_goes(cluster, only_engine, lost):
     worker = cluster.workers[lost == "decode"]
     sampling = {"seed": 3, "temperature": 0.9, "frequency_penalty": 0.5, "max_tokens": 20, "n": 2}
     worker.gate.allow(2)
@@ -201,7 +201,7 @@ async def test_the_stream_carries_on_when_a_worker_goes(cluster, tiny_model, los
     await worker.stop()
     answer = await stream.result()
 
-    assert [choice.token_ids for choice in answer.choices] == run_alone(tiny_model, PROMPT, **sampling)
+    assert [choice.token_ids for choice in answer.choices] == run_alone(only_engine, PROMPT, **sampling)
     assert answer.timings.migrations == 1
 
 

@@ -1,5 +1,6 @@
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from grpc import StatusCode
@@ -12,7 +13,7 @@ from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.models import save_tiny_model
 from tests.support.waiting import eventually
 
-FORMAT = KvFormat("weights", "tokenizer", "builtin", "layout", "float32", 16, 512)
+FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", 16, 8192, "layout")
 
 
 def worker(name, uncached=1000, prefill_load=0, decode_load=0):
@@ -37,6 +38,19 @@ def worker(name, uncached=1000, prefill_load=0, decode_load=0):
 )
 def test_placement_weighs_cache_hits_against_load(mode, workers, expected):
     assert place(1000, 64, workers, mode) == Placement(*expected.split())
+
+
+def test_a_worker_with_room_for_the_prompt_alone_still_prefills():
+    small = replace(worker("p1", uncached=0), fits_answer=False)
+    assert place(1000, 64, [small, worker("d1")], "split") == Placement("p1", "d1")
+    assert place(1000, 64, [small, worker("d1")], "colocated") == Placement("d1", "d1")
+
+
+def test_kv_that_cannot_move_is_never_split():
+    stuck = [replace(each, kv_format=replace(FORMAT, immovable="why")) for each in (worker("p1"), worker("d1"))]
+    assert not place(1000, 64, stuck, "auto").is_split
+    with pytest.raises(KvbatonError, match="cannot be moved: why"):
+        place(1000, 64, stuck, "split")
 
 
 def test_auto_does_not_split_a_tiny_prompt_or_a_one_token_answer():

@@ -69,7 +69,7 @@ async def test_only_the_last_chunk_has_usage_and_each_choice_ends_once(say):
 
 async def test_choices_that_meet_a_stop_string_at_different_places(start_cluster):
     client = (await start_cluster("prefill", "decode")).client
-    sampling = {"n": 16, "seed": 1, "temperature": 20, "max_tokens": 30, "logit_bias": dict.fromkeys(b"abc", 100)}
+    sampling = {"n": 16, "seed": 1, "temperature": 2, "max_tokens": 30, "logit_bias": dict.fromkeys(b"abc", 100)}
     sampling["top_k"] = 3
     whole = await client.generate("x", **sampling).result()
     cut = await client.generate("x", stop="a", **sampling).result()

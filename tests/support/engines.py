@@ -1,18 +1,22 @@
 """One engine on its own, and prompts to give it."""
 
 import random
-from collections import defaultdict
+import secrets
 
 import numpy as np
 
 from kvbaton_core.checkpoint import Checkpoint
-from kvbaton_core.engine.builtin.load import load_engine
-from kvbaton_core.engine.options import EngineOptions
+from kvbaton_core.engine.load import load_engine
+from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 from kvbaton_core.jobs import Job, Sampling, Token
 from tests.support.models import EOS, VOCAB_SIZE
 
-B = 16  # the block size
+B = 16  # the built-in engine's usual block size
 GREEDY = {"temperature": 0, "ignore_eos": True}
+
+# For tests that run on either engine. vLLM's CPU back end takes no smaller block.
+BLOCK, PAGES, STEP_TOKENS = 32, 48, 40
+TOKEN_BYTES = 2 * 2 * 2 * 32 * 4  # of the tiny model: keys and values, layers, KV heads, head size, float32
 
 
 def prompt_of(length, seed):
@@ -21,27 +25,39 @@ def prompt_of(length, seed):
 
 
 def make_engine(folder, **options):
-    return load_engine(Checkpoint.open(folder), EngineOptions(**{"page_count": 256, "kernels": True} | options))
+    return load_engine(Checkpoint.open(folder), BuiltinOptions(**{"page_count": 256, "kernels": True} | options))
+
+
+def make_small_engine(name, folder):
+    if name == "builtin":
+        return make_engine(folder, page_count=PAGES, block_size=BLOCK, step_tokens=STEP_TOKENS)
+    arguments = {"block_size": BLOCK, "max_num_batched_tokens": STEP_TOKENS, "max_num_seqs": STEP_TOKENS}
+    arguments |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": (PAGES + 1) * BLOCK * TOKEN_BYTES}
+    return load_engine(Checkpoint.open(folder), VllmOptions(arguments))
+
+
+def new_job(prompt, choices=None, root=None, **sampling):
+    """Unless it is given a root, it shares no cache with any other job."""
+    return Job(secrets.token_hex(4), prompt, Sampling(**sampling), root or secrets.token_bytes(16), choices or {0: []})
 
 
 def run_to_the_end(engine):
-    """The tokens of each (job id, choice)."""
-    events, tokens = [], defaultdict(list)
+    events = []
     while engine.step(events.extend):
         pass
-    for event in events:
-        if isinstance(event, Token):
-            tokens[event.job_id, event.choice].append(event.token_id)
-    return tokens
+    return events
 
 
-def run_alone(folder, prompt, n=1, **sampling):
-    """Each choice's tokens from a fresh engine that runs nothing else, with no hand-off, cache hit or fork."""
+def tokens_in(events, job, choice=0):
+    return [e.token_id for e in events if isinstance(e, Token) and (e.job_id, e.choice) == (job.id, choice)]
+
+
+def run_alone(engine, prompt, n=1, **sampling):
+    """Each choice's tokens from an engine that runs nothing else, with no hand-off, cache hit or fork."""
     choices = []
     for choice in range(n):
-        engine = make_engine(folder, step_tokens=len(prompt))
-        engine.add(Job("alone", prompt, Sampling(**sampling), choices={choice: []}))
-        choices.append(run_to_the_end(engine)["alone", choice])
+        engine.add(job := new_job(prompt, {choice: []}, **sampling))
+        choices.append(tokens_in(run_to_the_end(engine), job, choice))
     return choices
 
 

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from kvbaton import AsyncClient
 from kvbaton.cluster.worker import WorkerServer, new_worker_id
 from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.grpc_transport import GrpcTransport
 from kvbaton_core.registry.redis import RedisRegistry
 from kvbaton_core.settings import Settings
@@ -50,11 +51,11 @@ class TamperedTransport(GrpcTransport):
 
 
 class Worker(WorkerServer):
-    def __init__(self, worker_id, role, engine, registry, lease_seconds):
+    def __init__(self, worker_id, role, loop, registry, lease_seconds):
         self.id = worker_id
-        self.gate = engine.model = GatedModel(engine.model)
-        self.transport = TamperedTransport(engine.kv_format)
-        super().__init__(worker_id, role, engine, self.transport, registry, lease_seconds)
+        self.gate = loop.engine.model = GatedModel(loop.engine.model)
+        self.transport = TamperedTransport(loop.engine.kv_format)
+        super().__init__(worker_id, role, loop, self.transport, registry, lease_seconds)
 
     async def stop(self):
         await self._server.stop(grace=None)  # first, so that a held step's result never gets out
@@ -72,9 +73,7 @@ class InProcessCluster:
         self._stack = AsyncExitStack()
 
     async def __aenter__(self):
-        checkpoint = Checkpoint.open(self._model, "tiny")
-        context = checkpoint.config["max_position_embeddings"]
-        self.dispatcher = Dispatcher(self.settings, checkpoint, context, self.registry)
+        self.dispatcher = Dispatcher(self.settings, Checkpoint.open(self._model, "tiny"), self.registry)
         self.router = RouterServer(self.dispatcher)
         await self.router.start()
         self.client = AsyncClient(self.router.addresses.grpc)
@@ -90,8 +89,8 @@ class InProcessCluster:
             await assert_idle(self.client)
 
     async def add_worker(self, role, model=None, **options):
-        engine = make_engine(model or self._model, **{"step_tokens": 64} | options)
-        worker = Worker(new_worker_id(next(self._numbers)), role, engine, self.registry, self.settings.lease_seconds)
+        loop = await EngineLoop.start(lambda: make_engine(model or self._model, **{"step_tokens": 64} | options))
+        worker = Worker(new_worker_id(next(self._numbers)), role, loop, self.registry, self.settings.lease_seconds)
         await worker.start()
         self._stack.push_async_callback(worker.stop)
         self.workers.append(worker)

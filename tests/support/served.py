@@ -17,13 +17,14 @@ from kvbaton_core.network import open_channel
 from kvbaton_core.registry.redis import RedisRegistry
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 from kvbaton_core.wire import pack_job
-from tests.support.programs import KVBATON
+from tests.support.programs import KVBATON, run_kvbaton
 
 
 class Served:
     def __init__(self, model, command=(KVBATON,), cwd=None, env=None, **settings):
         self.model = model
-        self.settings = {"model": model, "cluster": secrets.token_hex(4), "grpc_port": 0, "http_port": 0} | settings
+        self.settings = {"model": model, "cluster": secrets.token_hex(4), "grpc_port": 0, "http_port": 0}
+        self.settings |= {"engine": "builtin", "dtype": "float32"} | settings  # as with no GPU
         variables = {f"KVBATON_{name.upper()}": str(value) for name, value in self.settings.items()}
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115 - closed by __exit__
         self.process = subprocess.Popen(
@@ -76,3 +77,23 @@ class Served:
                 self.process.wait(30)
             finally:
                 self.process.kill()
+
+
+def refusal(*arguments, env=None):
+    done = run_kvbaton("serve", "--grpc-port", 0, "--http-port", 0, *arguments, env=env)
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    return line
+
+
+def survivors(processes, seconds=0):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + seconds
+    while (left := list(filter(alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return left

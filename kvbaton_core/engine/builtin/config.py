@@ -62,7 +62,7 @@ class ModelConfig:
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
-    architecture = (raw.get("architectures") or [raw.get("model_type", "(none given)")])[0]
+    architecture = (raw.get("architectures") or [f"{str(raw.get('model_type')).capitalize()}ForCausalLM"])[0]
     if architecture not in _DEFAULTS:
         raise SetupError(
             f"the built-in engine does not run the architecture {architecture}; it runs {', '.join(_DEFAULTS)}"

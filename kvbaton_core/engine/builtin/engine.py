@@ -11,10 +11,12 @@ from kvbaton_core.kv.format import KvFormat
 
 
 class BuiltinEngine:
-    def __init__(self, model: Model, cache: KvCache, kv_format: KvFormat, step_tokens: int) -> None:
+    def __init__(self, model: Model, cache: KvCache, kv_format: KvFormat, max_context: int, step_tokens: int) -> None:
         self.model = model
         self.kv_format = kv_format
         self.page_count = len(cache.keys)
+        self.context = min(max_context, self.page_count * cache.block_size)
+        self.rank_addresses: list[str] = []
         self._cache = cache
         self._scheduler = Scheduler(self.page_count, cache.block_size, step_tokens, cache.copy_page)
 
@@ -35,6 +37,9 @@ class BuiltinEngine:
             for work, row in zip(sampled, logits, strict=True)
             for sequence in work.samplers
         }
+
+    def why_not(self, job: Job) -> str | None:
+        return None
 
     def add(self, job: Job) -> None:
         self._scheduler.add(job)
@@ -72,6 +77,9 @@ class BuiltinEngine:
 
     def stats(self) -> EngineStats:
         return self._scheduler.stats()
+
+    def close(self) -> None:
+        """It holds nothing but memory."""
 
 
 def _span(work: Work) -> Span:

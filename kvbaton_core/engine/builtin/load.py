@@ -12,14 +12,14 @@ from kvbaton_core.engine.builtin.kv_cache import LAYOUT, KvCache
 from kvbaton_core.engine.builtin.model import Model, Span
 from kvbaton_core.engine.builtin.torch_model import TorchModel
 from kvbaton_core.engine.builtin.weights import Weights
-from kvbaton_core.engine.options import EngineOptions
+from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 
 logger = logging.getLogger(__name__)
 
 
-def load_engine(checkpoint: Checkpoint, options: EngineOptions) -> BuiltinEngine:
+def load_engine(checkpoint: Checkpoint, options: BuiltinOptions) -> BuiltinEngine:
     config = parse_config(checkpoint.config)
     cache = KvCache(config, options.page_count, options.block_size, getattr(torch, options.dtype), options.device)
     model = _load_model(checkpoint, config, cache, options)
@@ -31,12 +31,12 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions) -> BuiltinEngine
         layout=LAYOUT,
         kv_dtype=options.dtype,
         block_size=options.block_size,
-        token_bytes=cache.token_bytes,
+        page_bytes=cache.token_bytes * options.block_size,
     )
-    return BuiltinEngine(model, cache, kv_format, options.step_tokens)
+    return BuiltinEngine(model, cache, kv_format, config.max_context, options.step_tokens)
 
 
-def _load_model(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: EngineOptions) -> Model:
+def _load_model(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: BuiltinOptions) -> Model:
     if options.kernels:
         try:
             return _load_kernels(checkpoint, config, cache, options)
@@ -48,7 +48,7 @@ def _load_model(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, opt
     return TorchModel(config, Weights(checkpoint.weight_files, config, cache.keys.dtype, options.device), cache)
 
 
-def _load_kernels(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: EngineOptions) -> Model:
+def _load_kernels(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: BuiltinOptions) -> Model:
     if (options.device, options.dtype) != ("cpu", "float32"):
         raise ValueError(f"they compute in float32 on a CPU, not in {options.dtype} on {options.device}")
     if reason := why_not_kernels(config, options.block_size):

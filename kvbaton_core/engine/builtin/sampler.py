@@ -5,17 +5,15 @@ from numpy.typing import NDArray
 
 from kvbaton_core.engine.scheduler import Sample
 from kvbaton_core.engine.sequence import Sequence
-from kvbaton_core.jobs import Sampling
+from kvbaton_core.jobs import GREEDY_BELOW, Sampling
 
 Scores = NDArray[np.float32]
-
-_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 
 
 def sample(logits: Scores, sequence: Sequence) -> Sample:
     sampling = sequence.job.sampling
     scores = _adjust(logits.copy(), sequence)
-    if sampling.temperature < _GREEDY_BELOW:
+    if sampling.temperature < GREEDY_BELOW:
         token = int(scores.argmax())
     else:
         # An exponential race. Unlike a walk along cumulative sums, rounding changes its winner only in a near tie.

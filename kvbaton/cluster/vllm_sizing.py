@@ -1,0 +1,119 @@
+"""Each pool's vLLM arguments and GPUs, from the settings and the machine. It refuses what cannot work."""
+
+from typing import Any
+
+from kvbaton.cluster.machine import Machine
+from kvbaton.cluster.sizing import CLUSTER_OVERHEAD, GPU_SHARE, MemoryBudget, Sizing, gpu_fraction, workers_per_gpu
+from kvbaton_core.engine.options import VllmOptions
+from kvbaton_core.errors import SetupError
+from kvbaton_core.registry.interface import Role
+from kvbaton_core.settings import Settings
+
+_RANK_OVERHEAD = 1_000_000_000
+_CPU_KV_BYTES = 2_000_000_000
+_LEAST_KV_BYTES = 100_000_000
+# With no GPU, 16-bit arithmetic is slow on most processors, and compiling takes minutes for little gain.
+_ON_CPU = {"dtype": "float32", "enforce_eager": True, "block_size": 32}
+_OURS = {
+    "kvbaton takes it from its own model setting": ("model", "revision", "tokenizer", "skip_tokenizer_init"),
+    "kvbaton sets it itself": (
+        "distributed_executor_backend",
+        "kv_events_config",
+        "kv_offloading_size",
+        "kv_transfer_config",
+        "scheduler_cls",
+        "worker_extension_cls",
+    ),
+    "a worker is split by tensor parallelism only; add workers for more": (
+        "data_parallel_size",
+        "decode_context_parallel_size",
+        "nnodes",
+        "pipeline_parallel_size",
+        "prefill_context_parallel_size",
+    ),
+    "every request needs the model's own log probabilities, 20 at most": ("logprobs_mode", "max_logprobs"),
+}
+
+
+def check_vllm_settings(settings: Settings, machine: Machine) -> None:
+    """All that can be told before the model is downloaded."""
+    for role in settings.pools:
+        for reason, names in _OURS.items():
+            if taken := [name for name in names if name in _given(settings, role)]:
+                raise SetupError(f"the vLLM argument {taken[0]} cannot be set: {reason}")
+        if getattr(settings, f"{role}_gpus") and not machine.gpu_memory:
+            raise SetupError(f"{role}_gpus is set, but torch finds no GPU on this machine")
+    ranks = {role: _ranks(settings, role) for role in settings.pools}
+    if max(ranks.values()) == 1:
+        return
+    if (needed := _all_ranks(settings)) > len(machine.gpu_memory) > 0:
+        raise SetupError(f"the workers need {needed} GPUs, and this machine has {len(machine.gpu_memory)}")
+    if settings.placement == "colocated" or len(ranks) == 1:
+        return
+    if ranks["prefill"] != ranks["decode"]:
+        raise SetupError(
+            f"the prefill and decode pools cannot pair: ranks differs ({ranks['prefill']} and {ranks['decode']}), "
+            "and each rank sends its shard of a page to one peer"
+        )
+    if settings.transport == "ray":
+        raise SetupError("the ray transport carries KV for one rank only; use --transport grpc")
+
+
+def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: Machine) -> Sizing:
+    """`weight_bytes` is for 16-bit weights."""
+    ranks, gpus = _ranks(settings, role), 0.0
+    shared = {
+        "dtype": None if settings.dtype == "auto" else settings.dtype,
+        "block_size": settings.block_size,
+        "max_num_batched_tokens": settings.step_tokens,
+        "kv_cache_memory_bytes": settings.kv_cache and settings.kv_cache // ranks,
+    }
+    arguments = {name: value for name, value in shared.items() if value} | _given(settings, role)
+    if not machine.gpu_memory:
+        arguments = _ON_CPU | arguments
+        arguments = {
+            "kv_cache_memory_bytes": _cpu_kv_bytes(settings, arguments, weight_bytes // ranks, machine)
+        } | arguments
+    elif (sharers := workers_per_gpu(settings, machine)) > 1:
+        arguments, gpus = {"gpu_memory_utilization": GPU_SHARE / sharers} | arguments, gpu_fraction(sharers)
+    else:
+        gpus = ranks  # they go to one actor, so Ray finds them all on one host
+    options = VllmOptions(
+        arguments | {"tensor_parallel_size": ranks},
+        threads=settings.threads or max(1, machine.cores // _all_ranks(settings)),
+        moves_kv=settings.placement != "colocated",
+        lease_seconds=settings.lease_seconds,
+    )
+    device = f"{gpus:g} GPU{'s' * (gpus > 1)}" if gpus else "the CPU" + f", in {ranks} ranks" * (ranks > 1)
+    return Sizing(options, gpus, f"vLLM on {device}")
+
+
+def _given(settings: Settings, role: Role) -> dict[str, Any]:
+    return settings.vllm_args | (settings.prefill_vllm_args if role == "prefill" else settings.decode_vllm_args)
+
+
+def _ranks(settings: Settings, role: Role) -> int:
+    gpus = getattr(settings, f"{role}_gpus")
+    ranks = _given(settings, role).get("tensor_parallel_size", gpus or 1)
+    if not isinstance(ranks, int) or ranks < 1:
+        raise SetupError(f"tensor_parallel_size should be a whole number from 1 up (got {ranks!r})")
+    if gpus not in (None, ranks):
+        raise SetupError(f"{role}_gpus is {gpus} but tensor_parallel_size is {ranks}; set only one of them")
+    return ranks
+
+
+def _all_ranks(settings: Settings) -> int:
+    return sum(size * _ranks(settings, role) for role, size in settings.pools.items())
+
+
+def _cpu_kv_bytes(settings: Settings, arguments: dict[str, Any], shard_bytes: int, machine: Machine) -> int:
+    """For each rank. Left to itself, vLLM would take most of the machine's memory for every one."""
+    weights = shard_bytes * (2 if arguments["dtype"] == "float32" else 1)
+    budget = MemoryBudget(
+        "memory", _all_ranks(settings), weights + _RANK_OVERHEAD, CLUSTER_OVERHEAD, machine.free_memory
+    )
+    kv_bytes = arguments.get("kv_cache_memory_bytes") or max(_LEAST_KV_BYTES, min(_CPU_KV_BYTES, budget.spare // 2))
+    if not isinstance(kv_bytes, int):
+        raise SetupError(f"kv_cache_memory_bytes should be a whole number (got {kv_bytes!r}); kv_cache takes units")
+    budget.check(weights, kv_bytes)
+    return kv_bytes

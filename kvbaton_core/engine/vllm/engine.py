@@ -1,0 +1,209 @@
+"""vLLM's `EngineCore` behind the `Engine` interface."""
+
+from dataclasses import dataclass, field, replace
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import Request
+
+from kvbaton_core.engine.interface import EngineStats, KvBytes, Report
+from kvbaton_core.engine.pages import pages_for
+from kvbaton_core.engine.vllm.cache_events import CacheEvents
+from kvbaton_core.engine.vllm.requests import RequestMaker
+from kvbaton_core.engine.vllm.reservations import Reservations
+from kvbaton_core.jobs import Job, JobEvent, Recomputed, Refused, Sampling, Started, Token
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.shards import join_tickets
+
+
+@dataclass(slots=True)
+class _Run:
+    """A job in vLLM, where each choice is a request of its own. They share the prompt through the prefix cache."""
+
+    job: Job
+    requests: dict[int, Request]
+    """Those that have not finished, by choice."""
+    started: bool = False
+    prefill_only: bool = False
+    first_tokens: list[JobEvent] = field(default_factory=list)
+    """A prefill job reports these together, since the router hands them on together."""
+
+
+@dataclass(slots=True)
+class _Choice:
+    run: _Run
+    index: int
+    position: int
+    furthest: int
+    """The most that has been computed, on any worker. Work below this mark is a recompute."""
+
+
+class VllmEngine:
+    def __init__(self, core: EngineCore, kv_format: KvFormat) -> None:
+        self._core = core
+        self._scheduler = core.scheduler
+        self._connector = core.scheduler.connector
+        self._pool = core.scheduler.kv_cache_manager.block_pool
+        self.kv_format = kv_format
+        self.page_count: int = self._pool.num_gpu_blocks - 1  # vLLM keeps one for padding
+        self.context: int = min(core.scheduler.max_model_len, self.page_count * core.scheduler.block_size)
+        self.rank_addresses: list[str] = []
+
+        self._maker = RequestMaker(kv_format.block_size, runner_takes_seeds=core.vllm_config.use_v2_model_runner)
+        self._reservations = Reservations(core, self._maker, kv_format, self.page_count)
+        self._runs: dict[str, _Run] = {}
+        self._choices: dict[str, _Choice] = {}  # by request id
+        self._stats = EngineStats()
+        self._cache_events = core.scheduler.kv_event_publisher = CacheEvents()
+
+    def warm_up(self) -> None:
+        self.add(Job("warm-up", [0], Sampling(max_tokens=2, temperature=1, top_p=0.5, presence_penalty=1, logprobs=1)))
+        while self.step(lambda events: None):
+            pass
+        self._stats = EngineStats()
+
+    def step(self, report: Report) -> bool:
+        before = replace(self._stats)
+        self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
+        outputs, executed = self._core.step_fn()
+        self._core.post_step(executed)
+        results = [output for batch in (outputs or {}).values() for output in batch.outputs]
+        report([event for output in results for event in self._note_output(output)])
+        # A step that only preempted, or only collected the step before it, may have made room for more.
+        return bool(self._core.batch_queue) or self._stats != before
+
+    def why_not(self, job: Job) -> str | None:
+        sampling = job.sampling
+        if self._core.use_spec_decode and (sampling.min_p or sampling.logit_bias):
+            return "vLLM supports neither min_p nor logit_bias with speculative decoding"
+        return None
+
+    def add(self, job: Job) -> None:
+        self._start(_Run(job, self._requests(job, job.sampling.max_tokens)))
+
+    def prefill(self, job: Job) -> None:
+        run = _Run(job, self._requests(job, max_tokens=1), prefill_only=True)
+        self._connector.lease_when_done(job.id, [request.request_id for request in run.requests.values()])
+        self._start(run)
+
+    def computed_tokens(self, job_id: str) -> int:
+        run = self._runs.get(job_id)
+        if run is None:
+            return 0
+        if not run.requests:
+            return len(run.job.prompt)
+        # The last chunk ends the lease, so it must not leave before the first tokens have.
+        return min(int(_furthest_on(run).num_computed_tokens), len(run.job.prompt) - 1)
+
+    def export_kv(self, job_id: str, start: int, end: int) -> KvBytes:
+        size = self.kv_format.block_size
+        pages = self._connector.leased_pages(job_id) or self._connector.pages_of(_furthest_on(self._runs[job_id]))
+        pages = pages[start // size : pages_for(end, size)]
+        if self.kv_format.ranks > 1:
+            return join_tickets(self._core.collective_rpc("kvbaton_offer_pages", args=(pages,)))
+        data: KvBytes = self._core.collective_rpc("kvbaton_read_pages", args=(pages,))[0]
+        return data
+
+    def reserve(self, job: Job) -> int | None:
+        return self._reservations.reserve(job)
+
+    def import_kv(self, job_id: str, start: int, end: int, data: KvBytes) -> None:
+        self._reservations.store(job_id, start, end, data)
+
+    def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
+        if redeemed := self._reservations.redeem(job_id, first_tokens):
+            self._start(_Run(*redeemed, started=True))
+
+    def abort(self, job_id: str, choice: int | None = None) -> None:
+        self._reservations.cancel(job_id)
+        if run := self._runs.get(job_id):
+            if run.prefill_only:
+                self._connector.end_lease(job_id)
+                run.prefill_only = False
+            doomed = [request.request_id for index, request in run.requests.items() if choice in (None, index)]
+            self._core.abort_requests(doomed)
+            self._forget(run, doomed)
+
+    def take_cache_changes(self) -> dict[bytes, bool]:
+        self._cache_events.note(self._scheduler.kv_cache_manager.take_events())  # those from between steps
+        return self._cache_events.take_changes()
+
+    def stats(self) -> EngineStats:
+        return replace(
+            self._stats,
+            active_requests=len(self._runs) + len(self._reservations),
+            kv_pages_held=self.page_count - self._pool.get_num_free_blocks(),
+            kv_pages_cached=self._cache_events.block_count,
+        )
+
+    def close(self) -> None:
+        self._core.shutdown()
+
+    def _requests(self, job: Job, max_tokens: int) -> dict[int, Request]:
+        return {
+            choice: self._maker.make(f"{job.id}/{choice}", job, choice, generated, max_tokens)
+            for choice, generated in job.choices.items()
+        }
+
+    def _start(self, run: _Run) -> None:
+        self._runs[run.job.id] = run
+        for index, request in run.requests.items():
+            position = request.num_output_tokens
+            self._choices[request.request_id] = _Choice(run, index, position, request.num_tokens - 1 if position else 0)
+            self._core.add_request(request)
+
+    def _forget(self, run: _Run, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            del run.requests[self._choices.pop(request_id).index]
+        if not run.requests and not run.prefill_only:
+            del self._runs[run.job.id]
+
+    def _note_scheduled(self, scheduled: SchedulerOutput) -> list[JobEvent]:
+        self._stats.steps += scheduled.total_num_scheduled_tokens > 0
+        self._stats.preemptions += len(scheduled.preempted_req_ids or ())
+        events: list[JobEvent] = []
+        for request_id, count in scheduled.num_scheduled_tokens.items():
+            choice = self._choices[request_id]
+            run, request = choice.run, choice.run.requests[choice.index]
+            start, end = request.num_computed_tokens - count, request.num_computed_tokens
+            if not run.started:
+                run.started = True
+                events.append(Started(run.job.id, start))
+            if again := self._stats.count_work(start, end, len(run.job.prompt), choice.furthest):
+                events.append(Recomputed(run.job.id, again))
+            choice.furthest = max(choice.furthest, min(end, request.num_tokens))  # a draft may yet be rejected
+        return events
+
+    def _note_output(self, output: EngineCoreOutput) -> list[JobEvent]:
+        choice = self._choices.get(output.request_id)
+        if choice is None:
+            return []
+        run = choice.run
+        if output.finished and not output.new_token_ids:
+            self.abort(run.job.id)
+            return [Refused(run.job.id, f"vLLM ended it with the reason {output.finish_reason}")]
+        tokens = [self._token(choice, output, offset) for offset in range(len(output.new_token_ids))]
+        if output.finished:
+            self._forget(run, [output.request_id])
+        if not run.prefill_only:
+            return tokens
+        run.first_tokens += tokens
+        return [] if run.requests else run.first_tokens
+
+    def _token(self, choice: _Choice, output: EngineCoreOutput, offset: int) -> JobEvent:
+        job, token_id = choice.run.job, output.new_token_ids[offset]
+        logprob, top = None, {}
+        if job.sampling.logprobs is not None:
+            # The sampled token comes first, then as many of the best as any request in the batch asked for.
+            ids, values = output.new_logprobs.logprob_token_ids[offset], output.new_logprobs.logprobs[offset]
+            best = slice(1, 1 + job.sampling.logprobs)
+            logprob, top = float(values[0]), dict(zip(ids[best].tolist(), values[best].tolist(), strict=True))
+        self._stats.tokens_generated += 1
+        choice.position += 1
+        reason = job.sampling.finish_reason(token_id, choice.position)
+        return Token(job.id, choice.index, choice.position - 1, token_id, reason, logprob, top)
+
+
+def _furthest_on(run: _Run) -> Request:
+    return max(run.requests.values(), key=lambda request: request.num_computed_tokens)

@@ -1,0 +1,34 @@
+"""Builds a warmed-up vLLM engine from a checkpoint."""
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.options import VllmOptions
+
+if TYPE_CHECKING:
+    from kvbaton_core.engine.vllm.engine import VllmEngine
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_REQUIRED = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # gRPC's threads do not survive a fork
+    "VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES": "0",  # events must carry whole hashes, since they are the router's too
+}
+_UNLESS_SET = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every worker on the machine would pick the same cores
+    "VLLM_HOST_IP": "127.0.0.1",  # a worker's ranks are all on one host
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+
+
+def load_engine(checkpoint: Checkpoint, options: VllmOptions) -> "VllmEngine":
+    """Call it on the thread that will step the engine: vLLM remembers the CUDA stream of the thread that starts it."""
+    os.environ.update(_UNLESS_SET | dict(os.environ) | _REQUIRED, OMP_NUM_THREADS=str(options.threads))
+    from kvbaton_core.engine.vllm.startup import start_engine  # vLLM reads its variables on import
+
+    return start_engine(checkpoint, options)

@@ -1,0 +1,61 @@
+"""One choice of a job as a vLLM request."""
+
+from functools import partial
+
+import xxhash
+from vllm.sampling_params import SamplingParams
+from vllm.v1.request import Request
+
+from kvbaton_core.hashing import hash_blocks
+from kvbaton_core.jobs import GREEDY_BELOW, Job
+
+HISTORY = "kvbaton_history"
+SEED = "kvbaton_seed"
+_LEAST_TEMPERATURE = 0.01  # vLLM raises lower ones to this, with a warning for each request
+
+
+def mix(*numbers: int) -> int:
+    """A seed that depends on all of the numbers."""
+    return xxhash.xxh3_64_intdigest(repr(numbers).encode()) >> 1
+
+
+class RequestMaker:
+    def __init__(self, block_size: int, runner_takes_seeds: bool) -> None:
+        """vLLM's V2 model runner draws its noise from (seed, position). V1 needs the help in `runner_v1.py`."""
+        self._block_size = block_size
+        self._runner_takes_seeds = runner_takes_seeds
+
+    def make(self, request_id: str, job: Job, choice: int, generated: list[int], max_tokens: int) -> Request:
+        """`generated` becomes output and not prompt, since penalties and `min_tokens` tell the two apart."""
+        params = self._sampling_params(job, choice, generated, max_tokens)
+        request = Request(request_id, job.prompt, params, None, block_hasher=partial(self._new_hashes, job.cache_root))
+        request.append_output_token_ids(generated)
+        request.prefill_stats = None  # these assert that a cache hit ends within the prompt
+        return request
+
+    def _sampling_params(self, job: Job, choice: int, generated: list[int], max_tokens: int) -> SamplingParams:
+        sampling, seed = job.sampling, mix(job.sampling.seed, choice)
+        greedy = sampling.temperature < GREEDY_BELOW or sampling.top_p == 0
+        return SamplingParams(
+            max_tokens=max_tokens,
+            min_tokens=min(sampling.min_tokens, max_tokens),
+            temperature=0.0 if greedy else max(sampling.temperature, _LEAST_TEMPERATURE),
+            top_k=sampling.top_k,
+            top_p=sampling.top_p or 1.0,
+            min_p=sampling.min_p,
+            seed=seed if self._runner_takes_seeds else None,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=sampling.repetition_penalty,
+            logit_bias=sampling.logit_bias or None,
+            stop_token_ids=list(sampling.stop_token_ids),
+            logprobs=sampling.logprobs,
+            detokenize=False,
+            extra_args=None if self._runner_takes_seeds else {SEED: seed, HISTORY: list(generated)},
+        )
+
+    def _new_hashes(self, root: bytes, request: Request) -> list[bytes]:
+        """The cache is keyed as the router keys it, tenant included."""
+        known = request.block_hashes
+        tokens = request.all_token_ids[len(known) * self._block_size :]
+        return hash_blocks(known[-1] if known else root, tokens, self._block_size)

@@ -1,0 +1,40 @@
+"""What vLLM's V1 model runner lacks to carry on another worker's answer. V2 needs neither of these."""
+
+from typing import Any
+
+import torch
+
+from kvbaton_core.engine.vllm.requests import HISTORY, SEED, mix
+
+
+def restore_history(runner: Any) -> None:
+    """V1 starts every request with no output, whatever the scheduler's copy of it has."""
+    add_request = runner.input_batch.add_request
+
+    def add_with_history(state: Any) -> Any:
+        if not state.output_token_ids:  # it has some if it only left the batch for a while
+            state.output_token_ids.extend(state.sampling_params.extra_args[HISTORY])
+        return add_request(state)
+
+    runner.input_batch.add_request = add_with_history
+
+
+def seed_by_position(runner: Any) -> None:
+    """V1 would seed one generator for a request's whole life, which another worker could not pick up midway."""
+    sample, spares = runner._sample, list[torch.Generator]()
+
+    def sample_with_seeds(*arguments: Any) -> Any:
+        batch = runner.input_batch
+        generators = batch.sampling_metadata.generators
+        for request_id in batch.random_reqs:
+            if len(spares) == len(generators):
+                spares.append(torch.Generator(runner.device))
+            state = runner.requests[request_id]
+            seed = mix(state.sampling_params.extra_args[SEED], len(state.output_token_ids))
+            generators[batch.req_id_to_index[request_id]] = spares[len(generators)].manual_seed(seed)
+        try:
+            return sample(*arguments)
+        finally:
+            generators.clear()  # or V1 would try to rewind them after an unfinished chunk, which fails on a CPU
+
+    runner._sample = sample_with_seeds

@@ -1,0 +1,105 @@
+"""From options to a running `EngineCore`, and from what that turned out to be to a `KvFormat`."""
+
+import dataclasses
+import difflib
+from typing import Any
+
+import torch
+import vllm
+from vllm.config import KVEventsConfig, KVTransferConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec, iter_layer_specs
+
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.options import VllmOptions
+from kvbaton_core.engine.vllm import connector, rank, scheduler
+from kvbaton_core.engine.vllm.engine import VllmEngine
+from kvbaton_core.errors import SetupError
+from kvbaton_core.kv.format import KvFormat
+
+
+def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
+    torch.set_num_threads(options.threads)
+    _check_names(options.arguments)
+    try:
+        core = _start_core(checkpoint, options)
+    except Exception as error:  # vLLM has no one class for a model or an argument that it refuses
+        raise SetupError(f"vLLM did not start: {error}") from error
+    core.collective_rpc("kvbaton_prepare")
+    engine = VllmEngine(core, _describe(core, checkpoint, options))
+    if options.ranks > 1 and not engine.kv_format.immovable:
+        engine.rank_addresses = core.collective_rpc("kvbaton_open_endpoint", args=(options.lease_seconds,))
+    engine.warm_up()
+    return engine
+
+
+def _check_names(arguments: dict[str, Any]) -> None:
+    known = [field.name for field in dataclasses.fields(EngineArgs)]
+    for name in arguments.keys() - set(known):
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        raise SetupError(f"vLLM {vllm.__version__} has no argument {name}; did you mean {nearest}?")
+
+
+def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:
+    transfer = KVTransferConfig(
+        kv_connector=connector.KvbatonConnector.__name__,
+        kv_connector_module_path=connector.__name__,
+        kv_role="kv_both",
+    )
+    arguments = EngineArgs(
+        **{"max_model_len": -1, "use_tqdm_on_load": False} | options.arguments,  # -1: as much as the KV cache holds
+        model=str(checkpoint.folder),
+        skip_tokenizer_init=True,
+        distributed_executor_backend="mp" if options.ranks > 1 else "uni",
+        worker_extension_cls=f"{rank.__name__}.{rank.RankExtension.__name__}",
+        kv_transfer_config=transfer if options.moves_kv else None,
+        kv_events_config=KVEventsConfig(enable_kv_cache_events=True, publisher="null"),  # the default one binds a port
+    )
+    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)  # the defaults of `vllm serve`
+    is_async = config.scheduler_config.async_scheduling
+    chosen = scheduler.ObservedAsyncScheduler if is_async else scheduler.ObservedScheduler
+    config.scheduler_config.scheduler_cls = f"{scheduler.__name__}.{chosen.__name__}"
+    return EngineCore(config, Executor.get_class(config), log_stats=False)
+
+
+def _describe(core: EngineCore, checkpoint: Checkpoint, options: VllmOptions) -> KvFormat:
+    cache, config = core.scheduler.kv_cache_config, core.vllm_config
+    specs = [spec for group in cache.kv_cache_groups for spec in iter_layer_specs(group.kv_cache_spec)]
+    immovable = _why_immovable(cache, specs) if options.moves_kv else "the worker was started for colocated placement"
+    layout, shard_bytes = "", 0
+    if not immovable:
+        layout, shard_bytes = core.collective_rpc("kvbaton_describe_pages")[0]
+    kv_dtype = config.cache_config.cache_dtype
+    return KvFormat(
+        checkpoint=checkpoint.weights_hash,
+        tokenizer=checkpoint.tokenizer_hash,
+        engine=f"vllm {vllm.__version__}",
+        kv_dtype=str(config.model_config.dtype).removeprefix("torch.") if kv_dtype == "auto" else kv_dtype,
+        block_size=core.scheduler.hash_block_size,
+        ranks=options.ranks,
+        page_bytes=shard_bytes * options.ranks,
+        layout=layout,
+        whole_pages=True,
+        immovable=immovable,
+    )
+
+
+def _why_immovable(cache: Any, specs: list[Any]) -> str:
+    """The connector moves a cache in which one list of pages holds every layer of every token."""
+    others = sorted({type(spec).__name__ for spec in specs if not isinstance(spec, FullAttentionSpec)})
+    if others == [SlidingWindowSpec.__name__]:
+        has_full_layers = any(isinstance(spec, FullAttentionSpec) for spec in specs)
+        argument = "disable_hybrid_kv_cache_manager" if has_full_layers else "disable_sliding_window"
+        return f"its sliding-window layers drop old pages (unless the vLLM argument {argument} is true)"
+    if others:
+        return f"its cache is of the kind {', '.join(others)}"
+    if len(cache.kv_cache_groups) != 1:
+        return f"its layers have {len(cache.kv_cache_groups)} separate page tables"
+    if cache.needs_kv_cache_zeroing:
+        return "its layers keep KV in different precisions"
+    if not cache.kv_cache_layout.startswith(("LB", "BL")):
+        return f"a page is not contiguous in the layout {cache.kv_cache_layout}"
+    return ""

@@ -1,0 +1,243 @@
+"""What every engine must do. `make test` runs this on the built-in engine, and `make test-vllm` on vLLM.
+
+The one engine plays both parts of a hand-off, under two cache roots so that the second part finds nothing cached.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from kvbaton_core.hashing import cache_root, hash_blocks
+from kvbaton_core.jobs import FinishReason, Recomputed, Started, Token
+from tests.support.engines import BLOCK, PAGES, STEP_TOKENS, new_job, prompt_of, run_alone, run_to_the_end, tokens_in
+
+THREE_CHUNKS = prompt_of(2 * STEP_TOKENS + 21, "contract")
+DEMANDING = {
+    "max_tokens": 24,
+    "temperature": 0.9,
+    "seed": 11,
+    "presence_penalty": 1.5,
+    "frequency_penalty": 0.5,
+    "repetition_penalty": 1.3,
+    "logit_bias": dict.fromkeys(range(4), 9.0),  # few likely tokens, so that the penalties decide between them
+}
+
+
+@pytest.fixture
+def engine(only_engine):
+    yield only_engine
+    run_to_the_end(only_engine)
+    assert (only_engine.stats().active_requests, only_engine.stats().kv_pages_held) == (0, 0)
+
+
+def prefill(engine, job):
+    """The first tokens, and the KV in the chunks in which it became ready."""
+    events, chunks, start = [], [], 0
+    engine.prefill(job)
+    while start < len(job.prompt):
+        assert engine.step(events.extend) or engine.computed_tokens(job.id) > start
+        end = engine.computed_tokens(job.id)
+        end -= end % BLOCK if end < len(job.prompt) else 0
+        if end > start:
+            chunks.append((start, end, engine.export_kv(job.id, start, end)))
+            start = end
+    engine.abort(job.id)
+    return [event for event in events if isinstance(event, Token)], chunks
+
+
+def hand_off(engine, prompt, n=1, tamper=lambda chunks: chunks, **sampling):
+    """The job, and all its events from the first tokens on."""
+    job = new_job(prompt, {choice: [] for choice in range(n)}, **sampling)
+    first, chunks = prefill(engine, new_job(prompt, job.choices, **sampling))
+    assert engine.reserve(job) == 0
+    for chunk in tamper(chunks):
+        engine.import_kv(job.id, *chunk)
+    engine.resume(job.id, {token.choice: token.token_id for token in first})
+    return job, [replace(token, job_id=job.id) for token in first] + run_to_the_end(engine)
+
+
+def recomputed(events):
+    return sum(event.tokens for event in events if isinstance(event, Recomputed))
+
+
+def test_greedy_output_equals_transformers(engine, reference):
+    assert run_alone(engine, THREE_CHUNKS, max_tokens=40) == [reference.greedy(THREE_CHUNKS, 40)]
+
+
+def test_kv_can_leave_chunk_by_chunk(engine):
+    first, chunks = prefill(engine, new_job(THREE_CHUNKS, max_tokens=5))
+    assert [(start, end) for start, end, _ in chunks[:2]] == [(0, BLOCK), (BLOCK, 2 * BLOCK)]
+    assert [data.nbytes for _, _, data in chunks] == [
+        engine.kv_format.size_bytes(end - start) for start, end, _ in chunks
+    ]
+    assert [(token.position, token.finish_reason) for token in first] == [(0, None)]
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("length", [1, BLOCK, len(THREE_CHUNKS)])
+def test_a_handoff_keeps_the_seed_and_the_history_and_computes_no_prompt_token(engine, length, n):
+    prompt, counts = THREE_CHUNKS[:length], []
+
+    def note_the_count(chunks):
+        counts.append(engine.stats().prompt_tokens_computed)
+        return chunks
+
+    job, events = hand_off(engine, prompt, n, note_the_count, **DEMANDING)
+    assert (counts, recomputed(events)) == ([engine.stats().prompt_tokens_computed], 0)
+    assert [tokens_in(events, job, choice) for choice in range(n)] == run_alone(engine, prompt, n, **DEMANDING)
+    assert [event.position for event in events if event.choice == 0] == list(range(24))
+
+
+def test_generated_tokens_do_not_pass_for_prompt(engine):
+    greedy = DEMANDING | {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 2, "frequency_penalty": 2}
+    (whole,) = run_alone(engine, THREE_CHUNKS, **greedy)
+    engine.add(carried_on := new_job(THREE_CHUNKS, {0: whole[:8]}, **greedy))
+    events = run_to_the_end(engine)
+
+    assert tokens_in(events, carried_on) == whole[8:] != run_alone(engine, THREE_CHUNKS + whole[:8], **greedy)[0][:16]
+    assert recomputed(events) == len(THREE_CHUNKS) + 7
+
+
+def test_a_seeded_answer_carries_on_from_a_cache_hit_that_passes_the_prompt(engine):
+    sampling, root = DEMANDING | {"max_tokens": 2 * BLOCK}, b"past the prompt"
+    engine.add(job := new_job([1, 2, 3], root=root, **sampling))
+    whole = tokens_in(run_to_the_end(engine), job)
+    engine.add(again := new_job([1, 2, 3], {0: whole[: BLOCK + 5]}, root, **sampling))
+    events = run_to_the_end(engine)
+    assert (events[0].cached_tokens, tokens_in(events, again)) == (BLOCK, whole[BLOCK + 5 :])
+
+
+def test_seeds_and_choices_differ(engine):
+    answers = [*run_alone(engine, [1], 2, **DEMANDING), *run_alone(engine, [1], **DEMANDING | {"seed": -1})]
+    assert len(set(map(tuple, answers))) == 3
+
+
+def test_min_tokens_and_logprobs_count_the_first_token(engine, reference):
+    sampling = {"max_tokens": 9, "min_tokens": 3, "logit_bias": {7: 100.0}, "stop_token_ids": frozenset({7})}
+    job, tokens = hand_off(engine, THREE_CHUNKS, logprobs=2, **sampling)
+    ids = tokens_in(tokens, job)
+    expected = torch.from_numpy(reference.logits(THREE_CHUNKS + ids[:-1])[-4:]).log_softmax(-1)
+
+    assert [(token.token_id == 7, token.finish_reason) for token in tokens] == [(False, None)] * 3 + [(True, "stop")]
+    assert [list(token.top_logprobs) for token in tokens] == expected.topk(2).indices.tolist()
+    np.testing.assert_allclose([token.logprob for token in tokens], expected[range(4), ids], atol=1e-3)
+
+
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.0}, {"top_p": 1e-6}, {"min_p": 1.0}], ids=str)
+def test_each_filter_can_leave_only_the_best_token(engine, reference, narrowing):
+    assert run_alone(engine, [1], max_tokens=8, temperature=2.0, **narrowing) == [reference.greedy([1], 8)]
+
+
+@pytest.mark.parametrize("arrived", [0, 1, 2])
+def test_kv_that_does_not_arrive_is_a_counted_recompute(engine, arrived):
+    job, events = hand_off(engine, THREE_CHUNKS, 2, lambda chunks: chunks[:arrived], **DEMANDING)
+    assert [tokens_in(events, job, choice) for choice in (0, 1)] == run_alone(engine, THREE_CHUNKS, 2, **DEMANDING)
+    assert 0 <= recomputed(events) - (len(THREE_CHUNKS) - arrived * BLOCK) < BLOCK
+
+
+def test_the_imported_kv_is_what_the_answer_rests_on(engine):
+    def blank_the_last(chunks):
+        return [*chunks[:-1], (*chunks[-1][:2], np.zeros_like(chunks[-1][2]))]
+
+    job, events = hand_off(engine, THREE_CHUNKS, tamper=blank_the_last, max_tokens=24)
+    assert [tokens_in(events, job)] != run_alone(engine, THREE_CHUNKS, max_tokens=24)
+
+
+def test_streams_keep_going_while_a_reservation_waits(engine):
+    waiting = new_job(THREE_CHUNKS, max_tokens=2)
+    assert engine.reserve(waiting) == 0
+    assert engine.step(print) is False  # waiting is not work
+    assert len(run_alone(engine, [1], max_tokens=5)[0]) == 5
+    engine.abort(waiting.id)
+
+
+def test_the_cache_is_keyed_as_the_router_keys_it_and_tenants_share_nothing(engine):
+    prompt, (ours, theirs) = prompt_of(2 * BLOCK, "keys"), (cache_root("model", tenant) for tenant in "ab")
+    engine.take_cache_changes()
+    engine.add(job := new_job(prompt, root=ours, max_tokens=BLOCK + 1))
+    answer = tokens_in(run_to_the_end(engine), job)
+    stored = [block_hash for block_hash, present in engine.take_cache_changes().items() if present]
+    assert stored == hash_blocks(ours, prompt + answer[:-1], BLOCK)
+
+    for root, hit in ((ours, 2 * BLOCK), (theirs, 0)):
+        job = new_job(prompt, root=root, max_tokens=2)
+        assert engine.reserve(job) == hit
+        engine.abort(job.id)
+        engine.add(new_job(prompt, root=root, max_tokens=1))
+        assert run_to_the_end(engine)[0].cached_tokens == hit // 2  # the last token is always computed
+
+
+def test_a_block_leaves_the_index_with_its_last_copy(engine):
+    prompt, root = prompt_of(BLOCK, "copies"), b"copies"
+    (block,) = hash_blocks(root, prompt, BLOCK)
+    for _ in range(2):  # the second run computes the block again, for the sake of its last token
+        engine.add(new_job(prompt, root=root, max_tokens=1))
+        run_to_the_end(engine)
+    indexed, seen = True, set()
+    for seed in range(PAGES + 2):
+        run_alone(engine, prompt_of(BLOCK, seed), max_tokens=1)
+        indexed = engine.take_cache_changes().get(block, indexed)
+        seen.add(indexed)
+        if not indexed:
+            break
+    job = new_job(prompt, root=root, max_tokens=2)
+    assert engine.reserve(job) == 0
+    engine.abort(job.id)
+    assert seen == {True, False}
+
+
+@pytest.mark.parametrize("steps", [0, 1, 6])
+@pytest.mark.parametrize("way_in", ["add", "prefill", "reserve"])
+def test_abort_frees_everything_at_any_stage(engine, way_in, steps):
+    job = new_job(THREE_CHUNKS, {0: [], 1: []}, max_tokens=50)
+    getattr(engine, way_in)(job)
+    for _ in range(steps):
+        engine.step(lambda events: None)
+    assert engine.stats().active_requests == 1
+    engine.abort(job.id)
+    engine.abort(job.id)
+    engine.import_kv(job.id, 0, BLOCK, np.zeros(engine.kv_format.page_bytes, np.uint8))
+    engine.resume(job.id, {0: 1})
+    assert run_to_the_end(engine) == []
+
+
+def test_aborting_one_choice_leaves_the_other(engine):
+    engine.add(job := new_job([1], {0: [], 1: []}, **DEMANDING))
+    events = []
+    while len(tokens_in(events, job, 0)) < 2:
+        engine.step(events.extend)
+    engine.abort(job.id, choice=0)
+    events += run_to_the_end(engine)
+    assert (len(tokens_in(events, job, 0)), tokens_in(events, job, 1)) == (2, run_alone(engine, [1], 2, **DEMANDING)[1])
+
+
+def test_a_lease_survives_the_eviction_of_everything_else(engine):
+    engine.prefill(job := new_job(THREE_CHUNKS, max_tokens=2))
+    run_to_the_end(engine)
+    before = engine.export_kv(job.id, 0, len(THREE_CHUNKS)).copy()
+    run_alone(engine, prompt_of((PAGES - 5) * BLOCK, "flood"), max_tokens=1)
+    assert np.array_equal(engine.export_kv(job.id, 0, len(THREE_CHUNKS)), before)
+    engine.abort(job.id)
+
+
+def test_reservations_are_capped(engine):
+    jobs = [new_job(prompt_of(PAGES // 4 * BLOCK - 1, seed), max_tokens=2) for seed in range(3)]
+    assert [engine.reserve(job) for job in jobs] == [0, 0, None]
+    for job in jobs:
+        engine.abort(job.id)
+
+
+def test_preempted_streams_finish_with_the_same_tokens(engine):
+    sampling = DEMANDING | {"max_tokens": 3 * BLOCK}
+    jobs = [new_job(prompt_of((PAGES // 2 - 2) * BLOCK, seed), **sampling) for seed in range(2)]
+    preemptions = engine.stats().preemptions
+    for job in jobs:
+        engine.add(job)
+    events = run_to_the_end(engine)
+
+    assert engine.stats().preemptions > preemptions
+    assert [event.job_id for event in events if isinstance(event, Started)] == [job.id for job in jobs]
+    assert [event.finish_reason for event in events if isinstance(event, Token)].count(FinishReason.LENGTH) == 2
+    assert [[tokens_in(events, job)] for job in jobs] == [run_alone(engine, job.prompt, **sampling) for job in jobs]

@@ -1,0 +1,33 @@
+"""The copies behind the vLLM connector. They need torch alone, so the CUDA path runs wherever there is a GPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from kvbaton_core.engine.vllm.pages import PageMemory
+
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_pages_move_whole_between_memories_laid_out_differently(device):
+    torch.manual_seed(0)
+    layer_first = [
+        torch.randint(256, (layers, 8, size), dtype=torch.uint8, device=device) for layers, size in ((3, 64), (1, 16))
+    ]
+    source = [region.transpose(0, 1) for region in layer_first]
+    target = [torch.zeros(region.shape, dtype=torch.uint8, device=device) for region in source]
+    reader, writer = PageMemory(source), PageMemory(target)
+
+    data = reader.read([5, 2])
+    kept = data.copy()
+    reader.read([0, 1])
+    assert np.array_equal(data, kept)  # a buffer is not reused while its chunk is on its way
+    data.flags.writeable = False
+    writer.write([1, 6], data)
+    writer.copy([6], [7])
+
+    assert data.nbytes == 2 * reader.page_bytes == 2 * (3 * 64 + 16)
+    for ours, theirs in zip(target, source, strict=True):
+        assert torch.equal(ours[[1, 6, 7]], theirs[[5, 2, 2]])
+        assert not ours[[0, 2, 3, 4, 5]].any()

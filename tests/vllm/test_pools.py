@@ -1,0 +1,96 @@
+"""Pools with settings of their own: those that work together, and those that are refused."""
+
+import json
+
+import psutil
+
+from kvbaton import AsyncClient
+from tests.support.engines import BLOCK, GREEDY, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
+from tests.support.models import Reference, save_tiny_model
+from tests.support.served import Served, refusal, survivors
+from tests.support.waiting import counters
+
+SMALL = {"engine": "vllm", "placement": "split", "step_tokens": STEP_TOKENS, "kv_cache": "8MiB"}
+PROMPT = prompt_of(3 * STEP_TOKENS, "pools")
+
+
+async def test_two_ranks_each_move_their_own_shard(tiny_model, reference, only_engine):
+    sampling = {"seed": 11, "temperature": 0.9, "presence_penalty": 1, "max_tokens": 16, "n": 2}
+    with Served(tiny_model, vllm_args=json.dumps({"tensor_parallel_size": 2}), **SMALL) as served:
+        async with AsyncClient(served.address) as client:
+            greedy = await client.generate(PROMPT, max_tokens=16, **GREEDY).result()
+            seeded = await client.generate(PROMPT[:-1], ignore_eos=True, **sampling).result()
+            pools = await counters(client)
+        processes = served.descendants()
+        sockets = {
+            role: [rank.net_connections() for rank in psutil.Process(pools[role]["pid"]).children()] for role in pools
+        }
+
+    assert greedy.choices[0].token_ids == reference.greedy(PROMPT, 16)
+    assert [choice.token_ids for choice in seeded.choices] == run_alone(only_engine, PROMPT[:-1], **sampling)
+    assert (greedy.timings.transfer_bytes, seeded.timings.transfer_bytes) == (
+        4 * BLOCK * TOKEN_BYTES,
+        BLOCK * TOKEN_BYTES,
+    )
+    assert (pools["decode"]["prompt_tokens_computed"], pools["decode"]["transfers_failed"]) == (0, 0)
+
+    listening = [
+        {socket.laddr for socket in rank if socket.status == psutil.CONN_LISTEN} for rank in sockets["prefill"]
+    ]
+    calling = [{socket.raddr for socket in rank} for rank in sockets["decode"]]
+    assert sum(bool(ours & theirs) for ours in listening for theirs in calling) == 2
+    assert all(address.ip.endswith("127.0.0.1") for rank in listening for address in rank)
+    assert survivors(processes) == []
+
+
+async def test_the_decode_pool_alone_can_speculate(tiny_model, reference):
+    speculation = {
+        "speculative_config": {
+            "method": "ngram",
+            "num_speculative_tokens": 3,
+            "prompt_lookup_min": 1,
+            "prompt_lookup_max": 3,
+        }
+    }
+    with Served(tiny_model, decode_vllm_args=json.dumps(speculation), **SMALL) as served:
+        async with AsyncClient(served.address) as client:
+            # These penalties reward repeating, so that drafts are accepted.
+            repetitive = GREEDY | {"max_tokens": 60, "presence_penalty": -2, "frequency_penalty": -2, "logprobs": 1}
+            drafted = await client.generate(PROMPT, **repetitive).result()
+            decode = (await counters(client))["decode"]
+            plain = await client.generate(PROMPT, max_tokens=60, **GREEDY).result()
+            # vLLM cannot bias while it speculates, so the prefill worker runs this one whole.
+            biased = await client.generate(PROMPT, logit_bias={0: 0}, **repetitive).result()
+
+    assert plain.choices[0].token_ids == reference.greedy(PROMPT, 60)
+    assert drafted.choices[0].token_ids == biased.choices[0].token_ids
+    assert (drafted.timings.placement, biased.timings.placement) == ("split", "colocated")
+    assert [entry.chosen.token_id for entry in drafted.choices[0].logprobs] == drafted.choices[0].token_ids
+    assert (decode["prompt_tokens_computed"], decode["tokens_recomputed"]) == (0, 0)
+    assert decode["steps"] < 40
+
+
+def test_pools_whose_pages_differ_are_refused_at_start(tiny_model):
+    line = refusal(
+        "--model", tiny_model, "--engine", "vllm", "--kv-cache", "8MiB", "--decode-vllm-args", "{dtype: bfloat16}"
+    )
+    assert "the prefill and decode pools cannot pair: kv_dtype differs (float32 and bfloat16)" in line
+
+
+def test_a_misspelt_argument_is_one_line(tiny_model):
+    line = refusal("--model", tiny_model, "--engine", "vllm", "--prefill", 0, "--vllm-args", "{max-num-seq: 8}")
+    assert "has no argument max_num_seq; did you mean max_num_seqs?" in line
+
+
+async def test_a_cache_that_cannot_be_moved_is_not_split_and_still_serves(tmp_path):
+    windows = {"use_sliding_window": True, "sliding_window": 2 * BLOCK, "max_window_layers": 1}
+    folder = save_tiny_model(tmp_path, "Qwen3", **windows)
+    with Served(folder, **SMALL | {"placement": "auto"}) as served:
+        async with AsyncClient(served.address) as client:
+            answer = await client.generate(PROMPT, max_tokens=16, **GREEDY).result()
+            await counters(client)
+        assert "No request will be split, since this model's KV cannot be moved: its sliding-window" in served.output
+    assert (answer.choices[0].token_ids, answer.timings.placement) == (
+        Reference(folder).greedy(PROMPT, 16),
+        "colocated",
+    )

@@ -1,0 +1,51 @@
+"""A split vLLM cluster against a single vLLM engine, on real weights."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer
+
+from kvbaton import AsyncClient
+from kvbaton.cluster import hub
+from tests.support.engines import BLOCK, GREEDY
+from tests.support.models import REAL_MODEL
+from tests.support.served import Served
+from tests.support.waiting import counters
+
+NOTES = " ".join(f"On day {day} the river rose by {day * 7 % 31} centimetres." for day in range(1, 15))
+CASES = [
+    ("The sky is blue because", GREEDY | {"max_tokens": 24}),
+    (NOTES, GREEDY | {"max_tokens": 24, "presence_penalty": 1.5, "frequency_penalty": 1, "repetition_penalty": 1.2}),
+]
+
+
+@pytest.fixture(scope="module", params=[REAL_MODEL, "openai-community/gpt2"])
+def model(request, tmp_path_factory):
+    """Its folder, the cases as token ids, and what a single engine makes of them."""
+    name, answers = request.param, tmp_path_factory.mktemp("bare") / "answers.json"
+    folder = hub.local_folder(name) or hub.download_weights(name, hub.download_description(name), 0)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    cases = [(tokenizer.encode(text).ids, sampling) for text, sampling in CASES]
+    command = [sys.executable, Path(__file__).with_name("bare_vllm.py"), folder, answers]
+    subprocess.run(command, input=json.dumps(cases), text=True, check=True)
+    return folder, cases, json.loads(answers.read_text())
+
+
+@pytest.mark.parametrize("transport", ["grpc", "ray"])
+async def test_a_split_cluster_equals_a_single_engine(model, transport, redis_url):
+    folder, cases, expected = model
+    settings = {"engine": "vllm", "placement": "split", "step_tokens": 2 * BLOCK, "kv_cache": "200MB"}
+    with Served(folder, transport=transport, redis_url=redis_url, **settings) as served:
+        async with AsyncClient(served.address) as client:
+            answers = [await client.generate(prompt, **sampling).result() for prompt, sampling in cases]
+            pools = await counters(client)
+
+    assert len(cases[-1][0]) > 2 * settings["step_tokens"]
+    assert [answer.choices[0].token_ids for answer in answers] == expected
+    assert pools["prefill"]["prompt_tokens_computed"] == sum(len(prompt) for prompt, _ in cases)
+    assert pools["prefill"]["tokens_generated"] == len(cases)
+    assert (pools["decode"]["prompt_tokens_computed"], pools["decode"]["tokens_generated"]) == (0, 23 * len(cases))
+    assert pools["decode"]["kv_bytes_received"] == pools["prefill"]["kv_bytes_sent"] > 0

@@ -18,6 +18,7 @@ test-slow: .venv/installed-dev redis  ## Needs git, grpcurl and strace
 
 test-vllm: .venv-vllm/installed redis  ## On vLLM's CPU build, for Linux on x86-64
 	.venv-vllm/bin/pytest --engine vllm tests/engine/test_contract.py tests/live/test_handoff.py tests/vllm $(ARGS)
+	.venv-vllm/bin/pytest --engine vllm -p tests.vllm.gpu_defaults tests/engine/test_contract.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

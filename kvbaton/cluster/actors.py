@@ -97,4 +97,7 @@ def _hide_torch() -> None:
 
 
 def _log_warnings() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s")
+    """Ours, that is. From libraries, only errors reach the user's terminal."""
+    logging.basicConfig(level=logging.ERROR, format="%(levelname)s %(message)s")
+    for package in ("kvbaton", "kvbaton_core", "router", "prefill_worker", "decode_worker"):
+        logging.getLogger(package).setLevel(logging.WARNING)

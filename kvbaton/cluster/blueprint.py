@@ -13,8 +13,9 @@ from kvbaton.cluster.vllm_sizing import check_vllm_settings, size_vllm_pool
 from kvbaton_core.checkpoint import Checkpoint, read_json
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.errors import SetupError
+from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import Role
-from kvbaton_core.settings import EngineName, Settings
+from kvbaton_core.settings import EngineName, PlacementMode, Settings
 
 DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -48,6 +49,16 @@ def choose_engine(wanted: EngineName, machine: Machine, progress: Progress) -> E
     if machine.gpu_memory and not has_vllm:
         progress(f"There is a GPU but no vLLM, so the plain built-in engine runs. To get vLLM, {_INSTALL_VLLM}")
     return "vllm" if machine.gpu_memory and has_vllm else "builtin"
+
+
+def check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: Progress) -> None:
+    """The one check that has to wait for the workers, since only a loaded engine knows its format."""
+    if mode == "colocated" or len(formats) < 2 or not (reason := formats["prefill"].mismatch(formats["decode"])):
+        return
+    if mode == "auto" and formats["prefill"].immovable:  # no mistake in the settings, so there is nothing to mend
+        progress(f"No request will be split, since {reason}")
+    else:
+        raise SetupError(f"the prefill and decode pools cannot pair: {reason}; --placement colocated needs no pairs")
 
 
 def _for_builtin(model: str, settings: Settings, machine: Machine, progress: Progress) -> Blueprint:

@@ -7,13 +7,12 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from kvbaton.cluster.actors import RouterActor, WorkerActor
-from kvbaton.cluster.blueprint import Blueprint, Progress
+from kvbaton.cluster.blueprint import Blueprint, Progress, check_pairing
 from kvbaton.cluster.worker import new_worker_id
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.registry.memory import MemoryRegistry
-from kvbaton_core.settings import PlacementMode
 from router.server import RouterAddresses
 
 _POLL_SECONDS = 0.2  # Python handles a signal only between calls into Ray
@@ -36,7 +35,7 @@ class Deployment:
         roles = [role for role, size in blueprint.settings.pools.items() for _ in range(size)]
         workers = {new_worker_id(number): role for number, role in enumerate(roles)}
         formats = self._start_workers(workers, blueprint, registry, progress)
-        _check_pairing(formats, blueprint.settings.placement, progress)
+        check_pairing(formats, blueprint.settings.placement, progress)
         addresses: RouterAddresses = _result(opened, "router")
         progress("Started the router")
 
@@ -90,15 +89,6 @@ def _as_completed(calls: dict[Any, str]) -> Iterator[tuple[Any, str]]:
     while pending:
         done, pending = ray.wait(pending, timeout=_POLL_SECONDS)
         yield from ((call, calls[call]) for call in done)
-
-
-def _check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: Progress) -> None:
-    if mode == "colocated" or len(formats) < 2 or not (reason := formats["prefill"].mismatch(formats["decode"])):
-        return
-    if mode == "auto" and formats["prefill"].immovable:  # no mistake in the settings, so there is nothing to mend
-        progress(f"No request will be split, since {reason}")
-    else:
-        raise SetupError(f"the prefill and decode pools cannot pair: {reason}; --placement colocated needs no pairs")
 
 
 def _result(call: Any, label: str) -> Any:

@@ -25,7 +25,7 @@ class KvChunk:
 
 def chunk_tokens(kv_format: KvFormat) -> int:
     """The most tokens in a chunk: whole blocks, and at least one however large it is."""
-    return max(1, _CHUNK_BYTES // kv_format.page_bytes) * kv_format.block_size
+    return max(1, _CHUNK_BYTES // max(1, kv_format.page_bytes)) * kv_format.block_size
 
 
 class ChunkSeal:

@@ -14,7 +14,7 @@ class KvFormat:
     kv_dtype: str
     block_size: int
     page_bytes: int
-    """Over all layers and ranks."""
+    """Over all layers and ranks, or 0 if the KV is immovable."""
     layout: str
     """The order of the values in a page, which the attention back end decides."""
     ranks: int = 1

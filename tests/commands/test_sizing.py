@@ -1,11 +1,12 @@
 import pytest
 
-from kvbaton.cluster.blueprint import choose_engine
+from kvbaton.cluster.blueprint import check_pairing, choose_engine
 from kvbaton.cluster.builtin_sizing import size_builtin_workers
 from kvbaton.cluster.machine import Machine
 from kvbaton.cluster.vllm_sizing import check_vllm_settings, size_vllm_pool
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.errors import SetupError
+from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.settings import Settings
 
 GB = 10**9
@@ -114,3 +115,12 @@ def test_vllm_settings_that_cannot_work_are_refused_before_anything_loads(settin
 def test_vllm_arguments_are_not_dropped_in_silence_by_the_builtin_engine():
     with pytest.raises(SetupError, match="vllm_args is set, but the engine is builtin"):
         size_builtin_workers(Settings(vllm_args={"quantization": "fp8"}), LLAMA_8B, gpus(1))
+
+
+def test_kv_that_cannot_be_moved_stops_a_split_cluster_from_starting_but_not_a_colocated_one():
+    stuck = KvFormat("weights", "tokenizer", "vllm", "float32", 16, 0, "", immovable="its cache is odd")
+    formats, said = {"prefill": stuck, "decode": stuck}, []
+    with pytest.raises(SetupError, match="cannot be moved: its cache is odd; --placement colocated"):
+        check_pairing(formats, "split", said.append)
+    check_pairing(formats, "colocated", said.append)
+    assert said == []

@@ -83,8 +83,7 @@ def test_a_misspelt_argument_is_one_line(tiny_model):
 
 
 async def test_a_cache_that_cannot_be_moved_is_not_split_and_still_serves(tmp_path):
-    windows = {"use_sliding_window": True, "sliding_window": 2 * BLOCK, "max_window_layers": 1}
-    folder = save_tiny_model(tmp_path, "Qwen3", **windows)
+    folder = save_tiny_model(tmp_path, "Gemma2", sliding_window=2 * BLOCK, attn_logit_softcapping=None)
     with Served(folder, **SMALL | {"placement": "auto"}) as served:
         async with AsyncClient(served.address) as client:
             answer = await client.generate(PROMPT, max_tokens=16, **GREEDY).result()

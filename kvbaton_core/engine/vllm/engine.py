@@ -64,14 +64,14 @@ class VllmEngine:
         self._stats = EngineStats()
 
     def step(self, report: Report) -> bool:
-        before = replace(self._stats)
+        before, pass_in_flight = replace(self._stats), bool(self._core.batch_queue)
         self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
         outputs, executed = self._core.step_fn()
         self._core.post_step(executed)
         results = [output for batch in (outputs or {}).values() for output in batch.outputs]
         report([event for output in results for event in self._note_output(output)])
         # A step that only preempted, or only collected the step before it, may have made room for more.
-        return bool(self._core.batch_queue) or self._stats != before
+        return pass_in_flight or bool(self._core.batch_queue) or self._stats != before
 
     def why_not(self, job: Job) -> str | None:
         sampling = job.sampling

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from typing import TYPE_CHECKING
 
 from kvbaton_core.checkpoint import Checkpoint
@@ -19,6 +20,8 @@ _REQUIRED = {
 }
 _UNLESS_SET = {
     "VLLM_LOGGING_LEVEL": "ERROR",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "PYTHONWARNINGS": "ignore::FutureWarning",  # for ranks in other processes; vLLM trips torch's own deprecations
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every worker on the machine would pick the same cores
     "VLLM_HOST_IP": "127.0.0.1",  # a worker's ranks are all on one host
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
@@ -28,7 +31,13 @@ _UNLESS_SET = {
 
 def load_engine(checkpoint: Checkpoint, options: VllmOptions) -> "VllmEngine":
     """Call it on the thread that will step the engine: vLLM remembers the CUDA stream of the thread that starts it."""
-    os.environ.update(_UNLESS_SET | dict(os.environ) | _REQUIRED, OMP_NUM_THREADS=str(options.threads))
-    from kvbaton_core.engine.vllm.startup import start_engine  # vLLM reads its variables on import
+    prepare_environment(options.threads)
+    from kvbaton_core.engine.vllm.startup import start_engine
 
     return start_engine(checkpoint, options)
+
+
+def prepare_environment(threads: int) -> None:
+    """It must come before vLLM is imported, which is when some of the variables are read."""
+    os.environ.update(_UNLESS_SET | dict(os.environ) | _REQUIRED, OMP_NUM_THREADS=str(threads))
+    warnings.filterwarnings("ignore", category=FutureWarning, module="vllm")

@@ -1,0 +1,36 @@
+"""A pytest plug-in that has vLLM's CPU build work as it does on a GPU: the V2 model runner, scheduled asynchronously.
+
+The runner's Triton kernels go through Triton's interpreter, which is slow but fine for the tiny model.
+"""
+
+import os
+
+import pytest
+
+from kvbaton_core.engine.vllm.load import prepare_environment
+
+
+def pytest_sessionstart():
+    prepare_environment(threads=1)
+    os.environ.update(TRITON_INTERPRET="1", VLLM_USE_V2_MODEL_RUNNER="1")
+    from triton.backends import backends
+
+    backends["cpu"] = next(iter(backends.values()))  # vLLM only checks that there is one
+
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    topk_topp_sampler.HAS_TRITON = False  # the one kernel that the interpreter cannot run; PyTorch stands in
+    update_config = CpuPlatform.check_and_update_config
+
+    def keep_async_scheduling(config):
+        update_config(config)
+        config.scheduler_config.async_scheduling = True
+
+    CpuPlatform.check_and_update_config = staticmethod(keep_async_scheduling)
+
+
+@pytest.fixture(autouse=True)
+def in_force(only_engine):
+    assert only_engine._core.vllm_config.use_v2_model_runner
+    assert only_engine._core.batch_queue is not None

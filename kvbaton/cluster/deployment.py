@@ -34,19 +34,18 @@ class Deployment:
         opened = router.start.remote(blueprint, registry)
         roles = [role for role, size in blueprint.settings.pools.items() for _ in range(size)]
         workers = {new_worker_id(number): role for number, role in enumerate(roles)}
-        formats = self._start_workers(workers, blueprint, registry, progress)
+        formats = self._start_workers(workers, blueprint, registry, opened, progress)
         check_pairing(formats, blueprint.settings.placement, progress)
-        addresses: RouterAddresses = _result(opened, "router")
-        progress("Started the router")
 
         reached = router.wait_for_workers.remote(list(workers))
         if not ray.wait([reached], timeout=_CONNECT_SECONDS)[0]:
             raise SetupError(f"the router did not find the workers in the registry within {_CONNECT_SECONDS} s")
         _result(reached, "router")
+        addresses: RouterAddresses = _result(opened, "router")
         return addresses
 
     def _start_workers(
-        self, workers: dict[str, Role], blueprint: Blueprint, registry: Any, progress: Progress
+        self, workers: dict[str, Role], blueprint: Blueprint, registry: Any, router_start: Any, progress: Progress
     ) -> dict[Role, KvFormat]:
         # vLLM sizes its cache by watching the GPU's free memory, so workers that share a GPU take turns.
         in_turn = any(0 < pool.gpus_per_worker < 1 for pool in blueprint.pools.values())
@@ -58,6 +57,7 @@ class Deployment:
                 actor = _spawn(WorkerActor, worker_id, blueprint.pools[role].gpus_per_worker)
                 self._actors[f"{role} worker {worker_id}"] = actor
                 calls[actor.start.remote(worker_id, role, blueprint, registry)] = worker_id
+            _result(router_start, "router")  # if it has failed, there is no point in waiting for a model to load
             for call, worker_id in _as_completed(calls):
                 label = f"{workers[worker_id]} worker {worker_id}"
                 formats[workers[worker_id]] = _result(call, label)

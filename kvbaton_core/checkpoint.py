@@ -23,8 +23,13 @@ class Checkpoint:
     tokenizer_hash: str
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        """A model that also takes images keeps its language model's config one level down."""
+        return self.config | dict(self.config.get("text_config") or {})
+
+    @property
     def vocab_size(self) -> int:
-        size = self.config.get("vocab_size") or self.config.get("text_config", {}).get("vocab_size")
+        size = self.text_config.get("vocab_size")
         if not isinstance(size, int):
             raise SetupError(f"the config.json of {self.name} gives no vocab_size")
         return size

@@ -8,13 +8,15 @@ import grpc
 
 from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import EngineLoop
-from kvbaton_core.kv.chunk import KvChunk, TransferError
+from kvbaton_core.kv.chunk import KvChunk, TransferError, chunk_tokens
 from kvbaton_core.kv.grpc_transport import to_frames
 from kvbaton_core.network import Context, when_call_ends
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillServicer
 from kvbaton_core.wire import pack_events, unpack_job
 from prefill_worker.lease import Lease
+
+_LEAST_WINDOW = 16  # chunks
 
 
 @dataclass(slots=True)
@@ -29,6 +31,8 @@ class PrefillService(PrefillServicer):
         self._loop = loop
         self._lease_seconds = lease_seconds
         self._leases: dict[str, Lease] = {}
+        # Chunks leave only between steps, so a smaller window than one step's KV would make transfers fall behind.
+        self._window = max(_LEAST_WINDOW, 2 * loop.engine.step_tokens // chunk_tokens(loop.engine.kv_format))
         loop.before_each_step.append(self._export)
 
     async def Run(self, request: pb.Job, context: Context) -> AsyncIterator[pb.JobEvents]:
@@ -81,5 +85,7 @@ class PrefillService(PrefillServicer):
             self._loop.release(lease.job.id)
 
     def _export(self, engine: Engine) -> None:
-        for lease in self._leases.copy().values():  # a copy, since the event loop's thread changes the original
-            lease.export(engine)
+        leases = self._leases.copy().values()  # a copy, since the event loop's thread changes the original
+        allowance = self._window - sum(lease.chunks_waiting for lease in leases)
+        for lease in leases:
+            allowance -= lease.export(engine, allowance)

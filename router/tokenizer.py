@@ -28,7 +28,7 @@ class PromptTokenizer:
             token
             for given in (
                 checkpoint.generation_config.get("eos_token_id"),
-                checkpoint.config.get("text_config", checkpoint.config).get("eos_token_id"),
+                checkpoint.text_config.get("eos_token_id"),
                 self._templates.eos_token_id,
             )
             for token in (given if isinstance(given, list) else [given])

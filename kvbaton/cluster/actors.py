@@ -10,6 +10,7 @@ from typing import Any, cast
 from ray.exceptions import RayError
 
 from kvbaton.cluster.blueprint import Blueprint
+from kvbaton.cluster.local_ray import restore_home
 from kvbaton.cluster.worker import WorkerServer
 from kvbaton_core.engine.interface import KvBytes
 from kvbaton_core.engine.load import load_engine
@@ -29,6 +30,7 @@ RegistryLocation = Any
 class WorkerActor:
     async def start(self, worker_id: str, role: Role, blueprint: Blueprint, location: RegistryLocation) -> KvFormat:
         _log_warnings()
+        restore_home()
         settings = blueprint.settings
         loop = await EngineLoop.start(lambda: load_engine(blueprint.checkpoint, blueprint.pools[role].options))
         transport = RayTransport() if settings.transport == "ray" else GrpcTransport(loop.engine.kv_format)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 _OBJECT_STORE_BYTES = 512 << 20
+_REAL_HOME = "_KVBATON_REAL_HOME"
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what keeps Ray on loopback
@@ -61,14 +62,18 @@ def _disguised_home(folder: Path) -> Iterator[None]:
     It also has actors import from the working directory, where a user's own `router.py` would shadow ours.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    home = Path.home()
-    os.environ.setdefault("XDG_CACHE_HOME", str(home / ".cache"))  # actors keep using the real caches
-    os.environ["HOME"] = str(folder)
+    os.environ.update({_REAL_HOME: str(Path.home()), "HOME": str(folder)})
     try:
         with contextlib.chdir(folder):
             yield
     finally:
-        os.environ["HOME"] = str(home)
+        restore_home()
+
+
+def restore_home() -> None:
+    """Workers inherit the disguise, and call this so that what they compile is kept for the next start."""
+    if _REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ.pop(_REAL_HOME)
 
 
 def _kill(processes: set[psutil.Process]) -> None:

@@ -45,6 +45,8 @@ class Engine(Protocol):
     page_count: int
     context: int
     """The most tokens in a prompt and its answer: the model's limit, or what the pages hold."""
+    step_tokens: int
+    """The most prompt tokens in one step."""
     rank_addresses: list[str]
     """With several tensor-parallel ranks, the endpoint of each. KV is then exported and imported as tickets."""
 

@@ -18,6 +18,8 @@ class KvFormat:
     layout: str
     """The order of the values in a page, which the attention back end decides."""
     ranks: int = 1
+    overrides: str = ""
+    """Changes that the settings make to the model."""
     whole_pages: bool = False
     """A partial page travels whole, since only the back end knows which of its bytes are in use."""
     immovable: str = ""

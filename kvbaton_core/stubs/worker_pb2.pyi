@@ -612,6 +612,7 @@ class KvFormat(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     WHOLE_PAGES_FIELD_NUMBER: _builtins.int
     IMMOVABLE_FIELD_NUMBER: _builtins.int
+    OVERRIDES_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.str
     tokenizer: _builtins.str
     engine: _builtins.str
@@ -622,6 +623,7 @@ class KvFormat(_message.Message):
     ranks: _builtins.int
     whole_pages: _builtins.bool
     immovable: _builtins.str
+    overrides: _builtins.str
     def __init__(
         self,
         *,
@@ -635,10 +637,11 @@ class KvFormat(_message.Message):
         ranks: _builtins.int = ...,
         whole_pages: _builtins.bool = ...,
         immovable: _builtins.str = ...,
+        overrides: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "checkpoint", b"checkpoint", "engine", b"engine", "immovable", b"immovable", "kv_dtype", b"kv_dtype", "layout", b"layout", "page_bytes", b"page_bytes", "ranks", b"ranks", "tokenizer", b"tokenizer", "whole_pages", b"whole_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "checkpoint", b"checkpoint", "engine", b"engine", "immovable", b"immovable", "kv_dtype", b"kv_dtype", "layout", b"layout", "overrides", b"overrides", "page_bytes", b"page_bytes", "ranks", b"ranks", "tokenizer", b"tokenizer", "whole_pages", b"whole_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

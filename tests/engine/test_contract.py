@@ -153,6 +153,15 @@ def test_streams_keep_going_while_a_reservation_waits(engine):
     engine.abort(waiting.id)
 
 
+def test_a_job_that_waits_for_pages_is_not_work_and_runs_once_they_are_free(engine):
+    hog, blocked = (new_job(prompt_of(pages * BLOCK, "wait"), max_tokens=2) for pages in (PAGES - 2, 3))
+    engine.reserve(hog)
+    engine.add(blocked)
+    assert not all(engine.step(print) for _ in range(3))
+    engine.abort(hog.id)
+    assert len(tokens_in(run_to_the_end(engine), blocked)) == 2
+
+
 def test_the_cache_is_keyed_as_the_router_keys_it_and_tenants_share_nothing(engine):
     prompt, (ours, theirs) = prompt_of(2 * BLOCK, "keys"), (cache_root("model", tenant) for tenant in "ab")
     engine.take_cache_changes()

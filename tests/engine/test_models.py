@@ -29,7 +29,7 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 MODELS = {
-    "llama2": {"dtype": torch.float16, "num_key_value_heads": 4, "vocab_size": 32001},
+    "llama2": {"dtype": torch.float16, "num_key_value_heads": 4, "vocab_size": 32001, "head_dim": 16},
     "llama3": {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 5e5}, "head_dim": 64},
     "linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
     "attention-bias": {"attention_bias": True, "head_dim": 96},
@@ -129,7 +129,7 @@ def test_sharded_checkpoint(tmp_path, kernels):
 
 @on_cpu_paths
 def test_a_float32_tensor_in_a_16_bit_checkpoint_is_not_rounded(tmp_path, kernels):
-    edit_tensors(save_tiny_model(tmp_path), {"model.layers.1.self_attn.v_proj.weight": torch.randn(32, 64)})
+    edit_tensors(save_tiny_model(tmp_path), {"model.layers.1.self_attn.v_proj.weight": torch.randn(64, 64)})
     assert worst_error(tmp_path, kernels=kernels) < 3e-4
 
 

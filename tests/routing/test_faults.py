@@ -14,7 +14,7 @@ from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.kv.chunk import KvChunk
 from kvbaton_core.network import open_channel
 from kvbaton_core.stubs.worker_pb2 import Command
-from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub
+from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub, PrefillStub
 from kvbaton_core.wire import pack_job
 from tests.support.engines import GREEDY, B, prompt_of, run_alone
 from tests.support.waiting import assert_idle, eventually
@@ -45,6 +45,31 @@ async def test_each_chunk_is_shipped_while_the_next_is_computed(cluster):
         assert prefill.loop.stats.tokens_generated == 0
     prefill.gate.allow()
     assert (await stream.result()).timings.recomputed_n == 0
+
+
+async def test_a_whole_steps_kv_leaves_before_the_next_step_but_a_stalled_reader_costs_little(
+    start_cluster, monkeypatch
+):
+    monkeypatch.setattr("kvbaton_core.kv.chunk._CHUNK_BYTES", 1)  # a chunk for each page
+    cluster = await start_cluster()
+    prefill = await cluster.add_worker("prefill", step_tokens=30 * B)
+    await cluster.add_worker("decode")
+    job = pack_job(Job("stalled", prompt_of(120 * B, "window"), Sampling(max_tokens=2)))
+    prefill.gate.allow(0)
+    async with open_channel(prefill.record.address) as channel:
+        call = PrefillStub(channel).Run(job)
+        await eventually(lambda: prefill.gate.waiting)
+        first = asyncio.create_task(prefill.prefill.next_chunk("stalled", 0))
+        await asyncio.sleep(0)
+        (lease,) = prefill.prefill._leases.values()
+        prefill.gate.allow(1)
+        await first
+        await eventually(lambda: lease.chunks_waiting == 29)
+        prefill.gate.allow()
+        await eventually(lambda: prefill.loop.stats.tokens_generated)
+        await prefill.loop.call(lambda engine: None)
+        assert lease.chunks_waiting == 60
+        call.cancel()
 
 
 async def test_nothing_is_reserved_for_a_request_that_is_still_queued(cluster):

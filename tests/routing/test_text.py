@@ -75,7 +75,8 @@ async def test_choices_that_meet_a_stop_string_at_different_places(start_cluster
     cut = await client.generate("x", stop="a", **sampling).result()
 
     assert [choice.text for choice in cut.choices] == [choice.text.partition("a")[0] for choice in whole.choices]
-    assert {0, 1, 2} <= {len(choice.text) for choice in cut.choices}
+    lengths = {len(choice.text) for choice in cut.choices}
+    assert min(lengths) == 0 and len(lengths) > 2  # some end on the prefill worker's token, and others at several steps
 
 
 async def test_a_template_that_writes_its_own_bos_gets_no_second_one(start_cluster, reference):

@@ -3,10 +3,13 @@
 import json
 
 import psutil
+import pytest
+import torch
+import transformers
 
 from kvbaton import AsyncClient
 from tests.support.engines import BLOCK, GREEDY, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
-from tests.support.models import Reference, save_tiny_model
+from tests.support.models import VOCAB_SIZE, Reference, byte_tokenizer, save_tiny_model
 from tests.support.served import Served, refusal, survivors
 from tests.support.waiting import counters
 
@@ -25,6 +28,9 @@ async def test_two_ranks_each_move_their_own_shard(tiny_model, reference, only_e
         sockets = {
             role: [rank.net_connections() for rank in psutil.Process(pools[role]["pid"]).children()] for role in pools
         }
+
+        next(rank for rank in psutil.Process(pools["decode"]["pid"]).children() if rank.net_connections()).kill()
+        served.wait_for(f"decode worker {pools['decode']['id']} died")
 
     assert greedy.choices[0].token_ids == reference.greedy(PROMPT, 16)
     assert [choice.token_ids for choice in seeded.choices] == run_alone(only_engine, PROMPT[:-1], **sampling)
@@ -70,11 +76,17 @@ async def test_the_decode_pool_alone_can_speculate(tiny_model, reference):
     assert decode["steps"] < 40
 
 
-def test_pools_whose_pages_differ_are_refused_at_start(tiny_model):
-    line = refusal(
-        "--model", tiny_model, "--engine", "vllm", "--kv-cache", "8MiB", "--decode-vllm-args", "{dtype: bfloat16}"
-    )
-    assert "the prefill and decode pools cannot pair: kv_dtype differs (float32 and bfloat16)" in line
+@pytest.mark.parametrize(
+    ("arguments", "difference"),
+    [
+        ("{dtype: bfloat16}", "kv_dtype differs (float32 and bfloat16)"),
+        ("{hf_overrides: {rms_norm_eps: 0.1}}", "overrides differs"),
+    ],
+    ids=["dtype", "overrides"],
+)
+def test_pools_whose_pages_differ_are_refused_at_start(tiny_model, arguments, difference):
+    line = refusal("--model", tiny_model, "--engine", "vllm", "--kv-cache", "8MiB", "--decode-vllm-args", arguments)
+    assert f"the prefill and decode pools cannot pair: {difference}" in line
 
 
 def test_a_misspelt_argument_is_one_line(tiny_model):
@@ -83,13 +95,28 @@ def test_a_misspelt_argument_is_one_line(tiny_model):
 
 
 async def test_a_cache_that_cannot_be_moved_is_not_split_and_still_serves(tmp_path):
-    folder = save_tiny_model(tmp_path, "Gemma2", sliding_window=2 * BLOCK, attn_logit_softcapping=None)
+    folder = save_tiny_model(
+        tmp_path, "Ministral", sliding_window=2 * BLOCK, layer_types=["sliding_attention", "full_attention"]
+    )
     with Served(folder, **SMALL | {"placement": "auto"}) as served:
         async with AsyncClient(served.address) as client:
             answer = await client.generate(PROMPT, max_tokens=16, **GREEDY).result()
             await counters(client)
         assert "No request will be split, since this model's KV cannot be moved: its sliding-window" in served.output
-    assert (answer.choices[0].token_ids, answer.timings.placement) == (
-        Reference(folder).greedy(PROMPT, 16),
-        "colocated",
-    )
+    expected = Reference(folder).greedy(PROMPT, 16)
+    assert (answer.choices[0].token_ids, answer.timings.placement) == (expected, "colocated")
+    assert len(set(expected)) > 8
+
+
+async def test_a_state_space_model_serves_colocated(tmp_path):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 64, "num_heads": 4, "head_dim": 32, "state_size": 16, "n_groups": 1, "num_hidden_layers": 2}
+    model = transformers.Mamba2ForCausalLM(transformers.Mamba2Config(vocab_size=VOCAB_SIZE, **shape))
+    model.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    with Served(tmp_path, engine="vllm", placement="colocated", prefill=0, kv_cache="64MiB") as served:
+        async with AsyncClient(served.address) as client:
+            answer = await client.generate(PROMPT, max_tokens=8, **GREEDY).result()
+            await counters(client)
+    tokens = answer.choices[0].token_ids
+    assert tokens == Reference(tmp_path).logits(PROMPT + tokens[:-1])[-8:].argmax(-1).tolist()

@@ -16,6 +16,7 @@ class BuiltinEngine:
         self.kv_format = kv_format
         self.page_count = len(cache.keys)
         self.context = min(max_context, self.page_count * cache.block_size)
+        self.step_tokens = step_tokens
         self.rank_addresses: list[str] = []
         self._cache = cache
         self._scheduler = Scheduler(self.page_count, cache.block_size, step_tokens, cache.copy_page)

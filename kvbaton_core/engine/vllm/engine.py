@@ -48,6 +48,7 @@ class VllmEngine:
         self.kv_format = kv_format
         self.page_count: int = self._pool.num_gpu_blocks - 1  # vLLM keeps one for padding
         self.context: int = min(core.scheduler.max_model_len, self.page_count * core.scheduler.block_size)
+        self.step_tokens: int = core.scheduler.max_num_scheduled_tokens
         self.rank_addresses: list[str] = []
 
         self._maker = RequestMaker(kv_format.block_size, runner_takes_seeds=core.vllm_config.use_v2_model_runner)
@@ -64,14 +65,14 @@ class VllmEngine:
         self._stats = EngineStats()
 
     def step(self, report: Report) -> bool:
-        before, pass_in_flight = replace(self._stats), bool(self._core.batch_queue)
+        before, pass_in_flight = replace(self._stats), self._pass_in_flight()
         self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
         outputs, executed = self._core.step_fn()
         self._core.post_step(executed)
         results = [output for batch in (outputs or {}).values() for output in batch.outputs]
         report([event for output in results for event in self._note_output(output)])
         # A step that only preempted, or only collected the step before it, may have made room for more.
-        return pass_in_flight or bool(self._core.batch_queue) or self._stats != before
+        return pass_in_flight or self._pass_in_flight() or self._stats != before
 
     def why_not(self, job: Job) -> str | None:
         sampling = job.sampling
@@ -139,6 +140,10 @@ class VllmEngine:
 
     def close(self) -> None:
         self._core.shutdown()
+
+    def _pass_in_flight(self) -> bool:
+        """While a request waits for pages, vLLM queues empty passes, and those are no reason to keep stepping."""
+        return any(scheduled.total_num_scheduled_tokens for _, scheduled, _ in self._core.batch_queue or ())
 
     def _requests(self, job: Job, max_tokens: int) -> dict[int, Request]:
         return {

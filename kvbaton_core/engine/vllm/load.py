@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvbaton_core.checkpoint import Checkpoint
@@ -40,4 +41,6 @@ def load_engine(checkpoint: Checkpoint, options: VllmOptions) -> "VllmEngine":
 def prepare_environment(threads: int) -> None:
     """It must come before vLLM is imported, which is when some of the variables are read."""
     os.environ.update(_UNLESS_SET | dict(os.environ) | _REQUIRED, OMP_NUM_THREADS=str(threads))
+    # FlashInfer compiles with the `ninja` of this environment, which may not be active.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     warnings.filterwarnings("ignore", category=FutureWarning, module="vllm")

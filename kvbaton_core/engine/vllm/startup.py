@@ -2,12 +2,16 @@
 
 import dataclasses
 import difflib
+import json
+import logging
+import os
 from typing import Any
 
 import torch
 import vllm
 from vllm.config import KVEventsConfig, KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
@@ -20,10 +24,14 @@ from kvbaton_core.engine.vllm.engine import VllmEngine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 
+logger = logging.getLogger(__name__)
+
 
 def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
     torch.set_num_threads(options.threads)
     _check_names(options.arguments)
+    if not current_platform.device_type:
+        raise SetupError("this build of vLLM needs a GPU, and finds none; use --engine builtin")
     try:
         core = _start_core(checkpoint, options)
     except Exception as error:  # vLLM has no one class for a model or an argument that it refuses
@@ -49,8 +57,11 @@ def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:
         kv_connector_module_path=connector.__name__,
         kv_role="kv_both",
     )
+    defaults: dict[str, Any] = {"language_model_only": True, "use_tqdm_on_load": False}
+    if checkpoint.text_config.keys() & {"max_position_embeddings", "n_positions"}:
+        defaults["max_model_len"] = -1  # as much of the model's own limit as the KV cache holds
     arguments = EngineArgs(
-        **{"max_model_len": -1, "use_tqdm_on_load": False} | options.arguments,  # -1: as much as the KV cache holds
+        **defaults | options.arguments,
         model=str(checkpoint.folder),
         skip_tokenizer_init=True,
         distributed_executor_backend="mp" if options.ranks > 1 else "uni",
@@ -62,7 +73,13 @@ def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:
     is_async = config.scheduler_config.async_scheduling
     chosen = scheduler.ObservedAsyncScheduler if is_async else scheduler.ObservedScheduler
     config.scheduler_config.scheduler_cls = f"{scheduler.__name__}.{chosen.__name__}"
-    return EngineCore(config, Executor.get_class(config), log_stats=False)
+    return EngineCore(config, Executor.get_class(config), log_stats=False, executor_fail_callback=_die_with_the_rank)
+
+
+def _die_with_the_rank() -> None:
+    """The worker is of no more use, and routers notice at once when its process ends."""
+    logger.error("a tensor-parallel rank has died, so its worker stops")
+    os._exit(1)
 
 
 def _describe(core: EngineCore, checkpoint: Checkpoint, options: VllmOptions) -> KvFormat:
@@ -82,18 +99,31 @@ def _describe(core: EngineCore, checkpoint: Checkpoint, options: VllmOptions) ->
         ranks=options.ranks,
         page_bytes=shard_bytes * options.ranks,
         layout=layout,
+        overrides=_overrides(config),
         whole_pages=True,
         immovable=immovable,
     )
+
+
+def _overrides(config: Any) -> str:
+    """The arguments that make one checkpoint give other KV, in pages of the same shape."""
+    model, speculation = config.model_config, config.speculative_config
+    found = dict(model.hf_overrides or {})
+    if speculation and (speculation.use_eagle() or speculation.uses_draft_model()):
+        found["draft_model"] = speculation.model
+    if "longrope" in str(getattr(model.hf_text_config, "rope_parameters", "")):  # it picks its factors by this
+        found["max_model_len"] = model.max_model_len
+    return json.dumps(found, sort_keys=True, default=str)
 
 
 def _why_immovable(cache: Any, specs: list[Any]) -> str:
     """The connector moves a cache in which one list of pages holds every layer of every token."""
     others = sorted({type(spec).__name__ for spec in specs if not isinstance(spec, FullAttentionSpec)})
     if others == [SlidingWindowSpec.__name__]:
-        has_full_layers = any(isinstance(spec, FullAttentionSpec) for spec in specs)
-        argument = "disable_hybrid_kv_cache_manager" if has_full_layers else "disable_sliding_window"
-        return f"its sliding-window layers drop old pages (unless the vLLM argument {argument} is true)"
+        remedy = "disable_sliding_window lets it move, but cuts the context to the window"
+        if any(isinstance(spec, FullAttentionSpec) for spec in specs):
+            remedy = "disable_hybrid_kv_cache_manager lets it move, for more KV memory"
+        return f"its sliding-window layers drop old pages (the vLLM argument {remedy})"
     if others:
         return f"its cache is of the kind {', '.join(others)}"
     if len(cache.kv_cache_groups) != 1:

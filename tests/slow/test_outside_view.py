@@ -7,8 +7,10 @@ import sys
 
 import psutil
 import pytest
+from google.protobuf.json_format import ParseDict
 
 from kvbaton import Client
+from kvbaton_core.stubs.inference_pb2 import FINISH_REASON_LENGTH, Chunk
 from tests.support.models import REAL_MODEL
 from tests.support.programs import KVBATON, need_program
 from tests.support.served import Served
@@ -27,8 +29,8 @@ def test_grpcurl_needs_no_proto_file(tiny_model):
 
         assert call("grpc.health.v1.Health/Check", {}) == [{"status": "SERVING"}]
         request = {"messages": [{"role": "user", "content": "hi"}], "sampling": {"max_tokens": 3, "ignore_eos": True}}
-        *_, last = chunks = call("kvbaton.v1.Inference/Chat", request)
-    assert (len(chunks), last["finishReason"], last["usage"]["completionTokens"]) == (3, "FINISH_REASON_LENGTH", 3)
+        *_, last = chunks = [ParseDict(chunk, Chunk()) for chunk in call("kvbaton.v1.Inference/Chat", request)]
+    assert (len(chunks), last.finish_reason, last.usage.completion_tokens) == (3, FINISH_REASON_LENGTH, 3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="strace is for Linux")

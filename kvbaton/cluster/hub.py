@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub. A model that is cached needs no network."""
 
+import gc
 import shutil
 from pathlib import Path
 
@@ -60,7 +61,9 @@ def download_weights(model: str, folder: Path, size_bytes: int) -> Path:
     if (free := shutil.disk_usage(folder).free) < size_bytes - present:
         sizes = f"{size_bytes / 1e9:.1f} GB of disk and {free / 1e9:.1f} GB is free"
         raise SetupError(f"{model} needs {sizes}; set HF_HOME to use another disk")
-    return _download(model, _SMALL_FILES + _WEIGHT_FILES)
+    folder = _download(model, _SMALL_FILES + _WEIGHT_FILES)
+    gc.collect()  # the hub leaves its progress bars open, and they would garble the lines that follow
+    return folder
 
 
 def _download(model: str, patterns: list[str]) -> Path:

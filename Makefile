@@ -2,7 +2,7 @@ PYTHON ?= $(shell scripts/find_python.sh)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: serve vllm test test-slow test-vllm lint format stubs bench bench-vllm redis
+.PHONY: serve vllm test test-slow test-deploy test-vllm lint format stubs bench bench-vllm redis
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 	@exec $(BIN)/kvbaton serve $(ARGS)
@@ -15,6 +15,9 @@ test: .venv/installed-dev redis
 
 test-slow: .venv/installed-dev redis  ## Needs git, grpcurl and strace
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with iproute2, rsync and an SSH server and client
+	$(BIN)/pytest -m deploy --exitfirst $(ARGS)
 
 test-vllm: .venv-vllm/installed redis  ## On vLLM's CPU build, for Linux on x86-64
 	.venv-vllm/bin/pytest --engine vllm tests/engine/test_contract.py tests/live/test_handoff.py tests/vllm $(ARGS)

@@ -11,12 +11,11 @@ from kvbaton.calls import (
     SamplingArguments,
     chat_request,
     generate_request,
-    resolve_address,
     translating_errors,
 )
+from kvbaton.connection import Connection, TlsChoice
 from kvbaton.streams import AsyncStream, Stream
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.network import CHANNEL_OPTIONS, open_channel
 from kvbaton_core.stubs.admin_pb2 import StatusRequest
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
@@ -27,12 +26,14 @@ _STATUS_TIMEOUT_SECONDS = 10.0
 class Client:
     """Talks to the router at `address`, else at $KVBATON_ADDRESS, else on this machine. Threads may share one.
 
+    `api_key` defaults to $KVBATON_API_KEY. `tls` is True, or a file of certificates to trust, or else $KVBATON_TLS.
     A `timeout` is in seconds, and covers the whole answer. Every failure is a `KvbatonError`.
     """
 
-    def __init__(self, address: str | None = None) -> None:
-        self.address = resolve_address(address)
-        self._open_channel: grpc.Channel | None = grpc.insecure_channel(self.address, options=CHANNEL_OPTIONS)
+    def __init__(self, address: str | None = None, *, api_key: str | None = None, tls: TlsChoice = None) -> None:
+        self._connection = Connection.to(address, api_key, tls)
+        self.address = self._connection.address
+        self._open_channel: grpc.Channel | None = self._connection.open()
 
     def chat(
         self,
@@ -44,19 +45,27 @@ class Client:
     ) -> Stream:
         """Answers a list of `{"role": ..., "content": ...}`, or a string as the user's one message."""
         request = chat_request(messages, model, sampling)
-        return Stream(InferenceStub(self._channel).Chat(request, timeout=timeout), self.address)
+        return Stream(
+            InferenceStub(self._channel).Chat(request, timeout=timeout, metadata=self._connection.metadata),
+            self.address,
+        )
 
     def generate(
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[SamplingArguments]
     ) -> Stream:
         """Continues text or token ids, with no chat template."""
         request = generate_request(prompt, model, sampling)
-        return Stream(InferenceStub(self._channel).Generate(request, timeout=timeout), self.address)
+        return Stream(
+            InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata),
+            self.address,
+        )
 
     def status(self) -> dict[str, Any]:
         """What `kvbaton status --json` prints."""
         with translating_errors(self.address):
-            reply = AdminStub(self._channel).GetStatus(StatusRequest(), timeout=_STATUS_TIMEOUT_SECONDS)
+            reply = AdminStub(self._channel).GetStatus(
+                StatusRequest(), timeout=_STATUS_TIMEOUT_SECONDS, metadata=self._connection.status_metadata
+            )
         return dict(json.loads(reply.json))
 
     def close(self) -> None:
@@ -80,8 +89,9 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. It belongs to the event loop that first uses it."""
 
-    def __init__(self, address: str | None = None) -> None:
-        self.address = resolve_address(address)
+    def __init__(self, address: str | None = None, *, api_key: str | None = None, tls: TlsChoice = None) -> None:
+        self._connection = Connection.to(address, api_key, tls)
+        self.address = self._connection.address
         self._open_channel: grpc.aio.Channel | None = None
         self._closed = False
 
@@ -94,17 +104,25 @@ class AsyncClient:
         **sampling: Unpack[SamplingArguments],
     ) -> AsyncStream:
         request = chat_request(messages, model, sampling)
-        return AsyncStream(InferenceStub(self._channel).Chat(request, timeout=timeout), self.address)
+        return AsyncStream(
+            InferenceStub(self._channel).Chat(request, timeout=timeout, metadata=self._connection.metadata),
+            self.address,
+        )
 
     def generate(
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[SamplingArguments]
     ) -> AsyncStream:
         request = generate_request(prompt, model, sampling)
-        return AsyncStream(InferenceStub(self._channel).Generate(request, timeout=timeout), self.address)
+        return AsyncStream(
+            InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata),
+            self.address,
+        )
 
     async def status(self) -> dict[str, Any]:
         with translating_errors(self.address):
-            reply = await AdminStub(self._channel).GetStatus(StatusRequest(), timeout=_STATUS_TIMEOUT_SECONDS)
+            reply = await AdminStub(self._channel).GetStatus(
+                StatusRequest(), timeout=_STATUS_TIMEOUT_SECONDS, metadata=self._connection.status_metadata
+            )
         return dict(json.loads(reply.json))
 
     async def close(self) -> None:
@@ -123,7 +141,7 @@ class AsyncClient:
         if self._closed:
             raise _closed()
         # A channel binds to the current event loop, and a client may be made before its loop runs.
-        self._open_channel = self._open_channel or open_channel(self.address)
+        self._open_channel = self._open_channel or self._connection.open_async()
         return self._open_channel
 
 

@@ -35,9 +35,9 @@ class Checkpoint:
         return size
 
     @classmethod
-    def open(cls, folder: Path, name: str | None = None) -> "Checkpoint":
-        """Reads every weight once, to hash it."""
-        if lacking := missing_file(folder):
+    def open(cls, folder: Path, name: str | None = None, weights_hash: str | None = None) -> "Checkpoint":
+        """Reads every weight once, to hash it. A router's host is given the hash, and needs no weights."""
+        if lacking := missing_file(folder, with_weights=weights_hash is None):
             raise SetupError(f"the model in {folder} has no {lacking}")
         weights, generation = weight_files(folder), folder / "generation_config.json"
         return cls(
@@ -46,18 +46,18 @@ class Checkpoint:
             config=read_json(folder / "config.json"),
             generation_config=read_json(generation) if generation.exists() else {},
             weight_files=weights,
-            weights_hash=_hash_files([folder / "config.json", *weights]),
+            weights_hash=weights_hash or _hash_files([folder / "config.json", *weights]),
             tokenizer_hash=_hash_files(_tokenizer_files(folder)[:1]),
         )
 
 
-def missing_file(folder: Path) -> str | None:
+def missing_file(folder: Path, with_weights: bool = True) -> str | None:
     """Names the first thing that the folder needs to be a whole checkpoint."""
     if not (folder / "config.json").exists():
         return "config.json"
     if not _tokenizer_files(folder):
         return "tokenizer.json"
-    return next((path.name for path in weight_files(folder) if not path.exists()), None)
+    return next((path.name for path in weight_files(folder) if with_weights and not path.exists()), None)
 
 
 def weight_files(folder: Path) -> list[Path]:

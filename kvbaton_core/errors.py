@@ -1,6 +1,8 @@
 """Errors whose message is written for the user, and shown without a traceback."""
 
+import difflib
 import reprlib
+from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING
 
 from grpc import StatusCode
@@ -29,9 +31,14 @@ def invalid(message: str) -> KvbatonError:
     return KvbatonError(StatusCode.INVALID_ARGUMENT, message)
 
 
-def describe(error: "ValidationError") -> str:
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    return f"did you mean {difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]}?"
+
+
+def describe(error: "ValidationError", secret_fields: Container[str] = ()) -> str:
     """The first fault on one line: the field, its limit and the value given."""
     fault = error.errors()[0]
     field = ".".join(str(part) for part in fault["loc"])
     problem = fault["msg"].removeprefix("Input ").removeprefix("String ")
-    return f"{field}{' ' if problem.startswith('should') else ': '}{problem} (got {reprlib.repr(fault['input'])})"
+    given = "" if field in secret_fields else f" (got {reprlib.repr(fault['input'])})"
+    return f"{field}{' ' if problem.startswith('should') else ': '}{problem}{given}"

@@ -1,9 +1,10 @@
 """Addresses, ports, and the gRPC settings that every kvbaton process shares."""
 
 import errno
+import ipaddress
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import grpc
@@ -32,7 +33,6 @@ CHANNEL_OPTIONS = [
 ]
 _SERVER_OPTIONS = [
     *_BOTH_ENDS,
-    ("grpc.so_reuseport", 0),  # or a second cluster on the port would silently take half of the calls
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_INTERVAL_MS // 5),
     ("grpc.keepalive_permit_without_calls", 1),
 ]
@@ -42,13 +42,10 @@ def open_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
 
 
-def new_server() -> grpc.aio.Server:
-    return grpc.aio.server(options=_SERVER_OPTIONS)
-
-
-def listen_on_loopback(server: grpc.aio.Server) -> str:
-    """Picks a free port, and returns the address."""
-    return f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+def new_server(interceptors: Sequence[grpc.aio.ServerInterceptor] = (), share_port: bool = False) -> grpc.aio.Server:
+    """gRPC shares ports unless told not to, and a stranger on the port would silently take half of the calls."""
+    options = [*_SERVER_OPTIONS, ("grpc.so_reuseport", int(share_port))]
+    return grpc.aio.server(options=options, interceptors=interceptors)
 
 
 class Channels:
@@ -67,6 +64,10 @@ class Channels:
             await channel.close()
 
 
+def header(context: Context, name: str) -> str:
+    return next((str(value) for key, value in context.invocation_metadata() or () if key == name), "")
+
+
 def when_call_ends(context: Context, action: Callable[[], None]) -> None:
     """Unlike a `finally` in a streaming handler, this also runs at once if the call is cancelled during a write."""
     callback: Any = lambda _: action()  # noqa: E731 - gRPC's type stubs accept no ordinary function here
@@ -77,11 +78,24 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(host: str, port: int, flag: str) -> socket.socket:
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def free_port(host: str, port: int, flag: str) -> int:
+    """The port itself if nothing listens on it, or some free one for 0."""
+    with listen(host, port, flag) as probe:
+        return int(probe.getsockname()[1])
+
+
+def listen(host: str, port: int, flag: str, share_port: bool = False) -> socket.socket:
     """`flag` is the one that sets the port, for the error message."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=2048)
+        return socket.create_server(address, family=family, backlog=2048, reuse_port=share_port)
     except (socket.gaierror, UnicodeError):
         raise SetupError(f"cannot listen on {host!r}: there is no such host; check --host") from None
     except OSError as error:

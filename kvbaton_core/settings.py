@@ -1,41 +1,27 @@
 """A cluster's settings. A flag beats a `KVBATON_*` variable, which beats the YAML file, which beats the default."""
 
-import contextlib
-import difflib
 import os
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, ByteSize, Field, ValidationError
-from pydantic_core import PydanticCustomError
-from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from pydantic import ByteSize, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
-from kvbaton_core.errors import SetupError, describe
+from kvbaton_core.errors import SetupError, describe, did_you_mean
 from kvbaton_core.registry.interface import Role
+from kvbaton_core.setting_types import ApiKeys, VllmArguments, Words, field_name
 
 EngineName = Literal["auto", "builtin", "vllm"]
 TransportName = Literal["auto", "grpc", "ray"]
 PlacementMode = Literal["auto", "split", "colocated"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
+MOST_WORKERS = 4096  # in a pool
 _ENV_PREFIX = "KVBATON_"
-_COMMAND_VARIABLES = ("KVBATON_ADDRESS", "KVBATON_CONFIG")  # read by the commands, and not settings
-
-
-def _as_arguments(given: object) -> object:
-    """From a flag or a variable they come as one line of YAML or JSON. Names may be spelled as vLLM's flags are."""
-    if isinstance(given, str):
-        with contextlib.suppress(yaml.YAMLError):
-            given = yaml.safe_load(given)
-    if not isinstance(given, dict):
-        raise PydanticCustomError("mapping", "should be names with values, such as {max_num_seqs: 64}")
-    return {_field_name(str(name).lstrip("-")): value for name, value in given.items()}
-
-
-VllmArguments = Annotated[dict[str, Any], NoDecode, BeforeValidator(_as_arguments)]
+_COMMAND_VARIABLES = ("KVBATON_ADDRESS", "KVBATON_CONFIG", "KVBATON_TLS")  # read by the commands, and not settings
 
 
 class Settings(BaseSettings):
@@ -45,8 +31,14 @@ class Settings(BaseSettings):
 
     version: int = Field(1, ge=1, le=1)
     model: str | None = Field(None, min_length=1)
-    prefill: int = Field(1, ge=0)
-    decode: int = Field(1, ge=0)
+    revision: str | None = Field(None, min_length=1)
+    token_source: str | None = Field(None, repr=False)
+    model_cache: str | None = Field(None, min_length=1)
+    offline: bool = False
+
+    prefill: int = Field(1, ge=0, le=MOST_WORKERS)
+    decode: int = Field(1, ge=0, le=MOST_WORKERS)
+    routers: int = Field(1, ge=1, le=256)
     engine: EngineName = "auto"
     transport: TransportName = "auto"
     placement: PlacementMode = "auto"
@@ -55,7 +47,20 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", min_length=1)
     grpc_port: int = Field(50051, ge=0, le=65535)
     http_port: int = Field(8000, ge=0, le=65535)
+    api_key: ApiKeys = Field({}, repr=False)
+    api_key_file: str | None = Field(None, min_length=1)
+    allow_anonymous: bool = False
+    tls_cert: str | None = Field(None, min_length=1)
+    tls_key: str | None = Field(None, min_length=1)
+
+    ray_address: str | None = Field(None, min_length=1)
+    expect_hosts: Words = []
+    prefill_hosts: Words = []
+    decode_hosts: Words = []
+    router_hosts: Words = []
+    kv_interface: str | None = Field(None, min_length=1)
     redis_url: str | None = Field(None, repr=False)
+    redis_port: int = Field(6381, ge=1, le=65535)
     cluster: str = Field(default_factory=lambda: f"local-{secrets.token_hex(4)}", pattern=r"^[\w.-]+$")
 
     kv_cache: ByteSize | None = Field(None, gt=0)
@@ -66,13 +71,17 @@ class Settings(BaseSettings):
 
     prefill_gpus: int | None = Field(None, ge=1)
     decode_gpus: int | None = Field(None, ge=1)
-    vllm_args: VllmArguments = Field({}, repr=False)
-    prefill_vllm_args: VllmArguments = Field({}, repr=False)
-    decode_vllm_args: VllmArguments = Field({}, repr=False)
+    vllm_args: VllmArguments = {}
+    prefill_vllm_args: VllmArguments = {}
+    decode_vllm_args: VllmArguments = {}
 
     max_requests: int = Field(1024, ge=1)
     request_timeout_seconds: float = Field(3600, gt=0)
     lease_seconds: float = Field(60, gt=0)
+    drain_seconds: float = Field(30, ge=0)
+    hang_seconds: float = Field(30, gt=0)
+    load_stall_seconds: float = Field(600, gt=0)
+    join_seconds: float = Field(300, gt=0)
 
     @property
     def pools(self) -> dict[Role, int]:
@@ -87,13 +96,18 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     known_variables = [_ENV_PREFIX + name.upper() for name in Settings.model_fields]
     _check_names(variables, [*known_variables, *_COMMAND_VARIABLES], "the environment")
     from_file = _read_file(config) if config else {}
-    from_flags = {name: value for name, value in flags.items() if value is not None}
+    from_flags = {name: value for name, value in flags.items() if value not in (None, (), [])}
     try:
         settings = Settings(**from_file | EnvSettingsSource(Settings)() | from_flags)
     except ValidationError as error:
-        raise SetupError(f"bad setting: {describe(error)}") from None
+        secret = [name for name, field in Settings.model_fields.items() if not field.repr]
+        raise SetupError(f"bad setting: {describe(error, secret)}") from None
+    if settings.ray_address and "cluster" not in settings.model_fields_set:  # the next command must find it again
+        settings = settings.model_copy(update={"cluster": "default"})
     if not settings.pools:
         raise SetupError("bad setting: prefill and decode are both 0, and a cluster needs at least one worker")
+    if settings.grpc_port == settings.http_port != 0:
+        raise SetupError(f"--grpc-port and --http-port are both {settings.grpc_port}, and must differ")
     return settings
 
 
@@ -103,25 +117,22 @@ def _read_file(path: Path) -> dict[str, Any]:
         values = yaml.safe_load(content) or {}
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{path} is not valid YAML{line}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise SetupError(f"{path} must hold lines of the form `name: value`")
     document = yaml.compose(content)  # unlike `values`, it still has both copies of a repeated key
-    names = [_field_name(key.value) for key, _ in document.value] if document and values else []
+    names = [field_name(key.value) for key, _ in document.value] if document and values else []
     _check_names(names, Settings.model_fields, str(path))
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SetupError(f"{path} sets {repeated[0]} more than once")
-    return {_field_name(key): value for key, value in values.items() if value is not None}
-
-
-def _field_name(key: str) -> str:
-    """A key may be spelled as its flag is."""
-    return key.lower().replace("-", "_")
+    return {field_name(key): value for key, value in values.items() if value is not None}
 
 
 def _check_names(names: Iterable[str], known: Iterable[str], source: str) -> None:
     for name in names:
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise SetupError(f"unknown setting {name} in {source}; did you mean {nearest}?")
+            raise SetupError(f"unknown setting {name} in {source}; {did_you_mean(name, known)}")

@@ -53,7 +53,9 @@ class Attempt:
                 self._unbook_prefill()
             case Started() if not self._on_decode_worker and self._job.sampling.max_tokens > 1:
                 source = self._prefill.record
-                reserve = Command.Reserve(job=pack_job(self._job), source_id=source.id, source_address=source.address)
+                reserve = Command.Reserve(
+                    job=pack_job(self._job), source_id=source.id, source_address=source.kv_address
+                )
                 self._hand_to_decode_worker(Command(reserve=reserve))
             case Received():
                 self._end_lease()

@@ -9,13 +9,13 @@ from grpc import StatusCode
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.mailbox import MailboxFullError
+from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import Registry
 from kvbaton_core.results import Chunk
 from kvbaton_core.settings import Settings
 from router.answer import Answer
 from router.generation import Generation
 from router.ledger import Ledger
-from router.placement import place
 from router.request import Ask, RequestValidator
 from router.tokenizer import PromptTokenizer
 from router.view import ClusterView
@@ -24,10 +24,10 @@ logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, registry: Registry) -> None:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, registry: Registry, peering: Peering) -> None:
         self.settings = settings
         self.model = checkpoint.name
-        self.view = ClusterView(registry, checkpoint)
+        self.view = ClusterView(registry, checkpoint, peering)
         self.ledger = Ledger(registry)
         self.active_requests = 0
         self.starting = False
@@ -46,20 +46,18 @@ class Dispatcher:
             return KvbatonError(StatusCode.UNAVAILABLE, "the workers are still starting")
         if self.active_requests >= (limit := self.settings.max_requests):
             return KvbatonError(StatusCode.RESOURCE_EXHAUSTED, f"the router is at its limit of {limit} open requests")
-        try:
-            place(1, 1, self.view.candidates([0], b"", 1), self.settings.placement)
-        except KvbatonError as error:
-            return error
+        if not self.view.usable():
+            return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
         return None
 
-    async def stream(self, ask: Ask) -> AsyncGenerator[Chunk, None]:
+    async def stream(self, ask: Ask, tenant: str) -> AsyncGenerator[Chunk, None]:
         """Raises `KvbatonError`. Closing the generator cancels the request."""
         if error := self.obstacle():
             raise error
         self.active_requests += 1
         work = None
         try:
-            request = await self._validator.validate(ask, self.context)
+            request = await self._validator.validate(ask, self.context, tenant)
             generation = Generation(request, Answer(request, self._tokenizer.backend), self.view, self.ledger)
             work = asyncio.create_task(self._run(generation))  # apart, so that it keeps going while the client reads
             async for chunks in generation.chunks:

@@ -1,7 +1,6 @@
 """The gRPC front door: Inference, with the standard health and reflection services beside it."""
 
 import asyncio
-import json
 from collections.abc import Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -11,24 +10,24 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.network import Context
+from kvbaton_core.network import Context, header
 from kvbaton_core.results import pack_chunk
-from kvbaton_core.stubs import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from kvbaton_core.stubs import inference_pb2 as pb
+from kvbaton_core.stubs import inference_pb2_grpc
+from router.access import Access
 from router.dispatcher import Dispatcher
 from router.request import Ask
-from router.status import cluster_status
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _HEALTH_POLL_SECONDS = 0.5
 
 
-class GrpcDoor(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminServicer):
-    def __init__(self, dispatcher: Dispatcher, server: grpc.aio.Server) -> None:
+class GrpcDoor(inference_pb2_grpc.InferenceServicer):
+    def __init__(self, dispatcher: Dispatcher, access: Access, server: grpc.aio.Server) -> None:
+        self._access = access
         self._dispatcher = dispatcher
         self.health = _Health(dispatcher)
         inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
-        admin_pb2_grpc.add_AdminServicer_to_server(self, server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
         reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
@@ -40,13 +39,11 @@ class GrpcDoor(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminService
         token_ids = list(request.prompt_token_ids)
         await self._stream(Ask(_options(request.sampling), request.model, None, request.prompt, token_ids), context)
 
-    async def GetStatus(self, request: admin_pb2.StatusRequest, context: Context) -> admin_pb2.Status:
-        return admin_pb2.Status(json=json.dumps(await cluster_status(self._dispatcher)))
-
     async def _stream(self, ask: Ask, context: Context) -> None:
         # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.
         try:
-            async with aclosing(self._dispatcher.stream(ask)) as chunks:
+            tenant = self._access.tenant(header(context, "authorization"))
+            async with aclosing(self._dispatcher.stream(ask, tenant)) as chunks:
                 async for chunk in chunks:
                     await context.write(pack_chunk(chunk))
         except KvbatonError as error:

@@ -9,6 +9,7 @@ import grpc
 from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.mailbox import Mailbox, MailboxFullError
 from kvbaton_core.network import open_channel
+from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import WorkerRecord
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub, MonitorStub, PrefillStub
@@ -33,9 +34,11 @@ class WorkerError(Exception):
 class WorkerLink:
     """Keeps one `Attach` call open, and always drains it: a slow client never holds up a worker."""
 
-    def __init__(self, record: WorkerRecord) -> None:
+    def __init__(self, record: WorkerRecord, peering: Peering) -> None:
+        self.record = record
         self.connected = False
         self._id = record.id
+        self._metadata = peering.metadata
         self._channel = open_channel(record.address)
         self._prefill = PrefillStub(self._channel)
         self._commands: Mailbox[pb.Command] = Mailbox(_UNSENT_COMMANDS)
@@ -60,7 +63,7 @@ class WorkerLink:
         self._commands.put([command])
 
     async def prefill(self, job: Job) -> AsyncGenerator[list[JobEvent], None]:
-        call = self._prefill.Run(pack_job(job))
+        call = self._prefill.Run(pack_job(job), metadata=self._metadata)
         try:
             async for message in call:
                 yield unpack_events(message)
@@ -72,7 +75,7 @@ class WorkerLink:
     async def counters(self) -> dict[str, int] | None:
         try:
             reply = await MonitorStub(self._channel).GetCounters(
-                pb.CountersRequest(), timeout=_COUNTERS_TIMEOUT_SECONDS
+                pb.CountersRequest(), timeout=_COUNTERS_TIMEOUT_SECONDS, metadata=self._metadata
             )
         except grpc.aio.AioRpcError:
             return None
@@ -80,7 +83,7 @@ class WorkerLink:
 
     async def _attach(self) -> None:
         commands = self._commands = Mailbox(_UNSENT_COMMANDS)
-        call = DecodeStub(self._channel).Attach(_one_by_one(commands))
+        call = DecodeStub(self._channel).Attach(_one_by_one(commands), metadata=self._metadata)
         reason = "it closed the connection"
         try:
             async for message in call:
@@ -90,7 +93,7 @@ class WorkerLink:
                         inbox.put([event])
         except grpc.aio.AioRpcError as error:
             reason = error.details() or error.code().name
-            if self.connected:
+            if self.connected and not self.record.draining:
                 logger.warning("lost worker %s: %s", self._id, reason)
         finally:
             self.connected = False

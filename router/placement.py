@@ -79,10 +79,7 @@ def place(prompt_tokens: int, max_tokens: int, candidates: Sequence[Candidate], 
         for prefiller in prefillers:
             if prefiller.kv_format.mismatch(decoder.kv_format) is None:
                 return Placement(prefiller.id, decoder.id)
-    if mode == "auto":
-        return _whole(writers)
-    difference = prefillers[0].kv_format.mismatch(decoders[0].kv_format)
-    raise KvbatonError(StatusCode.FAILED_PRECONDITION, f"the prefill and decode workers cannot pair: {difference}")
+    return _whole(writers)  # pools that cannot pair are refused at start, but a rollout may pass through this
 
 
 def _whole(candidates: Sequence[Candidate]) -> Placement:

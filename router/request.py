@@ -70,7 +70,7 @@ class RequestValidator:
         self._name = checkpoint.name
         self._tokenizer = tokenizer
         self._vocab_size = checkpoint.vocab_size
-        self._cache_root = cache_root(checkpoint.weights_hash)
+        self._weights_hash = checkpoint.weights_hash
         given = checkpoint.generation_config
         self._defaults = {name: given[name] for name in _MODEL_DEFAULTS if given.get(name) is not None}
         try:
@@ -78,7 +78,7 @@ class RequestValidator:
         except ValidationError as error:
             raise SetupError(f"in the model's generation_config.json, {describe(error)}") from None
 
-    async def validate(self, ask: Ask, context: int) -> Request:
+    async def validate(self, ask: Ask, context: int, tenant: str = "") -> Request:
         """`context` is the most tokens that a prompt and its answer may have together."""
         arrived_at = time.monotonic()
         if ask.model not in ("", self._name):
@@ -96,7 +96,7 @@ class RequestValidator:
             sampling=self._sampling(options, _max_tokens(options, len(prompt), context)),
             choice_count=options.n,
             stop=options.stop,
-            cache_root=self._cache_root,
+            cache_root=cache_root(self._weights_hash, tenant),
         )
 
     def _prompt(self, ask: Ask, context: int) -> list[int]:

@@ -1,55 +1,115 @@
 """A running router: the dispatcher behind its two ports."""
 
 import asyncio
-from dataclasses import dataclass
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import grpc
 
 from kvbaton_core.errors import SetupError
-from kvbaton_core.network import join_address, listen, new_server
+from kvbaton_core.network import free_port, join_address, listen, new_server
+from kvbaton_core.registry.interface import Registry, Role, RouterRecord
+from kvbaton_core.stubs.admin_pb2_grpc import add_AdminServicer_to_server
 from kvbaton_core.tasks import Tasks
+from router.access import Access, Tls
+from router.admin_door import AdminDoor, Supervision
 from router.dispatcher import Dispatcher
 from router.grpc_door import GrpcDoor
-from router.http_door import HttpServer
+from router.http_door import create_app
+from router.http_server import HttpServer
+from router.other_routers import OtherRouters
+
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True, slots=True)
-class RouterAddresses:
-    grpc: str
-    http: str
+class RouterSetup:
+    id: str
+    version: str
+    access: Access
+    supervision: Supervision
+    tls: Tls | None = None
+    neighbour_ports: tuple[int, int] = (0, 0)
+    """The gRPC and HTTP ports of this cluster's other routers on the host. Sharing them lets one replace another."""
 
 
 class RouterServer:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    """It opens its ports in a step of its own, so that a replacement gets no call until it can serve one."""
+
+    def __init__(self, setup: RouterSetup, dispatcher: Dispatcher, registry: Registry) -> None:
         self.dispatcher = dispatcher
+        self._setup = setup
         self._tasks = Tasks()
-        self._grpc = new_server()
-        self._door = GrpcDoor(dispatcher, self._grpc)
+        self._tasks.start(dispatcher.view.run())
+        self._tasks.start(dispatcher.ledger.run())
+        self._registry = registry
 
-        settings = dispatcher.settings
-        listener = listen(settings.host, settings.http_port, "--http-port")
-        try:
-            grpc_port = self._grpc.add_insecure_port(join_address(settings.host, settings.grpc_port))
-        except RuntimeError:
-            listener.close()
-            raise SetupError(f"cannot listen on port {settings.grpc_port}; choose another with --grpc-port") from None
-        self._http = HttpServer(dispatcher, listener)
-        self.addresses = RouterAddresses(
-            join_address(settings.host, grpc_port), join_address(settings.host, listener.getsockname()[1])
-        )
+    @property
+    def record(self) -> RouterRecord:
+        return self._routers.own
 
-    async def start(self) -> None:
-        self._tasks.start(self.dispatcher.view.run())
-        self._tasks.start(self.dispatcher.ledger.run())
-        self._tasks.start(self._door.health.keep_watchers_informed())
-        self._serving_http = self._tasks.start(self._http.run_until_stopped())
-        await self._grpc.start()
-
-    async def wait_for_workers(self, worker_ids: list[str]) -> None:
+    async def wait_for_workers(self, roles: Mapping[str, Role], gone: tuple[str, ...] = ()) -> None:
+        """Until it is connected to each of these workers in its role, and has forgotten the others named."""
         members = self.dispatcher.view.members
-        while not all(id_ in members and members[id_].link.connected for id_ in worker_ids):  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+
+        def seen(worker_id: str) -> bool:
+            member = members.get(worker_id)
+            return member is not None and member.link.connected and member.record.role == roles[worker_id]
+
+        while not all(map(seen, roles)) or members.keys() & gone:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def open(self) -> None:
+        setup, host = self._setup, self.dispatcher.settings.host
+        grpc_port = self._port(self.dispatcher.settings.grpc_port, setup.neighbour_ports[0], "--grpc-port")
+        http_port = self._port(self.dispatcher.settings.http_port, setup.neighbour_ports[1], "--http-port")
+        addresses = join_address(host, grpc_port), join_address(host, http_port)
+        record = RouterRecord(setup.id, socket.gethostname(), os.getpid(), setup.version, *addresses)
+        self._routers = OtherRouters(self._registry, self.dispatcher, record)
+
+        self._grpc = new_server(share_port=True)
+        door = GrpcDoor(self.dispatcher, setup.access, self._grpc)
+        add_AdminServicer_to_server(
+            AdminDoor(self.dispatcher, self._routers, setup.access, setup.supervision), self._grpc
+        )
+        self._bind_grpc(record.grpc)
+        await self._grpc.start()
+        listener = listen(host, http_port, "--http-port", share_port=True)
+        self._http = HttpServer(create_app(self.dispatcher), listener, setup.access, setup.tls)
+        self._serving_http = self._tasks.start(self._http.run_until_stopped())
+        self._tasks.start(self._routers.run())
+        self._tasks.start(door.health.keep_watchers_informed())
+
+    async def drain(self) -> None:
+        """Stops listening, and returns when its answers are complete. They cannot move: the clients are here."""
+        self._routers.own = replace(self.record, draining=True)
+        self._http.should_exit = True
+        closing = self._tasks.start(self._grpc.stop(grace=self.dispatcher.settings.request_timeout_seconds))
+        await self._serving_http
+        while not closing.done():
+            idle = not self.dispatcher.active_requests
+            await asyncio.wait([closing], timeout=1)
+            if idle and not self.dispatcher.active_requests:  # a health watch would keep the server open for ever
+                return
 
     async def stop(self) -> None:
-        self._http.should_exit = True
+        self._http.should_exit = self._http.force_exit = True
         await self._grpc.stop(grace=None)
         await self._serving_http
         await self._tasks.stop()
+
+    def _port(self, wanted: int, neighbours: int, flag: str) -> int:
+        if neighbours and wanted in (0, neighbours):
+            return neighbours
+        return free_port(self.dispatcher.settings.host, wanted, flag)
+
+    def _bind_grpc(self, address: str) -> None:
+        try:
+            if tls := self._setup.tls:
+                self._grpc.add_secure_port(address, grpc.ssl_server_credentials([(tls.key, tls.certificates)]))
+            else:
+                self._grpc.add_insecure_port(address)
+        except RuntimeError:
+            raise SetupError(f"cannot listen on {address}; choose another port with --grpc-port") from None

@@ -4,15 +4,18 @@ import asyncio
 from itertools import product
 from typing import Any
 
+from kvbaton_core.registry.interface import RouterRecord
 from router.dispatcher import Dispatcher
 from router.view import Member
 
 
-async def cluster_status(dispatcher: Dispatcher) -> dict[str, Any]:
+async def cluster_status(
+    dispatcher: Dispatcher, routers: list[RouterRecord], supervised: dict[str, Any]
+) -> dict[str, Any]:
     members = sorted(dispatcher.view.members.values(), key=lambda member: member.record.id)
     totals, *workers = await asyncio.gather(dispatcher.ledger.totals(), *(_worker_status(member) for member in members))
     obstacle = dispatcher.obstacle()
-    problems = [member.refusal for member in members if member.refusal]
+    problems = [*supervised["problems"], *(member.refusal for member in members if member.refusal)]
     if dispatcher.settings.placement != "colocated":
         problems += _unpaired(members)
     if totals is None:
@@ -27,8 +30,16 @@ async def cluster_status(dispatcher: Dispatcher) -> dict[str, Any]:
         "context_tokens": dispatcher.context,
         "active_requests": dispatcher.active_requests,
         "totals": totals,
+        "pools": supervised["pools"],
         "workers": workers,
+        "routers": [_router_status(router) for router in routers],
+        "events": supervised["events"],
     }
+
+
+def _router_status(router: RouterRecord) -> dict[str, Any]:
+    shown = ("id", "host", "pid", "version", "grpc", "http", "active_requests")
+    return {name: getattr(router, name) for name in shown} | {"state": "draining" if router.draining else "ready"}
 
 
 async def _worker_status(member: Member) -> dict[str, Any]:
@@ -37,7 +48,8 @@ async def _worker_status(member: Member) -> dict[str, Any]:
     return {
         "id": record.id,
         "role": record.role,
-        "state": "unreachable" if counters is None else "refused" if member.refusal else "ready",
+        "state": "unreachable" if counters is None else _state(member),
+        "version": record.version,
         "engine": record.kv_format.engine,
         "host": record.host,
         "pid": record.pid,
@@ -45,10 +57,14 @@ async def _worker_status(member: Member) -> dict[str, Any]:
         "kv_pages_held": None,
         "kv_pages_total": record.page_count,
         "block_size": record.kv_format.block_size,
-        "booked_tokens": member.prefill_load + member.decode_load,
+        "booked_tokens": sum(member.loads),
         "indexed_blocks": len(member.blocks),
         **(counters or {}),
     }
+
+
+def _state(member: Member) -> str:
+    return "refused" if member.refusal else "draining" if member.record.draining else "ready"
 
 
 def _unpaired(members: list[Member]) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import hash_blocks
+from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import IndexChange, Registry, RegistryError, WorkerRecord
 from kvbaton_core.tasks import Tasks
 from router.link import WorkerLink
@@ -18,7 +19,6 @@ _REFRESH_SECONDS = 0.25
 
 @dataclass(eq=False, slots=True)
 class Member:
-    record: WorkerRecord
     link: WorkerLink
     link_task: asyncio.Task[None]
     refusal: str | None
@@ -27,10 +27,21 @@ class Member:
     index_version: int = 0
     prefill_load: int = 0
     decode_load: int = 0
+    others_prefill_load: int = 0
+    """Booked by other routers, as of a moment ago."""
+    others_decode_load: int = 0
+
+    @property
+    def record(self) -> WorkerRecord:
+        return self.link.record
 
     @property
     def usable(self) -> bool:
         return self.link.connected and self.refusal is None
+
+    @property
+    def loads(self) -> tuple[int, int]:
+        return self.prefill_load + self.others_prefill_load, self.decode_load + self.others_decode_load
 
     def apply(self, change: IndexChange) -> None:
         """A change that follows a gap is skipped, and the next refresh reloads the index."""
@@ -49,15 +60,18 @@ class Member:
 class ClusterView:
     """The registry says which workers exist, but a live connection outranks it: losing the registry loses no worker."""
 
-    def __init__(self, registry: Registry, checkpoint: Checkpoint) -> None:
+    def __init__(self, registry: Registry, checkpoint: Checkpoint, peering: Peering) -> None:
         self.members: dict[str, Member] = {}
         self._registry = registry
         self._checkpoint = checkpoint
+        self._peering = peering
         self._links = Tasks()
         self._cursor: str | None = None
 
     def usable(self) -> list[Member]:
-        return [member for member in self.members.values() if member.usable]
+        """A worker that drains is the last resort."""
+        members = [member for member in self.members.values() if member.usable]
+        return [member for member in members if not member.record.draining] or members
 
     def candidates(self, prompt: list[int], cache_root: bytes, max_tokens: int) -> list[Candidate]:
         """The workers that are up, and could hold this prompt."""
@@ -68,7 +82,7 @@ class ClusterView:
         for member in members:
             record, size = member.record, member.record.kv_format.block_size
             uncached = len(prompt) - size * member.cached_blocks(hashes[size])
-            loads, fits_answer = (member.prefill_load, member.decode_load), record.context >= len(prompt) + max_tokens
+            loads, fits_answer = member.loads, record.context >= len(prompt) + max_tokens
             candidates.append(Candidate(record.id, record.role, record.kv_format, uncached, *loads, fits_answer))
         return candidates
 
@@ -109,10 +123,10 @@ class ClusterView:
     def _set_members(self, records: list[WorkerRecord]) -> None:
         for record in records:
             if record.id in self.members:
-                self.members[record.id].record = record
+                self.members[record.id].link.record = record
             else:
-                link = WorkerLink(record)
-                self.members[record.id] = Member(record, link, self._links.start(link.run()), self._refusal(record))
+                link = WorkerLink(record, self._peering)
+                self.members[record.id] = Member(link, self._links.start(link.run()), self._refusal(record))
         for worker_id in self.members.keys() - {record.id for record in records}:
             if not self.members[worker_id].link.connected:
                 self.members.pop(worker_id).link_task.cancel()

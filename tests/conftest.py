@@ -1,4 +1,5 @@
 import os
+import secrets
 import tempfile
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
@@ -7,11 +8,12 @@ import pytest
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(16)  # the cluster secret, so that the user's own is left alone
 for name in [name for name in os.environ if name.startswith("KVBATON_")]:
     del os.environ[name]
 pytest.register_assert_rewrite("tests.support")
 
-from kvbaton.cluster.local_redis import private_redis  # noqa: E402
+from kvbaton.cluster.redis_server import RedisServer  # noqa: E402
 from tests.support.engines import make_small_engine  # noqa: E402
 from tests.support.in_process import InProcessCluster  # noqa: E402
 from tests.support.models import Reference, save_tiny_model  # noqa: E402
@@ -48,8 +50,8 @@ def redis_program():
 
 @pytest.fixture(scope="session")
 def redis_url(redis_program):
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, private_redis(redis_program, Path(folder)) as url:
-        yield url
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, RedisServer(redis_program, Path(folder)) as server:
+        yield server.url
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from kvbaton.cli.admin import drain, scale, stop
 from kvbaton.cli.chat import chat
 from kvbaton.cli.serve import serve
 from kvbaton.cli.status import status
@@ -14,7 +15,7 @@ from kvbaton.cli.terminal import harmless
 from kvbaton_core.errors import KvbatonError, SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, status):
+for command in (serve, chat, status, scale, drain, stop):
     app.command()(command)
 
 

@@ -8,7 +8,7 @@ import typer
 
 from kvbaton.calls import SamplingArguments
 from kvbaton.cli.prompt import read_prompt
-from kvbaton.cli.terminal import Address, harmless, note, size
+from kvbaton.cli.terminal import Address, ApiKey, Tls, harmless, note, size
 from kvbaton.client import Client
 from kvbaton.streams import Answer
 from kvbaton_core.errors import KvbatonError
@@ -22,6 +22,8 @@ def chat(
         typer.Argument(metavar="PROMPT", show_default=False, help="Answer this and exit. Piped text is added to it."),
     ] = None,
     address: Address = None,
+    api_key: ApiKey = None,
+    tls: Tls = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.3,
@@ -32,7 +34,7 @@ def chat(
     """Chat with the model, or get one answer to a prompt or a pipe."""
     sampling = SamplingArguments(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
     opening = [{"role": "system", "content": system}] if system else []
-    with Client(address) as client:
+    with Client(address, api_key=api_key, tls=tls) as client:
         if not prompt and sys.stdin and sys.stdin.isatty():
             _converse(client, opening, sampling, stats)
             return

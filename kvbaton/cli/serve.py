@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
@@ -10,12 +11,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvbaton.calls import DEFAULT_ADDRESS
+from kvbaton.cli.terminal import harmless
+from kvbaton.cluster import Progress
+from kvbaton_core.errors import SetupError
+from kvbaton_core.network import is_loopback, join_address
 
 if TYPE_CHECKING:
-    from router.server import RouterAddresses
+    from kvbaton.cluster.blueprint import Blueprint
+    from kvbaton_core.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+_WILDCARDS = ("0.0.0.0", "[::]")
 
 
 def _flag(metavar: str, default: str, text: str) -> Any:
@@ -29,8 +35,10 @@ def serve(
         Path | None, typer.Option(metavar="FILE", envvar="KVBATON_CONFIG", help="A YAML file of settings.")
     ] = None,
     model: Annotated[str | None, _flag("NAME", "SmolLM2-360M-Instruct on a CPU", "A hub name or a folder.")] = None,
+    revision: Annotated[str | None, _flag("NAME", "main", "A branch, tag or commit of a hub model.")] = None,
     prefill: Annotated[str | None, _flag("N", "1", "Workers that read prompts.")] = None,
     decode: Annotated[str | None, _flag("N", "1", "Workers that write answers.")] = None,
+    routers: Annotated[str | None, _flag("N", "1", "Routers. Those on one host share its ports.")] = None,
     engine: Annotated[str | None, _flag("NAME", "auto", "auto, builtin or vllm.")] = None,
     transport: Annotated[str | None, _flag("NAME", "auto", "How KV travels: auto, grpc or ray.")] = None,
     placement: Annotated[str | None, _flag("MODE", "auto", "auto, split or colocated.")] = None,
@@ -45,23 +53,57 @@ def serve(
     grpc_port: Annotated[str | None, _flag("PORT", "50051", "0 picks a free one.")] = None,
     http_port: Annotated[str | None, _flag("PORT", "8000", "0 picks a free one.")] = None,
     redis_url: Annotated[str | None, _flag("URL", "a private one", "The Redis to use.")] = None,
+    api_key: Annotated[list[str] | None, _flag("KEY", "none", "A key that clients must give. Repeatable.")] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Listen beyond loopback with no API key.")
+    ] = False,
+    tls_cert: Annotated[str | None, _flag("FILE", "no TLS", "A PEM certificate chain for both ports.")] = None,
+    tls_key: Annotated[str | None, _flag("FILE", "no TLS", "Its private key.")] = None,
+    ray_address: Annotated[
+        str | None, _flag("ADDRESS", "a private Ray", "Deploy on this Ray (auto or HOST:PORT), and return.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Check the settings and the model, and start nothing.")
+    ] = False,
 ) -> None:
-    """Start a router and both pools on this machine, and serve until Ctrl-C."""
+    """Start routers and both pools: on this machine until Ctrl-C, or on a Ray cluster for good."""
     started_at = time.monotonic()
 
     def progress(message: str) -> None:
-        print(f"[{time.monotonic() - started_at:5.1f}s] {message}", flush=True)
+        print(f"[{time.monotonic() - started_at:5.1f}s] {harmless(message)}", flush=True)
 
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
+    flags = {name: value for name, value in context.params.items() if name != "check" and value is not False}
+    settings = None
     try:
-        from kvbaton.cluster.local import run_local_cluster
         from kvbaton_core.settings import load_settings
 
-        run_local_cluster(load_settings(**context.params | {"config": config}), progress, _announce)
+        settings = load_settings(**flags | {"config": config})
+        _run(settings, check, progress)
     except (KeyboardInterrupt, SystemExit):  # while Ray starts, its own handler turns SIGTERM into the second
+        if settings and settings.ray_address:
+            raise SetupError(
+                "interrupted; a deployment that had begun carries on, and `kvbaton stop` ends it"
+            ) from None
         progress("Stopped")
+
+
+def _run(settings: "Settings", check: bool, progress: Progress) -> None:
+    if check:
+        from kvbaton.cluster.checks import check_settings
+
+        check_settings(settings, progress)
+        progress("The settings are in order")
+    elif settings.ray_address:
+        from kvbaton.cluster.remote import deploy
+
+        deploy(settings, progress, _announce)
+    else:
+        from kvbaton.cluster.local import run_local_cluster
+
+        run_local_cluster(settings, progress, _announce)
 
 
 def _stop(*_: object) -> None:
@@ -70,15 +112,28 @@ def _stop(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _announce(addresses: "RouterAddresses") -> None:
-    host, _, port = addresses.grpc.rpartition(":")
-    reachable = f"{_WILDCARDS.get(host, host)}:{port}"
-    option = "" if reachable == DEFAULT_ADDRESS else f" --address {reachable}"
-    lines = ["", "kvbaton is ready", f"  gRPC    {addresses.grpc}", f"  Health  http://{addresses.http}/health"]
-    if host not in ("localhost", "[::1]") and not host.startswith("127."):
+def _announce(blueprint: "Blueprint", routers: list[dict[str, Any]]) -> None:
+    settings, credentials = blueprint.settings, blueprint.credentials
+    grpc, http = (list(dict.fromkeys(_reachable(router, door) for router in routers)) for door in ("grpc", "http"))
+    scheme = "https" if credentials.tls else "http"
+    lines = ["", "kvbaton is ready", f"  gRPC    {', '.join(grpc)}"]
+    lines.append(f"  Health  {', '.join(f'{scheme}://{address}/health' for address in http)}")
+    if settings.api_key_file:
+        lines.append(f"  Keys    in {Path(settings.api_key_file).expanduser()} on {socket.gethostname()}")
+    if not is_loopback(settings.host) and settings.allow_anonymous:
         lines.append("  Anyone who can reach these ports can use the model: there is no authentication.")
-    lines += ["", "Try it from another terminal:", f'  {_own_command()} chat{option} "Why is the sky blue?"', ""]
+    key = "KVBATON_API_KEY=... " if credentials.api_keys else ""
+    options = ("" if grpc[0] == DEFAULT_ADDRESS else f" --address {grpc[0]}") + (
+        " --tls true" if credentials.tls else ""
+    )
+    command = "kvbaton" if settings.ray_address else _own_command()
+    lines += ["", "Try it from another terminal:", f'  {key}{command} chat{options} "Why is the sky blue?"', ""]
     print("\n".join(lines), flush=True)
+
+
+def _reachable(router: dict[str, Any], door: str) -> str:
+    host, _, port = router[door].rpartition(":")
+    return join_address(router["host"], int(port)) if host in _WILDCARDS else str(router[door])
 
 
 def _own_command() -> str:

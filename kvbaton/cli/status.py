@@ -7,16 +7,18 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from kvbaton.cli.terminal import Address, size
+from kvbaton.cli.terminal import Address, ApiKey, Tls, size
 from kvbaton.client import Client
 
 
 def status(
     address: Address = None,
+    api_key: ApiKey = None,
+    tls: Tls = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every counter, as JSON.")] = False,
 ) -> None:
     """Show the cluster's workers, their load and the cache hit rate."""
-    with Client(address) as client:
+    with Client(address, api_key=api_key, tls=tls) as client:
         cluster = client.status()
     if as_json:
         print(json.dumps(cluster, indent=2))
@@ -25,6 +27,7 @@ def status(
     console.print(f"{cluster['model']}: {'serving' if cluster['serving'] else 'NOT serving'}", style="bold")
     console.print("placement {placement}, transport {transport}, context {context_tokens:,} tokens".format(**cluster))
     console.print(_workers_table(cluster["workers"]))
+    console.print(_processes_table(cluster))
     if (totals := cluster["totals"]) and totals["requests"]:
         hit_rate = totals["cached_tokens"] / totals["prompt_tokens"]
         console.print(
@@ -36,11 +39,11 @@ def status(
 
 
 def _workers_table(workers: list[dict[str, Any]]) -> Table:
-    numbers = ("pid", "active", "pages\nheld", "pages\ncached", "KV\nsent", "KV\nreceived")
+    numbers = ("active", "pages\nheld", "pages\ncached", "KV\nsent", "KV\nreceived")
     table = Table("worker", "role", *(Column(name, justify="right") for name in numbers), box=None, pad_edge=False)
     for worker in workers:
-        figures = [worker["state"]]
-        if worker["state"] == "ready":
+        figures = []
+        if worker["state"] != "unreachable":
             figures = [
                 str(worker["active_requests"]),
                 f"{worker['kv_pages_held']}/{worker['kv_pages_total']}",
@@ -48,5 +51,13 @@ def _workers_table(workers: list[dict[str, Any]]) -> Table:
                 size(worker["kv_bytes_sent"]),
                 size(worker["kv_bytes_received"]),
             ]
-        table.add_row(worker["id"], worker["role"], str(worker["pid"]), *figures)
+        table.add_row(worker["id"], worker["role"], *figures)
+    return table
+
+
+def _processes_table(cluster: dict[str, Any]) -> Table:
+    names = ("state", "host", "pid", "version")
+    table = Table("process", *(Column(name, overflow="fold") for name in names), box=None, pad_edge=False)
+    for process in [*cluster["routers"], *cluster["workers"]]:
+        table.add_row(process["id"], *(str(process[name]) for name in names))
     return table

@@ -14,6 +14,14 @@ Address = Annotated[
         metavar="HOST:PORT", envvar="KVBATON_ADDRESS", help=f"The router's gRPC address. Default: {DEFAULT_ADDRESS}."
     ),
 ]
+ApiKey = Annotated[
+    str | None,
+    typer.Option(metavar="KEY", help="Default: $KVBATON_API_KEY, which unlike a flag other users cannot read."),
+]
+Tls = Annotated[
+    str | None,
+    typer.Option(metavar="true|FILE", help="Use TLS, and trust the usual authorities or FILE. Default: $KVBATON_TLS."),
+]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -1,1 +1,6 @@
-"""Puts a cluster together: checks, the model download, Redis, Ray, and the actors."""
+"""Puts a cluster together and keeps it so: checks, the model download, Redis, Ray, the supervisor and the actors."""
+
+from collections.abc import Callable
+
+Progress = Callable[[str], None]
+"""Takes one line for the user."""

@@ -1,17 +1,16 @@
-"""Everything that a cluster's actors need to start, worked out and checked before any of them does."""
+"""One release of a cluster: its code, its settings with nothing left on `auto`, its credentials and its model."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
+from importlib.metadata import version
 from pathlib import Path
+from typing import Literal
 
-from kvbaton.cluster import hub
-from kvbaton.cluster.builtin_sizing import size_builtin_workers
+from kvbaton.cluster import Progress, hub
+from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.machine import Machine
-from kvbaton.cluster.sizing import Sizing, value_bytes
-from kvbaton.cluster.vllm_sizing import check_vllm_settings, size_vllm_pool
-from kvbaton_core.checkpoint import Checkpoint, read_json
-from kvbaton_core.engine.builtin.config import parse_config
+from kvbaton.cluster.vllm_sizing import check_vllm_settings, pool_arguments
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import Role
@@ -19,36 +18,69 @@ from kvbaton_core.settings import EngineName, PlacementMode, Settings
 
 DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+INSTALL_VLLM = "run `make vllm` in the checkout, or install kvbaton with its extra: pip install '.[vllm]'"
+PACKAGES = [
+    Path(__file__).parents[2] / name
+    for name in ("kvbaton", "kvbaton_core", "router", "prefill_worker", "decode_worker")
+]
 
-_INSTALL_VLLM = "run `make vllm` in the checkout, or install kvbaton with its extra: pip install '.[vllm]'"
-
-Progress = Callable[[str], None]
+# A change to these replaces no process, or routers only. A setting that is in neither list replaces everything.
+_FOR_THE_SUPERVISOR = {
+    *("prefill", "decode", "routers", "prefill_hosts", "decode_hosts", "router_hosts"),
+    *("ray_address", "expect_hosts", "join_seconds", "load_stall_seconds", "drain_seconds", "redis_port"),
+    *("revision", "token_source", "model_cache", "offline"),
+}
+_FOR_ROUTERS = {
+    *("host", "grpc_port", "http_port", "api_key", "api_key_file", "allow_anonymous", "tls_cert", "tls_key"),
+    *("placement", "max_requests", "request_timeout_seconds"),
+}
+_FOR_ONE_POOL = {"prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args"}
 
 
 @dataclass(frozen=True, slots=True)
 class Blueprint:
     settings: Settings
-    checkpoint: Checkpoint
-    pools: dict[Role, Sizing]
+    credentials: Credentials
+    model: hub.Description
+    code_version: str
+    on_gpus: bool
+    """Whether workers keep to the hosts that have GPUs, unless the settings name hosts."""
+
+    def version(self, kind: Role | Literal["router"]) -> str:
+        """Processes of one version are set up alike. So if both pools have the same, a worker can change sides."""
+        settings, credentials = self.settings, self.credentials
+        if kind == "router":
+            tls = credentials.tls and (credentials.tls.certificates, credentials.tls.key)
+            parts: list[object] = [settings.model_dump(exclude=_FOR_THE_SUPERVISOR), credentials.api_keys, tls]
+        else:
+            moves_kv = settings.engine == "builtin" or settings.placement != "colocated"
+            shared = settings.model_dump(exclude=_FOR_THE_SUPERVISOR | _FOR_ROUTERS | _FOR_ONE_POOL)
+            parts = [shared, sorted(pool_arguments(settings, kind).items()), moves_kv]
+        return f"{self.code_version}.{_digest(repr([*parts, self.model.edition, credentials.secret]).encode())}"
 
 
-def draw_up(settings: Settings, machine: Machine, progress: Progress) -> Blueprint:
-    model = settings.model or (DEFAULT_GPU_MODEL if machine.gpu_memory else DEFAULT_CPU_MODEL)
-    engine = choose_engine(settings.engine, machine, progress)
+def draw_up(settings: Settings, credentials: Credentials, machines: Sequence[Machine], progress: Progress) -> Blueprint:
+    with_gpus = [machine for machine in machines if machine.gpu_memory]
+    model = settings.model or (DEFAULT_GPU_MODEL if with_gpus else DEFAULT_CPU_MODEL)
+    engine = choose_engine(settings.engine, (with_gpus or machines)[0], progress)
     transport = "grpc" if settings.transport == "auto" else settings.transport
     settings = settings.model_copy(update={"model": model, "engine": engine, "transport": transport})
-    return (_for_vllm if engine == "vllm" else _for_builtin)(model, settings, machine, progress)
+    if engine == "vllm":
+        check_vllm_settings(settings)
+    if transport == "ray" and settings.kv_interface:
+        raise SetupError("kv_interface is set, but Ray's object store uses Ray's own address; use --transport grpc")
+    source = hub.ModelSource(model, settings.revision, settings.model_cache, settings.offline, credentials.hub_token)
+    return Blueprint(settings, credentials, hub.describe(source, progress), _code_version(), bool(with_gpus))
 
 
 def choose_engine(wanted: EngineName, machine: Machine, progress: Progress) -> EngineName:
-    has_vllm = find_spec("vllm") is not None
-    if wanted == "vllm" and not has_vllm:
-        raise SetupError(f"vLLM is not installed; {_INSTALL_VLLM}")
+    if wanted == "vllm" and not machine.has_vllm:
+        raise SetupError(f"vLLM is not installed; {INSTALL_VLLM}")
     if wanted != "auto":
         return wanted
-    if machine.gpu_memory and not has_vllm:
-        progress(f"There is a GPU but no vLLM, so the plain built-in engine runs. To get vLLM, {_INSTALL_VLLM}")
-    return "vllm" if machine.gpu_memory and has_vllm else "builtin"
+    if machine.gpu_memory and not machine.has_vllm:
+        progress(f"There is a GPU but no vLLM, so the plain built-in engine runs. To get vLLM, {INSTALL_VLLM}")
+    return "vllm" if machine.gpu_memory and machine.has_vllm else "builtin"
 
 
 def check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: Progress) -> None:
@@ -61,38 +93,10 @@ def check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: 
         raise SetupError(f"the prefill and decode pools cannot pair: {reason}; --placement colocated needs no pairs")
 
 
-def _for_builtin(model: str, settings: Settings, machine: Machine, progress: Progress) -> Blueprint:
-    """Downloads the weights only once they are known to run and to fit."""
-    folder = _describe(model, progress)
-    config = parse_config(read_json(folder / "config.json"))
-    sizing = size_builtin_workers(settings, config, machine)
-    checkpoint = _open(model, folder, config.parameter_count * value_bytes(config.weights_dtype), progress)
-    return Blueprint(settings, checkpoint, dict.fromkeys(settings.pools, sizing))
+def _code_version() -> str:
+    sources = b"".join(path.read_bytes() for package in PACKAGES for path in sorted(package.rglob("*.py")))
+    return f"{version('kvbaton')}+{_digest(sources)}"
 
 
-def _for_vllm(model: str, settings: Settings, machine: Machine, progress: Progress) -> Blueprint:
-    check_vllm_settings(settings, machine)
-    checkpoint = _open(model, _describe(model, progress), None, progress)
-    stored_as = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype") or "float32"
-    weight_bytes = sum(path.stat().st_size for path in checkpoint.weight_files) * 2 // value_bytes(stored_as)
-    pools = {role: size_vllm_pool(settings, role, weight_bytes, machine) for role in settings.pools}
-    return Blueprint(settings, checkpoint, pools)
-
-
-def _describe(model: str, progress: Progress) -> Path:
-    """A folder that has at least the model's config."""
-    folder = hub.local_folder(model)
-    if folder is None:
-        progress(f"Looking for {model} on the hub")
-        folder = hub.download_description(model)
-    if not (folder / "config.json").exists():
-        raise SetupError(f"{model} has no config.json, so it is not a model in the transformers format")
-    return folder
-
-
-def _open(model: str, folder: Path, size_bytes: int | None, progress: Progress) -> Checkpoint:
-    if hub.local_folder(model) is None:
-        progress(f"Downloading {size_bytes / 1e9:.2f} GB of weights" if size_bytes else "Downloading the weights")
-        folder = hub.download_weights(model, folder, size_bytes or 0)
-    progress(f"Reading {model}")
-    return Checkpoint.open(folder, model)
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:6]

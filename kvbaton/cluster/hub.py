@@ -1,20 +1,16 @@
 """Finds a model's files, in a folder or on the Hugging Face hub. A model that is cached needs no network."""
 
-import gc
+import contextlib
 import shutil
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-)
-from huggingface_hub.utils.tqdm import disable_progress_bars
-
-from kvbaton_core.checkpoint import TOKENIZER_FILES, missing_file
+from kvbaton.cluster import Progress
+from kvbaton_core.checkpoint import TOKENIZER_FILES, Checkpoint, missing_file, read_json, weight_files
 from kvbaton_core.errors import SetupError
 
 _SMALL_FILES = [
@@ -32,48 +28,163 @@ _SMALL_FILES = [
     *TOKENIZER_FILES,
 ]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # some repositories hold a second copy under other names
+_QUIET_SECONDS = 15  # the longest between two lines of a download's progress
 
 
-def local_folder(model: str) -> Path | None:
-    """The model's folder, if it is one or the whole model is in the hub's cache."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return path.resolve()
-    if path.exists() or path.is_absolute() or model.startswith("."):
-        raise SetupError(f"there is no model folder at {model}")
+@dataclass(frozen=True, slots=True)
+class ModelSource:
+    name: str
+    revision: str | None = None
+    cache: str | None = None
+    offline: bool = False
+    token: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    """Enough to tell whether the weights are worth downloading."""
+
+    source: ModelSource
+    """Pinned to a commit or an absolute path, so that every host gets the same files."""
+    config: dict[str, Any]
+    weight_bytes: int
+    edition: str
+    """It changes when the weights do."""
+
+
+def describe(source: ModelSource, progress: Progress) -> Description:
+    """Checks access to the weights too."""
+    given = _given_folder(source)
+    folder = given or _cached(source, with_weights=True) or (source.offline and _cached(source, with_weights=False))
+    on_disk = bool(folder)
+    if not folder:
+        progress(f"Looking for {source.name} on the hub")
+        folder = _download(source, _SMALL_FILES)
+    if not (folder / "config.json").exists():
+        raise SetupError(f"{source.name} has no config.json, so it is not a model in the transformers format")
+    config, present = read_json(folder / "config.json"), [path.stat() for path in weight_files(folder) if path.exists()]
+    size_bytes = sum(file.st_size for file in present)
+    if given:
+        edition = repr([config, size_bytes, [int(file.st_mtime) for file in present]])
+        return Description(replace(source, name=str(given)), config, size_bytes, edition)
+    source = replace(source, revision=folder.name)
+    if not on_disk:
+        size_bytes = sum(file.file_size or 0 for file in _weights_on_hub(source))
+    return Description(source, config, size_bytes, folder.name)
+
+
+def open_checkpoint(source: ModelSource, name: str, progress: Progress, weights_hash: str | None = None) -> Checkpoint:
+    """On this host. Given the weights' hash, it leaves the weights out, which is enough for a router."""
+    folder = _fetch(source, weights_hash is None, progress)
+    if weights_hash is None:
+        progress(f"Reading {name}")
+    return Checkpoint.open(folder, name, weights_hash)
+
+
+def _fetch(source: ModelSource, with_weights: bool, progress: Progress) -> Path:
+    if folder := _given_folder(source) or _cached(source, with_weights):
+        return folder
+    folder = _download(source, _SMALL_FILES)
+    if not with_weights:
+        return folder
+    needed = sum(file.file_size or 0 for file in _weights_on_hub(source) if file.will_download)
+    if (free := shutil.disk_usage(folder).free) < needed:
+        sizes = f"{needed / 1e9:.1f} GB of disk and {free / 1e9:.1f} GB is free"
+        raise SetupError(f"{source.name} needs {sizes}; set model_cache to use another disk")
+    progress(f"Downloading {needed / 1e9:.2f} GB of weights")
+    with _reporting(folder.parents[1] / "blobs", needed, progress):
+        return _download(source, _SMALL_FILES + _WEIGHT_FILES)
+
+
+def _given_folder(source: ModelSource) -> Path | None:
+    path = Path(source.name).expanduser()
+    if not path.is_dir():
+        if path.exists() or path.is_absolute() or source.name.startswith("."):
+            raise SetupError(f"there is no model folder at {source.name}")
+        return None
+    if source.revision:
+        raise SetupError(f"revision is set, but {source.name} is a folder and has none")
+    return path.absolute()
+
+
+def _cached(source: ModelSource, with_weights: bool) -> Path | None:
+    from huggingface_hub.errors import HFValidationError
+
     try:
-        cached = Path(snapshot_download(model, allow_patterns=_SMALL_FILES + _WEIGHT_FILES, local_files_only=True))
+        folder = Path(_snapshot(source, _SMALL_FILES + _WEIGHT_FILES * with_weights, local_files_only=True))
     except HFValidationError:
-        raise SetupError(f"{model!r} is neither a folder nor a hub name of the form owner/model") from None
+        raise SetupError(f"{source.name!r} is neither a folder nor a hub name of the form owner/model") from None
     except OSError:
         return None
-    return None if missing_file(cached) else cached
+    return None if missing_file(folder, with_weights) else folder
 
 
-def download_description(model: str) -> Path:
-    """Everything but the weights, which is enough to tell whether they are worth downloading."""
+def _download(source: ModelSource, patterns: list[str]) -> Path:
+    with _asking_the_hub(source):
+        return Path(_snapshot(source, patterns))
+
+
+def _weights_on_hub(source: ModelSource) -> list[Any]:
+    with _asking_the_hub(source):
+        files: list[Any] = _snapshot(source, _WEIGHT_FILES, dry_run=True)
+    if not files:
+        raise SetupError(f"{source.name} has no weights in model.safetensors or model-*.safetensors")
+    return files
+
+
+def _snapshot(source: ModelSource, patterns: list[str], **options: Any) -> Any:
+    from huggingface_hub import snapshot_download  # not at the top: workers unpickle this module's classes
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    where: dict[str, Any] = {"revision": source.revision, "cache_dir": source.cache, "token": source.token}
     with disable_progress_bars():
-        return _download(model, _SMALL_FILES)
+        return snapshot_download(source.name, allow_patterns=patterns, **where | options)
 
 
-def download_weights(model: str, folder: Path, size_bytes: int) -> Path:
-    present = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    if (free := shutil.disk_usage(folder).free) < size_bytes - present:
-        sizes = f"{size_bytes / 1e9:.1f} GB of disk and {free / 1e9:.1f} GB is free"
-        raise SetupError(f"{model} needs {sizes}; set HF_HOME to use another disk")
-    folder = _download(model, _SMALL_FILES + _WEIGHT_FILES)
-    gc.collect()  # the hub leaves its progress bars open, and they would garble the lines that follow
-    return folder
+@contextlib.contextmanager
+def _asking_the_hub(source: ModelSource) -> Iterator[None]:
+    from huggingface_hub import errors
 
-
-def _download(model: str, patterns: list[str]) -> Path:
+    name = source.name
+    if source.offline:
+        edition = f" at revision {source.revision}" if source.revision else ""
+        raise SetupError(f"offline is set, and {name}{edition} is not whole in {source.cache or 'the usual cache'}")
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
-    except GatedRepoError:
-        raise SetupError(f"{model} is gated: accept its terms on the hub, and set HF_TOKEN") from None
-    except RepositoryNotFoundError:
-        raise SetupError(f"unknown model {model}: no such folder or hub model (a private one needs HF_TOKEN)") from None
+        yield
     except Exception as error:  # the hub's client lets the errors of its HTTP and storage libraries through
-        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
-        reason = f"the hub answered {cause.response.status_code}" if isinstance(cause, HfHubHTTPError) else cause
-        raise SetupError(f"model {model} is not a folder, and cannot be downloaded: {reason}") from None
+        wrapper = isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError)
+        token = "the token has no access" if source.token else "no token is set (token_source, or HF_TOKEN)"
+        match cause := error.__cause__ if wrapper and error.__cause__ else error:
+            case errors.GatedRepoError():
+                raise SetupError(f"{name} is gated, and {token}; its terms are accepted on the hub") from None
+            case errors.RevisionNotFoundError():
+                raise SetupError(f"{name} has no revision {source.revision}") from None
+            case errors.RepositoryNotFoundError():
+                raise SetupError(
+                    f"unknown model {name}: no such folder or hub model, or it is private and {token}"
+                ) from None
+        reason = f"the hub answered {cause.response.status_code}" if isinstance(cause, errors.HfHubHTTPError) else cause
+        raise SetupError(f"model {name} is not a folder, and cannot be downloaded: {reason}") from None
+
+
+@contextlib.contextmanager
+def _reporting(blobs: Path, needed: int, progress: Progress) -> Iterator[None]:
+    """In lines rather than bars, which could not travel from another host."""
+    finished = threading.Event()
+    known = {path for path in blobs.glob("*") if path.suffix != ".incomplete"}
+
+    def report() -> None:
+        shown, shown_at = 0, time.monotonic()
+        while not finished.wait(1):
+            with contextlib.suppress(FileNotFoundError):  # a file is renamed when it is complete
+                sizes = [path.stat() for path in blobs.glob("*") if path not in known]
+                done = min(needed, sum(min(size.st_size, size.st_blocks * 512) for size in sizes))
+                if done - shown >= needed / 10 or time.monotonic() - shown_at >= _QUIET_SECONDS:
+                    progress(f"Downloaded {done / 1e9:.2f} of {needed / 1e9:.2f} GB ({done / max(1, needed):.0%})")
+                    shown, shown_at = done, time.monotonic()
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()

@@ -1,57 +1,77 @@
 """A whole cluster on this machine, from the first check to the last process."""
 
+import asyncio
+import socket
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from kvbaton.cluster.blueprint import Progress, draw_up
+from kvbaton.cluster import Progress, hub
+from kvbaton.cluster.blueprint import Blueprint, draw_up
+from kvbaton.cluster.credentials import read_credentials
+from kvbaton.cluster.layout import Host, seat_workers, suitable_hosts
 from kvbaton.cluster.local_ray import private_ray
-from kvbaton.cluster.local_redis import check_redis, find_redis_program, private_redis, without_secrets
 from kvbaton.cluster.machine import Machine
+from kvbaton.cluster.redis_server import RedisServer, check_redis, find_redis_program, without_secrets
 from kvbaton_core.errors import SetupError
-from kvbaton_core.network import listen
+from kvbaton_core.network import free_port
 from kvbaton_core.settings import Settings
-from router.server import RouterAddresses
+
+_STOP_SECONDS = 3
+
+OnReady = Callable[[Blueprint, list[dict[str, Any]]], None]
+"""Takes the routers."""
 
 
-def run_local_cluster(settings: Settings, progress: Progress, on_ready: Callable[[RouterAddresses], None]) -> None:
-    """Ends only by an exception, such as KeyboardInterrupt, and leaves nothing behind when it does."""
-    _check_ports(settings)
+def check_local_cluster(settings: Settings, machine: Machine, progress: Progress) -> Blueprint:
+    """All that can be told without starting a process or downloading the weights."""
+    credentials = read_credentials(settings, progress)
+    free_port(settings.host, settings.grpc_port, "--grpc-port")
+    free_port(settings.host, settings.http_port, "--http-port")
+    if settings.expect_hosts:
+        raise SetupError("expect_hosts is set, but without --ray-address the cluster is this machine alone")
     if settings.redis_url:
         check_redis(settings.redis_url, settings.cluster)
+    blueprint = draw_up(settings, credentials, [machine], progress)
+    hosts = [Host("", "127.0.0.1", socket.gethostname(), machine)]
+    suitable_hosts(blueprint, hosts, "router")
+    seat_workers(blueprint, hosts, [], [role for role, size in settings.pools.items() for _ in range(size)])
+    return blueprint
+
+
+def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
+    """Ends only by an exception, such as KeyboardInterrupt, and leaves nothing behind when it does."""
     machine = Machine.probe()
-    blueprint = draw_up(settings, machine, progress)
+    blueprint = check_local_cluster(settings, machine, progress)
+    checkpoint = hub.open_checkpoint(blueprint.model.source, str(blueprint.settings.model), progress)
     with ExitStack() as stack:
         # Not under $TMPDIR: on macOS that is too long a path for Ray's sockets.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "kvbaton-", "/tmp", True)))
-        redis_url = _find_registry(settings, folder, stack, progress)
+        registry = _find_redis(settings, folder, stack, progress)
         progress("Starting Ray")
-        stack.enter_context(private_ray(folder, len(machine.gpu_memory)))
-        from kvbaton.cluster.deployment import Deployment  # imports Ray, which `private_ray` must do first
+        stack.enter_context(private_ray(folder, blueprint.credentials.secret, len(machine.gpu_memory)))
+        import ray  # which `private_ray` must be the first to do
 
-        deployment = Deployment()
-        for role, size in settings.pools.items():
-            progress(f"Loading {size} {role} worker{'s' * (size > 1)}: {blueprint.pools[role].summary}")
-        addresses = deployment.start(blueprint, redis_url, progress)
-        stack.callback(deployment.stop)
-        on_ready(addresses)
-        deployment.watch(progress)
+        from kvbaton.cluster.actors import spawn
+        from kvbaton.cluster.hosts import head_id
+        from kvbaton.cluster.launch import Launch
+        from kvbaton_core.registry.memory import MemoryRegistry
 
-
-def _check_ports(settings: Settings) -> None:
-    if settings.grpc_port == settings.http_port != 0:
-        raise SetupError(f"--grpc-port and --http-port are both {settings.grpc_port}, and must differ")
-    listen(settings.host, settings.grpc_port, "--grpc-port").close()
-    listen(settings.host, settings.http_port, "--http-port").close()
+        launch = Launch(blueprint, registry or spawn(MemoryRegistry, head_id(), max_restarts=-1), progress)
+        routers = asyncio.run(launch.take_over({head_id(): machine}, {head_id(): checkpoint}))
+        stack.callback(lambda: ray.wait([launch.supervisor.stop.remote()], timeout=_STOP_SECONDS))
+        on_ready(blueprint, routers)
+        asyncio.run(launch.relay_events())
 
 
-def _find_registry(settings: Settings, folder: Path, stack: ExitStack, progress: Progress) -> str | None:
+def _find_redis(settings: Settings, folder: Path, stack: ExitStack, progress: Progress) -> str | None:
     if settings.redis_url:
         progress(f"Using Redis at {without_secrets(settings.redis_url)}")
         return settings.redis_url
     if program := find_redis_program():
-        url = stack.enter_context(private_redis(program, folder))
+        url = stack.enter_context(RedisServer(program, folder)).url
         progress(f"Started a private {Path(program).name} at {url}")
         return url
     progress("Using the in-memory registry, since neither redis-server nor valkey-server is on PATH")

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import secrets
 import signal
 import sys
 from collections.abc import Iterator
@@ -13,22 +12,26 @@ import psutil
 
 _OBJECT_STORE_BYTES = 512 << 20
 _REAL_HOME = "_KVBATON_REAL_HOME"
+ACTOR_ENVIRONMENT = {
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # or an actor that reserves no GPU could not even count them
+    "TOKENIZERS_PARALLELISM": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what keeps Ray on loopback
     "RAY_worker_niceness": "0",  # by default every actor yields the CPU to any other program
     "RAY_DEDUP_LOGS": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-    "TOKENIZERS_PARALLELISM": "false",
+    **ACTOR_ENVIRONMENT,
 }
 
 
 @contextlib.contextmanager
-def private_ray(folder: Path, gpus: int = 0) -> Iterator[None]:
+def private_ray(folder: Path, secret: str, gpus: int = 0) -> Iterator[None]:
     """Keeps Ray's files in `folder`. Call it before anything imports Ray, which reads its variables on import."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported too early to be kept on loopback")
-    os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secret)
     import ray
 
     others = set(psutil.Process().children(recursive=True))

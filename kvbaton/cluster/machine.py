@@ -1,12 +1,17 @@
 """What this machine has to offer."""
 
+import ipaddress
 import math
 import os
 import shutil
+import socket
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
+
+from kvbaton_core.errors import SetupError
 
 _CGROUP = Path("/sys/fs/cgroup")  # inside a container, psutil reports the host's cores and memory
 
@@ -17,10 +22,36 @@ class Machine:
     free_memory: int
     gpu_memory: tuple[int, ...] = ()
     """The total of each GPU that torch can use."""
+    has_vllm: bool = False
+    interfaces: tuple[tuple[str, str], ...] = ()
+    """Names with IPv4 addresses."""
 
     @classmethod
     def probe(cls) -> "Machine":
-        return cls(_cores(), _free_memory(), _gpu_memory())
+        return cls(_cores(), _free_memory(), _gpu_memory(), find_spec("vllm") is not None, _interfaces())
+
+    def __str__(self) -> str:
+        gpus = f"{len(self.gpu_memory)} x {min(self.gpu_memory) / 1e9:.0f} GB of GPU" if self.gpu_memory else "no GPU"
+        return f"{self.cores} cores, {self.free_memory / 1e9:.0f} GB of free memory and {gpus}"
+
+    def address_on(self, interface: str) -> str:
+        """`interface` is a name, or a network such as 10.1.0.0/16, since names may differ from host to host."""
+        try:
+            network = ipaddress.ip_network(interface, strict=False)
+            found = [address for _, address in self.interfaces if ipaddress.ip_address(address) in network]
+        except ValueError:
+            found = [address for name, address in self.interfaces if name == interface]
+        if not found:
+            known = ", ".join(f"{name} ({address})" for name, address in self.interfaces)
+            raise SetupError(f"kv_interface is {interface}, but the interfaces are {known}")
+        return found[0]
+
+
+def _interfaces() -> tuple[tuple[str, str], ...]:
+    every = psutil.net_if_addrs().items()
+    return tuple(
+        (name, entry.address) for name, entries in every for entry in entries if entry.family == socket.AF_INET
+    )
 
 
 def _cores() -> int:

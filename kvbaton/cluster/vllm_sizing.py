@@ -35,20 +35,14 @@ _OURS = {
 }
 
 
-def check_vllm_settings(settings: Settings, machine: Machine) -> None:
-    """All that can be told before the model is downloaded."""
+def check_vllm_settings(settings: Settings) -> None:
+    """All that can be told from the settings alone."""
     for role in settings.pools:
         for reason, names in _OURS.items():
             if taken := [name for name in names if name in _given(settings, role)]:
                 raise SetupError(f"the vLLM argument {taken[0]} cannot be set: {reason}")
-        if getattr(settings, f"{role}_gpus") and not machine.gpu_memory:
-            raise SetupError(f"{role}_gpus is set, but torch finds no GPU on this machine")
     ranks = {role: _ranks(settings, role) for role in settings.pools}
-    if max(ranks.values()) == 1:
-        return
-    if (needed := _all_ranks(settings)) > len(machine.gpu_memory) > 0:
-        raise SetupError(f"the workers need {needed} GPUs, and this machine has {len(machine.gpu_memory)}")
-    if settings.placement == "colocated" or len(ranks) == 1:
+    if max(ranks.values()) == 1 or settings.placement == "colocated" or len(ranks) == 1:
         return
     if ranks["prefill"] != ranks["decode"]:
         raise SetupError(
@@ -59,9 +53,20 @@ def check_vllm_settings(settings: Settings, machine: Machine) -> None:
         raise SetupError("the ray transport carries KV for one rank only; use --transport grpc")
 
 
+def pool_arguments(settings: Settings, role: Role) -> dict[str, Any]:
+    """All that the settings say about one pool's engine and not the other's."""
+    return _given(settings, role) | {"tensor_parallel_size": _ranks(settings, role)}
+
+
 def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: Machine) -> Sizing:
     """`weight_bytes` is for 16-bit weights."""
     ranks, gpus = _ranks(settings, role), 0.0
+    if getattr(settings, f"{role}_gpus") and not machine.gpu_memory:
+        raise SetupError(f"{role}_gpus is set, but torch finds no GPU")
+    if (needed := _all_ranks(settings)) > max(
+        len(machine.gpu_memory), sum(settings.pools.values())
+    ) and machine.gpu_memory:
+        raise SetupError(f"the workers need {needed} GPUs, and the machine has {len(machine.gpu_memory)}")
     shared = {
         "dtype": None if settings.dtype == "auto" else settings.dtype,
         "block_size": settings.block_size,
@@ -78,6 +83,8 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         arguments, gpus = {"gpu_memory_utilization": GPU_SHARE / sharers} | arguments, gpu_fraction(sharers)
     else:
         gpus = ranks  # they go to one actor, so Ray finds them all on one host
+    if machine.gpu_memory:
+        _check_gpu_fit(role, arguments, weight_bytes, ranks, machine)
     options = VllmOptions(
         arguments | {"tensor_parallel_size": ranks},
         threads=settings.threads or max(1, machine.cores // _all_ranks(settings)),
@@ -86,6 +93,20 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
     )
     device = f"{gpus:g} GPU{'s' * (gpus > 1)}" if gpus else "the CPU" + f", in {ranks} ranks" * (ranks > 1)
     return Sizing(options, gpus, f"vLLM on {device}")
+
+
+def _check_gpu_fit(role: Role, arguments: dict[str, Any], weight_bytes: int, ranks: int, machine: Machine) -> None:
+    """Only what is sure to fail is refused. vLLM has the last word, but not until the weights are downloaded."""
+    if arguments.get("cpu_offload_gb"):
+        return
+    scale = 0.25 if arguments.get("quantization") else 2 if arguments.get("dtype") == "float32" else 1
+    share = arguments.get("gpu_memory_utilization")
+    available = min(machine.gpu_memory) * ranks * (share if isinstance(share, float) else 1)
+    if (needed := weight_bytes * scale) > available:
+        raise SetupError(
+            f"too little GPU memory: a {role} worker's weights take {needed / 1e9:.1f} GB, and it gets "
+            f"{available / 1e9:.1f} GB; raise {role}_gpus, or use a smaller or quantized model"
+        )
 
 
 def _given(settings: Settings, role: Role) -> dict[str, Any]:

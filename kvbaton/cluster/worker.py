@@ -1,69 +1,92 @@
 """A running worker: one engine with both services mounted on it. Its role is only a label."""
 
+import asyncio
 import os
-import secrets
 import socket
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 from decode_worker.service import DecodeService
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.shards import ShardedTransport
 from kvbaton_core.kv.transport import Transport
-from kvbaton_core.network import Context, listen_on_loopback, new_server
+from kvbaton_core.network import Context
+from kvbaton_core.peers import Peering, listen_on
 from kvbaton_core.registry.announcer import Announcer
 from kvbaton_core.registry.interface import Registry, RegistryError, Role, WorkerRecord
+from kvbaton_core.settings import Settings
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs import worker_pb2_grpc as services
 from kvbaton_core.tasks import Tasks
 from prefill_worker.service import PrefillService
 
+_NOTICE_SECONDS = 1.0  # for routers to see that it drains, and for what they had already sent to arrive
+_POLL_SECONDS = 0.05
 
-def new_worker_id(number: int) -> str:
-    return f"w{number}-{secrets.token_hex(3)}"
+
+@dataclass(frozen=True, slots=True)
+class WorkerSetup:
+    id: str
+    role: Role
+    version: str
+    settings: Settings
+    peering: Peering
 
 
 class WorkerServer(services.MonitorServicer):
-    def __init__(
-        self,
-        worker_id: str,
-        role: Role,
-        loop: EngineLoop,
-        transport: Transport,
-        registry: Registry,
-        lease_seconds: float,
-    ) -> None:
-        self._server = new_server()
-        engine, address = loop.engine, listen_on_loopback(self._server)
-        self.record = WorkerRecord(
-            worker_id,
-            role,
-            address,
-            socket.gethostname(),
-            os.getpid(),
-            engine.kv_format,
-            engine.page_count,
-            engine.context,
+    def __init__(self, setup: WorkerSetup, loop: EngineLoop, transport: Transport, registry: Registry) -> None:
+        engine, peering = loop.engine, setup.peering
+        self._server = peering.new_server()
+        address = listen_on(self._server, peering.host)
+        record = WorkerRecord(
+            id=setup.id,
+            role=setup.role,
+            address=address,
+            kv_address=address if peering.kv_host == peering.host else listen_on(self._server, peering.kv_host),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            version=setup.version,
+            kv_format=engine.kv_format,
+            page_count=engine.page_count,
+            context=engine.context,
         )
         if engine.rank_addresses:
-            transport = ShardedTransport(transport, engine.rank_addresses)
+            transport = ShardedTransport(transport, engine.rank_addresses, peering)
         self._registry = registry
         self._transport = transport
         self._tasks = Tasks()
-        self._announcer = Announcer(registry, self.record)
+        self._announcer = Announcer(registry, record)
         self.loop = loop
         loop.on_cache_changes = self._announcer.note
-        self.prefill = PrefillService(self.loop, lease_seconds)
-        self.decode = DecodeService(self.loop, transport, lease_seconds)
+        self.prefill = PrefillService(self.loop, setup.settings.lease_seconds)
+        self.decode = DecodeService(self.loop, transport, setup.settings.lease_seconds)
         services.add_PrefillServicer_to_server(self.prefill, self._server)
         services.add_DecodeServicer_to_server(self.decode, self._server)
         services.add_MonitorServicer_to_server(self, self._server)
+
+    @property
+    def record(self) -> WorkerRecord:
+        return self._announcer.record
 
     async def start(self) -> None:
         await self._server.start()
         self._tasks.start(self._announcer.run())
         self._tasks.start(self.prefill.sweep())
         self._tasks.start(self._hang_up_if_engine_stops())
+
+    def set_role(self, role: Role) -> None:
+        """Its requests carry on, and its cache stays."""
+        self._announcer.amend(role=role)
+
+    async def drain(self, seconds: float) -> None:
+        """Returns when its requests have finished, or after `seconds`. Routers move the rest when it stops."""
+        self._announcer.amend(draining=True)
+        await asyncio.sleep(_NOTICE_SECONDS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.loop.stats.active_requests:  # noqa: ASYNC110 - the engine's thread changes it
+                    await asyncio.sleep(_POLL_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)  # the last tokens are reported after the count drops
 
     async def stop(self) -> None:
         await self._tasks.stop()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kvbaton_core.peers import Peering
+
 
 @dataclass(frozen=True, slots=True)
 class BuiltinOptions:
@@ -25,6 +27,8 @@ class VllmOptions:
     """For each rank."""
     moves_kv: bool = True
     lease_seconds: float = 60
+    peering: Peering | None = None
+    """For the endpoints of several ranks."""
 
     @property
     def ranks(self) -> int:

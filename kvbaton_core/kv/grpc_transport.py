@@ -9,6 +9,7 @@ from kvbaton_core.kv.chunk import KvChunk, TransferError, chunk_tokens
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.transport import KvSource
 from kvbaton_core.network import Channels
+from kvbaton_core.peers import Peering
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 
@@ -42,12 +43,14 @@ async def from_frames(frames: AsyncIterable[pb.KvFrame], max_chunk_bytes: int) -
 
 
 class GrpcTransport:
-    def __init__(self, kv_format: KvFormat) -> None:
+    def __init__(self, kv_format: KvFormat, peering: Peering) -> None:
+        self._metadata = peering.metadata
         self._max_chunk_bytes = kv_format.size_bytes(chunk_tokens(kv_format))
         self._channels = Channels()
 
     async def fetch(self, source: KvSource, start: int, end: int) -> AsyncGenerator[KvChunk, None]:
-        call = PrefillStub(self._channels.to(source.address)).Fetch(pb.FetchRequest(job_id=source.job_id, start=start))
+        request = pb.FetchRequest(job_id=source.job_id, start=start)
+        call = PrefillStub(self._channels.to(source.address)).Fetch(request, metadata=self._metadata)
         try:
             async for chunk in from_frames(call, self._max_chunk_bytes):
                 yield chunk

@@ -18,7 +18,8 @@ from kvbaton_core.engine.interface import KvBytes
 from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.grpc_transport import from_frames, to_frames
 from kvbaton_core.kv.transport import KvSource, Transport
-from kvbaton_core.network import Channels, Context, listen_on_loopback, new_server
+from kvbaton_core.network import Channels, Context
+from kvbaton_core.peers import Peering, listen_on
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import ShardServicer, ShardStub, add_ShardServicer_to_server
 from kvbaton_core.tasks import Tasks
@@ -38,19 +39,20 @@ class ShardEndpoint(ShardServicer):
     `offer` and `claim` may be called from any thread.
     """
 
-    def __init__(self, lease_seconds: float) -> None:
+    def __init__(self, peering: Peering, lease_seconds: float) -> None:
+        self._metadata = peering.metadata
         self._lease_seconds = lease_seconds
         self._offered: dict[str, tuple[float, KvBytes]] = {}
         self._pulled: dict[str, tuple[float, KvBytes]] = {}
         self._peers = Channels()
         self._tasks = Tasks()
-        self._server = new_server()
+        self._server = peering.new_server()
         add_ShardServicer_to_server(self, self._server)
-        self.address = listen_on_loopback(self._server)
+        self.address = listen_on(self._server, peering.kv_host)
 
     @classmethod
-    async def start(cls, lease_seconds: float) -> Self:
-        endpoint = cls(lease_seconds)
+    async def start(cls, peering: Peering, lease_seconds: float) -> Self:
+        endpoint = cls(peering, lease_seconds)
         await endpoint._server.start()
         endpoint._tasks.start(endpoint._sweep())
         return endpoint
@@ -81,7 +83,7 @@ class ShardEndpoint(ShardServicer):
 
     async def Pull(self, request: pb.ShardTicket, context: Context) -> pb.ShardPulled:
         try:
-            frames = ShardStub(self._peers.to(request.address)).Take(request)
+            frames = ShardStub(self._peers.to(request.address)).Take(request, metadata=self._metadata)
             shards = [chunk.data async for chunk in from_frames(frames, request.size_bytes)]
             if [xxhash.xxh3_64_intdigest(shard.data) for shard in shards] != [request.checksum]:
                 raise TransferError("the checksum of a shard is wrong")
@@ -104,7 +106,8 @@ class ShardEndpoint(ShardServicer):
 class ShardedTransport:
     """Yields a chunk of tickets once each of this worker's ranks has pulled its shard."""
 
-    def __init__(self, tickets: Transport, rank_addresses: list[str]) -> None:
+    def __init__(self, tickets: Transport, rank_addresses: list[str], peering: Peering) -> None:
+        self._metadata = peering.metadata
         self._tickets = tickets
         self._rank_addresses = rank_addresses
         self._ranks = Channels()
@@ -115,7 +118,7 @@ class ShardedTransport:
                 tickets = [pb.ShardTicket.FromString(ticket) for ticket in split_tickets(chunk.data)]
                 pairs = zip(self._rank_addresses, tickets, strict=True)
                 try:
-                    await asyncio.gather(*(ShardStub(self._ranks.to(rank)).Pull(ticket) for rank, ticket in pairs))
+                    await asyncio.gather(*(self._pull(rank, ticket) for rank, ticket in pairs))
                 except grpc.aio.AioRpcError as error:
                     raise TransferError(error.details()) from None
                 yield chunk
@@ -123,3 +126,6 @@ class ShardedTransport:
     async def close(self) -> None:
         await self._tickets.close()
         await self._ranks.close()
+
+    async def _pull(self, rank: str, ticket: pb.ShardTicket) -> None:
+        await ShardStub(self._ranks.to(rank)).Pull(ticket, metadata=self._metadata)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from dataclasses import replace
+from typing import Any
 
 from kvbaton_core.registry.interface import IndexChange, Registry, RegistryError, WorkerRecord
 
@@ -14,7 +15,7 @@ _HEARTBEAT_SECONDS = 1.0
 class Announcer:
     def __init__(self, registry: Registry, record: WorkerRecord) -> None:
         self._registry = registry
-        self._record = record
+        self.record = record
         self._blocks: set[bytes] = set()
         self._unsent: dict[bytes, bool] | None = None  # None: the whole index is due
         self._changed = asyncio.Event()
@@ -26,6 +27,10 @@ class Announcer:
             self._unsent |= changes
         self._changed.set()
 
+    def amend(self, **fields: Any) -> None:
+        self.record = replace(self.record, **fields)
+        self._changed.set()
+
     async def run(self) -> None:
         reachable = True
         while True:
@@ -35,7 +40,7 @@ class Announcer:
                 reachable = True
             except RegistryError as error:
                 if reachable:
-                    logger.warning("%s cannot reach the registry, and keeps serving: %s", self._record.id, error)
+                    logger.warning("%s cannot reach the registry, and keeps serving: %s", self.record.id, error)
                 reachable, self._unsent = False, None
                 await asyncio.sleep(_HEARTBEAT_SECONDS)
             if self._unsent is not None:
@@ -46,14 +51,14 @@ class Announcer:
     async def _announce(self) -> None:
         change = self._take_change()
         if change:
-            self._record = replace(self._record, index_version=change.version)
-        known = await self._registry.announce(self._record, change)
+            self.record = replace(self.record, index_version=change.version)
+        known = await self._registry.announce(self.record, change)
         if not known and not (change and change.whole):
             self._unsent = None
 
     def _take_change(self) -> IndexChange | None:
         unsent, self._unsent = self._unsent, {}
-        worker_id, version = self._record.id, self._record.index_version + 1
+        worker_id, version = self.record.id, self.record.index_version + 1
         if unsent is None:
             return IndexChange(worker_id, version, list(self._blocks), [], whole=True)
         stored = [block_hash for block_hash, present in unsent.items() if present]

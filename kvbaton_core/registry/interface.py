@@ -1,6 +1,6 @@
 """The seam between the cluster and its shared state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from kvbaton_core.kv.format import KvFormat
@@ -8,6 +8,7 @@ from kvbaton_core.kv.format import KvFormat
 Role = Literal["prefill", "decode"]
 
 WORKER_TTL_SECONDS = 10
+ROUTER_TTL_SECONDS = 3
 REQUEST_TTL_SECONDS = 600
 CHANGES_KEPT = 4096
 
@@ -22,13 +23,31 @@ class WorkerRecord:
     """New for each start, so a restarted worker gets no credit for the cache that it lost."""
     role: Role
     address: str
+    kv_address: str
     host: str
     pid: int
+    version: str
     kv_format: KvFormat
     page_count: int
     context: int
     """The most tokens in a prompt and its answer."""
     index_version: int = 0
+    draining: bool = False
+    """It is about to stop, and wants no new requests."""
+
+
+@dataclass(frozen=True, slots=True)
+class RouterRecord:
+    id: str
+    host: str
+    pid: int
+    version: str
+    grpc: str
+    http: str
+    draining: bool = False
+    active_requests: int = 0
+    loads: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The prefill and decode tokens that it has booked, by worker."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +84,9 @@ class Registry(Protocol):
 
     async def changes(self, cursor: str | None, wait_seconds: float) -> tuple[str, list[IndexChange]]:
         """The changes after `cursor`, waiting for one if there are none, and the next cursor. None means from now."""
+
+    async def meet_routers(self, router: RouterRecord) -> list[RouterRecord]:
+        """Renews a router's record, and returns those of the others."""
 
     async def record_placement(self, request_id: str, placement: PlacementRecord) -> None: ...
 

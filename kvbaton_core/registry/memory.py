@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from kvbaton_core.registry.interface import (
     CHANGES_KEPT,
     REQUEST_TTL_SECONDS,
+    ROUTER_TTL_SECONDS,
     WORKER_TTL_SECONDS,
     IndexChange,
     PlacementRecord,
+    RouterRecord,
     WorkerRecord,
 )
 
@@ -26,6 +28,7 @@ class _Entry:
 class MemoryRegistry:
     def __init__(self) -> None:
         self._workers: dict[str, _Entry] = {}
+        self._routers: dict[str, tuple[float, RouterRecord]] = {}
         self._changes: deque[tuple[int, IndexChange]] = deque(maxlen=CHANGES_KEPT)
         self._change_count = 0
         self._changed = asyncio.Condition()
@@ -65,6 +68,11 @@ class MemoryRegistry:
                     await self._changed.wait_for(lambda: self._change_count > seen)
         return str(self._change_count), [change for number, change in self._changes if number > seen]
 
+    async def meet_routers(self, router: RouterRecord) -> list[RouterRecord]:
+        self._expire()
+        self._routers[router.id] = (time.monotonic() + ROUTER_TTL_SECONDS, router)
+        return [record for _, record in self._routers.values() if record.id != router.id]
+
     async def record_placement(self, request_id: str, placement: PlacementRecord) -> None:
         self._placements[request_id] = (time.monotonic() + REQUEST_TTL_SECONDS, placement)
         self._placements.move_to_end(request_id)
@@ -85,5 +93,6 @@ class MemoryRegistry:
     def _expire(self) -> None:
         now = time.monotonic()
         self._workers = {worker_id: entry for worker_id, entry in self._workers.items() if entry.expires_at > now}
+        self._routers = {router_id: entry for router_id, entry in self._routers.items() if entry[0] > now}
         while self._placements and next(iter(self._placements.values()))[0] <= now:
             self._placements.popitem(last=False)

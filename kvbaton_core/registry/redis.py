@@ -6,6 +6,8 @@ Under `kvbaton:v1:<cluster>:`
     worker:<id>       JSON of the worker's record
     blocks:<id>       set of the block hashes in its prefix cache
     changes           stream of changes to those sets, which routers follow
+    routers           set of router ids
+    router:<id>       JSON of the router's record, with the load that it has booked on each worker
     request:<id>      JSON of where the request was placed
     counts            hash of request and cache hit counts
 """
@@ -24,16 +26,19 @@ from kvbaton_core.hashing import HASH_BYTES
 from kvbaton_core.registry.interface import (
     CHANGES_KEPT,
     REQUEST_TTL_SECONDS,
+    ROUTER_TTL_SECONDS,
     WORKER_TTL_SECONDS,
     IndexChange,
     PlacementRecord,
     RegistryError,
+    RouterRecord,
     WorkerRecord,
 )
 
 _TIMEOUT_SECONDS = 3
 _COUNTS_TTL_SECONDS = 7 * 24 * 3600
 _WORKER = TypeAdapter(WorkerRecord)
+_ROUTER = TypeAdapter(RouterRecord)
 _PLACEMENT = TypeAdapter(PlacementRecord)
 
 
@@ -77,12 +82,7 @@ class RedisRegistry:
             await redis.delete(self._key("worker", worker_id), self._key("blocks", worker_id))
 
     async def workers(self) -> list[WorkerRecord]:
-        async with self._connection() as redis:
-            ids = [member.decode() for member in await redis.smembers(self._key("workers"))]
-            records = await redis.mget([self._key("worker", worker_id) for worker_id in ids]) if ids else []
-            if expired := [worker_id for worker_id, record in zip(ids, records, strict=True) if record is None]:
-                await redis.srem(self._key("workers"), *expired)
-        return [_WORKER.validate_json(record) for record in records if record]
+        return [_WORKER.validate_json(record) for record in await self._records("worker")]
 
     async def index(self, worker_id: str) -> IndexChange | None:
         async with self._connection() as redis:
@@ -101,6 +101,15 @@ class RedisRegistry:
             streams = await redis.xread({self._key("changes"): cursor}, block=max(1, round(wait_seconds * 1000)))
         entries = streams[0][1] if streams else []
         return entries[-1][0].decode() if entries else cursor, [_unpack_change(fields) for _, fields in entries]
+
+    async def meet_routers(self, router: RouterRecord) -> list[RouterRecord]:
+        async with self._connection() as redis:
+            batch = redis.pipeline(transaction=True)
+            batch.set(self._key("router", router.id), _ROUTER.dump_json(router), ex=ROUTER_TTL_SECONDS)
+            batch.sadd(self._key("routers"), router.id).expire(self._key("routers"), ROUTER_TTL_SECONDS)
+            await batch.execute()
+        records = map(_ROUTER.validate_json, await self._records("router"))
+        return [record for record in records if record.id != router.id]
 
     async def record_placement(self, request_id: str, placement: PlacementRecord) -> None:
         async with self._connection() as redis:
@@ -124,6 +133,14 @@ class RedisRegistry:
 
     async def close(self) -> None:
         await self._redis.aclose()
+
+    async def _records(self, kind: str) -> list[bytes]:
+        async with self._connection() as redis:
+            ids = [member.decode() for member in await redis.smembers(self._key(f"{kind}s"))]
+            records = await redis.mget([self._key(kind, id_) for id_ in ids]) if ids else []
+            if expired := [id_ for id_, record in zip(ids, records, strict=True) if record is None]:
+                await redis.srem(self._key(f"{kind}s"), *expired)
+        return [record for record in records if record]
 
     def _key(self, *parts: str) -> str:
         return self._prefix + ":".join(parts)

@@ -39,12 +39,36 @@ class AdminStub:
                 request_serializer=kvbaton_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Status.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_stream(
+                '/kvbaton.v1.Admin/Scale',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_stream(
+                '/kvbaton.v1.Admin/Drain',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
     """Missing associated documentation comment in .proto file."""
 
     def GetStatus(self, request, context):
+        """Needs an API key or the cluster secret.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """These two need the cluster secret. The work carries on if the call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -57,6 +81,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvbaton_dot_v1_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_admin__pb2.Status.SerializeToString,
+            ),
+            'Scale': grpc.unary_stream_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.ScaleRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.Progress.SerializeToString,
+            ),
+            'Drain': grpc.unary_stream_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.DrainRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.Progress.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -86,6 +120,60 @@ class Admin:
             '/kvbaton.v1.Admin/GetStatus',
             kvbaton_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
             kvbaton_dot_v1_dot_admin__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Admin/Scale',
+            kvbaton_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Admin/Drain',
+            kvbaton_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
             options,
             channel_credentials,
             insecure,

@@ -32,11 +32,19 @@ class AdminStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AdminAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.Status]
+    """Needs an API key or the cluster secret."""
+    Scale: _grpc.UnaryStreamMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.Progress]
+    """These two need the cluster secret. The work carries on if the call is cancelled."""
+    Drain: _grpc.UnaryStreamMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.Progress]
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.Status]  # type: ignore[assignment]
+    """Needs an API key or the cluster secret."""
+    Scale: _aio.UnaryStreamMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.Progress]  # type: ignore[assignment]
+    """These two need the cluster secret. The work carries on if the call is cancelled."""
+    Drain: _aio.UnaryStreamMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.Progress]  # type: ignore[assignment]
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -44,6 +52,22 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _admin_pb2.StatusRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_admin_pb2.Status, _abc.Awaitable[_admin_pb2.Status]]: ...
+    ) -> _typing.Union[_admin_pb2.Status, _abc.Awaitable[_admin_pb2.Status]]:
+        """Needs an API key or the cluster secret."""
+
+    @_abc_1.abstractmethod
+    def Scale(
+        self,
+        request: _admin_pb2.ScaleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.Progress], _abc.AsyncIterator[_admin_pb2.Progress]]:
+        """These two need the cluster secret. The work carries on if the call is cancelled."""
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _admin_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.Progress], _abc.AsyncIterator[_admin_pb2.Progress]]: ...
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -55,18 +55,17 @@ def test_a_kv_cache_with_no_unit_is_caught():
         size_builtin_workers(Settings(kv_cache=2), LLAMA_8B, Machine(16, 60 * GB))
 
 
-def gpus(count):
-    return Machine(64, 500 * GB, (80 * GB,) * count)
+def gpus(count, has_vllm=True):
+    return Machine(64, 500 * GB, (80 * GB,) * count, has_vllm)
 
 
 @pytest.mark.parametrize(
     ("gpu_count", "installed", "engine", "hint"),
     [(1, True, "vllm", False), (1, False, "builtin", True), (0, True, "builtin", False), (0, False, "builtin", False)],
 )
-def test_auto_picks_vllm_for_a_gpu_or_says_how_to_get_it(monkeypatch, gpu_count, installed, engine, hint):
-    monkeypatch.setattr("kvbaton.cluster.blueprint.find_spec", lambda name: name if installed else None)
+def test_auto_picks_vllm_for_a_gpu_or_says_how_to_get_it(gpu_count, installed, engine, hint):
     said = []
-    assert choose_engine("auto", gpus(gpu_count), said.append) == engine
+    assert choose_engine("auto", gpus(gpu_count, installed), said.append) == engine
     assert ["pip install '.[vllm]'" in line for line in said] == [True] * hint
 
 
@@ -78,7 +77,7 @@ def test_each_pool_gets_its_own_vllm_arguments_and_gpus():
         prefill_vllm_args={"max_num_batched_tokens": 8192},
         decode_vllm_args='{"tensor_parallel_size": 2, "max_num_seqs": 256, "quantization": "fp8"}',
     )
-    check_vllm_settings(settings, gpus(4))
+    check_vllm_settings(settings)
     prefill, decode = (size_vllm_pool(settings, role, 16 * GB, gpus(4)) for role in ("prefill", "decode"))
     shared = {"kv_cache_dtype": "fp8", "tensor_parallel_size": 2}
     assert prefill.options.arguments == shared | {"max_num_seqs": 8, "max_num_batched_tokens": 8192}
@@ -99,7 +98,7 @@ def test_vllm_workers_that_share_a_gpu_share_its_memory():
     ("settings", "gpu_count", "message"),
     [
         ({"prefill_gpus": 2}, 0, "finds no GPU"),
-        ({"prefill_gpus": 2, "decode_gpus": 2}, 3, "need 4 GPUs, and this machine has 3"),
+        ({"prefill_gpus": 2, "decode_gpus": 2}, 3, "need 4 GPUs, and the machine has 3"),
         ({"prefill_gpus": 2}, 8, r"cannot pair: ranks differs \(2 and 1\)"),
         ({"prefill_gpus": 2, "decode_gpus": 2, "transport": "ray"}, 8, "one rank only"),
         ({"decode_gpus": 2, "vllm_args": {"tensor_parallel_size": 4}}, 8, "set only one"),
@@ -109,7 +108,8 @@ def test_vllm_workers_that_share_a_gpu_share_its_memory():
 )
 def test_vllm_settings_that_cannot_work_are_refused_before_anything_loads(settings, gpu_count, message):
     with pytest.raises(SetupError, match=message):
-        check_vllm_settings(Settings(**settings), gpus(gpu_count))
+        check_vllm_settings(Settings(**settings))
+        size_vllm_pool(Settings(**settings), "prefill", 16 * GB, gpus(gpu_count))
 
 
 def test_vllm_arguments_are_not_dropped_in_silence_by_the_builtin_engine():

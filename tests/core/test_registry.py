@@ -10,11 +10,13 @@ from redis import Redis
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry import memory, redis
 from kvbaton_core.registry.announcer import Announcer
-from kvbaton_core.registry.interface import IndexChange, PlacementRecord, WorkerRecord
+from kvbaton_core.registry.interface import IndexChange, PlacementRecord, RouterRecord, WorkerRecord
 from tests.support.waiting import eventually
 
 FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", 16, 8192, "layout")
-WORKER = WorkerRecord("w0", "decode", "127.0.0.1:1", "host", 1, FORMAT, 8, 128, index_version=1)
+WORKER = WorkerRecord(
+    "w0", "decode", "127.0.0.1:1", "127.0.0.1:2", "host", 1, "version", FORMAT, 8, 128, index_version=1
+)
 A, B, C = (bytes([number]) * 16 for number in range(3))
 
 
@@ -31,6 +33,19 @@ async def registry(request):
 async def blocks_are(registry, expected):
     index = await registry.index("w0")
     return index is not None and set(index.stored) == expected
+
+
+async def test_routers_meet_and_one_that_falls_silent_is_forgotten(registry, monkeypatch):
+    for module in (memory, redis):
+        monkeypatch.setattr(module, "ROUTER_TTL_SECONDS", 1)
+    first, second = (RouterRecord(id_, "host", 1, "version", "grpc", "http", loads={"w0": (1, 2)}) for id_ in "ab")
+    assert await registry.meet_routers(first) == []
+    assert await registry.meet_routers(second) == [first]
+
+    async def alone():
+        return not await registry.meet_routers(second)
+
+    await eventually(alone)
 
 
 async def test_a_worker_and_its_index_come_and_go(registry):

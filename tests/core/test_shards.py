@@ -8,6 +8,7 @@ import pytest
 from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.shards import ShardedTransport, ShardEndpoint, join_tickets
 from kvbaton_core.stubs.worker_pb2 import KvHeader
+from tests.support.peering import PEERING
 
 
 class OneChunk:
@@ -22,7 +23,7 @@ class OneChunk:
 
 
 async def pull(tickets, receivers):
-    transport = ShardedTransport(OneChunk(tickets), [receiver.address for receiver in receivers])
+    transport = ShardedTransport(OneChunk(tickets), [receiver.address for receiver in receivers], PEERING)
     try:
         return [chunk async for chunk in transport.fetch(None, 0, 1)]
     finally:
@@ -34,7 +35,7 @@ async def endpoints():
     opened = []
 
     async def open_endpoints(count, lease_seconds=60):
-        opened.extend([await ShardEndpoint.start(lease_seconds) for _ in range(count)])
+        opened.extend([await ShardEndpoint.start(PEERING, lease_seconds) for _ in range(count)])
         return opened[-count:]
 
     yield open_endpoints

@@ -9,7 +9,7 @@ import pytest
 from grpc import StatusCode
 
 from kvbaton import KvbatonError
-from kvbaton.cluster.local_redis import private_redis
+from kvbaton.cluster.redis_server import RedisServer
 from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.kv.chunk import KvChunk
 from kvbaton_core.network import open_channel
@@ -17,6 +17,7 @@ from kvbaton_core.stubs.worker_pb2 import Command
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub, PrefillStub
 from kvbaton_core.wire import pack_job
 from tests.support.engines import GREEDY, B, prompt_of, run_alone
+from tests.support.peering import PEERING
 from tests.support.waiting import assert_idle, eventually
 
 PROMPT = prompt_of(200, "faults")  # four steps of 64 tokens
@@ -57,7 +58,7 @@ async def test_a_whole_steps_kv_leaves_before_the_next_step_but_a_stalled_reader
     job = pack_job(Job("stalled", prompt_of(120 * B, "window"), Sampling(max_tokens=2)))
     prefill.gate.allow(0)
     async with open_channel(prefill.record.address) as channel:
-        call = PrefillStub(channel).Run(job)
+        call = PrefillStub(channel).Run(job, metadata=PEERING.metadata)
         await eventually(lambda: prefill.gate.waiting)
         first = asyncio.create_task(prefill.prefill.next_chunk("stalled", 0))
         await asyncio.sleep(0)
@@ -239,7 +240,7 @@ async def test_an_engine_that_raises_hands_its_requests_on(cluster, reference):
 async def test_a_worker_drops_the_jobs_of_a_router_that_has_gone(cluster):
     decode = cluster.workers[1]
     async with open_channel(decode.record.address) as channel:
-        call = DecodeStub(channel).Attach()
+        call = DecodeStub(channel).Attach(metadata=PEERING.metadata)
         job = pack_job(Job("orphan", PROMPT, Sampling(max_tokens=8)))
         decode.gate.allow(0)
         await call.write(Command(run=job))
@@ -261,13 +262,13 @@ async def test_notices_for_unknown_jobs_are_ignored_and_counted(cluster):
 
 async def test_serving_goes_on_without_redis_and_an_empty_one_is_refilled(start_cluster, redis_program):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        with private_redis(redis_program, Path(folder)) as url:
-            cluster = await start_cluster("prefill", "decode", redis_url=url)
+        with RedisServer(redis_program, Path(folder)) as redis:
+            cluster = await start_cluster("prefill", "decode", redis_url=redis.url)
         answer = await cluster.client.generate(PROMPT, max_tokens=2, **GREEDY).result()
         assert answer.timings.placement == "split"
         assert (await cluster.client.status())["problems"] == ["the registry cannot be reached"]
 
-        with private_redis(redis_program, Path(folder)):
+        with RedisServer(redis_program, Path(folder)):
             await cluster.index_catches_up()
             assert len(await cluster.registry.workers()) == 2
             assert (await cluster.client.status())["totals"]["requests"] == 1

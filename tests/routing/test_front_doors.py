@@ -143,7 +143,7 @@ async def test_health_is_good_only_while_a_request_would_be_served(start_cluster
     def http_status():
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            return opener.open(f"http://{cluster.router.addresses.http}/health").status
+            return opener.open(f"http://{cluster.router.record.http}/health").status
         except urllib.error.HTTPError as error:
             return error.code
 

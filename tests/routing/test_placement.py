@@ -3,7 +3,6 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from grpc import StatusCode
 
 from kvbaton import KvbatonError
 from kvbaton_core.kv.format import KvFormat
@@ -136,14 +135,8 @@ async def test_workers_with_different_kv_dtypes_are_not_paired(start_cluster, mo
     difference = "kv_dtype differs (float16 and bfloat16)"
 
     assert any(difference in problem for problem in (await cluster.client.status())["problems"])
-    stream = cluster.client.generate(prompt_of(100, "dtype"), max_tokens=2, **GREEDY)
-    if mode == "auto":
-        assert (await stream.result()).timings.placement == "colocated"
-    else:
-        with pytest.raises(KvbatonError) as refusal:
-            await stream.result()
-        assert refusal.value.code is StatusCode.FAILED_PRECONDITION
-        assert difference in refusal.value.message
+    answer = await cluster.client.generate(prompt_of(100, "dtype"), max_tokens=2, **GREEDY).result()
+    assert (answer.timings.placement, answer.timings.transfer_bytes) == ("colocated", 0)
 
 
 async def test_a_worker_with_another_checkpoint_of_the_same_shape_gets_nothing(start_cluster, reference, tmp_path):

@@ -1,28 +1,21 @@
 """Installed outside the checkout, kvbaton serves."""
 
-import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 
 import pytest
 
+from tests.support.checkout import copy_checkout
 from tests.support.served import Served
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """The files that git knows or would add, as they are now."""
-    copy = tmp_path_factory.mktemp("repository")
-    names = subprocess.check_output(["git", "ls-files", "--cached", "--others", "--exclude-standard"], cwd=ROOT)
-    for name in filter(lambda name: (ROOT / name).exists(), names.decode().splitlines()):
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, copy / name)
+    copy = copy_checkout(tmp_path_factory.mktemp("repository"))
     for command in ("init -q", "add .", "-c user.name=test -c user.email=test@example.invalid commit -qm test"):
         subprocess.run(["git", *command.split()], cwd=copy, check=True)
     return copy

@@ -1,19 +1,22 @@
 """A router and workers in the test's own process. They still talk through gRPC and Redis."""
 
 import itertools
+import secrets
 import threading
 from contextlib import AsyncExitStack
 
 from kvbaton import AsyncClient
-from kvbaton.cluster.worker import WorkerServer, new_worker_id
+from kvbaton.cluster.worker import WorkerServer, WorkerSetup
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.grpc_transport import GrpcTransport
 from kvbaton_core.registry.redis import RedisRegistry
 from kvbaton_core.settings import Settings
+from router.access import Access
 from router.dispatcher import Dispatcher
-from router.server import RouterServer
+from router.server import RouterServer, RouterSetup
 from tests.support.engines import make_engine
+from tests.support.peering import ADMIN_TOKEN, PEERING
 from tests.support.waiting import assert_idle, eventually
 
 
@@ -51,16 +54,21 @@ class TamperedTransport(GrpcTransport):
 
 
 class Worker(WorkerServer):
-    def __init__(self, worker_id, role, loop, registry, lease_seconds):
-        self.id = worker_id
+    def __init__(self, setup, loop, registry):
+        self.id = setup.id
         self.gate = loop.engine.model = GatedModel(loop.engine.model)
-        self.transport = TamperedTransport(loop.engine.kv_format)
-        super().__init__(worker_id, role, loop, self.transport, registry, lease_seconds)
+        self.transport = TamperedTransport(loop.engine.kv_format, PEERING)
+        super().__init__(setup, loop, self.transport, registry)
 
     async def stop(self):
         await self._server.stop(grace=None)  # first, so that a held step's result never gets out
         self.gate.allow()
         await super().stop()
+
+
+class Unsupervised:
+    def report(self):
+        return {"pools": {}, "problems": [], "events": []}
 
 
 class InProcessCluster:
@@ -73,12 +81,10 @@ class InProcessCluster:
         self._stack = AsyncExitStack()
 
     async def __aenter__(self):
-        self.dispatcher = Dispatcher(self.settings, Checkpoint.open(self._model, "tiny"), self.registry)
-        self.router = RouterServer(self.dispatcher)
-        await self.router.start()
-        self.client = AsyncClient(self.router.addresses.grpc)
         self._stack.push_async_callback(self.registry.close)
-        self._stack.push_async_callback(self.router.stop)
+        self.router = await self.add_router()
+        self.dispatcher = self.router.dispatcher
+        self.client = AsyncClient(self.router.record.grpc, api_key=next(iter(self.settings.api_key), None))
         self._stack.push_async_callback(self.client.close)
         return self
 
@@ -88,13 +94,24 @@ class InProcessCluster:
                 worker.gate.allow()
             await assert_idle(self.client)
 
+    async def add_router(self, neighbour_ports=(0, 0), tls=None):
+        dispatcher = Dispatcher(self.settings, Checkpoint.open(self._model, "tiny"), self.registry, PEERING)
+        access = Access(self.settings.api_key, ADMIN_TOKEN)
+        setup = RouterSetup(f"r-{secrets.token_hex(3)}", "test", access, Unsupervised(), tls, neighbour_ports)
+        router = RouterServer(setup, dispatcher, self.registry)
+        await router.wait_for_workers({worker.id: worker.record.role for worker in self.workers})
+        await router.open()
+        self._stack.push_async_callback(router.stop)
+        return router
+
     async def add_worker(self, role, model=None, **options):
         loop = await EngineLoop.start(lambda: make_engine(model or self._model, **{"step_tokens": 64} | options))
-        worker = Worker(new_worker_id(next(self._numbers)), role, loop, self.registry, self.settings.lease_seconds)
+        worker_id = f"w{next(self._numbers)}-{secrets.token_hex(3)}"
+        worker = Worker(WorkerSetup(worker_id, role, "test", self.settings, PEERING), loop, self.registry)
         await worker.start()
         self._stack.push_async_callback(worker.stop)
         self.workers.append(worker)
-        await self.router.wait_for_workers([worker.id])
+        await self.router.wait_for_workers({worker.id: role})
         return worker
 
     async def index_catches_up(self):

@@ -11,11 +11,16 @@ import pytest
 KVBATON = str(Path(sys.executable).with_name("kvbaton"))
 
 
+def missing(reason):
+    """The test skips, except in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def need_program(*names):
-    """The first that is on PATH. Without one the test skips, except in CI."""
+    """The first that is on PATH."""
     found = next(filter(None, map(shutil.which, names)), None)
     if found is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+        missing(f"{names[0]} is not installed")
     return found
 
 

@@ -17,6 +17,7 @@ from kvbaton_core.network import open_channel
 from kvbaton_core.registry.redis import RedisRegistry
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 from kvbaton_core.wire import pack_job
+from tests.support.peering import PEERING
 from tests.support.programs import KVBATON, run_kvbaton
 
 
@@ -62,7 +63,7 @@ class Served:
         await registry.close()
         job = Job(secrets.token_hex(4), prompt, Sampling(1), cache_root(Checkpoint.open(self.model).weights_hash))
         async with open_channel(worker.address) as channel:
-            async for message in PrefillStub(channel).Run(pack_job(job)):
+            async for message in PrefillStub(channel).Run(pack_job(job), metadata=PEERING.metadata):
                 if message.events[-1].HasField("token"):
                     return
 

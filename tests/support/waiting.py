@@ -16,6 +16,10 @@ async def eventually(check, seconds=20):
         await asyncio.sleep(0.01)
 
 
+def soon(check, seconds=20):
+    return asyncio.run(eventually(check, seconds))
+
+
 async def assert_idle(client):
     """No request is open, no page is held and no load is booked."""
 

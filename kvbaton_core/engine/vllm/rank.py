@@ -11,6 +11,7 @@ from kvbaton_core.engine.interface import KvBytes
 from kvbaton_core.engine.vllm import runner_v1
 from kvbaton_core.engine.vllm.pages import PageMemory
 from kvbaton_core.kv.shards import ShardEndpoint
+from kvbaton_core.peers import Peering
 from kvbaton_core.stubs.worker_pb2 import ShardTicket
 
 
@@ -52,10 +53,11 @@ class RankExtension:
 
     # One of several ranks keeps its shard, and hands the worker a ticket for it.
 
-    def kvbaton_open_endpoint(self, lease_seconds: float) -> str:
+    def kvbaton_open_endpoint(self, peering: Peering, lease_seconds: float) -> str:
         loop = asyncio.new_event_loop()  # on a thread of its own, so that no forward pass waits for the network
         threading.Thread(target=loop.run_forever, name="shards", daemon=True).start()
-        self._kvbaton_endpoint = asyncio.run_coroutine_threadsafe(ShardEndpoint.start(lease_seconds), loop).result()
+        opening = ShardEndpoint.start(peering, lease_seconds)
+        self._kvbaton_endpoint = asyncio.run_coroutine_threadsafe(opening, loop).result()
         return self._kvbaton_endpoint.address
 
     def kvbaton_offer_pages(self, pages: list[int]) -> bytes:

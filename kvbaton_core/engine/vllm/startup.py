@@ -1,7 +1,6 @@
 """From options to a running `EngineCore`, and from what that turned out to be to a `KvFormat`."""
 
 import dataclasses
-import difflib
 import json
 import logging
 import os
@@ -21,7 +20,7 @@ from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.engine.vllm import connector, rank, scheduler
 from kvbaton_core.engine.vllm.engine import VllmEngine
-from kvbaton_core.errors import SetupError
+from kvbaton_core.errors import SetupError, did_you_mean
 from kvbaton_core.kv.format import KvFormat
 
 logger = logging.getLogger(__name__)
@@ -39,7 +38,9 @@ def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
     core.collective_rpc("kvbaton_prepare")
     engine = VllmEngine(core, _describe(core, checkpoint, options))
     if options.ranks > 1 and not engine.kv_format.immovable:
-        engine.rank_addresses = core.collective_rpc("kvbaton_open_endpoint", args=(options.lease_seconds,))
+        engine.rank_addresses = core.collective_rpc(
+            "kvbaton_open_endpoint", args=(options.peering, options.lease_seconds)
+        )
     engine.warm_up()
     return engine
 
@@ -47,8 +48,7 @@ def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
 def _check_names(arguments: dict[str, Any]) -> None:
     known = [field.name for field in dataclasses.fields(EngineArgs)]
     for name in arguments.keys() - set(known):
-        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-        raise SetupError(f"vLLM {vllm.__version__} has no argument {name}; did you mean {nearest}?")
+        raise SetupError(f"vLLM {vllm.__version__} has no argument {name}; {did_you_mean(name, known)}")
 
 
 def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:

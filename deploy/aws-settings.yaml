@@ -1,0 +1,15 @@
+# The settings for deploy/aws.yaml. Each pool keeps to the hosts that suit it.
+version: 1
+
+model: Qwen/Qwen2.5-7B-Instruct
+engine: vllm
+
+prefill: 4
+prefill_hosts: [pool=prefill]     # a label from deploy/aws.yaml
+decode: 8
+decode_hosts: [accelerator=A100]  # as Ray names the GPU
+
+join_seconds: 1800  # for the instances to boot and install
+
+host: 0.0.0.0
+api_key_file: ~/.kvbaton/api-keys

@@ -1,0 +1,186 @@
+#!/usr/bin/env bash
+# What `ray up` runs on the hosts. All that it installs, but for system packages, is under ~/.kvbaton.
+set -euo pipefail
+
+root=~/.kvbaton
+src=$root/src
+python=$root/venv/bin/python
+bootstrap=~/ray_bootstrap_config.yaml  # the cluster file as JSON, which only the head has
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+has() { command -v "$1" >/dev/null; }
+
+as_root() {
+    if [ "$(id -u)" -eq 0 ]; then "$@"; else sudo -n "$@"; fi
+}
+
+system_install() {
+    if has apt-get; then
+        as_root apt-get update -qq && as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@"
+    else
+        has dnf && as_root dnf install -y "$@"
+    fi
+}
+
+make_environment() {
+    local found
+    found=$(sh "$src/scripts/find_python.sh")
+    [ -n "$found" ] && "$found" -m venv --clear "$root/venv" >/dev/null 2>&1
+}
+
+# Every host: Python, and this checkout's dependencies. The code itself reaches the actors through Ray.
+install() {
+    exec 9>"$root/install.lock"
+    flock 9
+    if [ ! -x "$root/venv/bin/pip" ]; then
+        for packages in "" python3-venv python3.11-venv python3.12 python3.11; do
+            { [ -z "$packages" ] || system_install "$packages"; } && make_environment && break
+        done || fail "$(hostname) has no Python 3.11, 3.12 or 3.13 with venv, and it could not be installed"
+    fi
+    local extra="" wanted
+    if has nvidia-smi && nvidia-smi -L >/dev/null 2>&1; then extra="[vllm]"; fi
+    wanted="$(cat "$src/pyproject.toml" "$src/constraints.txt" | cksum)$extra"
+    if [ "$(cat "$root/installed" 2>/dev/null)" != "$wanted" ]; then
+        echo "Installing kvbaton$extra and its dependencies, which takes some minutes"
+        "$python" -m pip install --quiet --disable-pip-version-check --constraint "$src/constraints.txt" \
+            --editable "$src$extra"
+        echo "$wanted" >"$root/installed"
+    fi
+
+    mkdir -p "$root/bin"
+    ln -sf "$root/venv/bin/kvbaton" "$root/bin/kvbaton"
+    printf '#!/bin/sh\nexec bash ~/.kvbaton/src/host.sh ray "$@"\n' >"$root/bin/ray"
+    chmod +x "$root/bin/ray"
+    local path='export PATH="$HOME/.kvbaton/bin:$PATH"  # for `ray down` and `ray exec`'
+    grep -qsF "$path" ~/.bashrc || printf '\n%s\n' "$path" >>~/.bashrc
+    exec 9>&-
+}
+
+# The head, while the cluster that may be running is still untouched.
+prepare() {
+    install_redis
+    kvbaton serve --check
+    on_workers "cannot be reached over SSH, or has no rsync" check_worker
+    on_workers "could not be set up" install_worker
+    if [ "$(cluster 'config["no_restart"]')" = True ] && ray_runs; then serve; fi
+}
+
+install_redis() {
+    has redis-server || has valkey-server && return
+    system_install redis-server || system_install redis || system_install valkey || return 0  # redis_url may name one
+    # The cluster runs its own, with a password, and `ray down` must leave none.
+    as_root systemctl disable --now redis-server >/dev/null 2>&1 || true
+}
+
+serve() {
+    KVBATON_EXPECT_HOSTS=$(cluster '",".join(hosts) or 1 + sum(kind.get("min_workers", 0) for kind in kinds)') \
+        kvbaton serve
+    rsync -a --checksum --delete "$src/" "$root/last-served/"
+}
+
+kvbaton() {
+    "$root/venv/bin/kvbaton" "$@" --config "$src/settings.yaml" --ray-address auto
+}
+
+# After a failure, Ray believes that the head still has the files of the last success, and would not send them again.
+restore_on_failure() {
+    trap '[ $? -eq 0 ] || [ ! -d "$root/last-served" ] || rsync -a --checksum --delete "$root/last-served/" "$src/"' EXIT
+    trap 'exit 1' HUP INT TERM
+}
+
+# Prints a Python expression of the cluster file.
+cluster() {
+    "$python" -c '
+import json, sys
+config = json.load(open(sys.argv[1]))
+hosts, kinds = config["provider"].get("worker_ips", []), config["available_node_types"].values()
+print(eval(sys.argv[2]))' "$bootstrap" "$1"
+}
+
+# Runs a function for each listed worker host at once. Ray would do its own set-up out of sight, and not say if it failed.
+on_workers() {
+    local complaint=$1 action=$2 host failed=""
+    local -A jobs=()
+    user=$(cluster 'config["auth"]["ssh_user"]')
+    ssh="ssh -o BatchMode=yes -o ConnectTimeout=10 -o ServerAliveInterval=10 -o LogLevel=ERROR"
+    ssh+=" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"  # as Ray connects
+    if [ -f ~/ray_bootstrap_key.pem ]; then ssh+=" -o IdentitiesOnly=yes -i $HOME/ray_bootstrap_key.pem"; fi
+    for host in $(cluster '" ".join(hosts)'); do
+        ("$action" "$user@$host" </dev/null 2>&1 | sed -u "s/^/$host: /") &
+        jobs[$host]=$!
+    done
+    for host in "${!jobs[@]}"; do wait "${jobs[$host]}" || failed+=" $host"; done
+    [ -z "$failed" ] || fail "the worker host$failed $complaint"
+}
+
+check_worker() { $ssh "$1" 'command -v rsync >/dev/null && mkdir -p .kvbaton'; }
+
+install_worker() {
+    rsync -a --rsh "$ssh" --exclude __pycache__ --exclude '*.egg-info' "$src/" "$1:.kvbaton/src/" &&
+        $ssh "$1" "bash --login -c 'source ~/.bashrc; bash ~/.kvbaton/src/host.sh install'"
+}
+
+stop_worker() { $ssh "$1" '[ ! -e .kvbaton/installed ] || bash .kvbaton/src/host.sh leave'; }
+
+real_ray() { "$python" -m ray.scripts.scripts "$@"; }
+
+ray_runs() { grep -qsxE 'raylet|gcs_server' /proc/[0-9]*/comm; }
+
+leave() { if ray_runs; then real_ray stop --force >/dev/null; fi; }
+
+start_ray() {
+    export RAY_enable_autoscaler_v2=0  # with listed hosts, v2 can leave one out for good
+    export AUTOSCALER_NODE_START_WAIT_S=31536000  # or a host that is down for 15 minutes is never taken back
+    export AUTOSCALER_UPDATE_INTERVAL_S=2
+    export RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
+    unset OMP_NUM_THREADS
+    local options=(--num-cpus=0)  # no actor reserves one, and Ray would start an idle process for each
+    if [ -f "$root/labels.yaml" ]; then options+=(--labels-file "$root/labels.yaml"); fi
+    ulimit -n "$(ulimit -Hn)" 2>/dev/null || true
+    cd "$root/bin"  # a folder with nothing to import
+    real_ray start "$@" "${options[@]}" >"$root/ray-start.log" 2>&1 </dev/null || {
+        cat "$root/ray-start.log"
+        fail "Ray did not start on $(hostname)"
+    }
+    echo "Started Ray on $(hostname)"
+}
+
+join() {
+    local own_address
+    read -r _ _ own_address _ <<<"${SSH_CONNECTION:-}"  # the head knows this host by the address that it called
+    rm -rf "$bootstrap" "$root/last-served"  # in case this host was once a head
+    leave
+    start_ray --address "$1" ${own_address:+--node-ip-address "$own_address"}
+}
+
+# The `ray` on the hosts' PATH. `ray down` runs `ray stop` on the head alone, so that has to reach the workers too.
+ray() {
+    case "${1:-} ${2:-}" in
+    "stop "*)
+        leave
+        if [ -e "$bootstrap" ]; then
+            (on_workers "did not answer; if it is up, its processes end within two minutes" stop_worker) || true
+        fi
+        ;;
+    "start --head")
+        restore_on_failure
+        local head
+        head=$(cluster 'config["provider"].get("head_ip", "")')
+        start_ray "${@:2}" --include-dashboard=false --disable-usage-stats ${head:+--node-ip-address "$head"}
+        ;;
+    *) real_ray "$@" ;;
+    esac
+}
+
+case "${1:-}" in
+install | prepare | serve)
+    restore_on_failure
+    "$1"
+    ;;
+join | leave | ray) "$@" ;;
+*) fail "usage: host.sh install | prepare | serve | join ADDRESS | leave | ray ARGUMENTS" ;;
+esac

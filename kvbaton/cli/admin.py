@@ -1,0 +1,68 @@
+"""`kvbaton scale`, `drain` and `stop`."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvbaton.calls import translating_errors
+from kvbaton.cli.terminal import Address, Tls, harmless
+from kvbaton.connection import Connection
+from kvbaton_core.errors import invalid
+from kvbaton_core.stubs import admin_pb2 as pb
+from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
+
+_MOST = 2**32 - 1
+
+
+def scale(
+    prefill: Annotated[int | None, typer.Option(metavar="N", help="Workers that read prompts.")] = None,
+    decode: Annotated[int | None, typer.Option(metavar="N", help="Workers that write answers.")] = None,
+    address: Address = None,
+    tls: Tls = None,
+) -> None:
+    """Change the size of the pools, under traffic. A pool that is left out keeps its size."""
+    if prefill is None and decode is None:
+        raise invalid("give --prefill, --decode or both")
+    for flag, size in (("--prefill", prefill), ("--decode", decode)):
+        if not 0 <= (size or 0) <= _MOST:
+            raise invalid(f"{flag} should be a number of workers, from 0 up (got {size})")
+    _call(address, tls, lambda admin: admin.Scale, pb.ScaleRequest(prefill=prefill, decode=decode))
+
+
+def drain(
+    worker: Annotated[str, typer.Argument(metavar="WORKER", help="Its id, as `kvbaton status` shows it.")],
+    replace: Annotated[bool, typer.Option(help="Start another in its place, or let its pool shrink.")] = True,
+    address: Address = None,
+    tls: Tls = None,
+) -> None:
+    """Stop one worker, once its requests have finished or moved."""
+    request = pb.DrainRequest(worker_id=worker.encode(errors="replace").decode(), replace=replace)
+    _call(address, tls, lambda admin: admin.Drain, request)
+
+
+def stop(
+    ray_address: Annotated[str | None, typer.Option(metavar="ADDRESS", help="As given to `serve`.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", envvar="KVBATON_CONFIG", help="As given to `serve`.")
+    ] = None,
+) -> None:
+    """Take down a cluster that `serve --ray-address` deployed. Ray itself carries on."""
+    from kvbaton_core.settings import load_settings
+
+    settings = load_settings(config, ray_address=ray_address)
+    if not settings.ray_address:
+        raise invalid("give --ray-address; a cluster that `kvbaton serve` runs by itself stops with Ctrl-C")
+    from kvbaton.cluster.remote import take_down
+
+    count = take_down(settings)
+    print(f"Stopped {count} processes" if count else f"No cluster named {settings.cluster} runs on this Ray")
+
+
+def _call(address: str | None, tls: str | None, method: Callable[[AdminStub], Any], request: object) -> None:
+    connection, started_at = Connection.to(address, None, tls), time.monotonic()
+    with connection.open() as channel, translating_errors(connection.address):
+        for progress in method(AdminStub(channel))(request, metadata=connection.admin_metadata):
+            print(f"[{time.monotonic() - started_at:5.1f}s] {harmless(progress.line)}", flush=True)

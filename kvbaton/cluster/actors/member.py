@@ -1,0 +1,46 @@
+"""What a supervisor needs of every process that it keeps."""
+
+import contextlib
+import os
+from typing import Any
+
+import psutil
+
+from kvbaton.cluster.actors import set_up_logging
+from kvbaton.cluster.local_ray import restore_home
+
+
+class MemberActor:
+    """Another release's supervisor calls `describe` and `retire`, so they deal in plain values, and never change."""
+
+    def __init__(self, badge: dict[str, Any]) -> None:
+        set_up_logging()
+        restore_home()
+        self.facts: dict[str, Any] = badge | {"state": "starting", "pid": os.getpid()}
+
+    async def describe(self) -> dict[str, Any]:
+        if self.facts["state"] == "starting":
+            return self.facts | {"effort": _effort()}
+        return self.facts | {"failure": self.failure()}
+
+    async def retire(self, seconds: float) -> None:
+        self.facts["state"] = "draining"
+        await self.wind_down(seconds)
+
+    def failure(self) -> str | None:
+        """Why it is of no more use, though its process lives."""
+        return None
+
+    async def wind_down(self, seconds: float) -> None:
+        """Lets its work finish, within about that time if the work can move elsewhere."""
+
+
+def _effort() -> tuple[float, int, int]:
+    """CPU seconds, resident bytes and bytes read, with those of its children. Loading moves at least one of them."""
+    seconds, resident, read = 0.0, 0, 0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(psutil.Error, AttributeError, ValueError):  # not every system counts reads
+            seconds += sum(process.cpu_times()[:4])
+            resident += process.memory_info().rss
+            read += process.io_counters().read_chars
+    return seconds, resident, read

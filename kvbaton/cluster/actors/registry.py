@@ -1,0 +1,59 @@
+"""The cluster's own Redis, and the way to whichever registry is in use."""
+
+import asyncio
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, cast
+
+from ray.exceptions import RayError
+
+from kvbaton.cluster.actors.member import MemberActor
+from kvbaton_core.errors import SetupError
+from kvbaton_core.registry.interface import Registry, RegistryError
+
+RegistryLocation = Any
+"""A Redis URL, or the handle of an actor that is a `MemoryRegistry`."""
+
+
+class RedisActor(MemberActor):
+    """Redis ends when this process does, so stopping Ray stops it."""
+
+    async def start(self, host: str, port: int, password: str) -> None:
+        from kvbaton.cluster.redis_server import RedisServer, find_redis_program
+
+        if not (program := find_redis_program()):
+            raise SetupError("neither redis-server nor valkey-server is on PATH; install one, or set redis_url")
+        self._stack = ExitStack()
+        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-redis-")))
+        self._server = RedisServer(program, folder, (host, port), password)
+        await asyncio.to_thread(self._stack.enter_context, self._server)
+        self.facts |= {"state": "ready", "url": self._server.url}
+
+    def failure(self) -> str | None:
+        return None if self._server.running else "its process ended"
+
+    async def wind_down(self, seconds: float) -> None:
+        self._stack.close()
+
+
+def connect(location: RegistryLocation, cluster: str) -> Registry:
+    from kvbaton_core.registry.redis import RedisRegistry
+
+    return RedisRegistry(location, cluster) if isinstance(location, str) else cast(Registry, _ActorRegistry(location))
+
+
+class _ActorRegistry:
+    """Forwards every `Registry` method to an actor."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def __getattr__(self, method: str) -> Any:
+        async def call(*arguments: Any) -> Any:
+            try:
+                return await getattr(self._actor, method).remote(*arguments)
+            except RayError as error:
+                raise RegistryError(str(error)) from None
+
+        return call

@@ -1,0 +1,114 @@
+"""A router as an actor."""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import AsyncIterator
+from types import ModuleType
+from typing import Any, cast
+
+from grpc import StatusCode
+
+from kvbaton.cluster.actors.member import MemberActor
+from kvbaton.cluster.actors.registry import RegistryLocation, connect
+from kvbaton.cluster.blueprint import Blueprint
+from kvbaton.cluster.journal import Following
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.errors import KvbatonError, SetupError
+from kvbaton_core.peers import Peering
+from kvbaton_core.registry.interface import Role
+from kvbaton_core.secret import derive
+
+_REACH_SECONDS = 20
+_SILENCE_SECONDS = 10
+
+
+class RouterActor(MemberActor):
+    def __init__(self, badge: dict[str, Any]) -> None:
+        super().__init__(badge)
+        self._supervision = _Supervision()
+
+    async def start(
+        self,
+        blueprint: Blueprint,
+        checkpoint: Checkpoint,
+        registry: RegistryLocation,
+        workers: dict[str, Role],
+        neighbour_ports: tuple[int, int],
+    ) -> None:
+        """It opens its ports once it has reached these workers."""
+        _hide_torch()
+        from router.access import Access
+        from router.dispatcher import Dispatcher
+        from router.server import RouterServer, RouterSetup
+
+        settings, credentials = blueprint.settings, blueprint.credentials
+        connection = connect(registry, settings.cluster)
+        dispatcher = Dispatcher(settings, checkpoint, connection, Peering(derive(credentials.secret, "workers")))
+        dispatcher.starting = not workers
+        access = Access(credentials.api_keys, derive(credentials.secret, "admin"))
+        facts = self.facts
+        setup = RouterSetup(facts["id"], facts["version"], access, self._supervision, credentials.tls, neighbour_ports)
+        self._server = RouterServer(setup, dispatcher, connection)
+        await self.reach(workers, ())
+        await self._server.open()
+        self.facts |= {"state": "ready", "grpc": self._server.record.grpc, "http": self._server.record.http}
+
+    async def reach(self, workers: dict[str, Role], gone: tuple[str, ...]) -> None:
+        try:
+            await asyncio.wait_for(self._server.wait_for_workers(workers, gone), _REACH_SECONDS)
+        except TimeoutError:
+            members = self._server.dispatcher.view.members
+            for worker_id in workers:
+                if worker_id not in members:
+                    raise SetupError(f"a router does not find the worker {worker_id} in the registry") from None
+                if not members[worker_id].link.connected:
+                    address = members[worker_id].record.address
+                    raise SetupError(f"a router cannot reach the worker {worker_id} at {address}") from None
+
+    async def inform(self, supervisor: Any, report: dict[str, Any]) -> None:
+        """The supervisor tells the router, and is never asked, so that status needs neither it nor Ray's head."""
+        self._supervision.hear(supervisor, report)
+        self._server.dispatcher.starting &= report["starting"]
+
+    async def wind_down(self, seconds: float) -> None:
+        await self._server.drain()
+        await self._server.stop()
+
+
+class _Supervision:
+    def __init__(self) -> None:
+        self.hear(None, {"pools": {}, "problems": [], "events": []})
+
+    def hear(self, supervisor: Any, report: dict[str, Any]) -> None:
+        self._supervisor, self._report, self._heard_at = supervisor, report, time.monotonic()
+
+    def report(self) -> dict[str, Any]:
+        return self._report | {"problems": [silence]} if (silence := self._silence()) else self._report
+
+    def scale(self, prefill: int | None, decode: int | None) -> AsyncIterator[str]:
+        return self._ask("scale", prefill, decode)
+
+    def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]:
+        return self._ask("drain", worker_id, replace)
+
+    async def _ask(self, method: str, *arguments: Any) -> AsyncIterator[str]:
+        if self._supervisor is None or self._silence():
+            raise KvbatonError(StatusCode.UNAVAILABLE, self._silence() or "the cluster is still starting")
+        try:
+            async for line in Following(self._supervisor, method, *arguments):
+                yield line
+        except SetupError as error:
+            raise KvbatonError(StatusCode.FAILED_PRECONDITION, str(error)) from None
+
+    def _silence(self) -> str | None:
+        if (seconds := time.monotonic() - self._heard_at) < _SILENCE_SECONDS:
+            return None
+        return f"the supervisor has been silent for {seconds:.0f} s, so nothing is replaced; is Ray's head up?"
+
+
+def _hide_torch() -> None:
+    """`transformers` imports torch if it can, which costs seconds and 250 MB that a tokenizer has no use for."""
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    sys.modules.setdefault("torch", cast(ModuleType, None))

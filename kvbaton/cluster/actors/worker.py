@@ -1,0 +1,54 @@
+"""A worker as an actor."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from kvbaton.cluster.actors.member import MemberActor
+from kvbaton.cluster.actors.registry import RegistryLocation, connect
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
+from kvbaton_core.peers import Peering
+from kvbaton_core.registry.interface import Role
+from kvbaton_core.settings import Settings
+
+
+class WorkerActor(MemberActor):
+    async def start(
+        self,
+        settings: Settings,
+        peering: Peering,
+        checkpoint: Checkpoint,
+        options: BuiltinOptions | VllmOptions,
+        registry: RegistryLocation,
+    ) -> None:
+        from kvbaton.cluster.worker import WorkerServer, WorkerSetup
+        from kvbaton_core.engine.load import load_engine
+        from kvbaton_core.engine.loop import EngineLoop
+        from kvbaton_core.kv.grpc_transport import GrpcTransport
+        from kvbaton_core.kv.ray_transport import RayTransport
+
+        if isinstance(options, VllmOptions):
+            options = replace(options, peering=peering)
+        loop = await EngineLoop.start(lambda: load_engine(checkpoint, options))
+        kv_format = loop.engine.kv_format
+        transport = RayTransport() if settings.transport == "ray" else GrpcTransport(kv_format, peering)
+        setup = WorkerSetup(self.facts["id"], self.facts["kind"], self.facts["version"], settings, peering)
+        self._server = WorkerServer(setup, loop, transport, connect(registry, settings.cluster))
+        await self._server.start()
+        self.facts |= {"state": "ready", "kv_format": asdict(kv_format)}
+
+    async def set_role(self, role: Role) -> None:
+        self.facts["kind"] = role
+        self._server.set_role(role)
+
+    async def next_chunk(self, job_id: str, start: int) -> tuple[bytes, Any]:
+        from kvbaton_core.kv.ray_transport import to_object
+
+        return to_object(await self._server.prefill.next_chunk(job_id, start))
+
+    def failure(self) -> str | None:
+        return "its engine failed" if self._server.loop.stopped.is_set() else None
+
+    async def wind_down(self, seconds: float) -> None:
+        await self._server.drain(seconds)
+        await self._server.stop()

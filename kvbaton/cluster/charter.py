@@ -1,0 +1,35 @@
+"""What outlasts a supervisor. It is kept in Ray's head, since Redis may come back empty."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+
+from ray.experimental import internal_kv
+
+from kvbaton_core.registry.interface import Role
+
+
+@dataclass(slots=True)
+class Charter:
+    in_charge: str = ""
+    """The name of a supervisor."""
+    pools: dict[Role, int] = field(default_factory=dict)
+    pools_in_settings: dict[Role, int] = field(default_factory=dict)
+    """A rollout undoes `kvbaton scale` only if it changes these."""
+    free_memory: dict[str, int] = field(default_factory=dict)
+    """Of each host, before any worker took some."""
+
+    @classmethod
+    def load(cls, cluster: str) -> "Charter":
+        stored = json.loads(internal_kv._internal_kv_get(_key(cluster)) or "{}")
+        return cls(**{known.name: stored[known.name] for known in fields(cls) if known.name in stored})
+
+    def save(self, cluster: str) -> None:
+        internal_kv._internal_kv_put(_key(cluster), json.dumps(asdict(self)))
+
+    @staticmethod
+    def forget(cluster: str) -> None:
+        internal_kv._internal_kv_del(_key(cluster))
+
+
+def _key(cluster: str) -> str:
+    return f"kvbaton:v1:{cluster}:charter"

@@ -1,0 +1,65 @@
+"""How an actor's progress reaches whoever is waiting for it, on another host as it may be."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ray.exceptions import RayError, RayTaskError
+
+from kvbaton.cluster.actors import explain
+from kvbaton_core.errors import SetupError
+
+logger = logging.getLogger(__name__)
+_KEPT_LINES = 1000
+_POLL_SECONDS = 0.1
+
+
+class Journal:
+    """A base for actors."""
+
+    def __init__(self) -> None:
+        self.entries: deque[tuple[float, str]] = deque(maxlen=_KEPT_LINES)
+        self._count = 0
+
+    def note(self, line: str) -> None:
+        logger.info("%s", line)
+        self.entries.append((time.time(), line))
+        self._count += 1
+
+    async def lines_after(self, cursor: int | None) -> tuple[int, list[str]]:
+        """None means from now."""
+        unread = 0 if cursor is None else self._count - cursor if cursor <= self._count else self._count  # a restart
+        return self._count, [line for _, line in list(self.entries)[-unread:]] if unread else []
+
+
+class Following:
+    """Calls a method of a `Journal`. Iterating yields the lines noted meanwhile, and then `result` is set."""
+
+    result: Any
+    refused = False
+    """Whether the method raised, as opposed to its process being lost."""
+
+    def __init__(self, actor: Any, method: str, *arguments: Any) -> None:
+        self._actor = actor
+        self._method = getattr(actor, method)
+        self._arguments = arguments
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        try:
+            cursor, _ = await self._actor.lines_after.remote(None)
+            call, finished = asyncio.ensure_future(self._method.remote(*self._arguments)), False
+            call.add_done_callback(lambda done: done.cancelled() or done.exception())  # if the reader has left
+            while not finished:
+                finished = bool((await asyncio.wait([call], timeout=_POLL_SECONDS))[0])
+                cursor, lines = await self._actor.lines_after.remote(cursor)
+                for line in lines:
+                    yield line
+            self.result = call.result()
+        except RayTaskError as error:
+            self.refused = True
+            raise SetupError(explain(error)) from None
+        except RayError as error:
+            raise SetupError(f"the process that did the work was lost: {explain(error)}") from None

@@ -1,0 +1,138 @@
+"""The detached actor that keeps the wanted workers and routers running.
+
+A supervisor knows one release only: its own code and blueprint. To roll out another, that release's supervisor pauses
+this one and replaces every process that is not of its version. If that fails it hands back, and this one does the same.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError
+
+from kvbaton.cluster.actors import set_up_logging
+from kvbaton.cluster.actors.registry import RegistryLocation
+from kvbaton.cluster.blueprint import Blueprint
+from kvbaton.cluster.charter import Charter
+from kvbaton.cluster.fleet import SUPERVISOR_PREFIX
+from kvbaton.cluster.journal import Following, Journal
+from kvbaton.cluster.machine import Machine
+from kvbaton.cluster.steward import Steward
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.errors import SetupError
+from kvbaton_core.registry.interface import Role
+
+T = TypeVar("T")
+
+
+class Supervisor(Journal):
+    """Another release's supervisor calls `pause`, `resume` and `lines_after`, so those never change."""
+
+    def __init__(self, name: str, blueprint: Blueprint, registry: RegistryLocation) -> None:
+        super().__init__()
+        set_up_logging(logging.INFO if blueprint.settings.ray_address else logging.WARNING)
+        self._name = name
+        self._settings = blueprint.settings
+        self._steward = Steward(blueprint, registry, self)
+        self._duties: set[asyncio.Task[Any]] = set()
+        self._in_charge = False
+        if Charter.load(self._settings.cluster).in_charge == name:
+            self.note("The supervisor restarted")
+            self._recovery = asyncio.create_task(self._recover())
+
+    async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:
+        """Returns the routers, once the cluster is all of this release."""
+        self._steward.learn(machines, copies)
+        return await self._until_paused(self._take_over())
+
+    async def pause(self) -> None:
+        await self._step_down(end_processes=False)
+
+    async def resume(self) -> None:
+        await self._until_paused(self._take_charge(Charter.load(self._settings.cluster)))
+
+    async def stop(self) -> None:
+        await self._step_down(end_processes=True)
+
+    async def scale(self, prefill: int | None, decode: int | None) -> None:
+        self._check_in_charge()
+        await self._until_paused(self._steward.scale({"prefill": prefill, "decode": decode}))
+
+    async def drain(self, worker_id: str, replace: bool) -> None:
+        self._check_in_charge()
+        await self._until_paused(self._steward.drain(worker_id, replace))
+
+    async def _take_over(self) -> list[dict[str, Any]]:
+        if predecessor := _find(Charter.load(self._settings.cluster).in_charge):
+            with contextlib.suppress(RayError):
+                await predecessor.pause.remote()
+        charter = before = Charter.load(self._settings.cluster) if predecessor else Charter()
+        wanted: dict[Role, int] = {"prefill": self._settings.prefill, "decode": self._settings.decode}
+        if charter.pools_in_settings != wanted:
+            charter = replace(charter, pools=dict(wanted), pools_in_settings=wanted)
+        try:
+            routers = await self._take_charge(charter)
+        except Exception as error:
+            self._in_charge = False
+            await self._steward.step_down(end_processes=not predecessor)
+            before.save(self._settings.cluster)
+            if predecessor:
+                self.note(f"The rollout stops: {error}")
+                raise SetupError(f"{error}; {await self._hand_back(predecessor)}") from None
+            raise
+        self._dismiss_other_supervisors()
+        return routers
+
+    async def _hand_back(self, predecessor: Any) -> str:
+        try:
+            async for line in Following(predecessor, "resume"):
+                self.note(line)
+        except SetupError as error:
+            return f"going back has failed too, and is being tried again: {error}"
+        return "the cluster is back on the earlier release"
+
+    async def _recover(self) -> None:
+        with contextlib.suppress(SetupError):  # the upkeep tries again
+            await self.resume()
+            self._dismiss_other_supervisors()
+
+    async def _take_charge(self, charter: Charter) -> list[dict[str, Any]]:
+        self._in_charge, charter = True, replace(charter, in_charge=self._name)
+        charter.save(self._settings.cluster)
+        return await self._steward.take_charge(charter)
+
+    async def _step_down(self, end_processes: bool) -> None:
+        self._in_charge = False
+        for duty in self._duties:
+            duty.cancel()
+        await asyncio.gather(*self._duties, return_exceptions=True)
+        await self._steward.step_down(end_processes)
+
+    async def _until_paused(self, work: Coroutine[Any, Any, T]) -> T:
+        duty = asyncio.create_task(work)
+        self._duties.add(duty)
+        await asyncio.wait([duty])
+        self._duties.discard(duty)
+        if duty.cancelled():
+            raise SetupError("another deployment has taken the cluster over")
+        return duty.result()
+
+    def _check_in_charge(self) -> None:
+        if not self._in_charge:
+            raise SetupError("a rollout is starting; try again")
+
+    def _dismiss_other_supervisors(self) -> None:
+        for name in map(str, ray.util.list_named_actors()):
+            if name.startswith(SUPERVISOR_PREFIX) and name != self._name and (other := _find(name)):
+                ray.kill(other)
+
+
+def _find(name: str) -> Any:
+    try:
+        return ray.get_actor(name) if name else None
+    except ValueError:
+        return None

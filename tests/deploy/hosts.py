@@ -1,0 +1,135 @@
+"""Hosts on this machine, each with an SSH server and its own network, processes, name, home and /tmp.
+
+They have no route to anything but each other and the test. `ray stop` kills by name, so it must never run outside one.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.programs import need_program
+
+# From the range that is set aside for tests of networks. The second network is for KV.
+NETWORKS = {"eth0": "198.18.71", "kv0": "198.18.72"}
+OUTSIDE = f"{NETWORKS['eth0']}.254"
+
+
+def run(*command):
+    subprocess.run(list(map(str, command)), check=True)
+
+
+class Lab(ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.key = folder / "key"
+        self.sshd = need_program("sshd", "/usr/sbin/sshd")
+        for program in ("ip", "unshare", "nsenter", "rsync", "ssh"):
+            need_program(program)
+
+    def open(self):
+        for key in (self.key, self.folder / "host-key"):
+            run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+        for interface in NETWORKS:
+            delete = ["ip", "link", "delete", f"kvb-{interface}"]
+            subprocess.run(delete, stderr=subprocess.DEVNULL)  # from a run that was killed
+            run("ip", "link", "add", f"kvb-{interface}", "up", "type", "bridge")
+            self.callback(run, *delete)
+        run("ip", "address", "add", f"{OUTSIDE}/24", "dev", "kvb-eth0")
+        return self
+
+    def add_host(self, number):
+        host = Host(self, number)
+        self.callback(host.power_off)
+        host.power_on()
+        return host
+
+
+class Host:
+    def __init__(self, lab, number):
+        self.name, self.address = f"host{number}", f"{NETWORKS['eth0']}.{number}"
+        self.home = lab.folder / self.name / "home"
+        self.tmp = lab.folder / self.name / "tmp"
+        self._lab, self._number, self._process = lab, number, None
+        for folder in (self.home, self.tmp):
+            folder.mkdir(parents=True)
+
+    def power_on(self):
+        # It waits for its cables, and ends when the test's process does.
+        unshare = ["unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        self._process = subprocess.Popen([*unshare, "sh", "-ec", self._boot_script()], stdin=subprocess.PIPE)
+        while not (children := psutil.Process(self._process.pid).children()):
+            assert self._process.poll() is None, "namespaces cannot be made here"
+            time.sleep(0.01)
+        self._init = children[0]
+        for interface, network in NETWORKS.items():
+            peer = ["peer", "name", interface, "netns", self._init.pid]
+            run("ip", "link", "add", self._cable(interface), "up", "master", f"kvb-{interface}", "type", "veth", *peer)
+            self._ip("address", "add", f"{network}.{self._number}/24", "dev", interface)
+            self._ip("link", "set", interface, "address", f"02:00:00:00:00:{self._number:02x}", "up")
+        self._ip("link", "set", "lo", "up")
+        self._process.stdin.write(b"boot\n")
+        self._process.stdin.flush()
+        while not self.listeners():
+            assert self._process.poll() is None, f"{self.name} did not boot"
+            time.sleep(0.02)
+
+    def power_off(self):
+        """The cables go first, so that no peer is told."""
+        if self._process and self._process.poll() is None:
+            for interface in NETWORKS:
+                run("ip", "link", "delete", self._cable(interface))
+            self._init.kill()
+            self._process.communicate()
+
+    def processes(self):
+        """Their command lines, but for the host's own."""
+        lines = []
+        for process in self._init.children(recursive=True):
+            with suppress(psutil.Error):
+                if process.name() not in ("sshd", "ssh") and process.status() != psutil.STATUS_ZOMBIE:
+                    lines.append(" ".join(process.cmdline()))
+        return lines
+
+    def listeners(self):
+        """The ports that other hosts can reach, each with its process's name."""
+        table = subprocess.check_output([*self._enter, "ss", "-Hltnp"], text=True)
+        rows = [(*line.split()[3].rsplit(":", 1), line.split('"')[1]) for line in table.splitlines() if '"' in line]
+        return {int(port): name for address, port, name in rows if "127.0.0.1" not in address}
+
+    def bytes_received(self, interface):
+        return int(Path(f"/sys/class/net/{self._cable(interface)}/statistics/tx_bytes").read_text())
+
+    @property
+    def _enter(self):
+        return ["nsenter", "--net", "--target", str(self._init.pid)]
+
+    def _ip(self, *arguments):
+        run(*self._enter, "ip", *arguments)
+
+    def _cable(self, interface):
+        return f"kvb{self._number}-{interface}"
+
+    def _boot_script(self):
+        lab, folder = self._lab, self.home.parent
+        users = [line for line in Path("/etc/passwd").read_text().splitlines() if not line.startswith("root:")]
+        (folder / "passwd").write_text("\n".join([f"root:x:0:0::{self.home}:/bin/bash", *users, ""]))
+        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{self.address} {self.name}\n")
+        (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+        options = {"HostKey": lab.folder / "host-key", "AuthorizedKeysFile": f"{lab.key}.pub", "StrictModes": "no"}
+        options |= {"PidFile": "none", "UsePAM": "no", "PrintLastLog": "no", "PrintMotd": "no"}
+        (folder / "sshd_config").write_text("".join(f"{name} {value}\n" for name, value in options.items()))
+        commands = [["hostname", self.name], ["mkdir", "-p", "/run/sshd"], ["mount", "-t", "tmpfs", "shm", "/dev/shm"]]
+        commands += [["mount", "--bind", folder / name, f"/etc/{name}"] for name in ("passwd", "hosts", "resolv.conf")]
+        for needed in (lab.folder, Path(sys.prefix), Path(sys.base_prefix)):  # its own /tmp would hide these
+            if needed.is_relative_to("/tmp"):
+                (inside := self.tmp / needed.relative_to("/tmp")).mkdir(parents=True, exist_ok=True)
+                commands.append(["mount", "--bind", needed, inside])
+        commands += [["mount", "--rbind", self.tmp, "/tmp"], ["read", "_"], [lab.sshd, "-f", folder / "sshd_config"]]
+        return "\n".join(shlex.join(map(os.fspath, command)) for command in commands) + "\nread _"

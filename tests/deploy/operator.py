@@ -1,0 +1,78 @@
+"""Someone with a checkout, who fills in the shipped files and runs `ray up`."""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from tests.support import mock_hub
+from tests.support.checkout import copy_checkout
+from tests.support.programs import run_kvbaton
+
+
+class Operator:
+    def __init__(self, lab, head, workers):
+        self.checkout = copy_checkout(lab.folder / "checkout")
+        self.home = lab.folder / "laptop"
+        self.home.mkdir()
+        self.address = f"{head.address}:50051"
+        self.transcript = ""
+        self._head = head
+        self._env = {"HOME": str(self.home), "TMPDIR": str(self.home), "RAY_AUTH_TOKEN": ""}
+        self.edit("deploy/cluster.yaml", "YOUR_HEAD_HOST", head.address)
+        self.edit(
+            "deploy/cluster.yaml", r"YOUR_FIRST_\w+, YOUR_SECOND_\w+", ", ".join(host.address for host in workers)
+        )
+        self.edit("deploy/cluster.yaml", "YOUR_USER", "root")
+        self.edit("deploy/cluster.yaml", "~/.ssh/YOUR_KEY", str(lab.key))
+        self.edit("deploy/settings.yaml", r"(?m)^model: \S+", f"model: {mock_hub.NAME}")
+
+    @property
+    def secret(self):
+        return (self.home / ".ray" / "auth_token").read_text().strip()
+
+    @property
+    def api_key(self):
+        return (self._head.home / ".kvbaton" / "api-keys").read_text().strip()
+
+    def edit(self, name, pattern, replacement):
+        text, count = re.subn(pattern, replacement, (self.checkout / name).read_text())
+        assert count == 1, pattern
+        (self.checkout / name).write_text(text)
+
+    def ray(self, verb, *flags):
+        env = {name: value for name, value in (os.environ | self._env).items() if value} | {
+            "RAY_USAGE_STATS_ENABLED": "0"
+        }
+        done = subprocess.run(
+            [Path(sys.executable).with_name("ray"), verb, "deploy/cluster.yaml", "--yes", *flags],
+            cwd=self.checkout,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=400,
+        )
+        print(done.stdout)
+        self.transcript += done.stdout
+        return done
+
+    def kvbaton(self, *arguments, env=None):
+        done = run_kvbaton(*arguments, "--address", self.address, env=self._env | (env or {}))
+        self.transcript += done.stdout + done.stderr
+        return done
+
+
+def lend_packages(host, environment):
+    """The hosts reach no package index. So pip finds this environment's packages installed, and adds the checkout."""
+    folder = host.home / ".kvbaton" / "venv"
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # nested .pth files are not read
+    (folder / "bin" / "pip").touch(mode=0o755)
+    variables = {"PIP_NO_INDEX": 1, "PIP_NO_BUILD_ISOLATION": 0, "PIP_ROOT_USER_ACTION": "ignore"} | environment
+    (host.home / ".bashrc").write_text("".join(f"export {name}={value}\n" for name, value in variables.items()))

@@ -1,0 +1,189 @@
+"""The life of one deployment on three hosts, from `ray up` to `ray down`. Each test starts where the last one ended."""
+
+import os
+import re
+import sys
+import urllib.request
+
+import grpc
+import pytest
+from redis import AuthenticationError, Redis
+
+from kvbaton import Client
+from kvbaton_core.network import CHANNEL_OPTIONS
+from kvbaton_core.secret import derive
+from kvbaton_core.stubs.worker_pb2 import CountersRequest
+from kvbaton_core.stubs.worker_pb2_grpc import MonitorStub
+from tests.deploy.hosts import OUTSIDE, Lab
+from tests.deploy.operator import Operator, lend_packages
+from tests.support.engines import GREEDY, prompt_of
+from tests.support.mock_hub import MockHub
+from tests.support.programs import missing
+from tests.support.traffic import Traffic
+from tests.support.waiting import soon
+
+pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
+HUB_TOKEN = "hf_only_the_head_has_this"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    if sys.platform != "linux" or os.geteuid():
+        missing("making hosts takes root, on Linux")
+    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab.open()
+
+
+@pytest.fixture(scope="module")
+def hub(lab, tiny_model):
+    with MockHub(tiny_model, OUTSIDE, HUB_TOKEN) as hub:
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def hosts(lab, hub):
+    hosts = [lab.add_host(number) for number in (1, 2, 3)]
+    for host in hosts:  # compiling the kernels on each host, for each release, would double the time
+        lend_packages(host, {"HF_ENDPOINT": hub.url, "KVBATON_KERNELS": "false"})
+    with (hosts[0].home / ".bashrc").open("a") as file:
+        print(f"export HF_TOKEN={HUB_TOKEN}", file=file)
+    return hosts
+
+
+@pytest.fixture(scope="module")
+def operator(lab, hosts):
+    return Operator(lab, hosts[0], hosts[1:])
+
+
+@pytest.fixture
+def client(operator):
+    with Client(operator.address, api_key=operator.api_key) as client:
+        yield client
+
+
+def processes(client):
+    status = client.status()
+    return [process for process in status["routers"] + status["workers"] if process["state"] == "ready"]
+
+
+def assert_split_over_two_hosts(client, reference, transport):
+    prompt = prompt_of(300, transport)
+    answer = client.generate(prompt, max_tokens=20, **GREEDY).result()
+    status, timings = client.status(), answer.timings
+    workers = {worker["id"]: worker for worker in status["workers"]}
+    assert (answer.choices[0].token_ids, status["transport"]) == (reference.greedy(prompt, 20), transport)
+    assert {workers[timings.prefill_worker]["host"], workers[timings.decode_worker]["host"]} == {"host2", "host3"}
+    assert (timings.transfer_bytes > 0, timings.recomputed_n) == (True, 0)
+    return timings
+
+
+def test_a_host_that_is_down_fails_ray_up_by_name(operator, hosts):
+    hosts[2].power_off()
+    done = operator.ray("up")
+    hosts[2].power_on()
+    assert done.returncode != 0
+    assert f"error: the worker host {hosts[2].address} cannot be reached over SSH" in done.stdout
+
+
+def test_ray_up_returns_when_the_cluster_serves(operator, hosts, hub, reference):
+    done = operator.ray("up")
+    assert done.returncode == 0
+    assert f"gRPC    {operator.address}" in done.stdout
+    assert sorted(hub.downloads) == [host.address for host in hosts[1:]]  # once each, and the router needs none
+
+    chat = operator.kvbaton(
+        "chat", "--max-tokens", 5, "Why is the sky blue? " * 3, env={"KVBATON_API_KEY": operator.api_key}
+    )
+    assert (chat.returncode, "| transfer " in chat.stderr) == (0, True)
+    with Client(operator.address, api_key=operator.api_key) as client:
+        assert_split_over_two_hosts(client, reference, "grpc")
+
+
+def test_nothing_is_open_without_the_key_or_the_secret(operator, hosts, tmp_path):
+    stranger = {"HOME": str(tmp_path)}
+    assert "needs an API key" in operator.kvbaton("chat", "hi").stderr
+    assert "the API key is wrong" in operator.kvbaton("chat", "hi", "--api-key", "guess").stderr
+    assert "needs an API key" in operator.kvbaton("status", env=stranger).stderr
+    with_key = stranger | {"KVBATON_API_KEY": operator.api_key}
+    assert "needs the cluster secret" in operator.kvbaton("scale", "--decode", 0, env=with_key).stderr
+
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert direct.open(f"http://{hosts[0].address}:8000/health").status == 200
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        direct.open(f"http://{hosts[0].address}:8000/v1/models")
+
+    with pytest.raises(AuthenticationError), Redis(hosts[0].address, 6381) as redis:
+        redis.keys()
+    with Redis(hosts[0].address, 6381, password=derive(operator.secret, "redis")) as redis:
+        address = re.search('"address":"(.+?)"', redis.get(redis.keys("*:worker:*")[0]).decode())[1]
+    with pytest.raises(grpc.RpcError) as refusal, grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        MonitorStub(channel).GetCounters(CountersRequest(), timeout=5)
+    assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
+    with (
+        pytest.raises(grpc.RpcError) as refusal,
+        grpc.insecure_channel(f"{hosts[0].address}:6380", CHANNEL_OPTIONS) as ray,
+    ):
+        ray.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=5)
+    assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_the_ratio_changes_under_traffic_and_no_model_is_loaded_again(operator, client, reference):
+    pids = sorted((process["host"], process["pid"]) for process in processes(client))
+    with Traffic(client, reference):
+        for prefill, decode in ((0, 2), (1, 1)):
+            assert operator.kvbaton("scale", "--prefill", prefill, "--decode", decode).returncode == 0
+            roles = sorted(worker["role"] for worker in client.status()["workers"])
+            assert roles == ["decode"] * decode + ["prefill"] * prefill
+    assert sorted((process["host"], process["pid"]) for process in processes(client)) == pids
+
+
+def test_a_rollout_stops_at_an_unhealthy_replacement(operator, client, reference):
+    before = processes(client)
+    operator.edit(
+        "kvbaton_core/engine/load.py", r"    if isinstance", "    assert not 'a bad release'\n    if isinstance"
+    )
+    with Traffic(client, reference):
+        done = operator.ray("up", "--no-restart")
+    operator.edit("kvbaton_core/engine/load.py", r"    assert not .*\n", "")
+    assert done.returncode != 0
+    assert re.search("error: the .* did not start: AssertionError.*back on the earlier release", done.stdout)
+    assert [process["id"] for process in processes(client)] == [process["id"] for process in before]
+
+
+def test_a_rollout_of_new_code_and_settings_fails_no_request(operator, client, hosts, hub, reference):
+    before = {process["version"].rpartition(".")[0] for process in processes(client)}
+    operator.edit("router/status.py", '"model": dispatcher.model,', '"model": dispatcher.model, "new": True,')
+    operator.edit("deploy/settings.yaml", "transport: auto", "transport: ray")
+    operator.edit("deploy/settings.yaml", "routers: 1", "routers: 2")
+    operator.edit("deploy/settings.yaml", r"# decode_hosts: .*", "decode_hosts: [host3]")
+    operator.edit("deploy/settings.yaml", r"# prefill_hosts: .*", f"prefill_hosts: [{hosts[1].address}]")
+    with Traffic(client, reference):
+        assert operator.ray("up", "--no-restart").returncode == 0
+    (after,) = {process["version"].rpartition(".")[0] for process in processes(client)}
+    assert (after in before, client.status()["new"], len(hub.downloads)) == (False, True, 2)
+    assert [router["host"] for router in client.status()["routers"]].count("host1") == 1
+    assert_split_over_two_hosts(client, reference, "ray")
+
+
+def test_the_cluster_serves_on_without_its_only_decode_host(client, hosts, reference):
+    with Traffic(client, reference) as traffic:
+        hosts[2].power_off()
+    assert traffic.timings[-1].placement == "colocated"
+    soon(lambda: any("decode" in event["text"] and "died" in event["text"] for event in client.status()["events"]), 60)
+
+
+def test_no_secret_is_in_a_log_or_a_command_line(operator, hosts):
+    secrets = [operator.secret, operator.api_key, HUB_TOKEN]
+    secrets += [derive(operator.secret, purpose) for purpose in ("admin", "redis", "workers")]
+    logs = [path for host in hosts for path in host.tmp.glob("ray/session_2*/logs/**/*") if path.is_file()]
+    texts = [path.read_text(errors="replace") for path in logs]
+    texts += [operator.transcript, *hosts[0].processes(), *hosts[1].processes()]
+    assert any("Started the prefill worker" in text for text in texts[: len(logs)])
+    assert [secret for secret in secrets if any(secret in text for text in texts)] == []
+
+
+def test_ray_down_leaves_nothing_on_any_host(operator, hosts):
+    hosts[2].power_on()
+    assert all(any("ray::" in line for line in host.processes()) for host in hosts[:2])
+    assert operator.ray("down").returncode == 0
+    assert [(host.processes(), list(host.listeners())) for host in hosts] == [([], [22])] * 3

@@ -32,6 +32,8 @@ class Sampling:
     min_tokens: int = 0
     logprobs: int | None = None
     """How many alternatives to report beside each token's own log probability. None reports nothing."""
+    grammar: str = ""
+    """What each choice must match, in llguidance's dialect of Lark. Empty allows anything."""
 
     def finish_reason(self, last_token: int, generated_count: int) -> FinishReason | None:
         if last_token in self.stop_token_ids:

@@ -38,7 +38,8 @@ class Engine(Protocol):
     """Not thread-safe: `EngineLoop` makes every call from its one thread.
 
     A job enters in one of three ways: `add` runs it whole, `prefill` runs its prompt for another worker, and
-    `reserve`, `import_kv` and `resume` take it over from one.
+    `reserve`, `import_kv` and `resume` take it over from one. A job with a grammar starts to run at the first step
+    after that is compiled.
     """
 
     kv_format: KvFormat

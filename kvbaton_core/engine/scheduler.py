@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from kvbaton_core.engine.grammar import Constraints
 from kvbaton_core.engine.interface import EngineStats
 from kvbaton_core.engine.pages import PagePool, may_reserve, pages_for
 from kvbaton_core.engine.sequence import Sequence
@@ -65,9 +66,10 @@ class Scheduler:
         """The sequence that holds the job's prompt."""
         return self._jobs[job_id][0] if job_id in self._jobs else None
 
-    def add(self, job: Job, prefill_only: bool = False) -> None:
+    def add(self, job: Job, constraints: Constraints | None = None, prefill_only: bool = False) -> None:
         lead, *followers = (Sequence.of(job, choice, tokens, prefill_only) for choice, tokens in job.choices.items())
         lead.followers = followers
+        _constrain(lead, constraints)
         self._jobs[job.id] = [lead]
         self._waiting.append(lead)
 
@@ -88,13 +90,14 @@ class Scheduler:
     def reservation(self, job_id: str) -> Sequence | None:
         return self._reserved.get(job_id)
 
-    def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
+    def resume(self, job_id: str, first_tokens: dict[int, int], constraints: Constraints | None = None) -> None:
         lead = self._reserved.pop(job_id, None)
         if lead is None:
             return
         (lead.choice, token), *others = first_tokens.items()
         lead.carry_on_from([token])
         lead.followers = [Sequence.of(lead.job, choice, [token]) for choice, token in others]
+        _constrain(lead, constraints)
         self._running.append(lead)
         self._fork(lead)
 
@@ -238,3 +241,9 @@ class Scheduler:
             self._waiting.appendleft(heir)
         if not self._jobs[job_id]:
             del self._jobs[job_id]
+
+
+def _constrain(lead: Sequence, constraints: Constraints | None) -> None:
+    if constraints:
+        for sequence in (lead, *lead.followers):
+            sequence.constraint = constraints[sequence.choice]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvbaton_core.engine.grammar import Constraint
 from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.jobs import FinishReason, Job
 
@@ -21,6 +22,8 @@ class Sequence:
     followers: list["Sequence"] = field(default_factory=list)
     """The job's other choices. They hold nothing until this one has the prompt's KV to share."""
     started: bool = False
+    constraint: Constraint | None = None
+    """It has seen every generated token."""
     _hashes: list[bytes] = field(default_factory=list)
 
     @classmethod

@@ -3,15 +3,19 @@
 The one engine plays both parts of a hand-off, under two cache roots so that the second part finds nothing cached.
 """
 
+import re
+import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.hashing import cache_root, hash_blocks
-from kvbaton_core.jobs import FinishReason, Recomputed, Started, Token
+from kvbaton_core.jobs import FinishReason, Recomputed, Refused, Started, Token
 from tests.support.engines import BLOCK, PAGES, STEP_TOKENS, new_job, prompt_of, run_alone, run_to_the_end, tokens_in
+from tests.support.models import EOS
 
 THREE_CHUNKS = prompt_of(2 * STEP_TOKENS + 21, "contract")
 DEMANDING = {
@@ -23,6 +27,8 @@ DEMANDING = {
     "repetition_penalty": 1.3,
     "logit_bias": dict.fromkeys(range(4), 9.0),  # few likely tokens, so that the penalties decide between them
 }
+PATTERN = "<[a-f]{3}-[0-9]{2}>"
+GRAMMAR = {"grammar": f"start: /{PATTERN}/", "stop_token_ids": frozenset({EOS}), "max_tokens": 12, "temperature": 1.5}
 
 
 @pytest.fixture
@@ -250,3 +256,67 @@ def test_preempted_streams_finish_with_the_same_tokens(engine):
     assert [event.job_id for event in events if isinstance(event, Started)] == [job.id for job in jobs]
     assert [event.finish_reason for event in events if isinstance(event, Token)].count(FinishReason.LENGTH) == 2
     assert [[tokens_in(events, job)] for job in jobs] == [run_alone(engine, job.prompt, **sampling) for job in jobs]
+
+
+def matches(pattern, tokens):
+    return tokens[-1] == EOS and re.fullmatch(pattern, bytes(tokens[:-1]).decode())
+
+
+def test_a_grammar_carries_on_after_a_handoff_and_after_a_move(engine):
+    job, events = hand_off(engine, [1, 2, 3], n=2, **GRAMMAR)
+    first, second = (tokens_in(events, job, choice) for choice in (0, 1))
+    assert matches(PATTERN, first) and matches(PATTERN, second) and first != second
+
+    engine.add(moved := new_job([1, 2, 3], {0: first[:3], 1: second[:-1]}, **GRAMMAR))
+    engine.add(free := new_job([1], max_tokens=4))  # in the same batch, and not to be masked
+    events = run_to_the_end(engine)
+    assert (tokens_in(events, moved, 0), tokens_in(events, moved, 1)) == (first[3:], [EOS])
+    assert [tokens_in(events, free)] == run_alone(engine, [1], max_tokens=4)
+
+
+def test_a_grammar_survives_preemption(engine):
+    engine.reserve(hog := new_job(prompt_of((PAGES - 3) * BLOCK - 1, "hog"), max_tokens=2))  # leaves three pages
+    jobs = [new_job(prompt_of(BLOCK - 4, seed), **GRAMMAR) for seed in range(2)]
+    preemptions = engine.stats().preemptions
+    for job in jobs:
+        engine.add(job)
+    events = run_to_the_end(engine)
+    engine.abort(hog.id)
+    assert engine.stats().preemptions > preemptions
+    assert all(matches(PATTERN, tokens_in(events, job)) for job in jobs)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "generated", "sound"),
+    [("start: nothing", [], b""), ('start: "ab"', [ord("x")], b""), ('start: "ab" loop\nloop: loop "c"', [], b"ab")],
+    ids=["does not compile", "does not fit the history", "has a dead end"],
+)
+def test_a_failed_grammar_is_a_refusal_and_never_a_finish(engine, grammar, generated, sound):
+    engine.add(job := new_job([1], {0: generated}, **GRAMMAR | {"grammar": grammar}))
+    *_, last = events = run_to_the_end(engine)
+    assert (type(last), last.unsupported) == (Refused, True)
+    assert sound.startswith(bytes(tokens_in(events, job)))
+
+
+def test_streams_keep_going_while_a_grammar_compiles(engine, monkeypatch):
+    compiled, constraints = threading.Event(), GrammarCompiler.constraints
+    monkeypatch.setattr(GrammarCompiler, "constraints", lambda *given: compiled.wait(30) and constraints(*given))
+    slow, cancelled, plain = (
+        new_job([1], {0: [], 1: []}, **GRAMMAR),
+        new_job([1], **GRAMMAR),
+        new_job([1], max_tokens=3),
+    )
+    for job in (slow, cancelled, plain):
+        engine.add(job)
+    assert engine.stats().active_requests == 3
+    engine.abort(slow.id, choice=0)
+    engine.abort(cancelled.id)
+    events = []
+    while len(tokens_in(events, plain)) < 3:
+        assert engine.step(events.extend)
+    assert {event.job_id for event in events} == {plain.id}
+
+    compiled.set()
+    events = run_to_the_end(engine)
+    assert {(event.job_id, event.choice) for event in events if isinstance(event, Token)} == {(slow.id, 1)}
+    assert matches(PATTERN, tokens_in(events, slow, 1))

@@ -17,6 +17,8 @@ def pytest_sessionstart():
 
     backends["cpu"] = next(iter(backends.values()))  # vLLM only checks that there is one
 
+    _keep_comparisons_boolean()
+
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.sample.ops import topk_topp_sampler
 
@@ -28,6 +30,20 @@ def pytest_sessionstart():
         config.scheduler_config.async_scheduling = True
 
     CpuPlatform.check_and_update_config = staticmethod(keep_async_scheduling)
+
+
+def _keep_comparisons_boolean():
+    """The interpreter widens a broadcast scalar comparison to an integer, and then refuses it as the grammar's mask."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    create_splat = InterpreterBuilder.create_splat
+
+    def splat(self, shape, scalar):
+        result = create_splat(self, shape, scalar)
+        result.data = result.data.astype(bool) if scalar.data.dtype == bool else result.data
+        return result
+
+    InterpreterBuilder.create_splat = splat
 
 
 @pytest.fixture(autouse=True)

@@ -1,17 +1,29 @@
 """The built-in engine: the scheduler, a model and the sampler behind the `Engine` interface."""
 
+from functools import partial
+
 from kvbaton_core.engine.builtin.kv_cache import KvCache
 from kvbaton_core.engine.builtin.model import Model, Span
 from kvbaton_core.engine.builtin.sampler import sample
+from kvbaton_core.engine.grammar import GrammarCompiler
+from kvbaton_core.engine.grammar_queue import GrammarQueue
 from kvbaton_core.engine.interface import EngineStats, KvBytes, Report
 from kvbaton_core.engine.scheduler import Plan, Sample, Scheduler, Work
 from kvbaton_core.engine.sequence import Sequence
-from kvbaton_core.jobs import Job
+from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.kv.format import KvFormat
 
 
 class BuiltinEngine:
-    def __init__(self, model: Model, cache: KvCache, kv_format: KvFormat, max_context: int, step_tokens: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        cache: KvCache,
+        kv_format: KvFormat,
+        max_context: int,
+        step_tokens: int,
+        compiler: GrammarCompiler,
+    ) -> None:
         self.model = model
         self.kv_format = kv_format
         self.page_count = len(cache.keys)
@@ -20,14 +32,17 @@ class BuiltinEngine:
         self.rank_addresses: list[str] = []
         self._cache = cache
         self._scheduler = Scheduler(self.page_count, cache.block_size, step_tokens, cache.copy_page)
+        self._grammars = GrammarQueue(compiler, self.abort)
 
     def step(self, report: Report) -> bool:
+        if refusals := self._grammars.start_ready():
+            report(refusals)
         plan = self._scheduler.schedule()
         if not plan.work:
-            return False
+            return self._grammars.wait_briefly()
         report(plan.started)  # ahead of the pass, so that a decode worker can get ready while it runs
         samples = self._run(plan)
-        report(self._scheduler.update(plan, samples))
+        report(self._refuse_failed_grammars(list(samples), self._scheduler.update(plan, samples)))
         return True
 
     def _run(self, plan: Plan) -> dict[Sequence, Sample]:
@@ -39,14 +54,22 @@ class BuiltinEngine:
             for sequence in work.samplers
         }
 
+    def _refuse_failed_grammars(self, sampled: list[Sequence], events: list[JobEvent]) -> list[JobEvent]:
+        """A grammar that has failed allows only a stop token, which must not pass for the end of the answer."""
+        failures = {
+            each.job.id: each.constraint.failure for each in sampled if each.constraint and each.constraint.failure
+        }
+        sound = [event for event in events if event.job_id not in failures]
+        return [*sound, *(self._grammars.refuse(job_id, failure) for job_id, failure in failures.items())]
+
     def why_not(self, job: Job) -> str | None:
-        return None
+        return self._grammars.why_not(job)
 
     def add(self, job: Job) -> None:
-        self._scheduler.add(job)
+        self._grammars.add(job, partial(self._scheduler.add, job))
 
     def prefill(self, job: Job) -> None:
-        self._scheduler.add(job, prefill_only=True)
+        self._grammars.add(job, partial(self._scheduler.add, job, prefill_only=True))
 
     def computed_tokens(self, job_id: str) -> int:
         sequence = self._scheduler.lead(job_id)
@@ -59,7 +82,10 @@ class BuiltinEngine:
         return self._cache.read(sequence.pages[start // self._cache.block_size :], end - start)
 
     def reserve(self, job: Job) -> int | None:
-        return self._scheduler.reserve(job)
+        cached = self._scheduler.reserve(job)
+        if cached is not None:
+            self._grammars.reserve(job)
+        return cached
 
     def import_kv(self, job_id: str, start: int, end: int, data: KvBytes) -> None:
         sequence = self._scheduler.reservation(job_id)
@@ -68,19 +94,22 @@ class BuiltinEngine:
             self._scheduler.advance(sequence, end)
 
     def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
-        self._scheduler.resume(job_id, first_tokens)
+        self._grammars.resume(job_id, first_tokens, partial(self._scheduler.resume, job_id, first_tokens))
 
     def abort(self, job_id: str, choice: int | None = None) -> None:
-        self._scheduler.abort(job_id, choice)
+        if self._grammars.abort(job_id, choice):
+            self._scheduler.abort(job_id, choice)
 
     def take_cache_changes(self) -> dict[bytes, bool]:
         return self._scheduler.pool.take_changes()
 
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()
+        stats = self._scheduler.stats()
+        stats.active_requests += self._grammars.new_jobs
+        return stats
 
     def close(self) -> None:
-        """It holds nothing but memory."""
+        self._grammars.close()
 
 
 def _span(work: Work) -> Span:

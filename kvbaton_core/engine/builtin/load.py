@@ -12,6 +12,7 @@ from kvbaton_core.engine.builtin.kv_cache import LAYOUT, KvCache
 from kvbaton_core.engine.builtin.model import Model, Span
 from kvbaton_core.engine.builtin.torch_model import TorchModel
 from kvbaton_core.engine.builtin.weights import Weights
+from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
@@ -33,7 +34,7 @@ def load_engine(checkpoint: Checkpoint, options: BuiltinOptions) -> BuiltinEngin
         block_size=options.block_size,
         page_bytes=cache.token_bytes * options.block_size,
     )
-    return BuiltinEngine(model, cache, kv_format, config.max_context, options.step_tokens)
+    return BuiltinEngine(model, cache, kv_format, config.max_context, options.step_tokens, GrammarCompiler(checkpoint))
 
 
 def _load_model(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: BuiltinOptions) -> Model:

@@ -19,6 +19,8 @@ def sample(logits: Scores, sequence: Sequence) -> Sample:
         # An exponential race. Unlike a walk along cumulative sums, rounding changes its winner only in a near tie.
         weights = _truncate(np.exp((scores - scores.max()) / np.float32(sampling.temperature)), sampling)
         token = int((weights / _noise(sampling.seed, sequence.choice, sequence.generated_count, len(weights))).argmax())
+    if sequence.constraint:
+        sequence.constraint.advance([token])
     if sampling.logprobs is None:
         return Sample(token)
     shifted = logits - logits.max()
@@ -38,6 +40,8 @@ def _adjust(scores: Scores, sequence: Sequence) -> Scores:
         scores[generated] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if sequence.generated_count < sampling.min_tokens:
         scores[list(sampling.stop_token_ids)] = -np.inf
+    if sequence.constraint:
+        scores = np.where(sequence.constraint.allowed(), scores, np.float32(-np.inf))
     return scores
 
 

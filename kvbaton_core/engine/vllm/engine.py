@@ -1,15 +1,19 @@
 """vLLM's `EngineCore` behind the `Engine` interface."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
+from kvbaton_core.engine.grammar import Constraint, Constraints, GrammarCompiler
+from kvbaton_core.engine.grammar_queue import GrammarQueue
 from kvbaton_core.engine.interface import EngineStats, KvBytes, Report
 from kvbaton_core.engine.pages import pages_for
 from kvbaton_core.engine.vllm.cache_events import CacheEvents
+from kvbaton_core.engine.vllm.grammar import MaskAllocator, constrain
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.engine.vllm.reservations import Reservations
 from kvbaton_core.jobs import Job, JobEvent, Recomputed, Refused, Sampling, Started, Token
@@ -37,10 +41,11 @@ class _Choice:
     position: int
     furthest: int
     """The most that has been computed, on any worker. Work below this mark is a recompute."""
+    constraint: Constraint | None
 
 
 class VllmEngine:
-    def __init__(self, core: EngineCore, kv_format: KvFormat) -> None:
+    def __init__(self, core: EngineCore, kv_format: KvFormat, compiler: GrammarCompiler) -> None:
         self._core = core
         self._scheduler = core.scheduler
         self._connector = core.scheduler.connector
@@ -57,6 +62,8 @@ class VllmEngine:
         self._choices: dict[str, _Choice] = {}  # by request id
         self._stats = EngineStats()
         self._cache_events = core.scheduler.kv_event_publisher = CacheEvents()
+        self._grammars = GrammarQueue(compiler, self.abort)
+        core.structured_output_manager.backend = MaskAllocator(compiler.vocab_size)
 
     def warm_up(self) -> None:
         self.add(Job("warm-up", [0], Sampling(max_tokens=2, temperature=1, top_p=0.5, presence_penalty=1, logprobs=1)))
@@ -65,6 +72,8 @@ class VllmEngine:
         self._stats = EngineStats()
 
     def step(self, report: Report) -> bool:
+        if refusals := self._grammars.start_ready():
+            report(refusals)
         before, pass_in_flight = replace(self._stats), self._pass_in_flight()
         self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
         outputs, executed = self._core.step_fn()
@@ -72,21 +81,19 @@ class VllmEngine:
         results = [output for batch in (outputs or {}).values() for output in batch.outputs]
         report([event for output in results for event in self._note_output(output)])
         # A step that only preempted, or only collected the step before it, may have made room for more.
-        return pass_in_flight or self._pass_in_flight() or self._stats != before
+        return pass_in_flight or self._pass_in_flight() or self._stats != before or self._grammars.wait_briefly()
 
     def why_not(self, job: Job) -> str | None:
         sampling = job.sampling
         if self._core.use_spec_decode and (sampling.min_p or sampling.logit_bias):
             return "vLLM supports neither min_p nor logit_bias with speculative decoding"
-        return None
+        return self._grammars.why_not(job)
 
     def add(self, job: Job) -> None:
-        self._start(_Run(job, self._requests(job, job.sampling.max_tokens)))
+        self._grammars.add(job, partial(self._start, _Run(job, self._requests(job, job.sampling.max_tokens))))
 
     def prefill(self, job: Job) -> None:
-        run = _Run(job, self._requests(job, max_tokens=1), prefill_only=True)
-        self._connector.lease_when_done(job.id, [request.request_id for request in run.requests.values()])
-        self._start(run)
+        self._grammars.add(job, partial(self._start, _Run(job, self._requests(job, max_tokens=1), prefill_only=True)))
 
     def computed_tokens(self, job_id: str) -> int:
         run = self._runs.get(job_id)
@@ -107,16 +114,20 @@ class VllmEngine:
         return data
 
     def reserve(self, job: Job) -> int | None:
-        return self._reservations.reserve(job)
+        cached = self._reservations.reserve(job)
+        if cached is not None:
+            self._grammars.reserve(job)
+        return cached
 
     def import_kv(self, job_id: str, start: int, end: int, data: KvBytes) -> None:
         self._reservations.store(job_id, start, end, data)
 
     def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
-        if redeemed := self._reservations.redeem(job_id, first_tokens):
-            self._start(_Run(*redeemed, started=True))
+        self._grammars.resume(job_id, first_tokens, partial(self._redeem, job_id, first_tokens))
 
     def abort(self, job_id: str, choice: int | None = None) -> None:
+        if not self._grammars.abort(job_id, choice):
+            return
         self._reservations.cancel(job_id)
         if run := self._runs.get(job_id):
             if run.prefill_only:
@@ -133,12 +144,13 @@ class VllmEngine:
     def stats(self) -> EngineStats:
         return replace(
             self._stats,
-            active_requests=len(self._runs) + len(self._reservations),
+            active_requests=len(self._runs) + len(self._reservations) + self._grammars.new_jobs,
             kv_pages_held=self.page_count - self._pool.get_num_free_blocks(),
             kv_pages_cached=self._cache_events.block_count,
         )
 
     def close(self) -> None:
+        self._grammars.close()
         self._core.shutdown()
 
     def _pass_in_flight(self) -> bool:
@@ -151,11 +163,20 @@ class VllmEngine:
             for choice, generated in job.choices.items()
         }
 
-    def _start(self, run: _Run) -> None:
+    def _redeem(self, job_id: str, first_tokens: dict[int, int], constraints: Constraints) -> None:
+        if redeemed := self._reservations.redeem(job_id, first_tokens):
+            self._start(_Run(*redeemed, started=True), constraints)
+
+    def _start(self, run: _Run, constraints: Constraints) -> None:
         self._runs[run.job.id] = run
+        if run.prefill_only:
+            self._connector.lease_when_done(run.job.id, [request.request_id for request in run.requests.values()])
         for index, request in run.requests.items():
             position = request.num_output_tokens
-            self._choices[request.request_id] = _Choice(run, index, position, request.num_tokens - 1 if position else 0)
+            furthest = request.num_tokens - 1 if position else 0
+            self._choices[request.request_id] = _Choice(run, index, position, furthest, constraints.get(index))
+            if constraints:
+                constrain(request, constraints[index])
             self._core.add_request(request)
 
     def _forget(self, run: _Run, request_ids: list[str]) -> None:
@@ -185,6 +206,8 @@ class VllmEngine:
         if choice is None:
             return []
         run = choice.run
+        if choice.constraint and choice.constraint.failure:
+            return [self._grammars.refuse(run.job.id, choice.constraint.failure)]
         if output.finished and not output.new_token_ids:
             self.abort(run.job.id)
             return [Refused(run.job.id, f"vLLM ended it with the reason {output.finish_reason}")]

@@ -18,6 +18,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec, iter_layer_specs
 
 from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.engine.vllm import connector, rank, scheduler
 from kvbaton_core.engine.vllm.engine import VllmEngine
@@ -37,7 +38,7 @@ def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
     except Exception as error:  # vLLM has no one class for a model or an argument that it refuses
         raise SetupError(f"vLLM did not start: {error}") from error
     core.collective_rpc("kvbaton_prepare")
-    engine = VllmEngine(core, _describe(core, checkpoint, options))
+    engine = VllmEngine(core, _describe(core, checkpoint, options), GrammarCompiler(checkpoint))
     if options.ranks > 1 and not engine.kv_format.immovable:
         engine.rank_addresses = core.collective_rpc("kvbaton_open_endpoint", args=(options.lease_seconds,))
     engine.warm_up()

@@ -1,9 +1,9 @@
 """Clients for a kvbaton cluster. Importing this loads neither torch nor Ray."""
 
 from kvbaton.client import AsyncClient, Client
-from kvbaton.streams import Answer, AsyncStream, Choice, Stream
+from kvbaton.streams import Answer, AsyncStream, Stream
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.results import Chunk, Logprob, Timings, TokenLogprobs, Usage
+from kvbaton_core.results import Choice, Chunk, Logprob, Timings, TokenLogprobs, ToolCall, Usage
 
 __all__ = [
     "Answer",
@@ -17,5 +17,6 @@ __all__ = [
     "Stream",
     "Timings",
     "TokenLogprobs",
+    "ToolCall",
     "Usage",
 ]

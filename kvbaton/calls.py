@@ -1,19 +1,22 @@
 """Python arguments to protobuf requests, and gRPC errors to `KvbatonError`, for both clients."""
 
 import difflib
+import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypedDict
+from dataclasses import asdict
+from typing import Any, Literal, TypedDict
 
 import grpc
 
 from kvbaton_core.errors import KvbatonError, invalid
+from kvbaton_core.results import ToolCall
 from kvbaton_core.stubs import inference_pb2 as pb
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-Conversation = str | Sequence[Mapping[str, str]]
+Conversation = str | Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int]
 
 
@@ -36,6 +39,20 @@ class SamplingArguments(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     n: int | None
+    json_schema: Mapping[str, Any] | str | None
+
+
+class ChatArguments(SamplingArguments, total=False):
+    """With the further fields of `ChatRequest`."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | None
+    required_tool: str | None
+    parallel_tool_calls: bool | None
+    thinking: bool | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
 
 
 def resolve_address(address: str | None) -> str:
@@ -46,19 +63,21 @@ def resolve_address(address: str | None) -> str:
     return address
 
 
-def chat_request(messages: Conversation, model: str, sampling: SamplingArguments) -> pb.ChatRequest:
+def chat_request(messages: Conversation, model: str, options: ChatArguments) -> pb.ChatRequest:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     with _checking("messages"):
-        return pb.ChatRequest(
-            messages=[pb.Message(**message) for message in messages], model=model, sampling=_pack(sampling)
-        )
+        request = pb.ChatRequest(messages=[_message(message) for message in messages], model=model)
+    _fill(request, options, ChatArguments.__annotations__)
+    return request
 
 
 def generate_request(prompt: Prompt, model: str, sampling: SamplingArguments) -> pb.GenerateRequest:
     given: dict[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": prompt}
     with _checking("prompt"):
-        return pb.GenerateRequest(**given, model=model, sampling=_pack(sampling))
+        request = pb.GenerateRequest(**given, model=model)
+    _fill(request, sampling, SamplingArguments.__annotations__)
+    return request
 
 
 @contextmanager
@@ -74,16 +93,56 @@ def translating_errors(address: str) -> Iterator[None]:
         raise KvbatonError(code, details) from None
 
 
-def _pack(sampling: SamplingArguments) -> pb.Sampling:
-    message = pb.Sampling()
-    for name, value in sampling.items():
-        if name not in SamplingArguments.__annotations__:
-            nearest = difflib.get_close_matches(name, SamplingArguments.__annotations__, n=1, cutoff=0)[0]
+def _fill(request: Any, options: Mapping[str, Any], known: Collection[str]) -> None:
+    for name, given in options.items():
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise invalid(f"there is no sampling option {name}; did you mean {nearest}?")
-        field: dict[str, Any] = {name: [value] if name == "stop" and isinstance(value, str) else value}
-        with _checking(name):
-            message.MergeFrom(pb.Sampling(**field))
-    return message
+        target = request.sampling if name in SamplingArguments.__annotations__ else request
+        if given is not None:
+            with _checking(name):
+                target.MergeFrom(type(target)(**{name: _CONVERSIONS[name](given) if name in _CONVERSIONS else given}))
+
+
+def _message(given: Mapping[str, Any]) -> pb.Message:
+    calls = [_call(call) for call in given.get("tool_calls") or ()]
+    return pb.Message(**{**given, "tool_calls": calls})
+
+
+def _call(given: ToolCall | Mapping[str, Any]) -> pb.ToolCall:
+    fields = asdict(given) if isinstance(given, ToolCall) else _unwrap(given)
+    return pb.ToolCall(**{**fields, "arguments": _json_text(fields.get("arguments"))})
+
+
+def _tool(given: Mapping[str, Any]) -> pb.Tool:
+    fields = _unwrap(given)
+    return pb.Tool(**{**fields, "parameters": _json_text(fields.get("parameters"))})
+
+
+def _unwrap(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Tools and calls may be in OpenAI's shape, where most fields are one level down."""
+    outer = {name: value for name, value in given.items() if name not in ("type", "function")}
+    return outer | dict(given.get("function", {}))
+
+
+def _json_text(given: Mapping[str, Any] | str | None) -> str | None:
+    return given if given is None or isinstance(given, str) else json.dumps(dict(given))
+
+
+def _tool_choice(given: str) -> int:
+    choices = {"auto": pb.TOOL_CHOICE_UNSPECIFIED, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
+    if not isinstance(given, str) or given not in choices:
+        raise ValueError("it must be auto, none or required; required_tool names one tool")
+    return choices[given]
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "stop": lambda given: [given] if isinstance(given, str) else given,
+    "json_schema": _json_text,
+    "chat_template_kwargs": _json_text,
+    "tools": lambda given: [_tool(tool) for tool in given],
+    "tool_choice": _tool_choice,
+}
 
 
 @contextmanager
@@ -91,5 +150,5 @@ def _checking(argument: str) -> Iterator[None]:
     """Protobuf's own errors do not say which field they are about."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         raise invalid(f"{argument} cannot be sent: {error}") from None

@@ -6,6 +6,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from kvbaton.calls import (
+    ChatArguments,
     Conversation,
     Prompt,
     SamplingArguments,
@@ -40,10 +41,10 @@ class Client:
         *,
         model: str = "",
         timeout: float | None = None,
-        **sampling: Unpack[SamplingArguments],
+        **options: Unpack[ChatArguments],
     ) -> Stream:
         """Answers a list of `{"role": ..., "content": ...}`, or a string as the user's one message."""
-        request = chat_request(messages, model, sampling)
+        request = chat_request(messages, model, options)
         return Stream(InferenceStub(self._channel).Chat(request, timeout=timeout), self.address)
 
     def generate(
@@ -91,9 +92,9 @@ class AsyncClient:
         *,
         model: str = "",
         timeout: float | None = None,
-        **sampling: Unpack[SamplingArguments],
+        **options: Unpack[ChatArguments],
     ) -> AsyncStream:
-        request = chat_request(messages, model, sampling)
+        request = chat_request(messages, model, options)
         return AsyncStream(InferenceStub(self._channel).Chat(request, timeout=timeout), self.address)
 
     def generate(

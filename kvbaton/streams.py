@@ -11,16 +11,7 @@ from grpc.aio import EOF
 
 from kvbaton.calls import translating_errors
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.results import Chunk, Timings, TokenLogprobs, Usage, unpack_chunk
-
-
-@dataclass(frozen=True, slots=True)
-class Choice:
-    index: int
-    text: str
-    token_ids: list[int]
-    logprobs: list[TokenLogprobs]
-    finish_reason: str
+from kvbaton_core.results import Choice, Chunk, Timings, Usage, join_choices, unpack_chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +25,17 @@ class Answer:
     def text(self) -> str:
         """Of the first choice."""
         return self.choices[0].text
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The first choice, ready to be added to the conversation."""
+        first = self.choices[0]
+        return {
+            "role": "assistant",
+            "content": first.text,
+            "reasoning": first.reasoning,
+            "tool_calls": first.tool_calls,
+        }
 
 
 class _BaseStream:
@@ -56,10 +58,7 @@ class _BaseStream:
         last = self._chunks[-1] if self._chunks else None
         if last is None or last.usage is None or last.timings is None:
             raise KvbatonError(StatusCode.CANCELLED, "the stream was cancelled before the answer was complete")
-        parts: dict[int, list[Chunk]] = {}
-        for chunk in self._chunks:
-            parts.setdefault(chunk.choice, []).append(chunk)
-        return Answer(last.request_id, [_join(parts[index]) for index in sorted(parts)], last.usage, last.timings)
+        return Answer(last.request_id, join_choices(self._chunks), last.usage, last.timings)
 
 
 class Stream(_BaseStream):
@@ -129,13 +128,3 @@ class AsyncStream(_BaseStream):
         # gRPC's own tasks keep an asyncio call alive, so nothing else would end a stream that was dropped.
         with contextlib.suppress(RuntimeError):  # the event loop has closed
             self._call.cancel()
-
-
-def _join(chunks: list[Chunk]) -> Choice:
-    return Choice(
-        index=chunks[0].choice,
-        text="".join(chunk.text for chunk in chunks),
-        token_ids=[token for chunk in chunks for token in chunk.token_ids],
-        logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
-        finish_reason=chunks[-1].finish_reason or "",
-    )

@@ -1,6 +1,7 @@
 """The parts of an answer, as the router makes them and as clients return them. inference.proto explains each field."""
 
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from kvbaton_core.stubs import inference_pb2 as pb
@@ -11,12 +12,23 @@ class Logprob:
     token_id: int
     text: str
     logprob: float
+    utf8: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprobs:
     chosen: Logprob
     top: list[Logprob]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call, or in a chunk the next piece of one. Only its first piece has `id` and `name`."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +69,57 @@ class Chunk:
     token_ids: list[int]
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: str | None = None
-    """On the last chunk of the choice, `stop` or `length`."""
+    """On the last chunk of the choice, `stop`, `length` or `tool_calls`."""
     usage: Usage | None = None
     timings: Timings | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
-_REASON_CODES = {None: pb.FINISH_REASON_UNSPECIFIED, "stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+@dataclass(frozen=True, slots=True)
+class Choice:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs]
+    finish_reason: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+
+
+def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    calls: dict[int, list[ToolCall]] = {}
+    for piece in pieces:
+        calls.setdefault(piece.index, []).append(piece)
+    return [replace(parts[0], arguments="".join(part.arguments for part in parts)) for parts in calls.values()]
+
+
+def join_choices(chunks: Iterable[Chunk]) -> list[Choice]:
+    choices: dict[int, list[Chunk]] = {}
+    for chunk in chunks:
+        choices.setdefault(chunk.choice, []).append(chunk)
+    return [
+        Choice(
+            index=index,
+            text="".join(chunk.text for chunk in parts),
+            token_ids=[token for chunk in parts for token in chunk.token_ids],
+            logprobs=[entry for chunk in parts for entry in chunk.logprobs],
+            finish_reason=parts[-1].finish_reason or "",
+            reasoning="".join(chunk.reasoning for chunk in parts),
+            tool_calls=join_calls(piece for chunk in parts for piece in chunk.tool_calls),
+        )
+        for index, parts in sorted(choices.items())
+    ]
+
+
+_REASON_CODES = {
+    None: pb.FINISH_REASON_UNSPECIFIED,
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
+}
 _REASON_NAMES = {code: name for name, code in _REASON_CODES.items()}
-_Flat = TypeVar("_Flat", Logprob, Usage, Timings)
+_Flat = TypeVar("_Flat", Logprob, ToolCall, Usage, Timings)
 
 
 def pack_chunk(chunk: Chunk) -> pb.Chunk:
@@ -77,6 +132,8 @@ def pack_chunk(chunk: Chunk) -> pb.Chunk:
         finish_reason=_REASON_CODES[chunk.finish_reason],
         usage=pb.Usage(**asdict(chunk.usage)) if chunk.usage else None,
         timings=pb.Timings(**asdict(chunk.timings)) if chunk.timings else None,
+        reasoning=chunk.reasoning,
+        tool_calls=[pb.ToolCall(**asdict(call)) for call in chunk.tool_calls],
     )
 
 
@@ -93,6 +150,8 @@ def unpack_chunk(message: pb.Chunk) -> Chunk:
         finish_reason=_REASON_NAMES.get(message.finish_reason, "stop"),  # a newer server may know more reasons
         usage=_unpack(Usage, message.usage) if message.HasField("usage") else None,
         timings=_unpack(Timings, message.timings) if message.HasField("timings") else None,
+        reasoning=message.reasoning,
+        tool_calls=[_unpack(ToolCall, call) for call in message.tool_calls],
     )
 
 

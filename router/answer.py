@@ -1,19 +1,25 @@
 """A request's answer as it grows: tokens in, chunks for the client out. It outlives any one placement."""
 
+import math
 from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
 from kvbaton_core.jobs import FinishReason, Token
-from kvbaton_core.results import Chunk, Logprob, TokenLogprobs
+from kvbaton_core.results import Chunk, Logprob, TokenLogprobs, ToolCall, join_calls
+from router.markup import Thought
+from router.reasoning import ReasoningSplitter
 from router.request import Request
-from router.text_stream import Detokenizer, StopFilter
+from router.text_stream import Detokenizer, StopFilter, spell_token
+from router.tool_calls import ToolCallParser
 
 
 @dataclass(slots=True)
 class _Choice:
     detokenizer: Detokenizer
     stop_filter: StopFilter
+    reasoning: ReasoningSplitter | None
+    calls: ToolCallParser | None
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
 
@@ -23,8 +29,15 @@ class Answer:
         self._request = request
         self._tokenizer = tokenizer
         preceding = () if request.is_chat else request.prompt  # a chat's answer is a text of its own
+        markup = request.markup
         self._choices = [
-            _Choice(Detokenizer(tokenizer, preceding), StopFilter(request.stop)) for _ in range(request.choice_count)
+            _Choice(
+                Detokenizer(tokenizer, preceding),
+                StopFilter(request.stop),
+                None if markup.thought is Thought.NONE else ReasoningSplitter(markup.thought),
+                ToolCallParser(markup.calls, markup.tool_names) if markup.calls else None,
+            )
+            for _ in range(request.choice_count)
         ]
 
     @property
@@ -48,17 +61,23 @@ class Answer:
         text = self._text(choice, token)
         reason = FinishReason.STOP if choice.stop_filter.stopped else token.finish_reason
         choice.finished = reason is not None
+        reasoning, text, calls = _split(choice, text)
+        called = reason is FinishReason.STOP and choice.calls and choice.calls.call_count
         return Chunk(
             request_id=self._request.id,
             choice=token.choice,
             text=text,
             token_ids=[token.token_id],
             logprobs=self._logprobs(token),
-            finish_reason=reason.value if reason else None,
+            finish_reason="tool_calls" if called else reason.value if reason else None,
+            reasoning=reasoning,
+            tool_calls=calls,
         )
 
     def _text(self, choice: _Choice, token: Token) -> str:
-        text = "" if token.finish_reason is FinishReason.STOP else choice.detokenizer.push(token.token_id)
+        text = ""
+        if token.finish_reason is not FinishReason.STOP:
+            text = choice.detokenizer.push(token.token_id) + self._request.markup.hidden_markers.get(token.token_id, "")
         if token.finish_reason:
             text += choice.detokenizer.flush()
         if len(choice.tokens) > self._request.sampling.min_tokens:
@@ -68,9 +87,25 @@ class Answer:
     def _logprobs(self, token: Token) -> list[TokenLogprobs]:
         if token.logprob is None:
             return []
-        top = sorted(token.top_logprobs.items(), key=lambda item: (-item[1], item[0]))
-        chosen, *alternatives = (
-            Logprob(token_id, self._tokenizer.decode([token_id], skip_special_tokens=False), logprob)
-            for token_id, logprob in [(token.token_id, token.logprob), *top]
-        )
-        return [TokenLogprobs(chosen, alternatives)]
+        possible = (item for item in token.top_logprobs.items() if math.isfinite(item[1]))  # vLLM lists masked tokens
+        top = sorted(possible, key=lambda item: (-item[1], item[0]))
+        return [TokenLogprobs(self._logprob(token.token_id, token.logprob), [self._logprob(*item) for item in top])]
+
+    def _logprob(self, token_id: int, logprob: float) -> Logprob:
+        text, utf8 = spell_token(self._tokenizer, token_id)
+        return Logprob(token_id, text, logprob, utf8)
+
+
+def _split(choice: _Choice, text: str) -> tuple[str, str, list[ToolCall]]:
+    """Into thinking, answer and calls."""
+    reasoning, calls = "", list[ToolCall]()
+    if choice.reasoning:
+        reasoning, text = choice.reasoning.push(text)
+        if choice.finished:
+            held_reasoning, held_text = choice.reasoning.flush()
+            reasoning, text = reasoning + held_reasoning, text + held_text
+    if choice.calls:
+        text, calls = choice.calls.push(text)
+        if choice.finished:
+            text += choice.calls.flush()
+    return reasoning, text, join_calls(calls)

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 class Dispatcher:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, registry: Registry) -> None:
         self.settings = settings
+        self.checkpoint = checkpoint
         self.model = checkpoint.name
         self.view = ClusterView(registry, checkpoint)
         self.ledger = Ledger(registry)
@@ -33,7 +34,7 @@ class Dispatcher:
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
         self._tokenizer = PromptTokenizer(checkpoint)
-        self._validator = RequestValidator(checkpoint, self._tokenizer)
+        self.validator = RequestValidator(checkpoint, self._tokenizer)
 
     @property
     def context(self) -> int:
@@ -59,7 +60,7 @@ class Dispatcher:
         self.active_requests += 1
         work = None
         try:
-            request = await self._validator.validate(ask, self.context)
+            request = await self.validator.validate(ask, self.context)
             generation = Generation(request, Answer(request, self._tokenizer.backend), self.view, self.ledger)
             work = asyncio.create_task(self._run(generation))  # apart, so that it keeps going while the client reads
             async for chunks in generation.chunks:

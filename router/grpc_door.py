@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections.abc import Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -16,6 +15,7 @@ from kvbaton_core.results import pack_chunk
 from kvbaton_core.stubs import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from kvbaton_core.stubs import inference_pb2 as pb
 from router.dispatcher import Dispatcher
+from router.grpc_requests import read_chat, read_generate
 from router.request import Ask
 from router.status import cluster_status
 
@@ -33,12 +33,10 @@ class GrpcDoor(inference_pb2_grpc.InferenceServicer, admin_pb2_grpc.AdminService
         reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
-        messages = [{"role": message.role, "content": message.content} for message in request.messages]
-        await self._stream(Ask(_options(request.sampling), request.model, messages=messages), context)
+        await self._stream(await read_chat(request), context)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        token_ids = list(request.prompt_token_ids)
-        await self._stream(Ask(_options(request.sampling), request.model, None, request.prompt, token_ids), context)
+        await self._stream(await read_generate(request), context)
 
     async def GetStatus(self, request: admin_pb2.StatusRequest, context: Context) -> admin_pb2.Status:
         return admin_pb2.Status(json=json.dumps(await cluster_status(self._dispatcher)))
@@ -75,11 +73,3 @@ class _Health(health.aio.HealthServicer):
             self._serving, states = serving, health_pb2.HealthCheckResponse
             for service in ("", _INFERENCE):
                 await self.set(service, states.SERVING if serving else states.NOT_SERVING)
-
-
-def _options(sampling: pb.Sampling) -> dict[str, Any]:
-    """Only the fields that the client set."""
-    return {
-        field.name: dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, Iterable) else value
-        for field, value in sampling.ListFields()
-    }

@@ -1,11 +1,27 @@
 """Token ids to text, as they come. Half characters and possible stop strings are held back."""
 
+import re
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+_PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+# A byte-level vocabulary spells each printable byte as itself, and the others in order from U+0100.
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE_BYTES)))
+}
 _CONTEXT_TOKENS = (4, 5, 6, 7)  # a character has up to four bytes, so one of these starts on a whole one
+
+
+def spell_token(tokenizer: Tokenizer, token: int) -> tuple[str, bytes]:
+    """A token's text alone, and its bytes, which tell more when it is part of a character."""
+    text, piece = tokenizer.decode([token], skip_special_tokens=False), tokenizer.id_to_token(token) or ""
+    if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", piece):
+        return text, bytes.fromhex(piece[3:5])
+    if "\ufffd" in text and all(character in _BYTE_OF for character in piece):
+        return text, bytes(_BYTE_OF[character] for character in piece)
+    return text, text.encode()
 
 
 class Detokenizer:
@@ -57,6 +73,31 @@ class StopFilter:
         cut = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+class MarkerFinder:
+    """Passes text on up to a marker. White space before the marker counts as part of it."""
+
+    def __init__(self, marker: str) -> None:
+        self.found = ""
+        """The last marker, with its white space."""
+        self._marker = marker
+        self._held = ""
+
+    def push(self, text: str) -> tuple[str, str | None]:
+        """Returns the text before the marker and, once that has come, the text after it."""
+        text = self._held + text
+        before, marker, after = text.partition(self._marker)
+        sent = (before if marker else text[: _start_of_partial(text, self._marker)]).rstrip()
+        if not marker:
+            self._held = text[len(sent) :]
+            return sent, None
+        self._held, self.found = "", before[len(sent) :] + marker
+        return sent, after
 
     def flush(self) -> str:
         held, self._held = self._held, ""

@@ -5,9 +5,10 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from kvbaton_core.checkpoint import Checkpoint
-from kvbaton_core.errors import SetupError, invalid
-
-Message = dict[str, str]
+from kvbaton_core.errors import SetupError
+from router.chat_template import ChatTemplate
+from router.markup import MARKERS
+from router.refusals import ContextError
 
 
 class PromptTokenizer:
@@ -24,6 +25,12 @@ class PromptTokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self._longest_token = max(len(token) for token in self.backend.get_vocab())
+        self.template = ChatTemplate(self._templates)
+        added = {
+            id_: token for id_, token in self.backend.get_added_tokens_decoder().items() if token.content in MARKERS
+        }
+        self.marker_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
+        self.special_marker_ids: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
         self.eos_ids = frozenset(
             token
             for given in (
@@ -35,24 +42,19 @@ class PromptTokenizer:
             if token is not None
         )
 
-    def encode_chat(self, messages: list[Message], context: int) -> list[int]:
-        if not self._templates.chat_template:
-            raise invalid("this model has no chat template; send a plain prompt to Generate instead")
-        try:
-            text = self._templates.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise invalid(f"the model's chat template refused the messages: {error}") from None
-        return self._encode(text, context, add_special_tokens=False)  # a template writes its own
-
     def encode_text(self, text: str, context: int) -> list[int]:
-        tokens = self._encode(text, context, add_special_tokens=True)
+        tokens = self.encode(text, context, add_special_tokens=True)
         bos = self._templates.bos_token
-        bos_added_twice = bos and text.startswith(bos) and tokens != self._encode(text, context, False)
+        bos_added_twice = bos and text.startswith(bos) and tokens != self.encode(text, context, False)
         return tokens[1:] if bos_added_twice and tokens[0] == tokens[1] else tokens
 
-    def _encode(self, text: str, context: int, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, context: int, add_special_tokens: bool) -> list[int]:
         if len(text) > context * self._longest_token:  # refused without the cost of tokenizing it
-            raise invalid(f"the prompt has {len(text)} characters, far more than the context of {context} tokens")
+            raise ContextError(f"the prompt has {len(text)} characters, far more than the context of {context} tokens")
         # The batch call is the one that lets go of the GIL.
         tokens: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        text: str = self.backend.decode_batch([tokens], skip_special_tokens=False)[0]
+        return text

@@ -1,0 +1,51 @@
+"""JSON from outside. The parser holds the GIL, so its work is measured and bounded before it starts."""
+
+import json
+from typing import Any
+
+import numpy as np
+from pydantic_core import from_json
+
+from kvbaton_core.errors import invalid
+
+MAX_DEPTH = 100
+MAX_VALUES = 1_000_000
+
+JsonObject = dict[str, Any] | str
+"""An object, or JSON text that should hold one."""
+
+
+def parse_object(data: bytes, what: str) -> dict[str, Any]:
+    """Refuses bytes that are not UTF-8, lone surrogates, NaN and integers of thousands of digits."""
+    if len(data) > MAX_VALUES or data.count(b"{") + data.count(b"[") > MAX_DEPTH:
+        _check_shape(data, what)
+    try:
+        value = from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise invalid(f"{what} is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(value, dict):
+        raise invalid(f"{what} must be a JSON object")
+    return value
+
+
+def as_object(given: JsonObject, what: str) -> dict[str, Any]:
+    return parse_object(given.encode(), what) if isinstance(given, str) else given
+
+
+def to_text(value: Any, what: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise invalid(f"{what} has a number too large for a float") from None
+
+
+def _check_shape(data: bytes, what: str) -> None:
+    codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    opens = (outside_strings == ord("{")) | (outside_strings == ord("["))
+    closes = (outside_strings == ord("}")) | (outside_strings == ord("]"))
+    if np.count_nonzero(opens) + np.count_nonzero(outside_strings == ord(",")) > MAX_VALUES:
+        raise invalid(f"{what} has more than the limit of {MAX_VALUES} JSON values")
+    steps = opens.view(np.int8) - closes.view(np.int8)
+    if steps[steps != 0].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise invalid(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels")

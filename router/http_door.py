@@ -5,10 +5,16 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
 
+from kvbaton_core.errors import KvbatonError
 from router.dispatcher import Dispatcher
+from router.http_api.errors import HttpError, error_response, router_failure
+from router.http_api.ollama_routes import ollama_routes
+from router.http_api.openai_routes import openai_routes
+from router.http_api.token_routes import token_routes
 
 
 def create_app(dispatcher: Dispatcher) -> FastAPI:
@@ -20,7 +26,20 @@ def create_app(dispatcher: Dispatcher) -> FastAPI:
             return JSONResponse({"status": "unavailable", "reason": obstacle.message}, status_code=503)
         return JSONResponse({"status": "ok"})
 
+    for routes in (openai_routes, ollama_routes, token_routes):
+        app.include_router(routes(dispatcher))
+    for kind in (KvbatonError, HTTPException, Exception):
+        app.add_exception_handler(kind, _explain)
     return app
+
+
+async def _explain(request: Request, error: Exception) -> JSONResponse:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        response = error_response(path, HttpError(error.status_code, f"{request.method} {path[:200]} is not supported"))
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(path, error if isinstance(error, KvbatonError) else router_failure())
 
 
 class HttpServer(uvicorn.Server):

@@ -1,0 +1,1 @@
+"""The OpenAI and Ollama APIs: thin layers over the one request type."""

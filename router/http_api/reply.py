@@ -1,0 +1,100 @@
+"""Runs a request, and writes its answer whole or as a stream."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, Protocol
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvbaton_core.errors import KvbatonError
+from kvbaton_core.results import Chunk
+from router.dispatcher import Dispatcher
+from router.http_api.batch import merge
+from router.http_api.errors import router_failure
+from router.offload import off_loop_if_large
+from router.request import Ask
+
+logger = logging.getLogger(__name__)
+_CHUNK_BYTES = 100  # a rough weight, to decide where an answer is put together
+
+
+class Writer(Protocol):
+    """One answer in one API's shape."""
+
+    stream_type: bytes
+
+    def piece(self, chunk: Chunk) -> bytes:
+        """May be empty. For the chunk that has `usage`, it includes whatever ends the stream."""
+
+    def failure(self, error: KvbatonError) -> bytes: ...
+
+    def whole(self, chunks: list[Chunk]) -> dict[str, Any]: ...
+
+
+def submit(scope: Scope, dispatcher: Dispatcher, ask: Ask) -> AsyncGenerator[Chunk, None]:
+    """Every HTTP route's request reaches the dispatcher here."""
+    return dispatcher.stream(ask)
+
+
+class Reply(Response):
+    """Sends nothing before the first token, so that any refusal has its status. A closed socket stops the work."""
+
+    def __init__(self, dispatcher: Dispatcher, asks: list[Ask], writer: Writer, stream: bool) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+        self._asks = asks
+        self._writer = writer
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._write(scope, receive, send))
+        closed = asyncio.create_task(_until_closed(receive))
+        try:
+            await asyncio.wait([work, closed], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            closed.cancel()
+            work.cancel()
+            await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
+
+    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        streams = [submit(scope, self._dispatcher, ask) for ask in self._asks]
+        async with aclosing(streams[0] if len(streams) == 1 else merge(streams, self._asks[0])) as chunks:
+            if self._stream:
+                await self._write_stream(chunks, send)
+                return
+            answer = [chunk async for chunk in chunks]
+        body = await off_loop_if_large(len(answer) * _CHUNK_BYTES, lambda: to_json(self._writer.whole(answer)))
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _write_stream(self, chunks: AsyncGenerator[Chunk, None], send: Send) -> None:
+        piece, ending = self._writer.piece, b""
+        first = piece(await anext(chunks))
+        # The last header keeps nginx from holding the stream back.
+        headers = {
+            b"content-type": self._writer.stream_type,
+            b"cache-control": b"no-cache",
+            b"x-accel-buffering": b"no",
+        }
+        await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
+        await send({"type": "http.response.body", "body": first, "more_body": True})
+        try:
+            async for chunk in chunks:
+                if body := piece(chunk):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+        except KvbatonError as error:
+            ending = self._writer.failure(error)
+        except Exception:
+            logger.exception("a stream failed")
+            ending = self._writer.failure(router_failure())
+        await send({"type": "http.response.body", "body": ending})
+
+
+async def _until_closed(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from typing import Any
 
 from kvbaton_core.errors import KvbatonError, invalid
@@ -36,11 +37,12 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         given = tokenizer.chat_template or ""
         self.source: str = "\n".join(given.values()) if isinstance(given, dict) else given
-        self.thinks = THINK_CLOSE in self.source
+        self.thinks = THINK_OPEN in self.source or THINK_CLOSE in self.source
         # These would steer `transformers` and not the template; `chat_template` would run a client's program.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "self", "messages"}
         listing, history = self._try(_TRIAL_CHAT[:1]), self._try(_TRIAL_CHAT)
         self._lists_tools, self._writes_calls = "trial_tool" in listing, "trial_call" in history
+        self._has_system_role = "trial_system" in self._try([Message("system", "trial_system"), _TRIAL_CHAT[0]])
         knows_tools = self._lists_tools or self._writes_calls
         self.call_format = _format_in(history if self._writes_calls else listing) if knows_tools else HERMES
 
@@ -55,7 +57,7 @@ class ChatTemplate:
         if not self._writes_calls:
             messages = _with_calls_as_text(messages)
         if tools and not self._lists_tools:
-            messages, tools = _with_tools_as_text(messages, tools), []
+            messages, tools = _with_tools_as_text(messages, tools, self._has_system_role), []
         variables = self._variables(chat)
         text = self._apply(messages, tools, chat.continue_final_message, variables)
         if not self.thinks:
@@ -123,8 +125,7 @@ class ChatTemplate:
 
 
 def _format_in(text: str) -> CallFormat | None:
-    # Some models put XML between the same markers.
-    if any(part.lstrip().startswith("{") for part in text.split(HERMES.open)[1:]):
+    if re.search(HERMES.open + r'\s*\{\s*"', text):  # some models put XML between the same markers
         return HERMES
     return LLAMA if '{"name": "trial_call", "parameters":' in text else None
 
@@ -145,10 +146,12 @@ def _tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _with_tools_as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _with_tools_as_text(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]], has_system_role: bool
+) -> list[dict[str, Any]]:
     instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
     first, *rest = messages
-    if first["role"] == "system":
+    if first["role"] == "system" or not has_system_role:
         return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
     return [{"role": "system", "content": instructions}, *messages]
 

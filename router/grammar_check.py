@@ -15,7 +15,7 @@ from kvbaton_core.errors import KvbatonError, invalid
 from router.grammar import Grammar
 
 logger = logging.getLogger(__name__)
-_MEMORY_MIB = 512
+_MEMORY_MIB = 256
 _CPU_SECONDS = 5
 _WALL_SECONDS = 30
 _TRIALS_AT_ONCE = 4
@@ -56,10 +56,15 @@ class GrammarChecker:
             raise KvbatonError(StatusCode.INTERNAL, "the router cannot compile schemas; its log has the details")
         if trial.returncode < 0:
             return f"the schema is too complex to compile within {_MEMORY_MIB} MiB and {_CPU_SECONDS} s"
-        return _explain(trial.stdout.decode().partition("\n")[0][:500], grammar.sources)
+        return _explain(trial.stdout.decode(), grammar.sources)
 
 
-def _explain(error: str, sources: list[str]) -> str:
+def _explain(report: str, sources: list[str]) -> str:
+    """The rest of llguidance's report quotes the grammar, which the client has never seen."""
+    first, *rest = report.split("\n")
+    error = " ".join(
+        [first[:500], *(line.removeprefix("error: ")[:200] for line in rest if line.startswith("error: "))]
+    )
     place = _PLACE.match(error)
     if place and int(place[1]) <= len(sources):
         return f"{sources[int(place[1]) - 1]} cannot be enforced: {error[place.end() :]}"

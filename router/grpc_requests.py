@@ -22,7 +22,7 @@ async def read_generate(request: pb.GenerateRequest) -> Ask:
     size = request.ByteSize()
 
     def read() -> Ask:
-        token_ids = list(request.prompt_token_ids)
+        token_ids = _plain(request.prompt_token_ids)
         return Ask(_options(request.sampling), request.model, text=request.prompt, token_ids=token_ids, size_bytes=size)
 
     return await off_loop_if_large(size, read)
@@ -54,6 +54,7 @@ def _options(sampling: pb.Sampling) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """Unlike `dict` and `list`, a comprehension lets go of the GIL on its way through millions of entries."""
     if isinstance(value, Mapping):
-        return dict(value)
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
+        return {key: value[key] for key in value}
+    return [each for each in value] if isinstance(value, Iterable) and not isinstance(value, str) else value  # noqa: C416

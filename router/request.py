@@ -143,8 +143,8 @@ class RequestValidator:
         prompt = self._prompt(ask, context)
         if not prompt.tokens:
             raise invalid("the prompt is empty")
-        self.check_ids("the prompt", prompt.tokens)
         sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context, ask.trim_max_tokens))
+        self.check_ids("the prompt", prompt.tokens)
         if grammar := build_grammar(schema, prompt.chat, prompt.markup, self.tokenizer.marker_ids):
             _check_fits_grammar(options, sampling, prompt.chat)
             sampling = replace(sampling, grammar=grammar.text)

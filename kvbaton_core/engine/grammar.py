@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.jobs import Job
 
-_CACHED_GRAMMARS = 32
+_CACHED_GRAMMARS = 16
 _OWN_END = "<|kvbaton_end_of_grammar|>"
 
 

@@ -1,7 +1,6 @@
 """The gRPC front door: Inference, with the standard health and reflection services beside it."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -16,6 +15,7 @@ from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.stubs import inference_pb2_grpc
 from router.access import Access
 from router.dispatcher import Dispatcher
+from router.grpc_requests import read_chat, read_generate
 from router.request import Ask
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -32,12 +32,10 @@ class GrpcDoor(inference_pb2_grpc.InferenceServicer):
         reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
-        messages = [{"role": message.role, "content": message.content} for message in request.messages]
-        await self._stream(Ask(_options(request.sampling), request.model, messages=messages), context)
+        await self._stream(await read_chat(request), context)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        token_ids = list(request.prompt_token_ids)
-        await self._stream(Ask(_options(request.sampling), request.model, None, request.prompt, token_ids), context)
+        await self._stream(await read_generate(request), context)
 
     async def _stream(self, ask: Ask, context: Context) -> None:
         # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.
@@ -72,11 +70,3 @@ class _Health(health.aio.HealthServicer):
             self._serving, states = serving, health_pb2.HealthCheckResponse
             for service in ("", _INFERENCE):
                 await self.set(service, states.SERVING if serving else states.NOT_SERVING)
-
-
-def _options(sampling: pb.Sampling) -> dict[str, Any]:
-    """Only the fields that the client set."""
-    return {
-        field.name: dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, Iterable) else value
-        for field, value in sampling.ListFields()
-    }

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import uvicorn
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvbaton_core.errors import KvbatonError
 from router.access import Access, Tls
+from router.http_api.errors import error_response
 
 _OPEN_PATHS = ("/health",)  # a load balancer has no key
 
@@ -50,5 +50,5 @@ class _KeyCheck:
             try:
                 scope["state"]["tenant"] = self._access.tenant(Headers(scope=scope).get("authorization", ""))
             except KvbatonError as error:
-                app = JSONResponse({"error": error.message}, status_code=401)
+                app = error_response(scope["path"], error)
         await app(scope, receive, send)

@@ -24,11 +24,11 @@ class Parrot:
     def __init__(self, cluster):
         self.prompts = []
         self._cluster = cluster
-        self._validate = cluster.dispatcher._validator.validate
-        cluster.dispatcher._validator.validate = self._note
+        self._validate = cluster.dispatcher.validator.validate
+        cluster.dispatcher.validator.validate = self._note
 
-    async def _note(self, ask, context):
-        request = await self._validate(ask, context)
+    async def _note(self, *arguments):
+        request = await self._validate(*arguments)
         self.prompts.append("".join({BOS: "", EOS: "|"}.get(token, chr(token)) for token in request.prompt))
         for worker in self._cluster.workers:
             worker.gate.model = ScriptedModel(len(request.prompt), ANSWER.encode())

@@ -97,7 +97,7 @@ def test_vllm_workers_that_share_a_gpu_share_its_memory():
 @pytest.mark.parametrize(
     ("settings", "gpu_count", "message"),
     [
-        ({"prefill_gpus": 2}, 0, "finds no GPU"),
+        ({"prefill_gpus": 2, "decode_gpus": 2}, 0, "finds no GPU"),
         ({"prefill_gpus": 2, "decode_gpus": 2}, 3, "need 4 GPUs, and the machine has 3"),
         ({"prefill_gpus": 2}, 8, r"cannot pair: ranks differs \(2 and 1\)"),
         ({"prefill_gpus": 2, "decode_gpus": 2, "transport": "ray"}, 8, "one rank only"),

@@ -1,5 +1,7 @@
+import faulthandler
 import os
 import secrets
+import sys
 import tempfile
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
@@ -21,10 +23,33 @@ from tests.support.programs import need_program  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+TERMINAL = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--engine", choices=["builtin", "vllm"], default="builtin", help="for tests that run on either")
+
+
+def pytest_configure(config):
+    config.stash[TERMINAL] = os.dup(sys.stderr.fileno())  # output is not being captured at this point
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Past its limit, a test that pytest-timeout cannot interrupt ends the run, with each thread's stack."""
+    marker = item.get_closest_marker("timeout")
+    limit = float(marker.args[0] if marker else item.config.option.timeout or item.config.getini("timeout"))
+    if not item.config.option.usepdb:
+        faulthandler.dump_traceback_later(limit + 20, exit=True, file=item.config.stash[TERMINAL])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    pytest_runtest_setup(item)  # a failure has cancelled every timer
+    try:
+        return (yield)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def pytest_ignore_collect(collection_path, config):

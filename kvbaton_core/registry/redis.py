@@ -12,6 +12,7 @@ Under `kvbaton:v1:<cluster>:`
     counts            hash of request and cache hit counts
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -147,10 +148,18 @@ class RedisRegistry:
 
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[Any]:
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
         try:
             yield self._redis
         except (RedisError, OSError) as error:
             raise RegistryError(str(error)) from None
+        finally:
+            # redis-py sends through `asyncio.wait_for`, which in Python 3.11 drops a cancellation that comes as the
+            # send ends. A task that polls the registry could then never be stopped.
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
 
 
 def _pack_change(change: IndexChange) -> dict[str, str | int | bytes]:

@@ -107,3 +107,18 @@ async def test_every_redis_key_is_under_the_clusters_prefix_and_expires(redis_ur
         assert [(key.startswith(b"kvbaton:v1:mine:"), client.ttl(key) > 0) for key in client.scan_iter()] == [
             (True, True)
         ] * 6
+
+
+async def test_a_task_that_uses_the_registry_can_be_cancelled_at_any_moment(registry):
+    async def keep_asking():
+        while True:
+            await registry.workers()
+            await asyncio.sleep(0)
+
+    for turns in range(60):
+        task = asyncio.create_task(keep_asking())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task], timeout=2)
+        assert task.cancelled(), f"after {turns} turns of the event loop"

@@ -38,7 +38,7 @@ available_node_types:
     labels: {pool: decode}
     node_config: {InstanceType: p4d.24xlarge, ImageId: *image, BlockDeviceMappings: *disk}
 
-# The rest is as in deploy/cluster.yaml, but for the settings file.
+# The rest is as in deploy/cluster.yaml, but for the settings file and boto3.
 file_mounts:
   ~/.kvbaton/src/settings.yaml: deploy/aws-settings.yaml
   ~/.kvbaton/src/host.sh: deploy/host.sh
@@ -59,6 +59,7 @@ auth_mode: token  # `ray up` makes the cluster secret, ~/.ray/auth_token, and co
 setup_commands:
   - bash ~/.kvbaton/src/host.sh install
 head_setup_commands:
+  - ~/.kvbaton/venv/bin/pip install --quiet boto3  # the head launches the other instances
   - bash ~/.kvbaton/src/host.sh prepare
 head_start_ray_commands:
   - ~/.kvbaton/bin/ray stop

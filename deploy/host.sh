@@ -62,11 +62,15 @@ install() {
 
 # The head, while the cluster that may be running is still untouched.
 prepare() {
+    local rollout
+    rollout=$(cluster 'config["no_restart"]')
+    [ "$rollout" = False ] || ray_runs || fail "Ray is not running on the head; run \`ray up\` without --no-restart"
     install_redis
     kvbaton serve --check
     on_workers "cannot be reached over SSH, or has no rsync" check_worker
     on_workers "could not be set up" install_worker
-    if [ "$(cluster 'config["no_restart"]')" = True ] && ray_runs; then serve; fi
+    on_workers "does not have the head's $("$python" -V), and Ray needs one version on every host" compare_python
+    [ "$rollout" = False ] || serve
 }
 
 install_redis() {
@@ -119,10 +123,13 @@ on_workers() {
 
 check_worker() { $ssh "$1" 'command -v rsync >/dev/null && mkdir -p .kvbaton'; }
 
+# In an interactive shell, as Ray does on the head, or ~/.bashrc might not offer the same Python.
 install_worker() {
     rsync -a --rsh "$ssh" --exclude __pycache__ --exclude '*.egg-info' "$src/" "$1:.kvbaton/src/" &&
-        $ssh "$1" "bash --login -c 'source ~/.bashrc; bash ~/.kvbaton/src/host.sh install'"
+        $ssh -tt "$1" "bash --login -i -c 'source ~/.bashrc; bash ~/.kvbaton/src/host.sh install'"
 }
+
+compare_python() { $ssh "$1" '.kvbaton/venv/bin/python -V' | grep -xF "$("$python" -V)" >/dev/null; }
 
 stop_worker() { $ssh "$1" '[ ! -e .kvbaton/installed ] || bash .kvbaton/src/host.sh leave'; }
 

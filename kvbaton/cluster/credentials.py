@@ -1,6 +1,7 @@
 """What must stay out of logs and command lines. It is read once, where the cluster is deployed from."""
 
 import os
+import re
 import secrets
 import ssl
 from dataclasses import dataclass, field
@@ -12,6 +13,9 @@ from kvbaton_core.network import is_loopback
 from kvbaton_core.secret import find_or_make_secret
 from kvbaton_core.settings import Settings
 from router.access import Tls
+
+# Strict, or a heading, a bullet or the `sales:` of `sales: KEY` would become a key that anyone could guess.
+_KEY_IN_A_FILE = re.compile(r"[\w.~+/-]{16,}=*", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,18 +44,32 @@ def _read_keys(name: str, progress: Progress) -> dict[str, str]:
     """Each line has a key, and may go on to name its tenant."""
     path = Path(name).expanduser()
     if not path.exists():
-        try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            path.touch(mode=0o600)
-            path.write_text(f"kvb-{secrets.token_urlsafe(24)}\n")
-        except OSError as error:
-            raise SetupError(f"cannot make api_key_file {path}: {error.strerror}") from None
+        _make_key_file(path)
         progress(f"Made an API key in {path}")
-    lines = [line.split(maxsplit=1) for line in _read_text(path, "api_key_file").splitlines()]
-    keys = {words[0]: "".join(words[1:]).partition("#")[0].strip() for words in lines if words and words[0][0] != "#"}
+    keys: dict[str, str] = {}
+    for number, line in enumerate(_read_text(path, "api_key_file").splitlines(), 1):
+        if not (words := line.partition("#")[0].split()):
+            continue
+        key, tenant = words[0], " ".join(words[1:])
+        if not _KEY_IN_A_FILE.fullmatch(key):
+            raise SetupError(
+                f"line {number} of api_key_file {path} should begin with a key of at least 16 letters, digits or "
+                "-._~+/, with no quotes or commas; a tenant may follow after a space, and # starts a comment"
+            )
+        if keys.setdefault(key, tenant) != tenant:
+            raise SetupError(f"line {number} of api_key_file {path} gives a key to a second tenant")
     if not keys:
         raise SetupError(f"api_key_file {path} holds no key; write one on each line, or delete it to have one made")
     return keys
+
+
+def _make_key_file(path: Path) -> None:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.touch(mode=0o600)
+        path.write_text(f"kvb-{secrets.token_urlsafe(24)}\n")
+    except OSError as error:
+        raise SetupError(f"cannot make api_key_file {path}: {error.strerror}") from None
 
 
 def _read_token(source: str | None) -> str | None:

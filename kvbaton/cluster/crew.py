@@ -5,6 +5,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 from ray.exceptions import RayError, RayTaskError
 
@@ -55,14 +56,25 @@ class Crew:
         return seat_workers(self._blueprint, self.hosts, occupants, roles)
 
     async def keep_redis(self) -> None:
-        if self._own_redis and not self._fleet.ready("redis"):
+        if not self._own_redis:
+            return
+        port, password = self._settings.redis_port, derive(self._blueprint.credentials.secret, "redis")
+        if not self._fleet.ready("redis"):
             head = next(host for host in self.hosts if host.is_head)
             member = self._fleet.enlist(RedisActor, "redis", head, self._blueprint.code_version)
-            password = derive(self._blueprint.credentials.secret, "redis")
-            await self._fleet.start(member, head.address, self._settings.redis_port, password)
+            await self._fleet.start(member, head.address, port, password)
             self._progress(f"Started Redis on {head}")
-        if self._own_redis:
-            self._registry = self._fleet.ready("redis")[0].facts["url"]
+        self._registry = self._fleet.ready("redis")[0].facts["url"]
+        running = urlsplit(self._registry)
+        if (running.port, running.password) != (port, password):  # its replacement would be out of everyone's reach
+            changed = "redis_port" if running.port != port else "the cluster secret"
+            raise SetupError(f"{changed} cannot change in a rollout; take the cluster down first")
+
+    def retire_unused_redis(self) -> None:
+        """After a rollout to `redis_url`."""
+        if not self._own_redis:
+            for redis in self._fleet.ready("redis"):
+                self._fleet.retire(redis)
 
     async def move(self, worker: Member, role: Role) -> None:
         try:

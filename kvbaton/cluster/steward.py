@@ -63,6 +63,7 @@ class Steward:
                 await together([self._resize(), self._locked_mend_routers()])
                 await self._replace_outdated()
                 await self._crew.settle()
+                self._crew.retire_unused_redis()
             finally:
                 self._starting = False
             await self._inform_routers()

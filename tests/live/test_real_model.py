@@ -26,7 +26,7 @@ def served(redis_url, transport):
 
 @cache
 def load_reference():
-    folder = hub.local_folder(REAL_MODEL)
+    folder = hub.open_checkpoint(hub.ModelSource(REAL_MODEL), REAL_MODEL, print).folder
     return Reference(folder), AutoTokenizer.from_pretrained(folder)
 
 

@@ -26,7 +26,7 @@ CASES = [
 def model(request, tmp_path_factory):
     """Its folder, the cases as token ids, and what a single engine makes of them."""
     name, answers = request.param, tmp_path_factory.mktemp("bare") / "answers.json"
-    folder = hub.local_folder(name) or hub.download_weights(name, hub.download_description(name), 0)
+    folder = hub.open_checkpoint(hub.ModelSource(name), name, print).folder
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     cases = [(tokenizer.encode(text).ids, sampling) for text, sampling in CASES]
     command = [sys.executable, Path(__file__).with_name("bare_vllm.py"), folder, answers]

@@ -50,11 +50,14 @@ class PagePool:
 
     def acquire(self, shared: Sequence[int] = (), new: int = 0, spare: int = 0) -> list[int] | None:
         """Holds the `shared` pages and `new` more, if `spare` stay available after that. All or nothing."""
-        if new + spare + sum(page in self._evictable for page in shared) > self.available:
+        if new + spare + sum(map(self._evictable.__contains__, shared)) > self.available:
             return None
         for page in shared:
             self._hold(page)
-        return [*shared, *(self._take_one() for _ in range(new))]
+        taken = [self._blank.pop() if self._blank else self._evict() for _ in range(new)]
+        for page in taken:
+            self._holders[page] = 1
+        return [*shared, *taken]
 
     def release(self, pages: Sequence[int]) -> None:
         # The last block goes first in line for eviction: a block is of no use without those before it.
@@ -87,13 +90,9 @@ class PagePool:
         self._evictable.pop(page, None)
         self._holders[page] += 1
 
-    def _take_one(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        else:
-            page = next(iter(self._evictable))
-            block_hash = self._hash_of.pop(page)
-            del self._page_of[block_hash]
-            self._changes[block_hash] = False
-        self._hold(page)
+    def _evict(self) -> int:
+        page, _ = self._evictable.popitem(last=False)
+        block_hash = self._hash_of.pop(page)
+        del self._page_of[block_hash]
+        self._changes[block_hash] = False
         return page

@@ -42,6 +42,8 @@ class Sample:
 class Scheduler:
     """A sequence is waiting (holds no page), running, or parked (holds pages for a transfer, in or out)."""
 
+    sequence_type = Sequence
+
     def __init__(
         self, page_count: int, block_size: int, step_tokens: int, copy_page: Callable[[int, int], None]
     ) -> None:
@@ -67,14 +69,15 @@ class Scheduler:
         return self._jobs[job_id][0] if job_id in self._jobs else None
 
     def add(self, job: Job, constraints: Constraints | None = None, prefill_only: bool = False) -> None:
-        lead, *followers = (Sequence.of(job, choice, tokens, prefill_only) for choice, tokens in job.choices.items())
+        make = self.sequence_type.of
+        lead, *followers = [make(job, choice, tokens, prefill_only) for choice, tokens in job.choices.items()]
         lead.followers = followers
         _constrain(lead, constraints)
         self._jobs[job.id] = [lead]
         self._waiting.append(lead)
 
     def reserve(self, job: Job) -> int | None:
-        sequence = Sequence.of(job, choice=0, generated=[])
+        sequence = self.sequence_type.of(job, choice=0, generated=[])
         sequence.started = True
         # The first token will follow the prompt, so here the whole prompt may come from the cache.
         length = len(job.prompt) + 1
@@ -96,7 +99,7 @@ class Scheduler:
             return
         (lead.choice, token), *others = first_tokens.items()
         lead.carry_on_from([token])
-        lead.followers = [Sequence.of(lead.job, choice, [token]) for choice, token in others]
+        lead.followers = [self.sequence_type.of(lead.job, choice, [token]) for choice, token in others]
         _constrain(lead, constraints)
         self._running.append(lead)
         self._fork(lead)
@@ -108,11 +111,27 @@ class Scheduler:
                 self._retire(sequence)
 
     def schedule(self) -> Plan:
-        """Every running stream gets its next token. Prompts share the step's budget, in order of arrival."""
+        for sequence in list(self._running):
+            self.grow(sequence)
+        return self.plan(self._running, self._step_tokens)
+
+    def grow(self, sequence: Sequence) -> list[Sequence]:
+        """Finds a running sequence the page for its next token. Returns those that were preempted for it."""
+        preempted = []
+        while 0 < len(sequence.pages) < self._pages_for(len(sequence.tokens)):
+            if page := self.pool.acquire(new=1):
+                sequence.pages += page
+            else:
+                # A prefill for another worker is spared: its peer has pages reserved and is waiting for it.
+                preempted.append(next(other for other in reversed(self._running) if not other.prefill_only))
+                self._preempt(preempted[-1])
+        return preempted
+
+    def plan(self, running: list[Sequence], budget: int) -> Plan:
+        """Every stream in `running` gets its next token. Prompts share the budget, in order of arrival."""
         self._short_of_pages = False
-        self._grow_running()
-        plan, budget = Plan([Work(each, 1) for each in self._running if each.pending == 1]), self._step_tokens
-        queue = deque(each for each in self._running if each.pending > 1)
+        plan = Plan([Work(each, 1) for each in running if each.pending == 1])
+        queue = deque([each for each in running if each.pending > 1])
         while budget and (sequence := queue.popleft() if queue else self._admit()):
             if not sequence.started:
                 sequence.started = True
@@ -170,15 +189,6 @@ class Scheduler:
             return None
         self._running.append(self._waiting.popleft())
         return sequence
-
-    def _grow_running(self) -> None:
-        for sequence in list(self._running):
-            while 0 < len(sequence.pages) < self._pages_for(len(sequence.tokens)):
-                if page := self.pool.acquire(new=1):
-                    sequence.pages += page
-                else:
-                    # A prefill for another worker is spared: its peer has pages reserved and is waiting for it.
-                    self._preempt(next(other for other in reversed(self._running) if not other.prefill_only))
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stats.preemptions += 1

@@ -1,0 +1,1 @@
+"""Traffic, for the simulator and for live load alike: named shapes, length distributions and trace files."""

@@ -1,0 +1,63 @@
+"""What a workload is, and the latency targets that its requests are held to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+MOST_TOKENS = 10_000_000  # in a prompt or an answer
+
+
+class Request(NamedTuple):
+    at: float
+    """Seconds from the start of the run."""
+    input_tokens: int
+    output_tokens: int
+    blocks: tuple[int, ...] = ()
+    """Names for the leading blocks of the prompt and its answer. A name stands for everything up to its block's end."""
+
+
+class Workload(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def block_tokens(self) -> float | None:
+        """The tokens in a named block, or None if no two requests share a prefix."""
+
+    def requests(self, count: int, rate: float, seed: int = 0) -> list[Request]:
+        """In order of arrival, at a mean of `rate` a second. One seed gives the same pattern at every rate."""
+
+
+@dataclass(frozen=True, slots=True)
+class Targets:
+    ttft: float
+    """Seconds to the first token."""
+    tpot: float
+    """Mean seconds for each token after it."""
+    attainment: float = 0.9
+    """The share of requests that must meet both."""
+
+    def met_by(self, ttft: float, tpot: float) -> bool:
+        return ttft <= self.ttft and tpot <= self.tpot
+
+
+def prefix_hit_rate(requests: Sequence[Request], block_tokens: float | None) -> float:
+    """The share of prompt tokens that an unlimited cache would supply."""
+    if not block_tokens:
+        return 0.0
+    seen: set[int] = set()
+    hits = 0.0
+    for request in requests:
+        known = sum(name in seen for name in request.blocks)
+        hits += min(known * block_tokens, request.input_tokens)
+        seen.update(request.blocks)
+    return hits / sum(request.input_tokens for request in requests)
+
+
+def summary(requests: Sequence[Request], block_tokens: float | None) -> dict[str, float]:
+    return {
+        "requests": len(requests),
+        "mean_input_tokens": sum(request.input_tokens for request in requests) / len(requests),
+        "mean_output_tokens": sum(request.output_tokens for request in requests) / len(requests),
+        "prefix_hit_rate": prefix_hit_rate(requests, block_tokens),
+    }

@@ -1,0 +1,101 @@
+"""How long a worker takes over a step, and a link over a transfer. Times are in seconds."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    """Straight lines between points. It is flat before the first, and carries on as it was going after the last."""
+
+    sizes: tuple[float, ...]
+    seconds: tuple[float, ...]
+
+    def __call__(self, size: float) -> float:
+        sizes, seconds = self.sizes, self.seconds
+        if size <= sizes[0]:
+            return seconds[0]
+        if len(sizes) == 1:
+            return seconds[0] * size / sizes[0]
+        right = min(bisect_left(sizes, size), len(sizes) - 1)
+        slope = (seconds[right] - seconds[right - 1]) / (sizes[right] - sizes[right - 1])
+        return seconds[right] + (size - sizes[right]) * (slope if size <= sizes[right] else max(slope, 0.0))
+
+
+@dataclass(frozen=True, slots=True)
+class StepCost:
+    prompts: Curve
+    """A step that reads this many prompt tokens, attention aside."""
+    per_pair: float
+    """A prompt token's attention to one earlier token."""
+    streams: Curve
+    """A step that writes one token for each of this many streams, attention aside."""
+    per_context_token: float
+    """A stream's attention to one earlier token."""
+
+    def seconds(self, prompt_tokens: float = 0, pairs: float = 0, streams: float = 0, context: float = 0) -> float:
+        """`context` is summed over the streams."""
+        attention = pairs * self.per_pair + context * self.per_context_token
+        if not streams:
+            return self.prompts(prompt_tokens) + attention
+        alone = self.streams(streams)
+        if not prompt_tokens:
+            return alone + attention
+        # Streams ride along as further rows, and keep what they cost beyond a row, such as logits and sampling.
+        return self.prompts(prompt_tokens + streams) + max(0.0, alone - self.prompts(streams)) + attention
+
+
+@dataclass(frozen=True, slots=True)
+class LinkCost:
+    bytes_per_second: float
+    latency: float = 0.0
+
+    def seconds(self, size_bytes: float) -> float:
+        return self.latency + size_bytes / self.bytes_per_second
+
+
+def attention_pairs(start: float, count: float) -> float:
+    """For `count` tokens that follow `start` others. Each attends to itself too."""
+    return count * (start + (count + 1) / 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """One measurement, of a step or of several in a row."""
+
+    steps: tuple[tuple[float, float], ...]
+    """Each step's prompt tokens and pairs, or its streams and their context."""
+    seconds: float
+
+
+def fit_steps(prefills: Sequence[Timing], decodes: Sequence[Timing]) -> StepCost:
+    return StepCost(*_fit(prefills), *_fit(decodes))
+
+
+def fit_link(transfers: Sequence[tuple[float, float]]) -> LinkCost:
+    """From bytes and seconds."""
+    sizes, seconds = np.array(transfers, dtype=float).T
+    if len(set(sizes)) > 1:
+        slope, latency = np.polyfit(sizes, seconds, 1)
+        if slope > 0 and latency >= 0:
+            return LinkCost(float(1 / slope), float(latency))
+    return LinkCost(float(sizes.sum() / seconds.sum()))
+
+
+def _fit(timings: Sequence[Timing]) -> tuple[Curve, float]:
+    """Least squares on relative errors. Attention's cost shows only where steps of one size differ in it."""
+    sizes = sorted({size for timing in timings for size, _ in timing.steps})
+    terms = np.zeros((len(timings), len(sizes) + 1))
+    for row, timing in zip(terms, timings, strict=True):
+        for size, attention in timing.steps:
+            row[sizes.index(size)] += 1 / timing.seconds
+            row[-1] += attention / timing.seconds
+    scale = np.maximum(np.linalg.norm(terms, axis=0), np.finfo(float).tiny)
+    solution, _, rank, _ = np.linalg.lstsq(terms / scale, np.ones(len(timings)), rcond=1e-9)
+    solution /= scale
+    if rank <= len(sizes) or solution.min() < 0:
+        solution = np.append(np.linalg.lstsq(terms[:, :-1], np.ones(len(timings)))[0], 0.0)
+    return Curve(tuple(sizes), tuple(map(float, solution[:-1]))), float(solution[-1])

@@ -62,7 +62,6 @@ head_setup_commands:
   - ~/.kvbaton/venv/bin/pip install --quiet boto3  # the head launches the other instances
   - bash ~/.kvbaton/src/host.sh prepare
 head_start_ray_commands:
-  - ~/.kvbaton/bin/ray stop
   - ~/.kvbaton/bin/ray start --head --port=6380 --autoscaling-config=~/ray_bootstrap_config.yaml
   - bash ~/.kvbaton/src/host.sh serve
 worker_start_ray_commands:

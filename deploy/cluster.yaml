@@ -40,7 +40,6 @@ setup_commands:
 head_setup_commands:
   - bash ~/.kvbaton/src/host.sh prepare
 head_start_ray_commands:
-  - ~/.kvbaton/bin/ray stop
   - ~/.kvbaton/bin/ray start --head --port=6380 --autoscaling-config=~/ray_bootstrap_config.yaml
   - bash ~/.kvbaton/src/host.sh serve
 worker_start_ray_commands:

@@ -6,6 +6,7 @@ root=~/.kvbaton
 src=$root/src
 python=$root/venv/bin/python
 bootstrap=~/ray_bootstrap_config.yaml  # the cluster file as JSON, which only the head has
+started_with=$root/started-with.json   # the same, as it was when Ray started on listed hosts
 
 fail() {
     echo "error: $*" >&2
@@ -62,16 +63,20 @@ install() {
 
 # The head, while the cluster that may be running is still untouched.
 prepare() {
-    local rollout
-    rollout=$(cluster 'config["no_restart"]')
-    [ "$rollout" = False ] || ray_runs || fail "Ray is not running on the head; run \`ray up\` without --no-restart"
+    if rolling_out; then
+        ray_runs || fail "Ray is not running on the head; run \`ray up\` without --no-restart"
+        [ "$(cluster 'sorted(hosts)')" = "$(cluster 'sorted(started_hosts)')" ] ||
+            fail "worker_ips cannot change in a rollout; run \`ray up\` without --no-restart"
+    fi
     install_redis
     kvbaton serve --check
     on_workers "cannot be reached over SSH, or has no rsync" check_worker
     on_workers "could not be set up" install_worker
     on_workers "does not have the head's $("$python" -V), and Ray needs one version on every host" compare_python
-    [ "$rollout" = False ] || serve
+    if rolling_out; then serve; fi
 }
+
+rolling_out() { [ "$(cluster 'config["no_restart"]')" = True ]; }
 
 install_redis() {
     has redis-server || has valkey-server && return
@@ -83,7 +88,9 @@ install_redis() {
 serve() {
     KVBATON_EXPECT_HOSTS=$(cluster '",".join(hosts) or 1 + sum(kind.get("min_workers", 0) for kind in kinds)') \
         kvbaton serve
-    rsync -a --checksum --delete "$src/" "$root/last-served/"
+    mkdir -p "$root/last-served"
+    mirror "$src" "$root/last-served/src"
+    cp "$bootstrap" "$root/last-served/cluster.json"
 }
 
 kvbaton() {
@@ -92,28 +99,37 @@ kvbaton() {
 
 # After a failure, Ray believes that the head still has the files of the last success, and would not send them again.
 restore_on_failure() {
-    trap '[ $? -eq 0 ] || [ ! -d "$root/last-served" ] || rsync -a --checksum --delete "$root/last-served/" "$src/"' EXIT
+    trap '[ $? -eq 0 ] || restore' EXIT
     trap 'exit 1' HUP INT TERM
 }
+
+restore() {
+    [ -f "$root/last-served/cluster.json" ] || return 0
+    mirror "$root/last-served/src" "$src"
+    cp "$root/last-served/cluster.json" "$bootstrap"
+}
+
+mirror() { rsync -a --checksum --delete "$1/" "$2/"; }
 
 # Prints a Python expression of the cluster file.
 cluster() {
     "$python" -c '
-import json, sys
-config = json.load(open(sys.argv[1]))
-hosts, kinds = config["provider"].get("worker_ips", []), config["available_node_types"].values()
-print(eval(sys.argv[2]))' "$bootstrap" "$1"
+import json, os, sys
+config, started_with = (json.load(open(path)) if os.path.exists(path) else {"provider": {}} for path in sys.argv[1:3])
+hosts, started_hosts = (each["provider"].get("worker_ips", []) for each in (config, started_with))
+kinds = config["available_node_types"].values()
+print(eval(sys.argv[3]))' "$bootstrap" "$started_with" "$1"
 }
 
 # Runs a function for each listed worker host at once. Ray would do its own set-up out of sight, and not say if it failed.
 on_workers() {
-    local complaint=$1 action=$2 host failed=""
+    local complaint=$1 action=$2 which=${3:-hosts} host failed=""
     local -A jobs=()
     user=$(cluster 'config["auth"]["ssh_user"]')
     ssh="ssh -o BatchMode=yes -o ConnectTimeout=10 -o ServerAliveInterval=10 -o LogLevel=ERROR"
     ssh+=" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"  # as Ray connects
     if [ -f ~/ray_bootstrap_key.pem ]; then ssh+=" -o IdentitiesOnly=yes -i $HOME/ray_bootstrap_key.pem"; fi
-    for host in $(cluster '" ".join(hosts)'); do
+    for host in $(cluster "' '.join($which)"); do
         ("$action" "$user@$host" </dev/null 2>&1 | sed -u "s/^/$host: /") &
         jobs[$host]=$!
     done
@@ -159,25 +175,39 @@ start_ray() {
 join() {
     local own_address
     read -r _ _ own_address _ <<<"${SSH_CONNECTION:-}"  # the head knows this host by the address that it called
-    rm -rf "$bootstrap" "$root/last-served"  # in case this host was once a head
+    rm -rf "$bootstrap" "$started_with" "$root/last-served"  # in case this host was once a head
     leave
     start_ray --address "$1" ${own_address:+--node-ip-address "$own_address"}
+}
+
+stop_everywhere() {
+    leave
+    [ -e "$bootstrap" ] || return 0
+    (on_workers "did not answer; if it is up, its processes end within two minutes" stop_worker \
+        '{*hosts, *started_hosts}') || true
+}
+
+start_head() {
+    # A laptop that has lost Ray's record in /tmp takes the head for a new one, and asks for a start in any case.
+    if rolling_out && ray_runs; then return; fi
+    stop_everywhere
+    local head options=(--include-dashboard=false --disable-usage-stats)
+    head=$(cluster 'config["provider"].get("head_ip", "")')
+    if [ -n "$head" ]; then
+        # The autoscaler gets a copy. It cannot add a listed host, and would answer a shorter list by stopping any one.
+        cp "$bootstrap" "$started_with"
+        options+=(--node-ip-address "$head" --autoscaling-config "$started_with")
+    fi
+    start_ray "$@" "${options[@]}"
 }
 
 # The `ray` on the hosts' PATH. `ray down` runs `ray stop` on the head alone, so that has to reach the workers too.
 ray() {
     case "${1:-} ${2:-}" in
-    "stop "*)
-        leave
-        if [ -e "$bootstrap" ]; then
-            (on_workers "did not answer; if it is up, its processes end within two minutes" stop_worker) || true
-        fi
-        ;;
+    "stop "*) stop_everywhere ;;
     "start --head")
         restore_on_failure
-        local head
-        head=$(cluster 'config["provider"].get("head_ip", "")')
-        start_ray "${@:2}" --include-dashboard=false --disable-usage-stats ${head:+--node-ip-address "$head"}
+        start_head "${@:2}"
         ;;
     *) real_ray "$@" ;;
     esac

@@ -87,6 +87,9 @@ def translating_errors(address: str) -> Iterator[None]:
         code, details = error.code(), error.details() or error.code().name
         if code is grpc.StatusCode.UNAVAILABLE and details.endswith("Connection refused"):
             details = f"nothing listens at {address}; is `kvbaton serve` running?"
+        elif code is grpc.StatusCode.UNAVAILABLE and details.startswith("failed to connect to all addresses"):
+            reason = details.rpartition("last error: ")[2]
+            details = f"the cluster at {address} is not available: {reason}; check the address, and --tls"
         elif code is grpc.StatusCode.UNAVAILABLE:
             details = f"the cluster at {address} is not available: {details}"
         raise KvbatonError(code, details) from None

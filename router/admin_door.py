@@ -1,7 +1,7 @@
 """The Admin service. The router answers for status itself, and passes the rest on to the supervisor."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
 
 from kvbaton_core.errors import KvbatonError
@@ -45,15 +45,15 @@ class AdminDoor(AdminServicer):
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> None:  # type: ignore[override]
         prefill = request.prefill if request.HasField("prefill") else None
         decode = request.decode if request.HasField("decode") else None
-        await self._relay(self._supervision.scale(prefill, decode), context)
+        await self._relay(lambda: self._supervision.scale(prefill, decode), context)
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> None:  # type: ignore[override]
-        await self._relay(self._supervision.drain(request.worker_id, request.replace), context)
+        await self._relay(lambda: self._supervision.drain(request.worker_id, request.replace), context)
 
-    async def _relay(self, lines: AsyncIterator[str], context: Context) -> None:
+    async def _relay(self, work: Callable[[], AsyncIterator[str]], context: Context) -> None:
         try:
-            self._access.require_admin(header(context, ADMIN_HEADER))  # nothing runs until `lines` is read
-            async for line in lines:
+            self._access.require_admin(header(context, ADMIN_HEADER))
+            async for line in work():
                 await context.write(pb.Progress(line=line))
         except KvbatonError as error:
             await context.abort(error.code, error.message)

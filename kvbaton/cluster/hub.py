@@ -133,12 +133,22 @@ def _weights_on_hub(source: ModelSource) -> list[Any]:
 
 
 def _snapshot(source: ModelSource, patterns: list[str], **options: Any) -> Any:
-    from huggingface_hub import snapshot_download  # not at the top: workers unpickle this module's classes
+    from huggingface_hub import get_session, snapshot_download  # not at the top: workers unpickle this module's classes
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not options.get("local_files_only") and _limit_wait not in (hooks := get_session().event_hooks["request"]):
+        hooks.append(_limit_wait)
     where: dict[str, Any] = {"revision": source.revision, "cache_dir": source.cache, "token": source.token}
     with disable_progress_bars():
         return snapshot_download(source.name, allow_patterns=patterns, **where | options)
+
+
+def _limit_wait(request: Any) -> None:
+    """The hub's client limits its waits for a file, but would wait for ever for the list of files."""
+    from huggingface_hub.constants import HF_HUB_DOWNLOAD_TIMEOUT
+
+    limits = request.extensions["timeout"]
+    request.extensions["timeout"] = {stage: limit or HF_HUB_DOWNLOAD_TIMEOUT for stage, limit in limits.items()}
 
 
 @contextlib.contextmanager
@@ -163,6 +173,8 @@ def _asking_the_hub(source: ModelSource) -> Iterator[None]:
                 raise SetupError(
                     f"unknown model {name}: no such folder or hub model, or it is private and {token}"
                 ) from None
+            case OSError(filename=path, strerror=problem) if path:
+                raise SetupError(f"cannot keep {name} in {path}: {problem}; set model_cache") from None
         reason = f"the hub answered {cause.response.status_code}" if isinstance(cause, errors.HfHubHTTPError) else cause
         raise SetupError(f"model {name} is not a folder, and cannot be downloaded: {reason}") from None
 
@@ -171,7 +183,7 @@ def _asking_the_hub(source: ModelSource) -> Iterator[None]:
 def _reporting(blobs: Path, needed: int, progress: Progress) -> Iterator[None]:
     """In lines rather than bars, which could not travel from another host."""
     finished = threading.Event()
-    known = {path for path in blobs.glob("*") if path.suffix != ".incomplete"}
+    known = set(blobs.glob("*"))
 
     def report() -> None:
         shown, shown_at = 0, time.monotonic()

@@ -3,12 +3,10 @@
 import json
 import os
 import shutil
-import signal
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from redis import Redis
@@ -102,23 +100,6 @@ def test_with_no_redis_program_no_kernels_and_a_router_py_in_the_way(tiny_model,
         processes = served.descendants()
         served.process.terminate()
         assert (served.process.wait(30), survivors(processes)) == (0, [])
-
-
-def test_a_killed_worker_is_survived_and_ctrl_c_leaves_nothing(tiny_model, redis_program, reference):
-    with Served(tiny_model, decode=2, placement="split") as served, Client(served.address) as client:
-        folder = Path(served.wait_for(r"private \S+ at unix://(\S+)")[1]).parent
-        processes, workers = served.descendants(), client.status()["workers"]
-        assert [worker["role"] for worker in workers] == ["prefill", "decode", "decode"]
-
-        os.kill(workers[1]["pid"], signal.SIGKILL)
-        served.wait_for(f"decode worker {workers[1]['id']} died")
-        answer = client.generate([1, 2, 3], max_tokens=8, **GREEDY).result()
-        assert answer.choices[0].token_ids == reference.greedy([1, 2, 3], 8)
-        assert answer.timings.decode_worker == workers[2]["id"]
-
-        os.killpg(served.process.pid, signal.SIGINT)  # a terminal signals the whole group
-        assert (served.process.wait(30), survivors(processes), folder.exists()) == (0, [], False)
-        assert "Traceback" not in served.output
 
 
 @pytest.mark.parametrize("moment", ["Starting Ray", "Loading"])

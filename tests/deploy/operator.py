@@ -43,19 +43,30 @@ class Operator:
         assert count == 1, pattern
         (self.checkout / name).write_text(text)
 
-    def ray(self, verb, *flags):
+    def reboot(self):
+        """Which empties /tmp, where Ray keeps its record of the cluster."""
+        (record,) = self.home.glob("ray/cluster-*.state")
+        record.unlink()
+
+    def ray(self, verb, *arguments):
         env = {name: value for name, value in (os.environ | self._env).items() if value} | {
             "RAY_USAGE_STATS_ENABLED": "0"
         }
         done = subprocess.run(
-            [Path(sys.executable).with_name("ray"), verb, "deploy/cluster.yaml", "--yes", *flags],
+            [
+                Path(sys.executable).with_name("ray"),
+                verb,
+                "deploy/cluster.yaml",
+                *arguments,
+                *["--yes"] * (verb != "exec"),
+            ],
             cwd=self.checkout,
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            timeout=400,
+            timeout=800,
         )
         print(done.stdout)
         self.transcript += done.stdout

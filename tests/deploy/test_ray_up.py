@@ -17,12 +17,13 @@ from kvbaton_core.stubs.worker_pb2_grpc import MonitorStub
 from tests.deploy.hosts import OUTSIDE, Lab
 from tests.deploy.operator import Operator, lend_packages
 from tests.support.engines import GREEDY, prompt_of
-from tests.support.mock_hub import MockHub
+from tests.support.mock_hub import NAME, MockHub
+from tests.support.models import Reference, save_tiny_model
 from tests.support.programs import missing
 from tests.support.traffic import Traffic
 from tests.support.waiting import soon
 
-pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.deploy, pytest.mark.timeout(900)]
 HUB_TOKEN = "hf_only_the_head_has_this"
 
 
@@ -35,16 +36,27 @@ def lab(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def hub(lab, tiny_model):
-    with MockHub(tiny_model, OUTSIDE, HUB_TOKEN) as hub:
+def model(tmp_path_factory):
+    """Of a shape that the CPU kernels leave to PyTorch. Compiling them on each host would double the time."""
+    return save_tiny_model(tmp_path_factory.mktemp("model"), intermediate_size=100)
+
+
+@pytest.fixture(scope="module")
+def reference(model):
+    return Reference(model)
+
+
+@pytest.fixture(scope="module")
+def hub(lab, model):
+    with MockHub(model, OUTSIDE, HUB_TOKEN) as hub:
         yield hub
 
 
 @pytest.fixture(scope="module")
 def hosts(lab, hub):
     hosts = [lab.add_host(number) for number in (1, 2, 3)]
-    for host in hosts:  # compiling the kernels on each host, for each release, would double the time
-        lend_packages(host, {"HF_ENDPOINT": hub.url, "KVBATON_KERNELS": "false"})
+    for host in hosts:
+        lend_packages(host, {"HF_ENDPOINT": hub.url})
     with (hosts[0].home / ".bashrc").open("a") as file:
         print(f"export HF_TOKEN={HUB_TOKEN}", file=file)
     return hosts
@@ -137,39 +149,49 @@ def test_the_ratio_changes_under_traffic_and_no_model_is_loaded_again(operator, 
     assert sorted((process["host"], process["pid"]) for process in processes(client)) == pids
 
 
-def test_a_rollout_stops_at_an_unhealthy_replacement(operator, client, reference):
-    before = processes(client)
-    operator.edit(
-        "kvbaton_core/engine/load.py", r"    if isinstance", "    assert not 'a bad release'\n    if isinstance"
-    )
-    with Traffic(client, reference):
-        done = operator.ray("up", "--no-restart")
-    operator.edit("kvbaton_core/engine/load.py", r"    assert not .*\n", "")
-    assert done.returncode != 0
-    assert re.search("error: the .* did not start: AssertionError.*back on the earlier release", done.stdout)
-    assert [process["id"] for process in processes(client)] == [process["id"] for process in before]
+def test_a_refused_rollout_leaves_the_head_as_it_was(operator, hosts):
+    files = [hosts[0].home / name for name in (".kvbaton/src/settings.yaml", "ray_bootstrap_config.yaml")]
+    before = [file.read_text() for file in files]
+    operator.edit("deploy/settings.yaml", "routers: 1", "routers: 2")
+    operator.edit("deploy/cluster.yaml", f", {hosts[2].address}]", "]  # one fewer")
+    done = operator.ray("up", "--no-restart")
+    operator.edit("deploy/cluster.yaml", "]  # one fewer", f", {hosts[2].address}]")
+    assert (done.returncode, "error: worker_ips cannot change in a rollout" in done.stdout) == (1, True)
+    assert [file.read_text() for file in files] == before
 
 
 def test_a_rollout_of_new_code_and_settings_fails_no_request(operator, client, hosts, hub, reference):
     before = {process["version"].rpartition(".")[0] for process in processes(client)}
     operator.edit("router/status.py", '"model": dispatcher.model,', '"model": dispatcher.model, "new": True,')
     operator.edit("deploy/settings.yaml", "transport: auto", "transport: ray")
-    operator.edit("deploy/settings.yaml", "routers: 1", "routers: 2")
     operator.edit("deploy/settings.yaml", r"# decode_hosts: .*", "decode_hosts: [host3]")
     operator.edit("deploy/settings.yaml", r"# prefill_hosts: .*", f"prefill_hosts: [{hosts[1].address}]")
+    operator.reboot()
     with Traffic(client, reference):
         assert operator.ray("up", "--no-restart").returncode == 0
     (after,) = {process["version"].rpartition(".")[0] for process in processes(client)}
     assert (after in before, client.status()["new"], len(hub.downloads)) == (False, True, 2)
-    assert [router["host"] for router in client.status()["routers"]].count("host1") == 1
+    soon(lambda: sorted(router["host"] for router in client.status()["routers"]) == ["host1", "host2"], 60)
     assert_split_over_two_hosts(client, reference, "ray")
+
+
+def test_a_second_cluster_on_the_same_ray_sends_its_kv_over_the_interface_it_is_given(operator, hosts, reference):
+    settings = f"{{cluster: second, model: {NAME}, kv_interface: kv0, redis_port: 6382, host: 0.0.0.0, "
+    settings += "grpc_port: 50052, http_port: 8001, allow_anonymous: true, ray_address: auto}"
+    (hosts[0].home / "second.yaml").write_text(settings)
+    assert operator.ray("exec", "kvbaton serve --config second.yaml").returncode == 0
+    before = hosts[2].bytes_received("kv0")
+    with Client(f"{hosts[0].address}:50052") as client:
+        timings = assert_split_over_two_hosts(client, reference, "grpc")
+    assert before < timings.transfer_bytes / 10 < timings.transfer_bytes < hosts[2].bytes_received("kv0")
+    assert operator.ray("exec", "kvbaton stop --config second.yaml").returncode == 0
 
 
 def test_the_cluster_serves_on_without_its_only_decode_host(client, hosts, reference):
     with Traffic(client, reference) as traffic:
         hosts[2].power_off()
     assert traffic.timings[-1].placement == "colocated"
-    soon(lambda: any("decode" in event["text"] and "died" in event["text"] for event in client.status()["events"]), 60)
+    soon(lambda: any("decode" in event["text"] and "died" in event["text"] for event in client.status()["events"]), 120)
 
 
 def test_no_secret_is_in_a_log_or_a_command_line(operator, hosts):

@@ -1,4 +1,4 @@
-"""A Hugging Face hub with one model, which can be gated or slow."""
+"""A Hugging Face hub with one model, which can be gated, slow or silent."""
 
 import contextlib
 import hashlib
@@ -20,6 +20,8 @@ class MockHub(ThreadingHTTPServer):
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.token = token
         self.status = None  # to answer everything with
+        self.answering = threading.Event()
+        self.answering.set()
         self.weights_seconds = 0
         self.weights_size = len(self.files[WEIGHTS])  # as claimed
         self.downloads = []  # the address of each host that got the weights
@@ -29,6 +31,7 @@ class MockHub(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *_):
+        self.answering.set()
         self.shutdown()
         self.server_close()
 
@@ -36,6 +39,8 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
+        if not hub.answering.is_set():
+            return hub.answering.wait()
         if hub.status:
             return self._send(hub.status)
         if f"/{NAME}/" not in path:

@@ -24,8 +24,8 @@ def need_program(*names):
     return found
 
 
-def run_kvbaton(*arguments, stdin=b"", env=None):
+def run_kvbaton(*arguments, stdin=b"", env=None, seconds=120):
     command = [KVBATON, *map(str, arguments)]
-    done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, env=os.environ | (env or {}))
+    done = subprocess.run(command, input=stdin, capture_output=True, timeout=seconds, env=os.environ | (env or {}))
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     return done

@@ -1,0 +1,96 @@
+"""One `kvbaton serve`, whose processes are killed, moved and drained. Each test starts where the last ended."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from kvbaton import Client, KvbatonError
+from tests.support.engines import GREEDY
+from tests.support.programs import run_kvbaton
+from tests.support.served import Served, survivors
+from tests.support.traffic import Traffic
+from tests.support.waiting import soon
+
+SECONDS = 120
+
+
+@pytest.fixture(scope="module")
+def served(tiny_model, redis_program):
+    with Served(tiny_model, decode=2, placement="split") as served:
+        yield served
+
+
+@pytest.fixture
+def client(served):
+    with Client(served.address) as client:
+        yield client
+
+
+def ready(client, kind="workers"):
+    """By id. None while no router answers."""
+    try:
+        return {each["id"]: each for each in client.status()[kind] if each["state"] == "ready"}
+    except KvbatonError:
+        return None
+
+
+def roles(client):
+    return sorted(worker["role"] for worker in (ready(client) or {}).values())
+
+
+def admin(served, *arguments):
+    done = run_kvbaton(*arguments, "--address", served.address)
+    return done.stderr or done.returncode
+
+
+def test_a_killed_worker_and_a_killed_router_are_replaced_on_the_same_ports(served, client, reference):
+    *_, worker = ready(client).values()
+    (router,) = ready(client, "routers").values()
+    os.kill(worker["pid"], signal.SIGKILL)
+    served.wait_for(f"decode worker {worker['id']} died")
+    assert client.generate([1, 2, 3], max_tokens=8, **GREEDY).result().choices[0].token_ids == reference.greedy(
+        [1, 2, 3], 8
+    )
+    os.kill(router["pid"], signal.SIGKILL)
+    served.wait_for(rf"(?s)router {router['id']} died.*Started the router")
+    soon(lambda: roles(client) == ["decode", "decode", "prefill"], SECONDS)
+    assert worker["id"] not in ready(client)
+
+
+def test_scaling_moves_a_worker_and_a_restarted_supervisor_remembers(served, client, reference):
+    before = ready(client).keys()
+    (supervisor,) = [process for process in served.descendants() if "ray::Supervisor" in " ".join(process.cmdline())]
+    with Traffic(client, reference):
+        assert admin(served, "scale", "--prefill", 2, "--decode", 1) == 0
+        supervisor.kill()
+        soon(lambda: "The supervisor restarted" in [event["text"] for event in client.status()["events"]], SECONDS)
+    assert (ready(client).keys(), roles(client)) == (before, ["decode", "prefill", "prefill"])
+    assert client.status()["pools"] == {"prefill": 2, "decode": 1}
+
+
+def test_a_drained_worker_is_replaced_unless_its_pool_is_to_shrink(served, client, reference):
+    before = sorted(ready(client).values(), key=lambda worker: worker["role"])
+    with Traffic(client, reference):
+        assert admin(served, "drain", before[0]["id"]) == 0
+        assert before[0]["id"] not in ready(client)
+        soon(lambda: "decode" in roles(client), SECONDS)
+        assert admin(served, "drain", before[1]["id"], "--no-replace") == 0
+    assert (roles(client), client.status()["pools"]) == (["decode", "prefill"], {"prefill": 1, "decode": 1})
+    soon(lambda: not {worker["pid"] for worker in before[:2]} & {process.pid for process in served.descendants()})
+
+
+def test_an_impossible_wish_is_refused_and_changes_nothing(served, client):
+    before = ready(client).keys()
+    assert "there is no worker 'w9'; the workers are w" in admin(served, "drain", "w9")
+    assert "needs at least one worker" in admin(served, "scale", "--prefill", 0, "--decode", 0)
+    assert "too little" in admin(served, "scale", "--decode", 4096)
+    assert (ready(client).keys(), client.status()["pools"]) == (before, {"prefill": 1, "decode": 1})
+
+
+def test_ctrl_c_leaves_nothing(served):
+    folder, processes = Path(served.wait_for(r"private \S+ at unix://(\S+)")[1]).parent, served.descendants()
+    os.killpg(served.process.pid, signal.SIGINT)  # a terminal signals the whole group
+    assert (served.process.wait(30), survivors(processes), folder.exists()) == (0, [], False)
+    assert "Traceback" not in served.output

@@ -1,0 +1,83 @@
+"""How a supervisor tells loading from hanging, and how soon it tries again."""
+
+import asyncio
+import itertools
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from kvbaton.cluster import fleet, upkeep
+from kvbaton.cluster.layout import Host
+from kvbaton.cluster.machine import Machine
+from kvbaton_core.errors import SetupError
+from kvbaton_core.settings import Settings
+from tests.support.waiting import eventually
+
+LIMIT = 0.5
+
+
+class Actor:
+    """Stands in for a handle. `working` says whether it uses any CPU, and `answering` whether it is frozen."""
+
+    working = answering = True
+
+    def __init__(self):
+        self.describe = SimpleNamespace(remote=self._describe)
+        self._seconds = 0
+
+    async def _describe(self):
+        await asyncio.sleep(0.001 if self.answering else 3600)
+        self._seconds += self.working
+        return {"effort": (self._seconds, 0, 0)}
+
+
+@pytest.fixture
+async def member(monkeypatch):
+    monkeypatch.setattr(fleet, "spawn", lambda *_, **__: Actor())
+    monkeypatch.setattr(fleet, "ray", SimpleNamespace(kill=lambda _: None))
+    monkeypatch.setattr(fleet, "_HEARTBEAT_SECONDS", 0.01)
+    watcher = fleet.Fleet(Settings(hang_seconds=LIMIT, load_stall_seconds=LIMIT), print, print)
+    yield watcher.enlist(Actor, "decode", Host("id", "127.0.0.1", "host", Machine(1, 0)), "version")
+    await watcher.let_go()
+
+
+async def test_waiting_for_a_download_and_loading_may_outlast_every_limit_but_stalling_may_not(member):
+    for member.state, member.actor.working in (("waiting", False), ("starting", True)):
+        await asyncio.sleep(1.5 * LIMIT)
+        assert member.fate == ""
+    member.actor.working = False
+    assert "no sign of work for 0.5 s (load_stall_seconds)" in await eventually(lambda: member.fate)
+
+
+async def test_a_ready_worker_may_be_idle_but_not_silent(member):
+    member.state, member.actor.working = "ready", False
+    await asyncio.sleep(1.5 * LIMIT)
+    assert member.fate == ""
+    member.actor.answering = False
+    assert "did not answer for 0.5 s (hang_seconds)" in await eventually(lambda: member.fate)
+
+
+@pytest.mark.parametrize(
+    ("error", "waits"), [(SetupError, [1, 1, 2, 4, 8, 16, 32, 60, 60]), (upkeep.ShortageError, [1] * 9)]
+)
+async def test_failures_back_off_but_a_lack_of_hosts_does_not(monkeypatch, error, waits):
+    clock, tries, said = SimpleNamespace(now=int(time.monotonic())), [], []
+
+    async def tick(_):
+        clock.now += 1
+        await asyncio.sleep(0)
+
+    async def mend():
+        tries.append(clock.now)
+        if len(tries) <= len(waits):
+            raise error("no luck")
+
+    monkeypatch.setattr(upkeep, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(upkeep, "asyncio", SimpleNamespace(sleep=tick, Lock=asyncio.Lock))
+    keeper = upkeep.Upkeep(mend, said.append)
+    running = asyncio.create_task(keeper.run())
+    await eventually(lambda: len(tries) > len(waits))
+    running.cancel()
+    assert [after - before for before, after in itertools.pairwise(tries)][: len(waits)] == waits
+    assert (said, keeper.problem) == (["Will try again: no luck"], "")

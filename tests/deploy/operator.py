@@ -22,6 +22,7 @@ class Operator:
         self.transcript = ""
         self._head = head
         self._env = {"HOME": str(self.home), "TMPDIR": str(self.home), "RAY_AUTH_TOKEN": ""}
+        self._env["RAY_USAGE_STATS_ENABLED"] = "0"
         self.edit("deploy/cluster.yaml", "YOUR_HEAD_HOST", head.address)
         self.edit(
             "deploy/cluster.yaml", r"YOUR_FIRST_\w+, YOUR_SECOND_\w+", ", ".join(host.address for host in workers)
@@ -49,17 +50,10 @@ class Operator:
         record.unlink()
 
     def ray(self, verb, *arguments):
-        env = {name: value for name, value in (os.environ | self._env).items() if value} | {
-            "RAY_USAGE_STATS_ENABLED": "0"
-        }
+        env = {name: value for name, value in (os.environ | self._env).items() if value}
+        arguments += () if verb == "exec" else ("--yes",)
         done = subprocess.run(
-            [
-                Path(sys.executable).with_name("ray"),
-                verb,
-                "deploy/cluster.yaml",
-                *arguments,
-                *["--yes"] * (verb != "exec"),
-            ],
+            [Path(sys.executable).with_name("ray"), verb, "deploy/cluster.yaml", *arguments],
             cwd=self.checkout,
             env=env,
             stdin=subprocess.DEVNULL,

@@ -1,19 +1,16 @@
 """The life of one deployment on three hosts, from `ray up` to `ray down`. Each test starts where the last one ended."""
 
 import os
-import re
 import sys
-import urllib.request
 
 import grpc
+import httpx
 import pytest
 from redis import AuthenticationError, Redis
 
 from kvbaton import Client
 from kvbaton_core.network import CHANNEL_OPTIONS
 from kvbaton_core.secret import derive
-from kvbaton_core.stubs.worker_pb2 import CountersRequest
-from kvbaton_core.stubs.worker_pb2_grpc import MonitorStub
 from tests.deploy.hosts import OUTSIDE, Lab
 from tests.deploy.operator import Operator, lend_packages
 from tests.support.engines import GREEDY, prompt_of
@@ -25,6 +22,14 @@ from tests.support.waiting import soon
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(900)]
 HUB_TOKEN = "hf_only_the_head_has_this"
+INTERNAL_CALLS = [  # one for each kind of server on a host
+    "/kvbaton.v1.Monitor/GetCounters",
+    "/ray.rpc.NodeInfoGcsService/GetClusterId",
+    "/ray.rpc.NodeManagerService/GetSystemConfig",
+    "/ray.rpc.ObjectManagerService/Pull",
+    "/ray.rpc.CoreWorkerService/GetCoreWorkerStats",
+    "/ray.rpc.RayletDriver/ClusterInfo",
+]
 
 
 @pytest.fixture(scope="module")
@@ -119,24 +124,21 @@ def test_nothing_is_open_without_the_key_or_the_secret(operator, hosts, tmp_path
     with_key = stranger | {"KVBATON_API_KEY": operator.api_key}
     assert "needs the cluster secret" in operator.kvbaton("scale", "--decode", 0, env=with_key).stderr
 
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    assert direct.open(f"http://{hosts[0].address}:8000/health").status == 200
-    with pytest.raises(urllib.error.HTTPError, match="401"):
-        direct.open(f"http://{hosts[0].address}:8000/v1/models")
-
+    with httpx.Client(base_url=f"http://{hosts[0].address}:8000", trust_env=False, timeout=30) as http:
+        assert [http.get(path).status_code for path in ("/health", "/v1/models")] == [200, 401]
     with pytest.raises(AuthenticationError), Redis(hosts[0].address, 6381) as redis:
         redis.keys()
-    with Redis(hosts[0].address, 6381, password=derive(operator.secret, "redis")) as redis:
-        address = re.search('"address":"(.+?)"', redis.get(redis.keys("*:worker:*")[0]).decode())[1]
-    with pytest.raises(grpc.RpcError) as refusal, grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
-        MonitorStub(channel).GetCounters(CountersRequest(), timeout=5)
-    assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
-    with (
-        pytest.raises(grpc.RpcError) as refusal,
-        grpc.insecure_channel(f"{hosts[0].address}:6380", CHANNEL_OPTIONS) as ray,
-    ):
-        ray.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")(b"", timeout=5)
-    assert refusal.value.code() is grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_every_other_port_of_every_host_wants_the_secret(hosts):
+    for host in hosts:
+        for port, program in host.listeners().items():
+            if program == "ray::RuntimeEnv":
+                assert httpx.get(f"http://{host.address}:{port}/", trust_env=False, timeout=30).status_code == 401
+            elif port not in (22, 50051, 8000, 6381):
+                with grpc.insecure_channel(f"{host.address}:{port}", CHANNEL_OPTIONS) as channel:
+                    codes = {channel.unary_unary(name).future(b"", timeout=30).code() for name in INTERNAL_CALLS}
+                assert codes - {grpc.StatusCode.UNIMPLEMENTED} == {grpc.StatusCode.UNAUTHENTICATED}, (port, program)
 
 
 def test_the_ratio_changes_under_traffic_and_no_model_is_loaded_again(operator, client, reference):

@@ -61,9 +61,9 @@ class Host:
             folder.mkdir(parents=True)
 
     def power_on(self):
-        # It waits for its cables, and ends when the test's process does.
+        # It waits for its cables, and ends when the test's process does. Unlike sh, bash reaps orphans meanwhile.
         unshare = ["unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        self._process = subprocess.Popen([*unshare, "sh", "-ec", self._boot_script()], stdin=subprocess.PIPE)
+        self._process = subprocess.Popen([*unshare, "bash", "-ec", self._boot_script()], stdin=subprocess.PIPE)
         while not (children := psutil.Process(self._process.pid).children()):
             assert self._process.poll() is None, "namespaces cannot be made here"
             time.sleep(0.01)

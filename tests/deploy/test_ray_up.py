@@ -60,8 +60,8 @@ def hub(lab, model):
 @pytest.fixture(scope="module")
 def hosts(lab, hub):
     hosts = [lab.add_host(number) for number in (1, 2, 3)]
-    for host in hosts:
-        lend_packages(host, {"HF_ENDPOINT": hub.url})
+    for host in hosts:  # each takes all the cores for its own, so their idle threads must not spin
+        lend_packages(host, {"HF_ENDPOINT": hub.url, "OMP_WAIT_POLICY": "passive"})
     with (hosts[0].home / ".bashrc").open("a") as file:
         print(f"export HF_TOKEN={HUB_TOKEN}", file=file)
     return hosts

@@ -1,8 +1,11 @@
 """Clients that keep asking while a test changes the cluster under them."""
 
+import functools
 import itertools
 import threading
 import time
+
+import torch
 
 from kvbaton import KvbatonError
 from tests.support.engines import GREEDY, prompt_of
@@ -16,7 +19,7 @@ class Traffic:
     def __init__(self, client, reference, streams=2):
         self.timings = []
         self._client = client
-        self._cases = [(prompt, reference.greedy(prompt, ANSWER_TOKENS)) for prompt in _prompts()]
+        self._cases = _cases(reference)
         self._faults = []
         self._stop = threading.Event()
         self._threads = [threading.Thread(target=self._ask, args=(number,)) for number in range(streams)]
@@ -57,5 +60,8 @@ class Traffic:
                 return
 
 
-def _prompts():
-    return [prompt_of(60 + 20 * number, f"traffic {number}") for number in range(3)]
+@functools.cache
+def _cases(reference):
+    torch.set_num_threads(1)  # on busy cores, threads that wait for one another are far slower than one
+    prompts = [prompt_of(60 + 20 * number, f"traffic {number}") for number in range(3)]
+    return [(prompt, reference.greedy(prompt, ANSWER_TOKENS)) for prompt in prompts]

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from kvbaton_core.engine.interface import Engine
@@ -34,6 +34,7 @@ class Receiver:
     transport: Transport
     stall_seconds: float
     stats: DecodeStats
+    transfers: set[asyncio.Task[None]] = field(default_factory=set)
 
 
 class Handoff:
@@ -61,6 +62,8 @@ class Handoff:
             self._loop.report([Refused(self._job.id, "its KV cache has no room")])
             return
         transfer = asyncio.create_task(self._receive(cached))
+        self._receiver.transfers.add(transfer)
+        transfer.add_done_callback(self._receiver.transfers.discard)
         try:
             # Prefill takes as long as it takes; the request's own deadline bounds this wait.
             first_tokens = await self._first_tokens

@@ -18,14 +18,20 @@ _UNREAD_EVENTS = 16_384
 
 
 class DecodeService(DecodeServicer):
-    def __init__(self, loop: EngineLoop, transport: Transport, stall_seconds: float) -> None:
+    def __init__(self, worker_id: str, loop: EngineLoop, transport: Transport, stall_seconds: float) -> None:
         self.stats = DecodeStats()
+        self._worker_id = worker_id
         self._receiver = Receiver(loop, transport, stall_seconds, self.stats)
+
+    @property
+    def handoffs(self) -> int:
+        """Those whose transfer has not ended."""
+        return len(self._receiver.transfers)
 
     async def Attach(self, commands: AsyncIterator[pb.Command], context: Context) -> AsyncIterator[pb.JobEvents]:
         session = _Session(self._receiver, commands)
         when_call_ends(context, session.close)
-        yield pb.JobEvents()  # tells the router that the call is up
+        yield pb.JobEvents(worker_id=self._worker_id)  # tells the router that the call is up
         async for events in session.events:
             yield pack_events(events)
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict
 import grpc
 
 from kvbaton_core.errors import KvbatonError, did_you_mean, invalid
+from kvbaton_core.network import RETRY_TRAILER
 from kvbaton_core.results import ToolCall
 from kvbaton_core.stubs import inference_pb2 as pb
 
@@ -92,7 +93,8 @@ def translating_errors(address: str) -> Iterator[None]:
             details = f"the cluster at {address} is not available: {reason}; check the address, and --tls"
         elif code is grpc.StatusCode.UNAVAILABLE:
             details = f"the cluster at {address} is not available: {details}"
-        raise KvbatonError(code, details) from None
+        hints = [int(value) / 1000 for key, value in error.trailing_metadata() or () if key == RETRY_TRAILER]
+        raise KvbatonError(code, details, *hints[:1]) from None
 
 
 def _fill(request: Any, options: Mapping[str, Any], known: Collection[str]) -> None:

@@ -16,12 +16,13 @@ class SetupError(Exception):
 
 
 class KvbatonError(Exception):
-    """A request failed. `code` is the gRPC status that says how."""
+    """A request failed. `code` is the gRPC status that says how. A busy cluster also says when to try again."""
 
-    def __init__(self, code: StatusCode, message: str) -> None:
+    def __init__(self, code: StatusCode, message: str, retry_after_seconds: float | None = None) -> None:
         super().__init__(code, message)
         self.code = code
         self.message = message
+        self.retry_after_seconds = retry_after_seconds
 
     def __str__(self) -> str:
         return self.message

@@ -14,54 +14,55 @@ from kvbaton_core.errors import SetupError
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 MAX_MESSAGE_BYTES = 16 << 20
-_PING_INTERVAL_MS = 5_000
-_PING_TIMEOUT_MS = 10_000
+RETRY_TRAILER = "grpc-retry-pushback-ms"  # gRPC's own retry policies obey it
+_CLIENT_SILENCE_SECONDS = 15.0
 
-# gRPC answers pings from threads of its own, so a long forward pass is not taken for a dead peer.
-_BOTH_ENDS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", _PING_INTERVAL_MS),
-    ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
-    ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-CHANNEL_OPTIONS = [
-    *_BOTH_ENDS,
-    ("grpc.enable_http_proxy", 0),  # or a user's https_proxy would capture loopback traffic
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 2_000),
-]
-_SERVER_OPTIONS = [
-    *_BOTH_ENDS,
-    ("grpc.http2.min_ping_interval_without_data_ms", _PING_INTERVAL_MS // 5),
-    ("grpc.keepalive_permit_without_calls", 1),
-]
+_Options = list[tuple[str, int]]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+def _both_ends(silence_seconds: float) -> _Options:
+    """gRPC answers pings from threads of its own, so a long forward pass is not taken for a dead peer."""
+    interval_ms = round(silence_seconds * 1000 / 3)
+    return [
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.keepalive_time_ms", interval_ms),
+        ("grpc.keepalive_timeout_ms", 2 * interval_ms),
+        ("grpc.http2.ping_timeout_ms", 2 * interval_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
 
 
-def new_server(interceptors: Sequence[grpc.aio.ServerInterceptor] = (), share_port: bool = False) -> grpc.aio.Server:
+def channel_options(silence_seconds: float = _CLIENT_SILENCE_SECONDS) -> _Options:
+    """A call fails once the other end has been silent for that long."""
+    return [
+        *_both_ends(silence_seconds),
+        ("grpc.enable_http_proxy", 0),  # or a user's https_proxy would capture loopback traffic
+        ("grpc.initial_reconnect_backoff_ms", 200),
+        ("grpc.max_reconnect_backoff_ms", 2_000),
+        ("grpc.min_reconnect_backoff_ms", round(silence_seconds * 1000)),  # despite its name, the time to connect
+    ]
+
+
+CHANNEL_OPTIONS = channel_options()
+
+
+def open_channel(address: str, silence_seconds: float = _CLIENT_SILENCE_SECONDS) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, options=channel_options(silence_seconds))
+
+
+def new_server(
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    share_port: bool = False,
+    silence_seconds: float = _CLIENT_SILENCE_SECONDS,
+) -> grpc.aio.Server:
     """gRPC shares ports unless told not to, and a stranger on the port would silently take half of the calls."""
-    options = [*_SERVER_OPTIONS, ("grpc.so_reuseport", int(share_port))]
+    options = [
+        *_both_ends(silence_seconds),
+        ("grpc.http2.min_ping_interval_without_data_ms", round(silence_seconds * 1000 / 15)),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.so_reuseport", int(share_port)),
+    ]
     return grpc.aio.server(options=options, interceptors=interceptors)
-
-
-class Channels:
-    """One channel for each peer, opened when it is first needed."""
-
-    def __init__(self) -> None:
-        self._open: dict[str, grpc.aio.Channel] = {}
-
-    def to(self, address: str) -> grpc.aio.Channel:
-        if address not in self._open:
-            self._open[address] = open_channel(address)
-        return self._open[address]
-
-    async def close(self) -> None:
-        for channel in self._open.values():
-            await channel.close()
 
 
 def header(context: Context, name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from kvbaton_core.errors import SetupError
-from kvbaton_core.network import Context, join_address, new_server
+from kvbaton_core.network import Context, join_address, new_server, open_channel
 from kvbaton_core.secret import same
 
 _HEADER = "x-kvbaton-peer"
@@ -20,13 +20,35 @@ class Peering:
     """Where routers reach this process."""
     kv_host: str = "127.0.0.1"
     """Where other workers fetch KV from it."""
+    hang_seconds: float = 30
+    """The supervisor's patience. Peers have a third of it, so streams move well before a process is replaced."""
 
     @property
     def metadata(self) -> tuple[tuple[str, str]]:
         return ((_HEADER, self.token),)
 
     def new_server(self) -> grpc.aio.Server:
-        return new_server(interceptors=[_Gate(self.token)])
+        return new_server(interceptors=[_Gate(self.token)], silence_seconds=self.hang_seconds / 3)
+
+    def open_channel(self, address: str) -> grpc.aio.Channel:
+        return open_channel(address, self.hang_seconds / 3)
+
+
+class Channels:
+    """One channel for each peer, opened when it is first needed."""
+
+    def __init__(self, peering: Peering) -> None:
+        self._peering = peering
+        self._open: dict[str, grpc.aio.Channel] = {}
+
+    def to(self, address: str) -> grpc.aio.Channel:
+        if address not in self._open:
+            self._open[address] = self._peering.open_channel(address)
+        return self._open[address]
+
+    async def close(self) -> None:
+        for channel in self._open.values():
+            await channel.close()
 
 
 def listen_on(server: grpc.aio.Server, host: str) -> str:

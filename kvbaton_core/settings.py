@@ -76,10 +76,14 @@ class Settings(BaseSettings):
     decode_vllm_args: VllmArguments = {}
 
     max_requests: int = Field(1024, ge=1)
+    max_queue_seconds: float = Field(60, ge=0)
+    max_tries: int = Field(3, ge=1)
+    recovery_seconds: float = Field(120, ge=0)
+    step_timeout_seconds: float = Field(120, gt=0)
     request_timeout_seconds: float = Field(3600, gt=0)
     lease_seconds: float = Field(60, gt=0)
     drain_seconds: float = Field(30, ge=0)
-    hang_seconds: float = Field(30, gt=0)
+    hang_seconds: float = Field(30, ge=1, le=86_400)
     load_stall_seconds: float = Field(600, gt=0)
     join_seconds: float = Field(300, gt=0)
 

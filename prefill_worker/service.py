@@ -35,6 +35,10 @@ class PrefillService(PrefillServicer):
         self._window = max(_LEAST_WINDOW, 2 * loop.engine.step_tokens // chunk_tokens(loop.engine.kv_format))
         loop.before_each_step.append(self._export)
 
+    @property
+    def leases(self) -> int:
+        return len(self._leases)
+
     async def Run(self, request: pb.Job, context: Context) -> AsyncIterator[pb.JobEvents]:
         job = unpack_job(request)
         if refusal := self._loop.refusal(job, answer_tokens=1):

@@ -8,49 +8,56 @@ from kvbaton_core.jobs import Job, JobEvent, Received, Refused, Started, Token
 from kvbaton_core.mailbox import Mailbox
 from kvbaton_core.stubs.worker_pb2 import Command
 from kvbaton_core.wire import pack_job
-from router.link import WorkerError
-from router.view import Member
+from router.booking import Booking
+from router.link import WorkerError, WorkerLostError, WorkerRefusedError
+from router.placement import Placement
 
 _UNREAD_EVENTS = 65_536
-_USUAL_ANSWER_TOKENS = 256  # max_tokens is often the whole context, which says nothing about the load to come
 
 
 class Attempt:
-    """Entering books the load and starts the job. Leaving, for whatever reason, releases it on both workers."""
+    """Leaving it, for whatever reason, releases the job on both workers, and the booking."""
 
-    def __init__(self, job: Job, prefill: Member, decode: Member, uncached_tokens: int) -> None:
+    def __init__(self, job: Job, placement: Placement, booking: Booking) -> None:
         self.events: Mailbox[JobEvent] = Mailbox(_UNREAD_EVENTS)
+        self.placement = placement
+        self.started = False
+        self.awaiting_resume = placement.is_split
         self._job = job
-        self._prefill = prefill
-        self._decode = decode
-        self._prefill_load = uncached_tokens
-        self._decode_load = len(job.prompt) + len(job.choices) * min(job.sampling.max_tokens, _USUAL_ANSWER_TOKENS)
+        self._booking = booking
+        self._prefill = booking.prefill
+        self._decode = booking.decode
         self._prefill_call: asyncio.Task[None] | None = None
         self._on_decode_worker = False
-        self.awaiting_resume = prefill is not decode
 
     def __enter__(self) -> Self:
-        self._prefill.prefill_load += self._prefill_load
-        self._decode.decode_load += self._decode_load
         self._decode.link.subscribe(self._job.id, self.events)
-        if self._prefill is self._decode:
-            self._hand_to_decode_worker(Command(run=pack_job(self._job)))
-        else:
-            self._prefill_call = asyncio.create_task(self._relay_prefill())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._unbook_prefill()
         self._end_lease()
-        self._decode.decode_load -= self._decode_load
         self._decode.link.unsubscribe(self._job.id)
         if self._on_decode_worker:
             self._decode.link.send(Command(release=Command.Release(job_id=self._job.id)))
+        self._booking.release()
+
+    async def check_workers(self) -> None:
+        """Workers often go together, and are noticed one by one. Those that went before must not cost a try each."""
+        for member in {self._prefill, self._decode}:
+            if await member.link.counters() is None:
+                raise WorkerLostError(member.record, "it does not answer")
+
+    def start(self) -> None:
+        self.started = True
+        if self.placement.is_split:
+            self._prefill_call = asyncio.create_task(self._relay_prefill())
+        else:
+            self._hand_to_decode_worker(Command(run=pack_job(self._job)))
 
     def react(self, event: JobEvent) -> None:
         match event:
             case Token():
-                self._unbook_prefill()
+                self._booking.note_token(event.position)
             case Started() if not self._on_decode_worker and self._job.sampling.max_tokens > 1:
                 source = self._prefill.record
                 reserve = Command.Reserve(
@@ -60,7 +67,7 @@ class Attempt:
             case Received():
                 self._end_lease()
             case Refused():
-                raise WorkerError(self._decode.record.id, event.reason, event.unsupported)
+                raise WorkerRefusedError(self._decode.record, event)
 
     def resume(self, first_tokens: dict[int, int]) -> None:
         self.awaiting_resume = False
@@ -74,24 +81,21 @@ class Attempt:
         self._on_decode_worker = True
         self._decode.link.send(command)
 
-    def _unbook_prefill(self) -> None:
-        self._prefill.prefill_load -= self._prefill_load
-        self._prefill_load = 0
-
     def _end_lease(self) -> None:
         if self._prefill_call:
             self._prefill_call.cancel()
 
     async def _relay_prefill(self) -> None:
-        worker_id, has_sampled = self._prefill.record.id, False
+        """A worker that is lost after the first token may still owe KV, which would be waited for in vain."""
+        has_sampled = False
         try:
             async with aclosing(self._prefill.link.prefill(self._job)) as batches:
                 async for events in batches:
                     if isinstance(last := events[-1], Refused):
-                        raise WorkerError(worker_id, last.reason, last.unsupported)
+                        raise WorkerRefusedError(self._prefill.record, last)
                     has_sampled |= isinstance(last, Token)
                     self.events.put(events)
-            raise WorkerError(worker_id, "its call ended before the first token")
+            if not has_sampled:
+                raise WorkerLostError(self._prefill.record, "its call ended before the first token")
         except WorkerError as error:
-            if not has_sampled:  # after that, the decode worker recomputes whatever it could not fetch
-                self.events.close(error)
+            self.events.close(error)

@@ -2,25 +2,30 @@
 
 import asyncio
 import logging
+import math
+from collections import Counter
 from collections.abc import AsyncGenerator
 
 from grpc import StatusCode
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.mailbox import MailboxFullError
 from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import Registry
 from kvbaton_core.results import Chunk
 from kvbaton_core.settings import Settings
+from router.admission import Admission, overloaded
 from router.answer import Answer
-from router.generation import Generation
+from router.booking import answer_tokens, has_room
+from router.generation import Generation, Surroundings
 from router.ledger import Ledger
-from router.request import Ask, RequestValidator
+from router.outbox import Outbox
+from router.request import Ask, Request, RequestValidator
 from router.tokenizer import PromptTokenizer
 from router.view import ClusterView
 
 logger = logging.getLogger(__name__)
+_TENANT_SHARE = 0.8  # of the open requests that other tenants leave free
 
 
 class Dispatcher:
@@ -30,9 +35,12 @@ class Dispatcher:
         self.model = checkpoint.name
         self.view = ClusterView(registry, checkpoint, peering)
         self.ledger = Ledger(registry)
-        self.active_requests = 0
+        self.admission = Admission()
+        self.view.on_room = self.admission.stir
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
+        self._open: Counter[str] = Counter()  # by tenant
+        self._surroundings = Surroundings(settings, self.view, self.ledger)
         self._tokenizer = PromptTokenizer(checkpoint)
         self.validator = RequestValidator(checkpoint, self._tokenizer)
 
@@ -41,48 +49,62 @@ class Dispatcher:
         """The most tokens that any worker takes in a prompt and its answer."""
         return max((member.record.context for member in self.view.usable()), default=0)
 
+    @property
+    def active_requests(self) -> int:
+        return self._open.total()
+
     def obstacle(self) -> KvbatonError | None:
         """The error that even the smallest request would get now."""
         if self.starting:
             return KvbatonError(StatusCode.UNAVAILABLE, "the workers are still starting")
         if self.active_requests >= (limit := self.settings.max_requests):
-            return KvbatonError(StatusCode.RESOURCE_EXHAUSTED, f"the router is at its limit of {limit} open requests")
+            return overloaded(f"the router is at its limit of {limit} open requests")
         if not self.view.usable():
             return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
         return None
 
-    async def stream(self, ask: Ask, tenant: str) -> AsyncGenerator[Chunk, None]:
-        """Raises `KvbatonError`. Closing the generator cancels the request."""
-        if error := self.obstacle():
+    async def stream(self, ask: Ask, tenant: str, seconds_left: float | None = None) -> AsyncGenerator[Chunk, None]:
+        """Raises `KvbatonError`. Closing it cancels the request. `seconds_left` is to the client's deadline."""
+        if error := self.obstacle() or self._over_share(tenant):
             raise error
-        self.active_requests += 1
-        work = None
+        # Work that starts just before its deadline would be thrown away.
+        patience = min(self.settings.max_queue_seconds, math.inf if seconds_left is None else seconds_left / 2)
+        outbox = Outbox()
+        work = asyncio.create_task(self._serve(ask, tenant, patience, outbox))  # apart, so that it waits for no client
+        self._open[tenant] += 1
+        work.add_done_callback(lambda _: self._open.subtract([tenant]))
         try:
-            request = await self.validator.validate(ask, self.context, tenant)
-            generation = Generation(request, Answer(request, self._tokenizer.backend), self.view, self.ledger)
-            work = asyncio.create_task(self._run(generation))  # apart, so that it keeps going while the client reads
-            async for chunks in generation.chunks:
-                for chunk in chunks:
-                    yield chunk
-        except MailboxFullError as error:
-            raise KvbatonError(StatusCode.RESOURCE_EXHAUSTED, f"the client reads too slowly: {error}") from None
+            async for chunk in outbox:
+                yield chunk
         finally:
-            self.active_requests -= 1
-            if work:
-                work.cancel()
+            work.cancel()
 
-    async def _run(self, generation: Generation) -> None:
+    def _over_share(self, tenant: str) -> KvbatonError | None:
+        own = self._open[tenant]
+        if tenant and own >= _TENANT_SHARE * (self.settings.max_requests - self.active_requests + own):
+            return overloaded(f"this API key has {own} requests open, which is its share of max_requests")
+        return None
+
+    async def _serve(self, ask: Ask, tenant: str, patience: float, outbox: Outbox) -> None:
         limit = self.settings.request_timeout_seconds
         try:
             async with asyncio.timeout(limit):
-                await generation.run(self.settings.placement)
+                await self._generate(await self.validator.validate(ask, self.context, tenant), tenant, patience, outbox)
         except KvbatonError as error:
-            generation.chunks.close(error)
+            outbox.close(error)
         except TimeoutError:
             message = f"the request ran past the server's limit of {limit:g} s (request_timeout_seconds)"
-            generation.chunks.close(KvbatonError(StatusCode.DEADLINE_EXCEEDED, message))
+            outbox.close(KvbatonError(StatusCode.DEADLINE_EXCEEDED, message))
         except Exception:
             logger.exception("a request failed")
-            generation.chunks.close(KvbatonError(StatusCode.INTERNAL, "the router failed; its log has the details"))
+            outbox.close(KvbatonError(StatusCode.INTERNAL, "the router failed; its log has the details"))
         else:
-            generation.chunks.close()
+            outbox.close()
+        await outbox.wait_until_read()
+
+    async def _generate(self, request: Request, tenant: str, patience: float, outbox: Outbox) -> None:
+        tokens = len(request.prompt) + answer_tokens(request)
+        await self.admission.wait_for_turn(
+            tenant, tokens, patience, lambda: has_room(self.view, self.settings.placement, request)
+        )
+        await Generation(request, Answer(request, self._tokenizer.backend), outbox, self._surroundings).run()

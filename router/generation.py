@@ -1,88 +1,133 @@
 """The life of one request: place it, turn its tokens into chunks, and place it again if a worker drops it."""
 
+import asyncio
 import logging
-from dataclasses import replace
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
 
 from grpc import StatusCode
 
-from kvbaton_core.errors import KvbatonError, invalid
+from kvbaton_core.errors import KvbatonError
 from kvbaton_core.jobs import Job, JobEvent, Token
-from kvbaton_core.mailbox import Mailbox
 from kvbaton_core.results import Chunk
-from kvbaton_core.settings import PlacementMode
+from kvbaton_core.settings import Settings
 from router.answer import Answer
 from router.attempt import Attempt
+from router.booking import Booking
 from router.ledger import Ledger
-from router.link import WorkerError
-from router.placement import place
+from router.link import WorkerError, WorkerLostError
+from router.outbox import Outbox
+from router.placement import Candidate, place
 from router.request import Request
+from router.setbacks import Setbacks
 from router.timeline import Timeline
 from router.view import ClusterView
 
 logger = logging.getLogger(__name__)
-_MAX_ATTEMPTS = 5
-_SPLIT_ATTEMPTS = 2  # a whole request can wait in a queue for pages, which a split one cannot
-_UNREAD_CHUNKS = 16_384
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """What all of a router's requests share."""
+
+    settings: Settings
+    view: ClusterView
+    ledger: Ledger
+    last_tries: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Last tries start one at a time, so that a request that kills workers does not take its neighbours with it."""
 
 
 class Generation:
-    def __init__(self, request: Request, answer: Answer, view: ClusterView, ledger: Ledger) -> None:
-        self.chunks: Mailbox[Chunk] = Mailbox(_UNREAD_CHUNKS)
+    def __init__(self, request: Request, answer: Answer, outbox: Outbox, surroundings: Surroundings) -> None:
         self._request = request
         self._answer = answer
-        self._view = view
-        self._ledger = ledger
+        self._outbox = outbox
+        self._surroundings = surroundings
+        self._settings = surroundings.settings
         self._timeline = Timeline(request)
-        self._dropped_by: set[str] = set()
+        self._setbacks = Setbacks(self._settings.max_tries)
+        self._job_count = 0
+        self._give_up_at: float | None = None
 
-    async def run(self, mode: PlacementMode) -> None:
+    async def run(self) -> None:
         """Returns when the answer is complete, or its reader has fallen too far behind."""
-        for number in range(_MAX_ATTEMPTS):
-            may_split = number < _SPLIT_ATTEMPTS and self._answer.token_count == 0
-            try:
-                with self._place(number, mode if may_split else "colocated") as attempt:
-                    async for events in attempt.events:
-                        self._handle(attempt, events)
-                        if self._answer.finished or self.chunks.closed:
-                            return
-            except WorkerError as error:
-                logger.info("request %s: %s", self._request.id, error)
-                self._dropped_by.add(error.worker_id)
-                last_error = error
-        if last_error.unsupported:
-            raise invalid(last_error.reason)
-        raise KvbatonError(StatusCode.UNAVAILABLE, f"gave up after {_MAX_ATTEMPTS} placements; {last_error}")
+        while not self._ended:
+            async with AsyncExitStack() as until_progress:
+                if self._setbacks.on_last_try:
+                    await until_progress.enter_async_context(self._surroundings.last_tries)
+                with self._place(await self._candidates()) as attempt:
+                    try:
+                        await self._follow(attempt, until_progress)
+                    except WorkerError as error:
+                        if isinstance(error, WorkerLostError):  # a refusal's reason may quote the client
+                            logger.info("request %s: %s", self._request.id, error)
+                        self._setbacks.note(error, had_job=attempt.started)
 
-    def _place(self, number: int, mode: PlacementMode) -> Attempt:
-        request, max_tokens = self._request, self._request.sampling.max_tokens
-        candidates = self._view.candidates(request.prompt, request.cache_root, max_tokens)
-        untried = [candidate for candidate in candidates if candidate.id not in self._dropped_by]
-        eligible = untried if any(candidate.fits_answer for candidate in untried) else candidates
-        placement = place(len(request.prompt), max_tokens, eligible, mode)
-        self._timeline.placed(placement)
-        self._ledger.placed(request.id, placement)
-        job = Job(
-            f"{request.id}.{number}", request.prompt, request.sampling, request.cache_root, self._answer.unfinished()
-        )
-        uncached = next(candidate.uncached_tokens for candidate in candidates if candidate.id == placement.prefill)
-        return Attempt(job, self._view.members[placement.prefill], self._view.members[placement.decode], uncached)
+    @property
+    def _ended(self) -> bool:
+        return self._answer.finished or self._outbox.closed
 
-    def _handle(self, attempt: Attempt, events: list[JobEvent]) -> None:
+    async def _candidates(self) -> list[Candidate]:
+        """If the last worker has gone, it waits for a replacement."""
+        request, limit = self._request, self._settings.recovery_seconds
+        self._give_up_at = self._give_up_at or time.monotonic() + limit
+        while True:
+            found = self._surroundings.view.candidates(request.prompt, request.cache_root, request.sampling.max_tokens)
+            if any(candidate.fits_answer for candidate in found):
+                untried = [candidate for candidate in found if candidate.id not in self._setbacks.workers]
+                return untried if any(candidate.fits_answer for candidate in untried) else found
+            if time.monotonic() >= self._give_up_at:
+                cause = f"; {self._setbacks.last}" if self._setbacks.last else ""
+                message = f"no worker could take the request for {limit:g} s (recovery_seconds){cause}"
+                raise KvbatonError(StatusCode.UNAVAILABLE, message)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _place(self, candidates: list[Candidate]) -> Attempt:
+        request = self._request
+        mode = self._settings.placement if self._setbacks.may_split and not self._answer.token_count else "colocated"
+        placement = place(len(request.prompt), request.sampling.max_tokens, candidates, mode)
+        by_id = {candidate.id: candidate for candidate in candidates}
+        job_id, self._job_count = f"{request.id}.{self._job_count}", self._job_count + 1
+        job = Job(job_id, request.prompt, request.sampling, request.cache_root, self._answer.unfinished())
+        booking = Booking(self._surroundings.view, request, by_id[placement.prefill], by_id[placement.decode])
+        return Attempt(job, placement, booking)
+
+    async def _follow(self, attempt: Attempt, until_progress: AsyncExitStack) -> None:
+        if isinstance(self._setbacks.last, WorkerLostError):
+            await attempt.check_workers()
+        attempt.start()
+        self._give_up_at = None
+        self._timeline.placed(attempt.placement)
+        self._surroundings.ledger.placed(self._request.id, attempt.placement)
+        async for events in attempt.events:
+            if self._handle(attempt, events):
+                self._setbacks.note_progress()
+                await until_progress.aclose()
+            if self._ended:
+                return
+
+    def _handle(self, attempt: Attempt, events: list[JobEvent]) -> bool:
+        """Returns whether the answer grew."""
+        grew = False
         for event in events:
             attempt.react(event)
             self._timeline.note(event)
             if isinstance(event, Token) and (chunk := self._answer.add(event)):
+                grew = True
                 if chunk.finish_reason and self._answer.finished:
                     self._finish(chunk)
-                    return
+                    return True
                 if chunk.finish_reason and not event.finish_reason:  # a stop string, which only the router sees
                     attempt.end_choice(event.choice)
-                self.chunks.put([chunk])
+                self._outbox.put(chunk)
         if attempt.awaiting_resume and self._answer.token_count:
             attempt.resume({choice: tokens[0] for choice, tokens in self._answer.unfinished().items()})
+        return grew
 
     def _finish(self, last: Chunk) -> None:
         usage = self._timeline.usage(self._answer.token_count)
         timings = self._timeline.timings(self._answer.token_count)
-        self._ledger.finished(usage, timings)
-        self.chunks.put([replace(last, usage=usage, timings=timings)])
+        self._surroundings.ledger.finished(usage, timings)
+        self._outbox.put(replace(last, usage=usage, timings=timings))

@@ -1,6 +1,7 @@
 """The gRPC front door: Inference, with the standard health and reflection services beside it."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -9,7 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.network import Context, header
+from kvbaton_core.network import RETRY_TRAILER, Context, header
 from kvbaton_core.results import pack_chunk
 from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.stubs import inference_pb2_grpc
@@ -32,20 +33,21 @@ class GrpcDoor(inference_pb2_grpc.InferenceServicer):
         reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
-        await self._stream(await read_chat(request), context)
+        await self._stream(lambda: read_chat(request), context)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        await self._stream(await read_generate(request), context)
+        await self._stream(lambda: read_generate(request), context)
 
-    async def _stream(self, ask: Ask, context: Context) -> None:
+    async def _stream(self, read: Callable[[], Awaitable[Ask]], context: Context) -> None:
         # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.
         try:
             tenant = self._access.tenant(header(context, "authorization"))
-            async with aclosing(self._dispatcher.stream(ask, tenant)) as chunks:
+            async with aclosing(self._dispatcher.stream(await read(), tenant, context.time_remaining())) as chunks:
                 async for chunk in chunks:
                     await context.write(pack_chunk(chunk))
         except KvbatonError as error:
-            await context.abort(error.code, error.message)
+            hint = ((RETRY_TRAILER, f"{seconds * 1000:.0f}"),) if (seconds := error.retry_after_seconds) else ()
+            await context.abort(error.code, error.message, hint)
 
 
 class _Health(health.aio.HealthServicer):

@@ -6,9 +6,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 import grpc
 
-from kvbaton_core.jobs import Job, JobEvent
+from kvbaton_core.jobs import Job, JobEvent, Refused
 from kvbaton_core.mailbox import Mailbox, MailboxFullError
-from kvbaton_core.network import open_channel
 from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import WorkerRecord
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -24,11 +23,20 @@ _COUNTERS_TIMEOUT_SECONDS = 2
 class WorkerError(Exception):
     """This worker will not finish the job, but another might."""
 
-    def __init__(self, worker_id: str, reason: str, unsupported: bool = False) -> None:
-        super().__init__(f"worker {worker_id} dropped the request: {reason}")
-        self.worker_id = worker_id
+    def __init__(self, worker: WorkerRecord, reason: str) -> None:
+        super().__init__(f"worker {worker.id} dropped the request: {reason}")
+        self.worker = worker
         self.reason = reason
-        self.unsupported = unsupported
+
+
+class WorkerLostError(WorkerError):
+    """It died, hung or was cut off."""
+
+
+class WorkerRefusedError(WorkerError):
+    def __init__(self, worker: WorkerRecord, refusal: Refused) -> None:
+        super().__init__(worker, refusal.reason)
+        self.unsupported = refusal.unsupported
 
 
 class WorkerLink:
@@ -39,7 +47,7 @@ class WorkerLink:
         self.connected = False
         self._id = record.id
         self._metadata = peering.metadata
-        self._channel = open_channel(record.address)
+        self._channel = peering.open_channel(record.address)
         self._prefill = PrefillStub(self._channel)
         self._commands: Mailbox[pb.Command] = Mailbox(_UNSENT_COMMANDS)
         self._inboxes: dict[str, Mailbox[JobEvent]] = {}
@@ -53,7 +61,7 @@ class WorkerLink:
             await self._channel.close()
 
     def subscribe(self, job_id: str, inbox: Mailbox[JobEvent]) -> None:
-        """The inbox gets the job's events, and is closed with a `WorkerError` if the connection breaks."""
+        """The inbox gets the job's events, and is closed with a `WorkerLostError` if the connection breaks."""
         self._inboxes[job_id] = inbox
 
     def unsubscribe(self, job_id: str) -> None:
@@ -68,7 +76,7 @@ class WorkerLink:
             async for message in call:
                 yield unpack_events(message)
         except grpc.aio.AioRpcError as error:
-            raise WorkerError(self._id, error.details() or error.code().name) from None
+            raise WorkerLostError(self.record, error.details() or error.code().name) from None
         finally:
             call.cancel()
 
@@ -87,6 +95,8 @@ class WorkerLink:
         reason = "it closed the connection"
         try:
             async for message in call:
+                if not self.connected and message.worker_id != self._id:
+                    return
                 self.connected = True
                 for event in unpack_events(message):
                     if inbox := self._inboxes.get(event.job_id):  # none for an attempt that was given up
@@ -100,7 +110,7 @@ class WorkerLink:
             call.cancel()
             commands.close()
             for inbox in self._inboxes.values():
-                inbox.close(WorkerError(self._id, reason))
+                inbox.close(WorkerLostError(self.record, reason))
 
 
 async def _one_by_one(commands: Mailbox[pb.Command]) -> AsyncIterator[pb.Command]:

@@ -25,6 +25,7 @@ class OtherRouters:
                 self._others = await self._registry.meet_routers(self._own_now())
             except RegistryError:
                 self._others = []  # no figure is better than one that never goes down
+            self._dispatcher.view.router_count = 1 + sum(bool(other.loads) for other in self._others)
             for worker_id, member in self._dispatcher.view.members.items():
                 loads = [other.loads[worker_id] for other in self._others if worker_id in other.loads]
                 member.others_prefill_load = sum(prefill for prefill, _ in loads)

@@ -29,6 +29,7 @@ async def cluster_status(
         "transport": dispatcher.settings.transport,
         "context_tokens": dispatcher.context,
         "active_requests": dispatcher.active_requests,
+        "queued_requests": dispatcher.admission.waiting,
         "totals": totals,
         "pools": supervised["pools"],
         "workers": workers,

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvbaton_core.checkpoint import Checkpoint
@@ -27,6 +28,10 @@ class Member:
     index_version: int = 0
     prefill_load: int = 0
     decode_load: int = 0
+    prompts: int = 0
+    """Requests that it has yet to give a token."""
+    kv_load: int = 0
+    """Tokens of KV that its streams are expected to add to what it had cached."""
     others_prefill_load: int = 0
     """Booked by other routers, as of a moment ago."""
     others_decode_load: int = 0
@@ -62,6 +67,10 @@ class ClusterView:
 
     def __init__(self, registry: Registry, checkpoint: Checkpoint, peering: Peering) -> None:
         self.members: dict[str, Member] = {}
+        self.router_count = 1
+        """This one, and the others that have load booked."""
+        self.on_room: Callable[[], None] = lambda: None
+        """Called when booked load is released."""
         self._registry = registry
         self._checkpoint = checkpoint
         self._peering = peering

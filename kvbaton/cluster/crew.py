@@ -163,7 +163,8 @@ class Crew:
     async def _start_worker(self, seat: Seat, turn: asyncio.Lock) -> None:
         host, settings, gpus = seat.host, self._settings, seat.sizing.gpus_per_worker
         kv_host = host.machine.address_on(settings.kv_interface) if settings.kv_interface else host.address
-        peering = Peering(derive(self._blueprint.credentials.secret, "workers"), host.address, kv_host)
+        token = derive(self._blueprint.credentials.secret, "workers")
+        peering = Peering(token, host.address, kv_host, settings.hang_seconds)
         member = self._fleet.enlist(WorkerActor, seat.role, host, self._blueprint.version(seat.role), gpus)
         try:
             checkpoint = await self.copies.with_weights(host)

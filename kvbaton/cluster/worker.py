@@ -1,6 +1,7 @@
 """A running worker: one engine with both services mounted on it. Its role is only a label."""
 
 import asyncio
+import logging
 import os
 import socket
 from contextlib import suppress
@@ -20,6 +21,7 @@ from kvbaton_core.stubs import worker_pb2_grpc as services
 from kvbaton_core.tasks import Tasks
 from prefill_worker.service import PrefillService
 
+logger = logging.getLogger(__name__)
 _NOTICE_SECONDS = 1.0  # for routers to see that it drains, and for what they had already sent to arrive
 _POLL_SECONDS = 0.05
 
@@ -49,6 +51,7 @@ class WorkerServer(services.MonitorServicer):
             kv_format=engine.kv_format,
             page_count=engine.page_count,
             context=engine.context,
+            step_tokens=engine.step_tokens,
         )
         if engine.rank_addresses:
             transport = ShardedTransport(transport, engine.rank_addresses, peering)
@@ -56,10 +59,12 @@ class WorkerServer(services.MonitorServicer):
         self._transport = transport
         self._tasks = Tasks()
         self._announcer = Announcer(registry, record)
+        self._step_timeout = setup.settings.step_timeout_seconds
+        self.failure: str | None = None
         self.loop = loop
         loop.on_cache_changes = self._announcer.note
         self.prefill = PrefillService(self.loop, setup.settings.lease_seconds)
-        self.decode = DecodeService(self.loop, transport, setup.settings.lease_seconds)
+        self.decode = DecodeService(setup.id, self.loop, transport, setup.settings.lease_seconds)
         services.add_PrefillServicer_to_server(self.prefill, self._server)
         services.add_DecodeServicer_to_server(self.decode, self._server)
         services.add_MonitorServicer_to_server(self, self._server)
@@ -72,7 +77,7 @@ class WorkerServer(services.MonitorServicer):
         await self._server.start()
         self._tasks.start(self._announcer.run())
         self._tasks.start(self.prefill.sweep())
-        self._tasks.start(self._hang_up_if_engine_stops())
+        self._tasks.start(self._hang_up_if_engine_fails())
 
     def set_role(self, role: Role) -> None:
         """Its requests carry on, and its cache stays."""
@@ -97,10 +102,20 @@ class WorkerServer(services.MonitorServicer):
             await self._registry.withdraw(self.record.id)
 
     async def GetCounters(self, request: pb.CountersRequest, context: Context) -> pb.Counters:
-        return pb.Counters(values=asdict(self.loop.stats) | asdict(self.prefill.stats) | asdict(self.decode.stats))
+        counters = asdict(self.loop.stats) | asdict(self.prefill.stats) | asdict(self.decode.stats)
+        return pb.Counters(values=counters | {"open_transfers": self.prefill.leases + self.decode.handoffs})
 
-    async def _hang_up_if_engine_stops(self) -> None:
-        """Routers then place this worker's requests elsewhere."""
-        await self.loop.stopped.wait()
+    async def _hang_up_if_engine_fails(self) -> None:
+        """Routers then place this worker's requests elsewhere, and the supervisor replaces it."""
+        self.failure = await self._wait_for_failure()
+        logger.error("worker %s gives up: %s", self.record.id, self.failure)
         await self._server.stop(grace=None)
         self._tasks.cancel()
+
+    async def _wait_for_failure(self) -> str:
+        """A long prompt is many steps, so only a hang reaches the limit."""
+        while (remaining := self._step_timeout - self.loop.seconds_in_step) > 0:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.loop.stopped.wait(), remaining)
+                return "its engine failed"
+        return f"one step of its engine took over {self._step_timeout:g} s (step_timeout_seconds)"

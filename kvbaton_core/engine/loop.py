@@ -4,6 +4,7 @@ import asyncio
 import logging
 import queue
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -33,6 +34,7 @@ class EngineLoop:
         self._event_loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._listeners: dict[str, Report] = {}
+        self._busy_since: float | None = None
 
     @classmethod
     async def start(cls, load: Callable[[], Engine]) -> Self:
@@ -41,6 +43,12 @@ class EngineLoop:
         threading.Thread(target=loop._run, args=(load, loaded), name="engine", daemon=True).start()
         await asyncio.wrap_future(loaded)
         return loop
+
+    @property
+    def seconds_in_step(self) -> float:
+        """How long the engine's thread has been at its present step or command."""
+        since = self._busy_since
+        return 0 if since is None else time.monotonic() - since
 
     async def stop(self) -> None:
         self._commands.put(None)
@@ -117,6 +125,7 @@ class EngineLoop:
             for hook in self.before_each_step:
                 hook(self.engine)
             self._publish()
+            self._busy_since = time.monotonic()
             busy = self.engine.step(self._report_step)
 
     def _report_step(self, events: list[JobEvent]) -> None:
@@ -132,8 +141,10 @@ class EngineLoop:
     def _run_commands(self, wait: bool) -> bool:
         """Returns False when it is time to stop. Commands that arrive meanwhile wait, or a step might never come."""
         for _ in range(max(self._commands.qsize(), wait)):
+            self._busy_since = None
             command = self._commands.get()
             if command is None:
                 return False
+            self._busy_since = time.monotonic()
             command(self.engine)
         return True

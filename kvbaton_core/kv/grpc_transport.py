@@ -8,8 +8,7 @@ import numpy as np
 from kvbaton_core.kv.chunk import KvChunk, TransferError, chunk_tokens
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.transport import KvSource
-from kvbaton_core.network import Channels
-from kvbaton_core.peers import Peering
+from kvbaton_core.peers import Channels, Peering
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 
@@ -46,7 +45,7 @@ class GrpcTransport:
     def __init__(self, kv_format: KvFormat, peering: Peering) -> None:
         self._metadata = peering.metadata
         self._max_chunk_bytes = kv_format.size_bytes(chunk_tokens(kv_format))
-        self._channels = Channels()
+        self._channels = Channels(peering)
 
     async def fetch(self, source: KvSource, start: int, end: int) -> AsyncGenerator[KvChunk, None]:
         request = pb.FetchRequest(job_id=source.job_id, start=start)

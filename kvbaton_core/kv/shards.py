@@ -18,8 +18,8 @@ from kvbaton_core.engine.interface import KvBytes
 from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.grpc_transport import from_frames, to_frames
 from kvbaton_core.kv.transport import KvSource, Transport
-from kvbaton_core.network import Channels, Context
-from kvbaton_core.peers import Peering, listen_on
+from kvbaton_core.network import Context
+from kvbaton_core.peers import Channels, Peering, listen_on
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import ShardServicer, ShardStub, add_ShardServicer_to_server
 from kvbaton_core.tasks import Tasks
@@ -44,7 +44,7 @@ class ShardEndpoint(ShardServicer):
         self._lease_seconds = lease_seconds
         self._offered: dict[str, tuple[float, KvBytes]] = {}
         self._pulled: dict[str, tuple[float, KvBytes]] = {}
-        self._peers = Channels()
+        self._peers = Channels(peering)
         self._tasks = Tasks()
         self._server = peering.new_server()
         add_ShardServicer_to_server(self, self._server)
@@ -110,7 +110,7 @@ class ShardedTransport:
         self._metadata = peering.metadata
         self._tickets = tickets
         self._rank_addresses = rank_addresses
-        self._ranks = Channels()
+        self._ranks = Channels(peering)
 
     async def fetch(self, source: KvSource, start: int, end: int) -> AsyncGenerator[KvChunk, None]:
         async with aclosing(self._tickets.fetch(source, start, end)) as chunks:

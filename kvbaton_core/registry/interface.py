@@ -31,6 +31,8 @@ class WorkerRecord:
     page_count: int
     context: int
     """The most tokens in a prompt and its answer."""
+    step_tokens: int = 1
+    """The most prompt tokens in one step."""
     index_version: int = 0
     draining: bool = False
     """It is about to stop, and wants no new requests."""

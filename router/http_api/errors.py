@@ -16,6 +16,7 @@ _KINDS = {
     StatusCode.NOT_FOUND: (404, "invalid_request_error", "model_not_found"),
     StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_error", "rate_limit_exceeded"),
     StatusCode.FAILED_PRECONDITION: (503, "server_error", None),
+    StatusCode.ABORTED: (500, "server_error", "too_many_tries"),
     StatusCode.UNAVAILABLE: (503, "server_error", None),
     StatusCode.DEADLINE_EXCEEDED: (504, "server_error", "timeout"),
 }
@@ -34,7 +35,12 @@ def error_response(path: str, error: KvbatonError) -> JSONResponse:
     """It is also an ASGI app, so middleware can send it."""
     status = error.status if isinstance(error, HttpError) else _KINDS.get(error.code, _OTHER_KINDS)[0]
     body = ollama_error(error) if path.startswith("/api/") else openai_error(error)
-    return JSONResponse(body, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    if error.retry_after_seconds:
+        headers["Retry-After"] = f"{error.retry_after_seconds:.0f}"
+    if error.code is StatusCode.ABORTED:  # OpenAI's clients would send it again, to bring down more workers
+        headers["x-should-retry"] = "false"
+    return JSONResponse(body, status, headers)
 
 
 def openai_error(error: KvbatonError) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import itertools
 import secrets
 import threading
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 from kvbaton import AsyncClient
 from kvbaton.cluster.worker import WorkerServer, WorkerSetup
@@ -57,7 +58,7 @@ class Worker(WorkerServer):
     def __init__(self, setup, loop, registry):
         self.id = setup.id
         self.gate = loop.engine.model = GatedModel(loop.engine.model)
-        self.transport = TamperedTransport(loop.engine.kv_format, PEERING)
+        self.transport = TamperedTransport(loop.engine.kv_format, setup.peering)
         super().__init__(setup, loop, self.transport, registry)
 
     async def stop(self):
@@ -76,6 +77,7 @@ class InProcessCluster:
         self.settings = Settings(grpc_port=0, http_port=0, transport="grpc", **settings)
         self.workers = []
         self.registry = RedisRegistry(self.settings.redis_url, self.settings.cluster)
+        self.peering = replace(PEERING, hang_seconds=self.settings.hang_seconds)
         self._model = model
         self._numbers = itertools.count()
         self._stack = AsyncExitStack()
@@ -95,7 +97,7 @@ class InProcessCluster:
             await assert_idle(self.client)
 
     async def add_router(self, neighbour_ports=(0, 0), tls=None):
-        dispatcher = Dispatcher(self.settings, Checkpoint.open(self._model, "tiny"), self.registry, PEERING)
+        dispatcher = Dispatcher(self.settings, Checkpoint.open(self._model, "tiny"), self.registry, self.peering)
         access = Access(self.settings.api_key, ADMIN_TOKEN)
         setup = RouterSetup(f"r-{secrets.token_hex(3)}", "test", access, Unsupervised(), tls, neighbour_ports)
         router = RouterServer(setup, dispatcher, self.registry)
@@ -107,7 +109,7 @@ class InProcessCluster:
     async def add_worker(self, role, model=None, **options):
         loop = await EngineLoop.start(lambda: make_engine(model or self._model, **{"step_tokens": 64} | options))
         worker_id = f"w{next(self._numbers)}-{secrets.token_hex(3)}"
-        worker = Worker(WorkerSetup(worker_id, role, "test", self.settings, PEERING), loop, self.registry)
+        worker = Worker(WorkerSetup(worker_id, role, "test", self.settings, self.peering), loop, self.registry)
         await worker.start()
         self._stack.push_async_callback(worker.stop)
         self.workers.append(worker)

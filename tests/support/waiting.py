@@ -21,14 +21,14 @@ def soon(check, seconds=20):
 
 
 async def assert_idle(client):
-    """No request is open, no page is held and no load is booked."""
+    """No request is open, no page is held, no transfer is under way and no load is booked."""
 
     async def held():
         status = await client.status()
         figures = {"router": status["active_requests"]} | {
-            (worker["id"], name): worker[name]
+            (worker["id"], name): worker.get(name)
             for worker in status["workers"]
-            for name in ("active_requests", "kv_pages_held", "booked_tokens")
+            for name in ("active_requests", "kv_pages_held", "open_transfers", "booked_tokens")
         }
         return {name: figure for name, figure in figures.items() if figure}
 

@@ -45,7 +45,8 @@ class RouterActor(MemberActor):
 
         settings, credentials = blueprint.settings, blueprint.credentials
         connection = connect(registry, settings.cluster)
-        dispatcher = Dispatcher(settings, checkpoint, connection, Peering(derive(credentials.secret, "workers")))
+        peering = Peering(derive(credentials.secret, "workers"), hang_seconds=settings.hang_seconds)
+        dispatcher = Dispatcher(settings, checkpoint, connection, peering)
         dispatcher.starting = not workers
         access = Access(credentials.api_keys, derive(credentials.secret, "admin"))
         facts = self.facts

@@ -47,7 +47,7 @@ class WorkerActor(MemberActor):
         return to_object(await self._server.prefill.next_chunk(job_id, start))
 
     def failure(self) -> str | None:
-        return "its engine failed" if self._server.loop.stopped.is_set() else None
+        return self._server.failure
 
     async def wind_down(self, seconds: float) -> None:
         await self._server.drain(seconds)

@@ -1,0 +1,72 @@
+"""An answer's chunks on their way to the client, which may read slowly or not at all."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator
+
+from grpc import StatusCode
+
+from kvbaton_core.errors import KvbatonError
+from kvbaton_core.results import Chunk
+
+_MOST_UNREAD = 32_768  # tokens, and the alternatives in their logprobs
+_STALL_SECONDS = 60
+
+
+class Outbox:
+    """Putting never waits, so a slow client holds up no worker. One that falls too far behind is cut off."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._chunks: deque[Chunk] = deque()
+        self._unread = 0
+        self._error: KvbatonError | None = None
+        self._stirred = asyncio.Event()
+        self._emptied = asyncio.Event()
+
+    def put(self, chunk: Chunk) -> None:
+        if self.closed:
+            return
+        self._chunks.append(chunk)
+        self._unread += _weight(chunk)
+        self._stirred.set()
+        if self._unread > _MOST_UNREAD:
+            self._cut_off(f"it fell more than {_MOST_UNREAD} tokens and logprobs behind")
+
+    def close(self, error: KvbatonError | None = None) -> None:
+        """The client gets what was put before, and then the error if there is one."""
+        if not self.closed:
+            self.closed, self._error = True, error
+            self._stirred.set()
+
+    async def wait_until_read(self) -> None:
+        """After closing. It gives up on a client that has stopped."""
+        while before := self._unread:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._emptied.wait(), _STALL_SECONDS)
+            if self._unread == before:
+                self._cut_off(f"it read nothing for {_STALL_SECONDS:g} s")
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        while self._chunks or not self.closed:
+            if self._chunks:
+                chunk = self._chunks.popleft()
+                self._unread -= _weight(chunk)
+                if self.closed and not self._chunks:
+                    self._emptied.set()
+                yield chunk
+            else:
+                self._stirred.clear()
+                await self._stirred.wait()
+        if self._error:
+            raise self._error
+
+    def _cut_off(self, reason: str) -> None:
+        self._chunks.clear()
+        self._unread, self.closed = 0, True
+        self._error = KvbatonError(StatusCode.RESOURCE_EXHAUSTED, f"the client reads too slowly: {reason}")
+
+
+def _weight(chunk: Chunk) -> int:
+    return 1 + sum(len(entry.top) for entry in chunk.logprobs)

@@ -93,7 +93,8 @@ def translating_errors(address: str) -> Iterator[None]:
             details = f"the cluster at {address} is not available: {reason}; check the address, and --tls"
         elif code is grpc.StatusCode.UNAVAILABLE:
             details = f"the cluster at {address} is not available: {details}"
-        hints = [int(value) / 1000 for key, value in error.trailing_metadata() or () if key == RETRY_TRAILER]
+        trailers: Any = error.trailing_metadata() or ()  # pairs, though gRPC's type stubs say otherwise
+        hints = [int(value) / 1000 for key, value in trailers if key == RETRY_TRAILER and value.isdecimal()]
         raise KvbatonError(code, details, *hints[:1]) from None
 
 

@@ -15,6 +15,7 @@ from kvbaton.cluster.layout import Host, seat_workers, suitable_hosts
 from kvbaton.cluster.local_ray import private_ray
 from kvbaton.cluster.machine import Machine
 from kvbaton.cluster.redis_server import RedisServer, check_redis, find_redis_program, without_secrets
+from kvbaton.cluster.upkeep import Upkeep
 from kvbaton_core.errors import SetupError
 from kvbaton_core.network import free_port
 from kvbaton_core.settings import Settings
@@ -49,12 +50,14 @@ def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady)
     with ExitStack() as stack:
         # Not under $TMPDIR: on macOS that is too long a path for Ray's sockets.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "kvbaton-", "/tmp", True)))
-        registry = _find_redis(settings, folder, stack, progress)
+        redis = _start_redis(settings, folder, stack, progress)
+        registry = redis.url if redis else settings.redis_url
         progress("Starting Ray")
         stack.enter_context(private_ray(folder, blueprint.credentials.secret, len(machine.gpu_memory)))
         import ray  # which `private_ray` must be the first to do
 
         from kvbaton.cluster.actors import spawn
+        from kvbaton.cluster.crew import together
         from kvbaton.cluster.hosts import head_id
         from kvbaton.cluster.launch import Launch
         from kvbaton_core.registry.memory import MemoryRegistry
@@ -63,16 +66,27 @@ def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady)
         routers = asyncio.run(launch.take_over({head_id(): machine}, {head_id(): checkpoint}))
         stack.callback(lambda: ray.wait([launch.supervisor.stop.remote()], timeout=_STOP_SECONDS))
         on_ready(blueprint, routers)
-        asyncio.run(launch.relay_events())
+        asyncio.run(together([launch.relay_events(), *([_keep_running(redis, progress)] if redis else [])]))
 
 
-def _find_redis(settings: Settings, folder: Path, stack: ExitStack, progress: Progress) -> str | None:
+async def _keep_running(redis: RedisServer, progress: Progress) -> None:
+    async def mend() -> None:
+        if not redis.running:
+            upkeep.stumble()
+            redis.restart()
+            progress("Redis died, and was started again")
+
+    upkeep = Upkeep(mend, progress)
+    await upkeep.run()
+
+
+def _start_redis(settings: Settings, folder: Path, stack: ExitStack, progress: Progress) -> RedisServer | None:
     if settings.redis_url:
         progress(f"Using Redis at {without_secrets(settings.redis_url)}")
-        return settings.redis_url
+        return None
     if program := find_redis_program():
-        url = stack.enter_context(RedisServer(program, folder)).url
-        progress(f"Started a private {Path(program).name} at {url}")
-        return url
+        redis = stack.enter_context(RedisServer(program, folder))
+        progress(f"Started a private {Path(program).name} at {redis.url}")
+        return redis
     progress("Using the in-memory registry, since neither redis-server nor valkey-server is on PATH")
     return None

@@ -84,7 +84,13 @@ class RedisServer:
         raise SetupError(f"{self._program} did not start: {' '.join(last_lines)}")
 
     def __exit__(self, *_: object) -> None:
-        self._process.communicate()
+        if self._process.stdin:
+            self._process.stdin.close()
+        self._process.wait()
+
+    def restart(self) -> None:
+        self.__exit__()
+        self.__enter__()
 
 
 def _connect(url: str) -> Redis:

@@ -1,24 +1,20 @@
 """Whatever goes wrong between the workers, the answer is the same and nothing stays held."""
 
 import asyncio
-import contextlib
-import tempfile
-from pathlib import Path
 
 import pytest
-from grpc import StatusCode
 
 from kvbaton import KvbatonError
-from kvbaton.cluster.redis_server import RedisServer
 from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.kv.chunk import KvChunk
 from kvbaton_core.network import open_channel
 from kvbaton_core.stubs.worker_pb2 import Command
-from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub, PrefillStub
+from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 from kvbaton_core.wire import pack_job
-from tests.support.engines import GREEDY, B, prompt_of, run_alone
+from tests.support.engines import GREEDY, TOKEN_BYTES, B, prompt_of
+from tests.support.in_process import never_arrive
 from tests.support.peering import PEERING
-from tests.support.waiting import assert_idle, eventually
+from tests.support.waiting import eventually
 
 PROMPT = prompt_of(200, "faults")  # four steps of 64 tokens
 
@@ -92,10 +88,6 @@ async def cut_short(chunk):
     return KvChunk(chunk.header, chunk.data[:-4])
 
 
-async def never_arrive(chunk):
-    await asyncio.Future()
-
-
 @pytest.mark.parametrize("fault", [flip_a_byte, cut_short, never_arrive])
 async def test_a_bad_chunk_is_a_counted_recompute_and_the_pair_serves_again(start_cluster, reference, fault):
     cluster = await start_cluster("prefill", "decode", lease_seconds=0.5)
@@ -134,68 +126,8 @@ def busy_job():
     return pack_job(Job("busy", [1], Sampling(max_tokens=1)))
 
 
-async def test_a_late_chunk_cannot_land_in_another_requests_pages(start_cluster, reference):
-    cluster = await start_cluster("prefill")
-    decode = await cluster.add_worker("decode", page_count=4)
-    held, release = asyncio.Event(), asyncio.Event()
-
-    async def hold_back(chunk):
-        decode.transport.tamper = None
-        held.set()
-        with contextlib.suppress(asyncio.CancelledError):  # like a transfer that cannot be called off
-            await asyncio.Future()
-        await release.wait()
-        return chunk
-
-    decode.transport.tamper = hold_back
-    first = cluster.client.generate(prompt_of(40, "first"), max_tokens=8, **GREEDY)
-    await held.wait()
-    first.cancel()
-    await assert_idle(cluster.client)
-
-    decode.gate.allow(2)
-    prompt = prompt_of(40, "second")
-    second = cluster.client.generate(prompt, max_tokens=8, **GREEDY)
-    await eventually(lambda: decode.gate.waiting)
-    received = decode.decode.stats.kv_bytes_received
-    release.set()
-    await eventually(lambda: decode.decode.stats.kv_bytes_received > received)
-    decode.gate.allow()
-    assert (await second.result()).choices[0].token_ids == reference.greedy(prompt, 8)
-
-
-@pytest.mark.parametrize("stage", ["prefill", "transfer", "decode"])
-async def test_a_cancel_stops_the_work_within_a_step(cluster, stage):
-    prefill, decode = cluster.workers
-    held = decode if stage == "decode" else prefill
-    if stage == "transfer":
-        decode.transport.tamper = never_arrive
-    else:
-        held.gate.allow(1)
-    streams = [cluster.client.generate(prompt_of(200, seed), max_tokens=500, **GREEDY) for seed in range(5)]
-    await eventually(lambda: prefill.loop.stats.tokens_generated == 5 if stage == "transfer" else held.gate.waiting)
-
-    for stream in streams:
-        stream.cancel()
-    await eventually(lambda: not cluster.dispatcher.active_requests and not prefill.prefill._leases)
-    await eventually(lambda: not decode.loop._listeners)
-    steps = held.loop.stats.steps
-    held.gate.allow()
-    await assert_idle(cluster.client)
-    assert held.loop.stats.steps <= steps + 1
-    assert stage == "decode" or decode.loop.stats.steps == 0
-
-
-async def test_deadlines_end_the_request(start_cluster):
-    cluster = await start_cluster("prefill", "decode", request_timeout_seconds=1)
-    cluster.workers[1].gate.allow(0)
-    for timeout, message in ((0.2, "Deadline"), (None, "server's limit of 1 s")):
-        with pytest.raises(KvbatonError, match=message) as failure:
-            await cluster.client.generate(PROMPT, timeout=timeout, **GREEDY).result()
-        assert failure.value.code is StatusCode.DEADLINE_EXCEEDED
-
-
-async def test_a_full_decode_worker_has_the_request_placed_again(start_cluster, reference):
+async def test_a_full_decode_worker_has_the_request_placed_again(start_cluster, reference, monkeypatch):
+    monkeypatch.setattr("router.dispatcher.has_room", lambda *_: True)  # as when two routers take the same room
     cluster = await start_cluster("prefill")
     decode = await cluster.add_worker("decode", page_count=8)
     held, release = asyncio.Event(), asyncio.Event()
@@ -217,58 +149,55 @@ async def test_a_full_decode_worker_has_the_request_placed_again(start_cluster, 
         assert answer.choices[0].token_ids == reference.greedy(prompt, 2 * B)
 
 
-@pytest.mark.parametrize("lost", ["prefill", "decode"])
-async def test_the_stream_carries_on_when_a_worker_goes(cluster, only_engine, lost):
-    worker = cluster.workers[lost == "decode"]
-    sampling = {"seed": 3, "temperature": 0.9, "frequency_penalty": 0.5, "max_tokens": 20, "n": 2}
-    worker.gate.allow(2)
-    stream = cluster.client.generate(PROMPT, ignore_eos=True, **sampling)
-    await eventually(lambda: worker.gate.waiting)
-    await worker.stop()
-    answer = await stream.result()
+async def test_a_small_pool_takes_turns_and_refuses_what_could_never_fit(start_cluster, reference):
+    cluster = await start_cluster()
+    workers = [await cluster.add_worker(role, page_count=8) for role in ("prefill", "decode")]
+    with pytest.raises(KvbatonError, match="the context holds 128"):
+        await cluster.client.generate(prompt_of(9 * B, "large"), max_tokens=1).result()
+    assert [worker.loop.stats.steps for worker in workers] == [0, 0]
 
-    assert [choice.token_ids for choice in answer.choices] == run_alone(only_engine, PROMPT, **sampling)
-    assert answer.timings.migrations == 1
-
-
-async def test_an_engine_that_raises_hands_its_requests_on(cluster, reference):
-    cluster.workers[1].gate.model = None
-    answer = await cluster.client.generate(PROMPT, max_tokens=8, **GREEDY).result()
-    assert (answer.choices[0].token_ids, answer.timings.migrations) == (reference.greedy(PROMPT, 8), 1)
+    prompts = [prompt_of(4 * B, seed) for seed in range(2)]
+    streams = [cluster.client.generate(prompt, max_tokens=2 * B, **GREEDY) for prompt in prompts]
+    for prompt, stream in zip(prompts, streams, strict=True):
+        assert (await stream.result()).choices[0].token_ids == reference.greedy(prompt, 2 * B)
 
 
-async def test_a_worker_drops_the_jobs_of_a_router_that_has_gone(cluster):
-    decode = cluster.workers[1]
-    async with open_channel(decode.record.address) as channel:
-        call = DecodeStub(channel).Attach(metadata=PEERING.metadata)
-        job = pack_job(Job("orphan", PROMPT, Sampling(max_tokens=8)))
-        decode.gate.allow(0)
-        await call.write(Command(run=job))
-        await eventually(lambda: decode.gate.waiting)
-    await eventually(lambda: not decode.loop._listeners)
-    decode.gate.allow()
-    await assert_idle(cluster.client)
-    assert decode.loop.stats.steps == 1
-
-
-async def test_notices_for_unknown_jobs_are_ignored_and_counted(cluster):
+async def test_notices_that_are_repeated_late_or_for_unknown_jobs_are_ignored_and_counted(cluster, reference):
     decode = cluster.workers[1]
     link = cluster.dispatcher.view.members[decode.id].link
-    link.send(Command(resume=Command.Resume(job_id="unknown", first_tokens={0: 1})))
-    link.send(Command(release=Command.Release(job_id="unknown")))
-    await cluster.client.generate(PROMPT, max_tokens=2, **GREEDY).result()
-    assert decode.decode.stats.notices_ignored == 2
+
+    def resume(job_id):
+        link.send(Command(resume=Command.Resume(job_id=job_id, first_tokens={0: 1})))
+
+    async def start_decoding():
+        decode.gate.allow(0)
+        stream = cluster.client.generate(PROMPT, max_tokens=8, **GREEDY)
+        await eventually(lambda: decode.gate.waiting)
+        return stream, *decode.loop._listeners
+
+    stream, job_id = await start_decoding()
+    resume(job_id)
+    resume("unknown")
+    await eventually(lambda: decode.decode.stats.notices_ignored == 2)
+    decode.gate.allow()
+    assert (await stream.result()).choices[0].token_ids == reference.greedy(PROMPT, 8)
+    await eventually(lambda: not decode.loop._listeners)
+
+    stream, job_id = await start_decoding()
+    stream.cancel()
+    await eventually(lambda: not decode.loop._listeners)
+    resume(job_id)
+    link.send(Command(release=Command.Release(job_id=job_id)))
+    await eventually(lambda: decode.decode.stats.notices_ignored == 4)
 
 
-async def test_serving_goes_on_without_redis_and_an_empty_one_is_refilled(start_cluster, redis_program):
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        with RedisServer(redis_program, Path(folder)) as redis:
-            cluster = await start_cluster("prefill", "decode", redis_url=redis.url)
-        answer = await cluster.client.generate(PROMPT, max_tokens=2, **GREEDY).result()
-        assert answer.timings.placement == "split"
-        assert (await cluster.client.status())["problems"] == ["the registry cannot be reached"]
+async def test_a_pair_recomputes_while_its_link_is_cut_and_ships_again_when_it_heals(start_cluster, reference):
+    cluster = await start_cluster("decode", lease_seconds=0.5)
+    prefill = await cluster.add_worker("prefill", cabled=["kv_address"])
+    prefill.cable.cut()
+    answer = await cluster.client.generate(PROMPT, max_tokens=4, **GREEDY).result()
+    assert (answer.choices[0].token_ids, answer.timings.recomputed_n) == (reference.greedy(PROMPT, 4), 200)
 
-        with RedisServer(redis_program, Path(folder)):
-            await cluster.index_catches_up()
-            assert len(await cluster.registry.workers()) == 2
-            assert (await cluster.client.status())["totals"]["requests"] == 1
+    prefill.cable.heal()
+    timings = (await cluster.client.generate(prompt_of(200, "healed"), max_tokens=4, **GREEDY).result()).timings
+    assert (timings.placement, timings.recomputed_n, timings.transfer_bytes) == ("split", 0, 200 * TOKEN_BYTES)

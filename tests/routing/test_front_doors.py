@@ -133,7 +133,7 @@ async def test_past_the_limit_on_open_requests_the_router_refuses(start_cluster)
         error = await first_error(lambda: cluster.client.chat("second"))
     assert (error.code, error.message) == (
         StatusCode.RESOURCE_EXHAUSTED,
-        "the router is at its limit of 1 open requests",
+        "the router is at its limit of 1 open requests; try again in 1 s",
     )
 
 

@@ -73,13 +73,14 @@ async def test_a_shared_prefix_goes_to_the_warm_worker_and_spills_over_when_it_i
     for each in cluster.workers:
         each.gate.allow(0)
     burst = asyncio.gather(*map(ask, range(60)))
-    members = cluster.dispatcher.view.members.values()
-    await eventually(lambda: sum(member.decode_load for member in members) == 60 * (9 * B + 4))
+    members, admission = cluster.dispatcher.view.members.values(), cluster.dispatcher.admission
+    await eventually(lambda: admission.waiting + sum(member.prompts for member in members) == 60)
+    booked = {member.record.id: member.prompts for member in members if member.prompts}
     for each in cluster.workers:
         each.gate.allow()
     shares = Counter(answer.timings.prefill_worker for answer in await burst)
-    assert len(shares) == 3
-    assert shares.most_common(1)[0][0] == warm
+    assert len(shares) == len(booked) == 3
+    assert max(booked, key=booked.get) == warm
 
 
 async def test_under_auto_a_second_turn_stays_on_the_worker_that_wrote_the_first(start_cluster, reference):

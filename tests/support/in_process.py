@@ -1,5 +1,6 @@
 """A router and workers in the test's own process. They still talk through gRPC and Redis."""
 
+import asyncio
 import itertools
 import secrets
 import threading
@@ -16,6 +17,7 @@ from kvbaton_core.settings import Settings
 from router.access import Access
 from router.dispatcher import Dispatcher
 from router.server import RouterServer, RouterSetup
+from tests.support.cable import Cable
 from tests.support.engines import make_engine
 from tests.support.peering import ADMIN_TOKEN, PEERING
 from tests.support.waiting import assert_idle, eventually
@@ -54,6 +56,10 @@ class TamperedTransport(GrpcTransport):
             yield await self.tamper(chunk) if self.tamper else chunk
 
 
+async def never_arrive(chunk):
+    await asyncio.Future()
+
+
 class Worker(WorkerServer):
     def __init__(self, setup, loop, registry):
         self.id = setup.id
@@ -86,8 +92,7 @@ class InProcessCluster:
         self._stack.push_async_callback(self.registry.close)
         self.router = await self.add_router()
         self.dispatcher = self.router.dispatcher
-        self.client = AsyncClient(self.router.record.grpc, api_key=next(iter(self.settings.api_key), None))
-        self._stack.push_async_callback(self.client.close)
+        self.client = self.client_with(next(iter(self.settings.api_key), None))
         return self
 
     async def __aexit__(self, *_):
@@ -95,6 +100,7 @@ class InProcessCluster:
             for worker in self.workers:
                 worker.gate.allow()
             await assert_idle(self.client)
+            await eventually(lambda: not any(m.prompts or m.kv_load for m in self.dispatcher.view.members.values()))
 
     async def add_router(self, neighbour_ports=(0, 0), tls=None):
         dispatcher = Dispatcher(self.settings, Checkpoint.open(self._model, "tiny"), self.registry, self.peering)
@@ -106,15 +112,26 @@ class InProcessCluster:
         self._stack.push_async_callback(router.stop)
         return router
 
-    async def add_worker(self, role, model=None, **options):
+    async def add_worker(self, role, model=None, cabled=(), wrap=None, **options):
+        """`cabled` names those of its addresses that are reached through `worker.cable`."""
         loop = await EngineLoop.start(lambda: make_engine(model or self._model, **{"step_tokens": 64} | options))
         worker_id = f"w{next(self._numbers)}-{secrets.token_hex(3)}"
         worker = Worker(WorkerSetup(worker_id, role, "test", self.settings, self.peering), loop, self.registry)
+        if wrap:
+            worker.gate.model = wrap(worker.gate.model)
+        if cabled:
+            worker.cable = await self._stack.enter_async_context(Cable(worker.record.address))
+            worker._announcer.amend(**dict.fromkeys(cabled, worker.cable.address))
         await worker.start()
         self._stack.push_async_callback(worker.stop)
         self.workers.append(worker)
         await self.router.wait_for_workers({worker.id: role})
         return worker
+
+    def client_with(self, api_key=None, router=None):
+        client = AsyncClient((router or self.router).record.grpc, api_key=api_key)
+        self._stack.push_async_callback(client.close)
+        return client
 
     async def index_catches_up(self):
         members = self.dispatcher.view.members

@@ -2,7 +2,7 @@ PYTHON ?= $(shell scripts/find_python.sh)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: serve vllm test test-slow test-deploy test-vllm lint format stubs bench bench-vllm redis
+.PHONY: serve vllm test test-slow test-deploy test-vllm chaos lint format stubs bench bench-vllm redis
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 	@exec $(BIN)/kvbaton serve $(ARGS)
@@ -22,6 +22,9 @@ test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with iproute2, r
 test-vllm: .venv-vllm/installed redis  ## On vLLM's CPU build, for Linux on x86-64
 	.venv-vllm/bin/pytest --engine vllm tests/engine/test_contract.py tests/live/test_handoff.py tests/vllm $(ARGS)
 	.venv-vllm/bin/pytest --engine vllm -p tests.vllm.gpu_defaults tests/engine/test_contract.py
+
+chaos: .venv/installed-dev redis  ## Needs Linux with iproute2 and nftables
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

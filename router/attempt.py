@@ -35,10 +35,10 @@ class Attempt:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._end_lease()
         self._decode.link.unsubscribe(self._job.id)
         if self._on_decode_worker:
             self._decode.link.send(Command(release=Command.Release(job_id=self._job.id)))
+        self._end_lease()  # second, or the decode worker would take it for a failed transfer and recompute
         self._booking.release()
 
     async def check_workers(self) -> None:

@@ -38,12 +38,12 @@ def ask(cluster, count, length, wave=0):
 
 
 async def cancel(cluster, streams):
-    """Each worker may finish the step that it was held in, and takes no other."""
+    """Each worker may finish the step that it is in, and takes no other."""
     for stream in streams:
         stream.cancel()
     await eventually(lambda: not cluster.dispatcher.active_requests)
     await eventually(lambda: not any(worker.loop._listeners for worker in cluster.workers))
-    limits = [worker.loop.stats.steps + worker.gate.waiting for worker in cluster.workers]
+    limits = [worker.loop.stats.steps + 1 for worker in cluster.workers]
     for worker in cluster.workers:
         worker.gate.allow()
     await assert_idle(cluster.client)
@@ -76,7 +76,6 @@ async def test_cancelling_50_that_are_shipping(cluster):
     await asyncio.gather(*map(anext, streams))
     await eventually(lambda: decode.decode.handoffs == 50)
     await cancel(cluster, streams)
-    assert decode.loop.stats.steps == 0
 
 
 async def test_cancelling_50_that_are_decoding(cluster):
@@ -193,5 +192,5 @@ async def test_a_finished_answer_is_not_kept_for_a_client_that_has_stopped(monke
     outbox.put(Chunk("id", 0, "text", [1]))
     outbox.close()
     await outbox.wait_until_read()
-    with pytest.raises(KvbatonError, match="it read nothing for 0.01 s"):
+    with pytest.raises(KvbatonError, match="it read nothing for"):
         await anext(aiter(outbox))

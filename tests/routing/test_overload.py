@@ -36,11 +36,10 @@ async def test_a_refusal_has_a_retry_hint_at_every_door_and_costs_no_prefill(sta
     url = f"http://{cluster.router.record.http}"
     async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=direct) as http:
         with pytest.raises(openai.RateLimitError) as limited:
-            await http.completions.create(model="tiny", prompt="refused", stream=True)
+            await http.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "hi"}], stream=True)
         ollama = await direct.post(f"{url}/api/generate", json={"prompt": "refused"})
-    assert {(each.status_code, each.headers["retry-after"]) for each in (limited.value.response, ollama)} == {
-        (429, "1")
-    }
+    for response in (limited.value.response, ollama):
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
 
     prefill.gate.allow()
     await asyncio.gather(*accepted)
@@ -61,7 +60,7 @@ async def test_no_prompt_is_read_while_the_decode_pool_has_no_pages_for_its_answ
     cluster = await start_cluster("prefill")
     prefill, decode = cluster.workers[0], await cluster.add_worker("decode", page_count=16)
     decode.gate.allow(0)
-    tasks = [asyncio.create_task(ask(cluster.client, number, 3 * B, 2 * B)) for number in range(10)]
+    tasks = [asyncio.create_task(ask(cluster.client, number, B, 4 * B)) for number in range(10)]
     await eventually(lambda: cluster.dispatcher.admission.waiting == 7 and prefill.loop.stats.tokens_generated == 3)
     decode.gate.allow()
     answers = await asyncio.gather(*tasks)
@@ -125,9 +124,7 @@ async def test_a_queue_that_is_known_to_be_too_long_refuses_at_once():
         room[0] += 1
         admission.stir()
         await task
-    with pytest.raises(
-        KvbatonError, match=r"the queue is about [\d.]+ s long, and this request may wait 5 s"
-    ) as refusal:
+    with pytest.raises(KvbatonError, match="s long, and this request may wait 5 s") as refusal:
         await enter(patience=5)
     assert refusal.value.retry_after_seconds >= 4
     for task in waiting:

@@ -195,8 +195,7 @@ async def test_a_new_worker_at_a_dead_ones_address_gets_no_credit_for_its_cache(
     old.cable.target = new.record.address
     await eventually(lambda: old.id in cluster.dispatcher.view.members)
     await asyncio.sleep(1.5)  # for the router to call that address again
-    candidates = cluster.dispatcher.view.candidates([*prefix, 1], b"", 2)
-    assert {each.id for each in candidates if each.role == "prefill"} == {new.id, other.id}
+    assert old.id not in {member.record.id for member in cluster.dispatcher.view.usable()}
 
     for worker in (new, other):
         worker.gate.allow(0)

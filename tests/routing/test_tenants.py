@@ -8,7 +8,7 @@ import pytest
 from redis.asyncio import Redis
 
 from kvbaton import KvbatonError
-from tests.support.engines import GREEDY, B, prompt_of
+from tests.support.engines import GREEDY, TOKEN_BYTES, B, prompt_of
 from tests.support.waiting import eventually
 
 PROMPT = prompt_of(8 * B + 1, "tenants")
@@ -17,7 +17,7 @@ PROMPT = prompt_of(8 * B + 1, "tenants")
 async def cached(cluster, key):
     answer = await cluster.client_with(key).generate(PROMPT, max_tokens=2, **GREEDY).result()
     await cluster.index_catches_up()
-    return answer.usage.cached_tokens, answer.timings.transfer_bytes < 1000
+    return answer.usage.cached_tokens, answer.timings.transfer_bytes == TOKEN_BYTES
 
 
 async def test_each_key_has_its_own_cache_whatever_the_request_says(start_cluster):

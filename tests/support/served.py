@@ -1,5 +1,6 @@
 """`kvbaton serve` as a user runs it: its own process, its own Ray, and a process for each worker."""
 
+import asyncio
 import os
 import re
 import secrets
@@ -7,9 +8,11 @@ import signal
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from kvbaton import AsyncClient
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import cache_root
 from kvbaton_core.jobs import Job, Sampling
@@ -19,6 +22,7 @@ from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 from kvbaton_core.wire import pack_job
 from tests.support.peering import PEERING
 from tests.support.programs import KVBATON, run_kvbaton
+from tests.support.waiting import assert_idle
 
 
 class Served:
@@ -53,6 +57,10 @@ class Served:
     def address(self):
         return self.wait_for(r"gRPC +(\S+)\n")[1]
 
+    @property
+    def http_address(self):
+        return self.wait_for(r"://(\S+)/health")[1]
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
@@ -70,7 +78,19 @@ class Served:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
+        try:
+            if not failure and self.process.poll() is None and "kvbaton is ready" in self.output:
+                with ThreadPoolExecutor() as elsewhere:  # this thread may be running an event loop
+                    elsewhere.submit(asyncio.run, self._assert_idle()).result()
+        finally:
+            self._stop()
+
+    async def _assert_idle(self):
+        async with AsyncClient(self.address, tls=self.settings.get("tls_cert")) as client:
+            await assert_idle(client)
+
+    def _stop(self):
         with self._log:
             if self.process.poll() is None:
                 os.killpg(self.process.pid, signal.SIGINT)

@@ -22,6 +22,11 @@ def soon(check, seconds=20):
 
 async def assert_idle(client):
     """No request is open, no page is held, no transfer is under way and no load is booked."""
+    assert await holdings(client) == {}
+
+
+async def holdings(client):
+    """What the cluster still holds once it has had time to let go."""
 
     async def held():
         status = await client.status()
@@ -35,7 +40,7 @@ async def assert_idle(client):
     deadline = time.monotonic() + 10
     while (figures := await held()) and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
-    assert figures == {}
+    return figures
 
 
 async def counters(client):

@@ -1,0 +1,34 @@
+"""Starts again inside a network namespace of its own, so that its firewall rules can reach nothing else."""
+
+import argparse
+import asyncio
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+
+parser = argparse.ArgumentParser("make chaos")
+parser.add_argument("--requests", type=int, default=2000, help="a fault comes with each 50")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--engine", choices=["builtin", "vllm"], default="builtin")
+parser.add_argument("--transport", choices=["grpc", "ray"], default="grpc")
+parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+options = parser.parse_args()
+
+if not options.inside:
+    if lacking := [name for name in ("unshare", "ip", "nft", "redis-server") if not shutil.which(name)]:
+        sys.exit(f"this needs Linux with util-linux, iproute2, nftables and Redis; not on PATH: {', '.join(lacking)}")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVBATON_")}
+    environment |= {"RAY_AUTH_TOKEN": secrets.token_hex(16), "HF_HUB_OFFLINE": "1", "GRPC_VERBOSITY": "ERROR"}
+    command = [sys.executable, "-m", "tests.chaos", "--inside", *sys.argv[1:]]
+    os.execvpe("unshare", ["unshare", "--map-root-user", "--net", *command], environment)
+
+if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    sys.exit("--inside is for a new network namespace only")
+subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+from tests.chaos.storm import run_storm  # noqa: E402 - it reads the environment that was set above
+
+sys.exit(0 if asyncio.run(run_storm(options)) else 1)

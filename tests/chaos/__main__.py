@@ -21,7 +21,8 @@ if not options.inside:
     if lacking := [name for name in ("unshare", "ip", "nft", "redis-server") if not shutil.which(name)]:
         sys.exit(f"this needs Linux with util-linux, iproute2, nftables and Redis; not on PATH: {', '.join(lacking)}")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVBATON_")}
-    environment |= {"RAY_AUTH_TOKEN": secrets.token_hex(16), "HF_HUB_OFFLINE": "1", "GRPC_VERBOSITY": "ERROR"}
+    environment |= {"RAY_AUTH_TOKEN": secrets.token_hex(16), "GRPC_VERBOSITY": "ERROR"}
+    environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     command = [sys.executable, "-m", "tests.chaos", "--inside", *sys.argv[1:]]
     os.execvpe("unshare", ["unshare", "--map-root-user", "--net", *command], environment)
 

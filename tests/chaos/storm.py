@@ -89,9 +89,9 @@ class _Storm:
 
     def report(self):
         counts = self._counts
-        for name in dict.fromkeys([*counts, *FAILURES]):
+        for name in [*sorted(counts.keys() - FAILURES), *FAILURES]:
             print(f"{counts[name]:8,}  {name}")
-        print(f"The slowest that the router noticed a killed worker was {self._slowest_notice:.2f} s")
+        print(f"The router had logged each killed worker within {self._slowest_notice:.2f} s")
         return self._ended and counts["streams moved"] > 0 and not any(counts[name] for name in FAILURES)
 
     async def _round(self, cases, strikes):
@@ -109,10 +109,11 @@ class _Storm:
         await eventually(lambda: len(waiting) <= len(cases) * 0.6, HUNG_AFTER_SECONDS)
         with contextlib.ExitStack() as in_force:
             for (fault, whom), target in zip(strikes, targets, strict=True):
+                logged = len(self._served.output)
                 in_force.enter_context(fault(target))
                 self._counts[f"faults: {whom} {fault.__name__.replace('_', ' ')}"] += 1
                 if fault is faults.killed and whom != "Redis":
-                    await self._time_notice(target.name)
+                    await self._time_notice(target.name, logged)
             await asyncio.wait([traffic], timeout=seconds)
             if seconds > HANG_SECONDS and (faults.paused, "decode") in strikes:
                 await eventually(lambda: not targets[0].process.is_running(), HUNG_AFTER_SECONDS)
@@ -160,9 +161,9 @@ class _Storm:
         worker = pool[int(draw * len(pool))]
         return faults.Target(f"{whom} {worker.id}", psutil.Process(worker.pid), (worker.address, worker.kv_address))
 
-    async def _time_notice(self, name):
+    async def _time_notice(self, name, logged):
         began = time.monotonic()
-        await eventually(lambda: f"lost worker {name.split()[1]}" in self._served.output)
+        await eventually(lambda: f"lost worker {name.split()[1]}" in self._served.output[logged:])
         self._slowest_notice = max(self._slowest_notice, time.monotonic() - began)
 
 

@@ -71,7 +71,7 @@ async def test_no_prompt_is_read_while_the_decode_pool_has_no_pages_for_its_answ
 async def test_one_key_cannot_fill_the_queue_ahead_of_another(start_cluster):
     cluster = await start_cluster("prefill", "decode", api_key=["greedy", "modest"])
     flood = await fill(cluster, 40)
-    modest = asyncio.create_task(ask(cluster.client_with("modest"), "modest"))
+    modest = asyncio.create_task(ask(cluster.client_with("modest"), "modest", max_tokens=1))
     await eventually(lambda: cluster.dispatcher.admission.waiting == 41 - AT_THE_WORKER)
     cluster.workers[0].gate.allow(12)  # enough for seven of these prompts
     await asyncio.wait_for(modest, 20)

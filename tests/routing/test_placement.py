@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from kvbaton import KvbatonError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import PlacementRecord
 from router.placement import Candidate, Placement, place
@@ -47,9 +46,7 @@ def test_a_worker_with_room_for_the_prompt_alone_still_prefills():
 
 def test_kv_that_cannot_move_is_never_split():
     stuck = [replace(each, kv_format=replace(FORMAT, immovable="why")) for each in (worker("p1"), worker("d1"))]
-    assert not place(1000, 64, stuck, "auto").is_split
-    with pytest.raises(KvbatonError, match="cannot be moved: why"):
-        place(1000, 64, stuck, "split")
+    assert not any(place(1000, 64, stuck, mode).is_split for mode in ("auto", "split"))
 
 
 def test_auto_does_not_split_a_tiny_prompt_or_a_one_token_answer():

@@ -16,6 +16,12 @@ from tests.support.waiting import counters, eventually
 
 pytestmark = pytest.mark.slow
 
+_WITH_A_SMALL_STORE = """
+from kvbaton.cli import main
+from kvbaton.cluster import local_ray
+local_ray._OBJECT_STORE_BYTES = 100 << 20
+main()
+"""
 _ASK_RAY = """
 import sys
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
@@ -35,13 +41,13 @@ def store_of(served):
 async def test_ten_times_the_stores_size_passes_through_it_and_a_dead_senders_chunks_are_a_miss(tmp_path):
     shape = {"num_hidden_layers": 4, "num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128}
     model = save_tiny_model(tmp_path, hidden_size=32, **shape)  # 128 KiB of KV for each token
-    settings = {"transport": "ray", "placement": "split", "kv_cache": "256MiB", "step_tokens": 128}
-    with Served(model, **settings) as served:
+    settings = {"transport": "ray", "placement": "split", "kv_cache": "128MiB", "step_tokens": 64}
+    with Served(model, (sys.executable, "-c", _WITH_A_SMALL_STORE), **settings) as served:
         async with AsyncClient(served.address) as client:
             size, *_ = store_of(served)
             shipped, requests = 0, 0
             while shipped < 10 * size:
-                prompts = [prompt_of(64, requests := requests + 1) for _ in range(8)]
+                prompts = [prompt_of(64, requests := requests + 1) for _ in range(4)]
                 answers = await asyncio.gather(*(client.generate(p, max_tokens=2, **GREEDY).result() for p in prompts))
                 assert all(answer.timings.transfer_bytes for answer in answers)
                 shipped += sum(answer.timings.transfer_bytes for answer in answers)
@@ -53,7 +59,7 @@ async def test_ten_times_the_stores_size_passes_through_it_and_a_dead_senders_ch
                 return workers["decode"]["kv_bytes_received"] > pools["decode"]["kv_bytes_received"]
 
             prefill, decode = (psutil.Process(pools[role]["pid"]) for role in ("prefill", "decode"))
-            prompt = prompt_of(1200, "orphaned")
+            prompt = prompt_of(900, "orphaned")
             stream = client.generate(prompt, max_tokens=4, **GREEDY)
             await eventually(is_shipping)
             decode.suspend()

@@ -1,5 +1,6 @@
 """Pools with settings of their own: those that work together, and those that are refused."""
 
+import asyncio
 import json
 
 import psutil
@@ -10,6 +11,7 @@ import transformers
 from kvbaton import AsyncClient
 from tests.support.engines import BLOCK, GREEDY, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
 from tests.support.models import VOCAB_SIZE, Reference, byte_tokenizer, save_tiny_model
+from tests.support.request_kinds import KINDS
 from tests.support.served import Served, refusal, survivors
 from tests.support.waiting import counters
 
@@ -17,19 +19,31 @@ SMALL = {"engine": "vllm", "placement": "split", "step_tokens": STEP_TOKENS, "kv
 PROMPT = prompt_of(3 * STEP_TOKENS, "pools")
 
 
-async def test_two_ranks_each_move_their_own_shard(tiny_model, reference, only_engine):
+async def assert_streams_outlive(process, client):
+    long_name = {"type": "string", "pattern": "^[a-z]{90,99}$"}
+    kinds = [KINDS[name] | {"max_tokens": 100} for name in ("greedy", "penalties", "two choices")]
+    kinds.append(KINDS["schema"] | {"json_schema": long_name})
+    calm = await asyncio.gather(*(client.generate(PROMPT, **kind).result() for kind in kinds))
+    streams = [client.generate(PROMPT, **kind) for kind in kinds]
+    for stream in streams * 5:
+        await anext(stream)
+    process.kill()
+    for stream, expected in zip(streams, calm, strict=True):
+        answer = await stream.result()
+        assert (answer.choices, answer.timings.migrations) == (expected.choices, 1)
+
+
+async def test_two_ranks_each_move_their_own_shard_and_streams_outlive_one(tiny_model, reference, only_engine):
     sampling = {"seed": 11, "temperature": 0.9, "presence_penalty": 1, "max_tokens": 16, "n": 2}
     with Served(tiny_model, vllm_args=json.dumps({"tensor_parallel_size": 2}), **SMALL) as served:
         async with AsyncClient(served.address) as client:
             greedy = await client.generate(PROMPT, max_tokens=16, **GREEDY).result()
             seeded = await client.generate(PROMPT[:-1], ignore_eos=True, **sampling).result()
             pools = await counters(client)
-        processes = served.descendants()
-        sockets = {
-            role: [rank.net_connections() for rank in psutil.Process(pools[role]["pid"]).children()] for role in pools
-        }
-
-        next(rank for rank in psutil.Process(pools["decode"]["pid"]).children() if rank.net_connections()).kill()
+            processes = served.descendants()
+            ranks = {role: psutil.Process(pools[role]["pid"]).children() for role in pools}
+            sockets = {role: [rank.net_connections() for rank in ranks[role]] for role in pools}
+            await assert_streams_outlive(next(rank for rank in ranks["decode"] if rank.net_connections()), client)
         served.wait_for(f"decode worker {pools['decode']['id']} died")
 
     assert greedy.choices[0].token_ids == reference.greedy(PROMPT, 16)

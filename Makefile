@@ -11,7 +11,7 @@ vllm: .venv/installed  ## The official vLLM, which needs a GPU
 	$(INSTALL) '.[vllm]'
 
 test: .venv/installed-dev redis
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/installed-dev redis  ## Needs git, grpcurl and strace
 	$(BIN)/pytest -m slow $(ARGS)

@@ -1,6 +1,7 @@
 """Token ids to text, as they come. Half characters and possible stop strings are held back."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
@@ -12,6 +13,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE_BYTES)))
 }
 _CONTEXT_TOKENS = (4, 5, 6, 7)  # a character has up to four bytes, so one of these starts on a whole one
+_CHARACTER_TOKENS = 4
+_MOST_HELD_TOKENS = 16
 
 
 def spell_token(tokenizer: Tokenizer, token: int) -> tuple[str, bytes]:
@@ -28,8 +31,10 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
         """`preceding` tokens give no text, but decide whether the first new one starts with a space."""
         self._tokenizer = tokenizer
-        self._stream = self._stream_after(preceding)
+        self._spoken = list(preceding[-max(_CONTEXT_TOKENS) :])  # the last tokens that gave text
+        self._stream = self._stream_after(self._spoken)
         self._held: list[int] = []
+        self._sent_early = 0  # characters of the held tokens' text
 
     def push(self, token: int) -> str:
         self._held.append(token)
@@ -40,14 +45,29 @@ class Detokenizer:
             self._stream = self._stream_after([token])
             return self.flush()
         if text is not None:
-            self._held.clear()
-        return text or ""
+            return self._release(text)
+        return self._shed() if len(self._held) > _MOST_HELD_TOKENS else ""
 
     def flush(self) -> str:
         """What is left when the answer ends inside a character."""
-        held, self._held = self._held, []
-        text: str = self._tokenizer.decode(held)
+        return self._release(self._tokenizer.decode(self._held))
+
+    def _release(self, held_text: str) -> str:
+        text = held_text[self._sent_early :]
+        self._spoken, self._held, self._sent_early = self._held, [], 0
         return text
+
+    def _shed(self) -> str:
+        """A stream decodes all that it holds at each step, and would hold any run of special tokens or stray bytes."""
+        decode = self._tokenizer.decode
+        held = [token for token in self._held if decode([token])]
+        settled: str = decode(held)[self._sent_early : -1]
+        self._held = held[-_CHARACTER_TOKENS:]
+        self._sent_early = len(decode(self._held)[:-1])
+        self._stream = self._stream_after(self._spoken)
+        for token in self._held:
+            self._stream.step(self._tokenizer, token)
+        return settled
 
     def _stream_after(self, tokens: Sequence[int]) -> DecodeStream:
         # Context that ends inside a character would be held back, and then sent as new text.
@@ -61,16 +81,17 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
-        self._stops = stops
+        self._stops = sorted(stops)
         self._held = ""
 
     def push(self, text: str) -> str:
-        text = self._held + text
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        searched, text = len(self._held), self._held + text
+        starts = ((text.find(stop, max(0, searched - len(stop))), stop) for stop in self._stops)
+        found = [(start + len(stop), start) for start, stop in starts if start >= 0]
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        cut = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        cut = _start_of_partial(text, self._stops)
         self._held = text[cut:]
         return text[:cut]
 
@@ -92,7 +113,7 @@ class MarkerFinder:
         """Returns the text before the marker and, once that has come, the text after it."""
         text = self._held + text
         before, marker, after = text.partition(self._marker)
-        sent = (before if marker else text[: _start_of_partial(text, self._marker)]).rstrip()
+        sent = (before if marker else text[: _start_of_partial(text, [self._marker])]).rstrip()
         if not marker:
             self._held = text[len(sent) :]
             return sent, None
@@ -104,9 +125,14 @@ class MarkerFinder:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` begins that more text could turn into `stop`."""
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+def _start_of_partial(text: str, sorted_stops: list[str]) -> int:
+    """Where the longest ending of `text` begins that more text could turn into a stop string.
+
+    What a position costs hardly depends on the number of strings, and one that fails is sent and never tried again.
+    """
+    for start in range(max(0, len(text) - max(map(len, sorted_stops), default=0)), len(text)):
+        ending = text[start:]
+        place = bisect_left(sorted_stops, ending)
+        if place < len(sorted_stops) and sorted_stops[place].startswith(ending):
+            return start
+    return len(text)

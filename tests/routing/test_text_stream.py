@@ -28,6 +28,33 @@ def test_streamed_text_equals_the_whole_text_even_for_broken_utf8(answer, prompt
     assert stream(BYTES, list(answer), list(prompt)) == answer.decode(errors="replace")
 
 
+STRAY = [b"\xff", b"\x9f", b"\xf0\x9f", b"\xf0\x9f\x98", b"\x80\xf0", b"\x9f\x98\x80\xf0", b"\xef\xbf\xbd", b"a", b""]
+
+
+def with_longer_tokens(pieces):
+    """A byte-level vocabulary whose further tokens straddle characters. The empty one is special."""
+    spelling = {byte: BYTES.id_to_token(byte) for byte in range(256)}
+    names = ["".join(spelling[byte] for byte in piece) for piece in pieces if piece]
+    tokenizer = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["</s>"])
+    return tokenizer
+
+
+@given(st.lists(st.tuples(st.integers(0, len(STRAY) - 1), st.sampled_from([1, 1, 2, 13, 16, 40]))))
+def test_long_runs_of_tokens_that_end_no_character_stream_as_they_decode(runs):
+    tokens = [token for token, count in runs for _ in range(count)]
+    assert stream(with_longer_tokens(STRAY), tokens) == b"".join(STRAY[t] for t in tokens).decode(errors="replace")
+
+
+def test_such_a_run_is_not_held_back_without_limit():
+    detokenizer = Detokenizer(BYTES)
+    assert len("".join(map(detokenizer.push, [0xFF] * 1000))) > 980
+    tokenizer = sentencepiece()
+    tokenizer.add_special_tokens(["</s>"])
+    assert stream(tokenizer, [256, *[259] * 100, 257]) == "one two"
+
+
 def test_a_continuation_keeps_its_leading_space():
     assert stream(sentencepiece(), [257, 258], preceding=[256]) == " twos"
     assert stream(sentencepiece(), [257, 258]) == "twos"

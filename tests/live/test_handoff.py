@@ -1,11 +1,16 @@
 """The hand-off changes no token, and does no work twice."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
+from functools import partial
 
+import jsonschema
 import numpy as np
+import ollama
+import openai
 import pytest
 from torch import from_numpy
 
@@ -185,6 +190,29 @@ async def test_three_choices_share_one_prefill(client, only_engine, engine_name)
     again = 2 * 5 if engine_name == "vllm" else 0  # vLLM shares whole pages only, so each choice redoes the last 5
     assert growth(before, after, "prefill", "prompt_tokens_computed") == 10 * (B + 5 + again)
     assert growth(before, after, "decode", "prompt_tokens_computed") == 0
+
+
+async def test_a_schema_and_a_forced_call_hold_across_the_handoff_at_every_door(client):
+    schema = {"type": "object", "properties": {"id": {"type": "string", "pattern": "^[a-f]{6}$"}}, "required": ["id"]}
+    messages, sampling = [{"role": "user", "content": "hi"}], {"seed": 4, "temperature": 1.5}
+    answer = await client.chat(messages, json_schema=schema, **sampling).result()
+    jsonschema.validate(json.loads(answer.text), schema)
+
+    status = await client.status()
+    url = f"http://{status['routers'][0]['http']}"
+    with ollama.Client(url, trust_env=False) as theirs:
+        assert theirs.chat(status["model"], messages, format=schema, options=sampling).message.content == answer.text
+    with openai.OpenAI(
+        base_url=f"{url}/v1", api_key="-", http_client=openai.DefaultHttpxClient(trust_env=False)
+    ) as theirs:
+        ask = partial(theirs.chat.completions.create, model="", messages=messages, **sampling)
+        shaped = ask(response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}})
+        named = {"type": "function", "function": {"name": "f", "parameters": schema}}
+        called = ask(tools=[named], tool_choice=named)
+    assert shaped.choices[0].message.content == answer.text
+    jsonschema.validate(json.loads(called.choices[0].message.tool_calls[0].function.arguments), schema)
+    for timings in (shaped.timings, called.timings):
+        assert (timings["placement"], timings["recomputed_n"], timings["migrations"]) == ("split", 0, 0)
 
 
 async def test_a_router_with_another_hash_seed_finds_the_cache(served, client, start_cluster):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import jsonschema
 import psutil
 import pytest
 import torch
@@ -81,7 +82,12 @@ async def test_the_decode_pool_alone_can_speculate(tiny_model, reference):
             plain = await client.generate(PROMPT, max_tokens=60, **GREEDY).result()
             # vLLM cannot bias while it speculates, so the prefill worker runs this one whole.
             biased = await client.generate(PROMPT, logit_bias={0: 0}, **repetitive).result()
+            # Drafts repeat what came before, so some of them run past the end of a string.
+            rows = {"type": "array", "items": {"type": "string", "pattern": "^[ab]{5}$"}, "minItems": 6, "maxItems": 6}
+            shaped = await client.generate(PROMPT, json_schema=rows, temperature=0).result()
 
+    jsonschema.validate(json.loads(shaped.text), rows)
+    assert (shaped.timings.placement, shaped.timings.migrations) == ("split", 0)
     assert plain.choices[0].token_ids == reference.greedy(PROMPT, 60)
     assert drafted.choices[0].token_ids == biased.choices[0].token_ids
     assert (drafted.timings.placement, biased.timings.placement) == ("split", "colocated")

@@ -22,10 +22,8 @@ CASES = [
 ]
 
 
-@pytest.fixture(scope="module", params=[REAL_MODEL, "openai-community/gpt2"])
-def model(request, tmp_path_factory):
-    """Its folder, the cases as token ids, and what a single engine makes of them."""
-    name, answers = request.param, tmp_path_factory.mktemp("bare") / "answers.json"
+def run_bare(name, answers):
+    """The model's folder, the cases as token ids, and what a single engine makes of them."""
     folder = hub.open_checkpoint(hub.ModelSource(name), name, print).folder
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     cases = [(tokenizer.encode(text).ids, sampling) for text, sampling in CASES]
@@ -34,9 +32,10 @@ def model(request, tmp_path_factory):
     return folder, cases, json.loads(answers.read_text())
 
 
-@pytest.mark.parametrize("transport", ["grpc", "ray"])
-async def test_a_split_cluster_equals_a_single_engine(model, transport, redis_url):
-    folder, cases, expected = model
+# A transport carries any model's pages alike, and starting a cluster is most of this suite's time.
+@pytest.mark.parametrize(("model", "transport"), [(REAL_MODEL, "grpc"), ("openai-community/gpt2", "ray")])
+async def test_a_split_cluster_equals_a_single_engine(model, transport, redis_url, tmp_path):
+    folder, cases, expected = run_bare(model, tmp_path / "answers.json")
     settings = {"engine": "vllm", "placement": "split", "step_tokens": 2 * BLOCK, "kv_cache": "200MB"}
     with Served(folder, transport=transport, redis_url=redis_url, **settings) as served:
         async with AsyncClient(served.address) as client:

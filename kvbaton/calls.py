@@ -72,6 +72,21 @@ def chat_request(messages: Conversation, model: str, options: ChatArguments) -> 
     return request
 
 
+def tokenize_request(given: Conversation, add_special_tokens: bool | None, chat: ChatArguments) -> pb.TokenizeRequest:
+    if isinstance(given, str) and chat:
+        raise invalid(f"{next(iter(chat))} needs a list of messages, and a string is a plain prompt here")
+    with _checking("prompt"):
+        fields: dict[str, Any] = (
+            {"prompt": given} if isinstance(given, str) else {"chat": chat_request(given, "", chat)}
+        )
+        return pb.TokenizeRequest(**fields, add_special_tokens=add_special_tokens)
+
+
+def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+    with _checking("token_ids"):
+        return pb.DetokenizeRequest(token_ids=token_ids)
+
+
 def generate_request(prompt: Prompt, model: str, sampling: SamplingArguments) -> pb.GenerateRequest:
     given: dict[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": prompt}
     with _checking("prompt"):

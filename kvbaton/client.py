@@ -1,6 +1,7 @@
 """The two clients. They differ only in whether they wait or are awaited."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 import grpc
@@ -11,7 +12,9 @@ from kvbaton.calls import (
     Prompt,
     SamplingArguments,
     chat_request,
+    detokenize_request,
     generate_request,
+    tokenize_request,
     translating_errors,
 )
 from kvbaton.connection import Connection, TlsChoice
@@ -22,6 +25,7 @@ from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
 
 _STATUS_TIMEOUT_SECONDS = 10.0
+_LOOKUP_TIMEOUT_SECONDS = 60.0
 
 
 class Client:
@@ -60,6 +64,24 @@ class Client:
             InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata),
             self.address,
         )
+
+    def tokenize(
+        self, prompt: Conversation, *, add_special_tokens: bool | None = None, **options: Unpack[ChatArguments]
+    ) -> list[int]:
+        """The tokens that `generate` would give the model for a string, or `chat` for a list of messages."""
+        request = tokenize_request(prompt, add_special_tokens, options)
+        with translating_errors(self.address):
+            reply = InferenceStub(self._channel).Tokenize(
+                request, timeout=_LOOKUP_TIMEOUT_SECONDS, metadata=self._connection.metadata
+            )
+        return list(reply.token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        with translating_errors(self.address):
+            reply = InferenceStub(self._channel).Detokenize(
+                detokenize_request(token_ids), timeout=_LOOKUP_TIMEOUT_SECONDS, metadata=self._connection.metadata
+            )
+        return str(reply.text)
 
     def status(self) -> dict[str, Any]:
         """What `kvbaton status --json` prints."""
@@ -118,6 +140,23 @@ class AsyncClient:
             InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata),
             self.address,
         )
+
+    async def tokenize(
+        self, prompt: Conversation, *, add_special_tokens: bool | None = None, **options: Unpack[ChatArguments]
+    ) -> list[int]:
+        request = tokenize_request(prompt, add_special_tokens, options)
+        with translating_errors(self.address):
+            reply = await InferenceStub(self._channel).Tokenize(
+                request, timeout=_LOOKUP_TIMEOUT_SECONDS, metadata=self._connection.metadata
+            )
+        return list(reply.token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        with translating_errors(self.address):
+            reply = await InferenceStub(self._channel).Detokenize(
+                detokenize_request(token_ids), timeout=_LOOKUP_TIMEOUT_SECONDS, metadata=self._connection.metadata
+            )
+        return str(reply.text)
 
     async def status(self) -> dict[str, Any]:
         with translating_errors(self.address):

@@ -36,6 +36,10 @@ class Access:
             _digest(key): f"group {tenant}" if tenant else f"key {_digest(key)}" for key, tenant in api_keys.items()
         }
 
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._tenants)
+
     def tenant(self, authorization: str) -> str:
         """From the value of an `authorization` header."""
         if not self._tenants:

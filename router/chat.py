@@ -68,6 +68,7 @@ class Chat:
         _check_messages(self.messages)
         if len(self.tools) > MAX_TOOLS:
             raise invalid(f"tools has more than the limit of {MAX_TOOLS} entries")
+        _check_size(sum(len(tool.parameters) for tool in self.tools if isinstance(tool.parameters, str)), "tools")
         tools = [_checked_tool(tool) for tool in self.tools]
         check_schema_size([[tool.description, tool.parameters] for tool in tools], "tools")
         names = [tool.name for tool in tools]
@@ -83,7 +84,11 @@ class Chat:
 
 
 def check_schema_size(schema: Any, what: str) -> None:
-    if (size := len(to_text(schema, what).encode())) > MAX_SCHEMA_BYTES:
+    _check_size(len(to_text(schema, what).encode()), what)
+
+
+def _check_size(size: int, what: str) -> None:
+    if size > MAX_SCHEMA_BYTES:
         raise invalid(f"{what} takes {size} bytes as JSON, and the limit is {MAX_SCHEMA_BYTES}")
 
 

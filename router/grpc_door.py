@@ -10,32 +10,32 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.network import RETRY_TRAILER, Context, header
+from kvbaton_core.network import Context, header
 from kvbaton_core.results import pack_chunk
 from kvbaton_core.stubs import inference_pb2 as pb
-from kvbaton_core.stubs import inference_pb2_grpc
 from router.access import Access
 from router.dispatcher import Dispatcher
 from router.grpc_requests import read_chat, read_generate
+from router.grpc_service import TokenCalls, abort, mount_inference
 from router.request import Ask
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _HEALTH_POLL_SECONDS = 0.5
 
 
-class GrpcDoor(inference_pb2_grpc.InferenceServicer):
+class GrpcDoor:
     def __init__(self, dispatcher: Dispatcher, access: Access, server: grpc.aio.Server) -> None:
         self._access = access
         self._dispatcher = dispatcher
         self.health = _Health(dispatcher)
-        inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
+        mount_inference(server, self, TokenCalls(dispatcher, access))
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
         reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
-    async def Chat(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
+    async def Chat(self, request: bytes, context: Context) -> None:
         await self._stream(lambda: read_chat(request), context)
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+    async def Generate(self, request: bytes, context: Context) -> None:
         await self._stream(lambda: read_generate(request), context)
 
     async def _stream(self, read: Callable[[], Awaitable[Ask]], context: Context) -> None:
@@ -46,8 +46,7 @@ class GrpcDoor(inference_pb2_grpc.InferenceServicer):
                 async for chunk in chunks:
                     await context.write(pack_chunk(chunk))
         except KvbatonError as error:
-            hint = ((RETRY_TRAILER, f"{seconds * 1000:.0f}"),) if (seconds := error.retry_after_seconds) else ()
-            await context.abort(error.code, error.message, hint)
+            await abort(context, error)
 
 
 class _Health(health.aio.HealthServicer):

@@ -1,31 +1,58 @@
 """gRPC's requests as the one request type."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
+from kvbaton_core.errors import invalid
 from kvbaton_core.stubs import inference_pb2 as pb
 from router.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Message, PastCall, Tool, ToolChoice
-from router.offload import off_loop_if_large
+from router.json_input import MAX_VALUES
+from router.offload import Intake, off_loop_if_large
+from router.protobuf_input import M, parse_message
 from router.request import Ask
+
+T = TypeVar("T")
 
 _TOOL_CHOICES: dict[int, ToolChoice] = {pb.TOOL_CHOICE_NONE: "none", pb.TOOL_CHOICE_REQUIRED: "required"}
 
 
-async def read_chat(request: pb.ChatRequest) -> Ask:
-    size = request.ByteSize()
-    return await off_loop_if_large(
-        size, lambda: Ask(_options(request.sampling), request.model, _chat(request), size_bytes=size)
-    )
+async def read_chat(data: bytes) -> Ask:
+    def convert(request: pb.ChatRequest) -> Ask:
+        return Ask(_options(request.sampling), request.model, _chat(request), size_bytes=len(data))
+
+    return await _read(data, pb.ChatRequest, convert)
 
 
-async def read_generate(request: pb.GenerateRequest) -> Ask:
-    size = request.ByteSize()
+async def read_generate(data: bytes) -> Ask:
+    def convert(request: pb.GenerateRequest) -> Ask:
+        options, ids = _options(request.sampling), _plain("prompt_token_ids", request.prompt_token_ids)
+        return Ask(options, request.model, text=request.prompt, token_ids=ids, size_bytes=len(data))
 
-    def read() -> Ask:
-        token_ids = _plain(request.prompt_token_ids)
-        return Ask(_options(request.sampling), request.model, text=request.prompt, token_ids=token_ids, size_bytes=size)
+    return await _read(data, pb.GenerateRequest, convert)
 
-    return await off_loop_if_large(size, read)
+
+async def read_tokenize(data: bytes) -> tuple[Ask, bool | None]:
+    """With `add_special_tokens`."""
+
+    def convert(request: pb.TokenizeRequest) -> tuple[Ask, bool | None]:
+        chat = _chat(request.chat) if request.HasField("chat") else None
+        ask = Ask({}, request.chat.model, chat, request.prompt, size_bytes=len(data))
+        return ask, request.add_special_tokens if request.HasField("add_special_tokens") else None
+
+    return await _read(data, pb.TokenizeRequest, convert)
+
+
+async def read_detokenize(data: bytes) -> Ask:
+    def convert(request: pb.DetokenizeRequest) -> Ask:
+        return Ask({}, token_ids=_plain("token_ids", request.token_ids), size_bytes=len(data))
+
+    return await _read(data, pb.DetokenizeRequest, convert)
+
+
+async def _read(data: bytes, kind: type[M], convert: Callable[[M], T]) -> T:
+    with Intake() as intake:
+        intake.grow_to(len(data))
+        return await off_loop_if_large(len(data), lambda: convert(parse_message(data, kind)))
 
 
 def _chat(request: pb.ChatRequest) -> Chat:
@@ -50,11 +77,13 @@ def _message(message: pb.Message) -> Message:
 
 def _options(sampling: pb.Sampling) -> dict[str, Any]:
     """Only the fields that the client set."""
-    return {field.name: _plain(value) for field, value in sampling.ListFields()}
+    return {field.name: _plain(field.name, value) for field, value in sampling.ListFields()}
 
 
-def _plain(value: Any) -> Any:
-    """Unlike `dict` and `list`, a comprehension lets go of the GIL on its way through millions of entries."""
-    if isinstance(value, Mapping):
-        return {key: value[key] for key in value}
-    return [each for each in value] if isinstance(value, Iterable) and not isinstance(value, str) else value  # noqa: C416
+def _plain(name: str, value: Any) -> Any:
+    """Unlike `dict` and `list`, a comprehension lets go of the GIL on its way through a million entries."""
+    if isinstance(value, str) or not isinstance(value, Collection):
+        return value
+    if len(value) > MAX_VALUES:
+        raise invalid(f"{name} has more than the limit of {MAX_VALUES} values")
+    return {key: value[key] for key in value} if isinstance(value, Mapping) else [each for each in value]  # noqa: C416

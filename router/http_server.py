@@ -6,19 +6,34 @@ from collections.abc import Iterator
 
 import uvicorn
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvbaton_core.errors import KvbatonError
+from kvbaton_core.network import is_loopback
 from router.access import Access, Tls
 from router.http_api.errors import error_response
 
 _OPEN_PATHS = ("/health",)  # a load balancer has no key
+_IDLE_SECONDS = 120  # longer than clients and load balancers keep a connection, or they would reuse one as it closes
+# Pages on this machine, desktop apps and browser extensions.
+_LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\]|tauri\.localhost)(:\d+)?|(?!https?:)[a-z-]+://.*"
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, listener: socket.socket, access: Access, tls: Tls | None) -> None:
-        config = uvicorn.Config(
+        # Where only loopback keeps strangers out, a page from the web must not get in through the user's browser.
+        local_only = not access.has_keys and is_loopback(listener.getsockname()[0])
+        for_browsers = CORSMiddleware(
             _KeyCheck(app, access),
+            allow_origin_regex=_LOCAL_ORIGINS if local_only else ".*",
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+        config = uvicorn.Config(
+            for_browsers,
+            timeout_keep_alive=_IDLE_SECONDS,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -27,6 +42,8 @@ class HttpServer(uvicorn.Server):
         )
         super().__init__(config)
         self._listener = listener
+        # Connections inherit this. asyncio does not set it on these, and a token would wait 40 ms for an ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def run_until_stopped(self) -> None:
         await self.serve([self._listener])

@@ -10,6 +10,7 @@ from kvbaton_core.errors import invalid
 
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
+MAX_FIELDS = 250_000  # each costs many times what a number in a list does
 
 JsonObject = dict[str, Any] | str
 """An object, or JSON text that should hold one."""
@@ -17,7 +18,7 @@ JsonObject = dict[str, Any] | str
 
 def parse_object(data: bytes, what: str) -> dict[str, Any]:
     """Refuses bytes that are not UTF-8, lone surrogates, NaN and integers of thousands of digits."""
-    if len(data) > MAX_VALUES or data.count(b"{") + data.count(b"[") > MAX_DEPTH:
+    if len(data) > MAX_FIELDS or data.count(b"{") + data.count(b"[") > MAX_DEPTH:
         _check_shape(data, what)
     try:
         value = from_json(data, allow_inf_nan=False)
@@ -46,6 +47,8 @@ def _check_shape(data: bytes, what: str) -> None:
     closes = (outside_strings == ord("}")) | (outside_strings == ord("]"))
     if np.count_nonzero(opens) + np.count_nonzero(outside_strings == ord(",")) > MAX_VALUES:
         raise invalid(f"{what} has more than the limit of {MAX_VALUES} JSON values")
+    if np.count_nonzero(opens) + np.count_nonzero(outside_strings == ord(":")) > MAX_FIELDS:
+        raise invalid(f"{what} has more than the limit of {MAX_FIELDS} fields, objects and arrays")
     steps = opens.view(np.int8) - closes.view(np.int8)
     if steps[steps != 0].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
         raise invalid(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kvbaton_core.errors import invalid
 from router.chat import Chat
 from router.markup import Markup
-from router.tokenizer import PromptTokenizer
+from router.tokenizer import PromptTokenizer, check_length
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,8 @@ def chat_prompt(given: Chat, tokenizer: PromptTokenizer, context: int) -> Prompt
     chat = given.checked()
     if chat.continue_final_message and chat.must_call:
         raise invalid("tool_choice cannot require a call while the last message is being continued")
+    arguments = (call.arguments for message in chat.messages for call in message.tool_calls)
+    check_length(sum(len(each) for each in arguments if isinstance(each, str)), context)  # before they are parsed
     text, thought = tokenizer.template.render(chat)
     calls = tokenizer.template.call_format if chat.tools else None
     markup = Markup(thought, calls, frozenset(tool.name for tool in chat.callable_tools))

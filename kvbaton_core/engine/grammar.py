@@ -28,6 +28,8 @@ class Constraint:
     def failure(self) -> str:
         """Empty, unless the grammar has run into one of llguidance's limits or into a dead end."""
         error = self._matcher.get_error()
+        if error.startswith("Parser Error: Current row has"):  # the rest is advice for the grammar's author
+            error = "it allows too many things at one point; an object may have about 500 optional properties"
         return error and f"the schema cannot be enforced: {error.splitlines()[0][:300]}"
 
     def allowed(self) -> NDArray[np.bool_]:

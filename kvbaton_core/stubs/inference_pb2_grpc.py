@@ -45,6 +45,16 @@ class InferenceStub:
                 request_serializer=kvbaton_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_inference__pb2.Chunk.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/kvbaton.v1.Inference/Tokenize',
+                request_serializer=kvbaton_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/kvbaton.v1.Inference/Detokenize',
+                request_serializer=kvbaton_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -65,6 +75,19 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Gives the tokens that the model would read for a prompt or a conversation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +100,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=kvbaton_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_inference__pb2.Chunk.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=kvbaton_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=kvbaton_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +167,60 @@ class Inference:
             '/kvbaton.v1.Inference/Generate',
             kvbaton_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             kvbaton_dot_v1_dot_inference__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Inference/Tokenize',
+            kvbaton_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            kvbaton_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Inference/Detokenize',
+            kvbaton_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            kvbaton_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -14,7 +14,7 @@ from kvbaton_core.network import MAX_MESSAGE_BYTES
 from router.http_api.errors import HttpError
 from router.http_api.fields import Fields
 from router.json_input import parse_object
-from router.offload import off_loop, off_loop_if_large
+from router.offload import Intake, off_loop, off_loop_if_large
 from router.refusals import FieldError
 
 Body = TypeVar("Body", bound=Fields)
@@ -29,26 +29,29 @@ async def read(request: Request, kind: type[Body], convert: Callable[[Body, int]
     encoding = request.headers.get("content-encoding", "").lower()
     if encoding not in ("", "identity", "gzip", "deflate"):
         raise HttpError(415, f"Content-Encoding {encoding[:50]} is not supported; gzip and deflate are")
-    sent = await _receive(request)
-    data = await off_loop(len(sent), lambda: _inflate(sent)) if encoding in ("gzip", "deflate") else sent
 
-    def parse() -> tuple[Body, T]:
+    def parse(data: bytes) -> tuple[Body, T]:
         try:
             body = kind.model_validate(parse_object(data.removeprefix(codecs.BOM_UTF8), "the body"))
         except ValidationError as error:
             raise FieldError.first_in(error) from None
         return body, convert(body, len(data))
 
-    return await off_loop_if_large(len(data), parse)
+    with Intake() as intake:
+        sent = await _receive(request, intake)
+        data = await off_loop(len(sent), lambda: _inflate(sent)) if encoding in ("gzip", "deflate") else sent
+        intake.grow_to(len(data))
+        return await off_loop_if_large(len(data), lambda: parse(data))
 
 
-async def _receive(request: Request) -> bytes:
+async def _receive(request: Request, intake: Intake) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
     data = bytearray()
     try:
         async with asyncio.timeout(_UPLOAD_SECONDS):
             async for piece in request.stream():
                 _check_size(len(data) + len(piece))
+                intake.grow_to(len(data) + len(piece))
                 data += piece
     except TimeoutError:
         raise HttpError(408, f"the body did not arrive within the limit of {_UPLOAD_SECONDS} s") from None

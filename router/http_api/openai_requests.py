@@ -11,6 +11,7 @@ from router.refusals import FieldError
 from router.request import Ask, TokenId, Whole
 
 MAX_PROMPTS = 128
+_MAX_CHOICES = 1024
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _PASSED_ON = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty"),
@@ -193,6 +194,8 @@ class CompletionBody(Generation):
     def asks(self, size_bytes: int) -> list[Ask]:
         if len(self.prompt) > MAX_PROMPTS:
             raise FieldError("prompt", f"prompt has more than the limit of {MAX_PROMPTS} prompts")
+        if len(self.prompt) > 1 and isinstance(self.n, int | float) and len(self.prompt) * self.n > _MAX_CHOICES:
+            raise FieldError("n", f"n times the number of prompts is more than the limit of {_MAX_CHOICES} choices")
         if self.echo and self.logprobs is not None:
             raise FieldError("echo", "echo is not supported together with logprobs: a prompt's are not computed")
         options = self.options(self.logprobs)

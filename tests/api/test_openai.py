@@ -5,6 +5,7 @@ import asyncio
 import openai
 import pytest
 
+from kvbaton import Client
 from tests.support.engines import B, prompt_of
 from tests.support.models import BOS, EOS
 
@@ -45,6 +46,11 @@ async def test_one_conversation_gives_the_same_tokens_through_every_door(doors, 
             "tokens": ids,
         }
     assert (await doors.http.post("/detokenize", json={"tokens": ids})).json() == {"prompt": written}
+    assert [await doors.grpc.tokenize(given) for given in (messages, written, written[3:])] == [ids] * 3
+    assert await doors.grpc.tokenize(written[3:], add_special_tokens=False) == ids[1:]
+    assert await doors.grpc.detokenize(ids) == written
+    with Client(doors.grpc.address) as blocking:
+        assert await asyncio.to_thread(lambda: blocking.detokenize(blocking.tokenize(messages))) == written
 
 
 async def test_text_parts_nulls_the_developer_role_and_harmless_fields_change_nothing(doors):

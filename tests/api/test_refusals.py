@@ -34,6 +34,7 @@ BAD_CHATS = [
     ({"messages": [5]}, "messages.0 should be an object"),
     ({"messages": [{"role": "user", "content": 5}]}, "messages.0.content should be"),
     ({"messages": [{"role": "assistant", "tool_calls": [tool(arguments="{")]}]}, "tool call in message 0"),
+    ({"messages": [{"role": "assistant", "tool_calls": [tool(arguments="{" * 40_000)]}]}, "40000 characters"),
     ({"temperature": "hot"}, "temperature should be a valid number"),
     ({"temperature": 10**400}, "temperature should be"),
     ({"max_tokens": 10**400}, "max_tokens should be less than"),
@@ -72,11 +73,15 @@ BAD_OTHERS = [
     (COMPLETE, {"prompt": [1, "a"]}, "should be a valid integer"),
     (COMPLETE, {"prompt": [2**70]}, "should be less than"),
     (COMPLETE, {"prompt": ["a"] * 129}, "limit of 128 prompts"),
+    (COMPLETE, {"prompt": ["a"] * 9, "n": 128}, "limit of 1024 choices"),
+    (COMPLETE, {"prompt": " " * 40_000}, "16 for each of the context's 2048 tokens"),
     (COMPLETE, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
     (COMPLETE, {"prompt": "a", "best_of": 2}, "best_of is not supported"),
     (COMPLETE, {"prompt": "a", "echo": True, "logprobs": 0}, "echo is not supported together"),
     (COMPLETE, {"prompt": [[999999], [1]], "echo": True, "n": "x"}, "n should be"),
     ("/tokenize", {}, "either prompt or messages"),
+    ("/tokenize", {"prompt": "a" * 270_000}, "limit of 262144 tokens"),
+    ("/detokenize", {"tokens": [1] * 270_000}, "limit of 262144 tokens"),
     ("/detokenize", {"tokens": [258]}, "ids go from 0 to 257"),
     ("/api/chat", {"messages": [HI[0] | {"images": ["AA=="]}]}, "messages.0.images is not supported"),
     ("/api/chat", {"messages": HI, "think": True}, "does not support thinking"),
@@ -99,8 +104,9 @@ BAD_BYTES = [
         "too large",
     ),
     (b'{"metadata": ' + b"[" * 100 + b"]" * 100 + b"}", "limit of 100 levels"),
-    (b"[" * 500_000, "limit of 100 levels"),
+    (b"[" * 200_000, "limit of 100 levels"),
     (b'{"prompt": [' + b"1," * 1_000_000 + b"1]}", "limit of 1000000 JSON values"),
+    (b'{"prompt": [' + b"[]," * 250_000 + b"1]}", "limit of 250000 fields, objects and arrays"),
 ]
 
 
@@ -173,7 +179,7 @@ async def test_a_closed_socket_stops_the_work_at_any_stage(doors):
 
 
 async def test_a_failure_in_mid_stream_is_an_error_and_not_a_finish(open_doors):
-    doors = await open_doors(request_timeout_seconds=0.7)
+    doors = await open_doors(request_timeout_seconds=1.5)
     doors.recite("abc")
     doors.cluster.workers[1].gate.allow(0)
 

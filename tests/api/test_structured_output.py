@@ -76,6 +76,7 @@ async def test_a_schema_that_cannot_be_enforced_never_reaches_a_worker(doors, mo
         ),
         ({"type": "string", "pattern": "("}, "unclosed group"),
         ({"$ref": "#/$defs/0", "$defs": chain}, "/$defs/3"),
+        ({"properties": {f"p{number}": {"type": "null"} for number in range(700)}, "type": "object"}, "about 500"),
         ({"$ref": "#"}, "no JSON value matches it"),
         ({"type": "array", "minItems": 10**7}, "too complex to compile within 96 MiB"),
     ]

@@ -1,6 +1,7 @@
 """A router as an actor."""
 
 import asyncio
+import gc
 import os
 import sys
 import time
@@ -53,6 +54,7 @@ class RouterActor(MemberActor):
         setup = RouterSetup(facts["id"], facts["version"], access, self._supervision, credentials.tls, neighbour_ports)
         self._server = RouterServer(setup, dispatcher, connection)
         await self.reach(workers, ())
+        gc.freeze()  # or each full collection would stop every stream to go through all that was imported
         await self._server.open()
         self.facts |= {"state": "ready", "grpc": self._server.record.grpc, "http": self._server.record.http}
 

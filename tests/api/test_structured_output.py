@@ -76,7 +76,6 @@ async def test_a_schema_that_cannot_be_enforced_never_reaches_a_worker(doors, mo
         ),
         ({"type": "string", "pattern": "("}, "unclosed group"),
         ({"$ref": "#/$defs/0", "$defs": chain}, "/$defs/3"),
-        ({"properties": {f"p{number}": {"type": "null"} for number in range(700)}, "type": "object"}, "about 500"),
         ({"$ref": "#"}, "no JSON value matches it"),
         ({"type": "array", "minItems": 10**7}, "too complex to compile within 96 MiB"),
     ]
@@ -104,3 +103,6 @@ async def test_a_grammar_that_fails_in_mid_answer_is_an_error(doors):
     assert (await anext(stream)).text == "{"
     with pytest.raises(KvbatonError, match="the schema cannot be enforced"):
         await stream.result()
+    wide = {"type": "object", "properties": {f"p{number}": {"type": "null"} for number in range(700)}}
+    with pytest.raises(KvbatonError, match="about 500 optional properties"):
+        await doors.grpc.chat(HI, json_schema=wide).result()

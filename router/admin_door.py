@@ -1,10 +1,14 @@
 """The Admin service. The router answers for status itself, and passes the rest on to the supervisor."""
 
+import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
 from typing import Any, Protocol
 
-from kvbaton_core.errors import KvbatonError
+from grpc import StatusCode
+
+from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.network import Context, header
 from kvbaton_core.secret import ADMIN_HEADER
 from kvbaton_core.stubs import admin_pb2 as pb
@@ -13,6 +17,8 @@ from router.access import Access
 from router.dispatcher import Dispatcher
 from router.other_routers import OtherRouters
 from router.status import cluster_status
+
+_PIN_HANDOVER_SECONDS = 2  # for the end of one pin's call to arrive after the start of the next
 
 
 class Supervision(Protocol):
@@ -32,6 +38,7 @@ class AdminDoor(AdminServicer):
         self._routers = routers
         self._access = access
         self._supervision = supervision
+        self._pin_lock = asyncio.Lock()
 
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
         try:
@@ -49,6 +56,29 @@ class AdminDoor(AdminServicer):
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> None:  # type: ignore[override]
         await self._relay(lambda: self._supervision.drain(request.worker_id, request.replace), context)
+
+    async def Pin(self, request: pb.PinRequest, context: Context) -> None:  # type: ignore[override]
+        async with aclosing(self._hold_pin(request)) as lines:
+            await self._relay(lambda: lines, context)
+
+    async def _hold_pin(self, request: pb.PinRequest) -> AsyncGenerator[str, None]:
+        view = self._dispatcher.view
+        if request.placement not in ("split", "colocated"):
+            raise invalid(f"the placement should be split or colocated (got {request.placement[:40]!r})")
+        if unknown := set(request.worker_ids) - view.members.keys():
+            raise invalid(f"there is no worker {min(unknown)[:100]!r}; the workers are {', '.join(view.members)}")
+        try:
+            await asyncio.wait_for(self._pin_lock.acquire(), _PIN_HANDOVER_SECONDS)
+        except TimeoutError:
+            raise KvbatonError(StatusCode.FAILED_PRECONDITION, "another profile or sweep is running") from None
+        try:
+            view.pinned_mode = "split" if request.placement == "split" else "colocated"
+            view.pinned_workers = frozenset(request.worker_ids)
+            yield f"Placement is pinned to {request.placement}"
+            await asyncio.Event().wait()
+        finally:
+            view.pinned_mode, view.pinned_workers = None, frozenset()
+            self._pin_lock.release()
 
     async def _relay(self, work: Callable[[], AsyncIterator[str]], context: Context) -> None:
         try:

@@ -105,6 +105,9 @@ class Dispatcher:
     async def _generate(self, request: Request, tenant: str, patience: float, outbox: Outbox) -> None:
         tokens = len(request.prompt) + answer_tokens(request)
         await self.admission.wait_for_turn(
-            tenant, tokens, patience, lambda: has_room(self.view, self.settings.placement, request)
+            tenant,
+            tokens,
+            patience,
+            lambda: has_room(self.view, self.view.pinned_mode or self.settings.placement, request),
         )
         await Generation(request, Answer(request, self._tokenizer.backend), outbox, self._surroundings).run()

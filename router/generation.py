@@ -86,7 +86,8 @@ class Generation:
 
     def _place(self, candidates: list[Candidate]) -> Attempt:
         request = self._request
-        mode = self._settings.placement if self._setbacks.may_split and not self._answer.token_count else "colocated"
+        wanted = self._surroundings.view.pinned_mode or self._settings.placement
+        mode = wanted if self._setbacks.may_split and not self._answer.token_count else "colocated"
         placement = place(len(request.prompt), request.sampling.max_tokens, candidates, mode)
         by_id = {candidate.id: candidate for candidate in candidates}
         job_id, self._job_count = f"{request.id}.{self._job_count}", self._job_count + 1

@@ -1,6 +1,7 @@
 """The document behind `kvbaton status`."""
 
 import asyncio
+from dataclasses import asdict
 from itertools import product
 from typing import Any
 
@@ -25,7 +26,7 @@ async def cluster_status(
         "cluster": dispatcher.settings.cluster,
         "serving": obstacle is None,
         "problems": [obstacle.message, *problems] if obstacle else problems,
-        "placement": dispatcher.settings.placement,
+        "placement": dispatcher.view.pinned_mode or dispatcher.settings.placement,
         "transport": dispatcher.settings.transport,
         "context_tokens": dispatcher.context,
         "active_requests": dispatcher.active_requests,
@@ -58,6 +59,9 @@ async def _worker_status(member: Member) -> dict[str, Any]:
         "kv_pages_held": None,
         "kv_pages_total": record.page_count,
         "block_size": record.kv_format.block_size,
+        "step_tokens": record.step_tokens,
+        "context_tokens": record.context,
+        "kv_format": asdict(record.kv_format),
         "booked_tokens": sum(member.loads),
         "indexed_blocks": len(member.blocks),
         **(counters or {}),

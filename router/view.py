@@ -10,6 +10,7 @@ from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import IndexChange, Registry, RegistryError, WorkerRecord
+from kvbaton_core.settings import PlacementMode
 from kvbaton_core.tasks import Tasks
 from router.link import WorkerLink
 from router.placement import Candidate
@@ -71,6 +72,9 @@ class ClusterView:
         """This one, and the others that have load booked."""
         self.on_room: Callable[[], None] = lambda: None
         """Called when booked load is released."""
+        self.pinned_mode: PlacementMode | None = None
+        """These two are set for the length of an experiment."""
+        self.pinned_workers: frozenset[str] = frozenset()
         self._registry = registry
         self._checkpoint = checkpoint
         self._peering = peering
@@ -80,6 +84,8 @@ class ClusterView:
     def usable(self) -> list[Member]:
         """A worker that drains is the last resort."""
         members = [member for member in self.members.values() if member.usable]
+        if self.pinned_workers:
+            members = [member for member in members if member.record.id in self.pinned_workers] or members
         return [member for member in members if not member.record.draining] or members
 
     def candidates(self, prompt: list[int], cache_root: bytes, max_tokens: int) -> list[Candidate]:

@@ -49,6 +49,11 @@ class AdminStub:
                 request_serializer=kvbaton_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
                 _registered_method=True)
+        self.Pin = channel.unary_stream(
+                '/kvbaton.v1.Admin/Pin',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.PinRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -74,6 +79,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pin(self, request, context):
+        """Needs the cluster secret. The pin holds on this router from the first reply until the call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -90,6 +102,11 @@ def add_AdminServicer_to_server(servicer, server):
             'Drain': grpc.unary_stream_rpc_method_handler(
                     servicer.Drain,
                     request_deserializer=kvbaton_dot_v1_dot_admin__pb2.DrainRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.Progress.SerializeToString,
+            ),
+            'Pin': grpc.unary_stream_rpc_method_handler(
+                    servicer.Pin,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.PinRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_admin__pb2.Progress.SerializeToString,
             ),
     }
@@ -173,6 +190,33 @@ class Admin:
             target,
             '/kvbaton.v1.Admin/Drain',
             kvbaton_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Admin/Pin',
+            kvbaton_dot_v1_dot_admin__pb2.PinRequest.SerializeToString,
             kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
             options,
             channel_credentials,

@@ -36,6 +36,8 @@ class AdminStub:
     Scale: _grpc.UnaryStreamMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.Progress]
     """These two need the cluster secret. The work carries on if the call is cancelled."""
     Drain: _grpc.UnaryStreamMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.Progress]
+    Pin: _grpc.UnaryStreamMultiCallable[_admin_pb2.PinRequest, _admin_pb2.Progress]
+    """Needs the cluster secret. The pin holds on this router from the first reply until the call ends."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -45,6 +47,8 @@ class AdminAsyncStub(AdminStub):
     Scale: _aio.UnaryStreamMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.Progress]  # type: ignore[assignment]
     """These two need the cluster secret. The work carries on if the call is cancelled."""
     Drain: _aio.UnaryStreamMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.Progress]  # type: ignore[assignment]
+    Pin: _aio.UnaryStreamMultiCallable[_admin_pb2.PinRequest, _admin_pb2.Progress]  # type: ignore[assignment]
+    """Needs the cluster secret. The pin holds on this router from the first reply until the call ends."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -69,5 +73,13 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.DrainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_admin_pb2.Progress], _abc.AsyncIterator[_admin_pb2.Progress]]: ...
+
+    @_abc_1.abstractmethod
+    def Pin(
+        self,
+        request: _admin_pb2.PinRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.Progress], _abc.AsyncIterator[_admin_pb2.Progress]]:
+        """Needs the cluster secret. The pin holds on this router from the first reply until the call ends."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

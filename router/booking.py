@@ -51,12 +51,13 @@ class Booking:
         self.decode.decode_load += self._context_tokens
         self.decode.kv_load += self._context_tokens - self._cached_tokens
 
-    def note_token(self, position: int) -> None:
+    def note_token(self, position: int, count: int = 1) -> None:
+        """The last of `count` tokens in a row."""
         self._release_prompt()
-        if position >= _USUAL_ANSWER_TOKENS:
-            self._context_tokens += 1
-            self.decode.decode_load += 1
-            self.decode.kv_load += 1
+        if (beyond := min(count, position + 1 - _USUAL_ANSWER_TOKENS)) > 0:
+            self._context_tokens += beyond
+            self.decode.decode_load += beyond
+            self.decode.kv_load += beyond
 
     def release(self) -> None:
         self._release_prompt()

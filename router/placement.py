@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from grpc import StatusCode
 
@@ -19,7 +20,7 @@ _TRIVIAL_TOKENS = 16
 _FOLLOW_UP_TOKENS = 128  # provided that it has at least half, as it does for the next turn of a chat
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it three times slower to build
 class Candidate:
     """A worker, as seen for one request."""
 
@@ -36,15 +37,11 @@ class Candidate:
 
     @property
     def compute_cost(self) -> float:
-        return self._backlog + self.uncached_tokens
+        return self.prefill_load + _DECODE_WEIGHT * self.decode_load + self.uncached_tokens
 
     @property
     def receive_cost(self) -> float:
-        return self._backlog + _TRANSFER_WEIGHT * self.uncached_tokens
-
-    @property
-    def _backlog(self) -> float:
-        return self.prefill_load + _DECODE_WEIGHT * self.decode_load
+        return self.prefill_load + _DECODE_WEIGHT * self.decode_load + _TRANSFER_WEIGHT * self.uncached_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +64,11 @@ def place(prompt_tokens: int, max_tokens: int, candidates: Sequence[Candidate], 
     writers = [candidate for candidate in candidates if candidate.fits_answer]
     if not writers:
         raise KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
-    prefillers = sorted((c for c in candidates if c.role == "prefill"), key=lambda c: c.compute_cost)
-    decoders = sorted((c for c in writers if c.role == "decode"), key=lambda c: c.receive_cost)
-    if mode == "colocated" or not prefillers or not decoders:
+    if mode == "colocated":
+        return _whole(writers)
+    prefillers = sorted([c for c in candidates if c.role == "prefill"], key=attrgetter("compute_cost"))
+    decoders = sorted([c for c in writers if c.role == "decode"], key=attrgetter("receive_cost"))
+    if not prefillers or not decoders:
         return _whole(writers)
     if mode == "auto" and max_tokens == 1:  # nothing to decode
         return _whole(prefillers)
@@ -83,7 +82,7 @@ def place(prompt_tokens: int, max_tokens: int, candidates: Sequence[Candidate], 
 
 
 def _whole(candidates: Sequence[Candidate]) -> Placement:
-    best = min(candidates, key=lambda candidate: candidate.compute_cost)
+    best = min(candidates, key=attrgetter("compute_cost"))
     return Placement(best.id, best.id)
 
 

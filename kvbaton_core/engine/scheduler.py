@@ -11,7 +11,7 @@ from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job, JobEvent, Recomputed, Started, Token
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Work:
     """The next `count` tokens of a sequence."""
 
@@ -29,7 +29,7 @@ class Work:
 @dataclass(slots=True)
 class Plan:
     work: list[Work] = field(default_factory=list)
-    started: list[JobEvent] = field(default_factory=list)
+    started: list[Started] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

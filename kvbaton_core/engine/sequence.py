@@ -43,7 +43,7 @@ class Sequence:
     def carry_on_from(self, generated: list[int]) -> None:
         """Takes over tokens that another worker sampled, having computed everything before the last of them."""
         if generated:
-            self.tokens += generated
+            self.tokens.extend(generated)
             self.furthest = len(self.tokens) - 1
 
     def block_hashes(self, block_size: int) -> list[bytes]:

@@ -40,7 +40,7 @@ class BuiltinEngine:
         plan = self._scheduler.schedule()
         if not plan.work:
             return self._grammars.wait_briefly()
-        report(plan.started)  # ahead of the pass, so that a decode worker can get ready while it runs
+        report([*plan.started])  # ahead of the pass, so that a decode worker can get ready while it runs
         samples = self._run(plan)
         report(self._refuse_failed_grammars(list(samples), self._scheduler.update(plan, samples)))
         return True

@@ -79,10 +79,10 @@ class Handoff:
 
     async def _finish(self, transfer: asyncio.Task[None]) -> None:
         while not transfer.done():
-            before = self._size_bytes
-            await asyncio.wait([transfer], timeout=self._receiver.stall_seconds)
-            if not transfer.done() and self._size_bytes == before:
+            remaining = max(self._first_token_at, self._last_kv_at) + self._receiver.stall_seconds - time.monotonic()
+            if remaining <= 0:
                 raise TransferError(f"nothing came for {self._receiver.stall_seconds:g} s")
+            await asyncio.wait([transfer], timeout=remaining)
         transfer.result()
 
     async def _receive(self, start: int) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections import Counter
 from collections.abc import AsyncGenerator
 
@@ -63,12 +62,11 @@ class Dispatcher:
             return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
         return None
 
-    async def stream(self, ask: Ask, tenant: str, seconds_left: float | None = None) -> AsyncGenerator[Chunk, None]:
-        """Raises `KvbatonError`. Closing it cancels the request. `seconds_left` is to the client's deadline."""
+    async def stream(self, ask: Ask, tenant: str, patience: float | None = None) -> AsyncGenerator[Chunk, None]:
+        """Raises `KvbatonError`. Closing it cancels the request. `patience` replaces `max_queue_seconds`."""
         if error := self.obstacle() or self._over_share(tenant):
             raise error
-        # Work that starts just before its deadline would be thrown away.
-        patience = min(self.settings.max_queue_seconds, math.inf if seconds_left is None else seconds_left / 2)
+        patience = self.settings.max_queue_seconds if patience is None else patience
         outbox = Outbox()
         work = asyncio.create_task(self._serve(ask, tenant, patience, outbox))  # apart, so that it waits for no client
         self._open[tenant] += 1

@@ -26,6 +26,7 @@ from router.view import ClusterView
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
+_PROOF_STEPS = 4  # a request that kills workers as they decode still gains a token from each prefill
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ class Generation:
         while not self._ended:
             async with AsyncExitStack() as until_progress:
                 if self._setbacks.on_last_try:
+                    await self._candidates()  # so that those in line for the lock wait for a worker together
                     await until_progress.enter_async_context(self._surroundings.last_tries)
                 with self._place(await self._candidates()) as attempt:
                     try:
@@ -102,30 +104,29 @@ class Generation:
         self._give_up_at = None
         self._timeline.placed(attempt.placement)
         self._surroundings.ledger.placed(self._request.id, attempt.placement)
+        proven_at = self._answer.token_count + _PROOF_STEPS * len(self._answer.unfinished())
         async for events in attempt.events:
-            if self._handle(attempt, events):
-                self._setbacks.note_progress()
-                await until_progress.aclose()
+            self._handle(attempt, events)
             if self._ended:
                 return
+            if self._answer.token_count >= proven_at:
+                self._setbacks.note_progress()
+                if not self._setbacks.on_last_try:
+                    await until_progress.aclose()
 
-    def _handle(self, attempt: Attempt, events: list[JobEvent]) -> bool:
-        """Returns whether the answer grew."""
-        grew = False
+    def _handle(self, attempt: Attempt, events: list[JobEvent]) -> None:
         for event in events:
             attempt.react(event)
             self._timeline.note(event)
             if isinstance(event, Token) and (chunk := self._answer.add(event)):
-                grew = True
                 if chunk.finish_reason and self._answer.finished:
                     self._finish(chunk)
-                    return True
+                    return
                 if chunk.finish_reason and not event.finish_reason:  # a stop string, which only the router sees
                     attempt.end_choice(event.choice)
                 self._outbox.put(chunk)
         if attempt.awaiting_resume and self._answer.token_count:
             attempt.resume({choice: tokens[0] for choice, tokens in self._answer.unfinished().items()})
-        return grew
 
     def _finish(self, last: Chunk) -> None:
         usage = self._timeline.usage(self._answer.token_count)

@@ -42,11 +42,16 @@ class GrpcDoor:
         # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.
         try:
             tenant = self._access.tenant(header(context, "authorization"))
-            async with aclosing(self._dispatcher.stream(await read(), tenant, context.time_remaining())) as chunks:
+            async with aclosing(self._dispatcher.stream(await read(), tenant, self._patience(context))) as chunks:
                 async for chunk in chunks:
                     await context.write(pack_chunk(chunk))
         except KvbatonError as error:
             await abort(context, error)
+
+    def _patience(self, context: Context) -> float | None:
+        """Work that starts just before its deadline would be thrown away."""
+        left = context.time_remaining()
+        return None if left is None else min(left / 2, self._dispatcher.settings.max_queue_seconds)
 
 
 class _Health(health.aio.HealthServicer):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 
@@ -11,6 +12,7 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk
 
 _MOST_UNREAD = 32_768  # tokens, and the alternatives in their logprobs
+_BURST, _BURST_SECONDS = 8, 2  # many steps can reach a busy router at once, through no fault of the client
 _STALL_SECONDS = 60
 
 
@@ -21,6 +23,7 @@ class Outbox:
         self.closed = False
         self._chunks: deque[Chunk] = deque()
         self._unread = 0
+        self._kept_up_at = 0.0
         self._error: KvbatonError | None = None
         self._stirred = asyncio.Event()
         self._emptied = asyncio.Event()
@@ -31,7 +34,9 @@ class Outbox:
         self._chunks.append(chunk)
         self._unread += _weight(chunk)
         self._stirred.set()
-        if self._unread > _MOST_UNREAD:
+        if self._unread <= _MOST_UNREAD:
+            self._kept_up_at = time.monotonic()
+        elif self._unread > _BURST * _MOST_UNREAD or time.monotonic() - self._kept_up_at > _BURST_SECONDS:
             self._cut_off(f"it fell more than {_MOST_UNREAD} tokens and logprobs behind")
 
     def close(self, error: KvbatonError | None = None) -> None:

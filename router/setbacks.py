@@ -11,7 +11,7 @@ _TRIES_IN_ALL = 4  # times `max_tries`, for a request that gets a little further
 
 
 class Setbacks:
-    """A lost worker may be this request's doing, so it costs a try. A new token shows that it was not."""
+    """A lost worker may be this request's doing, so it costs a try. A few more tokens suggest that it was not."""
 
     def __init__(self, max_tries: int) -> None:
         self.workers: set[str] = set()
@@ -26,7 +26,8 @@ class Setbacks:
 
     @property
     def on_last_try(self) -> bool:
-        return 0 < self._losses_in_a_row == self._max_tries - 1
+        last_in_a_row = 0 < self._losses_in_a_row == self._max_tries - 1
+        return last_in_a_row or self._losses == _TRIES_IN_ALL * self._max_tries - 1
 
     def note_progress(self) -> None:
         self._losses_in_a_row = 0

@@ -7,14 +7,17 @@ from dataclasses import astuple, replace
 from kvbaton_core.results import Chunk, Usage
 from router.request import Ask
 
+_REFUSAL_SECONDS = 5
+
 
 async def merge(streams: list[AsyncGenerator[Chunk, None]], ask: Ask) -> AsyncGenerator[Chunk, None]:
     """Choices are numbered prompt by prompt. The last chunk has the usage of all, and its own prompt's timings."""
     reads = {asyncio.ensure_future(anext(stream)): number for number, stream in enumerate(streams)}
     usages: list[Usage] = []
     try:
-        # Nothing is passed on until every prompt has been accepted.
-        done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_EXCEPTION)
+        # Any prompt's refusal gets its status, but the first answers do not pile up while the last prompts queue.
+        await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(reads, timeout=_REFUSAL_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
         for read in done:
             read.result()
         while reads:

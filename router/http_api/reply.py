@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Protocol
@@ -58,7 +59,10 @@ class Reply(Response):
             work.result()
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streams = [self._dispatcher.stream(ask, scope["state"]["tenant"]) for ask in self._asks]
+        # Only a batch's first prompt can be refused for its wait, or finished answers would be thrown away.
+        tenant, (first, *others) = scope["state"]["tenant"], self._asks
+        streams = [self._dispatcher.stream(first, tenant)]
+        streams += (self._dispatcher.stream(ask, tenant, patience=math.inf) for ask in others)
         async with aclosing(streams[0] if len(streams) == 1 else merge(streams, self._asks[0])) as chunks:
             if self._stream:
                 await self._write_stream(chunks, send)

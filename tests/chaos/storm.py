@@ -92,7 +92,8 @@ class _Storm:
         for name in [*sorted(counts.keys() - FAILURES), *FAILURES]:
             print(f"{counts[name]:8,}  {name}")
         print(f"The router had logged each killed worker within {self._slowest_notice:.2f} s")
-        return self._ended and counts["streams moved"] > 0 and not any(counts[name] for name in FAILURES)
+        prompt = self._slowest_notice < HANG_SECONDS / 4  # sooner than silence could tell; the log adds its own delay
+        return self._ended and prompt and counts["streams moved"] > 0 and not any(counts[name] for name in FAILURES)
 
     async def _round(self, cases, strikes):
         began, rng = time.monotonic(), self._rng

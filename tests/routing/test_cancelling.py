@@ -165,7 +165,8 @@ async def test_a_worker_drops_the_jobs_of_a_router_that_has_gone(cluster):
     assert decode.loop.stats.steps == 1
 
 
-async def test_a_client_that_does_not_read_is_cut_off_and_delays_nobody(cluster, reference):
+async def test_a_client_that_does_not_read_is_cut_off_and_delays_nobody(cluster, reference, monkeypatch):
+    monkeypatch.setattr("router.outbox._BURST", 1)
     decode, (host, port) = cluster.workers[1], cluster.router.record.http.split(":")
     request = {"prompt": "a", "n": 16, "max_tokens": 900, "ignore_eos": True, "logprobs": 20, "stream": True}
     body = json.dumps(request).encode()
@@ -184,6 +185,17 @@ async def test_a_client_that_does_not_read_is_cut_off_and_delays_nobody(cluster,
             received = await asyncio.to_thread(response.read)
     assert b"the client reads too slowly" in received[-400:]
     assert b'"finish_reason":"length"' not in received
+
+
+async def test_a_burst_is_forgiven_unless_the_client_stays_behind(monkeypatch):
+    outbox, chunk = Outbox(), Chunk("id", 0, "text", [1])
+    for _ in range(40_000):
+        outbox.put(chunk)
+    assert not outbox.closed
+    monkeypatch.setattr("router.outbox._BURST_SECONDS", 0)
+    outbox.put(chunk)
+    with pytest.raises(KvbatonError, match="more than 32768 tokens"):
+        await anext(aiter(outbox))
 
 
 async def test_a_finished_answer_is_not_kept_for_a_client_that_has_stopped(monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import httpx
 import openai
 import pytest
 from grpc import StatusCode
@@ -54,6 +55,18 @@ async def test_a_request_is_refused_while_its_deadline_leaves_time_to_go_elsewhe
         await ask(cluster.client, "hurried", timeout=2)
     cluster.workers[0].gate.allow()
     await asyncio.gather(*accepted)
+
+
+async def test_a_batch_that_has_begun_is_not_refused_for_its_own_length(start_cluster):
+    cluster = await start_cluster("prefill", "decode", max_queue_seconds=0.01)
+    cluster.workers[0].gate.allow(0)
+    body = {"prompt": [prompt_of(100, number) for number in range(8)], "max_tokens": 2}
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
+        response = asyncio.create_task(http.post(f"http://{cluster.router.record.http}/v1/completions", json=body))
+        await eventually(lambda: cluster.dispatcher.admission.waiting == 8 - AT_THE_WORKER)
+        await asyncio.sleep(0.1)
+        cluster.workers[0].gate.allow()
+        assert len((await response).json()["choices"]) == 8
 
 
 async def test_no_prompt_is_read_while_the_decode_pool_has_no_pages_for_its_answer(start_cluster):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -17,7 +18,7 @@ from tests.support.request_kinds import KINDS
 from tests.support.waiting import eventually
 
 PROMPT = prompt_of(200, "recovery")  # four steps of 64 tokens
-POISON = [7] * 9
+POISON_TOKENS = 60  # longer than its neighbours ever get
 
 
 @pytest.fixture
@@ -151,28 +152,35 @@ async def test_with_no_worker_left_a_stream_waits_for_the_replacement_but_not_fo
 
 
 class Poisoned:
-    def __init__(self, model):
+    """It crashes as it reads the poisonous prompt, or as it decodes after it."""
+
+    def __init__(self, phase, model):
+        self._phase = phase
         self._model = model
 
     def forward(self, spans):
-        assert all(list(span.tokens) != POISON for span in spans), "poisoned"
+        poisonous = [span for span in spans if span.start + len(span.tokens) >= POISON_TOKENS]
+        assert not any(self._phase == "prefill" or len(span.tokens) == 1 for span in poisonous), "poisoned"
         return self._model.forward(spans)
 
 
-async def test_a_request_that_kills_workers_is_failed_and_its_neighbours_are_not(start_cluster, reference):
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+async def test_a_request_that_kills_workers_is_failed_and_its_neighbours_are_not(start_cluster, reference, phase):
     cluster = await start_cluster("decode")
     (worker,) = cluster.workers
-    worker.gate.model = Poisoned(worker.gate.model)
+    worker.gate.model = Poisoned(phase, worker.gate.model)
     worker.gate.allow(0)
     prompts = [prompt_of(8, number) for number in range(3)]
     neighbours = [cluster.client.generate(prompt, max_tokens=40, **GREEDY) for prompt in prompts]
     async with httpx.AsyncClient(base_url=f"http://{cluster.router.record.http}", trust_env=False, timeout=60) as http:
-        poison = asyncio.create_task(http.post("/v1/completions", json={"prompt": POISON, "max_tokens": 4}))
+        poison = asyncio.create_task(
+            http.post("/v1/completions", json={"prompt": [7] * POISON_TOKENS, "temperature": 0})
+        )
         await eventually(lambda: len(worker.loop._listeners) == 4)
         for _ in range(3):
             worker.gate.allow()
             await eventually(lambda worker=worker: worker.failure)
-            worker = await cluster.add_worker("decode", wrap=Poisoned)
+            worker = await cluster.add_worker("decode", wrap=partial(Poisoned, phase))
         response = await poison
 
     assert (response.status_code, response.headers["x-should-retry"]) == (500, "false")

@@ -133,15 +133,20 @@ class Crew:
             suitable_hosts(self._blueprint, self.hosts, "router"),
             key=lambda host: (replacing is None or host.id != replacing.host_id, count[host.id], not host.is_head),
         )
-        workers = [member for member in self._fleet.members.values() if member.is_worker and self.is_current(member)]
-        worker_hosts = [host for host in self.hosts if any(worker.host_id == host.id for worker in workers)]
-        worker_host = (worker_hosts or [self.seats(list(self._settings.pools))[0].host])[0]
-        checkpoint = await self.copies.for_router(host, worker_host)
+        checkpoint = await self.copies.for_router(host, await self._weights_hash())
         member = self._fleet.enlist(RouterActor, "router", host, self._blueprint.version("router"))
         ports = self._ports.get(host.id, (0, 0))
         await self._fleet.start(member, self._blueprint, checkpoint, self._registry, self._current_workers(), ports)
         self._ports[host.id] = _ports_of(member)
         self._progress(f"Started the {member}{self._on(host)}")
+
+    async def _weights_hash(self) -> str:
+        """From a running worker if there is one, since reading a large model again takes minutes."""
+        workers = [member for member in self._fleet.members.values() if member.is_worker and self.is_current(member)]
+        if running := next((worker for worker in workers if worker.state == "ready"), None):
+            return str(running.facts["kv_format"]["checkpoint"])
+        hosts = [host for host in self.hosts if any(worker.host_id == host.id for worker in workers)]
+        return await self.copies.weights_hash((hosts or [self.seats(list(self._settings.pools))[0].host])[0])
 
     def _current_workers(self) -> dict[str, Role]:
         return {worker.id: worker.kind for worker in self._fleet.ready(*ROLES) if self.is_current(worker)}

@@ -74,9 +74,11 @@ class ModelCopies:
             raise SetupError(f"the model's files on {host} differ from those on {first_host}")
         return checkpoint
 
-    async def for_router(self, host: Host, worker_host: Host) -> Checkpoint:
+    async def weights_hash(self, worker_host: Host) -> str:
         """`worker_host` has the weights, or is to get them."""
-        weights_hash = (self._first[1] if self._first else await self.with_weights(worker_host)).weights_hash
+        return (self._first[1] if self._first else await self.with_weights(worker_host)).weights_hash
+
+    async def for_router(self, host: Host, weights_hash: str) -> Checkpoint:
         return self.checkpoints.get(host.id) or await self._fetch(host, weights_hash)
 
     def cancel(self) -> None:

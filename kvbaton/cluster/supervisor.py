@@ -68,8 +68,7 @@ class Supervisor(Journal):
 
     async def _take_over(self) -> list[dict[str, Any]]:
         if predecessor := _find(Charter.load(self._settings.cluster).in_charge):
-            with contextlib.suppress(RayError):
-                await predecessor.pause.remote()
+            await self._pause(predecessor)
         charter = before = Charter.load(self._settings.cluster) if predecessor else Charter()
         wanted: dict[Role, int] = {"prefill": self._settings.prefill, "decode": self._settings.decode}
         if charter.pools_in_settings != wanted:
@@ -86,6 +85,15 @@ class Supervisor(Journal):
             raise
         self._dismiss_other_supervisors()
         return routers
+
+    async def _pause(self, predecessor: Any) -> None:
+        try:
+            await asyncio.wait_for(predecessor.pause.remote(), self._settings.hang_seconds)
+        except TimeoutError:
+            ray.kill(predecessor, no_restart=False)
+            raise SetupError("the running supervisor did not answer (hang_seconds), and is restarted; try again") from None
+        except RayError:  # one that restarts will find that it is no longer in charge
+            pass
 
     async def _hand_back(self, predecessor: Any) -> str:
         try:

@@ -32,8 +32,8 @@ class Guest:
         self._env = {f"KVBATON_{name.upper()}": str(value) for name, value in settings.items()}
         self._env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # all on loopback
 
-    def run(self, *arguments):
-        return run_kvbaton(*arguments, "--ray-address", self._ray, env=self._env, seconds=400)
+    def run(self, *arguments, **env):
+        return run_kvbaton(*arguments, "--ray-address", self._ray, env=self._env | env, seconds=400)
 
     def actors(self):
         return {process for process in self.owner.descendants() if re.match("ray::|redis-|valkey-", process.name())}
@@ -62,6 +62,16 @@ def test_the_cluster_outlives_the_command(guest, client, tiny_model, reference):
     prompt = prompt_of(100, "guest")
     answer = client.generate(prompt, max_tokens=8, **GREEDY).result()
     assert (answer.choices[0].token_ids, answer.timings.placement) == (reference.greedy(prompt, 8), "split")
+
+
+def test_a_rollout_does_not_wait_for_ever_on_a_frozen_supervisor(guest, client, tiny_model):
+    before = ids(client)
+    (supervisor,) = [each for each in guest.actors() - guest.owners_processes if "ray::Supervisor" in each.name()]
+    supervisor.suspend()
+    done = guest.run("serve", "--model", tiny_model, KVBATON_HANG_SECONDS="1")
+    assert "the running supervisor did not answer" in done.stderr
+    soon(lambda: "The supervisor restarted" in [event["text"] for event in client.status()["events"]], 120)
+    assert ids(client) == before
 
 
 def test_a_rollout_stops_at_an_unhealthy_replacement(guest, client, tiny_model, reference, tmp_path):

@@ -183,7 +183,7 @@ join() {
 stop_everywhere() {
     leave
     [ -e "$bootstrap" ] || return 0
-    (on_workers "did not answer; if it is up, its processes end within a few minutes" stop_worker \
+    (on_workers "did not answer; if it is up, its workers and routers end in about two minutes" stop_worker \
         '{*hosts, *started_hosts}') || true
 }
 

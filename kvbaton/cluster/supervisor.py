@@ -88,12 +88,11 @@ class Supervisor(Journal):
 
     async def _pause(self, predecessor: Any) -> None:
         try:
-            await asyncio.wait_for(predecessor.pause.remote(), self._settings.hang_seconds)
+            with contextlib.suppress(RayError):
+                await asyncio.wait_for(predecessor.pause.remote(), self._settings.hang_seconds)
         except TimeoutError:
             ray.kill(predecessor, no_restart=False)
-            raise SetupError("the running supervisor did not answer (hang_seconds), and is restarted; try again") from None
-        except RayError:  # one that restarts will find that it is no longer in charge
-            pass
+            raise SetupError("the running supervisor did not answer, and is restarted; try again") from None
 
     async def _hand_back(self, predecessor: Any) -> str:
         try:

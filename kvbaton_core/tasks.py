@@ -2,10 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Awaitable, Coroutine
+from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+async def within(work: Awaitable[T], seconds: float) -> T:
+    """Unlike Python 3.11's `asyncio.wait_for`, it never drops a cancellation that arrives as the work ends."""
+    async with asyncio.timeout(seconds):
+        return await work
 
 
 class Tasks:

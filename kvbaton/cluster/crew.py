@@ -23,6 +23,7 @@ from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.secret import derive
+from kvbaton_core.tasks import within
 
 ROLES: tuple[Role, Role] = ("prefill", "decode")
 _REACH_SECONDS = 25
@@ -117,7 +118,7 @@ class Crew:
         async def wait_for(router: Member) -> None:
             with contextlib.suppress(TimeoutError):
                 try:
-                    await asyncio.wait_for(router.actor.reach.remote(self._current_workers(), gone), _REACH_SECONDS)
+                    await within(router.actor.reach.remote(self._current_workers(), gone), _REACH_SECONDS)
                 except RayError as error:
                     if isinstance(error, RayTaskError) and self.is_current(router):
                         raise SetupError(explain(error)) from None

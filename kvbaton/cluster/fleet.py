@@ -17,7 +17,7 @@ from kvbaton.cluster.actors import explain, spawn
 from kvbaton.cluster.layout import Host
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
-from kvbaton_core.tasks import Tasks
+from kvbaton_core.tasks import Tasks, within
 
 SUPERVISOR_PREFIX = "supervisor-"
 _HEARTBEAT_SECONDS = 0.5
@@ -127,7 +127,7 @@ class Fleet:
         except ValueError:  # it has just died
             return
         try:
-            facts: dict[str, Any] = await asyncio.wait_for(actor.describe.remote(), self._settings.hang_seconds)
+            facts: dict[str, Any] = await within(actor.describe.remote(), self._settings.hang_seconds)
         except (RayError, TimeoutError):
             facts = {"state": "lost"}
         if facts["state"] not in ("ready", "draining"):
@@ -141,7 +141,7 @@ class Fleet:
     async def _retire(self, member: Member) -> None:
         seconds = self._settings.drain_seconds if member.is_worker else self._settings.request_timeout_seconds
         with contextlib.suppress(RayError, TimeoutError):
-            await asyncio.wait_for(member.actor.retire.remote(seconds), seconds + _STOP_SECONDS)
+            await within(member.actor.retire.remote(seconds), seconds + _STOP_SECONDS)
         self.kill(member)
 
     def _watch(self, member: Member) -> Member:
@@ -166,7 +166,7 @@ class Fleet:
             loading = member.state in ("waiting", "starting")
             limit = self._settings.load_stall_seconds if loading else self._settings.hang_seconds
             try:
-                facts = await asyncio.wait_for(member.actor.describe.remote(), alive_at + limit - time.monotonic())
+                facts = await within(member.actor.describe.remote(), alive_at + limit - time.monotonic())
             except TimeoutError:
                 if not loading:
                     return f"it did not answer for {limit:g} s (hang_seconds)"

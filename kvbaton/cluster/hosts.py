@@ -16,6 +16,7 @@ from kvbaton.cluster.layout import Host
 from kvbaton.cluster.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
+from kvbaton_core.tasks import within
 
 _PROBE_SECONDS = 120
 
@@ -35,7 +36,7 @@ async def survey(machines: dict[str, Machine], progress: Progress) -> list[Host]
     async def look_at(node: dict[str, Any]) -> None:
         scout = spawn(ScoutActor, node["NodeID"])
         try:
-            machine: Machine = await asyncio.wait_for(scout.probe.remote(), _PROBE_SECONDS)
+            machine: Machine = await within(scout.probe.remote(), _PROBE_SECONDS)
         except (ray.exceptions.RayError, TimeoutError) as error:
             reason = str(error).strip().rpartition("\n")[2] or "it does not answer"
             progress(f"The host {node['NodeManagerAddress']} is left out, since it cannot run kvbaton: {reason}")

@@ -22,7 +22,7 @@ from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.settings import MOST_WORKERS
-from kvbaton_core.tasks import Tasks
+from kvbaton_core.tasks import Tasks, within
 
 _INFORM_SECONDS = 0.5
 _EVENTS_SHOWN = 20
@@ -228,7 +228,7 @@ class Steward:
         myself = ray.get_runtime_context().current_actor
         calls = [router.actor.inform.remote(myself, report) for router in self._fleet.ready("router")]
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), _INFORM_SECONDS)
+            await within(asyncio.gather(*calls, return_exceptions=True), _INFORM_SECONDS)
 
     def _on_death(self, member: Member) -> None:
         self._note(f"The {member} died: {member.fate}")

@@ -25,6 +25,7 @@ from kvbaton.cluster.steward import Steward
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
+from kvbaton_core.tasks import within
 
 T = TypeVar("T")
 
@@ -89,7 +90,7 @@ class Supervisor(Journal):
     async def _pause(self, predecessor: Any) -> None:
         try:
             with contextlib.suppress(RayError):
-                await asyncio.wait_for(predecessor.pause.remote(), self._settings.hang_seconds)
+                await within(predecessor.pause.remote(), self._settings.hang_seconds)
         except TimeoutError:
             ray.kill(predecessor, no_restart=False)
             raise SetupError("the running supervisor did not answer, and is restarted; try again") from None

@@ -33,13 +33,28 @@ class Actor:
 
 
 @pytest.fixture
-async def member(monkeypatch):
+async def watcher(monkeypatch):
     monkeypatch.setattr(fleet, "spawn", lambda *_, **__: Actor())
     monkeypatch.setattr(fleet, "ray", SimpleNamespace(kill=lambda _: None))
     monkeypatch.setattr(fleet, "_HEARTBEAT_SECONDS", 0.01)
-    watcher = fleet.Fleet(Settings(hang_seconds=LIMIT, load_stall_seconds=LIMIT), print, print)
-    yield watcher.enlist(Actor, "decode", Host("id", "127.0.0.1", "host", Machine(1, 0)), "version")
+    watcher = fleet.Fleet(Settings.model_construct(hang_seconds=LIMIT, load_stall_seconds=LIMIT), print, print)
+    yield watcher
+    watcher.members.clear()
     await watcher.let_go()
+
+
+@pytest.fixture
+async def member(watcher):
+    return watcher.enlist(Actor, "decode", Host("id", "127.0.0.1", "host", Machine(1, 0)), "version")
+
+
+async def test_a_supervisor_can_step_down_just_as_a_heartbeat_is_answered(watcher, member):
+    reply, asked = asyncio.Future(), asyncio.Event()
+    member.actor.describe.remote = lambda: asked.set() or reply
+    await asked.wait()
+    stepping_down = asyncio.create_task(watcher.let_go())
+    reply.set_result({})
+    assert (await asyncio.wait([stepping_down], timeout=5))[0]
 
 
 async def test_waiting_for_a_download_and_loading_may_outlast_every_limit_but_stalling_may_not(member):

@@ -1,6 +1,5 @@
 """A router as an actor."""
 
-import asyncio
 import gc
 import os
 import sys
@@ -20,6 +19,7 @@ from kvbaton_core.errors import KvbatonError, SetupError
 from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.secret import derive
+from kvbaton_core.tasks import within
 
 _REACH_SECONDS = 20
 _SILENCE_SECONDS = 10
@@ -60,7 +60,7 @@ class RouterActor(MemberActor):
 
     async def reach(self, workers: dict[str, Role], gone: tuple[str, ...]) -> None:
         try:
-            await asyncio.wait_for(self._server.wait_for_workers(workers, gone), _REACH_SECONDS)
+            await within(self._server.wait_for_workers(workers, gone), _REACH_SECONDS)
         except TimeoutError:
             members = self._server.dispatcher.view.members
             for worker_id in workers:

@@ -13,12 +13,13 @@ from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import Registry
 from kvbaton_core.results import Chunk
 from kvbaton_core.settings import Settings
-from router.admission import Admission, overloaded
+from router.admission import Admission
 from router.answer import Answer
-from router.booking import answer_tokens, has_room
+from router.booking import answer_tokens
 from router.generation import Generation, Surroundings
 from router.ledger import Ledger
 from router.outbox import Outbox
+from router.refusals import overloaded
 from router.request import Ask, Request, RequestValidator
 from router.tokenizer import PromptTokenizer
 from router.view import ClusterView
@@ -101,11 +102,6 @@ class Dispatcher:
         await outbox.wait_until_read()
 
     async def _generate(self, request: Request, tenant: str, patience: float, outbox: Outbox) -> None:
+        generation = Generation(request, Answer(request, self._tokenizer.backend), outbox, self._surroundings)
         tokens = len(request.prompt) + answer_tokens(request)
-        await self.admission.wait_for_turn(
-            tenant,
-            tokens,
-            patience,
-            lambda: has_room(self.view, self.view.pinned_mode or self.settings.placement, request),
-        )
-        await Generation(request, Answer(request, self._tokenizer.backend), outbox, self._surroundings).run()
+        await generation.run(await self.admission.wait_for_turn(tenant, tokens, patience, generation.look_for_room))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Collection
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 
@@ -11,18 +12,19 @@ from grpc import StatusCode
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.jobs import Job, JobEvent, Token
 from kvbaton_core.results import Chunk
-from kvbaton_core.settings import Settings
+from kvbaton_core.settings import PlacementMode, Settings
 from router.answer import Answer
 from router.attempt import Attempt
 from router.booking import Booking
 from router.ledger import Ledger
 from router.link import WorkerError, WorkerLostError
 from router.outbox import Outbox
-from router.placement import Candidate, place
+from router.placement import Candidate, Placement, place
 from router.request import Request
+from router.room import Room, find_room
 from router.setbacks import Setbacks
 from router.timeline import Timeline
-from router.view import ClusterView
+from router.view import ClusterView, PromptBlocks
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -47,19 +49,25 @@ class Generation:
         self._outbox = outbox
         self._surroundings = surroundings
         self._settings = surroundings.settings
+        self._view = surroundings.view
+        self._blocks = PromptBlocks(request.prompt, request.cache_root)
         self._timeline = Timeline(request)
         self._setbacks = Setbacks(self._settings.max_tries)
         self._job_count = 0
         self._give_up_at: float | None = None
 
-    async def run(self) -> None:
+    def look_for_room(self, kept: Collection[str]) -> Room:
+        return find_room(self._view, self._mode, self._request, self._candidates(), kept)
+
+    async def run(self, room: Room) -> None:
         """Returns when the answer is complete, or its reader has fallen too far behind."""
         while not self._ended:
             async with AsyncExitStack() as until_progress:
                 if self._setbacks.on_last_try:
-                    await self._candidates()  # so that those in line for the lock wait for a worker together
+                    await self._wait_for_workers()  # so that those in line for the lock wait for a worker together
                     await until_progress.enter_async_context(self._surroundings.last_tries)
-                with self._place(await self._candidates()) as attempt:
+                workers = await self._place_again() if self._job_count else room.workers
+                with self._attempt_on(*workers) as attempt:
                     try:
                         await self._follow(attempt, until_progress)
                     except WorkerError as error:
@@ -71,12 +79,20 @@ class Generation:
     def _ended(self) -> bool:
         return self._answer.finished or self._outbox.closed
 
-    async def _candidates(self) -> list[Candidate]:
+    @property
+    def _mode(self) -> PlacementMode:
+        wanted = self._view.pinned_mode or self._settings.placement
+        return wanted if self._setbacks.may_split and not self._answer.token_count else "colocated"
+
+    def _candidates(self) -> list[Candidate]:
+        return self._view.candidates(self._blocks, self._request.sampling.max_tokens)
+
+    async def _wait_for_workers(self) -> list[Candidate]:
         """If the last worker has gone, it waits for a replacement."""
-        request, limit = self._request, self._settings.recovery_seconds
+        limit = self._settings.recovery_seconds
         self._give_up_at = self._give_up_at or time.monotonic() + limit
         while True:
-            found = self._surroundings.view.candidates(request.prompt, request.cache_root, request.sampling.max_tokens)
+            found = self._candidates()
             if any(candidate.fits_answer for candidate in found):
                 untried = [candidate for candidate in found if candidate.id not in self._setbacks.workers]
                 return untried if any(candidate.fits_answer for candidate in untried) else found
@@ -86,16 +102,18 @@ class Generation:
                 raise KvbatonError(StatusCode.UNAVAILABLE, message)
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _place(self, candidates: list[Candidate]) -> Attempt:
-        request = self._request
-        wanted = self._surroundings.view.pinned_mode or self._settings.placement
-        mode = wanted if self._setbacks.may_split and not self._answer.token_count else "colocated"
-        placement = place(len(request.prompt), request.sampling.max_tokens, candidates, mode)
+    async def _place_again(self) -> tuple[Candidate, Candidate]:
+        """Having been admitted, it does not queue for room a second time."""
+        request, candidates = self._request, await self._wait_for_workers()
+        placement = place(len(request.prompt), request.sampling.max_tokens, candidates, self._mode)
         by_id = {candidate.id: candidate for candidate in candidates}
+        return by_id[placement.prefill], by_id[placement.decode]
+
+    def _attempt_on(self, prefill: Candidate, decode: Candidate) -> Attempt:
+        request = self._request
         job_id, self._job_count = f"{request.id}.{self._job_count}", self._job_count + 1
         job = Job(job_id, request.prompt, request.sampling, request.cache_root, self._answer.unfinished())
-        booking = Booking(self._surroundings.view, request, by_id[placement.prefill], by_id[placement.decode])
-        return Attempt(job, placement, booking)
+        return Attempt(job, Placement(prefill.id, decode.id), Booking(self._view, request, prefill, decode))
 
     async def _follow(self, attempt: Attempt, until_progress: AsyncExitStack) -> None:
         if isinstance(self._setbacks.last, WorkerLostError):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, Self, TypeVar
 
-from router.admission import overloaded
+from router.refusals import overloaded
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """Chooses the workers for a request: a pure function of the prompt, each worker's cache and its booked load."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -34,6 +34,8 @@ class Candidate:
     """Tokens in the contexts of the streams that it serves."""
     fits_answer: bool = True
     """If its context has room for the prompt alone, it can still read that for another worker."""
+    prefix: Hashable = None
+    """The name of the last block of the prompt that it has cached."""
 
     @property
     def compute_cost(self) -> float:

@@ -1,11 +1,15 @@
 """Kinds of bad request that HTTP clients tell apart."""
 
+import math
+
 from grpc import StatusCode
 from pydantic import ValidationError
 
 from kvbaton_core.errors import KvbatonError, describe
 
 _LONGEST_MESSAGE = 500  # a field's name is the client's to choose
+
+_RETRY_SECONDS = (1, 60)
 
 
 class ContextError(KvbatonError):
@@ -27,3 +31,9 @@ class FieldError(KvbatonError):
         fault = next((each for each in faults if each["type"] == "extra_forbidden"), faults[0])
         field = ".".join(str(part) for part in fault["loc"])
         return cls(field, f"{field} is not supported" if fault["type"] == "extra_forbidden" else describe(error))
+
+
+def overloaded(message: str, retry_after_seconds: float = 0) -> KvbatonError:
+    least, most = _RETRY_SECONDS
+    seconds = min(max(math.ceil(retry_after_seconds), least), most)
+    return KvbatonError(StatusCode.RESOURCE_EXHAUSTED, f"{message}; try again in {seconds} s", seconds)

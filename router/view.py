@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from kvbaton_core.checkpoint import Checkpoint
@@ -19,6 +20,17 @@ logger = logging.getLogger(__name__)
 _REFRESH_SECONDS = 0.25
 
 
+class PromptBlocks(dict[int, list[bytes]]):
+    """The hashes of a prompt's reusable blocks, by block size. A request that waits is looked up many times."""
+
+    def __init__(self, prompt: list[int], cache_root: bytes) -> None:
+        self.prompt = prompt
+        self._cache_root = cache_root
+
+    def __missing__(self, size: int) -> list[bytes]:
+        return self.setdefault(size, hash_blocks(self._cache_root, self.prompt[:-1], size))
+
+
 @dataclass(eq=False, slots=True)
 class Member:
     link: WorkerLink
@@ -32,7 +44,9 @@ class Member:
     prompts: int = 0
     """Requests that it has yet to give a token."""
     kv_load: int = 0
-    """Tokens of KV that its streams are expected to add to what it had cached."""
+    """Tokens of KV that its streams are expected to hold."""
+    prefixes: Counter[Hashable] = field(default_factory=Counter)
+    """How many of its streams began with each cached prefix, which `kv_load` counts once."""
     others_prefill_load: int = 0
     """Booked by other routers, as of a moment ago."""
     others_decode_load: int = 0
@@ -88,17 +102,16 @@ class ClusterView:
             members = [member for member in members if member.record.id in self.pinned_workers] or members
         return [member for member in members if not member.record.draining] or members
 
-    def candidates(self, prompt: list[int], cache_root: bytes, max_tokens: int) -> list[Candidate]:
+    def candidates(self, blocks: PromptBlocks, max_tokens: int) -> list[Candidate]:
         """The workers that are up, and could hold this prompt."""
-        members = [member for member in self.usable() if member.record.context > len(prompt)]
-        block_sizes = {member.record.kv_format.block_size for member in members}
-        hashes = {size: hash_blocks(cache_root, prompt[:-1], size) for size in block_sizes}
-        candidates = []
-        for member in members:
+        length, candidates = len(blocks.prompt), []
+        for member in self.usable():
             record, size = member.record, member.record.kv_format.block_size
-            uncached = len(prompt) - size * member.cached_blocks(hashes[size])
-            loads, fits_answer = member.loads, record.context >= len(prompt) + max_tokens
-            candidates.append(Candidate(record.id, record.role, record.kv_format, uncached, *loads, fits_answer))
+            if record.context > length:
+                cached = member.cached_blocks(blocks[size])
+                uncached, prefix = length - size * cached, blocks[size][cached - 1] if cached else None
+                loads, fits = member.loads, record.context >= length + max_tokens
+                candidates.append(Candidate(record.id, record.role, record.kv_format, uncached, *loads, fits, prefix))
         return candidates
 
     async def run(self) -> None:

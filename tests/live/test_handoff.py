@@ -16,6 +16,7 @@ from torch import from_numpy
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import cache_root
+from router.view import PromptBlocks
 from tests.support.engines import BLOCK, GREEDY, PAGES, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
 from tests.support.models import EOS
 from tests.support.served import Served
@@ -226,6 +227,6 @@ async def test_a_router_with_another_hash_seed_finds_the_cache(served, client, s
     cold = await other.client.generate(prompt, max_tokens=2, **GREEDY).result()
 
     view, root = other.dispatcher.view, cache_root(Checkpoint.open(served.model).weights_hash)
-    await eventually(lambda: {c.uncached_tokens for c in view.candidates(prompt, root, 2)} == {1})
+    await eventually(lambda: {c.uncached_tokens for c in view.candidates(PromptBlocks(prompt, root), 2)} == {1})
     warm = await other.client.generate(prompt, max_tokens=2, **GREEDY).result()
     assert (cold.timings.placement, warm.timings.placement, warm.usage.cached_tokens) == ("split", "colocated", 10 * B)

@@ -99,7 +99,7 @@ async def test_cancelling_50_that_are_decoding(cluster):
 
 
 async def test_cancelling_50_that_are_preempted(start_cluster, monkeypatch):
-    monkeypatch.setattr("router.dispatcher.has_room", lambda *_: True)  # as when answers outgrow the router's guess
+    monkeypatch.setattr("router.room.added_kv", lambda *_: -10_000)  # as when answers outgrow the router's guess
     cluster = await start_cluster()
     worker = await cluster.add_worker("decode", page_count=40)
     for wave in range(5):

@@ -127,7 +127,7 @@ def busy_job():
 
 
 async def test_a_full_decode_worker_has_the_request_placed_again(start_cluster, reference, monkeypatch):
-    monkeypatch.setattr("router.dispatcher.has_room", lambda *_: True)  # as when two routers take the same room
+    monkeypatch.setattr("router.room.added_kv", lambda *_: -10_000)  # as when two routers take the same room
     cluster = await start_cluster("prefill")
     decode = await cluster.add_worker("decode", page_count=8)
     held, release = asyncio.Event(), asyncio.Event()

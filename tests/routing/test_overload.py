@@ -9,6 +9,7 @@ from grpc import StatusCode
 
 from kvbaton import KvbatonError
 from router.admission import Admission
+from router.room import Room
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.waiting import assert_idle, eventually
 
@@ -92,6 +93,43 @@ async def test_one_key_cannot_fill_the_queue_ahead_of_another(start_cluster):
     await asyncio.gather(*flood)
 
 
+async def test_a_large_request_keeps_one_worker_and_other_keys_pass_it(start_cluster):
+    cluster = await start_cluster(api_key=["large", "small"])
+    workers = [await cluster.add_worker("decode", page_count=32) for _ in range(2)]
+    small, admission = cluster.client_with("small"), cluster.dispatcher.admission
+    for worker in workers:
+        worker.gate.allow(0)
+    tasks = [asyncio.create_task(ask(small, number, 12 * B)) for number in range(2)]
+    await eventually(lambda: all(worker.loop._listeners for worker in workers))
+    tasks.append(asyncio.create_task(ask(cluster.client, "large", 21 * B)))
+    await eventually(lambda: admission.waiting == 1)
+    tasks += (asyncio.create_task(ask(small, ("passing", number), 9 * B)) for number in range(3))
+    await eventually(lambda: cluster.dispatcher.active_requests == 6 and admission.waiting == 2)
+    for worker in workers:
+        worker.gate.allow()
+    await asyncio.gather(*tasks)
+
+
+async def test_requests_go_where_there_are_pages_and_a_pinned_prefix_is_counted_once(start_cluster):
+    cluster = await start_cluster()
+    small, large = [await cluster.add_worker("decode", page_count=count) for count in (8, 64)]
+    for worker in (small, large):
+        worker.gate.allow(0)
+    tasks = [asyncio.create_task(ask(cluster.client, number, 4 * B)) for number in range(5)]
+    await eventually(lambda: (len(small.loop._listeners), len(large.loop._listeners)) == (1, 4))
+    for worker in (small, large):
+        worker.gate.allow()
+    await asyncio.gather(*tasks, ask(cluster.client, "shared", 40 * B + 1))
+    await cluster.index_catches_up()
+
+    large.gate.allow(0)
+    tasks = [asyncio.create_task(ask(cluster.client, "shared", 40 * B + 1)) for _ in range(3)]
+    await eventually(lambda: len(large.loop._listeners) == 3)
+    assert cluster.dispatcher.view.members[large.id].kv_load == 40 * B + 3 * (1 + 2)
+    large.gate.allow()
+    await asyncio.gather(*tasks)
+
+
 async def test_one_key_cannot_take_all_of_the_open_requests(start_cluster):
     cluster = await start_cluster("prefill", "decode", api_key=["greedy", "modest"], max_requests=10)
     flood = await fill(cluster, 8)
@@ -128,7 +166,7 @@ async def test_a_queue_that_is_known_to_be_too_long_refuses_at_once():
     admission, room = Admission(), [0]
 
     async def enter(patience=600):
-        await admission.wait_for_turn("", 100, patience, lambda: room[0] > 0)
+        await admission.wait_for_turn("", 100, patience, lambda kept: Room(["worker"] * room[0]))
         room[0] -= 1
 
     waiting = [asyncio.create_task(enter()) for _ in range(1000)]

@@ -100,7 +100,8 @@ class InProcessCluster:
             for worker in self.workers:
                 worker.gate.allow()
             await assert_idle(self.client)
-            await eventually(lambda: not any(m.prompts or m.kv_load for m in self.dispatcher.view.members.values()))
+            members = self.dispatcher.view.members.values()
+            await eventually(lambda: not any(m.prompts or m.kv_load or m.prefixes for m in members))
 
     async def add_router(self, neighbour_ports=(0, 0), tls=None):
         dispatcher = Dispatcher(self.settings, Checkpoint.open(self._model, "tiny"), self.registry, self.peering)

@@ -1,6 +1,6 @@
 """What a workload is, and the latency targets that its requests are held to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -41,17 +41,21 @@ class Targets:
         return ttft <= self.ttft and tpot <= self.tpot
 
 
-def prefix_hit_rate(requests: Sequence[Request], block_tokens: float | None) -> float:
-    """The share of prompt tokens that an unlimited cache would supply."""
-    if not block_tokens:
-        return 0.0
+def names_its_answer(request: Request, block_tokens: float) -> bool:
+    """A last block that the prompt fills only in part says nothing about what follows."""
+    return (len(request.blocks) - 1) * block_tokens >= request.input_tokens
+
+
+def cached_tokens(requests: Sequence[Request], block_tokens: float | None) -> Iterator[float]:
+    """How much of each prompt an unlimited cache would supply."""
     seen: set[int] = set()
-    hits = 0.0
     for request in requests:
-        known = sum(name in seen for name in request.blocks)
-        hits += min(known * block_tokens, request.input_tokens)
+        yield min(len(seen.intersection(request.blocks)) * (block_tokens or 0), request.input_tokens)
         seen.update(request.blocks)
-    return hits / sum(request.input_tokens for request in requests)
+
+
+def prefix_hit_rate(requests: Sequence[Request], block_tokens: float | None) -> float:
+    return sum(cached_tokens(requests, block_tokens)) / sum(request.input_tokens for request in requests)
 
 
 def summary(requests: Sequence[Request], block_tokens: float | None) -> dict[str, float]:

@@ -1,0 +1,87 @@
+"""Why a simulated run missed its targets."""
+
+import math
+from dataclasses import dataclass
+from statistics import mean
+
+from kvbaton.planner.estimate import Demand, decode_rate, link_rate, prefill_rate
+from kvbaton.planner.layout import Layout
+from kvbaton.planner.simulator.cluster import TOO_LONG, Run
+from kvbaton.workloads.outcome import Outcome
+from kvbaton.workloads.workload import Targets
+from kvbaton_core.registry.interface import Role
+
+_FULL = 0.85
+
+
+@dataclass(frozen=True, slots=True)
+class Bottleneck:
+    name: str
+    detail: str
+    pool: Role
+    """The one that more workers would help."""
+
+
+def find_bottleneck(layout: Layout, run: Run, targets: Targets) -> Bottleneck:
+    """`run` is just beyond the layout's goodput, where its targets or its queues begin to give way."""
+    too_long = [outcome for outcome in run.outcomes if outcome.error == TOO_LONG]
+    late = [outcome for outcome in run.outcomes if outcome.ttft > targets.ttft and outcome.error != TOO_LONG]
+    slow = [outcome for outcome in run.outcomes if outcome.tpot > targets.tpot]
+    if len(too_long) > (1 - targets.attainment) * len(run.outcomes):
+        share, context = len(too_long) / len(run.outcomes), layout.decode_kind.context
+        return Bottleneck(
+            "context", f"{share:.0%} of requests are longer than the {context:,} tokens that fit", "decode"
+        )
+    if len(slow) > len(late):
+        return _of_slow_streams(layout, run, slow, targets)
+    return _of_late_starts(layout, run, late, targets)
+
+
+def at_capacity(layout: Layout, demand: Demand) -> Bottleneck:
+    """For a layout that meets its targets right up to the rate at which its queues would grow for ever."""
+    if not layout.is_split:
+        return Bottleneck("compute", "the workers are at the most that they can get through", "decode")
+    reading = layout.prefill * prefill_rate(layout.prefill_kind, demand)
+    writing = layout.decode * decode_rate(layout.decode_kind, demand, math.inf)
+    pool: Role = "prefill" if reading <= writing else "decode"
+    kind, workers = (layout.prefill_kind, layout.prefill) if pool == "prefill" else (layout.decode_kind, layout.decode)
+    if workers * link_rate(kind, demand) <= min(reading, writing):
+        return _link(layout, pool)
+    return Bottleneck(pool, f"the {pool} pool is at the most that it can get through", pool)
+
+
+def _of_slow_streams(layout: Layout, run: Run, slow: list[Outcome], targets: Targets) -> Bottleneck:
+    over_by = mean(outcome.streaming - targets.tpot * (outcome.output_tokens - 1) for outcome in slow)
+    if mean(outcome.transfer for outcome in slow) >= over_by:
+        return _link(layout, max(run.pools, key=lambda role: run.pools[role].link_busy))
+    if run.preemptions >= len(slow) / 2:
+        return _memory(layout)
+    if mean(outcome.held_up for outcome in slow) >= over_by:
+        return Bottleneck("interference", "prompts hold up the streams that share their steps", "decode")
+    return Bottleneck("decode", "a decode step takes longer than the target for a token", "decode")
+
+
+def _of_late_starts(layout: Layout, run: Run, late: list[Outcome], targets: Targets) -> Bottleneck:
+    reader: Role = "prefill" if layout.is_split else "decode"
+    if sum((outcome.prefill or 0) > targets.ttft for outcome in late) > len(late) / 2:
+        return Bottleneck("prompt length", "the long prompts take longer than the target even with no queue", reader)
+    if layout.is_split and max(pool.link_busy for pool in run.pools.values()) > max(_FULL, run.pools[reader].busy):
+        return _link(layout, max(run.pools, key=lambda role: run.pools[role].link_busy))
+    if run.pools["decode"].most_pages > _FULL and not (layout.is_split and run.pools["prefill"].busy > _FULL):
+        return _memory(layout)
+    if layout.is_split:
+        busy = run.pools["prefill"].busy
+        return Bottleneck(
+            "prefill", f"prompts queue for the prefill pool, which is busy {busy:.0%} of the time", reader
+        )
+    return Bottleneck("compute", "prompts queue for workers whose steps are full", reader)
+
+
+def _memory(layout: Layout) -> Bottleneck:
+    detail = f"the {layout.decode_kind.kv_tokens:,} tokens of KV on each worker that decodes fill up"
+    return Bottleneck("KV memory", detail, "decode")
+
+
+def _link(layout: Layout, pool: Role) -> Bottleneck:
+    speed = layout.decode_kind.link.bytes_per_second / 1e9
+    return Bottleneck("link", f"streams wait for their KV on links of {speed:.3g} GB/s", pool)

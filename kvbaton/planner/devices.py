@@ -1,0 +1,56 @@
+"""Accelerators, by their makers' figures."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from kvbaton_core.errors import SetupError, did_you_mean
+
+_PCIE = 25.0
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    name: str
+    tflops: float
+    """Dense, in bfloat16."""
+    memory_gb: float
+    memory_gb_per_second: float
+    peer_gb_per_second: float = _PCIE
+    """To the other devices of one worker, each way."""
+    has_fp8: bool = False
+    attention: str = "flash-attention"
+    """vLLM's usual back end there, which decides the layout of a page."""
+    ray_name: str | None = None
+
+
+PRESETS = {
+    device.name: device
+    for device in (
+        Device("a100", 312, 80, 2039, 300, ray_name="A100"),
+        Device("h100", 989, 80, 3350, 450, has_fp8=True, ray_name="H100"),
+        Device("h200", 989, 141, 4800, 450, has_fp8=True, ray_name="H200"),
+        Device("b200", 2250, 180, 7700, 900, has_fp8=True, attention="flashinfer", ray_name="B200"),
+        Device("l4", 121, 24, 300, has_fp8=True, ray_name="L4"),
+        Device("l40s", 362, 48, 864, has_fp8=True, ray_name="L40S"),
+        Device("a10g", 70, 24, 600, ray_name="A10G"),
+        Device("mi300x", 1307, 192, 5300, 300, has_fp8=True, attention="rocm", ray_name="AMD-Instinct-MI300X-OAM"),
+    )
+}
+
+
+def find_device(text: str) -> Device:
+    """`text` is a preset, or NAME:TFLOPS:GB:GB/S."""
+    name, *figures = text.strip().lower().split(":")
+    if not figures:
+        if (preset := re.sub(r"[-_ ](80|80gb|sxm)$", "", name)) not in PRESETS:
+            forms = f"one of {', '.join(PRESETS)}, or NAME:TFLOPS:GB:GB/S"
+            raise SetupError(f"--gpu should be {forms} (got {text[:40]!r}); {did_you_mean(name, PRESETS)}")
+        return PRESETS[preset]
+    try:
+        tflops, memory, bandwidth = map(float, figures)
+    except ValueError:
+        tflops = memory = bandwidth = math.nan
+    if not re.fullmatch(r"[\w.-]{1,40}", name) or not all(0.01 <= each <= 1e6 for each in (tflops, memory, bandwidth)):
+        raise SetupError(f"--gpu should have a name and three figures, such as rtx4090:165:24:1008 (got {text[:40]!r})")
+    return Device(name, tflops, memory, bandwidth)

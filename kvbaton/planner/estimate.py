@@ -1,0 +1,125 @@
+"""What a layout could serve if traffic came evenly and never queued. The search starts here, and prunes by it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+from kvbaton.planner.layout import Layout, WorkerKind
+from kvbaton.workloads.workload import Request, cached_tokens
+from kvbaton_core.cost import attention_pairs
+
+_BATCH_STEP = 1.05
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """The mean request, with an unlimited cache."""
+
+    prompt_tokens: float
+    pairs: float
+    steps: float
+    context: float
+    """Of a stream, over all the steps of all streams."""
+    own_context: float
+    """The part of that which it shares with no other."""
+
+    @classmethod
+    def of(cls, requests: Sequence[Request], block_tokens: float | None, most_tokens: int) -> Self:
+        prompt_tokens = pairs = steps = context = shared = 0.0
+        for (_, prompt, answer, _), cached in zip(requests, cached_tokens(requests, block_tokens), strict=True):
+            if prompt + answer <= most_tokens:
+                prompt_tokens += prompt - cached
+                pairs += attention_pairs(cached, prompt - cached)
+                steps += answer - 1
+                context += (answer - 1) * (prompt + answer / 2)
+                shared += (answer - 1) * cached
+        count, each_step = len(requests), max(steps, 1)
+        return cls(
+            max(prompt_tokens / count, 1),
+            pairs / count,
+            steps / count,
+            context / each_step,
+            (context - shared) / each_step,
+        )
+
+
+def even_rate(layout: Layout, demand: Demand, tpot: float = math.inf) -> float:
+    """Without `tpot`, it is the rate beyond which queues grow for ever."""
+    if layout.placement == "colocated":
+        return layout.decode * colocated_rate(layout.decode_kind, demand, tpot)
+    prefill, decode = prefill_rate(layout.prefill_kind, demand), decode_rate(layout.decode_kind, demand, tpot)
+    return min(layout.prefill * prefill, layout.decode * decode)
+
+
+def prefill_rate(kind: WorkerKind, demand: Demand) -> float:
+    per_token = min(kind.cost.seconds(size) / size for size in _sizes(kind.step_tokens))
+    return min(1 / (demand.prompt_tokens * per_token + demand.pairs * kind.cost.per_pair), link_rate(kind, demand))
+
+
+def decode_rate(kind: WorkerKind, demand: Demand, tpot: float) -> float:
+    return min(_best_rate(_decoding(kind, demand), tpot), link_rate(kind, demand))
+
+
+def colocated_rate(kind: WorkerKind, demand: Demand, tpot: float) -> float:
+    return _best_rate(_doing_both(kind, demand), tpot) if demand.steps else prefill_rate(kind, demand)
+
+
+def open_streams(layout: Layout, demand: Demand, rate: float) -> float:
+    points = (_decoding if layout.is_split else _doing_both)(layout.decode_kind, demand)
+    enough = (point for point in points if layout.decode * point.rate >= 0.999 * rate)
+    return layout.decode * next(enough, points[-1]).streams
+
+
+class _Point(NamedTuple):
+    """One worker, with a steady batch."""
+
+    streams: float
+    step_seconds: float
+    rate: float
+
+
+def _best_rate(points: list[_Point], tpot: float) -> float:
+    return max(point.rate for point in points if point.step_seconds <= tpot or point.streams == 1)
+
+
+@lru_cache(maxsize=256)
+def _decoding(kind: WorkerKind, demand: Demand) -> list[_Point]:
+    steps = [
+        (streams, kind.cost.seconds(0, 0, streams, streams * demand.context)) for streams in _batches(kind, demand)
+    ]
+    return [_Point(streams, step, streams / (step * max(demand.steps, 1e-9))) for streams, step in steps]
+
+
+@lru_cache(maxsize=256)
+def _doing_both(kind: WorkerKind, demand: Demand) -> list[_Point]:
+    points, cost = [], kind.cost
+    for streams in _batches(kind, demand):
+        budget, context = max(1.0, kind.step_tokens - streams * kind.streams_use_budget), streams * demand.context
+        # The steps that a request accounts for may each have a share of its prompt, or some of them a full budget.
+        full = demand.prompt_tokens / budget
+        steps = max(demand.steps / streams, full)
+        spread = steps * cost.seconds(demand.prompt_tokens / steps, 0, streams, context)
+        bunched = full * cost.seconds(budget, 0, streams, context) + (steps - full) * cost.seconds(
+            0, 0, streams, context
+        )
+        seconds = min(spread, bunched) + demand.pairs * cost.per_pair
+        points.append(_Point(streams, seconds / steps, 1 / seconds))
+    return points
+
+
+def link_rate(kind: WorkerKind, demand: Demand) -> float:
+    return kind.link.bytes_per_second / (demand.prompt_tokens * kind.kv_bytes_per_token)
+
+
+def _batches(kind: WorkerKind, demand: Demand) -> Iterator[float]:
+    return _sizes(min(kind.kv_tokens / max(demand.own_context, 1), kind.max_running or math.inf))
+
+
+def _sizes(most: float) -> Iterator[float]:
+    size = 1.0
+    while size < most:
+        yield size
+        size *= _BATCH_STEP
+    yield max(most, 1.0)

@@ -1,0 +1,177 @@
+"""The highest rate at which one layout meets the targets."""
+
+import math
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from kvbaton.planner.bottleneck import Bottleneck, at_capacity, find_bottleneck
+from kvbaton.planner.estimate import Demand, even_rate, open_streams
+from kvbaton.planner.layout import Layout
+from kvbaton.planner.simulator.cluster import Options, Run, simulate
+from kvbaton.workloads.outcome import Outcome, attainment, percentile, summarise
+from kvbaton.workloads.workload import Targets, Workload
+
+RESOLUTION = 1.03  # what long runs can tell apart
+USUAL_SHARE = 0.85  # of the even rate, before anything has been simulated
+_WARM_UP = 0.1  # the share of a run's requests that is not scored
+_LIFETIMES = 5  # a run lasts at least as long as this many requests in a row, so that batches fill
+_HORIZON = 30  # times the first-token target: how long a rate must be kept up
+_SHORT_RUN = (1000, 2500)  # requests, unless it takes more to fill the batches
+_LONG_RUN = (4000, 20_000)
+_MOST_REQUESTS = 100_000
+_LEAP = 1.12  # the most that one run far beyond the targets takes off the next rate
+_FEW_WORKERS = 6
+_FAR_RATES = (0.5, 0.75)  # times the goodput, for the plot
+_LEAST_LOAD = 1e-3  # of the even rate; a layout that misses even there has no goodput
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    workload: Workload
+    targets: Targets
+    seed: int = 0
+    trace_rows: int | None = None
+    _demands: dict[int, Demand] = field(default_factory=dict, compare=False)
+
+    def demand(self, layout: Layout) -> Demand:
+        if (context := layout.decode_kind.context) not in self._demands:
+            requests = self.workload.requests(min(self.trace_rows or _LONG_RUN[0], _LONG_RUN[1]), 1, self.seed)
+            self._demands[context] = Demand.of(requests, self.workload.block_tokens, context)
+        return self._demands[context]
+
+    def estimate(self, layout: Layout) -> float:
+        return even_rate(layout, self.demand(layout), self.targets.tpot)
+
+    @property
+    def queue_seconds(self) -> float:
+        return max(60.0, self.targets.ttft)
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    layout: Layout
+    goodput: float
+    long_run: bool
+    """Then a run at exactly this rate met the targets. Otherwise it is read off between two short runs."""
+    bottleneck: Bottleneck
+    attainment: list[tuple[float, float]]
+    """By rate."""
+    figures: dict[str, Any]
+    """Of the fastest run that met the targets, or else of the slowest run."""
+    most_streams: int
+    most_open: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Trial:
+    rate: float
+    strain: float
+    """How far the targets are stretched, at the share of requests that must meet them. It passes up to 1."""
+    run: Run
+
+
+def measure(question: Question, layout: Layout, guess: float, long_run: bool, first: _Trial | None = None) -> Result:
+    """`first` is the run at the guess, if that has been made."""
+    # Colocated workers that share no prefixes hardly affect each other, so a few are enough to rank them.
+    is_plain = not (long_run or layout.is_split or question.workload.block_tokens)
+    cell, copies = layout.cell(_FEW_WORKERS) if is_plain else layout.cell()
+    estimate = question.estimate(cell)
+    ceiling = _ceiling(question, cell)
+    count = _request_count(question, cell, long_run)
+    tolerance = RESOLUTION if long_run else 1.12
+
+    def trial(rate: float) -> _Trial:
+        # At a light load a short run settles at once.
+        return _try(question, cell, rate, count if rate > estimate / 8 else min(count, _SHORT_RUN[1]))
+
+    good = bad = None
+    trials: list[_Trial] = []
+    rate, stride = min(guess / copies or USUAL_SHARE * estimate, ceiling), tolerance**2 if long_run else tolerance
+    while not (good and bad):
+        trials.append(last := first if first and not trials else trial(rate))
+        good, bad = (last, bad) if last.strain <= 1 else (good, last)
+        if (good and rate >= min(ceiling, estimate * 100)) or (bad and rate < estimate * _LEAST_LOAD):
+            break
+        rate = min(rate * stride, ceiling) if good else rate / max(stride, min(last.strain**0.5, _LEAP))
+        stride = stride**2 if len(trials) > 1 else stride
+    while good and bad and bad.rate / good.rate > tolerance * 1.001:
+        trials.append(last := trial(math.sqrt(good.rate * bad.rate)))
+        good, bad = (last, bad) if last.strain <= 1 else (good, last)
+
+    goodput = 0.0 if not good else _between(good, bad) if bad and not long_run else good.rate
+    shown = good or trials[-1]
+    if long_run and good:  # light loads settle at once, so short runs will do
+        far = [goodput * share for share in _FAR_RATES if _is_new(goodput * share, trials)]
+        trials += [_try(question, cell, rate, min(count, _SHORT_RUN[1])) for rate in far]
+    return Result(
+        layout=layout,
+        goodput=goodput * copies,
+        long_run=long_run,
+        bottleneck=find_bottleneck(cell, bad.run, question.targets)
+        if bad
+        else at_capacity(cell, question.demand(cell)),
+        attainment=sorted((each.rate * copies, attainment(_scored(each.run), question.targets)) for each in trials),
+        figures=summarise(_scored(shown.run), question.targets),
+        most_streams=shown.run.most_streams,
+        most_open=math.ceil(shown.run.most_open * copies),
+    )
+
+
+def challenge(question: Question, layout: Layout, rate: float) -> Result | None:
+    """A long measurement, unless one run shows that the layout does not reach this rate."""
+    cell, copies = layout.cell()
+    if rate / copies > _ceiling(question, cell):
+        return None
+    first = _try(question, cell, rate / copies, _request_count(question, cell, long_run=True))
+    return measure(question, layout, rate, True, first) if first.strain <= 1 else None
+
+
+def _ceiling(question: Question, layout: Layout) -> float:
+    return math.inf if layout.placement == "auto" else even_rate(layout, question.demand(layout))
+
+
+def _request_count(question: Question, cell: Layout, long_run: bool) -> int:
+    rate, demand, targets = question.estimate(cell), question.demand(cell), question.targets
+    streams = open_streams(cell, demand, rate * USUAL_SHARE)
+    least, most = _LONG_RUN if long_run else _SHORT_RUN
+    if long_run or question.workload.block_tokens:  # a cache takes long to warm
+        least = min(max(least, question.trace_rows or 0), most)
+    filling = min(_LIFETIMES * streams, _MOST_REQUESTS if long_run else 3 * most)
+    return math.ceil(max(min(max(rate * _HORIZON * targets.ttft, least), most), filling))
+
+
+def _try(question: Question, layout: Layout, rate: float, count: int) -> _Trial:
+    workload, targets = question.workload, question.targets
+    options = Options(workload.block_tokens, queue_seconds=question.queue_seconds)
+    run = simulate(layout, workload.requests(count, rate, question.seed), options)
+    scored = _scored(run)
+    strains = [max(outcome.ttft / targets.ttft, outcome.tpot / targets.tpot) for outcome in scored]
+    strain = max(percentile(strains, 100 * targets.attainment), _final_wait(scored, targets) / targets.ttft)
+    return _Trial(rate, strain, run)
+
+
+def _final_wait(outcomes: list[Outcome], targets: Targets) -> float:
+    """A run may end before a growing queue reaches the target. This is where the queue would be at the horizon."""
+    served = [outcome for outcome in outcomes if not outcome.error]
+    half = len(served) // 2
+    if not half or (left := _HORIZON * targets.ttft - served[-1].at) <= 0:
+        return 0.0
+    early, late = (
+        median(outcome.ttft - (outcome.prefill or 0) for outcome in part) for part in (served[:half], served[half:])
+    )
+    apart = max((served[-1].at - served[0].at) / 2, 1e-9)
+    return late + (late - early) / apart * left
+
+
+def _scored(run: Run) -> list[Outcome]:
+    return run.outcomes[int(len(run.outcomes) * _WARM_UP) :]
+
+
+def _between(good: _Trial, bad: _Trial) -> float:
+    share = math.log(good.strain) / math.log(good.strain / bad.strain) if math.isfinite(bad.strain) else 0.0
+    return good.rate + share * (bad.rate - good.rate)
+
+
+def _is_new(rate: float, trials: list[_Trial]) -> bool:
+    return all(abs(math.log(rate / trial.rate)) > 0.1 for trial in trials)

@@ -1,0 +1,94 @@
+"""A kind of worker, and a cluster made of such workers."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from kvbaton_core.cost import LinkCost, StepCost
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.settings import PlacementMode
+
+CELL_WORKERS = 24
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerKind:
+    device: str
+    cost: StepCost
+    link: LinkCost
+    """In each direction."""
+    kv_format: KvFormat
+    kv_tokens: int
+    max_context: int
+    step_tokens: int
+    device_price: float | None = None
+    """For an hour."""
+    request_seconds: float = 0.0
+    """What the way through the router adds to a first token."""
+    crowding: tuple[float, float] = (0.0, 0.0)
+    """How much slower steps with and without prompts are while the other workers are busy too, as on a shared CPU."""
+    max_running: int | None = None
+
+    @property
+    def devices(self) -> int:
+        return self.kv_format.ranks
+
+    @property
+    def context(self) -> int:
+        return min(self.max_context, self.kv_tokens)
+
+    @property
+    def streams_use_budget(self) -> bool:
+        """vLLM counts the streams' tokens against `step_tokens`, and the built-in engine does not."""
+        return self.kv_format.engine == "vllm"
+
+    @property
+    def kv_bytes_per_token(self) -> float:
+        return self.kv_format.page_bytes / self.kv_format.block_size
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Colocated workers count as the decode pool."""
+
+    prefill: int
+    decode: int
+    prefill_kind: WorkerKind
+    decode_kind: WorkerKind
+    placement: PlacementMode = "split"
+
+    @classmethod
+    def colocated(cls, workers: int, kind: WorkerKind) -> Self:
+        return cls(0, workers, kind, kind, "colocated")
+
+    @property
+    def is_split(self) -> bool:
+        return self.placement != "colocated"
+
+    @property
+    def devices(self) -> int:
+        return self.prefill * self.prefill_kind.devices + self.decode * self.decode_kind.devices
+
+    @property
+    def price(self) -> float | None:
+        prefill, decode = self.prefill_kind, self.decode_kind
+        if prefill.device_price is None or decode.device_price is None:
+            return None
+        return (
+            self.prefill * prefill.devices * prefill.device_price + self.decode * decode.devices * decode.device_price
+        )
+
+    def resized(self, prefill: int, decode: int) -> Self:
+        return replace(self, prefill=prefill, decode=decode)
+
+    def cell(self, workers: int = CELL_WORKERS) -> tuple[Self, float]:
+        """A small cluster in the same proportions, and how many of those this one holds.
+
+        Placing a request takes time for every worker, and a larger cluster needs more requests to settle. Cells that
+        shared their workers would only do better, so the figure errs low.
+        """
+        shrink = (self.prefill + self.decode) / workers
+        if shrink <= 1:
+            return self, 1.0
+        prefill, decode = (size and max(1, round(size / shrink)) for size in (self.prefill, self.decode))
+        return self.resized(prefill, decode), min(self.prefill / prefill if prefill else math.inf, self.decode / decode)

@@ -1,0 +1,99 @@
+"""The file in which `kvbaton profile` keeps its measurements, and the worker that they describe."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from kvbaton.planner.layout import WorkerKind
+from kvbaton_core.checkpoint import read_json
+from kvbaton_core.cost import LinkCost, Timing, attention_pairs, fit_link, fit_steps
+from kvbaton_core.errors import SetupError, describe
+from kvbaton_core.kv.format import KvFormat
+
+VERSION = 1
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Prefill(_Strict):
+    tokens: int = Field(gt=0, le=2**24)
+    ms: PositiveFloat
+
+
+class Decode(_Strict):
+    streams: PositiveInt
+    context_tokens: PositiveFloat
+    """Of each stream."""
+    ms: PositiveFloat
+
+
+class Transfer(_Strict):
+    tokens: PositiveInt
+    bytes: PositiveInt
+    ms: PositiveFloat
+
+
+class Profile(_Strict):
+    """It holds what was measured, so that a later version can fit it better."""
+
+    version: Literal[1] = 1
+    model: str
+    device: str
+    kv_format: KvFormat
+    kv_tokens: int = Field(gt=0, le=2**31)
+    context_tokens: PositiveInt
+    step_tokens: PositiveInt
+    request_ms: NonNegativeFloat
+    crowding: tuple[NonNegativeFloat, NonNegativeFloat]
+    prefill: list[Prefill] = Field(min_length=1)
+    decode: list[Decode] = Field(min_length=1)
+    transfer: list[Transfer]
+    """Empty if the cluster had no two workers that could pair."""
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        path = path / "profile.json" if path.is_dir() else path
+        content = read_json(path)
+        if content.get("version") != VERSION or "prefill" not in content:
+            found = f"its version is {content.get('version')!r:.20}" if "prefill" in content else "it is another file"
+            raise SetupError(f"{path} is not a profile of version {VERSION}: {found}; `kvbaton profile` makes one")
+        try:
+            profile = cls.model_validate(content)
+        except ValidationError as error:
+            raise SetupError(f"{path} is damaged: {describe(error)}") from None
+        if not 0 < profile.kv_format.block_size <= profile.kv_tokens or profile.kv_format.ranks < 1:
+            raise SetupError(f"{path} is damaged: its kv_format has no usable block_size or ranks")
+        return profile
+
+    def worker_kind(self, link: LinkCost | None = None) -> WorkerKind:
+        """`link` is each device's, and takes the place of the one that was measured."""
+        prefills = [Timing(self._steps(point.tokens), point.ms / 1000) for point in self.prefill]
+        decodes = [
+            Timing(((each.streams, each.streams * each.context_tokens),), each.ms / 1000) for each in self.decode
+        ]
+        kv_format = self.kv_format
+        if link:
+            link = LinkCost(link.bytes_per_second * kv_format.ranks, link.latency)
+        elif self.transfer:
+            link = fit_link([(point.bytes, point.ms / 1000) for point in self.transfer])
+        else:
+            link, kv_format = LinkCost(1e30), replace(kv_format, immovable="the profile has no transfer times")
+        return WorkerKind(
+            device=self.device,
+            cost=fit_steps(prefills, decodes),
+            link=link,
+            kv_format=replace(kv_format, page_bytes=max(1, kv_format.page_bytes)),
+            kv_tokens=self.kv_tokens,
+            max_context=self.context_tokens,
+            step_tokens=self.step_tokens,
+            request_seconds=self.request_ms / 1000,
+            crowding=self.crowding,
+        )
+
+    def _steps(self, tokens: int) -> tuple[tuple[float, float], ...]:
+        sizes = [(start, min(self.step_tokens, tokens - start)) for start in range(0, tokens, self.step_tokens)]
+        return tuple((size, attention_pairs(start, size)) for start, size in sizes)

@@ -1,0 +1,43 @@
+"""The settings that put a planned layout to work."""
+
+import math
+from typing import Any
+
+import yaml
+
+from kvbaton.planner.devices import PRESETS
+from kvbaton.planner.goodput import Question, Result
+from kvbaton_core.settings import Settings
+
+_ROUTER_TOKENS_PER_SECOND = 5000  # assumed, since routers are not simulated
+_HEADROOM = 1.25
+
+
+def settings_text(result: Result, question: Question, model: str, quantization: str | None, rate: float) -> str:
+    layout, kind, usual = result.layout, result.layout.decode_kind, Settings.model_fields
+    routers = min(256, math.ceil(rate * (question.demand(layout).steps + 1) / _ROUTER_TOKENS_PER_SECOND))
+    settings: dict[str, Any] = {
+        "version": 1,
+        "model": model,
+        "engine": kind.kv_format.engine,
+        "placement": layout.placement,
+        "prefill": layout.prefill,
+        "decode": layout.decode,
+        "step_tokens": kind.step_tokens,
+        "routers": routers,
+        "max_requests": max(usual["max_requests"].default, math.ceil(_HEADROOM * result.most_open / routers)),
+    }
+    if question.queue_seconds > usual["max_queue_seconds"].default:
+        settings["max_queue_seconds"] = question.queue_seconds
+    if kind.kv_format.engine == "vllm":
+        streams = min(kind.step_tokens, max(256, 1 << math.ceil(math.log2(_HEADROOM * max(1, result.most_streams)))))
+        settings["vllm_args"] = {"max_num_seqs": streams, "max_model_len": kind.context}
+        if quantization:
+            settings["vllm_args"]["quantization"] = quantization
+        if kind.devices > 1:
+            settings |= {"prefill_gpus": kind.devices, "decode_gpus": kind.devices}
+    if layout.prefill_kind.device != kind.device:
+        for pool, name in (("prefill", layout.prefill_kind.device), ("decode", kind.device)):
+            settings[f"{pool}_hosts"] = [f"accelerator={PRESETS[name].ray_name if name in PRESETS else name}"]
+    heading = "# From `kvbaton plan`. Give it to `kvbaton serve --config`, or merge it into deploy/settings.yaml.\n"
+    return heading + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,273 @@
+"""A simulated worker.
+
+An hour of traffic is millions of steps, and in nearly all of them every stream just gets one more token. So a stream
+is touched only at the step where it ends or needs a page, and the steps between such moments are timed as one run.
+"""
+
+import math
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import count
+from typing import Protocol
+
+from kvbaton.planner.layout import WorkerKind
+from kvbaton.planner.simulator.clock import Clock
+from kvbaton.planner.simulator.scheduler import BlankScheduler
+from kvbaton_core.cost import attention_pairs
+from kvbaton_core.engine.scheduler import Plan, Sample
+from kvbaton_core.engine.sequence import Sequence
+from kvbaton_core.jobs import Job
+
+_ENDS, _GROWS = 0, 1  # within a step, pages are freed before any are asked for
+_ROOM = 8
+_SAMPLE = Sample(0)
+
+
+class Listener(Protocol):
+    crowd: float
+    """The share of the other workers that are busy, as a busy worker sees it."""
+
+    def on_busy(self, worker: "Worker") -> None:
+        """`worker.busy` has changed."""
+
+    def on_shortage(self) -> None:
+        """A sequence has been preempted, or has to wait for pages."""
+
+    def on_started(self, job_id: str, cached_tokens: int) -> None: ...
+
+    def on_chunk(self, job_id: str, computed: int) -> None:
+        """More of a prompt for another worker is ready."""
+
+    def on_tokens(self, job_id: str, generated: int, held_up: float) -> None:
+        """The answer has reached this length, and lost this much more time to prompts and preemption."""
+
+
+@dataclass(eq=False, slots=True)
+class _Stream:
+    sequence: Sequence
+    rank: int
+    """Its place among the scheduler's running sequences."""
+    step: int
+    """The step as of which `sequence` is up to date."""
+    held_up: float
+    """The worker's own total at that step."""
+
+
+class Worker:
+    def __init__(self, kind: WorkerKind, page_tokens: int, clock: Clock, listener: Listener, roomy: bool) -> None:
+        """A `roomy` worker has pages to spare, and reports a shortage when the tokens in them near its real limit."""
+        self.kind = kind
+        pages = kind.kv_tokens // page_tokens * (_ROOM if roomy else 1)
+        self._roomy = roomy
+        self._prompts: dict[str, int] = {}  # the length of each that is here but not yet a stream
+        self.scheduler = BlankScheduler(pages, page_tokens, kind.step_tokens, kind.max_running)
+        self.busy = False
+        self.busy_seconds = 0.0
+        self.most_streams = self.most_tokens = 0
+        self._page_tokens = page_tokens
+        self._clock = clock
+        self._listener = listener
+        self._ranks = count()
+        self._reading: dict[Sequence, int] = {}  # with their ranks
+        self._joining: list[tuple[Sequence, int]] = []
+        self._streams: dict[Sequence, _Stream] = {}
+        self._due: list[tuple[int, int, int, _Stream]] = []
+        self._preempted_at: dict[Sequence, float] = {}
+        self._step = self._context = 0
+        self._held_up = 0.0
+        # The run in progress: one step with prompts in it, or several with streams alone, each longer than the last.
+        self._plan: Plan | None = None
+        self._run_steps = self._ticket = 0
+        self._run_began = self._first_step = self._step_growth = 0.0
+
+    def add(self, job: Job, prefill_only: bool) -> None:
+        self.scheduler.add(job, prefill_only=prefill_only)
+        self._prompts[job.id] = len(job.prompt)
+        self.interrupt()
+
+    def reserve(self, job: Job) -> int | None:
+        if (cached := self.scheduler.reserve(job)) is None:
+            self._listener.on_shortage()
+        else:
+            self._prompts[job.id] = len(job.prompt)
+            if self._roomy and 2 * sum(self._prompts.values()) > self.kind.kv_tokens:  # the share for reservations
+                self._listener.on_shortage()
+        return cached
+
+    def resume(self, job_id: str) -> None:
+        """Its KV and its first token have come."""
+        sequence = self.scheduler.reservation(job_id)
+        assert sequence is not None
+        self.scheduler.advance(sequence, len(sequence.job.prompt))
+        self.scheduler.resume(job_id, {0: _SAMPLE.token_id})
+        self._joining.append((sequence, next(self._ranks)))
+        del self._prompts[job_id]
+        self.interrupt()
+
+    def release(self, job_id: str) -> None:
+        """Of a job that is not a stream here."""
+        sequence = self.scheduler.lead(job_id)
+        self.scheduler.abort(job_id)
+        del self._prompts[job_id]
+        if sequence in self._reading:
+            del self._reading[sequence]
+        if self.scheduler.has_waiting:
+            self.interrupt()
+
+    def interrupt(self) -> None:
+        """Ends the run at the end of the step that is under way."""
+        if not self.busy:
+            self._set_busy(True)
+            self._start_run(0, 0.0, 0.0)
+        elif self._run_steps > 1:
+            elapsed, linear = self._clock.now - self._run_began, self._first_step - self._step_growth / 2
+            steps = math.ceil(2 * elapsed / (linear + math.sqrt(linear**2 + 2 * self._step_growth * elapsed)) - 1e-9)
+            if steps < self._run_steps:
+                self._end_run_after(steps)
+
+    def _start_run(self, steps: int, first_step: float, step_growth: float) -> None:
+        self._run_began, self._first_step, self._step_growth = self._clock.now, first_step, step_growth
+        self._end_run_after(steps)
+
+    def _end_run_after(self, steps: int) -> None:
+        self._run_steps, self._ticket = steps, self._ticket + 1
+        end = self._run_began + steps * (self._first_step + self._step_growth * (steps - 1) / 2)
+        self._clock.call_at(max(end, self._clock.now), self._between_runs, self._ticket)
+
+    def _between_runs(self, ticket: int) -> None:
+        if ticket != self._ticket:
+            return
+        self.busy_seconds += self._clock.now - self._run_began
+        self._step += self._run_steps
+        self._context += self._run_steps * len(self._streams)
+        self._run_steps = 0
+        self._note_use()
+        growing = self._take_due() if self._due and self._due[0][0] <= self._step else []
+        if self._plan:
+            self._record(self._plan)
+        if self._joining:
+            for sequence, rank in self._joining:
+                self._begin_stream(sequence, rank)
+            self._joining.clear()
+            self.most_streams = max(self.most_streams, len(self._streams))
+            if self._due[0][0] <= self._step:
+                growing = sorted(growing + self._take_due(), key=lambda stream: stream.rank)
+        for stream in growing:
+            self._grow(stream)
+        self._begin_next_run()
+
+    def _note_use(self) -> None:
+        if self._roomy:  # each stream has a page that is partly empty, and another kept spare
+            waste = 2 * self.kind.kv_format.block_size * (len(self._streams) + len(self._prompts))
+            tokens = self._context + sum(self._prompts.values()) + waste
+        else:
+            tokens = self.scheduler.pool.held * self._page_tokens
+        if tokens > self.most_tokens:
+            self.most_tokens = tokens
+            if tokens > self.kind.kv_tokens:
+                self._listener.on_shortage()
+
+    def _take_due(self) -> list[_Stream]:
+        """Ends the streams that have all their tokens. Returns those that need a page."""
+        due, growing = self._due, []
+        while due and due[0][0] <= self._step:
+            _, what, _, stream = heappop(due)
+            if self._streams.get(stream.sequence) is not stream:
+                continue
+            self._catch_up(stream)
+            if what == _GROWS:
+                growing.append(stream)
+            else:
+                self._end_stream(stream)
+                self.scheduler.abort(stream.sequence.job.id)
+                self.scheduler.pool.take_changes()
+        return growing
+
+    def _catch_up(self, stream: _Stream) -> None:
+        sequence = stream.sequence
+        if steps := self._step - stream.step:
+            sequence.tokens += bytes(steps)
+            if sequence.pages:
+                self.scheduler.advance(sequence, sequence.computed + steps)
+            self._listener.on_tokens(sequence.job.id, sequence.generated_count, self._held_up - stream.held_up)
+            stream.step, stream.held_up = self._step, self._held_up
+
+    def _begin_stream(self, sequence: Sequence, rank: int) -> None:
+        stream = self._streams[sequence] = _Stream(sequence, rank, self._step, self._held_up)
+        self._context += len(sequence.tokens)
+        self._await_next_moment(stream)
+
+    def _end_stream(self, stream: _Stream) -> None:
+        del self._streams[stream.sequence]
+        self._context -= len(stream.sequence.tokens)
+
+    def _await_next_moment(self, stream: _Stream) -> None:
+        sequence = stream.sequence
+        to_end = sequence.job.sampling.max_tokens - sequence.generated_count
+        to_page = len(sequence.pages) * self._page_tokens - len(sequence.tokens) + 1
+        steps, what = (to_end, _ENDS) if to_end <= to_page else (to_page, _GROWS)
+        heappush(self._due, (self._step + steps, what, stream.rank, stream))
+
+    def _grow(self, stream: _Stream) -> None:
+        for sequence in self.scheduler.grow(stream.sequence):
+            self._listener.on_shortage()
+            if victim := self._streams.get(sequence):
+                self._catch_up(victim)
+                self._end_stream(victim)
+                self._preempted_at[sequence] = self._clock.now
+            else:
+                del self._reading[sequence]
+        if stream.sequence.pages:
+            self._await_next_moment(stream)
+
+    def _record(self, plan: Plan) -> None:
+        plan.work = [work for work in plan.work if work.sequence in self._reading]
+        done = {work.sequence: _SAMPLE for work in plan.work if work.count == work.sequence.pending}
+        self.scheduler.update(plan, done)
+        for work in plan.work:
+            sequence = work.sequence
+            if sequence.prefill_only:
+                self._listener.on_chunk(sequence.job.id, sequence.computed)
+            if sequence in done:
+                rank = self._reading.pop(sequence)
+                if not sequence.prefill_only:
+                    self._prompts.pop(sequence.job.id, None)
+                if not sequence.prefill_only and not sequence.finish_reason():
+                    self._joining.append((sequence, rank))
+                lost = self._clock.now - self._preempted_at.pop(sequence, self._clock.now)
+                self._listener.on_tokens(sequence.job.id, sequence.generated_count, lost)
+        self.scheduler.pool.take_changes()
+
+    def _begin_next_run(self) -> None:
+        streams, cost, crowd = len(self._streams), self.kind.cost, self._listener.crowd
+        slowdown = 1 + crowd * self.kind.crowding[1]
+        alone = cost.seconds(0, 0, streams, self._context) * slowdown if streams else 0.0
+        self._plan = self._plan_prompts(streams) if self._reading or self.scheduler.has_waiting else None
+        if self._plan:
+            tokens, pairs = 0, 0.0
+            for work in self._plan.work:
+                tokens += work.count
+                pairs += attention_pairs(work.sequence.computed, work.count)
+            seconds = cost.seconds(tokens, pairs, streams, self._context) * (1 + crowd * self.kind.crowding[0])
+            self._held_up += max(0.0, seconds - alone)
+            self._start_run(1, seconds, 0.0)
+            for started in self._plan.started:
+                self._listener.on_started(started.job_id, started.cached_tokens)
+        elif streams:
+            self._start_run(self._due[0][0] - self._step, alone, streams * cost.per_context_token * slowdown)
+        else:
+            self._set_busy(False)
+
+    def _plan_prompts(self, streams: int) -> Plan | None:
+        budget = self.kind.step_tokens - (streams if self.kind.streams_use_budget else 0)
+        plan = self.scheduler.plan(list(self._reading), max(0, budget))
+        if self.scheduler.is_short:
+            self._listener.on_shortage()
+        for work in plan.work:
+            if work.sequence not in self._reading:
+                self._reading[work.sequence] = next(self._ranks)
+        return plan if plan.work else None
+
+    def _set_busy(self, busy: bool) -> None:
+        self.busy = busy
+        self._listener.on_busy(self)

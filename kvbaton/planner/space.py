@@ -1,0 +1,63 @@
+"""The layouts that are worth considering."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kvbaton.planner.layout import CELL_WORKERS, Layout, WorkerKind
+from kvbaton_core.settings import MOST_WORKERS
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    devices: int | None = None
+    price: float | None = None
+    """For an hour."""
+
+    def workers(self, kind: WorkerKind, beside: Layout | None = None) -> int:
+        """How many fit."""
+        most: float = MOST_WORKERS
+        if self.devices is not None:
+            most = min(most, (self.devices - (beside.devices if beside else 0)) / kind.devices)
+        if self.price is not None and kind.device_price:
+            spent = (beside and beside.price) or 0.0
+            most = min(most, (self.price - spent) / (kind.devices * kind.device_price))
+        return max(0, math.floor(most + 1e-9))
+
+
+def pairs(kinds: Sequence[WorkerKind]) -> list[tuple[WorkerKind, WorkerKind]]:
+    """Those that can pass KV to each other."""
+    return [(first, second) for first in kinds for second in kinds if not first.kv_format.mismatch(second.kv_format)]
+
+
+def ratios(prefill_kind: WorkerKind, decode_kind: WorkerKind, budget: Budget) -> list[Layout]:
+    """Every way to spend the budget or, if those are many, as many as a simulated cell can tell apart."""
+    layouts = []
+    for prefill in range(1, budget.workers(prefill_kind) + 1):
+        alone = Layout(prefill, 0, prefill_kind, decode_kind)
+        if decode := budget.workers(decode_kind, beside=alone):
+            layouts.append(alone.resized(prefill, decode))
+    if len(layouts) < CELL_WORKERS:
+        return layouts
+    nearest: dict[tuple[int, int], tuple[float, Layout]] = {}
+    for layout in layouts:
+        cell, copies = layout.cell()
+        if copies > nearest.get((cell.prefill, cell.decode), (0, None))[0]:
+            nearest[cell.prefill, cell.decode] = copies, layout
+    return sorted((layout for _, layout in nearest.values()), key=lambda layout: layout.prefill)
+
+
+def other_chunks(layout: Layout) -> list[Layout]:
+    """The same colocated workers, with other limits on the prompt tokens in a step."""
+    kind = layout.decode_kind
+    # vLLM's limit covers the streams too, so it cannot go as low.
+    sizes = (
+        (256, 512, 1024, 2048, 8192)
+        if kind.streams_use_budget
+        else tuple(kind.step_tokens >> shift for shift in range(5))
+    )
+    return [
+        Layout.colocated(layout.decode, replace(kind, step_tokens=size))
+        for size in sizes
+        if size and size != kind.step_tokens
+    ]

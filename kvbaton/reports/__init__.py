@@ -1,0 +1,1 @@
+"""What `bench`, `profile`, `plan` and `sweep` hand back: a table, JSON, CSV and one HTML page."""

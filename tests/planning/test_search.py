@@ -1,0 +1,135 @@
+from dataclasses import replace
+
+import pytest
+
+from kvbaton.planner import space
+from kvbaton.planner.devices import PRESETS as DEVICES
+from kvbaton.planner.goodput import Question, measure
+from kvbaton.planner.layout import Layout
+from kvbaton.planner.models import PRESETS as MODELS
+from kvbaton.planner.models import from_config
+from kvbaton.planner.roofline import worker_kind
+from kvbaton.planner.search import best_for_budget
+from kvbaton.planner.simulator.cluster import simulate
+from kvbaton.planner.sizing import cheapest_for_rate
+from kvbaton.planner.trials import Trials
+from kvbaton.workloads.outcome import attainment
+from kvbaton.workloads.shapes import Lengths, Shape
+from kvbaton.workloads.workload import Targets
+from kvbaton_core.cost import LinkCost
+from tests.planning.hardware import FORMAT, kind
+
+LINK = LinkCost(1e10)
+
+
+@pytest.fixture(autouse=True)
+def brief_runs(monkeypatch):
+    monkeypatch.setattr("kvbaton.planner.goodput._SHORT_RUN", (80, 80))
+    monkeypatch.setattr("kvbaton.planner.goodput._LONG_RUN", (150, 150))
+    monkeypatch.setattr("kvbaton.planner.goodput._FAR_RATES", ())
+
+
+def ask(prompt, answer, ttft=1.0, tpot=0.03):
+    return Question(Shape("test", Lengths(prompt), Lengths(answer)), Targets(ttft, tpot))
+
+
+def search(question, devices, **changes):
+    return best_for_budget(Trials(question, 1), [kind(**changes)], space.Budget(devices), lambda _: None)
+
+
+def test_goodput_is_a_rate_that_meets_the_targets_and_a_little_more_does_not():
+    question, layout = ask(100, 20, ttft=0.4), Layout(1, 2, kind(), kind())
+    goodput = measure(question, layout, 0, long_run=True).goodput
+    shares = [
+        attainment(simulate(layout, question.workload.requests(150, rate)).outcomes[15:], question.targets)
+        for rate in (goodput, 1.1 * goodput)
+    ]
+    assert shares[0] >= 0.9 > shares[1]
+
+
+def test_a_loose_target_does_not_pass_off_a_growing_queue_as_goodput():
+    result = measure(ask(100, 2, ttft=1000), Layout(1, 1, kind(), kind()), 0, long_run=True)
+    assert 8 < result.goodput < 10.001  # a prompt takes 0.1 s
+
+
+@pytest.mark.parametrize(("prompt", "answer", "prefill"), [(300, 10, 3), (20, 100, 1)])
+def test_the_ratio_follows_the_traffic(prompt, answer, prefill):
+    results = search(ask(prompt, answer), 4)
+    splits = [result for result in results if result.layout.is_split]
+    assert (splits[0].layout.prefill, splits[0].long_run) == (prefill, True)
+    assert sorted(result.layout.prefill for result in splits) == [1, 2, 3]
+    assert [result.goodput for result in results] == sorted((result.goodput for result in results), reverse=True)
+
+
+def test_splitting_wins_under_a_tight_token_target_unless_the_link_is_slow():
+    question = ask(200, 30, ttft=0.5, tpot=0.015)
+    assert search(question, 3)[0].layout.is_split
+    assert not search(question, 3, link=LinkCost(1e5))[0].layout.is_split
+
+
+@pytest.mark.parametrize(
+    ("name", "question", "layout"),
+    [
+        ("prefill", ask(100, 5), Layout(1, 3, kind(), kind())),
+        ("decode", ask(10, 100), Layout(3, 1, kind(), kind())),
+        ("link", ask(100, 20), Layout(1, 1, *[kind(link=LinkCost(3e5))] * 2)),
+        ("KV memory", ask(100, 100), Layout(1, 1, kind(), kind(kv_tokens=800))),
+        ("interference", ask(100, 50, ttft=5, tpot=0.02), Layout.colocated(1, kind())),
+        ("prompt length", ask(2000, 5), Layout(1, 1, kind(), kind())),
+        ("context", ask(20_000, 5), Layout.colocated(1, kind())),
+    ],
+)
+def test_the_bottleneck_is_named(name, question, layout):
+    result = measure(question, layout, 0, long_run=False)
+    assert result.bottleneck.name == name
+    assert (result.goodput == 0) == (name in ("prompt length", "context"))
+
+
+def test_a_rate_gets_the_fewest_devices_or_else_the_lowest_price():
+    question = ask(100, 20)
+    fast = kind(device="fast", device_price=None)
+    slow_steps = replace(fast.cost, prompts=replace(fast.cost.prompts, seconds=(0.002, 2.0)))
+    slow = kind(device="slow", cost=slow_steps, kv_format=replace(FORMAT, layout="other"))
+    best, *others = cheapest_for_rate(Trials(question, 1), [fast, slow], 20, lambda _: None)
+    assert (best.layout.decode_kind.device, best.long_run) == ("fast", True)
+    assert best.goodput >= 20 > search(question, best.layout.devices - 1)[0].goodput
+    assert all(each.layout.prefill_kind.device == each.layout.decode_kind.device for each in others)
+    priced = [replace(fast, device_price=10), replace(slow, device_price=1)]
+    assert cheapest_for_rate(Trials(question, 1), priced, 20, lambda _: None)[0].layout.decode_kind.device == "slow"
+
+
+def test_pools_pair_across_devices_only_with_the_same_ranks_and_back_end():
+    kinds = [
+        worker_kind(MODELS["llama-3.1-8b"], DEVICES[name], n, LINK) for name in ("h100", "l4", "mi300x") for n in (1, 2)
+    ]
+    found = {(p.device, d.device, p.devices, d.devices) for p, d in space.pairs(kinds) if p.device == "h100"}
+    assert found == {("h100", other, ranks, ranks) for other in ("h100", "l4") for ranks in (1, 2)}
+
+
+def test_ratios_stay_within_a_price_and_a_large_cluster_has_only_a_few():
+    dear, cheap = kind(device_price=3), kind(device_price=1)
+    assert [(each.prefill, each.decode) for each in space.ratios(dear, cheap, space.Budget(price=10))] == [
+        (1, 7),
+        (2, 4),
+        (3, 1),
+    ]
+    large = space.ratios(kind(), kind(), space.Budget(1000))
+    assert len(large) < 30
+    assert all(each.devices == 1000 and 950 < each.cell()[0].devices * each.cell()[1] <= 1000 for each in large[1:-1])
+
+
+def test_figures_give_the_known_sizes_and_refuse_what_does_not_fit():
+    small, large = MODELS["llama-3.1-8b"], MODELS["llama-3.1-70b"]
+    assert (small.size_bytes, large.size_bytes) == pytest.approx((2 * 8.03e9, 2 * 70.55e9), rel=0.001)
+    assert 8192 * large.kv_bytes_per_token(4) == pytest.approx(2.7e9, rel=0.01)
+    assert [bool(worker_kind(large, DEVICES["h100"], ranks, LINK)) for ranks in (1, 4)] == [False, True]
+    assert worker_kind(MODELS["qwen2.5-7b"], DEVICES["h100"], 8, LINK) is None  # 28 heads
+
+
+def test_a_mixture_of_experts_holds_all_its_weights_and_reads_few_for_one_token():
+    sizes = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
+    sizes |= {"intermediate_size": 14336, "vocab_size": 32000, "num_local_experts": 8, "num_experts_per_tok": 2}
+    mixtral = from_config("mixtral", {"text_config": sizes})
+    assert mixtral.size_bytes == pytest.approx(2 * 46.7e9, rel=0.002)
+    cost = worker_kind(mixtral, DEVICES["h200"], 1, LINK).cost
+    assert 2.5 < cost.seconds(streams=32) / cost.seconds(streams=1) < 4

@@ -1,0 +1,140 @@
+import math
+from collections import deque
+from dataclasses import replace
+from statistics import mean
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvbaton.planner.layout import Layout
+from kvbaton.planner.simulator.cluster import TOO_LONG, Options, simulate
+from kvbaton.workloads.shapes import SHAPES, Lengths, Shape
+from kvbaton.workloads.workload import Request
+from kvbaton_core.cost import LinkCost, attention_pairs
+from kvbaton_core.engine.scheduler import Sample, Scheduler
+from kvbaton_core.jobs import Job, Sampling, Token
+from tests.planning.hardware import COST, kind
+
+
+def step_by_step(worker, requests):
+    """The scheduler as an engine drives it, with real tokens and hashes. Returns first and last token times."""
+    scheduler = Scheduler(worker.kv_tokens // 4, 4, worker.step_tokens, None)
+    waiting, now, times = deque(enumerate(requests)), 0.0, [[] for _ in requests]
+    streaming = {}
+    while True:
+        while waiting and waiting[0][1].at <= now:
+            number, request = waiting.popleft()
+            prompt = [name for name in request.blocks for _ in range(4)]
+            prompt += [1000 + number] * (request.input_tokens - len(prompt))
+            scheduler.add(Job(str(number), prompt, Sampling(request.output_tokens)))
+        if not (plan := scheduler.schedule()).work:
+            if not waiting:
+                return [(each[0], each[-1]) for each in times], scheduler.stats().preemptions
+            now = waiting[0][1].at
+            continue
+        streams = [
+            work for work in plan.work if work.sequence in streaming and streaming[work.sequence] is work.sequence.pages
+        ]
+        prompts = [work for work in plan.work if work not in streams]
+        pairs = sum(attention_pairs(work.sequence.computed, work.count) for work in prompts)
+        context = sum(len(work.sequence.tokens) for work in streams)
+        now += worker.cost.seconds(sum(work.count for work in prompts), pairs, len(streams), context)
+        samples = {each: Sample(2000 + int(each.job.id)) for work in plan.work for each in work.samplers}
+        streaming = {each: each.pages for each in samples}  # preemption gives a sequence a new list
+        for event in scheduler.update(plan, samples):
+            if isinstance(event, Token):
+                times[int(event.job_id)].append(now)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 200), st.integers(1, 30), st.integers(1, 25), st.integers(0, 2)),
+        min_size=1,
+        max_size=10,
+    ),
+    st.integers(14, 40),
+    st.integers(1, 40),
+)
+def test_skipping_steps_gives_the_times_of_the_scheduler_run_step_by_step(rows, pages, step_tokens):
+    cost = replace(COST, per_pair=1e-5, per_context_token=1e-4)
+    worker, requests, at = kind(cost=cost, kv_tokens=4 * pages, step_tokens=step_tokens), [], 0.0
+    for gap, prompt, answer, family in rows:
+        at += (gap + 1) * math.pi / 3000  # never at the very end of a step
+        requests.append(
+            Request(at, prompt, answer, tuple(range(10 * family, 10 * family + min(family * 2, prompt // 4))))
+        )
+    run = simulate(Layout.colocated(1, worker), requests, Options(4, queue_seconds=None, exact_pages=True))
+    expected, preemptions = step_by_step(worker, requests)
+    for outcome, (first, last) in zip(run.outcomes, expected, strict=True):
+        assert (outcome.at + outcome.ttft, outcome.streaming) == pytest.approx((first, last - first))
+    assert run.preemptions == preemptions
+
+
+def test_a_split_request_waits_only_for_the_kv_that_prefill_did_not_hide():
+    worker = kind(link=LinkCost(2e6, 0.003), request_seconds=0.002)  # a chunk ships in half the time it takes
+    (outcome,) = simulate(Layout(1, 1, worker, worker), [Request(5, 300, 11)]).outcomes
+    assert outcome.split
+    assert (outcome.ttft, outcome.transfer, outcome.streaming) == pytest.approx((0.302, 0.053, 0.053 + 10 * 0.011))
+
+
+def test_transfers_queue_for_a_slow_link():
+    worker = kind(link=LinkCost(1e5))
+    outcomes = simulate(Layout(2, 1, worker, worker), [Request(0, 100, 2)] * 2).outcomes
+    assert [outcome.transfer for outcome in outcomes] == pytest.approx([1, 2])
+
+
+def test_a_prompt_holds_up_a_stream_only_on_its_own_worker():
+    requests, worker = [Request(0, 10, 101), Request(0.5, 300, 2)], kind()
+    together, apart = (
+        simulate(each, requests).outcomes[0] for each in (Layout.colocated(1, worker), Layout(1, 1, worker, worker))
+    )
+    assert (together.held_up, apart.held_up) == pytest.approx((0.3, 0))
+    assert together.streaming - apart.streaming == pytest.approx(0.3, abs=0.005)
+
+
+def test_the_queue_of_one_worker_is_as_long_as_queueing_theory_says():
+    requests = Shape("prompts", Lengths(100), Lengths(1)).requests(4000, rate=5)
+    waits = [outcome.ttft - 0.1 for outcome in simulate(Layout.colocated(1, kind()), requests).outcomes]
+    assert mean(waits) == pytest.approx(0.5 * 0.1 / (2 * (1 - 0.5)), rel=0.1)  # M/D/1 at half load
+
+
+def test_a_conversation_goes_back_to_the_worker_that_has_it_unless_that_was_evicted():
+    requests, options = SHAPES["turns"].requests(40, rate=0.2), Options(SHAPES["turns"].block_tokens, exact_pages=True)
+
+    def computed(worker):
+        outcomes = simulate(Layout.colocated(3, worker), requests, options).outcomes
+        return max(each.input_tokens - each.cached_tokens for each in outcomes if each.input_tokens > 560)
+
+    assert computed(kind()) == 48 + 4  # the page that the last answer did not fill
+    assert computed(kind(kv_tokens=900)) > 96
+
+
+@pytest.mark.parametrize("placement", ["split", "auto", "colocated"])
+def test_with_too_little_kv_every_request_still_ends_and_only_the_too_long_fail(placement):
+    worker = kind(kv_tokens=1000)
+    requests = Shape("mixed", Lengths(200, "exponential"), Lengths(300, "exponential")).requests(120, rate=8, seed=3)
+    run = simulate(Layout(1, 2, worker, worker, placement), requests, Options(queue_seconds=1e6))
+    assert run.preemptions > 0
+    assert [each.error for each in run.outcomes] == [TOO_LONG * (sum(each[1:3]) > 992) for each in requests]
+
+
+def test_large_pages_change_nothing_while_there_is_room():
+    requests, layout = SHAPES["chat"].requests(100, rate=3), Layout(1, 2, kind(), kind())
+    quick, exact = (simulate(layout, requests, Options(exact_pages=exact)).outcomes for exact in (False, True))
+    assert [each.ttft + each.streaming for each in quick] == pytest.approx(
+        [each.ttft + each.streaming for each in exact]
+    )
+
+
+def test_an_overloaded_router_refuses_what_has_waited_too_long():
+    outcomes = simulate(Layout.colocated(1, kind()), [Request(0, 500, 1)] * 20, Options(queue_seconds=2.2)).outcomes
+    assert [bool(outcome.error) for outcome in outcomes] == [False] * 8 + [True] * 12
+
+
+def test_clients_wait_for_their_answers_and_a_busy_neighbour_slows_a_crowded_worker():
+    layout = Layout.colocated(2, kind(crowding=(0.5, 0.0)))
+    for clients, seconds in ((1, 0.1), (2, 0.15)):
+        run = simulate(layout, [Request(0, 100, 1)] * 6, Options(concurrency=clients))
+        assert (run.most_open, run.outcomes[3].ttft) == pytest.approx((clients, seconds))

@@ -8,14 +8,18 @@ from typing import Annotated
 import typer
 
 from kvbaton.cli.admin import drain, scale, stop
+from kvbaton.cli.bench import bench
 from kvbaton.cli.chat import chat
+from kvbaton.cli.plan import plan
+from kvbaton.cli.profile import profile
 from kvbaton.cli.serve import serve
 from kvbaton.cli.status import status
+from kvbaton.cli.sweep import sweep
 from kvbaton.cli.terminal import harmless
 from kvbaton_core.errors import KvbatonError, SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, status, scale, drain, stop):
+for command in (serve, chat, status, scale, drain, stop, bench, profile, plan, sweep):
     app.command()(command)
 
 

@@ -1,0 +1,110 @@
+"""A kvbaton cluster, over gRPC. One connection carries everything, so a pin and the load reach the same router."""
+
+import asyncio
+import json
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Self
+
+import grpc
+
+from kvbaton.bench.server import Reply, RequestFailedError
+from kvbaton.calls import generate_request, translating_errors
+from kvbaton.connection import Connection
+from kvbaton_core.errors import SetupError
+from kvbaton_core.stubs import admin_pb2 as pb
+from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
+from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
+
+_STATUS_SECONDS = 10
+_SETTLE_SECONDS = 30
+_POLL_SECONDS = 0.1
+
+
+class Cluster:
+    def __init__(self, connection: Connection) -> None:
+        self.notes: list[str] = []
+        self._connection = connection
+
+    async def __aenter__(self) -> Self:
+        self._channel = self._connection.open_async()
+        self._admin, self._inference = AdminStub(self._channel), InferenceStub(self._channel)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._channel.close()
+
+    async def status(self) -> dict[str, Any]:
+        with translating_errors(self._connection.address):
+            metadata = self._connection.status_metadata
+            reply = await self._admin.GetStatus(pb.StatusRequest(), timeout=_STATUS_SECONDS, metadata=metadata)
+        return dict(json.loads(reply.json))
+
+    async def describe(self) -> dict[str, Any]:
+        status = await self.status()
+        if not status["serving"]:
+            raise SetupError(f"the cluster at {self._connection.address} is not serving: {status['problems'][0]}")
+        if status["active_requests"]:
+            self.notes.append(f"The cluster had other traffic at the start: {status['active_requests']} open requests.")
+        return {
+            "address": self._connection.address,
+            "model": status["model"],
+            "placement": status["placement"],
+            "transport": status["transport"],
+            "pools": ready_pools(status),
+            "engines": sorted({worker["engine"] for worker in status["workers"]}),
+            "versions": sorted({process["version"] for process in status["workers"] + status["routers"]}),
+        }
+
+    async def generate(self, prompt: list[int], output_tokens: int) -> Reply:
+        request = generate_request(prompt, "", {"max_tokens": output_tokens, "temperature": 0, "ignore_eos": True})
+        call, reply = self._inference.Generate(request, metadata=self._connection.metadata), Reply()
+        try:
+            async for chunk in call:
+                if chunk.token_ids:
+                    reply.chunk_times.append(time.monotonic())
+                    reply.token_ids += chunk.token_ids
+                if chunk.HasField("timings"):
+                    usage, timings = chunk.usage, chunk.timings
+                    reply.output_tokens, reply.cached_tokens = usage.completion_tokens, usage.cached_tokens
+                    reply.prefill, reply.transfer = timings.prompt_ms / 1000, timings.transfer_ms / 1000
+                    reply.transfer_bytes, reply.split = timings.transfer_bytes, timings.placement == "split"
+        except grpc.RpcError as error:
+            raise RequestFailedError(f"{error.code().name}: {error.details()}") from None
+        finally:
+            call.cancel()
+        return reply
+
+    @asynccontextmanager
+    async def pinned(self, placement: str, worker_ids: Sequence[str] = ()) -> AsyncIterator[None]:
+        """The router lets go of the pin when the call ends, so even a killed command leaves none behind."""
+        request = pb.PinRequest(placement=placement, worker_ids=worker_ids)
+        call = self._admin.Pin(request, metadata=self._connection.admin_metadata)
+        try:
+            with translating_errors(self._connection.address):
+                await call.read()
+            yield
+            if call.done():
+                raise SetupError("the router went away during a measurement, which is therefore dropped")
+        finally:
+            call.cancel()
+
+    async def scale(self, prefill: int, decode: int, show: Callable[[str], None]) -> None:
+        """Returns when this router sees the new pools."""
+        request = pb.ScaleRequest(prefill=prefill, decode=decode)
+        with translating_errors(self._connection.address):
+            async for progress in self._admin.Scale(request, metadata=self._connection.admin_metadata):
+                show(progress.line)
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while (pools := ready_pools(await self.status())) != {"prefill": prefill, "decode": decode}:
+            if time.monotonic() > deadline:
+                found = f"{pools['prefill']} and {pools['decode']}"
+                raise SetupError(f"the pools should be {prefill} prefill and {decode} decode, but stay at {found}")
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def ready_pools(status: dict[str, Any]) -> dict[str, int]:
+    roles = Counter(worker["role"] for worker in status["workers"] if worker["state"] == "ready")
+    return {"prefill": roles["prefill"], "decode": roles["decode"]}

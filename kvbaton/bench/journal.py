@@ -1,0 +1,48 @@
+"""A sweep's record on disk, from which it can carry on."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from kvbaton.reports.files import write_text
+from kvbaton_core.checkpoint import read_json
+from kvbaton_core.errors import SetupError
+
+VERSION = 1
+_NAME = "sweep-journal.json"
+
+
+@dataclass(slots=True)
+class Journal:
+    experiment: dict[str, Any]
+    """Whatever would make two halves of a sweep unfit to compare, if it differed."""
+    pools: dict[str, int]
+    """As they were before the sweep."""
+    profile: dict[str, Any] | None = None
+    runs: list[dict[str, Any]] = field(default_factory=list)
+    finished: bool = False
+    version: int = VERSION
+
+    @classmethod
+    def open(cls, folder: Path, experiment: dict[str, Any], pools: dict[str, int], resume: bool) -> Self:
+        path, experiment = folder / _NAME, json.loads(json.dumps(experiment))
+        if not path.exists():
+            if resume:
+                raise SetupError(f"there is no sweep to resume in {folder}")
+            return cls(experiment, pools)
+        content = read_json(path)
+        if content.get("version") != VERSION or content.keys() != asdict(cls({}, {})).keys():
+            raise SetupError(f"{path} is not a sweep's journal of version {VERSION}; choose another --out")
+        journal = cls(**content)
+        if not resume:
+            if journal.runs and not journal.finished:
+                raise SetupError(f"{folder} holds an unfinished sweep; add --resume, or choose another --out")
+            return cls(experiment, pools)
+        for name, now in experiment.items():
+            if (then := journal.experiment.get(name)) != now:
+                raise SetupError(f"the sweep cannot resume: its {name} was {then}, and is now {now}")
+        return journal
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / _NAME, json.dumps(asdict(self)))

@@ -1,0 +1,128 @@
+"""Sends a workload's requests, each at its own time whatever has become of the others."""
+
+import asyncio
+import contextlib
+import re
+import resource
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from kvbaton.bench.prompts import Prompts
+from kvbaton.bench.server import RequestFailedError, Server
+from kvbaton.workloads.outcome import Outcome, percentile
+from kvbaton.workloads.workload import Request, Targets
+
+SATURATED = (
+    "The load generator could not keep up, so the figures marked saturated are worse than the server's own. "
+    "Give it a core or a machine to itself."
+)
+_TICK_SECONDS = 0.1
+_MOST_LAG = 0.05  # seconds, at the 99th percentile
+_MOST_CPU = 0.85
+_LEAST_PATIENCE = 120  # seconds
+_PATIENCE = 5  # times as long as the targets allow
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    requests: Sequence[Request]
+    block_tokens: float | None
+    targets: Targets
+    concurrency: int | None = None
+    """If set, that many clients each send their next request when their last one ends."""
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    outcomes: list[Outcome]
+    lag: float
+    """How late the generator was for its own timers, at the 99th percentile."""
+    cpu_share: float
+
+    @property
+    def generator(self) -> dict[str, float | bool]:
+        saturated = self.lag > _MOST_LAG or self.cpu_share > _MOST_CPU
+        return {"saturated": saturated, "lag_p99_ms": self.lag * 1000, "cpu_share": self.cpu_share}
+
+
+async def run_load(server: Server, load: Load, show: Callable[[str], None]) -> Measured:
+    _allow_many_connections()
+    return await _Generator(server, load).run(show)
+
+
+class _Generator:
+    def __init__(self, server: Server, load: Load) -> None:
+        self._server = server
+        self._load = load
+        self._prompts = Prompts(load.block_tokens)
+        self._outcomes: list[Outcome] = []
+        self._lags = [0.0]
+        self._errors: dict[tuple[str, str], str] = {}
+        self._ended = 0
+        self._began = time.monotonic()
+
+    async def run(self, show: Callable[[str], None]) -> Measured:
+        cpu_before, watcher = time.thread_time(), asyncio.create_task(self._watch(show))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                requests = iter(self._load.requests)
+                for _ in range(min(self._load.concurrency or 0, len(self._load.requests))):
+                    tasks.create_task(self._be_a_client(requests))
+                for request in () if self._load.concurrency else requests:
+                    await self._sleep_until(self._began + request.at)
+                    tasks.create_task(self._send(request, self._began + request.at))
+        finally:
+            watcher.cancel()
+        cpu_share = (time.thread_time() - cpu_before) / (time.monotonic() - self._began)
+        return Measured(self._outcomes, percentile(self._lags, 99), cpu_share)
+
+    async def _be_a_client(self, requests: Iterator[Request]) -> None:
+        for request in requests:
+            await self._send(request, time.monotonic())
+
+    async def _send(self, request: Request, due: float) -> None:
+        """Its times count from when it was due, so a generator that is late cannot hide a queue."""
+        outcome, targets = Outcome(due - self._began, request.input_tokens, request.output_tokens), self._load.targets
+        self._outcomes.append(outcome)
+        prompt = self._prompts.make(request)
+        patience = max(_LEAST_PATIENCE, _PATIENCE * (targets.ttft + targets.tpot * request.output_tokens))
+        try:
+            async with asyncio.timeout(patience):
+                reply = await self._server.generate(prompt, request.output_tokens)
+            if not reply.chunk_times:
+                raise RequestFailedError("the answer was empty")
+        except RequestFailedError as error:
+            outcome.error = self._grouped(str(error))
+        except TimeoutError:
+            outcome.error = self._grouped(f"no whole answer in {patience:.0f} s")
+        else:
+            self._prompts.note_answer(request, prompt + reply.token_ids)
+            times = reply.chunk_times
+            outcome.ttft, outcome.streaming = times[0] - due, times[-1] - times[0]
+            outcome.gaps = [later - earlier for earlier, later in pairwise(times)]
+            outcome.input_tokens = reply.input_tokens or request.input_tokens
+            outcome.output_tokens = reply.output_tokens or len(times)
+            outcome.cached_tokens, outcome.split = reply.cached_tokens, reply.split
+            outcome.prefill, outcome.transfer = reply.prefill, reply.transfer
+        self._ended += 1
+
+    def _grouped(self, error: str) -> str:
+        """Errors that differ only in their figures count as one, under the first one's words."""
+        return self._errors.setdefault((error[:8], re.sub(r"[\d.,]+", "", error)), error)
+
+    async def _sleep_until(self, moment: float) -> None:
+        await asyncio.sleep(moment - time.monotonic())
+        self._lags.append(time.monotonic() - moment)
+
+    async def _watch(self, show: Callable[[str], None]) -> None:
+        while True:
+            await self._sleep_until(time.monotonic() + _TICK_SECONDS)
+            show(f"{self._ended:,} of {len(self._load.requests):,} done, {len(self._outcomes) - self._ended:,} open")
+
+
+def _allow_many_connections() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

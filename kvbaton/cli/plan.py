@@ -1,0 +1,197 @@
+"""`kvbaton plan`."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvbaton.cli import experiments as shared
+from kvbaton.cli.experiments import flag, within
+from kvbaton.reports.files import write_text
+from kvbaton.reports.report import figure
+from kvbaton_core.errors import SetupError
+
+if TYPE_CHECKING:
+    from kvbaton.planner.layout import WorkerKind
+    from kvbaton_core.cost import LinkCost
+
+_USUAL_LINK = "100Gb/s"
+_LINK_LATENCY = 1e-3
+_RANKS = (1, 2, 4, 8)
+_MOST_DEVICES = 32_768
+
+
+def _hardware(metavar: str, text: str, *names: str) -> Any:
+    return flag(metavar, text, *names, panel="Model and hardware")
+
+
+def plan(
+    context: typer.Context,
+    gpus: Annotated[int | None, flag("N", "Find the best goodput from this many devices.")] = None,
+    budget: Annotated[float | None, flag("PRICE", "The same, for this much an hour. It needs --price.")] = None,
+    rate: Annotated[float | None, flag("N", "Find the cheapest layout for N requests/s. Default: a trace's.")] = None,
+    model: Annotated[
+        str | None, _hardware("NAME", "A preset such as llama-3.1-8b, a hub name or a config.json.")
+    ] = None,
+    gpu: Annotated[list[str] | None, _hardware("NAME", "Such as h100, or NAME:TFLOPS:GB:GB/S. Repeatable.")] = None,
+    profile: Annotated[
+        list[Path] | None, _hardware("FILE", "From `kvbaton profile`, in place of those two. Repeatable.")
+    ] = None,
+    price: Annotated[
+        list[str] | None, _hardware("PRICE", "Of a device for an hour: 2.5, or h100=2.5. Repeatable.")
+    ] = None,
+    link: Annotated[
+        str | None, _hardware("SPEED", f"Each device's network. Default: {_USUAL_LINK}, or as profiled.")
+    ] = None,
+    tensor_parallel: Annotated[
+        list[int] | None, _hardware("N", "Devices in a worker. Default: each of 1, 2, 4, 8.")
+    ] = None,
+    fp8: Annotated[bool, _hardware("", "Quantize the weights to 8 bits.", "--fp8")] = False,
+    workload: shared.WorkloadName = None,
+    input_lengths: shared.InputLengths = None,
+    output_lengths: shared.OutputLengths = None,
+    shared_prefix: shared.SharedPrefix = None,
+    arrivals: shared.Arrivals = None,
+    trace: shared.TraceFile = None,
+    input_scale: shared.InputScale = None,
+    output_scale: shared.OutputScale = None,
+    time_unit: shared.TimeUnit = None,
+    date_order: shared.DateOrder = None,
+    trace_block: shared.TraceBlock = None,
+    seed: shared.Seed = 0,
+    ttft: shared.Ttft = None,
+    tpot: shared.Tpot = None,
+    attainment: shared.Attainment = "90%",
+    out: shared.Out = None,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Simulate layouts, and say how many prefill and decode devices the traffic needs. It needs no GPU."""
+    from kvbaton.planner.goodput import Question, Result
+    from kvbaton.planner.recommendation import settings_text
+    from kvbaton.planner.report import Plan, describe, plan_report
+    from kvbaton.planner.search import best_for_budget
+    from kvbaton.planner.sizing import cheapest_for_rate
+    from kvbaton.planner.space import Budget
+    from kvbaton.planner.trials import Trials
+
+    limits = {"--gpus": (gpus, 1, _MOST_DEVICES), "--budget": (budget, 1e-3, 1e9), "--rate": (rate, 1e-4, 1e7)}
+    for name, (value, least, most) in limits.items():
+        if value is not None:
+            within(value, least, most, name)
+    if budget and not price:
+        raise SetupError("--budget is a price for an hour, so it needs --price; for a number of devices, use --gpus")
+    name, costs, kinds, notes = _from_profiles(context.params) if profile else _from_figures(context.params)
+    kinds, spending = _priced(kinds, price or []), Budget(gpus, budget)
+    if not any(map(spending.workers, kinds)):
+        smallest = min(kinds, key=lambda kind: kind.devices * (kind.device_price or 1))
+        raise SetupError(f"the budget is too small for one worker, which takes {smallest.devices} x {smallest.device}")
+
+    with shared.progress() as show:
+        traffic, has_budget = shared.read_traffic(context.params), bool(gpus or budget)
+        if not has_budget and not (rate := rate or traffic.rate):
+            raise SetupError("give --gpus to find the best goodput, or --rate to find the fewest devices")
+        folder = None if as_json and not out else shared.output_folder(out, "plan")
+        question = Question(traffic.workload, traffic.targets, seed, traffic.rows)
+
+        def on_result(result: Result) -> None:
+            show(f"Simulating: {describe(result.layout)} serves {figure(result.goodput)} requests/s")
+
+        show("Simulating")
+        with Trials(question) as trials:
+            if has_budget:
+                results = best_for_budget(trials, kinds, spending, on_result)
+            else:
+                results = cheapest_for_rate(trials, kinds, rate or 0, on_result)
+
+    found = Plan(question, results, name, costs, traffic.summary, rate, has_budget, traffic.notes + notes)
+    settings = None
+    if folder and (best := found.best):
+        text = settings_text(best, question, name, "fp8" if fp8 else None, found.served_rate(best))
+        settings = write_text(folder / "settings.yaml", text)
+    elif folder:
+        _remove_old_settings(folder / "settings.yaml")
+    shared.present(plan_report(found), folder, as_json, settings)
+
+
+def _from_figures(flags: dict[str, Any]) -> tuple[str, str, list["WorkerKind"], list[str]]:
+    from kvbaton.planner.devices import find_device
+    from kvbaton.planner.models import find_model
+    from kvbaton.planner.roofline import worker_kind
+
+    if not (flags["model"] and flags["gpu"]):
+        raise SetupError("give --model and --gpu, such as --model llama-3.1-8b --gpu h100, or else a --profile")
+    devices = list({device.name: device for device in map(find_device, flags["gpu"])}.values())
+    link = _link(flags["link"] or _USUAL_LINK)
+    ranks = sorted({int(within(each, 1, 64, "--tensor-parallel")) for each in flags["tensor_parallel"] or _RANKS})
+    model = find_model(flags["model"])
+    model = replace(model, weight_bytes=min(1, model.weight_bytes)) if flags["fp8"] else model
+    kinds = [kind for device in devices for count in ranks if (kind := worker_kind(model, device, count, link))]
+    if not kinds:
+        raise SetupError(
+            f"{model.name} does not fit: a worker of {' or '.join(map(str, ranks))} devices must hold its "
+            f"{model.size_bytes / 1e9:,.0f} GB of weights with room for KV, in {devices[0].memory_gb:g} GB each, "
+            f"and share its {model.heads} heads evenly"
+        )
+    notes = [
+        f"Each device is taken to move KV at {link.bytes_per_second / 1e9:.3g} GB/s; `kvbaton profile` measures it."
+    ]
+    notes += [
+        f"The model does not fit on {each.name}." for each in devices if each.name not in {k.device for k in kinds}
+    ]
+    return model.name, "device and model figures", kinds, notes
+
+
+def _from_profiles(flags: dict[str, Any]) -> tuple[str, str, list["WorkerKind"], list[str]]:
+    from kvbaton.planner.profile import Profile
+
+    for name in ("model", "gpu", "tensor_parallel", "fp8"):
+        if flags[name]:
+            raise SetupError(
+                f"--{name.replace('_', '-')} cannot go with --profile, which fixes the model and the device"
+            )
+    profiles = [Profile.load(Path(path).expanduser()) for path in flags["profile"]]
+    if len(models := {profile.model for profile in profiles}) > 1:
+        raise SetupError(f"the profiles are of different models: {' and '.join(sorted(models))}")
+    if len({(profile.device, profile.kv_format.ranks) for profile in profiles}) < len(profiles):
+        raise SetupError("two profiles are of the same device; tell them apart with `kvbaton profile --device`")
+    kinds = [profile.worker_kind(_link(flags["link"]) if flags["link"] else None) for profile in profiles]
+    notes = [
+        f"The profile of {profile.device} goes up to {max(point.tokens for point in profile.prefill):,} prompt tokens "
+        f"and {max(point.streams for point in profile.decode)} streams. Beyond that its trend is carried on."
+        for profile in profiles
+    ]
+    notes += [f"Workers cannot be split: {kind.kv_format.immovable}." for kind in kinds if kind.kv_format.immovable]
+    return profiles[0].model, "a profile measured on the hardware", kinds, notes
+
+
+def _link(text: str) -> "LinkCost":
+    from kvbaton_core.cost import LinkCost
+
+    found = re.fullmatch(r"(\d*\.?\d+) ?([MGT])(B/s|b/s|bps|bit/s|bit)", text.strip())
+    if not found or not 0 < float(found[1]) < 1e9:
+        raise SetupError(f"--link should be a speed in bits or bytes, such as 100Gb/s or 1.5GB/s (got {text[:40]!r})")
+    return LinkCost(
+        float(found[1]) * 1000 ** (2 + "MGT".index(found[2])) / (1 if found[3] == "B/s" else 8), _LINK_LATENCY
+    )
+
+
+def _priced(kinds: list["WorkerKind"], given: list[str]) -> list["WorkerKind"]:
+    if not given:
+        return kinds
+    prices = {}
+    for text in given:
+        if not (found := re.fullmatch(r"(?:(.+)=)?\$?(\d*\.?\d+)", text.strip())) or not 0 < float(found[2]) < 1e9:
+            raise SetupError(f"--price should be above 0, such as 2.5 or h100=2.5 (got {text[:40]!r})")
+        prices[(found[1] or "").lower()] = float(found[2])
+    devices = dict.fromkeys(kind.device.lower() for kind in kinds)
+    if unpriced := [device for device in devices if device not in prices and ("" not in prices or len(devices) > 1)]:
+        raise SetupError(f"{unpriced[0]} has no price; add --price {unpriced[0]}=PRICE")
+    return [replace(kind, device_price=prices.get(kind.device.lower(), prices.get(""))) for kind in kinds]
+
+
+def _remove_old_settings(path: Path) -> None:
+    """An earlier plan's would pass for this one's."""
+    if path.is_file() and path.read_bytes().startswith(b"# From `kvbaton plan`"):
+        path.unlink()

@@ -1,0 +1,151 @@
+"""`kvbaton sweep`."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvbaton.cli import experiments as shared
+from kvbaton.cli.experiments import flag, within
+from kvbaton.cli.terminal import Address, ApiKey, Tls, note
+from kvbaton.connection import Connection
+from kvbaton.reports.report import Report, figure
+from kvbaton.reports.shared import targets_text
+from kvbaton_core.errors import SetupError
+
+if TYPE_CHECKING:
+    from kvbaton.bench.cluster import Cluster
+    from kvbaton.bench.journal import Journal
+    from kvbaton.planner.profile import Profile
+
+_LADDER = (0.5, 0.8, 1.1, 1.5)  # times the best goodput that is predicted
+_FINGERPRINTED_REQUESTS = 1000
+
+
+def sweep(
+    context: typer.Context,
+    ratio: Annotated[list[str] | None, flag("P:D", "Prefill and decode workers. Repeatable. Default: all.")] = None,
+    rate: Annotated[
+        list[float] | None, flag("N", "Requests a second. Repeatable. Default: around the prediction.")
+    ] = None,
+    duration: Annotated[str, flag("TIME", "Of each run. Default: 60s.")] = "60s",
+    repeats: Annotated[int, flag("N", "Of each run, with other arrivals. Default: 3.")] = 3,
+    profile: Annotated[Path | None, flag("FILE", "For the predictions. Default: take one first.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Carry on the sweep in the --out folder.")] = False,
+    price: shared.Price = None,
+    address: Address = None,
+    api_key: ApiKey = None,
+    tls: Tls = None,
+    workload: shared.WorkloadName = None,
+    input_lengths: shared.InputLengths = None,
+    output_lengths: shared.OutputLengths = None,
+    shared_prefix: shared.SharedPrefix = None,
+    arrivals: shared.Arrivals = None,
+    trace: shared.TraceFile = None,
+    input_scale: shared.InputScale = None,
+    output_scale: shared.OutputScale = None,
+    time_unit: shared.TimeUnit = None,
+    date_order: shared.DateOrder = None,
+    trace_block: shared.TraceBlock = None,
+    seed: shared.Seed = 0,
+    ttft: shared.Ttft = None,
+    tpot: shared.Tpot = None,
+    attainment: shared.Attainment = "90%",
+    out: shared.Out = None,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Measure each pool ratio and a colocated baseline on a running cluster, then put its pools back."""
+    from kvbaton.bench.cluster import Cluster
+
+    within(repeats, 1, 100, "--repeats")
+    if price is not None:
+        within(price, 1e-6, 1e9, "--price")
+    seconds = shared.seconds(duration, "--duration")
+    flags = context.params | {"duration": seconds, "rate": shared.rates(rate or [], seconds)}
+    cluster = Cluster(Connection.to(address, api_key, tls))
+    with shared.progress("Stopped. The same command with --resume carries on.") as show:
+        traffic, folder = shared.read_traffic(flags), shared.output_folder(out, "sweep")
+        report = shared.run_until_stopped(_sweep(cluster, flags, traffic, folder, show))
+    shared.present(report, folder, as_json)
+
+
+async def _sweep(
+    cluster: "Cluster", flags: dict[str, Any], traffic: shared.Traffic, folder: Path, show: Callable[[str], None]
+) -> Report:
+    from kvbaton.bench.journal import Journal
+    from kvbaton.bench.sweep import Design, Ratio, Sweep
+    from kvbaton.bench.sweep_report import sweep_report
+    from kvbaton.planner.goodput import Question, measure
+
+    async with cluster:
+        server, pools = await cluster.describe(), (await cluster.status())["pools"]
+        workers = sum(pools.values())
+        ratios = [
+            *(Ratio(count, workers - count) for count in _prefill_counts(flags["ratio"], workers)),
+            Ratio(0, workers),
+        ]
+        journal = Journal.open(folder, _experiment(flags, traffic, server, ratios), pools, flags["resume"])
+        kind = (await _profile(cluster, flags["profile"], journal, server["model"], show)).worker_kind()
+        if reason := kind.kv_format.immovable:
+            raise SetupError(f"nothing can be split, since {reason}; profile a cluster with a worker in each pool")
+        question, predicted = Question(traffic.workload, traffic.targets, flags["seed"], traffic.rows), {}
+        for ratio in ratios:
+            show(f"Predicting {ratio.name}")
+            predicted[ratio.name] = measure(question, ratio.layout(kind), 0, long_run=False).goodput
+        rates = flags["rate"] or [float(f"{share * max(predicted.values()):.2g}") for share in _LADDER]
+        if not rates[0]:
+            raise SetupError("no layout is predicted to meet the targets; relax --ttft and --tpot, or give --rate")
+        design = Design(
+            traffic.workload, traffic.targets, flags["seed"], ratios, rates, flags["repeats"], flags["duration"], kind
+        )
+        minutes = len(ratios) * design.repeats * sum(len(design.load(rate, 0).requests) / rate for rate in rates) / 60
+        note(f"{len(ratios)} layouts at {', '.join(map(figure, rates))} requests/s: about {figure(minutes)} min in all")
+        await Sweep(cluster, design, journal, folder).run(show)
+    setup = {"server": server, "trace": traffic.summary, "predicted": predicted, "price_per_hour": flags["price"]}
+    return sweep_report(design, journal.runs, setup, traffic.notes + list(dict.fromkeys(cluster.notes)))
+
+
+def _prefill_counts(given: list[str] | None, workers: int) -> list[int]:
+    if workers < 2:
+        raise SetupError("a sweep needs a cluster of two workers or more; `kvbaton scale` adds some")
+    counts = set()
+    for text in given or ():
+        found = re.fullmatch(r"([1-9]\d{0,4}):([1-9]\d{0,4})", text.strip())
+        if not found or int(found[1]) + int(found[2]) != workers:
+            raise SetupError(
+                f"--ratio should add up to the {workers} workers, as 1:{workers - 1} does (got {text[:40]!r})"
+            )
+        counts.add(int(found[1]))
+    return sorted(counts or range(1, workers))
+
+
+def _experiment(
+    flags: dict[str, Any], traffic: shared.Traffic, server: dict[str, Any], ratios: list[Any]
+) -> dict[str, Any]:
+    sample = traffic.workload.requests(traffic.rows or _FINGERPRINTED_REQUESTS, 1)
+    return {
+        "model": server["model"],
+        "version": server["versions"],
+        "traffic": f"{traffic.workload.name} ({hashlib.sha256(repr(sample).encode()).hexdigest()[:8]})",
+        "target": targets_text(traffic.targets),
+        "ratio": ratios,
+        **{name: flags[name] for name in ("rate", "duration", "repeats", "seed")},
+    }
+
+
+async def _profile(
+    cluster: "Cluster", path: Path | None, journal: "Journal", model: str, show: Callable[[str], None]
+) -> "Profile":
+    from kvbaton.bench.profiler import Scope, take_profile
+    from kvbaton.planner.profile import Profile
+
+    if journal.profile:
+        return Profile.model_validate(journal.profile)
+    profile = Profile.load(Path(path)) if path else await take_profile(cluster, Scope(), show)
+    if profile.model != model:
+        raise SetupError(f"the profile is of {profile.model}, but the cluster serves {model}")
+    journal.profile = profile.model_dump(mode="json")
+    return profile

@@ -1,0 +1,117 @@
+import csv
+import json
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+from typer.testing import CliRunner
+
+from kvbaton.cli import app
+from kvbaton.cluster.vllm_sizing import check_vllm_settings
+from kvbaton.planner.trials import Trials
+from kvbaton_core.errors import SetupError
+from kvbaton_core.settings import load_settings
+
+H100 = ("--model", "llama-3.1-8b", "--gpu", "h100")
+HOSTILE = "=$x^$<img src=x>[bold].jsonl"
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("kvbaton.planner.goodput._SHORT_RUN", (60, 60))
+    monkeypatch.setattr("kvbaton.planner.goodput._LONG_RUN", (100, 100))
+    monkeypatch.setattr("kvbaton.planner.goodput._LIFETIMES", 0)
+    monkeypatch.setattr("kvbaton.planner.trials.Trials", partial(Trials, processes=1))
+    return lambda *flags: CliRunner().invoke(app, ["plan", *map(str, flags)], catch_exceptions=False).stdout
+
+
+def test_a_plan_is_written_in_every_form_and_its_settings_are_accepted(plan, tmp_path):
+    rows = [
+        {"timestamp": 500 * n, "input_length": 2048, "output_length": 30, "hash_ids": [0, n + 1, 0, 0]}
+        for n in range(20)
+    ]
+    (tmp_path / HOSTILE).write_text("\n".join(map(json.dumps, rows)))
+    shown = plan("--trace", HOSTILE, "--model", "llama-3.1-70b", "--gpu", "h100", "--gpus", 8, "--price", 2.5)
+    folder = tmp_path / "kvbaton-results" / "plan"
+    found, page = json.loads((folder / "plan.json").read_text()), (folder / "plan.html").read_text()
+    best = found["best"]
+    assert found["trace"] == {
+        "name": HOSTILE,
+        "requests": 20,
+        "mean_input_tokens": 2048,
+        "mean_output_tokens": 30,
+        "prefix_hit_rate": 19 / 80,
+        "rate_rps": 2,
+    }
+    assert best["goodput_rps"] == max(layout["goodput_rps"] for layout in found["layouts"]) > 0
+    assert {layout["placement"] for layout in found["layouts"]} == {"split", "auto", "colocated"}
+    assert all((each["prefill"] + each["decode"]) * each["tensor_parallel"] == 8 for each in found["layouts"])
+    assert best["cost_per_million_output_tokens"] == pytest.approx(20 / 3600 / best["goodput_rps"] / 30 * 1e6)
+    assert found["verdict"][0] in shown
+    assert HOSTILE in shown
+    assert f"<h1>{found['verdict'][0]}</h1>" in page
+    assert "Simulated, with costs from device and model figures" in page
+    assert page.count("<img") == page.count('src="data:image/svg+xml') == 3
+    with (folder / "plan.csv").open(newline="") as file:
+        assert [row["layout"] for row in csv.DictReader(file)] == [layout["layout"] for layout in found["layouts"]]
+    settings = load_settings(folder / "settings.yaml")
+    check_vllm_settings(settings)
+    assert (settings.prefill, settings.decode, settings.placement) == (
+        best["prefill"],
+        best["decode"],
+        best["placement"],
+    )
+    assert (settings.model, settings.decode_gpus) == ("meta-llama/Llama-3.1-70B-Instruct", best["tensor_parallel"])
+
+    shown = plan("--workload", "retrieval", *H100, "--gpus", 1, "--ttft", "10ms")
+    assert "No layout meets the targets" in shown
+    assert "even with no queue" in shown
+    assert json.loads((folder / "plan.json").read_text())["best"] is None
+    assert not (folder / "settings.yaml").exists()
+
+
+def test_a_rate_gets_the_cheapest_devices_and_json_alone_writes_no_file(plan, tmp_path):
+    flags = ("--gpu", "mine:100:24:1000", "--price", "h100=9", "--price", "mine=0.5", "--tensor-parallel", 1)
+    found = json.loads(plan(*H100, *flags, "--rate", 3, "--json"))
+    assert [found["best"][key] for key in ("decode_gpu", "gpus", "placement")] == ["mine", 1, "colocated"]
+    assert "Colocated wins" in " ".join(found["verdict"])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--gpus", 2), "give --model and --gpu"),
+        (H100, "give --gpus to find the best goodput, or --rate"),
+        ((*H100, "--gpus", 0), "--gpus should be from 1 to 32,768"),
+        ((*H100, "--rate", "nan"), "--rate should be from"),
+        ((*H100, "--gpus", 2, "--tpot", 50), "--tpot should be a time above 0 with its unit"),
+        ((*H100, "--gpus", 2, "--link", "10gb"), "--link should be a speed in bits or bytes"),
+        ((*H100, "--gpus", 2, "--attainment", "120%"), "--attainment should be a share"),
+        ((*H100, "--gpus", 2, "--workload", "caht"), "did you mean chat"),
+        ((*H100, "--gpus", 2, "--input-scale", 2), "--input-scale needs --trace"),
+        ((*H100, "--gpus", 2, "--trace", "absent.csv"), "cannot read absent.csv"),
+        ((*H100, "--gpus", 2, "--out", "/dev/null/plan"), "cannot write in /dev/null/plan"),
+        ((*H100, "--budget", 5), "it needs --price"),
+        ((*H100, "--gpu", "l4", "--gpus", 2, "--price", 2), "h100 has no price"),
+        (("--model", "llama-3.1-8", "--gpu", "h100"), "did you mean llama-3.1-8b"),
+        (("--model", "llama-3.1-8b", "--gpu", "h1000"), "did you mean h100"),
+        (("--model", "llama-3.1-70b", "--gpu", "h100", "--gpus", 1), "too small for one worker"),
+        (("--model", "llama-3.1-70b", "--gpu", "l4", "--tensor-parallel", 2), "141 GB of weights"),
+        (("--profile", "newer.json", "--gpus", 2), "not a profile of version 1: its version is 2"),
+    ],
+)
+def test_a_bad_question_is_refused_with_its_cause(plan, tmp_path, flags, message):
+    (tmp_path / "newer.json").write_text('{"version": 2, "prefill": []}')
+    with pytest.raises(SetupError, match=message):
+        plan(*flags)
+
+
+def test_the_command_runs_where_torch_and_ray_cannot_be_imported(tmp_path):
+    for name in ("torch", "ray"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")  # the working folder comes first
+    flags = ["--gpus", "1", "--input", "999999", "--json"]
+    done = subprocess.run([sys.executable, "-m", "kvbaton", "plan", *H100, *flags], cwd=tmp_path, capture_output=True)
+    assert json.loads(done.stdout)["layouts"][0]["bottleneck"] == "context", done.stderr

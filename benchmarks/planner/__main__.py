@@ -1,0 +1,13 @@
+import typer
+
+from benchmarks.planner.h100 import h100
+from benchmarks.planner.live import live
+from benchmarks.planner.speed import speed
+from benchmarks.planner.splitwise import splitwise
+from benchmarks.planner.vllm_runs import vllm_run
+
+if __name__ == "__main__":
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    for command in (splitwise, vllm_run, h100, live, speed):
+        app.command()(command)
+    app()

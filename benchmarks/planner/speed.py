@@ -1,0 +1,53 @@
+"""How long the simulator and the search take."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvbaton.planner import devices, models
+from kvbaton.planner.layout import Layout
+from kvbaton.planner.roofline import worker_kind
+from kvbaton.planner.simulator.cluster import simulate
+from kvbaton.workloads.trace_files import read_trace
+from kvbaton_core.cost import LinkCost
+
+_PARTS = ("hour", "length", "search", "large")
+_BUSY_RATE = 200
+
+
+def speed(trace: Path, part: Annotated[list[str] | None, typer.Option(help=", ".join(_PARTS))] = None) -> None:
+    """With AzureLLMInferenceTrace_conv.csv from Azure/AzurePublicDataset, for Llama 3.1 8B on H100s."""
+    parts, workload = part or _PARTS, read_trace(trace)
+    kind = worker_kind(models.PRESETS["llama-3.1-8b"], devices.PRESETS["h100"], 1, LinkCost(12.5e9, 1e-3))
+    assert kind and workload.rate
+    split = Layout(9, 7, kind, kind)
+
+    def timed(layout: Layout, laps: int, rate: float) -> float:
+        requests, began = workload.requests(laps * len(workload.rows), rate), time.perf_counter()
+        simulate(layout, requests)
+        return time.perf_counter() - began
+
+    if "hour" in parts:
+        for name, layout in (("9P + 7D", split), ("16 colocated", Layout.colocated(16, kind))):
+            for rate in (workload.rate, _BUSY_RATE):
+                print(f"{len(workload.rows):,} requests at {rate:.1f} req/s on {name}: {timed(layout, 1, rate):.1f} s")
+    if "length" in parts:
+        once, tenfold = timed(split, 1, workload.rate), timed(split, 10, workload.rate)
+        print(f"ten times as many: {tenfold:.1f} s, which is {tenfold / once:.1f} times as long")
+    for name, count in (("search", 16), ("large", 1000)):
+        if name in parts:
+            began = time.perf_counter()
+            plan = _plan(trace, count)
+            print(f"{count:,} devices: {len(plan['layouts'])} layouts in {time.perf_counter() - began:.0f} s")
+            print("  " + " ".join(plan["verdict"]))
+
+
+def _plan(trace: Path, count: int) -> dict[str, Any]:
+    flags = f"--model llama-3.1-8b --gpu h100 --gpus {count} --ttft 2s --tpot 50ms --json".split()
+    command = [sys.executable, "-m", "kvbaton", "plan", "--trace", str(trace), *flags]
+    return dict(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))

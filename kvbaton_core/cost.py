@@ -98,4 +98,19 @@ def _fit(timings: Sequence[Timing]) -> tuple[Curve, float]:
     solution /= scale
     if rank <= len(sizes) or solution.min() < 0:
         solution = np.append(np.linalg.lstsq(terms[:, :-1], np.ones(len(timings)))[0], 0.0)
-    return Curve(tuple(sizes), tuple(map(float, solution[:-1]))), float(solution[-1])
+    return _smooth(sizes, list(map(float, solution[:-1]))), float(solution[-1])
+
+
+def _smooth(sizes: list[float], seconds: list[float]) -> Curve:
+    """Cost bends where arithmetic takes over from memory, so points are added along a cubic on logarithmic axes."""
+    if len(sizes) < 3 or min(seconds) <= 0:
+        return Curve(tuple(sizes), tuple(seconds))
+    x, y = np.log(sizes), np.log(seconds)
+    slopes, points = np.gradient(y, x, edge_order=2), list(zip(sizes, seconds, strict=True))
+    for left in range(len(sizes) - 2):  # the last piece stays straight, since its slope carries on beyond it
+        width, rise = x[left + 1] - x[left], y[left + 1] - y[left]
+        for share in (0.25, 0.5, 0.75):
+            bend = (1 - share) * (slopes[left] * width - rise) - share * (slopes[left + 1] * width - rise)
+            climbed = np.clip(share * rise + share * (1 - share) * bend, min(0, rise), max(0, rise))
+            points.append((float(np.exp(x[left] + share * width)), float(np.exp(y[left] + climbed))))
+    return Curve(*zip(*sorted(points), strict=True))

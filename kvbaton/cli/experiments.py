@@ -179,21 +179,29 @@ def progress(when_stopped: str = "Stopped.") -> Iterator[Callable[[str], None]]:
             shown_at = time.monotonic()
             print(line, file=sys.stderr, flush=True)
 
+    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler) if _is_main_thread() else None
     try:
         with console.status("", refresh_per_second=2) as status:
             yield show
     except KeyboardInterrupt:
         note(when_stopped)
         raise typer.Exit(130) from None
+    finally:
+        if on_sigterm is not None:
+            signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def run_until_stopped(work: Coroutine[Any, Any, T]) -> T:
     """SIGTERM and a closed terminal cancel the work as Ctrl-C does, so that it can clean up."""
 
     async def guarded() -> T:
-        task, is_main_thread = asyncio.ensure_future(work), threading.current_thread() is threading.main_thread()
+        task = asyncio.ensure_future(work)
         for number in (signal.SIGTERM, signal.SIGHUP):
-            if is_main_thread and signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+            if _is_main_thread() and signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         return await task
 

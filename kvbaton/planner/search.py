@@ -25,10 +25,10 @@ def best_for_budget(
     families = [ratios for pair in space.pairs(kinds) if (ratios := space.ratios(*pair, budget))]
     colocated = [Layout.colocated(count, kind) for kind in kinds if (count := budget.workers(kind))]
     search.screen_promising([max(ratios, key=trials.question.estimate) for ratios in families] + colocated)
-    leaders = [result.layout for result in search.contenders(split=False)[:2]]
-    search.screen_promising([other for leader in leaders for other in space.other_chunks(leader)])
-    while neighbours := search.neighbours(families):
+    chunks = [other for leader in search.ranked(split=False)[:1] for other in other_chunks(leader, both_ways=True)]
+    while neighbours := list(dict.fromkeys(chunks + search.smaller_chunks() + search.neighbours(families))):
         search.screen(neighbours)
+        chunks = []
     for leader in search.contenders(split=True)[:1]:
         ratios = next(family for family in families if leader.layout in family)
         if leader.goodput:
@@ -38,6 +38,13 @@ def best_for_budget(
     search.settle()
     search.challenge_leaders()
     return search.ranked()
+
+
+def other_chunks(result: Result, both_ways: bool = False) -> list[Layout]:
+    """Smaller chunks spare the streams, and larger ones get through prompts sooner."""
+    if result.bottleneck.name == "interference":
+        return space.next_chunk(result.layout, smaller=True)
+    return [other for smaller in (True, False) if both_ways for other in space.next_chunk(result.layout, smaller)]
 
 
 class _Search:
@@ -66,6 +73,11 @@ class _Search:
         while layouts := [each for each in layouts if self._estimate(each) >= _HOPEFUL * self._lead(each.is_split)]:
             self.screen(layouts[:WAVE])
             layouts = layouts[WAVE:]
+
+    def smaller_chunks(self) -> list[Layout]:
+        found = [layout for result in self.ranked(split=False) for layout in other_chunks(result)]
+        hopeful = _HOPEFUL * self._lead(split=False)
+        return [layout for layout in found if layout not in self._results and self._estimate(layout) >= hopeful]
 
     def neighbours(self, families: list[list[Layout]]) -> list[Layout]:
         """The untried ratios beside each contending family's best."""

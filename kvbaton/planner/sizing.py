@@ -7,7 +7,7 @@ from kvbaton.planner import space
 from kvbaton.planner.estimate import colocated_rate, decode_rate, prefill_rate
 from kvbaton.planner.goodput import Question, Result, measure
 from kvbaton.planner.layout import CELL_WORKERS, Layout, WorkerKind
-from kvbaton.planner.search import WAVE
+from kvbaton.planner.search import WAVE, other_chunks
 from kvbaton.planner.trials import Trials
 from kvbaton_core.settings import MOST_WORKERS
 
@@ -38,15 +38,22 @@ def cheapest_for_rate(
     def enough(split: bool) -> list[Result]:
         return [result for result in ranked(split) if result.goodput >= rate]
 
+    def could_win(layout: Layout) -> bool:
+        return all(_cost(layout) <= _cost(rival.layout) for rival in enough(layout.is_split))
+
     families = [Layout(1, 1, *pair) for pair in space.pairs(kinds)] + [Layout.colocated(1, kind) for kind in kinds]
     starts = sorted((_least(trials.question, family, rate) for family in families), key=_cost)
     while starts:
         fit(starts[:WAVE], long_run=False)
-        starts = [
-            each for each in starts[WAVE:] if all(_cost(each) <= _cost(to.layout) for to in enough(each.is_split))
-        ]
-    chunks = [other for leader in ranked(split=False)[:1] for other in space.other_chunks(leader.layout)]
-    fit([_least(trials.question, layout, rate) for layout in chunks], long_run=False)
+        starts = list(filter(could_win, starts[WAVE:]))
+    chunks = [other for leader in ranked(split=False)[:1] for other in other_chunks(leader, both_ways=True)]
+    while True:
+        chunks += [other for result in ranked(split=False) for other in other_chunks(result)]
+        tried = {layout.decode_kind for layout in results if not layout.is_split}
+        fresh = dict.fromkeys(_least(trials.question, each, rate) for each in chunks if each.decode_kind not in tried)
+        if not (starts := [start for start in fresh if could_win(start)]):
+            break
+        fit(starts, long_run=False)
     while leaders := [each.layout for split in (True, False) for each in enough(split)[:1] if not each.long_run]:
         fit(leaders, long_run=True)
     return ranked()

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from kvbaton.planner.layout import CELL_WORKERS, Layout, WorkerKind
 from kvbaton_core.settings import MOST_WORKERS
 
+_LEAST_STEP, _LEAST_SHARED_STEP, _MOST_STEP = 8, 256, 8192
+
 
 @dataclass(frozen=True, slots=True)
 class Budget:
@@ -47,17 +49,10 @@ def ratios(prefill_kind: WorkerKind, decode_kind: WorkerKind, budget: Budget) ->
     return sorted((layout for _, layout in nearest.values()), key=lambda layout: layout.prefill)
 
 
-def other_chunks(layout: Layout) -> list[Layout]:
-    """The same colocated workers, with other limits on the prompt tokens in a step."""
+def next_chunk(layout: Layout, smaller: bool) -> list[Layout]:
+    """The same colocated workers with the next limit on a step's prompt tokens, if there is one."""
     kind = layout.decode_kind
+    size = kind.step_tokens // 2 if smaller else kind.step_tokens * 4
     # vLLM's limit covers the streams too, so it cannot go as low.
-    sizes = (
-        (256, 512, 1024, 2048, 8192)
-        if kind.streams_use_budget
-        else tuple(kind.step_tokens >> shift for shift in range(5))
-    )
-    return [
-        Layout.colocated(layout.decode, replace(kind, step_tokens=size))
-        for size in sizes
-        if size and size != kind.step_tokens
-    ]
+    least = _LEAST_SHARED_STEP if kind.streams_use_budget else _LEAST_STEP
+    return [Layout.colocated(layout.decode, replace(kind, step_tokens=size))] if least <= size <= _MOST_STEP else []

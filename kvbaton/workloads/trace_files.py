@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from pathlib import Path
 
 from kvbaton.workloads import cells
@@ -80,7 +81,16 @@ def _read(path: Path, hints: Hints) -> Trace:
         notes.append("The trace does not say when its requests come, so they arrive at random.")
     shares = len(prefixes) < sum(len(row.blocks) for row in rows)
     rows = [Request(at - start, prompt, answer, blocks if shares else ()) for at, prompt, answer, blocks in rows]
-    return Trace(path.name, rows, block_tokens if shares else None, tuple(notes))
+    return Trace(path.name, _spread_ties(rows), block_tokens if shares else None, tuple(notes))
+
+
+def _spread_ties(rows: list[Request]) -> list[Request]:
+    """A coarse clock gives many rows one time. Left so, they would come as one burst however slow the replay."""
+    tick = min((later.at - row.at for row, later in pairwise(rows) if later.at > row.at), default=0.0)
+    groups = (list(group) for _, group in groupby(rows, key=lambda row: row.at))
+    return [
+        row._replace(at=row.at + tick * n / len(tied)) if n else row for tied in groups for n, row in enumerate(tied)
+    ]
 
 
 def _read_columns(path: Path) -> tuple[dict[str, list[tuple[int, object]]], list[str]]:

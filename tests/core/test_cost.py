@@ -43,3 +43,10 @@ def test_a_link_has_a_latency_only_if_the_timings_show_one():
     link = fit_link([(1e6, 0.003), (1e7, 0.012)])
     assert (link.bytes_per_second, link.latency) == pytest.approx((1e9, 0.002))
     assert fit_link([(1e6, 0.004), (3e6, 0.001)]).seconds(4e6) == pytest.approx(0.005)
+
+
+@pytest.mark.parametrize("cost", [lambda size: 20 + size, lambda size: (20**3 + size**3) ** (1 / 3)])
+def test_a_fit_follows_a_bend_between_its_timings(cost):
+    given = [Timing(((size, 0),), cost(size)) for size in (1, 2, 4, 8, 16, 32, 64, 128)]
+    fitted = fit_steps(given, given).prompts
+    assert [fitted(size) for size in (11, 23, 45, 200)] == pytest.approx(list(map(cost, (11, 23, 45, 200))), rel=0.012)

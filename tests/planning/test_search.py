@@ -133,3 +133,12 @@ def test_a_mixture_of_experts_holds_all_its_weights_and_reads_few_for_one_token(
     assert mixtral.size_bytes == pytest.approx(2 * 46.7e9, rel=0.002)
     cost = worker_kind(mixtral, DEVICES["h200"], 1, LINK).cost
     assert 2.5 < cost.seconds(streams=32) / cost.seconds(streams=1) < 4
+
+
+def test_colocated_steps_are_cut_until_prompts_stop_holding_up_the_streams():
+    question = ask(200, 20, ttft=5, tpot=0.025)
+    (best, *others) = search(question, 1, step_tokens=128)
+    assert best.layout.decode_kind.step_tokens <= 16
+    assert best.goodput > 1.5 * next(each.goodput for each in others if each.layout.decode_kind.step_tokens == 128)
+    sized = cheapest_for_rate(Trials(question, 1), [kind(step_tokens=128)], 0.8 * best.goodput, lambda _: None)
+    assert sized[0].layout.devices == 1

@@ -140,3 +140,8 @@ def test_rows_without_times_arrive_at_random_and_failed_rows_are_counted(read):
     assert trace.rate is None
     assert "left out: 1, from line 3" in trace.notes[0]
     assert trace.requests(100, rate=10)[-1].at == pytest.approx(10, rel=0.1)
+
+
+def test_rows_that_share_a_tick_of_a_coarse_clock_are_spread_over_it(read):
+    trace = read("time_s,isl,osl\n" + "".join(f"{at},1,1\n" for at in (0, 0, 0, 3, 9, 9)))
+    assert [row.at for row in trace.rows] == [0, 1, 2, 3, 9, 10.5]

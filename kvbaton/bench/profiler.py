@@ -16,7 +16,7 @@ from kvbaton_core.kv.format import KvFormat
 
 _SLOW_PROMPT = 2.5  # seconds; after a prompt, or a batch's prompts, that take this long, no larger one is tried
 _SLOW_STEP = 0.1
-_POINT_SECONDS = 1.0  # for the repeats of one measurement
+_POINT_SECONDS = 2.0  # for the repeats of one measurement
 _REPEATS = 5
 _SHORT_CONTEXT = 33  # one more than whole pages, so that all but a token of it can come from the cache
 _ANSWER_TOKENS = (16, 128)

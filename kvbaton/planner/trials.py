@@ -3,11 +3,14 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from kvbaton.planner.goodput import Question
+from kvbaton_core.errors import SetupError
 
 T = TypeVar("T")
 _MOST_PROCESSES = 8
@@ -18,36 +21,50 @@ class Trials:
     def __init__(self, question: Question, processes: int | None = None) -> None:
         self.question = question
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        count = processes or min(cores, _MOST_PROCESSES)
-        self._pool = multiprocessing.get_context("spawn").Pool(count, _adopt, (question,)) if count > 1 else None
+        count, spawn = processes or min(cores, _MOST_PROCESSES), multiprocessing.get_context("spawn")
+        self._other_children = set(multiprocessing.active_children())
+        self._pool = ProcessPoolExecutor(count, spawn, _adopt, (question,)) if count > 1 else None
 
     def map(
         self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]], on_done: Callable[[T], None]
     ) -> list[T]:
         """`function` takes the question first."""
         results = []
-        if self._pool:
-            pending = self._pool.imap(partial(_call, function), calls)
-        else:
-            pending = (function(self.question, *arguments) for arguments in calls)  # type: ignore[assignment]
-        for result in pending:
-            on_done(result)
-            results.append(result)
+        try:
+            for result in self._each(function, calls):
+                on_done(result)
+                results.append(result)
+        except BrokenExecutor:
+            raise SetupError("a process of the simulation was killed, perhaps for lack of memory") from None
         return results
+
+    def _each(self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> Iterable[T]:
+        if not self._pool:
+            return (function(self.question, *arguments) for arguments in calls)
+        futures = [self._pool.submit(partial(_call, function), arguments) for arguments in calls]
+        return (future.result() for future in futures)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._pool:
-            self._pool.terminate()
-            self._pool.join()
+            for helper in set(multiprocessing.active_children()) - self._other_children:
+                helper.kill()  # or Ctrl-C would wait for their runs
+            self._pool.shutdown()
 
 
 def _adopt(question: Question) -> None:
     global _question
     _question = question
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and ends this process
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _call(function: Callable[..., T], arguments: tuple[Any, ...]) -> T:

@@ -1,3 +1,5 @@
+import multiprocessing
+import os
 from dataclasses import replace
 
 import pytest
@@ -17,6 +19,7 @@ from kvbaton.workloads.outcome import attainment
 from kvbaton.workloads.shapes import Lengths, Shape
 from kvbaton.workloads.workload import Targets
 from kvbaton_core.cost import LinkCost
+from kvbaton_core.errors import SetupError
 from tests.planning.hardware import FORMAT, kind
 
 LINK = LinkCost(1e10)
@@ -142,3 +145,13 @@ def test_colocated_steps_are_cut_until_prompts_stop_holding_up_the_streams():
     assert best.goodput > 1.5 * next(each.goodput for each in others if each.layout.decode_kind.step_tokens == 128)
     sized = cheapest_for_rate(Trials(question, 1), [kind(step_tokens=128)], 0.8 * best.goodput, lambda _: None)
     assert sized[0].layout.devices == 1
+
+
+def die(question):
+    os._exit(1)
+
+
+def test_a_helper_process_that_dies_ends_the_search_with_a_message():
+    with pytest.raises(SetupError, match="was killed"), Trials(ask(1, 1), processes=2) as trials:
+        trials.map(die, [()], lambda _: None)
+    assert not multiprocessing.active_children()

@@ -15,7 +15,8 @@ def live(
     rate: Annotated[list[float], typer.Option(help="Requests a second. Repeatable.")],
     address: str = "127.0.0.1:50051",
     duration: str = "60s",
-    workload: str = "chat",
+    prompt: int = 256,
+    answer: int = 64,
     seed: int = 0,
     out: Path = _RESULTS,
 ) -> None:
@@ -25,7 +26,8 @@ def live(
     flags += [
         f"--address={address}",
         f"--duration={duration}",
-        f"--workload={workload}",
+        f"--input={prompt}",
+        f"--output={answer}",
         f"--seed={seed}",
         f"--out={out}",
     ]

@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk
+from kvbaton_core.tasks import within
 
 _MOST_UNREAD = 32_768  # tokens, and the alternatives in their logprobs
 _BURST, _BURST_SECONDS = 8, 2  # many steps can reach a busy router at once, through no fault of the client
@@ -49,7 +50,7 @@ class Outbox:
         """After closing. It gives up on a client that has stopped."""
         while before := self._unread:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._emptied.wait(), _STALL_SECONDS)
+                await within(self._emptied.wait(), _STALL_SECONDS)
             if self._unread == before:
                 self._cut_off(f"it read nothing for {_STALL_SECONDS:g} s")
 

@@ -18,7 +18,7 @@ from kvbaton_core.registry.interface import Registry, RegistryError, Role, Worke
 from kvbaton_core.settings import Settings
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs import worker_pb2_grpc as services
-from kvbaton_core.tasks import Tasks
+from kvbaton_core.tasks import Tasks, within
 from prefill_worker.service import PrefillService
 
 logger = logging.getLogger(__name__)
@@ -116,6 +116,6 @@ class WorkerServer(services.MonitorServicer):
         """A long prompt is many steps, so only a hang reaches the limit."""
         while (remaining := self._step_timeout - self.loop.seconds_in_step) > 0:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.loop.stopped.wait(), remaining)
+                await within(self.loop.stopped.wait(), remaining)
                 return "its engine failed"
         return f"one step of its engine took over {self._step_timeout:g} s (step_timeout_seconds)"

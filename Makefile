@@ -19,8 +19,9 @@ test-slow: .venv/installed-dev redis  ## Needs git, grpcurl and strace
 test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with iproute2, rsync and an SSH server and client
 	$(BIN)/pytest -m deploy --exitfirst $(ARGS)
 
-test-vllm: .venv-vllm/installed redis  ## On vLLM's CPU build, for Linux on x86-64
-	.venv-vllm/bin/pytest --engine vllm tests/engine/test_contract.py tests/live/test_handoff.py tests/vllm $(ARGS)
+test-vllm: .venv-vllm/installed redis  ## On vLLM's CPU build, for Linux on x86-64. tests/vllm covers Ray's transport
+	.venv-vllm/bin/pytest --engine vllm tests/engine/test_contract.py tests/live/test_handoff.py tests/vllm \
+		-k 'not (test_handoff and ray)' $(ARGS)
 	.venv-vllm/bin/pytest --engine vllm -p tests.vllm.gpu_defaults tests/engine/test_contract.py
 
 chaos: .venv/installed-dev redis  ## Needs Linux with iproute2 and nftables

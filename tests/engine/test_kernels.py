@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import importlib
 import shutil
 import subprocess
 import sys
@@ -241,6 +242,18 @@ def test_the_cache_serves_later_starts_until_any_source_changes(compile_afresh, 
     assert [compile_afresh(), compile_afresh()] == [False, True]
     (sources / "tile.py").write_text("changed")
     assert [compile_afresh(), compile_afresh()] == [False, True]
+
+
+def test_the_cache_serves_the_same_code_at_another_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    hits = []
+    for place in ("here", "there"):
+        (tmp_path / place).mkdir()
+        (source := tmp_path / place / "moved.py").write_text("def twice(number):\n    return 2 * number\n")
+        monkeypatch.syspath_prepend(source.parent)
+        monkeypatch.delitem(sys.modules, "moved", raising=False)
+        hits.append(bool(jit.compile_entry(importlib.import_module("moved").twice, (1,)).stats.cache_hits))
+    assert hits == [False, True]
 
 
 def test_a_damaged_cache_is_replaced(compile_afresh, tmp_path):

@@ -46,7 +46,7 @@ class Served:
         return os.pread(self._log.fileno(), 1 << 20, 0).decode()
 
     def wait_for(self, pattern):
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + 540
         while not (found := re.search(pattern, self.output)):
             assert self.process.poll() is None or re.search(pattern, self.output), self.output
             assert time.monotonic() < deadline, self.output

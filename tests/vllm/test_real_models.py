@@ -22,8 +22,10 @@ CASES = [
 ]
 
 
-def run_bare(name, answers):
-    """The model's folder, the cases as token ids, and what a single engine makes of them."""
+@pytest.fixture(scope="module", params=[REAL_MODEL, "openai-community/gpt2"])
+def model(request, tmp_path_factory):
+    """Its folder, the cases as token ids, and what a single engine makes of them."""
+    name, answers = request.param, tmp_path_factory.mktemp("bare") / "answers.json"
     folder = hub.open_checkpoint(hub.ModelSource(name), name, print).folder
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     cases = [(tokenizer.encode(text).ids, sampling) for text, sampling in CASES]
@@ -32,10 +34,9 @@ def run_bare(name, answers):
     return folder, cases, json.loads(answers.read_text())
 
 
-# A transport carries any model's pages alike, and starting a cluster is most of this suite's time.
-@pytest.mark.parametrize(("model", "transport"), [(REAL_MODEL, "grpc"), ("openai-community/gpt2", "ray")])
-async def test_a_split_cluster_equals_a_single_engine(model, transport, redis_url, tmp_path):
-    folder, cases, expected = run_bare(model, tmp_path / "answers.json")
+@pytest.mark.parametrize("transport", ["grpc", "ray"])
+async def test_a_split_cluster_equals_a_single_engine(model, transport, redis_url):
+    folder, cases, expected = model
     settings = {"engine": "vllm", "placement": "split", "step_tokens": 2 * BLOCK, "kv_cache": "200MB"}
     with Served(folder, transport=transport, redis_url=redis_url, **settings) as served:
         async with AsyncClient(served.address) as client:

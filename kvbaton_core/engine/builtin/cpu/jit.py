@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numba
 from numba.core import cgutils, types
+from numba.core.caching import UserProvidedCacheLocator
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
@@ -83,15 +84,28 @@ def _compile_once(function: Any, signature: Any) -> Any:
 
 
 def _compile(function: Any, signature: Any, folder: Path | None) -> Any:
-    # numba reads this setting as it wraps a function. It writes by renaming, so workers may compile side by side.
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
+    # numba reads these settings as it wraps a function. It writes by renaming, so workers may compile side by side.
+    config = numba.config
+    usual = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
+    config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = str(folder or ""), f"{__name__}.{_FolderAlone.__name__}"
     try:
         dispatcher = numba.njit(function, nogil=True, cache=folder is not None, **_OPTIONS)
     finally:
-        numba.config.CACHE_DIR = usual
+        config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = usual
     dispatcher.compile(signature)
     dispatcher.disable_compile()
     return dispatcher
+
+
+class _FolderAlone(UserProvidedCacheLocator):  # type: ignore[misc]
+    """numba would also go by the source's path and time, and Ray unpacks the same code at a new path for each start."""
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, py_file: str) -> str:
+        return ""
+
+    def get_source_stamp(self) -> int:
+        return 0
 
 
 def _cache_folder() -> Path:

@@ -1,9 +1,9 @@
 """What the CPU kernels promise beyond right answers, which test_models.py checks."""
 
+import importlib
 import logging
 import os
 import random
-import importlib
 import shutil
 import subprocess
 import sys

@@ -189,7 +189,8 @@ async def test_three_choices_share_one_prefill(client, only_engine, engine_name)
         assert len(set(map(tuple, tokens_of(answer)))) == 3
         assert answer.usage.completion_tokens == 18
     again = 2 * 5 if engine_name == "vllm" else 0  # vLLM shares whole pages only, so each choice redoes the last 5
-    assert growth(before, after, "prefill", "prompt_tokens_computed") == 10 * (B + 5 + again)
+    refused = growth(before, after, "decode", "reservations_refused")  # thirty streams can fill a pool this small
+    assert 10 <= growth(before, after, "prefill", "prompt_tokens_computed") / (B + 5 + again) <= 10 + refused
     assert growth(before, after, "decode", "prompt_tokens_computed") == 0
 
 

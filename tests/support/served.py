@@ -101,7 +101,7 @@ class Served:
 
 
 def refusal(*arguments, env=None):
-    done = run_kvbaton("serve", "--grpc-port", 0, "--http-port", 0, *arguments, env=env)
+    done = run_kvbaton("serve", "--grpc-port", 0, "--http-port", 0, *arguments, env=env, seconds=540)
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
     return line

@@ -15,7 +15,7 @@ from kvbaton_core.registry.interface import Role
 from kvbaton_core.setting_types import ApiKeys, VllmArguments, Words, field_name
 
 EngineName = Literal["auto", "builtin", "vllm"]
-TransportName = Literal["auto", "grpc", "ray"]
+TransportName = Literal["auto", "grpc", "ray", "nixl"]
 PlacementMode = Literal["auto", "split", "colocated"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
@@ -43,6 +43,7 @@ class Settings(BaseSettings):
     transport: TransportName = "auto"
     placement: PlacementMode = "auto"
     dtype: Dtype = "auto"
+    calibrations: Words = []
 
     host: str = Field("127.0.0.1", min_length=1)
     grpc_port: int = Field(50051, ge=0, le=65535)

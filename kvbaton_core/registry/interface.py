@@ -36,6 +36,8 @@ class WorkerRecord:
     index_version: int = 0
     draining: bool = False
     """It is about to stop, and wants no new requests."""
+    link_bytes_per_second: float = 0
+    """How fast KV reaches it from other workers, or 0 if that is not known yet."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,8 @@ from enum import StrEnum
 
 GREEDY_BELOW = 1e-5
 """Dividing by a smaller temperature could overflow."""
+MAX_LABEL_IDS = 128
+"""In one job. It is vLLM's limit."""
 
 
 class FinishReason(StrEnum):
@@ -34,6 +36,8 @@ class Sampling:
     """How many alternatives to report beside each token's own log probability. None reports nothing."""
     grammar: str = ""
     """What each choice must match, in llguidance's dialect of Lark. Empty allows anything."""
+    label_ids: tuple[int, ...] = ()
+    """Tokens to report as the alternatives, likely or not. `logprobs` is then their number."""
 
     def finish_reason(self, last_token: int, generated_count: int) -> FinishReason | None:
         if last_token in self.stop_token_ids:
@@ -51,6 +55,8 @@ class Job:
     cache_root: bytes = b""
     choices: dict[int, list[int]] = field(default_factory=lambda: {0: []})
     """The tokens generated so far for each unfinished choice, by its index."""
+    priority: bool = False
+    """Its prompt overtakes others between their chunks, for at most every other step."""
 
 
 @dataclass(frozen=True, slots=True)

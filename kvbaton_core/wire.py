@@ -15,6 +15,7 @@ def pack_job(job: Job) -> pb.Job:
         sampling=pb.JobSampling(**asdict(job.sampling)),
         cache_root=job.cache_root,
         choices=[pb.JobChoice(index=index, generated=tokens) for index, tokens in job.choices.items()],
+        priority=job.priority,
     )
 
 
@@ -22,10 +23,11 @@ def unpack_job(message: pb.Job) -> Job:
     sampling: dict[str, Any] = {field.name: getattr(message.sampling, field.name) for field in fields(Sampling)} | {
         "logit_bias": dict(message.sampling.logit_bias),
         "stop_token_ids": frozenset(message.sampling.stop_token_ids),
+        "label_ids": tuple(message.sampling.label_ids),
         "logprobs": message.sampling.logprobs if message.sampling.HasField("logprobs") else None,
     }
     choices = {choice.index: list(choice.generated) for choice in message.choices}
-    return Job(message.id, list(message.prompt), Sampling(**sampling), message.cache_root, choices)
+    return Job(message.id, list(message.prompt), Sampling(**sampling), message.cache_root, choices, message.priority)
 
 
 def pack_events(events: Iterable[JobEvent]) -> pb.JobEvents:

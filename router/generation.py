@@ -112,7 +112,9 @@ class Generation:
     def _attempt_on(self, prefill: Candidate, decode: Candidate) -> Attempt:
         request = self._request
         job_id, self._job_count = f"{request.id}.{self._job_count}", self._job_count + 1
-        job = Job(job_id, request.prompt, request.sampling, request.cache_root, self._answer.unfinished())
+        job = Job(
+            job_id, request.prompt, request.sampling, request.cache_root, self._answer.unfinished(), request.priority
+        )
         return Attempt(job, Placement(prefill.id, decode.id), Booking(self._view, request, prefill, decode))
 
     async def _follow(self, attempt: Attempt, until_progress: AsyncExitStack) -> None:

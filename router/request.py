@@ -93,6 +93,7 @@ class Request:
     stop: list[str]
     cache_root: bytes
     markup: Markup = field(default_factory=Markup)
+    priority: bool = False
 
 
 class RequestValidator:

@@ -1,8 +1,9 @@
 """Continuous batching: which tokens each step computes, and which pages they get. It needs no model."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from kvbaton_core.engine.grammar import Constraints
 from kvbaton_core.engine.interface import EngineStats
@@ -55,6 +56,8 @@ class Scheduler:
         self._running: list[Sequence] = []  # oldest first
         self._reserved: dict[str, Sequence] = {}
         self._jobs: dict[str, list[Sequence]] = {}  # every sequence that is not a follower
+        self._priority: deque[Sequence] = deque()  # prompts that may overtake, running or waiting
+        self._overtook = False
         self._short_of_pages = False
         self._stats = EngineStats()
 
@@ -75,6 +78,8 @@ class Scheduler:
         _constrain(lead, constraints)
         self._jobs[job.id] = [lead]
         self._waiting.append(lead)
+        if job.priority:
+            self._priority.append(lead)
 
     def reserve(self, job: Job) -> int | None:
         sequence = self.sequence_type.of(job, choice=0, generated=[])
@@ -131,13 +136,10 @@ class Scheduler:
         """Every stream in `running` gets its next token. Prompts share the budget, in order of arrival."""
         self._short_of_pages = False
         plan = Plan([Work(each, 1) for each in running if each.pending == 1])
-        queue = deque([each for each in running if each.pending > 1])
-        while budget and (sequence := queue.popleft() if queue else self._admit()):
-            if not sequence.started:
-                sequence.started = True
-                plan.started.append(Started(sequence.job.id, sequence.computed))
-            plan.work.append(Work(sequence, min(sequence.pending, budget)))
-            budget -= plan.work[-1].count
+        # Prompts with priority get a short step of their own, but never two in a row, so the others still move.
+        self._overtook = bool(self._priority) and not self._overtook and _share(plan, self._overtakers(), budget)
+        if not self._overtook:
+            _share(plan, chain([each for each in running if each.pending > 1], iter(self._admit, None)), budget)
         return plan
 
     def update(self, plan: Plan, samples: dict[Sequence, Sample]) -> list[JobEvent]:
@@ -190,6 +192,18 @@ class Scheduler:
         self._running.append(self._waiting.popleft())
         return sequence
 
+    def _overtakers(self) -> Iterator[Sequence]:
+        self._priority = deque(each for each in self._priority if not each.generated_count)
+        for sequence in self._priority:
+            if not sequence.pages:
+                self._waiting.remove(sequence)
+                self._waiting.appendleft(sequence)
+                if not self._admit():
+                    return
+            elif sequence.pending == 1:  # it is in the plan already
+                continue
+            yield sequence
+
     def _preempt(self, sequence: Sequence) -> None:
         self._stats.preemptions += 1
         self._running.remove(sequence)
@@ -238,7 +252,7 @@ class Scheduler:
 
     def _retire(self, sequence: Sequence) -> None:
         job_id = sequence.job.id
-        for queue in (self._running, self._waiting):
+        for queue in (self._running, self._waiting, self._priority):
             if sequence in queue:
                 queue.remove(sequence)
         self._reserved.pop(job_id, None)
@@ -251,6 +265,18 @@ class Scheduler:
             self._waiting.appendleft(heir)
         if not self._jobs[job_id]:
             del self._jobs[job_id]
+
+
+def _share(plan: Plan, prompts: Iterator[Sequence], budget: int) -> bool:
+    """Takes prompts only while the budget lasts. Returns whether it took any."""
+    left = budget
+    while left and (sequence := next(prompts, None)):
+        if not sequence.started:
+            sequence.started = True
+            plan.started.append(Started(sequence.job.id, sequence.computed))
+        plan.work.append(Work(sequence, min(sequence.pending, left)))
+        left -= plan.work[-1].count
+    return left < budget
 
 
 def _constrain(lead: Sequence, constraints: Constraints | None) -> None:

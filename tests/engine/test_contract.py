@@ -13,7 +13,7 @@ import torch
 
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.hashing import cache_root, hash_blocks
-from kvbaton_core.jobs import FinishReason, Recomputed, Refused, Started, Token
+from kvbaton_core.jobs import MAX_LABEL_IDS, FinishReason, Recomputed, Refused, Started, Token
 from tests.support.engines import BLOCK, PAGES, STEP_TOKENS, new_job, prompt_of, run_alone, run_to_the_end, tokens_in
 from tests.support.models import EOS
 
@@ -320,3 +320,40 @@ def test_streams_keep_going_while_a_grammar_compiles(engine, monkeypatch):
     events = run_to_the_end(engine)
     assert {(event.job_id, event.choice) for event in events if isinstance(event, Token)} == {(slow.id, 1)}
     assert matches(PATTERN, tokens_in(events, slow, 1))
+
+
+def test_labels_are_reported_however_unlikely_and_a_neighbour_keeps_its_alternatives(engine, reference):
+    expected = torch.tensor(reference.logits([5, 6, 7])[-1]).log_softmax(-1)
+    unlikeliest = tuple(expected.argsort()[:MAX_LABEL_IDS].tolist())
+    engine.add(decision := new_job([5, 6, 7], max_tokens=1, logprobs=MAX_LABEL_IDS, label_ids=unlikeliest))
+    engine.add(neighbour := new_job([5, 6, 7], max_tokens=1, logprobs=3))
+    found = {event.job_id: event.top_logprobs for event in run_to_the_end(engine) if isinstance(event, Token)}
+    for job, tokens in ((decision, unlikeliest), (neighbour, expected.topk(3).indices.tolist())):
+        assert found[job.id] == pytest.approx({token: expected[token].item() for token in tokens}, abs=1e-3)
+
+
+def test_prompts_with_priority_overtake_a_long_one_together_and_do_not_starve_it(engine, reference):
+    def add_urgent(length):
+        engine.add(job := replace(new_job(prompt_of(length, "urgent"), max_tokens=1), priority=True))
+        return job
+
+    prompt, events = prompt_of(6 * STEP_TOKENS, "long"), []
+    engine.add(long := new_job(prompt, max_tokens=1))
+    engine.add(queued := new_job(prompt, max_tokens=1))
+    engine.step(events.extend)
+    urgent = [add_urgent(10), add_urgent(12)]
+    while not tokens_in(events, urgent[0]):
+        engine.step(events.extend)
+    assert [bool(tokens_in(events, job)) for job in (*urgent, long, queued)] == [True, True, False, False]
+    for _ in range(30):
+        add_urgent(STEP_TOKENS)
+        engine.step(events.extend)
+    assert [tokens_in(events, job) for job in (long, queued)] == [reference.greedy(prompt, 1)] * 2
+
+
+def test_a_prompt_with_priority_that_lacks_pages_lets_their_holder_finish(engine):
+    engine.add(holder := new_job(prompt_of((PAGES - 4) * BLOCK, "holder"), max_tokens=1))
+    engine.step(lambda events: None)
+    engine.add(urgent := replace(new_job(prompt_of((PAGES - 4) * BLOCK, "urgent"), max_tokens=1), priority=True))
+    events = run_to_the_end(engine)
+    assert [len(tokens_in(events, job)) for job in (holder, urgent)] == [1, 1]

@@ -25,7 +25,8 @@ def sample(logits: Scores, sequence: Sequence) -> Sample:
         return Sample(token)
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
-    return Sample(token, float(logprobs[token]), _largest(logprobs, sampling.logprobs))
+    labels = {label: float(logprobs[label]) for label in sampling.label_ids}
+    return Sample(token, float(logprobs[token]), labels or _largest(logprobs, sampling.logprobs))
 
 
 def _adjust(scores: Scores, sequence: Sequence) -> Scores:

@@ -14,6 +14,7 @@ from kvbaton_core.engine.interface import EngineStats, KvBytes, Report
 from kvbaton_core.engine.pages import pages_for
 from kvbaton_core.engine.vllm.cache_events import CacheEvents
 from kvbaton_core.engine.vllm.grammar import MaskAllocator, constrain
+from kvbaton_core.engine.vllm.overtaking import Overtaking
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.engine.vllm.reservations import Reservations
 from kvbaton_core.jobs import Job, JobEvent, Recomputed, Refused, Sampling, Started, Token
@@ -58,6 +59,7 @@ class VllmEngine:
 
         self._maker = RequestMaker(kv_format.block_size, runner_takes_seeds=core.vllm_config.use_v2_model_runner)
         self._reservations = Reservations(core, self._maker, kv_format, self.page_count)
+        self._overtaking = Overtaking(core.scheduler)
         self._runs: dict[str, _Run] = {}
         self._choices: dict[str, _Choice] = {}  # by request id
         self._stats = EngineStats()
@@ -76,17 +78,21 @@ class VllmEngine:
             report(refusals)
         before, pass_in_flight = replace(self._stats), self._pass_in_flight()
         self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
+        self._overtaking.before_step()
         outputs, executed = self._core.step_fn()
         self._core.post_step(executed)
         results = [output for batch in (outputs or {}).values() for output in batch.outputs]
         report([event for output in results for event in self._note_output(output)])
         # A step that only preempted, or only collected the step before it, may have made room for more.
-        return pass_in_flight or self._pass_in_flight() or self._stats != before or self._grammars.wait_briefly()
+        moved = pass_in_flight or self._pass_in_flight() or self._stats != before
+        return moved or self._overtaking.overtook or self._grammars.wait_briefly()
 
     def why_not(self, job: Job) -> str | None:
         sampling = job.sampling
         if self._core.use_spec_decode and (sampling.min_p or sampling.logit_bias):
             return "vLLM supports neither min_p nor logit_bias with speculative decoding"
+        if self._core.use_spec_decode and sampling.label_ids:
+            return "vLLM cannot read a decision's labels with speculative decoding"
         return self._grammars.why_not(job)
 
     def add(self, job: Job) -> None:

@@ -26,6 +26,7 @@ class RankExtension:
         if not self.vllm_config.use_v2_model_runner:
             runner_v1.restore_history(self.model_runner)
             runner_v1.seed_by_position(self.model_runner)
+            runner_v1.keep_alternatives_beside_labels(self.model_runner)
 
     def kvbaton_describe_pages(self) -> tuple[str, int]:
         """All that decides the order of the bytes in a page, and how many there are on this rank."""

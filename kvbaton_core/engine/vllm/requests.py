@@ -29,6 +29,7 @@ class RequestMaker:
         """`generated` becomes output and not prompt, since penalties and `min_tokens` tell the two apart."""
         params = self._sampling_params(job, choice, generated, max_tokens)
         request = Request(request_id, job.prompt, params, None, block_hasher=partial(self._new_hashes, job.cache_root))
+        request.priority = -1 if job.priority else 0  # to vLLM, less is sooner
         request.append_output_token_ids(generated)
         request.prefill_stats = None  # these assert that a cache hit ends within the prompt
         return request
@@ -49,7 +50,8 @@ class RequestMaker:
             repetition_penalty=sampling.repetition_penalty,
             logit_bias=sampling.logit_bias or None,
             stop_token_ids=list(sampling.stop_token_ids),
-            logprobs=sampling.logprobs,
+            logprobs=None if sampling.label_ids else sampling.logprobs,
+            logprob_token_ids=list(sampling.label_ids) or None,
             detokenize=False,
             extra_args=None if self._runner_takes_seeds else {SEED: seed, HISTORY: list(generated)},
         )

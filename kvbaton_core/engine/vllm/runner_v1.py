@@ -1,4 +1,4 @@
-"""What vLLM's V1 model runner lacks to carry on another worker's answer. V2 needs neither of these."""
+"""What vLLM's V1 model runner lacks, above all to carry on another worker's answer. V2 needs none of these."""
 
 from typing import Any
 
@@ -38,3 +38,15 @@ def seed_by_position(runner: Any) -> None:
             generators.clear()  # or V1 would try to rewind them after an unfinished chunk, which fails on a CPU
 
     runner._sample = sample_with_seeds
+
+
+def keep_alternatives_beside_labels(runner: Any) -> None:
+    """If one request names the tokens to report, V1 reports none for the rest of the batch."""
+    gather = runner.sampler.gather_specific_token_logprobs
+
+    def gather_for_all(logprobs: torch.Tensor, named: dict[int, list[int]], sampled: torch.Tensor) -> Any:
+        count = runner.input_batch.max_num_logprobs
+        likeliest = dict(enumerate(logprobs.topk(count).indices.tolist())) if count else {}
+        return gather(logprobs, likeliest | named, sampled)
+
+    runner.sampler.gather_specific_token_logprobs = gather_for_all

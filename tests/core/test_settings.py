@@ -49,7 +49,7 @@ def test_an_empty_file_gives_the_defaults(load):
         ("prefill: 1\nprefill: 2", "sets prefill more than once"),
         ("prefill: -1", r"prefill should be greater than or equal to 0 \(got -1\)"),
         ("prefill: 0\ndecode: 0", "at least one worker"),
-        ("transport: pigeon", "transport should be 'auto', 'grpc' or 'ray' .got 'pigeon'."),
+        ("transport: pigeon", "transport should be 'auto', 'grpc', 'ray' or 'nixl' .got 'pigeon'."),
         ("version: 2", "version should be less than or equal to 1"),
         ("vllm_args: --enforce-eager", "vllm_args should be names with values"),
         ("- prefill", "name: value"),

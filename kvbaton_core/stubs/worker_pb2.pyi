@@ -548,6 +548,69 @@ class FetchRequest(_message.Message):
 Global___FetchRequest: _TypeAlias = FetchRequest  # noqa: Y015
 
 @_typing.final
+class ChunkRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    SKIP_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    ACCEPTS_LOAN_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    start: _builtins.int
+    """The first token that the caller still lacks, on a block boundary."""
+    skip: _builtins.int
+    """The caller wants the chunk that comes this many after the one at start, since it has asked for those already."""
+    end: _builtins.int
+    """The length of the prompt."""
+    accepts_loan: _builtins.bool
+    """The caller can read the bytes through NIXL."""
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        start: _builtins.int = ...,
+        skip: _builtins.int = ...,
+        end: _builtins.int = ...,
+        accepts_loan: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_loan", b"accepts_loan", "end", b"end", "job_id", b"job_id", "skip", b"skip", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChunkRequest: _TypeAlias = ChunkRequest  # noqa: Y015
+
+@_typing.final
+class Loan(_message.Message):
+    """Where a chunk's bytes can be read through NIXL."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    metadata: _builtins.bytes
+    """NIXL's own description of the agent, and of the buffer that starts at address."""
+    address: _builtins.int
+    def __init__(
+        self,
+        *,
+        agent: _builtins.str = ...,
+        metadata: _builtins.bytes = ...,
+        address: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent", b"agent", "metadata", b"metadata"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Loan: _TypeAlias = Loan  # noqa: Y015
+
+@_typing.final
 class KvFrame(_message.Message):
     """A chunk of KV travels as its header, then its bytes in pieces of at most 1 MiB."""
 
@@ -586,6 +649,8 @@ class KvHeader(_message.Message):
     TOKENS_HASH_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: _builtins.int
+    LOAN_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     """Absolute token positions; end is exclusive."""
     end: _builtins.int
@@ -594,8 +659,14 @@ class KvHeader(_message.Message):
     checksum: _builtins.int
     """xxh3 of the bytes."""
     size_bytes: _builtins.int
+    waited_seconds: _builtins.float
+    """How long the call waited for the chunk to be computed. The rest of its time was the link's."""
     @_builtins.property
     def format(self) -> Global___KvFormat: ...
+    @_builtins.property
+    def loan(self) -> Global___Loan:
+        """If this is set, no data frames follow."""
+
     def __init__(
         self,
         *,
@@ -605,10 +676,12 @@ class KvHeader(_message.Message):
         tokens_hash: _builtins.int = ...,
         checksum: _builtins.int = ...,
         size_bytes: _builtins.int = ...,
+        waited_seconds: _builtins.float = ...,
+        loan: Global___Loan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "loan", b"loan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "end", b"end", "format", b"format", "size_bytes", b"size_bytes", "start", b"start", "tokens_hash", b"tokens_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "end", b"end", "format", b"format", "loan", b"loan", "size_bytes", b"size_bytes", "start", b"start", "tokens_hash", b"tokens_hash", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -60,7 +60,7 @@ class PrefillServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """Called by a decode worker. Streams a job's KV as it is computed.
+        """Streams a job's KV as it is computed. Decode workers of the first release call it during a rollout.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -212,6 +212,82 @@ class Decode:
             '/kvbaton.v1.Decode/Attach',
             kvbaton_dot_v1_dot_worker__pb2.Command.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.JobEvents.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class TransferStub:
+    """Every worker serves this, whatever its own transport is.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Take = channel.unary_stream(
+                '/kvbaton.v1.Transfer/Take',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ChunkRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.KvFrame.FromString,
+                _registered_method=True)
+
+
+class TransferServicer:
+    """Every worker serves this, whatever its own transport is.
+    """
+
+    def Take(self, request, context):
+        """One chunk of a job's KV, once it is computed. A chunk can be taken once. A loan lasts until the call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_TransferServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Take': grpc.unary_stream_rpc_method_handler(
+                    servicer.Take,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ChunkRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.KvFrame.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvbaton.v1.Transfer', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvbaton.v1.Transfer', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Transfer:
+    """Every worker serves this, whatever its own transport is.
+    """
+
+    @staticmethod
+    def Take(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Transfer/Take',
+            kvbaton_dot_v1_dot_worker__pb2.ChunkRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.KvFrame.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,7 +38,7 @@ class PrefillStub:
     KV: the worker holds it until it is all fetched, the call is cancelled, or nobody has fetched for too long.
     """
     Fetch: _grpc.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.KvFrame]
-    """Called by a decode worker. Streams a job's KV as it is computed."""
+    """Streams a job's KV as it is computed. Decode workers of the first release call it during a rollout."""
 
 @_typing.type_check_only
 class PrefillAsyncStub(PrefillStub):
@@ -50,7 +50,7 @@ class PrefillAsyncStub(PrefillStub):
     KV: the worker holds it until it is all fetched, the call is cancelled, or nobody has fetched for too long.
     """
     Fetch: _aio.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.KvFrame]  # type: ignore[assignment]
-    """Called by a decode worker. Streams a job's KV as it is computed."""
+    """Streams a job's KV as it is computed. Decode workers of the first release call it during a rollout."""
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
     """Reads prompts for other workers."""
@@ -71,7 +71,7 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.FetchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
-        """Called by a decode worker. Streams a job's KV as it is computed."""
+        """Streams a job's KV as it is computed. Decode workers of the first release call it during a rollout."""
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
@@ -111,6 +111,37 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         """
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class TransferStub:
+    """Every worker serves this, whatever its own transport is."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> TransferAsyncStub: ...
+    Take: _grpc.UnaryStreamMultiCallable[_worker_pb2.ChunkRequest, _worker_pb2.KvFrame]
+    """One chunk of a job's KV, once it is computed. A chunk can be taken once. A loan lasts until the call is cancelled."""
+
+@_typing.type_check_only
+class TransferAsyncStub(TransferStub):
+    """Every worker serves this, whatever its own transport is."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Take: _aio.UnaryStreamMultiCallable[_worker_pb2.ChunkRequest, _worker_pb2.KvFrame]  # type: ignore[assignment]
+    """One chunk of a job's KV, once it is computed. A chunk can be taken once. A loan lasts until the call is cancelled."""
+
+class TransferServicer(metaclass=_abc_1.ABCMeta):
+    """Every worker serves this, whatever its own transport is."""
+
+    @_abc_1.abstractmethod
+    def Take(
+        self,
+        request: _worker_pb2.ChunkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
+        """One chunk of a job's KV, once it is computed. A chunk can be taken once. A loan lasts until the call is cancelled."""
+
+def add_TransferServicer_to_server(servicer: TransferServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class ShardStub:
     """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank."""

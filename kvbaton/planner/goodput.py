@@ -20,7 +20,8 @@ _HORIZON = 30  # times the first-token target: how long a rate must be kept up
 _SHORT_RUN = (1000, 2500)  # requests, unless it takes more to fill the batches
 _LONG_RUN = (4000, 20_000)
 _MOST_REQUESTS = 100_000
-_LEAP = 1.12  # the most that one run far beyond the targets takes off the next rate
+_STEEPNESS = 8  # beyond the targets, strain grows as about this power of the rate
+_LEAP = 1.6  # the most that one run far beyond the targets takes off the next rate
 _FEW_WORKERS = 6
 _FAR_RATES = (0.5, 0.75)  # times the goodput, for the plot
 _LEAST_LOAD = 1e-3  # of the even rate; a layout that misses even there has no goodput
@@ -93,10 +94,10 @@ def measure(question: Question, layout: Layout, guess: float, long_run: bool, fi
         good, bad = (last, bad) if last.strain <= 1 else (good, last)
         if (good and rate >= min(ceiling, estimate * 100)) or (bad and rate < estimate * _LEAST_LOAD):
             break
-        rate = min(rate * stride, ceiling) if good else rate / max(stride, min(last.strain**0.5, _LEAP))
-        stride = stride**2 if len(trials) > 1 else stride
+        rate = min(rate * stride, ceiling) if good else rate / max(stride, min(last.strain ** (1 / _STEEPNESS), _LEAP))
+        stride = stride**1.5 if len(trials) > 1 else stride
     while good and bad and bad.rate / good.rate > tolerance * 1.001:
-        trials.append(last := trial(math.sqrt(good.rate * bad.rate)))
+        trials.append(last := trial(_next_rate(good, bad, tolerance)))
         good, bad = (last, bad) if last.strain <= 1 else (good, last)
 
     goodput = 0.0 if not good else _between(good, bad) if bad and not long_run else good.rate
@@ -166,6 +167,13 @@ def _final_wait(outcomes: list[Outcome], targets: Targets) -> float:
 
 def _scored(run: Run) -> list[Outcome]:
     return run.outcomes[int(len(run.outcomes) * _WARM_UP) :]
+
+
+def _next_rate(good: _Trial, bad: _Trial, tolerance: float) -> float:
+    """Near where the strains say that the goodput is, and so placed that one more run may be the last."""
+    if bad.rate / good.rate <= tolerance**2 or not math.isfinite(bad.strain):
+        return math.sqrt(good.rate * bad.rate)
+    return min(max(_between(good, bad), good.rate * tolerance), bad.rate / tolerance)
 
 
 def _between(good: _Trial, bad: _Trial) -> float:

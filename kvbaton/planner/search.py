@@ -12,6 +12,7 @@ WAVE = 4  # layouts tried before the rest are pruned again; it is fixed, so that
 _CONTENDER = 0.85  # of the leader's goodput
 _HOPEFUL = 0.9  # of the leader's goodput, which short runs overrate
 _RATIOS_SHOWN = 12
+_WORTH_SHOWING = 0.5  # of the leader's even rate; a ratio far below it takes the most runs, and tells the least
 _SHORT_RUN_BIAS = 0.9  # a short run meets fewer of the traffic's peaks
 _CHALLENGERS = 2
 _MISLED = 0.6  # a long run that falls below this share of the short one casts doubt on the ranking
@@ -32,7 +33,9 @@ def best_for_budget(
     for leader in search.contenders(split=True)[:1]:
         ratios = next(family for family in families if leader.layout in family)
         if leader.goodput:
-            search.screen(ratios[:: 1 + (len(ratios) - 1) // _RATIOS_SHOWN])
+            least = _WORTH_SHOWING * trials.question.estimate(leader.layout)
+            shown = [each for each in ratios if trials.question.estimate(each) >= least]
+            search.screen(shown[:: 1 + len(shown) // _RATIOS_SHOWN])
         if trials.question.workload.block_tokens:  # only a cache makes `auto` differ from `split`
             search.screen([replace(search.contenders(split=True)[0].layout, placement="auto")])
     search.settle()
@@ -90,8 +93,10 @@ class _Search:
 
     def settle(self) -> None:
         """The rest of each kind are scaled along with their leader, since the short runs share one bias."""
+        # With prefixes it also has colder caches, which makes up for that.
+        bias = 1.0 if self._trials.question.workload.block_tokens else _SHORT_RUN_BIAS
         while leaders := [each for split in (True, False) for each in self.ranked(split)[:1] if self._is_open(each)]:
-            calls = [(leader.layout, _SHORT_RUN_BIAS * leader.goodput, True) for leader in leaders]
+            calls = [(leader.layout, bias * leader.goodput, True) for leader in leaders]
             for short, long in zip(leaders, self._trials.map(measure, calls, self._on_result), strict=True):
                 self._results[long.layout] = long
                 if (scale := long.goodput / short.goodput) >= _MISLED:
@@ -119,12 +124,12 @@ class _Search:
         return max((result.goodput for result in self.ranked(split)), default=0.0)
 
     def _guess(self, layout: Layout) -> float:
-        """The nearest ratio of the same workers shows how much of the even rate is within reach."""
-        alike = [
-            result
-            for result in self._results.values()
-            if result.goodput and result.layout.is_split == layout.is_split
-            if result.layout.decode_kind.kv_format == layout.decode_kind.kv_format
-        ]
-        near = min(alike, key=lambda result: abs(result.layout.prefill - layout.prefill), default=None)
+        """The nearest ratio, of the same workers if possible, shows how much of the even rate is within reach."""
+
+        def distance(other: Layout) -> tuple[bool, float]:
+            shares = [each.prefill / (each.prefill + each.decode) for each in (layout, other)]
+            return other.decode_kind.kv_format != layout.decode_kind.kv_format, abs(shares[0] - shares[1])
+
+        alike = [result for result in self.ranked(layout.is_split) if result.goodput]
+        near = min(alike, key=lambda result: distance(result.layout), default=None)
         return self._estimate(layout) * (near.goodput / self._estimate(near.layout) if near else USUAL_SHARE)

@@ -97,6 +97,9 @@ class Cluster:
         with translating_errors(self._connection.address):
             async for progress in self._admin.Scale(request, metadata=self._connection.admin_metadata):
                 show(progress.line)
+        await self.wait_for_pools(prefill, decode)
+
+    async def wait_for_pools(self, prefill: int, decode: int) -> None:
         deadline = time.monotonic() + _SETTLE_SECONDS
         while (pools := ready_pools(await self.status())) != {"prefill": prefill, "decode": decode}:
             if time.monotonic() > deadline:

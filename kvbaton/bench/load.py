@@ -19,6 +19,7 @@ SATURATED = (
     "Give it a core or a machine to itself."
 )
 _TICK_SECONDS = 0.1
+_REST_SECONDS = 0.05  # what is kept of an idle spell, for the server to tidy up in
 _MOST_LAG = 0.05  # seconds, at the 99th percentile
 _MOST_CPU = 0.85
 _LEAST_PATIENCE = 120  # seconds
@@ -32,6 +33,8 @@ class Load:
     targets: Targets
     concurrency: int | None = None
     """If set, that many clients each send their next request when their last one ends."""
+    skips_idle: bool = False
+    """The clock jumps to the next arrival whenever no request is open, which changes no request's company."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,23 +63,34 @@ class _Generator:
         self._outcomes: list[Outcome] = []
         self._lags = [0.0]
         self._errors: dict[tuple[str, str], str] = {}
+        self._open: set[asyncio.Task[None]] = set()
         self._ended = 0
         self._began = time.monotonic()
 
     async def run(self, show: Callable[[str], None]) -> Measured:
-        cpu_before, watcher = time.thread_time(), asyncio.create_task(self._watch(show))
+        cpu_before, started_at, watcher = time.thread_time(), time.monotonic(), asyncio.create_task(self._watch(show))
         try:
             async with asyncio.TaskGroup() as tasks:
                 requests = iter(self._load.requests)
                 for _ in range(min(self._load.concurrency or 0, len(self._load.requests))):
                     tasks.create_task(self._be_a_client(requests))
                 for request in () if self._load.concurrency else requests:
+                    if self._load.skips_idle:
+                        await self._skip_idle(request.at)
                     await self._sleep_until(self._began + request.at)
-                    tasks.create_task(self._send(request, self._began + request.at))
+                    sending = tasks.create_task(self._send(request, self._began + request.at))
+                    self._open.add(sending)
+                    sending.add_done_callback(self._open.discard)
         finally:
             watcher.cancel()
-        cpu_share = (time.thread_time() - cpu_before) / (time.monotonic() - self._began)
+        cpu_share = (time.thread_time() - cpu_before) / (time.monotonic() - started_at)
         return Measured(self._outcomes, percentile(self._lags, 99), cpu_share)
+
+    async def _skip_idle(self, at: float) -> None:
+        if self._open:
+            await asyncio.wait(self._open, timeout=self._began + at - time.monotonic())
+        if all(sending.done() for sending in self._open):
+            self._began = min(self._began, time.monotonic() + _REST_SECONDS - at)
 
     async def _be_a_client(self, requests: Iterator[Request]) -> None:
         for request in requests:

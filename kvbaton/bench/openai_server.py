@@ -65,12 +65,10 @@ class OpenAiServer:
         return {"address": self._base + self._path, "model": self._model}
 
     async def generate(self, prompt: list[int], output_tokens: int) -> Reply:
-        text = " ".join([_WORDS[token % len(_WORDS)] for token in prompt])
-        body = {"messages": [{"role": "user", "content": text}]} if self._path == _PATHS[0] else {"prompt": text}
         settings = {"model": self._model, "max_tokens": output_tokens, "temperature": 0, "stream": True}
         reply, finished = Reply(), False
         try:
-            url, whole = self._base + self._path, body | settings | self._extras
+            url, whole = self._base + self._path, self._body(prompt) | settings | self._extras
             async with self._session.post(url, json=whole, allow_redirects=False) as response:
                 await _check(response)
                 async for line in response.content:
@@ -83,6 +81,10 @@ class OpenAiServer:
         if not finished:
             raise RequestFailedError("the stream ended before the answer did")
         return reply
+
+    def _body(self, prompt: list[int]) -> dict[str, Any]:
+        text = " ".join([_WORDS[token % len(_WORDS)] for token in prompt])
+        return {"messages": [{"role": "user", "content": text}]} if self._path == _PATHS[0] else {"prompt": text}
 
     async def _first_model(self) -> str:
         try:
@@ -149,6 +151,7 @@ def _read_event(event: dict[str, Any], reply: Reply) -> bool:
     choice = (event.get("choices") or [{}])[0]
     delta, finished = choice.get("delta") or {}, bool(choice.get("finish_reason"))
     has_text = choice.get("text") or any(delta.get(key) for key in ("content", "reasoning", "reasoning_content"))
-    if has_text or (finished and not reply.chunk_times):  # a chunk with only a role is no first token
+    reply.token_ids += choice.get("token_ids") or ()  # vLLM's, when it is asked for them
+    if has_text or choice.get("token_ids") or (finished and not reply.chunk_times):  # a role alone is no token
         reply.chunk_times.append(time.monotonic())
     return finished

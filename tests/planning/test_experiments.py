@@ -28,12 +28,11 @@ class SlowModel:
 
 
 async def test_a_profile_times_one_worker_and_its_link(start_cluster, monkeypatch):
-    monkeypatch.setattr("kvbaton.bench.profiler._POINT_SECONDS", 1e-3)
-    monkeypatch.setattr("kvbaton.bench.profiler._CROWDING_ROUNDS", 1)
+    monkeypatch.setattr("kvbaton.bench.step_timer._POINT_SECONDS", 1e-3)
     cluster = await start_cluster("prefill", "decode", "decode", placement="auto")
     cluster.workers[0].gate.model = SlowModel(cluster.workers[0].gate.model)
     async with Cluster(Connection.to(cluster.client.address, None, None)) as live:
-        profile = await take_profile(live, Scope(most_prompt=128, most_streams=4), lambda _: None)
+        profile = await take_profile(live, Scope(most_prompt=128, most_streams=4, rounds=2), lambda _: None)
     assert [point.tokens for point in profile.prefill] == [1, 2, 4, 8, 16, 32, 64, 128]
     assert all(point.ms >= point.tokens for point in profile.prefill)
     assert {point.streams for point in profile.decode} >= {1, 2}

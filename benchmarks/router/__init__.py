@@ -1,0 +1,1 @@
+"""The router on one core, against workers that only wait."""

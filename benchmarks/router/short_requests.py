@@ -1,0 +1,64 @@
+"""Short requests: the time that a router adds to the first token, and its memory after many."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import aclosing
+from typing import Any
+
+import numpy as np
+
+from benchmarks.router.clients import DOORS, Chat, open_door
+from benchmarks.router.rig import Site, one_router
+from benchmarks.router.streams import cpu_seconds
+
+REQUESTS = 10_000
+_ROUNDS = 10
+_CLIENTS = 32
+_ABANDON_EVERY = 5
+_WARM_UP, _TIMED = 20, 200
+_ANSWER_TOKENS = 3
+_STEP_SECONDS = 0.005
+
+
+async def first_token(site: Site) -> dict[str, Any]:
+    """The prefill worker answers at once, so all of the client's wait is charged to the router."""
+    results = {}
+    with one_router(site, _STEP_SECONDS) as rig:
+        for door in DOORS:
+            async with open_door(door, rig.ports) as chat:
+                waits = [await _ask(chat) * 1000 for _ in range(_WARM_UP + _TIMED)][_WARM_UP:]
+            results[door] = {"median_ms": float(np.median(waits)), "p99_ms": float(np.percentile(waits, 99))}
+    return results
+
+
+async def memory(site: Site) -> dict[str, Any]:
+    """Half of the clients use each door, and some requests are abandoned at their first token."""
+
+    async def keep_asking(chat: Chat, numbers: Iterator[int]) -> None:
+        for number in numbers:
+            await _ask(chat, abandon=number % _ABANDON_EVERY == 0)
+
+    with one_router(site, _STEP_SECONDS) as rig:
+        (router,), resident = rig.routers, []
+        async with open_door("http", rig.ports) as http, open_door("grpc", rig.ports) as grpc:
+            before, began = cpu_seconds(router), time.monotonic()
+            for _ in range(_ROUNDS):
+                numbers = iter(range(REQUESTS // _ROUNDS))
+                await asyncio.gather(*(keep_asking(chat, numbers) for chat in [http, grpc] * (_CLIENTS // 2)))
+                resident.append(router.memory_info().rss / 1e6)
+        return {
+            "resident_mb": resident,
+            "requests_per_second": REQUESTS / (time.monotonic() - began),
+            "router_ms_per_request": (cpu_seconds(router) - before) / REQUESTS * 1000,
+        }
+
+
+async def _ask(chat: Chat, abandon: bool = False) -> float:
+    """Returns the seconds to the first token."""
+    began = time.monotonic()
+    async with aclosing(chat(_ANSWER_TOKENS)) as stream:
+        tokens, waited = await anext(stream), time.monotonic() - began
+        if not abandon and (tokens := tokens + sum([count async for count in stream])) != _ANSWER_TOKENS:
+            raise RuntimeError(f"an answer had {tokens} tokens, and {_ANSWER_TOKENS} were asked for")
+    return waited

@@ -6,10 +6,13 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from router.chat import MAX_TOOLS, Tool
+from router.chat import MAX_TOOLS, PastCall, Tool
+from router.json_input import JsonObject
+from router.request import Whole
 
 T = TypeVar("T")
 Many = Annotated[list[T], FailFast()]
+TopLogprobs = Annotated[Whole, Field(ge=0, le=20)]
 
 
 class Fields(BaseModel):
@@ -73,3 +76,35 @@ class _Tool(Fields):
 
 
 Tools = Annotated[Many[Annotated[_Tool, only("function", "tools")]], Field(max_length=MAX_TOOLS)]
+
+
+class _CalledFunction(Fields):
+    harmless = frozenset({"index", "parsed_arguments"})
+
+    name: str
+    arguments: JsonObject = ""
+
+
+class Call(Fields):
+    """One that the assistant made earlier in the chat."""
+
+    harmless = frozenset({"type", "index"})
+
+    id: str = ""
+    function: _CalledFunction
+
+    def as_past_call(self) -> PastCall:
+        return PastCall(self.function.name, self.function.arguments, self.id)
+
+
+class SamplingFields(Fields):
+    """Those with one name in both APIs. They pass through, to be checked with gRPC's."""
+
+    temperature: Any = None
+    top_k: Any = None
+    top_p: Any = None
+    min_p: Any = None
+    seed: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    stop: Any = None

@@ -4,14 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from router.chat import MAX_MESSAGES, Chat, Message, PastCall
-from router.http_api.fields import Fields, Many, Tools
-from router.json_input import JsonObject
+from router.chat import MAX_MESSAGES, Chat, Message
+from router.http_api.fields import Call, Fields, Many, SamplingFields, Tools, TopLogprobs
 from router.refusals import FieldError
 from router.request import Ask, Whole
 
 
-class _Options(Fields):
+class _Options(SamplingFields):
     # These say how Ollama loads a model or cuts a prompt short, or tune a sampler that is refused below.
     harmless = frozenset(
         {"num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "f16_kv"}
@@ -31,14 +30,6 @@ class _Options(Fields):
     num_predict: Whole | None = Field(None, ge=1)
     repeat_penalty: float | None = Field(None, ge=0.01, le=100)
     repeat_last_n: Whole = -1
-    temperature: Any = None
-    top_k: Any = None
-    top_p: Any = None
-    min_p: Any = None
-    seed: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    stop: Any = None
 
     def as_sampling(self) -> dict[str, Any]:
         penalties = self.given("presence_penalty", "frequency_penalty")
@@ -64,7 +55,7 @@ class Generation(Fields):
     ] = None
     think: bool | str | None = None
     logprobs: bool = False
-    top_logprobs: Whole = Field(0, ge=0, le=20)
+    top_logprobs: TopLogprobs = 0
 
     def _ask(self, size_bytes: int, chat: Chat | None = None, text: str = "") -> Ask:
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
@@ -79,33 +70,19 @@ class Generation(Fields):
         return Chat(messages, thinking=thinking, reasoning_effort=effort, **fields)
 
 
-class _CalledFunction(Fields):
-    harmless = frozenset({"index"})
-
-    name: str
-    arguments: JsonObject = ""
-
-
-class _Call(Fields):
-    harmless = frozenset({"type"})
-
-    id: str = ""
-    function: _CalledFunction
-
-
 class _Message(Fields):
     neutral = {"images": ([],)}
 
     role: str
     content: str = ""
     thinking: str = ""
-    tool_calls: Many[_Call] = []
+    tool_calls: Many[Call] = []
     tool_call_id: str = ""
     tool_name: str = ""
     name: str = ""
 
     def as_message(self) -> Message:
-        calls = [PastCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls]
+        calls = [call.as_past_call() for call in self.tool_calls]
         name = self.tool_name or self.name
         return Message(self.role.lower(), self.content, self.thinking, calls, self.tool_call_id, name)
 

@@ -1,12 +1,11 @@
-"""OpenAI's request bodies as the one request type. Sampling fields pass through, to be checked with gRPC's."""
+"""OpenAI's request bodies as the one request type."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from router.chat import MAX_MESSAGES, Chat, Message, PastCall, ToolChoice
-from router.http_api.fields import Fields, Many, Tools, only
-from router.json_input import JsonObject
+from router.chat import MAX_MESSAGES, Chat, Message, ToolChoice
+from router.http_api.fields import Call, Fields, Many, SamplingFields, Tools, TopLogprobs, only
 from router.refusals import FieldError
 from router.request import Ask, TokenId, Whole
 
@@ -14,8 +13,8 @@ MAX_PROMPTS = 128
 _MAX_CHOICES = 1024
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _PASSED_ON = (
-    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty"),
-    *("repetition_penalty", "logit_bias", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "n"),
+    *SamplingFields.model_fields,
+    *("max_tokens", "repetition_penalty", "logit_bias", "stop_token_ids", "min_tokens", "ignore_eos", "n"),
 )
 
 
@@ -43,7 +42,7 @@ class _ResponseFormat(Fields):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class Generation(Fields):
+class Generation(SamplingFields):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "keep_alive", "cache_prompt"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "timings_per_token"}
@@ -67,13 +66,6 @@ class Generation(Fields):
     response_format: _ResponseFormat | None = None
     max_completion_tokens: Whole | None = Field(None, ge=1)
     max_tokens: Any = None
-    temperature: Any = None
-    top_k: Any = None
-    top_p: Any = None
-    min_p: Any = None
-    seed: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
     repetition_penalty: Any = None
     logit_bias: Any = None
     stop: Annotated[Any, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = None
@@ -94,20 +86,6 @@ class _TextPart(Fields):
     text: str
 
 
-class _CalledFunction(Fields):
-    harmless = frozenset({"parsed_arguments"})
-
-    name: str
-    arguments: JsonObject = ""
-
-
-class _Call(Fields):
-    harmless = frozenset({"type", "index"})
-
-    id: str = ""
-    function: _CalledFunction
-
-
 class _Message(Fields):
     harmless = frozenset({"refusal", "annotations", "parsed", "cache_control", "provider_specific_fields"})
 
@@ -119,12 +97,12 @@ class _Message(Fields):
     name: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
-    tool_calls: Many[Annotated[_Call, only("function", "tool calls")]] = []
+    tool_calls: Many[Annotated[Call, only("function", "tool calls")]] = []
     tool_call_id: str = ""
 
     def as_message(self) -> Message:
         content = "\n".join(part.text for part in self.content)
-        calls = [PastCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls]
+        calls = [call.as_past_call() for call in self.tool_calls]
         return Message(
             self.role, content, self.reasoning_content or self.reasoning, calls, self.tool_call_id, self.name
         )
@@ -165,7 +143,7 @@ class ChatBody(Generation, Conversation):
     neutral = Generation.neutral | {"echo": (False,)}
 
     logprobs: bool = False
-    top_logprobs: Whole = Field(0, ge=0, le=20)
+    top_logprobs: TopLogprobs = 0
 
     def asks(self, size_bytes: int) -> list[Ask]:
         if self.top_logprobs and not self.logprobs:

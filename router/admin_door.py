@@ -13,6 +13,7 @@ from kvbaton_core.network import Context, header
 from kvbaton_core.secret import ADMIN_HEADER
 from kvbaton_core.stubs import admin_pb2 as pb
 from kvbaton_core.stubs.admin_pb2_grpc import AdminServicer
+from kvbaton_core.tasks import within
 from router.access import Access
 from router.dispatcher import Dispatcher
 from router.other_routers import OtherRouters
@@ -68,7 +69,7 @@ class AdminDoor(AdminServicer):
         if unknown := set(request.worker_ids) - view.members.keys():
             raise invalid(f"there is no worker {min(unknown)[:100]!r}; the workers are {', '.join(view.members)}")
         try:
-            await asyncio.wait_for(self._pin_lock.acquire(), _PIN_HANDOVER_SECONDS)
+            await within(self._pin_lock.acquire(), _PIN_HANDOVER_SECONDS)
         except TimeoutError:
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, "another profile or sweep is running") from None
         try:

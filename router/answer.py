@@ -26,6 +26,8 @@ class _Choice:
 
 class Answer:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self.token_count = 0
+        self.finished = False
         self._request = request
         self._tokenizer = tokenizer
         preceding = () if request.is_chat else request.prompt  # a chat's answer is a text of its own
@@ -40,14 +42,6 @@ class Answer:
             for _ in range(request.choice_count)
         ]
 
-    @property
-    def finished(self) -> bool:
-        return all(choice.finished for choice in self._choices)
-
-    @property
-    def token_count(self) -> int:
-        return sum(len(choice.tokens) for choice in self._choices)
-
     def unfinished(self) -> dict[int, list[int]]:
         """What a worker needs to carry on: the tokens so far of each choice that has not ended."""
         return {index: list(choice.tokens) for index, choice in enumerate(self._choices) if not choice.finished}
@@ -58,9 +52,12 @@ class Answer:
         if choice.finished or token.position != len(choice.tokens):
             return None
         choice.tokens.append(token.token_id)
+        self.token_count += 1
         text = self._text(choice, token)
         reason = FinishReason.STOP if choice.stop_filter.stopped else token.finish_reason
-        choice.finished = reason is not None
+        if reason:
+            choice.finished = True
+            self.finished = all(each.finished for each in self._choices)
         reasoning, text, calls = _split(choice, text)
         called = reason is FinishReason.STOP and choice.calls and choice.calls.call_count
         return Chunk(
@@ -98,14 +95,15 @@ class Answer:
 
 def _split(choice: _Choice, text: str) -> tuple[str, str, list[ToolCall]]:
     """Into thinking, answer and calls."""
-    reasoning, calls = "", list[ToolCall]()
+    reasoning = ""
     if choice.reasoning:
         reasoning, text = choice.reasoning.push(text)
         if choice.finished:
             held_reasoning, held_text = choice.reasoning.flush()
             reasoning, text = reasoning + held_reasoning, text + held_text
-    if choice.calls:
-        text, calls = choice.calls.push(text)
-        if choice.finished:
-            text += choice.calls.flush()
+    if not choice.calls:
+        return reasoning, text, []
+    text, calls = choice.calls.push(text)
+    if choice.finished:
+        text += choice.calls.flush()
     return reasoning, text, join_calls(calls)

@@ -129,7 +129,7 @@ class Generation:
             self._handle(attempt, events)
             if self._ended:
                 return
-            if self._answer.token_count >= proven_at:
+            if self._setbacks.last and self._answer.token_count >= proven_at:
                 self._setbacks.note_progress()
                 if not self._setbacks.on_last_try:
                     await until_progress.aclose()

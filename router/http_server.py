@@ -38,6 +38,7 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             lifespan="off",
             ws="none",
+            http="h11",  # uvicorn would prefer httptools, with which it keeps headers of any size
             ssl_context_factory=(lambda *_: tls.context()) if tls else None,
         )
         super().__init__(config)

@@ -75,4 +75,4 @@ class Outbox:
 
 
 def _weight(chunk: Chunk) -> int:
-    return 1 + sum(len(entry.top) for entry in chunk.logprobs)
+    return 1 + sum(len(entry.top) for entry in chunk.logprobs) if chunk.logprobs else 1

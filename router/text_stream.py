@@ -85,6 +85,8 @@ class StopFilter:
         self._held = ""
 
     def push(self, text: str) -> str:
+        if not self._stops:
+            return text
         searched, text = len(self._held), self._held + text
         starts = ((text.find(stop, max(0, searched - len(stop))), stop) for stop in self._stops)
         found = [(start + len(stop), start) for start, stop in starts if start >= 0]

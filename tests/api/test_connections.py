@@ -1,11 +1,13 @@
 """What surrounds a request: browsers, keys and the socket."""
 
+import asyncio
 import socket
 
 import openai
 import pytest
 
 from kvbaton import AsyncClient, KvbatonError
+from kvbaton_core.tasks import within
 
 CHAT = "/v1/chat/completions"
 ORIGINS = ["http://localhost:3000", "app://obsidian.md", "https://example.org", "http://localhost.example.org", "null"]
@@ -41,3 +43,10 @@ async def test_a_token_is_sent_without_waiting_for_the_last_ones_ack(doors):
     await doors.http.get("/health")
     (connection,) = doors.cluster.router._http.server_state.connections
     assert connection.transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+async def test_headers_that_never_end_are_refused(doors):
+    reader, writer = await asyncio.open_connection(doors.http.base_url.host, doors.http.base_url.port)
+    writer.write(b"GET /health HTTP/1.1\r\nx-long: " + b"a" * 20_000)
+    assert (await within(reader.readline(), 20)).startswith(b"HTTP/1.1 400")
+    writer.close()

@@ -1,12 +1,8 @@
 """A router as an actor."""
 
-import gc
-import os
-import sys
 import time
 from collections.abc import AsyncIterator
-from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
 from grpc import StatusCode
 
@@ -20,6 +16,7 @@ from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.secret import derive
 from kvbaton_core.tasks import within
+from router.interpreter import calm_collector, hide_torch
 
 _REACH_SECONDS = 20
 _SILENCE_SECONDS = 10
@@ -39,7 +36,7 @@ class RouterActor(MemberActor):
         neighbour_ports: tuple[int, int],
     ) -> None:
         """It opens its ports once it has reached these workers."""
-        _hide_torch()
+        hide_torch()
         from router.access import Access
         from router.dispatcher import Dispatcher
         from router.server import RouterServer, RouterSetup
@@ -54,7 +51,7 @@ class RouterActor(MemberActor):
         setup = RouterSetup(facts["id"], facts["version"], access, self._supervision, credentials.tls, neighbour_ports)
         self._server = RouterServer(setup, dispatcher, connection)
         await self.reach(workers, ())
-        gc.freeze()  # or each full collection would stop every stream to go through all that was imported
+        calm_collector()
         await self._server.open()
         self.facts |= {"state": "ready", "grpc": self._server.record.grpc, "http": self._server.record.http}
 
@@ -109,9 +106,3 @@ class _Supervision:
         if (seconds := time.monotonic() - self._heard_at) < _SILENCE_SECONDS:
             return None
         return f"the supervisor has been silent for {seconds:.0f} s, so nothing is replaced; is Ray's head up?"
-
-
-def _hide_torch() -> None:
-    """`transformers` imports torch if it can, which costs seconds and 250 MB that a tokenizer has no use for."""
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-    sys.modules.setdefault("torch", cast(ModuleType, None))

@@ -33,9 +33,9 @@ def best_for_budget(
     for leader in search.contenders(split=True)[:1]:
         ratios = next(family for family in families if leader.layout in family)
         if leader.goodput:
-            least = _WORTH_SHOWING * trials.question.estimate(leader.layout)
+            least = _WORTH_SHOWING * trials.question.estimate(leader.layout) if len(ratios) > _RATIOS_SHOWN else 0
             shown = [each for each in ratios if trials.question.estimate(each) >= least]
-            search.screen(shown[:: 1 + len(shown) // _RATIOS_SHOWN])
+            search.screen(shown[:: 1 + (len(shown) - 1) // _RATIOS_SHOWN])
         if trials.question.workload.block_tokens:  # only a cache makes `auto` differ from `split`
             search.screen([replace(search.contenders(split=True)[0].layout, placement="auto")])
     search.settle()

@@ -84,6 +84,7 @@ class Attempt:
     def _end_lease(self) -> None:
         if self._prefill_call:
             self._prefill_call.cancel()
+            self._prefill_call = None  # its traceback leads back here, and the cycle would keep the prompt in memory
 
     async def _relay_prefill(self) -> None:
         """A worker that is lost after the first token may still owe KV, which would be waited for in vain."""

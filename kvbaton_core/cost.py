@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvbaton_core.rates import StepRates
+
 
 @dataclass(frozen=True, slots=True)
 class Curve:
@@ -46,6 +48,14 @@ class StepCost:
             return alone + attention
         # Streams ride along as further rows, and keep what they cost beyond a row, such as logits and sampling.
         return self.prompts(prompt_tokens + streams) + max(0.0, alone - self.prompts(streams)) + attention
+
+    def rates(self, step_tokens: int) -> StepRates:
+        """What a worker with these costs would measure of itself."""
+        lone, tokens = self.streams(1), max(step_tokens, 2)
+        batch = next((size for size in (8, 32, 128, 512) if self.streams(size) >= 2 * lone), 1024)
+        per_stream = min(max(self.streams(batch) - lone, lone / 100) / (batch - 1), lone / 2)
+        per_token = max(self.prompts(tokens) - lone, self.prompts(tokens) / 10) / (tokens - 1)
+        return StepRates(lone - per_stream, per_token, self.per_pair, per_stream, self.per_context_token)
 
 
 @dataclass(frozen=True, slots=True)

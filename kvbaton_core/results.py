@@ -57,6 +57,8 @@ class Timings:
     placement: str
     prefill_worker: str
     decode_worker: str
+    placement_reason: str = ""
+    fetched_n: int = 0
 
 
 @dataclass(frozen=True, slots=True)

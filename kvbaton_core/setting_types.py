@@ -1,10 +1,11 @@
 """Settings that are not single values. Each can be written as YAML in a file, or on one line in a flag or variable."""
 
 import contextlib
+import re
 from typing import Annotated, Any
 
 import yaml
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 from pydantic_settings import NoDecode
 
@@ -21,6 +22,11 @@ def _as_arguments(given: object) -> object:
     if not isinstance(given, dict):
         raise PydanticCustomError("mapping", "should be names with values, such as {max_num_seqs: 64}")
     return {field_name(str(name).lstrip("-")): value for name, value in given.items()}
+
+
+def _as_seconds(given: object) -> object:
+    found = re.fullmatch(r"(\d*\.?\d+) ?(ms|s|min)", given.strip().lower()) if isinstance(given, str) else None
+    return float(found[1]) * {"ms": 0.001, "s": 1, "min": 60}[found[2]] if found else given
 
 
 def _as_words(given: object) -> list[str]:
@@ -41,6 +47,8 @@ def _as_tenants(given: object) -> dict[str, str]:
 
 
 VllmArguments = Annotated[dict[str, Any], NoDecode, BeforeValidator(_as_arguments)]
+Seconds = Annotated[float, Field(ge=1e-6, le=1e7), BeforeValidator(_as_seconds)]
+"""A number, or one with its unit, such as 50ms."""
 Words = Annotated[list[str], NoDecode, BeforeValidator(_as_words)]
 ApiKeys = Annotated[dict[str, str], NoDecode, BeforeValidator(_as_tenants)]
 """Given as keys, or as tenants with their keys. Held as each key's tenant, which is empty for a key on its own."""

@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from kvbaton_core.errors import SetupError, describe, did_you_mean
 from kvbaton_core.registry.interface import Role
-from kvbaton_core.setting_types import ApiKeys, VllmArguments, Words, field_name
+from kvbaton_core.setting_types import ApiKeys, Seconds, VllmArguments, Words, field_name
 
 EngineName = Literal["auto", "builtin", "vllm"]
 TransportName = Literal["auto", "grpc", "ray", "nixl"]
@@ -38,10 +38,15 @@ class Settings(BaseSettings):
 
     prefill: int = Field(1, ge=0, le=MOST_WORKERS)
     decode: int = Field(1, ge=0, le=MOST_WORKERS)
+    workers: int | None = Field(None, ge=1, le=MOST_WORKERS)
+    min_prefill: int = Field(1, ge=0)
+    min_decode: int = Field(1, ge=0)
     routers: int = Field(1, ge=1, le=256)
     engine: EngineName = "auto"
     transport: TransportName = "auto"
     placement: PlacementMode = "auto"
+    ttft: Seconds = 3
+    tpot: Seconds = 0.1
     dtype: Dtype = "auto"
     calibrations: Words = []
 
@@ -67,6 +72,7 @@ class Settings(BaseSettings):
     kv_cache: ByteSize | None = Field(None, gt=0)
     block_size: int | None = Field(None, ge=1, le=4096)
     step_tokens: int | None = Field(None, ge=1)
+    gap_growth: float | None = Field(None, gt=1, le=1e6)
     threads: int | None = Field(None, ge=1, le=1024)
     kernels: bool = True
 
@@ -94,6 +100,23 @@ class Settings(BaseSettings):
         sizes: dict[Role, int] = {"prefill": self.prefill, "decode": self.decode}
         return {role: size for role, size in sizes.items() if size}
 
+    @property
+    def paced_growth(self) -> float:
+        """0 leaves the chunks of a prompt at `step_tokens`, as someone who has set that alone expects."""
+        return self.gap_growth or (0 if self.step_tokens else 2)
+
+    def pool_difference(self) -> str | None:
+        """What keeps a worker from changing pools."""
+        for name in ("gpus", "vllm_args", "hosts"):
+            if getattr(self, f"prefill_{name}") != getattr(self, f"decode_{name}"):
+                return f"prefill_{name} and decode_{name} differ"
+        return None
+
+    def prefill_bounds(self, workers: int) -> tuple[int, int]:
+        """The least and most of so many workers that may read prompts. Of too few, the decode pool has first call."""
+        most = max(0, workers - self.min_decode)
+        return min(self.min_prefill, most), most
+
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     """A flag that is None was not given."""
@@ -103,17 +126,45 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     from_file = _read_file(config) if config else {}
     from_flags = {name: value for name, value in flags.items() if value not in (None, (), [])}
     try:
-        settings = Settings(**from_file | EnvSettingsSource(Settings)() | from_flags)
+        settings = Settings(**_merge(from_file, EnvSettingsSource(Settings)(), from_flags))
     except ValidationError as error:
         secret = [name for name, field in Settings.model_fields.items() if not field.repr]
         raise SetupError(f"bad setting: {describe(error, secret)}") from None
     if settings.ray_address and "cluster" not in settings.model_fields_set:  # the next command must find it again
         settings = settings.model_copy(update={"cluster": "default"})
+    if settings.workers:
+        settings = _with_first_pools(settings, settings.workers)
     if not settings.pools:
         raise SetupError("bad setting: prefill and decode are both 0, and a cluster needs at least one worker")
     if settings.grpc_port == settings.http_port != 0:
         raise SetupError(f"--grpc-port and --http-port are both {settings.grpc_port}, and must differ")
     return settings
+
+
+def _merge(*sources: dict[str, Any]) -> dict[str, Any]:
+    """`workers` and a fixed ratio are two answers to one question, so either replaces the other."""
+    merged: dict[str, Any] = {}
+    for source in sources:
+        if fixed := [name for name in ("prefill", "decode") if name in source]:
+            if "workers" in source:
+                raise SetupError(f"bad setting: workers leaves the ratio to the cluster, and {fixed[0]} fixes it")
+            merged.pop("workers", None)
+        merged |= source
+    return merged
+
+
+def _with_first_pools(settings: Settings, workers: int) -> Settings:
+    if difference := settings.pool_difference():
+        raise SetupError(f"bad setting: with workers, any worker must be able to join either pool, but {difference}")
+    if {
+        "min_prefill",
+        "min_decode",
+    } & settings.model_fields_set and settings.min_prefill + settings.min_decode > workers:
+        bounds = f"min_prefill ({settings.min_prefill}) and min_decode ({settings.min_decode})"
+        raise SetupError(f"bad setting: {bounds} come to more than workers ({workers})")
+    least, most = settings.prefill_bounds(workers)
+    prefill = min(max(workers // 2, least), most)
+    return settings.model_copy(update={"prefill": prefill, "decode": workers - prefill})
 
 
 def _read_file(path: Path) -> dict[str, Any]:

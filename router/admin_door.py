@@ -28,7 +28,7 @@ class Supervision(Protocol):
     def report(self) -> dict[str, Any]:
         """The `pools` that are wanted, the `problems` in keeping them, and recent `events`."""
 
-    def scale(self, prefill: int | None, decode: int | None) -> AsyncIterator[str]: ...
+    def scale(self, prefill: int | None, decode: int | None, workers: int | None) -> AsyncIterator[str]: ...
 
     def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]: ...
 
@@ -53,7 +53,8 @@ class AdminDoor(AdminServicer):
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> None:  # type: ignore[override]
         prefill = request.prefill if request.HasField("prefill") else None
         decode = request.decode if request.HasField("decode") else None
-        await self._relay(lambda: self._supervision.scale(prefill, decode), context)
+        workers = request.workers if request.HasField("workers") else None
+        await self._relay(lambda: self._supervision.scale(prefill, decode, workers), context)
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> None:  # type: ignore[override]
         await self._relay(lambda: self._supervision.drain(request.worker_id, request.replace), context)

@@ -11,6 +11,7 @@ from kvbaton_core.wire import pack_job
 from router.booking import Booking
 from router.link import WorkerError, WorkerLostError, WorkerRefusedError
 from router.placement import Placement
+from router.view import Member
 
 _UNREAD_EVENTS = 65_536
 
@@ -18,7 +19,7 @@ _UNREAD_EVENTS = 65_536
 class Attempt:
     """Leaving it, for whatever reason, releases the job on both workers, and the booking."""
 
-    def __init__(self, job: Job, placement: Placement, booking: Booking) -> None:
+    def __init__(self, job: Job, placement: Placement, booking: Booking[Member]) -> None:
         self.events: Mailbox[JobEvent] = Mailbox(_UNREAD_EVENTS)
         self.placement = placement
         self.started = False

@@ -1,27 +1,26 @@
 """The load that one placement puts on its workers."""
 
+from typing import Generic
+
+from router.load import USUAL_ANSWER_TOKENS, L_co, Load, Loads, Shape
 from router.placement import Candidate
-from router.request import Request
-from router.view import ClusterView, Member
-
-_USUAL_ANSWER_TOKENS = 256  # max_tokens is often the whole context, which says nothing about the load to come
 
 
-def answer_tokens(request: Request) -> int:
+def answer_tokens(request: Shape) -> int:
     """A guess, for all its choices."""
-    return request.choice_count * min(request.sampling.max_tokens, _USUAL_ANSWER_TOKENS)
+    return request.choice_count * min(request.sampling.max_tokens, USUAL_ANSWER_TOKENS)
 
 
-def added_kv(member: Member, request: Request, candidate: Candidate) -> int:
+def added_kv(member: Load, request: Shape, candidate: Candidate) -> int:
     """A cached prefix takes room too once it is pinned, unless another stream has pinned it."""
     shared = candidate.prefix in member.prefixes
     return (candidate.uncached_tokens if shared else len(request.prompt)) + answer_tokens(request)
 
 
-class Booking:
+class Booking(Generic[L_co]):
     """Made at the moment of placing, so that the next placement sees it. Releasing twice is harmless."""
 
-    def __init__(self, view: ClusterView, request: Request, prefill: Candidate, decode: Candidate) -> None:
+    def __init__(self, view: Loads[L_co], request: Shape, prefill: Candidate, decode: Candidate) -> None:
         self._view = view
         self.prefill = view.members[prefill.id]
         self.decode = view.members[decode.id]
@@ -29,6 +28,8 @@ class Booking:
         self._cached_tokens = len(request.prompt) - decode.uncached_tokens
         self._prefix = decode.prefix
         self._context_tokens = len(request.prompt) + answer_tokens(request)
+        self._streams = request.choice_count if request.sampling.max_tokens > 1 else 0
+        self.decode.streams += self._streams
         self.prefill.prompts += 1
         self.prefill.prefill_load += self._prompt_tokens
         self.decode.decode_load += self._context_tokens
@@ -39,13 +40,14 @@ class Booking:
     def note_token(self, position: int, count: int = 1) -> None:
         """The last of `count` tokens in a row."""
         self._release_prompt()
-        if (beyond := min(count, position + 1 - _USUAL_ANSWER_TOKENS)) > 0:
+        if (beyond := min(count, position + 1 - USUAL_ANSWER_TOKENS)) > 0:
             self._context_tokens += beyond
             self.decode.decode_load += beyond
             self.decode.kv_load += beyond
 
     def release(self) -> None:
         self._release_prompt()
+        self.decode.streams -= self._streams
         self.decode.decode_load -= self._context_tokens
         self.decode.kv_load -= self._context_tokens - self._cached_tokens
         if self._cached_tokens:
@@ -53,7 +55,7 @@ class Booking:
             if not self.decode.prefixes[self._prefix]:
                 del self.decode.prefixes[self._prefix]
                 self.decode.kv_load -= self._cached_tokens
-        self._context_tokens = self._cached_tokens = 0
+        self._context_tokens = self._cached_tokens = self._streams = 0
         self._view.on_room()
 
     def _release_prompt(self) -> None:

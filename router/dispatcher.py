@@ -34,6 +34,7 @@ class Dispatcher:
         self.checkpoint = checkpoint
         self.model = checkpoint.name
         self.view = ClusterView(registry, checkpoint, peering)
+        self.view.ttft, self.view.tpot = settings.ttft, settings.tpot
         self.ledger = Ledger(registry)
         self.admission = Admission()
         self.view.on_room = self.admission.stir

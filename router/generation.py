@@ -20,6 +20,7 @@ from router.ledger import Ledger
 from router.link import WorkerError, WorkerLostError
 from router.outbox import Outbox
 from router.placement import Candidate, Placement, place
+from router.prefix_fetch import fetch_prefix
 from router.request import Request
 from router.room import Room, find_room
 from router.setbacks import Setbacks
@@ -66,8 +67,12 @@ class Generation:
                 if self._setbacks.on_last_try:
                     await self._wait_for_workers()  # so that those in line for the lock wait for a worker together
                     await until_progress.enter_async_context(self._surroundings.last_tries)
-                workers = await self._place_again() if self._job_count else room.workers
-                with self._attempt_on(*workers) as attempt:
+                if self._job_count:
+                    room = await self._place_again()
+                with self._attempt_on(room) as attempt:
+                    if room.holder:
+                        fetched = await fetch_prefix(self._view, self._request, room.holder, room.workers[0])
+                        self._timeline.fetched(fetched)
                     try:
                         await self._follow(attempt, until_progress)
                     except WorkerError as error:
@@ -102,20 +107,22 @@ class Generation:
                 raise KvbatonError(StatusCode.UNAVAILABLE, message)
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _place_again(self) -> tuple[Candidate, Candidate]:
+    async def _place_again(self) -> Room:
         """Having been admitted, it does not queue for room a second time."""
         request, candidates = self._request, await self._wait_for_workers()
-        placement = place(len(request.prompt), request.sampling.max_tokens, candidates, self._mode)
+        placement = place(request.sampling.max_tokens, candidates, self._mode)
         by_id = {candidate.id: candidate for candidate in candidates}
-        return by_id[placement.prefill], by_id[placement.decode]
+        return Room((by_id[placement.prefill], by_id[placement.decode]), reason="recovery")
 
-    def _attempt_on(self, prefill: Candidate, decode: Candidate) -> Attempt:
-        request = self._request
+    def _attempt_on(self, room: Room) -> Attempt:
+        request, (prefill, decode) = self._request, room.booked_as
         job_id, self._job_count = f"{request.id}.{self._job_count}", self._job_count + 1
         job = Job(
             job_id, request.prompt, request.sampling, request.cache_root, self._answer.unfinished(), request.priority
         )
-        return Attempt(job, Placement(prefill.id, decode.id), Booking(self._view, request, prefill, decode))
+        return Attempt(
+            job, Placement(prefill.id, decode.id, room.reason), Booking(self._view, request, prefill, decode)
+        )
 
     async def _follow(self, attempt: Attempt, until_progress: AsyncExitStack) -> None:
         if isinstance(self._setbacks.last, WorkerLostError):
@@ -152,4 +159,7 @@ class Generation:
         usage = self._timeline.usage(self._answer.token_count)
         timings = self._timeline.timings(self._answer.token_count)
         self._surroundings.ledger.finished(usage, timings)
+        if writer := self._view.members.get(timings.decode_worker):
+            tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+            self._view.demand.add(writer.record, self._view.tpot, *tokens)
         self._outbox.put(replace(last, usage=usage, timings=timings))

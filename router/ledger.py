@@ -8,7 +8,10 @@ from kvbaton_core.registry.interface import PlacementRecord, Registry, RegistryE
 from kvbaton_core.results import Timings, Usage
 from router.placement import Placement
 
-COUNT_NAMES = ("requests", "split_requests", "cache_hits", "prompt_tokens", "cached_tokens", "completion_tokens")
+COUNT_NAMES = (
+    *("requests", "split_requests", "cache_hits"),
+    *("prompt_tokens", "cached_tokens", "fetched_tokens", "completion_tokens"),
+)
 _UNSENT_PLACEMENTS = 4096
 _RETRY_SECONDS = 1.0
 
@@ -32,16 +35,17 @@ class Ledger:
             cache_hits=int(usage.cached_tokens > 0),
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
+            fetched_tokens=timings.fetched_n,
             completion_tokens=usage.completion_tokens,
         )
+        self._counts[f"{timings.placement}:{timings.placement_reason}"] += 1
         self._dirty.set()
 
-    async def totals(self) -> dict[str, int] | None:
-        """Over the whole cluster, or None while the registry is out of reach."""
+    async def totals(self) -> Counter[str] | None:
+        """Over the whole cluster, or None while the registry is out of reach. It has `placement:reason` keys too."""
         with contextlib.suppress(RegistryError, TimeoutError):
             async with asyncio.timeout(_RETRY_SECONDS), self._writing:
-                stored = await self._registry.counts()
-                return {name: stored.get(name, 0) + self._counts[name] for name in COUNT_NAMES}
+                return Counter(await self._registry.counts()) + self._counts
         return None
 
     async def run(self) -> None:

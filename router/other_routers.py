@@ -30,6 +30,7 @@ class OtherRouters:
                 loads = [other.loads[worker_id] for other in self._others if worker_id in other.loads]
                 member.others_prefill_load = sum(prefill for prefill, _ in loads)
                 member.others_decode_load = sum(decode for _, decode in loads)
+                member.others_streams = sum(other.streams.get(worker_id, 0) for other in self._others)
             await asyncio.sleep(_TRADE_SECONDS)
 
     def _own_now(self) -> RouterRecord:
@@ -38,4 +39,5 @@ class OtherRouters:
             for worker_id, member in self._dispatcher.view.members.items()
             if member.prefill_load or member.decode_load
         }
-        return replace(self.own, active_requests=self._dispatcher.active_requests, loads=loads)
+        streams = {worker_id: self._dispatcher.view.members[worker_id].streams for worker_id in loads}
+        return replace(self.own, active_requests=self._dispatcher.active_requests, loads=loads, streams=streams)

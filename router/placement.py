@@ -1,8 +1,9 @@
-"""Chooses the workers for a request: a pure function of the prompt, each worker's cache and its booked load."""
+"""Chooses the workers for a request by counting tokens: those that each has cached, and those booked on it."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Literal
 
 from grpc import StatusCode
 
@@ -15,9 +16,20 @@ from kvbaton_core.settings import PlacementMode
 _DECODE_WEIGHT = 0.25  # a token in the context of a running stream
 _TRANSFER_WEIGHT = 0.25  # a token of KV to ship
 
-# `auto` does not split when the decode worker lacks no more of the prompt than this.
-_TRIVIAL_TOKENS = 16
-_FOLLOW_UP_TOKENS = 128  # provided that it has at least half, as it does for the next turn of a chat
+Reason = Literal[
+    "setting",
+    "recovery",
+    "one_token",
+    "no_pair",
+    "spares_streams",
+    "sooner",
+    "short_prompt",
+    "cached",
+    "slow_link",
+    "prefill_busy",
+    "decode_busy",
+]
+"""docs/placement.md explains each."""
 
 
 @dataclass(slots=True)  # not frozen, which would make it three times slower to build
@@ -52,6 +64,7 @@ class Placement:
 
     prefill: str
     decode: str
+    reason: Reason = field(default="setting", compare=False)
 
     @property
     def is_split(self) -> bool:
@@ -62,31 +75,24 @@ class Placement:
         return "split" if self.is_split else "colocated"
 
 
-def place(prompt_tokens: int, max_tokens: int, candidates: Sequence[Candidate], mode: PlacementMode) -> Placement:
+def place(max_tokens: int, candidates: Sequence[Candidate], mode: PlacementMode) -> Placement:
+    """Without forecasts, `auto` is `split`."""
     writers = [candidate for candidate in candidates if candidate.fits_answer]
     if not writers:
         raise KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
     if mode == "colocated":
-        return _whole(writers)
+        return _whole(writers, "setting")
     prefillers = sorted([c for c in candidates if c.role == "prefill"], key=attrgetter("compute_cost"))
     decoders = sorted([c for c in writers if c.role == "decode"], key=attrgetter("receive_cost"))
-    if not prefillers or not decoders:
-        return _whole(writers)
-    if mode == "auto" and max_tokens == 1:  # nothing to decode
-        return _whole(prefillers)
-    if mode == "auto" and _little_to_compute(prompt_tokens, decoders[0].uncached_tokens):
-        return _whole(decoders[:1])
+    if prefillers and max_tokens == 1:
+        return _whole(prefillers[:1], "one_token")
     for decoder in decoders:
         for prefiller in prefillers:
             if prefiller.kv_format.mismatch(decoder.kv_format) is None:
                 return Placement(prefiller.id, decoder.id)
-    return _whole(writers)  # pools that cannot pair are refused at start, but a rollout may pass through this
+    return _whole(writers, "no_pair")
 
 
-def _whole(candidates: Sequence[Candidate]) -> Placement:
+def _whole(candidates: Sequence[Candidate], reason: Reason) -> Placement:
     best = min(candidates, key=attrgetter("compute_cost"))
-    return Placement(best.id, best.id)
-
-
-def _little_to_compute(prompt_tokens: int, uncached: int) -> bool:
-    return uncached <= _TRIVIAL_TOKENS or uncached <= min(_FOLLOW_UP_TOKENS, prompt_tokens // 2)
+    return Placement(best.id, best.id, reason)

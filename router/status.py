@@ -1,12 +1,14 @@
 """The document behind `kvbaton status`."""
 
 import asyncio
+from collections import Counter
 from dataclasses import asdict
 from itertools import product
 from typing import Any
 
 from kvbaton_core.registry.interface import RouterRecord
 from router.dispatcher import Dispatcher
+from router.ledger import COUNT_NAMES
 from router.view import Member
 
 
@@ -31,12 +33,20 @@ async def cluster_status(
         "context_tokens": dispatcher.context,
         "active_requests": dispatcher.active_requests,
         "queued_requests": dispatcher.admission.waiting,
-        "totals": totals,
+        "totals": None if totals is None else {name: totals[name] for name in COUNT_NAMES},
+        "placements": _placements(totals or Counter()),
+        "targets": {"ttft_seconds": dispatcher.view.ttft, "tpot_seconds": dispatcher.view.tpot},
         "pools": supervised["pools"],
+        "roles_move": supervised.get("roles_move", False),
         "workers": workers,
         "routers": [_router_status(router) for router in routers],
         "events": supervised["events"],
     }
+
+
+def _placements(totals: Counter[str]) -> list[dict[str, Any]]:
+    counts = [(*name.split(":"), count) for name, count in totals.most_common() if ":" in name]
+    return [{"placement": placement, "reason": reason, "requests": count} for placement, reason, count in counts]
 
 
 def _router_status(router: RouterRecord) -> dict[str, Any]:
@@ -60,6 +70,8 @@ async def _worker_status(member: Member) -> dict[str, Any]:
         "kv_pages_total": record.page_count,
         "block_size": record.kv_format.block_size,
         "step_tokens": record.step_tokens,
+        "gap_growth": record.gap_growth,
+        "step_cost": asdict(record.step_cost),
         "context_tokens": record.context,
         "kv_format": asdict(record.kv_format),
         "booked_tokens": sum(member.loads),

@@ -18,12 +18,15 @@ class Timeline:
         self._prompt_began = self._stream_began = 0.0  # on the clock of the worker concerned
         self._prompt_seconds = self._stream_seconds = self._transfer_ms = 0.0
         self._cached = len(request.prompt)
-        self._recomputed = self._transfer_bytes = self._placements = 0
+        self._recomputed = self._transfer_bytes = self._placements = self._fetched = 0
 
     def placed(self, placement: Placement) -> None:
         self._placements += 1
         self._placement = placement
         self._stream_began = 0.0
+
+    def fetched(self, tokens: int) -> None:
+        self._fetched = tokens
 
     def note(self, event: JobEvent) -> None:
         now = time.monotonic()
@@ -72,6 +75,8 @@ class Timeline:
             placement=self._placement.kind,
             prefill_worker=self._placement.prefill,
             decode_worker=self._placement.decode,
+            placement_reason=self._placement.reason,
+            fetched_n=self._fetched,
         )
 
 

@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Hashable
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kvbaton_core.balance import Demand
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import IndexChange, Registry, RegistryError, WorkerRecord
-from kvbaton_core.settings import PlacementMode
+from kvbaton_core.settings import PlacementMode, Settings
 from kvbaton_core.tasks import Tasks
 from router.link import WorkerLink
+from router.load import Load
 from router.placement import Candidate
 
 logger = logging.getLogger(__name__)
@@ -32,28 +34,13 @@ class PromptBlocks(dict[int, list[bytes]]):
 
 
 @dataclass(eq=False, slots=True)
-class Member:
+class Member(Load):
     link: WorkerLink
     link_task: asyncio.Task[None]
     refusal: str | None
     """Why it gets no requests, if it runs another model."""
     blocks: set[bytes] = field(default_factory=set)
     index_version: int = 0
-    prefill_load: int = 0
-    decode_load: int = 0
-    prompts: int = 0
-    """Requests that it has yet to give a token."""
-    kv_load: int = 0
-    """Tokens of KV that its streams are expected to hold."""
-    prefixes: Counter[Hashable] = field(default_factory=Counter)
-    """How many of its streams began with each cached prefix, which `kv_load` counts once."""
-    others_prefill_load: int = 0
-    """Booked by other routers, as of a moment ago."""
-    others_decode_load: int = 0
-
-    @property
-    def record(self) -> WorkerRecord:
-        return self.link.record
 
     @property
     def usable(self) -> bool:
@@ -74,7 +61,11 @@ class Member:
         self.index_version = change.version
 
     def cached_blocks(self, hashes: list[bytes]) -> int:
-        return next((count for count, block_hash in enumerate(hashes) if block_hash not in self.blocks), len(hashes))
+        """Workers evict a prefix from its end, so the blocks that one has come before those that it lacks."""
+        blocks = self.blocks
+        if not hashes or hashes[0] not in blocks:
+            return 0
+        return bisect_left(hashes, True, key=lambda block_hash: block_hash not in blocks)
 
 
 class ClusterView:
@@ -84,6 +75,10 @@ class ClusterView:
         self.members: dict[str, Member] = {}
         self.router_count = 1
         """This one, and the others that have load booked."""
+        self.ttft: float = Settings.model_fields["ttft"].default
+        self.tpot: float = Settings.model_fields["tpot"].default
+        self.demand = Demand()
+        """What finished requests have asked of each pool since the supervisor last took this."""
         self.on_room: Callable[[], None] = lambda: None
         """Called when booked load is released."""
         self.pinned_mode: PlacementMode | None = None
@@ -151,10 +146,13 @@ class ClusterView:
     def _set_members(self, records: list[WorkerRecord]) -> None:
         for record in records:
             if record.id in self.members:
-                self.members[record.id].link.record = record
+                member = self.members[record.id]
+                member.record = member.link.record = record
             else:
                 link = WorkerLink(record, self._peering)
-                self.members[record.id] = Member(link, self._links.start(link.run()), self._refusal(record))
+                self.members[record.id] = Member(
+                    link, self._links.start(link.run()), self._refusal(record), record=record
+                )
         for worker_id in self.members.keys() - {record.id for record in records}:
             if not self.members[worker_id].link.connected:
                 self.members.pop(worker_id).link_task.cancel()

@@ -20,16 +20,19 @@ _MOST = 2**32 - 1
 def scale(
     prefill: Annotated[int | None, typer.Option(metavar="N", help="Workers that read prompts.")] = None,
     decode: Annotated[int | None, typer.Option(metavar="N", help="Workers that write answers.")] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", help="In all, in a ratio that follows traffic.")] = None,
     address: Address = None,
     tls: Tls = None,
 ) -> None:
     """Change the size of the pools, under traffic. A pool that is left out keeps its size."""
-    if prefill is None and decode is None:
-        raise invalid("give --prefill, --decode or both")
-    for flag, size in (("--prefill", prefill), ("--decode", decode)):
+    if (prefill is None and decode is None) == (workers is None):
+        raise invalid(
+            "give --prefill, --decode or both to fix the ratio, or --workers alone to leave it to the cluster"
+        )
+    for flag, size in (("--prefill", prefill), ("--decode", decode), ("--workers", workers)):
         if not 0 <= (size or 0) <= _MOST:
             raise invalid(f"{flag} should be a number of workers, from 0 up (got {size})")
-    _call(address, tls, lambda admin: admin.Scale, pb.ScaleRequest(prefill=prefill, decode=decode))
+    _call(address, tls, lambda admin: admin.Scale, pb.ScaleRequest(prefill=prefill, decode=decode, workers=workers))
 
 
 def drain(

@@ -10,6 +10,20 @@ from rich.table import Column, Table
 from kvbaton.cli.terminal import Address, ApiKey, Tls, size
 from kvbaton.client import Client
 
+_REASONS = {
+    "setting": "the placement setting says so",
+    "recovery": "placed again after a setback",
+    "one_token": "there was nothing to decode",
+    "no_pair": "no prefill worker could pair with a decode worker",
+    "spares_streams": "the prompt would have held up the decode worker's streams",
+    "sooner": "a prefill worker could start the answer sooner",
+    "short_prompt": "the prompt was too short to be worth a transfer",
+    "cached": "the decode worker had most of the prompt cached",
+    "slow_link": "the link was too slow",
+    "prefill_busy": "the prefill pool was busy",
+    "decode_busy": "the decode pool was busy",
+}
+
 
 def status(
     address: Address = None,
@@ -34,6 +48,9 @@ def status(
             f"requests: {totals['requests']:,} finished, {totals['split_requests']:,} of them split; "
             f"{hit_rate:.0%} of prompt tokens were cached"
         )
+        for each in cluster.get("placements", ()):
+            share, reason = each["requests"] / totals["requests"], _REASONS.get(each["reason"], each["reason"])
+            console.print(f"  {share:4.0%} {each['placement']}: {reason}")
     for problem in cluster["problems"]:
         console.print(problem, style="red")
 

@@ -27,11 +27,13 @@ PACKAGES = [
 # A change to these replaces no process, or routers only. A setting that is in neither list replaces everything.
 _FOR_THE_SUPERVISOR = {
     *("prefill", "decode", "routers", "prefill_hosts", "decode_hosts", "router_hosts"),
+    *("workers", "min_prefill", "min_decode"),
     *("ray_address", "expect_hosts", "join_seconds", "load_stall_seconds", "drain_seconds", "redis_port"),
     *("revision", "token_source", "model_cache", "offline"),
 }
 _FOR_ROUTERS = {
     *("host", "grpc_port", "http_port", "api_key", "api_key_file", "allow_anonymous", "tls_cert", "tls_key"),
+    *("ttft", "tpot"),
     *("placement", "max_requests", "max_queue_seconds", "max_tries", "recovery_seconds", "request_timeout_seconds"),
 }
 _FOR_ONE_POOL = {"prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args"}

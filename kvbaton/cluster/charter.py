@@ -13,8 +13,11 @@ class Charter:
     in_charge: str = ""
     """The name of a supervisor."""
     pools: dict[Role, int] = field(default_factory=dict)
+    roles_move: bool = False
+    """Whether the supervisor may change the ratio, as opposed to the operator alone."""
     pools_in_settings: dict[Role, int] = field(default_factory=dict)
-    """A rollout undoes `kvbaton scale` only if it changes these."""
+    """A rollout undoes `kvbaton scale` only if it changes this or the next."""
+    roles_move_in_settings: bool = False
     free_memory: dict[str, int] = field(default_factory=dict)
     """Of each host, before any worker took some."""
 

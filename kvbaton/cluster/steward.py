@@ -1,7 +1,7 @@
 """A supervisor's time in charge: it compares the processes with what is wanted, and decides the next move."""
 
 import asyncio
-import contextlib
+import time
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
@@ -18,11 +18,12 @@ from kvbaton.cluster.journal import Journal
 from kvbaton.cluster.machine import Machine
 from kvbaton.cluster.upkeep import ShortageError, Upkeep
 from kvbaton.cluster.vllm_sizing import check_vllm_settings
+from kvbaton_core.balance import Balancer, Demand
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.settings import MOST_WORKERS
-from kvbaton_core.tasks import Tasks, within
+from kvbaton_core.tasks import Tasks
 
 _INFORM_SECONDS = 0.5
 _EVENTS_SHOWN = 20
@@ -38,6 +39,7 @@ class Steward:
         self._machines: dict[str, Machine] = {}
         self._tasks = Tasks()
         self._starting = False
+        self._balancer, self._demand = Balancer(time.monotonic()), Demand()
         # Routers and Redis have their own upkeep, since they cannot wait for a large model to load.
         self._pools = Upkeep(self._mend_pools, self._note)
         self._routers = Upkeep(self._mend_routers, self._note)
@@ -89,11 +91,17 @@ class Steward:
 
     # Pools
 
-    async def scale(self, sizes: dict[Role, int | None]) -> None:
+    async def scale(self, sizes: dict[Role, int | None], workers: int | None = None) -> None:
+        """With `workers` in place of sizes, the ratio starts as it is now, and then follows the traffic."""
         async with self._pools.lock:
             before = self._charter.pools
+            if workers is not None:
+                if difference := self._settings.pool_difference():
+                    raise SetupError(f"workers cannot change pools, since {difference}")
+                prefill = self._within_bounds(round(workers * before["prefill"] / sum(before.values())), workers)
+                sizes = {"prefill": prefill, "decode": workers - prefill}
             pools = before | {role: size for role, size in sizes.items() if size is not None}
-            if not 0 < max(pools.values()) <= MOST_WORKERS:
+            if not 0 < max(pools.values()) <= MOST_WORKERS or (workers or 0) > MOST_WORKERS:
                 raise SetupError(f"a cluster needs at least one worker, and a pool holds at most {MOST_WORKERS}")
             if self._settings.engine == "vllm":
                 check_vllm_settings(self._settings.model_copy(update=dict(pools.items())))
@@ -105,8 +113,10 @@ class Steward:
             except SetupError:
                 self._charter.pools = before
                 raise
+            moved, self._charter.roles_move = self._charter.roles_move, workers is not None
             self._charter.save(self._settings.cluster)
-            self._note(f"The pools are {pools['prefill']} prefill and {pools['decode']} decode")
+            then = ", and follow the traffic" if workers else ", and stay so" if moved else ""
+            self._note(f"The pools are {pools['prefill']} prefill and {pools['decode']} decode{then}")
             await self._inform_routers()
 
     async def drain(self, worker_id: str, replace: bool) -> None:
@@ -123,6 +133,23 @@ class Steward:
             # If there are others to take its requests, the upkeep can replace it afterwards.
             await self._crew.swap([worker], [] if workers else [worker.kind])
             await self._inform_routers()
+
+    def _within_bounds(self, prefill: int, workers: int) -> int:
+        least, most = self._settings.prefill_bounds(workers)
+        return min(max(prefill, least), most)
+
+    def _follow_traffic(self) -> None:
+        """Changes only what is wanted. The upkeep then moves workers, which keep their requests."""
+        prefill, workers = self._charter.pools["prefill"], sum(self._charter.pools.values())
+        wanted = self._balancer.advise(time.monotonic(), prefill, workers, self._settings.prefill_bounds(workers))
+        if wanted != prefill:
+            self._charter.pools = {"prefill": wanted, "decode": workers - wanted}
+            self._charter.save(self._settings.cluster)
+            busy = self._balancer.busy
+            self._note(
+                f"The traffic keeps {busy.prefill:.1f} workers busy with prompts and {busy.decode:.1f} with answers, "
+                f"so the pools become {wanted} prefill and {workers - wanted} decode"
+            )
 
     def _plan_resize(self) -> tuple[list[tuple[Member, Role]], list[Member], list[Role]]:
         """The workers to move, those to retire, and the roles of those to start. Raises if they would not fit."""
@@ -164,6 +191,8 @@ class Steward:
         await self._replace_routers()
 
     async def _mend_pools(self) -> None:
+        if self._charter.roles_move and self._settings.placement != "colocated" and not any(self._differences()):
+            self._follow_traffic()
         moves, surplus, missing = self._differences()
         outdated = not all(map(self._crew.is_current, self._fleet.ready(*ROLES, "router")))
         if not (moves or surplus or missing or outdated):
@@ -219,6 +248,7 @@ class Steward:
         report = {
             "starting": self._starting,
             "pools": self._charter.pools,
+            "roles_move": self._charter.roles_move,
             "problems": [upkeep.problem for upkeep in (self._pools, self._routers) if upkeep.problem],
             "events": [
                 {"time": datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"), "text": line}
@@ -227,8 +257,17 @@ class Steward:
         }
         myself = ray.get_runtime_context().current_actor
         calls = [router.actor.inform.remote(myself, report) for router in self._fleet.ready("router")]
-        with contextlib.suppress(TimeoutError):
-            await within(asyncio.gather(*calls, return_exceptions=True), _INFORM_SECONDS)
+        if calls:  # each router answers with the seconds of prefill and of decode that its traffic has called for
+            replies = [asyncio.ensure_future(call) for call in calls]
+            for reply in replies:
+                reply.add_done_callback(self._hear_demand)
+            await asyncio.wait(replies, timeout=_INFORM_SECONDS)
+        self._balancer.note(time.monotonic(), self._demand.take())
+
+    def _hear_demand(self, reply: "asyncio.Future[tuple[float, float] | None]") -> None:
+        if not reply.cancelled() and not reply.exception() and (seconds := reply.result()):
+            self._demand.prefill += seconds[0]
+            self._demand.decode += seconds[1]
 
     def _on_death(self, member: Member) -> None:
         self._note(f"The {member} died: {member.fate}")

@@ -59,9 +59,9 @@ class Supervisor(Journal):
     async def stop(self) -> None:
         await self._step_down(end_processes=True)
 
-    async def scale(self, prefill: int | None, decode: int | None) -> None:
+    async def scale(self, prefill: int | None, decode: int | None, workers: int | None = None) -> None:
         self._check_in_charge()
-        await self._until_paused(self._steward.scale({"prefill": prefill, "decode": decode}))
+        await self._until_paused(self._steward.scale({"prefill": prefill, "decode": decode}, workers))
 
     async def drain(self, worker_id: str, replace: bool) -> None:
         self._check_in_charge()
@@ -72,8 +72,10 @@ class Supervisor(Journal):
             await self._pause(predecessor)
         charter = before = Charter.load(self._settings.cluster) if predecessor else Charter()
         wanted: dict[Role, int] = {"prefill": self._settings.prefill, "decode": self._settings.decode}
-        if charter.pools_in_settings != wanted:
+        moving = self._settings.workers is not None
+        if (charter.pools_in_settings, charter.roles_move_in_settings) != (wanted, moving):
             charter = replace(charter, pools=dict(wanted), pools_in_settings=wanted)
+            charter.roles_move = charter.roles_move_in_settings = moving
         try:
             routers = await self._take_charge(charter)
         except Exception as error:

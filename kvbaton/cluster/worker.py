@@ -38,6 +38,7 @@ class WorkerSetup:
 class WorkerServer(services.MonitorServicer):
     def __init__(self, setup: WorkerSetup, loop: EngineLoop, transport: Transport, registry: Registry) -> None:
         engine, peering = loop.engine, setup.peering
+        engine.pace.growth = setup.settings.paced_growth
         self._server = peering.new_server()
         address = listen_on(self._server, peering.host)
         record = WorkerRecord(
@@ -52,6 +53,8 @@ class WorkerServer(services.MonitorServicer):
             page_count=engine.page_count,
             context=engine.context,
             step_tokens=engine.step_tokens,
+            step_cost=engine.pace.rates,
+            gap_growth=engine.pace.growth,
         )
         if engine.rank_addresses:
             transport = ShardedTransport(transport, engine.rank_addresses, peering)
@@ -76,6 +79,7 @@ class WorkerServer(services.MonitorServicer):
     async def start(self) -> None:
         await self._server.start()
         self._tasks.start(self._announcer.run())
+        self._tasks.start(self._announce_step_cost())
         self._tasks.start(self.prefill.sweep())
         self._tasks.start(self._hang_up_if_engine_fails())
 
@@ -103,7 +107,14 @@ class WorkerServer(services.MonitorServicer):
 
     async def GetCounters(self, request: pb.CountersRequest, context: Context) -> pb.Counters:
         counters = asdict(self.loop.stats) | asdict(self.prefill.stats) | asdict(self.decode.stats)
+        del counters["work"]
         return pb.Counters(values=counters | {"open_transfers": self.prefill.leases + self.decode.handoffs})
+
+    async def _announce_step_cost(self) -> None:
+        while True:
+            await asyncio.sleep(_NOTICE_SECONDS)
+            if (rates := self.loop.engine.pace.rates) != self.record.step_cost:
+                self._announcer.amend(step_cost=rates)
 
     async def _hang_up_if_engine_fails(self) -> None:
         """Routers then place this worker's requests elsewhere, and the supervisor replaces it."""

@@ -144,7 +144,7 @@ def _request_count(question: Question, cell: Layout, long_run: bool) -> int:
 
 def _try(question: Question, layout: Layout, rate: float, count: int) -> _Trial:
     workload, targets = question.workload, question.targets
-    options = Options(workload.block_tokens, queue_seconds=question.queue_seconds)
+    options = Options(workload.block_tokens, queue_seconds=question.queue_seconds, targets=targets)
     run = simulate(layout, workload.requests(count, rate, question.seed), options)
     scored = _scored(run)
     strains = [max(outcome.ttft / targets.ttft, outcome.tpot / targets.tpot) for outcome in scored]

@@ -28,6 +28,8 @@ class WorkerKind:
     crowding: tuple[float, float] = (0.0, 0.0)
     """How much slower steps with and without prompts are while the other workers are busy too, as on a shared CPU."""
     max_running: int | None = None
+    gap_growth: float = 0
+    """As the setting has it, or 0 if chunks are always of `step_tokens`."""
 
     @property
     def devices(self) -> int:
@@ -56,6 +58,8 @@ class Layout:
     prefill_kind: WorkerKind
     decode_kind: WorkerKind
     placement: PlacementMode = "split"
+    moves_roles: bool = False
+    """Then `prefill` and `decode` are the sizes at the start."""
 
     @classmethod
     def colocated(cls, workers: int, kind: WorkerKind) -> Self:

@@ -24,6 +24,8 @@ def settings_text(result: Result, question: Question, model: str, quantization: 
         "prefill": layout.prefill,
         "decode": layout.decode,
         "step_tokens": kind.step_tokens,
+        "ttft": question.targets.ttft,
+        "tpot": question.targets.tpot,
         "routers": routers,
         "max_requests": max(usual["max_requests"].default, math.ceil(_HEADROOM * result.most_open / routers)),
     }

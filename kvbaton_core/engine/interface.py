@@ -1,7 +1,7 @@
 """The seam between a worker's services and the thing that runs the model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.rates import Pace
 
 KvBytes = NDArray[np.uint8]
 Report = Callable[[list[JobEvent]], None]
@@ -25,12 +26,19 @@ class EngineStats:
     tokens_generated: int = 0
     tokens_recomputed: int = 0
     preemptions: int = 0
+    work: tuple[int, int, int, int] = field(default=(0, 0, 0, 0), compare=False)
+    """What steps take their time over: prompt tokens, their pairs in attention, streams' tokens, and their context."""
 
     def count_work(self, start: int, end: int, prompt_length: int, furthest: int) -> int:
         """Counts a pass over a range of a sequence that had once reached `furthest`. Returns the tokens redone."""
         again = max(0, min(end, furthest) - start)
         self.tokens_recomputed += again
         self.prompt_tokens_computed += max(0, min(end, prompt_length) - start)
+        tokens, pairs, streams, context = self.work
+        if start >= prompt_length and not again:
+            self.work = tokens, pairs, streams + end - start, context + end
+        else:
+            self.work = tokens + end - start, pairs + (end - start) * (start + end + 1) // 2, streams, context
         return again
 
 
@@ -48,6 +56,8 @@ class Engine(Protocol):
     """The most tokens in a prompt and its answer: the model's limit, or what the pages hold."""
     step_tokens: int
     """The most prompt tokens in one step."""
+    pace: Pace
+    """Lowers `step_tokens` while there are streams. The engine only reads it."""
     rank_addresses: list[str]
     """With several tensor-parallel ranks, the endpoint of each. KV is then exported and imported as tickets."""
 
@@ -84,5 +94,7 @@ class Engine(Protocol):
         """The block hashes that were stored (True) or evicted (False) since the last call."""
 
     def stats(self) -> EngineStats: ...
+
+    def reset_stats(self) -> None: ...
 
     def close(self) -> None: ...

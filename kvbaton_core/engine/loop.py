@@ -9,9 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
+from operator import sub
 from typing import Any, Self, TypeVar
 
 from kvbaton_core.engine.interface import Engine, EngineStats, Report
+from kvbaton_core.engine.meter import StepMeter
 from kvbaton_core.jobs import Job, JobEvent, Refused
 
 logger = logging.getLogger(__name__)
@@ -35,12 +37,16 @@ class EngineLoop:
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._listeners: dict[str, Report] = {}
         self._busy_since: float | None = None
+        self._meter: StepMeter | None = None
 
     @classmethod
-    async def start(cls, load: Callable[[], Engine]) -> Self:
-        """The engine is loaded on the thread that will run it, since CUDA keeps its current stream by thread."""
+    async def start(cls, load: Callable[[], Engine], metered: bool = False) -> Self:
+        """The engine is loaded on the thread that will run it, since CUDA keeps its current stream by thread.
+
+        If `metered`, its steps are timed from a warm-up on, and `engine.pace.rates` follows them.
+        """
         loop, loaded = cls(), Future[None]()
-        threading.Thread(target=loop._run, args=(load, loaded), name="engine", daemon=True).start()
+        threading.Thread(target=loop._run, args=(load, metered, loaded), name="engine", daemon=True).start()
         await asyncio.wrap_future(loaded)
         return loop
 
@@ -103,9 +109,12 @@ class EngineLoop:
         for listener, batch in batches.items():
             listener(batch)
 
-    def _run(self, load: Callable[[], Engine], loaded: Future[None]) -> None:
+    def _run(self, load: Callable[[], Engine], metered: bool, loaded: Future[None]) -> None:
         try:
             self.engine = load()
+            if metered:
+                self._meter = StepMeter.warm_up(self.engine)
+                self.engine.pace.rates = self._meter.rates
         except Exception as error:
             loaded.set_exception(error)
             return
@@ -125,8 +134,12 @@ class EngineLoop:
             for hook in self.before_each_step:
                 hook(self.engine)
             self._publish()
-            self._busy_since = time.monotonic()
+            before, began = self.stats, time.monotonic()
+            self._busy_since = began
             busy = self.engine.step(self._report_step)
+            if self._meter and busy and (steps := self.stats.steps - before.steps):
+                self._meter.note((steps, *map(sub, self.stats.work, before.work)), time.monotonic() - began)
+                self.engine.pace.rates = self._meter.rates
 
     def _report_step(self, events: list[JobEvent]) -> None:
         # State goes first, so whoever sees a job's last token also sees its pages freed.

@@ -1,7 +1,7 @@
 """Continuous batching: which tokens each step computes, and which pages they get. It needs no model."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -10,6 +10,7 @@ from kvbaton_core.engine.interface import EngineStats
 from kvbaton_core.engine.pages import PagePool, may_reserve, pages_for
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job, JobEvent, Recomputed, Started, Token
+from kvbaton_core.rates import Pace
 
 
 @dataclass(slots=True)
@@ -49,6 +50,7 @@ class Scheduler:
         self, page_count: int, block_size: int, step_tokens: int, copy_page: Callable[[int, int], None]
     ) -> None:
         self.pool = PagePool(page_count)
+        self.pace = Pace()
         self._block_size = block_size
         self._step_tokens = step_tokens
         self._copy_page = copy_page
@@ -66,6 +68,9 @@ class Scheduler:
         return replace(
             self._stats, active_requests=len(self._jobs), kv_pages_held=pool.held, kv_pages_cached=pool.cached
         )
+
+    def reset_stats(self) -> None:
+        self._stats = EngineStats()
 
     def lead(self, job_id: str) -> Sequence | None:
         """The sequence that holds the job's prompt."""
@@ -118,7 +123,15 @@ class Scheduler:
     def schedule(self) -> Plan:
         for sequence in list(self._running):
             self.grow(sequence)
-        return self.plan(self._running, self._step_tokens)
+        contexts = [len(each.tokens) for each in self._running if each.pending == 1]
+        return self.plan(self._running, self.budget(self._step_tokens, len(contexts), sum(contexts), self._running))
+
+    def budget(self, most: int, streams: int, context: int, running: Iterable[Sequence]) -> int:
+        """A prompt's tokens cost more the deeper they lie, and one that has yet to start may be cached to its end."""
+        depth = next((each.computed for each in running if each.pending > 1), None)
+        if depth is None:
+            depth = len(self._waiting[0].tokens) if self._waiting else 0
+        return self.pace.budget(most, streams, context, depth)
 
     def grow(self, sequence: Sequence) -> list[Sequence]:
         """Finds a running sequence the page for its next token. Returns those that were preempted for it."""

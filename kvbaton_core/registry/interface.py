@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.rates import StepRates
 
 Role = Literal["prefill", "decode"]
 
@@ -38,6 +39,9 @@ class WorkerRecord:
     """It is about to stop, and wants no new requests."""
     link_bytes_per_second: float = 0
     """How fast KV reaches it from other workers, or 0 if that is not known yet."""
+    step_cost: StepRates = field(default_factory=StepRates)
+    gap_growth: float = 0
+    """The most that it lets a prompt multiply its streams' token gap by, or 0 for no limit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +56,8 @@ class RouterRecord:
     active_requests: int = 0
     loads: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The prefill and decode tokens that it has booked, by worker."""
+    streams: dict[str, int] = field(default_factory=dict)
+    """How many streams those decode tokens are for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from kvbaton import Client, KvbatonError
-from tests.support.engines import GREEDY
+from tests.support.engines import GREEDY, prompt_of
 from tests.support.programs import run_kvbaton
 from tests.support.served import Served, survivors
 from tests.support.traffic import Traffic
@@ -57,6 +59,21 @@ def test_a_killed_worker_and_a_killed_router_are_replaced_on_the_same_ports(serv
     served.wait_for(rf"(?s)router {router['id']} died.*Started the router")
     soon(lambda: roles(client) == ["decode", "decode", "prefill"], SECONDS)
     assert worker["id"] not in ready(client)
+
+
+def test_workers_follow_the_traffic_until_the_operator_sets_a_ratio(served, client, reference):
+    before, deadline = ready(client).keys(), time.monotonic() + SECONDS
+    assert (admin(served, "scale", "--workers", 3), client.status()["roles_move"]) == (0, True)
+
+    def send_documents(sender):
+        while roles(client) != ["decode", "prefill", "prefill"] and time.monotonic() < deadline:
+            client.generate(prompt_of(900, (sender, time.monotonic())), max_tokens=2).result()
+
+    with Traffic(client, reference, streams=1), ThreadPoolExecutor() as senders:
+        list(senders.map(send_documents, range(4)))
+    assert (ready(client).keys(), roles(client)) == (before, ["decode", "prefill", "prefill"])
+    served.wait_for(r"(?s)The traffic keeps .* 2 prefill and 1 decode.*Moved the decode worker")
+    assert (admin(served, "scale", "--prefill", 1, "--decode", 2), client.status()["roles_move"]) == (0, False)
 
 
 def test_scaling_moves_a_worker_and_a_restarted_supervisor_remembers(served, client, reference):

@@ -88,7 +88,8 @@ def test_damaged_weights_are_one_line_even_though_a_worker_finds_them(tiny_model
 def test_with_no_redis_program_no_kernels_and_a_router_py_in_the_way(tiny_model, reference, tmp_path):
     (tmp_path / "router.py").write_text("raise SystemExit('the wrong router')")
     (tmp_path / "bash").symlink_to(shutil.which("bash"))
-    with Served(tiny_model, cwd=tmp_path, env={"PATH": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}) as served:
+    env = {"PATH": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
+    with Served(tiny_model, cwd=tmp_path, env=env, placement="split") as served:
         with Client(served.address) as client:
             prompt = prompt_of(100, "fallback")
             answer = client.generate(prompt, max_tokens=8, **GREEDY).result()

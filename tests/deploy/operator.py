@@ -30,6 +30,7 @@ class Operator:
         self.edit("deploy/cluster.yaml", "YOUR_USER", "root")
         self.edit("deploy/cluster.yaml", "~/.ssh/YOUR_KEY", str(lab.key))
         self.edit("deploy/settings.yaml", r"(?m)^model: \S+", f"model: {mock_hub.NAME}")
+        self.edit("deploy/settings.yaml", "placement: auto", "placement: split")
 
     @property
     def secret(self):

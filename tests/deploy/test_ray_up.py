@@ -179,7 +179,7 @@ def test_a_rollout_of_new_code_and_settings_fails_no_request(operator, client, h
 
 def test_a_second_cluster_on_the_same_ray_sends_its_kv_over_the_interface_it_is_given(operator, hosts, reference):
     settings = f"{{cluster: second, model: {NAME}, kv_interface: kv0, redis_port: 6382, host: 0.0.0.0, "
-    settings += "grpc_port: 50052, http_port: 8001, allow_anonymous: true, ray_address: auto}"
+    settings += "grpc_port: 50052, http_port: 8001, allow_anonymous: true, ray_address: auto, placement: split}"
     (hosts[0].home / "second.yaml").write_text(settings)
     assert operator.ray("exec", "kvbaton serve --config second.yaml").returncode == 0
     before = hosts[2].bytes_received("kv0")

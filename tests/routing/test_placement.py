@@ -30,28 +30,26 @@ def worker(name, uncached=1000, prefill_load=0, decode_load=0):
         ("colocated", [worker("p1", uncached=100), worker("d1")], "p1 p1"),
         ("colocated", [worker("p1", decode_load=100), worker("d1")], "d1 d1"),
         ("auto", [worker("p1"), worker("d1")], "p1 d1"),
-        ("auto", [worker("p1"), worker("d1", uncached=128)], "d1 d1"),
-        ("auto", [worker("p1"), worker("d1", uncached=129)], "p1 d1"),
     ],
 )
 def test_placement_weighs_cache_hits_against_load(mode, workers, expected):
-    assert place(1000, 64, workers, mode) == Placement(*expected.split())
+    assert place(64, workers, mode) == Placement(*expected.split())
 
 
 def test_a_worker_with_room_for_the_prompt_alone_still_prefills():
     small = replace(worker("p1", uncached=0), fits_answer=False)
-    assert place(1000, 64, [small, worker("d1")], "split") == Placement("p1", "d1")
-    assert place(1000, 64, [small, worker("d1")], "colocated") == Placement("d1", "d1")
+    assert place(64, [small, worker("d1")], "split") == Placement("p1", "d1")
+    assert place(64, [small, worker("d1")], "colocated") == Placement("d1", "d1")
 
 
 def test_kv_that_cannot_move_is_never_split():
     stuck = [replace(each, kv_format=replace(FORMAT, immovable="why")) for each in (worker("p1"), worker("d1"))]
-    assert not any(place(1000, 64, stuck, mode).is_split for mode in ("auto", "split"))
+    assert not any(place(64, stuck, mode).is_split for mode in ("auto", "split"))
 
 
-def test_auto_does_not_split_a_tiny_prompt_or_a_one_token_answer():
-    assert place(16, 64, [worker("p1", 16), worker("d1", 16)], "auto") == Placement("d1", "d1")
-    assert place(1000, 1, [worker("p1"), worker("d1")], "auto") == Placement("p1", "p1")
+@pytest.mark.parametrize("mode", ["auto", "split"])
+def test_a_one_token_answer_needs_the_prefill_pool_alone(mode):
+    assert place(1, [worker("p1"), worker("d1")], mode) == Placement("p1", "p1")
 
 
 @pytest.mark.parametrize("mode", ["colocated", "split"])
@@ -80,20 +78,6 @@ async def test_a_shared_prefix_goes_to_the_warm_worker_and_spills_over_when_it_i
     assert max(booked, key=booked.get) == warm
 
 
-async def test_under_auto_a_second_turn_stays_on_the_worker_that_wrote_the_first(start_cluster, reference):
-    cluster = await start_cluster("prefill", "decode", "decode", placement="auto")
-    prompt = prompt_of(4 * B, "turns")
-    first = await cluster.client.generate(prompt, max_tokens=2 * B + 1, **GREEDY).result()
-    await cluster.index_catches_up()
-    prompt += first.choices[0].token_ids + prompt_of(20, "next")
-    second = await cluster.client.generate(prompt, max_tokens=4, **GREEDY).result()
-
-    assert second.choices[0].token_ids == reference.greedy(prompt, 4)
-    assert (first.timings.placement, second.timings.placement) == ("split", "colocated")
-    assert second.timings.decode_worker == first.timings.decode_worker
-    assert (second.timings.prompt_n, second.timings.transfer_bytes) == (21, 0)
-
-
 async def test_redis_holds_the_workers_placements_index_and_hit_counts(start_cluster):
     cluster = await start_cluster("prefill", "decode")
     prefill, decode = cluster.workers
@@ -111,7 +95,7 @@ async def test_redis_holds_the_workers_placements_index_and_hit_counts(start_clu
     assert placement == PlacementRecord("split", prefill.id, decode.id)
     totals = (await cluster.client.status())["totals"]
     assert (totals["requests"], totals["cache_hits"], totals["cached_tokens"]) == (2, 1, 3 * B)
-    assert await registry.counts() == totals
+    assert Counter(await registry.counts()) == Counter(totals | {"split:setting": 2})
 
 
 async def test_eviction_reaches_the_routers_index(start_cluster):

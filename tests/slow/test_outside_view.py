@@ -39,7 +39,10 @@ def test_with_the_model_cached_nothing_leaves_the_machine(tmp_path):
     with Served(REAL_MODEL, prefill=0) as served:  # downloads the model if need be
         served.wait_for("is ready")
     command = [strace, "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", trace, KVBATON]
-    with Served(REAL_MODEL, command=command, transport="ray") as served, Client(served.address) as client:
+    with (
+        Served(REAL_MODEL, command=command, transport="ray", placement="split") as served,
+        Client(served.address) as client,
+    ):
         assert client.chat("Why is the sky blue?", max_tokens=4).result().timings.transfer_bytes > 0
         sockets = [socket for process in served.descendants() for socket in process.net_connections()]
 

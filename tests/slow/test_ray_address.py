@@ -28,7 +28,12 @@ class Guest:
         commands = " ".join(" ".join(process.cmdline()) for process in owner.descendants())
         self._ray = re.search(r"--gcs-address=(\S+)", commands)[1]
         settings = {"grpc_port": self.address.partition(":")[2], "http_port": 0, "api_key": KEY, "kernels": False}
-        settings |= {"engine": "builtin", "dtype": "float32", "redis_port": free_port("127.0.0.1", 0, "")}
+        settings |= {
+            "placement": "split",
+            "engine": "builtin",
+            "dtype": "float32",
+            "redis_port": free_port("127.0.0.1", 0, ""),
+        }
         self._env = {f"KVBATON_{name.upper()}": str(value) for name, value in settings.items()}
         self._env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # all on loopback
 

@@ -67,10 +67,13 @@ class RouterActor(MemberActor):
                     address = members[worker_id].record.address
                     raise SetupError(f"a router cannot reach the worker {worker_id} at {address}") from None
 
-    async def inform(self, supervisor: Any, report: dict[str, Any]) -> None:
+    async def inform(self, supervisor: Any, report: dict[str, Any]) -> tuple[float, float] | None:
         """The supervisor tells the router, and is never asked, so that status needs neither it nor Ray's head."""
         self._supervision.hear(supervisor, report)
         self._server.dispatcher.starting &= report["starting"]
+        view = self._server.dispatcher.view
+        demand = view.demand.take()
+        return None if view.pinned_mode in ("split", "colocated") else (demand.prefill, demand.decode)
 
     async def wind_down(self, seconds: float) -> None:
         await self._server.drain()
@@ -87,8 +90,8 @@ class _Supervision:
     def report(self) -> dict[str, Any]:
         return self._report | {"problems": [silence]} if (silence := self._silence()) else self._report
 
-    def scale(self, prefill: int | None, decode: int | None) -> AsyncIterator[str]:
-        return self._ask("scale", prefill, decode)
+    def scale(self, prefill: int | None, decode: int | None, workers: int | None) -> AsyncIterator[str]:
+        return self._ask("scale", prefill, decode, *([] if workers is None else [workers]))
 
     def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]:
         return self._ask("drain", worker_id, replace)

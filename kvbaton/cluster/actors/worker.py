@@ -29,7 +29,7 @@ class WorkerActor(MemberActor):
 
         if isinstance(options, VllmOptions):
             options = replace(options, peering=peering)
-        loop = await EngineLoop.start(lambda: load_engine(checkpoint, options))
+        loop = await EngineLoop.start(lambda: load_engine(checkpoint, options), metered=True)
         kv_format = loop.engine.kv_format
         transport = RayTransport() if settings.transport == "ray" else GrpcTransport(kv_format, peering)
         setup = WorkerSetup(self.facts["id"], self.facts["kind"], self.facts["version"], settings, peering)

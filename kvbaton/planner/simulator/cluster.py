@@ -10,21 +10,25 @@ from typing import Any
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.clock import Clock
 from kvbaton.planner.simulator.scheduler import BlankJob, blank_tokens
-from kvbaton.planner.simulator.view import Member, Record, View
+from kvbaton.planner.simulator.view import Member, View
 from kvbaton.planner.simulator.worker import Worker
 from kvbaton.workloads.outcome import Outcome
-from kvbaton.workloads.workload import Request, names_its_answer
+from kvbaton.workloads.workload import Request, Targets, names_its_answer
+from kvbaton_core.balance import Balancer, Demand
 from kvbaton_core.engine.pages import pages_for
 from kvbaton_core.jobs import Sampling
-from kvbaton_core.registry.interface import Role
+from kvbaton_core.registry.interface import Role, WorkerRecord
+from kvbaton_core.settings import Settings
 from router.booking import Booking
 from router.placement import Candidate, place
 from router.room import find_room
 
 TOO_LONG = "longer than a worker's context"
 _SPLIT_TRIES = 2
+_FETCH_STEPS = 2  # on each side: one to wait for, and one to take part in
 _PAGES_IN_A_REQUEST = 16  # at least, on average
 _PAGE_BITS = 24
+_USUAL_TARGETS = Targets(Settings.model_fields["ttft"].default, Settings.model_fields["tpot"].default)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +41,10 @@ class Options:
     """The longest wait in the router's queue. With None there is no such queue, as in front of a bare engine."""
     exact_pages: bool = False
     """Otherwise long requests get larger pages than the engine's, since each page takes time to simulate."""
+    targets: Targets = _USUAL_TARGETS
+    """Those in the cluster's settings."""
+    round_robin: bool = False
+    """A baseline: the workers of each pool take requests in turn, whatever their caches and queues hold."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +64,13 @@ class Run:
     most_streams: int
     """On one worker."""
     most_open: int
+    moves: int = 0
+    """Of workers from one pool to the other."""
 
 
 @dataclass(eq=False, slots=True)
 class _Flight:
-    """Its first three fields are what the booking code reads of a request."""
+    """Its first three fields are the request's `Shape`."""
 
     prompt: list[int]
     sampling: Sampling
@@ -68,7 +78,7 @@ class _Flight:
     outcome: Outcome
     page_names: list[Any]
     job: BlankJob = field(init=False)
-    booking: Booking = field(init=False)
+    booking: Booking[Member] = field(init=False)
     source: Member = field(init=False)
     target: Member = field(init=False)
     refused_by: tuple[str, ...] = ()
@@ -107,7 +117,9 @@ class _Cluster:
         self._page_tokens = page_tokens
         members = [self._member("prefill", number) for number in range(layout.prefill)]
         members += [self._member("decode", number) for number in range(layout.decode)]
-        self._view = View({member.record.id: member for member in members}, self._page_tokens, self._on_room)
+        by_id, targets = {member.record.id: member for member in members}, options.targets
+        self._view = View(by_id, page_tokens, self._on_room, targets.ttft, targets.tpot)
+        self._balancer, self._demand, self._moves = Balancer(0.0), Demand(), 0
         self._context = members[-1].record.context
         self._crowded = len(members) > 1 and any(layout.prefill_kind.crowding + layout.decode_kind.crowding)
         self.crowd = 0.0
@@ -122,6 +134,8 @@ class _Cluster:
     def run(self) -> Run:
         for _ in range(self._options.concurrency or 1):
             self._clock.call_at(0 if self._options.concurrency else self._requests[0].at, self._arrive, None)
+        if self._layout.moves_roles:
+            self._clock.call_at(1, self._balance, None)
         collecting = gc.isenabled()
         gc.disable()  # a run leaves no cycles behind as it goes, and looking for them slows it
         try:
@@ -132,16 +146,35 @@ class _Cluster:
         assert not self._open, "requests were left unfinished"
         workers = [member.worker for member in self._view.usable()]
         preemptions = sum(worker.scheduler.stats().preemptions for worker in workers)
-        return Run(
-            self._outcomes, self._pools, preemptions, max(each.most_streams for each in workers), self._most_open
-        )
+        most_streams = max(each.most_streams for each in workers)
+        return Run(self._outcomes, self._pools, preemptions, most_streams, self._most_open, self._moves)
 
     def _member(self, role: Role, number: int) -> Member:
         kind = self._layout.prefill_kind if role == "prefill" else self._layout.decode_kind
         worker = Worker(kind, self._page_tokens, self._clock, self, self._roomy)
         tokens = kind.kv_tokens if self._roomy else worker.scheduler.pool.size * self._page_tokens
         pages, context = tokens // kind.kv_format.block_size, min(kind.max_context, tokens)
-        return Member(Record(f"{role}-{number}", role, kind.kv_format, pages, context, kind.step_tokens), worker)
+        record = WorkerRecord(
+            *(f"{role}-{number}", role, "", "", "", 0, "", kind.kv_format, pages, context, kind.step_tokens),
+            link_bytes_per_second=kind.link.bytes_per_second,
+            step_cost=worker.scheduler.pace.rates,
+            gap_growth=kind.gap_growth,
+        )
+        return Member(worker, record=record)
+
+    # The supervisor
+
+    def _balance(self, _: None) -> None:
+        now, members = self._clock.now, self._view.usable()
+        self._balancer.note(now, self._demand.take())
+        prefill = sum(member.record.role == "prefill" for member in members)
+        wanted = self._balancer.advise(now, prefill, len(members), (1, len(members) - 1))
+        role: Role = "prefill" if wanted > prefill else "decode"
+        for member in [each for each in members if each.record.role != role][: abs(wanted - prefill)]:
+            member.set_role(role)
+            self._moves += 1
+        if len(self._outcomes) < len(self._requests):
+            self._clock.call_at(now + 1, self._balance, None)
 
     # The router
 
@@ -189,19 +222,24 @@ class _Cluster:
             flight = self._queue[0]
             if patience is not None and self._clock.now - flight.outcome.at > patience:
                 self._end(self._queue.popleft().outcome, "refused after waiting in the router's queue")
+            elif self._options.round_robin:
+                self._start(self._queue.popleft(), *self._next_in_turn(flight))
             elif patience is None:
                 self._place(self._queue.popleft())
-            elif workers := self._room_for(flight):
-                self._start(self._queue.popleft(), *workers)
+            elif (room := find_room(self._view, self._layout.placement, flight, self._candidates(flight))).workers:
+                self._start(self._queue.popleft(), *room.booked_as, holder=room.holder)
             else:
                 return
 
     def _candidates(self, flight: _Flight) -> list[Candidate]:
         return self._view.candidates(len(flight.prompt), flight.sampling.max_tokens, flight.page_names)
 
-    def _room_for(self, flight: _Flight) -> Sequence[Candidate]:
-        view: Any = self._view
-        return find_room(view, self._layout.placement, flight, self._candidates(flight)).workers  # type: ignore[arg-type]
+    def _next_in_turn(self, flight: _Flight) -> tuple[Candidate, Candidate]:
+        candidates, turn = self._candidates(flight), self._job_count
+        writers = [each for each in candidates if each.role == "decode"]
+        readers = [each for each in candidates if each.role == "prefill"] or writers
+        reader = readers[turn % len(readers)]
+        return reader, writers[turn % len(writers)] if flight.sampling.max_tokens > 1 else reader
 
     def _place(self, flight: _Flight) -> None:
         """Without asking for room, as after a refusal."""
@@ -209,17 +247,35 @@ class _Cluster:
         untried = [candidate for candidate in candidates if candidate.id not in flight.refused_by]
         candidates = untried if any(candidate.fits_answer for candidate in untried) else candidates
         mode = self._layout.placement if len(flight.refused_by) < _SPLIT_TRIES else "colocated"
-        placement, members = place(len(flight.prompt), flight.sampling.max_tokens, candidates, mode), self._view.members
+        placement, members = place(flight.sampling.max_tokens, candidates, mode), self._view.members
         self._start(flight, members[placement.prefill].candidate, members[placement.decode].candidate)
 
-    def _start(self, flight: _Flight, reader: Candidate, writer: Candidate) -> None:
-        flight.booking = Booking(self._view, flight, reader, writer)  # type: ignore[arg-type]
+    def _start(self, flight: _Flight, reader: Candidate, writer: Candidate, holder: Candidate | None = None) -> None:
+        flight.booking = Booking(self._view, flight, reader, writer)
         flight.source, flight.target = self._view.members[reader.id], self._view.members[writer.id]
-        flight.outcome.split = reader is not writer
+        flight.outcome.split = reader.id != writer.id
         self._job_count += 1
         flight.job = BlankJob(str(self._job_count), flight.prompt, flight.sampling, page_names=flight.page_names)
         self._flights[flight.job.id] = flight
-        flight.source.worker.add(flight.job, prefill_only=flight.outcome.split)
+        if holder:
+            self._fetch_prefix(flight, self._view.members[holder.id], len(flight.prompt) - holder.uncached_tokens)
+        else:
+            flight.source.worker.add(flight.job, prefill_only=flight.outcome.split)
+
+    def _fetch_prefix(self, flight: _Flight, holder: Member, tokens: int) -> None:
+        reader, now = flight.source, self._clock.now
+        fetch = BlankJob(f"{flight.job.id}.fetch", blank_tokens(tokens), flight.sampling, page_names=flight.page_names)
+
+        def start(fetched: bool) -> None:
+            if fetched:
+                reader.worker.keep(fetch.id)
+            reader.worker.add(flight.job, prefill_only=flight.outcome.split)
+
+        if (held := reader.worker.reserve(fetch)) is None:
+            start(fetched=False)
+        else:
+            steps = _FETCH_STEPS * (holder.worker.step_seconds + reader.worker.step_seconds)
+            self._clock.call_at(steps + max(each.carry(tokens - held, now) for each in (holder, reader)), start, True)
 
     def _end(self, outcome: Outcome, error: str = "") -> None:
         outcome.error = error
@@ -255,7 +311,7 @@ class _Cluster:
         flight = self._flights[job_id]
         if flight.started_at is None:
             flight.started_at, flight.outcome.cached_tokens = self._clock.now, cached_tokens
-        if not flight.outcome.split or flight.sampling.max_tokens == 1:
+        if not flight.outcome.split:
             return
         if (held := flight.target.worker.reserve(flight.job)) is None:
             del self._flights[job_id]
@@ -268,17 +324,12 @@ class _Cluster:
             self.on_chunk(job_id, cached_tokens)
 
     def on_chunk(self, job_id: str, computed: int) -> None:
-        """Each end of a link carries one chunk at a time, and a chunk has arrived when both are done with it."""
         flight = self._flights[job_id]
-        if computed <= flight.shipped or flight.sampling.max_tokens == 1:
+        if computed <= flight.shipped:
             return
         tokens, flight.shipped = computed - flight.shipped, computed
         for member in (flight.source, flight.target):
-            kind = member.worker.kind
-            seconds = tokens * kind.kv_bytes_per_token / kind.link.bytes_per_second
-            member.link_seconds += seconds
-            member.link_free_at = max(member.link_free_at, self._clock.now) + seconds
-            flight.kv_arrives_at = max(flight.kv_arrives_at, member.link_free_at + kind.link.latency)
+            flight.kv_arrives_at = max(flight.kv_arrives_at, member.carry(tokens, self._clock.now))
 
     def on_tokens(self, job_id: str, generated: int, held_up: float) -> None:
         flight, now = self._flights[job_id], self._clock.now
@@ -297,12 +348,14 @@ class _Cluster:
             del self._flights[job_id]
             flight.booking.release()
             self._end(outcome)
+            if self._layout.moves_roles:
+                cached = int(outcome.cached_tokens or 0)
+                self._demand.add(flight.target.record, self._view.tpot, outcome.input_tokens, cached, generated)
 
     def _hand_over(self, flight: _Flight) -> None:
         flight.source.worker.release(flight.job.id)
-        if flight.sampling.max_tokens > 1:
-            flight.outcome.transfer = self._clock.now - flight.first_token_at
-            flight.target.worker.resume(flight.job.id)
+        flight.outcome.transfer = self._clock.now - flight.first_token_at
+        flight.target.worker.resume(flight.job.id)
 
 
 def _page_tokens(layout: Layout, most: float) -> int:

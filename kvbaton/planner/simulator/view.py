@@ -1,35 +1,17 @@
-"""What the router's placement and booking code reads, in the shapes that it has in a live router."""
+"""The simulated router's view of its workers."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from kvbaton.planner.simulator.worker import Worker
-from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import Role
+from router.load import Load
 from router.placement import Candidate
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
-    id: str
-    role: Role
-    kv_format: KvFormat
-    page_count: int
-    context: int
-    step_tokens: int
-
-
 @dataclass(eq=False, slots=True)
-class Member:
-    record: Record
+class Member(Load):
     worker: Worker
-    prefill_load: int = 0
-    decode_load: int = 0
-    prompts: int = 0
-    kv_load: int = 0
-    prefixes: Counter[Hashable] = field(default_factory=Counter)
-    others_decode_load: int = 0
     link_free_at: float = 0.0
     link_seconds: float = 0.0
     candidate: Candidate = field(init=False)
@@ -37,6 +19,17 @@ class Member:
 
     def __post_init__(self) -> None:
         self.candidate = Candidate(self.record.id, self.record.role, self.record.kv_format, 0, 0, 0)
+
+    def set_role(self, role: Role) -> None:
+        self.record, self.candidate.role = replace(self.record, role=role), role
+
+    def carry(self, tokens: int, now: float) -> float:
+        """Its end of a link carries one chunk at a time. Returns when this one is through."""
+        kind = self.worker.kind
+        seconds = tokens * kind.kv_bytes_per_token / kind.link.bytes_per_second
+        self.link_seconds += seconds
+        self.link_free_at = max(self.link_free_at, now) + seconds
+        return self.link_free_at + kind.link.latency
 
 
 @dataclass(slots=True)
@@ -46,6 +39,8 @@ class View:
     members: dict[str, Member]
     page_tokens: int
     on_room: Callable[[], None]
+    ttft: float
+    tpot: float
     router_count: int = 1
     _listed: list[Member] = field(init=False)
 

@@ -17,6 +17,7 @@ from kvbaton_core.cost import attention_pairs
 from kvbaton_core.engine.scheduler import Plan, Sample
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job
+from kvbaton_core.rates import Pace
 
 _ENDS, _GROWS = 0, 1  # within a step, pages are freed before any are asked for
 _ROOM = 8
@@ -61,6 +62,7 @@ class Worker:
         self._roomy = roomy
         self._prompts: dict[str, int] = {}  # the length of each that is here but not yet a stream
         self.scheduler = BlankScheduler(pages, page_tokens, kind.step_tokens, kind.max_running)
+        self.scheduler.pace = Pace(kind.cost.rates(kind.step_tokens), kind.gap_growth)
         self.busy = False
         self.busy_seconds = 0.0
         self.most_streams = self.most_tokens = 0
@@ -79,6 +81,10 @@ class Worker:
         self._plan: Plan | None = None
         self._run_steps = self._ticket = 0
         self._run_began = self._first_step = self._step_growth = 0.0
+
+    @property
+    def step_seconds(self) -> float:
+        return self._first_step if self.busy else self.scheduler.pace.rates.base
 
     def add(self, job: Job, prefill_only: bool) -> None:
         self.scheduler.add(job, prefill_only=prefill_only)
@@ -103,6 +109,13 @@ class Worker:
         self._joining.append((sequence, next(self._ranks)))
         del self._prompts[job_id]
         self.interrupt()
+
+    def keep(self, job_id: str) -> None:
+        """Its KV has come, and is wanted only in the cache."""
+        sequence = self.scheduler.reservation(job_id)
+        assert sequence is not None
+        self.scheduler.advance(sequence, len(sequence.job.prompt))
+        self.release(job_id)
 
     def release(self, job_id: str) -> None:
         """Of a job that is not a stream here."""
@@ -260,6 +273,8 @@ class Worker:
 
     def _plan_prompts(self, streams: int) -> Plan | None:
         budget = self.kind.step_tokens - (streams if self.kind.streams_use_budget else 0)
+        if self.kind.gap_growth:
+            budget = self.scheduler.budget(budget, streams, self._context, self._reading)
         plan = self.scheduler.plan(list(self._reading), max(0, budget))
         if self.scheduler.is_short:
             self._listener.on_shortage()

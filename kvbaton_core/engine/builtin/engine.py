@@ -32,6 +32,7 @@ class BuiltinEngine:
         self.rank_addresses: list[str] = []
         self._cache = cache
         self._scheduler = Scheduler(self.page_count, cache.block_size, step_tokens, cache.copy_page)
+        self.pace = self._scheduler.pace
         self._grammars = GrammarQueue(compiler, self.abort)
 
     def step(self, report: Report) -> bool:
@@ -107,6 +108,9 @@ class BuiltinEngine:
         stats = self._scheduler.stats()
         stats.active_requests += self._grammars.new_jobs
         return stats
+
+    def reset_stats(self) -> None:
+        self._scheduler.reset_stats()
 
     def close(self) -> None:
         self._grammars.close()

@@ -20,6 +20,7 @@ from kvbaton_core.engine.vllm.reservations import Reservations
 from kvbaton_core.jobs import Job, JobEvent, Recomputed, Refused, Sampling, Started, Token
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.shards import join_tickets
+from kvbaton_core.rates import Pace
 
 
 @dataclass(slots=True)
@@ -55,6 +56,7 @@ class VllmEngine:
         self.page_count: int = self._pool.num_gpu_blocks - 1  # vLLM keeps one for padding
         self.context: int = min(core.scheduler.max_model_len, self.page_count * core.scheduler.block_size)
         self.step_tokens: int = core.scheduler.max_num_scheduled_tokens
+        self.pace = core.scheduler.pace = Pace()
         self.rank_addresses: list[str] = []
 
         self._maker = RequestMaker(kv_format.block_size, runner_takes_seeds=core.vllm_config.use_v2_model_runner)
@@ -71,7 +73,7 @@ class VllmEngine:
         self.add(Job("warm-up", [0], Sampling(max_tokens=2, temperature=1, top_p=0.5, presence_penalty=1, logprobs=1)))
         while self.step(lambda events: None):
             pass
-        self._stats = EngineStats()
+        self.reset_stats()
 
     def step(self, report: Report) -> bool:
         if refusals := self._grammars.start_ready():
@@ -154,6 +156,9 @@ class VllmEngine:
             kv_pages_held=self.page_count - self._pool.get_num_free_blocks(),
             kv_pages_cached=self._cache_events.block_count,
         )
+
+    def reset_stats(self) -> None:
+        self._stats = EngineStats()
 
     def close(self) -> None:
         self._grammars.close()

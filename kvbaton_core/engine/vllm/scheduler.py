@@ -1,4 +1,4 @@
-"""vLLM's schedulers, made to say what they scheduled before it runs."""
+"""vLLM's schedulers, made to keep the worker's pace, and to say what they scheduled before it runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,14 +7,36 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from kvbaton_core.rates import Pace
+
 
 class ObservedScheduler(Scheduler):
     on_scheduled: Callable[[SchedulerOutput], None]
+    pace: Pace
+    max_num_scheduled_tokens: int
 
     def schedule(self, *arguments: Any, **keywords: Any) -> SchedulerOutput:
+        config, usual = self.scheduler_config, self.max_num_scheduled_tokens
+        usual_for_one = config.long_prefill_token_threshold
+        if self.pace.applies and config.enable_chunked_prefill:
+            self._limit_prompts()
         output = super().schedule(*arguments, **keywords)
+        self.max_num_scheduled_tokens, config.long_prefill_token_threshold = usual, usual_for_one
         self.on_scheduled(output)
         return output
+
+    def _limit_prompts(self) -> None:
+        """vLLM has one budget for prompts and streams, spent oldest first, so each prompt needs a limit of its own."""
+        progress = [(each.num_computed_tokens, each.num_prompt_tokens) for each in self.running]
+        contexts = [computed for computed, prompt in progress if computed >= prompt]
+        depths = [computed for computed, prompt in progress if computed < prompt]
+        if not (contexts and (depths or self.waiting)):
+            return
+        depth = depths[0] if depths else self.waiting.peek_request().num_tokens
+        config, most, stream_tokens = self.scheduler_config, self.max_num_scheduled_tokens, 1 + self.num_spec_tokens
+        chunk = max(stream_tokens, self.pace.budget(most, len(contexts), sum(contexts), depth))
+        self.max_num_scheduled_tokens = min(most, chunk + len(contexts) * stream_tokens)
+        config.long_prefill_token_threshold = min(config.long_prefill_token_threshold or chunk, chunk)
 
 
 class ObservedAsyncScheduler(ObservedScheduler, AsyncScheduler):

@@ -1,0 +1,86 @@
+"""Keeps a worker's `StepRates` true to its own steps."""
+
+import time
+from dataclasses import astuple
+from typing import Self
+
+import numpy as np
+
+from kvbaton_core.engine.interface import Engine
+from kvbaton_core.jobs import Job, Sampling
+from kvbaton_core.rates import StepRates
+
+_WINDOW_SECONDS = 0.2  # vLLM on a GPU runs one step while it schedules the next, so single steps mislead
+# Spreads, as shares of the figure in question.
+_NOISE = 0.1  # of one window
+_FIRST_DOUBT = (0.3, 0.3, 2.0, 1.0, 1.0)  # of each rate after the warm-up, which hardly shows attention
+_OWN_DRIFT = 0.005  # of each rate, from one window to the next
+_COMMON_DRIFT = 0.02  # of all together, as when a neighbour takes the same cores
+_MOST_SURPRISE = 2.0  # standard deviations, so that one stall moves little
+_LEAST_SHARE = 0.02  # of its first value, below which no rate falls
+
+_PROBE_ANSWER = 3
+_PROBE_PROMPT = 64
+_PROBE_GROWTH = 3  # probes grow until their prompts take this many plain steps
+_LEAST_PROBES = 4
+# How many earlier tokens it takes for attention to cost as much as the token itself, in models of 1B to 70B.
+_USUAL_PAIRS, _USUAL_CONTEXT = 10_000, 1_000
+
+
+class StepMeter:
+    """A Kalman filter. Traffic may show only one kind of step for hours, and it forgets nothing about the others."""
+
+    def __init__(self, first: StepRates) -> None:
+        self.rates = first
+        self._unit = np.array(astuple(first))
+        self._state = np.ones(len(self._unit))  # each rate, over its first value
+        self._doubt = np.diag(np.square(_FIRST_DOUBT))
+        self._counted = np.zeros(len(self._unit))
+        self._seconds = 0.0
+
+    @classmethod
+    def warm_up(cls, engine: Engine) -> Self:
+        """Times a few batches of made-up requests, and leaves no trace in the engine's counters."""
+        _probe(engine, 1)  # a first step may compile or allocate
+        jobs, (tokens, reading, lone_step) = 1, _probe(engine, 1)
+        batch_step, most = lone_step, min(engine.page_count // 2, engine.step_tokens // tokens)
+        while 2 * jobs <= most and (jobs < _LEAST_PROBES or reading < _PROBE_GROWTH * lone_step):
+            jobs *= 2
+            tokens, reading, batch_step = _probe(engine, jobs)
+        engine.reset_stats()
+        per_token = max(reading - lone_step, reading / 10) / tokens
+        per_stream = min(max((batch_step - lone_step) / max(1, jobs - 1), per_token / 2), lone_step / 2)
+        attention = per_token / _USUAL_PAIRS, per_token / _USUAL_CONTEXT
+        return cls(StepRates(lone_step - per_stream, per_token, attention[0], per_stream, attention[1]))
+
+    def note(self, counted: tuple[int, ...], seconds: float) -> None:
+        """`counted` has what each rate is for, in their order: steps, prompt tokens, pairs, streams and context."""
+        self._counted += counted
+        self._seconds += seconds
+        if self._seconds >= _WINDOW_SECONDS:
+            self._learn(self._counted * self._unit, self._seconds)
+            self._counted[:], self._seconds = 0, 0.0
+
+    def _learn(self, terms: np.ndarray, seconds: float) -> None:
+        state = self._state
+        doubt = self._doubt + _COMMON_DRIFT**2 * np.outer(state, state) + np.diag(np.square(_OWN_DRIFT * state))
+        expected = terms @ state
+        variance = terms @ doubt @ terms + (_NOISE * expected) ** 2
+        gain, most = doubt @ terms / variance, _MOST_SURPRISE * np.sqrt(variance)
+        self._state = np.maximum(state + gain * np.clip(seconds - expected, -most, most), _LEAST_SHARE)
+        self._doubt = doubt - np.outer(gain, gain) * variance
+        self.rates = StepRates(*(self._state * self._unit).tolist())
+
+
+def _probe(engine: Engine, jobs: int) -> tuple[int, float, float]:
+    """The prompt tokens, the time to read them, and the time of a step of streams. No job fills a page to cache."""
+    length = max(1, min(_PROBE_PROMPT, engine.kv_format.block_size - _PROBE_ANSWER, engine.context - _PROBE_ANSWER))
+    for number in range(jobs):
+        name = f"probe-{jobs}-{number}"
+        engine.add(Job(name, [0] * length, Sampling(_PROBE_ANSWER), cache_root=name.encode()))
+    token_times: list[float] = []
+    generated, began = engine.stats().tokens_generated, time.perf_counter()
+    while engine.step(lambda events: None):
+        rounds = (engine.stats().tokens_generated - generated) // jobs
+        token_times += [time.perf_counter()] * (rounds - len(token_times))
+    return jobs * length, token_times[0] - began, float(np.diff(token_times).min())

@@ -1,0 +1,53 @@
+"""What a step takes on one worker, as the worker itself has measured it. Times are in seconds."""
+
+from dataclasses import dataclass
+
+_AIM = 0.8  # of the time that a step may grow by, since no two steps take quite the same
+_LEAST_CHUNK = 4  # so that a prompt ends even where its every token outweighs a step
+
+
+@dataclass(frozen=True, slots=True)
+class StepRates:
+    """A straight line through the steps that the worker has run lately. All 0 until it has measured any."""
+
+    base: float = 0
+    """Any step, mostly for reading the weights."""
+    per_token: float = 0
+    """A prompt token, attention aside."""
+    per_pair: float = 0
+    """A prompt token's attention to one earlier token."""
+    per_stream: float = 0
+    """A stream's next token, attention aside."""
+    per_context_token: float = 0
+    """A stream's attention to one earlier token."""
+
+    def gap(self, streams: float, context: float) -> float:
+        """A step with no prompt in it. `context` is summed over the streams."""
+        return self.base + streams * self.per_stream + context * self.per_context_token
+
+    def prompt_token(self, depth: float) -> float:
+        """One that follows `depth` others."""
+        return self.per_token + depth * self.per_pair
+
+    def chunk(self, growth: float, gap: float, depth: float) -> int:
+        """How many prompt tokens a step can take in, and last at most `growth` times its streams' usual gap."""
+        return max(_LEAST_CHUNK, int(_AIM * (growth - 1) * gap / self.prompt_token(depth)))
+
+
+@dataclass(slots=True)
+class Pace:
+    """Keeps a worker's prompts from holding up its streams."""
+
+    rates: StepRates = StepRates()
+    growth: float = 0
+    """The most that a prompt may multiply the gap between tokens by, or 0 for no limit."""
+
+    @property
+    def applies(self) -> bool:
+        return bool(self.growth and self.rates.per_token)
+
+    def budget(self, most: int, streams: int, context: int, depth: int) -> int:
+        """The prompt tokens for the next step."""
+        if not (streams and self.applies):
+            return most
+        return min(most, self.rates.chunk(self.growth, self.rates.gap(streams, context), depth))

@@ -1,0 +1,103 @@
+"""`auto` placement: forecasts each way to run a request, takes the cheapest, and says why."""
+
+from collections.abc import Callable, Sequence
+from heapq import nsmallest
+from operator import attrgetter
+from typing import NamedTuple
+
+from router.forecast import Forecast
+from router.load import Load, Loads, Shape
+from router.placement import Candidate, Reason
+
+_SHORTLIST = 3  # of each pool, by each measure
+_FEW = 4 * _SHORTLIST
+_CROWDED = 0.6  # of the target for the token gap
+_FETCH_GAIN = 2  # a fetch uses a second worker and a link, so it must be this much quicker than computing
+
+
+class Choice(NamedTuple):
+    cost: float
+    reader: Candidate
+    writer: Candidate
+    reason: Reason
+    holder: Candidate | None = None
+    """The worker from which the reader is to fetch its cached prefix first."""
+
+
+class _Reading(NamedTuple):
+    cost: float
+    forecast: Forecast
+    holder: Candidate | None
+
+
+def shortlist(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    """A forecast takes ten times as long as a count of tokens, which is enough to rule most workers out."""
+    if len(candidates) <= _FEW:
+        return candidates
+    listed = [min(candidates, key=attrgetter("uncached_tokens"))]
+    for role in ("prefill", "decode"):
+        pool = [each for each in candidates if each.role == role]
+        listed += nsmallest(_SHORTLIST, pool, key=attrgetter("compute_cost"))
+        listed += nsmallest(_SHORTLIST, [each for each in pool if each.fits_answer], key=attrgetter("decode_load"))
+    return list({each.id: each for each in listed}.values())
+
+
+def choose(
+    view: Loads[Load],
+    request: Shape,
+    candidates: Sequence[Candidate],
+    can_read: Callable[[Candidate], bool],
+    can_write: Callable[[Candidate], bool],
+) -> Choice | None:
+    """Among the workers that have room. Each must have measured its steps."""
+    forecasts = [Forecast(view, request, candidate) for candidate in candidates]
+    warmest = min(forecasts, key=attrgetter("candidate.uncached_tokens"))
+    readings = {each: _reading(each, warmest) for each in forecasts if can_read(each.candidate)}
+    writers = [each for each in forecasts if can_write(each.candidate)]
+    decoders = [each for each in writers if each.candidate.role == "decode"]
+    # One stream slows every later prompt on a prefill worker, so those write only once the decode pool fills up.
+    if any(each.crowding < _CROWDED for each in decoders):
+        writers = decoders
+
+    prefillers = [reading for each, reading in readings.items() if each.candidate.role == "prefill"]
+    options = [(readings[each].cost + each.write_cost, readings[each], each) for each in writers if each in readings]
+    for writer in decoders:
+        partners = (each for each in prefillers if _can_pair(each.forecast.candidate, writer.candidate))
+        if reading := min(partners, key=attrgetter("cost"), default=None):
+            cost = reading.cost + writer.write_cost + writer.cost_of_taking_over(reading.forecast)
+            options.append((cost, reading, writer))
+    if not options:
+        return None
+    cost, reading, writer = min(options, key=lambda option: option[0])
+    reason = _reason(len(request.prompt), reading.forecast, writer, forecasts)
+    return Choice(cost, reading.forecast.candidate, writer.candidate, reason, reading.holder)
+
+
+def _can_pair(source: Candidate, target: Candidate) -> bool:
+    return source.kv_format.mismatch(target.kv_format) is None
+
+
+def _reading(forecast: Forecast, warmest: Forecast) -> _Reading:
+    holder = warmest.candidate
+    if holder.uncached_tokens < forecast.candidate.uncached_tokens:
+        rest, fetching = forecast.work_for(holder.uncached_tokens), forecast.seconds_to_fetch(warmest)
+        if _FETCH_GAIN * fetching < forecast.work - rest and _can_pair(holder, forecast.candidate):
+            return _Reading(forecast.cost_of_reading(rest, delay=fetching), forecast, holder)
+    return _Reading(forecast.read_cost, forecast, None)
+
+
+def _reason(prompt_tokens: int, reader: Forecast, writer: Forecast, everyone: list[Forecast]) -> Reason:
+    own = writer.candidate
+    if reader is not writer:
+        return "spares_streams" if own.decode_load or reader.work >= writer.work else "sooner"
+    if own.role == "prefill":
+        return "decode_busy" if any(each.candidate.role == "decode" for each in everyone) else "no_pair"
+    partners = [each for each in everyone if each.candidate.role == "prefill" and _can_pair(each.candidate, own)]
+    if not partners:
+        return "no_pair"
+    if own.uncached_tokens <= prompt_tokens / 2:
+        return "cached"
+    if writer.shipping_seconds(own.uncached_tokens) > writer.work / 2:
+        return "slow_link"
+    is_free = any(not (each.candidate.prefill_load or each.candidate.decode_load) for each in partners)
+    return "short_prompt" if is_free else "prefill_busy"

@@ -2,6 +2,7 @@
 
 from kvbaton.client import AsyncClient, Client
 from kvbaton.streams import Answer, AsyncStream, Stream
+from kvbaton_core.decisions.answers import Decision, Decisions
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Choice, Chunk, Logprob, Timings, TokenLogprobs, ToolCall, Usage
 
@@ -12,6 +13,8 @@ __all__ = [
     "Choice",
     "Chunk",
     "Client",
+    "Decision",
+    "Decisions",
     "KvbatonError",
     "Logprob",
     "Stream",

@@ -9,6 +9,8 @@ from typing import Any, Literal, TypedDict
 
 import grpc
 
+from kvbaton_core.decisions.messages import LAYOUT_CODES, pack_question
+from kvbaton_core.decisions.question import Content, Layout, as_text, parse_questions
 from kvbaton_core.errors import KvbatonError, did_you_mean, invalid
 from kvbaton_core.network import RETRY_TRAILER
 from kvbaton_core.results import ToolCall
@@ -18,6 +20,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 Conversation = str | Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int]
+Questions = Mapping[str, Mapping[str, Any]]
 
 
 class SamplingArguments(TypedDict, total=False):
@@ -53,6 +56,14 @@ class ChatArguments(SamplingArguments, total=False):
     reasoning_effort: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
+
+
+class DecisionArguments(TypedDict, total=False):
+    """The further fields of `DecideRequest`."""
+
+    layout: Layout | None
+    rotations: int | None
+    calibrated: bool | None
 
 
 def resolve_address(address: str | None) -> str:
@@ -95,6 +106,20 @@ def generate_request(prompt: Prompt, model: str, sampling: SamplingArguments) ->
     return request
 
 
+def decide_request(state: Content, questions: Questions, model: str, options: DecisionArguments) -> pb.DecideRequest:
+    checked = parse_questions(questions)
+    with _checking("questions"):
+        request = pb.DecideRequest(questions={id_: pack_question(question) for id_, question in checked.items()})
+    known = DecisionArguments.__annotations__
+    for name in options.keys() - known.keys():
+        raise invalid(f"there is no option {name}; {did_you_mean(name, known)}")
+    for name, given in {"state": as_text(state, "state"), "model": model, **options}.items():
+        if given is not None:
+            with _checking(name):
+                request.MergeFrom(type(request)(**{name: _converted(name, given)}))
+    return request
+
+
 @contextmanager
 def translating_errors(address: str) -> Iterator[None]:
     try:
@@ -120,7 +145,11 @@ def _fill(request: Any, options: Mapping[str, Any], known: Collection[str]) -> N
         target = request.sampling if name in SamplingArguments.__annotations__ else request
         if given is not None:
             with _checking(name):
-                target.MergeFrom(type(target)(**{name: _CONVERSIONS[name](given) if name in _CONVERSIONS else given}))
+                target.MergeFrom(type(target)(**{name: _converted(name, given)}))
+
+
+def _converted(name: str, given: Any) -> Any:
+    return _CONVERSIONS[name](given) if name in _CONVERSIONS else given
 
 
 def _message(given: Mapping[str, Any]) -> pb.Message:
@@ -155,12 +184,19 @@ def _tool_choice(given: str) -> int:
     return choices[given]
 
 
+def _layout(given: Layout) -> int:
+    if given not in LAYOUT_CODES:
+        raise ValueError("it must be question_first or state_first")
+    return LAYOUT_CODES[given]
+
+
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "stop": lambda given: [given] if isinstance(given, str) else given,
     "json_schema": _json_text,
     "chat_template_kwargs": _json_text,
     "tools": lambda given: [_tool(tool) for tool in given],
     "tool_choice": _tool_choice,
+    "layout": _layout,
 }
 
 

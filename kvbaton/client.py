@@ -9,9 +9,12 @@ import grpc
 from kvbaton.calls import (
     ChatArguments,
     Conversation,
+    DecisionArguments,
     Prompt,
+    Questions,
     SamplingArguments,
     chat_request,
+    decide_request,
     detokenize_request,
     generate_request,
     tokenize_request,
@@ -19,6 +22,9 @@ from kvbaton.calls import (
 )
 from kvbaton.connection import Connection, TlsChoice
 from kvbaton.streams import AsyncStream, Stream
+from kvbaton_core.decisions.answers import Decisions
+from kvbaton_core.decisions.messages import unpack_decisions
+from kvbaton_core.decisions.question import Content
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.stubs.admin_pb2 import StatusRequest
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
@@ -64,6 +70,21 @@ class Client:
             InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata),
             self.address,
         )
+
+    def decide(
+        self,
+        state: Content,
+        questions: Questions,
+        *,
+        model: str = "",
+        timeout: float | None = None,
+        **options: Unpack[DecisionArguments],
+    ) -> Decisions:
+        """Answers `{id: {"type": ..., "instructions": ..., "criteria": ...}}` with probabilities."""
+        request = decide_request(state, questions, model, options)
+        with translating_errors(self.address):
+            reply = InferenceStub(self._channel).Decide(request, timeout=timeout, metadata=self._connection.metadata)
+        return unpack_decisions(reply, questions)
 
     def tokenize(
         self, prompt: Conversation, *, add_special_tokens: bool | None = None, **options: Unpack[ChatArguments]
@@ -140,6 +161,22 @@ class AsyncClient:
             InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata),
             self.address,
         )
+
+    async def decide(
+        self,
+        state: Content,
+        questions: Questions,
+        *,
+        model: str = "",
+        timeout: float | None = None,  # noqa: ASYNC109 - the cluster is told of it
+        **options: Unpack[DecisionArguments],
+    ) -> Decisions:
+        request = decide_request(state, questions, model, options)
+        with translating_errors(self.address):
+            reply = await InferenceStub(self._channel).Decide(
+                request, timeout=timeout, metadata=self._connection.metadata
+            )
+        return unpack_decisions(reply, questions)
 
     async def tokenize(
         self, prompt: Conversation, *, add_special_tokens: bool | None = None, **options: Unpack[ChatArguments]

@@ -9,13 +9,15 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvbaton_core.decisions.messages import pack_decisions
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.network import Context, header
 from kvbaton_core.results import pack_chunk
 from kvbaton_core.stubs import inference_pb2 as pb
 from router.access import Access
+from router.decisions.decider import Decider
 from router.dispatcher import Dispatcher
-from router.grpc_requests import read_chat, read_generate
+from router.grpc_requests import read_chat, read_decide, read_generate
 from router.grpc_service import TokenCalls, abort, mount_inference
 from router.request import Ask
 
@@ -24,9 +26,10 @@ _HEALTH_POLL_SECONDS = 0.5
 
 
 class GrpcDoor:
-    def __init__(self, dispatcher: Dispatcher, access: Access, server: grpc.aio.Server) -> None:
+    def __init__(self, dispatcher: Dispatcher, decider: Decider, access: Access, server: grpc.aio.Server) -> None:
         self._access = access
         self._dispatcher = dispatcher
+        self._decider = decider
         self.health = _Health(dispatcher)
         mount_inference(server, self, TokenCalls(dispatcher, access))
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
@@ -37,6 +40,14 @@ class GrpcDoor:
 
     async def Generate(self, request: bytes, context: Context) -> None:
         await self._stream(lambda: read_generate(request), context)
+
+    async def Decide(self, request: bytes, context: Context) -> pb.DecideResponse:
+        try:
+            tenant = self._access.tenant(header(context, "authorization"))
+            ask = await read_decide(request)
+            return pack_decisions(await self._decider.decide(ask, tenant, self._patience(context)))
+        except KvbatonError as error:
+            await abort(context, error)
 
     async def _stream(self, read: Callable[[], Awaitable[Ask]], context: Context) -> None:
         # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
+from kvbaton_core.decisions.messages import LAYOUT_CODES, unpack_question
+from kvbaton_core.decisions.question import parse_questions
 from kvbaton_core.errors import invalid
 from kvbaton_core.stubs import inference_pb2 as pb
 from router.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Message, PastCall, Tool, ToolChoice
+from router.decisions.plan import DecisionAsk
 from router.json_input import MAX_VALUES
 from router.offload import Intake, off_loop_if_large
 from router.protobuf_input import M, parse_message
@@ -14,6 +17,7 @@ from router.request import Ask
 T = TypeVar("T")
 
 _TOOL_CHOICES: dict[int, ToolChoice] = {pb.TOOL_CHOICE_NONE: "none", pb.TOOL_CHOICE_REQUIRED: "required"}
+_LAYOUTS = {code: name for name, code in LAYOUT_CODES.items()}
 
 
 async def read_chat(data: bytes) -> Ask:
@@ -29,6 +33,21 @@ async def read_generate(data: bytes) -> Ask:
         return Ask(options, request.model, text=request.prompt, token_ids=ids, size_bytes=len(data))
 
     return await _read(data, pb.GenerateRequest, convert)
+
+
+async def read_decide(data: bytes) -> DecisionAsk:
+    def convert(request: pb.DecideRequest) -> DecisionAsk:
+        ids = sorted(request.questions)
+        return DecisionAsk(
+            state=request.state,
+            questions=parse_questions({id_: unpack_question(request.questions[id_]) for id_ in ids}),
+            model=request.model,
+            layout=_LAYOUTS.get(request.layout),
+            rotations=request.rotations if request.HasField("rotations") else None,
+            calibrated=request.calibrated if request.HasField("calibrated") else None,
+        )
+
+    return await _read(data, pb.DecideRequest, convert)
 
 
 async def read_tokenize(data: bytes) -> tuple[Ask, bool | None]:

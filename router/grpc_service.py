@@ -45,12 +45,13 @@ async def abort(context: Context, error: KvbatonError) -> NoReturn:
     await context.abort(error.code, error.message, hint)
 
 
-def mount_inference(server: grpc.aio.Server, streams: Any, tokens: TokenCalls) -> None:
+def mount_inference(server: grpc.aio.Server, door: Any, tokens: TokenCalls) -> None:
     """Unlike the generated code, this hands over bytes, so nothing is parsed before its key and size are checked."""
     streaming, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
     handlers: dict[str, Any] = {
-        "Chat": streaming(streams.Chat, None, pb.Chunk.SerializeToString),
-        "Generate": streaming(streams.Generate, None, pb.Chunk.SerializeToString),
+        "Chat": streaming(door.Chat, None, pb.Chunk.SerializeToString),
+        "Generate": streaming(door.Generate, None, pb.Chunk.SerializeToString),
+        "Decide": unary(door.Decide, None, pb.DecideResponse.SerializeToString),
         "Tokenize": unary(tokens.Tokenize, None, pb.TokenizeResponse.SerializeToString),
         "Detokenize": unary(tokens.Detokenize, None, pb.DetokenizeResponse.SerializeToString),
     }

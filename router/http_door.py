@@ -5,14 +5,16 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from kvbaton_core.errors import KvbatonError
+from router.decisions.decider import Decider
 from router.dispatcher import Dispatcher
+from router.http_api.decision_routes import decision_routes
 from router.http_api.errors import HttpError, error_response, router_failure
 from router.http_api.ollama_routes import ollama_routes
 from router.http_api.openai_routes import openai_routes
 from router.http_api.token_routes import token_routes
 
 
-def create_app(dispatcher: Dispatcher) -> FastAPI:
+def create_app(dispatcher: Dispatcher, decider: Decider) -> FastAPI:
     app = FastAPI(openapi_url=None)  # FastAPI's documentation pages load scripts from elsewhere
 
     @app.get("/health")
@@ -23,6 +25,7 @@ def create_app(dispatcher: Dispatcher) -> FastAPI:
 
     for routes in (openai_routes, ollama_routes, token_routes):
         app.include_router(routes(dispatcher))
+    app.include_router(decision_routes(decider))
     for kind in (KvbatonError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
     return app

@@ -80,6 +80,8 @@ class Ask:
     """Whether a `max_tokens` that the context has no room for is lowered, rather than refused."""
     size_bytes: int = 0
     """As it came."""
+    label_ids: tuple[int, ...] = ()
+    """For a decision: the tokens whose log probabilities it needs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +133,7 @@ class RequestValidator:
             choice_count=options.n,
             stop=options.stop,
             cache_root=cache_root(self._weights_hash, tenant),
+            priority=bool(ask.label_ids),
         )
 
     def check_model(self, name: str) -> None:
@@ -146,6 +149,9 @@ class RequestValidator:
             raise invalid("the prompt is empty")
         sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context, ask.trim_max_tokens))
         self.check_ids("the prompt", prompt.tokens)
+        if ask.label_ids:
+            self.check_ids("a label", list(ask.label_ids))
+            sampling = replace(sampling, label_ids=ask.label_ids, logprobs=len(ask.label_ids))
         if grammar := build_grammar(schema, prompt.chat, prompt.markup, self.tokenizer.marker_ids):
             _check_fits_grammar(options, sampling, prompt.chat)
             sampling = replace(sampling, grammar=grammar.text)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import grpc
 
+from kvbaton_core.decisions.calibration import Calibration
 from kvbaton_core.errors import SetupError
 from kvbaton_core.network import free_port, join_address, listen, new_server
 from kvbaton_core.registry.interface import Registry, Role, RouterRecord
@@ -15,6 +16,7 @@ from kvbaton_core.stubs.admin_pb2_grpc import add_AdminServicer_to_server
 from kvbaton_core.tasks import Tasks
 from router.access import Access, Tls
 from router.admin_door import AdminDoor, Supervision
+from router.decisions.decider import Decider
 from router.dispatcher import Dispatcher
 from router.grpc_door import GrpcDoor
 from router.http_door import create_app
@@ -33,6 +35,7 @@ class RouterSetup:
     tls: Tls | None = None
     neighbour_ports: tuple[int, int] = (0, 0)
     """The gRPC and HTTP ports of this cluster's other routers on the host. Sharing them lets one replace another."""
+    calibrations: tuple[Calibration, ...] = ()
 
 
 class RouterServer:
@@ -40,6 +43,7 @@ class RouterServer:
 
     def __init__(self, setup: RouterSetup, dispatcher: Dispatcher, registry: Registry) -> None:
         self.dispatcher = dispatcher
+        self._decider = Decider(dispatcher, setup.calibrations)
         self._setup = setup
         self._tasks = Tasks()
         self._tasks.start(dispatcher.view.run())
@@ -70,14 +74,14 @@ class RouterServer:
         self._routers = OtherRouters(self._registry, self.dispatcher, record)
 
         self._grpc = new_server(share_port=True)
-        door = GrpcDoor(self.dispatcher, setup.access, self._grpc)
+        door = GrpcDoor(self.dispatcher, self._decider, setup.access, self._grpc)
         add_AdminServicer_to_server(
             AdminDoor(self.dispatcher, self._routers, setup.access, setup.supervision), self._grpc
         )
         self._bind_grpc(record.grpc)
         await self._grpc.start()
         listener = listen(host, http_port, "--http-port", share_port=True)
-        self._http = HttpServer(create_app(self.dispatcher), listener, setup.access, setup.tls)
+        self._http = HttpServer(create_app(self.dispatcher, self._decider), listener, setup.access, setup.tls)
         self._serving_http = self._tasks.start(self._http.run_until_stopped())
         self._tasks.start(self._routers.run())
         self._tasks.start(door.health.keep_watchers_informed())

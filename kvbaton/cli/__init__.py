@@ -9,7 +9,9 @@ import typer
 
 from kvbaton.cli.admin import drain, scale, stop
 from kvbaton.cli.bench import bench
+from kvbaton.cli.calibrate import calibrate
 from kvbaton.cli.chat import chat
+from kvbaton.cli.decide import decide
 from kvbaton.cli.plan import plan
 from kvbaton.cli.profile import profile
 from kvbaton.cli.serve import serve
@@ -19,7 +21,7 @@ from kvbaton.cli.terminal import harmless
 from kvbaton_core.errors import KvbatonError, SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, status, scale, drain, stop, bench, profile, plan, sweep):
+for command in (serve, chat, decide, calibrate, status, scale, drain, stop, bench, profile, plan, sweep):
     app.command()(command)
 
 

@@ -52,6 +52,9 @@ def serve(
     vllm_args: Annotated[str | None, _flag("YAML", "none", "Such as '{max_num_seqs: 64}', for both pools.")] = None,
     prefill_vllm_args: Annotated[str | None, _flag("YAML", "none", "The same, for the prefill pool.")] = None,
     decode_vllm_args: Annotated[str | None, _flag("YAML", "none", "The same, for the decode pool.")] = None,
+    calibrations: Annotated[
+        list[str] | None, _flag("PATH", "none", "A file from `kvbaton calibrate`, or its folder. Repeatable.")
+    ] = None,
     host: Annotated[str | None, _flag("ADDRESS", "127.0.0.1", "Where the router listens.")] = None,
     grpc_port: Annotated[str | None, _flag("PORT", "50051", "0 picks a free one.")] = None,
     http_port: Annotated[str | None, _flag("PORT", "8000", "0 picks a free one.")] = None,

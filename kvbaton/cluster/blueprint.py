@@ -11,6 +11,7 @@ from kvbaton.cluster import Progress, hub
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.machine import Machine
 from kvbaton.cluster.vllm_sizing import check_vllm_settings, pool_arguments
+from kvbaton_core.decisions.calibration import Calibration, read_calibrations
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import Role
@@ -35,6 +36,7 @@ _FOR_ROUTERS = {
     *("host", "grpc_port", "http_port", "api_key", "api_key_file", "allow_anonymous", "tls_cert", "tls_key"),
     *("ttft", "tpot"),
     *("placement", "max_requests", "max_queue_seconds", "max_tries", "recovery_seconds", "request_timeout_seconds"),
+    "calibrations",
 }
 _FOR_ONE_POOL = {"prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args"}
 
@@ -47,6 +49,8 @@ class Blueprint:
     code_version: str
     on_gpus: bool
     """Whether workers keep to the hosts that have GPUs, unless the settings name hosts."""
+    calibrations: tuple[Calibration, ...] = ()
+    """Read once, where the cluster is deployed from, so that no other host needs the files."""
 
     def version(self, kind: Role | Literal["router"]) -> str:
         """Processes of one version are set up alike. So if both pools have the same, a worker can change sides."""
@@ -54,6 +58,7 @@ class Blueprint:
         if kind == "router":
             tls = credentials.tls and (credentials.tls.certificates, credentials.tls.key)
             parts: list[object] = [settings.model_dump(exclude=_FOR_THE_SUPERVISOR), credentials.api_keys, tls]
+            parts.append(self.calibrations)
         else:
             moves_kv = settings.engine == "builtin" or settings.placement != "colocated"
             shared = settings.model_dump(exclude=_FOR_THE_SUPERVISOR | _FOR_ROUTERS | _FOR_ONE_POOL)
@@ -72,7 +77,9 @@ def draw_up(settings: Settings, credentials: Credentials, machines: Sequence[Mac
     if transport == "ray" and settings.kv_interface:
         raise SetupError("kv_interface is set, but Ray's object store uses Ray's own address; use --transport grpc")
     source = hub.ModelSource(model, settings.revision, settings.model_cache, settings.offline, credentials.hub_token)
-    return Blueprint(settings, credentials, hub.describe(source, progress), _code_version(), bool(with_gpus))
+    calibrations = read_calibrations(settings.calibrations)
+    described = hub.describe(source, progress)
+    return Blueprint(settings, credentials, described, _code_version(), bool(with_gpus), calibrations)
 
 
 def choose_engine(wanted: EngineName, machine: Machine, progress: Progress) -> EngineName:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvbaton/v1/inference.proto\x12\nkvbaton.v1\"\x86\x03\n\x0b\x43hatRequest\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.kvbaton.v1.Message\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x1f\n\x05tools\x18\x04 \x03(\x0b\x32\x10.kvbaton.v1.Tool\x12+\n\x0btool_choice\x18\x05 \x01(\x0e\x32\x16.kvbaton.v1.ToolChoice\x12\x15\n\rrequired_tool\x18\x06 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\x08thinking\x18\x08 \x01(\x08H\x01\x88\x01\x01\x12\x18\n\x10reasoning_effort\x18\t \x01(\t\x12\x1c\n\x14\x63hat_template_kwargs\x18\n \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x0b \x01(\x08\x42\x16\n\x14_parallel_tool_callsB\x0b\n\t_thinking\"\x89\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.kvbaton.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"r\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\"\x8d\x01\n\x0fTokenizeRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12\'\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x17.kvbaton.v1.ChatRequestH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"=\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x02 \x01(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xa5\x05\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x37\n\nlogit_bias\x18\n \x03(\x0b\x32#.kvbaton.v1.Sampling.LogitBiasEntry\x12\x0c\n\x04stop\x18\x0b \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\r\x12\x17\n\nmin_tokens\x18\r \x01(\x05H\t\x88\x01\x01\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x12\x15\n\x08logprobs\x18\x0f \x01(\x05H\n\x88\x01\x01\x12\x0e\n\x01n\x18\x10 \x01(\x05H\x0b\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\x11 \x01(\tH\x0c\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\r\n\x0b_min_tokensB\x0b\n\t_logprobsB\x04\n\x02_nB\x0e\n\x0c_json_schema\"\xaf\x02\n\x05\x43hunk\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12+\n\x08logprobs\x18\x05 \x03(\x0b\x32\x19.kvbaton.v1.TokenLogprobs\x12/\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12 \n\x05usage\x18\x07 \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12$\n\x07timings\x18\x08 \x01(\x0b\x32\x13.kvbaton.v1.Timings\x12\x11\n\treasoning\x18\t \x01(\t\x12(\n\ntool_calls\x18\n \x03(\x0b\x32\x14.kvbaton.v1.ToolCall\"V\n\rTokenLogprobs\x12#\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x13.kvbaton.v1.Logprob\x12 \n\x03top\x18\x02 \x03(\x0b\x32\x13.kvbaton.v1.Logprob\"H\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\x0c\n\x04utf8\x18\x04 \x01(\x0c\"f\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_tokens\x18\x04 \x01(\x05\"\x8c\x03\n\x07Timings\x12\x0f\n\x07\x63\x61\x63he_n\x18\x01 \x01(\x05\x12\x10\n\x08prompt_n\x18\x02 \x01(\x05\x12\x11\n\tprompt_ms\x18\x03 \x01(\x01\x12\x19\n\x11prompt_per_second\x18\x04 \x01(\x01\x12\x13\n\x0bpredicted_n\x18\x05 \x01(\x05\x12\x14\n\x0cpredicted_ms\x18\x06 \x01(\x01\x12\x1c\n\x14predicted_per_second\x18\x07 \x01(\x01\x12\x10\n\x08queue_ms\x18\x08 \x01(\x01\x12\x0f\n\x07ttft_ms\x18\t \x01(\x01\x12\x13\n\x0btransfer_ms\x18\n \x01(\x01\x12\x16\n\x0etransfer_bytes\x18\x0b \x01(\x03\x12\x14\n\x0crecomputed_n\x18\x0c \x01(\x05\x12\x12\n\nmigrations\x18\r \x01(\x05\x12\x11\n\tplacement\x18\x0e \x01(\t\x12\x16\n\x0eprefill_worker\x18\x0f \x01(\t\x12\x15\n\rdecode_worker\x18\x10 \x01(\t\x12\x18\n\x10placement_reason\x18\x11 \x01(\t\x12\x11\n\tfetched_n\x18\x12 \x01(\x05*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\x93\x02\n\tInference\x12\x34\n\x04\x43hat\x12\x17.kvbaton.v1.ChatRequest\x1a\x11.kvbaton.v1.Chunk0\x01\x12<\n\x08Generate\x12\x1b.kvbaton.v1.GenerateRequest\x1a\x11.kvbaton.v1.Chunk0\x01\x12\x45\n\x08Tokenize\x12\x1b.kvbaton.v1.TokenizeRequest\x1a\x1c.kvbaton.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.kvbaton.v1.DetokenizeRequest\x1a\x1e.kvbaton.v1.DetokenizeResponseB7\n\rio.kvbaton.v1B\x0eInferenceProtoP\x01Z\x14kvbaton/v1;kvbatonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvbaton/v1/inference.proto\x12\nkvbaton.v1\"\x86\x03\n\x0b\x43hatRequest\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.kvbaton.v1.Message\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x1f\n\x05tools\x18\x04 \x03(\x0b\x32\x10.kvbaton.v1.Tool\x12+\n\x0btool_choice\x18\x05 \x01(\x0e\x32\x16.kvbaton.v1.ToolChoice\x12\x15\n\rrequired_tool\x18\x06 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\x08thinking\x18\x08 \x01(\x08H\x01\x88\x01\x01\x12\x18\n\x10reasoning_effort\x18\t \x01(\t\x12\x1c\n\x14\x63hat_template_kwargs\x18\n \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x0b \x01(\x08\x42\x16\n\x14_parallel_tool_callsB\x0b\n\t_thinking\"\x89\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.kvbaton.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"r\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12\r\n\x05model\x18\x03 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\"\xa4\x02\n\rDecideRequest\x12\r\n\x05state\x18\x01 \x01(\t\x12;\n\tquestions\x18\x02 \x03(\x0b\x32(.kvbaton.v1.DecideRequest.QuestionsEntry\x12\r\n\x05model\x18\x03 \x01(\t\x12\"\n\x06layout\x18\x04 \x01(\x0e\x32\x12.kvbaton.v1.Layout\x12\x16\n\trotations\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\ncalibrated\x18\x06 \x01(\x08H\x01\x88\x01\x01\x1a\x46\n\x0eQuestionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Question:\x02\x38\x01\x42\x0c\n\n_rotationsB\r\n\x0b_calibrated\"q\n\x08Question\x12&\n\x04type\x18\x01 \x01(\x0e\x32\x18.kvbaton.v1.QuestionType\x12\x14\n\x0cinstructions\x18\x02 \x01(\t\x12\'\n\x08\x63riteria\x18\x03 \x03(\x0b\x32\x15.kvbaton.v1.Criterion\".\n\tCriterion\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"\xf0\x01\n\x0e\x44\x65\x63ideResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x38\n\x07\x61nswers\x18\x03 \x03(\x0b\x32\'.kvbaton.v1.DecideResponse.AnswersEntry\x12 \n\x05usage\x18\x04 \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12\x19\n\x11model_fingerprint\x18\x05 \x01(\t\x1a\x44\n\x0c\x41nswersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.Decision:\x02\x38\x01\"\xc4\x01\n\x08\x44\x65\x63ision\x12\x0e\n\x04noul\x18\x01 \x01(\x01H\x00\x12\x10\n\x06\x63hoice\x18\x02 \x01(\tH\x00\x12\x0f\n\x05score\x18\x03 \x01(\x01H\x00\x12\x0e\n\x06legend\x18\x04 \x03(\t\x12.\n\rprobabilities\x18\x05 \x03(\x0b\x32\x17.kvbaton.v1.Probability\x12\x12\n\nconfidence\x18\x06 \x01(\x01\x12\x12\n\nlabel_mass\x18\x07 \x01(\x01\x12\x12\n\ncalibrated\x18\x08 \x01(\x08\x42\t\n\x07outcome\"*\n\x0bProbability\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01\"\x8d\x01\n\x0fTokenizeRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12\'\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x17.kvbaton.v1.ChatRequestH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"=\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x02 \x01(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xa5\x05\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x37\n\nlogit_bias\x18\n \x03(\x0b\x32#.kvbaton.v1.Sampling.LogitBiasEntry\x12\x0c\n\x04stop\x18\x0b \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\r\x12\x17\n\nmin_tokens\x18\r \x01(\x05H\t\x88\x01\x01\x12\x12\n\nignore_eos\x18\x0e \x01(\x08\x12\x15\n\x08logprobs\x18\x0f \x01(\x05H\n\x88\x01\x01\x12\x0e\n\x01n\x18\x10 \x01(\x05H\x0b\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\x11 \x01(\tH\x0c\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\r\n\x0b_min_tokensB\x0b\n\t_logprobsB\x04\n\x02_nB\x0e\n\x0c_json_schema\"\xaf\x02\n\x05\x43hunk\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12+\n\x08logprobs\x18\x05 \x03(\x0b\x32\x19.kvbaton.v1.TokenLogprobs\x12/\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12 \n\x05usage\x18\x07 \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12$\n\x07timings\x18\x08 \x01(\x0b\x32\x13.kvbaton.v1.Timings\x12\x11\n\treasoning\x18\t \x01(\t\x12(\n\ntool_calls\x18\n \x03(\x0b\x32\x14.kvbaton.v1.ToolCall\"V\n\rTokenLogprobs\x12#\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x13.kvbaton.v1.Logprob\x12 \n\x03top\x18\x02 \x03(\x0b\x32\x13.kvbaton.v1.Logprob\"H\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\x0c\n\x04utf8\x18\x04 \x01(\x0c\"f\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_tokens\x18\x04 \x01(\x05\"\x8c\x03\n\x07Timings\x12\x0f\n\x07\x63\x61\x63he_n\x18\x01 \x01(\x05\x12\x10\n\x08prompt_n\x18\x02 \x01(\x05\x12\x11\n\tprompt_ms\x18\x03 \x01(\x01\x12\x19\n\x11prompt_per_second\x18\x04 \x01(\x01\x12\x13\n\x0bpredicted_n\x18\x05 \x01(\x05\x12\x14\n\x0cpredicted_ms\x18\x06 \x01(\x01\x12\x1c\n\x14predicted_per_second\x18\x07 \x01(\x01\x12\x10\n\x08queue_ms\x18\x08 \x01(\x01\x12\x0f\n\x07ttft_ms\x18\t \x01(\x01\x12\x13\n\x0btransfer_ms\x18\n \x01(\x01\x12\x16\n\x0etransfer_bytes\x18\x0b \x01(\x03\x12\x14\n\x0crecomputed_n\x18\x0c \x01(\x05\x12\x12\n\nmigrations\x18\r \x01(\x05\x12\x11\n\tplacement\x18\x0e \x01(\t\x12\x16\n\x0eprefill_worker\x18\x0f \x01(\t\x12\x15\n\rdecode_worker\x18\x10 \x01(\t\x12\x18\n\x10placement_reason\x18\x11 \x01(\t\x12\x11\n\tfetched_n\x18\x12 \x01(\x05*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02*x\n\x0cQuestionType\x12\x1d\n\x19QUESTION_TYPE_UNSPECIFIED\x10\x00\x12\x16\n\x12QUESTION_TYPE_NOUL\x10\x01\x12\x18\n\x14QUESTION_TYPE_CHOICE\x10\x02\x12\x17\n\x13QUESTION_TYPE_SCORE\x10\x03*S\n\x06Layout\x12\x16\n\x12LAYOUT_UNSPECIFIED\x10\x00\x12\x19\n\x15LAYOUT_QUESTION_FIRST\x10\x01\x12\x16\n\x12LAYOUT_STATE_FIRST\x10\x02*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xd4\x02\n\tInference\x12\x34\n\x04\x43hat\x12\x17.kvbaton.v1.ChatRequest\x1a\x11.kvbaton.v1.Chunk0\x01\x12<\n\x08Generate\x12\x1b.kvbaton.v1.GenerateRequest\x1a\x11.kvbaton.v1.Chunk0\x01\x12?\n\x06\x44\x65\x63ide\x12\x19.kvbaton.v1.DecideRequest\x1a\x1a.kvbaton.v1.DecideResponse\x12\x45\n\x08Tokenize\x12\x1b.kvbaton.v1.TokenizeRequest\x1a\x1c.kvbaton.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.kvbaton.v1.DetokenizeRequest\x1a\x1e.kvbaton.v1.DetokenizeResponseB7\n\rio.kvbaton.v1B\x0eInferenceProtoP\x01Z\x14kvbaton/v1;kvbatonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,12 +32,20 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton_core.stubs.inferenc
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\rio.kvbaton.v1B\016InferenceProtoP\001Z\024kvbaton/v1;kvbatonv1'
+  _globals['_DECIDEREQUEST_QUESTIONSENTRY']._loaded_options = None
+  _globals['_DECIDEREQUEST_QUESTIONSENTRY']._serialized_options = b'8\001'
+  _globals['_DECIDERESPONSE_ANSWERSENTRY']._loaded_options = None
+  _globals['_DECIDERESPONSE_ANSWERSENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_TOOLCHOICE']._serialized_start=2776
-  _globals['_TOOLCHOICE']._serialized_end=2865
-  _globals['_FINISHREASON']._serialized_start=2867
-  _globals['_FINISHREASON']._serialized_end=2992
+  _globals['_TOOLCHOICE']._serialized_start=3720
+  _globals['_TOOLCHOICE']._serialized_end=3809
+  _globals['_QUESTIONTYPE']._serialized_start=3811
+  _globals['_QUESTIONTYPE']._serialized_end=3931
+  _globals['_LAYOUT']._serialized_start=3933
+  _globals['_LAYOUT']._serialized_end=4016
+  _globals['_FINISHREASON']._serialized_start=4018
+  _globals['_FINISHREASON']._serialized_end=4143
   _globals['_CHATREQUEST']._serialized_start=43
   _globals['_CHATREQUEST']._serialized_end=433
   _globals['_MESSAGE']._serialized_start=436
@@ -48,28 +56,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOOLCALL']._serialized_end=724
   _globals['_GENERATEREQUEST']._serialized_start=726
   _globals['_GENERATEREQUEST']._serialized_end=840
-  _globals['_TOKENIZEREQUEST']._serialized_start=843
-  _globals['_TOKENIZEREQUEST']._serialized_end=984
-  _globals['_TOKENIZERESPONSE']._serialized_start=986
-  _globals['_TOKENIZERESPONSE']._serialized_end=1047
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1049
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1087
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1089
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1123
-  _globals['_SAMPLING']._serialized_start=1126
-  _globals['_SAMPLING']._serialized_end=1803
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1569
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1617
-  _globals['_CHUNK']._serialized_start=1806
-  _globals['_CHUNK']._serialized_end=2109
-  _globals['_TOKENLOGPROBS']._serialized_start=2111
-  _globals['_TOKENLOGPROBS']._serialized_end=2197
-  _globals['_LOGPROB']._serialized_start=2199
-  _globals['_LOGPROB']._serialized_end=2271
-  _globals['_USAGE']._serialized_start=2273
-  _globals['_USAGE']._serialized_end=2375
-  _globals['_TIMINGS']._serialized_start=2378
-  _globals['_TIMINGS']._serialized_end=2774
-  _globals['_INFERENCE']._serialized_start=2995
-  _globals['_INFERENCE']._serialized_end=3270
+  _globals['_DECIDEREQUEST']._serialized_start=843
+  _globals['_DECIDEREQUEST']._serialized_end=1135
+  _globals['_DECIDEREQUEST_QUESTIONSENTRY']._serialized_start=1036
+  _globals['_DECIDEREQUEST_QUESTIONSENTRY']._serialized_end=1106
+  _globals['_QUESTION']._serialized_start=1137
+  _globals['_QUESTION']._serialized_end=1250
+  _globals['_CRITERION']._serialized_start=1252
+  _globals['_CRITERION']._serialized_end=1298
+  _globals['_DECIDERESPONSE']._serialized_start=1301
+  _globals['_DECIDERESPONSE']._serialized_end=1541
+  _globals['_DECIDERESPONSE_ANSWERSENTRY']._serialized_start=1473
+  _globals['_DECIDERESPONSE_ANSWERSENTRY']._serialized_end=1541
+  _globals['_DECISION']._serialized_start=1544
+  _globals['_DECISION']._serialized_end=1740
+  _globals['_PROBABILITY']._serialized_start=1742
+  _globals['_PROBABILITY']._serialized_end=1784
+  _globals['_TOKENIZEREQUEST']._serialized_start=1787
+  _globals['_TOKENIZEREQUEST']._serialized_end=1928
+  _globals['_TOKENIZERESPONSE']._serialized_start=1930
+  _globals['_TOKENIZERESPONSE']._serialized_end=1991
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1993
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2031
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2033
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2067
+  _globals['_SAMPLING']._serialized_start=2070
+  _globals['_SAMPLING']._serialized_end=2747
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=2513
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=2561
+  _globals['_CHUNK']._serialized_start=2750
+  _globals['_CHUNK']._serialized_end=3053
+  _globals['_TOKENLOGPROBS']._serialized_start=3055
+  _globals['_TOKENLOGPROBS']._serialized_end=3141
+  _globals['_LOGPROB']._serialized_start=3143
+  _globals['_LOGPROB']._serialized_end=3215
+  _globals['_USAGE']._serialized_start=3217
+  _globals['_USAGE']._serialized_end=3319
+  _globals['_TIMINGS']._serialized_start=3322
+  _globals['_TIMINGS']._serialized_end=3718
+  _globals['_INFERENCE']._serialized_start=4146
+  _globals['_INFERENCE']._serialized_end=4486
 # @@protoc_insertion_point(module_scope)

@@ -42,6 +42,53 @@ TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 2
 """The answer is one call or more, enforced by grammar."""
 Global___ToolChoice: _TypeAlias = ToolChoice  # noqa: Y015
 
+class _QuestionType:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _QuestionTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_QuestionType.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    QUESTION_TYPE_UNSPECIFIED: _QuestionType.ValueType  # 0
+    """Refused."""
+    QUESTION_TYPE_NOUL: _QuestionType.ValueType  # 1
+    """Yes or no. It may have criteria named "true" and "false"."""
+    QUESTION_TYPE_CHOICE: _QuestionType.ValueType  # 2
+    """One of 1 to 255 criteria, each with a name of its own."""
+    QUESTION_TYPE_SCORE: _QuestionType.ValueType  # 3
+    """A level among 1 to 10 criteria, lowest first. Each needs a description, and its name is not read."""
+
+class QuestionType(_QuestionType, metaclass=_QuestionTypeEnumTypeWrapper): ...
+
+QUESTION_TYPE_UNSPECIFIED: QuestionType.ValueType  # 0
+"""Refused."""
+QUESTION_TYPE_NOUL: QuestionType.ValueType  # 1
+"""Yes or no. It may have criteria named "true" and "false"."""
+QUESTION_TYPE_CHOICE: QuestionType.ValueType  # 2
+"""One of 1 to 255 criteria, each with a name of its own."""
+QUESTION_TYPE_SCORE: QuestionType.ValueType  # 3
+"""A level among 1 to 10 criteria, lowest first. Each needs a description, and its name is not read."""
+Global___QuestionType: _TypeAlias = QuestionType  # noqa: Y015
+
+class _Layout:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _LayoutEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Layout.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    LAYOUT_UNSPECIFIED: _Layout.ValueType  # 0
+    """As the question's calibration has it. Otherwise the question if there is one, and the state if there are several."""
+    LAYOUT_QUESTION_FIRST: _Layout.ValueType  # 1
+    LAYOUT_STATE_FIRST: _Layout.ValueType  # 2
+
+class Layout(_Layout, metaclass=_LayoutEnumTypeWrapper):
+    """What comes first in a prompt, and so is cached when it repeats. The layout sways the probabilities."""
+
+LAYOUT_UNSPECIFIED: Layout.ValueType  # 0
+"""As the question's calibration has it. Otherwise the question if there is one, and the state if there are several."""
+LAYOUT_QUESTION_FIRST: Layout.ValueType  # 1
+LAYOUT_STATE_FIRST: Layout.ValueType  # 2
+Global___Layout: _TypeAlias = Layout  # noqa: Y015
+
 class _FinishReason:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -277,6 +324,263 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class DecideRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class QuestionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Question: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Question | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STATE_FIELD_NUMBER: _builtins.int
+    QUESTIONS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    ROTATIONS_FIELD_NUMBER: _builtins.int
+    CALIBRATED_FIELD_NUMBER: _builtins.int
+    state: _builtins.str
+    """What the questions are about: any text, JSON included."""
+    model: _builtins.str
+    """If set, it must name the model that the cluster serves."""
+    layout: Global___Layout.ValueType
+    rotations: _builtins.int
+    """Averages over this many orders of the options, or over as many as there are options. Each costs a prompt.
+    Default: as the question's calibration has it, or else 1.
+    """
+    calibrated: _builtins.bool
+    """True refuses a question that has no calibration, and false uses none. Default: use those that there are."""
+    @_builtins.property
+    def questions(self) -> _containers.MessageMap[_builtins.str, Global___Question]:
+        """From 1 to 64, by ids of the client's choice. The model does not see the ids."""
+
+    def __init__(
+        self,
+        *,
+        state: _builtins.str = ...,
+        questions: _abc.Mapping[_builtins.str, Global___Question] | None = ...,
+        model: _builtins.str = ...,
+        layout: Global___Layout.ValueType = ...,
+        rotations: _builtins.int | None = ...,
+        calibrated: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated", "_rotations", b"_rotations", "calibrated", b"calibrated", "rotations", b"rotations"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated", "_rotations", b"_rotations", "calibrated", b"calibrated", "layout", b"layout", "model", b"model", "questions", b"questions", "rotations", b"rotations", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__calibrated: _TypeAlias = _typing.Literal["calibrated"]  # noqa: Y015
+    _WhichOneofArgType__calibrated: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated"]  # noqa: Y015
+    _WhichOneofReturnType__rotations: _TypeAlias = _typing.Literal["rotations"]  # noqa: Y015
+    _WhichOneofArgType__rotations: _TypeAlias = _typing.Literal["_rotations", b"_rotations"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__calibrated) -> _WhichOneofReturnType__calibrated | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rotations) -> _WhichOneofReturnType__rotations | None: ...
+
+Global___DecideRequest: _TypeAlias = DecideRequest  # noqa: Y015
+
+@_typing.final
+class Question(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TYPE_FIELD_NUMBER: _builtins.int
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    CRITERIA_FIELD_NUMBER: _builtins.int
+    type: Global___QuestionType.ValueType
+    instructions: _builtins.str
+    """What to decide."""
+    @_builtins.property
+    def criteria(self) -> _containers.RepeatedCompositeFieldContainer[Global___Criterion]: ...
+    def __init__(
+        self,
+        *,
+        type: Global___QuestionType.ValueType = ...,
+        instructions: _builtins.str = ...,
+        criteria: _abc.Iterable[Global___Criterion] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["criteria", b"criteria", "instructions", b"instructions", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Question: _TypeAlias = Question  # noqa: Y015
+
+@_typing.final
+class Criterion(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    description: _builtins.str
+    """When it applies."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        description: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Criterion: _TypeAlias = Criterion  # noqa: Y015
+
+@_typing.final
+class DecideResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AnswersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Decision: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Decision | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    ANSWERS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """Made by the server."""
+    model: _builtins.str
+    model_fingerprint: _builtins.str
+    """Changes with the weights, the tokenizer, the chat template or the prompts' wording. A calibration names one."""
+    @_builtins.property
+    def answers(self) -> _containers.MessageMap[_builtins.str, Global___Decision]:
+        """By the questions' ids."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """Over all prompts. completion_tokens is 0."""
+
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        model: _builtins.str = ...,
+        answers: _abc.Mapping[_builtins.str, Global___Decision] | None = ...,
+        usage: Global___Usage | None = ...,
+        model_fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "model", b"model", "model_fingerprint", b"model_fingerprint", "request_id", b"request_id", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecideResponse: _TypeAlias = DecideResponse  # noqa: Y015
+
+@_typing.final
+class Decision(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NOUL_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    LEGEND_FIELD_NUMBER: _builtins.int
+    PROBABILITIES_FIELD_NUMBER: _builtins.int
+    CONFIDENCE_FIELD_NUMBER: _builtins.int
+    LABEL_MASS_FIELD_NUMBER: _builtins.int
+    CALIBRATED_FIELD_NUMBER: _builtins.int
+    noul: _builtins.float
+    """The probability of yes."""
+    choice: _builtins.str
+    """The likeliest option's name."""
+    score: _builtins.float
+    """The expected level, counted from 0."""
+    confidence: _builtins.float
+    """The largest of the probabilities."""
+    label_mass: _builtins.float
+    """The share of the model's own probability that was on the options' labels. The rest was on other tokens."""
+    calibrated: _builtins.bool
+    @_builtins.property
+    def legend(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A score's levels, lowest first."""
+
+    @_builtins.property
+    def probabilities(self) -> _containers.RepeatedCompositeFieldContainer[Global___Probability]:
+        """In the order of the criteria. They sum to 1."""
+
+    def __init__(
+        self,
+        *,
+        noul: _builtins.float = ...,
+        choice: _builtins.str = ...,
+        score: _builtins.float = ...,
+        legend: _abc.Iterable[_builtins.str] | None = ...,
+        probabilities: _abc.Iterable[Global___Probability] | None = ...,
+        confidence: _builtins.float = ...,
+        label_mass: _builtins.float = ...,
+        calibrated: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "noul", b"noul", "outcome", b"outcome", "score", b"score"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calibrated", b"calibrated", "choice", b"choice", "confidence", b"confidence", "label_mass", b"label_mass", "legend", b"legend", "noul", b"noul", "outcome", b"outcome", "probabilities", b"probabilities", "score", b"score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["noul", "choice", "score"]  # noqa: Y015
+    _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
+
+Global___Decision: _TypeAlias = Decision  # noqa: Y015
+
+@_typing.final
+class Probability(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"yes" or "no", an option's name, or a level's number."""
+    value: _builtins.float
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        value: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Probability: _TypeAlias = Probability  # noqa: Y015
 
 @_typing.final
 class TokenizeRequest(_message.Message):

@@ -45,6 +45,11 @@ class InferenceStub:
                 request_serializer=kvbaton_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_inference__pb2.Chunk.FromString,
                 _registered_method=True)
+        self.Decide = channel.unary_unary(
+                '/kvbaton.v1.Inference/Decide',
+                request_serializer=kvbaton_dot_v1_dot_inference__pb2.DecideRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_inference__pb2.DecideResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/kvbaton.v1.Inference/Tokenize',
                 request_serializer=kvbaton_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -75,6 +80,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Decide(self, request, context):
+        """Answers questions about a text with probabilities, from the prefill pool alone. See docs/decisions.md.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Gives the tokens that the model would read for a prompt or a conversation.
         """
@@ -100,6 +112,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=kvbaton_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_inference__pb2.Chunk.SerializeToString,
+            ),
+            'Decide': grpc.unary_unary_rpc_method_handler(
+                    servicer.Decide,
+                    request_deserializer=kvbaton_dot_v1_dot_inference__pb2.DecideRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_inference__pb2.DecideResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -167,6 +184,33 @@ class Inference:
             '/kvbaton.v1.Inference/Generate',
             kvbaton_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             kvbaton_dot_v1_dot_inference__pb2.Chunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Decide(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Inference/Decide',
+            kvbaton_dot_v1_dot_inference__pb2.DecideRequest.SerializeToString,
+            kvbaton_dot_v1_dot_inference__pb2.DecideResponse.FromString,
             options,
             channel_credentials,
             insecure,

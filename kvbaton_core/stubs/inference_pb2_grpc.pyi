@@ -37,6 +37,8 @@ class InferenceStub:
     """Answers a conversation, laid out by the model's chat template."""
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.Chunk]
     """Continues a prompt as it stands, with no template."""
+    Decide: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DecideRequest, _inference_pb2.DecideResponse]
+    """Answers questions about a text with probabilities, from the prefill pool alone. See docs/decisions.md."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Gives the tokens that the model would read for a prompt or a conversation."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
@@ -50,6 +52,8 @@ class InferenceAsyncStub(InferenceStub):
     """Answers a conversation, laid out by the model's chat template."""
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.Chunk]  # type: ignore[assignment]
     """Continues a prompt as it stands, with no template."""
+    Decide: _aio.UnaryUnaryMultiCallable[_inference_pb2.DecideRequest, _inference_pb2.DecideResponse]  # type: ignore[assignment]
+    """Answers questions about a text with probabilities, from the prefill pool alone. See docs/decisions.md."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Gives the tokens that the model would read for a prompt or a conversation."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -72,6 +76,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.Chunk], _abc.AsyncIterator[_inference_pb2.Chunk]]:
         """Continues a prompt as it stands, with no template."""
+
+    @_abc_1.abstractmethod
+    def Decide(
+        self,
+        request: _inference_pb2.DecideRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.DecideResponse, _abc.Awaitable[_inference_pb2.DecideResponse]]:
+        """Answers questions about a text with probabilities, from the prefill pool alone. See docs/decisions.md."""
 
     @_abc_1.abstractmethod
     def Tokenize(

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable
 from typing import TypeVar
 
+from backports import zstd
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 
@@ -21,14 +22,15 @@ Body = TypeVar("Body", bound=Fields)
 T = TypeVar("T")
 
 _UPLOAD_SECONDS = 120
+_ENCODINGS = ("gzip", "deflate", "zstd")
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 
 
 async def read(request: Request, kind: type[Body], convert: Callable[[Body, int], T]) -> tuple[Body, T]:
     """`convert` gets the checked body and its size in bytes, and runs off the event loop if that is large."""
     encoding = request.headers.get("content-encoding", "").lower()
-    if encoding not in ("", "identity", "gzip", "deflate"):
-        raise HttpError(415, f"Content-Encoding {encoding[:50]} is not supported; gzip and deflate are")
+    if encoding not in ("", "identity", *_ENCODINGS):
+        raise HttpError(415, f"Content-Encoding {encoding[:50]} is not supported; gzip, deflate and zstd are")
 
     def parse(data: bytes) -> tuple[Body, T]:
         try:
@@ -39,7 +41,7 @@ async def read(request: Request, kind: type[Body], convert: Callable[[Body, int]
 
     with Intake() as intake:
         sent = await _receive(request, intake)
-        data = await off_loop(len(sent), lambda: _inflate(sent)) if encoding in ("gzip", "deflate") else sent
+        data = await off_loop(len(sent), lambda: _inflate(sent, encoding)) if encoding in _ENCODINGS else sent
         intake.grow_to(len(data))
         return await off_loop_if_large(len(data), lambda: parse(data))
 
@@ -60,10 +62,11 @@ async def _receive(request: Request, intake: Intake) -> bytes:
     return bytes(data)
 
 
-def _inflate(data: bytes) -> bytes:
+def _inflate(data: bytes, encoding: str) -> bytes:
+    decompressor = zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(_GZIP_OR_DEFLATE)
     try:
-        plain = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(data, MAX_MESSAGE_BYTES + 1)
-    except zlib.error as error:
+        plain = decompressor.decompress(data, MAX_MESSAGE_BYTES + 1)
+    except (zlib.error, zstd.ZstdError) as error:
         raise invalid(f"the body cannot be decompressed: {error}") from None
     _check_size(len(plain))
     return plain

@@ -34,7 +34,9 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
 
     @routes.get("/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [await describe_model(dispatcher.model)]}
+        day = time.strftime("%Y-%m-%d", time.gmtime(started))
+        for_typesafe = {"name": dispatcher.model, "description": "The model that kvbaton serves.", "release_date": day}
+        return {"object": "list", "data": [await describe_model(dispatcher.model)], "models": [for_typesafe]}
 
     @routes.get("/models/{name:path}")
     async def describe_model(name: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
 from typing import Any, Protocol
 
@@ -47,16 +47,7 @@ class Reply(Response):
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._write(scope, receive, send))
-        closed = asyncio.create_task(_until_closed(receive))
-        try:
-            await asyncio.wait([work, closed], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            closed.cancel()
-            work.cancel()
-            await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
+        await until_closed(self._write(scope, receive, send), receive)
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Only a batch's first prompt can be refused for its wait, or finished answers would be thrown away.
@@ -94,6 +85,20 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": ending})
 
 
-async def _until_closed(receive: Receive) -> None:
+async def until_closed(writing: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Runs it to its end, or cancels it when the client goes away."""
+    work = asyncio.create_task(writing)
+    closed = asyncio.create_task(_disconnection(receive))
+    try:
+        await asyncio.wait([work, closed], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        closed.cancel()
+        work.cancel()
+        await asyncio.wait([work])
+    if not work.cancelled():
+        work.result()
+
+
+async def _disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

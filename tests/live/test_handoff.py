@@ -17,6 +17,7 @@ from torch import from_numpy
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import cache_root
 from router.view import PromptBlocks
+from tests.support.decisions import label_shares
 from tests.support.engines import BLOCK, GREEDY, PAGES, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
 from tests.support.models import EOS
 from tests.support.served import Served
@@ -231,3 +232,13 @@ async def test_a_router_with_another_hash_seed_finds_the_cache(served, client, s
     await eventually(lambda: {c.uncached_tokens for c in view.candidates(PromptBlocks(prompt, root), 2)} == {1})
     warm = await other.client.generate(prompt, max_tokens=2, **GREEDY).result()
     assert (cold.usage.cached_tokens, warm.usage.cached_tokens) == (0, 10 * B)
+    assert (cold.timings.placement, warm.timings.placement, warm.usage.cached_tokens) == ("split", "colocated", 10 * B)
+
+
+async def test_a_decision_takes_no_decode_step_and_no_transfer(client, reference):
+    before = await counters(client)
+    reply = await client.decide("It rains.", {"wet": {"type": "noul", "instructions": "Wet?"}})
+    after = await counters(client)
+    expected = label_shares(reference, "Wet?\nAnswer Yes or No.\n\nText: It rains.", "", "YN")
+    assert reply.answers["wet"].noul == pytest.approx(expected[0] / expected.sum(), abs=1e-3)
+    assert growth(before, after, "decode", "steps") == growth(before, after, "prefill", "kv_bytes_sent") == 0

@@ -2,11 +2,15 @@
 
 from functools import cache
 
+import httpx2
 import psutil
 import pytest
 from transformers import AutoTokenizer
+from typesafe_sdk import Choice, Noul, Score, TypeSafeClient
 
+from kvbaton import Client
 from kvbaton.cluster import hub
+from kvbaton_core.decisions.calibration import softmax
 from tests.support.engines import B
 from tests.support.models import REAL_MODEL, Reference
 from tests.support.served import Served
@@ -67,3 +71,44 @@ async def test_a_worker_takes_its_weights_once_its_kv_and_under_a_gigabyte_more(
     await client.chat(NOTES, max_tokens=4).result()
     for worker in (await counters(client)).values():
         assert WEIGHT_BYTES < psutil.Process(worker["pid"]).memory_info().rss < WEIGHT_BYTES + KV_BYTES + 1e9
+
+
+def test_the_typesafe_sdk_gets_the_probabilities_of_transformers_from_the_prefill_pool_alone(served):
+    state = "I was charged twice."
+    questions = {
+        "money": Noul(instructions="Is it about money?"),
+        "team": Choice(instructions="Who answers?", criteria={"billing": "Charges", "technical": None}),
+        "urgency": Score(instructions="How urgent?", criteria=["very low", "very high"]),
+    }
+    expected = {
+        "money": ("Is it about money?\nAnswer Yes or No.", "", ["Yes", "No"]),
+        "team": (
+            "Who answers?\nOptions:\n- billing: Charges\n- technical\nAnswer with one option.",
+            "Answer:",
+            [" billing", " technical"],
+        ),
+        "urgency": (
+            "How urgent?\nLevels:\nA. very low\nB. very high\nAnswer with the letter of one level.",
+            "Answer:",
+            [" A", " B"],
+        ),
+    }
+    address, direct = f"http://{served.http_address}", httpx2.Client(trust_env=False)
+    with TypeSafeClient(api_key="none", base_url=address, timeout=120, http_client=direct) as sdk:
+        with Client(served.address) as client:
+            before = {worker["role"]: worker for worker in client.status()["workers"]}
+            reply = sdk.system_one(state, questions)
+            after = {worker["role"]: worker for worker in client.status()["workers"]}
+
+    model, tokenizer = load_reference()
+    for name, (asked, lead_in, labels) in expected.items():
+        messages = [{"role": "user", "content": f"Text: {state}\n\n{asked}"}]
+        prompt = tokenizer.encode(
+            tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) + lead_in
+        )
+        shares = softmax(model.logits(prompt)[-1])[[tokenizer.encode(label)[0] for label in labels]]
+        answer = reply.raw_http_response.json()["answers"][name]
+        assert list(answer["probabilities"].values()) == pytest.approx(shares / shares.sum(), abs=1e-3)
+        assert answer["label_mass"] == pytest.approx(shares.sum(), abs=1e-3)
+    assert (len(reply.nouls), len(reply.choices), len(reply.scores), reply.usage.output_tokens) == (1, 1, 1, 0)
+    assert growth(before, after, "decode", "steps") == growth(before, after, "prefill", "kv_bytes_sent") == 0

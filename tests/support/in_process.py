@@ -10,6 +10,7 @@ from dataclasses import replace
 from kvbaton import AsyncClient
 from kvbaton.cluster.worker import WorkerServer, WorkerSetup
 from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.decisions.calibration import read_calibrations
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.grpc_transport import GrpcTransport
 from kvbaton_core.registry.redis import RedisRegistry
@@ -106,7 +107,10 @@ class InProcessCluster:
     async def add_router(self, neighbour_ports=(0, 0), tls=None):
         dispatcher = Dispatcher(self.settings, Checkpoint.open(self._model, "tiny"), self.registry, self.peering)
         access = Access(self.settings.api_key, ADMIN_TOKEN)
-        setup = RouterSetup(f"r-{secrets.token_hex(3)}", "test", access, Unsupervised(), tls, neighbour_ports)
+        calibrations = read_calibrations(self.settings.calibrations)
+        setup = RouterSetup(
+            f"r-{secrets.token_hex(3)}", "test", access, Unsupervised(), tls, neighbour_ports, calibrations
+        )
         router = RouterServer(setup, dispatcher, self.registry)
         await router.wait_for_workers({worker.id: worker.record.role for worker in self.workers})
         await router.open()

@@ -48,7 +48,15 @@ class RouterActor(MemberActor):
         dispatcher.starting = not workers
         access = Access(credentials.api_keys, derive(credentials.secret, "admin"))
         facts = self.facts
-        setup = RouterSetup(facts["id"], facts["version"], access, self._supervision, credentials.tls, neighbour_ports)
+        setup = RouterSetup(
+            facts["id"],
+            facts["version"],
+            access,
+            self._supervision,
+            credentials.tls,
+            neighbour_ports,
+            blueprint.calibrations,
+        )
         self._server = RouterServer(setup, dispatcher, connection)
         await self.reach(workers, ())
         calm_collector()

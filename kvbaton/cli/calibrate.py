@@ -1,0 +1,96 @@
+"""`kvbaton calibrate`."""
+
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvbaton.cli import questions as asking
+from kvbaton.cli.experiments import flag, output_folder, present, within
+from kvbaton.cli.terminal import Address, ApiKey, Tls, note
+from kvbaton.client import Client
+from kvbaton.deciding.batch import Decide
+from kvbaton.deciding.labels import hold_out, read_labels
+from kvbaton.deciding.rows import Rows, read_rows
+from kvbaton.reports.files import write_text
+from kvbaton_core.decisions.answers import Decisions
+from kvbaton_core.decisions.question import Layout
+from kvbaton_core.errors import KvbatonError, SetupError
+
+_LEAST_ROWS = 10  # to fit on, and to hold out
+
+
+def calibrate(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="CSV or JSON Lines, with a text and a label in each row.")
+    ],
+    question: asking.Instructions = None,
+    options: asking.Options = None,
+    levels: asking.Levels = None,
+    questions_file: asking.QuestionsFile = None,
+    question_id: asking.QuestionId = None,
+    column: asking.TextColumn = "text",
+    label_column: Annotated[str, typer.Option(metavar="NAME", help="The one that holds the right answers.")] = "label",
+    held_out: Annotated[float, typer.Option(metavar="SHARE", help="Of the rows, to test on and not to fit.")] = 0.5,
+    seed: Annotated[int, typer.Option(metavar="N", help="Picks the held-out rows.")] = 0,
+    layout: asking.LayoutName = None,
+    rotations: asking.Rotations = None,
+    out: Annotated[Path | None, flag("FOLDER", "Default: kvbaton-results/calibrate.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    address: Address = None,
+    api_key: ApiKey = None,
+    tls: Tls = None,
+) -> None:
+    """Fit a question's probabilities to labelled rows, and save a file that `kvbaton serve` loads."""
+    import numpy as np
+
+    from kvbaton.deciding.fit import fit
+    from kvbaton.deciding.report import calibration_report
+    from kvbaton_core.decisions.calibration import SUFFIX, Calibration
+
+    (id_, asked), *others = asking.read_questions(question, options, levels, questions_file, question_id).items()
+    if others:
+        raise SetupError(f"a calibration is for one question, so pick one with --id, such as {id_}")
+    rows = read_rows(file, column)
+    column = rows.column(column, "--column")
+    labels = np.array(read_labels(rows, rows.column(label_column, "--label-column"), asked))
+    held = np.array(hold_out(_states(rows, column), within(held_out, 0.05, 0.95, "--held-out"), seed))
+    if min(held.sum(), (~held).sum()) < _LEAST_ROWS:
+        sizes = f"{(~held).sum()} rows to fit on and {held.sum()} to hold out"
+        raise SetupError(f"{file} gives {sizes}, and each side needs {_LEAST_ROWS}; a few hundred are better")
+    if len(set(labels[~held])) < 2:
+        raise SetupError(f"the rows of {file} to fit on all have the same label, so there is nothing to learn")
+    layout_name: Layout = asking.read_layout(layout) or "question_first"
+    folder = output_folder(out, "calibrate")
+
+    with Client(address, api_key=api_key, tls=tls) as client:
+        questions = {id_: asked.as_json()}
+        ask = partial(client.decide, questions=questions, layout=layout_name, rotations=rotations, calibrated=False)
+        replies = _replies(ask, rows, column)
+    raw = np.array([list(reply.answers[id_].probabilities.values()) for reply in replies])
+    setting = replies[0].model, replies[0].model_fingerprint, asked, layout_name, min(rotations or 1, raw.shape[1])
+    calibration = Calibration(id_, *setting, *fit(raw[~held], labels[~held]))
+    saved = write_text(folder / f"{asking.plain_id(id_)}{SUFFIX}", calibration.as_text())
+    label_mass = sum(reply.answers[id_].label_mass for reply in replies) / len(replies)
+    present(calibration_report(calibration, raw[held], labels[held], labels[~held], label_mass), folder, as_json, saved)
+    note(f"To use it: kvbaton serve --calibrations {saved}")
+
+
+def _states(rows: Rows, column: str) -> list[str]:
+    if blank := [row.line for row in rows.rows if not asking.state_of(row, column)]:
+        raise SetupError(f"{rows.path}, line {blank[0]}: it has no text")
+    return [asking.state_of(row, column) for row in rows.rows]
+
+
+def _replies(ask: Decide, rows: Rows, column: str) -> list[Decisions]:
+    replies = []
+    with closing(asking.decide_rows(ask, rows.rows, column)) as results:
+        for row, outcome in results:
+            if isinstance(outcome, KvbatonError):
+                raise SetupError(f"{rows.path}, line {row.line}: {outcome}")
+            replies.append(outcome)
+    if len({reply.model_fingerprint for reply in replies}) > 1:
+        raise SetupError("the cluster's model changed while the rows were read; run this again")
+    return replies

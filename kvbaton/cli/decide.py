@@ -1,0 +1,116 @@
+"""`kvbaton decide`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, TextIO
+
+import typer
+
+from kvbaton.cli import questions as asking
+from kvbaton.cli.experiments import flag
+from kvbaton.cli.prompt import read_prompt
+from kvbaton.cli.terminal import Address, ApiKey, Tls, harmless, note
+from kvbaton.client import Client
+from kvbaton.deciding.batch import Decide
+from kvbaton.deciding.output import CsvOutput, JsonOutput
+from kvbaton.deciding.rows import Rows, read_rows
+from kvbaton_core.decisions.answers import Decision
+from kvbaton_core.decisions.question import Question
+from kvbaton_core.errors import KvbatonError, SetupError
+
+_OPTIONS_SHOWN = 10
+
+
+def decide(
+    text: Annotated[
+        list[str] | None, typer.Argument(metavar="TEXT", show_default=False, help="Piped text is added to it.")
+    ] = None,
+    question: asking.Instructions = None,
+    options: asking.Options = None,
+    levels: asking.Levels = None,
+    questions_file: asking.QuestionsFile = None,
+    question_id: asking.QuestionId = None,
+    file: Annotated[Path | None, flag("FILE", "Decide on each row of this CSV or JSON Lines file.", "--file")] = None,
+    column: asking.TextColumn = "text",
+    out: Annotated[Path | None, flag("FILE", "Where a file's rows go. Default: standard output.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, or for a file JSON Lines.")] = False,
+    layout: asking.LayoutName = None,
+    rotations: asking.Rotations = None,
+    calibrated: Annotated[
+        bool | None, typer.Option("--calibrated/--raw", help="Insist on a calibration, or use none.")
+    ] = None,
+    address: Address = None,
+    api_key: ApiKey = None,
+    tls: Tls = None,
+) -> None:
+    """Answer questions about a text, or about each row of a file, with probabilities."""
+    questions = asking.read_questions(question, options, levels, questions_file, question_id)
+    if text and file:
+        raise SetupError("give a text or --file, not both")
+    if out and not file:
+        raise SetupError("--out is for the rows of --file")
+    with Client(address, api_key=api_key, tls=tls) as client:
+        ask = partial(
+            client.decide,
+            questions={id_: each.as_json() for id_, each in questions.items()},
+            layout=asking.read_layout(layout),
+            rotations=rotations,
+            calibrated=calibrated,
+        )
+        if file:
+            _decide_file(ask, questions, read_rows(file, column), column, out and out.expanduser(), as_json)
+        elif not text and sys.stdin and sys.stdin.isatty():
+            raise SetupError("give a text, pipe one in, or name a file of them with --file")
+        elif as_json:
+            print(json.dumps(ask(read_prompt(text or [])).as_json(), indent=2))
+        else:
+            for id_, answer in ask(read_prompt(text or [])).answers.items():
+                print(harmless(_describe(id_, answer)))
+
+
+def _describe(question_id: str, answer: Decision) -> str:
+    ranked = sorted(answer.probabilities.items(), key=lambda item: -item[1])
+    outcome = ranked[0][0] if answer.score is None else f"{answer.score:.2f}"
+    basis = f"{'' if answer.calibrated else 'not '}calibrated; the labels held {answer.label_mass:.0%}"
+    shown = answer.probabilities.items() if answer.legend else ranked[:_OPTIONS_SHOWN]
+    lines = [f"  {value:6.1%}  {name} {answer.legend.get(name, '')}".rstrip() for name, value in shown]
+    return "\n".join([f"{question_id}: {outcome} ({basis})", *lines])
+
+
+def _decide_file(
+    ask: Decide, questions: dict[str, Question], rows: Rows, column: str, out: Path | None, as_json: bool
+) -> None:
+    if out and out.exists() and out.samefile(rows.path.expanduser()):
+        raise SetupError("--out would overwrite --file")
+    as_json = as_json or (out.suffix.lower() in (".jsonl", ".ndjson", ".json") if out else rows.is_json)
+    rows_are_on_show = not out and sys.stdout.isatty()
+    failures = []
+    with closing(asking.decide_rows(ask, rows.rows, rows.column(column, "--column"), not rows_are_on_show)) as results:
+        first = next(results)  # before --out is emptied, since a bad question or address fails here
+        with _opened(out) as file:
+            output = JsonOutput(file, rows.columns) if as_json else CsvOutput(file, rows.columns, questions)
+            for row, outcome in chain([first], results):
+                output.write(row, outcome)
+                if isinstance(outcome, KvbatonError):
+                    failures.append(f"line {row.line}: {outcome}")
+    if out:
+        note(f"Wrote {len(rows.rows)} rows to {out}")
+    if failures:
+        raise SetupError(f"{len(failures)} of {len(rows.rows)} rows have an error for an answer; first {failures[0]}")
+
+
+@contextmanager
+def _opened(out: Path | None) -> Iterator[TextIO]:
+    if out is None:
+        yield sys.stdout
+        return
+    try:
+        with out.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            yield file
+    except OSError as error:
+        raise SetupError(f"cannot write {out}: {error.strerror}") from None

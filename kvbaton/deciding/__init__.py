@@ -1,0 +1,1 @@
+"""Decisions over a file of texts, and calibrations fitted to a labelled one."""

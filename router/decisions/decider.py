@@ -1,0 +1,123 @@
+"""Answers questions with one-token requests, which get admission, cancelling and recovery as any other does."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvbaton_core.decisions.answers import Decision, Decisions
+from kvbaton_core.decisions.calibration import Calibration, softmax
+from kvbaton_core.errors import KvbatonError, SetupError, invalid
+from kvbaton_core.jobs import MAX_LABEL_IDS
+from kvbaton_core.results import Usage
+from router.decisions.plan import DecisionAsk, QuestionPlan, character_count, plan_questions
+from router.decisions.prompts import DecisionPrompts, Reading, shared_length
+from router.dispatcher import Dispatcher
+from router.offload import off_loop_if_large
+from router.refusals import ContextError
+from router.request import Ask
+
+_PASSES_AT_ONCE = 16
+_TOKENS_WORTH_A_STEP = 48
+_PROMPT_BYTES = 2048  # what laying out a prompt costs beside its text, as a size
+_LEAST_LOGPROB = -1e4  # for a label that the model rules out
+
+
+@dataclass(slots=True)
+class _Pass:
+    """A request, and then its result."""
+
+    prompt: list[int]
+    label_ids: list[int]
+    logprobs: list[float] = field(default_factory=list)
+    cached_tokens: int = 0
+
+
+class Decider:
+    def __init__(self, dispatcher: Dispatcher, calibrations: Sequence[Calibration]) -> None:
+        self._dispatcher = dispatcher
+        self._prompts = DecisionPrompts(dispatcher.checkpoint, dispatcher.validator.tokenizer)
+        self._calibrations = calibrations
+        for calibration in calibrations:
+            if calibration.model_fingerprint != self._prompts.fingerprint:
+                raise SetupError(
+                    f"the calibration {calibration.id} was made for {calibration.model} with other weights, another "
+                    f"tokenizer or another prompt than this {dispatcher.model} has; run `kvbaton calibrate` again"
+                )
+
+    async def decide(self, ask: DecisionAsk, tenant: str, patience: float | None = None) -> Decisions:
+        """Raises `KvbatonError`, and for a fault in any question does so before any work."""
+        dispatcher = self._dispatcher
+        dispatcher.validator.check_model(ask.model)
+        plans = plan_questions(ask, self._calibrations)
+        if error := dispatcher.obstacle():
+            raise error
+        context = dispatcher.context
+        size = character_count(ask.state, plans) + _PROMPT_BYTES * sum(plan.rotations for plan in plans)
+        by_question = await off_loop_if_large(size, lambda: [self._lay_out(ask.state, p, context) for p in plans])
+        passes = [each for rotations in by_question for rotation in rotations for each in rotation]
+        await self._run_all(passes, tenant, patience)
+        tokens, cached = sum(len(each.prompt) for each in passes), sum(each.cached_tokens for each in passes)
+        answers = {plan.id: _decision(plan, rotations) for plan, rotations in zip(plans, by_question, strict=True)}
+        usage = Usage(tokens, 0, cached, tokens)
+        return Decisions(secrets.token_hex(12), dispatcher.model, self._prompts.fingerprint, answers, usage)
+
+    def _lay_out(self, state: str, plan: QuestionPlan, context: int) -> list[list[_Pass]]:
+        """The passes of each rotation."""
+        try:
+            readings = [self._prompts.reading(state, plan.question, plan.layout, by, context) for by in plan.shifts]
+            if (length := max(len(reading.prompt) for reading in readings)) >= context:
+                raise ContextError(f"the prompt has {length} tokens, but the context holds {context}, answer included")
+        except KvbatonError as error:
+            raise (ContextError if isinstance(error, ContextError) else invalid)(
+                f"question {plan.id}: {error}"
+            ) from None
+        return [_passes(reading) for reading in readings]
+
+    async def _run_all(self, passes: list[_Pass], tenant: str, patience: float | None) -> None:
+        first, *others = passes
+        if not others or shared_length([first.prompt, others[0].prompt]) >= _TOKENS_WORTH_A_STEP:
+            # Prompts in one step cannot share KV, so one goes ahead to put the repeated part in the cache.
+            await self._run(first, tenant, patience)
+            passes, patience = others, math.inf
+        queue = iter(passes)
+
+        async def keep_running() -> None:
+            own_patience = patience
+            for each in queue:
+                await self._run(each, tenant, own_patience)
+                own_patience = math.inf  # or finished answers would be thrown away
+
+        lanes = min(len(passes), _PASSES_AT_ONCE, max(1, self._dispatcher.settings.max_requests // 4))
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(lanes):
+                    group.create_task(keep_running())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _run(self, work: _Pass, tenant: str, patience: float | None) -> None:
+        ask = Ask({"max_tokens": 1, "temperature": 0.0}, token_ids=work.prompt, label_ids=tuple(work.label_ids))
+        async with aclosing(self._dispatcher.stream(ask, tenant, patience)) as stream:
+            (chunk,) = [chunk async for chunk in stream]
+        found = {label.token_id: label.logprob for label in chunk.logprobs[0].top}
+        work.logprobs = [found.get(label, _LEAST_LOGPROB) for label in work.label_ids]
+        work.cached_tokens = chunk.usage.cached_tokens if chunk.usage else 0
+
+
+def _passes(reading: Reading) -> list[_Pass]:
+    starts = range(0, len(reading.label_ids), MAX_LABEL_IDS)
+    return [_Pass(reading.prompt, reading.label_ids[start : start + MAX_LABEL_IDS]) for start in starts]
+
+
+def _decision(plan: QuestionPlan, rotations: list[list[_Pass]]) -> Decision:
+    logprobs = np.array([[value for each in rotation for value in each.logprobs] for rotation in rotations])
+    probabilities = softmax(logprobs).mean(axis=0)
+    if plan.calibration:
+        probabilities = plan.calibration.apply(probabilities)
+    label_mass = min(1.0, float(np.exp(logprobs).sum(axis=1).mean()))
+    return Decision.of(plan.question, probabilities.tolist(), label_mass, plan.calibration is not None)

@@ -1,0 +1,86 @@
+"""What a request for decisions asks, and how each of its questions will be read."""
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvbaton_core.decisions.calibration import Calibration
+from kvbaton_core.decisions.question import MAX_OPTIONS, Layout, Question
+from kvbaton_core.errors import invalid
+
+_MAX_READINGS = 256
+_MAX_CHARACTERS = 8 << 20  # over all of a request's prompts, which are all tokenized before the first is sent
+
+
+@dataclass(frozen=True, slots=True)
+class DecisionAsk:
+    """`DecideRequest` in inference.proto says what each field means."""
+
+    state: str
+    questions: dict[str, Question]
+    model: str = ""
+    layout: Layout | None = None
+    rotations: int | None = None
+    calibrated: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class QuestionPlan:
+    id: str
+    question: Question
+    layout: Layout
+    rotations: int
+    calibration: Calibration | None
+
+    @property
+    def shifts(self) -> list[int]:
+        """Spread evenly over the options."""
+        return [turn * len(self.question.options) // self.rotations for turn in range(self.rotations)]
+
+
+def plan_questions(ask: DecisionAsk, calibrations: Sequence[Calibration]) -> list[QuestionPlan]:
+    if not ask.state.strip():
+        raise invalid("the state is empty")
+    if ask.rotations is not None and not 1 <= ask.rotations <= MAX_OPTIONS:
+        raise invalid(f"rotations should be from 1 to {MAX_OPTIONS} (got {reprlib.repr(ask.rotations)})")
+    plans = [_plan(ask, question_id, calibrations) for question_id in ask.questions]
+    if (readings := sum(plan.rotations for plan in plans)) > _MAX_READINGS:
+        raise invalid(f"the questions and their rotations make {readings} prompts, and the limit is {_MAX_READINGS}")
+    if (characters := character_count(ask.state, plans)) > _MAX_CHARACTERS:
+        raise invalid(f"the prompts have {characters} characters in all, and the limit is {_MAX_CHARACTERS}")
+    return plans
+
+
+def character_count(state: str, plans: Sequence[QuestionPlan]) -> int:
+    def length(question: Question) -> int:
+        return len(question.instructions) + sum(len(each.name) + len(each.description) for each in question.options)
+
+    return sum(plan.rotations * (len(state) + length(plan.question)) for plan in plans)
+
+
+def _plan(ask: DecisionAsk, question_id: str, calibrations: Sequence[Calibration]) -> QuestionPlan:
+    question = ask.questions[question_id]
+    rotations = ask.rotations and min(ask.rotations, len(question.options))
+    calibration = None if ask.calibrated is False else _calibration_for(question_id, question, calibrations)
+    if calibration is None:
+        if ask.calibrated:
+            raise invalid(f"question {question_id}: the cluster has no calibration for it")
+        repeated_part_first: Layout = "question_first" if len(ask.questions) == 1 else "state_first"
+        return QuestionPlan(question_id, question, ask.layout or repeated_part_first, rotations or 1, None)
+    if ask.layout not in (None, calibration.layout) or rotations not in (None, calibration.rotations):
+        raise invalid(
+            f"question {question_id}: its calibration was made with layout {calibration.layout} and rotations "
+            f"{calibration.rotations}; leave these unset, or set calibrated to false"
+        )
+    return QuestionPlan(question_id, question, calibration.layout, calibration.rotations, calibration)
+
+
+def _calibration_for(question_id: str, question: Question, calibrations: Sequence[Calibration]) -> Calibration | None:
+    """A question that was edited and kept its id must not lose its calibration unnoticed."""
+    found = next((each for each in calibrations if each.question == question), None)
+    if found is None and any(each.id == question_id for each in calibrations):
+        raise invalid(
+            f"question {question_id}: the calibration with this id was made for another question; "
+            "calibrate it again, use another id, or set calibrated to false"
+        )
+    return found

@@ -6,9 +6,8 @@ import httpx2
 import psutil
 import pytest
 from transformers import AutoTokenizer
-from typesafe_sdk import Choice, Noul, Score, TypeSafeClient
+from typesafe_sdk import AsyncTypeSafeClient, Choice, Noul, Score
 
-from kvbaton import Client
 from kvbaton.cluster import hub
 from kvbaton_core.decisions.calibration import softmax
 from tests.support.engines import B
@@ -73,7 +72,7 @@ async def test_a_worker_takes_its_weights_once_its_kv_and_under_a_gigabyte_more(
         assert WEIGHT_BYTES < psutil.Process(worker["pid"]).memory_info().rss < WEIGHT_BYTES + KV_BYTES + 1e9
 
 
-def test_the_typesafe_sdk_gets_the_probabilities_of_transformers_from_the_prefill_pool_alone(served):
+async def test_the_typesafe_sdk_gets_the_probabilities_of_transformers_from_the_prefill_pool(served, client):
     state = "I was charged twice."
     questions = {
         "money": Noul(instructions="Is it about money?"),
@@ -93,12 +92,11 @@ def test_the_typesafe_sdk_gets_the_probabilities_of_transformers_from_the_prefil
             [" A", " B"],
         ),
     }
-    address, direct = f"http://{served.http_address}", httpx2.Client(trust_env=False)
-    with TypeSafeClient(api_key="none", base_url=address, timeout=120, http_client=direct) as sdk:
-        with Client(served.address) as client:
-            before = {worker["role"]: worker for worker in client.status()["workers"]}
-            reply = sdk.system_one(state, questions)
-            after = {worker["role"]: worker for worker in client.status()["workers"]}
+    address, direct = f"http://{served.http_address}", httpx2.AsyncClient(trust_env=False)
+    before = await counters(client)
+    async with AsyncTypeSafeClient(api_key="none", base_url=address, timeout=120, http_client=direct) as sdk:
+        reply = await sdk.system_one(state, questions)
+    after = await counters(client)
 
     model, tokenizer = load_reference()
     for name, (asked, lead_in, labels) in expected.items():

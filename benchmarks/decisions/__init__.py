@@ -1,0 +1,1 @@
+"""Decisions on a running cluster: their speed, and their calibration on public data."""

@@ -1,0 +1,125 @@
+"""A decision against generating the same answer as JSON, for short states and a cached question.
+
+Start `kvbaton serve` first. Both sides get the question first and the state last, and take turns on states that the
+cluster has not seen. The JSON is held to a schema and has the answer alone, with no reasons and no probabilities.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kvbaton import AsyncClient, Usage
+
+TARGET = 3.0
+_CLIENTS = 16
+_THINGS = ("card", "refund", "transfer", "invoice", "parcel", "password", "order", "statement")
+_TROUBLES = ("has not come", "was wrong", "was refused", "cost too much", "went missing", "is fine now")
+
+Ask = Callable[[str], Awaitable[Usage]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Case:
+    question: dict[str, Any]
+    in_words: str
+    answer_schema: dict[str, Any]
+
+
+_TEAMS = ["billing", "shipping", "security", "other"]
+_LEVELS = ["later", "soon", "now"]
+_CASES = (
+    _Case(
+        {"type": "noul", "instructions": "Is the customer unhappy?"},
+        "Is the customer unhappy?\nAnswer true or false",
+        {"type": "boolean"},
+    ),
+    _Case(
+        {"type": "choice", "instructions": "Which team should answer?", "criteria": dict.fromkeys(_TEAMS)},
+        f"Which team should answer?\nAnswer with one of {', '.join(_TEAMS)}",
+        {"enum": _TEAMS},
+    ),
+    _Case(
+        {"type": "score", "instructions": "When must we answer?", "criteria": _LEVELS},
+        "When must we answer?\nAnswer 0 for later, 1 for soon or 2 for now",
+        {"enum": [0, 1, 2]},
+    ),
+)
+
+
+def _new_state() -> str:
+    return f"{random.randrange(10, 100)} days ago my {random.choice(_THINGS)} {random.choice(_TROUBLES)}."
+
+
+def _sides(client: AsyncClient, case: _Case) -> dict[str, Ask]:
+    schema = {"type": "object", "properties": {"answer": case.answer_schema}, "required": ["answer"]}
+
+    async def decide(state: str) -> Usage:
+        return (await client.decide(state, {"benchmark": case.question})).usage
+
+    async def generate(state: str) -> Usage:
+        prompt = f'{case.in_words}, as JSON with the key "answer".\n\nText: {state}'
+        stream = client.chat(prompt, json_schema=schema | {"additionalProperties": False}, temperature=0, max_tokens=64)
+        answer = await stream.result()
+        json.loads(answer.text)
+        return answer.usage
+
+    return {"decision": decide, "JSON": generate}
+
+
+async def _per_second(ask: Ask, requests: int) -> float:
+    turns, began = iter(range(requests)), time.perf_counter()
+
+    async def keep_asking() -> None:
+        for _ in turns:
+            await ask(_new_state())
+
+    await asyncio.gather(*(keep_asking() for _ in range(_CLIENTS)))
+    return requests / (time.perf_counter() - began)
+
+
+async def _compare(client: AsyncClient, case: _Case, options: argparse.Namespace) -> float:
+    sides = _sides(client, case)
+    for ask in sides.values():
+        await _per_second(ask, 4)  # caches the question and the grammar
+    timed: dict[str, list[tuple[float, Usage]]] = {name: [] for name in sides}
+    for _ in range(options.rounds):
+        state = _new_state()
+        for name, ask in sides.items():
+            began = time.perf_counter()
+            usage = await ask(state)
+            timed[name].append((time.perf_counter() - began, usage))
+    medians = {name: statistics.median(seconds for seconds, _ in runs) for name, runs in timed.items()}
+    for name, runs in timed.items():
+        read = statistics.mean(usage.prompt_tokens - usage.cached_tokens for _, usage in runs)
+        written = statistics.mean(usage.completion_tokens for _, usage in runs)
+        rate = await _per_second(sides[name], options.requests)
+        print(
+            f"{case.question['type']:6} {name:8} median {medians[name] * 1000:4.0f} ms, {rate:5.1f}/s with {_CLIENTS} "
+            f"clients; {read:.0f} prompt tokens computed and {written:.0f} generated"
+        )
+    return medians["JSON"] / medians["decision"]
+
+
+async def _measure(options: argparse.Namespace) -> None:
+    async with AsyncClient(options.address) as client:
+        ratios = {case.question["type"]: await _compare(client, case, options) for case in _CASES}
+    for kind, ratio in ratios.items():
+        print(f"{kind}: {ratio:.1f}x sooner than JSON; target {TARGET:g}x {'met' if ratio >= TARGET else 'missed'}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.decisions.speed", description=__doc__)
+    parser.add_argument("--address", help="the router's gRPC HOST:PORT")
+    parser.add_argument("--rounds", type=int, default=15, help="lone requests on each side, for latency")
+    parser.add_argument("--requests", type=int, default=48, help="on each side, for throughput")
+    asyncio.run(_measure(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()

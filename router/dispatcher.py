@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 
 from grpc import StatusCode
 
@@ -21,6 +21,7 @@ from router.ledger import Ledger
 from router.outbox import Outbox
 from router.refusals import overloaded
 from router.request import Ask, Request, RequestValidator
+from router.room import MOST_OVERTAKING, Room
 from router.tokenizer import PromptTokenizer
 from router.view import ClusterView
 
@@ -41,6 +42,7 @@ class Dispatcher:
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
         self._open: Counter[str] = Counter()  # by tenant
+        self._placed_decisions = 0
         self._surroundings = Surroundings(settings, self.view, self.ledger)
         self._tokenizer = PromptTokenizer(checkpoint)
         self.validator = RequestValidator(checkpoint, self._tokenizer)
@@ -105,4 +107,17 @@ class Dispatcher:
     async def _generate(self, request: Request, tenant: str, patience: float, outbox: Outbox) -> None:
         generation = Generation(request, Answer(request, self._tokenizer.backend), outbox, self._surroundings)
         tokens = len(request.prompt) + answer_tokens(request)
-        await generation.run(await self.admission.wait_for_turn(tenant, tokens, patience, generation.look_for_room))
+        if not request.priority:
+            await generation.run(await self.admission.wait_for_turn(tenant, tokens, patience, generation.look_for_room))
+            return
+
+        def look(kept: Collection[str]) -> Room:
+            return generation.look_for_room(kept, overtakes=self._placed_decisions < MOST_OVERTAKING)
+
+        # In a line of their own, a tenant's decisions do not stand behind its long prompts.
+        room = await self.admission.wait_for_turn(f"decisions of {tenant}", tokens, patience, look)
+        self._placed_decisions += 1
+        try:
+            await generation.run(room)
+        finally:
+            self._placed_decisions -= 1

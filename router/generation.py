@@ -57,8 +57,8 @@ class Generation:
         self._job_count = 0
         self._give_up_at: float | None = None
 
-    def look_for_room(self, kept: Collection[str]) -> Room:
-        return find_room(self._view, self._mode, self._request, self._candidates(), kept)
+    def look_for_room(self, kept: Collection[str], overtakes: bool = False) -> Room:
+        return find_room(self._view, self._mode, self._request, self._candidates(), kept, overtakes)
 
     async def run(self, room: Room) -> None:
         """Returns when the answer is complete, or its reader has fallen too far behind."""

@@ -13,6 +13,8 @@ from router.placement import Candidate, Reason, place
 # A worker's own queue is first come, first served, so it is kept just long enough that the worker never runs dry.
 _PROMPTS_AHEAD = 4
 _STEPS_AHEAD = 4
+MOST_OVERTAKING = _PROMPTS_AHEAD - 1
+"""While a router has fewer decisions than this on workers, another joins a full queue. So few cannot keep it full."""
 # Past a token gap of both of these, one more stream adds next to no throughput, and makes every other one later.
 _MOST_GAP_IN_TARGETS = 2
 _MOST_GAP_IN_LONE_STEPS = 5
@@ -39,14 +41,20 @@ class Room(NamedTuple):
 
 
 def find_room(
-    view: Loads[Load], mode: PlacementMode, request: Shape, candidates: list[Candidate], kept: Collection[str] = ()
+    view: Loads[Load],
+    mode: PlacementMode,
+    request: Shape,
+    candidates: list[Candidate],
+    kept: Collection[str] = (),
+    overtakes: bool = False,
 ) -> Room:
     """The best placement if it has room, or else the best that has. The `kept` workers' pages are for others."""
     members = view.members
 
     def can_read(candidate: Candidate) -> bool:
         member = members[candidate.id]
-        return member.prompts < _PROMPTS_AHEAD or member.prefill_load < _STEPS_AHEAD * member.record.step_tokens
+        is_short = member.prompts < _PROMPTS_AHEAD or member.prefill_load < _STEPS_AHEAD * member.record.step_tokens
+        return is_short or overtakes
 
     def can_write(candidate: Candidate) -> bool:
         if not candidate.fits_answer or candidate.id in kept:

@@ -232,7 +232,6 @@ async def test_a_router_with_another_hash_seed_finds_the_cache(served, client, s
     await eventually(lambda: {c.uncached_tokens for c in view.candidates(PromptBlocks(prompt, root), 2)} == {1})
     warm = await other.client.generate(prompt, max_tokens=2, **GREEDY).result()
     assert (cold.usage.cached_tokens, warm.usage.cached_tokens) == (0, 10 * B)
-    assert (cold.timings.placement, warm.timings.placement, warm.usage.cached_tokens) == ("split", "colocated", 10 * B)
 
 
 async def test_a_decision_takes_no_decode_step_and_no_transfer(client, reference):

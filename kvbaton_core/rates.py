@@ -1,8 +1,11 @@
 """What a step takes on one worker, as the worker itself has measured it. Times are in seconds."""
 
+import math
 from dataclasses import dataclass
 
 _AIM = 0.8  # of the time that a step may grow by, since no two steps take quite the same
+_TARGET_AIM = 0.95
+_LEAST_SHARE = 0.25  # of what the growth allows, however slow the streams are
 _LEAST_CHUNK = 4  # so that a prompt ends even where its every token outweighs a step
 
 
@@ -29,9 +32,13 @@ class StepRates:
         """One that follows `depth` others."""
         return self.per_token + depth * self.per_pair
 
-    def chunk(self, growth: float, gap: float, depth: float) -> int:
-        """How many prompt tokens a step can take in, and last at most `growth` times its streams' usual gap."""
-        return max(_LEAST_CHUNK, int(_AIM * (growth - 1) * gap / self.prompt_token(depth)))
+    def spare(self, gap: float, growth: float, tpot: float) -> float:
+        """The time that prompts may add to a step of streams. Near the target it is less than `growth` allows."""
+        allowed = _AIM * (growth - 1) * gap
+        return min(allowed, max(_TARGET_AIM * max(tpot, 2 * self.base) - gap, _LEAST_SHARE * allowed))
+
+    def chunk(self, seconds: float, depth: float) -> int:
+        return max(_LEAST_CHUNK, int(seconds / self.prompt_token(depth)))
 
 
 @dataclass(slots=True)
@@ -41,6 +48,8 @@ class Pace:
     rates: StepRates = StepRates()
     growth: float = 0
     """The most that a prompt may multiply the gap between tokens by, or 0 for no limit."""
+    tpot: float = math.inf
+    """The target for that gap."""
 
     @property
     def applies(self) -> bool:
@@ -50,4 +59,5 @@ class Pace:
         """The prompt tokens for the next step."""
         if not (streams and self.applies):
             return most
-        return min(most, self.rates.chunk(self.growth, self.rates.gap(streams, context), depth))
+        rates = self.rates
+        return min(most, rates.chunk(rates.spare(rates.gap(streams, context), self.growth, self.tpot), depth))

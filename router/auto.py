@@ -11,7 +11,7 @@ from router.placement import Candidate, Reason
 
 _SHORTLIST = 3  # of each pool, by each measure
 _FEW = 4 * _SHORTLIST
-_CROWDED = 0.6  # of the target for the token gap
+_CROWDED = 0.7  # of the target for the token gap
 _FETCH_GAIN = 2  # a fetch uses a second worker and a link, so it must be this much quicker than computing
 
 
@@ -38,7 +38,8 @@ def shortlist(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
     for role in ("prefill", "decode"):
         pool = [each for each in candidates if each.role == role]
         listed += nsmallest(_SHORTLIST, pool, key=attrgetter("compute_cost"))
-        listed += nsmallest(_SHORTLIST, [each for each in pool if each.fits_answer], key=attrgetter("decode_load"))
+        writing = [each for each in pool if each.fits_answer and (each.decode_load or role == "decode")]
+        listed += nsmallest(_SHORTLIST, writing, key=attrgetter("decode_load"))
     return list({each.id: each for each in listed}.values())
 
 
@@ -53,17 +54,15 @@ def choose(
     forecasts = [Forecast(view, request, candidate) for candidate in candidates]
     warmest = min(forecasts, key=attrgetter("candidate.uncached_tokens"))
     readings = {each: _reading(each, warmest) for each in forecasts if can_read(each.candidate)}
-    writers = [each for each in forecasts if can_write(each.candidate)]
-    decoders = [each for each in writers if each.candidate.role == "decode"]
-    # One stream slows every later prompt on a prefill worker, so those write only once the decode pool fills up.
-    if any(each.crowding < _CROWDED for each in decoders):
-        writers = decoders
+    writers = _writers([each for each in forecasts if can_write(each.candidate)])
+    prefillers = sorted(
+        (it for each, it in readings.items() if each.candidate.role == "prefill"), key=attrgetter("cost")
+    )
 
-    prefillers = [reading for each, reading in readings.items() if each.candidate.role == "prefill"]
     options = [(readings[each].cost + each.write_cost, readings[each], each) for each in writers if each in readings]
-    for writer in decoders:
+    for writer in writers:
         partners = (each for each in prefillers if _can_pair(each.forecast.candidate, writer.candidate))
-        if reading := min(partners, key=attrgetter("cost"), default=None):
+        if (reading := next(partners, None)) and reading.forecast is not writer and _is_writing(writer):
             cost = reading.cost + writer.write_cost + writer.cost_of_taking_over(reading.forecast)
             options.append((cost, reading, writer))
     if not options:
@@ -71,6 +70,18 @@ def choose(
     cost, reading, writer = min(options, key=lambda option: option[0])
     reason = _reason(len(request.prompt), reading.forecast, writer, forecasts)
     return Choice(cost, reading.forecast.candidate, writer.candidate, reason, reading.holder)
+
+
+def _writers(able: list[Forecast]) -> list[Forecast]:
+    """A stream slows every later prompt on its worker, so prefill workers write one by one, as the others fill up."""
+    for tier in ([each for each in able if each.candidate.role == "decode"], list(filter(_is_writing, able))):
+        if any(each.crowding < _CROWDED for each in tier):
+            return tier
+    return able
+
+
+def _is_writing(worker: Forecast) -> bool:
+    return worker.candidate.role == "decode" or worker.streams > 0
 
 
 def _can_pair(source: Candidate, target: Candidate) -> bool:

@@ -21,8 +21,8 @@ def _strain(share: float) -> float:
 
 class Forecast:
     __slots__ = (
-        *("_answer", "_backlog", "_gap", "_length", "_load", "_prompts", "_rates", "_streams", "_tpot", "_ttft"),
-        *("candidate", "next_gap", "read_cost", "work", "write_cost"),
+        *("_answer", "_backlog", "_gap", "_length", "_load", "_prompts", "_rates", "_tpot", "_ttft"),
+        *("candidate", "next_gap", "read_cost", "streams", "work", "write_cost"),
     )
 
     def __init__(self, view: Loads[Load], request: Shape, candidate: Candidate) -> None:
@@ -34,7 +34,7 @@ class Forecast:
         self._answer = min(max(request.sampling.max_tokens, _LEAST_ANSWER_TOKENS), USUAL_ANSWER_TOKENS)
         # Targets that even an idle worker misses would rank nothing.
         self._ttft, self._tpot = view.ttft, max(view.tpot, 2 * rates.base)
-        streams = self._streams = load.streams + load.others_streams
+        streams = self.streams = load.streams + load.others_streams
         self._prompts = load.prompts
         self._gap = rates.gap(streams, candidate.decode_load)
         # The first prompt in its queue is half read, on average.
@@ -60,7 +60,7 @@ class Forecast:
         backlog, gap = self._backlog, self._gap
         first_token = max(delay, backlog) + work + self._steps_for(backlog + work) * gap
         # A decode worker is about to get a stream even if it has none.
-        streams = self._streams + (self.candidate.role == "decode")
+        streams = self.streams + (self.candidate.role == "decode")
         harm = streams * (self._stream_cost(gap, backlog + work) - self._stream_cost(gap, backlog))
         return _strain(first_token / self._ttft) + _WORK_WEIGHT * work / self._ttft + harm
 
@@ -84,7 +84,7 @@ class Forecast:
             return math.inf
         tokens = self.candidate.uncached_tokens - holder.candidate.uncached_tokens
         # It overtakes the holder's prompts after the step under way. This worker's own would have come first anyway.
-        step_under_way = min(holder._backlog, holder._most_work_in_a_step(paced=bool(holder._streams)))
+        step_under_way = min(holder._backlog, holder._most_work_in_a_step(paced=bool(holder.streams)))
         steps = _HANDOFF_STEPS / 2 * (holder._gap + self._gap)
         return step_under_way + self.shipping_seconds(tokens) + steps + _HANDOFF_SECONDS
 
@@ -92,13 +92,13 @@ class Forecast:
         record, rates, depth = self._load.record, self._rates, self._length / 2
         tokens = record.step_tokens
         if paced and record.gap_growth:
-            tokens = min(tokens, rates.chunk(record.gap_growth, self._gap, depth))
+            tokens = min(tokens, rates.chunk(rates.spare(self._gap, record.gap_growth, self._tpot), depth))
         return tokens * rates.prompt_token(depth)
 
     def _steps_for(self, work: float) -> float:
         """Streams keep the chunks small only for as long as they last."""
         steps = 0.0
-        if self._streams:
+        if self.streams:
             chunk = self._most_work_in_a_step(paced=True)
             steps = min(work / chunk, self._answer * (1 + self._prompts))
             work -= steps * chunk
@@ -108,5 +108,5 @@ class Forecast:
         """Of one stream that shares the worker with so much reading. Pacing caps what that adds to each token."""
         added = work / self._answer
         if growth := self._load.record.gap_growth:
-            added /= 1 + added / ((growth - 1) * gap)
+            added /= 1 + added / self._rates.spare(gap, growth, self._tpot)
         return _strain((gap + added) / self._tpot)

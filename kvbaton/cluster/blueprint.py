@@ -34,7 +34,7 @@ _FOR_THE_SUPERVISOR = {
 }
 _FOR_ROUTERS = {
     *("host", "grpc_port", "http_port", "api_key", "api_key_file", "allow_anonymous", "tls_cert", "tls_key"),
-    *("ttft", "tpot"),
+    "ttft",
     *("placement", "max_requests", "max_queue_seconds", "max_tries", "recovery_seconds", "request_timeout_seconds"),
     "calibrations",
 }

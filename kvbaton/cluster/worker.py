@@ -38,7 +38,7 @@ class WorkerSetup:
 class WorkerServer(services.MonitorServicer):
     def __init__(self, setup: WorkerSetup, loop: EngineLoop, transport: Transport, registry: Registry) -> None:
         engine, peering = loop.engine, setup.peering
-        engine.pace.growth = setup.settings.paced_growth
+        engine.pace.growth, engine.pace.tpot = setup.settings.paced_growth, setup.settings.tpot
         self._server = peering.new_server()
         address = listen_on(self._server, peering.host)
         record = WorkerRecord(

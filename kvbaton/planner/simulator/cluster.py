@@ -152,6 +152,7 @@ class _Cluster:
     def _member(self, role: Role, number: int) -> Member:
         kind = self._layout.prefill_kind if role == "prefill" else self._layout.decode_kind
         worker = Worker(kind, self._page_tokens, self._clock, self, self._roomy)
+        worker.scheduler.pace.tpot = self._options.targets.tpot
         tokens = kind.kv_tokens if self._roomy else worker.scheduler.pool.size * self._page_tokens
         pages, context = tokens // kind.kv_format.block_size, min(kind.max_context, tokens)
         record = WorkerRecord(

@@ -10,7 +10,7 @@ from router.load import USUAL_ANSWER_TOKENS, Load, Loads, Shape
 from router.placement import Candidate
 
 _LEAST_ANSWER_TOKENS = 16
-_WORK_WEIGHT = 4  # those that come later wait for this work too
+_WORK_WEIGHT = 8  # those that come later wait for this work too
 _HANDOFF_STEPS = 4  # a reservation, the last import and the first token each wait for a step to end
 _HANDOFF_SECONDS = 0.005
 

@@ -25,8 +25,11 @@ def _as_arguments(given: object) -> object:
 
 
 def _as_seconds(given: object) -> object:
-    found = re.fullmatch(r"(\d*\.?\d+) ?(ms|s|min)", given.strip().lower()) if isinstance(given, str) else None
-    return float(found[1]) * {"ms": 0.001, "s": 1, "min": 60}[found[2]] if found else given
+    if not isinstance(given, str):
+        return given
+    if not (found := re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?) ?(ms|s|min|)", given.strip().lower())):
+        raise PydanticCustomError("time", "should be a time, such as 50ms or 2s")
+    return float(found[1]) * {"ms": 0.001, "min": 60}.get(found[2], 1)
 
 
 def _as_words(given: object) -> list[str]:

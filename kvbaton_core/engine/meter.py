@@ -78,9 +78,10 @@ def _probe(engine: Engine, jobs: int) -> tuple[int, float, float]:
     for number in range(jobs):
         name = f"probe-{jobs}-{number}"
         engine.add(Job(name, [0] * length, Sampling(_PROBE_ANSWER), cache_root=name.encode()))
-    token_times: list[float] = []
-    generated, began = engine.stats().tokens_generated, time.perf_counter()
+    times, generated = [time.perf_counter()], engine.stats().tokens_generated
     while engine.step(lambda events: None):
-        rounds = (engine.stats().tokens_generated - generated) // jobs
-        token_times += [time.perf_counter()] * (rounds - len(token_times))
-    return jobs * length, token_times[0] - began, float(np.diff(token_times).min())
+        if engine.stats().tokens_generated >= generated + jobs:  # with drafts, one step may give several rounds
+            times.append(time.perf_counter())
+            generated = engine.stats().tokens_generated
+    reading, *steps = np.diff([*times, time.perf_counter()][: max(2, len(times))]).tolist()
+    return jobs * length, reading, min(steps, default=reading)

@@ -38,6 +38,19 @@ def test_a_file_as_people_save_it_gives_the_same_settings(load, saved):
     assert load(saved) == load(FILE)
 
 
+def test_workers_and_a_fixed_ratio_replace_each_other(load):
+    moving, fixed = load(FILE, workers="7", min_prefill="4"), load("workers: 7", prefill="2")
+    assert (moving.workers, moving.pools) == (7, {"prefill": 4, "decode": 3})
+    assert (fixed.workers, fixed.pools) == (None, {"prefill": 2, "decode": 1})
+    assert load("workers: 1").pools == {"decode": 1}
+
+
+def test_targets_take_units_and_a_set_step_turns_pacing_off(load):
+    settings = load("ttft: 1.5\ntpot: 50 MS")
+    assert (settings.ttft, settings.tpot, settings.paced_growth) == (1.5, 0.05, 2)
+    assert (load("step_tokens: 64").paced_growth, load("step_tokens: 64\ngap_growth: 3").paced_growth) == (0, 3)
+
+
 def test_an_empty_file_gives_the_defaults(load):
     assert load("# nothing yet\n") == Settings(cluster="same")
 
@@ -50,6 +63,12 @@ def test_an_empty_file_gives_the_defaults(load):
         ("prefill: -1", r"prefill should be greater than or equal to 0 \(got -1\)"),
         ("prefill: 0\ndecode: 0", "at least one worker"),
         ("transport: pigeon", "transport should be 'auto', 'grpc', 'ray' or 'nixl' .got 'pigeon'."),
+        ("workers: 4\ndecode: 1", "workers leaves the ratio to the cluster, and decode fixes it"),
+        ("workers: 4\nmin_prefill: 4", r"min_prefill \(4\) and min_decode \(1\) come to more than workers \(4\)"),
+        ("workers: 4\ndecode_gpus: 2", "prefill_gpus and decode_gpus differ"),
+        ("tpot: soon", "tpot should be a time"),
+        ("ttft: 0ms", "ttft should be greater"),
+        ("gap_growth: 1", "gap_growth should be greater than 1"),
         ("version: 2", "version should be less than or equal to 1"),
         ("vllm_args: --enforce-eager", "vllm_args should be names with values"),
         ("- prefill", "name: value"),

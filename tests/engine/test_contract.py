@@ -5,15 +5,17 @@ The one engine plays both parts of a hand-off, under two cache roots so that the
 
 import re
 import threading
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
 import torch
 
 from kvbaton_core.engine.grammar import GrammarCompiler
+from kvbaton_core.engine.meter import StepMeter
 from kvbaton_core.hashing import cache_root, hash_blocks
 from kvbaton_core.jobs import MAX_LABEL_IDS, FinishReason, Recomputed, Refused, Started, Token
+from kvbaton_core.rates import StepRates
 from tests.support.engines import BLOCK, PAGES, STEP_TOKENS, new_job, prompt_of, run_alone, run_to_the_end, tokens_in
 from tests.support.models import EOS
 
@@ -70,6 +72,31 @@ def recomputed(events):
 
 def test_greedy_output_equals_transformers(engine, reference):
     assert run_alone(engine, THREE_CHUNKS, max_tokens=40) == [reference.greedy(THREE_CHUNKS, 40)]
+
+
+def test_a_prompt_goes_in_chunks_that_keep_the_pace_of_a_stream_until_that_ends(engine, reference, monkeypatch):
+    monkeypatch.setattr(engine.pace, "rates", StepRates(base=10, per_token=1))
+    monkeypatch.setattr(engine.pace, "growth", 2)
+    events, chunks = [], []
+    engine.add(stream := new_job(prompt_of(5, "stream"), max_tokens=8))
+    while not tokens_in(events, stream):
+        engine.step(events.extend)
+    engine.add(long := new_job(THREE_CHUNKS, max_tokens=2))
+    while not tokens_in(events, long):
+        before = engine.stats().prompt_tokens_computed
+        engine.step(events.extend)
+        chunks.append(engine.stats().prompt_tokens_computed - before)
+    events += run_to_the_end(engine)
+
+    assert (chunks[:5], max(chunks)) == ([8] * 5, STEP_TOKENS)
+    assert tokens_in(events, long) == reference.greedy(THREE_CHUNKS, 2)
+    assert tokens_in(events, stream) == reference.greedy(stream.prompt, 8)
+
+
+def test_a_warm_up_measures_every_rate_and_leaves_no_trace(engine):
+    engine.take_cache_changes()
+    assert min(astuple(StepMeter.warm_up(engine).rates)) > 0
+    assert (engine.stats().steps, any(engine.take_cache_changes().values())) == (0, False)
 
 
 def test_kv_can_leave_chunk_by_chunk(engine):

@@ -138,3 +138,17 @@ def test_clients_wait_for_their_answers_and_a_busy_neighbour_slows_a_crowded_wor
     for clients, seconds in ((1, 0.1), (2, 0.15)):
         run = simulate(layout, [Request(0, 100, 1)] * 6, Options(concurrency=clients))
         assert (run.most_open, run.outcomes[3].ttft) == pytest.approx((clients, seconds))
+
+
+def test_roles_move_to_where_the_work_is():
+    documents = Shape("documents", Lengths(1000), Lengths(4)).requests(400, 4.5)
+    fixed = Layout(2, 6, kind(), kind())
+    stuck, moving = (simulate(replace(fixed, moves_roles=moves), documents) for moves in (False, True))
+    assert (stuck.moves, moving.moves) == (0, 5)
+    assert moving.outcomes[-1].ttft < 3 < 30 < max(each.ttft for each in stuck.outcomes if not each.error)
+
+
+def test_pacing_keeps_a_streams_token_gap_under_twice_its_usual():
+    requests = [Request(0, 4, 50), Request(0.02, 2000, 2)]
+    unpaced, paced = (simulate(Layout.colocated(1, kind(gap_growth=growth)), requests) for growth in (0, 2))
+    assert paced.outcomes[0].tpot < 2 * 0.011 < unpaced.outcomes[0].tpot / 2

@@ -83,5 +83,5 @@ def _probe(engine: Engine, jobs: int) -> tuple[int, float, float]:
         if engine.stats().tokens_generated >= generated + jobs:  # with drafts, one step may give several rounds
             times.append(time.perf_counter())
             generated = engine.stats().tokens_generated
-    reading, *steps = np.diff([*times, time.perf_counter()][: max(2, len(times))]).tolist()
+    reading, *steps = np.diff(times).tolist() or [time.perf_counter() - times[0]]
     return jobs * length, reading, min(steps, default=reading)

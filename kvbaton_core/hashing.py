@@ -18,11 +18,10 @@ def cache_root(checkpoint: str, tenant: str = "") -> bytes:
 
 def hash_blocks(parent: bytes, tokens: Sequence[int], block_size: int) -> list[bytes]:
     """One hash for each full block, each covering everything before it too."""
-    hashes = []
-    for end in range(block_size, len(tokens) + 1, block_size):
-        parent = _digest(parent + token_bytes(tokens[end - block_size : end]))
-        hashes.append(parent)
-    return hashes
+    if len(tokens) < block_size:
+        return []
+    packed, width = token_bytes(tokens), 4 * block_size
+    return [parent := _digest(parent + packed[end - width : end]) for end in range(width, len(packed) + 1, width)]
 
 
 def _digest(data: bytes) -> bytes:

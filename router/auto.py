@@ -1,7 +1,6 @@
 """`auto` placement: forecasts each way to run a request, takes the cheapest, and says why."""
 
 from collections.abc import Callable, Sequence
-from heapq import nsmallest
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -37,9 +36,9 @@ def shortlist(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
     listed = [min(candidates, key=attrgetter("uncached_tokens"))]
     for role in ("prefill", "decode"):
         pool = [each for each in candidates if each.role == role]
-        listed += nsmallest(_SHORTLIST, pool, key=attrgetter("compute_cost"))
+        listed += sorted(pool, key=attrgetter("compute_cost"))[:_SHORTLIST]
         writing = [each for each in pool if each.fits_answer and (each.decode_load or role == "decode")]
-        listed += nsmallest(_SHORTLIST, writing, key=attrgetter("decode_load"))
+        listed += sorted(writing, key=attrgetter("decode_load"))[:_SHORTLIST]
     return list({each.id: each for each in listed}.values())
 
 

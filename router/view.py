@@ -62,10 +62,7 @@ class Member(Load):
 
     def cached_blocks(self, hashes: list[bytes]) -> int:
         """Workers evict a prefix from its end, so the blocks that one has come before those that it lacks."""
-        blocks = self.blocks
-        if not hashes or hashes[0] not in blocks:
-            return 0
-        return bisect_left(hashes, True, key=lambda block_hash: block_hash not in blocks)
+        return bisect_left(hashes, True, key=lambda block_hash: block_hash not in self.blocks)
 
 
 class ClusterView:
@@ -100,13 +97,30 @@ class ClusterView:
     def candidates(self, blocks: PromptBlocks, max_tokens: int) -> list[Candidate]:
         """The workers that are up, and could hold this prompt."""
         length, candidates = len(blocks.prompt), []
+        size = cached = 0
+        hashes: list[bytes] = []
         for member in self.usable():
-            record, size = member.record, member.record.kv_format.block_size
-            if record.context > length:
-                cached = member.cached_blocks(blocks[size])
-                uncached, prefix = length - size * cached, blocks[size][cached - 1] if cached else None
-                loads, fits = member.loads, record.context >= length + max_tokens
-                candidates.append(Candidate(record.id, record.role, record.kv_format, uncached, *loads, fits, prefix))
+            record, has = member.record, member.blocks
+            if record.context <= length:
+                continue
+            if record.kv_format.block_size != size:
+                size, cached = record.kv_format.block_size, 0
+                hashes = blocks[size]
+            # Most workers have as much as the one before: nothing, or a system prompt.
+            if (cached and hashes[cached - 1] not in has) or (cached < len(hashes) and hashes[cached] in has):
+                cached = member.cached_blocks(hashes)
+            candidates.append(
+                Candidate(
+                    record.id,
+                    record.role,
+                    record.kv_format,
+                    length - size * cached,
+                    member.prefill_load + member.others_prefill_load,
+                    member.decode_load + member.others_decode_load,
+                    record.context >= length + max_tokens,
+                    hashes[cached - 1] if cached else None,
+                )
+            )
         return candidates
 
     async def run(self) -> None:

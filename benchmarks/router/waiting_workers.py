@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import AsyncIterator, Iterator
 from ctypes import c_double
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
 
@@ -16,12 +16,14 @@ from kvbaton_core.hashing import cache_root, hash_blocks
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.network import Context
 from kvbaton_core.peers import Peering, listen_on
+from kvbaton_core.rates import StepRates
 from kvbaton_core.registry.announcer import Announcer
 from kvbaton_core.registry.interface import Registry, Role, WorkerRecord
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs import worker_pb2_grpc as services
 
 BLOCK_TOKENS = 16
+_RATES = StepRates(7e-3, 17e-6, 1e-9, 34e-6, 45e-9)  # about an H100's for an 8B model, for `auto` to forecast with
 CONTEXT = 8192
 SHARED_TOKENS, HISTORY_TOKENS = 512, 1280
 _PAGE_BYTES = 2 << 20  # as for an 8B model
@@ -64,6 +66,7 @@ async def run_workers(
         services.add_DecodeServicer_to_server(worker, server)  # type: ignore[arg-type]
         await server.start()
         record = WorkerRecord(worker_id, role, address, address, "", os.getpid(), "", kv_format, _PAGES, CONTEXT, 2048)
+        record = replace(record, step_cost=_RATES, gap_growth=2, link_bytes_per_second=12.5e9)
         announcers.append(announcer := Announcer(registry, record))
         announcer.note(dict.fromkeys(itertools.islice(_cache_of(worker_id, checkpoint), pools.cached_blocks), True))
     async with asyncio.TaskGroup() as group:

@@ -13,6 +13,7 @@ from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.jobs import Job, Received, Refused
 from kvbaton_core.kv.chunk import ChunkSeal, KvChunk, TransferError
 from kvbaton_core.kv.transport import KvSource, Transport
+from kvbaton_core.tasks import discard
 
 logger = logging.getLogger(__name__)
 _CHUNKS_AHEAD = 8
@@ -74,7 +75,7 @@ class Handoff:
             unforeseen = not isinstance(error, TransferError)
             logger.warning("job %s recomputes its KV: %s", self._job.id, error, exc_info=unforeseen)
         finally:
-            _discard(transfer)
+            discard(transfer)
         self._loop.submit(partial(self._carry_on, first_tokens))
 
     async def _finish(self, transfer: asyncio.Task[None]) -> None:
@@ -112,9 +113,3 @@ class Handoff:
         wait_ms = max(0.0, self._last_kv_at - self._first_token_at) * 1000
         self._loop.report([Received(self._job.id, self._size_bytes, wait_ms)])
         engine.resume(self._job.id, first_tokens)
-
-
-def _discard(task: asyncio.Task[None]) -> None:
-    """Stops the task. A failure that nobody waited for is of no interest once the job has gone."""
-    task.cancel()
-    task.add_done_callback(lambda done: done.cancelled() or done.exception())

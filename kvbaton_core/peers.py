@@ -7,10 +7,17 @@ from typing import Any
 import grpc
 
 from kvbaton_core.errors import SetupError
-from kvbaton_core.network import Context, join_address, new_server, open_channel
+from kvbaton_core.network import Context, channel_options, join_address, new_server
 from kvbaton_core.secret import same
 
 _HEADER = "x-kvbaton-peer"
+BULK_OPTIONS = [
+    ("grpc.use_local_subchannel_pool", 1),  # or all channels to one address would share a connection
+    ("grpc.http2.max_frame_size", (1 << 24) - 1),
+    ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
+    ("grpc.experimental.tcp_min_read_chunk_size", 1 << 16),
+    ("grpc.experimental.tcp_max_read_chunk_size", 4 << 20),
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,20 +37,23 @@ class Peering:
     def new_server(self) -> grpc.aio.Server:
         return new_server(interceptors=[_Gate(self.token)], silence_seconds=self.hang_seconds / 3)
 
-    def open_channel(self, address: str) -> grpc.aio.Channel:
-        return open_channel(address, self.hang_seconds / 3)
+    def open_channel(self, address: str, bulk: bool = False) -> grpc.aio.Channel:
+        """A bulk channel has a connection of its own, tuned for large messages."""
+        options = channel_options(self.hang_seconds / 3) + (BULK_OPTIONS if bulk else [])
+        return grpc.aio.insecure_channel(address, options)
 
 
 class Channels:
     """One channel for each peer, opened when it is first needed."""
 
-    def __init__(self, peering: Peering) -> None:
+    def __init__(self, peering: Peering, bulk: bool = False) -> None:
         self._peering = peering
+        self._bulk = bulk
         self._open: dict[str, grpc.aio.Channel] = {}
 
     def to(self, address: str) -> grpc.aio.Channel:
         if address not in self._open:
-            self._open[address] = self._peering.open_channel(address)
+            self._open[address] = self._peering.open_channel(address, self._bulk)
         return self._open[address]
 
     async def close(self) -> None:

@@ -15,6 +15,12 @@ async def within(work: Awaitable[T], seconds: float) -> T:
         return await work
 
 
+def discard(task: asyncio.Task[Any]) -> None:
+    """Stops a task whose result, or failure, is of no more interest."""
+    task.cancel()
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
 class Tasks:
     """Keeps tasks alive, logs their failures and cancels them together. One that fails leaves the others running."""
 

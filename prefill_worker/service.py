@@ -1,15 +1,17 @@
 """The Prefill service: a router starts a job, and a decode worker fetches its KV."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import grpc
 
-from kvbaton_core.engine.interface import Engine
+from kvbaton_core.engine.interface import Allocate, Engine, fresh_bytes
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.chunk import KvChunk, TransferError, chunk_tokens
-from kvbaton_core.kv.grpc_transport import to_frames
+from kvbaton_core.kv.frames import to_frames
+from kvbaton_core.kv.probe import PROBE, filler
 from kvbaton_core.network import Context, when_call_ends
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillServicer
@@ -26,10 +28,11 @@ class PrefillStats:
 
 
 class PrefillService(PrefillServicer):
-    def __init__(self, loop: EngineLoop, lease_seconds: float) -> None:
+    def __init__(self, loop: EngineLoop, lease_seconds: float, allocate: Allocate = fresh_bytes) -> None:
         self.stats = PrefillStats()
         self._loop = loop
         self._lease_seconds = lease_seconds
+        self._allocate = allocate
         self._leases: dict[str, Lease] = {}
         # Chunks leave only between steps, so a smaller window than one step's KV would make transfers fall behind.
         self._window = max(_LEAST_WINDOW, 2 * loop.engine.step_tokens // chunk_tokens(loop.engine.kv_format))
@@ -44,7 +47,7 @@ class PrefillService(PrefillServicer):
         if refusal := self._loop.refusal(job, answer_tokens=1):
             yield pack_events([refusal])
             return
-        lease = self._leases[job.id] = Lease(job, self._loop, self._lease_seconds)
+        lease = self._leases[job.id] = Lease(job, self._loop, self._lease_seconds, self._allocate)
         when_call_ends(context, lambda: self._release(lease))
         self._loop.listen(job.id, lease.report)
         self._loop.submit(lambda engine: engine.prefill(job))
@@ -57,17 +60,23 @@ class PrefillService(PrefillServicer):
             while start < end:
                 chunk = await self.next_chunk(request.job_id, start)
                 for frame in to_frames(chunk):
-                    yield frame
+                    yield pb.KvFrame.FromString(frame)
                 start = chunk.header.end
         except TransferError as error:
             await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
 
-    async def next_chunk(self, job_id: str, start: int) -> KvChunk:
+    async def take(self, request: pb.ChunkRequest) -> KvChunk:
         """Where every transport gets its KV."""
-        lease = self._lease(job_id)
-        chunk = await lease.take(start)
-        self.stats.kv_bytes_sent += self._loop.engine.kv_format.size_bytes(chunk.header.end - start)
-        if chunk.header.end == len(lease.job.prompt):
+        if request.job_id == PROBE:
+            return filler(request, self._loop.engine.kv_format, self._allocate)
+        return await self.next_chunk(request.job_id, request.start, request.skip)
+
+    async def next_chunk(self, job_id: str, start: int, skip: int = 0) -> KvChunk:
+        asked_at, lease = time.monotonic(), self._lease(job_id)
+        chunk = await lease.take(start, skip)
+        chunk.header.waited_seconds = time.monotonic() - asked_at
+        self.stats.kv_bytes_sent += self._loop.engine.kv_format.size_bytes(chunk.header.end - chunk.header.start)
+        if lease.all_taken:
             self._release(lease)
         return chunk
 

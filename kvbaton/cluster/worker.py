@@ -8,9 +8,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from decode_worker.service import DecodeService
+from kvbaton.cluster.link_watch import LinkWatch
 from kvbaton_core.engine.loop import EngineLoop
+from kvbaton_core.kv.grpc_transport import TransferService
 from kvbaton_core.kv.shards import ShardedTransport
-from kvbaton_core.kv.transport import Transport
+from kvbaton_core.kv.transport import ChunkTransport, Transport
 from kvbaton_core.network import Context
 from kvbaton_core.peers import Peering, listen_on
 from kvbaton_core.registry.announcer import Announcer
@@ -36,7 +38,7 @@ class WorkerSetup:
 
 
 class WorkerServer(services.MonitorServicer):
-    def __init__(self, setup: WorkerSetup, loop: EngineLoop, transport: Transport, registry: Registry) -> None:
+    def __init__(self, setup: WorkerSetup, loop: EngineLoop, transport: ChunkTransport, registry: Registry) -> None:
         engine, peering = loop.engine, setup.peering
         engine.pace.growth, engine.pace.tpot = setup.settings.paced_growth, setup.settings.tpot
         self._server = peering.new_server()
@@ -56,18 +58,20 @@ class WorkerServer(services.MonitorServicer):
             step_cost=engine.pace.rates,
             gap_growth=engine.pace.growth,
         )
-        if engine.rank_addresses:
-            transport = ShardedTransport(transport, engine.rank_addresses, peering)
+        ranks = engine.rank_addresses
+        self._transport: Transport = ShardedTransport(transport, ranks, peering) if ranks else transport
         self._registry = registry
-        self._transport = transport
         self._tasks = Tasks()
         self._announcer = Announcer(registry, record)
+        self.link = LinkWatch(transport, self._transport.meter, self._announcer, registry)
         self._step_timeout = setup.settings.step_timeout_seconds
         self.failure: str | None = None
         self.loop = loop
         loop.on_cache_changes = self._announcer.note
-        self.prefill = PrefillService(self.loop, setup.settings.lease_seconds)
-        self.decode = DecodeService(setup.id, self.loop, transport, setup.settings.lease_seconds)
+        self.prefill = PrefillService(self.loop, setup.settings.lease_seconds, transport.buffers.take)
+        self.decode = DecodeService(setup.id, self.loop, self._transport, setup.settings.lease_seconds)
+        self.sender = TransferService(self.prefill.take, transport, setup.settings.lease_seconds)
+        self.sender.add_to(self._server)
         services.add_PrefillServicer_to_server(self.prefill, self._server)
         services.add_DecodeServicer_to_server(self.decode, self._server)
         services.add_MonitorServicer_to_server(self, self._server)
@@ -81,6 +85,7 @@ class WorkerServer(services.MonitorServicer):
         self._tasks.start(self._announcer.run())
         self._tasks.start(self._announce_step_cost())
         self._tasks.start(self.prefill.sweep())
+        self._tasks.start(self.link.run())
         self._tasks.start(self._hang_up_if_engine_fails())
 
     def set_role(self, role: Role) -> None:
@@ -108,7 +113,8 @@ class WorkerServer(services.MonitorServicer):
     async def GetCounters(self, request: pb.CountersRequest, context: Context) -> pb.Counters:
         counters = asdict(self.loop.stats) | asdict(self.prefill.stats) | asdict(self.decode.stats)
         del counters["work"]
-        return pb.Counters(values=counters | {"open_transfers": self.prefill.leases + self.decode.handoffs})
+        counters["open_transfers"] = self.prefill.leases + self.decode.handoffs + self.sender.open_loans
+        return pb.Counters(values=counters | {"chunks_lent": self.sender.chunks_lent})
 
     async def _announce_step_cost(self) -> None:
         while True:

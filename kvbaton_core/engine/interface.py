@@ -12,7 +12,12 @@ from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import Pace
 
 KvBytes = NDArray[np.uint8]
+Allocate = Callable[[int], KvBytes]
 Report = Callable[[list[JobEvent]], None]
+
+
+def fresh_bytes(size: int) -> KvBytes:
+    return np.empty(size, np.uint8)
 
 
 @dataclass(slots=True)
@@ -72,8 +77,11 @@ class Engine(Protocol):
     def computed_tokens(self, job_id: str) -> int:
         """How much of a `prefill` job's prompt can be exported by now."""
 
-    def export_kv(self, job_id: str, start: int, end: int) -> KvBytes:
-        """A copy of the KV for a range of tokens that starts on a block boundary."""
+    def export_kv(self, job_id: str, start: int, end: int, allocate: Allocate = fresh_bytes) -> KvBytes:
+        """A copy of the KV for a range of tokens that starts on a block boundary.
+
+        Its memory comes from `allocate`, unless the engine has better, such as pinned buffers.
+        """
 
     def reserve(self, job: Job) -> int | None:
         """Sets pages aside for the prompt. Returns how many tokens are cached already, or None if there is no room."""

@@ -1,62 +1,93 @@
-"""KV over a gRPC stream: each chunk is a header frame, then data frames small enough for any gRPC limit."""
+"""KV over gRPC: a call for each chunk, spread over several connections where there are cores to serve them."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+import asyncio
+import itertools
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
 
 import grpc
-import numpy as np
 
+from kvbaton_core.kv.buffers import BufferPool
 from kvbaton_core.kv.chunk import KvChunk, TransferError, chunk_tokens
 from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.kv.transport import KvSource
+from kvbaton_core.kv.frames import call_for_frames, frames_handler, from_frames, header_frame, to_frames
+from kvbaton_core.kv.transport import ChunkTransport, KvSource
+from kvbaton_core.network import Context, when_call_ends
 from kvbaton_core.peers import Channels, Peering
 from kvbaton_core.stubs import worker_pb2 as pb
-from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 
-FRAME_BYTES = 1 << 20
-
-
-def to_frames(chunk: KvChunk) -> Iterator[pb.KvFrame]:
-    yield pb.KvFrame(header=chunk.header)
-    for offset in range(0, chunk.data.nbytes, FRAME_BYTES):
-        yield pb.KvFrame(data=chunk.data[offset : offset + FRAME_BYTES].tobytes())
+_SERVICE = "kvbaton.v1.Transfer"
+_MOST_CONNECTIONS = 4
 
 
-async def from_frames(frames: AsyncIterable[pb.KvFrame], max_chunk_bytes: int) -> AsyncGenerator[KvChunk, None]:
-    chunk, filled = None, 0
-    async for frame in frames:
-        if chunk is None:
-            if not 0 < frame.header.size_bytes <= max_chunk_bytes:
-                raise TransferError(f"a header for 1 to {max_chunk_bytes} bytes was due")
-            chunk, filled = KvChunk(frame.header, np.empty(frame.header.size_bytes, np.uint8)), 0
-            continue
-        piece = np.frombuffer(frame.data, np.uint8)
-        if not 0 < len(piece) <= len(chunk.data) - filled:
-            raise TransferError("a chunk's data does not have the size that its header gives")
-        chunk.data[filled : filled + len(piece)] = piece
-        filled += len(piece)
-        if filled == len(chunk.data):
-            yield chunk
-            chunk = None
-    if chunk is not None:
-        raise TransferError("the stream ended in the middle of a chunk")
-
-
-class GrpcTransport:
-    def __init__(self, kv_format: KvFormat, peering: Peering) -> None:
+class GrpcTransport(ChunkTransport):
+    def __init__(
+        self, kv_format: KvFormat, peering: Peering, connections: int | None = None, buffers: BufferPool | None = None
+    ) -> None:
+        connections = connections or max(1, min(_MOST_CONNECTIONS, _cores() // 2))  # one keeps two cores busy
+        super().__init__(kv_format, connections + 1, buffers or BufferPool())
         self._metadata = peering.metadata
         self._max_chunk_bytes = kv_format.size_bytes(chunk_tokens(kv_format))
-        self._channels = Channels(peering)
+        self._lanes = [Channels(peering, bulk=True) for _ in range(connections)]
+        self._turns = itertools.cycle(self._lanes)
 
-    async def fetch(self, source: KvSource, start: int, end: int) -> AsyncGenerator[KvChunk, None]:
-        request = pb.FetchRequest(job_id=source.job_id, start=start)
-        call = PrefillStub(self._channels.to(source.address)).Fetch(request, metadata=self._metadata)
+    async def take(self, source: KvSource, request: pb.ChunkRequest) -> KvChunk:
+        call = call_for_frames(next(self._turns).to(source.address), f"/{_SERVICE}/Take", request, self._metadata)
         try:
-            async for chunk in from_frames(call, self._max_chunk_bytes):
-                yield chunk
+            async with aclosing(from_frames(call, self._max_chunk_bytes, self.buffers.take)) as chunks:
+                async for chunk in chunks:
+                    if chunk.header.HasField("loan"):
+                        await self._borrow(chunk)
+                    return chunk
+            raise TransferError("the call ended without a chunk")
         except grpc.aio.AioRpcError as error:
             raise TransferError(error.details()) from None
         finally:
             call.cancel()
 
     async def close(self) -> None:
-        await self._channels.close()
+        for lane in self._lanes:
+            await lane.close()
+
+    async def _borrow(self, chunk: KvChunk) -> None:
+        raise TransferError("a loan came, when data was due")
+
+
+class TransferService:
+    """The sending end of `GrpcTransport` and of `NixlTransport`."""
+
+    def __init__(
+        self, chunks: Callable[[pb.ChunkRequest], Awaitable[KvChunk]], transport: ChunkTransport, loan_seconds: float
+    ) -> None:
+        self.chunks_lent = self.open_loans = 0
+        self._chunks = chunks
+        self._transport = transport
+        self._loan_seconds = loan_seconds
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        methods = {"Take": frames_handler(self.Take, pb.ChunkRequest)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, methods)])
+
+    async def Take(self, request: pb.ChunkRequest, context: Context) -> AsyncIterator[bytes]:
+        try:
+            chunk = await self._chunks(request)
+        except TransferError as error:
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
+        if request.accepts_loan and (lent := self._transport.lend(chunk.data)):
+            chunk.header.loan.CopyFrom(lent[0])
+            self.chunks_lent += 1
+            self.open_loans += 1
+            when_call_ends(context, self._end_loan)
+            yield header_frame(chunk.header)
+            await asyncio.sleep(self._loan_seconds)  # a later read may find other bytes, and then the checksum fails
+        else:
+            for frame in to_frames(chunk):
+                yield frame
+
+    def _end_loan(self) -> None:
+        self.open_loans -= 1
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -4,16 +4,19 @@ The caller owns a call's result, so a chunk is freed as soon as the receiver dro
 """
 
 import asyncio
-from collections.abc import AsyncGenerator
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from kvbaton_core.engine.interface import KvBytes
+from kvbaton_core.kv.buffers import BufferPool
 from kvbaton_core.kv.chunk import KvChunk, TransferError
-from kvbaton_core.kv.transport import KvSource
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.transport import ChunkTransport, KvSource
 from kvbaton_core.stubs import worker_pb2 as pb
+
+_CALLS = 3
 
 
 def to_object(chunk: KvChunk) -> tuple[bytes, KvBytes]:
@@ -21,22 +24,20 @@ def to_object(chunk: KvChunk) -> tuple[bytes, KvBytes]:
     return chunk.header.SerializeToString(), chunk.data
 
 
-class RayTransport:
+class RayTransport(ChunkTransport):
     """Each worker's actor is named by the worker's id, and has a `next_chunk` method."""
 
-    def __init__(self) -> None:
+    def __init__(self, kv_format: KvFormat) -> None:
+        super().__init__(kv_format, _CALLS, BufferPool())
         self._actors: dict[str, Any] = {}
 
-    async def fetch(self, source: KvSource, start: int, end: int) -> AsyncGenerator[KvChunk, None]:
+    async def take(self, source: KvSource, request: pb.ChunkRequest) -> KvChunk:
         actor = await self._actor(source.worker_id)
-        while start < end:
-            try:
-                header, data = await actor.next_chunk.remote(source.job_id, start)
-            except RayError as error:
-                raise TransferError(str(error.cause if isinstance(error, RayTaskError) else error)) from None
-            chunk = KvChunk(pb.KvHeader.FromString(header), data)
-            yield chunk
-            start = chunk.header.end
+        try:
+            header, data = await actor.next_chunk.remote(request.job_id, request.start, request.skip, request.end)
+        except RayError as error:
+            raise TransferError(str(error.cause if isinstance(error, RayTaskError) else error)) from None
+        return KvChunk(pb.KvHeader.FromString(header), data)
 
     async def close(self) -> None:
         self._actors.clear()

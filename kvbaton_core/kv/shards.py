@@ -15,14 +15,18 @@ import numpy as np
 import xxhash
 
 from kvbaton_core.engine.interface import KvBytes
+from kvbaton_core.kv.buffers import BufferPool
 from kvbaton_core.kv.chunk import KvChunk, TransferError
-from kvbaton_core.kv.grpc_transport import from_frames, to_frames
+from kvbaton_core.kv.frames import call_for_frames, frames_handler, from_frames, to_frames
+from kvbaton_core.kv.meter import LinkMeter
 from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.network import Context
 from kvbaton_core.peers import Channels, Peering, listen_on
 from kvbaton_core.stubs import worker_pb2 as pb
-from kvbaton_core.stubs.worker_pb2_grpc import ShardServicer, ShardStub, add_ShardServicer_to_server
+from kvbaton_core.stubs.worker_pb2_grpc import ShardStub
 from kvbaton_core.tasks import Tasks
+
+_SERVICE = "kvbaton.v1.Shard"
 
 
 def join_tickets(tickets: list[bytes]) -> KvBytes:
@@ -33,7 +37,7 @@ def split_tickets(data: KvBytes) -> list[bytes]:
     return list(pb.ShardTickets.FromString(data.tobytes()).tickets)
 
 
-class ShardEndpoint(ShardServicer):
+class ShardEndpoint:
     """A shard that nobody takes, as happens when a request is cancelled, is dropped after `lease_seconds`.
 
     `offer` and `claim` may be called from any thread.
@@ -44,10 +48,17 @@ class ShardEndpoint(ShardServicer):
         self._lease_seconds = lease_seconds
         self._offered: dict[str, tuple[float, KvBytes]] = {}
         self._pulled: dict[str, tuple[float, KvBytes]] = {}
-        self._peers = Channels(peering)
+        self._peers = Channels(peering, bulk=True)
+        self._buffers = BufferPool()
         self._tasks = Tasks()
         self._server = peering.new_server()
-        add_ShardServicer_to_server(self, self._server)
+        methods = {
+            "Take": frames_handler(self.Take, pb.ShardTicket),
+            "Pull": grpc.unary_unary_rpc_method_handler(
+                self.Pull, pb.ShardTicket.FromString, pb.ShardPulled.SerializeToString
+            ),
+        }
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, methods)])
         self.address = listen_on(self._server, peering.kv_host)
 
     @classmethod
@@ -74,7 +85,7 @@ class ShardEndpoint(ShardServicer):
         """The shard that was pulled for this ticket, once."""
         return self._pulled.pop(ticket.id, (0, None))[1]
 
-    async def Take(self, request: pb.ShardTicket, context: Context) -> AsyncIterator[pb.KvFrame]:
+    async def Take(self, request: pb.ShardTicket, context: Context) -> AsyncIterator[bytes]:
         _, data = self._offered.pop(request.id, (0, None))
         if data is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the shard's lease has ended")
@@ -83,8 +94,8 @@ class ShardEndpoint(ShardServicer):
 
     async def Pull(self, request: pb.ShardTicket, context: Context) -> pb.ShardPulled:
         try:
-            frames = ShardStub(self._peers.to(request.address)).Take(request, metadata=self._metadata)
-            shards = [chunk.data async for chunk in from_frames(frames, request.size_bytes)]
+            frames = call_for_frames(self._peers.to(request.address), f"/{_SERVICE}/Take", request, self._metadata)
+            shards = [chunk.data async for chunk in from_frames(frames, request.size_bytes, self._buffers.take)]
             if [xxhash.xxh3_64_intdigest(shard.data) for shard in shards] != [request.checksum]:
                 raise TransferError("the checksum of a shard is wrong")
         except grpc.aio.AioRpcError as error:
@@ -107,6 +118,7 @@ class ShardedTransport:
     """Yields a chunk of tickets once each of this worker's ranks has pulled its shard."""
 
     def __init__(self, tickets: Transport, rank_addresses: list[str], peering: Peering) -> None:
+        self.meter = LinkMeter()
         self._metadata = peering.metadata
         self._tickets = tickets
         self._rank_addresses = rank_addresses
@@ -117,10 +129,12 @@ class ShardedTransport:
             async for chunk in chunks:
                 tickets = [pb.ShardTicket.FromString(ticket) for ticket in split_tickets(chunk.data)]
                 pairs = zip(self._rank_addresses, tickets, strict=True)
+                began = time.monotonic()
                 try:
                     await asyncio.gather(*(self._pull(rank, ticket) for rank, ticket in pairs))
                 except grpc.aio.AioRpcError as error:
                     raise TransferError(error.details()) from None
+                self.meter.note(sum(ticket.size_bytes for ticket in tickets), began, time.monotonic())
                 yield chunk
 
     async def close(self) -> None:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.kv.chunk import ChunkSeal, KvChunk, TransferError, chunk_tokens
 from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.kv.grpc_transport import FRAME_BYTES, from_frames, to_frames
+from kvbaton_core.kv.frames import FRAME_BYTES, from_frames, to_frames
 from kvbaton_core.stubs.worker_pb2 import KvFrame, KvHeader
 
 FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", block_size=4, page_bytes=32, layout="layout")
@@ -22,7 +22,7 @@ def sealed(start=4, end=8, job=JOB, kv_format=FORMAT):
 async def parse(frames, limit):
     async def arriving():
         for frame in frames:
-            yield frame
+            yield frame.SerializeToString()
 
     return [chunk async for chunk in from_frames(arriving(), limit)]
 
@@ -52,7 +52,7 @@ def test_kv_must_prove_what_it_is(chunk, fault):
 async def test_a_block_larger_than_a_grpc_message_travels_in_bounded_frames():
     wide = replace(FORMAT, page_bytes=(12 << 20) + 4)
     data = np.random.default_rng(0).integers(256, size=wide.page_bytes, dtype=np.uint8)
-    frames = list(to_frames(ChunkSeal(JOB, wide).seal(0, chunk_tokens(wide), data)))
+    frames = list(map(KvFrame.FromString, to_frames(ChunkSeal(JOB, wide).seal(0, chunk_tokens(wide), data))))
 
     assert chunk_tokens(wide) == wide.block_size
     assert max(len(frame.data) for frame in frames) == FRAME_BYTES

@@ -24,14 +24,13 @@ class WorkerActor(MemberActor):
         from kvbaton.cluster.worker import WorkerServer, WorkerSetup
         from kvbaton_core.engine.load import load_engine
         from kvbaton_core.engine.loop import EngineLoop
-        from kvbaton_core.kv.grpc_transport import GrpcTransport
-        from kvbaton_core.kv.ray_transport import RayTransport
+        from kvbaton_core.kv.load import load_transport
 
         if isinstance(options, VllmOptions):
             options = replace(options, peering=peering)
         loop = await EngineLoop.start(lambda: load_engine(checkpoint, options), metered=True)
         kv_format = loop.engine.kv_format
-        transport = RayTransport() if settings.transport == "ray" else GrpcTransport(kv_format, peering)
+        transport = load_transport(settings.transport, kv_format, peering)
         setup = WorkerSetup(self.facts["id"], self.facts["kind"], self.facts["version"], settings, peering)
         self._server = WorkerServer(setup, loop, transport, connect(registry, settings.cluster))
         await self._server.start()
@@ -41,10 +40,11 @@ class WorkerActor(MemberActor):
         self.facts["kind"] = role
         self._server.set_role(role)
 
-    async def next_chunk(self, job_id: str, start: int) -> tuple[bytes, Any]:
+    async def next_chunk(self, job_id: str, start: int, skip: int = 0, end: int = 0) -> tuple[bytes, Any]:
         from kvbaton_core.kv.ray_transport import to_object
+        from kvbaton_core.stubs.worker_pb2 import ChunkRequest
 
-        return to_object(await self._server.prefill.next_chunk(job_id, start))
+        return to_object(await self._server.prefill.take(ChunkRequest(job_id=job_id, start=start, skip=skip, end=end)))
 
     def failure(self) -> str | None:
         return self._server.failure

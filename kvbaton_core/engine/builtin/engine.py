@@ -7,7 +7,7 @@ from kvbaton_core.engine.builtin.model import Model, Span
 from kvbaton_core.engine.builtin.sampler import sample
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
-from kvbaton_core.engine.interface import EngineStats, KvBytes, Report
+from kvbaton_core.engine.interface import Allocate, EngineStats, KvBytes, Report, fresh_bytes
 from kvbaton_core.engine.scheduler import Plan, Sample, Scheduler, Work
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job, JobEvent
@@ -76,11 +76,11 @@ class BuiltinEngine:
         sequence = self._scheduler.lead(job_id)
         return sequence.computed if sequence else 0
 
-    def export_kv(self, job_id: str, start: int, end: int) -> KvBytes:
+    def export_kv(self, job_id: str, start: int, end: int, allocate: Allocate = fresh_bytes) -> KvBytes:
         sequence = self._scheduler.lead(job_id)
         if sequence is None or end > sequence.computed:
             raise ValueError(f"job {job_id} has no KV up to token {end}")
-        return self._cache.read(sequence.pages[start // self._cache.block_size :], end - start)
+        return self._cache.read(sequence.pages[start // self._cache.block_size :], end - start, allocate)
 
     def reserve(self, job: Job) -> int | None:
         cached = self._scheduler.reserve(job)

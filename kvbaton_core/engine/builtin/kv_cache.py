@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from kvbaton_core.engine.builtin.config import ModelConfig
-from kvbaton_core.engine.interface import KvBytes
+from kvbaton_core.engine.interface import Allocate, KvBytes, fresh_bytes
 
 LAYOUT = "keys[layer,head,dim,token] values[layer,head,token,dim]"
 
@@ -29,10 +29,16 @@ class KvCache:
         self.keys[target] = self.keys[source]
         self.values[target] = self.values[source]
 
-    def read(self, pages: list[int], tokens: int) -> KvBytes:
+    def read(self, pages: list[int], tokens: int, allocate: Allocate = fresh_bytes) -> KvBytes:
         """The first `tokens` tokens of these pages, and nothing of what a partial page held before."""
-        flat = torch.cat([view.reshape(-1) for view in self._views(pages, tokens)])
-        return flat.view(torch.uint8).cpu().numpy()
+        data = allocate(tokens * self.token_bytes)
+        host = torch.from_numpy(data).view(self.keys.dtype)
+        pieces = [view.reshape(-1) for view in self._views(pages, tokens)]
+        if self.keys.is_cpu:
+            torch.cat(pieces, out=host)
+        else:
+            host.copy_(torch.cat(pieces))
+        return data
 
     def write(self, pages: list[int], tokens: int, data: KvBytes) -> None:
         # DLPack takes the read-only arrays of Ray's object store without a copy.

@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 
 from kvbaton_core.engine.grammar import Constraint, Constraints, GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
-from kvbaton_core.engine.interface import EngineStats, KvBytes, Report
+from kvbaton_core.engine.interface import Allocate, EngineStats, KvBytes, Report, fresh_bytes
 from kvbaton_core.engine.pages import pages_for
 from kvbaton_core.engine.vllm.cache_events import CacheEvents
 from kvbaton_core.engine.vllm.grammar import MaskAllocator, constrain
@@ -112,7 +112,8 @@ class VllmEngine:
         # The last chunk ends the lease, so it must not leave before the first tokens have.
         return min(int(_furthest_on(run).num_computed_tokens), len(run.job.prompt) - 1)
 
-    def export_kv(self, job_id: str, start: int, end: int) -> KvBytes:
+    def export_kv(self, job_id: str, start: int, end: int, allocate: Allocate = fresh_bytes) -> KvBytes:
+        """Ranks copy into memory of their own, which on a GPU is pinned."""
         size = self.kv_format.block_size
         pages = self._connector.leased_pages(job_id) or self._connector.pages_of(_furthest_on(self._runs[job_id]))
         pages = pages[start // size : pages_for(end, size)]

@@ -1,0 +1,129 @@
+"""Measures each KV transport against its bare library, and the share of a transfer that prefill hides."""
+
+import argparse
+import asyncio
+import json
+import secrets
+import tempfile
+import time
+from datetime import UTC, datetime
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.engine.workload import MODEL
+from benchmarks.transfer.pair import SENDER, Pair
+from benchmarks.transfer.relay import slow_link
+from kvbaton.cluster import hub
+from kvbaton.cluster.local_ray import private_ray
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.options import BuiltinOptions
+from kvbaton_core.kv.nixl_agent import INSTALL_NIXL
+from kvbaton_core.peers import Peering
+
+FORMAT_VERSION = 1
+TARGETS = {"grpc": 0.8, "ray": 0.7, "nixl": 0.7, "hidden": 0.7}
+_TOKENS = 8_000
+_TOKEN_BYTES = 46_080
+_HIDDEN_TOKENS = 1_024
+_HIDDEN_REPEATS = 3
+_WARM_UPS = 2
+_OPTIONS = BuiltinOptions(page_count=1_024, block_size=16, step_tokens=256, threads=1, kernels=True)
+
+Cell = dict[str, Any]
+
+
+def main() -> None:
+    options = _parse_arguments()
+    checkpoint = hub.open_checkpoint(hub.ModelSource(MODEL), MODEL, print)
+    with tempfile.TemporaryDirectory("", "kvbaton-", "/tmp", True) as folder, private_ray(Path(folder), _secret()):
+        cells = asyncio.run(_measure(checkpoint, options.cells, options.repeats))
+    earlier = json.loads(options.output.read_text()) if options.output.exists() else {}
+    kept = earlier["cells"] if earlier.get("version") == FORMAT_VERSION else {}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    options.output.write_text(json.dumps({"version": FORMAT_VERSION, "cells": kept | cells}, indent=2) + "\n")
+    print(f"\n{_render(cells)}\n\nSaved in {options.output}")
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.transfer", description=__doc__)
+    parser.add_argument("--cells", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--repeats", type=int, default=9, help="of each transport, after two to warm up")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results" / "transfer.json")
+    options = parser.parse_args()
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if "nixl" in options.cells and not find_spec("nixl"):
+        parser.error(f"NIXL is not installed; leave it out of --cells, or {INSTALL_NIXL}")
+    return options
+
+
+async def _measure(checkpoint: Checkpoint, names: list[str], repeats: int) -> dict[str, Cell]:
+    from benchmarks.transfer.end import End  # it imports Ray, which `private_ray` must be the first to do
+    from kvbaton.cluster.actors import spawn
+    from kvbaton.cluster.hosts import head_id
+
+    sender, receiver = (spawn(End, head_id(), _TOKENS * _TOKEN_BYTES, name=name) for name in (SENDER, "receiver"))
+    pair, cells = Pair(sender, receiver, peering := Peering(_secret())), {}
+    await pair.on_both("load", checkpoint, _OPTIONS, peering)
+    for name in names:
+        print(f"Measuring {name}", flush=True)
+        cell = await (_hidden_share(pair) if name == "hidden" else _throughput(pair, name, repeats))
+        cells[name] = cell | {"run": datetime.now(UTC).isoformat(timespec="seconds")}
+    return cells
+
+
+async def _throughput(pair: Pair, transport: str, repeats: int) -> Cell:
+    """The two take turns, since the machine's speed drifts."""
+    await pair.use(transport, computing=False)
+    offer = await getattr(pair.sender, f"serve_{transport}").remote()
+    bare, ours = [], []
+    for _ in range(_WARM_UPS + repeats):
+        began = time.perf_counter()
+        bare.append(await getattr(pair.receiver, f"pull_{transport}").remote(offer) / (time.perf_counter() - began))
+        hand_off = await pair.hand_off(_TOKENS, overlap=False)
+        ours.append(hand_off.size_bytes / hand_off.exposed_seconds)
+    return {"bare_bytes_per_second": bare[_WARM_UPS:], "bytes_per_second": ours[_WARM_UPS:]}
+
+
+async def _hidden_share(pair: Pair) -> Cell:
+    await pair.use("grpc", computing=True)
+    free = await pair.hand_off(_HIDDEN_TOKENS, overlap=True)
+    async with slow_link(pair.address, rate := free.size_bytes / (free.prefill_seconds / 2)) as address:
+        runs = [await pair.hand_off(_HIDDEN_TOKENS, overlap=True, through=address) for _ in range(_HIDDEN_REPEATS)]
+    return {
+        "link_bytes_per_second": rate,
+        "shipping_seconds": free.size_bytes / rate,
+        "prefill_seconds": [run.prefill_seconds for run in runs],
+        "hidden": [1 - run.exposed_seconds * rate / run.size_bytes for run in runs],
+    }
+
+
+def _render(cells: dict[str, Cell]) -> str:
+    lines = []
+    if transports := [name for name in cells if name != "hidden"]:
+        lines += ["| Transport | Bare library, GB/s | Pages to pages, GB/s | Ratio | Target |", "|---|---|---|---|---|"]
+    for name in transports:
+        bare, ours = cells[name]["bare_bytes_per_second"], cells[name]["bytes_per_second"]
+        ratio = median(ours) / median(bare)
+        lines.append(f"| `{name}` | {_spread(bare, 1e-9)} | {_spread(ours, 1e-9)} | {ratio:.2f}x | {TARGETS[name]}x |")
+    if cell := cells.get("hidden"):
+        lines.append(
+            f"\nAt {cell['link_bytes_per_second'] / 1e6:.0f} MB/s, the KV of {_HIDDEN_TOKENS:,} tokens takes "
+            f"{cell['shipping_seconds']:.2f} s to ship and {median(cell['prefill_seconds']):.2f} s to compute. "
+            f"The share hidden is {_spread(cell['hidden'], 1)}; the target is {TARGETS['hidden']}."
+        )
+    return "\n".join(lines)
+
+
+def _spread(values: list[float], scale: float) -> str:
+    return f"{median(values) * scale:.2f} ({min(values) * scale:.2f}-{max(values) * scale:.2f})"
+
+
+def _secret() -> str:
+    return secrets.token_hex(16)
+
+
+if __name__ == "__main__":
+    main()

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import grpc
@@ -16,6 +17,7 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 MAX_MESSAGE_BYTES = 16 << 20
 RETRY_TRAILER = "grpc-retry-pushback-ms"  # gRPC's own retry policies obey it
 _CLIENT_SILENCE_SECONDS = 15.0
+_RDMA_DEVICES = Path("/sys/class/infiniband")
 
 _Options = list[tuple[str, int]]
 
@@ -84,6 +86,12 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def rdma_ports() -> list[str]:
+    """This host's active ones, as UCX names them."""
+    states = sorted(_RDMA_DEVICES.glob("*/ports/*/state"))
+    return [f"{state.parents[2].name}:{state.parent.name}" for state in states if "ACTIVE" in state.read_text()]
 
 
 def free_port(host: str, port: int, flag: str) -> int:

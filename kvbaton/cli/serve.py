@@ -41,7 +41,7 @@ def serve(
     workers: Annotated[str | None, _flag("N", "a fixed ratio", "Workers that change pools as traffic does.")] = None,
     routers: Annotated[str | None, _flag("N", "1", "Routers. Those on one host share its ports.")] = None,
     engine: Annotated[str | None, _flag("NAME", "auto", "auto, builtin or vllm.")] = None,
-    transport: Annotated[str | None, _flag("NAME", "auto", "How KV travels: auto, grpc or ray.")] = None,
+    transport: Annotated[str | None, _flag("NAME", "auto", "How KV travels: auto, grpc, ray or nixl.")] = None,
     placement: Annotated[str | None, _flag("MODE", "auto", "auto, split or colocated.")] = None,
     ttft: Annotated[str | None, _flag("TIME", "3s", "The first-token time that placement aims for.")] = None,
     tpot: Annotated[str | None, _flag("TIME", "100ms", "The same, for each token after it.")] = None,

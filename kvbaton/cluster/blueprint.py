@@ -10,12 +10,13 @@ from typing import Literal
 from kvbaton.cluster import Progress, hub
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.machine import Machine
-from kvbaton.cluster.vllm_sizing import check_vllm_settings, pool_arguments
+from kvbaton.cluster.vllm_sizing import check_vllm_settings, has_several_ranks, pool_arguments
 from kvbaton_core.decisions.calibration import Calibration, read_calibrations
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.nixl_agent import INSTALL_NIXL
 from kvbaton_core.registry.interface import Role
-from kvbaton_core.settings import EngineName, PlacementMode, Settings
+from kvbaton_core.settings import EngineName, PlacementMode, Settings, TransportName
 
 DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -70,12 +71,10 @@ def draw_up(settings: Settings, credentials: Credentials, machines: Sequence[Mac
     with_gpus = [machine for machine in machines if machine.gpu_memory]
     model = settings.model or (DEFAULT_GPU_MODEL if with_gpus else DEFAULT_CPU_MODEL)
     engine = choose_engine(settings.engine, (with_gpus or machines)[0], progress)
-    transport = "grpc" if settings.transport == "auto" else settings.transport
+    transport = choose_transport(settings, with_gpus or machines)
     settings = settings.model_copy(update={"model": model, "engine": engine, "transport": transport})
     if engine == "vllm":
         check_vllm_settings(settings)
-    if transport == "ray" and settings.kv_interface:
-        raise SetupError("kv_interface is set, but Ray's object store uses Ray's own address; use --transport grpc")
     source = hub.ModelSource(model, settings.revision, settings.model_cache, settings.offline, credentials.hub_token)
     calibrations = read_calibrations(settings.calibrations)
     described = hub.describe(source, progress)
@@ -90,6 +89,23 @@ def choose_engine(wanted: EngineName, machine: Machine, progress: Progress) -> E
     if machine.gpu_memory and not machine.has_vllm:
         progress(f"There is a GPU but no vLLM, so the plain built-in engine runs. To get vLLM, {INSTALL_VLLM}")
     return "vllm" if machine.gpu_memory and machine.has_vllm else "builtin"
+
+
+def choose_transport(settings: Settings, machines: Sequence[Machine]) -> TransportName:
+    """`machines` are those that may run workers."""
+    if settings.transport == "ray" and settings.kv_interface:
+        raise SetupError("kv_interface is set, but Ray's object store uses Ray's own address; use --transport grpc")
+    lacking = sum(not machine.has_nixl for machine in machines)
+    if settings.transport == "nixl" and lacking:
+        where = f" on {lacking} of the {len(machines)} hosts" if machines[1:] else ""
+        raise SetupError(f"NIXL is not installed{where}; {INSTALL_NIXL}, or use --transport auto")
+    if settings.transport != "auto":
+        return settings.transport
+    if settings.kv_interface or has_several_ranks(settings):  # the user's choice of network, and shards, need gRPC
+        return "grpc"
+    if settings.ray_address:  # without RDMA, NIXL and Ray would use TCP too, and less well
+        return "nixl" if not lacking and all(machine.has_rdma for machine in machines) else "grpc"
+    return "ray" if lacking else "nixl"
 
 
 def check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: Progress) -> None:

@@ -13,5 +13,5 @@ def check_settings(settings: Settings, progress: Progress) -> None:
         check_local_cluster(settings, Machine.probe(), progress)
         return
     # The hosts are not asked, since Ray may not be up yet. So nothing is held against them.
-    any_host = Machine(cores=1, free_memory=0, has_vllm=True)
+    any_host = Machine(cores=1, free_memory=0, has_vllm=True, has_nixl=True)
     draw_up(settings, read_credentials(settings, progress), [any_host], progress)

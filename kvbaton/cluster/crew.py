@@ -18,6 +18,7 @@ from kvbaton.cluster.blueprint import Blueprint, check_pairing
 from kvbaton.cluster.fleet import Fleet, Member
 from kvbaton.cluster.hosts import ModelCopies
 from kvbaton.cluster.layout import Host, Occupant, Seat, seat_workers, suitable_hosts, suits
+from kvbaton.cluster.link_check import check_links
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.peers import Peering
@@ -165,6 +166,7 @@ class Crew:
         formats = {worker.kind: KvFormat(**worker.facts["kv_format"]) for worker in current}
         check_pairing(formats, self._settings.placement, self._progress)
         await self.settle()
+        await check_links(current, self._settings, self._progress)
 
     async def _start_worker(self, seat: Seat, turn: asyncio.Lock) -> None:
         host, settings, gpus = seat.host, self._settings, seat.sizing.gpus_per_worker

@@ -1,4 +1,4 @@
-"""Keeps the link rate in a worker's record true: from its real transfers, and from a probe when there are none."""
+"""Keeps the link rate in a worker's record true: from a probe at first, and then from its real transfers."""
 
 import asyncio
 import logging
@@ -16,6 +16,13 @@ logger = logging.getLogger(__name__)
 _PUBLISH_SECONDS = 0.5
 _NOTABLE_CHANGE = 0.1
 _STALE_SECONDS = 60.0
+_AMPLE = 4  # times the rate at which KV is made: such a link keeps no request from being split
+
+
+def kv_made_per_second(record: WorkerRecord) -> float:
+    """The bytes that a worker makes as it reads a prompt, or 0 if it has not timed its steps."""
+    seconds = record.step_cost.per_token * record.kv_format.block_size
+    return record.kv_format.page_bytes / seconds if seconds else 0.0
 
 
 class LinkWatch:
@@ -24,39 +31,34 @@ class LinkWatch:
         self._meter = meter
         self._announcer = announcer
         self._registry = registry
-        self._probed_at = float("inf")
 
-    async def measure(self) -> WorkerRecord | None:
-        """Probes the link from a worker of the other pool, and returns that worker, or None if none can pair.
-
-        Raises `TransferError` or `RegistryError`.
-        """
-        self._probed_at, ours = time.monotonic(), self._announcer.record
-        peers = [
-            record
-            for record in await self._registry.workers()
-            if record.role != ours.role and not record.draining and not record.kv_format.mismatch(ours.kv_format)
-        ]
-        if not peers:
-            return None
-        peer = random.choice([record for record in peers if record.version == ours.version] or peers)
-        await probe_link(self._transport, KvSource(peer.id, peer.kv_address, PROBE), ours.kv_format, self._meter)
-        self._publish()
-        return peer
+    async def measure(self, peer: WorkerRecord) -> float:
+        """The bytes per second that come from that worker. Raises `TransferError`."""
+        await probe_link(self._transport, KvSource(peer.id, peer.kv_address, PROBE), peer.kv_format, self._meter)
+        self._announcer.amend(link_bytes_per_second=self._meter.bytes_per_second)
+        return self._meter.bytes_per_second
 
     async def run(self) -> None:
-        """A link that looks slow gets no transfers, so without new probes it would look slow for ever."""
-        stale_seconds = _STALE_SECONDS * random.uniform(1, 1.5)  # or a pool's workers would all probe at once
+        """A link that looks slow may get no transfers, so without new probes it could look slow for ever."""
+        probed_at = time.monotonic()
         while True:
             await asyncio.sleep(_PUBLISH_SECONDS)
-            self._publish()
-            if min(self._meter.idle_seconds, time.monotonic() - self._probed_at) > stale_seconds:
-                try:
-                    await self.measure()
-                except (TransferError, RegistryError) as error:
-                    logger.info("%s could not measure its link: %s", self._announcer.record.id, error)
+            rate, record = self._meter.bytes_per_second, self._announcer.record
+            if abs(rate - record.link_bytes_per_second) > _NOTABLE_CHANGE * record.link_bytes_per_second:
+                self._announcer.amend(link_bytes_per_second=rate)
+            stale = min(self._meter.idle_seconds, time.monotonic() - probed_at) > _STALE_SECONDS
+            if stale and 0 < rate < _AMPLE * kv_made_per_second(record):
+                await self._measure_again(record)
+                probed_at = time.monotonic()
 
-    def _publish(self) -> None:
-        rate, published = self._meter.bytes_per_second, self._announcer.record.link_bytes_per_second
-        if abs(rate - published) > _NOTABLE_CHANGE * published:
-            self._announcer.amend(link_bytes_per_second=rate)
+    async def _measure_again(self, ours: WorkerRecord) -> None:
+        try:
+            peers = [
+                peer
+                for peer in await self._registry.workers()
+                if peer.role != ours.role and not peer.draining and not peer.kv_format.mismatch(ours.kv_format)
+            ]
+            if peers:
+                await self.measure(random.choice(peers))
+        except (TransferError, RegistryError) as error:
+            logger.info("%s could not measure its link: %s", ours.id, error)

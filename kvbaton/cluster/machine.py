@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from kvbaton_core.errors import SetupError
+from kvbaton_core.network import rdma_ports
 
 _CGROUP = Path("/sys/fs/cgroup")  # inside a container, psutil reports the host's cores and memory
 
@@ -25,10 +26,13 @@ class Machine:
     has_vllm: bool = False
     interfaces: tuple[tuple[str, str], ...] = ()
     """Names with IPv4 addresses."""
+    has_nixl: bool = False
+    has_rdma: bool = False
 
     @classmethod
     def probe(cls) -> "Machine":
-        return cls(_cores(), _free_memory(), _gpu_memory(), find_spec("vllm") is not None, _interfaces())
+        has_vllm, has_nixl = (find_spec(package) is not None for package in ("vllm", "nixl"))
+        return cls(_cores(), _free_memory(), _gpu_memory(), has_vllm, _interfaces(), has_nixl, bool(rdma_ports()))
 
     def __str__(self) -> str:
         gpus = f"{len(self.gpu_memory)} x {min(self.gpu_memory) / 1e9:.0f} GB of GPU" if self.gpu_memory else "no GPU"

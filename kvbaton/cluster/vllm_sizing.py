@@ -49,8 +49,12 @@ def check_vllm_settings(settings: Settings) -> None:
             f"the prefill and decode pools cannot pair: ranks differs ({ranks['prefill']} and {ranks['decode']}), "
             "and each rank sends its shard of a page to one peer"
         )
-    if settings.transport == "ray":
-        raise SetupError("the ray transport carries KV for one rank only; use --transport grpc")
+    if settings.transport in ("ray", "nixl"):
+        raise SetupError(f"the {settings.transport} transport carries KV for one rank only; use --transport grpc")
+
+
+def has_several_ranks(settings: Settings) -> bool:
+    return any(_ranks(settings, role) > 1 for role in settings.pools)
 
 
 def pool_arguments(settings: Settings, role: Role) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import os
 import secrets
 import socket
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,20 +12,13 @@ import psutil
 from kvbaton_core.engine.interface import KvBytes
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.chunk import TransferError
-from kvbaton_core.network import is_loopback
+from kvbaton_core.network import is_loopback, rdma_ports
 from kvbaton_core.stubs import worker_pb2 as pb
 
 INSTALL_NIXL = "install kvbaton with its extra, on Linux: pip install '.[nixl]'"
-_RDMA_DEVICES = Path("/sys/class/infiniband")
 _PROGRESS_WAIT_MICROSECONDS = 100_000  # an event ends the wait at once
 _FIRST_POLL_SECONDS = 0.001
 _LAST_POLL_SECONDS = 0.05
-
-
-def rdma_ports() -> list[str]:
-    """This host's active ones, as UCX names them."""
-    states = sorted(_RDMA_DEVICES.glob("*/ports/*/state"))
-    return [f"{state.parents[2].name}:{state.parent.name}" for state in states if "ACTIVE" in state.read_text()]
 
 
 def ucx_environment(kv_host: str) -> dict[str, str]:
@@ -68,9 +60,7 @@ class NixlAgent:
             self._agent = self._nixl.nixlAgent(self._name, config)
             self._agent.createBackend("UCX", {})
         except Exception as error:  # NIXL's errors have no base class of their own
-            raise SetupError(
-                f"NIXL did not start ({error}); check UCX_ variables, or use --transport grpc"
-            ) from None
+            raise SetupError(f"NIXL did not start ({error}); check UCX_ variables, or use --transport grpc") from None
 
     def register(self, buffer: KvBytes) -> pb.Loan:
         """Doing so again costs nothing."""

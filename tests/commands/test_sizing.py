@@ -101,6 +101,7 @@ def test_vllm_workers_that_share_a_gpu_share_its_memory():
         ({"prefill_gpus": 2, "decode_gpus": 2}, 3, "need 4 GPUs, and the machine has 3"),
         ({"prefill_gpus": 2}, 8, r"cannot pair: ranks differs \(2 and 1\)"),
         ({"prefill_gpus": 2, "decode_gpus": 2, "transport": "ray"}, 8, "one rank only"),
+        ({"prefill_gpus": 2, "decode_gpus": 2, "transport": "nixl"}, 8, "one rank only"),
         ({"decode_gpus": 2, "vllm_args": {"tensor_parallel_size": 4}}, 8, "set only one"),
         ({"vllm_args": {"pipeline_parallel_size": 2}}, 8, "pipeline_parallel_size cannot be set"),
         ({"decode_vllm_args": {"kv_transfer_config": {}}}, 8, "kv_transfer_config cannot be set"),

@@ -3,11 +3,14 @@
 import pytest
 
 from kvbaton import AsyncClient
+from tests.support.programs import need_nixl
 from tests.support.waiting import assert_idle
 
 
-@pytest.fixture(scope="module", params=["grpc", "ray"])
+@pytest.fixture(scope="module", params=["grpc", "ray", "nixl"])
 def transport(request):
+    if request.param == "nixl":
+        need_nixl()
     return request.param
 
 

@@ -5,6 +5,7 @@ import pytest
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.models import Reference, save_tiny_model
 from tests.support.served import Served
+from tests.support.waiting import counters
 
 TOKEN_BYTES = 64 << 10
 
@@ -22,9 +23,12 @@ def served(wide_model, redis_url, transport):
         yield served
 
 
-async def test_blocks_of_8_mib_and_80_mib_in_all_arrive_whole(client, wide_model):
+async def test_blocks_of_8_mib_and_80_mib_in_all_arrive_whole(served, client, wide_model, transport):
     prompt = prompt_of(1281, "large")
     answer = await client.generate(prompt, max_tokens=4, **GREEDY).result()
 
     assert answer.choices[0].token_ids == Reference(wide_model).greedy(prompt, 4)
     assert (answer.timings.transfer_bytes, answer.timings.recomputed_n) == (1281 * TOKEN_BYTES, 0)
+    lent = (await counters(client))["prefill"]["chunks_lent"]
+    assert lent >= 11 if transport == "nixl" else lent == 0
+    served.wait_for(rf"KV travels from \S+ to \S+ at [\d.]+ .B/s over {transport}, and prefill makes it at")

@@ -22,8 +22,9 @@ NOTES = " ".join(f"On day {day} the river rose by {day * 7 % 31} centimetres." f
 
 
 @pytest.fixture(scope="module")
-def served(redis_url, transport):
-    with Served(REAL_MODEL, redis_url=redis_url, transport=transport, placement="split", kv_cache=KV_BYTES) as served:
+def served(redis_url):
+    """Over one transport only: the other files show that they all deliver the same bytes."""
+    with Served(REAL_MODEL, redis_url=redis_url, placement="split", kv_cache=KV_BYTES) as served:
         yield served
 
 

@@ -1,4 +1,4 @@
-"""A TCP relay that a test can cut. Like a paused process or a dead switch, it then says nothing at all."""
+"""A TCP relay that a test can throttle, or cut. Like a paused process or a dead switch, a cut one says nothing."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,8 @@ from kvbaton_core.tasks import Tasks
 class Cable:
     def __init__(self, target):
         self.target = target
+        self.bytes_per_second = None  # of each connection
+        self.connections = 0
         self._whole = asyncio.Event()
         self._whole.set()
         self._tasks = Tasks()
@@ -29,6 +31,7 @@ class Cable:
         self._whole.set()
 
     async def _relay(self, reader, writer):
+        self.connections += 1
         with contextlib.closing(writer), contextlib.suppress(OSError):
             far_reader, far_writer = await asyncio.open_connection(*self.target.rsplit(":", 1))
             await asyncio.gather(self._copy(reader, far_writer), self._copy(far_reader, writer))
@@ -37,5 +40,7 @@ class Cable:
         with contextlib.closing(writer), contextlib.suppress(OSError):
             while data := await reader.read(1 << 16):
                 await self._whole.wait()
+                if self.bytes_per_second:
+                    await asyncio.sleep(len(data) / self.bytes_per_second)
                 writer.write(data)
                 await writer.drain()

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,11 @@ def need_program(*names):
     if found is None:
         missing(f"{names[0]} is not installed")
     return found
+
+
+def need_nixl():
+    if not find_spec("nixl"):
+        missing("NIXL is not installed")
 
 
 def run_kvbaton(*arguments, stdin=b"", env=None, seconds=120):

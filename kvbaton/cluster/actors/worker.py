@@ -8,7 +8,7 @@ from kvbaton.cluster.actors.registry import RegistryLocation, connect
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 from kvbaton_core.peers import Peering
-from kvbaton_core.registry.interface import Role
+from kvbaton_core.registry.interface import Role, WorkerRecord
 from kvbaton_core.settings import Settings
 
 
@@ -39,6 +39,12 @@ class WorkerActor(MemberActor):
     async def set_role(self, role: Role) -> None:
         self.facts["kind"] = role
         self._server.set_role(role)
+
+    async def record(self) -> WorkerRecord:
+        return self._server.record
+
+    async def measure_link(self, peer: WorkerRecord) -> float:
+        return await self._server.link.measure(peer)
 
     async def next_chunk(self, job_id: str, start: int, skip: int = 0, end: int = 0) -> tuple[bytes, Any]:
         from kvbaton_core.kv.ray_transport import to_object

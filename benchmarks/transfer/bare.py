@@ -47,8 +47,8 @@ class BareEnd:
 
     async def pull_grpc(self, address: str) -> int:
         self._channel = self._channel or grpc.aio.insecure_channel(address, channel_options() + BULK_OPTIONS)
-        messages: AsyncIterator[bytes] = aiter(self._channel.unary_stream("/Bare/Stream")(b""))
-        return sum([len(message) async for message in messages])
+        stream: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream("/Bare/Stream")
+        return sum([len(message) async for message in stream(b"")])
 
     async def serve_ray(self) -> Any:
         import ray

@@ -1,7 +1,7 @@
 """One of the two processes: a built-in engine with a worker's own services on it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -32,7 +32,7 @@ class End(BareEnd):
         restore_home()
         self._peering = peering
         self._loop = await EngineLoop.start(lambda: load_engine(checkpoint, options))
-        self._engine: Any = self._loop.engine
+        self._engine = cast(Any, self._loop.engine)  # the benchmark reaches into the built-in engine
         self._model, self._no_model = self._engine.model, _NoModel(checkpoint.config["vocab_size"])
         self._servers: list[object] = []
         for memory in (self._engine._cache.keys, self._engine._cache.values):

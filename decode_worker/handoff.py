@@ -73,7 +73,7 @@ class Handoff:
             self._last_kv_at = time.monotonic()
             self._receiver.stats.transfers_failed += 1
             unforeseen = not isinstance(error, TransferError)
-            logger.warning("job %s recomputes its KV: %s", self._job.id, error, exc_info=unforeseen)
+            logger.warning("request %s recomputes its KV: %s", self._job.id, error, exc_info=unforeseen)
         finally:
             discard(transfer)
         self._loop.submit(partial(self._carry_on, first_tokens))

@@ -58,6 +58,7 @@ class Settings(BaseSettings):
     allow_anonymous: bool = False
     tls_cert: str | None = Field(None, min_length=1)
     tls_key: str | None = Field(None, min_length=1)
+    otlp_endpoint: str | None = Field(None, pattern=r"^https?://[^\s/]+\S*$", repr=False)
 
     ray_address: str | None = Field(None, min_length=1)
     expect_hosts: Words = []

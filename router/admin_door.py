@@ -20,6 +20,7 @@ from router.other_routers import OtherRouters
 from router.status import cluster_status
 
 _PIN_HANDOVER_SECONDS = 2  # for the end of one pin's call to arrive after the start of the next
+_RECORDS_IN_A_MESSAGE = 500
 
 
 class Supervision(Protocol):
@@ -41,14 +42,26 @@ class AdminDoor(AdminServicer):
         self._supervision = supervision
         self._pin_lock = asyncio.Lock()
 
+    async def status(self) -> dict[str, Any]:
+        return await cluster_status(self._dispatcher, self._routers.everyone(), self._supervision.report())
+
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
         try:
-            if not self._access.is_admin(header(context, ADMIN_HEADER)):
-                self._access.tenant(header(context, "authorization"))
+            self._viewer(context)
         except KvbatonError as error:
             await context.abort(error.code, error.message)
-        status = await cluster_status(self._dispatcher, self._routers.everyone(), self._supervision.report())
-        return pb.Status(json=json.dumps(status))
+        return pb.Status(json=json.dumps(await self.status()))
+
+    async def ListRequests(self, request: pb.RequestsQuery, context: Context) -> None:  # type: ignore[override]
+        try:
+            tenant = self._viewer(context)
+            records = await self._dispatcher.history.recent(tenant, request.count)
+        except KvbatonError as error:
+            await context.abort(error.code, error.message)
+        for start in range(0, len(records) or 1, _RECORDS_IN_A_MESSAGE):
+            await context.write(
+                pb.Requests(records=records[start : start + _RECORDS_IN_A_MESSAGE], own_only=bool(tenant))
+            )
 
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> None:  # type: ignore[override]
         prefill = request.prefill if request.HasField("prefill") else None
@@ -62,6 +75,11 @@ class AdminDoor(AdminServicer):
     async def Pin(self, request: pb.PinRequest, context: Context) -> None:  # type: ignore[override]
         async with aclosing(self._hold_pin(request)) as lines:
             await self._relay(lambda: lines, context)
+
+    def _viewer(self, context: Context) -> str:
+        """The caller's tenant, which is empty for one who may see everything."""
+        is_admin = self._access.is_admin(header(context, ADMIN_HEADER))
+        return "" if is_admin else self._access.tenant(header(context, "authorization"))
 
     async def _hold_pin(self, request: pb.PinRequest) -> AsyncGenerator[str, None]:
         view = self._dispatcher.view

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection
 
@@ -17,11 +18,13 @@ from router.admission import Admission
 from router.answer import Answer
 from router.booking import answer_tokens
 from router.generation import Generation, Surroundings
+from router.insight.history import History
+from router.insight.record import Shortage
 from router.ledger import Ledger
 from router.outbox import Outbox
 from router.refusals import overloaded
-from router.request import Ask, Request, RequestValidator
-from router.room import MOST_OVERTAKING, Room
+from router.request import Ask, RequestValidator
+from router.room import MOST_OVERTAKING, Room, shortage
 from router.tokenizer import PromptTokenizer
 from router.view import ClusterView
 
@@ -37,12 +40,14 @@ class Dispatcher:
         self.view = ClusterView(registry, checkpoint, peering)
         self.view.ttft, self.view.tpot = settings.ttft, settings.tpot
         self.ledger = Ledger(registry)
+        self.history = History(registry)
         self.admission = Admission()
         self.view.on_room = self.admission.stir
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
         self._open: Counter[str] = Counter()  # by tenant
         self._placed_decisions = 0
+        self._shortage: Shortage = ""  # what last held up the front of the queue, and so those behind it
         self._surroundings = Surroundings(settings, self.view, self.ledger)
         self._tokenizer = PromptTokenizer(checkpoint)
         self.validator = RequestValidator(checkpoint, self._tokenizer)
@@ -69,6 +74,7 @@ class Dispatcher:
     async def stream(self, ask: Ask, tenant: str, patience: float | None = None) -> AsyncGenerator[Chunk, None]:
         """Raises `KvbatonError`. Closing it cancels the request. `patience` replaces `max_queue_seconds`."""
         if error := self.obstacle() or self._over_share(tenant):
+            self.history.turned_away(error)
             raise error
         patience = self.settings.max_queue_seconds if patience is None else patience
         outbox = Outbox()
@@ -88,36 +94,55 @@ class Dispatcher:
         return None
 
     async def _serve(self, ask: Ask, tenant: str, patience: float, outbox: Outbox) -> None:
-        limit = self.settings.request_timeout_seconds
+        limit, generation = self.settings.request_timeout_seconds, None
+        failure: KvbatonError | None = None
         try:
             async with asyncio.timeout(limit):
-                await self._generate(await self.validator.validate(ask, self.context, tenant), tenant, patience, outbox)
+                request = await self.validator.validate(ask, self.context, tenant)
+                generation = Generation(request, Answer(request, self._tokenizer.backend), outbox, self._surroundings)
+                await self._generate(generation, tenant, patience)
         except KvbatonError as error:
-            outbox.close(error)
+            failure = error
         except TimeoutError:
             message = f"the request ran past the server's limit of {limit:g} s (request_timeout_seconds)"
-            outbox.close(KvbatonError(StatusCode.DEADLINE_EXCEEDED, message))
+            failure = KvbatonError(StatusCode.DEADLINE_EXCEEDED, message)
         except Exception:
-            logger.exception("a request failed")
-            outbox.close(KvbatonError(StatusCode.INTERNAL, "the router failed; its log has the details"))
-        else:
-            outbox.close()
+            logger.exception("request %s failed", generation.request.id if generation else "with no id yet")
+            failure = KvbatonError(StatusCode.INTERNAL, "the router failed; its log has the details")
+        finally:
+            outbox.close(failure)
+            if generation:
+                self.history.ended(generation, tenant, failure)
+            elif failure:
+                self.history.turned_away(failure)
         await outbox.wait_until_read()
 
-    async def _generate(self, request: Request, tenant: str, patience: float, outbox: Outbox) -> None:
-        generation = Generation(request, Answer(request, self._tokenizer.backend), outbox, self._surroundings)
-        tokens = len(request.prompt) + answer_tokens(request)
-        if not request.priority:
-            await generation.run(await self.admission.wait_for_turn(tenant, tokens, patience, generation.look_for_room))
+    async def _generate(self, generation: Generation, tenant: str, patience: float) -> None:
+        if not generation.request.priority:
+            await generation.run(await self._admit(generation, tenant, patience))
             return
-
-        def look(kept: Collection[str]) -> Room:
-            return generation.look_for_room(kept, overtakes=self._placed_decisions < MOST_OVERTAKING)
-
         # In a line of their own, a tenant's decisions do not stand behind its long prompts.
-        room = await self.admission.wait_for_turn(f"decisions of {tenant}", tokens, patience, look)
+        room = await self._admit(generation, f"decisions of {tenant}", patience)
         self._placed_decisions += 1
         try:
             await generation.run(room)
         finally:
             self._placed_decisions -= 1
+
+    async def _admit(self, generation: Generation, line: str, patience: float) -> Room:
+        request, began, had_queue = generation.request, time.monotonic(), self.admission.waiting > 0
+
+        def look(kept: Collection[str]) -> Room:
+            nonlocal had_queue
+            room = generation.look_for_room(kept, request.priority and self._placed_decisions < MOST_OVERTAKING)
+            if not room.workers:
+                had_queue, self._shortage = True, shortage(self.view, room)
+            return room
+
+        try:
+            return await self.admission.wait_for_turn(
+                line, len(request.prompt) + answer_tokens(request), patience, look
+            )
+        finally:
+            if had_queue:
+                generation.timeline.queued(time.monotonic() - began, self._shortage)

@@ -45,20 +45,20 @@ class Surroundings:
 
 class Generation:
     def __init__(self, request: Request, answer: Answer, outbox: Outbox, surroundings: Surroundings) -> None:
-        self._request = request
-        self._answer = answer
+        self.request = request
+        self.answer = answer
         self._outbox = outbox
         self._surroundings = surroundings
         self._settings = surroundings.settings
         self._view = surroundings.view
-        self._blocks = PromptBlocks(request.prompt, request.cache_root)
-        self._timeline = Timeline(request)
+        self.blocks = PromptBlocks(request.prompt, request.cache_root)
+        self.timeline = Timeline(request)
         self._setbacks = Setbacks(self._settings.max_tries)
         self._job_count = 0
         self._give_up_at: float | None = None
 
     def look_for_room(self, kept: Collection[str], overtakes: bool = False) -> Room:
-        return find_room(self._view, self._mode, self._request, self._candidates(), kept, overtakes)
+        return find_room(self._view, self._mode, self.request, self._candidates(), kept, overtakes)
 
     async def run(self, room: Room) -> None:
         """Returns when the answer is complete, or its reader has fallen too far behind."""
@@ -71,26 +71,26 @@ class Generation:
                     room = await self._place_again()
                 with self._attempt_on(room) as attempt:
                     if room.holder:
-                        fetched = await fetch_prefix(self._view, self._request, room.holder, room.workers[0])
-                        self._timeline.fetched(fetched)
+                        fetched = await fetch_prefix(self._view, self.request, room.holder, room.workers[0])
+                        self.timeline.fetched(fetched)
                     try:
                         await self._follow(attempt, until_progress)
                     except WorkerError as error:
                         if isinstance(error, WorkerLostError):  # a refusal's reason may quote the client
-                            logger.info("request %s: %s", self._request.id, error)
+                            logger.warning("request %s: %s", self.request.id, error)
                         self._setbacks.note(error, had_job=attempt.started)
 
     @property
     def _ended(self) -> bool:
-        return self._answer.finished or self._outbox.closed
+        return self.answer.finished or self._outbox.closed
 
     @property
     def _mode(self) -> PlacementMode:
         wanted = self._view.pinned_mode or self._settings.placement
-        return wanted if self._setbacks.may_split and not self._answer.token_count else "colocated"
+        return wanted if self._setbacks.may_split and not self.answer.token_count else "colocated"
 
     def _candidates(self) -> list[Candidate]:
-        return self._view.candidates(self._blocks, self._request.sampling.max_tokens)
+        return self._view.candidates(self.blocks, self.request.sampling.max_tokens)
 
     async def _wait_for_workers(self) -> list[Candidate]:
         """If the last worker has gone, it waits for a replacement."""
@@ -109,16 +109,16 @@ class Generation:
 
     async def _place_again(self) -> Room:
         """Having been admitted, it does not queue for room a second time."""
-        request, candidates = self._request, await self._wait_for_workers()
+        request, candidates = self.request, await self._wait_for_workers()
         placement = place(request.sampling.max_tokens, candidates, self._mode)
         by_id = {candidate.id: candidate for candidate in candidates}
         return Room((by_id[placement.prefill], by_id[placement.decode]), reason="recovery")
 
     def _attempt_on(self, room: Room) -> Attempt:
-        request, (prefill, decode) = self._request, room.booked_as
+        request, (prefill, decode) = self.request, room.booked_as
         job_id, self._job_count = f"{request.id}.{self._job_count}", self._job_count + 1
         job = Job(
-            job_id, request.prompt, request.sampling, request.cache_root, self._answer.unfinished(), request.priority
+            job_id, request.prompt, request.sampling, request.cache_root, self.answer.unfinished(), request.priority
         )
         return Attempt(
             job, Placement(prefill.id, decode.id, room.reason), Booking(self._view, request, prefill, decode)
@@ -129,14 +129,14 @@ class Generation:
             await attempt.check_workers()
         attempt.start()
         self._give_up_at = None
-        self._timeline.placed(attempt.placement)
-        self._surroundings.ledger.placed(self._request.id, attempt.placement)
-        proven_at = self._answer.token_count + _PROOF_STEPS * len(self._answer.unfinished())
+        self.timeline.placed(attempt.placement)
+        self._surroundings.ledger.placed(self.request.id, attempt.placement)
+        proven_at = self.answer.token_count + _PROOF_STEPS * len(self.answer.unfinished())
         async for events in attempt.events:
             self._handle(attempt, events)
             if self._ended:
                 return
-            if self._setbacks.last and self._answer.token_count >= proven_at:
+            if self._setbacks.last and self.answer.token_count >= proven_at:
                 self._setbacks.note_progress()
                 if not self._setbacks.on_last_try:
                     await until_progress.aclose()
@@ -144,20 +144,20 @@ class Generation:
     def _handle(self, attempt: Attempt, events: list[JobEvent]) -> None:
         for event in events:
             attempt.react(event)
-            self._timeline.note(event)
-            if isinstance(event, Token) and (chunk := self._answer.add(event)):
-                if chunk.finish_reason and self._answer.finished:
+            self.timeline.note(event)
+            if isinstance(event, Token) and (chunk := self.answer.add(event)):
+                if chunk.finish_reason and self.answer.finished:
                     self._finish(chunk)
                     return
                 if chunk.finish_reason and not event.finish_reason:  # a stop string, which only the router sees
                     attempt.end_choice(event.choice)
                 self._outbox.put(chunk)
-        if attempt.awaiting_resume and self._answer.token_count:
-            attempt.resume({choice: tokens[0] for choice, tokens in self._answer.unfinished().items()})
+        if attempt.awaiting_resume and self.answer.token_count:
+            attempt.resume({choice: tokens[0] for choice, tokens in self.answer.unfinished().items()})
 
     def _finish(self, last: Chunk) -> None:
-        usage = self._timeline.usage(self._answer.token_count)
-        timings = self._timeline.timings(self._answer.token_count)
+        usage = self.timeline.usage(self.answer.token_count)
+        timings = self.timeline.timings(self.answer.token_count)
         self._surroundings.ledger.finished(usage, timings)
         if writer := self._view.members.get(timings.decode_worker):
             tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens

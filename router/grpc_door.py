@@ -19,6 +19,7 @@ from router.decisions.decider import Decider
 from router.dispatcher import Dispatcher
 from router.grpc_requests import read_chat, read_decide, read_generate
 from router.grpc_service import TokenCalls, abort, mount_inference
+from router.insight.caller import TRACE_HEADER, trace_parent
 from router.request import Ask
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -43,7 +44,7 @@ class GrpcDoor:
 
     async def Decide(self, request: bytes, context: Context) -> pb.DecideResponse:
         try:
-            tenant = self._access.tenant(header(context, "authorization"))
+            tenant = self._let_in(context)
             ask = await read_decide(request)
             return pack_decisions(await self._decider.decide(ask, tenant, self._patience(context)))
         except KvbatonError as error:
@@ -52,12 +53,17 @@ class GrpcDoor:
     async def _stream(self, read: Callable[[], Awaitable[Ask]], context: Context) -> None:
         # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.
         try:
-            tenant = self._access.tenant(header(context, "authorization"))
+            tenant = self._let_in(context)
             async with aclosing(self._dispatcher.stream(await read(), tenant, self._patience(context))) as chunks:
                 async for chunk in chunks:
                     await context.write(pack_chunk(chunk))
         except KvbatonError as error:
             await abort(context, error)
+
+    def _let_in(self, context: Context) -> str:
+        """Returns the tenant."""
+        trace_parent.set(header(context, TRACE_HEADER))
+        return self._access.tenant(header(context, "authorization"))
 
     def _patience(self, context: Context) -> float | None:
         """Work that starts just before its deadline would be thrown away."""

@@ -12,9 +12,10 @@ from router.http_api.errors import HttpError, error_response, router_failure
 from router.http_api.ollama_routes import ollama_routes
 from router.http_api.openai_routes import openai_routes
 from router.http_api.token_routes import token_routes
+from router.insight.routes import ReadStatus, insight_routes
 
 
-def create_app(dispatcher: Dispatcher, decider: Decider) -> FastAPI:
+def create_app(dispatcher: Dispatcher, decider: Decider, read_status: ReadStatus) -> FastAPI:
     app = FastAPI(openapi_url=None)  # FastAPI's documentation pages load scripts from elsewhere
 
     @app.get("/health")
@@ -26,6 +27,7 @@ def create_app(dispatcher: Dispatcher, decider: Decider) -> FastAPI:
     for routes in (openai_routes, ollama_routes, token_routes):
         app.include_router(routes(dispatcher))
     app.include_router(decision_routes(decider))
+    app.include_router(insight_routes(dispatcher.history, read_status))
     for kind in (KvbatonError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
     return app

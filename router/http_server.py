@@ -13,6 +13,8 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.network import is_loopback
 from router.access import Access, Tls
 from router.http_api.errors import error_response
+from router.insight.caller import TRACE_HEADER, trace_parent
+from router.insight.routes import page_file
 
 _OPEN_PATHS = ("/health",)  # a load balancer has no key
 _IDLE_SECONDS = 120  # longer than clients and load balancers keep a connection, or they would reuse one as it closes
@@ -29,7 +31,7 @@ class HttpServer(uvicorn.Server):
             allow_origin_regex=_LOCAL_ORIGINS if local_only else ".*",
             allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", "X-Request-Id"],
         )
         config = uvicorn.Config(
             for_browsers,
@@ -64,9 +66,13 @@ class _KeyCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["path"] not in _OPEN_PATHS:
+        if file := page_file(scope):
+            app = file
+        elif scope["path"] not in _OPEN_PATHS:
+            headers = Headers(scope=scope)
+            trace_parent.set(headers.get(TRACE_HEADER, ""))
             try:
-                scope["state"]["tenant"] = self._access.tenant(Headers(scope=scope).get("authorization", ""))
+                scope["state"]["tenant"] = self._access.tenant(headers.get("authorization", ""))
             except KvbatonError as error:
                 app = error_response(scope["path"], error)
         await app(scope, receive, send)

@@ -40,4 +40,5 @@ class OtherRouters:
             if member.prefill_load or member.decode_load
         }
         streams = {worker_id: self._dispatcher.view.members[worker_id].streams for worker_id in loads}
-        return replace(self.own, active_requests=self._dispatcher.active_requests, loads=loads, streams=streams)
+        active, queued = self._dispatcher.active_requests, self._dispatcher.admission.waiting
+        return replace(self.own, active_requests=active, queued_requests=queued, loads=loads, streams=streams)

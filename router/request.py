@@ -82,6 +82,8 @@ class Ask:
     """As it came."""
     label_ids: tuple[int, ...] = ()
     """For a decision: the tokens whose log probabilities it needs."""
+    id: str = ""
+    """For a part of a decision, whose id it extends. Never the client's choice."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +126,7 @@ class RequestValidator:
         if grammar:
             await self._grammars.check(grammar)
         return Request(
-            id=secrets.token_hex(12),
+            id=ask.id or secrets.token_hex(12),
             arrived_at=arrived_at,
             prompt=prompt.tokens,
             markup=prompt.markup,

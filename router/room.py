@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kvbaton_core.settings import PlacementMode
 from router.auto import choose, shortlist
 from router.booking import added_kv
+from router.insight.record import Shortage
 from router.load import Load, Loads, Shape
 from router.placement import Candidate, Reason, place
 
@@ -89,6 +90,13 @@ def find_room(
         return best(free) if _has_both_pools(free) else first
     free = [each for each in candidates if can_read(each) and can_write(each)]
     return best(free) if free else first
+
+
+def shortage(view: Loads[Load], room: Room) -> Shortage:
+    """What a request that found no room is waiting for."""
+    if not room.awaited:
+        return "prefill"
+    return "decode_memory" if _has_time(view, view.members[room.awaited]) else "decode_time"
 
 
 def _has_pages(view: Loads[Load], member: Load, request: Shape, candidate: Candidate) -> bool:

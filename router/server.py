@@ -48,7 +48,13 @@ class RouterServer:
         self._tasks = Tasks()
         self._tasks.start(dispatcher.view.run())
         self._tasks.start(dispatcher.ledger.run())
+        self._tasks.start(dispatcher.history.run())
         self._registry = registry
+        dispatcher.history.router_id = setup.id
+        if endpoint := dispatcher.settings.otlp_endpoint:
+            from router.insight.spans import Spans
+
+            dispatcher.history.spans = Spans(endpoint, dispatcher.model, setup.id)
 
     @property
     def record(self) -> RouterRecord:
@@ -75,13 +81,13 @@ class RouterServer:
 
         self._grpc = new_server(share_port=True)
         door = GrpcDoor(self.dispatcher, self._decider, setup.access, self._grpc)
-        add_AdminServicer_to_server(
-            AdminDoor(self.dispatcher, self._routers, setup.access, setup.supervision), self._grpc
-        )
+        admin = AdminDoor(self.dispatcher, self._routers, setup.access, setup.supervision)
+        add_AdminServicer_to_server(admin, self._grpc)
         self._bind_grpc(record.grpc)
         await self._grpc.start()
         listener = listen(host, http_port, "--http-port", share_port=True)
-        self._http = HttpServer(create_app(self.dispatcher, self._decider), listener, setup.access, setup.tls)
+        app = create_app(self.dispatcher, self._decider, admin.status)
+        self._http = HttpServer(app, listener, setup.access, setup.tls)
         self._serving_http = self._tasks.start(self._http.run_until_stopped())
         self._tasks.start(self._routers.run())
         self._tasks.start(door.health.keep_watchers_informed())
@@ -102,6 +108,7 @@ class RouterServer:
         self._http.should_exit = self._http.force_exit = True
         await self._grpc.stop(grace=None)
         await self._serving_http
+        await self.dispatcher.history.close()
         await self._tasks.stop()
 
     def _port(self, wanted: int, neighbours: int, flag: str) -> int:

@@ -50,7 +50,7 @@ def _placements(totals: Counter[str]) -> list[dict[str, Any]]:
 
 
 def _router_status(router: RouterRecord) -> dict[str, Any]:
-    shown = ("id", "host", "pid", "version", "grpc", "http", "active_requests")
+    shown = ("id", "host", "pid", "version", "grpc", "http", "active_requests", "queued_requests")
     return {name: getattr(router, name) for name in shown} | {"state": "draining" if router.draining else "ready"}
 
 
@@ -72,6 +72,7 @@ async def _worker_status(member: Member) -> dict[str, Any]:
         "step_tokens": record.step_tokens,
         "gap_growth": record.gap_growth,
         "step_cost": asdict(record.step_cost),
+        "link_bytes_per_second": record.link_bytes_per_second,
         "context_tokens": record.context,
         "kv_format": asdict(record.kv_format),
         "booked_tokens": sum(member.loads),

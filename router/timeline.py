@@ -4,6 +4,7 @@ import time
 
 from kvbaton_core.jobs import JobEvent, Received, Recomputed, Started, Token
 from kvbaton_core.results import Timings, Usage
+from router.insight.record import Shortage
 from router.placement import Placement
 from router.request import Request
 
@@ -12,6 +13,8 @@ class Timeline:
     """Events can reach a busy router in a bunch, so the spans behind rates also rest on the workers' own clocks."""
 
     def __init__(self, request: Request) -> None:
+        self.admission_ms = 0.0
+        self.waited_for: Shortage = ""
         self._request = request
         self._placement = Placement("", "")
         self._first_started_at = self._first_token_at = self._last_token_at = 0.0  # on the router's clock
@@ -19,6 +22,9 @@ class Timeline:
         self._prompt_seconds = self._stream_seconds = self._transfer_ms = 0.0
         self._cached = len(request.prompt)
         self._recomputed = self._transfer_bytes = self._placements = self._fetched = 0
+
+    def queued(self, seconds: float, shortage: Shortage) -> None:
+        self.admission_ms, self.waited_for = seconds * 1000, shortage
 
     def placed(self, placement: Placement) -> None:
         self._placements += 1
@@ -54,12 +60,15 @@ class Timeline:
         return Usage(prompt, generated, self._cached, prompt + generated)
 
     def timings(self, generated: int) -> Timings:
-        computed = len(self._request.prompt) - self._cached
-        ttft_ms = (self._first_token_at - self._request.arrived_at) * 1000
-        prompt_ms = min(ttft_ms, self._prompt_seconds * 1000)
+        """Of a request that got no token, the time to the first is the time that it has waited."""
+        cached = self._cached if self._first_started_at else 0
+        computed, first_token_at = len(self._request.prompt) - cached, self._first_token_at or time.monotonic()
+        ttft_ms = (first_token_at - self._request.arrived_at) * 1000
+        reading = self._prompt_seconds if generated else first_token_at - (self._first_started_at or first_token_at)
+        prompt_ms = min(ttft_ms, reading * 1000)
         predicted_ms = max(self._last_token_at - self._first_token_at, self._stream_seconds) * 1000
         return Timings(
-            cache_n=self._cached,
+            cache_n=cached,
             prompt_n=computed,
             prompt_ms=prompt_ms,
             prompt_per_second=_per_second(computed, prompt_ms),
@@ -71,11 +80,11 @@ class Timeline:
             transfer_ms=self._transfer_ms,
             transfer_bytes=self._transfer_bytes,
             recomputed_n=self._recomputed,
-            migrations=self._placements - 1,
-            placement=self._placement.kind,
+            migrations=max(0, self._placements - 1),
+            placement=self._placement.kind if self._placements else "",
             prefill_worker=self._placement.prefill,
             decode_worker=self._placement.decode,
-            placement_reason=self._placement.reason,
+            placement_reason=self._placement.reason if self._placements else "",
             fetched_n=self._fetched,
         )
 

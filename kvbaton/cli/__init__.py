@@ -12,8 +12,10 @@ from kvbaton.cli.bench import bench
 from kvbaton.cli.calibrate import calibrate
 from kvbaton.cli.chat import chat
 from kvbaton.cli.decide import decide
+from kvbaton.cli.doctor import doctor
 from kvbaton.cli.plan import plan
 from kvbaton.cli.profile import profile
+from kvbaton.cli.requests import requests
 from kvbaton.cli.serve import serve
 from kvbaton.cli.status import status
 from kvbaton.cli.sweep import sweep
@@ -21,7 +23,22 @@ from kvbaton.cli.terminal import harmless
 from kvbaton_core.errors import KvbatonError, SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, decide, calibrate, status, scale, drain, stop, bench, profile, plan, sweep):
+for command in (
+    serve,
+    chat,
+    decide,
+    calibrate,
+    status,
+    doctor,
+    requests,
+    scale,
+    drain,
+    stop,
+    bench,
+    profile,
+    plan,
+    sweep,
+):
     app.command()(command)
 
 

@@ -123,8 +123,8 @@ def _announce(blueprint: "Blueprint", routers: list[dict[str, Any]]) -> None:
     grpc, http = (list(dict.fromkeys(_reachable(router, door) for router in routers)) for door in ("grpc", "http"))
     scheme = "https" if credentials.tls else "http"
     lines = ["", "kvbaton is ready", f"  gRPC    {', '.join(grpc)}"]
-    for name, path in (("OpenAI", "/v1"), ("Ollama", ""), ("Health", "/health")):
-        lines.append(f"  {name}  {', '.join(f'{scheme}://{address}{path}' for address in http)}")
+    for name, path in (("Page", "/"), ("OpenAI", "/v1"), ("Ollama", ""), ("Health", "/health")):
+        lines.append(f"  {name:6}  {', '.join(f'{scheme}://{address}{path}' for address in http)}")
     if settings.api_key_file:
         lines.append(f"  Keys    in {Path(settings.api_key_file).expanduser()} on {socket.gethostname()}")
     if not is_loopback(settings.host) and settings.allow_anonymous:

@@ -4,13 +4,13 @@ import json
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Column, Table
 
-from kvbaton.cli.terminal import Address, ApiKey, Tls, size
+from kvbaton.cli.terminal import Address, ApiKey, Tls, plain_console, size
 from kvbaton.client import Client
+from kvbaton_core.errors import invalid
 
-_REASONS = {
+REASONS = {
     "setting": "the placement setting says so",
     "recovery": "placed again after a setback",
     "one_token": "there was nothing to decode",
@@ -30,14 +30,22 @@ def status(
     api_key: ApiKey = None,
     tls: Tls = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every counter, as JSON.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep the pools and timings on screen, until Ctrl-C.")] = False,
 ) -> None:
     """Show the cluster's workers, their load and the cache hit rate."""
+    if watch:
+        if as_json:
+            raise invalid("--watch draws a screen, and cannot be used with --json")
+        from kvbaton.cli.watch import watch_cluster
+
+        watch_cluster(address, api_key, tls)
+        return
     with Client(address, api_key=api_key, tls=tls) as client:
         cluster = client.status()
     if as_json:
         print(json.dumps(cluster, indent=2))
         return
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     console.print(f"{cluster['model']}: {'serving' if cluster['serving'] else 'NOT serving'}", style="bold")
     console.print("placement {placement}, transport {transport}, context {context_tokens:,} tokens".format(**cluster))
     console.print(_workers_table(cluster["workers"]))
@@ -49,7 +57,7 @@ def status(
             f"{hit_rate:.0%} of prompt tokens were cached"
         )
         for each in cluster.get("placements", ()):
-            share, reason = each["requests"] / totals["requests"], _REASONS.get(each["reason"], each["reason"])
+            share, reason = each["requests"] / totals["requests"], REASONS.get(each["reason"], each["reason"])
             console.print(f"  {share:4.0%} {each['placement']}: {reason}")
     for problem in cluster["problems"]:
         console.print(problem, style="red")

@@ -23,12 +23,19 @@ Tls = Annotated[
     typer.Option(metavar="true|FILE", help="Use TLS, and trust the usual authorities or FILE. Default: $KVBATON_TLS."),
 ]
 
+PHASE_COLOURS = {"queue": "bright_black", "prefill": "blue", "transfer": "yellow", "decode": "green"}
+
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def harmless(text: str) -> str:
     """Without the control characters through which text could command a terminal."""
     return _CONTROL_CHARACTERS.sub("", text)
+
+
+def plain_console() -> Console:
+    """One that reads no markup into what it prints."""
+    return Console(markup=False, emoji=False, highlight=False)
 
 
 def note(text: str, style: str = "dim") -> None:

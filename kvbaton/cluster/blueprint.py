@@ -37,7 +37,7 @@ _FOR_ROUTERS = {
     *("host", "grpc_port", "http_port", "api_key", "api_key_file", "allow_anonymous", "tls_cert", "tls_key"),
     "ttft",
     *("placement", "max_requests", "max_queue_seconds", "max_tries", "recovery_seconds", "request_timeout_seconds"),
-    "calibrations",
+    *("calibrations", "otlp_endpoint"),
 }
 _FOR_ONE_POOL = {"prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args"}
 

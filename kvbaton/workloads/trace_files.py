@@ -34,6 +34,7 @@ _TIME = tuple(
     )
 )
 _BLOCKS = (re.compile("hashids|blockids|blockhashes"),)
+_BLOCK_TOKENS = (re.compile("tokensperhash"),)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,11 @@ def read_trace(path: Path, hints: Hints | None = None) -> Trace:
 def _read(path: Path, hints: Hints) -> Trace:
     columns, names = _read_columns(path)
     usual_unit, usual_block = _conventions(names)
+    if _find(_BLOCK_TOKENS, names):
+        sizes = cells.token_counts(columns["block_tokens"], "tokens_per_hash")
+        if len(set(sizes)) > 1:
+            raise SetupError(f"{path} has more than one value of tokens_per_hash")
+        usual_block = sizes[0]
     prompts = cells.token_counts(columns["input"], "the input length")
     answers = cells.token_counts(columns["output"], "the output length")
     lines, times, notes = [line for line, _ in columns["input"]], [0.0] * len(prompts), []
@@ -95,7 +101,7 @@ def _spread_ties(rows: list[Request]) -> list[Request]:
 
 def _read_columns(path: Path) -> tuple[dict[str, list[tuple[int, object]]], list[str]]:
     """The columns that matter, and the names of all."""
-    kinds = {"input": _INPUT, "output": _OUTPUT, "time": _TIME, "blocks": _BLOCKS}
+    kinds = {"input": _INPUT, "output": _OUTPUT, "time": _TIME, "blocks": _BLOCKS, "block_tokens": _BLOCK_TOKENS}
     columns: dict[str, list[tuple[int, object]]] = {kind: [] for kind in kinds}
     names: dict[str, None] = {}
     chosen: dict[str, str] = {}

@@ -124,7 +124,7 @@ class EngineLoop:
             with closing(self.engine):
                 self._serve()
         except Exception:
-            logger.exception("the engine failed")
+            logger.exception("the engine failed, with these requests: %s", ", ".join(list(self._listeners)) or "none")
         finally:
             self.on_event_loop(self.stopped.set)
 

@@ -11,6 +11,7 @@ Role = Literal["prefill", "decode"]
 WORKER_TTL_SECONDS = 10
 ROUTER_TTL_SECONDS = 3
 REQUEST_TTL_SECONDS = 600
+RECENT_TTL_SECONDS = 24 * 3600
 CHANGES_KEPT = 4096
 
 
@@ -58,6 +59,7 @@ class RouterRecord:
     """The prefill and decode tokens that it has booked, by worker."""
     streams: dict[str, int] = field(default_factory=dict)
     """How many streams those decode tokens are for."""
+    queued_requests: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +103,11 @@ class Registry(Protocol):
     async def record_placement(self, request_id: str, placement: PlacementRecord) -> None: ...
 
     async def placement(self, request_id: str) -> PlacementRecord | None: ...
+
+    async def add_requests(self, shelf: str, records: list[bytes], kept: int) -> None:
+        """Appends to one list of requests that have ended, and drops all but its last `kept`."""
+
+    async def recent_requests(self, shelf: str, count: int) -> list[bytes]: ...
 
     async def add_counts(self, counts: dict[str, int]) -> None: ...
 

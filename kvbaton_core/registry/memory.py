@@ -34,6 +34,7 @@ class MemoryRegistry:
         self._changed = asyncio.Condition()
         self._placements: OrderedDict[str, tuple[float, PlacementRecord]] = OrderedDict()
         self._counts: Counter[str] = Counter()
+        self._recent: dict[str, deque[bytes]] = {}
 
     async def announce(self, worker: WorkerRecord, change: IndexChange | None) -> bool:
         self._expire()
@@ -80,6 +81,12 @@ class MemoryRegistry:
     async def placement(self, request_id: str) -> PlacementRecord | None:
         self._expire()
         return self._placements[request_id][1] if request_id in self._placements else None
+
+    async def add_requests(self, shelf: str, records: list[bytes], kept: int) -> None:
+        self._recent.setdefault(shelf, deque(maxlen=kept)).extend(records)
+
+    async def recent_requests(self, shelf: str, count: int) -> list[bytes]:
+        return list(self._recent.get(shelf, ()))[-count:] if count else []
 
     async def add_counts(self, counts: dict[str, int]) -> None:
         self._counts.update(counts)

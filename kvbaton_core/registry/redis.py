@@ -9,7 +9,8 @@ Under `kvbaton:v1:<cluster>:`
     routers           set of router ids
     router:<id>       JSON of the router's record, with the load that it has booked on each worker
     request:<id>      JSON of where the request was placed
-    counts            hash of request and cache hit counts
+    recent:<shelf>    list of the JSON records of the last requests: `all`, or one tenant's
+    counts            hash of request and cache hit counts, and those behind /metrics
 """
 
 import asyncio
@@ -26,6 +27,7 @@ from redis.backoff import NoBackoff
 from kvbaton_core.hashing import HASH_BYTES
 from kvbaton_core.registry.interface import (
     CHANGES_KEPT,
+    RECENT_TTL_SECONDS,
     REQUEST_TTL_SECONDS,
     ROUTER_TTL_SECONDS,
     WORKER_TTL_SECONDS,
@@ -120,6 +122,16 @@ class RedisRegistry:
         async with self._connection() as redis:
             record = await redis.get(self._key("request", request_id))
         return _PLACEMENT.validate_json(record) if record else None
+
+    async def add_requests(self, shelf: str, records: list[bytes], kept: int) -> None:
+        key = self._key("recent", shelf)
+        async with self._connection() as redis:
+            batch = redis.pipeline(transaction=True)
+            await batch.rpush(key, *records).ltrim(key, -kept, -1).expire(key, RECENT_TTL_SECONDS).execute()
+
+    async def recent_requests(self, shelf: str, count: int) -> list[bytes]:
+        async with self._connection() as redis:
+            return list(await redis.lrange(self._key("recent", shelf), -count, -1)) if count else []
 
     async def add_counts(self, counts: dict[str, int]) -> None:
         async with self._connection() as redis:

@@ -39,6 +39,11 @@ class AdminStub:
                 request_serializer=kvbaton_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Status.FromString,
                 _registered_method=True)
+        self.ListRequests = channel.unary_stream(
+                '/kvbaton.v1.Admin/ListRequests',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.RequestsQuery.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Requests.FromString,
+                _registered_method=True)
         self.Scale = channel.unary_stream(
                 '/kvbaton.v1.Admin/Scale',
                 request_serializer=kvbaton_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
@@ -61,6 +66,13 @@ class AdminServicer:
 
     def GetStatus(self, request, context):
         """Needs an API key or the cluster secret.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRequests(self, request, context):
+        """An API key gets its own tenant's requests, and the cluster secret everyone's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -93,6 +105,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvbaton_dot_v1_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_admin__pb2.Status.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.RequestsQuery.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.Requests.SerializeToString,
             ),
             'Scale': grpc.unary_stream_rpc_method_handler(
                     servicer.Scale,
@@ -137,6 +154,33 @@ class Admin:
             '/kvbaton.v1.Admin/GetStatus',
             kvbaton_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
             kvbaton_dot_v1_dot_admin__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Admin/ListRequests',
+            kvbaton_dot_v1_dot_admin__pb2.RequestsQuery.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.Requests.FromString,
             options,
             channel_credentials,
             insecure,

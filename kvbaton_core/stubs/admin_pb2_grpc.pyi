@@ -33,6 +33,8 @@ class AdminStub:
     def __new__(cls, channel: _aio.Channel) -> AdminAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.Status]
     """Needs an API key or the cluster secret."""
+    ListRequests: _grpc.UnaryStreamMultiCallable[_admin_pb2.RequestsQuery, _admin_pb2.Requests]
+    """An API key gets its own tenant's requests, and the cluster secret everyone's."""
     Scale: _grpc.UnaryStreamMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.Progress]
     """These two need the cluster secret. The work carries on if the call is cancelled."""
     Drain: _grpc.UnaryStreamMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.Progress]
@@ -44,6 +46,8 @@ class AdminAsyncStub(AdminStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.Status]  # type: ignore[assignment]
     """Needs an API key or the cluster secret."""
+    ListRequests: _aio.UnaryStreamMultiCallable[_admin_pb2.RequestsQuery, _admin_pb2.Requests]  # type: ignore[assignment]
+    """An API key gets its own tenant's requests, and the cluster secret everyone's."""
     Scale: _aio.UnaryStreamMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.Progress]  # type: ignore[assignment]
     """These two need the cluster secret. The work carries on if the call is cancelled."""
     Drain: _aio.UnaryStreamMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.Progress]  # type: ignore[assignment]
@@ -58,6 +62,14 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.Status, _abc.Awaitable[_admin_pb2.Status]]:
         """Needs an API key or the cluster secret."""
+
+    @_abc_1.abstractmethod
+    def ListRequests(
+        self,
+        request: _admin_pb2.RequestsQuery,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.Requests], _abc.AsyncIterator[_admin_pb2.Requests]]:
+        """An API key gets its own tenant's requests, and the cluster secret everyone's."""
 
     @_abc_1.abstractmethod
     def Scale(

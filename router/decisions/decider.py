@@ -35,6 +35,7 @@ class _Pass:
     label_ids: list[int]
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
+    id: str = ""
 
 
 class Decider:
@@ -55,16 +56,20 @@ class Decider:
         dispatcher.validator.check_model(ask.model)
         plans = plan_questions(ask, self._calibrations)
         if error := dispatcher.obstacle():
+            dispatcher.history.turned_away(error)
             raise error
         context = dispatcher.context
         size = character_count(ask.state, plans) + _PROMPT_BYTES * sum(plan.rotations for plan in plans)
         by_question = await off_loop_if_large(size, lambda: [self._lay_out(ask.state, p, context) for p in plans])
         passes = [each for rotations in by_question for rotation in rotations for each in rotation]
+        request_id = secrets.token_hex(12)
+        for number, each in enumerate(passes):
+            each.id = f"{request_id}-{number}"
         await self._run_all(passes, tenant, patience)
         tokens, cached = sum(len(each.prompt) for each in passes), sum(each.cached_tokens for each in passes)
         answers = {plan.id: _decision(plan, rotations) for plan, rotations in zip(plans, by_question, strict=True)}
         usage = Usage(tokens, 0, cached, tokens)
-        return Decisions(secrets.token_hex(12), dispatcher.model, self._prompts.fingerprint, answers, usage)
+        return Decisions(request_id, dispatcher.model, self._prompts.fingerprint, answers, usage)
 
     def _lay_out(self, state: str, plan: QuestionPlan, context: int) -> list[list[_Pass]]:
         """The passes of each rotation."""
@@ -101,7 +106,8 @@ class Decider:
             raise errors.exceptions[0] from None
 
     async def _run(self, work: _Pass, tenant: str, patience: float | None) -> None:
-        ask = Ask({"max_tokens": 1, "temperature": 0.0}, token_ids=work.prompt, label_ids=tuple(work.label_ids))
+        options = {"max_tokens": 1, "temperature": 0.0}
+        ask = Ask(options, token_ids=work.prompt, label_ids=tuple(work.label_ids), id=work.id)
         async with aclosing(self._dispatcher.stream(ask, tenant, patience)) as stream:
             (chunk,) = [chunk async for chunk in stream]
         found = {label.token_id: label.logprob for label in chunk.logprobs[0].top}

@@ -60,14 +60,17 @@ class Reply(Response):
                 return
             answer = [chunk async for chunk in chunks]
         body = await off_loop_if_large(len(answer) * _CHUNK_BYTES, lambda: to_json(self._writer.whole(answer)))
-        await Response(body, media_type="application/json")(scope, receive, send)
+        headers = {"x-request-id": answer[0].request_id}
+        await Response(body, headers=headers, media_type="application/json")(scope, receive, send)
 
     async def _write_stream(self, chunks: AsyncGenerator[Chunk, None], send: Send) -> None:
         piece, ending = self._writer.piece, b""
-        first = piece(await anext(chunks))
+        opening = await anext(chunks)
+        first = piece(opening)
         # The last header keeps nginx from holding the stream back.
         headers = {
             b"content-type": self._writer.stream_type,
+            b"x-request-id": opening.request_id.encode(),
             b"cache-control": b"no-cache",
             b"x-accel-buffering": b"no",
         }
@@ -80,7 +83,7 @@ class Reply(Response):
         except KvbatonError as error:
             ending = self._writer.failure(error)
         except Exception:
-            logger.exception("a stream failed")
+            logger.exception("request %s failed as it was written out", opening.request_id)
             ending = self._writer.failure(router_failure())
         await send({"type": "http.response.body", "body": ending})
 

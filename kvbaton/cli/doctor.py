@@ -1,0 +1,97 @@
+"""`kvbaton doctor`."""
+
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from grpc import StatusCode
+from rich.table import Table
+from rich.text import Text
+
+from kvbaton.cli.terminal import Address, ApiKey, Tls, harmless, plain_console
+from kvbaton.client import Client
+from kvbaton.connection import Connection
+from kvbaton_core.errors import KvbatonError, invalid
+
+if TYPE_CHECKING:
+    from kvbaton.checkup import Check
+    from router.insight.findings import Finding
+
+_COLOURS = {"ok": "green", "note": "dim", "warn": "yellow", "fail": "bold red"}
+
+
+def doctor(
+    minutes: Annotated[float, typer.Option(metavar="N", help="Judge the requests that ended this recently.")] = 5,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", envvar="KVBATON_CONFIG", help="As given to `serve`.")
+    ] = None,
+    machine: Annotated[bool, typer.Option("--machine", help="Check this machine, even if a cluster runs.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the checks and findings, as JSON.")] = False,
+    address: Address = None,
+    api_key: ApiKey = None,
+    tls: Tls = None,
+) -> None:
+    """Check the installation. On a live cluster, name the bottleneck and the next thing to try."""
+    from kvbaton.checkup import check_cluster, check_machine
+    from kvbaton.cluster.machine import Machine
+    from kvbaton_core.settings import load_settings
+
+    if not minutes > 0:
+        raise invalid(f"--minutes should be more than 0 (got {minutes:g})")
+    status, findings, basis = None if machine else _status(address, api_key, tls), list["Finding"](), ""
+    if status is None:
+        heading = "This machine" if machine else "No cluster answers here, so this is about the machine alone"
+        checks = list(check_machine(load_settings(config), Machine.probe()))
+    else:
+        heading, checks = f"{status['model']}, placement {status['placement']}", list(check_cluster(status))
+        if status["totals"] is not None:
+            findings, basis = _diagnose(status, Connection.to(address, api_key, tls), minutes)
+    if as_json:
+        print(json.dumps({"checks": list(map(asdict, checks)), "findings": list(map(asdict, findings))}, indent=2))
+    else:
+        _print(heading, checks, findings, basis)
+    if any(check.grade == "fail" for check in checks):
+        raise typer.Exit(1)
+
+
+def _status(address: str | None, api_key: str | None, tls: str | None) -> dict[str, Any] | None:
+    """A cluster that was named must answer."""
+    try:
+        with Client(address, api_key=api_key, tls=tls) as client:
+            return client.status()
+    except KvbatonError as error:
+        if address or error.code is StatusCode.UNAUTHENTICATED:
+            raise
+        return None
+
+
+def _diagnose(status: dict[str, Any], connection: Connection, minutes: float) -> tuple[list["Finding"], str]:
+    from kvbaton.recent import fetch_recent
+    from router.insight.diagnosis import diagnose
+    from router.insight.overview import ended_since
+
+    recent = fetch_recent(connection)
+    records = ended_since(recent.records, time.time() - minutes * 60)
+    whose = " made with this API key" if recent.own_only else ""
+    return diagnose(status, records), f"From {len(records):,} requests{whose} in the last {minutes:g} min:"
+
+
+def _print(heading: str, checks: list["Check"], findings: list["Finding"], basis: str) -> None:
+    console, table = plain_console(), Table(box=None, pad_edge=False, show_header=False)
+    console.print(harmless(heading), style="bold")
+    for check in checks:
+        table.add_row(
+            Text(check.grade, _COLOURS[check.grade]), check.name, Text(harmless(check.detail), overflow="fold")
+        )
+    console.print(table)
+    if findings:
+        console.print(f"\n{basis}")
+    for number, finding in enumerate(findings):
+        console.print(f"{'Also: ' if number else ''}{finding.title}", style="bold")
+        for line in finding.evidence:
+            console.print(f"  - {harmless(line)}", soft_wrap=True)
+        if finding.advice:
+            console.print(f"  Next: {finding.advice}", soft_wrap=True)

@@ -1,0 +1,143 @@
+"""`kvbaton requests`."""
+
+import json
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from grpc import StatusCode
+from rich.table import Column, Table
+from rich.text import Text
+
+from kvbaton.cli.status import REASONS
+from kvbaton.cli.terminal import PHASE_COLOURS, Address, ApiKey, Tls, note, plain_console, size
+from kvbaton.connection import Connection
+from kvbaton_core.errors import KvbatonError, SetupError, invalid
+
+if TYPE_CHECKING:
+    from router.insight.record import Record
+
+_LISTED = 20
+_SHORT_ID = 8
+_WATERFALL_WIDTH = 40
+_SHORTAGES = {"prefill": "a prefill worker", "decode_memory": "KV pages", "decode_time": "room in a decode step"}
+
+
+def requests(
+    request_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="One request's id, or its start.")] = None,
+    slowest: Annotated[bool, typer.Option("--slowest", help="List the slowest, rather than the latest.")] = False,
+    by: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The slowest by total, ttft, tpot, or a phase's name.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", help=f"How many. Default: {_LISTED}, or all for --export.")
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a trace for `kvbaton plan --trace`, in JSON Lines.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the records, as JSON.")] = False,
+    address: Address = None,
+    api_key: ApiKey = None,
+    tls: Tls = None,
+) -> None:
+    """Show where recent requests ran and where their time went, or export them as a trace."""
+    from kvbaton.recent import fetch_recent
+    from router.insight.record import PHASES
+
+    order = by or ("total" if slowest else None)
+    if order and order not in (orders := ("total", "ttft", "tpot", *PHASES)):
+        raise invalid(f"--by should be one of {', '.join(orders)} (got {order!r})")
+    if limit is not None and limit < 1:
+        raise invalid(f"--limit should be at least 1 (got {limit})")
+    if export and (order or request_id is not None or as_json):
+        raise invalid("--export writes requests in their order of arrival, and takes no ID, --slowest, --by or --json")
+    recent = fetch_recent(Connection.to(address, api_key, tls))
+    records = recent.records if request_id is None else _matching(recent.records, request_id)
+    if recent.own_only:
+        note("Only this API key's requests. With the cluster secret and no key, you see everyone's.")
+    if export:
+        _export(records[-limit:] if limit else records, export)
+        return
+    if order:
+        records = sorted(records, key=lambda record: -_times(record)[order])[: limit or _LISTED]
+    else:
+        records = records[-(limit or _LISTED) :]
+    if as_json:
+        print(json.dumps([asdict(record) for record in records], indent=2))
+    elif not records:
+        print("No request has ended yet")
+    elif request_id is not None and len(records) == 1:
+        _show(records[0])
+    else:
+        plain_console().print(_table(records))
+
+
+def _matching(records: list["Record"], given: str) -> list["Record"]:
+    """Takes the id as an OpenAI answer or a worker's log has it, too."""
+    start = given.strip().removeprefix("chatcmpl-").removeprefix("cmpl-").partition(".")[0]
+    exact = [record for record in records if record.id == start]
+    if not start or not (found := exact or [record for record in records if record.id.startswith(start)]):
+        message = f"no request {given[:100]!r} is among the last {len(records):,}; one appears when it has ended"
+        raise KvbatonError(StatusCode.NOT_FOUND, message)
+    return found
+
+
+def _export(records: list["Record"], path: Path) -> None:
+    from kvbaton.recent import trace_lines
+
+    if not any(record.timings.predicted_n for record in records):
+        raise SetupError("no request has been answered yet, so there is nothing to export")
+    try:
+        path.write_text("".join(trace_lines(records)))
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None
+    note(f"Wrote {len(records):,} requests to {path}, for `kvbaton plan --trace`", style="")
+
+
+def _times(record: "Record") -> dict[str, float]:
+    return record.phases_ms | {"total": record.total_ms, "ttft": record.timings.ttft_ms, "tpot": record.tpot_ms or 0}
+
+
+def _table(records: list["Record"]) -> Table:
+    from router.insight.findings import duration
+
+    shown = ("queue", "prefill", "transfer", "decode", "total")
+    numbers = (Column(name, justify="right", no_wrap=True) for name in ("in", "out", *shown))
+    table = Table(Column("request", no_wrap=True), *numbers, "", box=None, pad_edge=False, collapse_padding=True)
+    for record in records:
+        name, times = record.id[:_SHORT_ID] if "-" not in record.id else record.id, _times(record)
+        tokens = f"{record.prompt_tokens:,}", f"{record.timings.predicted_n:,}"
+        ending = record.timings.placement if record.outcome == "ok" else record.outcome
+        table.add_row(name, *tokens, *(duration(times[each]) if times[each] else "-" for each in shown), ending)
+    return table
+
+
+def _show(record: "Record") -> None:
+    from router.insight.findings import duration
+
+    timings, console = record.timings, plain_console()
+    arrived = datetime.fromtimestamp(record.arrived_at).astimezone().isoformat(" ", "seconds")
+    ending = f"{record.outcome} ({record.error})" if record.error else record.outcome
+    console.print(f"{record.id}: {ending} after {duration(record.total_ms)}", style="bold")
+    console.print(f"arrived {arrived} at {record.router}")
+    if timings.placement:
+        console.print(f"{timings.placement}: {REASONS.get(timings.placement_reason, timings.placement_reason)}")
+    waited = f"{duration(record.admission_ms)} for {_SHORTAGES[record.waited_for]}" if record.waited_for else ""
+    details = {
+        "queue": waited,
+        "prefill": f"{timings.prompt_n:,} tokens, {timings.cache_n:,} more cached, on {timings.prefill_worker}",
+        "transfer": size(timings.transfer_bytes),
+        "decode": f"{timings.predicted_n:,} tokens, {duration(record.tpot_ms or 0)} each, on {timings.decode_worker}",
+    }
+    table = Table("", Column(justify="right", no_wrap=True), "", "", box=None, pad_edge=False, show_header=False)
+    scale, elapsed = min(_WATERFALL_WIDTH, console.width // 4) / max(sum(record.phases_ms.values()), 1e-9), 0.0
+    for phase, spent in record.phases_ms.items():
+        if spent or (phase == "transfer" and timings.transfer_bytes):
+            bar = " " * int(elapsed * scale) + "#" * max(1, round(spent * scale))
+            table.add_row(phase, duration(spent), Text(bar, PHASE_COLOURS[phase], no_wrap=True), details[phase])
+        elapsed += spent
+    console.print(table)
+    if timings.migrations or timings.recomputed_n:
+        console.print(f"placed again {timings.migrations} times; {timings.recomputed_n:,} tokens were computed again")

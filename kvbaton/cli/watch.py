@@ -1,0 +1,121 @@
+"""`kvbaton status --watch`: the router's page, in a terminal."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from kvbaton.cli.terminal import PHASE_COLOURS, harmless, plain_console
+from kvbaton.client import Client
+from kvbaton.connection import Connection
+from kvbaton.recent import fetch_recent
+from kvbaton_core.errors import KvbatonError
+from router.insight.findings import duration
+from router.insight.overview import SHOWN_REQUESTS, overview
+from router.insight.record import percentile
+
+_REFRESH_SECONDS = 1
+_EVENTS = 3
+_BAR_WIDTH = 12
+_PHASES_WIDTH = 60
+_CHART_WIDTH = 28
+_LEVELS = "▁▂▃▄▅▆▇█"
+
+
+def watch_cluster(address: str | None, api_key: str | None, tls: str | None) -> None:
+    """Only the first look may fail: a cluster that goes away is likely to come back."""
+    console, connection = plain_console(), Connection.to(address, api_key, tls)
+    with contextlib.suppress(KeyboardInterrupt), Client(address, api_key=api_key, tls=tls) as client:
+
+        def look() -> RenderableType:
+            status, records = client.status(), []
+            if status["totals"] is not None:
+                records = fetch_recent(connection, SHOWN_REQUESTS).records
+            return Group(*_screen(status, overview(status, records), blocks=not console.options.ascii_only))
+
+        def screens(screen: RenderableType) -> Iterator[RenderableType]:
+            while True:
+                yield screen
+                time.sleep(_REFRESH_SECONDS)
+                try:
+                    screen = look()
+                except KvbatonError as error:
+                    screen = Text(f"{harmless(error.message)}\nTrying again", "red")
+
+        first = look()
+        if not console.is_terminal:
+            for screen in screens(first):
+                console.print(screen, "")
+        with Live(console=console, screen=True, auto_refresh=False) as live:
+            for screen in screens(first):
+                live.update(screen, refresh=True)
+
+
+def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> Iterator[RenderableType]:
+    active, queued = (sum(each.get(n, 0) for each in status["routers"]) for n in ("active_requests", "queued_requests"))
+    yield Text(f"{harmless(status['model'])}: {'serving' if status['serving'] else 'NOT serving'}", "bold")
+    yield f"placement {status['placement']}, {active} open, {queued} queued, cache hits {_share(figures['hit_rate'])}"
+    for problem in status["problems"]:
+        yield Text(harmless(problem), "red")
+    finding = figures["findings"][0]
+    yield Text(f"\n{finding['title']}", "bold green" if finding["name"] == "healthy" else "bold yellow")
+    if finding["advice"]:
+        yield finding["advice"]
+    if figures["requests"]:
+        yield ""
+        yield _charts(figures["requests"], status["targets"], _LEVELS if blocks else "_.-=*#")
+        yield _phases(figures["phases_ms"])
+    yield ""
+    yield _pools(status["workers"], figures["hit_rates"])
+    for event in status["events"][-_EVENTS:]:
+        at = datetime.fromisoformat(event["time"]).astimezone()
+        yield Text(f"{at:%H:%M:%S} {harmless(event['text'])}", "dim")
+
+
+def _charts(requests: list[dict[str, Any]], targets: dict[str, float], levels: str) -> Table:
+    """A mark for each of the latest requests. Half height is the target."""
+    numbers = (Column(name, justify="right") for name in ("median", "9 in 10", "target"))
+    table = Table("", *numbers, "latest requests", box=None, pad_edge=False)
+    for name, kind in (("first token", "ttft"), ("per token", "tpot")):
+        times = [request[f"{kind}_ms"] for request in requests if request[f"{kind}_ms"] is not None]
+        target, chart = targets[f"{kind}_seconds"] * 1000, Text()
+        for each in times[-_CHART_WIDTH:]:
+            level = min(len(levels) - 1, int(each / target * len(levels) / 2))
+            chart.append(levels[level], "red" if each > target else "green")
+        if times:
+            table.add_row(name, *map(duration, (percentile(times, 0.5), percentile(times, 0.9), target)), chart)
+    return table
+
+
+def _phases(medians: dict[str, float]) -> Text:
+    line, total = Text(), sum(medians.values()) or 1
+    for phase, spent in medians.items():
+        line.append("#" * round(spent / total * _PHASES_WIDTH), PHASE_COLOURS[phase])
+    line.append("\n")
+    for phase, spent in medians.items():
+        line.append(f"{phase} {duration(spent)}  ", PHASE_COLOURS[phase])
+    return line.append("(medians)", "dim")
+
+
+def _pools(workers: list[dict[str, Any]], hit_rates: dict[str, float]) -> Table:
+    numbers = (Column(name, justify="right") for name in ("active", "booked", "hits"))
+    table = Table("pool", "worker", "state", *numbers, "KV held", box=None, pad_edge=False)
+    for worker in sorted(workers, key=lambda worker: worker["role"] == "decode"):
+        figures = []
+        if worker["state"] != "unreachable":
+            held = worker["kv_pages_held"] / worker["kv_pages_total"]
+            bar = f"[{'#' * round(held * _BAR_WIDTH):{_BAR_WIDTH}}] {held:.0%}"
+            hits = _share(hit_rates.get(worker["id"]))
+            figures = [str(worker["active_requests"]), f"{worker['booked_tokens']:,}", hits, bar]
+        table.add_row(Text(worker["role"], PHASE_COLOURS[worker["role"]]), worker["id"], worker["state"], *figures)
+    return table
+
+
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"

@@ -1,0 +1,56 @@
+"""A cluster's recent requests: fetching them, and writing them out as a trace."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from grpc import StatusCode
+
+from kvbaton.calls import translating_errors
+from kvbaton.connection import Connection
+from kvbaton_core.errors import KvbatonError
+from kvbaton_core.stubs.admin_pb2 import RequestsQuery
+from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
+from router.insight.record import PREFIX_TOKENS, Record, unpack_records
+
+_ALL = 2**32 - 1
+_TIMEOUT_SECONDS = 15
+
+
+@dataclass(frozen=True, slots=True)
+class Recent:
+    records: list[Record]
+    own_only: bool
+    """Whether they are one tenant's."""
+
+
+def fetch_recent(connection: Connection, most: int = _ALL) -> Recent:
+    try:
+        with connection.open() as channel, translating_errors(connection.address):
+            call = AdminStub(channel).ListRequests
+            replies = list(call(RequestsQuery(count=most), _TIMEOUT_SECONDS, connection.status_metadata))
+    except KvbatonError as error:
+        if error.code is StatusCode.UNIMPLEMENTED:
+            raise KvbatonError(error.code, "this cluster runs an older kvbaton, which keeps no requests") from None
+        raise
+    return Recent(unpack_records(record for reply in replies for record in reply.records), replies[0].own_only)
+
+
+def trace_lines(records: Sequence[Record]) -> Iterator[str]:
+    """Prefixes are numbered afresh, so a trace shows which prompts begin alike, and nothing of what they say.
+
+    A request with no token is written with none, which `kvbaton plan` counts and leaves out.
+    """
+    numbers, known = count(), dict[str, int]()
+    for record in records:
+        ids = [known[name] if name in known else known.setdefault(name, next(numbers)) for name in record.prefix_names]
+        ids += [next(numbers) for _ in range(len(ids) * PREFIX_TOKENS, record.prompt_tokens, PREFIX_TOKENS)]
+        row = {
+            "timestamp_ms": round((record.arrived_at - records[0].arrived_at) * 1000, 3),
+            "input_tokens": record.prompt_tokens,
+            "output_tokens": record.timings.predicted_n,
+            "tokens_per_hash": PREFIX_TOKENS,
+            "hash_ids": ids,
+        }
+        yield json.dumps(row) + "\n"

@@ -1,0 +1,53 @@
+"""The counts behind the request metrics, as whole numbers that every router can add to in the registry.
+
+A key is a metric's name and its label values, joined by `|`. A histogram's keys end in a bucket's bound, or in `sum`.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+
+from router.insight.record import Record
+
+BOUNDS = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75),
+    *(1.0, 1.5, 2.0, 3.0, 5.0, 7.5, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0, 600.0),
+)
+BOUND_NAMES = (*map(str, BOUNDS), "+Inf")
+SUM_SCALE = 1_000_000
+
+
+def count_refusal(counts: Counter[str], code: str) -> None:
+    counts[f"refusals|{code}"] += 1
+
+
+def count_request(counts: Counter[str], record: Record) -> None:
+    timings = record.timings
+    counts[f"requests|{record.outcome}"] += 1
+    if record.outcome == "refused":
+        count_refusal(counts, record.error)
+    counts["migrations|"] += timings.migrations
+    if not timings.predicted_n:
+        return
+    counts[f"placements|{timings.placement}|{timings.placement_reason}"] += 1
+    counts["cache_hits|"] += timings.cache_n > 0
+    counts["prompt_tokens|"] += record.prompt_tokens
+    counts["cached_tokens|"] += timings.cache_n
+    counts["generated_tokens|"] += timings.predicted_n
+    counts["recomputed_tokens|"] += timings.recomputed_n
+    counts["transferred_bytes|"] += timings.transfer_bytes
+    _observe(counts, "first_token_seconds", timings.ttft_ms)
+    phases, tpot_ms = record.phases_ms, record.tpot_ms
+    if tpot_ms is None:
+        del phases["decode"]
+    else:
+        _observe(counts, "time_per_token_seconds", tpot_ms)
+    if not timings.transfer_bytes:
+        del phases["transfer"]
+    for phase, milliseconds in phases.items():
+        _observe(counts, f"phase_seconds|{phase}", milliseconds)
+
+
+def _observe(counts: Counter[str], series: str, milliseconds: float) -> None:
+    seconds = milliseconds / 1000
+    counts[f"{series}|{BOUND_NAMES[bisect_left(BOUNDS, seconds)]}"] += 1
+    counts[f"{series}|sum"] += round(seconds * SUM_SCALE)

@@ -1,0 +1,148 @@
+"""Names a cluster's bottleneck: it finds a cause for each recent request that missed a target, and counts them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from router.insight.findings import Finding, Scene, explain
+from router.insight.record import PREFIX_TOKENS, Record
+
+WINDOW_SECONDS = 300
+_TOLERATED_MISSES = 0.1  # of the requests
+_LEAST_SHARE = 0.2  # of the misses, for a further cause to be named
+_SLOW_WORKER = 2.0  # times as slow as its peers
+_LEAST_SAMPLES = 3
+_LONG_ANSWER = 3  # first-token targets
+_PREFILL_CAUSES = ("prefill_queue", "prefill_compute")
+
+
+@dataclass(frozen=True, slots=True)
+class _Laggard:
+    worker: str
+    phase: str
+    ms_per_token: float
+    peers_ms_per_token: float
+
+
+def diagnose(status: dict[str, Any], records: Sequence[Record]) -> list[Finding]:
+    """The main finding first. There is always one. `records` are in order of arrival."""
+    scene = Scene(status, [record for record in records if record.error != "invalid_argument"])
+    if not status["serving"] and not scene.records:
+        return [explain("not_serving", scene, [])]
+    if not scene.records:
+        return [explain("no_requests", scene, [])]
+    scene.lost_tokens.update(_lost_hits(scene.records))
+    laggards = list(_laggards(scene))
+    by_cause: dict[str, list[Record]] = defaultdict(list)
+    for record in scene.records:
+        if cause := _cause(record, scene):
+            by_cause[_root_cause(cause, record, scene, laggards)].append(record)
+    scene.slow_workers.extend(
+        f"{each.worker} takes {each.ms_per_token:.3g} ms a token in {each.phase}, and its peers "
+        f"{each.peers_ms_per_token:.3g} ms"
+        for each in laggards
+    )
+    misses = sum(map(len, by_cause.values()))
+    if misses <= _TOLERATED_MISSES * len(scene.records):
+        verdict = explain("long_answers" if _answers_are_long(scene) else "healthy", scene, [])
+        return [verdict, *([explain("slow_worker", scene, by_cause["slow_worker"])] if laggards else [])]
+    main, *others = sorted(by_cause, key=lambda cause: -len(by_cause[cause]))
+    named = [main, *(cause for cause in others if len(by_cause[cause]) >= _LEAST_SHARE * misses)]
+    return [explain(cause, scene, by_cause[cause]) for cause in named]
+
+
+def _cause(record: Record, scene: Scene) -> str | None:
+    timings, phases = record.timings, record.phases_ms
+    if record.outcome == "failed":
+        return "failures"
+    if record.outcome == "refused" or timings.ttft_ms > scene.ttft_ms:
+        if record.outcome != "refused" and phases["prefill"] > phases["queue"]:
+            return "prefill_compute"
+        if record.outcome == "refused" or record.admission_ms > phases["queue"] / 2:
+            if record.waited_for == "decode_memory":
+                return "decode_memory"
+            if record.waited_for == "decode_time":
+                return "decode_step"
+        return _recompute_cause(scene) if timings.migrations else "prefill_queue"
+    # A long answer's mean gap would hide a stall after its first token.
+    if timings.ttft_ms + phases["transfer"] > scene.ttft_ms and phases["transfer"] > timings.ttft_ms:
+        return "transfer"
+    if not record.gaps or (excess := timings.predicted_ms - record.gaps * scene.tpot_ms) <= 0:
+        return None
+    if phases["transfer"] > excess / 2:
+        return "transfer"
+    return _recompute_cause(scene) if timings.recomputed_n else "decode_step"
+
+
+def _recompute_cause(scene: Scene) -> str:
+    """A record does not say why its work was lost, but the workers count the reasons."""
+    short_of_pages = scene.worker_total("preemptions") + scene.worker_total("reservations_refused")
+    if scene.worker_total("transfers_failed") > short_of_pages:
+        return "transfer"
+    return "decode_memory" if short_of_pages else "failures"
+
+
+def _root_cause(cause: str, record: Record, scene: Scene, laggards: list[_Laggard]) -> str:
+    timings = record.timings
+    slow = {(each.phase, each.worker) for each in laggards}
+    if cause == "decode_step" and ("decode", timings.decode_worker) in slow:
+        return "slow_worker"
+    if cause in _PREFILL_CAUSES and ("prefill", timings.prefill_worker) in slow:
+        return "slow_worker"
+    if cause == "prefill_compute" and scene.lost_tokens.get(record.id, 0) > timings.prompt_n / 2:
+        return "lost_cache_hits"
+    return "lost_cache_hits" if cause == "prefill_queue" and scene.lost_share > 0.5 else cause
+
+
+def _lost_hits(records: Sequence[Record]) -> Iterator[tuple[str, int]]:
+    """The tokens that a request computed, though an earlier one had computed them before it arrived."""
+    computed_at: dict[str, float] = {}
+    for record in records:
+        if not record.timings.predicted_n:
+            continue
+        names, done_at = record.prefix_names, record.arrived_at + record.timings.ttft_ms / 1000
+        known = sum(computed_at.get(name, done_at) < record.arrived_at for name in names)
+        yield record.id, max(0, known * PREFIX_TOKENS - record.timings.cache_n)
+        for name in names:
+            computed_at[name] = min(done_at, computed_at.get(name, done_at))
+
+
+def _laggards(scene: Scene) -> Iterator[_Laggard]:
+    """Workers are compared within their pool, where placement evens out the load."""
+    samples: dict[str, Callable[[Record], tuple[str, float] | None]] = {"prefill": _reading, "decode": _writing}
+    roles = {worker["id"]: worker["role"] for worker in scene.status["workers"]}
+    for phase, sample in samples.items():
+        times: dict[str, list[float]] = defaultdict(list)
+        for worker, milliseconds in filter(None, map(sample, scene.records)):
+            times[worker].append(milliseconds)
+        usual = {worker: median(own) for worker, own in times.items() if worker in roles and len(own) >= _LEAST_SAMPLES}
+        for worker, own in usual.items():
+            peers = [theirs for peer, theirs in usual.items() if peer != worker and roles[peer] == roles[worker]]
+            if peers and own > _SLOW_WORKER * median(peers) and _matters(phase, worker, own, scene):
+                yield _Laggard(worker, phase, own, median(peers))
+
+
+def _matters(phase: str, worker: str, ms_per_token: float, scene: Scene) -> bool:
+    """Far below its target, a difference is noise."""
+    if phase == "decode":
+        return ms_per_token > scene.tpot_ms / 2
+    own = [record.timings.ttft_ms for record in scene.records if record.timings.prefill_worker == worker]
+    return median(own) > scene.ttft_ms / 2
+
+
+def _reading(record: Record) -> tuple[str, float] | None:
+    """A short prompt's time is mostly that of one step, whatever its length."""
+    timings = record.timings
+    is_sample = timings.predicted_n and timings.prompt_n >= PREFIX_TOKENS
+    return (timings.prefill_worker, timings.prompt_ms / timings.prompt_n) if is_sample else None
+
+
+def _writing(record: Record) -> tuple[str, float] | None:
+    is_sample = record.gaps and not record.timings.recomputed_n
+    return (record.timings.decode_worker, record.phases_ms["decode"] / record.gaps) if is_sample else None
+
+
+def _answers_are_long(scene: Scene) -> bool:
+    return median(record.phases_ms["decode"] for record in scene.records) > _LONG_ANSWER * scene.ttft_ms

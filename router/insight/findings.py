@@ -1,0 +1,204 @@
+"""Puts a cause into words: the evidence for it, and the next thing to try."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from kvbaton_core.rates import StepRates
+from router.insight.record import Record, percentile
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    name: str
+    title: str
+    evidence: list[str]
+    advice: str
+
+
+@dataclass
+class Scene:
+    """What is known of a cluster."""
+
+    status: dict[str, Any]
+    records: list[Record]
+    lost_tokens: dict[str, int] = field(default_factory=dict)
+    slow_workers: list[str] = field(default_factory=list)
+
+    @property
+    def ttft_ms(self) -> float:
+        return float(self.status["targets"]["ttft_seconds"]) * 1000
+
+    @property
+    def tpot_ms(self) -> float:
+        return float(self.status["targets"]["tpot_seconds"]) * 1000
+
+    @cached_property
+    def lost_share(self) -> float:
+        """Of the prompt tokens computed."""
+        computed = sum(record.timings.prompt_n for record in self.records if record.id in self.lost_tokens)
+        return sum(self.lost_tokens.values()) / max(1, computed)
+
+    def worker_total(self, counter: str) -> int:
+        return sum(worker.get(counter) or 0 for worker in self.status["workers"])
+
+    def grow(self, role: str) -> str:
+        workers = self.status["workers"]
+        if self.status["roles_move"]:
+            return f"`kvbaton scale --workers {len(workers) + 1}`"
+        return f"`kvbaton scale --{role} {sum(worker['role'] == role for worker in workers) + 1}`"
+
+
+_Words = tuple[str, list[str], str]
+
+
+def explain(cause: str, scene: Scene, missed: list[Record]) -> Finding:
+    title, evidence, advice = _EXPLAINERS[cause](scene, missed)
+    count = [f"{len(missed)} of {len(scene.records)} requests missed a target for this reason"] if missed else []
+    return Finding(cause, title, count + evidence, advice)
+
+
+def duration(milliseconds: float) -> str:
+    if milliseconds >= 1000:
+        return f"{milliseconds / 1000:,.1f} s"
+    return f"{milliseconds:.0f} ms" if milliseconds >= 10 else f"{milliseconds:.1f} ms"
+
+
+def _usual(values: Iterable[float]) -> float:
+    return percentile(values, 0.5)
+
+
+def _phase(records: list[Record], phase: str) -> str:
+    return duration(_usual(record.phases_ms[phase] for record in records))
+
+
+def _not_serving(scene: Scene, _: list[Record]) -> _Words:
+    return "The cluster is not serving", scene.status["problems"], "See the events in `kvbaton status --watch`."
+
+
+def _no_requests(scene: Scene, _: list[Record]) -> _Words:
+    open_now = sum(router["active_requests"] for router in scene.status["routers"])
+    evidence = [f"{open_now} are open now"] if open_now else []
+    return "No request has ended lately", evidence, "Send some traffic, or wait for it to end."
+
+
+def _against_targets(scene: Scene) -> list[str]:
+    first = percentile((record.timings.ttft_ms for record in scene.records), 0.9)
+    lines = [f"9 in 10 first tokens came within {duration(first)} (target {duration(scene.ttft_ms)})"]
+    if gaps := [gap for record in scene.records if (gap := record.tpot_ms) is not None]:
+        most = duration(percentile(gaps, 0.9))
+        lines.append(f"9 in 10 answers took at most {most} a token (target {duration(scene.tpot_ms)})")
+    return lines
+
+
+def _healthy(scene: Scene, _: list[Record]) -> _Words:
+    return "Healthy: requests meet their targets", _against_targets(scene), ""
+
+
+def _long_answers(scene: Scene, _: list[Record]) -> _Words:
+    tokens = _usual(record.timings.predicted_n for record in scene.records)
+    length = f"the usual answer has {tokens:,.0f} tokens, and takes {_phase(scene.records, 'decode')} to write"
+    advice = "More workers will not help. Stream the answers, ask for shorter ones, or lower max_tokens."
+    return "Requests meet their targets, and the answers are long", [length, *_against_targets(scene)], advice
+
+
+def _refusals(missed: list[Record]) -> list[str]:
+    refused = sum(record.outcome == "refused" for record in missed)
+    return [f"{refused} of them were refused as the queue was too long"] if refused else []
+
+
+def _prefill_queue(scene: Scene, missed: list[Record]) -> _Words:
+    waits = f"they queued for {_phase(missed, 'queue')}, and their own prompts took {_phase(missed, 'prefill')}"
+    target = f"the first-token target is {duration(scene.ttft_ms)}"
+    advice = f"Prompts arrive faster than they are read. Add a prefill worker: {scene.grow('prefill')}."
+    return "Prefill queue", [f"{waits}; {target}", *_refusals(missed)], advice
+
+
+def _prefill_compute(scene: Scene, missed: list[Record]) -> _Words:
+    tokens = _usual(record.timings.prompt_n for record in missed)
+    evidence = [
+        f"reading {tokens:,.0f} uncached tokens took {_phase(missed, 'prefill')}, after {_phase(missed, 'queue')} "
+        f"in the queue; the first-token target is {duration(scene.ttft_ms)}"
+    ]
+    advice = (
+        "One prompt takes this long, so more workers will not help. Give each prefill worker more (threads, or "
+        "--prefill-gpus), shorten the prompts, or put their shared part first so that it is cached."
+    )
+    return "Prefill compute", evidence, advice
+
+
+def _transfer(scene: Scene, missed: list[Record]) -> _Words:
+    megabytes = _usual(record.timings.transfer_bytes for record in missed) / 1e6
+    evidence = [f"{megabytes:,.1f} MB of KV held up the second token by {_phase(missed, 'transfer')}"]
+    if failed := scene.worker_total("transfers_failed"):
+        evidence.append(f"{failed} transfers have failed and been recomputed; the decode workers' logs say why")
+    remedy = "--placement auto" if scene.status["placement"] == "split" else "--placement colocated"
+    advice = f"Ship less with {remedy}, or put KV on a faster network with kv_interface."
+    return "KV transfer", evidence, advice
+
+
+def _decode_memory(scene: Scene, missed: list[Record]) -> _Words:
+    evidence = []
+    if waited := [record.admission_ms for record in missed if record.waited_for == "decode_memory"]:
+        evidence.append(f"{len(waited)} waited for KV pages, usually for {duration(_usual(waited))}")
+    if redone := sum(record.timings.recomputed_n for record in missed):
+        preemptions = scene.worker_total("preemptions")
+        evidence.append(f"{redone:,} tokens were computed again; the workers have preempted {preemptions:,} streams")
+    advice = f"Raise --kv-cache, have clients set a max_tokens that they need, or add a worker: {scene.grow('decode')}."
+    return "Decode memory", evidence + _refusals(missed), advice
+
+
+def _decode_step(scene: Scene, missed: list[Record]) -> _Words:
+    gap = _usual(record.tpot_ms for record in missed if record.tpot_ms)
+    evidence = [f"they took {duration(gap)} a token; the target is {duration(scene.tpot_ms)}"] if gap else []
+    if waited := sum(record.waited_for == "decode_time" for record in missed):
+        evidence.append(f"{waited} waited because the decode workers' steps were too long to take another stream")
+    used = {record.timings.decode_worker for record in missed}
+    writers = [worker for worker in scene.status["workers"] if worker["id"] in used]
+    alone = _usual(StepRates(**worker["step_cost"]).gap(1, 0) * 1000 for worker in writers)
+    if alone:
+        evidence.append(f"by the workers' own measure, a step with one stream takes {duration(alone)}")
+    if alone > scene.tpot_ms:
+        advice = "Even one stream misses the target. Use faster devices or a smaller model, or raise --tpot."
+    elif scene.status["placement"] == "colocated":
+        advice = f"Streams share their steps with prompts. Try --placement auto, or {scene.grow('decode')}."
+    else:
+        advice = f"Spread the streams over one more worker: {scene.grow('decode')}."
+    return "Decode step", evidence + _refusals(missed), advice
+
+
+def _slow_worker(scene: Scene, _: list[Record]) -> _Words:
+    advice = f"See what else runs on its host, or replace it: `kvbaton drain {scene.slow_workers[0].split()[0]}`."
+    return "One slow worker", scene.slow_workers, advice
+
+
+def _lost_cache_hits(scene: Scene, _: list[Record]) -> _Words:
+    lost = sum(scene.lost_tokens.values())
+    evidence = [f"{lost:,} prompt tokens, {scene.lost_share:.0%} of those computed, had been computed shortly before"]
+    advice = f"Prefixes are evicted before they come back. Raise --kv-cache, or add a worker: {scene.grow('prefill')}."
+    return "Lost cache hits", evidence, advice
+
+
+def _failures(scene: Scene, missed: list[Record]) -> _Words:
+    kinds = Counter(f"failed with {r.error}" if r.error else "moved to another worker" for r in missed)
+    evidence = [f"{count} {kind}" for kind, count in kinds.most_common()]
+    advice = f"See the events in `kvbaton status --watch`, and search the logs for {missed[-1].id}."
+    return "Failures", evidence, advice
+
+
+_EXPLAINERS: dict[str, Callable[[Scene, list[Record]], _Words]] = {
+    "not_serving": _not_serving,
+    "no_requests": _no_requests,
+    "healthy": _healthy,
+    "long_answers": _long_answers,
+    "prefill_queue": _prefill_queue,
+    "prefill_compute": _prefill_compute,
+    "transfer": _transfer,
+    "decode_memory": _decode_memory,
+    "decode_step": _decode_step,
+    "slow_worker": _slow_worker,
+    "lost_cache_hits": _lost_cache_hits,
+    "failures": _failures,
+}

@@ -1,0 +1,79 @@
+"""What is kept of a request once it has ended. It holds no text and no token."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from kvbaton_core.results import Timings
+
+Outcome = Literal["ok", "cancelled", "refused", "failed"]
+Shortage = Literal["", "prefill", "decode_memory", "decode_time"]
+
+PHASES = ("queue", "prefill", "transfer", "decode")
+PREFIX_TOKENS = 64
+PREFIX_DIGITS = 8
+MOST_PREFIXES = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """docs/observability.md explains each field."""
+
+    id: str
+    arrived_at: float
+    router: str
+    outcome: Outcome
+    error: str
+    choices: int
+    total_ms: float
+    admission_ms: float
+    waited_for: Shortage
+    timings: Timings
+    prefixes: str
+    version: int = 1
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.timings.cache_n + self.timings.prompt_n
+
+    @property
+    def gaps(self) -> float:
+        """Between the tokens of one choice."""
+        return max(0, self.timings.predicted_n / self.choices - 1)
+
+    @property
+    def tpot_ms(self) -> float | None:
+        return self.timings.predicted_ms / self.gaps if self.gaps else None
+
+    @property
+    def phases_ms(self) -> dict[str, float]:
+        """They follow one another, so the transfer is the part that prefill did not hide."""
+        timings = self.timings
+        transfer = min(timings.transfer_ms, timings.predicted_ms) if self.gaps else timings.transfer_ms
+        spans = timings.queue_ms, timings.prompt_ms, transfer, max(0, timings.predicted_ms - transfer)
+        return dict(zip(PHASES, spans, strict=True))
+
+    @property
+    def prefix_names(self) -> list[str]:
+        return [self.prefixes[at : at + PREFIX_DIGITS] for at in range(0, len(self.prefixes), PREFIX_DIGITS)]
+
+
+_RECORD = TypeAdapter(Record)
+
+
+def pack_record(record: Record) -> bytes:
+    return _RECORD.dump_json(record)
+
+
+def unpack_records(lines: Iterable[bytes | str]) -> list[Record]:
+    """In order of arrival."""
+    return sorted(map(_RECORD.validate_json, lines), key=lambda record: record.arrived_at)
+
+
+def percentile(values: Iterable[float], share: float) -> float:
+    """The nearest rank, or 0 of nothing."""
+    ordered = sorted(values)
+    return ordered[max(0, math.ceil(share * len(ordered)) - 1)] if ordered else 0

@@ -1,0 +1,68 @@
+"""The page, the figures that it polls, and `/metrics`."""
+
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic_core import to_json
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from kvbaton_core.errors import KvbatonError
+from router.insight.history import History
+from router.insight.metrics import Metrics
+from router.insight.overview import SHOWN_REQUESTS, overview
+from router.insight.record import unpack_records
+
+ReadStatus = Callable[[], Awaitable[dict[str, Any]]]
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+    "vary": "accept",
+}
+_FILES = {
+    f"/ui/{file.name}": (file.read_bytes(), _TYPES[suffix])
+    for file in files(__package__).joinpath("static").iterdir()
+    if (suffix := file.name.rpartition(".")[2]) in _TYPES
+}
+_FILES["/"] = _FILES.pop("/ui/index.html")
+
+
+def page_file(scope: Scope) -> Response | None:
+    """These hold nothing about the cluster, and need no key: the page is where a browser's user gives one.
+
+    Ollama's clients probe `/` too, and unlike a browser they do not ask for HTML.
+    """
+    path = scope["path"]
+    if path not in _FILES or scope["method"] != "GET":
+        return None
+    if path == "/" and "text/html" not in Headers(scope=scope).get("accept", ""):
+        return None
+    content, media_type = _FILES[path]
+    return Response(content, media_type=media_type, headers=_HEADERS)
+
+
+def insight_routes(history: History, read_status: ReadStatus) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        scrape = Metrics(await read_status(), await history.counts())
+        return Response(scrape.text(), headers={"content-type": CONTENT_TYPE_LATEST})
+
+    @routes.get("/ui/live")
+    async def live(request: Request) -> Response:
+        status = await read_status()
+        try:
+            records = unpack_records(await history.recent(request.state.tenant, SHOWN_REQUESTS))
+        except KvbatonError:  # the status says that the registry is out of reach
+            records = []
+        figures = {"status": status, "own_only": bool(request.state.tenant), **overview(status, records)}
+        return Response(to_json(figures), media_type="application/json", headers={"cache-control": "no-store"})
+
+    return routes

@@ -1,0 +1,66 @@
+"""OpenTelemetry spans. The router makes them all when a request ends, from what its workers have reported.
+
+So they are on one clock, the token path pays nothing, and only routers need a way to the collector.
+"""
+
+from dataclasses import asdict
+from typing import Any
+
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from router.insight.caller import TRACE_HEADER, trace_parent
+from router.insight.record import Record
+
+_PATH = "/v1/traces"
+_EXPORT_SECONDS = 3
+
+
+class Spans:
+    def __init__(self, endpoint: str, model: str, router_id: str) -> None:
+        self._model = model
+        resource = Resource.create({"service.name": "kvbaton", "service.instance.id": router_id})
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        exporter = OTLPSpanExporter(endpoint.rstrip("/").removesuffix(_PATH) + _PATH, timeout=_EXPORT_SECONDS)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))  # a bounded queue, and a thread of its own
+        self._tracer = self._provider.get_tracer("kvbaton")
+
+    def add(self, record: Record) -> None:
+        timings, identity = record.timings, {"kvbaton.request_id": record.id}
+
+        def at(milliseconds: float) -> int:
+            return round(record.arrived_at * 1e9) + round(min(milliseconds, record.total_ms) * 1e6)
+
+        attributes: dict[str, Any] = {
+            **{f"kvbaton.{name}": value for name, value in asdict(timings).items()},
+            "kvbaton.outcome": record.outcome,
+            "gen_ai.request.model": self._model,
+            "gen_ai.usage.input_tokens": record.prompt_tokens,
+            "gen_ai.usage.output_tokens": timings.predicted_n,
+        }
+        caller = TraceContextTextMapPropagator().extract({TRACE_HEADER: trace_parent.get()})
+        root = self._tracer.start_span("request", caller, SpanKind.SERVER, identity | attributes, start_time=at(0))
+        if record.error:
+            root.set_status(StatusCode.ERROR, record.error)
+        handed_over = timings.ttft_ms + record.phases_ms["transfer"]
+        # A transfer begins with the prefill, and ships each chunk while the next is computed.
+        for name, happened, start, end, place in (
+            ("queue", True, 0, timings.queue_ms, record.router),
+            ("prefill", timings.prompt_ms, timings.queue_ms, timings.ttft_ms, timings.prefill_worker),
+            ("transfer", timings.transfer_bytes, timings.queue_ms, handed_over, timings.decode_worker),
+            ("decode", record.gaps, handed_over, timings.ttft_ms + timings.predicted_ms, timings.decode_worker),
+        ):
+            if happened:
+                own = identity | {"kvbaton.process": place}
+                self._tracer.start_span(name, set_span_in_context(root), attributes=own, start_time=at(start)).end(
+                    at(end)
+                )
+        root.end(at(record.total_ms))
+
+    def close(self) -> None:
+        """Sends what is left, so it may block."""
+        self._provider.shutdown()

@@ -1,0 +1,115 @@
+// Asks for a key if the cluster has keys, and keeps the cluster's half of the page fresh.
+
+import { chart } from "./chart.js";
+import { newChat, startChat } from "./chat.js";
+import { apiKey, bar, byId, call, count, element, percent } from "./shared.js";
+
+const REFRESH_MS = 1500;
+const PATIENCE_MS = 10_000;
+const GRADES = { healthy: "good", long_answers: "good", no_requests: "" };
+const main = document.querySelector("main");
+
+async function refresh() {
+  const key = apiKey.get();
+  try {
+    const figures = await (await call("ui/live", { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
+    if (key === apiKey.get()) show(figures);
+  } catch (error) {
+    if (error.status !== 401) {
+      showState("no answer from the router", "bad");
+      main.classList.add("stale");
+    } else if (key === apiKey.get()) {
+      askForKey(key ? error.message : "");
+    }
+  }
+}
+
+function askForKey(problem) {
+  apiKey.forget();
+  main.hidden = byId("forget-key").hidden = true;
+  byId("key-form").hidden = false;
+  byId("key-problem").textContent = problem;
+  byId("model").textContent = byId("summary").textContent = "";
+  byId("key").focus();
+  showState("needs a key", "");
+}
+
+function showState(text, grade) {
+  if (byId("state").textContent !== text) byId("state").textContent = text; // or a screen reader would repeat it
+  byId("state").className = grade;
+}
+
+// What has not changed is left alone, so that it can be selected and copied.
+function fill(id, children) {
+  const [box, fresh] = [byId(id), element("div", "", ...children)];
+  if (box.innerHTML !== fresh.innerHTML) box.replaceChildren(...fresh.childNodes);
+}
+
+function show(figures) {
+  const { status, findings, requests } = figures;
+  const total = (name) => status.routers.reduce((sum, router) => sum + router[name], 0);
+  main.hidden = false;
+  main.classList.remove("stale");
+  byId("key-form").hidden = true;
+  byId("forget-key").hidden = !apiKey.get();
+  showState(status.serving ? "serving" : "not serving", status.serving ? "good" : "bad");
+  fill("model", [status.model]);
+  fill("summary", [
+    `placement ${status.placement} · ${total("active_requests")} open · ${total("queued_requests")} queued · `,
+    `cache hits ${percent(figures.hit_rate)}${figures.own_only ? " · timings are this key's" : ""}`,
+  ]);
+
+  byId("verdict").className = `card ${status.problems.length ? "bad" : (GRADES[findings[0].name] ?? "bad")}`;
+  fill("verdict", [...findings.flatMap(finding), ...status.problems.map((text) => element("p", "error", text))]);
+  for (const [kind, phase] of [["ttft", "prefill"], ["tpot", "decode"]]) {
+    const points = requests.map((request) => ({ age: request.age_seconds, ms: request[`${kind}_ms`] }));
+    const target = status.targets[`${kind}_seconds`] * 1000;
+    fill(`${kind}-chart`, chart(points.filter((point) => point.ms !== null), target, phase));
+    const workers = status.workers.filter((each) => each.role === phase);
+    const rows = workers.map((each) => worker(each, figures.hit_rates[each.id]));
+    fill(`${phase}-pool`, rows.length ? rows : [element("p", "dim", "No workers")]);
+  }
+  fill("events", status.events.length ? status.events.map(event).reverse() : [element("li", "dim", "None yet")]);
+}
+
+function finding({ title, evidence, advice }) {
+  const pieces = advice.split("`").map((piece, index) => (index % 2 ? element("code", "", piece) : piece));
+  const list = element("ul", "", ...evidence.map((line) => element("li", "", line)));
+  return [element("h2", "", title), list, ...(advice ? [element("p", "", ...pieces)] : [])];
+}
+
+function worker(facts, hitRate) {
+  const state = element("span", facts.state === "ready" ? "dim" : "error", ` ${facts.state} on ${facts.host}`);
+  const row = element("div", "worker", element("p", "", element("b", "", facts.id), state));
+  if (facts.state === "unreachable") return row;
+  const load = `${count(facts.active_requests, "request")}, ${count(facts.booked_tokens, "token")} booked`;
+  row.append(element("p", "", hitRate === undefined ? load : `${load}, ${percent(hitRate)} hits`));
+  for (const [name, pages] of [["KV held", facts.kv_pages_held], ["KV cached", facts.kv_pages_cached]]) {
+    const share = pages / facts.kv_pages_total;
+    row.append(element("span", "dim", name), bar(0, share), percent(share));
+  }
+  return row;
+}
+
+function event({ time, text }) {
+  return element("li", "", element("time", "", new Date(time).toLocaleTimeString()), text);
+}
+
+byId("key-form").addEventListener("submit", (submitted) => {
+  submitted.preventDefault();
+  const key = byId("key").value.trim();
+  byId("key").value = "";
+  if (!/^[ -~]+$/.test(key)) return askForKey("an API key has only ASCII characters");
+  apiKey.set(key);
+  return refresh();
+});
+byId("forget-key").addEventListener("click", () => {
+  newChat();
+  askForKey("");
+});
+startChat();
+
+for (;;) {
+  if (!document.hidden && (byId("key-form").hidden || apiKey.get())) await refresh();
+  await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+}

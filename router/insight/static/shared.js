@@ -1,0 +1,48 @@
+// Everything that the page shows goes through `element`, which makes text of strings, and never markup.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children);
+  return made;
+}
+
+export function bar(start, length) {
+  const filled = element("div", "");
+  filled.style.marginLeft = `${Math.min(start, 0.99) * 100}%`;
+  filled.style.width = `${length * 100}%`;
+  return element("div", "track", ...(length > 0 ? [filled] : []));
+}
+
+export function duration(ms) {
+  if (ms >= 1000) return `${Number((ms / 1000).toFixed(1))} s`;
+  return `${Number(ms.toFixed(ms >= 10 ? 0 : 1))} ms`;
+}
+
+export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const percent = (share) => (share == null ? "none yet" : `${Math.round(share * 100)}%`);
+
+const KEY_NAME = "kvbaton-api-key";
+export const apiKey = {
+  get: () => sessionStorage.getItem(KEY_NAME),
+  set: (key) => sessionStorage.setItem(KEY_NAME, key),
+  forget: () => sessionStorage.removeItem(KEY_NAME),
+};
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export async function call(path, options = {}) {
+  const headers = { "content-type": "application/json" };
+  if (apiKey.get()) headers.authorization = `Bearer ${apiKey.get()}`;
+  const response = await fetch(path, { ...options, headers });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw new Refusal(response.status, body?.error?.message ?? `HTTP status ${response.status}`);
+}

@@ -1,0 +1,55 @@
+"""The page's address, and `kvbaton status --watch`. tests/slow has the page in a browser."""
+
+import asyncio
+import os
+import pty
+import signal
+
+import httpx
+import pytest
+
+from tests.support.programs import KVBATON
+from tests.support.waiting import eventually
+
+
+async def test_a_browser_gets_the_page_with_no_key_and_nothing_else(start_cluster):
+    cluster = await start_cluster("decode", api_key=["key-of-ann"])
+    async with httpx.AsyncClient(base_url=f"http://{cluster.router.record.http}", trust_env=False) as http:
+        page = await http.get("/", headers={"accept": "text/html,*/*"})
+        assert "<title>kvbaton</title>" in page.text
+        assert "default-src 'self'" in page.headers["content-security-policy"]
+        codes = [(await http.get(path)).status_code for path in ("/ui/page.js", "/ui/live", "/ui/other.js", "/")]
+        assert codes == [200, 401, 401, 401]
+        assert (await http.get("/", headers={"authorization": "Bearer key-of-ann"})).text == "kvbaton is running"
+
+
+@pytest.mark.slow
+async def test_watch_follows_the_cluster_and_gives_the_terminal_back(start_cluster):
+    cluster = await start_cluster("prefill", "decode", ttft=60, tpot=60)
+    ours, theirs = pty.openpty()
+    screen, loop = bytearray(), asyncio.get_running_loop()
+    loop.add_reader(ours, lambda: screen.extend(os.read(ours, 1 << 16)))
+    watch = await asyncio.create_subprocess_exec(
+        *(KVBATON, "status", "--watch", "--address", cluster.router.record.grpc),
+        stdout=theirs,
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "24", "NO_COLOR": "1"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job has it ignored
+    )
+    try:
+        await eventually(lambda: b"No request has ended" in screen, 60)
+        await cluster.client.generate("Hello", max_tokens=4, ignore_eos=True).result()
+        await eventually(lambda: all(words in screen for words in (b"Healthy", b"first token", b"per token")))
+        reader = cluster.workers[0]
+        assert f"decode  {reader.id}".encode() not in screen
+        reader.set_role("decode")
+        await eventually(lambda: f"decode  {reader.id}".encode() in screen.replace(b"decode   ", b"decode  "))
+        watch.send_signal(signal.SIGINT)
+        assert await watch.wait() == 0
+        await eventually(lambda: b"\x1b[?1049l" in screen)
+    finally:
+        if watch.returncode is None:
+            watch.kill()
+        loop.remove_reader(ours)
+        os.close(ours)
+        os.close(theirs)

@@ -149,13 +149,16 @@ class ClusterView:
                 member.apply(index)
         deadline = time.monotonic() + _REFRESH_SECONDS
         while (remaining := deadline - time.monotonic()) > 0:
-            await self._follow_changes(remaining)
+            if await self._follow_changes(remaining):
+                return
 
-    async def _follow_changes(self, wait_seconds: float) -> None:
+    async def _follow_changes(self, wait_seconds: float) -> bool:
+        """Returns whether a new worker has announced itself."""
         self._cursor, changes = await self._registry.changes(self._cursor, wait_seconds)
         for change in changes:
             if member := self.members.get(change.worker_id):
                 member.apply(change)
+        return any(change.whole and change.worker_id not in self.members for change in changes)
 
     def _set_members(self, records: list[WorkerRecord]) -> None:
         for record in records:

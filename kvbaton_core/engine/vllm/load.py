@@ -1,5 +1,6 @@
 """Builds a warmed-up vLLM engine from a checkpoint."""
 
+import gc
 import os
 import sys
 import warnings
@@ -33,8 +34,12 @@ _UNLESS_SET = {
 def load_engine(checkpoint: Checkpoint, options: VllmOptions) -> "VllmEngine":
     """Call it on the thread that will step the engine: vLLM remembers the CUDA stream of the thread that starts it."""
     prepare_environment(options.threads)
-    from kvbaton_core.engine.vllm.startup import start_engine
-
+    gc.disable()  # importing vLLM makes little garbage, and looking for it takes a fifth of the time
+    try:
+        from kvbaton_core.engine.vllm.startup import start_engine
+    finally:
+        gc.freeze()
+        gc.enable()
     return start_engine(checkpoint, options)
 
 

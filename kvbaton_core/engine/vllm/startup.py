@@ -32,6 +32,8 @@ def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
     _check_names(options.arguments)
     if not current_platform.device_type:
         raise SetupError("this build of vLLM needs a GPU, and finds none; use --engine builtin")
+    if current_platform.is_cpu() and options.arguments.get("enforce_eager"):
+        _compile_nothing()
     try:
         core = _start_core(checkpoint, options)
     except Exception as error:  # vLLM has no one class for a model or an argument that it refuses
@@ -50,6 +52,12 @@ def _check_names(arguments: dict[str, Any]) -> None:
     known = [field.name for field in dataclasses.fields(EngineArgs)]
     for name in arguments.keys() - set(known):
         raise SetupError(f"vLLM {vllm.__version__} has no argument {name}; {did_you_mean(name, known)}")
+
+
+def _compile_nothing() -> None:
+    """Even in eager mode vLLM compiles a few helpers, and on a CPU each holds up a step while a C++ compiler runs."""
+    torch.compiler.set_stance("force_eager")
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # for ranks in other processes
 
 
 def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:

@@ -2,7 +2,7 @@ PYTHON ?= $(shell scripts/find_python.sh)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: serve vllm test test-slow test-deploy test-vllm chaos lint format stubs bench bench-vllm redis
+.PHONY: serve vllm test test-slow test-deploy test-vllm test-vllm-engine test-vllm-clusters chaos lint format stubs bench bench-vllm redis
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 	@exec $(BIN)/kvbaton serve $(ARGS)
@@ -10,8 +10,8 @@ serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 vllm: .venv/installed  ## The official vLLM, which needs a GPU
 	$(INSTALL) '.[vllm]'
 
-test: .venv/installed-dev redis
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+test: .venv/installed-dev redis  ## Files go in order of name, or those with a few long tests would come last
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: .venv/installed-dev redis  ## Needs git, grpcurl and strace
 	$(BIN)/pytest -m slow $(ARGS)
@@ -19,10 +19,14 @@ test-slow: .venv/installed-dev redis  ## Needs git, grpcurl and strace
 test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with iproute2, rsync and an SSH server and client
 	$(BIN)/pytest -m deploy --exitfirst $(ARGS)
 
-test-vllm: .venv-vllm/installed redis  ## On vLLM's CPU build, for Linux on x86-64. tests/vllm covers Ray's transport
-	.venv-vllm/bin/pytest --engine vllm tests/engine/test_contract.py tests/live/test_handoff.py tests/vllm \
-		-k 'not (test_handoff and ray)' $(ARGS)
-	.venv-vllm/bin/pytest --engine vllm -p tests.vllm.gpu_defaults tests/engine/test_contract.py
+test-vllm: test-vllm-engine test-vllm-clusters  ## On vLLM's CPU build, for Linux on x86-64
+
+test-vllm-engine: .venv-vllm/installed
+	.venv-vllm/bin/pytest --engine vllm tests/engine/test_contract.py $(ARGS)
+	.venv-vllm/bin/pytest --engine vllm -p tests.vllm.gpu_defaults tests/engine/test_contract.py $(ARGS)
+
+test-vllm-clusters: .venv-vllm/installed redis  ## tests/vllm covers Ray's transport
+	.venv-vllm/bin/pytest --engine vllm tests/live/test_handoff.py tests/vllm -k 'not (test_handoff and ray)' $(ARGS)
 
 chaos: .venv/installed-dev redis  ## Needs Linux with iproute2 and nftables
 	$(BIN)/python -m tests.chaos $(ARGS)

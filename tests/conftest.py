@@ -1,4 +1,5 @@
 import faulthandler
+import gc
 import os
 import secrets
 import sys
@@ -33,6 +34,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[TERMINAL] = os.dup(sys.stderr.fileno())  # output is not being captured at this point
+
+
+def pytest_collection_finish():
+    gc.freeze()  # going through torch and transformers would stop a cluster in this process at each full collection
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -21,18 +21,29 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_serve_and_chat_from_an_installed_copy(repository, tiny_model, tmp_path, source):
-    requirement = f"git+{repository.as_uri()}"
-    if source == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, repository], check=True)
-        (requirement,) = tmp_path.glob("*.whl")
-    environment = tmp_path / "environment"
+def install(requirement, environment):
+    """Returns the environment's folder of packages."""
     venv.create(environment, symlinks=True)
-    python, kvbaton = environment / "bin" / "python", environment / "bin" / "kvbaton"
-    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement], check=True)
-    # The dependencies are borrowed. The hook that points at the checkout is not: nested .pth files are not read.
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin" / "python"]
+    subprocess.run([*pip, "install", "--no-deps", "--no-compile", requirement], check=True)
     (packages,) = environment.glob("lib/*/site-packages")
+    return packages
+
+
+def contents(packages):
+    files = [path for path in packages.rglob("*") if path.is_file() and path.name not in ("RECORD", "direct_url.json")]
+    return {path.relative_to(packages): path.read_bytes() for path in files}
+
+
+def test_a_wheel_and_git_install_the_same_files_and_those_serve(repository, tiny_model, tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, repository], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    environment = tmp_path / "from-wheel"
+    packages = install(wheel, environment)
+    assert contents(packages) == contents(install(f"git+{repository.as_uri()}", tmp_path / "from-git"))
+
+    python, kvbaton = environment / "bin" / "python", environment / "bin" / "kvbaton"
+    # The dependencies are borrowed. The hook that points at the checkout is not: nested .pth files are not read.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     location = subprocess.check_output([python, "-c", "import router; print(router.__file__)"], cwd=tmp_path, text=True)
     assert location.startswith(str(packages))

@@ -1,5 +1,6 @@
 """The cluster as other programs see it."""
 
+import asyncio
 import json
 import re
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 from kvbaton import Client
+from kvbaton.cluster import hub
 from kvbaton_core.stubs.inference_pb2 import FINISH_REASON_LENGTH, Chunk
 from tests.support.models import REAL_MODEL
 from tests.support.programs import KVBATON, need_program
@@ -19,25 +21,24 @@ pytestmark = pytest.mark.slow
 LOOPBACK = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_grpcurl_needs_no_proto_file(tiny_model):
-    grpcurl = need_program("grpcurl")
-    with Served(tiny_model) as served:
+async def test_grpcurl_needs_no_proto_file(start_cluster):
+    grpcurl, cluster = need_program("grpcurl"), await start_cluster("prefill", "decode")
 
-        def call(method, request):
-            command = [grpcurl, "-plaintext", "-d", json.dumps(request), served.address, method]
-            return json.loads("[" + subprocess.check_output(command, text=True).replace("}\n{", "},{") + "]")
+    async def call(method, request):
+        command = [grpcurl, "-plaintext", "-d", json.dumps(request), cluster.router.record.grpc, method]
+        output = await asyncio.to_thread(subprocess.check_output, command, text=True)
+        return json.loads("[" + output.replace("}\n{", "},{") + "]")
 
-        assert call("grpc.health.v1.Health/Check", {}) == [{"status": "SERVING"}]
-        request = {"messages": [{"role": "user", "content": "hi"}], "sampling": {"max_tokens": 3, "ignore_eos": True}}
-        *_, last = chunks = [ParseDict(chunk, Chunk()) for chunk in call("kvbaton.v1.Inference/Chat", request)]
+    assert await call("grpc.health.v1.Health/Check", {}) == [{"status": "SERVING"}]
+    request = {"messages": [{"role": "user", "content": "hi"}], "sampling": {"max_tokens": 3, "ignore_eos": True}}
+    *_, last = chunks = [ParseDict(chunk, Chunk()) for chunk in await call("kvbaton.v1.Inference/Chat", request)]
     assert (len(chunks), last.finish_reason, last.usage.completion_tokens) == (3, FINISH_REASON_LENGTH, 3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="strace is for Linux")
 def test_with_the_model_cached_nothing_leaves_the_machine(tmp_path):
     strace, trace = need_program("strace"), tmp_path / "trace"
-    with Served(REAL_MODEL, prefill=0) as served:  # downloads the model if need be
-        served.wait_for("is ready")
+    hub.open_checkpoint(hub.ModelSource(REAL_MODEL), REAL_MODEL, print)  # downloads the model if need be
     command = [strace, "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", trace, KVBATON]
     with (
         Served(REAL_MODEL, command=command, transport="ray", placement="split") as served,

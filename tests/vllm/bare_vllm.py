@@ -10,6 +10,7 @@ os.environ.update(
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
+    TORCHDYNAMO_DISABLE="1",  # its sampler would call a C++ compiler
     GLOO_SOCKET_IFNAME="lo",
 )
 

@@ -3,6 +3,7 @@
 The runner's Triton kernels go through Triton's interpreter, which is slow but fine for the tiny model.
 """
 
+import dataclasses
 import os
 
 import pytest
@@ -18,6 +19,7 @@ def pytest_sessionstart():
     backends["cpu"] = next(iter(backends.values()))  # vLLM only checks that there is one
 
     _keep_comparisons_boolean()
+    _spare_the_interpreter()
 
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.sample.ops import topk_topp_sampler
@@ -44,6 +46,23 @@ def _keep_comparisons_boolean():
         return result
 
     InterpreterBuilder.create_splat = splat
+
+
+def _spare_the_interpreter():
+    """At each call it would patch the language anew, and work out overflow checks that only a debug build reads."""
+    from triton.runtime import interpreter
+
+    builder, patch_language = interpreter.interpreter_builder, interpreter._patch_lang
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    patched = set()
+
+    def patch_for_good(kernel):
+        if kernel not in patched:
+            patched.add(kernel)
+            patch_language(kernel)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_for_good
 
 
 @pytest.fixture(autouse=True)

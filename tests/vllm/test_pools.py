@@ -10,6 +10,10 @@ import torch
 import transformers
 
 from kvbaton import AsyncClient
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.load import load_engine
+from kvbaton_core.engine.options import VllmOptions
+from kvbaton_core.errors import SetupError
 from tests.support.engines import BLOCK, GREEDY, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
 from tests.support.models import VOCAB_SIZE, Reference, byte_tokenizer, save_tiny_model
 from tests.support.request_kinds import KINDS
@@ -96,22 +100,23 @@ async def test_the_decode_pool_alone_can_speculate(tiny_model, reference):
     assert decode["steps"] < 40
 
 
-@pytest.mark.parametrize(
-    ("arguments", "difference"),
-    [
-        ("{dtype: bfloat16}", "kv_dtype differs (float32 and bfloat16)"),
-        ("{hf_overrides: {rms_norm_eps: 0.1}}", "overrides differs"),
-    ],
-    ids=["dtype", "overrides"],
-)
-def test_pools_whose_pages_differ_are_refused_at_start(tiny_model, arguments, difference):
-    line = refusal("--model", tiny_model, "--engine", "vllm", "--kv-cache", "8MiB", "--decode-vllm-args", arguments)
-    assert f"the prefill and decode pools cannot pair: {difference}" in line
+def test_pools_whose_pages_differ_are_refused_at_start(tiny_model):
+    pools = ("--kv-cache", "8MiB", "--decode-vllm-args", "{dtype: bfloat16}")
+    line = refusal("--model", tiny_model, "--engine", "vllm", *pools)
+    assert "the prefill and decode pools cannot pair: kv_dtype differs (float32 and bfloat16)" in line
 
 
-def test_a_misspelt_argument_is_one_line(tiny_model):
-    line = refusal("--model", tiny_model, "--engine", "vllm", "--prefill", 0, "--vllm-args", "{max-num-seq: 8}")
-    assert "has no argument max_num_seq; did you mean max_num_seqs?" in line
+def test_an_override_of_the_model_is_part_of_the_format(tiny_model, only_engine, monkeypatch):
+    from kvbaton_core.engine.vllm.startup import _describe
+
+    monkeypatch.setattr(only_engine._core.vllm_config.model_config, "hf_overrides", {"rms_norm_eps": 0.1})
+    overridden = _describe(only_engine._core, Checkpoint.open(tiny_model), VllmOptions({}))
+    assert only_engine.kv_format.mismatch(overridden) == 'overrides differs ({} and {"rms_norm_eps": 0.1})'
+
+
+def test_a_misspelt_argument_is_named(tiny_model):
+    with pytest.raises(SetupError, match=r"has no argument max_num_seq; did you mean max_num_seqs\?"):
+        load_engine(Checkpoint.open(tiny_model), VllmOptions({"max_num_seq": 8}))
 
 
 async def test_a_cache_that_cannot_be_moved_is_not_split_and_still_serves(tmp_path):

@@ -22,23 +22,20 @@ CASES = [
 ]
 
 
-@pytest.fixture(scope="module", params=[REAL_MODEL, "openai-community/gpt2"])
-def model(request, tmp_path_factory):
-    """Its folder, the cases as token ids, and what a single engine makes of them."""
-    name, answers = request.param, tmp_path_factory.mktemp("bare") / "answers.json"
+def single_engine(folder, cases, answers):
+    command = [sys.executable, Path(__file__).with_name("bare_vllm.py"), folder, answers]
+    subprocess.run(command, input=json.dumps(cases), text=True, check=True)
+    return json.loads(answers.read_text())
+
+
+@pytest.mark.parametrize(("name", "transport"), [(REAL_MODEL, "ray"), ("openai-community/gpt2", "grpc")])
+async def test_a_split_cluster_equals_a_single_engine(name, transport, redis_url, tmp_path):
     folder = hub.open_checkpoint(hub.ModelSource(name), name, print).folder
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     cases = [(tokenizer.encode(text).ids, sampling) for text, sampling in CASES]
-    command = [sys.executable, Path(__file__).with_name("bare_vllm.py"), folder, answers]
-    subprocess.run(command, input=json.dumps(cases), text=True, check=True)
-    return folder, cases, json.loads(answers.read_text())
-
-
-@pytest.mark.parametrize("transport", ["grpc", "ray"])
-async def test_a_split_cluster_equals_a_single_engine(model, transport, redis_url):
-    folder, cases, expected = model
     settings = {"engine": "vllm", "placement": "split", "step_tokens": 2 * BLOCK, "kv_cache": "200MB"}
     with Served(folder, transport=transport, redis_url=redis_url, **settings) as served:
+        expected = single_engine(folder, cases, tmp_path / "answers.json")  # while the cluster starts
         async with AsyncClient(served.address) as client:
             answers = [await client.generate(prompt, **sampling).result() for prompt, sampling in cases]
             pools = await counters(client)

@@ -91,6 +91,15 @@ class Recomputed:
 
 
 @dataclass(frozen=True, slots=True)
+class Drafted:
+    """A step checked guessed tokens. Those that it accepted follow as tokens like any other."""
+
+    job_id: str
+    tokens: int
+    accepted: int
+
+
+@dataclass(frozen=True, slots=True)
 class Received:
     """The transfer into the decode worker is over."""
 
@@ -110,4 +119,4 @@ class Refused:
     """The fault is in the request: no worker set up like this one would run it."""
 
 
-JobEvent = Started | Token | Recomputed | Received | Refused
+JobEvent = Started | Token | Recomputed | Drafted | Received | Refused

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 _AIM = 0.8  # of the time that a step may grow by, since no two steps take quite the same
 _TARGET_AIM = 0.95
 _LEAST_SHARE = 0.25  # of what the growth allows, however slow the streams are
+_DRAFT_MARGIN = 1.15  # so that a batch bound by arithmetic drafts nothing, however sure its guesses
 _LEAST_CHUNK = 4  # so that a prompt ends even where its every token outweighs a step
 
 
@@ -32,6 +33,10 @@ class StepRates:
         """One that follows `depth` others."""
         return self.per_token + depth * self.per_pair
 
+    def draft(self, depth: float) -> float:
+        """A guessed token beside a stream's own, with which it shares the reading of KV."""
+        return self.per_stream + depth * self.per_pair
+
     def spare(self, gap: float, growth: float, tpot: float) -> float:
         """The time that prompts may add to a step of streams. Near the target it is less than `growth` allows."""
         allowed = _AIM * (growth - 1) * gap
@@ -39,6 +44,11 @@ class StepRates:
 
     def chunk(self, seconds: float, depth: float) -> int:
         return max(_LEAST_CHUNK, int(seconds / self.prompt_token(depth)))
+
+
+def draft_pays(chance: float, cost: float, tokens: float, seconds: float) -> bool:
+    """Whether a guess speeds up a step that gives so many tokens in so long without it."""
+    return chance * seconds > _DRAFT_MARGIN * cost * tokens
 
 
 @dataclass(slots=True)

@@ -59,6 +59,8 @@ class Timings:
     decode_worker: str
     placement_reason: str = ""
     fetched_n: int = 0
+    draft_n: int = 0
+    draft_n_accepted: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BeforeValidator, Field
@@ -39,6 +39,10 @@ def _as_words(given: object) -> list[str]:
     return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
 
 
+def _as_number(given: object) -> object:
+    return int(given) if isinstance(given, str) and given.strip().isdecimal() else given
+
+
 def _as_tenants(given: object) -> dict[str, str]:
     groups = given.items() if isinstance(given, dict) else [("", given)]
     tenants = [(key, str(tenant)) for tenant, keys in groups for key in _as_words(keys)]
@@ -52,6 +56,8 @@ def _as_tenants(given: object) -> dict[str, str]:
 VllmArguments = Annotated[dict[str, Any], NoDecode, BeforeValidator(_as_arguments)]
 Seconds = Annotated[float, Field(ge=1e-6, le=1e7), BeforeValidator(_as_seconds)]
 """A number, or one with its unit, such as 50ms."""
+WeightBits = Annotated[Literal[8], BeforeValidator(_as_number)]
+KvBits = Annotated[Literal[16], BeforeValidator(_as_number)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_as_words)]
 ApiKeys = Annotated[dict[str, str], NoDecode, BeforeValidator(_as_tenants)]
 """Given as keys, or as tenants with their keys. Held as each key's tenant, which is empty for a key on its own."""

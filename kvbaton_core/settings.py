@@ -4,7 +4,7 @@ import os
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import yaml
 from pydantic import ByteSize, Field, ValidationError
@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from kvbaton_core.errors import SetupError, describe, did_you_mean
 from kvbaton_core.registry.interface import Role
-from kvbaton_core.setting_types import ApiKeys, Seconds, VllmArguments, Words, field_name
+from kvbaton_core.setting_types import ApiKeys, KvBits, Seconds, VllmArguments, WeightBits, Words, field_name
 
 EngineName = Literal["auto", "builtin", "vllm"]
 TransportName = Literal["auto", "grpc", "ray", "nixl"]
@@ -20,8 +20,17 @@ PlacementMode = Literal["auto", "split", "colocated"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 MOST_WORKERS = 4096  # in a pool
+MOST_DRAFT_TOKENS = 16
 _ENV_PREFIX = "KVBATON_"
 _COMMAND_VARIABLES = ("KVBATON_ADDRESS", "KVBATON_CONFIG", "KVBATON_TLS")  # read by the commands, and not settings
+
+
+class Speedups(NamedTuple):
+    """What one pool does to decode faster. None leaves the precision as it is."""
+
+    draft_tokens: int = 0
+    weight_bits: int | None = None
+    kv_bits: int | None = None
 
 
 class Settings(BaseSettings):
@@ -76,6 +85,11 @@ class Settings(BaseSettings):
     gap_growth: float | None = Field(None, gt=1, le=1e6)
     threads: int | None = Field(None, ge=1, le=1024)
     kernels: bool = True
+    draft_tokens: int = Field(0, ge=0, le=MOST_DRAFT_TOKENS)
+    decode_draft_tokens: int | None = Field(None, ge=0, le=MOST_DRAFT_TOKENS)
+    weight_bits: WeightBits | None = None
+    decode_weight_bits: WeightBits | None = None
+    kv_bits: KvBits | None = None
 
     prefill_gpus: int | None = Field(None, ge=1)
     decode_gpus: int | None = Field(None, ge=1)
@@ -106,11 +120,19 @@ class Settings(BaseSettings):
         """0 leaves the chunks of a prompt at `step_tokens`, as someone who has set that alone expects."""
         return self.gap_growth or (0 if self.step_tokens else 2)
 
+    def speedups(self, role: Role) -> Speedups:
+        own_drafts, own_bits = (self.decode_draft_tokens, self.decode_weight_bits) if role == "decode" else (None, None)
+        drafts = self.draft_tokens if own_drafts is None else own_drafts
+        return Speedups(drafts, own_bits or self.weight_bits, self.kv_bits)
+
     def pool_difference(self) -> str | None:
         """What keeps a worker from changing pools."""
         for name in ("gpus", "vllm_args", "hosts"):
             if getattr(self, f"prefill_{name}") != getattr(self, f"decode_{name}"):
                 return f"prefill_{name} and decode_{name} differ"
+        for name in ("draft_tokens", "weight_bits"):
+            if getattr(self.speedups("prefill"), name) != getattr(self.speedups("decode"), name):
+                return f"{name} and decode_{name} differ"
         return None
 
     def prefill_bounds(self, workers: int) -> tuple[int, int]:

@@ -4,7 +4,18 @@ from collections.abc import Iterable
 from dataclasses import asdict, fields
 from typing import Any
 
-from kvbaton_core.jobs import FinishReason, Job, JobEvent, Received, Recomputed, Refused, Sampling, Started, Token
+from kvbaton_core.jobs import (
+    Drafted,
+    FinishReason,
+    Job,
+    JobEvent,
+    Received,
+    Recomputed,
+    Refused,
+    Sampling,
+    Started,
+    Token,
+)
 from kvbaton_core.stubs import worker_pb2 as pb
 
 
@@ -55,6 +66,8 @@ def _pack_event(event: JobEvent) -> pb.JobEvent:
             return pb.JobEvent(job_id=job_id, started=pb.JobEvent.Started(cached_tokens=cached_tokens, at_seconds=at))
         case Recomputed(job_id, tokens):
             return pb.JobEvent(job_id=job_id, recomputed=pb.JobEvent.Recomputed(tokens=tokens))
+        case Drafted(job_id, tokens, accepted):
+            return pb.JobEvent(job_id=job_id, drafted=pb.JobEvent.Drafted(tokens=tokens, accepted=accepted))
         case Received(job_id, size_bytes, wait_ms):
             return pb.JobEvent(job_id=job_id, received=pb.JobEvent.Received(size_bytes=size_bytes, wait_ms=wait_ms))
         case Refused(job_id, reason, unsupported):
@@ -79,6 +92,8 @@ def _unpack_event(message: pb.JobEvent) -> JobEvent:
             return Started(message.job_id, message.started.cached_tokens, message.started.at_seconds)
         case "recomputed":
             return Recomputed(message.job_id, message.recomputed.tokens)
+        case "drafted":
+            return Drafted(message.job_id, message.drafted.tokens, message.drafted.accepted)
         case "received":
             return Received(message.job_id, message.received.size_bytes, message.received.wait_ms)
         case _:

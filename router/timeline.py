@@ -2,7 +2,7 @@
 
 import time
 
-from kvbaton_core.jobs import JobEvent, Received, Recomputed, Started, Token
+from kvbaton_core.jobs import Drafted, JobEvent, Received, Recomputed, Started, Token
 from kvbaton_core.results import Timings, Usage
 from router.insight.record import Shortage
 from router.placement import Placement
@@ -22,6 +22,7 @@ class Timeline:
         self._prompt_seconds = self._stream_seconds = self._transfer_ms = 0.0
         self._cached = len(request.prompt)
         self._recomputed = self._transfer_bytes = self._placements = self._fetched = 0
+        self._drafted = self._accepted = 0
 
     def queued(self, seconds: float, shortage: Shortage) -> None:
         self.admission_ms, self.waited_for = seconds * 1000, shortage
@@ -51,6 +52,9 @@ class Timeline:
                     self._stream_seconds = event.at - self._stream_began
             case Recomputed():
                 self._recomputed += event.tokens
+            case Drafted():
+                self._drafted += event.tokens
+                self._accepted += event.accepted
             case Received():
                 self._transfer_bytes += event.size_bytes
                 self._transfer_ms += event.wait_ms
@@ -86,6 +90,8 @@ class Timeline:
             decode_worker=self._placement.decode,
             placement_reason=self._placement.reason if self._placements else "",
             fetched_n=self._fetched,
+            draft_n=self._drafted,
+            draft_n_accepted=self._accepted,
         )
 
 

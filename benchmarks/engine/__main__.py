@@ -13,10 +13,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from benchmarks.engine.process import ROOT, SystemProcess
 from benchmarks.engine.report import render
+from benchmarks.engine.run_kvbaton import fetch_model
 from benchmarks.engine.systems import SYSTEMS
 from benchmarks.engine.workload import CONTEXT, DECODE_STEPS, MAX_STREAMS, MODEL, WORKLOADS
 
@@ -82,7 +81,7 @@ def _open_results(path: Path, resume: bool) -> dict[str, Any]:
 
 
 def _start(names: list[str], options: argparse.Namespace, stack: ExitStack) -> dict[str, SystemProcess]:
-    model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    model = fetch_model()
     processes = {}
     for name in names:
         print(f"loading {name}", file=sys.stderr)

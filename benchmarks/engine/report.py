@@ -3,11 +3,13 @@
 from statistics import median
 from typing import Any
 
-from benchmarks.engine.systems import OURS, SYSTEMS
+from benchmarks.engine.systems import OURS, OURS_INT8, SYSTEMS
 from benchmarks.engine.workload import WORKLOADS
 
 TARGETS = {"prefill": 1.15, "decode-1": 1.4, "decode-8": 1.7, "decode-16": 1.7}
 """How many times faster than the best 16- or 32-bit peer the kernels should be."""
+INT8_TARGET = 1.4
+"""Likewise with 8-bit weights, for one stream, against the best 8-bit peer."""
 
 Cells = dict[str, dict[str, Any]]
 """By system, then by workload."""
@@ -21,8 +23,12 @@ def render(results: dict[str, Any]) -> str:
         "Tokens per second, as median (range):",
         _speeds(cells),
     ]
-    if verdicts := [row for workload in WORKLOADS if (row := _verdict(cells, workload))]:
-        parts.append(_table(["Workload", "Best peer", "Ratio", "Target", "Result"], verdicts))
+    targets = [
+        *((OURS, workload, target) for workload, target in TARGETS.items()),
+        (OURS_INT8, "decode-1", INT8_TARGET),
+    ]
+    if verdicts := [row for target in targets if (row := _verdict(cells, *target))]:
+        parts.append(table(["System", "Workload", "Best peer", "Ratio", "Target", "Result"], verdicts))
     if about := results["systems"].get(OURS):
         peak, weights, kv = (about[f"{key}_bytes"] / 1e6 for key in ("peak_rss", "weight_file", "kv_used"))
         parts.append(
@@ -36,15 +42,15 @@ def _speeds(cells: Cells) -> str:
     rows = [
         [
             name,
-            *(_spread(row[workload]["rates"]) if workload in row else "" for workload in WORKLOADS),
+            *(spread(row[workload]["rates"]) if workload in row else "" for workload in WORKLOADS),
             _agreement(row, cells.get(OURS, {})),
         ]
         for name, row in cells.items()
     ]
-    return _table(["System", *WORKLOADS, f"Same tokens as {OURS}"], rows)
+    return table(["System", *WORKLOADS, f"Same tokens as {OURS}"], rows)
 
 
-def _spread(rates: list[float]) -> str:
+def spread(rates: list[float]) -> str:
     return f"{median(rates):.1f} ({min(rates):.1f}-{max(rates):.1f})"
 
 
@@ -58,20 +64,20 @@ def _agreement(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
     return f"{sum(same)} of {len(same)}" if same else ""
 
 
-def _verdict(cells: Cells, workload: str) -> list[str] | None:
+def _verdict(cells: Cells, ours: str, workload: str, target: float) -> list[str] | None:
     measured = {name: row[workload] for name, row in cells.items() if workload in row}
-    peers = [name for name in measured if SYSTEMS[name].sets_the_bar]
-    if OURS not in measured or not peers:
+    peers = [name for name in measured if SYSTEMS[name].bar_for == ours]
+    if ours not in measured or not peers:
         return None
     best = max(peers, key=lambda name: median(measured[name]["rates"]))
-    ratio = median(measured[OURS]["rates"]) / median(measured[best]["rates"])
-    result = "met" if ratio >= TARGETS[workload] else "missed"
-    if measured[OURS]["run"] != measured[best]["run"]:
+    ratio = median(measured[ours]["rates"]) / median(measured[best]["rates"])
+    result = "met" if ratio >= target else "missed"
+    if measured[ours]["run"] != measured[best]["run"]:
         result += " (timed in separate runs)"
-    return [workload, best, f"{ratio:.2f}x", f"{TARGETS[workload]}x", result]
+    return [ours, workload, best, f"{ratio:.2f}x", f"{target}x", result]
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -2,9 +2,13 @@
 
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from benchmarks.engine.workload import MAX_STREAMS, ROOM
+from huggingface_hub import snapshot_download
+
+from benchmarks.engine.workload import MAX_STREAMS, MODEL, ROOM
 from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.builtin.engine import BuiltinEngine
 from kvbaton_core.engine.builtin.load import load_engine
 from kvbaton_core.engine.builtin.torch_model import TorchModel
 from kvbaton_core.engine.options import BuiltinOptions
@@ -13,13 +17,23 @@ from kvbaton_core.jobs import Job, JobEvent, Sampling, Token
 _BLOCK_SIZE = 16
 
 
+def fetch_model() -> Path:
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
+def load_kernels(model: Path, options: BuiltinOptions) -> BuiltinEngine:
+    """With no falling back to PyTorch, if the options ask for the kernels."""
+    engine = load_engine(Checkpoint.open(model), options)
+    if options.kernels and isinstance(engine.model, TorchModel):
+        raise RuntimeError("the kernels did not load")
+    return engine
+
+
 class Kvbaton:
-    def __init__(self, model: Path, kernels: bool) -> None:
+    def __init__(self, model: Path, **options: Any) -> None:
         self._checkpoint = Checkpoint.open(model)
-        self._options = BuiltinOptions(MAX_STREAMS * ROOM // _BLOCK_SIZE, _BLOCK_SIZE, kernels=kernels)
-        self._engine = load_engine(self._checkpoint, self._options)
-        if kernels and isinstance(self._engine.model, TorchModel):
-            raise RuntimeError("the kernels did not load")
+        self._options = BuiltinOptions(MAX_STREAMS * ROOM // _BLOCK_SIZE, _BLOCK_SIZE, **options)
+        self._engine = load_kernels(model, self._options)
 
     def start(self, stream: int, prompt: list[int], max_tokens: int) -> None:
         self._engine.add(Job(str(stream), prompt, Sampling(max_tokens)))

@@ -6,16 +6,16 @@ from pkgutil import resolve_name
 
 from benchmarks.engine.workload import System
 
-OURS = "kvbaton"
+OURS, OURS_INT8 = "kvbaton", "kvbaton-int8"
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
     driver: str
-    options: dict[str, bool]
+    options: dict[str, object]
     is_peer: bool = True
-    sets_the_bar: bool = True
-    """Whether the targets are measured against it. The others are shown as information."""
+    bar_for: str | None = OURS
+    """The system whose targets are measured against this one."""
     by_default: bool = True
 
     def load(self, model: Path) -> System:
@@ -24,11 +24,16 @@ class Entry:
 
 
 SYSTEMS = {
-    OURS: Entry("run_kvbaton:Kvbaton", {"kernels": True}, is_peer=False, sets_the_bar=False),
-    "kvbaton-pytorch": Entry("run_kvbaton:Kvbaton", {"kernels": False}, is_peer=False, sets_the_bar=False),
+    OURS: Entry("run_kvbaton:Kvbaton", {"kernels": True}, is_peer=False, bar_for=None),
+    OURS_INT8: Entry("run_kvbaton:Kvbaton", {"kernels": True, "int8": True}, is_peer=False, bar_for=None),
+    "kvbaton-int8-kv16": Entry(
+        "run_kvbaton:Kvbaton", {"kernels": True, "int8": True, "kv_dtype": "float16"}, is_peer=False, bar_for=None
+    ),
+    "kvbaton-pytorch": Entry("run_kvbaton:Kvbaton", {"kernels": False}, is_peer=False, bar_for=None),
     "vllm-eager": Entry("run_vllm:Vllm", {"compiled": False}, by_default=False),
     "vllm-compiled": Entry("run_vllm:Vllm", {"compiled": True}),
     "llama.cpp-f16": Entry("run_llama_cpp:LlamaCpp", {"int8": False, "flash_attention": False}),
     "llama.cpp-f16-flash": Entry("run_llama_cpp:LlamaCpp", {"int8": False, "flash_attention": True}),
-    "llama.cpp-q8_0": Entry("run_llama_cpp:LlamaCpp", {"int8": True, "flash_attention": False}, sets_the_bar=False),
+    "llama.cpp-q8_0": Entry("run_llama_cpp:LlamaCpp", {"int8": True, "flash_attention": False}, bar_for=OURS_INT8),
+    "llama.cpp-q8_0-flash": Entry("run_llama_cpp:LlamaCpp", {"int8": True, "flash_attention": True}, bar_for=OURS_INT8),
 }

@@ -86,6 +86,8 @@ def _describe(answer: Answer) -> str:
     timings = answer.timings
     rate = f" at {timings.predicted_per_second:.1f} tokens/s" if timings.predicted_per_second else ""
     cut_short = " (length limit)" if answer.choices[0].finish_reason == "length" else ""
+    if timings.draft_n:
+        rate += f", {timings.draft_n_accepted} of {timings.draft_n} drafts accepted"
     route = f"no transfer: colocated on {timings.decode_worker}"
     if timings.placement == "split":
         route = (

@@ -39,7 +39,10 @@ _FOR_ROUTERS = {
     *("placement", "max_requests", "max_queue_seconds", "max_tries", "recovery_seconds", "request_timeout_seconds"),
     *("calibrations", "otlp_endpoint"),
 }
-_FOR_ONE_POOL = {"prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args"}
+_FOR_ONE_POOL = {
+    *("prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args"),
+    *("draft_tokens", "decode_draft_tokens", "weight_bits", "decode_weight_bits"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +66,7 @@ class Blueprint:
         else:
             moves_kv = settings.engine == "builtin" or settings.placement != "colocated"
             shared = settings.model_dump(exclude=_FOR_THE_SUPERVISOR | _FOR_ROUTERS | _FOR_ONE_POOL)
-            parts = [shared, sorted(pool_arguments(settings, kind).items()), moves_kv]
+            parts = [shared, sorted(pool_arguments(settings, kind).items()), settings.speedups(kind), moves_kv]
         return f"{self.code_version}.{_digest(repr([*parts, self.model.edition, credentials.secret]).encode())}"
 
 

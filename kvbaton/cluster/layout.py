@@ -116,7 +116,7 @@ def _size(blueprint: Blueprint, machine: Machine, role: Role, everyone: list[Rol
     settings = blueprint.settings.model_copy(update={pool: everyone.count(pool) for pool in ("prefill", "decode")})
     config = blueprint.model.config
     if settings.engine == "builtin":
-        return size_builtin_workers(settings, parse_config(config), machine)
+        return size_builtin_workers(settings, parse_config(config), machine, role)
     if not machine.has_vllm:
         raise SetupError(f"vLLM is not installed; {INSTALL_VLLM}")
     stored_as = config.get("dtype") or config.get("torch_dtype") or "float32"

@@ -14,6 +14,7 @@ _CPU_KV_BYTES = 2_000_000_000
 _LEAST_KV_BYTES = 100_000_000
 # With no GPU, 16-bit arithmetic is slow on most processors, and compiling takes minutes for little gain.
 _ON_CPU = {"dtype": "float32", "enforce_eager": True, "block_size": 32}
+_LOOKUP = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 8}
 _OURS = {
     "kvbaton takes it from its own model setting": ("model", "revision", "tokenizer", "skip_tokenizer_init"),
     "kvbaton sets it itself": (
@@ -71,7 +72,12 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         len(machine.gpu_memory), sum(settings.pools.values())
     ) and machine.gpu_memory:
         raise SetupError(f"the workers need {needed} GPUs, and the machine has {len(machine.gpu_memory)}")
+    speedups = settings.speedups(role)
+    if speedups.weight_bits and not machine.gpu_memory:
+        raise SetupError("vLLM rounds weights to 8 bits only on a GPU; use --engine builtin or a quantized checkpoint")
     shared = {
+        "speculative_config": speedups.draft_tokens and _LOOKUP | {"num_speculative_tokens": speedups.draft_tokens},
+        "quantization": speedups.weight_bits and "fp8",
         "dtype": None if settings.dtype == "auto" else settings.dtype,
         "block_size": settings.block_size,
         "max_num_batched_tokens": settings.step_tokens,
@@ -89,6 +95,8 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         gpus = ranks  # they go to one actor, so Ray finds them all on one host
     if machine.gpu_memory:
         _check_gpu_fit(role, arguments, weight_bytes, ranks, machine)
+    if speedups.kv_bits and arguments.get("dtype") in ("float32", "float"):
+        raise SetupError("vLLM has no 16-bit KV beside float32 arithmetic; add --dtype bfloat16, or drop --kv-bits")
     options = VllmOptions(
         arguments | {"tensor_parallel_size": ranks},
         threads=settings.threads or max(1, machine.cores // _all_ranks(settings)),

@@ -13,10 +13,15 @@ class BuiltinOptions:
     step_tokens: int = 256
     device: str = "cpu"
     dtype: str = "float32"
-    """Of the arithmetic and of the KV."""
+    """Of the arithmetic, and of the KV unless `kv_dtype` is set."""
     threads: int = 1
     kernels: bool = False
     """Whether the compiled CPU kernels run the model, rather than PyTorch."""
+    kv_dtype: str = ""
+    int8: bool = False
+    """Whether the weights are rounded to 8 bits as they load. It needs the kernels."""
+    draft_tokens: int = 0
+    """The most guessed tokens that a step checks for one stream."""
 
 
 @dataclass(frozen=True, slots=True)

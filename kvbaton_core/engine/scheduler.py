@@ -9,7 +9,8 @@ from kvbaton_core.engine.grammar import Constraints
 from kvbaton_core.engine.interface import EngineStats
 from kvbaton_core.engine.pages import PagePool, may_reserve, pages_for
 from kvbaton_core.engine.sequence import Sequence
-from kvbaton_core.jobs import Job, JobEvent, Recomputed, Started, Token
+from kvbaton_core.engine.speculation import choose_drafts
+from kvbaton_core.jobs import Drafted, Job, JobEvent, Recomputed, Started, Token
 from kvbaton_core.rates import Pace
 
 
@@ -19,6 +20,8 @@ class Work:
 
     sequence: Sequence
     count: int
+    drafts: tuple[int, ...] = ()
+    """Guesses at the tokens after those, to be computed along with them."""
 
     @property
     def samplers(self) -> list[Sequence]:
@@ -39,6 +42,8 @@ class Sample:
     token_id: int
     logprob: float | None = None
     top_logprobs: dict[int, float] = field(default_factory=dict)
+    accepted: tuple["Sample", ...] = ()
+    """The drafts that proved right, which come before this token."""
 
 
 class Scheduler:
@@ -47,13 +52,19 @@ class Scheduler:
     sequence_type = Sequence
 
     def __init__(
-        self, page_count: int, block_size: int, step_tokens: int, copy_page: Callable[[int, int], None]
+        self,
+        page_count: int,
+        block_size: int,
+        step_tokens: int,
+        copy_page: Callable[[int, int], None],
+        draft_tokens: int = 0,
     ) -> None:
         self.pool = PagePool(page_count)
         self.pace = Pace()
         self._block_size = block_size
         self._step_tokens = step_tokens
         self._copy_page = copy_page
+        self._draft_tokens = draft_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
         self._reserved: dict[str, Sequence] = {}
@@ -124,7 +135,10 @@ class Scheduler:
         for sequence in list(self._running):
             self.grow(sequence)
         contexts = [len(each.tokens) for each in self._running if each.pending == 1]
-        return self.plan(self._running, self.budget(self._step_tokens, len(contexts), sum(contexts), self._running))
+        plan = self.plan(self._running, self.budget(self._step_tokens, len(contexts), sum(contexts), self._running))
+        if self._draft_tokens:
+            self._add_drafts(plan)
+        return plan
 
     def budget(self, most: int, streams: int, context: int, running: Iterable[Sequence]) -> int:
         """A prompt's tokens cost more the deeper they lie, and one that has yet to start may be cached to its end."""
@@ -162,6 +176,8 @@ class Scheduler:
         for work in plan.work:
             lead, samplers = work.sequence, work.samplers
             events += self._count(work)
+            if work.drafts:
+                events += self._accept(work, samples[lead].accepted)
             self.advance(lead, lead.computed + work.count)
             events += (self._append(sequence, samples[sequence]) for sequence in samplers)
             if not lead.prefill_only:
@@ -205,6 +221,27 @@ class Scheduler:
         self._running.append(self._waiting.popleft())
         return sequence
 
+    def _add_drafts(self, plan: Plan) -> None:
+        """A step with a prompt in it is bound by arithmetic already, and gets none."""
+        streams = [work.sequence for work in plan.work]
+        if not all(each.pending == 1 and each.generated_count and not each.prefill_only for each in streams):
+            return
+        drafts = choose_drafts(streams, self._draft_tokens, self.pace.rates)
+        for work in plan.work:
+            if guessed := drafts.get(sequence := work.sequence):
+                # Guesses take no page that a stream or a prompt may need.
+                lacking = self._pages_for(len(sequence.tokens) + len(guessed)) - len(sequence.pages)
+                if lacking > 0 and not self._short_of_pages:
+                    sequence.pages += self.pool.acquire(new=lacking, spare=len(streams)) or []
+                work.drafts = tuple(guessed[: len(sequence.pages) * self._block_size - len(sequence.tokens)])
+
+    def _accept(self, work: Work, accepted: tuple[Sample, ...]) -> list[JobEvent]:
+        """The KV of the other drafts lies beyond `computed`, where the next step overwrites it."""
+        sequence = work.sequence
+        tokens = [self._append(sequence, sample) for sample in accepted]
+        self.advance(sequence, sequence.computed + len(accepted))
+        return [Drafted(sequence.job.id, len(work.drafts), len(accepted)), *tokens]
+
     def _overtakers(self) -> Iterator[Sequence]:
         self._priority = deque(each for each in self._priority if not each.generated_count)
         for sequence in self._priority:
@@ -245,7 +282,7 @@ class Scheduler:
 
     def _count(self, work: Work) -> list[JobEvent]:
         sequence = work.sequence
-        start, end = sequence.computed, sequence.computed + work.count
+        start, end = sequence.computed, sequence.computed + work.count + len(work.drafts)
         again = self._stats.count_work(start, end, len(sequence.job.prompt), sequence.furthest)
         return [Recomputed(sequence.job.id, again)] if again else []
 

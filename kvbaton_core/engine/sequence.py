@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvbaton_core.engine.grammar import Constraint
+from kvbaton_core.engine.lookup import PromptLookup
 from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.jobs import FinishReason, Job
 
@@ -24,6 +25,8 @@ class Sequence:
     started: bool = False
     constraint: Constraint | None = None
     """It has seen every generated token."""
+    lookup: PromptLookup | None = None
+    """Made when the sequence is first drafted for."""
     _hashes: list[bytes] = field(default_factory=list)
 
     @classmethod

@@ -1027,6 +1027,8 @@ class Timings(_message.Message):
     DECODE_WORKER_FIELD_NUMBER: _builtins.int
     PLACEMENT_REASON_FIELD_NUMBER: _builtins.int
     FETCHED_N_FIELD_NUMBER: _builtins.int
+    DRAFT_N_FIELD_NUMBER: _builtins.int
+    DRAFT_N_ACCEPTED_FIELD_NUMBER: _builtins.int
     cache_n: _builtins.int
     """The same as Usage.cached_tokens."""
     prompt_n: _builtins.int
@@ -1060,6 +1062,9 @@ class Timings(_message.Message):
     """Why it was placed so, such as "spares_streams" or "cached". docs/placement.md lists them, and more may come."""
     fetched_n: _builtins.int
     """The part of cache_n that was fetched from another worker's cache."""
+    draft_n: _builtins.int
+    """Tokens that speculative decoding guessed and checked, and those of them that were right."""
+    draft_n_accepted: _builtins.int
     def __init__(
         self,
         *,
@@ -1081,10 +1086,12 @@ class Timings(_message.Message):
         decode_worker: _builtins.str = ...,
         placement_reason: _builtins.str = ...,
         fetched_n: _builtins.int = ...,
+        draft_n: _builtins.int = ...,
+        draft_n_accepted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_n", b"cache_n", "decode_worker", b"decode_worker", "fetched_n", b"fetched_n", "migrations", b"migrations", "placement", b"placement", "placement_reason", b"placement_reason", "predicted_ms", b"predicted_ms", "predicted_n", b"predicted_n", "predicted_per_second", b"predicted_per_second", "prefill_worker", b"prefill_worker", "prompt_ms", b"prompt_ms", "prompt_n", b"prompt_n", "prompt_per_second", b"prompt_per_second", "queue_ms", b"queue_ms", "recomputed_n", b"recomputed_n", "transfer_bytes", b"transfer_bytes", "transfer_ms", b"transfer_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_n", b"cache_n", "decode_worker", b"decode_worker", "draft_n", b"draft_n", "draft_n_accepted", b"draft_n_accepted", "fetched_n", b"fetched_n", "migrations", b"migrations", "placement", b"placement", "placement_reason", b"placement_reason", "predicted_ms", b"predicted_ms", "predicted_n", b"predicted_n", "predicted_per_second", b"predicted_per_second", "prefill_worker", b"prefill_worker", "prompt_ms", b"prompt_ms", "prompt_n", b"prompt_n", "prompt_per_second", b"prompt_per_second", "queue_ms", b"queue_ms", "recomputed_n", b"recomputed_n", "transfer_bytes", b"transfer_bytes", "transfer_ms", b"transfer_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

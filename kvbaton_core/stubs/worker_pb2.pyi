@@ -442,6 +442,28 @@ class JobEvent(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Drafted(_message.Message):
+        """A step checked guessed tokens."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TOKENS_FIELD_NUMBER: _builtins.int
+        ACCEPTED_FIELD_NUMBER: _builtins.int
+        tokens: _builtins.int
+        accepted: _builtins.int
+        def __init__(
+            self,
+            *,
+            tokens: _builtins.int = ...,
+            accepted: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "tokens", b"tokens"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Received(_message.Message):
         """The transfer is over, whole or not."""
 
@@ -493,6 +515,7 @@ class JobEvent(_message.Message):
     RECOMPUTED_FIELD_NUMBER: _builtins.int
     RECEIVED_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
+    DRAFTED_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     @_builtins.property
     def started(self) -> Global___JobEvent.Started: ...
@@ -504,6 +527,8 @@ class JobEvent(_message.Message):
     def received(self) -> Global___JobEvent.Received: ...
     @_builtins.property
     def refused(self) -> Global___JobEvent.Refused: ...
+    @_builtins.property
+    def drafted(self) -> Global___JobEvent.Drafted: ...
     def __init__(
         self,
         *,
@@ -513,12 +538,13 @@ class JobEvent(_message.Message):
         recomputed: Global___JobEvent.Recomputed | None = ...,
         received: Global___JobEvent.Received | None = ...,
         refused: Global___JobEvent.Refused | None = ...,
+        drafted: Global___JobEvent.Drafted | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "received", b"received", "recomputed", b"recomputed", "refused", b"refused", "started", b"started", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drafted", b"drafted", "kind", b"kind", "received", b"received", "recomputed", b"recomputed", "refused", b"refused", "started", b"started", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "kind", b"kind", "received", b"received", "recomputed", b"recomputed", "refused", b"refused", "started", b"started", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafted", b"drafted", "job_id", b"job_id", "kind", b"kind", "received", b"received", "recomputed", b"recomputed", "refused", b"refused", "started", b"started", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "token", "recomputed", "received", "refused"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "token", "recomputed", "received", "refused", "drafted"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

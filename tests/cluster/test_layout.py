@@ -87,6 +87,9 @@ def test_the_interface_for_kv_is_a_name_or_a_network(interface):
         ({"prefill": 3, "routers": 2, "drain_seconds": 5}, set()),
         ({"api_key": "new", "http_port": 9000, "placement": "split"}, {"router"}),
         ({"decode_vllm_args": {"max_num_seqs": 8}}, {"decode", "router"}),
+        ({"decode_draft_tokens": 4}, {"decode", "router"}),
+        ({"decode_weight_bits": 8}, {"decode", "router"}),
+        ({"weight_bits": 8}, {"prefill", "decode", "router"}),
         ({"dtype": "float16"}, {"prefill", "decode", "router"}),
     ],
 )

@@ -125,3 +125,41 @@ def test_kv_that_cannot_be_moved_stops_a_split_cluster_from_starting_but_not_a_c
         check_pairing(formats, "split", said.append)
     check_pairing(formats, "colocated", said.append)
     assert said == []
+
+
+def test_the_decode_pool_alone_can_speculate_and_round_its_weights():
+    settings = Settings(decode_draft_tokens=6, decode_weight_bits="8", kv_bits="16")
+    prefill, decode = (size_builtin_workers(settings, LLAMA_8B, Machine(16, 200 * GB), role) for role in settings.pools)
+    assert prefill.summary == "CPU kernels, float32, float16 KV for 32,768 tokens"
+    assert "8-bit weights, drafts of up to 6 tokens, float16 KV" in decode.summary
+    assert settings.pool_difference() == "draft_tokens and decode_draft_tokens differ"
+    assert Settings(weight_bits=8, decode_weight_bits=8, draft_tokens=2).pool_difference() is None
+
+    prefill, decode = (size_vllm_pool(settings, role, 16 * GB, gpus(2)).options.arguments for role in settings.pools)
+    assert prefill == {"tensor_parallel_size": 1}
+    assert (decode["quantization"], decode["speculative_config"]["num_speculative_tokens"]) == ("fp8", 6)
+
+
+def test_8_bit_weights_and_16_bit_kv_fit_where_full_ones_do_not():
+    machine = Machine(16, 22 * GB)
+    with pytest.raises(SetupError, match="too little memory"):
+        size_builtin_workers(Settings(), LLAMA_8B, machine)
+    wide, narrow = (
+        size_builtin_workers(Settings(weight_bits=8, kv_bits=bits), LLAMA_8B, machine) for bits in (None, 16)
+    )
+    assert narrow.options.page_count // 2 == wide.options.page_count
+
+
+@pytest.mark.parametrize(
+    ("setting", "gpu_count", "named"),
+    [({"kernels": False}, 0, "kernels is false"), ({"dtype": "float16"}, 0, "not float16"), ({}, 2, "--engine vllm")],
+)
+def test_the_built_in_engine_says_why_it_cannot_round_weights(setting, gpu_count, named):
+    with pytest.raises(SetupError, match=named):
+        size_builtin_workers(Settings(weight_bits=8, **setting), LLAMA_8B, gpus(gpu_count))
+
+
+@pytest.mark.parametrize(("setting", "named"), [({"weight_bits": 8}, "only on a GPU"), ({"kv_bits": 16}, "--dtype")])
+def test_what_vllm_cannot_do_on_a_cpu_is_refused(setting, named):
+    with pytest.raises(SetupError, match=named):
+        size_vllm_pool(Settings(**setting), "decode", GB, Machine(16, 60 * GB))

@@ -191,7 +191,8 @@ def test_packing_loses_nothing(dtype):
 def test_packing_loses_nothing_on_a_processor_with_only_the_baseline_instructions():
     code = (
         "import torch; from tests.engine.test_kernels import check_every_value_survives as check;"
-        "check(torch.float16); check(torch.bfloat16)"
+        "check(torch.float16); check(torch.bfloat16); import tests.engine.test_precision as low;"
+        "low.check_the_product_reads_8_bits_exactly(); low.check_kv_is_rounded_to_the_nearest_float16()"
     )
     python(code, NUMBA_CPU_NAME="generic")
 

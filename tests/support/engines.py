@@ -68,5 +68,6 @@ class ScriptedModel:
         self._tokens = dict(enumerate(script, prompt_length))
 
     def forward(self, spans):
-        tokens = [self._tokens.get(span.start + len(span.tokens), EOS) for span in spans if span.wants_logits]
+        ends = [(span.start + len(span.tokens) + 1, span.logit_rows) for span in spans]
+        tokens = [self._tokens.get(position, EOS) for end, rows in ends for position in range(end - rows, end)]
         return 50 * np.eye(VOCAB_SIZE, dtype=np.float32)[tokens]

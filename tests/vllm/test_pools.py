@@ -69,15 +69,7 @@ async def test_two_ranks_each_move_their_own_shard_and_streams_outlive_one(tiny_
 
 
 async def test_the_decode_pool_alone_can_speculate(tiny_model, reference):
-    speculation = {
-        "speculative_config": {
-            "method": "ngram",
-            "num_speculative_tokens": 3,
-            "prompt_lookup_min": 1,
-            "prompt_lookup_max": 3,
-        }
-    }
-    with Served(tiny_model, decode_vllm_args=json.dumps(speculation), **SMALL) as served:
+    with Served(tiny_model, decode_draft_tokens=3, **SMALL) as served:
         async with AsyncClient(served.address) as client:
             # These penalties reward repeating, so that drafts are accepted.
             repetitive = GREEDY | {"max_tokens": 60, "presence_penalty": -2, "frequency_penalty": -2, "logprobs": 1}
@@ -98,6 +90,7 @@ async def test_the_decode_pool_alone_can_speculate(tiny_model, reference):
     assert [entry.chosen.token_id for entry in drafted.choices[0].logprobs] == drafted.choices[0].token_ids
     assert (decode["prompt_tokens_computed"], decode["tokens_recomputed"]) == (0, 0)
     assert decode["steps"] < 40
+    assert drafted.timings.draft_n >= drafted.timings.draft_n_accepted >= 59 - decode["steps"]
 
 
 def test_pools_whose_pages_differ_are_refused_at_start(tiny_model):

@@ -1,13 +1,15 @@
 """The built-in engine: the scheduler, a model and the sampler behind the `Engine` interface."""
 
 from functools import partial
+from itertools import islice
 
 from kvbaton_core.engine.builtin.kv_cache import KvCache
 from kvbaton_core.engine.builtin.model import Model, Span
-from kvbaton_core.engine.builtin.sampler import sample
+from kvbaton_core.engine.builtin.sampler import sample, verify
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
 from kvbaton_core.engine.interface import Allocate, EngineStats, KvBytes, Report, fresh_bytes
+from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.engine.scheduler import Plan, Sample, Scheduler, Work
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job, JobEvent
@@ -21,17 +23,19 @@ class BuiltinEngine:
         cache: KvCache,
         kv_format: KvFormat,
         max_context: int,
-        step_tokens: int,
+        options: BuiltinOptions,
         compiler: GrammarCompiler,
     ) -> None:
         self.model = model
         self.kv_format = kv_format
         self.page_count = len(cache.keys)
         self.context = min(max_context, self.page_count * cache.block_size)
-        self.step_tokens = step_tokens
+        self.step_tokens = options.step_tokens
         self.rank_addresses: list[str] = []
         self._cache = cache
-        self._scheduler = Scheduler(self.page_count, cache.block_size, step_tokens, cache.copy_page)
+        self._scheduler = Scheduler(
+            self.page_count, cache.block_size, options.step_tokens, cache.copy_page, options.draft_tokens
+        )
         self.pace = self._scheduler.pace
         self._grammars = GrammarQueue(compiler, self.abort)
 
@@ -47,13 +51,15 @@ class BuiltinEngine:
         return True
 
     def _run(self, plan: Plan) -> dict[Sequence, Sample]:
-        logits = self.model.forward([_span(work) for work in plan.work])
-        sampled = [work for work in plan.work if work.samplers]
-        return {
-            sequence: sample(row, sequence)
-            for work, row in zip(sampled, logits, strict=True)
-            for sequence in work.samplers
-        }
+        rows = iter(self.model.forward([_span(work) for work in plan.work]))
+        samples = {}
+        for work in plan.work:
+            if work.drafts:
+                samples[work.sequence] = verify(list(islice(rows, len(work.drafts) + 1)), work.sequence, work.drafts)
+            elif samplers := work.samplers:
+                row = next(rows)
+                samples |= {sequence: sample(row, sequence) for sequence in samplers}
+        return samples
 
     def _refuse_failed_grammars(self, sampled: list[Sequence], events: list[JobEvent]) -> list[JobEvent]:
         """A grammar that has failed allows only a stop token, which must not pass for the end of the answer."""
@@ -118,4 +124,5 @@ class BuiltinEngine:
 
 def _span(work: Work) -> Span:
     sequence, start = work.sequence, work.sequence.computed
-    return Span(sequence.tokens[start : start + work.count], start, sequence.pages, bool(work.samplers))
+    tokens = [*sequence.tokens[start : start + work.count], *work.drafts]
+    return Span(tokens, start, sequence.pages, bool(work.samplers), len(work.drafts))

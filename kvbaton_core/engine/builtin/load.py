@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 def load_engine(checkpoint: Checkpoint, options: BuiltinOptions) -> BuiltinEngine:
     config = parse_config(checkpoint.config)
-    cache = KvCache(config, options.page_count, options.block_size, getattr(torch, options.dtype), options.device)
+    kv_dtype = options.kv_dtype or options.dtype
+    cache = KvCache(config, options.page_count, options.block_size, getattr(torch, kv_dtype), options.device)
     model = _load_model(checkpoint, config, cache, options)
     model.forward([Span([0], start=0, pages=[0], wants_logits=True)])  # the first request should not pay for set-up
     kv_format = KvFormat(
@@ -30,31 +31,36 @@ def load_engine(checkpoint: Checkpoint, options: BuiltinOptions) -> BuiltinEngin
         tokenizer=checkpoint.tokenizer_hash,
         engine="builtin",
         layout=LAYOUT,
-        kv_dtype=options.dtype,
+        kv_dtype=kv_dtype,
         block_size=options.block_size,
         page_bytes=cache.token_bytes * options.block_size,
     )
-    return BuiltinEngine(model, cache, kv_format, config.max_context, options.step_tokens, GrammarCompiler(checkpoint))
+    return BuiltinEngine(model, cache, kv_format, config.max_context, options, GrammarCompiler(checkpoint))
 
 
 def _load_model(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: BuiltinOptions) -> Model:
-    if options.kernels:
+    if options.kernels or options.int8:
         try:
             return _load_kernels(checkpoint, config, cache, options)
         except (SetupError, MemoryError):
             raise  # PyTorch would fare no better
         except Exception as error:
+            if options.int8:
+                raise SetupError(f"8-bit weights need the CPU kernels, which cannot be used: {error}") from error
             logger.warning("the CPU kernels cannot be used, so the slower PyTorch path runs the model: %s", error)
     torch.set_num_threads(options.threads)
-    return TorchModel(config, Weights(checkpoint.weight_files, config, cache.keys.dtype, options.device), cache)
+    weights = Weights(checkpoint.weight_files, config, getattr(torch, options.dtype), options.device)
+    return TorchModel(config, weights, cache)
 
 
 def _load_kernels(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: BuiltinOptions) -> Model:
     if (options.device, options.dtype) != ("cpu", "float32"):
         raise ValueError(f"they compute in float32 on a CPU, not in {options.dtype} on {options.device}")
-    if reason := why_not_kernels(config, options.block_size):
+    if options.kv_dtype == "bfloat16":
+        raise ValueError("they keep KV in float32 or float16, not in bfloat16")
+    if reason := why_not_kernels(config, options.block_size, options.int8):
         raise ValueError(reason)
     from kvbaton_core.engine.builtin.cpu.kernel_model import KernelModel  # numba may fail to import
 
     torch.set_num_threads(1)  # PyTorch only copies pages now, and its idle threads would spin on the kernels' cores
-    return KernelModel(config, Weights(checkpoint.weight_files, config), cache, options.threads)
+    return KernelModel(config, Weights(checkpoint.weight_files, config), cache, options.threads, options.int8)

@@ -15,8 +15,14 @@ class Span:
     start: int
     pages: list[int]
     wants_logits: bool
+    drafts: int = 0
+    """How many of the last tokens are guesses. Logits are then wanted for each, and for the token before them."""
+
+    @property
+    def logit_rows(self) -> int:
+        return self.drafts + 1 if self.wants_logits else 0
 
 
 class Model(Protocol):
     def forward(self, spans: list[Span]) -> NDArray[np.float32]:
-        """One row of logits for the last token of each span that wants them. The caller may write to the rows."""
+        """Logits for the last `logit_rows` tokens of each span, in order. The caller may write to the rows."""

@@ -1,5 +1,7 @@
 """From logits to a token. The result depends on the logits, the history and (seed, choice, position) alone."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,6 +29,21 @@ def sample(logits: Scores, sequence: Sequence) -> Sample:
     logprobs = shifted - np.log(np.exp(shifted).sum())
     labels = {label: float(logprobs[label]) for label in sampling.label_ids}
     return Sample(token, float(logprobs[token]), labels or _largest(logprobs, sampling.logprobs))
+
+
+def verify(rows: list[Scores], sequence: Sequence, drafts: tuple[int, ...]) -> Sample:
+    """Draws each token just as a step of its own would, for as long as the one before it was the draft.
+
+    A draft only decides whether the next row of logits is of use, so it cannot change the answer.
+    """
+    ahead, accepted = replace(sequence, tokens=sequence.tokens.copy()), list[Sample]()
+    for row, draft in zip(rows, [*drafts, None], strict=True):
+        drawn = sample(row, ahead)
+        ahead.tokens.append(drawn.token_id)
+        if drawn.token_id != draft or ahead.finish_reason():
+            break
+        accepted.append(drawn)
+    return replace(drawn, accepted=tuple(accepted))
 
 
 def _adjust(scores: Scores, sequence: Sequence) -> Scores:

@@ -1,5 +1,7 @@
 """The Llama family in plain PyTorch. It serves CUDA and 16-bit arithmetic, and is the reference for the kernels."""
 
+from itertools import accumulate
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -42,8 +44,8 @@ class TorchModel:
             query, key, value = heads.split_with_sizes([config.heads, config.kv_heads, config.kv_heads], dim=1)
             if layer.query_norm is not None and layer.key_norm is not None:
                 query, key = self._norm(query, layer.query_norm), self._norm(key, layer.key_norm)
-            cache.keys[pages, index, :, :, slots] = _rotate(key, cos, sin)
-            cache.values[pages, index, :, slots, :] = value
+            cache.keys[pages, index, :, :, slots] = _narrow(_rotate(key, cos, sin), cache.keys.dtype)
+            cache.values[pages, index, :, slots, :] = _narrow(value, cache.values.dtype)
             queries = _rotate(query, cos, sin).split_with_sizes(lengths)
             attended = [self._attend(index, *parts) for parts in zip(spans, queries, tables, strict=True)]
             hidden = hidden + linear(torch.cat(attended), layer.output, layer.output_bias)
@@ -51,7 +53,8 @@ class TorchModel:
             gate, up = linear(self._norm(hidden, layer.mlp_norm), layer.gate_up).chunk(2, dim=-1)
             hidden = hidden + linear(silu(gate) * up, layer.down)
 
-        last_rows = [int(end) - 1 for span, end in zip(spans, np.cumsum(lengths), strict=True) if span.wants_logits]
+        ends = zip(spans, accumulate(lengths), strict=True)
+        last_rows = [row for span, end in ends for row in range(end - span.logit_rows, end)]
         logits = linear(self._norm(hidden[self._indices(last_rows)], self._final_norm), self._head)
         return logits.float().cpu().numpy()
 
@@ -63,7 +66,11 @@ class TorchModel:
         distance = positions[span.start :, None] - positions
         visible = (distance >= 0) & (distance < self._config.windows[layer])
         attended = scaled_dot_product_attention(
-            query.transpose(0, 1)[None], keys[None], values[None], visible, enable_gqa=True
+            query.transpose(0, 1)[None],
+            keys[None].to(query.dtype),
+            values[None].to(query.dtype),
+            visible,
+            enable_gqa=True,
         )
         return attended[0].transpose(0, 1).flatten(1)
 
@@ -73,6 +80,10 @@ class TorchModel:
 
     def _indices(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._embeddings.device)
+
+
+def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

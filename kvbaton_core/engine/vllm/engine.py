@@ -17,7 +17,7 @@ from kvbaton_core.engine.vllm.grammar import MaskAllocator, constrain
 from kvbaton_core.engine.vllm.overtaking import Overtaking
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.engine.vllm.reservations import Reservations
-from kvbaton_core.jobs import Job, JobEvent, Recomputed, Refused, Sampling, Started, Token
+from kvbaton_core.jobs import Drafted, Job, JobEvent, Recomputed, Refused, Sampling, Started, Token
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.shards import join_tickets
 from kvbaton_core.rates import Pace
@@ -80,6 +80,7 @@ class VllmEngine:
             report(refusals)
         before, pass_in_flight = replace(self._stats), self._pass_in_flight()
         self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
+        self._scheduler.drafts = {}
         self._overtaking.before_step()
         outputs, executed = self._core.step_fn()
         self._core.post_step(executed)
@@ -227,7 +228,8 @@ class VllmEngine:
         if output.finished:
             self._forget(run, [output.request_id])
         if not run.prefill_only:
-            return tokens
+            drafts = self._scheduler.drafts.get(output.request_id)
+            return [Drafted(run.job.id, *drafts), *tokens] if drafts else tokens
         run.first_tokens += tokens
         return [] if run.requests else run.first_tokens
 

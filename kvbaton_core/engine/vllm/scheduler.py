@@ -12,6 +12,8 @@ from kvbaton_core.rates import Pace
 
 class ObservedScheduler(Scheduler):
     on_scheduled: Callable[[SchedulerOutput], None]
+    drafts: dict[str, tuple[int, int]]
+    """By request, the tokens that this step drafted and accepted."""
     pace: Pace
     max_num_scheduled_tokens: int
 
@@ -24,6 +26,12 @@ class ObservedScheduler(Scheduler):
         self.max_num_scheduled_tokens, config.long_prefill_token_threshold = usual, usual_for_one
         self.on_scheduled(output)
         return output
+
+    def make_spec_decoding_stats(self, _stats: None, **counts: Any) -> None:
+        """vLLM's own statistics are off, and this is the one place where it gives them for each request."""
+        request_id = counts["request_id"]
+        drafted = counts["num_draft_tokens"] - (counts["num_invalid_spec_tokens"] or {}).get(request_id, 0)
+        self.drafts[request_id] = drafted, counts["num_accepted_tokens"]
 
     def _limit_prompts(self) -> None:
         """vLLM has one budget for prompts and streams, spent oldest first, so each prompt needs a limit of its own."""

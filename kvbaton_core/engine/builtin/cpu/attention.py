@@ -7,20 +7,20 @@ others only gains terms that are exactly zero, so its result is the same in any 
 import math
 
 from kvbaton_core.engine.builtin.cpu.jit import kernel
-from kvbaton_core.engine.builtin.cpu.layout import Batch, Floats, Ints, Pages, Workspace
+from kvbaton_core.engine.builtin.cpu.layout import Batch, Floats, Ints, Kv, Pages, Workspace
 from kvbaton_core.engine.builtin.cpu.support import LANES
 from kvbaton_core.engine.builtin.cpu.team import Share
 from kvbaton_core.engine.builtin.cpu.tile import (
-    CACHE_LINE,
-    FLOAT32,
     STREAMS,
     TILE_ROWS,
     Prefetch,
     Strided,
     Tile,
-    multiply_narrow_float32_tile,
+    multiply_page_tile,
 )
 from kvbaton_core.engine.builtin.cpu.vector import address, exp, lane_maximum, lane_sum, load, maximum, splat, store
+
+_AS_CACHED = -1  # in place of an encoding, which follows from the type of the pages
 
 
 @kernel
@@ -73,7 +73,7 @@ def _score(
             rows = min(TILE_ROWS, count - query)
             out = Strided(address(scores, query, strip), scores.strides[0])
             left = Strided(queries.address + query * queries.stride, queries.stride)
-            multiply_narrow_float32_tile(Tile(rows, 1, 1, head_dim, out, left, right, FLOAT32, False, prefetch))
+            multiply_page_tile(keys, Tile(rows, 1, 1, head_dim, out, left, right, _AS_CACHED, False, prefetch))
 
 
 @kernel
@@ -98,9 +98,7 @@ def _softmax(scores: Floats, seen: Positions, visible: Positions) -> None:
 
 
 @kernel
-def _mix(
-    mixed: Floats, weights: Floats, count: int, values: Floats, tables: Ints, source: Source, seen: Positions
-) -> None:
+def _mix(mixed: Floats, weights: Floats, count: int, values: Kv, tables: Ints, source: Source, seen: Positions) -> None:
     table, layer, head = source
     block_size, head_dim = values.shape[3], values.shape[4]
     for strip in range(seen[0], seen[1], LANES):
@@ -114,11 +112,11 @@ def _mix(
                 rows = min(TILE_ROWS, count - query)
                 out = Strided(address(mixed, query, dim), mixed.strides[0])
                 left = Strided(address(weights, query, strip), weights.strides[0])
-                multiply_narrow_float32_tile(Tile(rows, 1, 1, filled, out, left, right, FLOAT32, add, prefetch))
+                multiply_page_tile(values, Tile(rows, 1, 1, filled, out, left, right, _AS_CACHED, add, prefetch))
 
 
 @kernel
-def _fetch_pages(cache: Floats, tables: Ints, source: Source, block_size: int, strip: int) -> Prefetch:
+def _fetch_pages(cache: Kv, tables: Ints, source: Source, block_size: int, strip: int) -> Prefetch:
     """Pages are read one after another but fetched `STREAMS` side by side. This is a strip's part of that fetch."""
     table, layer, head = source
     span = STREAMS * block_size
@@ -130,4 +128,4 @@ def _fetch_pages(cache: Floats, tables: Ints, source: Source, block_size: int, s
         start + tables[min(first + 2, last)] * cache.strides[0],
         start + tables[min(first + 3, last)] * cache.strides[0],
     )
-    return Prefetch(streams, cache.strides[2] * (strip % span) // span, CACHE_LINE // STREAMS)
+    return Prefetch(streams, cache.strides[2] * (strip % span) // span, LANES * cache.itemsize // STREAMS)

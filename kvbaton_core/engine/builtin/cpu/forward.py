@@ -21,7 +21,7 @@ def run_pass(model: Parameters, pages: Pages, batch: Batch, work: Workspace, tea
         layer, stage = number // _STAGES_PER_LAYER, number % _STAGES_PER_LAYER
         rows, blocks = len(batch.positions), len(batch.block_starts) - 1
         if number >= (layers - 1) * _STAGES_PER_LAYER + _ATTEND:  # all KV is stored, and the rest only feeds logits
-            rows = blocks = len(batch.logits)
+            rows, blocks = len(batch.logits), batch.logit_blocks
         first, end = portion(rows, share)
         wait_for_stages_before(team, number)
 

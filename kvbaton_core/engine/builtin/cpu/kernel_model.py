@@ -12,7 +12,7 @@ from torch import Tensor
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.engine.builtin.cpu.forward import run_pass
 from kvbaton_core.engine.builtin.cpu.jit import compile_entry
-from kvbaton_core.engine.builtin.cpu.layout import BLOCK_QUERIES, Batch, Floats, Ints, Pages, Parameters, Workspace
+from kvbaton_core.engine.builtin.cpu.layout import BLOCK_QUERIES, Batch, Floats, Ints, Kv, Pages, Parameters, Workspace
 from kvbaton_core.engine.builtin.cpu.packing import MATRIX, PackedMatrix, Packer
 from kvbaton_core.engine.builtin.cpu.support import LANES
 from kvbaton_core.engine.builtin.cpu.team import new_team
@@ -20,21 +20,26 @@ from kvbaton_core.engine.builtin.kv_cache import KvCache, aligned_bytes
 from kvbaton_core.engine.builtin.model import Span
 from kvbaton_core.engine.builtin.weights import Weights
 
+_Row = tuple[int, int, int]
+"""A token, its position, and the start of its page table."""
+
 
 class KernelModel:
     """Runs one `forward` at a time. Separate instances share nothing but their machine code."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, cache: KvCache, threads: int = 1) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, cache: KvCache, threads: int = 1, int8: bool = False
+    ) -> None:
         self._config = config
         self._threads = threads
         self._helpers = ThreadPoolExecutor(threads, "kvbaton-kernels")  # starts no thread until it is given work
-        self._pages = Pages(cache.keys.numpy(), cache.values.numpy())
+        self._pages = Pages(_as_kv(cache.keys), _as_kv(cache.values))
         self._block_size = cache.block_size
         self._block_tokens = max(1, BLOCK_QUERIES * config.kv_heads // config.heads)
         self._frequencies = np.array(config.rope_frequencies, np.float32)
 
         # The largest tensors go first, while there is most room to hold one twice.
-        packer = Packer()
+        packer = Packer(int8)
         self._embeddings = packer.pack(weights.embeddings())
         self._head = self._embeddings if (head := weights.head()) is None else packer.pack(head)
         del head
@@ -62,17 +67,17 @@ class KernelModel:
     def _describe(self, spans: list[Span]) -> tuple[Ints, Batch]:
         """The token of each row, and the rest of what the pass needs to know about the rows."""
         tables: list[int] = []
-        last_tokens: list[list[tuple[int, int, int]]] = []
-        others: list[list[tuple[int, int, int]]] = []
+        wanted: list[list[_Row]] = []
+        others: list[list[_Row]] = []
         for span in spans:
             if span.start < 0 or span.start + len(span.tokens) > len(span.pages) * self._block_size:
                 raise ValueError(f"{len(span.tokens)} tokens from {span.start} do not fit {len(span.pages)} pages")
             rows = [(token, position, len(tables)) for position, token in enumerate(span.tokens, span.start)]
-            if span.wants_logits:
-                last_tokens.append([rows.pop()])
-            others += [rows[start : start + self._block_tokens] for start in range(0, len(rows), self._block_tokens)]
+            cut = len(rows) - span.logit_rows
+            others += self._blocks(rows[:cut])
+            wanted += self._blocks(rows[cut:])
             tables += span.pages
-        blocks = last_tokens + others
+        blocks = wanted + others
         tokens, positions, table_starts = np.array([row for block in blocks for row in block], np.int64).T.copy()
         # Compiled code checks no bounds.
         _check_range("token", tokens.tolist(), self._config.vocab_size)
@@ -85,10 +90,14 @@ class KernelModel:
             table_starts=table_starts,
             page_tables=np.array(tables, np.int64),
             block_starts=np.array([0, *accumulate(map(len, blocks))], np.int64),
+            logit_blocks=len(wanted),
             cos=np.cos(angles).astype(np.float32),
             sin=np.sin(angles).astype(np.float32),
-            logits=np.empty((len(last_tokens), self._head.outputs), np.float32),
+            logits=np.empty((sum(map(len, wanted)), self._head.outputs), np.float32),
         )
+
+    def _blocks(self, rows: list[_Row]) -> list[list[_Row]]:
+        return [rows[start : start + self._block_tokens] for start in range(0, len(rows), self._block_tokens)]
 
     def _new_workspace(self, rows: int, context: int) -> Workspace:
         config = self._config
@@ -128,6 +137,11 @@ def _load_layers(
     arrays: dict[str, Any] = {name: np.stack(rows) for name, rows in vectors.items()}
     arrays |= {name: np.array([each.describe() for each in packed], MATRIX) for name, packed in matrices.items()}
     return Parameters(windows=np.array(config.windows, np.int64), norm_eps=config.norm_eps, **arrays), matrices
+
+
+def _as_kv(cache: Tensor) -> Kv:
+    array = cache.numpy()
+    return array.view(np.uint16) if array.dtype == np.float16 else array
 
 
 def _widened(vector: Tensor | None) -> Floats:

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
+Kv = NDArray[np.float32] | NDArray[np.uint16]
+"""The second holds the bits of float16, a type that numba lacks. Each has a compilation of its own."""
 Matrices = NDArray[np.void]
 """Records of the type `packing.MATRIX`."""
 
@@ -36,8 +38,8 @@ class Parameters(NamedTuple):
 class Pages(NamedTuple):
     """The arrays of `KvCache`."""
 
-    keys: Floats
-    values: Floats
+    keys: Kv
+    values: Kv
 
 
 class Batch(NamedTuple):
@@ -48,7 +50,9 @@ class Batch(NamedTuple):
     """Where the pages of each row's sequence start in `page_tables`."""
     page_tables: Ints
     block_starts: Ints
-    """Cuts the rows into runs of consecutive tokens that attend together. A row that wants logits is a run alone."""
+    """Cuts the rows into runs of consecutive tokens that attend together."""
+    logit_blocks: int
+    """How many of the runs, from the first on, hold the rows that want logits."""
     cos: Floats
     sin: Floats
     logits: Floats

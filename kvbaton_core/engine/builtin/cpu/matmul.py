@@ -8,7 +8,7 @@ from kvbaton_core.engine.builtin.cpu.support import LANES
 from kvbaton_core.engine.builtin.cpu.team import Share, portion
 from kvbaton_core.engine.builtin.cpu.tile import (
     CACHE_LINE,
-    FLOAT32,
+    INPUT_BYTES,
     STREAMS,
     TILE_ROWS,
     Prefetch,
@@ -29,7 +29,7 @@ def multiply(out: Floats, x: Floats, rows: int, matrix: np.void, add: bool, shar
     the next group, so that memory and arithmetic are busy at the same time.
     """
     depth, encoding = matrix["depth"], matrix["encoding"]
-    input_bytes = LANES * (4 if encoding == FLOAT32 else 2)
+    input_bytes = INPUT_BYTES[encoding]
     panel_bytes = depth * input_bytes
     first, end = portion(matrix["panels"], share)
     whole_groups, spare_panels = (end - first) // STREAMS, (end - first) % STREAMS

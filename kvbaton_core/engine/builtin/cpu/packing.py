@@ -1,4 +1,4 @@
-"""Rearranges weight matrices into the order in which the matrix product reads them. No value is rounded."""
+"""Rearranges weight matrices into the order in which the matrix product reads them."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvbaton_core.engine.builtin.cpu.support import LANES
-from kvbaton_core.engine.builtin.cpu.tile import BFLOAT16, FLOAT16, FLOAT32
+from kvbaton_core.engine.builtin.cpu.quantize import quantize
+from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, LANES
+from kvbaton_core.engine.builtin.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8
 from kvbaton_core.engine.builtin.kv_cache import aligned_bytes
 
 MATRIX = np.dtype([(field, np.int64) for field in ("address", "encoding", "slabs", "panels", "depth")])
@@ -17,6 +18,8 @@ MATRIX = np.dtype([(field, np.int64) for field in ("address", "encoding", "slabs
 _ENCODINGS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 _MAX_DEPTH = 1024  # a tile's rows of this many inputs stay in the first-level cache
 _ARENA_BYTES = 64 << 20
+_SCALE_ROWS = GROUP_BYTES - GROUP
+_QUANTIZED_AT_ONCE = 1 << 20  # weights, so that their float32 copies stay small
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,28 +44,50 @@ class PackedMatrix:
         """Reads rows of the original matrix, which lets tied embeddings share the head's copy."""
         panels, lanes = np.divmod(rows, LANES)
         if self.values.dtype == torch.bfloat16:
-            lanes = lanes % (LANES // 2) * 2 + lanes // (LANES // 2)
-            bits = self.values.view(torch.uint16).numpy()[:, panels, :, lanes]
+            bits = self.values.view(torch.uint16).numpy()[:, panels, :, _alternating(lanes)]
             np.left_shift(bits.reshape(out.shape), 16, out=out.view(np.uint32), dtype=np.uint32)
         else:
             out[:] = self.values.numpy()[:, panels, :, lanes].reshape(out.shape)
 
 
-class Packer:
-    """Lays matrices end to end in large allocations, for which NumPy asks the system for huge pages."""
+class QuantizedMatrix(PackedMatrix):
+    """`values` is [slab, panel, group, row, lane] in bytes. A group has its scales first, then a row for each input."""
 
-    def __init__(self) -> None:
+    __slots__ = ()
+
+    def describe(self) -> tuple[int, ...]:
+        slabs, panels, groups = self.values.shape[:3]
+        return (self.values.data_ptr(), INT8, slabs, panels, groups * GROUP)
+
+    def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
+        panels, lanes = np.divmod(rows, LANES)
+        values = self.values.numpy()
+        bits = values.reshape(*values.shape[:3], -1).view(np.uint16)[:, panels, :, _alternating(lanes)]
+        scales = (bits.astype(np.uint32) << 16).view(np.float32)
+        out[:] = (values[:, panels, :, _SCALE_ROWS:, lanes] * scales[..., None]).reshape(out.shape)
+
+
+class Packer:
+    """Lays matrices end to end in large allocations, for which NumPy asks the system for huge pages.
+
+    It rounds no value, unless `int8` is set.
+    """
+
+    def __init__(self, int8: bool = False) -> None:
+        self._int8 = int8
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, matrix: Tensor) -> PackedMatrix:
         outputs, inputs = matrix.shape
-        depth = max(size for size in range(LANES, _MAX_DEPTH + 1, LANES) if inputs % size == 0)
+        unit, fill = (GROUP, _fill_quantized) if self._int8 else (LANES, _fill)
+        depth = max(size for size in range(unit, _MAX_DEPTH + 1, unit) if inputs % size == 0)
         whole, rest = divmod(outputs, LANES)
-        values = self._allocate(matrix.dtype, inputs // depth, whole + bool(rest), depth, LANES)
-        _fill(values[:, :whole], matrix[: whole * LANES])
+        dtype, panel = (torch.int8, (depth // GROUP, GROUP_BYTES)) if self._int8 else (matrix.dtype, (depth,))
+        values = self._allocate(dtype, inputs // depth, whole + bool(rest), *panel, LANES)
+        fill(values[:, :whole], matrix[: whole * LANES])
         if rest:
-            _fill(values[:, whole:], torch.cat([matrix[-rest:], matrix.new_zeros(LANES - rest, inputs)]))
-        return PackedMatrix(values)
+            fill(values[:, whole:], torch.cat([matrix[-rest:], matrix.new_zeros(LANES - rest, inputs)]))
+        return QuantizedMatrix(values) if self._int8 else PackedMatrix(values)
 
     def _allocate(self, dtype: torch.dtype, *shape: int) -> Tensor:
         size = int(np.prod(shape)) * dtype.itemsize
@@ -78,3 +103,17 @@ def _fill(values: Tensor, matrix: Tensor) -> None:
     source = matrix.reshape(panels, parts, LANES // parts, slabs, depth)
     for part in range(parts):
         values[..., part::parts] = source[:, part].permute(2, 0, 3, 1)
+
+
+def _fill_quantized(values: Tensor, matrix: Tensor) -> None:
+    slabs, panels, groups = values.shape[:3]
+    step = max(1, _QUANTIZED_AT_ONCE // (LANES * matrix.shape[1]))
+    for start in range(0, panels, step):
+        part = values[:, start : start + step]
+        numbers, scales = quantize(matrix[start * LANES : (start + step) * LANES])
+        _fill(part.flatten(3).view(torch.bfloat16)[..., :LANES], scales)
+        part[..., _SCALE_ROWS:, :] = numbers.view(-1, LANES, slabs, groups, GROUP).permute(2, 0, 3, 4, 1)
+
+
+def _alternating(lanes: NDArray[np.int64]) -> NDArray[np.int64]:
+    return lanes % (LANES // 2) * 2 + lanes // (LANES // 2)

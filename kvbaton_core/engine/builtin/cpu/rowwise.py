@@ -7,7 +7,7 @@ import numpy as np
 from kvbaton_core.engine.builtin.cpu.jit import kernel
 from kvbaton_core.engine.builtin.cpu.layout import Batch, Floats, Pages, Parameters, Workspace
 from kvbaton_core.engine.builtin.cpu.support import LANES
-from kvbaton_core.engine.builtin.cpu.vector import exp, lane_sum, load, splat, sqrt, store
+from kvbaton_core.engine.builtin.cpu.vector import exp, lane_sum, load, scatter, splat, sqrt, store
 
 
 @kernel
@@ -57,10 +57,9 @@ def place_heads(model: Parameters, pages: Pages, batch: Batch, work: Workspace, 
             store(work.queries, head // group, row, head % group, dim, load(qkv, head * head_dim + dim) * scale)
     for head in range(kv_heads):
         key, value = (heads + head) * head_dim, (heads + kv_heads + head) * head_dim
-        for dim in range(head_dim):
-            pages.keys[page, layer, head, dim, slot] = qkv[key + dim]
         for dim in range(0, head_dim, LANES):
-            store(pages.values, page, layer, head, slot, dim, load(qkv, value + dim))
+            scatter(pages.keys, page, layer, head, dim, slot, block_size, load(qkv, key + dim))
+            scatter(pages.values, page, layer, head, slot, dim, 1, load(qkv, value + dim))
 
 
 @kernel

@@ -9,12 +9,15 @@ from kvbaton_core.engine.builtin.config import ModelConfig
 
 LANES = 16
 """The float32 values in one vector: a cache line. LLVM splits it into as many registers as the processor needs."""
+GROUP = 32
+"""The 8-bit weights that share a scale."""
+GROUP_BYTES = GROUP + 2
 
 _SYSTEMS = ("linux", "darwin")
 _MACHINES = ("x86_64", "aarch64", "arm64")
 
 
-def why_not_kernels(config: ModelConfig, block_size: int) -> str | None:
+def why_not_kernels(config: ModelConfig, block_size: int, int8: bool = False) -> str | None:
     """A short phrase that says what stands in the way, or None if nothing does."""
     sizes = {
         "hidden size": config.hidden_size,
@@ -25,6 +28,9 @@ def why_not_kernels(config: ModelConfig, block_size: int) -> str | None:
     for name, size in sizes.items():
         if size % LANES:
             return f"the {name} {size} is not a multiple of {LANES}"
+    inputs = (config.hidden_size, config.mlp_size, config.heads * config.head_dim)
+    if int8 and (uneven := [size for size in inputs if size % GROUP]):
+        return f"a matrix has {uneven[0]} inputs, which is not a multiple of {GROUP}"
     if sys.platform not in _SYSTEMS or platform.machine() not in _MACHINES:
         return f"{sys.platform} on {platform.machine()} is not supported"
     if find_spec("numba") is None:

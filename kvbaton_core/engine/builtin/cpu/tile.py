@@ -4,13 +4,14 @@ Each output is one chain of multiply-adds over the inputs, in order, whatever th
 result does not depend on the tokens beside it.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
 from kvbaton_core.engine.builtin.cpu.jit import Call, primitive
-from kvbaton_core.engine.builtin.cpu.support import LANES
+from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, LANES
 from kvbaton_core.engine.builtin.cpu.vector import (
     FLOAT,
     FLOATS,
@@ -23,7 +24,9 @@ from kvbaton_core.engine.builtin.cpu.vector import (
     emit_splat,
 )
 
-FLOAT32, BFLOAT16, FLOAT16 = range(3)
+FLOAT32, BFLOAT16, FLOAT16, INT8 = range(4)
+INPUT_BYTES = (LANES * 4, LANES * 2, LANES * 2, LANES * GROUP_BYTES // GROUP)
+"""By encoding, what a panel takes for each input."""
 CACHE_LINE = 64
 TILE_ROWS = 6
 """With AVX2 their sums take 12 of the 16 registers."""
@@ -33,6 +36,8 @@ STREAMS = 4
 # Rows and panels. One or two rows take several panels, or each multiply-add would wait for the one before it.
 _NARROW_SHAPES = [(rows, 1) for rows in range(1, TILE_ROWS + 1)]
 _WIDE_SHAPES = [(1, STREAMS), (2, STREAMS // 2)]
+_BYTES = ir.VectorType(ir.IntType(8), LANES)
+_FULLNESS = 8.5 / 9  # a panel's group of 8-bit weights takes nine turns to fetch, and its scales fill half a line
 
 
 class Strided(NamedTuple):
@@ -48,7 +53,7 @@ class Prefetch(NamedTuple):
     streams: tuple[int, int, int, int]
     offset: int
     step: int
-    """For each cache line of its own that the tile reads, it turns to the next stream and moves on this many bytes."""
+    """At each turn the tile goes to the next stream and moves on this many bytes. A turn reads a line, or less."""
 
 
 class Tile(NamedTuple):
@@ -63,36 +68,40 @@ class Tile(NamedTuple):
     left: Strided
     right: Strided
     encoding: int
-    """Of `right`. The 16-bit ones need an even depth."""
+    """Of `right`. Weights in 16 bits need an even depth, and those in 8 whole groups."""
     add: bool
     prefetch: Prefetch
 
 
 @primitive(types.void)
 def multiply_tile(call: Call, tile: Value) -> None:
-    _emit_variants(call, tile, [FLOAT32, BFLOAT16, FLOAT16], _NARROW_SHAPES + _WIDE_SHAPES)
+    _emit_variants(call, tile, {FLOAT32: 1, BFLOAT16: 2, FLOAT16: 2, INT8: 4}, _NARROW_SHAPES + _WIDE_SHAPES)
 
 
 @primitive(types.void)
-def multiply_narrow_float32_tile(call: Call, tile: Value) -> None:
-    """All that attention needs, at a quarter of the code to compile."""
-    _emit_variants(call, tile, [FLOAT32], _NARROW_SHAPES)
+def multiply_page_tile(call: Call, cache: Value, tile: Value) -> None:
+    """All that attention needs, at a fraction of the code to compile. The type of `cache` gives the encoding."""
+    encoding = FLOAT32 if call.argument_types[0].dtype == types.float32 else FLOAT16
+    _emit_variants(call, tile, {encoding: 1}, _NARROW_SHAPES)
 
 
-def _emit_variants(call: Call, packed: Value, encodings: list[int], shapes: list[tuple[int, int]]) -> None:
-    """Writes one unrolled loop for each shape and encoding, and a jump to the one that the tile asks for."""
+def _emit_variants(call: Call, packed: Value, encodings: dict[int, int], shapes: list[tuple[int, int]]) -> None:
+    """Writes one unrolled loop for each shape and encoding, and a jump to the one that the tile asks for.
+
+    `encodings` gives the inputs that one turn of the loop takes in each.
+    """
     builder = call.builder
     tile = Tile(*cgutils.unpack_tuple(builder, packed))
     streams, offset, step = cgutils.unpack_tuple(builder, tile.prefetch)
     tile = tile._replace(prefetch=Prefetch(cgutils.alloca_once_value(builder, streams), offset, step))
     done = builder.append_basic_block()
-    by_encoding = builder.switch(tile.encoding, done)
-    for encoding in encodings:
+    by_encoding = builder.switch(tile.encoding if len(encodings) > 1 else INT64(*encodings), done)
+    for encoding, inputs_per_turn in encodings.items():
         _begin_case(call, by_encoding, encoding)
         by_shape = builder.switch(builder.add(builder.mul(tile.panels, INT64(TILE_ROWS)), tile.rows), done)
         for rows, panels in shapes:
             _begin_case(call, by_shape, panels * TILE_ROWS + rows)
-            _emit_loop(call, tile._replace(rows=rows, panels=panels, encoding=encoding))
+            _emit_loop(call, tile._replace(rows=rows, panels=panels, encoding=encoding), inputs_per_turn)
             builder.branch(done)
     builder.position_at_end(done)
 
@@ -103,28 +112,23 @@ def _begin_case(call: Call, switch: Value, key: int) -> None:
     call.builder.position_at_end(block)
 
 
-def _emit_loop(call: Call, tile: Tile) -> None:
+def _emit_loop(call: Call, tile: Tile, inputs_per_turn: int) -> None:
     builder = call.builder
-    inputs_per_line = 1 if tile.encoding == FLOAT32 else 2
     panels = [builder.mul(tile.spacing, INT64(panel)) for panel in range(tile.panels)]
     panel_bytes = builder.mul(tile.depth, builder.extract_value(tile.right, 1))
+    offsets = [builder.mul(panel, panel_bytes) for panel in panels]
     sums = [[cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in panels] for _ in range(tile.rows)]
     # An empty `asm` hides this mask. LLVM turns a known one into a blend, which competes with the multiply-adds.
     mask = builder.asm(ir.FunctionType(INT32, [INT32]), "", "=r,0", [INT32(-1 << 16)], side_effect=False)
     high_halves = emit_splat(call, mask, LANES // 2)
 
-    with cgutils.for_range(builder, builder.udiv(tile.depth, INT64(inputs_per_line))) as line:
-        for panel in range(tile.panels):
-            _emit_prefetch(call, tile.prefetch, builder.add(builder.mul(line.index, INT64(tile.panels)), INT64(panel)))
-        for step in range(inputs_per_line):
-            index = builder.add(builder.mul(line.index, INT64(inputs_per_line)), INT64(step))
-            sources = [_pointer(call, tile.right, index, builder.mul(panel, panel_bytes)) for panel in panels]
-            columns = [_widen(call, source, tile.encoding, high_halves) for source in sources]
-            for row, row_sums in enumerate(sums):
-                source = _pointer(call, tile.left, INT64(row), builder.mul(index, INT64(4)))
-                factor = emit_splat(call, _load(call, source, FLOAT))
-                for column, total in zip(columns, row_sums, strict=True):
-                    builder.store(emit_multiply_add(call, factor, column, builder.load(total)), total)
+    read = _read_groups if tile.encoding == INT8 else _read_floats
+    for index, columns in read(call, tile, offsets, inputs_per_turn, high_halves):
+        for row, row_sums in enumerate(sums):
+            source = _pointer(call, tile.left, INT64(row), builder.mul(index, INT64(4)))
+            factor = emit_splat(call, _load(call, source, FLOAT))
+            for column, total in zip(columns, row_sums, strict=True):
+                builder.store(emit_multiply_add(call, factor, column, builder.load(total)), total)
 
     targets = [
         (total, _pointer(call, tile.out, INT64(row), builder.mul(panel, INT64(LANES * 4))))
@@ -136,6 +140,41 @@ def _emit_loop(call: Call, tile: Tile) -> None:
             builder.store(builder.fadd(builder.load(total), _load(call, target, FLOATS)), total)
     for total, target in targets:
         builder.store(builder.load(total), builder.bitcast(target, FLOATS.as_pointer()), align=4)
+
+
+Columns = Iterator[tuple[Value, list[Value]]]
+"""Each input's index, and its vector of weights in each panel. What the caller writes meanwhile lands in the loop."""
+
+
+def _read_floats(call: Call, tile: Tile, offsets: list[Value], inputs_per_turn: int, high_halves: Value) -> Columns:
+    builder = call.builder
+    with cgutils.for_range(builder, builder.udiv(tile.depth, INT64(inputs_per_turn))) as turn:
+        _emit_prefetches(call, tile, turn.index)
+        for step in range(inputs_per_turn):
+            index = _affine(call, turn.index, inputs_per_turn, INT64(step))
+            sources = [_pointer(call, tile.right, index, offset) for offset in offsets]
+            yield index, [_widen(call, source, tile.encoding, high_halves) for source in sources]
+
+
+def _read_groups(call: Call, tile: Tile, offsets: list[Value], inputs_per_turn: int, high_halves: Value) -> Columns:
+    """Weights are scaled before they are multiplied, and not sums after, since a second set of sums would not fit."""
+    builder, turns = call.builder, GROUP // inputs_per_turn
+    with cgutils.for_range(builder, builder.udiv(tile.depth, INT64(GROUP))) as group:
+        first = builder.mul(group.index, INT64(GROUP))
+        starts = [_pointer(call, tile.right, first, offset) for offset in offsets]
+        scales = [_widen(call, start, BFLOAT16, high_halves) for start in starts]
+        _emit_prefetches(call, tile, builder.mul(group.index, INT64(turns + 1)))
+        with cgutils.for_range(builder, INT64(turns)) as turn:
+            _emit_prefetches(call, tile, _affine(call, group.index, turns + 1, builder.add(turn.index, INT64(1))))
+            for step in range(inputs_per_turn):
+                within = _affine(call, turn.index, inputs_per_turn, INT64(step))
+                place = _affine(call, within, LANES, INT64(LANES * (GROUP_BYTES - GROUP)))
+                numbers = [builder.sitofp(_load(call, builder.gep(start, [place]), _BYTES), FLOATS) for start in starts]
+                yield builder.add(first, within), list(map(builder.fmul, numbers, scales))
+
+
+def _affine(call: Call, value: Value, factor: int, addend: Value) -> Value:
+    return call.builder.add(call.builder.mul(value, INT64(factor)), addend)
 
 
 def _widen(call: Call, source: Value, encoding: int, high_halves: Value) -> Value:
@@ -165,10 +204,14 @@ def _load(call: Call, pointer: Value, pointee: Value) -> Value:
     return call.builder.load(call.builder.bitcast(pointer, pointee.as_pointer()), align=4)
 
 
-def _emit_prefetch(call: Call, prefetch: Prefetch, turn: Value) -> None:
-    builder = call.builder
-    stream = builder.load(builder.gep(prefetch.streams, [INT32(0), builder.urem(turn, INT64(STREAMS))]))
-    offset = builder.add(prefetch.offset, builder.mul(turn, prefetch.step))
-    pointer = builder.inttoptr(builder.add(stream, offset), cgutils.voidptr_t)
-    for_reading, into_second_level, of_data = INT32(0), INT32(2), INT32(1)
-    call.llvm("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_second_level, of_data)
+def _emit_prefetches(call: Call, tile: Tile, turn: Value) -> None:
+    builder, prefetch = call.builder, tile.prefetch
+    for panel in range(tile.panels):
+        count = _affine(call, turn, tile.panels, INT64(panel))
+        stream = builder.load(builder.gep(prefetch.streams, [INT32(0), builder.urem(count, INT64(STREAMS))]))
+        distance = builder.mul(count, prefetch.step)
+        if tile.encoding == INT8:
+            distance = builder.lshr(builder.mul(distance, INT64(round(256 * _FULLNESS))), INT64(8))
+        pointer = builder.inttoptr(builder.add(stream, builder.add(prefetch.offset, distance)), cgutils.voidptr_t)
+        for_reading, into_second_level, of_data = INT32(0), INT32(2), INT32(1)
+        call.llvm("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_second_level, of_data)

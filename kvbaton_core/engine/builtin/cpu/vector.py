@@ -17,6 +17,7 @@ Value = Any
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+_LARGEST_FLOAT16 = 65504.0
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -74,6 +75,33 @@ def load(call: Call, array: Value, *index: Value) -> Value:
 def store(call: Call, array: Value, *index_then_vector: Value) -> None:
     pointer = emit_element_pointer(call, array, index_then_vector[:-1], FLOATS)
     call.builder.store(index_then_vector[-1], pointer, align=4)
+
+
+@primitive(types.void)
+def scatter(call: Call, array: Value, *index_stride_vector: Value) -> None:
+    """Stores the lanes so many elements apart, as float32 or as the bits of float16, whichever the array holds."""
+    builder, (*index, stride, vector) = call.builder, index_stride_vector
+    if call.argument_types[0].dtype != types.float32:
+        vector = _emit_float16_bits(call, vector)
+    first = emit_element_pointer(call, array, tuple(index), vector.type.element)
+    for lane in range(LANES):
+        target = builder.gep(first, [builder.mul(stride, INT64(lane))])
+        builder.store(builder.extract_element(vector, INT32(lane)), target)
+
+
+def _emit_float16_bits(call: Call, vector: Value) -> Value:
+    """The nearest finite float16, ties to even. Not every processor has an instruction for it."""
+    builder = call.builder
+    size = call.llvm(f"llvm.fabs.v{LANES}f32", FLOATS, vector)
+    size = builder.select(builder.fcmp_ordered("<", size, FLOATS(_LARGEST_FLOAT16)), size, FLOATS(_LARGEST_FLOAT16))
+    bits = builder.sub(builder.bitcast(size, INTS), INTS((127 - 15) << 23))
+    is_odd = builder.and_(builder.lshr(bits, INTS(13)), INTS(1))
+    normal = builder.lshr(builder.add(builder.add(bits, INTS((1 << 12) - 1)), is_odd), INTS(13))
+    # Beside 0.5, a float32 steps by the smallest float16, so the addition rounds and the low bits count the steps.
+    subnormal = builder.and_(builder.bitcast(builder.fadd(size, FLOATS(0.5)), INTS), INTS(0xFFFF))
+    unsigned = builder.select(builder.fcmp_ordered("<", size, FLOATS(2.0**-14)), subnormal, normal)
+    sign = builder.and_(builder.lshr(builder.bitcast(vector, INTS), INTS(16)), INTS(0x8000))
+    return builder.trunc(builder.or_(unsigned, sign), ir.VectorType(ir.IntType(16), LANES))
 
 
 @primitive(_vector)

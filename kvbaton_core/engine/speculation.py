@@ -1,0 +1,33 @@
+"""Which guessed tokens are worth a place in a step."""
+
+from kvbaton_core.engine.lookup import PromptLookup
+from kvbaton_core.engine.sequence import Sequence
+from kvbaton_core.rates import StepRates, draft_pays
+
+_UNMEASURED = StepRates(base=4, per_stream=1)
+
+
+def choose_drafts(streams: list[Sequence], most: int, rates: StepRates) -> dict[Sequence, list[int]]:
+    """Takes the likeliest first, while each raises the tokens that the step is expected to give in a second.
+
+    A step that mostly reads weights has room for long shots. One that is bound by arithmetic has room for none.
+    """
+    rates = rates if rates.base else _UNMEASURED
+    guesses = [(chance, token, stream) for stream in streams for token, chance in _guesses(stream, most)]
+    guesses.sort(key=lambda guess: -guess[0])  # stable, so each stream's stay in order
+    tokens, seconds = float(len(streams)), rates.gap(len(streams), sum(len(stream.tokens) for stream in streams))
+    drafts: dict[Sequence, list[int]] = {}
+    for chance, token, stream in guesses:
+        cost = rates.draft(len(stream.tokens))
+        # A stream's later guesses are no likelier and cost the same, so none is taken once one has been passed over.
+        if draft_pays(chance, cost, tokens, seconds):
+            drafts.setdefault(stream, []).append(token)
+            tokens, seconds = tokens + chance, seconds + cost
+    return drafts
+
+
+def _guesses(stream: Sequence, most: int) -> list[tuple[int, float]]:
+    stream.lookup = stream.lookup or PromptLookup(stream.tokens)
+    stream.lookup.catch_up(stream.tokens)
+    # The step gives one token more than it accepts.
+    return list(stream.lookup.guesses(min(most, stream.job.sampling.max_tokens - stream.generated_count - 1)))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from operator import sub
 from pathlib import Path
 from statistics import median
+from typing import cast
 
 from transformers import AutoTokenizer
 
@@ -102,7 +103,7 @@ def _workloads(folder: Path) -> dict[str, Workload]:
 
     def ask(request: str) -> list[int]:
         chat = [{"role": "user", "content": request}]
-        return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+        return cast("list[int]", tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
 
     passage = TEXT.read_text("utf-8").split("\n\n")[3].replace(" the same ", " teh same ").replace("which", "whcih", 1)
     edit_text = ask(f"Correct the spelling mistakes in this text, and change nothing else.\n\n{passage}")

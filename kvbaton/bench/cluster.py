@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from copy import copy
 from typing import Any, Self
 
 import grpc
@@ -27,6 +28,7 @@ class Cluster:
     def __init__(self, connection: Connection) -> None:
         self.notes: list[str] = []
         self._connection = connection
+        self._temperature = 0
 
     async def __aenter__(self) -> Self:
         self._channel = self._connection.open_async()
@@ -58,8 +60,16 @@ class Cluster:
             "versions": sorted({process["version"] for process in status["workers"] + status["routers"]}),
         }
 
+    def unpredictable(self) -> Self:
+        """The same open cluster, asked for answers so random that speculation finds nothing to guess."""
+        other = copy(self)
+        other._temperature = 2
+        return other
+
     async def generate(self, prompt: list[int], output_tokens: int) -> Reply:
-        request = generate_request(prompt, "", {"max_tokens": output_tokens, "temperature": 0, "ignore_eos": True})
+        request = generate_request(
+            prompt, "", {"max_tokens": output_tokens, "temperature": self._temperature, "ignore_eos": True}
+        )
         call, reply = self._inference.Generate(request, metadata=self._connection.metadata), Reply()
         try:
             async for chunk in call:

@@ -35,7 +35,10 @@ def profile_report(profile: Profile, notes: list[str]) -> Report:
     if any(profile.crowding):
         prompts, streams = profile.crowding
         notes.append(f"Beside a busy worker on its host, prompts take {prompts:.0%} longer and streams {streams:.0%}.")
-    basis = f"Measured on {profile.model}, with the {profile.kv_format.engine} engine."
+    if profile.draft_tokens:
+        notes.append("Steps were timed with nothing to guess. `kvbaton plan --acceptance` adds what speculation gains.")
+    precision = ", 8-bit weights" * bool(profile.weight_bits) + ", 16-bit KV" * bool(profile.kv_bits)
+    basis = f"Measured on {profile.model}, with the {profile.kv_format.engine} engine{precision}."
     tables = [table for table in tables if table.rows]
     return Report("profile", verdict, basis, tables, _plots(profile), notes, profile.model_dump(mode="json"))
 

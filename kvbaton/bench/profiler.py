@@ -75,6 +75,13 @@ class Profiler:
             most_prompt=scope.most_prompt,
             most_streams=scope.most_streams,
         )
+        self._draft_tokens = max(each.get("draft_tokens", 0) for each in (worker, self._peer) if each)
+        cluster = cluster.unpredictable() if self._draft_tokens else cluster
+        if self._peer and self._peer.get("weight_bits") != worker.get("weight_bits"):
+            cluster.notes.append(
+                f"The {self._peer['role']} pool keeps its weights in another precision. Profile it too, with "
+                f"--worker {self._peer['id']}, and give `kvbaton plan` both profiles."
+            )
         self._timer = StepTimer(cluster, self._limits, show)
         self._cluster = cluster
         self._model = status["model"]
@@ -109,6 +116,9 @@ class Profiler:
                 max(0.0, median([ratio for each in rounds for ratio in each.prompt_slowdowns] or [1]) - 1),
                 max(0.0, median([ratio for each in rounds for ratio in each.stream_slowdowns] or [1]) - 1),
             ),
+            draft_tokens=self._draft_tokens,
+            weight_bits=self._worker.get("weight_bits"),
+            kv_bits=self._worker.get("kv_bits"),
             prefill=prefill_points(steps),
             decode=decode_points(steps),
             transfer=[

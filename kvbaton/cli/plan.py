@@ -49,6 +49,12 @@ def plan(
         list[int] | None, _hardware("N", "Devices in a worker. Default: each of 1, 2, 4, 8.")
     ] = None,
     fp8: Annotated[bool, _hardware("", "Quantize the weights to 8 bits.", "--fp8")] = False,
+    draft_tokens: Annotated[
+        int | None, _hardware("N", "Speculate with so many guesses. Default: none, or as profiled.")
+    ] = None,
+    acceptance: Annotated[
+        float | None, _hardware("SHARE", "How often a guess is right in this traffic, such as 0.7.")
+    ] = None,
     workload: shared.WorkloadName = None,
     input_lengths: shared.InputLengths = None,
     output_lengths: shared.OutputLengths = None,
@@ -83,6 +89,7 @@ def plan(
     if budget and not price:
         raise SetupError("--budget is a price for an hour, so it needs --price; for a number of devices, use --gpus")
     name, costs, kinds, notes = _from_profiles(context.params) if profile else _from_figures(context.params)
+    kinds = _with_drafts(kinds, draft_tokens, acceptance, notes)
     kinds, spending = _priced(kinds, price or []), Budget(gpus, budget)
     if not any(map(spending.workers, kinds)):
         smallest = min(kinds, key=lambda kind: kind.devices * (kind.device_price or 1))
@@ -154,16 +161,38 @@ def _from_profiles(flags: dict[str, Any]) -> tuple[str, str, list["WorkerKind"],
     profiles = [Profile.load(Path(path).expanduser()) for path in flags["profile"]]
     if len(models := {profile.model for profile in profiles}) > 1:
         raise SetupError(f"the profiles are of different models: {' and '.join(sorted(models))}")
-    if len({(profile.device, profile.kv_format.ranks) for profile in profiles}) < len(profiles):
+    if len({(profile.device, profile.kv_format.ranks, profile.weight_bits) for profile in profiles}) < len(profiles):
         raise SetupError("two profiles are of the same device; tell them apart with `kvbaton profile --device`")
     kinds = [profile.worker_kind(_link(flags["link"]) if flags["link"] else None) for profile in profiles]
     notes = [
-        f"The profile of {profile.device} goes up to {max(point.tokens for point in profile.prefill):,} prompt tokens "
+        f"The profile of {kind.name} goes up to {max(point.tokens for point in profile.prefill):,} prompt tokens "
         f"and {max(point.streams for point in profile.decode)} streams. Beyond that its trend is carried on."
-        for profile in profiles
+        for profile, kind in zip(profiles, kinds, strict=True)
     ]
     notes += [f"Workers cannot be split: {kind.kv_format.immovable}." for kind in kinds if kind.kv_format.immovable]
     return profiles[0].model, "a profile measured on the hardware", kinds, notes
+
+
+def _with_drafts(
+    kinds: list["WorkerKind"], given: int | None, acceptance: float | None, notes: list[str]
+) -> list["WorkerKind"]:
+    from kvbaton.planner.speculation import speculating
+    from kvbaton_core.settings import MOST_DRAFT_TOKENS
+
+    most = max(kind.speedups.draft_tokens for kind in kinds) if given is None else given
+    within(most, 0, MOST_DRAFT_TOKENS, "--draft-tokens")
+    if acceptance is not None:
+        within(acceptance, 0, 1, "--acceptance")
+        if not most:
+            raise SetupError("--acceptance is for speculative decoding, so it needs --draft-tokens")
+        notes.append(
+            f"Streams draft up to {most} tokens, and each guess is taken to be right {acceptance:.0%} of the time."
+        )
+    elif given:
+        raise SetupError("what --draft-tokens gains depends on the traffic, so it needs --acceptance, such as 0.7")
+    elif most:
+        notes.append("The profiled cluster speculates. That is taken to gain nothing, unless you give --acceptance.")
+    return [speculating(kind, most, acceptance) for kind in kinds]
 
 
 def _link(text: str) -> "LinkCost":

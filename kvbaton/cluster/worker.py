@@ -57,6 +57,7 @@ class WorkerServer(services.MonitorServicer):
             step_tokens=engine.step_tokens,
             step_cost=engine.pace.rates,
             gap_growth=engine.pace.growth,
+            **setup.settings.speedups(setup.role)._asdict(),
         )
         ranks = engine.rank_addresses
         self._transport: Transport = ShardedTransport(transport, ranks, peering) if ranks else transport

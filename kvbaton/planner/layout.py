@@ -6,9 +6,10 @@ from typing import Self
 
 from kvbaton_core.cost import LinkCost, StepCost
 from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.settings import PlacementMode
+from kvbaton_core.settings import PlacementMode, Speedups
 
 CELL_WORKERS = 24
+_PLAIN = Speedups()
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,12 @@ class WorkerKind:
     max_running: int | None = None
     gap_growth: float = 0
     """As the setting has it, or 0 if chunks are always of `step_tokens`."""
+    speedups: Speedups = _PLAIN
+    """The settings that its costs are for."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.device} 8-bit" if self.speedups.weight_bits else self.device
 
     @property
     def devices(self) -> int:

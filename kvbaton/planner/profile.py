@@ -11,8 +11,10 @@ from kvbaton_core.checkpoint import read_json
 from kvbaton_core.cost import LinkCost, Timing, attention_pairs, fit_link, fit_steps
 from kvbaton_core.errors import SetupError, describe
 from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.settings import MOST_DRAFT_TOKENS, Speedups
 
-VERSION = 1
+VERSION = 2
+"""Version 1 lacks the three settings that speed up decoding."""
 
 
 class _Strict(BaseModel):
@@ -40,7 +42,7 @@ class Transfer(_Strict):
 class Profile(_Strict):
     """It holds what was measured, so that a later version can fit it better."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     model: str
     device: str
     kv_format: KvFormat
@@ -53,14 +55,18 @@ class Profile(_Strict):
     decode: list[Decode] = Field(min_length=1)
     transfer: list[Transfer]
     """Empty if the cluster had no two workers that could pair."""
+    draft_tokens: int = Field(default=0, ge=0, le=MOST_DRAFT_TOKENS)
+    """Of the cluster's streams. The steps were timed without drafts, whose gain depends on the traffic."""
+    weight_bits: Literal[8] | None = None
+    kv_bits: Literal[16] | None = None
 
     @classmethod
     def load(cls, path: Path) -> Self:
         path = path / "profile.json" if path.is_dir() else path
         content = read_json(path)
-        if content.get("version") != VERSION or "prefill" not in content:
+        if content.get("version") not in (1, VERSION) or "prefill" not in content:
             found = f"its version is {content.get('version')!r:.20}" if "prefill" in content else "it is another file"
-            raise SetupError(f"{path} is not a profile of version {VERSION}: {found}; `kvbaton profile` makes one")
+            raise SetupError(f"{path} is not a profile of version 1 or {VERSION}: {found}; `kvbaton profile` makes one")
         try:
             profile = cls.model_validate(content)
         except ValidationError as error:
@@ -92,6 +98,7 @@ class Profile(_Strict):
             step_tokens=self.step_tokens,
             request_seconds=self.request_ms / 1000,
             crowding=self.crowding,
+            speedups=Speedups(self.draft_tokens, self.weight_bits, self.kv_bits),
         )
 
     def _steps(self, tokens: int) -> tuple[tuple[float, float], ...]:

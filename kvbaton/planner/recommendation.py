@@ -29,6 +29,12 @@ def settings_text(result: Result, question: Question, model: str, quantization: 
         "routers": routers,
         "max_requests": max(usual["max_requests"].default, math.ceil(_HEADROOM * result.most_open / routers)),
     }
+    speedups = {name: value for name, value in kind.speedups._asdict().items() if value}
+    if kind.speedups.weight_bits and not layout.prefill_kind.speedups.weight_bits:
+        speedups["decode_weight_bits"] = speedups.pop("weight_bits")
+    if kind.speedups.draft_tokens and layout.is_split:  # under vLLM, that leaves a pool for what speculation rules out
+        speedups["decode_draft_tokens"] = speedups.pop("draft_tokens")
+    settings |= speedups
     if question.queue_seconds > usual["max_queue_seconds"].default:
         settings["max_queue_seconds"] = question.queue_seconds
     if kind.kv_format.engine == "vllm":

@@ -86,10 +86,10 @@ def describe(layout: Layout) -> str:
     prefill, decode = layout.prefill_kind, layout.decode_kind
     ranks = f" TP{decode.devices}" if decode.devices > 1 else ""
     if not layout.is_split:
-        return f"{layout.decode} colocated {decode.device}{ranks}, step {decode.step_tokens}"
-    other = f" {prefill.device}" if prefill.device != decode.device else ""
+        return f"{layout.decode} colocated {decode.name}{ranks}, step {decode.step_tokens}"
+    other = f" {prefill.name}" if prefill.name != decode.name else ""
     auto = ", auto" if layout.placement == "auto" else ""
-    return f"{layout.prefill}P{other} + {layout.decode}D {decode.device}{ranks}{auto}"
+    return f"{layout.prefill}P{other} + {layout.decode}D {decode.name}{ranks}{auto}"
 
 
 def _in_words(layout: Layout) -> str:
@@ -99,9 +99,9 @@ def _in_words(layout: Layout) -> str:
 
     if not layout.is_split:
         steps = f"steps of {layout.decode_kind.step_tokens:,} tokens"
-        return f"{workers(layout.decode, 'colocated', layout.decode_kind.device)}, with {steps}"
-    pools = f"{workers(layout.prefill, 'prefill', layout.prefill_kind.device)} and "
-    return pools + workers(layout.decode, "decode", layout.decode_kind.device)
+        return f"{workers(layout.decode, 'colocated', layout.decode_kind.name)}, with {steps}"
+    pools = f"{workers(layout.prefill, 'prefill', layout.prefill_kind.name)} and "
+    return pools + workers(layout.decode, "decode", layout.decode_kind.name)
 
 
 def _verdict(plan: Plan) -> list[str]:
@@ -191,5 +191,5 @@ def _ratio_plot(plan: Plan) -> Lines | None:
 
 
 def _family(layout: Layout) -> str:
-    devices = dict.fromkeys((layout.prefill_kind.device, layout.decode_kind.device))
+    devices = dict.fromkeys((layout.prefill_kind.name, layout.decode_kind.name))
     return f"{layout.placement}, {' to '.join(devices)}, TP{layout.decode_kind.devices}"

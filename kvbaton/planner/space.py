@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from kvbaton.planner.layout import CELL_WORKERS, Layout, WorkerKind
 from kvbaton_core.settings import MOST_WORKERS
@@ -28,8 +29,13 @@ class Budget:
 
 
 def pairs(kinds: Sequence[WorkerKind]) -> list[tuple[WorkerKind, WorkerKind]]:
-    """Those that can pass KV to each other."""
-    return [(first, second) for first in kinds for second in kinds if not first.kv_format.mismatch(second.kv_format)]
+    """Those that can pass KV to each other. No setting rounds the weights of the prefill pool alone."""
+    return [
+        (first, second)
+        for first, second in product(kinds, kinds)
+        if not first.kv_format.mismatch(second.kv_format)
+        and first.speedups.weight_bits in (None, second.speedups.weight_bits)
+    ]
 
 
 def ratios(prefill_kind: WorkerKind, decode_kind: WorkerKind, budget: Budget) -> list[Layout]:

@@ -43,6 +43,9 @@ class WorkerRecord:
     step_cost: StepRates = field(default_factory=StepRates)
     gap_growth: float = 0
     """The most that it lets a prompt multiply its streams' token gap by, or 0 for no limit."""
+    draft_tokens: int = 0
+    weight_bits: int | None = None
+    kv_bits: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -100,11 +100,11 @@ def test_a_rate_gets_the_cheapest_devices_and_json_alone_writes_no_file(plan, tm
         (("--model", "llama-3.1-8b", "--gpu", "h1000"), "did you mean h100"),
         (("--model", "llama-3.1-70b", "--gpu", "h100", "--gpus", 1), "too small for one worker"),
         (("--model", "llama-3.1-70b", "--gpu", "l4", "--tensor-parallel", 2), "141 GB of weights"),
-        (("--profile", "newer.json", "--gpus", 2), "not a profile of version 1: its version is 2"),
+        (("--profile", "newer.json", "--gpus", 2), "not a profile of version 1 or 2: its version is 3"),
     ],
 )
 def test_a_bad_question_is_refused_with_its_cause(plan, tmp_path, flags, message):
-    (tmp_path / "newer.json").write_text('{"version": 2, "prefill": []}')
+    (tmp_path / "newer.json").write_text('{"version": 3, "prefill": []}')
     with pytest.raises(SetupError, match=message):
         plan(*flags)
 

@@ -13,7 +13,7 @@ vllm: .venv/installed  ## The official vLLM, which needs a GPU
 test: .venv/installed-dev redis  ## Files go in order of name, or those with a few long tests would come last
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-slow: .venv/installed-dev redis  ## Needs git, grpcurl and strace
+test-slow: .venv/installed-dev redis  ## Needs Chromium, git, grpcurl, Node with npm, and strace
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with iproute2, rsync and an SSH server and client

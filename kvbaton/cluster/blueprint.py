@@ -122,7 +122,8 @@ def check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: 
 
 
 def _code_version() -> str:
-    sources = b"".join(path.read_bytes() for package in PACKAGES for path in sorted(package.rglob("*.py")))
+    paths = [path for package in PACKAGES for kind in ("*.py", "static/*") for path in sorted(package.rglob(kind))]
+    sources = b"".join(path.read_bytes() for path in paths)
     return f"{version('kvbaton')}+{_digest(sources)}"
 
 

@@ -40,7 +40,7 @@ _WORKER_GAUGES = {
     "active_requests": "Requests that are queued, running or holding pages.",
     "kv_pages_held": "KV pages of requests and leases.",
     "kv_pages_cached": "KV pages in the prefix cache.",
-    "kv_pages_total": "All KV pages.",
+    "kv_pages": "All KV pages.",
     "link_bytes_per_second": "How fast KV reaches it, or 0 if that is not known.",
 }
 _WORKER_COUNTERS = {
@@ -80,7 +80,11 @@ class Metrics:
             yield GaugeMetricFamily(f"kvbaton_{name}", meaning, float(value))
 
     def _workers(self) -> Iterator[Metric]:
-        workers = [worker for worker in self._status["workers"] if worker["state"] != "unreachable"]
+        workers = [
+            worker | {"kv_pages": worker["kv_pages_total"]}  # to Prometheus, `_total` means a counter
+            for worker in self._status["workers"]
+            if worker["state"] != "unreachable"
+        ]
         pools = GaugeMetricFamily("kvbaton_workers", "Workers that are ready.", labels=["role"])
         for role in ("prefill", "decode"):
             pools.add_metric([role], sum((worker["role"], worker["state"]) == (role, "ready") for worker in workers))

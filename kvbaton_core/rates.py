@@ -60,13 +60,17 @@ class Pace:
     """The most that a prompt may multiply the gap between tokens by, or 0 for no limit."""
     tpot: float = math.inf
     """The target for that gap."""
+    pinned_tokens: int = 0
+    """If set, an experiment's fixed limit on a step's prompt tokens, which takes the place of `growth`."""
 
     @property
     def applies(self) -> bool:
-        return bool(self.growth and self.rates.per_token)
+        return bool(self.pinned_tokens or (self.growth and self.rates.per_token))
 
     def budget(self, most: int, streams: int, context: int, depth: int) -> int:
         """The prompt tokens for the next step."""
+        if self.pinned_tokens:
+            return min(most, self.pinned_tokens)
         if not (streams and self.applies):
             return most
         rates = self.rates

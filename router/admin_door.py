@@ -2,23 +2,27 @@
 
 import asyncio
 import json
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
-from typing import Any, Protocol
+from contextlib import AsyncExitStack, aclosing
+from typing import Any, Protocol, get_args
 
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.network import Context, header
 from kvbaton_core.secret import ADMIN_HEADER
+from kvbaton_core.settings import PlacementMode
 from kvbaton_core.stubs import admin_pb2 as pb
 from kvbaton_core.stubs.admin_pb2_grpc import AdminServicer
 from kvbaton_core.tasks import within
 from router.access import Access
 from router.dispatcher import Dispatcher
+from router.link import WorkerLostError
 from router.other_routers import OtherRouters
 from router.status import cluster_status
 
+_MODES: dict[str, PlacementMode] = {mode: mode for mode in get_args(PlacementMode)}
 _PIN_HANDOVER_SECONDS = 2  # for the end of one pin's call to arrive after the start of the next
 _RECORDS_IN_A_MESSAGE = 500
 
@@ -83,21 +87,30 @@ class AdminDoor(AdminServicer):
 
     async def _hold_pin(self, request: pb.PinRequest) -> AsyncGenerator[str, None]:
         view = self._dispatcher.view
-        if request.placement not in ("split", "colocated"):
-            raise invalid(f"the placement should be split or colocated (got {request.placement[:40]!r})")
+        if not (mode := _MODES.get(request.placement)):
+            raise invalid(f"the placement should be auto, split or colocated (got {request.placement[:40]!r})")
+        if not all(0 <= seconds < math.inf for seconds in (request.ttft_seconds, request.tpot_seconds)):
+            raise invalid("a latency target should be above 0 and finite")
         if unknown := set(request.worker_ids) - view.members.keys():
             raise invalid(f"there is no worker {min(unknown)[:100]!r}; the workers are {', '.join(view.members)}")
         try:
             await within(self._pin_lock.acquire(), _PIN_HANDOVER_SECONDS)
         except TimeoutError:
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, "another profile or sweep is running") from None
+        targets = view.ttft, view.tpot
         try:
-            view.pinned_mode = "split" if request.placement == "split" else "colocated"
-            view.pinned_workers = frozenset(request.worker_ids)
-            yield f"Placement is pinned to {request.placement}"
-            await asyncio.Event().wait()
+            view.pinned_mode, view.pinned_workers = mode, frozenset(request.worker_ids)
+            view.ttft, view.tpot = request.ttft_seconds or view.ttft, request.tpot_seconds or view.tpot
+            async with AsyncExitStack() as pins:
+                for member in view.usable() if request.step_tokens or request.tpot_seconds else ():
+                    await pins.enter_async_context(member.link.steps_pinned(request.step_tokens, request.tpot_seconds))
+                yield f"Placement is pinned to {mode}"
+                await asyncio.Event().wait()
+        except WorkerLostError as error:
+            raise KvbatonError(StatusCode.UNAVAILABLE, f"worker {error.worker.id} did not take the pin") from None
         finally:
             view.pinned_mode, view.pinned_workers = None, frozenset()
+            view.ttft, view.tpot = targets
             self._pin_lock.release()
 
     async def _relay(self, work: Callable[[], AsyncIterator[str]], context: Context) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 
 import grpc
 
@@ -88,6 +89,19 @@ class WorkerLink:
         except grpc.aio.AioRpcError:
             return None
         return dict(sorted(reply.values.items()))
+
+    @asynccontextmanager
+    async def steps_pinned(self, step_tokens: int, tpot: float) -> AsyncIterator[None]:
+        request = pb.PinStepsRequest(step_tokens=step_tokens, tpot_seconds=tpot)
+        call = MonitorStub(self._channel).PinSteps(request, metadata=self._metadata)
+        try:
+            try:
+                await asyncio.wait_for(call.read(), _COUNTERS_TIMEOUT_SECONDS)
+            except (grpc.aio.AioRpcError, TimeoutError):
+                raise WorkerLostError(self.record, "it did not take the pin") from None
+            yield
+        finally:
+            call.cancel()
 
     async def _attach(self) -> None:
         commands = self._commands = Mailbox(_UNSENT_COMMANDS)

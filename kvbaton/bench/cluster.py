@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from copy import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import grpc
@@ -14,6 +15,8 @@ import grpc
 from kvbaton.bench.server import Reply, RequestFailedError
 from kvbaton.calls import generate_request, translating_errors
 from kvbaton.connection import Connection
+from kvbaton.planner.layout import WorkerKind
+from kvbaton.workloads.workload import Targets
 from kvbaton_core.errors import SetupError
 from kvbaton_core.stubs import admin_pb2 as pb
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
@@ -66,11 +69,11 @@ class Cluster:
         other._temperature = 2
         return other
 
-    async def generate(self, prompt: list[int], output_tokens: int) -> Reply:
+    async def generate(self, prompt: list[int], output_tokens: int, into: Reply | None = None) -> Reply:
         request = generate_request(
             prompt, "", {"max_tokens": output_tokens, "temperature": self._temperature, "ignore_eos": True}
         )
-        call, reply = self._inference.Generate(request, metadata=self._connection.metadata), Reply()
+        call, reply = self._inference.Generate(request, metadata=self._connection.metadata), into or Reply()
         try:
             async for chunk in call:
                 if chunk.token_ids:
@@ -88,9 +91,13 @@ class Cluster:
         return reply
 
     @asynccontextmanager
-    async def pinned(self, placement: str, worker_ids: Sequence[str] = ()) -> AsyncIterator[None]:
+    async def pinned(
+        self, placement: str, worker_ids: Sequence[str] = (), targets: Targets | None = None, step_tokens: int = 0
+    ) -> AsyncIterator[None]:
         """The router lets go of the pin when the call ends, so even a killed command leaves none behind."""
-        request = pb.PinRequest(placement=placement, worker_ids=worker_ids)
+        request = pb.PinRequest(placement=placement, worker_ids=worker_ids, step_tokens=step_tokens)
+        if targets:
+            request.ttft_seconds, request.tpot_seconds = targets.ttft, targets.tpot
         call = self._admin.Pin(request, metadata=self._connection.admin_metadata)
         try:
             with translating_errors(self._connection.address):
@@ -103,11 +110,16 @@ class Cluster:
 
     async def scale(self, prefill: int, decode: int, show: Callable[[str], None]) -> None:
         """Returns when this router sees the new pools."""
-        request = pb.ScaleRequest(prefill=prefill, decode=decode)
+        await self._scale(pb.ScaleRequest(prefill=prefill, decode=decode), show)
+        await self.wait_for_pools(prefill, decode)
+
+    async def let_roles_move(self, workers: int, show: Callable[[str], None]) -> None:
+        await self._scale(pb.ScaleRequest(workers=workers), show)
+
+    async def _scale(self, request: pb.ScaleRequest, show: Callable[[str], None]) -> None:
         with translating_errors(self._connection.address):
             async for progress in self._admin.Scale(request, metadata=self._connection.admin_metadata):
                 show(progress.line)
-        await self.wait_for_pools(prefill, decode)
 
     async def wait_for_pools(self, prefill: int, decode: int) -> None:
         deadline = time.monotonic() + _SETTLE_SECONDS
@@ -116,6 +128,12 @@ class Cluster:
                 found = f"{pools['prefill']} and {pools['decode']}"
                 raise SetupError(f"the pools should be {prefill} prefill and {decode} decode, but stay at {found}")
             await asyncio.sleep(_POLL_SECONDS)
+
+
+def as_running(kind: WorkerKind, status: dict[str, Any]) -> WorkerKind:
+    """A profile may be of a cluster with other settings."""
+    worker = status["workers"][0]
+    return replace(kind, step_tokens=worker["step_tokens"], gap_growth=worker.get("gap_growth", 0))
 
 
 def ready_pools(status: dict[str, Any]) -> dict[str, int]:

@@ -18,27 +18,29 @@ class Journal:
     experiment: dict[str, Any]
     """Whatever would make two halves of a sweep unfit to compare, if it differed."""
     pools: dict[str, int]
-    """As they were before the sweep."""
+    roles_move: bool = False
+    """These two are as they were before the sweep."""
     profile: dict[str, Any] | None = None
     runs: list[dict[str, Any]] = field(default_factory=list)
     finished: bool = False
     version: int = VERSION
 
     @classmethod
-    def open(cls, folder: Path, experiment: dict[str, Any], pools: dict[str, int], resume: bool) -> Self:
+    def open(cls, folder: Path, experiment: dict[str, Any], status: dict[str, Any], resume: bool) -> Self:
         path, experiment = folder / _NAME, json.loads(json.dumps(experiment))
+        fresh = cls(experiment, status["pools"], status.get("roles_move", False))
         if not path.exists():
             if resume:
                 raise SetupError(f"there is no sweep to resume in {folder}")
-            return cls(experiment, pools)
+            return fresh
         content = read_json(path)
-        if content.get("version") != VERSION or content.keys() != asdict(cls({}, {})).keys():
+        if content.get("version") != VERSION or content.keys() | {"roles_move"} != asdict(fresh).keys():
             raise SetupError(f"{path} is not a sweep's journal of version {VERSION}; choose another --out")
         journal = cls(**content)
         if not resume:
             if journal.runs and not journal.finished:
                 raise SetupError(f"{folder} holds an unfinished sweep; add --resume, or choose another --out")
-            return cls(experiment, pools)
+            return fresh
         for name, now in experiment.items():
             if (then := journal.experiment.get(name)) != now:
                 raise SetupError(f"the sweep cannot resume: its {name} was {then}, and is now {now}")

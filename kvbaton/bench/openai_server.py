@@ -64,9 +64,9 @@ class OpenAiServer:
             self.notes.append("The server refuses ignore_eos, so its answers may be shorter than the workload's.")
         return {"address": self._base + self._path, "model": self._model}
 
-    async def generate(self, prompt: list[int], output_tokens: int) -> Reply:
+    async def generate(self, prompt: list[int], output_tokens: int, into: Reply | None = None) -> Reply:
         settings = {"model": self._model, "max_tokens": output_tokens, "temperature": 0, "stream": True}
-        reply, finished = Reply(), False
+        reply, finished = into or Reply(), False
         try:
             url, whole = self._base + self._path, self._body(prompt) | settings | self._extras
             async with self._session.post(url, json=whole, allow_redirects=False) as response:

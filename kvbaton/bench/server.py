@@ -29,5 +29,5 @@ class Server(Protocol):
     async def describe(self) -> dict[str, Any]:
         """With its `model` and `address`, once it is known to serve."""
 
-    async def generate(self, prompt: list[int], output_tokens: int) -> Reply:
-        """Raises `RequestFailedError`."""
+    async def generate(self, prompt: list[int], output_tokens: int, into: Reply | None = None) -> Reply:
+        """Raises `RequestFailedError`. `into` is filled as the answer comes, for a caller that may not wait for all."""

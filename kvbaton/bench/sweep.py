@@ -11,6 +11,7 @@ from kvbaton.bench.journal import Journal
 from kvbaton.bench.load import Load, run_load
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.simulator.cluster import Options, simulate
+from kvbaton.planner.tuning import step_to_pin
 from kvbaton.reports.report import figure
 from kvbaton.workloads.outcome import Outcome, summarise
 from kvbaton.workloads.workload import Targets, Workload
@@ -35,8 +36,8 @@ class Ratio(NamedTuple):
     def placement(self) -> str:
         return "split" if self.prefill else "colocated"
 
-    def layout(self, kind: WorkerKind) -> Layout:
-        return Layout(*self, kind, kind) if self.prefill else Layout.colocated(self.decode, kind)
+    def layout(self, kind: WorkerKind, tuned: WorkerKind) -> Layout:
+        return Layout(*self, kind, kind) if self.prefill else Layout.colocated(self.decode, tuned)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,8 @@ class Design:
     repeats: int
     seconds: float
     kind: WorkerKind
+    tuned: WorkerKind
+    """The same worker, with the steps that the colocated baseline gets."""
 
     def count(self, rate: float) -> int:
         return max(_LEAST_REQUESTS, round(rate * self.seconds))
@@ -79,14 +82,19 @@ class Sweep:
         """It fills the journal, and leaves the pools as it found them however it ends."""
         design, journal = self._design, self._journal
         journal.save(self._folder)
+        prefill, decode = journal.pools["prefill"], journal.pools["decode"]
         try:
+            if journal.roles_move:  # naming a ratio stops them
+                await self._cluster.scale(prefill, decode, show)
             for repeat, ratio in design.turns():
                 for rate in design.rates:
                     run = self._recorded(ratio, rate, repeat) or await self._measure(ratio, rate, repeat, show)
                     if run["measured"]["attainment"] < _HOPELESS * design.targets.attainment:
                         break
         finally:
-            await self._cluster.scale(journal.pools["prefill"], journal.pools["decode"], show)
+            await self._cluster.scale(prefill, decode, show)
+            if journal.roles_move:
+                await self._cluster.let_roles_move(prefill + decode, show)
         journal.finished = True
         journal.save(self._folder)
 
@@ -100,11 +108,14 @@ class Sweep:
             await cluster.scale(*ratio, show)
         label = f"Repeat {repeat + 1} of {design.repeats}, {ratio.name} at {figure(rate)} req/s"
         load, workers = design.load(rate, repeat), await self._workers(sum(ratio))
-        async with cluster.pinned(ratio.placement):
+        step_tokens = 0 if ratio.prefill else step_to_pin(design.tuned)
+        async with cluster.pinned(ratio.placement, targets=design.targets, step_tokens=step_tokens):
             measured = await run_load(cluster, load, lambda text: show(f"{label}: {text}"))
         if await self._workers(sum(ratio)) != workers:
             raise SetupError("a worker was replaced during a run, which is therefore dropped; carry on with --resume")
-        predicted = simulate(ratio.layout(design.kind), load.requests, Options(load.block_tokens))
+        predicted = simulate(
+            ratio.layout(design.kind, design.tuned), load.requests, Options(load.block_tokens, targets=design.targets)
+        )
         run = {
             "layout": ratio.name,
             "rate_rps": rate,

@@ -7,6 +7,7 @@ from typing import Any
 from kvbaton.bench.intervals import clearly_ahead, goodput, margin
 from kvbaton.bench.load import SATURATED
 from kvbaton.bench.sweep import Design, Ratio
+from kvbaton.planner.tuning import describe_steps
 from kvbaton.reports.report import Column, Lines, Report, Series, Stacks, Table, figure
 from kvbaton.reports.shared import attainment_plot, cost_sentence, targets_json, targets_text, time_plot, token_costs
 
@@ -86,6 +87,7 @@ def _layout_row(design: Design, ratio: Ratio, goodputs: list[float], setup: Row)
         "layout": ratio.name,
         "placement": ratio.placement,
         **ratio._asdict(),
+        "step_tokens": (design.kind if ratio.prefill else design.tuned).step_tokens,
         "goodput_rps": mean(goodputs),
         "margin_rps": margin(goodputs),
         "predicted_goodput_rps": setup["predicted"][ratio.name],
@@ -136,7 +138,7 @@ def _notes(design: Design, runs: list[Row], setup: Row) -> list[str]:
     notes = [
         f"Traffic: {design.workload.name}, seed {design.seed}. Targets: {targets_text(design.targets)}.",
         f"Repeats: {design.repeats}. Within one, every layout got the same arrivals and a cold cache.",
-        f"The colocated baseline keeps the cluster's steps of {design.kind.step_tokens:,} tokens; `plan` tries others.",
+        f"The colocated baseline ran with {describe_steps(design.tuned)}, which simulation found best for it.",
         f"Versions: {', '.join(setup['server']['versions'])}.",
     ]
     shares = [run["measured"]["split_share"] for run in runs if "colocated" not in run["layout"]]

@@ -75,32 +75,36 @@ def sweep(
 async def _sweep(
     cluster: "Cluster", flags: dict[str, Any], traffic: shared.Traffic, folder: Path, show: Callable[[str], None]
 ) -> Report:
+    from kvbaton.bench.cluster import as_running
     from kvbaton.bench.journal import Journal
     from kvbaton.bench.sweep import Design, Ratio, Sweep
     from kvbaton.bench.sweep_report import sweep_report
     from kvbaton.planner.goodput import Question, measure
+    from kvbaton.planner.tuning import best_colocated, pinnable
 
     async with cluster:
-        server, pools = await cluster.describe(), (await cluster.status())["pools"]
-        workers = sum(pools.values())
+        server, status = await cluster.describe(), await cluster.status()
+        workers = sum(status["pools"].values())
         ratios = [
             *(Ratio(count, workers - count) for count in _prefill_counts(flags["ratio"], workers)),
             Ratio(0, workers),
         ]
-        journal = Journal.open(folder, _experiment(flags, traffic, server, ratios), pools, flags["resume"])
+        journal = Journal.open(folder, _experiment(flags, traffic, server, ratios), status, flags["resume"])
         kind = (await _profile(cluster, flags["profile"], journal, server["model"], show)).worker_kind()
+        kind = as_running(kind, status)
         if reason := kind.kv_format.immovable:
             raise SetupError(f"nothing can be split, since {reason}; profile a cluster with a worker in each pool")
         question, predicted = Question(traffic.workload, traffic.targets, flags["seed"], traffic.rows), {}
+        show("Tuning the colocated baseline")
+        tuned = best_colocated(question, workers, list(pinnable(kind))).layout.decode_kind
         for ratio in ratios:
             show(f"Predicting {ratio.name}")
-            predicted[ratio.name] = measure(question, ratio.layout(kind), 0, long_run=False).goodput
+            predicted[ratio.name] = measure(question, ratio.layout(kind, tuned), 0, long_run=False).goodput
         rates = flags["rate"] or [float(f"{share * max(predicted.values()):.2g}") for share in _LADDER]
         if not rates[0]:
             raise SetupError("no layout is predicted to meet the targets; relax --ttft and --tpot, or give --rate")
-        design = Design(
-            traffic.workload, traffic.targets, flags["seed"], ratios, rates, flags["repeats"], flags["duration"], kind
-        )
+        repeats, seconds = flags["repeats"], flags["duration"]
+        design = Design(traffic.workload, traffic.targets, flags["seed"], ratios, rates, repeats, seconds, kind, tuned)
         minutes = len(ratios) * design.repeats * sum(len(design.load(rate, 0).requests) / rate for rate in rates) / 60
         note(f"{len(ratios)} layouts at {', '.join(map(figure, rates))} requests/s: about {figure(minutes)} min in all")
         await Sweep(cluster, design, journal, folder).run(show)

@@ -41,6 +41,7 @@ class WorkerServer(services.MonitorServicer):
     def __init__(self, setup: WorkerSetup, loop: EngineLoop, transport: ChunkTransport, registry: Registry) -> None:
         engine, peering = loop.engine, setup.peering
         engine.pace.growth, engine.pace.tpot = setup.settings.paced_growth, setup.settings.tpot
+        self._pin_lock = asyncio.Lock()
         self._server = peering.new_server()
         address = listen_on(self._server, peering.host)
         record = WorkerRecord(
@@ -116,6 +117,20 @@ class WorkerServer(services.MonitorServicer):
         del counters["work"]
         counters["open_transfers"] = self.prefill.leases + self.decode.handoffs + self.sender.open_loans
         return pb.Counters(values=counters | {"chunks_lent": self.sender.chunks_lent})
+
+    async def PinSteps(self, request: pb.PinStepsRequest, context: Context) -> None:  # type: ignore[override]
+        engine = self.loop.engine
+        async with self._pin_lock:  # the end of one pin may arrive after the start of the next
+            tpot, engine.pace.tpot = engine.pace.tpot, request.tpot_seconds or engine.pace.tpot
+            if request.step_tokens:
+                engine.pace.pinned_tokens = min(request.step_tokens, engine.step_tokens)
+                self._announcer.amend(step_tokens=engine.pace.pinned_tokens, gap_growth=0)
+            try:
+                await context.write(pb.StepsPinned())
+                await asyncio.Event().wait()
+            finally:
+                engine.pace.pinned_tokens, engine.pace.tpot = 0, tpot
+                self._announcer.amend(step_tokens=engine.step_tokens, gap_growth=engine.pace.growth)
 
     async def _announce_step_cost(self) -> None:
         while True:

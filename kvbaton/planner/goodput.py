@@ -9,7 +9,7 @@ from kvbaton.planner.bottleneck import Bottleneck, at_capacity, find_bottleneck
 from kvbaton.planner.estimate import Demand, even_rate, open_streams
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.cluster import Options, Run, simulate
-from kvbaton.workloads.outcome import Outcome, attainment, percentile, summarise
+from kvbaton.workloads.outcome import Outcome, attainment, strain, summarise
 from kvbaton.workloads.workload import Targets, Workload
 
 RESOLUTION = 1.03  # what long runs can tell apart
@@ -68,15 +68,12 @@ class Result:
 class _Trial:
     rate: float
     strain: float
-    """How far the targets are stretched, at the share of requests that must meet them. It passes up to 1."""
     run: Run
 
 
 def measure(question: Question, layout: Layout, guess: float, long_run: bool, first: _Trial | None = None) -> Result:
     """`first` is the run at the guess, if that has been made."""
-    # Colocated workers that share no prefixes hardly affect each other, so a few are enough to rank them.
-    is_plain = not (long_run or layout.is_split or question.workload.block_tokens)
-    cell, copies = layout.cell(_FEW_WORKERS) if is_plain else layout.cell()
+    cell, copies = _cell(question, layout, long_run)
     estimate = question.estimate(cell)
     ceiling = _ceiling(question, cell)
     count = _request_count(question, cell, long_run)
@@ -119,13 +116,19 @@ def measure(question: Question, layout: Layout, guess: float, long_run: bool, fi
     )
 
 
-def challenge(question: Question, layout: Layout, rate: float) -> Result | None:
-    """A long measurement, unless one run shows that the layout does not reach this rate."""
-    cell, copies = layout.cell()
+def challenge(question: Question, layout: Layout, rate: float, long_run: bool = True) -> Result | None:
+    """A measurement, unless one run shows that the layout does not reach this rate."""
+    cell, copies = _cell(question, layout, long_run)
     if rate / copies > _ceiling(question, cell):
         return None
-    first = _try(question, cell, rate / copies, _request_count(question, cell, long_run=True))
-    return measure(question, layout, rate, True, first) if first.strain <= 1 else None
+    first = _try(question, cell, rate / copies, _request_count(question, cell, long_run))
+    return measure(question, layout, rate, long_run, first) if first.strain <= 1 else None
+
+
+def _cell(question: Question, layout: Layout, long_run: bool) -> tuple[Layout, float]:
+    # Colocated workers that share no prefixes hardly affect each other, so a few are enough to rank them.
+    is_plain = not (long_run or layout.is_split or question.workload.block_tokens)
+    return layout.cell(_FEW_WORKERS) if is_plain else layout.cell()
 
 
 def _ceiling(question: Question, layout: Layout) -> float:
@@ -147,9 +150,7 @@ def _try(question: Question, layout: Layout, rate: float, count: int) -> _Trial:
     options = Options(workload.block_tokens, queue_seconds=question.queue_seconds, targets=targets)
     run = simulate(layout, workload.requests(count, rate, question.seed), options)
     scored = _scored(run)
-    strains = [max(outcome.ttft / targets.ttft, outcome.tpot / targets.tpot) for outcome in scored]
-    strain = max(percentile(strains, 100 * targets.attainment), _final_wait(scored, targets) / targets.ttft)
-    return _Trial(rate, strain, run)
+    return _Trial(rate, max(strain(scored, targets), _final_wait(scored, targets) / targets.ttft), run)
 
 
 def _final_wait(outcomes: list[Outcome], targets: Targets) -> float:

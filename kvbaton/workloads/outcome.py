@@ -50,6 +50,12 @@ def attainment(outcomes: Sequence[Outcome], targets: Targets) -> float:
     return sum(outcome.meets(targets) for outcome in outcomes) / len(outcomes)
 
 
+def strain(outcomes: Sequence[Outcome], targets: Targets) -> float:
+    """How far the targets are stretched, at the share of requests that must meet them. A run passes up to 1."""
+    strains = [max(outcome.ttft / targets.ttft, outcome.tpot / targets.tpot) for outcome in outcomes]
+    return percentile(strains, 100 * targets.attainment)
+
+
 def summarise(outcomes: Sequence[Outcome], targets: Targets) -> dict[str, Any]:
     """A request that failed or was refused misses the targets, and counts in no latency or rate."""
     served = [outcome for outcome in outcomes if not outcome.error]

@@ -171,8 +171,16 @@ class PinRequest(_message.Message):
 
     PLACEMENT_FIELD_NUMBER: _builtins.int
     WORKER_IDS_FIELD_NUMBER: _builtins.int
+    TTFT_SECONDS_FIELD_NUMBER: _builtins.int
+    TPOT_SECONDS_FIELD_NUMBER: _builtins.int
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
     placement: _builtins.str
-    """split or colocated."""
+    """auto, split or colocated."""
+    ttft_seconds: _builtins.float
+    """These take the place of the settings of those names, unless they are 0."""
+    tpot_seconds: _builtins.float
+    step_tokens: _builtins.int
+    """It can only be lowered, and it turns pacing off."""
     @_builtins.property
     def worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If any are named, only these get requests."""
@@ -182,10 +190,13 @@ class PinRequest(_message.Message):
         *,
         placement: _builtins.str = ...,
         worker_ids: _abc.Iterable[_builtins.str] | None = ...,
+        ttft_seconds: _builtins.float = ...,
+        tpot_seconds: _builtins.float = ...,
+        step_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement", "worker_ids", b"worker_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement", "step_tokens", b"step_tokens", "tpot_seconds", b"tpot_seconds", "ttft_seconds", b"ttft_seconds", "worker_ids", b"worker_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -19,6 +19,45 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class PinStepsRequest(_message.Message):
+    """As in the Admin service's PinRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    TPOT_SECONDS_FIELD_NUMBER: _builtins.int
+    step_tokens: _builtins.int
+    tpot_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        step_tokens: _builtins.int = ...,
+        tpot_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["step_tokens", b"step_tokens", "tpot_seconds", b"tpot_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PinStepsRequest: _TypeAlias = PinStepsRequest  # noqa: Y015
+
+@_typing.final
+class StepsPinned(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepsPinned: _TypeAlias = StepsPinned  # noqa: Y015
+
+@_typing.final
 class Job(_message.Message):
     """One attempt at a request."""
 

@@ -433,6 +433,11 @@ class MonitorStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.CountersRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.Counters.FromString,
                 _registered_method=True)
+        self.PinSteps = channel.unary_stream(
+                '/kvbaton.v1.Monitor/PinSteps',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.PinStepsRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.StepsPinned.FromString,
+                _registered_method=True)
 
 
 class MonitorServicer:
@@ -444,6 +449,13 @@ class MonitorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PinSteps(self, request, context):
+        """For an experiment. It holds from the first reply until the call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MonitorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -451,6 +463,11 @@ def add_MonitorServicer_to_server(servicer, server):
                     servicer.GetCounters,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.CountersRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.Counters.SerializeToString,
+            ),
+            'PinSteps': grpc.unary_stream_rpc_method_handler(
+                    servicer.PinSteps,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.PinStepsRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.StepsPinned.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -480,6 +497,33 @@ class Monitor:
             '/kvbaton.v1.Monitor/GetCounters',
             kvbaton_dot_v1_dot_worker__pb2.CountersRequest.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.Counters.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PinSteps(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Monitor/PinSteps',
+            kvbaton_dot_v1_dot_worker__pb2.PinStepsRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.StepsPinned.FromString,
             options,
             channel_credentials,
             insecure,

@@ -192,11 +192,15 @@ class MonitorStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> MonitorAsyncStub: ...
     GetCounters: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CountersRequest, _worker_pb2.Counters]
+    PinSteps: _grpc.UnaryStreamMultiCallable[_worker_pb2.PinStepsRequest, _worker_pb2.StepsPinned]
+    """For an experiment. It holds from the first reply until the call ends."""
 
 @_typing.type_check_only
 class MonitorAsyncStub(MonitorStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetCounters: _aio.UnaryUnaryMultiCallable[_worker_pb2.CountersRequest, _worker_pb2.Counters]  # type: ignore[assignment]
+    PinSteps: _aio.UnaryStreamMultiCallable[_worker_pb2.PinStepsRequest, _worker_pb2.StepsPinned]  # type: ignore[assignment]
+    """For an experiment. It holds from the first reply until the call ends."""
 
 class MonitorServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -205,5 +209,13 @@ class MonitorServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.CountersRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Counters, _abc.Awaitable[_worker_pb2.Counters]]: ...
+
+    @_abc_1.abstractmethod
+    def PinSteps(
+        self,
+        request: _worker_pb2.PinStepsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.StepsPinned], _abc.AsyncIterator[_worker_pb2.StepsPinned]]:
+        """For an experiment. It holds from the first reply until the call ends."""
 
 def add_MonitorServicer_to_server(servicer: MonitorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

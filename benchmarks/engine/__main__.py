@@ -70,7 +70,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _open_results(path: Path, resume: bool) -> dict[str, Any]:
-    setup = {"model": MODEL, "context": CONTEXT, "decode_steps": DECODE_STEPS, "cpu": _cpu_name()}
+    setup = {"model": MODEL, "context": CONTEXT, "decode_steps": DECODE_STEPS, "cpu": cpu_name()}
     path.parent.mkdir(parents=True, exist_ok=True)
     if not (resume and path.exists()):
         return {"format_version": FORMAT_VERSION, "setup": setup, "systems": {}, "cells": {}}
@@ -108,7 +108,7 @@ def _save(results: dict[str, Any], path: Path) -> None:
     partial.replace(path)
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
 

@@ -1,0 +1,1 @@
+"""kvbaton against `vllm serve`, under load on the same cores."""

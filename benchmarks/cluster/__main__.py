@@ -1,0 +1,200 @@
+"""Goodput and token gaps of kvbaton's placements and of `vllm serve`, on the same cores with the same arrivals.
+
+The most important cells come first, and the report is written again after every run.
+"""
+
+import argparse
+import os
+import sys
+import time
+from contextlib import aclosing
+from datetime import UTC, datetime
+from math import inf, isfinite
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.cluster import ladder, planning
+from benchmarks.cluster.gap import time_gap
+from benchmarks.cluster.report import write_report
+from benchmarks.cluster.results import OURS, PEER, SYSTEMS, WORKLOADS, Cell, Results, Run, Setup
+from benchmarks.cluster.stage import Stage
+from benchmarks.engine.__main__ import cpu_name
+from benchmarks.engine.process import ROOT
+from benchmarks.engine.workload import MODEL
+from kvbaton.bench.load import run_load
+from kvbaton.bench.profiler import Scope, take_profile
+from kvbaton.bench.server import RequestFailedError
+from kvbaton.cli.experiments import run_until_stopped
+from kvbaton.workloads.outcome import strain, summarise
+from kvbaton_core.errors import KvbatonError, SetupError
+
+CELLS = ("chat", "gap", *WORKLOADS[1:])
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+class Benchmark:
+    def __init__(self, options: argparse.Namespace, results: Results, stage: Stage) -> None:
+        self._options = options
+        self._results = results
+        self._stage = stage
+        self._began = time.monotonic()
+        self.failures: list[str] = []
+
+    async def run(self) -> None:
+        options = self._options
+        ours, peer = ([each for each in group if each in options.systems] for group in (OURS, [PEER]))
+        async with aclosing(self._stage):
+            await self._take_profiles(bool(ours), bool(peer))
+            if options.plan_only:
+                await self._stage.aclose()
+                self._print_plans(ours + peer)
+                return
+            for cells in (CELLS[:2], CELLS[2:]):
+                for systems in (ours, peer):
+                    for name in (name for name in cells if name in options.cells):
+                        await self._measure(name, systems)
+
+    async def _take_profiles(self, ours: bool, peer: bool) -> None:
+        results = self._results
+        if peer and PEER not in results.profiles:
+            results.profiles[PEER] = await self._stage.profile_vllm()
+            self._done("profiled vLLM")
+        if ours and "kvbaton" not in results.profiles:
+            scope = Scope(device="cpu", most_prompt=1024, most_streams=32)
+            results.profiles["kvbaton"] = await take_profile(await self._stage.cluster(), scope, lambda _: None)
+            self._done("profiled kvbaton")
+
+    def _print_plans(self, systems: list[str]) -> None:
+        for workload in (name for name in WORKLOADS if name in self._options.cells):
+            for system in systems:
+                cell = self._cell(workload, system)
+                self._done(
+                    f"{workload}, {system}: steps of {cell.plan.step_tokens}{', paced' * cell.plan.paced}; "
+                    f"{cell.requests} requests near {cell.predicted:.3g} a second; "
+                    f"about {cell.requests * cell.plan.busy_seconds:.0f} s a run"
+                )
+
+    async def _measure(self, name: str, systems: list[str]) -> None:
+        """The systems take turns, backwards every other time, so that a machine that drifts favours none."""
+        turns = list(systems)
+        while turns:
+            for system in list(turns):
+                try:
+                    ran = await (self._time_gap(system) if name == "gap" else self._try_a_rate(name, system))
+                except (SetupError, KvbatonError, RequestFailedError) as error:
+                    self.failures.append(f"{name}, {system}: {error}")
+                    self._done(f"{self.failures[-1]}; going on with the other cells")
+                    await self._stage.aclose()
+                    ran = False
+                if not ran:
+                    turns.remove(system)
+            turns.reverse()
+
+    async def _try_a_rate(self, workload: str, system: str) -> bool:
+        cell = self._cell(workload, system)
+        if (rate := ladder.next_rate(cell, self._options.rates)) is None:
+            return False
+        self._check_time()
+        load = planning.load(self._results, workload, cell.requests, rate)
+        async with self._stage.serving(system, cell.plan, load.targets) as server:
+            about, began = await server.describe(), datetime.now(UTC).isoformat(timespec="seconds")
+            measured = await run_load(server, load, lambda _: None)
+        outcomes = planning.scored(measured.outcomes)
+        figures, stretched = summarise(outcomes, load.targets), strain(outcomes, load.targets)
+        if figures["failed"] == len(outcomes):
+            raise RequestFailedError(f"every request failed: {next(iter(figures['errors']))}")
+        kept = stretched if isfinite(stretched) else None
+        cell.runs.append(
+            Run(rate=rate, strain=kept, began=began, server=about, figures=figures, generator=measured.generator)
+        )
+        self._done(f"{workload}, {system} at {rate:g} req/s: {figures['attainment']:.0%}, strain {stretched:.2f}")
+        return True
+
+    async def _time_gap(self, system: str) -> bool:
+        """Ours are left as they start, and vLLM keeps its best step for chat."""
+        if len(gaps := self._results.gaps.setdefault(system, [])) >= self._options.gap_repeats:
+            return False
+        self._check_time()
+        plan = self._cell("chat", PEER if system == PEER else "auto").plan
+        async with self._stage.serving(system, plan) as server:
+            gaps.append(gap := await time_gap(server, plan.step_tokens))
+        self._done(f"gap, {system}: usually {gap.usual * 1000:.0f} ms, and at worst {gap.worst * 1000:.0f}")
+        return True
+
+    def _cell(self, workload: str, system: str) -> Cell:
+        return planning.plan_cell(self._results, workload, system, self._options.seconds, self._options.vllm_step)
+
+    def _check_time(self) -> None:
+        if time.monotonic() - self._began > 60 * self._options.minutes:
+            raise _OutOfTimeError
+
+    def _done(self, text: str) -> None:
+        print(f"[{(time.monotonic() - self._began) / 60:4.1f} min] {text}", file=sys.stderr)
+        self._results.save(self._options.out / "results.json")
+        write_report(self._results, self._options.out)
+
+
+def main() -> None:
+    options = _parse_arguments()
+    options.out.mkdir(parents=True, exist_ok=True)
+    setup = Setup(
+        model=MODEL,
+        cpu=cpu_name(),
+        cores=len(os.sched_getaffinity(0)),
+        seed=options.seed,
+        vllm_replicas=options.vllm_replicas,
+        vllm_compiled=options.vllm_compiled,
+    )
+    try:
+        results = Results.open(options.out / "results.json", setup, options.resume or options.again)
+        if options.again:
+            results.forget(options.cells, options.systems)
+        model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+        benchmark = Benchmark(
+            options, results, Stage(setup, model, options.vllm.absolute() / "bin/python", options.out)
+        )
+        run_until_stopped(benchmark.run())
+    except (_OutOfTimeError, KeyboardInterrupt):
+        print("Stopped. The same command with --resume carries on.", file=sys.stderr)
+    except SetupError as error:
+        raise SystemExit(str(error)) from None
+    print(f"{write_report(results, options.out)}\nSaved in {options.out}")
+    if benchmark.failures:
+        raise SystemExit("\n".join(["These cells failed:", *benchmark.failures]))
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
+    if not hasattr(os, "sched_getaffinity"):
+        parser.error("this benchmark needs Linux")
+    add = parser.add_argument
+    add("--cells", nargs="+", choices=CELLS, default=CELLS)
+    add("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
+    add("--seconds", type=float, default=45, help="about how long each run of a cell that is not yet planned lasts")
+    add("--rates", type=int, default=2, help="to try in each cell, at least; more of them narrow its interval")
+    add("--gap-repeats", type=int, default=3)
+    add("--minutes", type=float, default=inf, help="after which no run starts")
+    add("--seed", type=int, default=0)
+    add("--vllm", type=Path, default=ROOT / ".venv-vllm", help="vLLM's Python environment")
+    add("--vllm-step", type=int, help="in place of the planner's choice")
+    add("--vllm-replicas", type=int, default=1, help="its --data-parallel-size")
+    add("--vllm-compiled", action="store_true")
+    add("--out", type=Path, default=ROOT / "benchmarks" / "results" / "cluster")
+    add("--plan-only", action="store_true", help="take the profiles, and say what would be run")
+    add("--resume", action="store_true", help="measure only what the results lack")
+    add("--again", action="store_true", help="plan and measure these cells anew, and keep the others")
+    options = parser.parse_args()
+    for name in ("seconds", "rates", "gap_repeats", "minutes", "vllm_step", "vllm_replicas"):
+        if (value := getattr(options, name)) is not None and not value > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
+    if PEER in options.systems and not (options.vllm / "bin" / "python").exists():
+        parser.error(f"there is no vLLM in {options.vllm}; `make .venv-vllm/installed` builds it")
+    return options
+
+
+if __name__ == "__main__":
+    main()

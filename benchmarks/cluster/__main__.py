@@ -16,9 +16,11 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.cluster import ladder, planning
 from benchmarks.cluster.gap import time_gap
+from benchmarks.cluster.neighbours import Neighbours, noise_remarks
 from benchmarks.cluster.report import write_report
 from benchmarks.cluster.results import OURS, PEER, SYSTEMS, WORKLOADS, Cell, Results, Run, Setup
 from benchmarks.cluster.stage import Stage
+from benchmarks.cluster.vllm_profile import PROFILED_STEP, profile_vllm
 from benchmarks.engine.__main__ import cpu_name
 from benchmarks.engine.process import ROOT
 from benchmarks.engine.workload import MODEL
@@ -61,12 +63,14 @@ class Benchmark:
     async def _take_profiles(self, ours: bool, peer: bool) -> None:
         results = self._results
         if peer and PEER not in results.profiles:
-            results.profiles[PEER] = await self._stage.profile_vllm()
-            self._done("profiled vLLM")
+            server, neighbours = await self._stage.vllm(PROFILED_STEP), Neighbours()
+            results.profiles[PEER] = await profile_vllm(server, self._stage.model)
+            self._done("profiled vLLM", neighbours.cores)
         if ours and "kvbaton" not in results.profiles:
             scope = Scope(device="cpu", most_prompt=1024, most_streams=32)
-            results.profiles["kvbaton"] = await take_profile(await self._stage.cluster(), scope, lambda _: None)
-            self._done("profiled kvbaton")
+            cluster, neighbours = await self._stage.cluster(), Neighbours()
+            results.profiles["kvbaton"] = await take_profile(cluster, scope, lambda _: None)
+            self._done("profiled kvbaton", neighbours.cores)
 
     def _print_plans(self, systems: list[str]) -> None:
         for workload in (name for name in WORKLOADS if name in self._options.cells):
@@ -102,16 +106,24 @@ class Benchmark:
         load = planning.load(self._results, workload, cell.requests, rate)
         async with self._stage.serving(system, cell.plan, load.targets) as server:
             about, began = await server.describe(), datetime.now(UTC).isoformat(timespec="seconds")
+            neighbours = Neighbours()
             measured = await run_load(server, load, lambda _: None)
         outcomes = planning.scored(measured.outcomes)
         figures, stretched = summarise(outcomes, load.targets), strain(outcomes, load.targets)
         if figures["failed"] == len(outcomes):
             raise RequestFailedError(f"every request failed: {next(iter(figures['errors']))}")
-        kept = stretched if isfinite(stretched) else None
-        cell.runs.append(
-            Run(rate=rate, strain=kept, began=began, server=about, figures=figures, generator=measured.generator)
+        run = Run(
+            rate=rate,
+            strain=stretched if isfinite(stretched) else None,
+            began=began,
+            server=about,
+            figures=figures,
+            generator=measured.generator,
+            others_cores=neighbours.cores,
         )
-        self._done(f"{workload}, {system} at {rate:g} req/s: {figures['attainment']:.0%}, strain {stretched:.2f}")
+        cell.runs.append(run)
+        outcome = f"{figures['attainment']:.0%} within the targets, strain {stretched:.2f}"
+        self._done(f"{workload}, {system} at {rate:g} req/s: {outcome}", run.others_cores)
         return True
 
     async def _time_gap(self, system: str) -> bool:
@@ -122,7 +134,9 @@ class Benchmark:
         plan = self._cell("chat", PEER if system == PEER else "auto").plan
         async with self._stage.serving(system, plan) as server:
             gaps.append(gap := await time_gap(server, plan.step_tokens))
-        self._done(f"gap, {system}: usually {gap.usual * 1000:.0f} ms, and at worst {gap.worst * 1000:.0f}")
+        self._done(
+            f"gap, {system}: usually {gap.usual * 1000:.0f} ms, at worst {gap.worst * 1000:.0f}", gap.others_cores
+        )
         return True
 
     def _cell(self, workload: str, system: str) -> Cell:
@@ -132,8 +146,9 @@ class Benchmark:
         if time.monotonic() - self._began > 60 * self._options.minutes:
             raise _OutOfTimeError
 
-    def _done(self, text: str) -> None:
-        print(f"[{(time.monotonic() - self._began) / 60:4.1f} min] {text}", file=sys.stderr)
+    def _done(self, text: str, others_cores: float = 0) -> None:
+        line = "; ".join([text, *noise_remarks(others_cores)])
+        print(f"[{(time.monotonic() - self._began) / 60:4.1f} min] {line}", file=sys.stderr)
         self._results.save(self._options.out / "results.json")
         write_report(self._results, self._options.out)
 

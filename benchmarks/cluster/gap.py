@@ -5,6 +5,7 @@ import time
 from itertools import pairwise
 from statistics import median
 
+from benchmarks.cluster.neighbours import Neighbours
 from benchmarks.cluster.results import Gap
 from kvbaton.bench.server import Reply, RequestFailedError, Server
 from kvbaton.bench.step_timer import new_prompt
@@ -34,7 +35,7 @@ async def time_gap(server: Server, step_tokens: int) -> Gap:
 
     try:
         await settled_after(0)
-        began = time.monotonic()
+        neighbours, began = Neighbours(), time.monotonic()
         await asyncio.sleep(_QUIET_SECONDS)
         sent = time.monotonic()
         answer = await server.generate(new_prompt(PROMPT_TOKENS), _ANSWER_TOKENS)
@@ -51,4 +52,5 @@ async def time_gap(server: Server, step_tokens: int) -> Gap:
         worst=max(end - start for start, end in spans if sent < end and start < answered),
         first_token=answer.chunk_times[0] - sent,
         step_tokens=step_tokens,
+        others_cores=neighbours.cores,
     )

@@ -6,6 +6,7 @@ from statistics import median
 
 from benchmarks.cluster.gap import PROMPT_TOKENS, STREAMS
 from benchmarks.cluster.ladder import Goodput, goodput, share_interval
+from benchmarks.cluster.neighbours import noise_remarks
 from benchmarks.cluster.plot import draw
 from benchmarks.cluster.results import PEER, SYSTEMS, WORKLOADS, Cell, Results, Run
 from benchmarks.engine.report import table
@@ -28,7 +29,7 @@ def write_report(results: Results, folder: Path) -> str:
             [_goodput_row(*each) for each in cells],
         ),
         f"Token gaps of {STREAMS} streams when a {PROMPT_TOKENS:,}-token prompt comes, as median (range):": (
-            ["System", "Usual, ms", "Worst, ms", "Worst over usual", "The same, before it came", "Its first token, s"],
+            ["System", "Usual, ms", "Worst, ms", "Worst over usual", "Before it came", "First token, s", ""],
             [_gap_row(results, system) for system in SYSTEMS if results.gaps.get(system)],
         ),
         "Every run, with the 95% interval of its share:": (
@@ -102,6 +103,7 @@ def _run_row(run: Run) -> list[str]:
     low, high = share_interval(figures["attainment"], figures["requests"])
     remarks = [f"{figures['failed']} failed"] * bool(figures["failed"])
     remarks += ["the load generator ran late"] * bool(run.generator["saturated"])
+    remarks += noise_remarks(run.others_cores)
     return [
         f"{run.rate:g}",
         f"{figures['attainment']:.0%} ({low:.0%}-{high:.0%})",
@@ -120,6 +122,7 @@ def _gap_row(results: Results, system: str) -> list[str]:
         _spread([gap.worst / gap.usual for gap in gaps], ".2f"),
         _spread([gap.worst_before / gap.usual for gap in gaps], ".2f"),
         _spread([gap.first_token for gap in gaps], ".1f"),
+        "".join(noise_remarks(max(gap.others_cores for gap in gaps))),
     ]
 
 

@@ -46,6 +46,8 @@ class Run(BaseModel):
     """As it describes itself, with its version."""
     figures: dict[str, Any]
     generator: dict[str, float | bool]
+    others_cores: float
+    """What other programs used meanwhile."""
 
     @property
     def passed(self) -> bool:
@@ -69,6 +71,7 @@ class Gap(BaseModel):
     first_token: float
     """Of the prompt that came."""
     step_tokens: int
+    others_cores: float
 
 
 class Results(BaseModel):

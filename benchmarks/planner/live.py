@@ -1,40 +1,117 @@
-"""Profiles a running cluster, then compares a sweep's medians with the simulator's for the same arrivals."""
+"""Compares a live cluster's medians with the simulator's, for the same arrivals.
+
+A shared machine's speed drifts, so short runs take turns with rounds of the profile. Each run is predicted from the
+rounds before and after it, and nothing is fitted to the runs themselves.
+"""
 
 import json
-import subprocess
-import sys
+from collections import defaultdict
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from typing import Annotated
+from statistics import median
+from typing import Annotated, Any
 
 import typer
+from huggingface_hub import snapshot_download
 
+from benchmarks.cluster.neighbours import Neighbours, noise_remarks
+from benchmarks.cluster.servers import kvbaton_serve
+from benchmarks.engine.workload import MODEL
+from kvbaton.bench.cluster import Cluster, as_running
+from kvbaton.bench.load import Load, run_load
+from kvbaton.bench.profiler import Profiler, Scope
+from kvbaton.cli.experiments import run_until_stopped, seconds
+from kvbaton.connection import Connection
+from kvbaton.planner.layout import Layout
+from kvbaton.planner.simulator.cluster import Options, simulate
+from kvbaton.workloads.shapes import Lengths, Shape
+from kvbaton.workloads.workload import Targets
+from kvbaton_core.settings import PlacementMode
+
+TARGET = 0.1
 _RESULTS = Path(__file__).parents[1] / "results" / "planner"
+_LOADS = (0.35, 0.7)  # of what the prefill worker can read
+_PLACEMENTS: tuple[PlacementMode, ...] = ("split", "colocated")
+_LEAST_REQUESTS = 4
 
 
 def live(
-    rate: Annotated[list[float], typer.Option(help="Requests a second. Repeatable.")],
-    address: str = "127.0.0.1:50051",
-    duration: str = "60s",
+    rate: Annotated[list[float] | None, typer.Option(help="Requests a second. Default: 35% and 70% of P's.")] = None,
+    address: Annotated[str | None, typer.Option(help="Of a cluster. Default: start one.")] = None,
+    duration: Annotated[str, typer.Option(help="Of each run, before idle spells are skipped.")] = "16s",
+    rounds: int = 4,
     prompt: int = 256,
     answer: int = 64,
     seed: int = 0,
     out: Path = _RESULTS,
 ) -> None:
     """Against `kvbaton serve` with one worker in each pool, split and colocated."""
-    # Loose targets, so that the sweep skips no rate. They do not change what is sent.
-    flags = [f"--rate={each}" for each in rate] + ["--repeats=1", "--ttft=60s", "--tpot=1s", "--json"]
-    flags += [
-        f"--address={address}",
-        f"--duration={duration}",
-        f"--input={prompt}",
-        f"--output={answer}",
-        f"--seed={seed}",
-        f"--out={out}",
-    ]
-    done = subprocess.run([sys.executable, "-m", "kvbaton", "sweep", *flags], check=True, stdout=subprocess.PIPE)
-    for run in json.loads(done.stdout)["runs"]:
-        cells = [f"{run['layout']:<12} {run['rate_rps']:g} req/s, {run['measured']['requests']} requests"]
-        for name, key in (("first token", "ttft_ms"), ("per token", "tpot_ms")):
-            real, ours = run["measured"][key]["p50"], run["predicted"][key]["p50"]
-            cells.append(f"{name} {real:,.1f} ms, simulated {ours:,.1f} ({ours / real - 1:+.1%})")
-        print("; ".join(cells) + "; the load generator was saturated" * run["generator"]["saturated"])
+    out.mkdir(parents=True, exist_ok=True)
+    shape = Shape("live", Lengths(prompt), Lengths(answer))
+
+    async def measure() -> list[dict[str, Any]]:
+        async with AsyncExitStack() as stack:
+            if address:
+                cluster = await stack.enter_async_context(Cluster(Connection.to(address, None, None)))
+            else:
+                model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+                cluster = await stack.enter_async_context(kvbaton_serve(model, out / "kvbaton.log"))
+            return await _take_turns(cluster, shape, rate, seconds(duration, "--duration"), range(seed, seed + rounds))
+
+    runs = run_until_stopped(measure())
+    (out / "live.json").write_text(json.dumps({"format_version": 1, "prompt": prompt, "answer": answer, "runs": runs}))
+    _print(runs)
+
+
+async def _take_turns(
+    cluster: Cluster, shape: Shape, rates: list[float] | None, duration: float, seeds: range
+) -> list[dict[str, Any]]:
+    await cluster.describe()
+    status, runs = await cluster.status(), []
+    targets = Targets(status["targets"]["ttft_seconds"], status["targets"]["tpot_seconds"])
+    scope = Scope(most_prompt=2 * max(round(shape.input.mean), status["workers"][0]["step_tokens"]), most_streams=8)
+    profiler = Profiler(cluster, status, scope, lambda _: None)
+    before = await profiler.take_round()
+    reading = profiler.profile([before]).worker_kind().cost.seconds(shape.input.mean)
+    cells = list(product(rates or [float(f"{share / reading:.2g}") for share in _LOADS], _PLACEMENTS))
+    for seed in seeds:
+        measured, neighbours = [], Neighbours()
+        for rate, placement in cells[:: -1 if seed % 2 else 1]:
+            requests = shape.requests(max(_LEAST_REQUESTS, round(rate * duration)), rate, seed)
+            async with cluster.pinned(placement):
+                load = await run_load(cluster, Load(requests, None, targets, skips_idle=True), lambda _: None)
+            if errors := [outcome.error for outcome in load.outcomes if outcome.error]:
+                raise SystemExit(f"a request failed: {errors[0]}")
+            measured.append((rate, placement, requests, load))
+        after = await profiler.take_round()
+        profile, before = profiler.profile([before, after]), after
+        kind = as_running(profile.worker_kind(), status)
+        for rate, placement, requests, load in measured:
+            layout = replace(Layout(1, 1, kind, kind), placement=placement)
+            sides = {
+                "measured": load.outcomes,
+                "simulated": simulate(layout, requests, Options(targets=targets)).outcomes,
+            }
+            times = {side: [(each.ttft, each.tpot) for each in outcomes] for side, outcomes in sides.items()}
+            about = {"placement": placement, "rate": rate, "seed": seed, "generator": load.generator}
+            runs.append(about | times | {"profile": profile.model_dump(mode="json")})
+        print(f"round {seed - seeds.start + 1} of {len(seeds)}", *noise_remarks(neighbours.cores), sep="; ", flush=True)
+    return runs
+
+
+def _print(runs: list[dict[str, Any]]) -> None:
+    cells = defaultdict(list)
+    for run in runs:
+        cells[run["placement"], run["rate"]].append(run)
+    for (placement, rate), own in sorted(cells.items()):
+        parts = [f"{placement:<9} {rate:g} req/s, {sum(len(run['measured']) for run in own)} requests"]
+        for index, name in enumerate(("first token", "per token")):
+            real, ours = (
+                1000 * median(times[index] for run in own for times in run[side]) for side in ("measured", "simulated")
+            )
+            verdict = "met" if abs(ours / real - 1) <= TARGET else "missed"
+            parts.append(f"{name} {real:,.1f} ms, simulated {ours:,.1f} ({ours / real - 1:+.1%}, {verdict})")
+        late = any(run["generator"]["saturated"] for run in own)
+        print("; ".join(parts) + "; the load generator was saturated" * late)

@@ -9,6 +9,7 @@ import typer
 from kvbaton.cli import experiments as shared
 from kvbaton.cli.experiments import flag, within
 from kvbaton.cli.terminal import Address, ApiKey, Tls
+from kvbaton.cli.traffic import Traffic, read_traffic, with_traffic_flags
 from kvbaton.connection import Connection
 from kvbaton.reports.report import figure
 from kvbaton.workloads.shapes import TURN_SECONDS
@@ -23,6 +24,7 @@ _REQUESTS_A_CLIENT = 8
 _MOST_CLIENTS = 100_000
 
 
+@with_traffic_flags
 def bench(
     context: typer.Context,
     rate: Annotated[list[float] | None, flag("N", "Requests a second. Repeatable. Default: 1, or a trace's.")] = None,
@@ -35,21 +37,6 @@ def bench(
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
-    workload: shared.WorkloadName = None,
-    input_lengths: shared.InputLengths = None,
-    output_lengths: shared.OutputLengths = None,
-    shared_prefix: shared.SharedPrefix = None,
-    arrivals: shared.Arrivals = None,
-    trace: shared.TraceFile = None,
-    input_scale: shared.InputScale = None,
-    output_scale: shared.OutputScale = None,
-    time_unit: shared.TimeUnit = None,
-    date_order: shared.DateOrder = None,
-    trace_block: shared.TraceBlock = None,
-    seed: shared.Seed = 0,
-    ttft: shared.Ttft = None,
-    tpot: shared.Tpot = None,
-    attainment: shared.Attainment = "90%",
     out: shared.Out = None,
     as_json: shared.AsJson = False,
 ) -> None:
@@ -60,13 +47,13 @@ def bench(
     if price is not None:
         within(price, 1e-6, 1e9, "--price")
     with shared.progress() as show:
-        traffic = shared.read_traffic(context.params)
+        traffic = read_traffic(context.params)
         levels, folder = (
             _levels(context.params, traffic),
             None if as_json and not out else shared.output_folder(out, "bench"),
         )
-        description, runs = shared.run_until_stopped(_measure(server, traffic, levels, seed, show))
-    setup = {"server": description, "trace": traffic.summary, "seed": seed, "price_per_hour": price}
+        description, runs = shared.run_until_stopped(_measure(server, traffic, levels, show))
+    setup = {"server": description, "trace": traffic.summary, "seed": traffic.seed, "price_per_hour": price}
     shared.present(bench_report(runs, traffic.targets, setup, traffic.notes + server.notes), folder, as_json)
     if all(run["failed"] == run["requests"] for run in runs):
         raise SetupError(f"every request failed: {next(iter(runs[0]['errors']))}")
@@ -87,7 +74,7 @@ def _server(flags: dict[str, Any]) -> "Cluster | OpenAiServer":
     return OpenAiServer(flags["url"], flags["model"], flags["api_key"] or os.environ.get("OPENAI_API_KEY"))
 
 
-def _levels(flags: dict[str, Any], traffic: shared.Traffic) -> list[tuple[float | None, int | None, int]]:
+def _levels(flags: dict[str, Any], traffic: Traffic) -> list[tuple[float | None, int | None, int]]:
     """Each run's rate or its clients, and its requests."""
     for first, second in (
         ("rate", "concurrency"),
@@ -109,9 +96,8 @@ def _levels(flags: dict[str, Any], traffic: shared.Traffic) -> list[tuple[float 
 
 async def _measure(
     server: "Cluster | OpenAiServer",
-    traffic: shared.Traffic,
+    traffic: Traffic,
     levels: list[tuple[float | None, int | None, int]],
-    seed: int,
     show: Callable[[str], None],
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     from kvbaton.bench.load import Load, run_load
@@ -119,7 +105,7 @@ async def _measure(
 
     async def run(rate: float | None, clients: int | None, count: int) -> dict[str, Any]:
         # Clients ignore the times. This rate only keeps a conversation's turns further apart than there are clients.
-        requests = traffic.workload.requests(count, rate or 2 * (clients or 1) / TURN_SECONDS, seed)
+        requests = traffic.workload.requests(count, rate or 2 * (clients or 1) / TURN_SECONDS, traffic.seed)
         label = f"{figure(rate)} req/s" if rate else f"{clients} at once"
         load = Load(requests, traffic.workload.block_tokens, traffic.targets, clients)
         measured = await run_load(server, load, lambda text: show(f"{label}: {text}"))

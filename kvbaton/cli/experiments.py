@@ -1,4 +1,4 @@
-"""What `bench`, `profile`, `plan` and `sweep` share: their flags, their progress and their output."""
+"""What `bench`, `profile`, `plan` and `sweep` share: checks of flags, their progress and their output."""
 
 import asyncio
 import math
@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -21,15 +20,11 @@ from rich.text import Text
 from kvbaton.cli.terminal import harmless, note
 from kvbaton.reports.files import as_json, prepare_folder, write_report
 from kvbaton.reports.report import Report
-from kvbaton.workloads.shapes import BURSTINESS, SHAPES, USUAL_TARGETS, Lengths
-from kvbaton.workloads.workload import MOST_TOKENS, Targets, Workload, summary
 from kvbaton_core.errors import SetupError, did_you_mean
 
 T = TypeVar("T")
 MOST_REQUESTS = 5_000_000
-_TRACE_TARGETS = Targets(2, 0.05)
 _SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
-_SAMPLE = 4000  # requests from which a made-up workload's means are taken
 _QUIET_SECONDS = 5  # the least between two lines of progress in a log
 
 
@@ -37,104 +32,9 @@ def flag(metavar: str, text: str, *names: str, panel: str | None = None) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False, rich_help_panel=panel)
 
 
-def _traffic(metavar: str, text: str, *names: str) -> Any:
-    return flag(metavar, text, *names, panel="Traffic")
-
-
-def _target(metavar: str, text: str) -> Any:
-    return flag(metavar, text, panel="Targets")
-
-
-WorkloadName = Annotated[str | None, _traffic("NAME", f"{', '.join(SHAPES)}. Default: chat.", "--workload")]
-InputLengths = Annotated[
-    str | None, _traffic("TOKENS", "256, 100-400, exponential:MEAN or lognormal:MEAN:SIGMA.", "--input")
-]
-OutputLengths = Annotated[str | None, _traffic("TOKENS", "The same, for answers.", "--output")]
-SharedPrefix = Annotated[int | None, _traffic("TOKENS", "A system prompt in front of every request.")]
-Arrivals = Annotated[str | None, _traffic("KIND", "poisson, bursty or even. Default: poisson.")]
-TraceFile = Annotated[Path | None, _traffic("FILE", "Azure, Mooncake, BurstGPT, Bailian, or plainly named columns.")]
-InputScale = Annotated[float | None, _traffic("X", "Multiplies a trace's prompt lengths.")]
-OutputScale = Annotated[float | None, _traffic("X", "Multiplies a trace's answer lengths.")]
-TimeUnit = Annotated[str | None, _traffic("UNIT", "Of a trace's times: s, ms, us, ns, min, h or days.")]
-DateOrder = Annotated[str | None, _traffic("ORDER", "Of a trace's dates: dmy or mdy.")]
-TraceBlock = Annotated[int | None, _traffic("TOKENS", "How many each of a trace's hash ids stands for.")]
-Seed = Annotated[int, _traffic("N", "Fixes arrivals and lengths. Default: 0.")]
-Ttft = Annotated[str | None, _target("TIME", "To the first token, such as 2s. Default: the workload's.")]
-Tpot = Annotated[str | None, _target("TIME", "Per token after that, such as 50ms. Default: the workload's.")]
-Attainment = Annotated[str, _target("SHARE", "Of requests that must meet both. Default: 90%.")]
 Price = Annotated[float | None, flag("PRICE", "Of the whole server for an hour, to give the cost of a token.")]
 Out = Annotated[Path | None, flag("FOLDER", "For the JSON, CSV and HTML. Default: kvbaton-results/COMMAND.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
-
-_SHAPE_FLAGS = ("workload", "input_lengths", "output_lengths", "shared_prefix", "arrivals")
-_TRACE_FLAGS = ("input_scale", "output_scale", "time_unit", "date_order", "trace_block")
-
-
-@dataclass(frozen=True, slots=True)
-class Traffic:
-    workload: Workload
-    targets: Targets
-    summary: dict[str, Any]
-    notes: list[str]
-    rows: int | None = None
-    """These two are a trace's own."""
-    rate: float | None = None
-
-
-def read_traffic(flags: dict[str, Any]) -> Traffic:
-    """`flags` are a command's parameters, by name."""
-    for name in _SHAPE_FLAGS if flags["trace"] else _TRACE_FLAGS:
-        if flags[name] is not None:
-            given = "--" + name.removesuffix("_lengths").replace("_", "-")
-            raise SetupError(f"{given} {'cannot go with' if flags['trace'] else 'needs'} --trace")
-    return _from_trace(flags) if flags["trace"] else _from_shape(flags)
-
-
-def _from_shape(flags: dict[str, Any]) -> Traffic:
-    name = choice(flags["workload"] or "chat", SHAPES, "--workload")
-    shape = replace(
-        SHAPES[name], burstiness=BURSTINESS[choice(flags["arrivals"] or "poisson", BURSTINESS, "--arrivals")]
-    )
-    if flags["input_lengths"] is not None:
-        shape = replace(shape, input=Lengths.parse(flags["input_lengths"], "--input"))
-    if flags["output_lengths"] is not None:
-        shape = replace(shape, output=Lengths.parse(flags["output_lengths"], "--output"))
-    if flags["shared_prefix"] is not None:
-        shape = replace(shape, shared_tokens=int(within(flags["shared_prefix"], 0, MOST_TOKENS, "--shared-prefix")))
-    if shape != SHAPES[name]:
-        shape = replace(shape, name=f"{name}, adjusted")
-    figures = summary(shape.requests(_SAMPLE, 1, flags["seed"]), shape.block_tokens)
-    return Traffic(shape, _targets(flags, USUAL_TARGETS[name]), {"name": shape.name, **figures, "rate_rps": None}, [])
-
-
-def _from_trace(flags: dict[str, Any]) -> Traffic:
-    from kvbaton.workloads.cells import TIME_UNITS
-    from kvbaton.workloads.trace_files import Hints, read_trace
-
-    targets = _targets(flags, _TRACE_TARGETS)
-    scales = [
-        1.0 if flags[f"{side}_scale"] is None else within(flags[f"{side}_scale"], 1e-4, 1e4, f"--{side}-scale")
-        for side in ("input", "output")
-    ]
-    hints = Hints(
-        time_unit=flags["time_unit"] and choice(flags["time_unit"], TIME_UNITS, "--time-unit"),
-        day_first=flags["date_order"] and choice(flags["date_order"], ("dmy", "mdy"), "--date-order") == "dmy",
-        block_tokens=None
-        if flags["trace_block"] is None
-        else int(within(flags["trace_block"], 1, 2**20, "--trace-block")),
-    )
-    trace = read_trace(Path(flags["trace"]).expanduser(), hints).scaled(*scales)
-    figures = {"name": trace.name, **summary(trace.rows, trace.block_tokens), "rate_rps": trace.rate}
-    return Traffic(trace, targets, figures, list(trace.notes), len(trace.rows), trace.rate)
-
-
-def _targets(flags: dict[str, Any], usual: Targets) -> Targets:
-    found = re.fullmatch(r"(\d*\.?\d+) ?(%?)", flags["attainment"].strip())
-    share = float(found[1]) / (100 if found[2] or float(found[1]) > 1 else 1) if found else 0
-    if not 0 < share <= 1:
-        raise SetupError(f"--attainment should be a share up to 100%, such as 90% (got {flags['attainment'][:40]!r})")
-    ttft = usual.ttft if flags["ttft"] is None else seconds(flags["ttft"], "--ttft")
-    return Targets(ttft, usual.tpot if flags["tpot"] is None else seconds(flags["tpot"], "--tpot"), share)
 
 
 def seconds(text: str, name: str) -> float:

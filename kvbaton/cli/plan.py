@@ -9,6 +9,7 @@ import typer
 
 from kvbaton.cli import experiments as shared
 from kvbaton.cli.experiments import flag, within
+from kvbaton.cli.traffic import read_traffic, with_traffic_flags
 from kvbaton.reports.files import write_text
 from kvbaton.reports.report import figure
 from kvbaton_core.errors import SetupError
@@ -27,6 +28,7 @@ def _hardware(metavar: str, text: str, *names: str) -> Any:
     return flag(metavar, text, *names, panel="Model and hardware")
 
 
+@with_traffic_flags
 def plan(
     context: typer.Context,
     gpus: Annotated[int | None, flag("N", "Find the best goodput from this many devices.")] = None,
@@ -55,21 +57,6 @@ def plan(
     acceptance: Annotated[
         float | None, _hardware("SHARE", "How often a guess is right in this traffic, such as 0.7.")
     ] = None,
-    workload: shared.WorkloadName = None,
-    input_lengths: shared.InputLengths = None,
-    output_lengths: shared.OutputLengths = None,
-    shared_prefix: shared.SharedPrefix = None,
-    arrivals: shared.Arrivals = None,
-    trace: shared.TraceFile = None,
-    input_scale: shared.InputScale = None,
-    output_scale: shared.OutputScale = None,
-    time_unit: shared.TimeUnit = None,
-    date_order: shared.DateOrder = None,
-    trace_block: shared.TraceBlock = None,
-    seed: shared.Seed = 0,
-    ttft: shared.Ttft = None,
-    tpot: shared.Tpot = None,
-    attainment: shared.Attainment = "90%",
     out: shared.Out = None,
     as_json: shared.AsJson = False,
 ) -> None:
@@ -96,11 +83,11 @@ def plan(
         raise SetupError(f"the budget is too small for one worker, which takes {smallest.devices} x {smallest.device}")
 
     with shared.progress() as show:
-        traffic, has_budget = shared.read_traffic(context.params), bool(gpus or budget)
+        traffic, has_budget = read_traffic(context.params), bool(gpus or budget)
         if not has_budget and not (rate := rate or traffic.rate):
             raise SetupError("give --gpus to find the best goodput, or --rate to find the fewest devices")
         folder = None if as_json and not out else shared.output_folder(out, "plan")
-        question = Question(traffic.workload, traffic.targets, seed, traffic.rows)
+        question = Question(traffic.workload, traffic.targets, traffic.seed, traffic.rows)
 
         def on_result(result: Result) -> None:
             show(f"Simulating: {describe(result.layout)} serves {figure(result.goodput)} requests/s")

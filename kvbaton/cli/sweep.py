@@ -11,6 +11,7 @@ import typer
 from kvbaton.cli import experiments as shared
 from kvbaton.cli.experiments import flag, within
 from kvbaton.cli.terminal import Address, ApiKey, Tls, note
+from kvbaton.cli.traffic import Traffic, read_traffic, with_traffic_flags
 from kvbaton.connection import Connection
 from kvbaton.reports.report import Report, figure
 from kvbaton.reports.shared import targets_text
@@ -25,6 +26,7 @@ _LADDER = (0.5, 0.8, 1.1, 1.5)  # times the best goodput that is predicted
 _FINGERPRINTED_REQUESTS = 1000
 
 
+@with_traffic_flags
 def sweep(
     context: typer.Context,
     ratio: Annotated[list[str] | None, flag("P:D", "Prefill and decode workers. Repeatable. Default: all.")] = None,
@@ -39,21 +41,6 @@ def sweep(
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
-    workload: shared.WorkloadName = None,
-    input_lengths: shared.InputLengths = None,
-    output_lengths: shared.OutputLengths = None,
-    shared_prefix: shared.SharedPrefix = None,
-    arrivals: shared.Arrivals = None,
-    trace: shared.TraceFile = None,
-    input_scale: shared.InputScale = None,
-    output_scale: shared.OutputScale = None,
-    time_unit: shared.TimeUnit = None,
-    date_order: shared.DateOrder = None,
-    trace_block: shared.TraceBlock = None,
-    seed: shared.Seed = 0,
-    ttft: shared.Ttft = None,
-    tpot: shared.Tpot = None,
-    attainment: shared.Attainment = "90%",
     out: shared.Out = None,
     as_json: shared.AsJson = False,
 ) -> None:
@@ -67,13 +54,13 @@ def sweep(
     flags = context.params | {"duration": seconds, "rate": shared.rates(rate or [], seconds)}
     cluster = Cluster(Connection.to(address, api_key, tls))
     with shared.progress("Stopped. The same command with --resume carries on.") as show:
-        traffic, folder = shared.read_traffic(flags), shared.output_folder(out, "sweep")
+        traffic, folder = read_traffic(flags), shared.output_folder(out, "sweep")
         report = shared.run_until_stopped(_sweep(cluster, flags, traffic, folder, show))
     shared.present(report, folder, as_json)
 
 
 async def _sweep(
-    cluster: "Cluster", flags: dict[str, Any], traffic: shared.Traffic, folder: Path, show: Callable[[str], None]
+    cluster: "Cluster", flags: dict[str, Any], traffic: Traffic, folder: Path, show: Callable[[str], None]
 ) -> Report:
     from kvbaton.bench.cluster import as_running
     from kvbaton.bench.journal import Journal
@@ -126,9 +113,7 @@ def _prefill_counts(given: list[str] | None, workers: int) -> list[int]:
     return sorted(counts or range(1, workers))
 
 
-def _experiment(
-    flags: dict[str, Any], traffic: shared.Traffic, server: dict[str, Any], ratios: list[Any]
-) -> dict[str, Any]:
+def _experiment(flags: dict[str, Any], traffic: Traffic, server: dict[str, Any], ratios: list[Any]) -> dict[str, Any]:
     sample = traffic.workload.requests(traffic.rows or _FINGERPRINTED_REQUESTS, 1)
     return {
         "model": server["model"],

@@ -36,7 +36,7 @@ def best_for_budget(
             least = _WORTH_SHOWING * trials.question.estimate(leader.layout) if len(ratios) > _RATIOS_SHOWN else 0
             shown = [each for each in ratios if trials.question.estimate(each) >= least]
             search.screen(shown[:: 1 + (len(shown) - 1) // _RATIOS_SHOWN])
-        if trials.question.workload.block_tokens:  # only a cache makes `auto` differ from `split`
+        if trials.question.workload.block_tokens:  # `auto` is slow to simulate, and gains most by fetching prefixes
             search.screen([replace(search.contenders(split=True)[0].layout, placement="auto")])
     search.settle()
     search.challenge_leaders()

@@ -1,0 +1,37 @@
+"""A profile of `vllm serve`, so that the planner can choose its step size and its rates too."""
+
+from pathlib import Path
+
+from benchmarks.cluster.servers import VLLM_BLOCK, VLLM_CONTEXT, VLLM_KV_BYTES, VllmServer
+from kvbaton.bench.step_timer import Limits, StepTimer, decode_points, prefill_points
+from kvbaton.planner.profile import Profile
+from kvbaton_core.checkpoint import read_json
+from kvbaton_core.engine.builtin.config import parse_config
+from kvbaton_core.kv.format import KvFormat
+
+PROFILED_STEP = 256
+_ROUNDS = 2
+_FLOAT32_BYTES = 4
+
+
+async def profile_vllm(server: VllmServer, model: Path) -> Profile:
+    """Of one replica. Its times include the way through the server, which is not told apart."""
+    token_bytes = _FLOAT32_BYTES * parse_config(read_json(model / "config.json")).kv_values_per_token
+    limits = Limits(PROFILED_STEP, VLLM_CONTEXT, VLLM_KV_BYTES // token_bytes, most_prompt=1024, most_streams=32)
+    async with server.only_replica(0) as replica:
+        await replica.describe()
+        timer = StepTimer(replica, limits, lambda _: None)
+        rounds = [await timer.take_round() for _ in range(_ROUNDS)]
+    return Profile(
+        model=model.name,
+        device="cpu",
+        kv_format=KvFormat("", "", "vllm", "float32", VLLM_BLOCK, VLLM_BLOCK * token_bytes, ""),
+        kv_tokens=limits.kv_tokens,
+        context_tokens=VLLM_CONTEXT,
+        step_tokens=PROFILED_STEP,
+        request_ms=0,
+        crowding=(0, 0),
+        prefill=prefill_points(rounds),
+        decode=decode_points(rounds),
+        transfer=[],
+    )

@@ -10,7 +10,7 @@ from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.kv.format import KvFormat
 
 PROFILED_STEP = 256
-_ROUNDS = 2
+_ROUNDS = 3
 _FLOAT32_BYTES = 4
 
 

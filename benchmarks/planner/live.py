@@ -6,6 +6,7 @@ rounds before and after it, and nothing is fitted to the runs themselves.
 
 import json
 from collections import defaultdict
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from itertools import product
@@ -49,27 +50,32 @@ def live(
 ) -> None:
     """Against `kvbaton serve` with one worker in each pool, split and colocated."""
     out.mkdir(parents=True, exist_ok=True)
-    shape = Shape("live", Lengths(prompt), Lengths(answer))
+    shape, run_seconds = Shape("live", Lengths(prompt), Lengths(answer)), seconds(duration, "--duration")
+    runs: list[dict[str, Any]] = []
 
-    async def measure() -> list[dict[str, Any]]:
+    async def measure() -> None:
         async with AsyncExitStack() as stack:
             if address:
                 cluster = await stack.enter_async_context(Cluster(Connection.to(address, None, None)))
             else:
                 model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
                 cluster = await stack.enter_async_context(kvbaton_serve(model, out / "kvbaton.log"))
-            return await _take_turns(cluster, shape, rate, seconds(duration, "--duration"), range(seed, seed + rounds))
+            async for run in _take_turns(cluster, shape, rate, run_seconds, range(seed, seed + rounds)):
+                runs.append(run)
 
-    runs = run_until_stopped(measure())
-    (out / "live.json").write_text(json.dumps({"format_version": 1, "prompt": prompt, "answer": answer, "runs": runs}))
-    _print(runs)
+    try:
+        run_until_stopped(measure())
+    finally:
+        document = {"format_version": 1, "prompt": prompt, "answer": answer, "runs": runs}
+        (out / "live.json").write_text(json.dumps(document))
+        _print(runs)
 
 
 async def _take_turns(
     cluster: Cluster, shape: Shape, rates: list[float] | None, duration: float, seeds: range
-) -> list[dict[str, Any]]:
+) -> AsyncIterator[dict[str, Any]]:
     await cluster.describe()
-    status, runs = await cluster.status(), []
+    status = await cluster.status()
     targets = Targets(status["targets"]["ttft_seconds"], status["targets"]["tpot_seconds"])
     scope = Scope(most_prompt=2 * max(round(shape.input.mean), status["workers"][0]["step_tokens"]), most_streams=8)
     profiler = Profiler(cluster, status, scope, lambda _: None)
@@ -96,9 +102,8 @@ async def _take_turns(
             }
             times = {side: [(each.ttft, each.tpot) for each in outcomes] for side, outcomes in sides.items()}
             about = {"placement": placement, "rate": rate, "seed": seed, "generator": load.generator}
-            runs.append(about | times | {"profile": profile.model_dump(mode="json")})
+            yield about | times | {"profile": profile.model_dump(mode="json")}
         print(f"round {seed - seeds.start + 1} of {len(seeds)}", *noise_remarks(neighbours.cores), sep="; ", flush=True)
-    return runs
 
 
 def _print(runs: list[dict[str, Any]]) -> None:

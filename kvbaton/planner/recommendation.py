@@ -11,6 +11,12 @@ from kvbaton_core.settings import Settings
 
 _ROUTER_TOKENS_PER_SECOND = 5000  # assumed, since routers are not simulated
 _HEADROOM = 1.25
+_HEADING = "# From `kvbaton plan`. Give it to `kvbaton serve --config`.\n"
+_FOR_RAY_UP = """
+# For `ray up`, save it as deploy/settings.yaml and uncomment these, or only the hosts themselves can reach the routers.
+# host: 0.0.0.0
+# api_key_file: ~/.kvbaton/api-keys
+"""
 
 
 def settings_text(result: Result, question: Question, model: str, quantization: str | None, rate: float) -> str:
@@ -47,5 +53,4 @@ def settings_text(result: Result, question: Question, model: str, quantization: 
     if layout.prefill_kind.device != kind.device:
         for pool, name in (("prefill", layout.prefill_kind.device), ("decode", kind.device)):
             settings[f"{pool}_hosts"] = [f"accelerator={PRESETS[name].ray_name if name in PRESETS else name}"]
-    heading = "# From `kvbaton plan`. Give it to `kvbaton serve --config`, or merge it into deploy/settings.yaml.\n"
-    return heading + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return _HEADING + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True) + _FOR_RAY_UP

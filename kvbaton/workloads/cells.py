@@ -70,7 +70,19 @@ def _numbers(column: Column) -> list[float]:
         if (value := _as_float(_with_decimal_mark(cell, mark) if isinstance(cell, str) else cell)) is None:
             raise RowError(line, f"the time should be a number, like the first (got {_shown(cell)})")
         values.append(value)
+    if mark == "." and values != sorted(values):
+        _refuse_thousands_points(texts)
     return values
+
+
+def _refuse_thousands_points(texts: Column) -> None:
+    """Times such as 950 and 1.020 are in order only if the point marks thousands, but rows may be unsorted too."""
+    pointed = [(line, text) for line, text in texts if not (isinstance(text, str) and text.isdecimal())]
+    if pointed and all(isinstance(text, str) and _THOUSANDS.fullmatch(text) for _, text in pointed):
+        whole = [int(re.sub("[.,]", "", str(text))) for _, text in texts]
+        if whole == sorted(whole):
+            line, text = pointed[0]
+            raise RowError(line, f"the point in {text} could mark thousands or decimals; save times without one")
 
 
 def _decimal_mark(texts: list[tuple[int, str]]) -> str:

@@ -1,8 +1,10 @@
 import csv
 import json
+import re
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -64,6 +66,10 @@ def test_a_plan_is_written_in_every_form_and_its_settings_are_accepted(plan, tmp
         best["placement"],
     )
     assert (settings.model, settings.decode_gpus) == ("meta-llama/Llama-3.1-70B-Instruct", best["tensor_parallel"])
+    deployed = tmp_path / "deployed.yaml"
+    deployed.write_text(re.sub(r"# (\w+: )", r"\1", (folder / "settings.yaml").read_text()))
+    ours, usual = load_settings(deployed), load_settings(Path(__file__).parents[2] / "deploy" / "settings.yaml")
+    assert (ours.decode, ours.host, ours.api_key_file) == (best["decode"], usual.host, usual.api_key_file)
 
     shown = plan("--workload", "retrieval", *H100, "--gpus", 1, "--ttft", "10ms")
     assert "No layout meets the targets" in shown

@@ -93,6 +93,7 @@ def test_what_is_ambiguous_is_refused_until_a_hint_settles_it(read, content, mes
         (AZURE.replace("374", "0"), "line 2: the input length is 0"),
         (timed("time_s", 1, "#REF!", 3), "line 3: the time should be a number"),
         (timed("time_s", 1, "4,500", 9), "line 3: the comma in 4,500 could mark thousands or decimals"),
+        (timed("time_s", 5, 950, "1.020"), "line 4: the point in 1.020 could mark thousands or decimals"),
         (timed("time", "59:46.3", "59:50.8", "00:47.3"), "line 2: the time 59:46.3 has lost its hour"),
         (mooncake((0, 5, 1, [1])) + "\n\n{", "line 3: it is not valid JSON"),
         ('{"isl": 5, "osl": 1, "hash_ids": [1]}', "line 1: the file does not say how many tokens a hash id"),

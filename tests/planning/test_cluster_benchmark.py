@@ -1,0 +1,43 @@
+"""How the cluster benchmark chooses its rates, and what it makes of them."""
+
+import pytest
+
+from benchmarks.cluster.ladder import goodput, next_rate
+from benchmarks.cluster.report import write_report
+from benchmarks.cluster.results import Cell, Plan, Results, Run, Setup
+from kvbaton.workloads.outcome import Outcome, summarise
+from kvbaton.workloads.workload import Targets
+from kvbaton_core.errors import SetupError
+
+SETUP = Setup(model="m", cpu="c", cores=2, seed=0, vllm_replicas=1, vllm_compiled=False)
+FIGURES = summarise([Outcome(0, 8, 8, ttft=1, streaming=1)], Targets(3, 1))
+
+
+def climb(true_goodput, rates=2):
+    """A cell that is predicted to serve 1 request a second."""
+    cell = Cell(plan=Plan(step_tokens=64, paced=False, goodput=1, busy_seconds=1), requests=20, predicted=1)
+    while rate := next_rate(cell, rates):
+        about = {"began": "", "server": {}, "figures": FIGURES, "generator": {"saturated": False}, "others_cores": 0}
+        cell.runs.append(Run(rate=rate, strain=(rate / true_goodput) ** 2, **about))
+    return cell
+
+
+@pytest.mark.parametrize("truth", [0.5, 0.9, 1, 1.9])
+def test_a_cell_finds_its_goodput_though_the_prediction_is_off(truth):
+    found, closer = goodput(climb(truth)), goodput(climb(truth, rates=6))
+    assert found.met <= closer.met <= truth < closer.missed <= found.missed
+    assert found.between == pytest.approx(truth)
+
+
+def test_a_report_claims_no_more_than_its_runs_show_and_results_resume(tmp_path):
+    cells = {"auto": climb(1), "colocated": climb(1.9), "split": climb(0.01), "vllm": climb(0.35)}
+    unsettled = {"auto": climb(100), "colocated": climb(100), "split": climb(1)}
+    results = Results(setup=SETUP, cells={"chat": cells, "writing": unsettled, "turns": {"auto": climb(1)}})
+    lines = write_report(results, tmp_path).splitlines()
+    rows = [[cell.strip() for cell in line.split("|")] for line in lines if ": auto over" in line]
+    assert [(row[2].split()[0], row[5]) for row in rows] == [("2.86", "met"), ("0.53", "missed"), ("-", "not settled")]
+
+    results.save(path := tmp_path / "results.json")
+    assert Results.open(path, SETUP, resume=True) == results
+    with pytest.raises(SetupError, match="its seed was 0, and is now 1"):
+        Results.open(path, SETUP.model_copy(update={"seed": 1}), resume=True)

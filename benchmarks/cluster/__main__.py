@@ -103,7 +103,7 @@ class Benchmark:
         if (rate := ladder.next_rate(cell, self._options.rates)) is None:
             return False
         self._check_time()
-        load = planning.load(self._results, workload, cell.requests, rate)
+        load = planning.load(workload, cell.requests, rate, cell.seed)
         async with self._stage.serving(system, cell.plan, load.targets) as server:
             about, began = await server.describe(), datetime.now(UTC).isoformat(timespec="seconds")
             neighbours = Neighbours()
@@ -140,7 +140,7 @@ class Benchmark:
         return True
 
     def _cell(self, workload: str, system: str) -> Cell:
-        return planning.plan_cell(self._results, workload, system, self._options.seconds, self._options.vllm_step)
+        return planning.plan_workload(self._results, workload, self._options.seconds, self._options.vllm_step)[system]
 
     def _check_time(self) -> None:
         if time.monotonic() - self._began > 60 * self._options.minutes:
@@ -193,7 +193,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--rates", type=int, default=2, help="to try in each cell, at least; more of them narrow its interval")
     add("--gap-repeats", type=int, default=3)
     add("--minutes", type=float, default=inf, help="after which no run starts")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, help="of the arrivals; by default the planner picks a typical one for each workload")
     add("--vllm", type=Path, default=ROOT / ".venv-vllm", help="vLLM's Python environment")
     add("--vllm-step", type=int, help="in place of the planner's choice")
     add("--vllm-replicas", type=int, default=1, help="its --data-parallel-size")

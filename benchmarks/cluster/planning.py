@@ -1,12 +1,13 @@
-"""The planner's part: each system's best step, how many requests fit in a run, and the rate to try first."""
+"""The planner's part: each system's best step, the requests of a run, and the rate to try first."""
 
 import math
 from dataclasses import replace
+from functools import cache
 
-from benchmarks.cluster.results import PEER, Cell, Plan, Results
+from benchmarks.cluster.results import OURS, PEER, SYSTEMS, Cell, Plan, Results
 from benchmarks.cluster.servers import VllmSetting
 from kvbaton.bench.load import Load
-from kvbaton.planner.goodput import Question, measure
+from kvbaton.planner.goodput import RESOLUTION, Question, measure
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.planner.tuning import best_colocated, pinnable
@@ -18,37 +19,52 @@ VLLM_STEPS = (128, 64, 32, 16, 256, 512, 2048)
 _WARM_UP = 0.1  # of a run's requests, which are not scored
 _LEAST_REQUESTS = 11
 _SAMPLE = 300
-_STRIDE = 1.03
+_SEEDS = range(12)
+_REACH = 2.5  # how far a short trace's goodput may be from a long one's
 _LEAST_RATE = 0.01  # for a system that the planner has no hope for
 
 
-def load(results: Results, workload: str, count: int, rate: float) -> Load:
+def load(workload: str, count: int, rate: float, seed: int) -> Load:
     """The same arrivals for every system, brought closer or spread out to make the rate."""
     shape = SHAPES[workload]
-    requests = shape.requests(count, rate, results.setup.seed)
-    return Load(requests, shape.block_tokens, USUAL_TARGETS[workload], skips_idle=True)
+    return Load(shape.requests(count, rate, seed), shape.block_tokens, USUAL_TARGETS[workload], skips_idle=True)
 
 
 def scored(outcomes: list[Outcome]) -> list[Outcome]:
     return outcomes[int(len(outcomes) * _WARM_UP) :]
 
 
-def plan_cell(results: Results, workload: str, system: str, seconds: float, vllm_step: int | None) -> Cell:
+def plan_workload(results: Results, workload: str, seconds: float, vllm_step: int | None) -> dict[str, Cell]:
     """Ours all get the requests that keep `auto` busy for `seconds`. So does vLLM on chat, however long it takes."""
     cells = results.cells.setdefault(workload, {})
-    if system not in cells:
-        layout, plan = _plan(results, workload, system, vllm_step)
-        if system == "auto" or (system == PEER and (workload != "chat" or "kvbaton" not in results.profiles)):
-            count = max(_LEAST_REQUESTS, round(seconds / plan.busy_seconds))
-        else:
-            count = plan_cell(results, workload, "auto", seconds, vllm_step).requests
-        predicted = _goodput_on(results, workload, layout, count, plan.goodput)
-        cells[system] = Cell(plan=plan, requests=count, predicted=predicted)
-    return cells[system]
+    profiled = [name for name in SYSTEMS if (PEER if name == PEER else "kvbaton") in results.profiles]
+    plans = {name: _plan(results, workload, name, vllm_step) for name in profiled if name not in cells}
+    counts = {name: cell.requests for name, cell in cells.items()}
+    for name, (_, plan) in plans.items():
+        shared = next((counts[each] for each in OURS if each in counts and (name != PEER or workload == "chat")), 0)
+        counts[name] = shared or max(_LEAST_REQUESTS, round(seconds / plan.busy_seconds))
+
+    @cache
+    def predicted(name: str, seed: int) -> float:
+        layout, plan = plans[name]
+        return _goodput_on(workload, layout, counts[name], seed, max(plan.goodput, _LEAST_RATE))
+
+    def oddness(seed: int) -> float:
+        """A short trace may happen to suit one system. The typical one serves each most as a long trace does."""
+        hopeful = {name: plan.goodput for name, (_, plan) in plans.items() if plan.goodput}
+        return sum(math.log(predicted(name, seed) / goodput) ** 2 for name, goodput in hopeful.items())
+
+    seeds = [cell.seed for cell in cells.values()][:1] or (
+        _SEEDS if results.setup.seed is None else [results.setup.seed]
+    )
+    seed = min(seeds, key=oddness)
+    for name, (_, plan) in plans.items():
+        cells[name] = Cell(plan=plan, requests=counts[name], seed=seed, predicted=predicted(name, seed))
+    return cells
 
 
 def _plan(results: Results, workload: str, system: str, vllm_step: int | None) -> tuple[Layout, Plan]:
-    question = Question(SHAPES[workload], USUAL_TARGETS[workload], results.setup.seed)
+    question = Question(SHAPES[workload], USUAL_TARGETS[workload])
     if system == PEER:
         kind, replicas = results.profiles[PEER].worker_kind(), results.setup.vllm_replicas
         settings = [VllmSetting(step, replicas) for step in ([vllm_step] if vllm_step else VLLM_STEPS)]
@@ -59,7 +75,7 @@ def _plan(results: Results, workload: str, system: str, vllm_step: int | None) -
     else:
         kind = _our_worker(results)
         best = measure(question, Layout(1, 1, kind, kind, "auto" if system == "auto" else "split"), 0, long_run=False)
-    outcomes = _simulate(results, workload, best.layout, _SAMPLE, max(best.goodput, _LEAST_RATE))
+    outcomes = _simulate(best.layout, load(workload, _SAMPLE, max(best.goodput, _LEAST_RATE), 0))
     kind, busy = best.layout.decode_kind, _busy_seconds(outcomes) / _SAMPLE
     return best.layout, Plan(
         step_tokens=kind.step_tokens, paced=bool(kind.gap_growth), goodput=best.goodput, busy_seconds=busy
@@ -70,22 +86,18 @@ def _our_worker(results: Results) -> WorkerKind:
     return replace(results.profiles["kvbaton"].worker_kind(), gap_growth=Settings.model_construct().paced_growth)
 
 
-def _simulate(results: Results, workload: str, layout: Layout, count: int, rate: float) -> list[Outcome]:
-    sent = load(results, workload, count, rate)
+def _simulate(layout: Layout, sent: Load) -> list[Outcome]:
     queue_seconds = None if layout.decode_kind.kv_format.engine == "vllm" else 60
     options = Options(sent.block_tokens, queue_seconds=queue_seconds, targets=sent.targets)
     return simulate(layout, sent.requests, options).outcomes
 
 
-def _goodput_on(results: Results, workload: str, layout: Layout, count: int, near: float) -> float:
-    """The last rate before the first miss."""
-    rate = max(near / 2, _LEAST_RATE)
-    while rate < 4 * near:
-        outcomes = _simulate(results, workload, layout, count, rate * _STRIDE)
-        if strain(scored(outcomes), USUAL_TARGETS[workload]) > 1:
-            break
-        rate *= _STRIDE
-    return rate
+def _goodput_on(workload: str, layout: Layout, count: int, seed: int, near: float) -> float:
+    good, bad = near / _REACH, near * _REACH
+    while bad / good > RESOLUTION:
+        sent = load(workload, count, rate := math.sqrt(good * bad), seed)
+        good, bad = (rate, bad) if strain(scored(_simulate(layout, sent)), sent.targets) <= 1 else (good, rate)
+    return good
 
 
 def _busy_seconds(outcomes: list[Outcome]) -> float:

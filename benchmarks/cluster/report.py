@@ -25,7 +25,7 @@ def write_report(results: Results, folder: Path) -> str:
             [row for name in WORKLOADS for row in _ratio_rows(results, name)] + _gap_verdict(results),
         ),
         "Goodput in requests/s, between the rate that met the targets and the one that missed:": (
-            ["Workload", "System", "Step", "Requests", "Measured", "Simulated", "Simulated, 1,000 requests"],
+            ["Workload", "System", "Step", "Requests", "Seed", "Measured", "Simulated", "Simulated, 1,000 requests"],
             [_goodput_row(*each) for each in cells],
         ),
         f"Token gaps of {STREAMS} streams when a {PROMPT_TOKENS:,}-token prompt comes, as median (range):": (
@@ -37,7 +37,7 @@ def write_report(results: Results, folder: Path) -> str:
             [[name, system, *_run_row(run)] for name, system, cell in cells for run in cell.runs],
         ),
     }
-    parts = [f"{setup.model} on {setup.cores} cores of {setup.cpu}, seed {setup.seed}."]
+    parts = [f"{setup.model} on {setup.cores} cores of {setup.cpu}."]
     parts += [f"{title}\n\n{table(header, rows)}" for title, (header, rows) in sections.items() if rows]
     write_text(folder / "results.md", text := "\n\n".join(parts) + "\n")
     write_text(folder / "results.svg", draw(results))
@@ -95,7 +95,7 @@ def _interval(found: Goodput, style: str) -> str:
 def _goodput_row(workload: str, system: str, cell: Cell) -> list[str]:
     step = f"{'paced, ' * cell.plan.paced}{cell.plan.step_tokens}"
     simulated = [f"{rate:.3g}" for rate in (cell.predicted, cell.plan.goodput)]
-    return [workload, system, step, str(cell.requests), _interval(goodput(cell), ".3g"), *simulated]
+    return [workload, system, step, str(cell.requests), str(cell.seed), _interval(goodput(cell), ".3g"), *simulated]
 
 
 def _run_row(run: Run) -> list[str]:

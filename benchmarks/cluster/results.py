@@ -21,7 +21,7 @@ class Setup(BaseModel):
     model: str
     cpu: str
     cores: int
-    seed: int
+    seed: int | None
     vllm_replicas: int
     vllm_compiled: bool
 
@@ -57,6 +57,7 @@ class Run(BaseModel):
 class Cell(BaseModel):
     plan: Plan
     requests: int
+    seed: int
     predicted: float
     """The goodput on just those requests."""
     runs: list[Run] = []

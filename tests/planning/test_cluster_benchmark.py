@@ -15,7 +15,7 @@ FIGURES = summarise([Outcome(0, 8, 8, ttft=1, streaming=1)], Targets(3, 1))
 
 def climb(true_goodput, rates=2):
     """A cell that is predicted to serve 1 request a second."""
-    cell = Cell(plan=Plan(step_tokens=64, paced=False, goodput=1, busy_seconds=1), requests=20, predicted=1)
+    cell = Cell(plan=Plan(step_tokens=64, paced=False, goodput=1, busy_seconds=1), requests=20, seed=0, predicted=1)
     while rate := next_rate(cell, rates):
         about = {"began": "", "server": {}, "figures": FIGURES, "generator": {"saturated": False}, "others_cores": 0}
         cell.runs.append(Run(rate=rate, strain=(rate / true_goodput) ** 2, **about))

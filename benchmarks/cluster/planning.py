@@ -54,10 +54,8 @@ def plan_workload(results: Results, workload: str, seconds: float, vllm_step: in
         hopeful = {name: plan.goodput for name, (_, plan) in plans.items() if plan.goodput}
         return sum(math.log(predicted(name, seed) / goodput) ** 2 for name, goodput in hopeful.items())
 
-    seeds = [cell.seed for cell in cells.values()][:1] or (
-        _SEEDS if results.setup.seed is None else [results.setup.seed]
-    )
-    seed = min(seeds, key=oddness)
+    seed = next((cell.seed for cell in cells.values()), results.setup.seed)
+    seed = min(_SEEDS, key=oddness) if seed is None else seed
     for name, (_, plan) in plans.items():
         cells[name] = Cell(plan=plan, requests=counts[name], seed=seed, predicted=predicted(name, seed))
     return cells

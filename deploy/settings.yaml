@@ -13,7 +13,7 @@ decode: 1        # workers that write answers
 # workers: 4     # in place of those two, for a ratio that follows the traffic
 routers: 1       # the first runs on the head, and the others spread over the hosts
 placement: auto  # or split, or colocated
-transport: auto  # how KV travels: grpc, or ray
+transport: auto  # how KV travels: grpc, ray or nixl
 
 # Workers spread over the hosts. To choose, list addresses, host names, accelerator=TYPE or LABEL=VALUE.
 # prefill_hosts: [accelerator=H100]

@@ -1,6 +1,7 @@
 """The transports on their own, through real servers. Ray's needs a cluster, and is in tests/live."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 from contextlib import AsyncExitStack, aclosing
@@ -48,7 +49,9 @@ class Sender:
 
 @pytest.fixture
 async def stack():
+    gc.disable()  # a buffer that waited for the collector would make its pool grow meanwhile
     async with AsyncExitStack() as stack:
+        stack.callback(gc.enable)
         yield stack
 
 

@@ -42,6 +42,10 @@ class Lease:
         return self._expires_at is not None and time.monotonic() > self._expires_at
 
     @property
+    def is_computed(self) -> bool:
+        return self._expires_at is not None
+
+    @property
     def all_taken(self) -> bool:
         return self._taken_to == len(self.job.prompt)
 

@@ -99,6 +99,10 @@ class PrefillService(PrefillServicer):
 
     def _export(self, engine: Engine) -> None:
         leases = self._leases.copy().values()  # a copy, since the event loop's thread changes the original
-        allowance = self._window - sum(lease.chunks_waiting for lease in leases)
+        if not leases:
+            return
+        # With no step ahead, a chunk can be copied just before it leaves, and is then still in the processor's cache.
+        idle = engine.stats().active_requests <= sum(lease.is_computed for lease in leases)
+        allowance = 0 if idle else self._window - sum(lease.chunks_waiting for lease in leases)
         for lease in leases:
             allowance -= lease.export(engine, allowance)

@@ -38,11 +38,7 @@ def main() -> None:
     options = _parse_arguments()
     checkpoint = hub.open_checkpoint(hub.ModelSource(MODEL), MODEL, print)
     with tempfile.TemporaryDirectory("", "kvbaton-", "/tmp", True) as folder, private_ray(Path(folder), _secret()):
-        cells = asyncio.run(_measure(checkpoint, options.cells, options.repeats))
-    earlier = json.loads(options.output.read_text()) if options.output.exists() else {}
-    kept = earlier["cells"] if earlier.get("version") == FORMAT_VERSION else {}
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text(json.dumps({"version": FORMAT_VERSION, "cells": kept | cells}, indent=2) + "\n")
+        cells = asyncio.run(_measure(checkpoint, options))
     print(f"\n{_render(cells)}\n\nSaved in {options.output}")
 
 
@@ -59,7 +55,7 @@ def _parse_arguments() -> argparse.Namespace:
     return options
 
 
-async def _measure(checkpoint: Checkpoint, names: list[str], repeats: int) -> dict[str, Cell]:
+async def _measure(checkpoint: Checkpoint, options: argparse.Namespace) -> dict[str, Cell]:
     from benchmarks.transfer.end import End  # it imports Ray, which `private_ray` must be the first to do
     from kvbaton.cluster.actors import spawn
     from kvbaton.cluster.hosts import head_id
@@ -67,11 +63,20 @@ async def _measure(checkpoint: Checkpoint, names: list[str], repeats: int) -> di
     sender, receiver = (spawn(End, head_id(), _TOKENS * _TOKEN_BYTES, name=name) for name in (SENDER, "receiver"))
     pair, cells = Pair(sender, receiver, peering := Peering(_secret())), {}
     await pair.on_both("load", checkpoint, _OPTIONS, peering)
-    for name in names:
+    for name in options.cells:
         print(f"Measuring {name}", flush=True)
-        cell = await (_hidden_share(pair) if name == "hidden" else _throughput(pair, name, repeats))
+        cell = await (_hidden_share(pair) if name == "hidden" else _throughput(pair, name, options.repeats))
         cells[name] = cell | {"run": datetime.now(UTC).isoformat(timespec="seconds")}
+        _save(cells, options.output)
     return cells
+
+
+def _save(cells: dict[str, Cell], path: Path) -> None:
+    """Beside the cells of earlier runs."""
+    earlier = json.loads(path.read_text()) if path.exists() else {}
+    kept = earlier["cells"] if earlier.get("version") == FORMAT_VERSION else {}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": FORMAT_VERSION, "cells": kept | cells}, indent=2) + "\n")
 
 
 async def _throughput(pair: Pair, transport: str, repeats: int) -> Cell:

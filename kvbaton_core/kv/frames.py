@@ -59,10 +59,18 @@ def frames_handler(method: Callable[[Any, Context], AsyncIterator[bytes]], reque
     return grpc.unary_stream_rpc_method_handler(method, request.FromString)  # type: ignore[arg-type]
 
 
-def call_for_frames(
+async def call_for_frames(
     channel: grpc.aio.Channel, method: str, request: Message, metadata: tuple[tuple[str, str]]
-) -> "grpc.aio.UnaryStreamCall[bytes, bytes]":
-    return channel.unary_stream(method)(request.SerializeToString(), metadata=metadata)
+) -> AsyncGenerator[bytes, None]:
+    """Closing it ends the call."""
+    stream: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(method)
+    call = stream(request.SerializeToString(), metadata=metadata)
+    try:
+        # Iterating over the call itself would leave the last frame in a cycle, for the garbage collector to find.
+        while isinstance(frame := await call.read(), bytes):
+            yield frame
+    finally:
+        call.cancel()
 
 
 def _header_in(frame: bytes, max_chunk_bytes: int) -> pb.KvHeader:

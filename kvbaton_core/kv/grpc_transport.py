@@ -33,9 +33,10 @@ class GrpcTransport(ChunkTransport):
         self._turns = itertools.cycle(self._lanes)
 
     async def take(self, source: KvSource, request: pb.ChunkRequest) -> KvChunk:
-        call = call_for_frames(next(self._turns).to(source.address), f"/{_SERVICE}/Take", request, self._metadata)
+        frames = call_for_frames(next(self._turns).to(source.address), f"/{_SERVICE}/Take", request, self._metadata)
+        chunks = from_frames(frames, self._max_chunk_bytes, self.buffers.take)
         try:
-            async with aclosing(from_frames(call, self._max_chunk_bytes, self.buffers.take)) as chunks:
+            async with aclosing(frames), aclosing(chunks):
                 async for chunk in chunks:
                     if chunk.header.HasField("loan"):
                         await self._borrow(chunk)
@@ -43,8 +44,6 @@ class GrpcTransport(ChunkTransport):
             raise TransferError("the call ended without a chunk")
         except grpc.aio.AioRpcError as error:
             raise TransferError(error.details()) from None
-        finally:
-            call.cancel()
 
     async def close(self) -> None:
         for lane in self._lanes:

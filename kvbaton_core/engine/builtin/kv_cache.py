@@ -50,7 +50,8 @@ class KvCache:
     def _views(self, pages: list[int], tokens: int) -> list[Tensor]:
         views = []
         for page, start in zip(pages, range(0, tokens, self.block_size), strict=False):
-            views += [self.keys[page, ..., : tokens - start], self.values[page, ..., : tokens - start, :]]
+            keys, values, left = self.keys[page], self.values[page], tokens - start
+            views += [keys, values] if left >= self.block_size else [keys[..., :left], values[..., :left, :]]
         return views
 
 

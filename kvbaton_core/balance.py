@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from kvbaton_core.registry.interface import WorkerRecord
 
 _USABLE_SHARE = 0.7  # of the token gap's target, and of the pages: traffic is uneven, so batches cannot average more
-_MEMORY_SECONDS = 10
-_PATIENCE_SECONDS = 5  # for which another ratio must have been better
-_REST_SECONDS = 10  # after a move
+_MEMORY_REQUESTS = 400  # enough to tell the mix to within a few percent
+_MEMORY_SECONDS = (2, 10)
 _LEAST_LOAD = 0.2  # of the busier pool; below it, any ratio will do
 _LEAST_RELIEF = 0.08  # of the busier pool's load
+_EVIDENCE = 0.1  # the relief beyond that, kept up for the length of the memory, that calls for a move
 
 
 @dataclass(slots=True)
@@ -19,33 +19,48 @@ class Demand:
 
     prefill: float = 0
     decode: float = 0
+    requests: float = 0
 
-    def add(self, worker: WorkerRecord, tpot: float, prompt: int, cached: int, generated: int) -> None:
-        rates, context = worker.step_cost, prompt + generated / 2
-        computed = prompt - cached
-        self.prefill += computed * (rates.prompt_token(prompt - computed / 2) + rates.base / worker.step_tokens)
-        if per_stream := rates.gap(1, context) - rates.base:
-            in_time = (_USABLE_SHARE * max(tpot, 2 * rates.base) - rates.base) / per_stream
-            in_memory = _USABLE_SHARE * worker.page_count * worker.kv_format.block_size / context
-            self.decode += max(0, generated - 1) * (per_stream + rates.base / max(1, min(in_time, in_memory)))
+    def add(self, prefill: float, decode: float, requests: float) -> None:
+        self.prefill += prefill
+        self.decode += decode
+        self.requests += requests
 
-    def take(self) -> "Demand":
-        taken, self.prefill, self.decode = Demand(self.prefill, self.decode), 0, 0
+    def take(self) -> tuple[float, float, float]:
+        taken, self.prefill, self.decode, self.requests = (self.prefill, self.decode, self.requests), 0, 0, 0
         return taken
 
 
+def seconds_to_read(worker: WorkerRecord, prompt_tokens: int, uncached: int) -> float:
+    rates = worker.step_cost
+    return uncached * (rates.prompt_token(prompt_tokens - uncached / 2) + rates.base / worker.step_tokens)
+
+
+def seconds_to_write(worker: WorkerRecord, tpot: float, context: int) -> float:
+    """One token."""
+    rates = worker.step_cost
+    if not (per_stream := rates.gap(1, context) - rates.base):
+        return 0
+    in_time = (_USABLE_SHARE * max(tpot, 2 * rates.base) - rates.base) / per_stream
+    in_memory = _USABLE_SHARE * worker.page_count * worker.kv_format.block_size / context
+    return per_stream + rates.base / max(1, min(in_time, in_memory))
+
+
 class Balancer:
+    """A large gain moves workers at once, and a small one only if it lasts."""
+
     def __init__(self, now: float) -> None:
         self.busy = Demand()
-        """The workers that each kind of work has kept busy, on average."""
-        self._noted_at = self._content_at = now
+        """For each second, on average. So its first two figures count workers."""
+        self._noted_at = self._advised_at = now
+        self._evidence = 0.0
 
-    def note(self, now: float, demand: Demand) -> None:
-        """All that has come since the last call."""
+    def note(self, now: float, prefill: float, decode: float, requests: float) -> None:
+        """The demand since the last call."""
         if (seconds := now - self._noted_at) > 0:
-            weight, busy, self._noted_at = -math.expm1(-seconds / _MEMORY_SECONDS), self.busy, now
-            busy.prefill += weight * (demand.prefill / seconds - busy.prefill)
-            busy.decode += weight * (demand.decode / seconds - busy.decode)
+            busy, weight, self._noted_at = self.busy, -math.expm1(-seconds / self._memory_seconds), now
+            pairs = (prefill, busy.prefill), (decode, busy.decode), (requests, busy.requests)
+            busy.add(*(weight * (new / seconds - mean) for new, mean in pairs))
 
     def advise(self, now: float, prefill: int, workers: int, bounds: tuple[int, int]) -> int:
         """The size for the prefill pool. It expects to be followed."""
@@ -55,9 +70,15 @@ class Balancer:
             return max(self.busy.prefill / (size or 0.25), self.busy.decode / (workers - size or 0.25))
 
         best = min(range(bounds[0], bounds[1] + 1), key=load)
-        if load(prefill) < _LEAST_LOAD or load(best) > (1 - _LEAST_RELIEF) * load(prefill):
-            self._content_at = max(self._content_at, now)
-        if now - self._content_at < _PATIENCE_SECONDS:
+        relief = 1 - load(best) / load(prefill) if load(prefill) >= _LEAST_LOAD else 0
+        seconds, self._advised_at = min(now - self._advised_at, 1), now
+        self._evidence = max(0, self._evidence + (relief - _LEAST_RELIEF) * seconds / self._memory_seconds)
+        if self._evidence < _EVIDENCE:
             return prefill
-        self._content_at = now + _REST_SECONDS - _PATIENCE_SECONDS
+        self._evidence = 0
         return best
+
+    @property
+    def _memory_seconds(self) -> float:
+        least, most = _MEMORY_SECONDS
+        return max(least, _MEMORY_REQUESTS / max(self.busy.requests, _MEMORY_REQUESTS / most))

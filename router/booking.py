@@ -2,6 +2,7 @@
 
 from typing import Generic
 
+from kvbaton_core.balance import seconds_to_read, seconds_to_write
 from router.load import USUAL_ANSWER_TOKENS, L_co, Load, Loads, Shape
 from router.placement import Candidate
 
@@ -36,10 +37,17 @@ class Booking(Generic[L_co]):
         self.decode.kv_load += added_kv(self.decode, request, decode)
         if self._cached_tokens:
             self.decode.prefixes[self._prefix] += 1
+        self._tokens_due = answer_tokens(request)
+        self._token_seconds = 0.0
+        if view.demand:  # counted now, so that a shift in traffic shows at once, and put right at the end
+            self._token_seconds = seconds_to_write(self.decode.record, view.tpot, self._context_tokens)
+            reading = seconds_to_read(self.prefill.record, len(request.prompt), self._prompt_tokens)
+            view.demand.add(reading, self._token_seconds * (self._tokens_due - request.choice_count), 1)
 
     def note_token(self, position: int, count: int = 1) -> None:
         """The last of `count` tokens in a row."""
         self._release_prompt()
+        self._tokens_due -= count
         if (beyond := min(count, position + 1 - USUAL_ANSWER_TOKENS)) > 0:
             self._context_tokens += beyond
             self.decode.decode_load += beyond
@@ -56,6 +64,9 @@ class Booking(Generic[L_co]):
                 del self.decode.prefixes[self._prefix]
                 self.decode.kv_load -= self._cached_tokens
         self._context_tokens = self._cached_tokens = self._streams = 0
+        if self._view.demand:
+            self._view.demand.decode -= self._token_seconds * self._tokens_due
+            self._tokens_due = 0
         self._view.on_room()
 
     def _release_prompt(self) -> None:

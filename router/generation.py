@@ -159,7 +159,4 @@ class Generation:
         usage = self.timeline.usage(self.answer.token_count)
         timings = self.timeline.timings(self.answer.token_count)
         self._surroundings.ledger.finished(usage, timings)
-        if writer := self._view.members.get(timings.decode_worker):
-            tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-            self._view.demand.add(writer.record, self._view.tpot, *tokens)
         self._outbox.put(replace(last, usage=usage, timings=timings))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
+from kvbaton_core.balance import Demand
 from kvbaton_core.jobs import Sampling
 from kvbaton_core.registry.interface import WorkerRecord
 
@@ -41,6 +42,9 @@ class Loads(Protocol[L_co]):
 
     @property
     def on_room(self) -> Callable[[], None]: ...
+
+    @property
+    def demand(self) -> Demand | None: ...
 
     @property
     def members(self) -> Mapping[str, L_co]: ...

@@ -75,7 +75,7 @@ class ClusterView:
         self.ttft: float = Settings.model_fields["ttft"].default
         self.tpot: float = Settings.model_fields["tpot"].default
         self.demand = Demand()
-        """What finished requests have asked of each pool since the supervisor last took this."""
+        """What requests have asked of each pool since the supervisor last took this."""
         self.on_room: Callable[[], None] = lambda: None
         """Called when booked load is released."""
         self.pinned_mode: PlacementMode | None = None

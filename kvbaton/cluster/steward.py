@@ -147,7 +147,7 @@ class Steward:
             self._charter.save(self._settings.cluster)
             busy = self._balancer.busy
             self._note(
-                f"The traffic keeps {busy.prefill:.1f} workers busy with prompts and {busy.decode:.1f} with answers, "
+                f"The traffic keeps {busy.prefill:.1f} workers busy with prompts and {max(0, busy.decode):.1f} with answers, "
                 f"so the pools become {wanted} prefill and {workers - wanted} decode"
             )
 
@@ -257,17 +257,16 @@ class Steward:
         }
         myself = ray.get_runtime_context().current_actor
         calls = [router.actor.inform.remote(myself, report) for router in self._fleet.ready("router")]
-        if calls:  # each router answers with the seconds of prefill and of decode that its traffic has called for
+        if calls:  # each router answers with the demand that it has seen since
             replies = [asyncio.ensure_future(call) for call in calls]
             for reply in replies:
                 reply.add_done_callback(self._hear_demand)
             await asyncio.wait(replies, timeout=_INFORM_SECONDS)
-        self._balancer.note(time.monotonic(), self._demand.take())
+        self._balancer.note(time.monotonic(), *self._demand.take())
 
-    def _hear_demand(self, reply: "asyncio.Future[tuple[float, float] | None]") -> None:
-        if not reply.cancelled() and not reply.exception() and (seconds := reply.result()):
-            self._demand.prefill += seconds[0]
-            self._demand.decode += seconds[1]
+    def _hear_demand(self, reply: "asyncio.Future[tuple[float, float, float] | None]") -> None:
+        if not reply.cancelled() and not reply.exception() and (demand := reply.result()):
+            self._demand.add(*demand)
 
     def _on_death(self, member: Member) -> None:
         self._note(f"The {member} died: {member.fate}")

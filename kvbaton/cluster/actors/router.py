@@ -75,13 +75,13 @@ class RouterActor(MemberActor):
                     address = members[worker_id].record.address
                     raise SetupError(f"a router cannot reach the worker {worker_id} at {address}") from None
 
-    async def inform(self, supervisor: Any, report: dict[str, Any]) -> tuple[float, float] | None:
+    async def inform(self, supervisor: Any, report: dict[str, Any]) -> tuple[float, float, float] | None:
         """The supervisor tells the router, and is never asked, so that status needs neither it nor Ray's head."""
         self._supervision.hear(supervisor, report)
         self._server.dispatcher.starting &= report["starting"]
         view = self._server.dispatcher.view
         demand = view.demand.take()
-        return None if view.pinned_mode in ("split", "colocated") else (demand.prefill, demand.decode)
+        return None if view.pinned_mode in ("split", "colocated") else demand
 
     async def wind_down(self, seconds: float) -> None:
         await self._server.drain()

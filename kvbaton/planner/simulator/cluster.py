@@ -25,6 +25,7 @@ from router.room import find_room
 
 TOO_LONG = "longer than a worker's context"
 _SPLIT_TRIES = 2
+_BALANCE_SECONDS = 0.5
 _FETCH_STEPS = 2  # on each side: one to wait for, and one to take part in
 _PAGES_IN_A_REQUEST = 16  # at least, on average
 _PAGE_BITS = 24
@@ -118,8 +119,9 @@ class _Cluster:
         members = [self._member("prefill", number) for number in range(layout.prefill)]
         members += [self._member("decode", number) for number in range(layout.decode)]
         by_id, targets = {member.record.id: member for member in members}, options.targets
-        self._view = View(by_id, page_tokens, self._on_room, targets.ttft, targets.tpot)
         self._balancer, self._demand, self._moves = Balancer(0.0), Demand(), 0
+        demand = self._demand if layout.moves_roles else None
+        self._view = View(by_id, page_tokens, self._on_room, targets.ttft, targets.tpot, demand)
         self._context = members[-1].record.context
         self._crowded = len(members) > 1 and any(layout.prefill_kind.crowding + layout.decode_kind.crowding)
         self.crowd = 0.0
@@ -135,7 +137,7 @@ class _Cluster:
         for _ in range(self._options.concurrency or 1):
             self._clock.call_at(0 if self._options.concurrency else self._requests[0].at, self._arrive, None)
         if self._layout.moves_roles:
-            self._clock.call_at(1, self._balance, None)
+            self._clock.call_at(_BALANCE_SECONDS, self._balance, None)
         collecting = gc.isenabled()
         gc.disable()  # a run leaves no cycles behind as it goes, and looking for them slows it
         try:
@@ -167,7 +169,7 @@ class _Cluster:
 
     def _balance(self, _: None) -> None:
         now, members = self._clock.now, self._view.usable()
-        self._balancer.note(now, self._demand.take())
+        self._balancer.note(now, *self._demand.take())
         prefill = sum(member.record.role == "prefill" for member in members)
         wanted = self._balancer.advise(now, prefill, len(members), (1, len(members) - 1))
         role: Role = "prefill" if wanted > prefill else "decode"
@@ -175,7 +177,7 @@ class _Cluster:
             member.set_role(role)
             self._moves += 1
         if len(self._outcomes) < len(self._requests):
-            self._clock.call_at(now + 1, self._balance, None)
+            self._clock.call_at(now + _BALANCE_SECONDS, self._balance, None)
 
     # The router
 
@@ -349,9 +351,6 @@ class _Cluster:
             del self._flights[job_id]
             flight.booking.release()
             self._end(outcome)
-            if self._layout.moves_roles:
-                cached = int(outcome.cached_tokens or 0)
-                self._demand.add(flight.target.record, self._view.tpot, outcome.input_tokens, cached, generated)
 
     def _hand_over(self, flight: _Flight) -> None:
         flight.source.worker.release(flight.job.id)

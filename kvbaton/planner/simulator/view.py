@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from kvbaton.planner.simulator.worker import Worker
+from kvbaton_core.balance import Demand
 from kvbaton_core.registry.interface import Role
 from router.load import Load
 from router.placement import Candidate
@@ -41,6 +42,7 @@ class View:
     on_room: Callable[[], None]
     ttft: float
     tpot: float
+    demand: Demand | None
     router_count: int = 1
     _listed: list[Member] = field(init=False)
 

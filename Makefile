@@ -2,7 +2,8 @@ PYTHON ?= $(shell scripts/find_python.sh)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: serve vllm test test-slow test-deploy test-vllm test-vllm-engine test-vllm-clusters chaos lint format stubs bench bench-vllm redis
+.PHONY: serve vllm test test-slow test-deploy test-vllm test-vllm-engine test-vllm-clusters chaos lint format stubs redis
+.PHONY: bench bench-engine bench-transfer bench-router bench-cluster bench-placement bench-vllm
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 	@exec $(BIN)/kvbaton serve $(ARGS)
@@ -26,7 +27,7 @@ test-vllm-engine: .venv-vllm/installed
 	.venv-vllm/bin/pytest --engine vllm -p tests.vllm.gpu_defaults tests/engine/test_contract.py $(ARGS)
 
 test-vllm-clusters: .venv-vllm/installed redis  ## tests/vllm covers Ray's transport
-	.venv-vllm/bin/pytest --engine vllm tests/live/test_handoff.py tests/vllm -k 'not (test_handoff and ray)' $(ARGS)
+	.venv-vllm/bin/pytest --engine vllm tests/live/test_handoff.py tests/vllm -k 'not (test_handoff and (ray or nixl))' $(ARGS)
 
 chaos: .venv/installed-dev redis  ## Needs Linux with iproute2 and nftables
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -45,8 +46,22 @@ format: .venv/installed-dev
 stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
 
-bench: .venv/installed .venv-peers/installed
+bench: bench-engine $(if $(ARGS),,bench-transfer bench-router bench-cluster bench-placement)  ## ARGS are the engine's
+
+bench-engine: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.engine $(ARGS)
+
+bench-transfer: .venv/installed-dev
+	$(BIN)/python -m benchmarks.transfer $(ARGS)
+
+bench-router: .venv/installed redis
+	$(BIN)/python -m benchmarks.router $(ARGS)
+
+bench-cluster: .venv/installed .venv-vllm/installed redis
+	$(BIN)/python -m benchmarks.cluster $(ARGS)
+
+bench-placement: .venv/installed
+	$(BIN)/python -m benchmarks.placement $(ARGS)
 
 bench-vllm: .venv-vllm/installed redis
 	.venv-vllm/bin/python -m benchmarks.vllm_overhead $(ARGS)

@@ -145,9 +145,9 @@ class Steward:
         if wanted != prefill:
             self._charter.pools = {"prefill": wanted, "decode": workers - wanted}
             self._charter.save(self._settings.cluster)
-            busy = self._balancer.busy
+            reading, writing = self._balancer.busy.prefill, max(0, self._balancer.busy.decode)
             self._note(
-                f"The traffic keeps {busy.prefill:.1f} workers busy with prompts and {max(0, busy.decode):.1f} with answers, "
+                f"The traffic keeps {reading:.1f} workers busy with prompts and {writing:.1f} with answers, "
                 f"so the pools become {wanted} prefill and {workers - wanted} decode"
             )
 

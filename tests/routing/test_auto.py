@@ -96,6 +96,7 @@ async def measured_cluster(start_cluster, *roles):
     cluster = await start_cluster(*roles, placement="auto")
     for each in cluster.workers:
         each.loop.engine.pace.rates = RATES
+        each._transport.meter.restart(10**9, began=0, ended=1)
         each._announcer.amend(step_cost=RATES, link_bytes_per_second=1e9)
     await eventually(lambda: all(each.record.step_cost == RATES for each in cluster.dispatcher.view.usable()))
     return cluster

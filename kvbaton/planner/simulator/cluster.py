@@ -9,13 +9,13 @@ from typing import Any
 
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.clock import Clock
+from kvbaton.planner.simulator.page_names import PageNamer
 from kvbaton.planner.simulator.scheduler import BlankJob, blank_tokens
+from kvbaton.planner.simulator.supervisor import Supervisor
 from kvbaton.planner.simulator.view import Member, View
 from kvbaton.planner.simulator.worker import Worker
 from kvbaton.workloads.outcome import Outcome
-from kvbaton.workloads.workload import Request, Targets, names_its_answer
-from kvbaton_core.balance import Balancer, Demand
-from kvbaton_core.engine.pages import pages_for
+from kvbaton.workloads.workload import Request, Targets
 from kvbaton_core.jobs import Sampling
 from kvbaton_core.registry.interface import Role, WorkerRecord
 from kvbaton_core.settings import Settings
@@ -25,10 +25,8 @@ from router.room import find_room
 
 TOO_LONG = "longer than a worker's context"
 _SPLIT_TRIES = 2
-_BALANCE_SECONDS = 0.5
 _FETCH_STEPS = 2  # on each side: one to wait for, and one to take part in
 _PAGES_IN_A_REQUEST = 16  # at least, on average
-_PAGE_BITS = 24
 _USUAL_TARGETS = Targets(Settings.model_fields["ttft"].default, Settings.model_fields["tpot"].default)
 
 
@@ -119,8 +117,9 @@ class _Cluster:
         members = [self._member("prefill", number) for number in range(layout.prefill)]
         members += [self._member("decode", number) for number in range(layout.decode)]
         by_id, targets = {member.record.id: member for member in members}, options.targets
-        self._balancer, self._demand, self._moves = Balancer(0.0), Demand(), 0
-        demand = self._demand if layout.moves_roles else None
+        self._supervisor = Supervisor(members, self._clock)
+        self._page_namer = PageNamer(options.block_tokens, page_tokens)
+        demand = self._supervisor.demand if layout.moves_roles else None
         self._view = View(by_id, page_tokens, self._on_room, targets.ttft, targets.tpot, demand)
         self._context = members[-1].record.context
         self._crowded = len(members) > 1 and any(layout.prefill_kind.crowding + layout.decode_kind.crowding)
@@ -129,7 +128,7 @@ class _Cluster:
         self._flights: dict[str, _Flight] = {}
         self._outcomes: list[Outcome] = []
         self._samplings: dict[int, Sampling] = {}
-        self._busy_workers = self._job_count = self._private_pages = self._open = self._most_open = 0
+        self._busy_workers = self._job_count = self._open = self._most_open = 0
         self._stirred = False
         self._pools: dict[Role, PoolUse] = {}
 
@@ -137,7 +136,7 @@ class _Cluster:
         for _ in range(self._options.concurrency or 1):
             self._clock.call_at(0 if self._options.concurrency else self._requests[0].at, self._arrive, None)
         if self._layout.moves_roles:
-            self._clock.call_at(_BALANCE_SECONDS, self._balance, None)
+            self._supervisor.watch(lambda: len(self._outcomes) < len(self._requests))
         collecting = gc.isenabled()
         gc.disable()  # a run leaves no cycles behind as it goes, and looking for them slows it
         try:
@@ -149,7 +148,7 @@ class _Cluster:
         workers = [member.worker for member in self._view.usable()]
         preemptions = sum(worker.scheduler.stats().preemptions for worker in workers)
         most_streams = max(each.most_streams for each in workers)
-        return Run(self._outcomes, self._pools, preemptions, most_streams, self._most_open, self._moves)
+        return Run(self._outcomes, self._pools, preemptions, most_streams, self._most_open, self._supervisor.moves)
 
     def _member(self, role: Role, number: int) -> Member:
         kind = self._layout.prefill_kind if role == "prefill" else self._layout.decode_kind
@@ -164,20 +163,6 @@ class _Cluster:
             gap_growth=kind.gap_growth,
         )
         return Member(worker, record=record)
-
-    # The supervisor
-
-    def _balance(self, _: None) -> None:
-        now, members = self._clock.now, self._view.usable()
-        self._balancer.note(now, *self._demand.take())
-        prefill = sum(member.record.role == "prefill" for member in members)
-        wanted = self._balancer.advise(now, prefill, len(members), (1, len(members) - 1))
-        role: Role = "prefill" if wanted > prefill else "decode"
-        for member in [each for each in members if each.record.role != role][: abs(wanted - prefill)]:
-            member.set_role(role)
-            self._moves += 1
-        if len(self._outcomes) < len(self._requests):
-            self._clock.call_at(now + _BALANCE_SECONDS, self._balance, None)
 
     # The router
 
@@ -198,21 +183,10 @@ class _Cluster:
             return
         if (sampling := self._samplings.get(request.output_tokens)) is None:
             sampling = self._samplings[request.output_tokens] = Sampling(request.output_tokens)
-        self._queue.append(_Flight(blank_tokens(request.input_tokens), sampling, 1, outcome, self._name_pages(request)))
+        page_names = self._page_namer.names(request)
+        self._queue.append(_Flight(blank_tokens(request.input_tokens), sampling, 1, outcome, page_names))
         if len(self._queue) == 1:
             self._admit(None)
-
-    def _name_pages(self, request: Request) -> list[int]:
-        if not (block_tokens := self._options.block_tokens):
-            return []
-        size, blocks = self._page_tokens, request.blocks
-        count = pages_for(request.input_tokens + request.output_tokens, size)
-        named = int(len(blocks) * block_tokens)
-        named = named if names_its_answer(request, block_tokens) else min(named, request.input_tokens)
-        shared = min(count, named // size)
-        names = [blocks[int((page * size + size - 1) / block_tokens)] << _PAGE_BITS | page for page in range(shared)]
-        self._private_pages += count
-        return [*names, *range(-self._private_pages, count - shared - self._private_pages)]
 
     def _on_room(self) -> None:
         if self._queue and not self._stirred:

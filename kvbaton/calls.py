@@ -1,22 +1,16 @@
-"""Python arguments to protobuf requests, and gRPC errors to `KvbatonError`, for both clients."""
+"""Python arguments to protobuf requests, for both clients."""
 
 import json
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, Literal, TypedDict
 
-import grpc
-
 from kvbaton_core.decisions.messages import LAYOUT_CODES, pack_question
 from kvbaton_core.decisions.question import Content, Layout, as_text, parse_questions
-from kvbaton_core.errors import KvbatonError, did_you_mean, invalid
-from kvbaton_core.network import RETRY_TRAILER
+from kvbaton_core.errors import did_you_mean, invalid
 from kvbaton_core.results import ToolCall
 from kvbaton_core.stubs import inference_pb2 as pb
-
-DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 Conversation = str | Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int]
@@ -66,14 +60,6 @@ class DecisionArguments(TypedDict, total=False):
     calibrated: bool | None
 
 
-def resolve_address(address: str | None) -> str:
-    address = address or os.environ.get("KVBATON_ADDRESS") or DEFAULT_ADDRESS
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
-        raise invalid(f"the address must be the router's gRPC HOST:PORT, such as {DEFAULT_ADDRESS} (got {address!r})")
-    return address
-
-
 def chat_request(messages: Conversation, model: str, options: ChatArguments) -> pb.ChatRequest:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
@@ -118,24 +104,6 @@ def decide_request(state: Content, questions: Questions, model: str, options: De
             with _checking(name):
                 request.MergeFrom(type(request)(**{name: _converted(name, given)}))
     return request
-
-
-@contextmanager
-def translating_errors(address: str) -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        code, details = error.code(), error.details() or error.code().name
-        if code is grpc.StatusCode.UNAVAILABLE and details.endswith("Connection refused"):
-            details = f"nothing listens at {address}; is `kvbaton serve` running?"
-        elif code is grpc.StatusCode.UNAVAILABLE and details.startswith("failed to connect to all addresses"):
-            reason = details.rpartition("last error: ")[2]
-            details = f"the cluster at {address} is not available: {reason}; check the address, and --tls"
-        elif code is grpc.StatusCode.UNAVAILABLE:
-            details = f"the cluster at {address} is not available: {details}"
-        trailers: Any = error.trailing_metadata() or ()  # pairs, though gRPC's type stubs say otherwise
-        hints = [int(value) / 1000 for key, value in trailers if key == RETRY_TRAILER and value.isdecimal()]
-        raise KvbatonError(code, details, *hints[:1]) from None
 
 
 def _fill(request: Any, options: Mapping[str, Any], known: Collection[str]) -> None:

@@ -18,9 +18,8 @@ from kvbaton.calls import (
     detokenize_request,
     generate_request,
     tokenize_request,
-    translating_errors,
 )
-from kvbaton.connection import Connection, TlsChoice
+from kvbaton.connection import Connection, TlsChoice, translating_errors
 from kvbaton.streams import AsyncStream, Stream
 from kvbaton_core.decisions.answers import Decisions
 from kvbaton_core.decisions.messages import unpack_decisions

@@ -1,16 +1,20 @@
-"""Where a client connects, and what it shows to be let in."""
+"""Where a client connects, what it shows to be let in, and what it says when a call fails."""
 
 import os
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import grpc
 
-from kvbaton.calls import resolve_address
-from kvbaton_core.errors import SetupError, invalid
-from kvbaton_core.network import CHANNEL_OPTIONS
+from kvbaton_core.errors import KvbatonError, SetupError, invalid
+from kvbaton_core.network import CHANNEL_OPTIONS, RETRY_TRAILER, split_address
 from kvbaton_core.secret import ADMIN_HEADER, derive, find_secret
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 TlsChoice = bool | str | os.PathLike[str] | None
 Metadata = tuple[tuple[str, str], ...]
@@ -30,7 +34,7 @@ class Connection:
         if not (key.isascii() and key.isprintable()):
             raise invalid("the API key has a character beyond ASCII, which a header cannot carry")
         metadata = (("authorization", f"Bearer {key}"),) if key else ()
-        return cls(resolve_address(address), metadata, _credentials(tls))
+        return cls(_resolve_address(address), metadata, _credentials(tls))
 
     @property
     def admin_metadata(self) -> Metadata:
@@ -53,6 +57,31 @@ class Connection:
         if self.credentials:
             return grpc.aio.secure_channel(self.address, self.credentials, CHANNEL_OPTIONS)
         return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+
+
+@contextmanager
+def translating_errors(address: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        code, details = error.code(), error.details() or error.code().name
+        if code is grpc.StatusCode.UNAVAILABLE and details.endswith("Connection refused"):
+            details = f"nothing listens at {address}; is `kvbaton serve` running?"
+        elif code is grpc.StatusCode.UNAVAILABLE and details.startswith("failed to connect to all addresses"):
+            reason = details.rpartition("last error: ")[2]
+            details = f"the cluster at {address} is not available: {reason}; check the address, and --tls"
+        elif code is grpc.StatusCode.UNAVAILABLE:
+            details = f"the cluster at {address} is not available: {details}"
+        trailers: Any = error.trailing_metadata() or ()  # pairs, though gRPC's type stubs say otherwise
+        hints = [int(value) / 1000 for key, value in trailers if key == RETRY_TRAILER and value.isdecimal()]
+        raise KvbatonError(code, details, *hints[:1]) from None
+
+
+def _resolve_address(address: str | None) -> str:
+    address = address or os.environ.get("KVBATON_ADDRESS") or DEFAULT_ADDRESS
+    if not split_address(address):
+        raise invalid(f"the address must be the router's gRPC HOST:PORT, such as {DEFAULT_ADDRESS} (got {address!r})")
+    return address
 
 
 def _credentials(tls: TlsChoice) -> grpc.ChannelCredentials | None:

@@ -7,8 +7,7 @@ from itertools import count
 
 from grpc import StatusCode
 
-from kvbaton.calls import translating_errors
-from kvbaton.connection import Connection
+from kvbaton.connection import Connection, translating_errors
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.stubs.admin_pb2 import RequestsQuery
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub

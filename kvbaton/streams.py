@@ -9,7 +9,7 @@ from typing import Any, Self
 from grpc import StatusCode
 from grpc.aio import EOF
 
-from kvbaton.calls import translating_errors
+from kvbaton.connection import translating_errors
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Choice, Chunk, Timings, Usage, join_choices, unpack_chunk
 

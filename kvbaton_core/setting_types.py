@@ -1,13 +1,14 @@
 """Settings that are not single values. Each can be written as YAML in a file, or on one line in a flag or variable."""
 
 import contextlib
-import re
 from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 from pydantic_settings import NoDecode
+
+from kvbaton_core.durations import parse_seconds
 
 
 def field_name(key: str) -> str:
@@ -27,9 +28,9 @@ def _as_arguments(given: object) -> object:
 def _as_seconds(given: object) -> object:
     if not isinstance(given, str):
         return given
-    if not (found := re.fullmatch(r"(\d*\.?\d+(?:e-?\d+)?) ?(ms|s|min|)", given.strip().lower())):
+    if (seconds := parse_seconds(given, default_unit="s")) is None:
         raise PydanticCustomError("time", "should be a time, such as 50ms or 2s")
-    return float(found[1]) * {"ms": 0.001, "min": 60}.get(found[2], 1)
+    return seconds
 
 
 def _as_words(given: object) -> list[str]:

@@ -179,10 +179,8 @@ def _merge(*sources: dict[str, Any]) -> dict[str, Any]:
 def _with_first_pools(settings: Settings, workers: int) -> Settings:
     if difference := settings.pool_difference():
         raise SetupError(f"bad setting: with workers, any worker must be able to join either pool, but {difference}")
-    if {
-        "min_prefill",
-        "min_decode",
-    } & settings.model_fields_set and settings.min_prefill + settings.min_decode > workers:
+    has_bounds = {"min_prefill", "min_decode"} & settings.model_fields_set
+    if has_bounds and settings.min_prefill + settings.min_decode > workers:
         bounds = f"min_prefill ({settings.min_prefill}) and min_decode ({settings.min_decode})"
         raise SetupError(f"bad setting: {bounds} come to more than workers ({workers})")
     least, most = settings.prefill_bounds(workers)

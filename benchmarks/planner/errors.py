@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import mean, median
 
-from kvbaton.workloads.outcome import percentile
+from kvbaton_core.percentile import percentile
 
 
 def error_line(label: str, errors: Sequence[float], target: float) -> str:

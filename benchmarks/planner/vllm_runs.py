@@ -11,9 +11,10 @@ from kvbaton.planner.layout import Layout
 from kvbaton.planner.models import PRESETS
 from kvbaton.planner.roofline import worker_kind
 from kvbaton.planner.simulator.cluster import Options, simulate
-from kvbaton.workloads.outcome import PERCENTILES, percentile
+from kvbaton.workloads.outcome import PERCENTILES
 from kvbaton.workloads.workload import Request
 from kvbaton_core.cost import LinkCost
+from kvbaton_core.percentile import percentile
 
 
 def vllm_run(folder: Path, gpu: str) -> None:

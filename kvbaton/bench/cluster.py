@@ -13,8 +13,8 @@ from typing import Any, Self
 import grpc
 
 from kvbaton.bench.server import Reply, RequestFailedError
-from kvbaton.calls import generate_request, translating_errors
-from kvbaton.connection import Connection
+from kvbaton.calls import generate_request
+from kvbaton.connection import Connection, translating_errors
 from kvbaton.planner.layout import WorkerKind
 from kvbaton.workloads.workload import Targets
 from kvbaton_core.errors import SetupError

@@ -11,8 +11,9 @@ from itertools import pairwise
 
 from kvbaton.bench.prompts import Prompts
 from kvbaton.bench.server import RequestFailedError, Server
-from kvbaton.workloads.outcome import Outcome, percentile
+from kvbaton.workloads.outcome import Outcome
 from kvbaton.workloads.workload import Request, Targets
+from kvbaton_core.percentile import percentile
 
 SATURATED = (
     "The load generator could not keep up, so the figures marked saturated are worse than the server's own. "

@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kvbaton.calls import translating_errors
-from kvbaton.cli.terminal import Address, Tls, harmless
-from kvbaton.connection import Connection
+from kvbaton.cli.terminal import Address, Config, Tls, stamped
+from kvbaton.connection import Connection, translating_errors
 from kvbaton_core.errors import invalid
 from kvbaton_core.stubs import admin_pb2 as pb
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
@@ -48,9 +46,7 @@ def drain(
 
 def stop(
     ray_address: Annotated[str | None, typer.Option(metavar="ADDRESS", help="As given to `serve`.")] = None,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", envvar="KVBATON_CONFIG", help="As given to `serve`.")
-    ] = None,
+    config: Config = None,
 ) -> None:
     """Take down a cluster that `serve --ray-address` deployed. Ray itself carries on."""
     from kvbaton_core.settings import load_settings
@@ -68,4 +64,4 @@ def _call(address: str | None, tls: str | None, method: Callable[[AdminStub], An
     connection, started_at = Connection.to(address, None, tls), time.monotonic()
     with connection.open() as channel, translating_errors(connection.address):
         for progress in method(AdminStub(channel))(request, metadata=connection.admin_metadata):
-            print(f"[{time.monotonic() - started_at:5.1f}s] {harmless(progress.line)}", flush=True)
+            print(stamped(progress.line, started_at), flush=True)

@@ -3,7 +3,6 @@
 import json
 import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,7 +10,7 @@ from grpc import StatusCode
 from rich.table import Table
 from rich.text import Text
 
-from kvbaton.cli.terminal import Address, ApiKey, Tls, harmless, plain_console
+from kvbaton.cli.terminal import Address, ApiKey, Config, Tls, harmless, plain_console
 from kvbaton.client import Client
 from kvbaton.connection import Connection
 from kvbaton_core.errors import KvbatonError, invalid
@@ -25,9 +24,7 @@ _COLOURS = {"ok": "green", "note": "dim", "warn": "yellow", "fail": "bold red"}
 
 def doctor(
     minutes: Annotated[float, typer.Option(metavar="N", help="Judge the requests that ended this recently.")] = 5,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", envvar="KVBATON_CONFIG", help="As given to `serve`.")
-    ] = None,
+    config: Config = None,
     machine: Annotated[bool, typer.Option("--machine", help="Check this machine, even if a cluster runs.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the checks and findings, as JSON.")] = False,
     address: Address = None,

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 import signal
 import sys
 import threading
@@ -17,14 +16,14 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvbaton.cli.terminal import harmless, note
+from kvbaton.cli.terminal import harmless, note, stamped
 from kvbaton.reports.files import as_json, prepare_folder, write_report
 from kvbaton.reports.report import Report
+from kvbaton_core.durations import parse_seconds
 from kvbaton_core.errors import SetupError, did_you_mean
 
 T = TypeVar("T")
 MOST_REQUESTS = 5_000_000
-_SECONDS = {"ms": 1e-3, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _QUIET_SECONDS = 5  # the least between two lines of progress in a log
 
 
@@ -38,8 +37,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the
 
 
 def seconds(text: str, name: str) -> float:
-    found = re.fullmatch(r"(\d*\.?\d+) ?([a-z]+)", text.strip().lower())
-    if not found or found[2] not in _SECONDS or not 1e-6 <= (value := float(found[1]) * _SECONDS[found[2]]) <= 1e7:
+    if (value := parse_seconds(text)) is None or not 1e-6 <= value <= 1e7:
         raise SetupError(f"{name} should be a time above 0 with its unit, such as 50ms, 2s or 5min (got {text[:40]!r})")
     return value
 
@@ -72,7 +70,7 @@ def progress(when_stopped: str = "Stopped.") -> Iterator[Callable[[str], None]]:
 
     def show(text: str) -> None:
         nonlocal shown_at
-        line = f"[{time.monotonic() - started_at:5.1f}s] {harmless(text)}"
+        line = stamped(text, started_at)
         if console.is_terminal:
             status.update(Text(line, overflow="ellipsis", no_wrap=True))
         elif time.monotonic() - shown_at >= _QUIET_SECONDS:

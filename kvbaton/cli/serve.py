@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvbaton.calls import DEFAULT_ADDRESS
-from kvbaton.cli.terminal import harmless
+from kvbaton.cli.terminal import stamped
 from kvbaton.cluster import Progress
+from kvbaton.connection import DEFAULT_ADDRESS
 from kvbaton_core.errors import SetupError
 from kvbaton_core.network import is_loopback, join_address
 
@@ -81,7 +81,7 @@ def serve(
     started_at = time.monotonic()
 
     def progress(message: str) -> None:
-        print(f"[{time.monotonic() - started_at:5.1f}s] {harmless(message)}", flush=True)
+        print(stamped(message, started_at), flush=True)
 
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup

@@ -1,12 +1,14 @@
 """What the commands share."""
 
 import re
+import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from kvbaton.calls import DEFAULT_ADDRESS
+from kvbaton.connection import DEFAULT_ADDRESS
 
 Address = Annotated[
     str | None,
@@ -22,6 +24,7 @@ Tls = Annotated[
     str | None,
     typer.Option(metavar="true|FILE", help="Use TLS, and trust the usual authorities or FILE. Default: $KVBATON_TLS."),
 ]
+Config = Annotated[Path | None, typer.Option(metavar="FILE", envvar="KVBATON_CONFIG", help="As given to `serve`.")]
 
 PHASE_COLOURS = {"queue": "bright_black", "prefill": "blue", "transfer": "yellow", "decode": "green"}
 
@@ -48,3 +51,8 @@ def size(count: int) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count} B"
+
+
+def stamped(text: str, started_at: float) -> str:
+    """A line of progress, after the seconds since that `time.monotonic()`."""
+    return f"[{time.monotonic() - started_at:5.1f}s] {harmless(text)}"

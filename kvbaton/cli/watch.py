@@ -16,9 +16,9 @@ from kvbaton.client import Client
 from kvbaton.connection import Connection
 from kvbaton.recent import fetch_recent
 from kvbaton_core.errors import KvbatonError
+from kvbaton_core.percentile import percentile
 from router.insight.findings import duration
 from router.insight.overview import SHOWN_REQUESTS, overview
-from router.insight.record import percentile
 
 _REFRESH_SECONDS = 1
 _EVENTS = 3
@@ -89,7 +89,7 @@ def _charts(requests: list[dict[str, Any]], targets: dict[str, float], levels: s
             level = min(len(levels) - 1, int(each / target * len(levels) / 2))
             chart.append(levels[level], "red" if each > target else "green")
         if times:
-            table.add_row(name, *map(duration, (percentile(times, 0.5), percentile(times, 0.9), target)), chart)
+            table.add_row(name, *map(duration, (percentile(times, 50), percentile(times, 90), target)), chart)
     return table
 
 

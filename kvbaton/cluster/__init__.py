@@ -2,5 +2,7 @@
 
 from collections.abc import Callable
 
+PACKAGE_NAMES = ("kvbaton", "kvbaton_core", "router", "prefill_worker", "decode_worker")
+
 Progress = Callable[[str], None]
 """Takes one line for the user."""

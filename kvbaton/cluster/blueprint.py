@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
-from kvbaton.cluster import Progress, hub
+from kvbaton.cluster import PACKAGE_NAMES, Progress, hub
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.machine import Machine
 from kvbaton.cluster.vllm_sizing import check_vllm_settings, has_several_ranks, pool_arguments
@@ -21,10 +21,7 @@ from kvbaton_core.settings import EngineName, PlacementMode, Settings, Transport
 DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 INSTALL_VLLM = "run `make vllm` in the checkout, or install kvbaton with its extra: pip install '.[vllm]'"
-PACKAGES = [
-    Path(__file__).parents[2] / name
-    for name in ("kvbaton", "kvbaton_core", "router", "prefill_worker", "decode_worker")
-]
+PACKAGES = [Path(__file__).parents[2] / name for name in PACKAGE_NAMES]
 
 # A change to these replaces no process, or routers only. A setting that is in neither list replaces everything.
 _FOR_THE_SUPERVISOR = {

@@ -52,13 +52,9 @@ class Member:
         return self.kind in ("prefill", "decode")
 
     def __str__(self) -> str:
-        return (
-            f"{self.kind} worker {self.id}"
-            if self.is_worker
-            else "Redis"
-            if self.kind == "redis"
-            else f"router {self.id}"
-        )
+        if self.is_worker:
+            return f"{self.kind} worker {self.id}"
+        return "Redis" if self.kind == "redis" else f"router {self.id}"
 
 
 class Fleet:

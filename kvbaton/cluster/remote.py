@@ -23,6 +23,7 @@ from kvbaton.cluster.local_ray import ACTOR_ENVIRONMENT
 from kvbaton.cluster.machine import Machine
 from kvbaton.cluster.redis_server import check_redis
 from kvbaton_core.errors import SetupError
+from kvbaton_core.network import split_address
 from kvbaton_core.settings import Settings
 
 _QUIET_SECONDS = 15
@@ -96,13 +97,12 @@ def _check_address(address: str) -> None:
     """Ray itself would keep trying a wrong address for minutes, and take `local` as a wish for a new cluster."""
     if address == "auto":
         return
-    host, _, port = address.rpartition(":")
-    if "/" in address or not host or not port.isdecimal() or int(port) > 65535:
+    if not (host_and_port := split_address(address)):
         raise SetupError(
             f"--ray-address should be auto or the head's HOST:PORT, run on one of its hosts (got {address})"
         )
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        socket.create_connection(host_and_port, _CONNECT_SECONDS).close()
     except OSError as error:
         raise SetupError(f"cannot join Ray at {address}: {error.strerror or error}") from None
 

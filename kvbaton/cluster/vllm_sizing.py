@@ -68,9 +68,8 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
     ranks, gpus = _ranks(settings, role), 0.0
     if getattr(settings, f"{role}_gpus") and not machine.gpu_memory:
         raise SetupError(f"{role}_gpus is set, but torch finds no GPU")
-    if (needed := _all_ranks(settings)) > max(
-        len(machine.gpu_memory), sum(settings.pools.values())
-    ) and machine.gpu_memory:
+    needed, workers = _all_ranks(settings), sum(settings.pools.values())
+    if machine.gpu_memory and needed > max(len(machine.gpu_memory), workers):
         raise SetupError(f"the workers need {needed} GPUs, and the machine has {len(machine.gpu_memory)}")
     speedups = settings.speedups(role)
     if speedups.weight_bits and not machine.gpu_memory:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvbaton.workloads.workload import Targets
+from kvbaton_core.percentile import percentile
 
 PERCENTILES = (50, 90, 99)
 
@@ -39,11 +40,6 @@ class Outcome:
 
     def meets(self, targets: Targets) -> bool:
         return not self.error and targets.met_by(self.ttft, self.tpot)
-
-
-def percentile(values: Sequence[float], percent: float) -> float:
-    """The least value that this many percent are at or under."""
-    return sorted(values)[max(0, math.ceil(len(values) * percent / 100 - 1e-9) - 1)]
 
 
 def attainment(outcomes: Sequence[Outcome], targets: Targets) -> float:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from kvbaton_core.percentile import percentile
 from kvbaton_core.rates import StepRates
-from router.insight.record import Record, percentile
+from router.insight.record import Record
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,7 @@ def duration(milliseconds: float) -> str:
 
 
 def _usual(values: Iterable[float]) -> float:
-    return percentile(values, 0.5)
+    return percentile(values, 50)
 
 
 def _phase(records: list[Record], phase: str) -> str:
@@ -85,10 +86,10 @@ def _no_requests(scene: Scene, _: list[Record]) -> _Words:
 
 
 def _against_targets(scene: Scene) -> list[str]:
-    first = percentile((record.timings.ttft_ms for record in scene.records), 0.9)
+    first = percentile((record.timings.ttft_ms for record in scene.records), 90)
     lines = [f"9 in 10 first tokens came within {duration(first)} (target {duration(scene.ttft_ms)})"]
     if gaps := [gap for record in scene.records if (gap := record.tpot_ms) is not None]:
-        most = duration(percentile(gaps, 0.9))
+        most = duration(percentile(gaps, 90))
         lines.append(f"9 in 10 answers took at most {most} a token (target {duration(scene.tpot_ms)})")
     return lines
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from kvbaton_core.percentile import percentile
 from router.insight.diagnosis import WINDOW_SECONDS, diagnose
-from router.insight.record import PHASES, Record, percentile
+from router.insight.record import PHASES, Record
 
 SHOWN_REQUESTS = 200
 
@@ -26,7 +27,7 @@ def overview(status: dict[str, Any], records: Sequence[Record]) -> dict[str, Any
         "findings": [asdict(finding) for finding in diagnose(status, records)],
         "hit_rate": cached.total() / read.total() if read else None,
         "hit_rates": {worker: cached[worker] / tokens for worker, tokens in read.items()},
-        "phases_ms": {phase: percentile((each[phase] for each in phases), 0.5) for phase in PHASES},
+        "phases_ms": {phase: percentile((each[phase] for each in phases), 50) for phase in PHASES},
         "requests": [
             {"age_seconds": now - record.arrived_at, "ttft_ms": record.timings.ttft_ms, "tpot_ms": record.tpot_ms}
             for record in answered

@@ -1,6 +1,5 @@
 """What is kept of a request once it has ended. It holds no text and no token."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -71,9 +70,3 @@ def pack_record(record: Record) -> bytes:
 def unpack_records(lines: Iterable[bytes | str]) -> list[Record]:
     """In order of arrival."""
     return sorted(map(_RECORD.validate_json, lines), key=lambda record: record.arrived_at)
-
-
-def percentile(values: Iterable[float], share: float) -> float:
-    """The nearest rank, or 0 of nothing."""
-    ordered = sorted(values)
-    return ordered[max(0, math.ceil(share * len(ordered)) - 1)] if ordered else 0

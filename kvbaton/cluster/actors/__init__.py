@@ -11,6 +11,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from kvbaton.cluster import PACKAGE_NAMES
 from kvbaton_core.errors import SetupError
 
 _OPEN_CALLS = 100_000  # so that transfers in progress never make a heartbeat wait
@@ -41,5 +42,5 @@ def explain(error: RayError) -> str:
 def set_up_logging(level: int = logging.WARNING) -> None:
     """The level is for our own messages. From libraries, only errors get through."""
     logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("kvbaton", "kvbaton_core", "router", "prefill_worker", "decode_worker"):
+    for package in PACKAGE_NAMES:
         logging.getLogger(package).setLevel(level)

@@ -64,6 +64,8 @@ class Balancer:
 
     def advise(self, now: float, prefill: int, workers: int, bounds: tuple[int, int]) -> int:
         """The size for the prefill pool. It expects to be followed."""
+        if not bounds[0] <= prefill <= bounds[1]:  # after a drain, or a rollout of other bounds
+            return min(max(prefill, bounds[0]), bounds[1])
 
         def load(size: int) -> float:
             # An empty pool's work falls on the other, where it is in the way.

@@ -76,6 +76,8 @@ class Supervisor(Journal):
         if (charter.pools_in_settings, charter.roles_move_in_settings) != (wanted, moving):
             charter = replace(charter, pools=dict(wanted), pools_in_settings=wanted)
             charter.roles_move = charter.roles_move_in_settings = moving
+        if self._settings.pool_difference():  # `kvbaton scale --workers` may date from when the pools were alike
+            charter = replace(charter, roles_move=False)
         try:
             routers = await self._take_charge(charter)
         except Exception as error:

@@ -27,6 +27,11 @@ def test_bounds_hold():
     assert (max(sizes), min(sizes)) == (5, 2)
 
 
+def test_a_ratio_outside_the_bounds_returns_to_them_even_against_the_traffic():
+    assert set(follow([(0, 6)] * 20, prefill=1, bounds=(3, 7))) == {3}
+    assert set(follow([(0, 0)] * 20, prefill=8)) == {7}
+
+
 def test_nothing_moves_for_a_burst_a_near_tie_or_a_light_load():
     assert set(follow([(3, 3)] * 40 + [(9, 3)] * 2 + [(3, 3)] * 40)) == {4}
     assert set(follow(([(3.4, 2.6)] * 20 + [(2.6, 3.4)] * 20) * 5)) == {4}

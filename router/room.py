@@ -85,6 +85,8 @@ def find_room(
             return best(candidates)
     if (first := best(candidates)).workers:
         return first
+    if mode != "colocated" and request.sampling.max_tokens == 1:  # it needs nothing of the decode pool
+        candidates = [each for each in candidates if each.role == "prefill"] or candidates
     if mode != "colocated" and _has_both_pools(candidates):
         free = [each for each in candidates if (can_read if each.role == "prefill" else can_write)(each)]
         return best(free) if _has_both_pools(free) else first

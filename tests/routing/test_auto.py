@@ -31,10 +31,10 @@ def worker(name, cached=0, streams=0, queued=0, link=1e9, kv_format=FORMAT):
     )
 
 
-def room_for(prompt, *workers, mode="auto", ttft=3, tpot=0.1):
+def room_for(prompt, *workers, mode="auto", ttft=3, tpot=0.1, max_tokens=64):
     members = {load.record.id: load for _, load in workers}
     view = SimpleNamespace(members=members, router_count=1, ttft=ttft, tpot=tpot)
-    request = SimpleNamespace(prompt=[0] * prompt, sampling=Sampling(64), choice_count=1)
+    request = SimpleNamespace(prompt=[0] * prompt, sampling=Sampling(max_tokens), choice_count=1)
     candidates = [
         Candidate(it.record.id, it.record.role, it.record.kv_format, prompt - cached, it.prefill_load, it.decode_load)
         for cached, it in workers
@@ -90,6 +90,13 @@ def test_a_worker_with_pages_to_spare_takes_no_more_streams_than_it_has_time_for
     assert room_for(32, worker("d", streams=45), mode=mode).workers
     assert room_for(32, worker("d", streams=55), mode=mode).awaited == "d"
     assert room_for(32, worker("d", streams=55), mode=mode, tpot=1).workers
+
+
+@pytest.mark.parametrize("mode", ["auto", "split"])
+@pytest.mark.parametrize("decode_streams", [0, 55])
+def test_one_token_takes_any_prefill_worker_with_room_however_full_the_others_are(mode, decode_streams):
+    workers = worker("p-full", cached=4990, streams=55), worker("p"), worker("d", streams=decode_streams)
+    assert chosen(room_for(5000, *workers, mode=mode, max_tokens=1)) == "p p one_token"
 
 
 async def measured_cluster(start_cluster, *roles):

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 
 import numpy as np
+from grpc import StatusCode
 
 from kvbaton_core.decisions.answers import Decision, Decisions
 from kvbaton_core.decisions.calibration import Calibration, softmax
@@ -111,6 +112,9 @@ class Decider:
         async with aclosing(self._dispatcher.stream(ask, tenant, patience)) as stream:
             (chunk,) = [chunk async for chunk in stream]
         found = {label.token_id: label.logprob for label in chunk.logprobs[0].top}
+        if not found.keys() <= set(work.label_ids):  # it has sent the likeliest tokens, which may leave labels out
+            message = "a worker runs a release that cannot answer decisions; try again when the rollout has ended"
+            raise KvbatonError(StatusCode.UNAVAILABLE, message)
         work.logprobs = [found.get(label, _LEAST_LOGPROB) for label in work.label_ids]
         work.cached_tokens = chunk.usage.cached_tokens if chunk.usage else 0
 

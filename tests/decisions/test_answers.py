@@ -1,6 +1,7 @@
 """Decisions through gRPC, against `transformers`."""
 
 import asyncio
+from dataclasses import replace
 from itertools import product
 from string import ascii_uppercase
 
@@ -10,6 +11,7 @@ from grpc import StatusCode
 
 from kvbaton import KvbatonError
 from kvbaton_core.decisions.calibration import softmax
+from kvbaton_core.wire import pack_job
 from tests.support import chat_models
 from tests.support.decisions import SPAM, TEAM, URGENCY, label_shares
 from tests.support.engines import B, prompt_of
@@ -160,6 +162,16 @@ async def test_a_decision_survives_its_worker(cluster):
     await eventually(lambda: prefill.gate.waiting)
     await prefill.stop()
     assert (await call).answers["team"].probabilities == pytest.approx(expected, abs=1e-4)
+
+
+async def test_a_worker_that_predates_labels_gives_an_error_and_no_wrong_answer(cluster, monkeypatch):
+    def without_labels(job):
+        return pack_job(replace(job, sampling=replace(job.sampling, label_ids=())))
+
+    monkeypatch.setattr("router.attempt.pack_job", without_labels)
+    with pytest.raises(KvbatonError, match="when the rollout has ended") as refusal:
+        await cluster.client.decide("x", {"team": TEAM})
+    assert refusal.value.code is StatusCode.UNAVAILABLE
 
 
 async def test_many_questions_fit_a_small_limit_of_open_requests(start_cluster):

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
 .PHONY: serve vllm test test-slow test-deploy test-vllm test-vllm-engine test-vllm-clusters chaos lint format stubs redis
-.PHONY: bench bench-engine bench-transfer bench-router bench-cluster bench-placement bench-vllm
+.PHONY: bench bench-decoding bench-engine bench-transfer bench-router bench-cluster bench-placement bench-vllm
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 	@exec $(BIN)/kvbaton serve $(ARGS)
@@ -50,6 +50,11 @@ bench: bench-engine $(if $(ARGS),,bench-transfer bench-router bench-cluster benc
 
 bench-engine: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.engine $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-decoding)
+
+bench-decoding: .venv/installed
+	$(BIN)/python -m benchmarks.engine.speculation
+	$(BIN)/python -m benchmarks.engine.perplexity
 
 bench-transfer: .venv/installed-dev
 	$(BIN)/python -m benchmarks.transfer $(ARGS)

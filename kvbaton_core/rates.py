@@ -6,7 +6,7 @@ from dataclasses import dataclass
 _AIM = 0.8  # of the time that a step may grow by, since no two steps take quite the same
 _TARGET_AIM = 0.95
 _LEAST_SHARE = 0.25  # of what the growth allows, however slow the streams are
-_DRAFT_MARGIN = 1.15  # so that a batch bound by arithmetic drafts nothing, however sure its guesses
+_DRAFT_MARGIN = 1.15  # both the chance and the cost are estimates, so a draft that barely pays is left out
 _LEAST_CHUNK = 4  # so that a prompt ends even where its every token outweighs a step
 
 

@@ -117,7 +117,9 @@ def _workloads(folder: Path) -> dict[str, Workload]:
         "edit code": Workload(edit_code, greedy, _GAIN),
         "write a story": Workload(story, replace(greedy, temperature=0.8), _NO_LOSS),
         "guesses always fail": Workload(random.Random(0).choices(few, k=256), at_random, _NO_LOSS),
-        "edit code, 16 streams": Workload(edit_code, replace(greedy, max_tokens=40), _NO_LOSS, streams=16),
+        "edit a text, 2 streams": Workload(edit_text, replace(greedy, max_tokens=64), _NO_LOSS, streams=2),
+        "edit a text, 4 streams": Workload(edit_text, replace(greedy, max_tokens=64), _NO_LOSS, streams=4),
+        "edit a text, 16 streams": Workload(edit_text, replace(greedy, max_tokens=32), _NO_LOSS, streams=16),
     }
 
 

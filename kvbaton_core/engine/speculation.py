@@ -4,7 +4,10 @@ from kvbaton_core.engine.lookup import PromptLookup
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.rates import StepRates, draft_pays
 
-_UNMEASURED = StepRates(base=4, per_stream=1)
+_UNMEASURED = StepRates(base=5, per_stream=1)
+# Reading the weights overlaps with arithmetic, so a step's cost has a knee. The rates are a straight line, which makes
+# drafts look cheap there. A batch is near that knee once its arithmetic comes to this share of the reading.
+_NEAR_THE_KNEE = 0.5
 
 
 def choose_drafts(streams: list[Sequence], most: int, rates: StepRates) -> dict[Sequence, list[int]]:
@@ -13,6 +16,8 @@ def choose_drafts(streams: list[Sequence], most: int, rates: StepRates) -> dict[
     A step that mostly reads weights has room for long shots. One that is bound by arithmetic has room for none.
     """
     rates = rates if rates.base else _UNMEASURED
+    if len(streams) > 1 and len(streams) * max(rates.per_stream, rates.per_token) >= _NEAR_THE_KNEE * rates.base:
+        return {}
     guesses = [(chance, token, stream) for stream in streams for token, chance in _guesses(stream, most)]
     guesses.sort(key=lambda guess: -guess[0])  # stable, so each stream's stay in order
     tokens, seconds = float(len(streams)), rates.gap(len(streams), sum(len(stream.tokens) for stream in streams))

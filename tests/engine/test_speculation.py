@@ -119,7 +119,7 @@ def running(streams, rates):
     return scheduler
 
 
-@pytest.mark.parametrize(("streams", "drafted"), [(1, 4), (64, 0)])
+@pytest.mark.parametrize(("streams", "drafted"), [(1, 4), (5, 0)])
 def test_a_batch_that_is_bound_by_arithmetic_gets_no_drafts(streams, drafted):
     plan = running(streams, StepRates(base=10, per_stream=1)).schedule()
     assert (len(plan.work), sum(len(work.drafts) for work in plan.work)) == (streams, drafted)

@@ -77,6 +77,7 @@ def _calibrate(name: str, options: argparse.Namespace) -> None:
     for kind in ("raw", "calibrated", "majority"):
         line = "accuracy {accuracy:.1%}, Brier score {brier:.3f}, calibration error {calibration_error:.3f}"
         print(f"  {kind:10} {line.format(**report[kind])}")
+    print(f"  {report['verdict'][1]}")
     print(f"  target {TARGET:.2f} {'met' if error <= TARGET else 'missed'}", flush=True)
 
 

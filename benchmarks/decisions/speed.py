@@ -1,7 +1,7 @@
 """A decision against generating the same answer as JSON, for short states and a cached question.
 
-Start `kvbaton serve` first. Both sides get the question first and the state last, and take turns on states that the
-cluster has not seen. The JSON is held to a schema and has the answer alone, with no reasons and no probabilities.
+Start `kvbaton serve` first. All sides get the question first and the state last, and take turns on states that the
+cluster has not seen. The JSON is held to a schema. It has the answer alone, or also a confidence, as a decision does.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvbaton import AsyncClient, Usage
@@ -57,19 +58,23 @@ def _new_state() -> str:
 
 
 def _sides(client: AsyncClient, case: _Case) -> dict[str, Ask]:
-    schema = {"type": "object", "properties": {"answer": case.answer_schema}, "required": ["answer"]}
-
     async def decide(state: str) -> Usage:
         return (await client.decide(state, {"benchmark": case.question})).usage
 
-    async def generate(state: str) -> Usage:
-        prompt = f'{case.in_words}, as JSON with the key "answer".\n\nText: {state}'
-        stream = client.chat(prompt, json_schema=schema | {"additionalProperties": False}, temperature=0, max_tokens=64)
-        answer = await stream.result()
+    async def generate(fields: dict[str, Any], state: str) -> Usage:
+        schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+        prompt = f"{case.in_words}, as JSON with {' and '.join(map(json.dumps, fields))}.\n\nText: {state}"
+        answer = await client.chat(prompt, json_schema=schema, temperature=0, max_tokens=64).result()
         json.loads(answer.text)
         return answer.usage
 
-    return {"decision": decide, "JSON": generate}
+    bare = {"answer": case.answer_schema}
+    confidence = {"confidence": {"enum": [tenths / 10 for tenths in range(1, 10)]}}
+    return {
+        "decision": decide,
+        "JSON, answer alone": partial(generate, bare),
+        "JSON with confidence": partial(generate, bare | confidence),
+    }
 
 
 async def _per_second(ask: Ask, requests: int) -> float:
@@ -83,7 +88,7 @@ async def _per_second(ask: Ask, requests: int) -> float:
     return requests / (time.perf_counter() - began)
 
 
-async def _compare(client: AsyncClient, case: _Case, options: argparse.Namespace) -> float:
+async def _compare(client: AsyncClient, case: _Case, options: argparse.Namespace) -> None:
     sides = _sides(client, case)
     for ask in sides.values():
         await _per_second(ask, 4)  # caches the question and the grammar
@@ -99,18 +104,18 @@ async def _compare(client: AsyncClient, case: _Case, options: argparse.Namespace
         read = statistics.mean(usage.prompt_tokens - usage.cached_tokens for _, usage in runs)
         written = statistics.mean(usage.completion_tokens for _, usage in runs)
         rate = await _per_second(sides[name], options.requests)
+        ratio = medians[name] / medians["decision"]
+        verdict = f"; {ratio:.1f}x as long, target {TARGET:g}x {'met' if ratio >= TARGET else 'missed'}"
         print(
-            f"{case.question['type']:6} {name:8} median {medians[name] * 1000:4.0f} ms, {rate:5.1f}/s with {_CLIENTS} "
-            f"clients; {read:.0f} prompt tokens computed and {written:.0f} generated"
+            f"{case.question['type']:6} {name:20} {read:2.0f} tokens computed, {written:2.0f} generated; {rate:4.1f}/s "
+            f"with {_CLIENTS} clients; alone {medians[name] * 1000:3.0f} ms{verdict if name != 'decision' else ''}"
         )
-    return medians["JSON"] / medians["decision"]
 
 
 async def _measure(options: argparse.Namespace) -> None:
     async with AsyncClient(options.address) as client:
-        ratios = {case.question["type"]: await _compare(client, case, options) for case in _CASES}
-    for kind, ratio in ratios.items():
-        print(f"{kind}: {ratio:.1f}x sooner than JSON; target {TARGET:g}x {'met' if ratio >= TARGET else 'missed'}")
+        for case in _CASES:
+            await _compare(client, case, options)
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from kvbaton_core.decisions.question import Layout
 from kvbaton_core.errors import KvbatonError, SetupError
 
 _LEAST_ROWS = 10  # to fit on, and to hold out
+_SPLITS = 20  # the first is saved, and the rest show how much of its figure is luck
 
 
 def calibrate(
@@ -56,7 +57,8 @@ def calibrate(
     rows = read_rows(file, column)
     column = rows.column(column, "--column")
     labels = np.array(read_labels(rows, rows.column(label_column, "--label-column"), asked))
-    held = np.array(hold_out(_states(rows, column), within(held_out, 0.05, 0.95, "--held-out"), seed))
+    states, share = _states(rows, column), within(held_out, 0.05, 0.95, "--held-out")
+    held, *other_splits = (np.array(hold_out(states, share, seed + turn)) for turn in range(_SPLITS))
     if min(held.sum(), (~held).sum()) < _LEAST_ROWS:
         sizes = f"{(~held).sum()} rows to fit on and {held.sum()} to hold out"
         raise SetupError(f"{file} gives {sizes}, and each side needs {_LEAST_ROWS}; a few hundred are better")
@@ -74,7 +76,7 @@ def calibrate(
     calibration = Calibration(id_, *setting, *fit(raw[~held], labels[~held]))
     saved = write_text(folder / f"{asking.plain_id(id_)}{SUFFIX}", calibration.as_text())
     label_mass = sum(reply.answers[id_].label_mass for reply in replies) / len(replies)
-    present(calibration_report(calibration, raw[held], labels[held], labels[~held], label_mass), folder, as_json, saved)
+    present(calibration_report(calibration, raw, labels, [held, *other_splits], label_mass), folder, as_json, saved)
     note(f"To use it: kvbaton serve --calibrations {saved}")
 
 

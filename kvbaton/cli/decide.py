@@ -93,7 +93,8 @@ def _decide_file(
     with closing(asking.decide_rows(ask, rows.rows, rows.column(column, "--column"), not rows_are_on_show)) as results:
         first = next(results)  # before --out is emptied, since a bad question or address fails here
         with _opened(out) as file:
-            output = JsonOutput(file, rows.columns) if as_json else CsvOutput(file, rows.columns, questions)
+            clean = harmless if rows_are_on_show else str
+            output = JsonOutput(file, rows.columns) if as_json else CsvOutput(file, rows.columns, questions, clean)
             for row, outcome in chain([first], results):
                 output.write(row, outcome)
                 if isinstance(outcome, KvbatonError):

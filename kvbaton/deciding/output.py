@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TextIO
 
 from kvbaton.deciding.batch import Outcome
@@ -29,8 +29,11 @@ class JsonOutput:
 
 
 class CsvOutput:
-    def __init__(self, file: TextIO, columns: list[str], questions: Mapping[str, Question]) -> None:
+    def __init__(
+        self, file: TextIO, columns: list[str], questions: Mapping[str, Question], clean: Callable[[str], str]
+    ) -> None:
         self._file = file
+        self._clean = clean
         self._columns = columns
         self._writer = csv.writer(file, lineterminator="\n")
         self._added = [
@@ -52,7 +55,7 @@ class CsvOutput:
         self._write([*cells, None])
 
     def _write(self, cells: list[Any]) -> None:
-        self._writer.writerow(map(_cell, cells))
+        self._writer.writerow(self._clean(_cell(cell)) for cell in cells)
         self._file.flush()
 
 

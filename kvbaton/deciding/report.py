@@ -1,15 +1,17 @@
 """What a calibration does for the rows that it was not fitted on."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvbaton.deciding.fit import MOST_TEMPERATURE, Labels
+from kvbaton.deciding.fit import MOST_TEMPERATURE, Labels, fit
 from kvbaton.deciding.quality import BINS, Quality, measure
 from kvbaton.reports.report import Column, Lines, Report, Series, Table
 from kvbaton_core.decisions.calibration import Calibration, Floats
 
-_FEW_ROWS = 200
+HeldOut = NDArray[np.bool_]
+
 _LITTLE_MASS = 0.1
 _COLUMNS = (
     Column("probabilities", "probabilities"),
@@ -20,10 +22,12 @@ _COLUMNS = (
 
 
 def calibration_report(
-    calibration: Calibration, raw: Floats, labels: Labels, fitted_labels: Labels, label_mass: float
+    calibration: Calibration, all_raw: Floats, all_labels: Labels, splits: list[HeldOut], label_mass: float
 ) -> Report:
-    """`raw` and `labels` are of the held-out rows."""
-    question = calibration.question
+    """The calibration was fitted on the first of the splits."""
+    question, held = calibration.question, splits[0]
+    raw, labels, fitted_labels = all_raw[held], all_labels[held], all_labels[~held]
+    errors = [_error_after_a_fit(calibration, all_raw, all_labels, split) for split in splits if not split.all()]
     shares = np.bincount(fitted_labels, minlength=len(question.options)) / len(fitted_labels)
     candidates = {"raw": raw, "calibrated": calibration.apply(raw), "majority": np.tile(shares, (len(labels), 1))}
     found = {name: measure(each, labels, question.type == "noul") for name, each in candidates.items()}
@@ -39,9 +43,6 @@ def calibration_report(
         "The model does no better than always giving the commonest label. Reword the question, or use a larger one.": (
             after.accuracy <= majority.accuracy
         ),
-        f"With fewer than {_FEW_ROWS} held-out rows, chance alone can give a calibration error of 0.1.": (
-            len(labels) < _FEW_ROWS
-        ),
         f"The labels held {label_mass:.1%} of the model's probability, so it would rather have said something else.": (
             label_mass < _LITTLE_MASS
         ),
@@ -55,6 +56,8 @@ def calibration_report(
         verdict=[
             f"The calibration error of {calibration.id} is {after.calibration_error:.3f}, "
             f"against {before.calibration_error:.3f} raw.",
+            f"Over {len(errors)} splits of the rows it runs from {min(errors):.3f} to {max(errors):.3f}, "
+            f"with a mean of {np.mean(errors):.3f}.",
             f"Accuracy is {after.accuracy:.1%}, against {majority.accuracy:.1%} for always giving the commonest label.",
         ],
         basis=f"Measured with {calibration.model} on {len(labels)} held-out rows, after a fit on {len(fitted_labels)}.",
@@ -68,9 +71,16 @@ def calibration_report(
             "fitted_rows": len(fitted_labels),
             "held_out_rows": len(labels),
             "label_mass": label_mass,
+            "calibration_error_by_split": errors,
         }
         | {name: asdict(quality) for name, quality in found.items()},
     )
+
+
+def _error_after_a_fit(calibration: Calibration, raw: Floats, labels: Labels, held: HeldOut) -> float:
+    temperature, bias = fit(raw[~held], labels[~held])
+    calibrated = replace(calibration, temperature=temperature, bias=bias).apply(raw[held])
+    return measure(calibrated, labels[held], calibration.question.type == "noul").calibration_error
 
 
 def _reliability(raw: Quality, calibrated: Quality, yes_or_no: bool) -> Lines:

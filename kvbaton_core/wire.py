@@ -46,7 +46,8 @@ def pack_events(events: Iterable[JobEvent]) -> pb.JobEvents:
 
 
 def unpack_events(message: pb.JobEvents) -> list[JobEvent]:
-    return [_unpack_event(event) for event in message.events]
+    """In a rollout, a newer worker may send kinds that this release does not know."""
+    return [_unpack_event(event) for event in message.events if event.WhichOneof("kind")]
 
 
 def _pack_event(event: JobEvent) -> pb.JobEvent:

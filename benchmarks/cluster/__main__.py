@@ -27,7 +27,7 @@ from benchmarks.engine.workload import MODEL
 from kvbaton.bench.load import run_load
 from kvbaton.bench.profiler import Scope, take_profile
 from kvbaton.bench.server import RequestFailedError
-from kvbaton.cli.experiments import run_until_stopped
+from kvbaton.cli.progress import run_until_stopped
 from kvbaton.workloads.outcome import strain, summarise
 from kvbaton_core.errors import KvbatonError, SetupError
 

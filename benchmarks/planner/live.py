@@ -23,7 +23,8 @@ from benchmarks.engine.workload import MODEL
 from kvbaton.bench.cluster import Cluster, as_running
 from kvbaton.bench.load import Load, run_load
 from kvbaton.bench.profiler import Profiler, Scope
-from kvbaton.cli.experiments import run_until_stopped, seconds
+from kvbaton.cli.flags import read_seconds
+from kvbaton.cli.progress import run_until_stopped
 from kvbaton.connection import Connection
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.cluster import Options, simulate
@@ -50,7 +51,7 @@ def live(
 ) -> None:
     """Against `kvbaton serve` with one worker in each pool, split and colocated."""
     out.mkdir(parents=True, exist_ok=True)
-    shape, run_seconds = Shape("live", Lengths(prompt), Lengths(answer)), seconds(duration, "--duration")
+    shape, run_seconds = Shape("live", Lengths(prompt), Lengths(answer)), read_seconds(duration, "--duration")
     runs: list[dict[str, Any]] = []
 
     async def measure() -> None:

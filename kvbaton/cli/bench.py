@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvbaton.cli import experiments as shared
-from kvbaton.cli.experiments import flag, within
+from kvbaton.cli.flags import MOST_REQUESTS, AsJson, Out, Price, flag, read_rates, read_seconds, within
+from kvbaton.cli.presenting import output_folder, present
+from kvbaton.cli.progress import progress, run_until_stopped
 from kvbaton.cli.terminal import Address, ApiKey, Tls
 from kvbaton.cli.traffic import Traffic, read_traffic, with_traffic_flags
 from kvbaton.connection import Connection
@@ -33,12 +34,12 @@ def bench(
     duration: Annotated[str | None, flag("TIME", "Or as many as arrive in this time, such as 2min.")] = None,
     url: Annotated[str | None, flag("URL", "An OpenAI-compatible server, in place of a cluster.")] = None,
     model: Annotated[str | None, flag("NAME", "With --url. Default: the first that it lists.")] = None,
-    price: shared.Price = None,
+    price: Price = None,
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
-    out: shared.Out = None,
-    as_json: shared.AsJson = False,
+    out: Out = None,
+    as_json: AsJson = False,
 ) -> None:
     """Put a cluster or any OpenAI-compatible server under load, and measure its latency and goodput."""
     from kvbaton.bench.report import bench_report
@@ -46,15 +47,13 @@ def bench(
     server = _server(context.params)
     if price is not None:
         within(price, 1e-6, 1e9, "--price")
-    with shared.progress() as show:
+    with progress() as show:
         traffic = read_traffic(context.params)
-        levels, folder = (
-            _levels(context.params, traffic),
-            None if as_json and not out else shared.output_folder(out, "bench"),
-        )
-        description, runs = shared.run_until_stopped(_measure(server, traffic, levels, show))
+        levels = _levels(context.params, traffic)
+        folder = None if as_json and not out else output_folder(out, "bench")
+        description, runs = run_until_stopped(_measure(server, traffic, levels, show))
     setup = {"server": description, "trace": traffic.summary, "seed": traffic.seed, "price_per_hour": price}
-    shared.present(bench_report(runs, traffic.targets, setup, traffic.notes + server.notes), folder, as_json)
+    present(bench_report(runs, traffic.targets, setup, traffic.notes + server.notes), folder, as_json)
     if all(run["failed"] == run["requests"] for run in runs):
         raise SetupError(f"every request failed: {next(iter(runs[0]['errors']))}")
 
@@ -84,13 +83,13 @@ def _levels(flags: dict[str, Any], traffic: Traffic) -> list[tuple[float | None,
     ):
         if flags[first] and flags[second]:
             raise SetupError(f"give --{first} or --{second}, not both")
-    count = None if flags["requests"] is None else int(within(flags["requests"], 1, shared.MOST_REQUESTS, "--requests"))
+    count = None if flags["requests"] is None else int(within(flags["requests"], 1, MOST_REQUESTS, "--requests"))
     if flags["concurrency"]:
         clients = sorted({int(within(each, 1, _MOST_CLIENTS, "--concurrency")) for each in flags["concurrency"]})
         return [(None, each, count or traffic.rows or _REQUESTS_A_CLIENT * each) for each in clients]
-    seconds = _USUAL_SECONDS if flags["duration"] is None else shared.seconds(flags["duration"], "--duration")
+    seconds = _USUAL_SECONDS if flags["duration"] is None else read_seconds(flags["duration"], "--duration")
     count = count or (None if flags["duration"] else traffic.rows)
-    rates = shared.rates(flags["rate"] or [traffic.rate or 1.0], 0 if count else seconds)
+    rates = read_rates(flags["rate"] or [traffic.rate or 1.0], 0 if count else seconds)
     return [(rate, None, count or max(1, round(rate * seconds))) for rate in rates]
 
 

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from kvbaton.cli import questions as asking
-from kvbaton.cli.experiments import flag, output_folder, present, within
+from kvbaton.cli.flags import flag, within
+from kvbaton.cli.presenting import output_folder, present
 from kvbaton.cli.terminal import Address, ApiKey, Tls, note
 from kvbaton.client import Client
 from kvbaton.deciding.batch import Decide

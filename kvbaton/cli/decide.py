@@ -12,7 +12,7 @@ from typing import Annotated, TextIO
 import typer
 
 from kvbaton.cli import questions as asking
-from kvbaton.cli.experiments import flag
+from kvbaton.cli.flags import flag
 from kvbaton.cli.prompt import read_prompt
 from kvbaton.cli.terminal import Address, ApiKey, Tls, harmless, note
 from kvbaton.client import Client

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvbaton.cli import experiments as shared
-from kvbaton.cli.experiments import flag, within
+from kvbaton.cli.flags import AsJson, Out, flag, within
+from kvbaton.cli.presenting import output_folder, present
+from kvbaton.cli.progress import progress
 from kvbaton.cli.traffic import read_traffic, with_traffic_flags
 from kvbaton.reports.files import write_text
 from kvbaton.reports.report import figure
@@ -57,8 +58,8 @@ def plan(
     acceptance: Annotated[
         float | None, _hardware("SHARE", "How often a guess is right in this traffic, such as 0.7.")
     ] = None,
-    out: shared.Out = None,
-    as_json: shared.AsJson = False,
+    out: Out = None,
+    as_json: AsJson = False,
 ) -> None:
     """Simulate layouts, and say how many prefill and decode devices the traffic needs. It needs no GPU."""
     from kvbaton.planner.goodput import Question, Result
@@ -82,11 +83,11 @@ def plan(
         smallest = min(kinds, key=lambda kind: kind.devices * (kind.device_price or 1))
         raise SetupError(f"the budget is too small for one worker, which takes {smallest.devices} x {smallest.device}")
 
-    with shared.progress() as show:
+    with progress() as show:
         traffic, has_budget = read_traffic(context.params), bool(gpus or budget)
         if not has_budget and not (rate := rate or traffic.rate):
             raise SetupError("give --gpus to find the best goodput, or --rate to find the fewest devices")
-        folder = None if as_json and not out else shared.output_folder(out, "plan")
+        folder = None if as_json and not out else output_folder(out, "plan")
         question = Question(traffic.workload, traffic.targets, traffic.seed, traffic.rows)
 
         def on_result(result: Result) -> None:
@@ -106,7 +107,7 @@ def plan(
         settings = write_text(folder / "settings.yaml", text)
     elif folder:
         _remove_old_settings(folder / "settings.yaml")
-    shared.present(plan_report(found), folder, as_json, settings)
+    present(plan_report(found), folder, as_json, settings)
 
 
 def _from_figures(flags: dict[str, Any]) -> tuple[str, str, list["WorkerKind"], list[str]]:

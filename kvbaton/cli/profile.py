@@ -3,8 +3,9 @@
 import re
 from typing import TYPE_CHECKING, Annotated
 
-from kvbaton.cli import experiments as shared
-from kvbaton.cli.experiments import flag, within
+from kvbaton.cli.flags import AsJson, Out, flag, within
+from kvbaton.cli.presenting import output_folder, present
+from kvbaton.cli.progress import progress, run_until_stopped
 from kvbaton.cli.terminal import Address, ApiKey, Tls
 from kvbaton.connection import Connection
 from kvbaton_core.errors import SetupError
@@ -21,8 +22,8 @@ def profile(
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
-    out: shared.Out = None,
-    as_json: shared.AsJson = False,
+    out: Out = None,
+    as_json: AsJson = False,
 ) -> None:
     """Time prefill, decode and transfer on an idle cluster, and save a profile for `plan` and `sweep`."""
     from kvbaton.bench.cluster import Cluster
@@ -33,12 +34,12 @@ def profile(
     within(max_streams, 2, 4096, "--max-streams")
     if device is not None and not re.fullmatch(r"[\w.-]{1,40}", device):
         raise SetupError(f"--device should be up to 40 letters, digits, dots and dashes (got {device[:40]!r})")
-    cluster, folder = Cluster(Connection.to(address, api_key, tls)), shared.output_folder(out, "profile")
+    cluster, folder = Cluster(Connection.to(address, api_key, tls)), output_folder(out, "profile")
 
     async def measure() -> "Profile":
         async with cluster:
             return await take_profile(cluster, Scope(worker, device, max_prompt, max_streams), show)
 
-    with shared.progress() as show:
-        measured = shared.run_until_stopped(measure())
-    shared.present(profile_report(measured, cluster.notes), folder, as_json)
+    with progress() as show:
+        measured = run_until_stopped(measure())
+    present(profile_report(measured, cluster.notes), folder, as_json)

@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from kvbaton.cli.experiments import choice, flag
+from kvbaton.cli.flags import choice, flag
 from kvbaton.deciding.batch import Decide, Outcome, decide_each
 from kvbaton.deciding.rows import Row, read_text
 from kvbaton_core.decisions.question import Layout, Question, check_no_repeats, parse_questions

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvbaton.cli import experiments as shared
-from kvbaton.cli.experiments import flag, within
+from kvbaton.cli.flags import AsJson, Out, Price, flag, read_rates, read_seconds, within
+from kvbaton.cli.presenting import output_folder, present
+from kvbaton.cli.progress import progress, run_until_stopped
 from kvbaton.cli.terminal import Address, ApiKey, Tls, note
 from kvbaton.cli.traffic import Traffic, read_traffic, with_traffic_flags
 from kvbaton.connection import Connection
@@ -37,12 +38,12 @@ def sweep(
     repeats: Annotated[int, flag("N", "Of each run, with other arrivals. Default: 3.")] = 3,
     profile: Annotated[Path | None, flag("FILE", "For the predictions. Default: take one first.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Carry on the sweep in the --out folder.")] = False,
-    price: shared.Price = None,
+    price: Price = None,
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
-    out: shared.Out = None,
-    as_json: shared.AsJson = False,
+    out: Out = None,
+    as_json: AsJson = False,
 ) -> None:
     """Measure each pool ratio and a colocated baseline on a running cluster, then put its pools back."""
     from kvbaton.bench.cluster import Cluster
@@ -50,13 +51,13 @@ def sweep(
     within(repeats, 1, 100, "--repeats")
     if price is not None:
         within(price, 1e-6, 1e9, "--price")
-    seconds = shared.seconds(duration, "--duration")
-    flags = context.params | {"duration": seconds, "rate": shared.rates(rate or [], seconds)}
+    seconds = read_seconds(duration, "--duration")
+    flags = context.params | {"duration": seconds, "rate": read_rates(rate or [], seconds)}
     cluster = Cluster(Connection.to(address, api_key, tls))
-    with shared.progress("Stopped. The same command with --resume carries on.") as show:
-        traffic, folder = read_traffic(flags), shared.output_folder(out, "sweep")
-        report = shared.run_until_stopped(_sweep(cluster, flags, traffic, folder, show))
-    shared.present(report, folder, as_json)
+    with progress("Stopped. The same command with --resume carries on.") as show:
+        traffic, folder = read_traffic(flags), output_folder(out, "sweep")
+        report = run_until_stopped(_sweep(cluster, flags, traffic, folder, show))
+    present(report, folder, as_json)
 
 
 async def _sweep(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from kvbaton.cli.experiments import choice, flag, seconds, within
+from kvbaton.cli.flags import choice, flag, read_seconds, within
 from kvbaton.workloads.shapes import BURSTINESS, SHAPES, USUAL_TARGETS, Lengths
 from kvbaton.workloads.workload import MOST_TOKENS, Targets, Workload, summary
 from kvbaton_core.errors import SetupError
@@ -130,5 +130,5 @@ def _targets(flags: dict[str, Any], usual: Targets) -> Targets:
     share = float(found[1]) / (100 if found[2] or float(found[1]) > 1 else 1) if found else 0
     if not 0 < share <= 1:
         raise SetupError(f"--attainment should be a share up to 100%, such as 90% (got {flags['attainment'][:40]!r})")
-    ttft = usual.ttft if flags["ttft"] is None else seconds(flags["ttft"], "--ttft")
-    return Targets(ttft, usual.tpot if flags["tpot"] is None else seconds(flags["tpot"], "--tpot"), share)
+    ttft = usual.ttft if flags["ttft"] is None else read_seconds(flags["ttft"], "--ttft")
+    return Targets(ttft, usual.tpot if flags["tpot"] is None else read_seconds(flags["tpot"], "--tpot"), share)

@@ -1,0 +1,48 @@
+"""Declaring the flags of the commands that measure, plan and decide, and checking their values."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvbaton_core.durations import parse_seconds
+from kvbaton_core.errors import SetupError, did_you_mean
+
+MOST_REQUESTS = 5_000_000
+
+
+def flag(metavar: str, text: str, *names: str, panel: str | None = None) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False, rich_help_panel=panel)
+
+
+Price = Annotated[float | None, flag("PRICE", "Of the whole server for an hour, to give the cost of a token.")]
+Out = Annotated[Path | None, flag("FOLDER", "For the JSON, CSV and HTML. Default: kvbaton-results/COMMAND.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
+
+
+def read_seconds(text: str, name: str) -> float:
+    if (value := parse_seconds(text)) is None or not 1e-6 <= value <= 1e7:
+        raise SetupError(f"{name} should be a time above 0 with its unit, such as 50ms, 2s or 5min (got {text[:40]!r})")
+    return value
+
+
+def within(value: float, least: float, most: float, name: str) -> float:
+    if math.isnan(value) or not least <= value <= most:
+        raise SetupError(f"{name} should be from {least:,g} to {most:,.0f} (got {value})")
+    return value
+
+
+def read_rates(given: list[float], seconds: float) -> list[float]:
+    """Lowest first."""
+    if any(within(rate, 1e-4, 1e6, "--rate") * seconds > MOST_REQUESTS for rate in given):
+        raise SetupError(f"a run may have {MOST_REQUESTS:,} requests at most; lower --rate or --duration")
+    return sorted(set(given))
+
+
+def choice(given: str, known: Any, name: str) -> str:
+    if (plain := given.strip().lower()) not in known:
+        raise SetupError(
+            f"{name} should be one of {', '.join(known)} (got {given[:40]!r}); {did_you_mean(plain, known)}"
+        )
+    return plain

@@ -1,0 +1,44 @@
+"""A command's report, on the screen and in its folder."""
+
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from kvbaton.cli.terminal import harmless, note
+from kvbaton.reports.files import as_json, prepare_folder, write_report
+from kvbaton.reports.report import Report
+
+
+def output_folder(out: Path | None, command: str) -> Path:
+    prepare_folder(folder := (out or Path("kvbaton-results", command)).expanduser())
+    return folder
+
+
+def present(report: Report, folder: Path | None, json_only: bool, also_written: Path | None = None) -> None:
+    if json_only:
+        print(as_json(report))
+    else:
+        _print(report)
+    if folder:
+        written = [*write_report(report, folder), *filter(None, [also_written])]
+        note(f"Wrote {', '.join(path.name for path in written)} in {folder}")
+
+
+def _print(report: Report) -> None:
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 160)
+    for table in report.tables:
+        columns, rows = table.filled_columns, table.rows[: table.most_shown]
+        headings = (Column(each.title, justify="right" if each.format else "left", overflow="fold") for each in columns)
+        shown = Table(*headings, box=None, pad_edge=False)
+        for row in rows:
+            shown.add_row(*(harmless(column.show(row)) for column in columns))
+        console.print(shown)
+        if len(rows) < len(table.rows):
+            console.print(f"and {len(table.rows) - len(rows)} more in the report", style="dim")
+        console.print()
+    for number, line in enumerate([*report.verdict, report.basis]):
+        console.print(harmless(line), style=None if number else "bold", soft_wrap=True)
+    for line in report.notes:
+        console.print(harmless(line), style="dim", soft_wrap=True)

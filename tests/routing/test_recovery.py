@@ -64,7 +64,7 @@ async def test_in_bfloat16_the_tokens_already_sent_stand(start_cluster, tiny_mod
 
 @pytest.mark.parametrize("fault", ["killed", "paused"])
 async def test_a_prefill_worker_lost_in_mid_transfer_holds_up_no_other_stream(start_cluster, reference, fault):
-    cluster = await start_cluster("decode", hang_seconds=12, placement="auto")
+    cluster = await start_cluster("decode", hang_seconds=12)
     decode, prefill = cluster.workers[0], await cluster.add_worker("prefill", cabled=["address", "kv_address"])
     prefill.gate.allow(0)
     stream = cluster.client.generate(PROMPT, max_tokens=8, **GREEDY)
@@ -76,7 +76,8 @@ async def test_a_prefill_worker_lost_in_mid_transfer_holds_up_no_other_stream(st
     else:
         prefill.cable.cut()
 
-    other = await cluster.client.generate([1, 2], max_tokens=20, **GREEDY).result()  # too short to be split
+    cluster.dispatcher.view.pinned_workers = frozenset({decode.id})
+    other = await cluster.client.generate([1, 2], max_tokens=20, **GREEDY).result()
     assert other.choices[0].token_ids == reference.greedy([1, 2], 20)
     assert fault == "killed" or decode.decode.handoffs == 1
     answer = await stream.result()

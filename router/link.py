@@ -13,6 +13,7 @@ from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import WorkerRecord
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub, MonitorStub, PrefillStub
+from kvbaton_core.tasks import within
 from kvbaton_core.wire import pack_job, unpack_events
 
 logger = logging.getLogger(__name__)
@@ -96,7 +97,7 @@ class WorkerLink:
         call = MonitorStub(self._channel).PinSteps(request, metadata=self._metadata)
         try:
             try:
-                await asyncio.wait_for(call.read(), _COUNTERS_TIMEOUT_SECONDS)
+                await within(call.read(), _COUNTERS_TIMEOUT_SECONDS)
             except (grpc.aio.AioRpcError, TimeoutError):
                 raise WorkerLostError(self.record, "it did not take the pin") from None
             yield

@@ -15,6 +15,7 @@ _LEAST_SHARE = 0.2  # of the misses, for a further cause to be named
 _SLOW_WORKER = 2.0  # times as slow as its peers
 _LEAST_SAMPLES = 3
 _LONG_ANSWER = 3  # first-token targets
+_STEPS_IN_A_HANDOFF = 2  # a decode worker reserves pages between steps, and takes KV in between steps
 _PREFILL_CAUSES = ("prefill_queue", "prefill_compute")
 
 
@@ -66,12 +67,14 @@ def _cause(record: Record, scene: Scene) -> str | None:
             if record.waited_for == "decode_time":
                 return "decode_step"
         return _recompute_cause(scene) if timings.migrations else "prefill_queue"
+    step_ms = phases["decode"] / record.gaps if record.gaps else 0
+    link_ms = phases["transfer"] - _STEPS_IN_A_HANDOFF * step_ms
     # A long answer's mean gap would hide a stall after its first token.
-    if timings.ttft_ms + phases["transfer"] > scene.ttft_ms and phases["transfer"] > timings.ttft_ms:
+    if timings.ttft_ms + link_ms > scene.ttft_ms and link_ms > timings.ttft_ms:
         return "transfer"
     if not record.gaps or (excess := timings.predicted_ms - record.gaps * scene.tpot_ms) <= 0:
         return None
-    if phases["transfer"] > excess / 2:
+    if link_ms > excess / 2:
         return "transfer"
     return _recompute_cause(scene) if timings.recomputed_n else "decode_step"
 
@@ -87,7 +90,7 @@ def _recompute_cause(scene: Scene) -> str:
 def _root_cause(cause: str, record: Record, scene: Scene, laggards: list[_Laggard]) -> str:
     timings = record.timings
     slow = {(each.phase, each.worker) for each in laggards}
-    if cause == "decode_step" and ("decode", timings.decode_worker) in slow:
+    if cause in ("decode_step", "transfer") and ("decode", timings.decode_worker) in slow:
         return "slow_worker"
     if cause in _PREFILL_CAUSES and ("prefill", timings.prefill_worker) in slow:
         return "slow_worker"

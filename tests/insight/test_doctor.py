@@ -107,7 +107,7 @@ async def test_decode_memory(start):
 
 async def test_decode_step(start):
     cluster = await start(("prefill", {}), *2 * [("decode", {"wrap": slowed(step=0.06)})], tpot=0.02)
-    await send(cluster, range(8), tokens=8)
+    await send(cluster, range(8), tokens=4)  # so short that the steps which hold up each hand-off weigh too
     name, words = await verdict(cluster)
     assert name == "decode_step"
     assert "kvbaton scale --decode 3" in words

@@ -9,6 +9,7 @@ from benchmarks.cluster.neighbours import Neighbours
 from benchmarks.cluster.results import Gap
 from kvbaton.bench.server import Reply, RequestFailedError, Server
 from kvbaton.bench.step_timer import new_prompt
+from kvbaton.workloads.outcome import percentile
 
 STREAMS = 2
 PROMPT_TOKENS = 1024
@@ -46,10 +47,12 @@ async def time_gap(server: Server, step_tokens: int) -> Gap:
         await asyncio.gather(*streams, return_exceptions=True)
     spans = [span for reply in replies for span in pairwise(reply.chunk_times)]
     before = [end - start for start, end in spans if began <= start and end <= sent]
+    during = [end - start for start, end in spans if sent < end and start < answered]
     return Gap(
         usual=median(before),
         worst_before=max(before),
-        worst=max(end - start for start, end in spans if sent < end and start < answered),
+        worst=max(during),
+        p99=percentile(during, 99),
         first_token=answer.chunk_times[0] - sent,
         step_tokens=step_tokens,
         others_cores=neighbours.cores,

@@ -29,7 +29,7 @@ def write_report(results: Results, folder: Path) -> str:
             [_goodput_row(*each) for each in cells],
         ),
         f"Token gaps of {STREAMS} streams when a {PROMPT_TOKENS:,}-token prompt comes, as median (range):": (
-            ["System", "Usual, ms", "Worst, ms", "Worst over usual", "Before it came", "First token, s", ""],
+            ["System", "Usual, ms", "Worst, ms", "Over usual", "Its p99", "Before it came", "First token, s", ""],
             [_gap_row(results, system) for system in SYSTEMS if results.gaps.get(system)],
         ),
         "Every run, with the 95% interval of its share:": (
@@ -120,6 +120,7 @@ def _gap_row(results: Results, system: str) -> list[str]:
         _spread([1000 * gap.usual for gap in gaps], ",.0f"),
         _spread([1000 * gap.worst for gap in gaps], ",.0f"),
         _spread([gap.worst / gap.usual for gap in gaps], ".2f"),
+        _spread([gap.p99 / gap.usual for gap in gaps], ".2f"),
         _spread([gap.worst_before / gap.usual for gap in gaps], ".2f"),
         _spread([gap.first_token for gap in gaps], ".1f"),
         "".join(noise_remarks(max(gap.others_cores for gap in gaps))),

@@ -69,6 +69,7 @@ class Gap(BaseModel):
     usual: float
     worst_before: float
     worst: float
+    p99: float
     first_token: float
     """Of the prompt that came."""
     step_tokens: int

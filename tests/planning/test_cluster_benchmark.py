@@ -1,10 +1,15 @@
 """How the cluster benchmark chooses its rates, and what it makes of them."""
 
+import asyncio
+import time
+
 import pytest
 
+from benchmarks.cluster.gap import PROMPT_TOKENS, time_gap
 from benchmarks.cluster.ladder import goodput, next_rate
 from benchmarks.cluster.report import write_report
 from benchmarks.cluster.results import Cell, Plan, Results, Run, Setup
+from kvbaton.bench.server import Reply
 from kvbaton.workloads.outcome import Outcome, summarise
 from kvbaton.workloads.workload import Targets
 from kvbaton_core.errors import SetupError
@@ -41,3 +46,29 @@ def test_a_report_claims_no_more_than_its_runs_show_and_results_resume(tmp_path)
     assert Results.open(path, SETUP, resume=True) == results
     with pytest.raises(SetupError, match="its seed was 0, and is now 1"):
         Results.open(path, SETUP.model_copy(update={"seed": 1}), resume=True)
+
+
+class OneEngine:
+    """A long prompt stops every stream while it is read."""
+
+    def __init__(self):
+        self.turn, self.open = asyncio.Lock(), 0
+
+    async def generate(self, prompt, output_tokens, into=None):
+        reply, self.open = into or Reply(), self.open + 1
+        try:
+            for step in range(output_tokens):
+                async with self.turn:
+                    await asyncio.sleep(0.3 if len(prompt) == PROMPT_TOKENS and not step else 0.002)
+                reply.chunk_times.append(time.monotonic())
+        finally:
+            self.open -= 1
+        return reply
+
+
+async def test_the_gap_is_what_the_prompt_holds_the_streams_up_by(monkeypatch, tmp_path):
+    monkeypatch.setattr("benchmarks.cluster.gap._QUIET_SECONDS", 0.3)
+    gap = await time_gap(engine := OneEngine(), 2048)
+    assert gap.usual < 0.15 < 0.3 <= gap.worst
+    assert engine.open == 0
+    assert "| missed |" in write_report(Results(setup=SETUP, gaps={"auto": [gap]}), tmp_path)

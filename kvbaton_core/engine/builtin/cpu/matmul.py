@@ -9,6 +9,7 @@ from kvbaton_core.engine.builtin.cpu.team import Share, portion
 from kvbaton_core.engine.builtin.cpu.tile import (
     CACHE_LINE,
     INPUT_BYTES,
+    INT8,
     STREAMS,
     TILE_ROWS,
     Prefetch,
@@ -19,6 +20,7 @@ from kvbaton_core.engine.builtin.cpu.tile import (
 from kvbaton_core.engine.builtin.cpu.vector import address
 
 _LONE_ROW_LOOKAHEAD = 6 * CACHE_LINE
+_LONE_INT8_ROW_LOOKAHEAD = 48 * CACHE_LINE  # a line takes more instructions, so the core itself sees less far ahead
 
 
 @kernel
@@ -36,7 +38,8 @@ def multiply(out: Floats, x: Floats, rows: int, matrix: np.void, add: bool, shar
     # A lone row reads a whole group in one tile, as fast as memory allows. Memory is fastest in long runs, so there a
     # group takes one panel from each quarter of the share.
     group_step, spacing = (1, whole_groups) if rows == 1 else (STREAMS, 1)
-    lookahead = _LONE_ROW_LOOKAHEAD if rows == 1 else STREAMS * panel_bytes
+    lone_lookahead = _LONE_INT8_ROW_LOOKAHEAD if encoding == INT8 else _LONE_ROW_LOOKAHEAD
+    lookahead = lone_lookahead if rows == 1 else STREAMS * panel_bytes
 
     for slab in range(matrix["slabs"]):
         for index in range(whole_groups + (spare_panels > 0)):

@@ -159,6 +159,7 @@ start_ray() {
     export RAY_enable_autoscaler_v2=0  # with listed hosts, v2 can leave one out for good
     export AUTOSCALER_NODE_START_WAIT_S=31536000  # or a host that is down for 15 minutes is never taken back
     export AUTOSCALER_UPDATE_INTERVAL_S=2
+    export AUTOSCALER_METRIC_PORT=65536  # no such port: Ray has no switch for this server, which asks for no secret
     export RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
     unset OMP_NUM_THREADS
     local options=(--num-cpus=0)  # no actor reserves one, and Ray would start an idle process for each

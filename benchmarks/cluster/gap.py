@@ -9,7 +9,7 @@ from benchmarks.cluster.neighbours import Neighbours
 from benchmarks.cluster.results import Gap
 from kvbaton.bench.server import Reply, RequestFailedError, Server
 from kvbaton.bench.step_timer import new_prompt
-from kvbaton.workloads.outcome import percentile
+from kvbaton_core.percentile import percentile
 
 STREAMS = 2
 PROMPT_TOKENS = 1024

@@ -4,7 +4,7 @@ Data frames are written and read here by hand, since protobuf would copy their b
 """
 
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import grpc
 import numpy as np
@@ -56,7 +56,7 @@ async def from_frames(
 
 def frames_handler(method: Callable[[Any, Context], AsyncIterator[bytes]], request: type[Message]) -> Any:
     """For a method that yields frames as bytes, which the generated handlers do not take."""
-    return grpc.unary_stream_rpc_method_handler(method, request.FromString)  # type: ignore[arg-type]
+    return grpc.unary_stream_rpc_method_handler(cast("Any", method), request.FromString)
 
 
 async def call_for_frames(

@@ -185,7 +185,7 @@ def test_a_second_cluster_on_the_same_ray_sends_its_kv_over_the_interface_it_is_
     before = hosts[2].bytes_received("kv0")
     with Client(f"{hosts[0].address}:50052") as client:
         timings = assert_split_over_two_hosts(client, reference, "grpc")
-    assert before < timings.transfer_bytes / 10 < timings.transfer_bytes < hosts[2].bytes_received("kv0")
+    assert hosts[2].bytes_received("kv0") - before > timings.transfer_bytes
     assert operator.ray("exec", "kvbaton stop --config second.yaml").returncode == 0
 
 

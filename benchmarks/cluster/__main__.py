@@ -100,7 +100,7 @@ class Benchmark:
 
     async def _try_a_rate(self, workload: str, system: str) -> bool:
         cell = self._cell(workload, system)
-        if (rate := ladder.next_rate(cell, self._options.rates)) is None:
+        if (rate := ladder.next_rate(cell, self._options.rates, self._options.first_share)) is None:
             return False
         self._check_time()
         load = planning.load(workload, cell.requests, rate, cell.seed)
@@ -191,6 +191,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     add("--seconds", type=float, default=45, help="about how long each run of a cell that is not yet planned lasts")
     add("--rates", type=int, default=2, help="to try in each cell, at least; more of them narrow its interval")
+    add("--first-share", type=float, default=ladder.FIRST_SHARE, help="of the predicted rate, at which a cell starts")
     add("--gap-repeats", type=int, default=3)
     add("--minutes", type=float, default=inf, help="after which no run starts")
     add("--seed", type=int, help="of the arrivals; by default the planner picks a typical one for each workload")
@@ -203,7 +204,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--resume", action="store_true", help="measure only what the results lack")
     add("--again", action="store_true", help="plan and measure these cells anew, and keep the others")
     options = parser.parse_args()
-    for name in ("seconds", "rates", "gap_repeats", "minutes", "vllm_step", "vllm_replicas"):
+    for name in ("seconds", "rates", "first_share", "gap_repeats", "minutes", "vllm_step", "vllm_replicas"):
         if (value := getattr(options, name)) is not None and not value > 0:
             parser.error(f"--{name.replace('_', '-')} must be above 0")
     if PEER in options.systems and not (options.vllm / "bin" / "python").exists():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.cluster.results import Cell, Run
 
-_FIRST_SHARE = 0.94  # of the prediction, so that the second rate is as far above it
+FIRST_SHARE = 0.94  # of the prediction, so that the second rate is as far above it
 _STRIDES = (1.13, 1.5)
 _FURTHER_RATES = 2
 _Z_95 = 1.96
@@ -31,13 +31,13 @@ def goodput(cell: Cell) -> Goodput:
     return Goodput(good.rate, bad.rate, good.rate * (bad.rate / good.rate) ** share)
 
 
-def next_rate(cell: Cell, wanted: int) -> float | None:
+def next_rate(cell: Cell, wanted: int, first_share: float = FIRST_SHARE) -> float | None:
     """After the `wanted` rates, two more may be tried until one has met the targets and one has missed."""
     found = goodput(cell)
     if len(cell.runs) >= wanted + (0 if found.between else _FURTHER_RATES):
         return None
     if not cell.runs:
-        rate = _FIRST_SHARE * cell.predicted
+        rate = first_share * cell.predicted
     elif found.between:
         rate = math.sqrt(found.met * found.missed)
     else:

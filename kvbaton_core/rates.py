@@ -7,6 +7,7 @@ _AIM = 0.8  # of the time that a step may grow by, since no two steps take quite
 _TARGET_AIM = 0.95
 _LEAST_SHARE = 0.25  # of what the growth allows, however slow the streams are
 _DRAFT_MARGIN = 1.15  # both the chance and the cost are estimates, so a draft that barely pays is left out
+_FLOOD = 12  # waiting prompts
 _LEAST_CHUNK = 4  # so that a prompt ends even where its every token outweighs a step
 
 
@@ -67,11 +68,14 @@ class Pace:
     def applies(self) -> bool:
         return bool(self.pinned_tokens or (self.growth and self.rates.per_token))
 
-    def budget(self, most: int, streams: int, context: int, depth: int) -> int:
+    def budget(self, most: int, streams: int, context: int, depth: int, waiting: int) -> int:
         """The prompt tokens for the next step."""
         if self.pinned_tokens:
             return min(most, self.pinned_tokens)
         if not (streams and self.applies):
             return most
-        rates = self.rates
-        return min(most, rates.chunk(rates.spare(rates.gap(streams, context), self.growth, self.tpot), depth))
+        gap = self.rates.gap(streams, context)
+        spare = self.rates.spare(gap, self.growth, self.tpot)
+        if waiting >= _FLOOD:  # small chunks would keep the batch small, and spend the time on reading weights
+            spare = max(spare, min(_TARGET_AIM * self.tpot - gap, most * self.rates.prompt_token(depth)))
+        return min(most, self.rates.chunk(spare, depth))

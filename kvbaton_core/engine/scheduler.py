@@ -145,7 +145,7 @@ class Scheduler:
         depth = next((each.computed for each in running if each.pending > 1), None)
         if depth is None:
             depth = len(self._waiting[0].tokens) if self._waiting else 0
-        return self.pace.budget(most, streams, context, depth)
+        return self.pace.budget(most, streams, context, depth, len(self._waiting))
 
     def grow(self, sequence: Sequence) -> list[Sequence]:
         """Finds a running sequence the page for its next token. Returns those that were preempted for it."""

@@ -41,7 +41,7 @@ def seconds_to_write(worker: WorkerRecord, tpot: float, context: int) -> float:
     rates = worker.step_cost
     if not (per_stream := rates.gap(1, context) - rates.base):
         return 0
-    in_time = (_USABLE_SHARE * max(tpot, 2 * rates.base) - rates.base) / per_stream
+    in_time = (_USABLE_SHARE * rates.reachable(tpot) - rates.base) / per_stream
     in_memory = _USABLE_SHARE * worker.page_count * worker.kv_format.block_size / context
     return per_stream + rates.base / max(1, min(in_time, in_memory))
 

@@ -38,10 +38,14 @@ class StepRates:
         """A guessed token beside a stream's own, with which it shares the reading of KV."""
         return self.per_stream + depth * self.per_pair
 
+    def reachable(self, tpot: float) -> float:
+        """The target for the token gap, raised if even an idle worker would be at or near it."""
+        return max(tpot, 2 * self.base)
+
     def spare(self, gap: float, growth: float, tpot: float) -> float:
         """The time that prompts may add to a step of streams. Near the target it is less than `growth` allows."""
         allowed = _AIM * (growth - 1) * gap
-        return min(allowed, max(_TARGET_AIM * max(tpot, 2 * self.base) - gap, _LEAST_SHARE * allowed))
+        return min(allowed, max(_TARGET_AIM * self.reachable(tpot) - gap, _LEAST_SHARE * allowed))
 
     def chunk(self, seconds: float, depth: float) -> int:
         return max(_LEAST_CHUNK, int(seconds / self.prompt_token(depth)))

@@ -15,7 +15,6 @@ _FETCH_GAIN = 2  # a fetch uses a second worker and a link, so it must be this m
 
 
 class Choice(NamedTuple):
-    cost: float
     reader: Candidate
     writer: Candidate
     reason: Reason
@@ -66,9 +65,9 @@ def choose(
             options.append((cost, reading, writer))
     if not options:
         return None
-    cost, reading, writer = min(options, key=lambda option: option[0])
+    _, reading, writer = min(options, key=lambda option: option[0])
     reason = _reason(len(request.prompt), reading.forecast, writer, forecasts)
-    return Choice(cost, reading.forecast.candidate, writer.candidate, reason, reading.holder)
+    return Choice(reading.forecast.candidate, writer.candidate, reason, reading.holder)
 
 
 def _writers(able: list[Forecast]) -> list[Forecast]:

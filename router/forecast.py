@@ -33,7 +33,7 @@ class Forecast:
         # The lengths of other answers are not known, so this one stands for them.
         self._answer = min(max(request.sampling.max_tokens, _LEAST_ANSWER_TOKENS), USUAL_ANSWER_TOKENS)
         # Targets that even an idle worker misses would rank nothing.
-        self._ttft, self._tpot = view.ttft, max(view.tpot, 2 * rates.base)
+        self._ttft, self._tpot = view.ttft, rates.reachable(view.tpot)
         streams = self.streams = load.streams + load.others_streams
         self._prompts = load.prompts
         self._gap = rates.gap(streams, candidate.decode_load)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from benchmarks.checkout import RESULTS, ROOT, export_python_path
 from benchmarks.cluster import ladder, planning
 from benchmarks.cluster.gap import time_gap
 from benchmarks.cluster.neighbours import Neighbours, noise_remarks
@@ -22,7 +23,6 @@ from benchmarks.cluster.results import OURS, PEER, SYSTEMS, WORKLOADS, Cell, Res
 from benchmarks.cluster.stage import Stage
 from benchmarks.cluster.vllm_profile import PROFILED_STEP, profile_vllm
 from benchmarks.engine.__main__ import cpu_name
-from benchmarks.engine.process import ROOT
 from benchmarks.engine.workload import MODEL
 from kvbaton.bench.load import run_load
 from kvbaton.bench.profiler import Scope, take_profile
@@ -155,6 +155,7 @@ class Benchmark:
 
 def main() -> None:
     options = _parse_arguments()
+    export_python_path()
     options.out.mkdir(parents=True, exist_ok=True)
     setup = Setup(
         model=MODEL,
@@ -199,7 +200,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--vllm-step", type=int, help="in place of the planner's choice")
     add("--vllm-replicas", type=int, default=1, help="its --data-parallel-size")
     add("--vllm-compiled", action="store_true")
-    add("--out", type=Path, default=ROOT / "benchmarks" / "results" / "cluster")
+    add("--out", type=Path, default=RESULTS / "cluster")
     add("--plan-only", action="store_true", help="take the profiles, and say what would be run")
     add("--resume", action="store_true", help="measure only what the results lack")
     add("--again", action="store_true", help="plan and measure these cells anew, and keep the others")

@@ -13,7 +13,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engine.process import ROOT, SystemProcess
+from benchmarks.checkout import RESULTS, ROOT, export_python_path
+from benchmarks.engine.process import SystemProcess
 from benchmarks.engine.report import render
 from benchmarks.engine.run_kvbaton import fetch_model
 from benchmarks.engine.systems import SYSTEMS
@@ -24,6 +25,7 @@ FORMAT_VERSION = 1
 
 def main() -> None:
     options = _parse_arguments()
+    export_python_path()
     results = _open_results(options.output, options.resume)
     due = {
         workload: [name for name in options.systems if workload not in results["cells"].get(name, {})]
@@ -59,7 +61,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=5, help="of each decode workload, after one to warm up")
     parser.add_argument("--core", type=int, choices=cores, default=cores[-1])
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="the peers' Python environment")
-    parser.add_argument("--output", type=Path, default=ROOT / "benchmarks" / "results" / "engine.json")
+    parser.add_argument("--output", type=Path, default=RESULTS / "engine.json")
     parser.add_argument("--resume", action="store_true", help="measure only what the output file lacks")
     options = parser.parse_args()
     if options.repeats < 1:

@@ -11,7 +11,6 @@ from typing import Any
 from benchmarks.engine.systems import SYSTEMS
 from benchmarks.engine.workload import WORKLOADS, time_decode, time_prefill
 
-ROOT = Path(__file__).parents[2]
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -23,7 +22,6 @@ class SystemProcess:
         with log.open("w") as output:
             self._process = subprocess.Popen(
                 [python, "-m", __name__, name, model],
-                cwd=ROOT,
                 env=os.environ | _ENVIRONMENT,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -13,6 +13,7 @@ from typing import Any
 
 import uvloop
 
+from benchmarks.checkout import RESULTS
 from benchmarks.router import placing, short_requests, streams
 from benchmarks.router.report import render
 from benchmarks.router.rig import Site
@@ -35,7 +36,7 @@ CELLS: dict[str, Callable[[Site], Coroutine[Any, Any, Any]]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.router", description=__doc__)
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results/router.json"), help="keeps other cells")
+    parser.add_argument("--output", type=Path, default=RESULTS / "router.json", help="keeps other cells")
     options = parser.parse_args()
     if not hasattr(os, "sched_setaffinity") or len(cores := sorted(os.sched_getaffinity(0))) < 2:
         parser.error("this benchmark needs Linux and two cores, to give the router one of its own")

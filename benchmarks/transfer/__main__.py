@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.checkout import RESULTS, export_python_path
 from benchmarks.engine.workload import MODEL
 from benchmarks.transfer.pair import SENDER, Pair
 from benchmarks.transfer.relay import slow_link
@@ -36,6 +37,7 @@ Cell = dict[str, Any]
 
 def main() -> None:
     options = _parse_arguments()
+    export_python_path()
     checkpoint = hub.open_checkpoint(hub.ModelSource(MODEL), MODEL, print)
     with tempfile.TemporaryDirectory("", "kvbaton-", "/tmp", True) as folder, private_ray(Path(folder), _secret()):
         cells = asyncio.run(_measure(checkpoint, options))
@@ -46,7 +48,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.transfer", description=__doc__)
     parser.add_argument("--cells", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--repeats", type=int, default=9, help="of each transport, after two to warm up")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "results" / "transfer.json")
+    parser.add_argument("--output", type=Path, default=RESULTS / "transfer.json")
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")

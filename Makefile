@@ -2,7 +2,7 @@ PYTHON ?= $(shell scripts/find_python.sh)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: serve vllm test test-slow test-deploy test-vllm test-vllm-engine test-vllm-clusters chaos lint format stubs redis
+.PHONY: serve vllm test test-slow test-deploy test-bench test-vllm test-vllm-engine test-vllm-clusters chaos lint format stubs redis
 .PHONY: bench bench-decoding bench-engine bench-transfer bench-router bench-cluster bench-placement bench-vllm
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
@@ -19,6 +19,9 @@ test-slow: .venv/installed-dev redis  ## Needs Chromium, git, grpcurl, Node with
 
 test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with iproute2, rsync and an SSH server and client
 	$(BIN)/pytest -m deploy --exitfirst $(ARGS)
+
+test-bench: .venv/installed-dev .venv-vllm/installed redis  ## A smoke run of each benchmark, on Linux with two cores
+	$(BIN)/pytest -m bench tests/benchmarks $(ARGS)
 
 test-vllm: test-vllm-engine test-vllm-clusters  ## On vLLM's CPU build, for Linux on x86-64
 

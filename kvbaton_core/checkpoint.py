@@ -1,5 +1,6 @@
 """A model's files in a local folder, and the hashes that say which model they are."""
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ class Checkpoint:
     name: str
     folder: Path
     config: dict[str, Any]
+    """The config.json as it is written, which may leave any value to the defaults of `transformers`."""
     generation_config: dict[str, Any]
     weight_files: list[Path]
     weights_hash: str
@@ -24,15 +26,33 @@ class Checkpoint:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        """A model that also takes images keeps its language model's config one level down."""
-        return self.config | dict(self.config.get("text_config") or {})
+        """The language model's config, with the defaults of `transformers` for what the file leaves out.
+
+        It imports `transformers`, which takes seconds in a process that has not: routers and vLLM's workers have.
+        """
+        return self.config | _set_values(_text_section(self.config)) | _set_values(_with_defaults(self.config))
 
     @property
     def vocab_size(self) -> int:
-        size = self.text_config.get("vocab_size")
+        size = _text_section(self.config).get("vocab_size") or self.text_config.get("vocab_size")
         if not isinstance(size, int):
             raise SetupError(f"the config.json of {self.name} gives no vocab_size")
         return size
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        """The end-of-text ids that the configs name at any level, or else the architecture's default.
+
+        A default is for the architecture's first vocabulary, and in another it may be ordinary text.
+        """
+        configs = (self.generation_config, self.config, _text_section(self.config))
+        named = [config["eos_token_id"] for config in configs if "eos_token_id" in config]
+        return frozenset(
+            token
+            for ids in named or [self.text_config.get("eos_token_id")]
+            for token in (ids if isinstance(ids, list) else [ids])
+            if token is not None
+        )
 
     @classmethod
     def open(cls, folder: Path, name: str | None = None, weights_hash: str | None = None) -> "Checkpoint":
@@ -49,6 +69,12 @@ class Checkpoint:
             weights_hash=weights_hash or _hash_files([folder / "config.json", *weights]),
             tokenizer_hash=_hash_files(_tokenizer_files(folder)[:1]),
         )
+
+
+def stored_dtype(config: dict[str, Any]) -> str | None:
+    """Returns the dtype that a config.json gives for the weights, under either name and at either level."""
+    named = (section.get(key) for section in (config, _text_section(config)) for key in ("dtype", "torch_dtype"))
+    return next((dtype for dtype in named if isinstance(dtype, str)), None)
 
 
 def missing_file(folder: Path, with_weights: bool = True) -> str | None:
@@ -75,6 +101,28 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object")
     return content
+
+
+def _text_section(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the language model's part of a config.json. A model that also takes images keeps it one level down."""
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the language model's config as `transformers` builds it, or nothing if it cannot."""
+    from transformers import AutoConfig
+
+    try:
+        built = AutoConfig.for_model(**copy.deepcopy(config)).get_text_config()  # it edits the nested parts in place
+    except Exception:  # it has no one class for a config that it refuses, and vLLM knows models that it does not
+        return {}
+    values: dict[str, Any] = built.to_dict()
+    return values | {usual: values[own] for usual, own in built.attribute_map.items() if own in values}
+
+
+def _set_values(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
 
 
 def _tokenizer_files(folder: Path) -> list[Path]:

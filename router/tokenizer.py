@@ -42,16 +42,8 @@ class PromptTokenizer:
         }
         self.marker_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
         self.special_marker_ids: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
-        self.eos_ids = frozenset(
-            token
-            for given in (
-                checkpoint.generation_config.get("eos_token_id"),
-                checkpoint.text_config.get("eos_token_id"),
-                self._templates.eos_token_id,
-            )
-            for token in (given if isinstance(given, list) else [given])
-            if token is not None
-        )
+        own_eos = self._templates.eos_token_id
+        self.eos_ids = checkpoint.eos_token_ids | (set() if own_eos is None else {own_eos})
 
     def encode_text(self, text: str, context: int) -> list[int]:
         tokens = self.encode(text, context, add_special_tokens=True)

@@ -9,6 +9,7 @@ from kvbaton.cluster.builtin_sizing import size_builtin_workers
 from kvbaton.cluster.machine import Machine
 from kvbaton.cluster.sizing import Sizing, value_bytes
 from kvbaton.cluster.vllm_sizing import size_vllm_pool
+from kvbaton_core.checkpoint import stored_dtype
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
@@ -119,5 +120,5 @@ def _size(blueprint: Blueprint, machine: Machine, role: Role, everyone: list[Rol
         return size_builtin_workers(settings, parse_config(config), machine, role)
     if not machine.has_vllm:
         raise SetupError(f"vLLM is not installed; {INSTALL_VLLM}")
-    stored_as = config.get("dtype") or config.get("torch_dtype") or "float32"
+    stored_as = stored_dtype(config) or "float32"
     return size_vllm_pool(settings, role, blueprint.model.weight_bytes * 2 // value_bytes(stored_as), machine)

@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.checkpoint import Checkpoint, stored_dtype
 from router.chat_template import ChatTemplate
 
 _NEVER = "9999-01-01T00:00:00Z"
@@ -35,7 +35,7 @@ class Catalog:
             "parameter_size": f"{self._parameters / 1e9:.1f}B"
             if self._parameters >= 1e9
             else f"{self._parameters / 1e6:.0f}M",
-            "quantization_level": _PRECISIONS.get(str(config.get("dtype") or config.get("torch_dtype")), "unknown"),
+            "quantization_level": _PRECISIONS.get(str(stored_dtype(checkpoint.config)), "unknown"),
         }
         self._modified_at = datetime.now(UTC).isoformat()
         name, digest = f"{checkpoint.name}:latest", checkpoint.weights_hash + checkpoint.tokenizer_hash

@@ -69,6 +69,13 @@ def test_what_is_missing_is_named(pools, message):
         layout(pools, [host(1), host(2)])
 
 
+def test_weights_are_sized_by_a_dtype_that_only_the_text_config_gives():
+    plain = blueprint(weights=141 * GB)
+    nested = replace(plain, model=replace(plain.model, config={"text_config": plain.model.config}))
+    with pytest.raises(SetupError, match=r"weights take 141\.0 GB"):
+        layout(nested, [host(1)])
+
+
 def test_a_replacement_cannot_have_the_gpus_of_a_worker_that_is_still_leaving():
     occupants = [Occupant("id1", "prefill", 1), Occupant("id1", "decode", 1, leaving=True)]
     with pytest.raises(SetupError, match="1 more GPUs are needed, and 0 of 2 are free"):

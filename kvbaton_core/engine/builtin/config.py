@@ -9,10 +9,20 @@ from numpy.typing import NDArray
 
 from kvbaton_core.errors import SetupError
 
-_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
-_DEFAULTS: dict[str, dict[str, Any]] = {  # what `transformers` assumes for a key that a config leaves out
-    "LlamaForCausalLM": {"max_position_embeddings": 2048},
-    "MistralForCausalLM": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+_SHAPE = {"vocab_size": 32000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+_MISTRAL = _SHAPE | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_QWEN = _SHAPE | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+# What `transformers` assumes for a key that a config leaves out. Asking it would add seconds to each worker's start.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "LlamaForCausalLM": _SHAPE | {"intermediate_size": 11008, "max_position_embeddings": 2048},
+    "MistralForCausalLM": _MISTRAL | {"sliding_window": 4096},
     "Qwen2ForCausalLM": _QWEN,
     "Qwen3ForCausalLM": _QWEN | {"head_dim": 128},
 }

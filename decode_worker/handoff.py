@@ -3,20 +3,21 @@
 import asyncio
 import logging
 import time
-from collections import deque
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 
+from decode_worker.destination import ReservedPages
 from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.jobs import Job, Received, Refused
-from kvbaton_core.kv.chunk import ChunkSeal, KvChunk, TransferError
+from kvbaton_core.kv.chunk import TransferError
+from kvbaton_core.kv.memory import PageTable
 from kvbaton_core.kv.transport import KvSource, Transport
-from kvbaton_core.tasks import discard
+from kvbaton_core.tasks import stop_all
 
 logger = logging.getLogger(__name__)
-_CHUNKS_AHEAD = 8
+_STOP_SECONDS = 2  # for the copies of a transfer that has been given up
 
 
 @dataclass(slots=True)
@@ -45,7 +46,7 @@ class Handoff:
         self._receiver = receiver
         self._loop = receiver.loop
         self._first_tokens: asyncio.Future[dict[int, int]] = asyncio.Future()
-        self._size_bytes = 0
+        self._stored_to = self._size_bytes = 0
         self._first_token_at = self._last_kv_at = 0.0
 
     def resume(self, first_tokens: dict[int, int]) -> bool:
@@ -57,26 +58,40 @@ class Handoff:
         return True
 
     async def run(self) -> None:
-        cached = await self._loop.call(lambda engine: engine.reserve(self._job))
-        if cached is None:
+        """Takes the job over. Even if cancelled, it ends only when nothing more can be written to the job's pages."""
+        table = await self._loop.call(self._reserve)
+        if table is None:
             self._receiver.stats.reservations_refused += 1
             self._loop.report([Refused(self._job.id, "its KV cache has no room")])
             return
-        transfer = asyncio.create_task(self._receive(cached))
+        transfer = asyncio.create_task(self._receive(table))
         self._receiver.transfers.add(transfer)
         transfer.add_done_callback(self._receiver.transfers.discard)
         try:
             # Prefill takes as long as it takes; the request's own deadline bounds this wait.
             first_tokens = await self._first_tokens
+            if await self._end_transfer(transfer):
+                self._loop.submit_import(partial(self._carry_on, first_tokens))
+            else:
+                self._loop.report([Refused(self._job.id, "a read of its KV hangs, and holds the pages")])
+        finally:
+            await stop_all([transfer])
+
+    def _reserve(self, engine: Engine) -> PageTable | None:
+        return None if engine.reserve(self._job) is None else engine.page_table(self._job.id)
+
+    async def _end_transfer(self, transfer: asyncio.Task[None]) -> bool:
+        """Waits for the transfer, or gives it up. Returns whether it has stopped, so that the pages can be used."""
+        try:
             await self._finish(transfer)
         except Exception as error:
             self._last_kv_at = time.monotonic()
             self._receiver.stats.transfers_failed += 1
             unforeseen = not isinstance(error, TransferError)
             logger.warning("request %s recomputes its KV: %s", self._job.id, error, exc_info=unforeseen)
-        finally:
-            discard(transfer)
-        self._loop.submit(partial(self._carry_on, first_tokens))
+            transfer.cancel()
+            await asyncio.wait([transfer], timeout=_STOP_SECONDS)
+        return transfer.done()
 
     async def _finish(self, transfer: asyncio.Task[None]) -> None:
         while not transfer.done():
@@ -86,28 +101,18 @@ class Handoff:
             await asyncio.wait([transfer], timeout=remaining)
         transfer.result()
 
-    async def _receive(self, start: int) -> None:
-        end = len(self._job.prompt)
-        if start == end:
-            return
-        kv_format = self._loop.engine.kv_format
-        seal = ChunkSeal(self._job, kv_format)
-        imports: deque[asyncio.Future[None]] = deque()
-        async with aclosing(self._receiver.transport.fetch(self._source, start, end)) as chunks:
-            async for chunk in chunks:
-                seal.verify(chunk, start)
-                size_bytes, start = kv_format.size_bytes(chunk.header.end - start), chunk.header.end
-                self._size_bytes += size_bytes
-                self._receiver.stats.kv_bytes_received += size_bytes
-                imports.append(self._loop.call(partial(self._import, chunk)))
-                if len(imports) > _CHUNKS_AHEAD:
-                    await imports.popleft()
-        if start < end:
-            raise TransferError(f"the KV ended at token {start} of {end}")
+    async def _receive(self, table: PageTable) -> None:
+        pages = ReservedPages(self._job, table, self._loop.engine.kv_memory)
+        fetch = self._receiver.transport.fetch(self._source, table.tokens, len(self._job.prompt), pages)
+        async with aclosing(fetch) as progress:
+            async for self._stored_to in progress:
+                self._last_kv_at = time.monotonic()
+                self._receiver.stats.kv_bytes_received += pages.size_bytes - self._size_bytes
+                self._size_bytes = pages.size_bytes
+                self._loop.submit_import(self._commit)
 
-    def _import(self, chunk: KvChunk, engine: Engine) -> None:
-        engine.import_kv(self._job.id, chunk.header.start, chunk.header.end, chunk.data)
-        self._last_kv_at = time.monotonic()
+    def _commit(self, engine: Engine) -> None:
+        engine.commit(self._job.id, self._stored_to)
 
     def _carry_on(self, first_tokens: dict[int, int], engine: Engine) -> None:
         wait_ms = max(0.0, self._last_kv_at - self._first_token_at) * 1000

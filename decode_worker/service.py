@@ -106,7 +106,8 @@ class _Session:
 
     def _release(self, job_id: str) -> None:
         self._jobs.remove(job_id)
-        if job_id in self._handoffs:
-            _, task = self._handoffs.pop(job_id)
-            task.cancel()
-        self._loop.release(job_id)
+        _, task = self._handoffs.pop(job_id, (None, None))
+        if task and task.cancel():  # its pages must not go to another job while a copy may still land in them
+            task.add_done_callback(lambda _: self._loop.release(job_id))
+        else:
+            self._loop.release(job_id)

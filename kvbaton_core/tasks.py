@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Collection, Coroutine
 from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
@@ -15,7 +15,29 @@ async def within(work: Awaitable[T], seconds: float) -> T:
         return await work
 
 
-def discard(task: asyncio.Task[Any]) -> None:
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Awaits work that cannot be called back. A cancellation takes effect only once the work has ended."""
+    task, cancelled = asyncio.ensure_future(work), False
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            cancelled = True
+    if cancelled:
+        discard(task)
+        raise asyncio.CancelledError
+    return task.result()
+
+
+async def stop_all(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Discards the tasks, and returns only when they have all ended."""
+    for task in tasks:
+        discard(task)
+    if not all(task.done() for task in tasks):
+        await uninterrupted(asyncio.wait(tasks))
+
+
+def discard(task: asyncio.Future[Any]) -> None:
     """Stops a task whose result, or failure, is of no more interest."""
     task.cancel()
     task.add_done_callback(lambda done: done.cancelled() or done.exception())

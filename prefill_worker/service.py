@@ -1,15 +1,14 @@
 """The Prefill service: a router starts a job, and a decode worker fetches its KV."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 import grpc
 
-from kvbaton_core.engine.interface import Allocate, Engine, fresh_bytes
+from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import EngineLoop
-from kvbaton_core.kv.chunk import KvChunk, TransferError, chunk_tokens
+from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.frames import to_frames
 from kvbaton_core.kv.probe import PROBE, filler
 from kvbaton_core.network import Context, when_call_ends
@@ -17,8 +16,6 @@ from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillServicer
 from kvbaton_core.wire import pack_events, unpack_job
 from prefill_worker.lease import Lease
-
-_LEAST_WINDOW = 16  # chunks
 
 
 @dataclass(slots=True)
@@ -28,15 +25,12 @@ class PrefillStats:
 
 
 class PrefillService(PrefillServicer):
-    def __init__(self, loop: EngineLoop, lease_seconds: float, allocate: Allocate = fresh_bytes) -> None:
+    def __init__(self, loop: EngineLoop, lease_seconds: float) -> None:
         self.stats = PrefillStats()
         self._loop = loop
         self._lease_seconds = lease_seconds
-        self._allocate = allocate
         self._leases: dict[str, Lease] = {}
-        # Chunks leave only between steps, so a smaller window than one step's KV would make transfers fall behind.
-        self._window = max(_LEAST_WINDOW, 2 * loop.engine.step_tokens // chunk_tokens(loop.engine.kv_format))
-        loop.before_each_step.append(self._export)
+        loop.before_each_step.append(self._watch)
 
     @property
     def leases(self) -> int:
@@ -47,7 +41,7 @@ class PrefillService(PrefillServicer):
         if refusal := self._loop.refusal(job, answer_tokens=1):
             yield pack_events([refusal])
             return
-        lease = self._leases[job.id] = Lease(job, self._loop, self._lease_seconds, self._allocate)
+        lease = self._leases[job.id] = Lease(job, self._loop, self._lease_seconds)
         when_call_ends(context, lambda: self._release(lease))
         self._loop.listen(job.id, lease.report)
         self._loop.submit(lambda engine: engine.prefill(job))
@@ -68,16 +62,12 @@ class PrefillService(PrefillServicer):
     async def take(self, request: pb.ChunkRequest) -> KvChunk:
         """Where every transport gets its KV."""
         if request.job_id == PROBE:
-            return filler(request, self._loop.engine.kv_format, self._allocate)
+            return await filler(request, self._loop.engine.kv_memory)
         return await self.next_chunk(request.job_id, request.start, request.skip)
 
     async def next_chunk(self, job_id: str, start: int, skip: int = 0) -> KvChunk:
-        asked_at, lease = time.monotonic(), self._lease(job_id)
-        chunk = await lease.take(start, skip)
-        chunk.header.waited_seconds = time.monotonic() - asked_at
-        self.stats.kv_bytes_sent += self._loop.engine.kv_format.size_bytes(chunk.header.end - chunk.header.start)
-        if lease.all_taken:
-            self._release(lease)
+        chunk, size_bytes = await self._lease(job_id).take(start, skip)
+        self.stats.kv_bytes_sent += size_bytes
         return chunk
 
     async def sweep(self) -> None:
@@ -97,12 +87,6 @@ class PrefillService(PrefillServicer):
             lease.close()
             self._loop.release(lease.job.id)
 
-    def _export(self, engine: Engine) -> None:
-        leases = self._leases.copy().values()  # a copy, since the event loop's thread changes the original
-        if not leases:
-            return
-        # With no step ahead, a chunk can be copied just before it leaves, and is then still in the processor's cache.
-        idle = engine.stats().active_requests <= sum(lease.is_computed for lease in leases)
-        allowance = 0 if idle else self._window - sum(lease.chunks_waiting for lease in leases)
-        for lease in leases:
-            allowance -= lease.export(engine, allowance)
+    def _watch(self, engine: Engine) -> None:
+        for lease in self._leases.copy().values():  # a copy, since the event loop's thread changes the original
+            lease.watch(engine)

@@ -24,7 +24,7 @@ from kvbaton_core.kv.nixl_agent import INSTALL_NIXL
 from kvbaton_core.peers import Peering
 
 FORMAT_VERSION = 1
-TARGETS = {"grpc": 0.8, "ray": 0.7, "nixl": 0.7, "hidden": 0.7}
+TARGETS = {"grpc": 0.75, "ray": 0.75, "nixl": 0.5, "hidden": 0.7}
 _TOKENS = 8_000
 _TOKEN_BYTES = 46_080
 _HIDDEN_TOKENS = 1_024

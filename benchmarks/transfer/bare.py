@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from kvbaton_core.engine.interface import KvBytes
+from kvbaton_core.kv.buffers import KvBytes
 from kvbaton_core.kv.nixl_agent import NixlAgent
 from kvbaton_core.network import Context, channel_options, new_server
 from kvbaton_core.peers import BULK_OPTIONS, listen_on
@@ -68,19 +68,22 @@ class BareEnd:
         return size_bytes + sum(piece.nbytes for piece in await asyncio.gather(*calls))
 
     async def serve_nixl(self) -> bytes:
-        return self._nixl().register(self._memory).SerializeToString()
+        loan = self._nixl().lend([self._memory])
+        assert loan
+        return loan.SerializeToString()
 
     async def pull_nixl(self, offer: bytes) -> int:
         agent, loan = self._nixl(), Loan.FromString(offer)
         for offset in self._offsets(PIECE_BYTES):
-            piece = Loan(agent=loan.agent, metadata=loan.metadata, address=loan.address + offset)
-            await agent.read(piece, self._memory[offset : offset + PIECE_BYTES])
+            into, address = self._memory[offset : offset + PIECE_BYTES], loan.addresses[0] + offset
+            await agent.read(
+                Loan(agent=loan.agent, metadata=loan.metadata, addresses=[address], sizes=[len(into)]), [into]
+            )
         return self._memory.nbytes
 
     def _nixl(self) -> NixlAgent:
         if self._agent is None:
-            self._agent = NixlAgent("127.0.0.1")
-            self._agent.register(self._memory)
+            self._agent = NixlAgent("127.0.0.1", [self._memory])
         return self._agent
 
     def _offsets(self, step: int) -> range:

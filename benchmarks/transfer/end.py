@@ -40,8 +40,8 @@ class End(BareEnd):
 
     async def open(self, name: TransportName) -> str:
         """Returns the address of a worker that uses this transport."""
-        server, transport = self._peering.new_server(), load_transport(name, self._engine.kv_format, self._peering)
-        self._prefill = PrefillService(self._loop, _LEASE_SECONDS, transport.buffers.take)
+        server, transport = self._peering.new_server(), load_transport(name, self._engine.kv_memory, self._peering)
+        self._prefill = PrefillService(self._loop, _LEASE_SECONDS)
         services.add_PrefillServicer_to_server(self._prefill, server)
         services.add_DecodeServicer_to_server(DecodeService("", self._loop, transport, _LEASE_SECONDS), server)
         TransferService(self._prefill.take, transport, _LEASE_SECONDS).add_to(server)
@@ -54,7 +54,7 @@ class End(BareEnd):
         """Without computing, a prompt's KV is whatever its pages hold."""
         self._engine.model = self._model if computing else self._no_model
 
-    async def next_chunk(self, job_id: str, start: int, skip: int, end: int) -> Any:
+    async def take_chunk(self, job_id: str, start: int, skip: int, end: int) -> Any:
         return to_object(await self._prefill.take(ChunkRequest(job_id=job_id, start=start, skip=skip, end=end)))
 
     async def digest(self, job: Job) -> tuple[int, int]:

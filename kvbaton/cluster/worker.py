@@ -11,8 +11,7 @@ from decode_worker.service import DecodeService
 from kvbaton.cluster.link_watch import LinkWatch
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.grpc_transport import TransferService
-from kvbaton_core.kv.shards import ShardedTransport
-from kvbaton_core.kv.transport import ChunkTransport, Transport
+from kvbaton_core.kv.transport import Transport
 from kvbaton_core.network import Context
 from kvbaton_core.peers import Peering, listen_on
 from kvbaton_core.registry.announcer import Announcer
@@ -38,7 +37,7 @@ class WorkerSetup:
 
 
 class WorkerServer(services.MonitorServicer):
-    def __init__(self, setup: WorkerSetup, loop: EngineLoop, transport: ChunkTransport, registry: Registry) -> None:
+    def __init__(self, setup: WorkerSetup, loop: EngineLoop, transport: Transport, registry: Registry) -> None:
         engine, peering = loop.engine, setup.peering
         engine.pace.growth, engine.pace.tpot = setup.settings.paced_growth, setup.settings.tpot
         self._pin_lock = asyncio.Lock()
@@ -60,18 +59,17 @@ class WorkerServer(services.MonitorServicer):
             gap_growth=engine.pace.growth,
             **setup.settings.speedups(setup.role)._asdict(),
         )
-        ranks = engine.rank_addresses
-        self._transport: Transport = ShardedTransport(transport, ranks, peering) if ranks else transport
+        self._transport = transport
         self._registry = registry
         self._tasks = Tasks()
         self._announcer = Announcer(registry, record)
-        self.link = LinkWatch(transport, self._transport.meter, self._announcer, registry)
+        self.link = LinkWatch(transport, self._announcer, registry)
         self._step_timeout = setup.settings.step_timeout_seconds
         self.failure: str | None = None
         self.loop = loop
         loop.on_cache_changes = self._announcer.note
-        self.prefill = PrefillService(self.loop, setup.settings.lease_seconds, transport.buffers.take)
-        self.decode = DecodeService(setup.id, self.loop, self._transport, setup.settings.lease_seconds)
+        self.prefill = PrefillService(self.loop, setup.settings.lease_seconds)
+        self.decode = DecodeService(setup.id, self.loop, transport, setup.settings.lease_seconds)
         self.sender = TransferService(self.prefill.take, transport, setup.settings.lease_seconds)
         self.sender.add_to(self._server)
         services.add_PrefillServicer_to_server(self.prefill, self._server)

@@ -4,20 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.memory import KvMemory, PageTable
 from kvbaton_core.rates import Pace
 
-KvBytes = NDArray[np.uint8]
-Allocate = Callable[[int], KvBytes]
 Report = Callable[[list[JobEvent]], None]
-
-
-def fresh_bytes(size: int) -> KvBytes:
-    return np.empty(size, np.uint8)
 
 
 @dataclass(slots=True)
@@ -51,11 +43,13 @@ class Engine(Protocol):
     """Not thread-safe: `EngineLoop` makes every call from its one thread.
 
     A job enters in one of three ways: `add` runs it whole, `prefill` runs its prompt for another worker, and
-    `reserve`, `import_kv` and `resume` take it over from one. A job with a grammar starts to run at the first step
+    `reserve`, `commit` and `resume` take it over from one. A job with a grammar starts to run at the first step
     after that is compiled.
     """
 
     kv_format: KvFormat
+    kv_memory: KvMemory
+    """Moves the bytes of the pages that `page_table` names. It is for the event loop, and not for this thread."""
     page_count: int
     context: int
     """The most tokens in a prompt and its answer: the model's limit, or what the pages hold."""
@@ -63,8 +57,10 @@ class Engine(Protocol):
     """The most prompt tokens in one step."""
     pace: Pace
     """Lowers `step_tokens` while there are streams. The engine only reads it."""
-    rank_addresses: list[str]
-    """With several tensor-parallel ranks, the endpoint of each. KV is then exported and imported as tickets."""
+
+    @property
+    def passes_in_flight(self) -> int:
+        """The passes that have been launched, and that a later step will collect."""
 
     def why_not(self, job: Job) -> str | None:
         """Names a sampling option that this engine cannot honour. Unlike the rest, any thread may call it."""
@@ -74,29 +70,26 @@ class Engine(Protocol):
     def prefill(self, job: Job) -> None:
         """Computes the prompt and each choice's first token, then holds the prompt's pages until `abort`."""
 
-    def computed_tokens(self, job_id: str) -> int:
-        """How much of a `prefill` job's prompt can be exported by now."""
-
-    def export_kv(self, job_id: str, start: int, end: int, allocate: Allocate = fresh_bytes) -> KvBytes:
-        """A copy of the KV for a range of tokens that starts on a block boundary.
-
-        Its memory comes from `allocate`, unless the engine has better, such as pinned buffers.
-        """
+    def page_table(self, job_id: str) -> PageTable | None:
+        """Returns the pages of a `prefill` job or of a reservation, if it has any."""
 
     def reserve(self, job: Job) -> int | None:
         """Sets pages aside for the prompt. Returns how many tokens are cached already, or None if there is no room."""
 
-    def import_kv(self, job_id: str, start: int, end: int, data: KvBytes) -> None:
-        """Stores the next range of a reserved job. Data for a job that has gone is dropped."""
+    def commit(self, job_id: str, end: int) -> None:
+        """Notes that a reservation's pages have the KV up to `end`, and caches them. An unknown id is ignored."""
 
     def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
-        """Carries on with these choices. Whatever KV has not been imported is recomputed."""
+        """Carries on with these choices. Whatever KV has not been committed is recomputed."""
 
     def abort(self, job_id: str, choice: int | None = None) -> None:
         """Ends one choice or the whole job, and frees its pages. An unknown id is ignored."""
 
     def step(self, report: Report) -> bool:
-        """Runs one forward pass. Returns False if nothing can run until one of the other methods is called."""
+        """Launches a forward pass, collects one, or both.
+
+        Returns False if nothing can run until one of the other methods is called.
+        """
 
     def take_cache_changes(self) -> dict[bytes, bool]:
         """The block hashes that were stored (True) or evicted (False) since the last call."""

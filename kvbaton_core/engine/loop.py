@@ -5,20 +5,21 @@ import logging
 import queue
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
-from operator import sub
 from typing import Any, Self, TypeVar
 
 from kvbaton_core.engine.interface import Engine, EngineStats, Report
-from kvbaton_core.engine.meter import StepMeter
+from kvbaton_core.engine.meter import PassTimer, StepMeter
 from kvbaton_core.jobs import Job, JobEvent, Refused
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Command = Callable[[Engine], object]
+_IMPORT_SHARE = 0.1  # of the time of a plain step
+_LEAST_IMPORT_SECONDS = 0.0005
 
 
 class EngineLoop:
@@ -35,6 +36,7 @@ class EngineLoop:
         self.stopped = asyncio.Event()
         self._event_loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._imports: deque[Command] = deque()
         self._listeners: dict[str, Report] = {}
         self._busy_since: float | None = None
         self._meter: StepMeter | None = None
@@ -59,6 +61,7 @@ class EngineLoop:
     async def stop(self) -> None:
         self._commands.put(None)
         await self.stopped.wait()
+        await self.engine.kv_memory.close()
 
     def refusal(self, job: Job, answer_tokens: int) -> Refused | None:
         """For a job that could not get that far here, even with every page to itself."""
@@ -71,8 +74,13 @@ class EngineLoop:
     def submit(self, command: Command) -> None:
         self._commands.put(command)
 
+    def submit_import(self, command: Command) -> None:
+        """Queues a command that may wait for a later step. These keep their order, but others overtake them."""
+        self._imports.append(command)
+        self.wake()
+
     def wake(self) -> None:
-        """Has the `before_each_step` hooks run soon, even if the engine is idle."""
+        """Has the engine take a step soon, even if it is idle. Any thread may call it."""
         self.submit(lambda engine: None)
 
     def call(self, command: Callable[[Engine], T]) -> asyncio.Future[T]:
@@ -112,6 +120,7 @@ class EngineLoop:
     def _run(self, load: Callable[[], Engine], metered: bool, loaded: Future[None]) -> None:
         try:
             self.engine = load()
+            self.engine.kv_memory.wake = self.wake
             if metered:
                 self._meter = StepMeter.warm_up(self.engine)
                 self.engine.pace.rates = self._meter.rates
@@ -129,17 +138,27 @@ class EngineLoop:
             self.on_event_loop(self.stopped.set)
 
     def _serve(self) -> None:
-        busy = False
-        while self._run_commands(wait=not busy):
+        busy, timer = False, PassTimer()
+        while self._run_commands(wait=not (busy or self._imports)):
+            self._run_imports()
             for hook in self.before_each_step:
                 hook(self.engine)
             self._publish()
             before, began = self.stats, time.monotonic()
             self._busy_since = began
             busy = self.engine.step(self._report_step)
-            if self._meter and busy and (steps := self.stats.steps - before.steps):
-                self._meter.note((steps, *map(sub, self.stats.work, before.work)), time.monotonic() - began)
+            timer.note_launch(before, self.stats, began)
+            if (ended := timer.collect(self.engine.passes_in_flight, time.monotonic())) and self._meter:
+                self._meter.note(*ended)
                 self.engine.pace.rates = self._meter.rates
+
+    def _run_imports(self) -> None:
+        """Runs at least one, and more while the step's budget lasts."""
+        deadline = time.monotonic() + max(_LEAST_IMPORT_SECONDS, _IMPORT_SHARE * self.engine.pace.rates.base)
+        while self._imports:
+            self._imports.popleft()(self.engine)
+            if time.monotonic() >= deadline:
+                return
 
     def _report_step(self, events: list[JobEvent]) -> None:
         # State goes first, so whoever sees a job's last token also sees its pages freed.

@@ -1,16 +1,18 @@
 """Keeps a worker's `StepRates` true to its own steps."""
 
 import time
+from collections import deque
 from dataclasses import astuple
+from operator import sub
 from typing import Self
 
 import numpy as np
 
-from kvbaton_core.engine.interface import Engine
+from kvbaton_core.engine.interface import Engine, EngineStats
 from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.rates import StepRates
 
-_WINDOW_SECONDS = 0.2  # vLLM on a GPU runs one step while it schedules the next, so single steps mislead
+_WINDOW_SECONDS = 0.2  # a pass that is collected late makes the next look short, so single passes mislead
 # Spreads, as shares of the figure in question.
 _NOISE = 0.1  # of one window
 _FIRST_DOUBT = (0.3, 0.3, 2.0, 1.0, 1.0)  # of each rate after the warm-up, which hardly shows attention
@@ -25,6 +27,28 @@ _PROBE_GROWTH = 3  # probes grow until their prompts take this many plain steps
 _LEAST_PROBES = 4
 # How many earlier tokens it takes for attention to cost as much as the token itself, in models of 1B to 70B.
 _USUAL_PAIRS, _USUAL_CONTEXT = 10_000, 1_000
+
+
+class PassTimer:
+    """Times passes from end to end, where one step launches a pass and a later step collects it."""
+
+    def __init__(self) -> None:
+        self._launched: deque[tuple[tuple[int, ...], float]] = deque()
+        self._last_ended = 0.0
+
+    def note_launch(self, before: EngineStats, after: EngineStats, at: float) -> None:
+        """Notes the pass that a step launched, if the engine's counters show one."""
+        if steps := after.steps - before.steps:
+            self._launched.append(((steps, *map(sub, after.work, before.work)), at))
+
+    def collect(self, in_flight: int, now: float) -> tuple[tuple[int, ...], float] | None:
+        """Returns the work and the time of the passes that have just ended, as `StepMeter.note` takes them."""
+        ended = [self._launched.popleft() for _ in range(len(self._launched) - in_flight)]
+        if not ended:
+            return None
+        works, launched_at = zip(*ended, strict=True)
+        began, self._last_ended = max(launched_at[0], self._last_ended), now  # a pass starts when the one before ends
+        return tuple(map(sum, zip(*works, strict=True))), now - began
 
 
 class StepMeter:

@@ -1,1 +1,1 @@
-"""Moving KV between workers: the chunk format and the transports."""
+"""Moving KV between workers: an engine's KV memory, the chunk format and the transports."""

@@ -1,54 +1,73 @@
-"""Memory for chunks, used again and again: the first write to fresh memory costs several times a copy."""
+"""Host memory for KV on its way: a fixed ring of buffers, and a cursor over a chunk that lies in several."""
 
 import weakref
-from collections import defaultdict, deque
+from collections import deque
+from collections.abc import Callable, Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvbaton_core.engine.interface import KvBytes
+KvBytes = NDArray[np.uint8]
 
-_SMALLEST_BYTES = 1 << 16
+_SLOTS = 16
 
 
-class BufferPool:
-    """A buffer returns by itself once nothing refers to it, so no path can leak one or free one that is in use.
+def fresh_bytes(size: int) -> KvBytes:
+    return np.empty(size, np.uint8)
 
-    Any thread may call it.
+
+class BufferRing:
+    """Lends out the slots of one allocation, which can be pinned and registered once, at start-up.
+
+    A slot returns by itself once nothing refers to it, so no path can leak one or free one that is in use. Any thread
+    may call it.
     """
 
-    def __init__(self, keep_bytes: float = 256 << 20) -> None:
-        """Idle buffers beyond `keep_bytes` are freed."""
-        self._keep_bytes = keep_bytes
-        self._idle: dict[int, deque[KvBytes]] = defaultdict(deque)
-        self._lent: dict[int, KvBytes] = {}
+    def __init__(self, slot_bytes: int, allocate: Callable[[int], KvBytes] = fresh_bytes) -> None:
+        self.memory = allocate(_SLOTS * slot_bytes)
+        self._slot_bytes = slot_bytes
+        self._free = deque(range(_SLOTS))
 
     @property
     def in_use(self) -> int:
-        return len(self._lent)
-
-    @property
-    def idle_bytes(self) -> int:
-        return sum(size * len(buffers) for size, buffers in self._idle.copy().items())
+        return _SLOTS - len(self._free)
 
     def take(self, size_bytes: int) -> KvBytes:
-        """It holds whatever its last user left there."""
-        capacity = max(_SMALLEST_BYTES, 1 << (size_bytes - 1).bit_length())
+        """Returns a buffer with stale contents. If no slot is free it is ordinary memory, so nothing ever waits."""
+        if size_bytes > self._slot_bytes:
+            return fresh_bytes(size_bytes)
         try:
-            buffer = self._idle[capacity].pop()  # the newest, which may still be in the processor's cache
+            slot = self._free.pop()  # the newest, which may still be in the processor's cache
         except IndexError:
-            buffer = np.empty(capacity, np.uint8)
-        # Made from a memoryview, or NumPy would tie its slices to `buffer` and let it die before them.
-        data = np.frombuffer(buffer.data, np.uint8, size_bytes)
-        address = data.ctypes.data
-        self._lent[address] = buffer
-        weakref.finalize(data, self._give_back, address)
+            return fresh_bytes(size_bytes)
+        # Made from a memoryview, or NumPy would tie its slices to `memory` and let it die before them.
+        data = np.frombuffer(self.memory.data, np.uint8, size_bytes, slot * self._slot_bytes)
+        weakref.finalize(data, self._free.append, slot)
         return data
 
-    def buffer_of(self, data: KvBytes) -> KvBytes | None:
-        """The whole buffer that `data` is the start of, if that is one of this pool's."""
-        return self._lent.get(data.ctypes.data)
 
-    def _give_back(self, address: int) -> None:
-        buffer = self._lent.pop(address)
-        if self.idle_bytes + buffer.nbytes <= self._keep_bytes:
-            self._idle[buffer.nbytes].append(buffer)
+class Cursor:
+    """Walks through several buffers as if they were one."""
+
+    def __init__(self, buffers: Iterable[KvBytes]) -> None:
+        self._ahead = deque(buffers)
+        self.remaining = sum(map(len, self._ahead))
+
+    def take(self, size_bytes: int) -> list[KvBytes]:
+        """Returns views of the next bytes, or of as many as remain."""
+        pieces = []
+        while size_bytes and self._ahead:
+            piece = self._ahead.popleft()
+            if len(piece) > size_bytes:
+                self._ahead.appendleft(piece[size_bytes:])
+                piece = piece[:size_bytes]
+            pieces.append(piece)
+            size_bytes -= len(piece)
+            self.remaining -= len(piece)
+        return pieces
+
+    def fill(self, data: KvBytes) -> None:
+        """Copies `data` into the next bytes."""
+        offset = 0
+        for piece in self.take(len(data)):
+            piece[:] = data[offset : (offset := offset + len(piece))]

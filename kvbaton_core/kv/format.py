@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 
 from kvbaton_core.engine.pages import pages_for
 
+_CHUNK_BYTES = 8 << 20  # for each rank
+
 
 @dataclass(frozen=True, slots=True)
 class KvFormat:
@@ -24,6 +26,23 @@ class KvFormat:
     """A partial page travels whole, since only the back end knows which of its bytes are in use."""
     immovable: str = ""
     """Why this KV cannot leave its worker at all."""
+    replicated: bool = False
+    """Every rank holds the same KV, as with MLA. `page_bytes` counts one copy, and one copy travels."""
+
+    @property
+    def shards(self) -> int:
+        """The number of different parts that the ranks hold of each page."""
+        return 1 if self.replicated else self.ranks
+
+    @property
+    def chunk_tokens(self) -> int:
+        """The most tokens in a chunk: whole blocks, and at least one however large it is."""
+        return max(1, _CHUNK_BYTES * self.shards // max(1, self.page_bytes)) * self.block_size
+
+    @property
+    def shard_chunk_bytes(self) -> int:
+        """The most bytes that one rank holds of a chunk."""
+        return self.size_bytes(self.chunk_tokens) // self.shards
 
     def size_bytes(self, tokens: int) -> int:
         """Of a range that starts on a block boundary."""

@@ -3,15 +3,16 @@
 Data frames are written and read here by hand, since protobuf would copy their bytes twice more at each end.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import Any, cast
 
 import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from kvbaton_core.engine.interface import Allocate, KvBytes, fresh_bytes
+from kvbaton_core.kv.buffers import Cursor, KvBytes, fresh_bytes
 from kvbaton_core.kv.chunk import KvChunk, TransferError
+from kvbaton_core.kv.transport import Accept
 from kvbaton_core.network import Context
 from kvbaton_core.stubs import worker_pb2 as pb
 
@@ -26,32 +27,23 @@ def header_frame(header: pb.KvHeader) -> bytes:
 
 def to_frames(chunk: KvChunk) -> Iterator[bytes]:
     yield header_frame(chunk.header)
-    for offset in range(0, chunk.data.nbytes, FRAME_BYTES):
-        piece = chunk.data.data[offset : offset + FRAME_BYTES]
-        yield b"".join((_DATA_TAG, _varint(len(piece)), piece))
+    cursor = Cursor(chunk.buffers)
+    while size := min(FRAME_BYTES, cursor.remaining):
+        yield b"".join((_DATA_TAG, _varint(size), *(piece.data for piece in cursor.take(size))))
 
 
-async def from_frames(
-    frames: AsyncIterable[bytes], max_chunk_bytes: int, allocate: Allocate = fresh_bytes
-) -> AsyncGenerator[KvChunk, None]:
-    """A chunk that is on loan comes with its header, and its data is for the caller to fill."""
-    chunk, filled = None, 0
-    async for frame in frames:
-        if chunk is None:
-            header = _header_in(frame, max_chunk_bytes)
-            chunk = KvChunk(header, allocate(header.size_bytes))
-            filled = header.size_bytes if header.HasField("loan") else 0
-        else:
-            piece = _data_in(frame)
-            if not 0 < len(piece) <= len(chunk.data) - filled:
-                raise TransferError("a chunk's data does not have the size that its header gives")
-            chunk.data[filled : filled + len(piece)] = piece
-            filled += len(piece)
-        if filled == len(chunk.data):
-            yield chunk
-            chunk = None
-    if chunk is not None:
-        raise TransferError("the stream ended in the middle of a chunk")
+async def read_chunk(frames: AsyncIterator[bytes], accept: Accept) -> KvChunk:
+    """Reads one chunk into the buffers that `accept` gives. Those of a chunk on loan are for the caller to fill."""
+    header = _header_in(await anext(frames, b""))
+    chunk = KvChunk(header, accept(header))
+    cursor = Cursor(chunk.buffers)
+    while cursor.remaining and not header.HasField("loan"):
+        if (frame := await anext(frames, None)) is None:
+            raise TransferError("the stream ended in the middle of a chunk")
+        if not 0 < len(data := _data_in(frame)) <= cursor.remaining:
+            raise TransferError("a chunk's data does not have the size that its header gives")
+        cursor.fill(data)
+    return chunk
 
 
 def frames_handler(method: Callable[[Any, Context], AsyncIterator[bytes]], request: type[Message]) -> Any:
@@ -73,13 +65,13 @@ async def call_for_frames(
         call.cancel()
 
 
-def _header_in(frame: bytes, max_chunk_bytes: int) -> pb.KvHeader:
+def _header_in(frame: bytes) -> pb.KvHeader:
     try:
         header = pb.KvFrame.FromString(frame).header
     except DecodeError:
         header = pb.KvHeader()
-    if not 0 < header.size_bytes <= max_chunk_bytes:
-        raise TransferError(f"a header for 1 to {max_chunk_bytes} bytes was due")
+    if not header.size_bytes:
+        raise TransferError("a chunk's header was due")
     return header
 
 

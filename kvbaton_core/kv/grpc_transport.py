@@ -8,40 +8,35 @@ from contextlib import aclosing
 
 import grpc
 
-from kvbaton_core.kv.buffers import BufferPool
-from kvbaton_core.kv.chunk import KvChunk, TransferError, chunk_tokens
-from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.kv.frames import call_for_frames, frames_handler, from_frames, header_frame, to_frames
-from kvbaton_core.kv.transport import ChunkTransport, KvSource
+from kvbaton_core.kv.chunk import KvChunk, TransferError
+from kvbaton_core.kv.frames import call_for_frames, frames_handler, header_frame, read_chunk, to_frames
+from kvbaton_core.kv.memory import KvMemory
+from kvbaton_core.kv.transport import Accept, KvSource, Transport
 from kvbaton_core.network import Context, when_call_ends
 from kvbaton_core.peers import Channels, Peering
 from kvbaton_core.stubs import worker_pb2 as pb
 
 _SERVICE = "kvbaton.v1.Transfer"
 _MOST_CONNECTIONS = 4
+_CALLS_AT_THE_ENDS = 3  # beside those on the wire: chunks that are being read, checked or written
 
 
-class GrpcTransport(ChunkTransport):
-    def __init__(
-        self, kv_format: KvFormat, peering: Peering, connections: int | None = None, buffers: BufferPool | None = None
-    ) -> None:
+class GrpcTransport(Transport):
+    def __init__(self, memory: KvMemory, peering: Peering, connections: int | None = None) -> None:
         connections = connections or max(1, min(_MOST_CONNECTIONS, _cores() // 2))  # one keeps two cores busy
-        super().__init__(kv_format, connections + 1, buffers or BufferPool())
+        super().__init__(memory, calls=connections + _CALLS_AT_THE_ENDS)
         self._metadata = peering.metadata
-        self._max_chunk_bytes = kv_format.size_bytes(chunk_tokens(kv_format))
         self._lanes = [Channels(peering, bulk=True) for _ in range(connections)]
         self._turns = itertools.cycle(self._lanes)
 
-    async def take(self, source: KvSource, request: pb.ChunkRequest) -> KvChunk:
+    async def take(self, source: KvSource, request: pb.ChunkRequest, accept: Accept) -> KvChunk:
         frames = call_for_frames(next(self._turns).to(source.address), f"/{_SERVICE}/Take", request, self._metadata)
-        chunks = from_frames(frames, self._max_chunk_bytes, self.buffers.take)
         try:
-            async with aclosing(frames), aclosing(chunks):
-                async for chunk in chunks:
-                    if chunk.header.HasField("loan"):
-                        await self._borrow(chunk)
-                    return chunk
-            raise TransferError("the call ended without a chunk")
+            async with aclosing(frames):
+                chunk = await read_chunk(frames, accept)
+                if chunk.header.HasField("loan"):
+                    await self._borrow(chunk)
+                return chunk
         except grpc.aio.AioRpcError as error:
             raise TransferError(error.details()) from None
 
@@ -57,7 +52,7 @@ class TransferService:
     """The sending end of `GrpcTransport` and of `NixlTransport`."""
 
     def __init__(
-        self, chunks: Callable[[pb.ChunkRequest], Awaitable[KvChunk]], transport: ChunkTransport, loan_seconds: float
+        self, chunks: Callable[[pb.ChunkRequest], Awaitable[KvChunk]], transport: Transport, loan_seconds: float
     ) -> None:
         self.chunks_lent = self.open_loans = 0
         self._chunks = chunks
@@ -73,8 +68,8 @@ class TransferService:
             chunk = await self._chunks(request)
         except TransferError as error:
             await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
-        if request.accepts_loan and (lent := self._transport.lend(chunk.data)):
-            chunk.header.loan.CopyFrom(lent[0])
+        if request.accepts_loan and (loan := self._transport.lend(chunk.buffers)):
+            chunk.header.loan.CopyFrom(loan)
             self.chunks_lent += 1
             self.open_loans += 1
             when_call_ends(context, self._end_loan)

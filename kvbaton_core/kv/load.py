@@ -1,15 +1,15 @@
 """Builds the transport that the settings name."""
 
-from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.grpc_transport import GrpcTransport
+from kvbaton_core.kv.memory import KvMemory
 from kvbaton_core.kv.nixl_transport import NixlTransport
 from kvbaton_core.kv.ray_transport import RayTransport
-from kvbaton_core.kv.transport import ChunkTransport
+from kvbaton_core.kv.transport import Transport
 from kvbaton_core.peers import Peering
 from kvbaton_core.settings import TransportName
 
 
-def load_transport(name: TransportName, kv_format: KvFormat, peering: Peering) -> ChunkTransport:
+def load_transport(name: TransportName, memory: KvMemory, peering: Peering) -> Transport:
     if name == "ray":
-        return RayTransport(kv_format)
-    return NixlTransport(kv_format, peering) if name == "nixl" else GrpcTransport(kv_format, peering)
+        return RayTransport(memory)
+    return NixlTransport(memory, peering) if name == "nixl" else GrpcTransport(memory, peering)

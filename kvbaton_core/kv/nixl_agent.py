@@ -4,13 +4,14 @@ import asyncio
 import os
 import secrets
 import socket
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
 
-from kvbaton_core.engine.interface import KvBytes
 from kvbaton_core.errors import SetupError
+from kvbaton_core.kv.buffers import Cursor, KvBytes
 from kvbaton_core.kv.chunk import TransferError
 from kvbaton_core.network import is_loopback, rdma_ports
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -19,6 +20,9 @@ INSTALL_NIXL = "install kvbaton with its extra, on Linux: pip install '.[nixl]'"
 _PROGRESS_WAIT_MICROSECONDS = 100_000  # an event ends the wait at once
 _FIRST_POLL_SECONDS = 0.001
 _LAST_POLL_SECONDS = 0.05
+
+_Extent = tuple[int, int]
+"""An address and a size."""
 
 
 def ucx_environment(kv_host: str) -> dict[str, str]:
@@ -37,12 +41,12 @@ def ucx_environment(kv_host: str) -> dict[str, str]:
 
 
 class NixlAgent:
-    """For one thread. Memory that it has been given must stay allocated until `close`.
+    """Registers `regions` once, and lends any part of them. It is for one thread.
 
     It uses NIXL's bindings and not their Python wrapper, which makes the progress thread spin on a core for ever.
     """
 
-    def __init__(self, kv_host: str) -> None:
+    def __init__(self, kv_host: str, regions: Sequence[KvBytes]) -> None:
         for name, value in (ucx_environment(kv_host) | {"NIXL_LOG_LEVEL": "ERROR"}).items():
             os.environ.setdefault(name, value)
         try:
@@ -51,37 +55,40 @@ class NixlAgent:
             raise SetupError(f"NIXL cannot be imported ({error}); {INSTALL_NIXL}") from None
         self._nixl: Any = nixl
         self._name = f"kvbaton-{secrets.token_hex(8)}"
-        self._metadata: dict[int, bytes] = {}  # by the address of each registered buffer
-        self._known: dict[str, set[bytes]] = {}  # the buffers of other agents
+        self._regions = regions  # kept allocated while they are registered
+        self._extents = [_extent(region) for region in regions]
+        self._peers: set[str] = set()
         config = self._nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _PROGRESS_WAIT_MICROSECONDS
         config.useListenThread = config.captureTelemetry = False
         try:
             self._agent = self._nixl.nixlAgent(self._name, config)
             self._agent.createBackend("UCX", {})
+            self._agent.registerMem(self._registration(self._extents), [])
+            self._metadata: bytes = self._agent.getLocalMD()
         except Exception as error:  # NIXL's errors have no base class of their own
             raise SetupError(f"NIXL did not start ({error}); check UCX_ variables, or use --transport grpc") from None
 
-    def register(self, buffer: KvBytes) -> pb.Loan:
-        """Doing so again costs nothing."""
-        address = buffer.ctypes.data
-        if address not in self._metadata:
-            region = self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [(address, buffer.nbytes, 0, "")])
-            self._agent.registerMem(region, [])
-            self._metadata[address] = self._agent.getLocalPartialMD(region, True, [])
-        return pb.Loan(agent=self._name, metadata=self._metadata[address], address=address)
+    def lend(self, buffers: list[KvBytes]) -> pb.Loan | None:
+        """Describes the buffers for another agent, unless some lie outside the regions."""
+        extents = [_extent(buffer) for buffer in buffers]
+        if not all(map(self._is_registered, extents)):
+            return None
+        addresses, sizes = zip(*extents, strict=True)
+        return pb.Loan(agent=self._name, metadata=self._metadata, addresses=addresses, sizes=sizes)
 
-    async def read(self, loan: pb.Loan, into: KvBytes) -> None:
-        """`into` lies in a registered buffer. If this is cancelled, the read may still write there."""
+    async def read(self, loan: pb.Loan, buffers: list[KvBytes]) -> None:
+        """Fills the buffers from another agent's memory. If this is cancelled, the read may still write there."""
+        ours, theirs = _pair_up(loan, buffers)
         try:
-            if loan.metadata not in self._known.setdefault(loan.agent, set()):
+            if loan.agent not in self._peers:
                 self._agent.loadRemoteMD(loan.metadata)
-                self._known[loan.agent].add(loan.metadata)
-            ours, theirs = (
-                self._nixl.nixlXferDList(self._nixl.DRAM_SEG, [(address, into.nbytes, 0)])
-                for address in (into.ctypes.data, loan.address)
-            )
-            await self._run(self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, loan.agent, b"", []))
+                self._peers.add(loan.agent)
+            with self._registered(buffers):
+                lists = (
+                    self._nixl.nixlXferDList(self._nixl.DRAM_SEG, [(*it, 0) for it in side]) for side in (ours, theirs)
+                )
+                await self._run(self._agent.createXferReq(self._nixl.NIXL_READ, *lists, loan.agent, b"", []))
         except Exception as error:
             self._forget(loan.agent)  # the next loan connects afresh
             raise TransferError(f"NIXL could not read the chunk: {error}") from None
@@ -99,7 +106,42 @@ class NixlAgent:
             with suppress(Exception):
                 self._agent.releaseXferReq(request)
 
+    def _is_registered(self, extent: _Extent) -> bool:
+        return any(0 <= extent[0] - address <= size - extent[1] for address, size in self._extents)
+
+    @contextmanager
+    def _registered(self, buffers: list[KvBytes]) -> Iterator[None]:
+        """Registers, for one read, the ordinary memory that stands in when the ring is full."""
+        if not (others := [extent for extent in map(_extent, buffers) if not self._is_registered(extent)]):
+            yield
+            return
+        self._agent.registerMem(registration := self._registration(others), [])
+        try:
+            yield
+        finally:
+            self._agent.deregisterMem(registration, [])
+
+    def _registration(self, extents: list[_Extent]) -> Any:
+        return self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [(*extent, 0, "") for extent in extents])
+
     def _forget(self, agent: str) -> None:
-        self._known.pop(agent, None)
+        self._peers.discard(agent)
         with suppress(Exception):  # NIXL drops a peer by itself when it sees it die
             self._agent.invalidateRemoteMD(agent)
+
+
+def _extent(buffer: KvBytes) -> _Extent:
+    return buffer.ctypes.data, len(buffer)
+
+
+def _pair_up(loan: pb.Loan, buffers: list[KvBytes]) -> tuple[list[_Extent], list[_Extent]]:
+    """Cuts our buffers and the lender's at the same places, as NIXL needs."""
+    cursor, ours, theirs = Cursor(buffers), [], []
+    if sum(loan.sizes) != cursor.remaining or len(loan.sizes) != len(loan.addresses):
+        raise TransferError("a chunk's loan does not have the size that its header gives")
+    for address, size in zip(loan.addresses, loan.sizes, strict=True):
+        for piece in cursor.take(size):
+            ours.append(_extent(piece))
+            theirs.append((address, len(piece)))
+            address += len(piece)
+    return ours, theirs

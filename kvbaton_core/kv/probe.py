@@ -4,12 +4,9 @@ import asyncio
 import time
 from contextlib import aclosing
 
-import xxhash
-
-from kvbaton_core.engine.interface import Allocate
-from kvbaton_core.kv.chunk import KvChunk, TransferError, chunk_tokens
-from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.kv.meter import LinkMeter
+from kvbaton_core.kv.buffers import KvBytes
+from kvbaton_core.kv.chunk import KvChunk, TransferError
+from kvbaton_core.kv.memory import KvMemory
 from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.stubs import worker_pb2 as pb
 
@@ -22,36 +19,60 @@ _LONG_ENOUGH_SECONDS = 0.25
 _ROUND_SECONDS = 10
 
 
-def filler(request: pb.ChunkRequest, kv_format: KvFormat, allocate: Allocate) -> KvChunk:
-    start = request.start + request.skip * chunk_tokens(kv_format)
-    end = min(request.end, start + chunk_tokens(kv_format))
+async def filler(request: pb.ChunkRequest, memory: KvMemory) -> KvChunk:
+    """Returns zeros in place of one rank's part of a chunk."""
+    kv_format = memory.format
+    start = request.start + request.skip * kv_format.chunk_tokens
+    end = min(request.end, start + kv_format.chunk_tokens)
     if start >= end:
         raise TransferError(f"the probe ends before token {start}")
-    data = allocate(kv_format.size_bytes(end - start))
+    data = memory.ring.take(kv_format.size_bytes(end - start) // kv_format.shards)
     data.fill(0)
-    checksum = xxhash.xxh3_64_intdigest(data.data)
-    return KvChunk(pb.KvHeader(start=start, end=end, checksum=checksum, size_bytes=data.nbytes), data)
+    chunk = KvChunk(pb.KvHeader(start=start, end=end), [data])
+    await chunk.seal()
+    return chunk
 
 
-async def probe_link(transport: Transport, peer: KvSource, kv_format: KvFormat, meter: LinkMeter) -> None:
-    """Restarts `meter` from the best of ever larger rounds, which stop early on a slow link. Raises `TransferError`."""
-    rounds = []
+class _Discard:
+    """A destination that only counts."""
+
+    def __init__(self, memory: KvMemory) -> None:
+        self.size_bytes = 0
+        self._memory = memory
+
+    def accept(self, header: pb.KvHeader) -> list[KvBytes]:
+        if header.size_bytes > (most := self._memory.format.size_bytes(self._memory.format.chunk_tokens)):
+            raise TransferError(f"a chunk of {header.size_bytes} bytes came, and the limit is {most}")
+        return [self._memory.ring.take(header.size_bytes)]
+
+    async def store(self, chunk: KvChunk) -> int:
+        self.size_bytes += chunk.header.size_bytes
+        return chunk.header.size_bytes
+
+
+async def probe_link(transport: Transport, peer: KvSource) -> None:
+    """Restarts the transport's meter from the best of ever larger rounds, which stop early on a slow link.
+
+    Raises `TransferError`.
+    """
+    kv_format, rounds = transport.memory.format, []
     for size_bytes in _ROUND_BYTES:
-        tokens = max(1, size_bytes * kv_format.block_size // kv_format.page_bytes)
+        tokens = max(1, size_bytes * kv_format.shards * kv_format.block_size // kv_format.page_bytes)
         began = time.monotonic()
-        await _fetch(transport, peer, tokens)
-        rounds.append((kv_format.size_bytes(tokens), began, time.monotonic()))
+        rounds.append((await _fetch(transport, peer, tokens), began, time.monotonic()))
         # A short round may have been held up by something else, or let through as a burst; two long ones were not.
         if len(rounds) > 2 and all(ended - began > _LONG_ENOUGH_SECONDS for _, began, ended in rounds[-2:]):
             break
-    meter.restart(*max(rounds[-2:], key=lambda trip: trip[0] / (trip[2] - trip[1])))
+    transport.meter.restart(*max(rounds[-2:], key=lambda trip: trip[0] / (trip[2] - trip[1])))
 
 
-async def _fetch(transport: Transport, peer: KvSource, tokens: int) -> None:
+async def _fetch(transport: Transport, peer: KvSource, tokens: int) -> int:
+    """Returns the bytes that came."""
+    discard = _Discard(transport.memory)
     try:
-        async with asyncio.timeout(_ROUND_SECONDS), aclosing(transport.fetch(peer, 0, tokens)) as chunks:
-            async for chunk in chunks:
-                if chunk.header.checksum != xxhash.xxh3_64_intdigest(chunk.data.data):
-                    raise TransferError("the checksum is wrong")
+        async with asyncio.timeout(_ROUND_SECONDS), aclosing(transport.fetch(peer, 0, tokens, discard)) as progress:
+            async for _ in progress:
+                pass
     except TimeoutError:
         raise TransferError(f"a test transfer did not arrive within {_ROUND_SECONDS} s") from None
+    return discard.size_bytes

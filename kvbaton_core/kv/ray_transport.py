@@ -9,43 +9,55 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from kvbaton_core.engine.interface import KvBytes
-from kvbaton_core.kv.buffers import BufferPool
+from kvbaton_core.kv.buffers import Cursor, KvBytes
 from kvbaton_core.kv.chunk import KvChunk, TransferError
-from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.kv.transport import ChunkTransport, KvSource
+from kvbaton_core.kv.memory import KvMemory
+from kvbaton_core.kv.transport import Accept, KvSource, Transport
 from kvbaton_core.stubs import worker_pb2 as pb
+from kvbaton_core.tasks import uninterrupted
 
-_CALLS = 3
-
-
-def to_object(chunk: KvChunk) -> tuple[bytes, KvBytes]:
-    """Ray copies an array into shared memory once, and maps it into the reader."""
-    return chunk.header.SerializeToString(), chunk.data
+_CALLS = 4
 
 
-class RayTransport(ChunkTransport):
-    """Each worker's actor is named by the worker's id, and has a `next_chunk` method."""
+def to_object(chunk: KvChunk) -> tuple[Any, ...]:
+    """Returns the header and then each buffer, which Ray copies into shared memory once, and maps into the receiver."""
+    return chunk.header.SerializeToString(), *chunk.buffers
 
-    def __init__(self, kv_format: KvFormat) -> None:
-        super().__init__(kv_format, _CALLS, BufferPool())
-        self._actors: dict[str, Any] = {}
 
-    async def take(self, source: KvSource, request: pb.ChunkRequest) -> KvChunk:
-        actor = await self._actor(source.worker_id)
+class RayTransport(Transport):
+    """Each worker's actor is named by the worker's id, and has a `take_chunk` method."""
+
+    def __init__(self, memory: KvMemory) -> None:
+        super().__init__(memory, _CALLS)
+        self._methods: dict[str, Any] = {}
+
+    async def take(self, source: KvSource, request: pb.ChunkRequest, accept: Accept) -> KvChunk:
+        method = await self._method(source.worker_id)
         try:
-            header, data = await actor.next_chunk.remote(request.job_id, request.start, request.skip, request.end)
+            packed, *pieces = await method.remote(request.job_id, request.start, request.skip, request.end)
         except RayError as error:
             raise TransferError(str(error.cause if isinstance(error, RayTaskError) else error)) from None
-        return KvChunk(pb.KvHeader.FromString(header), data)
+        header = pb.KvHeader.FromString(packed)
+        if sum(map(len, pieces)) != header.size_bytes:
+            raise TransferError("a chunk's data does not have the size that its header gives")
+        buffers = accept(header)
+        await uninterrupted(asyncio.to_thread(_copy, pieces, Cursor(buffers)))
+        return KvChunk(header, buffers)
 
     async def close(self) -> None:
-        self._actors.clear()
+        self._methods.clear()
 
-    async def _actor(self, name: str) -> Any:
-        if name not in self._actors:
+    async def _method(self, name: str) -> Any:
+        if name not in self._methods:
             try:
-                self._actors[name] = await asyncio.to_thread(ray.get_actor, name)
+                actor: Any = await asyncio.to_thread(ray.get_actor, name)
             except ValueError:
                 raise TransferError(f"Ray has no actor named {name}") from None
-        return self._actors[name]
+            # In a rollout, the sender may be of a release that has only the other method.
+            self._methods[name] = actor, getattr(actor, "take_chunk", None) or actor.next_chunk
+        return self._methods[name][1]
+
+
+def _copy(pieces: list[KvBytes], cursor: Cursor) -> None:
+    for piece in pieces:
+        cursor.fill(piece)

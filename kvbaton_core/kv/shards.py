@@ -1,25 +1,26 @@
 """KV of a tensor-parallel worker: each rank sends its own shard to its peer, over an endpoint of its own.
 
-What passes between the two workers is then a ticket for each shard, in place of the bytes.
+What passes between the two workers is then a ticket for each shard, in place of the bytes. A worker reaches its ranks
+through the same endpoints, and not through the engine's calls to them, which queue behind the pass that is running.
 """
 
 import asyncio
 import secrets
+import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import aclosing
-from typing import Self
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import grpc
 import numpy as np
-import xxhash
 
-from kvbaton_core.engine.interface import KvBytes
-from kvbaton_core.kv.buffers import BufferPool
+from kvbaton_core.kv.buffers import KvBytes
 from kvbaton_core.kv.chunk import KvChunk, TransferError
-from kvbaton_core.kv.frames import call_for_frames, frames_handler, from_frames, to_frames
-from kvbaton_core.kv.meter import LinkMeter
-from kvbaton_core.kv.transport import KvSource, Transport
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.frames import call_for_frames, frames_handler, read_chunk, to_frames
+from kvbaton_core.kv.memory import KvMemory, PageSpan
 from kvbaton_core.network import Context
 from kvbaton_core.peers import Channels, Peering, listen_on
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -27,119 +28,161 @@ from kvbaton_core.stubs.worker_pb2_grpc import ShardStub
 from kvbaton_core.tasks import Tasks
 
 _SERVICE = "kvbaton.v1.Shard"
+T = TypeVar("T")
 
 
-def join_tickets(tickets: list[bytes]) -> KvBytes:
-    return np.frombuffer(pb.ShardTickets(tickets=tickets).SerializeToString(), np.uint8)
+class ShardedMemory(KvMemory):
+    """The KV memory of several ranks, as their worker sees it."""
+
+    uses_tickets = True
+
+    def __init__(self, kv_format: KvFormat, rank_addresses: list[str], peering: Peering) -> None:
+        super().__init__(kv_format)
+        self._addresses = rank_addresses
+        self._metadata = peering.metadata
+        self._channels = Channels(peering)
+
+    async def read(self, span: PageSpan) -> list[KvBytes]:
+        senders = self._ranks(span)[: self.format.shards]
+        tickets = await _on_ranks(rank.Offer(_pack(span), metadata=self._metadata) for rank in senders)
+        return [np.frombuffer(pb.ShardTickets(tickets=tickets).SerializeToString(), np.uint8)]
+
+    async def write(self, span: PageSpan, buffers: list[KvBytes]) -> None:
+        tickets, ranks = (
+            pb.ShardTickets.FromString(b"".join(buffer.data for buffer in buffers)).tickets,
+            self._ranks(span),
+        )
+        if self.format.replicated:  # one copy crosses the network, and the other ranks take theirs from that
+            first, *ranks = ranks
+            (pulled,) = await _on_ranks([self._pull(first, tickets[0], span, pass_on=len(ranks))])
+            await _on_ranks(self._pull(rank, pulled.passed_on, span) for rank in ranks)
+        else:
+            await _on_ranks(self._pull(rank, ticket, span) for rank, ticket in zip(ranks, tickets, strict=True))
+
+    async def close(self) -> None:
+        await self._channels.close()
+
+    def _ranks(self, span: PageSpan) -> list[Any]:
+        """Returns a stub for each rank. Where all hold the same KV, they take turns to come first."""
+        turn = span.start // self.format.chunk_tokens % len(self._addresses) if self.format.replicated else 0
+        return [ShardStub(self._channels.to(each)) for each in self._addresses[turn:] + self._addresses[:turn]]
+
+    def _pull(self, rank: Any, ticket: pb.ShardTicket, span: PageSpan, pass_on: int = 0) -> Awaitable[pb.ShardPulled]:
+        request = pb.ShardPull(ticket=ticket, into=_pack(span), pass_on=pass_on)
+        call: Awaitable[pb.ShardPulled] = rank.Pull(request, metadata=self._metadata)
+        return call
 
 
-def split_tickets(data: KvBytes) -> list[bytes]:
-    return list(pb.ShardTickets.FromString(data.tobytes()).tickets)
+@dataclass(slots=True)
+class _Offer:
+    chunk: KvChunk
+    takers: int
+    since: float
 
 
 class ShardEndpoint:
-    """A shard that nobody takes, as happens when a request is cancelled, is dropped after `lease_seconds`.
+    """Serves one rank's memory. A shard that nobody takes is dropped after `lease_seconds`."""
 
-    `offer` and `claim` may be called from any thread.
-    """
-
-    def __init__(self, peering: Peering, lease_seconds: float) -> None:
+    def __init__(self, memory: KvMemory, peering: Peering, lease_seconds: float) -> None:
+        self._memory = memory
         self._metadata = peering.metadata
         self._lease_seconds = lease_seconds
-        self._offered: dict[str, tuple[float, KvBytes]] = {}
-        self._pulled: dict[str, tuple[float, KvBytes]] = {}
+        self._offers: dict[str, _Offer] = {}
         self._peers = Channels(peering, bulk=True)
-        self._buffers = BufferPool()
         self._tasks = Tasks()
         self._server = peering.new_server()
+        unary: Any = grpc.unary_unary_rpc_method_handler
         methods = {
+            "Offer": unary(self.Offer, pb.ShardPages.FromString, pb.ShardTicket.SerializeToString),
+            "Pull": unary(self.Pull, pb.ShardPull.FromString, pb.ShardPulled.SerializeToString),
             "Take": frames_handler(self.Take, pb.ShardTicket),
-            "Pull": grpc.unary_unary_rpc_method_handler(
-                self.Pull, pb.ShardTicket.FromString, pb.ShardPulled.SerializeToString
-            ),
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, methods)])
         self.address = listen_on(self._server, peering.kv_host)
 
     @classmethod
-    async def start(cls, peering: Peering, lease_seconds: float) -> Self:
-        endpoint = cls(peering, lease_seconds)
+    async def start(cls, memory: KvMemory, peering: Peering, lease_seconds: float) -> Self:
+        endpoint = cls(memory, peering, lease_seconds)
         await endpoint._server.start()
         endpoint._tasks.start(endpoint._sweep())
         return endpoint
+
+    @classmethod
+    def start_on_a_thread(cls, memory: KvMemory, peering: Peering, lease_seconds: float) -> Self:
+        """Starts an endpoint that lasts as long as the process, beside the thread that runs the rank's passes."""
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, name="shards", daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(cls.start(memory, peering, lease_seconds), loop).result()
 
     async def stop(self) -> None:
         await self._tasks.stop()
         await self._server.stop(grace=None)
         await self._peers.close()
+        await self._memory.close()
 
-    def offer(self, data: KvBytes) -> pb.ShardTicket:
-        checksum = xxhash.xxh3_64_intdigest(data.data)
-        ticket = pb.ShardTicket(
-            address=self.address, id=secrets.token_hex(8), size_bytes=data.nbytes, checksum=checksum
-        )
-        self._offered[ticket.id] = (time.monotonic(), data)
-        return ticket
-
-    def claim(self, ticket: pb.ShardTicket) -> KvBytes | None:
-        """The shard that was pulled for this ticket, once."""
-        return self._pulled.pop(ticket.id, (0, None))[1]
+    async def Offer(self, request: pb.ShardPages, context: Context) -> pb.ShardTicket:
+        chunk = KvChunk(pb.KvHeader(), await self._memory.read(_unpack(request)))
+        await chunk.seal()
+        return self._offer(chunk, takers=1)
 
     async def Take(self, request: pb.ShardTicket, context: Context) -> AsyncIterator[bytes]:
-        _, data = self._offered.pop(request.id, (0, None))
-        if data is None:
+        if (offer := self._offers.get(request.id)) is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the shard's lease has ended")
-        for frame in to_frames(KvChunk(pb.KvHeader(size_bytes=data.nbytes), data)):
+        offer.takers -= 1
+        if not offer.takers:
+            del self._offers[request.id]
+        for frame in to_frames(offer.chunk):
             yield frame
 
-    async def Pull(self, request: pb.ShardTicket, context: Context) -> pb.ShardPulled:
+    async def Pull(self, request: pb.ShardPull, context: Context) -> pb.ShardPulled:
+        span = _unpack(request.into)
         try:
-            frames = call_for_frames(self._peers.to(request.address), f"/{_SERVICE}/Take", request, self._metadata)
-            shards = [chunk.data async for chunk in from_frames(frames, request.size_bytes, self._buffers.take)]
-            if [xxhash.xxh3_64_intdigest(shard.data) for shard in shards] != [request.checksum]:
-                raise TransferError("the checksum of a shard is wrong")
+            chunk = await self._fetch(request.ticket, span)
         except grpc.aio.AioRpcError as error:
             await context.abort(error.code(), error.details() or "")
         except TransferError as error:
             await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
-        self._pulled[request.id] = (time.monotonic(), shards[0])
-        return pb.ShardPulled()
+        await self._memory.write(span, chunk.buffers)
+        return pb.ShardPulled(passed_on=self._offer(chunk, request.pass_on) if request.pass_on else None)
+
+    async def _fetch(self, ticket: pb.ShardTicket, span: PageSpan) -> KvChunk:
+        def accept(header: pb.KvHeader) -> list[KvBytes]:
+            if header.size_bytes != (expected := self._memory.size_bytes(span)):
+                raise TransferError(f"a shard of {header.size_bytes} bytes came instead of {expected}")
+            return self._memory.buffers_for(span, expected)
+
+        frames = call_for_frames(self._peers.to(ticket.address), f"/{_SERVICE}/Take", ticket, self._metadata)
+        async with aclosing(frames):
+            chunk = await read_chunk(frames, accept)
+        chunk.header.checksum = ticket.checksum
+        await chunk.verify()
+        return chunk
+
+    def _offer(self, chunk: KvChunk, takers: int) -> pb.ShardTicket:
+        header, name = chunk.header, secrets.token_hex(8)
+        self._offers[name] = _Offer(chunk, takers, time.monotonic())
+        return pb.ShardTicket(address=self.address, id=name, size_bytes=header.size_bytes, checksum=header.checksum)
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(min(1.0, self._lease_seconds / 2))
-            for shards in (self._offered, self._pulled):
-                for ticket_id, (since, _) in shards.copy().items():  # a copy, since the rank's own thread changes it
-                    if time.monotonic() - since > self._lease_seconds:
-                        shards.pop(ticket_id, None)
+            oldest = time.monotonic() - self._lease_seconds
+            self._offers = {name: offer for name, offer in self._offers.items() if offer.since > oldest}
 
 
-class ShardedTransport:
-    """Yields a chunk of tickets once each of this worker's ranks has pulled its shard."""
+async def _on_ranks(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Returns each call's result. A failure is raised only when all have ended, since the others may be writing."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    try:
+        return [task.result() for task in tasks]
+    except grpc.aio.AioRpcError as error:
+        raise TransferError(error.details()) from None
 
-    def __init__(self, tickets: Transport, rank_addresses: list[str], peering: Peering) -> None:
-        self.meter = LinkMeter()
-        self._metadata = peering.metadata
-        self._tickets = tickets
-        self._rank_addresses = rank_addresses
-        self._ranks = Channels(peering)
 
-    async def fetch(self, source: KvSource, start: int, end: int) -> AsyncGenerator[KvChunk, None]:
-        async with aclosing(self._tickets.fetch(source, start, end)) as chunks:
-            async for chunk in chunks:
-                tickets = [pb.ShardTicket.FromString(ticket) for ticket in split_tickets(chunk.data)]
-                pairs = zip(self._rank_addresses, tickets, strict=True)
-                began = time.monotonic()
-                try:
-                    await asyncio.gather(*(self._pull(rank, ticket) for rank, ticket in pairs))
-                except grpc.aio.AioRpcError as error:
-                    raise TransferError(error.details()) from None
-                self.meter.note(sum(ticket.size_bytes for ticket in tickets), began, time.monotonic())
-                yield chunk
+def _pack(span: PageSpan) -> pb.ShardPages:
+    return pb.ShardPages(start=span.start, end=span.end, pages=span.pages)
 
-    async def close(self) -> None:
-        await self._tickets.close()
-        await self._ranks.close()
 
-    async def _pull(self, rank: str, ticket: pb.ShardTicket) -> None:
-        await ShardStub(self._ranks.to(rank)).Pull(ticket, metadata=self._metadata)
+def _unpack(message: pb.ShardPages) -> PageSpan:
+    return PageSpan("", message.start, message.end, list(message.pages))

@@ -4,17 +4,19 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvbaton_core.engine.interface import KvBytes
-from kvbaton_core.kv.buffers import BufferPool
-from kvbaton_core.kv.chunk import KvChunk, chunk_tokens
-from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.buffers import KvBytes
+from kvbaton_core.kv.chunk import KvChunk, TransferError
+from kvbaton_core.kv.memory import KvMemory
 from kvbaton_core.kv.meter import LinkMeter
 from kvbaton_core.stubs import worker_pb2 as pb
-from kvbaton_core.tasks import discard
+from kvbaton_core.tasks import stop_all
+
+Accept = Callable[[pb.KvHeader], list[KvBytes]]
+"""Checks a header, and returns the buffers for its chunk. Raises `TransferError`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,54 +28,60 @@ class KvSource:
     job_id: str
 
 
-class Transport(Protocol):
-    meter: LinkMeter
+class Destination(Protocol):
+    """Where a fetch puts its chunks, several at once and in any order."""
 
-    def fetch(self, source: KvSource, start: int, end: int) -> AsyncGenerator[KvChunk, None]:
-        """Yields unverified chunks in order, each as soon as it is computed. Raises `TransferError`."""
+    def accept(self, header: pb.KvHeader) -> list[KvBytes]: ...
 
-    async def close(self) -> None: ...
+    async def store(self, chunk: KvChunk) -> int:
+        """Stores a chunk whose checksum is right, and returns the size of its KV."""
 
 
-class ChunkTransport(ABC):
-    """Asks for several chunks at once, so that the link is busy while each end copies. Subclasses move one chunk."""
+class Transport(ABC):
+    """Keeps several chunks in flight, so that both ends and the link work at once. Subclasses move one chunk."""
 
-    def __init__(self, kv_format: KvFormat, calls: int, buffers: BufferPool) -> None:
+    def __init__(self, memory: KvMemory, calls: int) -> None:
         self.meter = LinkMeter()
-        self.buffers = buffers
-        """For the chunks that this worker sends, too."""
-        self._chunk_tokens = chunk_tokens(kv_format)
+        self.memory = memory
         self._calls = calls
 
-    async def fetch(self, source: KvSource, start: int, end: int) -> AsyncGenerator[KvChunk, None]:
-        asked: deque[asyncio.Task[KvChunk]] = deque()
+    async def fetch(self, source: KvSource, start: int, end: int, into: Destination) -> AsyncGenerator[int, None]:
+        """Yields how far the KV is stored, after each chunk. Raises `TransferError`.
+
+        Once it has ended or been closed, nothing more is written to the destination's buffers.
+        """
+        asked: deque[asyncio.Task[pb.KvHeader]] = deque()
         try:
             while start < end:
                 # Chunks may be short, so there are at least this many more. None is asked for that may not exist.
-                certain = -(-(end - start) // self._chunk_tokens)
+                certain = -(-(end - start) // self.memory.format.chunk_tokens)
                 while len(asked) < min(self._calls, certain):
                     request = pb.ChunkRequest(job_id=source.job_id, start=start, skip=len(asked), end=end)
-                    asked.append(asyncio.create_task(self._timed(source, request)))
-                chunk = await asked.popleft()
-                yield chunk
-                start = chunk.header.end
+                    asked.append(asyncio.create_task(self._move(source, request, into)))
+                header = await asked[0]
+                asked.popleft()
+                if header.start != start:
+                    raise TransferError(f"tokens {header.start} to {header.end} came, when those from {start} were due")
+                yield (start := header.end)
         finally:
-            for task in asked:
-                discard(task)
+            await stop_all(asked)
+            asked.clear()  # a failed task's traceback leads back here, and the cycle would keep its buffers
 
     @abstractmethod
-    async def take(self, source: KvSource, request: pb.ChunkRequest) -> KvChunk:
-        """Raises `TransferError`."""
+    async def take(self, source: KvSource, request: pb.ChunkRequest, accept: Accept) -> KvChunk:
+        """Fills the buffers of one chunk. If cancelled, it ends only when it has stopped writing to them."""
 
-    def lend(self, data: KvBytes) -> tuple[pb.Loan, KvBytes] | None:
-        """If peers can read this worker's memory: where `data` is, for as long as the returned array lives."""
+    def lend(self, buffers: list[KvBytes]) -> pb.Loan | None:
+        """Says where peers can read these buffers, if they can."""
         return None
 
     @abstractmethod
     async def close(self) -> None: ...
 
-    async def _timed(self, source: KvSource, request: pb.ChunkRequest) -> KvChunk:
+    async def _move(self, source: KvSource, request: pb.ChunkRequest, into: Destination) -> pb.KvHeader:
         asked_at = time.monotonic()
-        chunk = await self.take(source, request)
-        self.meter.note(chunk.data.nbytes, asked_at + chunk.header.waited_seconds, time.monotonic())
-        return chunk
+        chunk = await self.take(source, request, into.accept)
+        await chunk.verify()
+        size_bytes = await into.store(chunk)
+        self.meter.note(size_bytes, asked_at + chunk.header.waited_seconds, time.monotonic())
+        return chunk.header

@@ -655,21 +655,28 @@ class Loan(_message.Message):
 
     AGENT_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
-    ADDRESS_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    SIZES_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     metadata: _builtins.bytes
-    """NIXL's own description of the agent, and of the buffer that starts at address."""
-    address: _builtins.int
+    """NIXL's own description of the agent and of its memory."""
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The pieces of the chunk, in order."""
+
+    @_builtins.property
+    def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         agent: _builtins.str = ...,
         metadata: _builtins.bytes = ...,
-        address: _builtins.int = ...,
+        addresses: _abc.Iterable[_builtins.int] | None = ...,
+        sizes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent", b"agent", "metadata", b"metadata"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "agent", b"agent", "metadata", b"metadata", "sizes", b"sizes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -769,6 +776,7 @@ class KvFormat(_message.Message):
     WHOLE_PAGES_FIELD_NUMBER: _builtins.int
     IMMOVABLE_FIELD_NUMBER: _builtins.int
     OVERRIDES_FIELD_NUMBER: _builtins.int
+    REPLICATED_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.str
     tokenizer: _builtins.str
     engine: _builtins.str
@@ -780,6 +788,7 @@ class KvFormat(_message.Message):
     whole_pages: _builtins.bool
     immovable: _builtins.str
     overrides: _builtins.str
+    replicated: _builtins.bool
     def __init__(
         self,
         *,
@@ -794,10 +803,11 @@ class KvFormat(_message.Message):
         whole_pages: _builtins.bool = ...,
         immovable: _builtins.str = ...,
         overrides: _builtins.str = ...,
+        replicated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "checkpoint", b"checkpoint", "engine", b"engine", "immovable", b"immovable", "kv_dtype", b"kv_dtype", "layout", b"layout", "overrides", b"overrides", "page_bytes", b"page_bytes", "ranks", b"ranks", "tokenizer", b"tokenizer", "whole_pages", b"whole_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "checkpoint", b"checkpoint", "engine", b"engine", "immovable", b"immovable", "kv_dtype", b"kv_dtype", "layout", b"layout", "overrides", b"overrides", "page_bytes", b"page_bytes", "ranks", b"ranks", "replicated", b"replicated", "tokenizer", b"tokenizer", "whole_pages", b"whole_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -811,13 +821,13 @@ class ShardTickets(_message.Message):
 
     TICKETS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def tickets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """A serialized ShardTicket for each rank, in order."""
+    def tickets(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardTicket]:
+        """One for each rank, in order, or one in all if the ranks hold the same KV."""
 
     def __init__(
         self,
         *,
-        tickets: _abc.Iterable[_builtins.bytes] | None = ...,
+        tickets: _abc.Iterable[Global___ShardTicket] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -858,15 +868,76 @@ class ShardTicket(_message.Message):
 Global___ShardTicket: _TypeAlias = ShardTicket  # noqa: Y015
 
 @_typing.final
-class ShardPulled(_message.Message):
+class ShardPages(_message.Message):
+    """The pages that hold a range of tokens."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    end: _builtins.int
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
+        *,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "pages", b"pages", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardPages: _TypeAlias = ShardPages  # noqa: Y015
+
+@_typing.final
+class ShardPull(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: _builtins.int
+    INTO_FIELD_NUMBER: _builtins.int
+    PASS_ON_FIELD_NUMBER: _builtins.int
+    pass_on: _builtins.int
+    """How many of the worker's other ranks will take the same shard from this one."""
+    @_builtins.property
+    def ticket(self) -> Global___ShardTicket: ...
+    @_builtins.property
+    def into(self) -> Global___ShardPages: ...
+    def __init__(
+        self,
+        *,
+        ticket: Global___ShardTicket | None = ...,
+        into: Global___ShardPages | None = ...,
+        pass_on: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["into", b"into", "ticket", b"ticket"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["into", b"into", "pass_on", b"pass_on", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardPull: _TypeAlias = ShardPull  # noqa: Y015
+
+@_typing.final
+class ShardPulled(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PASSED_ON_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def passed_on(self) -> Global___ShardTicket: ...
+    def __init__(
+        self,
+        *,
+        passed_on: Global___ShardTicket | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["passed_on", b"passed_on"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passed_on", b"passed_on"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

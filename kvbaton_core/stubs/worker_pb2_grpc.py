@@ -53,7 +53,7 @@ class PrefillServicer:
 
     def Run(self, request, context):
         """Called by a router. Reports Started, then each choice's first token. The call is also the lease on the prompt's
-        KV: the worker holds it until it is all fetched, the call is cancelled, or nobody has fetched for too long.
+        KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -245,7 +245,7 @@ class TransferServicer:
     """
 
     def Take(self, request, context):
-        """One chunk of a job's KV, once it is computed. A chunk can be taken once. A loan lasts until the call is cancelled.
+        """One chunk of a job's KV, once it is computed. A loan lasts until the call is cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -309,9 +309,14 @@ class ShardStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.Offer = channel.unary_unary(
+                '/kvbaton.v1.Shard/Offer',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardPages.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardTicket.FromString,
+                _registered_method=True)
         self.Pull = channel.unary_unary(
                 '/kvbaton.v1.Shard/Pull',
-                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardTicket.SerializeToString,
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardPull.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardPulled.FromString,
                 _registered_method=True)
         self.Take = channel.unary_stream(
@@ -325,15 +330,22 @@ class ShardServicer:
     """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank.
     """
 
+    def Offer(self, request, context):
+        """Called by a rank's own worker: copy these pages out, and keep the copy for the peer rank.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Pull(self, request, context):
-        """Called by a rank's own worker: fetch this shard from the rank that offers it, and keep it for the engine.
+        """Called by a rank's own worker: fetch a shard from the rank that offers it, check it, and write it to these pages.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Take(self, request, context):
-        """Called by the peer rank. A shard can be taken once.
+        """Called by the rank that the shard was kept for.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -342,9 +354,14 @@ class ShardServicer:
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Offer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Offer,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardPages.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardTicket.SerializeToString,
+            ),
             'Pull': grpc.unary_unary_rpc_method_handler(
                     servicer.Pull,
-                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardTicket.FromString,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardPull.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardPulled.SerializeToString,
             ),
             'Take': grpc.unary_stream_rpc_method_handler(
@@ -365,6 +382,33 @@ class Shard:
     """
 
     @staticmethod
+    def Offer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Shard/Offer',
+            kvbaton_dot_v1_dot_worker__pb2.ShardPages.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.ShardTicket.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Pull(request,
             target,
             options=(),
@@ -379,7 +423,7 @@ class Shard:
             request,
             target,
             '/kvbaton.v1.Shard/Pull',
-            kvbaton_dot_v1_dot_worker__pb2.ShardTicket.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.ShardPull.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.ShardPulled.FromString,
             options,
             channel_credentials,

@@ -35,7 +35,7 @@ class PrefillStub:
     def __new__(cls, channel: _aio.Channel) -> PrefillAsyncStub: ...
     Run: _grpc.UnaryStreamMultiCallable[_worker_pb2.Job, _worker_pb2.JobEvents]
     """Called by a router. Reports Started, then each choice's first token. The call is also the lease on the prompt's
-    KV: the worker holds it until it is all fetched, the call is cancelled, or nobody has fetched for too long.
+    KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
     """
     Fetch: _grpc.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.KvFrame]
     """Streams a job's KV as it is computed. Decode workers of the first release call it during a rollout."""
@@ -47,7 +47,7 @@ class PrefillAsyncStub(PrefillStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Run: _aio.UnaryStreamMultiCallable[_worker_pb2.Job, _worker_pb2.JobEvents]  # type: ignore[assignment]
     """Called by a router. Reports Started, then each choice's first token. The call is also the lease on the prompt's
-    KV: the worker holds it until it is all fetched, the call is cancelled, or nobody has fetched for too long.
+    KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
     """
     Fetch: _aio.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.KvFrame]  # type: ignore[assignment]
     """Streams a job's KV as it is computed. Decode workers of the first release call it during a rollout."""
@@ -62,7 +62,7 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.JobEvents], _abc.AsyncIterator[_worker_pb2.JobEvents]]:
         """Called by a router. Reports Started, then each choice's first token. The call is also the lease on the prompt's
-        KV: the worker holds it until it is all fetched, the call is cancelled, or nobody has fetched for too long.
+        KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
         """
 
     @_abc_1.abstractmethod
@@ -120,7 +120,7 @@ class TransferStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TransferAsyncStub: ...
     Take: _grpc.UnaryStreamMultiCallable[_worker_pb2.ChunkRequest, _worker_pb2.KvFrame]
-    """One chunk of a job's KV, once it is computed. A chunk can be taken once. A loan lasts until the call is cancelled."""
+    """One chunk of a job's KV, once it is computed. A loan lasts until the call is cancelled."""
 
 @_typing.type_check_only
 class TransferAsyncStub(TransferStub):
@@ -128,7 +128,7 @@ class TransferAsyncStub(TransferStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Take: _aio.UnaryStreamMultiCallable[_worker_pb2.ChunkRequest, _worker_pb2.KvFrame]  # type: ignore[assignment]
-    """One chunk of a job's KV, once it is computed. A chunk can be taken once. A loan lasts until the call is cancelled."""
+    """One chunk of a job's KV, once it is computed. A loan lasts until the call is cancelled."""
 
 class TransferServicer(metaclass=_abc_1.ABCMeta):
     """Every worker serves this, whatever its own transport is."""
@@ -139,7 +139,7 @@ class TransferServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.ChunkRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
-        """One chunk of a job's KV, once it is computed. A chunk can be taken once. A loan lasts until the call is cancelled."""
+        """One chunk of a job's KV, once it is computed. A loan lasts until the call is cancelled."""
 
 def add_TransferServicer_to_server(servicer: TransferServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
@@ -150,31 +150,43 @@ class ShardStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ShardAsyncStub: ...
-    Pull: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ShardTicket, _worker_pb2.ShardPulled]
-    """Called by a rank's own worker: fetch this shard from the rank that offers it, and keep it for the engine."""
+    Offer: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ShardPages, _worker_pb2.ShardTicket]
+    """Called by a rank's own worker: copy these pages out, and keep the copy for the peer rank."""
+    Pull: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ShardPull, _worker_pb2.ShardPulled]
+    """Called by a rank's own worker: fetch a shard from the rank that offers it, check it, and write it to these pages."""
     Take: _grpc.UnaryStreamMultiCallable[_worker_pb2.ShardTicket, _worker_pb2.KvFrame]
-    """Called by the peer rank. A shard can be taken once."""
+    """Called by the rank that the shard was kept for."""
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
     """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Pull: _aio.UnaryUnaryMultiCallable[_worker_pb2.ShardTicket, _worker_pb2.ShardPulled]  # type: ignore[assignment]
-    """Called by a rank's own worker: fetch this shard from the rank that offers it, and keep it for the engine."""
+    Offer: _aio.UnaryUnaryMultiCallable[_worker_pb2.ShardPages, _worker_pb2.ShardTicket]  # type: ignore[assignment]
+    """Called by a rank's own worker: copy these pages out, and keep the copy for the peer rank."""
+    Pull: _aio.UnaryUnaryMultiCallable[_worker_pb2.ShardPull, _worker_pb2.ShardPulled]  # type: ignore[assignment]
+    """Called by a rank's own worker: fetch a shard from the rank that offers it, check it, and write it to these pages."""
     Take: _aio.UnaryStreamMultiCallable[_worker_pb2.ShardTicket, _worker_pb2.KvFrame]  # type: ignore[assignment]
-    """Called by the peer rank. A shard can be taken once."""
+    """Called by the rank that the shard was kept for."""
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
     """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank."""
 
     @_abc_1.abstractmethod
+    def Offer(
+        self,
+        request: _worker_pb2.ShardPages,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ShardTicket, _abc.Awaitable[_worker_pb2.ShardTicket]]:
+        """Called by a rank's own worker: copy these pages out, and keep the copy for the peer rank."""
+
+    @_abc_1.abstractmethod
     def Pull(
         self,
-        request: _worker_pb2.ShardTicket,
+        request: _worker_pb2.ShardPull,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ShardPulled, _abc.Awaitable[_worker_pb2.ShardPulled]]:
-        """Called by a rank's own worker: fetch this shard from the rank that offers it, and keep it for the engine."""
+        """Called by a rank's own worker: fetch a shard from the rank that offers it, check it, and write it to these pages."""
 
     @_abc_1.abstractmethod
     def Take(
@@ -182,7 +194,7 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.ShardTicket,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
-        """Called by the peer rank. A shard can be taken once."""
+        """Called by the rank that the shard was kept for."""
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

@@ -5,69 +5,87 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from decode_worker.destination import ReservedPages
 from kvbaton_core.jobs import Job, Sampling
-from kvbaton_core.kv.chunk import ChunkSeal, KvChunk, TransferError, chunk_tokens
+from kvbaton_core.kv.buffers import fresh_bytes
+from kvbaton_core.kv.chunk import ChunkHeaders, KvChunk, TransferError
 from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.kv.frames import FRAME_BYTES, from_frames, to_frames
+from kvbaton_core.kv.frames import FRAME_BYTES, read_chunk, to_frames
+from kvbaton_core.kv.memory import NoMemory, PageTable
 from kvbaton_core.stubs.worker_pb2 import KvFrame, KvHeader
 
 FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", block_size=4, page_bytes=32, layout="layout")
-JOB = Job("job", list(range(10)), Sampling(2), b"root")
+JOB = Job("job", list(range(18)), Sampling(2), b"root")
 
 
-def sealed(start=4, end=8, job=JOB, kv_format=FORMAT):
-    return ChunkSeal(job, kv_format).seal(start, end, np.arange((end - start) * 8, dtype=np.uint8))
+def header(start=8, end=12, job=JOB, kv_format=FORMAT, size_bytes=None):
+    written = ChunkHeaders(job, kv_format).write(start, end)
+    written.size_bytes = size_bytes or (end - start) * 8
+    return written
 
 
-async def parse(frames, limit):
+async def parse(frames, cut_at=()):
     async def arriving():
         for frame in frames:
             yield frame.SerializeToString()
 
-    return [chunk async for chunk in from_frames(arriving(), limit)]
+    return await read_chunk(arriving(), lambda header: np.split(fresh_bytes(header.size_bytes), cut_at))
 
 
 @pytest.mark.parametrize(
-    ("chunk", "fault"),
+    ("wrong", "fault"),
     [
-        (sealed(kv_format=replace(FORMAT, checkpoint="other")), r"checkpoint differs \(weights and other\)"),
-        (sealed(kv_format=replace(FORMAT, kv_dtype="float16")), "kv_dtype differs"),
-        (sealed(job=replace(JOB, prompt=[9, *JOB.prompt[1:]])), "another prompt"),
-        (sealed(job=replace(JOB, cache_root=b"other")), "another prompt"),
-        (sealed(start=0), "those from 4 were due"),
-        (sealed(end=6), "those from 4 were due"),
-        (sealed(end=12), "those from 4 were due"),
-        (KvChunk(sealed().header, sealed().data[:-1]), "31 bytes came instead of 32"),
-        (KvChunk(sealed().header, sealed().data[::-1].copy()), "checksum"),
+        (header(kv_format=replace(FORMAT, checkpoint="other")), r"checkpoint differs \(weights and other\)"),
+        (header(kv_format=replace(FORMAT, kv_dtype="float16")), "kv_dtype differs"),
+        (header(job=replace(JOB, prompt=[9, *JOB.prompt[1:]])), "another prompt"),
+        (header(job=replace(JOB, cache_root=b"other")), "another prompt"),
+        (header(start=0, end=4), "here already"),
+        (header(start=4), "here already"),
+        (header(end=18), "here already"),
+        (header(start=9), "no chunk of a prompt of 18"),
+        (header(end=10), "no chunk of a prompt of 18"),
+        (header(end=20), "no chunk of a prompt of 18"),
+        (header(size_bytes=31), "31 bytes came instead of 32"),
+        (header(size_bytes=2**60), "bytes came instead of 32"),
     ],
 )
-def test_kv_must_prove_what_it_is(chunk, fault):
-    seal = ChunkSeal(JOB, FORMAT)
-    seal.verify(sealed(), start=4)
-    seal.verify(sealed(end=10), start=4)
+def test_kv_must_prove_what_it_is_before_it_reaches_a_page(wrong, fault):
+    pages = ReservedPages(JOB, PageTable(JOB.id, range(5), tokens=4), NoMemory(FORMAT))
+    pages.accept(header(4, 8))
+    pages.accept(header(16, 18))
     with pytest.raises(TransferError, match=fault):
-        seal.verify(chunk, start=4)
+        pages.accept(wrong)
+    pages.accept(header())
+
+
+async def test_the_checksum_covers_every_byte_in_order_wherever_they_are_cut():
+    data = np.arange(32, dtype=np.uint8)
+    await (chunk := KvChunk(header(), np.split(data, [5]))).seal()
+    await KvChunk(chunk.header, np.split(data, [1, 20])).verify()
+    for wrong in (chunk.buffers[::-1], [data[:-1]]):
+        with pytest.raises(TransferError, match="checksum"):
+            await KvChunk(chunk.header, wrong).verify()
 
 
 async def test_a_block_larger_than_a_grpc_message_travels_in_bounded_frames():
     wide = replace(FORMAT, page_bytes=(12 << 20) + 4)
     data = np.random.default_rng(0).integers(256, size=wide.page_bytes, dtype=np.uint8)
-    frames = list(map(KvFrame.FromString, to_frames(ChunkSeal(JOB, wide).seal(0, chunk_tokens(wide), data))))
+    chunk = KvChunk(KvHeader(size_bytes=len(data)), np.split(data, [7, 5 << 20]))
+    frames = list(map(KvFrame.FromString, to_frames(chunk)))
 
-    assert chunk_tokens(wide) == wide.block_size
+    assert wide.chunk_tokens == wide.block_size
     assert max(len(frame.data) for frame in frames) == FRAME_BYTES
-    (chunk,) = await parse(frames, len(data))
-    assert np.array_equal(chunk.data, data)
+    assert np.array_equal(np.concatenate((await parse(frames, cut_at=[1000, 3 << 20])).buffers), data)
 
 
-HEADERS = (st.integers(0, 6) | st.just(2**60)).map(lambda size: KvFrame(header=KvHeader(size_bytes=size)))
+HEADERS = st.integers(0, 6).map(lambda size: KvFrame(header=KvHeader(size_bytes=size)))
 
 
 @given(st.lists(HEADERS | st.binary(max_size=3).map(lambda data: KvFrame(data=data)), max_size=6))
-async def test_any_frames_give_whole_chunks_or_a_transfer_error(frames):
+async def test_any_frames_give_a_whole_chunk_or_a_transfer_error(frames):
     try:
-        chunks = await parse(frames, limit=4)
+        chunk = await parse(frames)
     except TransferError:
         return
-    assert [len(chunk.data) for chunk in chunks] == [f.header.size_bytes for f in frames if f.HasField("header")]
-    assert b"".join(chunk.data.tobytes() for chunk in chunks) == b"".join(frame.data for frame in frames)
+    assert len(data := chunk.buffers[0].tobytes()) == frames[0].header.size_bytes
+    assert data in [b"".join(frame.data for frame in frames[:count]) for count in range(2, 7)]

@@ -1,73 +1,89 @@
 """Shards going from rank to rank, through real endpoints."""
 
 import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import replace
 
-import numpy as np
 import pytest
+import torch
 
-from kvbaton_core.kv.chunk import KvChunk, TransferError
-from kvbaton_core.kv.shards import ShardedTransport, ShardEndpoint, join_tickets
-from kvbaton_core.stubs.worker_pb2 import KvHeader
+from kvbaton_core.kv.chunk import TransferError
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.memory import PageSpan
+from kvbaton_core.kv.shards import ShardedMemory, ShardEndpoint
+from tests.support.cable import Cable
+from tests.support.memories import rank_memory
 from tests.support.peering import PEERING
+from tests.support.waiting import eventually
 
-
-class OneChunk:
-    def __init__(self, tickets):
-        self._data = join_tickets([ticket.SerializeToString() for ticket in tickets])
-
-    async def fetch(self, source, start, end):
-        yield KvChunk(KvHeader(), self._data)
-
-    async def close(self):
-        pass
-
-
-async def pull(tickets, receivers):
-    transport = ShardedTransport(OneChunk(tickets), [receiver.address for receiver in receivers], PEERING)
-    try:
-        return [chunk async for chunk in transport.fetch(None, 0, 1)]
-    finally:
-        await transport.close()
+FORMAT = KvFormat("weights", "tokenizer", "vllm", "bfloat16", 16, 3 << 20, "layout", ranks=2, whole_pages=True)
+SOURCE, TARGET = PageSpan("job", 0, 40, [4, 1, 2]), PageSpan("job", 0, 40, [0, 3, 5])
 
 
 @pytest.fixture
-async def endpoints():
-    opened = []
-
-    async def open_endpoints(count, lease_seconds=60):
-        opened.extend([await ShardEndpoint.start(PEERING, lease_seconds) for _ in range(count)])
-        return opened[-count:]
-
-    yield open_endpoints
-    for endpoint in opened:
-        await endpoint.stop()
+async def stack():
+    async with AsyncExitStack() as stack:
+        yield stack
 
 
-async def test_each_rank_gets_its_own_shard_once(endpoints):
-    senders, receivers = await endpoints(2), await endpoints(2)
-    shards = [np.random.default_rng(rank).integers(256, size=5 << 20, dtype=np.uint8) for rank in range(2)]
-    tickets = [sender.offer(shard) for sender, shard in zip(senders, shards, strict=True)]
-    (chunk,) = await pull(tickets, receivers)
+@pytest.fixture
+def new_worker(stack):
+    async def new(seeds, kv_format=FORMAT, lease_seconds=60):
+        ranks = [await ShardEndpoint.start(rank_memory(kv_format, 6, seed), PEERING, lease_seconds) for seed in seeds]
+        worker = ShardedMemory(kv_format, [rank.address for rank in ranks], PEERING)
+        for close in (worker.close, *(rank.stop for rank in ranks)):
+            stack.push_async_callback(close)
+        worker.ranks, worker.pages = ranks, [rank._memory.pages for rank in ranks]
+        return worker
 
-    assert chunk.data.nbytes < 200
-    assert receivers[0].claim(tickets[1]) is None
-    for receiver, ticket, shard in zip(receivers, tickets, shards, strict=True):
-        assert np.array_equal(receiver.claim(ticket), shard)
-        assert receiver.claim(ticket) is None
+    return new
 
 
-async def test_a_damaged_shard_is_a_transfer_error(endpoints):
-    sender, receiver = await endpoints(2)
-    ticket = sender.offer(shard := np.zeros(100, np.uint8))
-    shard[50] = 1
+def test_a_chunk_has_8_mib_for_each_rank():
+    llama_70b = replace(FORMAT, page_bytes=16 * 327_680, ranks=4)
+    assert (llama_70b.chunk_tokens, llama_70b.shard_chunk_bytes) == (96, 6 * 16 * 327_680 // 4)
+
+
+async def test_each_rank_gets_its_own_shard_once(new_worker):
+    sender, receiver = await new_worker([0, 1]), await new_worker([2, 3])
+    tickets = await sender.read(SOURCE)
+    await receiver.write(TARGET, tickets)
+
+    assert sum(map(len, tickets)) < 200
+    for ours, theirs in zip(receiver.pages, sender.pages, strict=True):
+        assert torch.equal(ours[TARGET.pages], theirs[SOURCE.pages])
+    with pytest.raises(TransferError, match="lease has ended"):
+        await receiver.write(TARGET, tickets)
+    await eventually(lambda: not any(rank._memory.ring.in_use for rank in sender.ranks + receiver.ranks))
+
+
+async def test_kv_that_every_rank_holds_crosses_the_network_once(new_worker, stack):
+    mla = replace(FORMAT, page_bytes=1 << 20, ranks=3, replicated=True)
+    sender, receiver = await new_worker([0, 0, 0], mla), await new_worker([1, 2, 3], mla)
+    cables = [await stack.enter_async_context(Cable(rank.address)) for rank in sender.ranks]
+    for rank, cable in zip(sender.ranks, cables, strict=True):
+        rank.address = cable.address
+    await receiver.write(TARGET, await sender.read(SOURCE))
+
+    assert all(torch.equal(ours[TARGET.pages], sender.pages[0][SOURCE.pages]) for ours in receiver.pages)
+    assert ([cable.connections for cable in cables], receiver.size_bytes(TARGET)) == ([1, 0, 0], 3 << 20)
+    assert not any(rank._offers for rank in sender.ranks + receiver.ranks)
+
+
+async def test_a_damaged_shard_is_a_transfer_error_and_is_not_written(new_worker):
+    sender, receiver = await new_worker([0, 1]), await new_worker([2, 3])
+    tickets, before = await sender.read(SOURCE), receiver.pages[0].clone()
+    (offer,) = sender.ranks[0]._offers.values()
+    offer.chunk.buffers[0][50] ^= 1
     with pytest.raises(TransferError, match="checksum"):
-        await pull([ticket], [receiver])
-    assert receiver.claim(ticket) is None
+        await receiver.write(TARGET, tickets)
+    assert torch.equal(receiver.pages[0], before)
+    assert torch.equal(receiver.pages[1][TARGET.pages], sender.pages[1][SOURCE.pages])  # no rank is still writing
 
 
-async def test_a_shard_that_nobody_takes_is_dropped(endpoints):
-    sender, receiver = await endpoints(2, lease_seconds=0.1)
-    ticket = sender.offer(np.zeros(100, np.uint8))
+async def test_a_shard_that_nobody_takes_is_dropped(new_worker):
+    sender, receiver = await new_worker([0, 1], lease_seconds=0.1), await new_worker([2, 3])
+    tickets = await sender.read(SOURCE)
     await asyncio.sleep(0.5)
     with pytest.raises(TransferError, match="lease has ended"):
-        await pull([ticket], [receiver])
+        await receiver.write(TARGET, tickets)

@@ -10,46 +10,51 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
+import torch
 
-from kvbaton_core.kv.buffers import BufferPool
-from kvbaton_core.kv.chunk import KvChunk, TransferError, chunk_tokens
+from decode_worker.destination import ReservedPages
+from kvbaton_core.jobs import Job, Sampling
+from kvbaton_core.kv.buffers import BufferRing
+from kvbaton_core.kv.chunk import ChunkHeaders, KvChunk, TransferError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.grpc_transport import GrpcTransport, TransferService
+from kvbaton_core.kv.memory import PageTable
 from kvbaton_core.kv.meter import LinkMeter
 from kvbaton_core.kv.nixl_agent import NixlAgent, ucx_environment
 from kvbaton_core.kv.nixl_transport import NixlTransport
 from kvbaton_core.kv.transport import KvSource
 from kvbaton_core.peers import listen_on
-from kvbaton_core.stubs.worker_pb2 import KvHeader, Loan
+from kvbaton_core.stubs.worker_pb2 import Loan
 from tests.support.cable import Cable
+from tests.support.memories import builtin_memory
 from tests.support.peering import PEERING
 from tests.support.programs import need_nixl
 from tests.support.waiting import eventually
 
 FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", block_size=4, page_bytes=1 << 20, layout="layout")
-CHUNK = chunk_tokens(FORMAT)
-TOKENS = 3 * CHUNK + 1
-KV = np.random.default_rng(0).integers(256, size=FORMAT.size_bytes(TOKENS), dtype=np.uint8)
+CHUNK = FORMAT.chunk_tokens
+TOKENS, PAGES = 3 * CHUNK + 5, 26
+JOB = Job("job", list(range(TOKENS)), Sampling(2))
+SOURCE, TARGET = PageTable(JOB.id, range(PAGES), TOKENS), PageTable(JOB.id, range(PAGES)[::-1])
 
 
 class Sender:
     def __init__(self, transport):
-        self.transport = transport
+        self.memory = transport.memory
         self.service = TransferService(self.chunk, transport, loan_seconds=60)
         self.requests = []
-        self.allocate = transport.buffers.take
 
     async def chunk(self, request):
         self.requests.append(start := request.start + request.skip * CHUNK)
-        end = min(start + CHUNK, TOKENS)
-        data = self.allocate(FORMAT.size_bytes(end - start))
-        data[:] = KV[FORMAT.size_bytes(start) : FORMAT.size_bytes(end)]
-        return KvChunk(KvHeader(start=start, end=end, size_bytes=data.nbytes), data)
+        span = SOURCE.span(start, min(start + CHUNK, TOKENS), FORMAT.block_size)
+        chunk = KvChunk(ChunkHeaders(JOB, FORMAT).write(span.start, span.end), await self.memory.read(span))
+        await chunk.seal()
+        return chunk
 
 
 @pytest.fixture
 async def stack():
-    gc.disable()  # a buffer that waited for the collector would make its pool grow meanwhile
+    gc.disable()  # a buffer that waited for the collector would keep its slot meanwhile
     async with AsyncExitStack() as stack:
         stack.callback(gc.enable)
         yield stack
@@ -57,10 +62,12 @@ async def stack():
 
 @pytest.fixture
 def new_transport(stack):
-    def new(name, peering=PEERING, **options):
+    def new(name, peering=PEERING, seed=1, staged=False, **options):
         if name == "nixl":
             need_nixl()
-        transport = {"grpc": GrpcTransport, "nixl": NixlTransport}[name](FORMAT, peering, **options)
+        memory = builtin_memory(FORMAT, PAGES, seed, staged)
+        transport = {"grpc": GrpcTransport, "nixl": NixlTransport}[name](memory, peering, **options)
+        stack.push_async_callback(memory.close)
         stack.push_async_callback(transport.close)
         return transport
 
@@ -69,10 +76,10 @@ def new_transport(stack):
 
 @pytest.fixture
 def new_sender(stack, new_transport):
-    async def new(name):
-        sender, server = Sender(new_transport(name)), PEERING.new_server()
+    async def new(name, staged=False):
+        sender, server = Sender(new_transport(name, seed=0, staged=staged)), PEERING.new_server()
         sender.service.add_to(server)
-        sender.source = KvSource("sender", listen_on(server, "127.0.0.1"), "job")
+        sender.source = KvSource("sender", listen_on(server, "127.0.0.1"), JOB.id)
         await server.start()
         stack.push_async_callback(server.stop, None)
         return sender
@@ -80,38 +87,71 @@ def new_sender(stack, new_transport):
     return new
 
 
-async def fetch_all(transport, source):
-    return np.concatenate([chunk.data.copy() async for chunk in transport.fetch(source, 0, TOKENS)])
+def fetch(receiver, source):
+    return aclosing(receiver.fetch(source, 0, TOKENS, ReservedPages(JOB, TARGET, receiver.memory)))
+
+
+async def assert_all_arrives(sender, receiver, source=None):
+    """The unused slots of the last page do not travel."""
+    ours, theirs = receiver.memory.cache, sender.memory.cache
+    unused = ours.keys[0, ..., 1:].clone()
+    async with fetch(receiver, source or sender.source) as progress:
+        assert [end async for end in progress] == [CHUNK, 2 * CHUNK, 3 * CHUNK, TOKENS]
+    assert torch.equal(ours.halves[:, 1:].flip(1), theirs.halves[:, :-1])
+    assert torch.equal(ours.keys[0], torch.cat([theirs.keys[-1, ..., :1], unused], dim=-1))
+    assert torch.equal(ours.values[0, :, :, 0], theirs.values[-1, :, :, 0])
 
 
 async def assert_nothing_is_held(sender, receiver):
-    await eventually(lambda: (sender.service.open_loans, sender.transport.buffers.in_use) == (0, 0))
-    await eventually(lambda: receiver.buffers.in_use == 0)
+    await eventually(lambda: (sender.service.open_loans, sender.memory.ring.in_use) == (0, 0))
+    await eventually(lambda: receiver.memory.ring.in_use == 0)
 
 
 @pytest.mark.parametrize("receiving", ["grpc", "nixl"])
 @pytest.mark.parametrize("sending", ["grpc", "nixl"])
 async def test_any_two_ends_pair_over_the_best_that_both_have(new_sender, new_transport, sending, receiving):
     sender, receiver = await new_sender(sending), new_transport(receiving)
-    assert np.array_equal(await fetch_all(receiver, sender.source), KV)
+    await assert_all_arrives(sender, receiver)
     assert sorted(sender.requests) == [0, CHUNK, 2 * CHUNK, 3 * CHUNK]
     assert sender.service.chunks_lent == (4 if sending == receiving == "nixl" else 0)
     await assert_nothing_is_held(sender, receiver)
 
 
 @pytest.mark.parametrize("name", ["grpc", "nixl"])
-async def test_a_fetch_that_is_given_up_or_refused_holds_nothing(new_sender, new_transport, name):
-    sender, receiver = await new_sender(name), new_transport(name)
-    async with aclosing(receiver.fetch(sender.source, 0, TOKENS)) as chunks:
-        await anext(chunks)
+@pytest.mark.parametrize("staged_end", ["sender", "receiver"])
+async def test_pages_that_are_staged_as_on_a_gpu_pair_with_pages_that_are_not(
+    new_sender, new_transport, name, staged_end
+):
+    sender = await new_sender(name, staged=staged_end == "sender")
+    await assert_all_arrives(sender, receiver := new_transport(name, staged=staged_end == "receiver"))
     await assert_nothing_is_held(sender, receiver)
 
-    sender.allocate = lambda size: np.empty(size, np.uint8)  # as vLLM does, with memory of its own
-    assert np.array_equal(await fetch_all(receiver, sender.source), KV)
+
+@pytest.mark.parametrize(("full_end", "lent"), [("sender", 0), ("receiver", 4)])
+async def test_a_full_ring_holds_nothing_up(new_sender, new_transport, full_end, lent):
+    sender, receiver = await new_sender("nixl", staged=True), new_transport("nixl", staged=True)
+    ring = (sender if full_end == "sender" else receiver).memory.ring
+    hogs = [ring.take(1) for _ in range(20)]
+    await assert_all_arrives(sender, receiver)
+    assert (sender.service.chunks_lent, ring.in_use < len(hogs)) == (lent, True)
+
+
+@pytest.mark.parametrize("name", ["grpc", "nixl"])
+async def test_a_fetch_that_is_given_up_or_refused_holds_nothing(new_sender, new_transport, name):
+    sender, receiver = await new_sender(name, staged=True), new_transport(name, staged=True)
+    async with fetch(receiver, sender.source) as progress:
+        await anext(progress)
     await assert_nothing_is_held(sender, receiver)
 
     with pytest.raises(TransferError, match="its own cluster only"):
-        await fetch_all(new_transport(name, replace(PEERING, token="another cluster's")), sender.source)
+        await assert_all_arrives(sender, new_transport(name, replace(PEERING, token="another cluster's")))
+
+
+async def test_chunks_out_of_order_are_a_transfer_error(new_sender, new_transport):
+    sender = await new_sender("grpc")
+    sender.service._chunks = lambda request: sender.chunk(type(request)(start=CHUNK * (3 - request.skip)))
+    with pytest.raises(TransferError, match="when those from 0 were due"):
+        await assert_all_arrives(sender, new_transport("grpc"))
 
 
 async def test_chunks_that_take_several_connections_come_out_in_order(new_sender, new_transport, stack):
@@ -127,15 +167,17 @@ async def test_chunks_that_take_several_connections_come_out_in_order(new_sender
         return await chunk(request)
 
     sender.service._chunks = the_first_is_slowest
-    received = await fetch_all(new_transport("grpc", connections=3), replace(sender.source, address=cable.address))
-    assert (np.array_equal(received, KV), sender.requests[-1], cable.connections) == (True, 0, 3)
+    await assert_all_arrives(
+        sender, new_transport("grpc", connections=3), replace(sender.source, address=cable.address)
+    )
+    assert (sender.requests[-1], cable.connections) == (0, 3)
 
 
 _LENDER = """
 import sys, numpy
 from kvbaton_core.kv.nixl_agent import NixlAgent
-agent, memory = NixlAgent("127.0.0.1"), numpy.full(1 << 20, 7, numpy.uint8)
-print(agent.register(memory).SerializeToString().hex(), flush=True)
+agent = NixlAgent("127.0.0.1", [memory := numpy.full(1 << 20, 7, numpy.uint8)])
+print(agent.lend([memory]).SerializeToString().hex(), flush=True)
 sys.stdin.read()
 """
 
@@ -143,18 +185,17 @@ sys.stdin.read()
 async def test_nixl_opens_no_port_on_one_machine_and_a_dead_lender_is_a_transfer_error():
     need_nixl()
     lender = await asyncio.create_subprocess_exec(sys.executable, "-c", _LENDER, stdin=-1, stdout=subprocess.PIPE)
-    agent, memory = NixlAgent("127.0.0.1"), np.zeros(1 << 20, np.uint8)
+    agent = NixlAgent("127.0.0.1", [memory := np.zeros(1 << 20, np.uint8)])
     try:
-        agent.register(memory)
         loan = Loan.FromString(bytes.fromhex((await lender.stdout.readline()).decode()))
-        await agent.read(loan, memory)
+        await agent.read(loan, [memory])
         assert (set(memory), psutil.Process(lender.pid).net_connections()) == ({7}, [])
     finally:
         lender.kill()
         await lender.wait()
     for _ in range(2):  # over the old connection, then in search of a new one
         with pytest.raises(TransferError, match="NIXL could not read"):
-            await agent.read(loan, memory)
+            await agent.read(loan, [memory])
     agent.close()
 
 
@@ -170,13 +211,13 @@ def test_between_hosts_nixl_keeps_to_the_kv_interface_and_active_rdma_ports(tmp_
 
 
 def test_a_buffer_is_used_again_only_when_no_part_of_it_is_in_use():
-    pool = BufferPool(keep_bytes=1 << 20)
-    piece = pool.take(1_000_000)[:10]
+    ring = BufferRing(1 << 20)
+    piece = ring.take(1_000_000)[:10]
     address = piece.ctypes.data
-    other = pool.take(1_000_000)
-    assert other.ctypes.data != address
+    other = ring.take(1_000_000)
+    assert (other_address := other.ctypes.data) != address
     del piece, other
-    assert (pool.in_use, pool.idle_bytes, pool.take(900_000).ctypes.data) == (0, 1 << 20, address)
+    assert (ring.in_use, ring.take(900_000).ctypes.data in (address, other_address)) == (0, True)
 
 
 def test_the_meter_counts_shared_time_once_and_idle_time_never():

@@ -3,6 +3,7 @@
 The one engine plays both parts of a hand-off, under two cache roots so that the second part finds nothing cached.
 """
 
+import asyncio
 import re
 import threading
 from dataclasses import astuple, replace
@@ -16,7 +17,18 @@ from kvbaton_core.engine.meter import StepMeter
 from kvbaton_core.hashing import cache_root, hash_blocks
 from kvbaton_core.jobs import MAX_LABEL_IDS, FinishReason, Recomputed, Refused, Started, Token
 from kvbaton_core.rates import StepRates
-from tests.support.engines import BLOCK, PAGES, STEP_TOKENS, new_job, prompt_of, run_alone, run_to_the_end, tokens_in
+from tests.support.engines import (
+    BLOCK,
+    PAGES,
+    STEP_TOKENS,
+    new_job,
+    prompt_of,
+    read_kv,
+    run_alone,
+    run_to_the_end,
+    tokens_in,
+    write_kv,
+)
 from tests.support.models import EOS
 
 THREE_CHUNKS = prompt_of(2 * STEP_TOKENS + 21, "contract")
@@ -45,11 +57,11 @@ def prefill(engine, job):
     events, chunks, start = [], [], 0
     engine.prefill(job)
     while start < len(job.prompt):
-        assert engine.step(events.extend) or engine.computed_tokens(job.id) > start
-        end = engine.computed_tokens(job.id)
+        assert engine.step(events.extend)
+        end = table.tokens if (table := engine.page_table(job.id)) else 0
         end -= end % BLOCK if end < len(job.prompt) else 0
         if end > start:
-            chunks.append((start, end, engine.export_kv(job.id, start, end)))
+            chunks.append((start, end, read_kv(engine, job, start, end)))
             start = end
     engine.abort(job.id)
     return [event for event in events if isinstance(event, Token)], chunks
@@ -61,7 +73,7 @@ def hand_off(engine, prompt, n=1, tamper=lambda chunks: chunks, **sampling):
     first, chunks = prefill(engine, new_job(prompt, job.choices, **sampling))
     assert engine.reserve(job) == 0
     for chunk in tamper(chunks):
-        engine.import_kv(job.id, *chunk)
+        write_kv(engine, job, *chunk)
     engine.resume(job.id, {token.choice: token.token_id for token in first})
     return job, [replace(token, job_id=job.id) for token in first] + run_to_the_end(engine)
 
@@ -106,6 +118,31 @@ def test_kv_can_leave_chunk_by_chunk(engine):
         engine.kv_format.size_bytes(end - start) for start, end, _ in chunks
     ]
     assert [(token.position, token.finish_reason) for token in first] == [(0, None)]
+
+
+def test_only_the_tokens_of_passes_that_have_ended_are_settled(engine):
+    engine.prefill(job := new_job(THREE_CHUNKS, max_tokens=2))
+    reached = [0]
+    while reached[-1] < len(THREE_CHUNKS) or engine.passes_in_flight:
+        engine.step(lambda events: None)
+        if reached[-1] < len(THREE_CHUNKS):
+            reached.append(min(len(THREE_CHUNKS), reached[-1] + STEP_TOKENS))
+        assert engine.page_table(job.id).tokens == reached[-1 - engine.passes_in_flight]
+    engine.abort(job.id)
+
+
+def test_a_page_table_keeps_its_bytes_or_is_revoked_when_pages_run_short(engine):
+    engine.add(stream := new_job(prompt_of(BLOCK - 3, "grows"), max_tokens=2 * BLOCK))
+    seen, events = [], []
+    engine.step(events.extend)
+    engine.prefill(job := new_job(prompt_of((PAGES - 2) * BLOCK, "squeezed"), {0: [], 1: []}, max_tokens=2))
+    while engine.step(events.extend):
+        if (table := engine.page_table(job.id)) and table.tokens >= BLOCK:
+            seen.append((table, table.span(0, BLOCK, BLOCK)))
+    kept = {asyncio.run(engine.kv_memory.read(span))[0].tobytes() for table, span in seen if not table.revoked}
+    assert (len(kept), seen[-1][0].revoked, seen[-1][0].tokens) == (1, False, len(job.prompt))
+    engine.abort(job.id)
+    assert len(tokens_in(events + run_to_the_end(engine), stream)) == 2 * BLOCK
 
 
 @pytest.mark.parametrize("n", [1, 3])
@@ -240,7 +277,7 @@ def test_abort_frees_everything_at_any_stage(engine, way_in, steps):
     assert engine.stats().active_requests == 1
     engine.abort(job.id)
     engine.abort(job.id)
-    engine.import_kv(job.id, 0, BLOCK, np.zeros(engine.kv_format.page_bytes, np.uint8))
+    engine.commit(job.id, BLOCK)
     engine.resume(job.id, {0: 1})
     assert run_to_the_end(engine) == []
 
@@ -258,9 +295,9 @@ def test_aborting_one_choice_leaves_the_other(engine):
 def test_a_lease_survives_the_eviction_of_everything_else(engine):
     engine.prefill(job := new_job(THREE_CHUNKS, max_tokens=2))
     run_to_the_end(engine)
-    before = engine.export_kv(job.id, 0, len(THREE_CHUNKS)).copy()
+    before = read_kv(engine, job, 0, len(THREE_CHUNKS))
     run_alone(engine, prompt_of((PAGES - 5) * BLOCK, "flood"), max_tokens=1)
-    assert np.array_equal(engine.export_kv(job.id, 0, len(THREE_CHUNKS)), before)
+    assert np.array_equal(read_kv(engine, job, 0, len(THREE_CHUNKS)), before)
     engine.abort(job.id)
 
 

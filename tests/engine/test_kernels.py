@@ -75,7 +75,10 @@ def run(model, cache, seed=0, largest_chunk=40):
         wanting = [index for index, span in spans.items() if span.wants_logits]
         logits |= zip(wanting, model.forward(list(spans.values())), strict=True)
     assert all(np.isfinite(row).all() for row in logits.values())
-    return [(logits[i].tobytes(), cache.read(tables[i], len(prompt)).tobytes()) for i, prompt in enumerate(PROMPTS)]
+    kv = [torch.empty(len(prompt) * cache.token_bytes, dtype=torch.uint8) for prompt in PROMPTS]
+    for i, prompt in enumerate(PROMPTS):
+        cache.gather(tables[i], len(prompt), kv[i])
+    return [(logits[i].tobytes(), kv[i].numpy().tobytes()) for i in range(len(PROMPTS))]
 
 
 def test_chunks_and_batch_mates_change_no_bit(checkpoint):

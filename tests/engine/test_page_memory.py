@@ -1,33 +1,39 @@
-"""The copies behind the vLLM connector. They need torch alone, so the CUDA path runs wherever there is a GPU."""
+"""The copies between pages and host memory. They need torch alone, so the CUDA path runs wherever there is a GPU."""
 
 import numpy as np
 import pytest
 import torch
 
-from kvbaton_core.engine.vllm.pages import PageMemory
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.memory import PageSpan
+from kvbaton_core.kv.staging import StagedMemory, WholePages
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+FORMAT = KvFormat("weights", "tokenizer", "vllm", "bfloat16", 16, 3 * 64 + 16, "layout", whole_pages=True)
+
+
+def span(*pages):
+    return PageSpan("job", 0, 16 * len(pages) - 1, pages)
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-def test_pages_move_whole_between_memories_laid_out_differently(device):
+async def test_pages_move_whole_between_memories_laid_out_differently(device):
     torch.manual_seed(0)
     layer_first = [
         torch.randint(256, (layers, 8, size), dtype=torch.uint8, device=device) for layers, size in ((3, 64), (1, 16))
     ]
     source = [region.transpose(0, 1) for region in layer_first]
     target = [torch.zeros(region.shape, dtype=torch.uint8, device=device) for region in source]
-    reader, writer = PageMemory(source), PageMemory(target)
+    sender, receiver = StagedMemory(FORMAT, WholePages(source)), StagedMemory(FORMAT, pages := WholePages(target))
 
-    data = reader.read([5, 2])
+    (data,) = await sender.read(span(5, 2))
     kept = data.copy()
-    reader.read([0, 1])
+    await sender.read(span(0, 1))
     assert np.array_equal(data, kept)  # a buffer is not reused while its chunk is on its way
-    data.flags.writeable = False
-    writer.write([1, 6], data)
-    writer.copy([6], [7])
+    await receiver.write(span(1, 6), [data])
+    pages.copy_page(6, 7)
 
-    assert data.nbytes == 2 * reader.page_bytes == 2 * (3 * 64 + 16)
+    assert data.nbytes == 2 * pages.page_bytes == 2 * (3 * 64 + 16)
     for ours, theirs in zip(target, source, strict=True):
         assert torch.equal(ours[[1, 6, 7]], theirs[[5, 2, 2]])
         assert not ours[[0, 2, 3, 4, 5]].any()

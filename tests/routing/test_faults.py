@@ -2,18 +2,16 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 
 from kvbaton import KvbatonError
 from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.kv.chunk import KvChunk
-from kvbaton_core.network import open_channel
 from kvbaton_core.stubs.worker_pb2 import Command
-from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 from kvbaton_core.wire import pack_job
 from tests.support.engines import GREEDY, TOKEN_BYTES, B, prompt_of
 from tests.support.in_process import never_arrive
-from tests.support.peering import PEERING
 from tests.support.waiting import eventually
 
 PROMPT = prompt_of(200, "faults")  # four steps of 64 tokens
@@ -29,7 +27,7 @@ async def start_with_the_fetch_waiting(cluster, max_tokens):
     prefill = cluster.workers[0]
     prefill.gate.allow(0)
     stream = cluster.client.generate(PROMPT, max_tokens=max_tokens, **GREEDY)
-    await eventually(lambda: any(lease._taken_to == 0 for lease in prefill.prefill._leases.values()))
+    await eventually(lambda: any(lease.has_receiver for lease in prefill.prefill._leases.values()))
     return stream
 
 
@@ -44,29 +42,87 @@ async def test_each_chunk_is_shipped_while_the_next_is_computed(cluster):
     assert (await stream.result()).timings.recomputed_n == 0
 
 
-async def test_a_whole_steps_kv_leaves_before_the_next_step_but_a_stalled_reader_costs_little(
-    start_cluster, monkeypatch
-):
-    monkeypatch.setattr("kvbaton_core.kv.chunk._CHUNK_BYTES", 1)  # a chunk for each page
+async def test_kv_leaves_and_enters_while_both_engines_are_in_a_pass(start_cluster, monkeypatch):
+    monkeypatch.setattr("kvbaton_core.kv.format._CHUNK_BYTES", 1)  # a chunk for each page
     cluster = await start_cluster()
-    prefill = await cluster.add_worker("prefill", step_tokens=30 * B)
-    await cluster.add_worker("decode")
-    job = pack_job(Job("stalled", prompt_of(120 * B, "window"), Sampling(max_tokens=2)))
+    prefill, decode = await cluster.add_worker("prefill", step_tokens=30 * B), await cluster.add_worker("decode")
     prefill.gate.allow(0)
-    async with open_channel(prefill.record.address) as channel:
-        call = PrefillStub(channel).Run(job, metadata=PEERING.metadata)
-        await eventually(lambda: prefill.gate.waiting)
-        first = asyncio.create_task(prefill.prefill.next_chunk("stalled", 0))
-        await asyncio.sleep(0)
+    stream = cluster.client.generate(prompt_of(60 * B, "window"), max_tokens=2, **GREEDY)
+    await eventually(lambda: any(lease.has_receiver for lease in prefill.prefill._leases.values()))
+    decode.gate.allow(0)
+    cluster.dispatcher.view.members[decode.id].link.send(Command(run=busy_job()))
+    await eventually(lambda: decode.gate.waiting)
+
+    prefill.gate.allow(1)
+    await eventually(lambda: decode.decode.stats.kv_bytes_received == 30 * B * TOKEN_BYTES and prefill.gate.waiting)
+    assert (decode.gate.waiting, decode.loop.stats.kv_pages_cached) == (True, 0)
+    for worker in (prefill, decode):
+        worker.gate.allow()
+    assert (await stream.result()).timings.recomputed_n == 0
+
+
+async def test_a_chunk_whose_pages_are_lost_as_it_is_read_is_read_again(cluster, reference, monkeypatch):
+    prefill, _ = cluster.workers
+    memory, reads = prefill.loop.engine.kv_memory, []
+    read = memory.read
+
+    async def preempted_in_the_first_read(span):
+        reads.append(span.start)
+        if len(reads) > 1:
+            return await read(span)
         (lease,) = prefill.prefill._leases.values()
-        prefill.gate.allow(1)
-        await first
-        await eventually(lambda: lease.chunks_waiting == 29)
+        lease._table.revoked = True
         prefill.gate.allow()
-        await eventually(lambda: prefill.loop.stats.tokens_generated)
-        await prefill.loop.call(lambda engine: None)
-        assert lease.chunks_waiting == 60
-        call.cancel()
+        return [np.zeros(memory.size_bytes(span), np.uint8)]
+
+    monkeypatch.setattr(memory, "read", preempted_in_the_first_read)
+    stream = await start_with_the_fetch_waiting(cluster, max_tokens=8)
+    prefill.gate.allow(1)
+    answer = await stream.result()
+    assert (answer.choices[0].token_ids, answer.timings.recomputed_n) == (reference.greedy(PROMPT, 8), 0)
+    assert reads[:2] == [0, 0]
+
+
+@pytest.fixture
+def hold_writes(monkeypatch):
+    """Makes a worker's copies into its pages hang, as a NIXL read may, until the returned event is set."""
+
+    def hold(worker):
+        may_end = asyncio.Event()
+        may_end.writes = 0
+
+        async def write(span, buffers):
+            may_end.writes += 1
+            await may_end.wait()
+
+        monkeypatch.setattr(worker.loop.engine.kv_memory, "write", write)
+        return may_end
+
+    return hold
+
+
+async def test_the_pages_of_a_cancelled_request_stay_held_until_its_copies_end(cluster, hold_writes):
+    prefill, decode = cluster.workers
+    may_end = hold_writes(decode)
+    stream = cluster.client.generate(PROMPT, max_tokens=8, **GREEDY)
+    await eventually(lambda: may_end.writes)
+    stream.cancel()
+    await eventually(lambda: not prefill.loop.stats.kv_pages_held)
+    await asyncio.sleep(0.2)
+    assert decode.loop.stats.kv_pages_held == 13
+    may_end.set()
+    await eventually(lambda: not decode.loop.stats.kv_pages_held)
+
+
+async def test_a_copy_that_hangs_has_the_request_run_in_other_pages(start_cluster, reference, hold_writes, monkeypatch):
+    monkeypatch.setattr("decode_worker.handoff._STOP_SECONDS", 0.1)
+    cluster = await start_cluster("prefill", "decode", lease_seconds=0.3)
+    decode = cluster.workers[1]
+    may_end = hold_writes(decode)
+    answer = await cluster.client.generate(PROMPT, max_tokens=8, **GREEDY).result()
+    assert (answer.choices[0].token_ids, answer.timings.migrations) == (reference.greedy(PROMPT, 8), 1)
+    assert (decode.decode.stats.transfers_failed, decode.loop.stats.kv_pages_held) == (1, 13)
+    may_end.set()
 
 
 async def test_nothing_is_reserved_for_a_request_that_is_still_queued(cluster):
@@ -80,12 +136,12 @@ async def test_nothing_is_reserved_for_a_request_that_is_still_queued(cluster):
 
 
 async def flip_a_byte(chunk):
-    chunk.data[100] ^= 1
+    chunk.buffers[0][100] ^= 1
     return chunk
 
 
 async def cut_short(chunk):
-    return KvChunk(chunk.header, chunk.data[:-4])
+    return KvChunk(chunk.header, [*chunk.buffers[:-1], chunk.buffers[-1][:-4]])
 
 
 @pytest.mark.parametrize("fault", [flip_a_byte, cut_short, never_arrive])

@@ -7,8 +7,9 @@ import pytest
 
 from kvbaton.cluster.link_check import verdict
 from kvbaton_core.jobs import Job, Sampling
-from kvbaton_core.kv.chunk import ChunkSeal, TransferError
-from kvbaton_core.kv.frames import from_frames
+from kvbaton_core.kv.buffers import fresh_bytes
+from kvbaton_core.kv.chunk import ChunkHeaders, TransferError
+from kvbaton_core.kv.frames import read_chunk
 from kvbaton_core.network import open_channel
 from kvbaton_core.rates import StepRates
 from kvbaton_core.stubs.worker_pb2 import FetchRequest
@@ -54,7 +55,7 @@ async def test_real_transfers_give_the_rate_without_the_wait_for_prefill(cluster
     prefill.cable.bytes_per_second = 4 * MB
     prefill.gate.allow(0)
     stream = cluster.client.generate(prompt_of(1000, "rate"), max_tokens=2, **GREEDY)
-    await eventually(lambda: any(lease._taken_to == 0 for lease in prefill.prefill._leases.values()))
+    await eventually(lambda: any(lease.has_receiver for lease in prefill.prefill._leases.values()))
     await asyncio.sleep(1.5)
     prefill.gate.allow()
     shipped = (await stream.result()).timings.transfer_bytes
@@ -84,7 +85,9 @@ async def test_a_decode_worker_of_the_first_release_can_still_fetch(cluster):
     async with open_channel(prefill.record.address) as channel:
         await (run := PrefillStub(channel).Run(pack_job(job), metadata=PEERING.metadata)).read()
         frames = PrefillStub(channel).Fetch(FetchRequest(job_id=job.id, start=B), metadata=PEERING.metadata)
-        (chunk,) = [chunk async for chunk in from_frames((frame.SerializeToString() async for frame in frames), MB)]
+        packed = (frame.SerializeToString() async for frame in frames)
+        chunk = await read_chunk(packed, lambda header: [fresh_bytes(header.size_bytes)])
         run.cancel()
-    ChunkSeal(job, prefill.record.kv_format).verify(chunk, B)
-    assert chunk.header.end == len(job.prompt)
+    ChunkHeaders(job, prefill.record.kv_format).check(chunk.header)
+    await chunk.verify()
+    assert (chunk.header.start, chunk.header.end) == (B, len(job.prompt))

@@ -68,7 +68,7 @@ async def test_a_prefill_worker_lost_in_mid_transfer_holds_up_no_other_stream(st
     decode, prefill = cluster.workers[0], await cluster.add_worker("prefill", cabled=["address", "kv_address"])
     prefill.gate.allow(0)
     stream = cluster.client.generate(PROMPT, max_tokens=8, **GREEDY)
-    await eventually(lambda: any(lease._taken_to == 0 for lease in prefill.prefill._leases.values()))
+    await eventually(lambda: any(lease.has_receiver for lease in prefill.prefill._leases.values()))
     prefill.gate.allow(1)
     await eventually(lambda: decode.decode.stats.kv_bytes_received)
     if fault == "killed":

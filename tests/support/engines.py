@@ -1,5 +1,6 @@
 """One engine on its own, and prompts to give it."""
 
+import asyncio
 import random
 import secrets
 
@@ -9,6 +10,7 @@ from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.load import load_engine
 from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 from kvbaton_core.jobs import Job, Sampling, Token
+from kvbaton_core.kv.buffers import Cursor
 from tests.support.models import EOS, VOCAB_SIZE
 
 B = 16  # the built-in engine's usual block size
@@ -46,6 +48,19 @@ def run_to_the_end(engine):
     while engine.step(events.extend):
         pass
     return events
+
+
+def read_kv(engine, job, start, end):
+    """A copy of a range of a prefill job's KV."""
+    span = engine.page_table(job.id).span(start, end, engine.kv_format.block_size)
+    return np.concatenate(asyncio.run(engine.kv_memory.read(span)))
+
+
+def write_kv(engine, job, start, end, data):
+    span = engine.page_table(job.id).span(start, end, engine.kv_format.block_size)
+    Cursor(buffers := engine.kv_memory.buffers_for(span, len(data))).fill(data)
+    asyncio.run(engine.kv_memory.write(span, buffers))
+    engine.commit(job.id, end)
 
 
 def tokens_in(events, job, choice=0):

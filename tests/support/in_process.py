@@ -52,9 +52,9 @@ class TamperedTransport(GrpcTransport):
 
     tamper = None
 
-    async def fetch(self, source, start, end):
-        async for chunk in super().fetch(source, start, end):
-            yield await self.tamper(chunk) if self.tamper else chunk
+    async def take(self, source, request, accept):
+        chunk = await super().take(source, request, accept)
+        return await self.tamper(chunk) if self.tamper else chunk
 
 
 async def never_arrive(chunk):
@@ -65,7 +65,7 @@ class Worker(WorkerServer):
     def __init__(self, setup, loop, registry):
         self.id = setup.id
         self.gate = loop.engine.model = GatedModel(loop.engine.model)
-        self.transport = TamperedTransport(loop.engine.kv_format, setup.peering)
+        self.transport = TamperedTransport(loop.engine.kv_memory, setup.peering)
         super().__init__(setup, loop, self.transport, registry)
 
     async def stop(self):

@@ -30,7 +30,7 @@ class WorkerActor(MemberActor):
             options = replace(options, peering=peering)
         loop = await EngineLoop.start(lambda: load_engine(checkpoint, options), metered=True)
         kv_format = loop.engine.kv_format
-        transport = load_transport(settings.transport, kv_format, peering)
+        transport = load_transport(settings.transport, loop.engine.kv_memory, peering)
         setup = WorkerSetup(self.facts["id"], self.facts["kind"], self.facts["version"], settings, peering)
         self._server = WorkerServer(setup, loop, transport, connect(registry, settings.cluster))
         await self._server.start()
@@ -46,11 +46,18 @@ class WorkerActor(MemberActor):
     async def measure_link(self, peer: WorkerRecord) -> float:
         return await self._server.link.measure(peer)
 
-    async def next_chunk(self, job_id: str, start: int, skip: int = 0, end: int = 0) -> tuple[bytes, Any]:
+    async def take_chunk(self, job_id: str, start: int, skip: int, end: int) -> tuple[Any, ...]:
         from kvbaton_core.kv.ray_transport import to_object
         from kvbaton_core.stubs.worker_pb2 import ChunkRequest
 
         return to_object(await self._server.prefill.take(ChunkRequest(job_id=job_id, start=start, skip=skip, end=end)))
+
+    async def next_chunk(self, job_id: str, start: int, skip: int = 0, end: int = 0) -> tuple[bytes, Any]:
+        """Returns a chunk in one array, for the decode workers of an earlier release during a rollout."""
+        import numpy as np
+
+        header, *buffers = await self.take_chunk(job_id, start, skip, end)
+        return header, np.concatenate(buffers)
 
     def failure(self) -> str | None:
         return self._server.failure

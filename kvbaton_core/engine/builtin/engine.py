@@ -3,20 +3,24 @@
 from functools import partial
 from itertools import islice
 
-from kvbaton_core.engine.builtin.kv_cache import KvCache
+from kvbaton_core.engine.builtin.kv_cache import DirectMemory, KvCache
 from kvbaton_core.engine.builtin.model import Model, Span
 from kvbaton_core.engine.builtin.sampler import sample, verify
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
-from kvbaton_core.engine.interface import Allocate, EngineStats, KvBytes, Report, fresh_bytes
+from kvbaton_core.engine.interface import EngineStats, Report
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.engine.scheduler import Plan, Sample, Scheduler, Work
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.memory import KvMemory, PageTable
+from kvbaton_core.kv.staging import StagedMemory
 
 
 class BuiltinEngine:
+    passes_in_flight = 0
+
     def __init__(
         self,
         model: Model,
@@ -31,7 +35,7 @@ class BuiltinEngine:
         self.page_count = len(cache.keys)
         self.context = min(max_context, self.page_count * cache.block_size)
         self.step_tokens = options.step_tokens
-        self.rank_addresses: list[str] = []
+        self.kv_memory: KvMemory = (DirectMemory if cache.keys.is_cpu else StagedMemory)(kv_format, cache)
         self._cache = cache
         self._scheduler = Scheduler(
             self.page_count, cache.block_size, options.step_tokens, cache.copy_page, options.draft_tokens
@@ -78,15 +82,10 @@ class BuiltinEngine:
     def prefill(self, job: Job) -> None:
         self._grammars.add(job, partial(self._scheduler.add, job, prefill_only=True))
 
-    def computed_tokens(self, job_id: str) -> int:
+    def page_table(self, job_id: str) -> PageTable | None:
+        """Returns a table that is never revoked, since the scheduler preempts no job that is in a hand-off."""
         sequence = self._scheduler.lead(job_id)
-        return sequence.computed if sequence else 0
-
-    def export_kv(self, job_id: str, start: int, end: int, allocate: Allocate = fresh_bytes) -> KvBytes:
-        sequence = self._scheduler.lead(job_id)
-        if sequence is None or end > sequence.computed:
-            raise ValueError(f"job {job_id} has no KV up to token {end}")
-        return self._cache.read(sequence.pages[start // self._cache.block_size :], end - start, allocate)
+        return PageTable(job_id, sequence.pages, sequence.computed) if sequence else None
 
     def reserve(self, job: Job) -> int | None:
         cached = self._scheduler.reserve(job)
@@ -94,10 +93,9 @@ class BuiltinEngine:
             self._grammars.reserve(job)
         return cached
 
-    def import_kv(self, job_id: str, start: int, end: int, data: KvBytes) -> None:
+    def commit(self, job_id: str, end: int) -> None:
         sequence = self._scheduler.reservation(job_id)
-        if sequence is not None and start == sequence.computed:
-            self._cache.write(sequence.pages[start // self._cache.block_size :], end - start, data)
+        if sequence is not None and end > sequence.computed:
             self._scheduler.advance(sequence, end)
 
     def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:

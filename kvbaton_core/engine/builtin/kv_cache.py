@@ -1,13 +1,17 @@
 """The memory behind the KV pages."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from kvbaton_core.engine.builtin.config import ModelConfig
-from kvbaton_core.engine.interface import Allocate, KvBytes, fresh_bytes
+from kvbaton_core.kv.buffers import KvBytes
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.memory import KvMemory, PageSpan
+from kvbaton_core.kv.staging import WholePages
 
 LAYOUT = "keys[layer,head,dim,token] values[layer,head,token,dim]"
 
@@ -16,62 +20,72 @@ class KvCache:
     """`keys` is [page, layer, head, dim, token] and `values` is [page, layer, head, token, dim].
 
     In both, attention then accumulates along the last axis, so the CPU kernels never sum across a vector's lanes.
+    A page travels as its keys and then its values, and a partial one leaves out its unused slots.
     """
 
     def __init__(self, config: ModelConfig, page_count: int, block_size: int, dtype: torch.dtype, device: str) -> None:
         self.block_size = block_size
         self.token_bytes = config.kv_values_per_token * dtype.itemsize
+        self.halves = _zeros((2, page_count, block_size * self.token_bytes // 2), device)
+        """The same memory as bytes: [keys or values, page, byte]."""
+        self.device = self.halves.device
         heads = (page_count, config.layers, config.kv_heads)
-        self.keys = _zeros((*heads, config.head_dim, block_size), dtype, device)
-        self.values = _zeros((*heads, block_size, config.head_dim), dtype, device)
-        self._rows = [half.view(page_count, -1).view(torch.uint8) for half in (self.keys, self.values)]
+        self.keys = self.halves[0].view(dtype).view(*heads, config.head_dim, block_size)
+        self.values = self.halves[1].view(dtype).view(*heads, block_size, config.head_dim)
+        self._whole_pages = WholePages([self.halves.transpose(0, 1)])
+        self.copy_page = self._whole_pages.copy_page
 
-    def copy_page(self, source: int, target: int) -> None:
-        self.keys[target] = self.keys[source]
-        self.values[target] = self.values[source]
+    def gather(self, pages: Sequence[int], tokens: int, flat: Tensor) -> None:
+        if count := tokens // self.block_size:
+            self._whole_pages.gather(pages[:count], tokens, flat[: count * self._whole_pages.page_bytes])
+        for used, piece in self._partial_page(pages, tokens, flat):
+            piece.copy_(used)
 
-    def read(self, pages: list[int], tokens: int, allocate: Allocate = fresh_bytes) -> KvBytes:
-        """The first `tokens` tokens of these pages, and nothing of what a partial page held before."""
-        data = allocate(tokens * self.token_bytes)
-        whole, rest = self._split(data, tokens)
-        if count := len(whole):
-            index, halves = torch.tensor(pages[:count]), torch.from_numpy(whole).unbind(1)
-            for rows, half in zip(self._rows, halves, strict=True):
-                torch.index_select(rows, 0, index, out=half)
-        if views := self._views(pages[count:], tokens - count * self.block_size):
-            torch.from_numpy(rest).view(self.keys.dtype).copy_(torch.cat([view.reshape(-1) for view in views]))
-        return data
+    def scatter(self, pages: Sequence[int], tokens: int, flat: Tensor) -> None:
+        if count := tokens // self.block_size:
+            self._whole_pages.scatter(pages[:count], tokens, flat[: count * self._whole_pages.page_bytes])
+        for used, piece in self._partial_page(pages, tokens, flat):
+            used.copy_(piece)
 
-    def write(self, pages: list[int], tokens: int, data: KvBytes) -> None:
-        whole, rest = self._split(data, tokens)
-        if count := len(whole):
-            for half, rows in enumerate(self._rows):
-                rows.numpy()[pages[:count]] = whole[:, half]
-        if views := self._views(pages[count:], tokens - count * self.block_size):
-            # DLPack takes the read-only arrays of Ray's object store without a copy.
-            flat = from_dlpack(rest).to(self.keys.device).view(self.keys.dtype)
-            for view, piece in zip(views, flat.split_with_sizes([view.numel() for view in views]), strict=True):
-                view.copy_(piece.view(view.shape))
-
-    def _split(self, data: KvBytes, tokens: int) -> tuple[KvBytes, KvBytes]:
-        """The whole pages in host memory, as [page, keys or values, byte], and the bytes that follow them.
-
-        Those pages move in two calls, because every call into PyTorch hands the GIL to the network's thread and back.
-        """
-        count, page_bytes = tokens // self.block_size if self.keys.is_cpu else 0, self.block_size * self.token_bytes
-        return data[: count * page_bytes].reshape(count, 2, page_bytes // 2), data[count * page_bytes :]
-
-    def _views(self, pages: list[int], tokens: int) -> list[Tensor]:
-        views = []
-        for page, start in zip(pages, range(0, tokens, self.block_size), strict=False):
-            views += [self.keys[page, ..., : tokens - start], self.values[page, ..., : tokens - start, :]]
-        return views
+    def _partial_page(self, pages: Sequence[int], tokens: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the keys and the values in use in the last page, unless it is full, each with its part of `flat`."""
+        count, rest = divmod(tokens, self.block_size)
+        if rest:
+            views = self.keys[pages[count], ..., :rest], self.values[pages[count], ..., :rest, :]
+            pieces = flat[-rest * self.token_bytes :].view(self.keys.dtype).chunk(2)
+            for used, piece in zip(views, pieces, strict=True):
+                yield used, piece.view(used.shape)
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:
+class DirectMemory(KvMemory):
+    """Sends a CPU's full pages from where they lie, and receives straight into them. Only a partial page is copied."""
+
+    def __init__(self, kv_format: KvFormat, cache: KvCache) -> None:
+        super().__init__(kv_format)
+        self._cache = cache
+        self._keys, self._values = cache.halves.numpy()
+        self.host_regions.append(cache.halves.view(-1).numpy())
+
+    async def read(self, span: PageSpan) -> list[KvBytes]:
+        buffers = self.buffers_for(span, self.size_bytes(span))
+        if rest := span.tokens % self.format.block_size:
+            self._cache.gather(span.pages[-1:], rest, torch.from_numpy(buffers[-1]))
+        return buffers
+
+    def buffers_for(self, span: PageSpan, size_bytes: int) -> list[KvBytes]:
+        count, rest = divmod(span.tokens, self.format.block_size)
+        whole = [half[page] for page in span.pages[:count] for half in (self._keys, self._values)]
+        return [*whole, self.ring.take(self.format.size_bytes(rest))] if rest else whole
+
+    async def write(self, span: PageSpan, buffers: list[KvBytes]) -> None:
+        if rest := span.tokens % self.format.block_size:
+            self._cache.scatter(span.pages[-1:], rest, torch.from_numpy(buffers[-1]))
+
+
+def _zeros(shape: tuple[int, ...], device: str) -> Tensor:
     if device != "cpu":
-        return torch.zeros(shape, dtype=dtype, device=device)
-    return torch.from_numpy(aligned_bytes(int(np.prod(shape)) * dtype.itemsize)).view(dtype).view(shape)
+        return torch.zeros(shape, dtype=torch.uint8, device=device)
+    return torch.from_numpy(aligned_bytes(int(np.prod(shape)))).view(shape)
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:

@@ -56,6 +56,8 @@ class TorchModel:
         ends = zip(spans, accumulate(lengths), strict=True)
         last_rows = [row for span, end in ends for row in range(end - span.logit_rows, end)]
         logits = linear(self._norm(hidden[self._indices(last_rows)], self._final_norm), self._head)
+        if logits.is_cuda:  # a pass that wants no logits must have ended too, since its KV now counts as settled
+            torch.cuda.current_stream(logits.device).synchronize()
         return logits.float().cpu().numpy()
 
     def _attend(self, layer: int, span: Span, query: Tensor, table: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
 from vllm.v1.request import Request
 
-from kvbaton_core.engine.vllm.pages import PageMemory
+from kvbaton_core.kv.staging import WholePages
 
 
 class _NothingToDo(KVConnectorMetadata):
@@ -31,9 +31,6 @@ class KvbatonConnector(KVConnectorBase_V1, SupportsHMA):
     def lease_when_done(self, job_id: str, request_ids: list[str]) -> None:
         """Keeps the pages of whichever of these requests finishes last. Keeping another's could starve the rest."""
         self._job_of |= dict.fromkeys(request_ids, job_id)
-
-    def leased_pages(self, job_id: str) -> list[int] | None:
-        return [block.block_id for block in self._leases[job_id]] if job_id in self._leases else None
 
     def end_lease(self, job_id: str) -> None:
         self._job_of = {request_id: job for request_id, job in self._job_of.items() if job != job_id}
@@ -73,7 +70,7 @@ class KvbatonConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.layers = kv_caches
 
-    def page_memory(self) -> PageMemory:
+    def whole_pages(self) -> WholePages:
         """vLLM keeps all layers in one allocation, and its config says where each page of each layer is."""
         cache, regions = self._kv_cache_config, []
         (group,) = cache.kv_cache_groups
@@ -85,7 +82,7 @@ class KvbatonConnector(KVConnectorBase_V1, SupportsHMA):
             region = torch.empty(0, dtype=torch.uint8, device=layer.device)
             strides = (tensor.block_stride, tensor.layer_stride, 1)
             regions.append(region.set_(layer.untyped_storage(), tensor.offset, shape, strides))
-        return PageMemory(regions)
+        return WholePages(regions)
 
     # What vLLM asks of every connector at each step
 
@@ -96,6 +93,6 @@ class KvbatonConnector(KVConnectorBase_V1, SupportsHMA):
         return _NothingToDo()
 
     def _skip(self, *arguments: Any, **keywords: Any) -> None:
-        """Pages are copied between steps."""
+        """Pages are copied on other threads, whatever the step is doing."""
 
     update_state_after_alloc = start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _skip

@@ -10,16 +10,15 @@ from vllm.v1.request import Request
 
 from kvbaton_core.engine.grammar import Constraint, Constraints, GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
-from kvbaton_core.engine.interface import Allocate, EngineStats, KvBytes, Report, fresh_bytes
-from kvbaton_core.engine.pages import pages_for
+from kvbaton_core.engine.interface import EngineStats, Report
 from kvbaton_core.engine.vllm.cache_events import CacheEvents
+from kvbaton_core.engine.vllm.exports import Exports
 from kvbaton_core.engine.vllm.grammar import MaskAllocator, constrain
 from kvbaton_core.engine.vllm.overtaking import Overtaking
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.engine.vllm.reservations import Reservations
 from kvbaton_core.jobs import Drafted, Job, JobEvent, Recomputed, Refused, Sampling, Started, Token
-from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.kv.shards import join_tickets
+from kvbaton_core.kv.memory import KvMemory, PageTable
 from kvbaton_core.rates import Pace
 
 
@@ -47,20 +46,21 @@ class _Choice:
 
 
 class VllmEngine:
-    def __init__(self, core: EngineCore, kv_format: KvFormat, compiler: GrammarCompiler) -> None:
+    def __init__(self, core: EngineCore, kv_memory: KvMemory, compiler: GrammarCompiler) -> None:
         self._core = core
         self._scheduler = core.scheduler
         self._connector = core.scheduler.connector
         self._pool = core.scheduler.kv_cache_manager.block_pool
-        self.kv_format = kv_format
+        self.kv_memory = kv_memory
+        self.kv_format = kv_format = kv_memory.format
         self.page_count: int = self._pool.num_gpu_blocks - 1  # vLLM keeps one for padding
         self.context: int = min(core.scheduler.max_model_len, self.page_count * core.scheduler.block_size)
         self.step_tokens: int = core.scheduler.max_num_scheduled_tokens
         self.pace = core.scheduler.pace = Pace()
-        self.rank_addresses: list[str] = []
 
         self._maker = RequestMaker(kv_format.block_size, runner_takes_seeds=core.vllm_config.use_v2_model_runner)
         self._reservations = Reservations(core, self._maker, kv_format, self.page_count)
+        self._exports = Exports()
         self._overtaking = Overtaking(core.scheduler)
         self._runs: dict[str, _Run] = {}
         self._choices: dict[str, _Choice] = {}  # by request id
@@ -68,6 +68,11 @@ class VllmEngine:
         self._cache_events = core.scheduler.kv_event_publisher = CacheEvents()
         self._grammars = GrammarQueue(compiler, self.abort)
         core.structured_output_manager.backend = MaskAllocator(compiler.vocab_size)
+
+    @property
+    def passes_in_flight(self) -> int:
+        """While a request waits for pages, vLLM queues empty passes, which do not count."""
+        return sum(scheduled.total_num_scheduled_tokens > 0 for _, scheduled, _ in self._core.batch_queue or ())
 
     def warm_up(self) -> None:
         self.add(Job("warm-up", [0], Sampling(max_tokens=2, temperature=1, top_p=0.5, presence_penalty=1, logprobs=1)))
@@ -78,16 +83,17 @@ class VllmEngine:
     def step(self, report: Report) -> bool:
         if refusals := self._grammars.start_ready():
             report(refusals)
-        before, pass_in_flight = replace(self._stats), self._pass_in_flight()
+        before, in_flight = replace(self._stats), self.passes_in_flight
         self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
         self._scheduler.drafts = {}
         self._overtaking.before_step()
         outputs, executed = self._core.step_fn()
         self._core.post_step(executed)
+        self._exports.settle(self.passes_in_flight)
         results = [output for batch in (outputs or {}).values() for output in batch.outputs]
         report([event for output in results for event in self._note_output(output)])
         # A step that only preempted, or only collected the step before it, may have made room for more.
-        moved = pass_in_flight or self._pass_in_flight() or self._stats != before
+        moved = bool(in_flight or self.passes_in_flight) or self._stats != before
         return moved or self._overtaking.overtook or self._grammars.wait_briefly()
 
     def why_not(self, job: Job) -> str | None:
@@ -104,24 +110,8 @@ class VllmEngine:
     def prefill(self, job: Job) -> None:
         self._grammars.add(job, partial(self._start, _Run(job, self._requests(job, max_tokens=1), prefill_only=True)))
 
-    def computed_tokens(self, job_id: str) -> int:
-        run = self._runs.get(job_id)
-        if run is None:
-            return 0
-        if not run.requests:
-            return len(run.job.prompt)
-        # The last chunk ends the lease, so it must not leave before the first tokens have.
-        return min(int(_furthest_on(run).num_computed_tokens), len(run.job.prompt) - 1)
-
-    def export_kv(self, job_id: str, start: int, end: int, allocate: Allocate = fresh_bytes) -> KvBytes:
-        """Ranks copy into memory of their own, which on a GPU is pinned."""
-        size = self.kv_format.block_size
-        pages = self._connector.leased_pages(job_id) or self._connector.pages_of(_furthest_on(self._runs[job_id]))
-        pages = pages[start // size : pages_for(end, size)]
-        if self.kv_format.ranks > 1:
-            return join_tickets(self._core.collective_rpc("kvbaton_offer_pages", args=(pages,)))
-        data: KvBytes = self._core.collective_rpc("kvbaton_read_pages", args=(pages,))[0]
-        return data
+    def page_table(self, job_id: str) -> PageTable | None:
+        return self._reservations.page_table(job_id) or self._exports.page_table(job_id)
 
     def reserve(self, job: Job) -> int | None:
         cached = self._reservations.reserve(job)
@@ -129,8 +119,8 @@ class VllmEngine:
             self._grammars.reserve(job)
         return cached
 
-    def import_kv(self, job_id: str, start: int, end: int, data: KvBytes) -> None:
-        self._reservations.store(job_id, start, end, data)
+    def commit(self, job_id: str, end: int) -> None:
+        self._reservations.commit(job_id, end)
 
     def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
         self._grammars.resume(job_id, first_tokens, partial(self._redeem, job_id, first_tokens))
@@ -141,6 +131,7 @@ class VllmEngine:
         self._reservations.cancel(job_id)
         if run := self._runs.get(job_id):
             if run.prefill_only:
+                self._exports.end(job_id)
                 self._connector.end_lease(job_id)
                 run.prefill_only = False
             doomed = [request.request_id for index, request in run.requests.items() if choice in (None, index)]
@@ -165,10 +156,6 @@ class VllmEngine:
     def close(self) -> None:
         self._grammars.close()
         self._core.shutdown()
-
-    def _pass_in_flight(self) -> bool:
-        """While a request waits for pages, vLLM queues empty passes, and those are no reason to keep stepping."""
-        return any(scheduled.total_num_scheduled_tokens for _, scheduled, _ in self._core.batch_queue or ())
 
     def _requests(self, job: Job, max_tokens: int) -> dict[int, Request]:
         return {
@@ -201,6 +188,7 @@ class VllmEngine:
     def _note_scheduled(self, scheduled: SchedulerOutput) -> list[JobEvent]:
         self._stats.steps += scheduled.total_num_scheduled_tokens > 0
         self._stats.preemptions += len(scheduled.preempted_req_ids or ())
+        self._note_exports(scheduled)
         events: list[JobEvent] = []
         for request_id, count in scheduled.num_scheduled_tokens.items():
             choice = self._choices[request_id]
@@ -213,6 +201,18 @@ class VllmEngine:
                 events.append(Recomputed(run.job.id, again))
             choice.furthest = max(choice.furthest, min(end, request.num_tokens))  # a draft may yet be rejected
         return events
+
+    def _note_exports(self, scheduled: SchedulerOutput) -> None:
+        for request_id in scheduled.preempted_req_ids or ():
+            if choice := self._choices.get(request_id):
+                self._exports.revoke(choice.run.job.id, request_id)
+        if scheduled.total_num_scheduled_tokens:
+            choices = (self._choices[request_id] for request_id in scheduled.num_scheduled_tokens)
+            prompts = [(each.run.job, each.run.requests[each.index]) for each in choices if each.run.prefill_only]
+            self._exports.note_launch(
+                (job.id, it.request_id, self._connector.pages_of(it), min(it.num_computed_tokens, len(job.prompt)))
+                for job, it in prompts
+            )
 
     def _note_output(self, output: EngineCoreOutput) -> list[JobEvent]:
         choice = self._choices.get(output.request_id)
@@ -230,6 +230,8 @@ class VllmEngine:
         if not run.prefill_only:
             drafts = self._scheduler.drafts.get(output.request_id)
             return [Drafted(run.job.id, *drafts), *tokens] if drafts else tokens
+        if output.finished and run.requests:  # only the last choice to finish keeps its pages
+            self._exports.revoke(run.job.id, output.request_id)
         run.first_tokens += tokens
         return [] if run.requests else run.first_tokens
 
@@ -245,7 +247,3 @@ class VllmEngine:
         choice.position += 1
         reason = job.sampling.finish_reason(token_id, choice.position)
         return Token(job.id, choice.index, choice.position - 1, token_id, reason, logprob, top)
-
-
-def _furthest_on(run: _Run) -> Request:
-    return max(run.requests.values(), key=lambda request: request.num_computed_tokens)

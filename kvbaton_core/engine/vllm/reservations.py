@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
-from kvbaton_core.engine.interface import KvBytes
 from kvbaton_core.engine.pages import may_reserve, pages_for
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.jobs import Job
 from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.kv.shards import split_tickets
+from kvbaton_core.kv.memory import PageTable
 
 
 @dataclass(slots=True)
@@ -48,17 +47,15 @@ class Reservations:
             self._held[job.id] = _Reservation(job, stand_in, cached)
         return cached
 
-    def store(self, job_id: str, start: int, end: int, data: KvBytes) -> None:
+    def page_table(self, job_id: str) -> PageTable | None:
         held = self._held.get(job_id)
-        if held is None or start != held.received:
-            return
-        pages = self._connector.pages_of(held.stand_in)[self._pages_for(start) : self._pages_for(end)]
-        if self._format.ranks == 1:
-            self._core.collective_rpc("kvbaton_write_pages", args=(pages, data))
-        elif not all(self._core.collective_rpc("kvbaton_accept_pages", args=(pages, split_tickets(data)))):
-            return
-        held.received = end
-        self._cache.cache_blocks(held.stand_in, end)
+        return PageTable(job_id, self._connector.pages_of(held.stand_in), held.received) if held else None
+
+    def commit(self, job_id: str, end: int) -> None:
+        held = self._held.get(job_id)
+        if held and end > held.received:
+            held.received = end
+            self._cache.cache_blocks(held.stand_in, end)
 
     def redeem(self, job_id: str, first_tokens: dict[int, int]) -> tuple[Job, dict[int, Request]] | None:
         """Turns the reservation into a request for each choice, with as much of the prompt computed as has arrived."""
@@ -88,7 +85,8 @@ class Reservations:
         if cached is not None:
             rest = slice(self._pages_for(cached), self._pages_for(lead.num_computed_tokens))
             pages = tuple(self._connector.pages_of(request)[rest] for request in (lead, follower))
-            self._core.collective_rpc("kvbaton_copy_pages", args=pages)
+            # Ranks take calls in order, so the copy comes before the next pass with no need to wait for it here.
+            self._core.model_executor.collective_rpc("kvbaton_copy_pages", args=pages, non_block=True)
             follower.num_computed_tokens = lead.num_computed_tokens
 
     def _pages_for(self, tokens: int) -> int:

@@ -14,7 +14,7 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
-from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec, iter_layer_specs
+from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec, SlidingWindowSpec, iter_layer_specs
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.grammar import GrammarCompiler
@@ -23,6 +23,8 @@ from kvbaton_core.engine.vllm import connector, rank, scheduler
 from kvbaton_core.engine.vllm.engine import VllmEngine
 from kvbaton_core.errors import SetupError, did_you_mean
 from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.memory import KvMemory, NoMemory
+from kvbaton_core.kv.shards import ShardedMemory
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +41,8 @@ def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
     except Exception as error:  # vLLM has no one class for a model or an argument that it refuses
         raise SetupError(f"vLLM did not start: {error}") from error
     core.collective_rpc("kvbaton_prepare")
-    engine = VllmEngine(core, _describe(core, checkpoint, options), GrammarCompiler(checkpoint))
-    if options.ranks > 1 and not engine.kv_format.immovable:
-        engine.rank_addresses = core.collective_rpc(
-            "kvbaton_open_endpoint", args=(options.peering, options.lease_seconds)
-        )
+    memory = _open_memory(core, _describe(core, checkpoint, options), options)
+    engine = VllmEngine(core, memory, GrammarCompiler(checkpoint))
     engine.warm_up()
     return engine
 
@@ -91,6 +90,17 @@ def _die_with_the_rank() -> None:
     os._exit(1)
 
 
+def _open_memory(core: EngineCore, kv_format: KvFormat, options: VllmOptions) -> KvMemory:
+    if kv_format.immovable:
+        return NoMemory(kv_format)
+    if options.ranks == 1:
+        memory: KvMemory = core.collective_rpc("kvbaton_open_memory", args=(kv_format,))[0]
+        return memory
+    assert options.peering
+    addresses = core.collective_rpc("kvbaton_open_endpoint", args=(kv_format, options.peering, options.lease_seconds))
+    return ShardedMemory(kv_format, addresses, options.peering)
+
+
 def _describe(core: EngineCore, checkpoint: Checkpoint, options: VllmOptions) -> KvFormat:
     cache, config = core.scheduler.kv_cache_config, core.vllm_config
     specs = [spec for group in cache.kv_cache_groups for spec in iter_layer_specs(group.kv_cache_spec)]
@@ -98,6 +108,7 @@ def _describe(core: EngineCore, checkpoint: Checkpoint, options: VllmOptions) ->
     layout, shard_bytes = "", 0
     if not immovable:
         layout, shard_bytes = core.collective_rpc("kvbaton_describe_pages")[0]
+    replicated = options.ranks > 1 and all(isinstance(spec, MLAAttentionSpec) for spec in specs)
     kv_dtype = config.cache_config.cache_dtype
     return KvFormat(
         checkpoint=checkpoint.weights_hash,
@@ -106,11 +117,12 @@ def _describe(core: EngineCore, checkpoint: Checkpoint, options: VllmOptions) ->
         kv_dtype=str(config.model_config.dtype).removeprefix("torch.") if kv_dtype == "auto" else kv_dtype,
         block_size=core.scheduler.hash_block_size,
         ranks=options.ranks,
-        page_bytes=shard_bytes * options.ranks,
+        page_bytes=shard_bytes * (1 if replicated else options.ranks),
         layout=layout,
         overrides=_overrides(config),
         whole_pages=True,
         immovable=immovable,
+        replicated=replicated,
     )
 
 

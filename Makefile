@@ -21,7 +21,7 @@ test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with iproute2, r
 	$(BIN)/pytest -m deploy --exitfirst $(ARGS)
 
 test-bench: .venv/installed-dev .venv-vllm/installed redis  ## A smoke run of each benchmark, on Linux with two cores
-	$(BIN)/pytest -m bench tests/benchmarks $(ARGS)
+	$(BIN)/pytest -m bench --numprocesses 2 --dist worksteal tests/benchmarks $(ARGS)
 
 test-vllm: test-vllm-engine test-vllm-clusters  ## On vLLM's CPU build, for Linux on x86-64
 

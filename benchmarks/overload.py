@@ -11,6 +11,7 @@ import random
 import time
 from collections import Counter
 
+from benchmarks.options import parse_options
 from kvbaton import AsyncClient, KvbatonError
 
 TARGET = 0.9
@@ -62,6 +63,8 @@ async def _measure(options: argparse.Namespace) -> None:
     async with AsyncClient(options.address) as client:
         capacity = await _Run(client, options).completed_per_second(None)
         print(f"{_CLOSED_LOOP_CLIENTS} clients in a closed loop: {capacity:.2f} completed/s")
+        if not capacity:
+            raise SystemExit("no request completed, so there is no capacity to exceed; try a longer --deadline")
         rates = [capacity]
         for multiple in options.multiples:
             run = _Run(client, options)
@@ -79,7 +82,7 @@ def main() -> None:
     parser.add_argument("--deadline", type=float, default=20, help="for each request, in seconds")
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--answer-tokens", type=int, default=32)
-    asyncio.run(_measure(parser.parse_args()))
+    asyncio.run(_measure(parse_options(parser, multiples=[1.5], seconds=2, prompt_tokens=16, answer_tokens=4)))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE
 from kvbaton.planner import devices, models
 from kvbaton.planner.estimate import Demand, colocated_rate
 from kvbaton.planner.layout import Layout, WorkerKind
@@ -26,6 +27,7 @@ _RESOLUTION = 1.02
 _WARM_UP = 0.2  # the share of a run's requests that is not scored
 _PHASES = ("documents", "writing", "documents")
 _PHASE_SECONDS = 60
+_SMOKE_PHASE_SECONDS, _SMOKE_REQUESTS = 2, 100
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def _compare_modes(cluster: _Cluster, traffic: _Traffic) -> None:
             _show(f"{name}, round-robin", traffic.goodput(layout, round_robin=True), aware, "prefix-aware")
 
 
-def _compare_ratios(cluster: _Cluster, targets: Targets) -> None:
+def _compare_ratios(cluster: _Cluster, targets: Targets, phase_seconds: float) -> None:
     """Each phase's rate is the same share of what the cluster could take of that kind of request."""
     full = [cluster.even_rate(SHAPES[name], targets) for name in _PHASES]
     mean = sum(full) / len(full)
@@ -106,9 +108,9 @@ def _compare_ratios(cluster: _Cluster, targets: Targets) -> None:
     def requests(mean_rate: float) -> list[Request]:
         rates = [each * mean_rate / mean for each in full]
         return [
-            request._replace(at=request.at + phase * _PHASE_SECONDS)
+            request._replace(at=request.at + phase * phase_seconds)
             for phase, (name, rate) in enumerate(zip(_PHASES, rates, strict=True))
-            for request in SHAPES[name].requests(round(rate * _PHASE_SECONDS), rate, seed=phase)
+            for request in SHAPES[name].requests(round(rate * phase_seconds), rate, seed=phase)
         ]
 
     traffic = _Traffic(requests, Options(targets=targets), mean / 2)
@@ -129,7 +131,12 @@ def main(
     gpus: int = 32,
     ttft: float = 2,
     tpot: float = 0.05,
+    smoke: Annotated[bool, typer.Option("--smoke", help=SMOKE_HELP)] = False,
 ) -> None:
+    phase_seconds = _PHASE_SECONDS
+    if smoke:
+        print(SMOKE_NOTICE)
+        phase_seconds, requests = _SMOKE_PHASE_SECONDS, min(requests, _SMOKE_REQUESTS)
     link, targets = LinkCost(12.5e9, 1e-3), Targets(ttft, tpot)
     kinds = (worker_kind(models.PRESETS[model], devices.PRESETS["h100"], ranks, link) for ranks in (1, 4, 8))
     kind = next(filter(None, kinds))
@@ -141,7 +148,7 @@ def main(
         options, guess = Options(rows.block_tokens, targets=targets), 0.75 * cluster.even_rate(rows, targets)
         _compare_modes(cluster, _Traffic(partial(rows.requests, requests), options, guess))
     else:
-        _compare_ratios(cluster, targets)
+        _compare_ratios(cluster, targets, phase_seconds)
 
 
 if __name__ == "__main__":

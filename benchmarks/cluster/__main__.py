@@ -12,18 +12,16 @@ from datetime import UTC, datetime
 from math import inf, isfinite
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
-from benchmarks.checkout import RESULTS, ROOT, export_python_path
+from benchmarks.checkout import ROOT, export_python_path
 from benchmarks.cluster import ladder, planning
-from benchmarks.cluster.gap import time_gap
+from benchmarks.cluster.gap import QUIET_SECONDS, time_gap
 from benchmarks.cluster.neighbours import Neighbours, noise_remarks
 from benchmarks.cluster.report import write_report
 from benchmarks.cluster.results import OURS, PEER, SYSTEMS, WORKLOADS, Cell, Results, Run, Setup
 from benchmarks.cluster.stage import Stage
 from benchmarks.cluster.vllm_profile import PROFILED_STEP, profile_vllm
 from benchmarks.engine.__main__ import cpu_name
-from benchmarks.engine.workload import MODEL
+from benchmarks.options import add_model_flag, choose_output, fetch_model, parse_options
 from kvbaton.bench.load import run_load
 from kvbaton.bench.profiler import Scope, take_profile
 from kvbaton.bench.server import RequestFailedError
@@ -32,6 +30,9 @@ from kvbaton.workloads.outcome import strain, summarise
 from kvbaton_core.errors import KvbatonError, SetupError
 
 CELLS = ("chat", "gap", *WORKLOADS[1:])
+_SCOPE = Scope(device="cpu", most_prompt=1024, most_streams=32)
+_SMOKE_SCOPE = Scope(device="cpu", most_prompt=256, most_streams=2, rounds=1)
+_SMOKE_QUIET_SECONDS = 0.3
 
 
 class _OutOfTimeError(Exception):
@@ -61,13 +62,12 @@ class Benchmark:
                         await self._measure(name, systems)
 
     async def _take_profiles(self, ours: bool, peer: bool) -> None:
-        results = self._results
+        results, scope = self._results, _SMOKE_SCOPE if self._options.smoke else _SCOPE
         if peer and PEER not in results.profiles:
             server, neighbours = await self._stage.vllm(PROFILED_STEP), Neighbours()
-            results.profiles[PEER] = await profile_vllm(server, self._stage.model)
+            results.profiles[PEER] = await profile_vllm(server, self._stage.model, scope)
             self._done("profiled vLLM", neighbours.cores)
         if ours and "kvbaton" not in results.profiles:
-            scope = Scope(device="cpu", most_prompt=1024, most_streams=32)
             cluster, neighbours = await self._stage.cluster(), Neighbours()
             results.profiles["kvbaton"] = await take_profile(cluster, scope, lambda _: None)
             self._done("profiled kvbaton", neighbours.cores)
@@ -132,8 +132,9 @@ class Benchmark:
             return False
         self._check_time()
         plan = self._cell("chat", PEER if system == PEER else "auto").plan
+        quiet_seconds = _SMOKE_QUIET_SECONDS if self._options.smoke else QUIET_SECONDS
         async with self._stage.serving(system, plan) as server:
-            gaps.append(gap := await time_gap(server, plan.step_tokens))
+            gaps.append(gap := await time_gap(server, plan.step_tokens, quiet_seconds))
         self._done(
             f"gap, {system}: usually {gap.usual * 1000:.0f} ms, at worst {gap.worst * 1000:.0f}", gap.others_cores
         )
@@ -158,18 +159,19 @@ def main() -> None:
     export_python_path()
     options.out.mkdir(parents=True, exist_ok=True)
     setup = Setup(
-        model=MODEL,
+        model=options.model,
         cpu=cpu_name(),
         cores=len(os.sched_getaffinity(0)),
         seed=options.seed,
         vllm_replicas=options.vllm_replicas,
         vllm_compiled=options.vllm_compiled,
+        smoke=options.smoke,
     )
     try:
         results = Results.open(options.out / "results.json", setup, options.resume or options.again)
         if options.again:
             results.forget(options.cells, options.systems)
-        model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+        model = fetch_model(options.model)
         benchmark = Benchmark(
             options, results, Stage(setup, model, options.vllm.absolute() / "bin/python", options.out)
         )
@@ -200,11 +202,15 @@ def _parse_arguments() -> argparse.Namespace:
     add("--vllm-step", type=int, help="in place of the planner's choice")
     add("--vllm-replicas", type=int, default=1, help="its --data-parallel-size")
     add("--vllm-compiled", action="store_true")
-    add("--out", type=Path, default=RESULTS / "cluster")
+    add("--out", type=Path, help="in place of benchmarks/results/cluster")
     add("--plan-only", action="store_true", help="take the profiles, and say what would be run")
     add("--resume", action="store_true", help="measure only what the results lack")
     add("--again", action="store_true", help="plan and measure these cells anew, and keep the others")
-    options = parser.parse_args()
+    add_model_flag(parser)
+    options = parse_options(
+        parser, cells=CELLS[:2], seconds=0.2, rates=1, gap_repeats=1, seed=0, vllm_step=PROFILED_STEP
+    )
+    options.out = choose_output(options.out, "cluster", options.smoke, options.model)
     for name in ("seconds", "rates", "first_share", "gap_repeats", "minutes", "vllm_step", "vllm_replicas"):
         if (value := getattr(options, name)) is not None and not value > 0:
             parser.error(f"--{name.replace('_', '-')} must be above 0")

@@ -13,15 +13,16 @@ from kvbaton_core.percentile import percentile
 
 STREAMS = 2
 PROMPT_TOKENS = 1024
+QUIET_SECONDS = 2.5
+"""For which the streams are timed before the prompt comes."""
 _STREAM_PROMPT = 32
 _STREAM_TOKENS = 2000  # more than they get to
 _ANSWER_TOKENS = 4  # so that a hand-off is in what is timed
 _SETTLING_TOKENS = 5
-_QUIET_SECONDS = 2.5
 _POLL_SECONDS = 0.1
 
 
-async def time_gap(server: Server, step_tokens: int) -> Gap:
+async def time_gap(server: Server, step_tokens: int, quiet_seconds: float) -> Gap:
     replies = [Reply() for _ in range(STREAMS)]
     streams = [
         asyncio.create_task(server.generate(new_prompt(_STREAM_PROMPT), _STREAM_TOKENS, into)) for into in replies
@@ -37,7 +38,7 @@ async def time_gap(server: Server, step_tokens: int) -> Gap:
     try:
         await settled_after(0)
         neighbours, began = Neighbours(), time.monotonic()
-        await asyncio.sleep(_QUIET_SECONDS)
+        await asyncio.sleep(quiet_seconds)
         sent = time.monotonic()
         answer = await server.generate(new_prompt(PROMPT_TOKENS), _ANSWER_TOKENS)
         await settled_after(answered := time.monotonic())

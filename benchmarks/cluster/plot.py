@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from benchmarks.cluster.gap import PROMPT_TOKENS
 from benchmarks.cluster.ladder import goodput
 from benchmarks.cluster.results import SYSTEMS, WORKLOADS, Cell, Gap, Results
+from benchmarks.options import SMOKE_NOTICE
 
 _COLOURS = dict(zip(SYSTEMS, ("#0072b2", "#56b4e9", "#009e73", "#d55e00"), strict=True))
 _LABELS = [*SYSTEMS[:-1], "vllm serve"]
@@ -33,6 +34,8 @@ def draw(results: Results) -> str:
         "Whiskers: the rates that met and missed the targets, or the range of the gaps.  ◇ simulated.  ○ the usual gap."
     )
     canvas.supxlabel(key, fontsize=9, color="#555")
+    if results.setup.smoke:
+        canvas.suptitle(SMOKE_NOTICE)
     image = io.StringIO()
     canvas.savefig(image, format="svg", metadata={"Date": None})
     return image.getvalue()

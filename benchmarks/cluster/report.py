@@ -10,6 +10,7 @@ from benchmarks.cluster.neighbours import noise_remarks
 from benchmarks.cluster.plot import draw
 from benchmarks.cluster.results import PEER, SYSTEMS, WORKLOADS, Cell, Results, Run
 from benchmarks.engine.report import table
+from benchmarks.options import SMOKE_NOTICE
 from kvbaton.reports.files import write_text
 
 _OVER_VLLM = 2.0
@@ -37,7 +38,7 @@ def write_report(results: Results, folder: Path) -> str:
             [[name, system, *_run_row(run)] for name, system, cell in cells for run in cell.runs],
         ),
     }
-    parts = [f"{setup.model} on {setup.cores} cores of {setup.cpu}."]
+    parts = [SMOKE_NOTICE] * setup.smoke + [f"{setup.model} on {setup.cores} cores of {setup.cpu}."]
     parts += [f"{title}\n\n{table(header, rows)}" for title, (header, rows) in sections.items() if rows]
     write_text(folder / "results.md", text := "\n\n".join(parts) + "\n")
     write_text(folder / "results.svg", draw(results))

@@ -24,6 +24,7 @@ class Setup(BaseModel):
     seed: int | None
     vllm_replicas: int
     vllm_compiled: bool
+    smoke: bool = False
 
 
 class Plan(BaseModel):

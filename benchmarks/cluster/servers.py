@@ -30,6 +30,8 @@ _VLLM_ENVIRONMENT = {
     "VLLM_DP_MASTER_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Planning blocks the event loop for longer than the usual 5 s, so the client would miss that a connection closed.
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
     "HF_HUB_OFFLINE": "1",
 }
 _START_SECONDS = 600

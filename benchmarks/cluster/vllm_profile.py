@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from benchmarks.cluster.servers import VLLM_BLOCK, VLLM_CONTEXT, VLLM_KV_BYTES, VllmServer
+from kvbaton.bench.profiler import Scope
 from kvbaton.bench.step_timer import Limits, StepTimer, decode_points, prefill_points
 from kvbaton.planner.profile import Profile
 from kvbaton_core.checkpoint import read_json
@@ -10,18 +11,17 @@ from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.kv.format import KvFormat
 
 PROFILED_STEP = 256
-_ROUNDS = 3
 _FLOAT32_BYTES = 4
 
 
-async def profile_vllm(server: VllmServer, model: Path) -> Profile:
+async def profile_vllm(server: VllmServer, model: Path, scope: Scope) -> Profile:
     """Of one replica. Its times include the way through the server, which is not told apart."""
     token_bytes = _FLOAT32_BYTES * parse_config(read_json(model / "config.json")).kv_values_per_token
-    limits = Limits(PROFILED_STEP, VLLM_CONTEXT, VLLM_KV_BYTES // token_bytes, most_prompt=1024, most_streams=32)
+    limits = Limits(PROFILED_STEP, VLLM_CONTEXT, VLLM_KV_BYTES // token_bytes, scope.most_prompt, scope.most_streams)
     async with server.only_replica(0) as replica:
         await replica.describe()
         timer = StepTimer(replica, limits, lambda _: None)
-        rounds = [await timer.take_round() for _ in range(_ROUNDS)]
+        rounds = [await timer.take_round() for _ in range(scope.rounds)]
     return Profile(
         model=model.name,
         device="cpu",

@@ -14,6 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.checkout import export_python_path
+from benchmarks.options import choose_output, parse_options
+
 TARGET = 0.10
 _CUTS = (-2, -0.5, 0.5, 2)
 _LEVELS = ["terrible", "bad", "neutral", "good", "wonderful"]
@@ -88,10 +91,13 @@ def main() -> None:
     parser.add_argument("--address", help="the router's gRPC HOST:PORT")
     parser.add_argument("--tasks", nargs="+", choices=_TASKS, default=list(_TASKS))
     parser.add_argument("--rows", type=int, default=600, help="for each task; half are held out")
-    parser.add_argument("--out", type=Path, default=Path("kvbaton-results", "decisions"))
-    options = parser.parse_args()
+    parser.add_argument("--out", type=Path, help="in place of benchmarks/results/decisions")
+    options = parse_options(parser, rows=40)
+    options.out = choose_output(options.out, "decisions", options.smoke)
+    export_python_path()
     for name in options.tasks:
         _calibrate(name, options)
+    print(f"Saved in {options.out}")
 
 
 if __name__ == "__main__":

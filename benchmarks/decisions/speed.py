@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from benchmarks.options import parse_options
 from kvbaton import AsyncClient, Usage
 
 TARGET = 3.0
@@ -123,7 +124,7 @@ def main() -> None:
     parser.add_argument("--address", help="the router's gRPC HOST:PORT")
     parser.add_argument("--rounds", type=int, default=15, help="lone requests on each side, for latency")
     parser.add_argument("--requests", type=int, default=48, help="on each side, for throughput")
-    asyncio.run(_measure(parser.parse_args()))
+    asyncio.run(_measure(parse_options(parser, rounds=1, requests=2)))
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from benchmarks.checkout import RESULTS, ROOT, export_python_path
+from benchmarks.checkout import ROOT, export_python_path
 from benchmarks.engine.process import SystemProcess
 from benchmarks.engine.report import render
-from benchmarks.engine.run_kvbaton import fetch_model
 from benchmarks.engine.systems import SYSTEMS
-from benchmarks.engine.workload import CONTEXT, DECODE_STEPS, MAX_STREAMS, MODEL, WORKLOADS
+from benchmarks.engine.workload import CONTEXT, DECODE_STEPS, MAX_STREAMS, WORKLOADS
+from benchmarks.options import add_model_flag, choose_output, fetch_model, parse_options
 
 FORMAT_VERSION = 1
 
@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 def main() -> None:
     options = _parse_arguments()
     export_python_path()
-    results = _open_results(options.output, options.resume)
+    results = _open_results(options)
     due = {
         workload: [name for name in options.systems if workload not in results["cells"].get(name, {})]
         for workload in WORKLOADS
@@ -61,9 +61,11 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=5, help="of each decode workload, after one to warm up")
     parser.add_argument("--core", type=int, choices=cores, default=cores[-1])
     parser.add_argument("--peers", type=Path, default=ROOT / ".venv-peers", help="the peers' Python environment")
-    parser.add_argument("--output", type=Path, default=RESULTS / "engine.json")
+    parser.add_argument("--output", type=Path, help="in place of benchmarks/results/engine.json")
     parser.add_argument("--resume", action="store_true", help="measure only what the output file lacks")
-    options = parser.parse_args()
+    add_model_flag(parser)
+    options = parse_options(parser, repeats=1)
+    options.output = choose_output(options.output, "engine.json", options.smoke, options.model)
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
     if any(SYSTEMS[name].is_peer for name in options.systems) and not (options.peers / "bin" / "python").exists():
@@ -71,19 +73,22 @@ def _parse_arguments() -> argparse.Namespace:
     return options
 
 
-def _open_results(path: Path, resume: bool) -> dict[str, Any]:
-    setup = {"model": MODEL, "context": CONTEXT, "decode_steps": DECODE_STEPS, "cpu": cpu_name()}
+def _open_results(options: argparse.Namespace) -> dict[str, Any]:
+    path = options.output
+    setup = {"model": options.model, "context": CONTEXT, "decode_steps": DECODE_STEPS, "cpu": cpu_name()}
+    if options.smoke:
+        setup["smoke"] = True
     path.parent.mkdir(parents=True, exist_ok=True)
-    if not (resume and path.exists()):
+    if not (options.resume and path.exists()):
         return {"format_version": FORMAT_VERSION, "setup": setup, "systems": {}, "cells": {}}
     results: dict[str, Any] = json.loads(path.read_bytes())
     if (results.get("format_version"), results.get("setup")) != (FORMAT_VERSION, setup):
-        raise SystemExit(f"cannot resume {path}: it is from another processor or another version of this benchmark")
+        raise SystemExit(f"cannot resume {path}: it is from a smoke run, or another model, processor or version")
     return results
 
 
 def _start(names: list[str], options: argparse.Namespace, stack: ExitStack) -> dict[str, SystemProcess]:
-    model = fetch_model()
+    model = fetch_model(options.model)
     processes = {}
     for name in names:
         print(f"loading {name}", file=sys.stderr)

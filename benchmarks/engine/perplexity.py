@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from benchmarks.engine.report import table
-from benchmarks.engine.run_kvbaton import fetch_model, load_kernels
-from benchmarks.engine.workload import CONTEXT, MODEL
+from benchmarks.engine.run_kvbaton import load_kernels
+from benchmarks.engine.workload import CONTEXT
+from benchmarks.options import add_model_flag, fetch_model, parse_options
 from kvbaton_core.engine.builtin.model import Model, Span
 from kvbaton_core.engine.options import BuiltinOptions
 
@@ -27,10 +28,13 @@ _VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.engine.perplexity", description=__doc__).parse_args()
-    folder = fetch_model()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.engine.perplexity", description=__doc__)
+    add_model_flag(parser)
+    options = parse_options(parser)
+    folder = fetch_model(options.model)
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT.read_text("utf-8")).ids
     windows = [tokens[start : start + CONTEXT] for start in range(0, len(tokens) - CONTEXT + 1, CONTEXT)]
+    windows = windows[:1] if options.smoke else windows
     scores = {}
     for name, change in _VARIANTS.items():
         model = load_kernels(folder, replace(_FULL, **change)).model
@@ -42,7 +46,7 @@ def main() -> None:
         rise, doubt = np.expm1(extra.mean()), 2 * extra.std() / np.sqrt(len(extra))
         cells = f"{np.exp(losses.mean()):.3f}", f"{rise:+.2%} ± {doubt:.2%}", f"{np.mean(choices == full_choices):.1%}"
         rows.append([name, *cells, "met" if abs(rise) <= TARGET else "missed"])
-    print(f"{MODEL}, {len(full_losses)} tokens in windows of {CONTEXT}. The range is two standard errors.\n")
+    print(f"{options.model}, {len(full_losses)} tokens in windows of {CONTEXT}. The range is two standard errors.\n")
     print(table(["Precision", "Perplexity", "Change", "Same likeliest token", f"Within {TARGET:.0%}"], rows))
 
 

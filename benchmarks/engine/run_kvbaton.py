@@ -4,9 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
-from benchmarks.engine.workload import MAX_STREAMS, MODEL, ROOM
+from benchmarks.engine.workload import MAX_STREAMS, ROOM
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.engine import BuiltinEngine
 from kvbaton_core.engine.builtin.load import load_engine
@@ -15,10 +13,6 @@ from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.jobs import Job, JobEvent, Sampling, Token
 
 _BLOCK_SIZE = 16
-
-
-def fetch_model() -> Path:
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
 
 
 def load_kernels(model: Path, options: BuiltinOptions) -> BuiltinEngine:

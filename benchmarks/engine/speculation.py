@@ -16,8 +16,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.engine.perplexity import TEXT
 from benchmarks.engine.report import spread, table
-from benchmarks.engine.run_kvbaton import fetch_model, load_kernels
-from benchmarks.engine.workload import MODEL
+from benchmarks.engine.run_kvbaton import load_kernels
+from benchmarks.options import add_model_flag, fetch_model, parse_options
 from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.meter import StepMeter
 from kvbaton_core.engine.options import BuiltinOptions
@@ -87,13 +87,15 @@ def main() -> None:
     parser.add_argument("--draft-tokens", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--int8", action="store_true", help="give both engines 8-bit weights")
-    options = parser.parse_args()
+    add_model_flag(parser)
+    options = parse_options(parser, repeats=1)
     if min(options.repeats, options.draft_tokens) < 1:
         parser.error("--repeats and --draft-tokens must be at least 1")
-    folder, plain = fetch_model(), BuiltinOptions(page_count=512, kernels=True, int8=options.int8)
+    folder, plain = fetch_model(options.model), BuiltinOptions(page_count=512, kernels=True, int8=options.int8)
     runners = [Runner(load_kernels(folder, replace(plain, draft_tokens=most))) for most in (0, options.draft_tokens)]
     rows = [[name, *_compare(runners, work, options.repeats)] for name, work in _workloads(folder).items()]
-    print(f"{MODEL}, drafts of up to {options.draft_tokens}. Tokens per second of CPU time, as median (range):\n")
+    print(f"{options.model}, drafts of up to {options.draft_tokens}.")
+    print("Tokens per second of CPU time, as median (range):\n")
     print(table(["Workload", "Plain", "Speculating", "Ratio", "Accepted", "Target", "Result"], rows))
 
 

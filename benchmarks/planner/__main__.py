@@ -1,5 +1,6 @@
 import typer
 
+from benchmarks.checkout import export_python_path
 from benchmarks.planner.h100 import h100
 from benchmarks.planner.live import live
 from benchmarks.planner.speed import speed
@@ -7,6 +8,7 @@ from benchmarks.planner.splitwise import splitwise
 from benchmarks.planner.vllm_runs import vllm_run
 
 if __name__ == "__main__":
+    export_python_path()
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for command in (splitwise, vllm_run, h100, live, speed):
         app.command()(command)

@@ -15,11 +15,11 @@ from statistics import median
 from typing import Annotated, Any
 
 import typer
-from huggingface_hub import snapshot_download
 
 from benchmarks.cluster.neighbours import Neighbours, noise_remarks
 from benchmarks.cluster.servers import kvbaton_serve
 from benchmarks.engine.workload import MODEL
+from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE, choose_output, fetch_model
 from kvbaton.bench.cluster import Cluster, as_running
 from kvbaton.bench.load import Load, run_load
 from kvbaton.bench.profiler import Profiler, Scope
@@ -33,10 +33,10 @@ from kvbaton.workloads.workload import Targets
 from kvbaton_core.settings import PlacementMode
 
 TARGET = 0.1
-_RESULTS = Path(__file__).parents[1] / "results" / "planner"
 _LOADS = (0.35, 0.7)  # of what the prefill worker can read
 _PLACEMENTS: tuple[PlacementMode, ...] = ("split", "colocated")
 _LEAST_REQUESTS = 4
+_PROFILED_STREAMS = 8
 
 
 def live(
@@ -47,10 +47,17 @@ def live(
     prompt: int = 256,
     answer: int = 64,
     seed: int = 0,
-    out: Path = _RESULTS,
+    model: Annotated[str, typer.Option(help="A hub name or a folder, for the cluster that it starts.")] = MODEL,
+    out: Annotated[Path | None, typer.Option(help="In place of benchmarks/results/planner.")] = None,
+    smoke: Annotated[bool, typer.Option("--smoke", help=SMOKE_HELP)] = False,
 ) -> None:
     """Against `kvbaton serve` with one worker in each pool, split and colocated."""
-    out.mkdir(parents=True, exist_ok=True)
+    streams = _PROFILED_STREAMS
+    if smoke:
+        print(SMOKE_NOTICE, flush=True)
+        duration, rounds, streams = "100ms", 1, 1
+    folder = choose_output(out, "planner", smoke, model)
+    folder.mkdir(parents=True, exist_ok=True)
     shape, run_seconds = Shape("live", Lengths(prompt), Lengths(answer)), read_seconds(duration, "--duration")
     runs: list[dict[str, Any]] = []
 
@@ -59,26 +66,26 @@ def live(
             if address:
                 cluster = await stack.enter_async_context(Cluster(Connection.to(address, None, None)))
             else:
-                model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
-                cluster = await stack.enter_async_context(kvbaton_serve(model, out / "kvbaton.log"))
-            async for run in _take_turns(cluster, shape, rate, run_seconds, range(seed, seed + rounds)):
+                cluster = await stack.enter_async_context(kvbaton_serve(fetch_model(model), folder / "kvbaton.log"))
+            async for run in _take_turns(cluster, shape, rate, run_seconds, range(seed, seed + rounds), streams):
                 runs.append(run)
 
     try:
         run_until_stopped(measure())
     finally:
-        document = {"format_version": 1, "prompt": prompt, "answer": answer, "runs": runs}
-        (out / "live.json").write_text(json.dumps(document))
+        document = {"format_version": 1, "smoke": smoke, "prompt": prompt, "answer": answer, "runs": runs}
+        (folder / "live.json").write_text(json.dumps(document))
         _print(runs)
 
 
 async def _take_turns(
-    cluster: Cluster, shape: Shape, rates: list[float] | None, duration: float, seeds: range
+    cluster: Cluster, shape: Shape, rates: list[float] | None, duration: float, seeds: range, streams: int
 ) -> AsyncIterator[dict[str, Any]]:
     await cluster.describe()
     status = await cluster.status()
     targets = Targets(status["targets"]["ttft_seconds"], status["targets"]["tpot_seconds"])
-    scope = Scope(most_prompt=2 * max(round(shape.input.mean), status["workers"][0]["step_tokens"]), most_streams=8)
+    most_prompt = 2 * max(round(shape.input.mean), status["workers"][0]["step_tokens"])
+    scope = Scope(most_prompt=most_prompt, most_streams=streams)
     profiler = Profiler(cluster, status, scope, lambda _: None)
     before = await profiler.take_round()
     reading = profiler.profile([before]).worker_kind().cost.seconds(shape.input.mean)

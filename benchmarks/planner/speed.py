@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE
 from kvbaton.planner import devices, models
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.roofline import worker_kind
@@ -18,10 +19,17 @@ from kvbaton_core.cost import LinkCost
 
 _PARTS = ("hour", "length", "search", "large")
 _BUSY_RATE = 200
+_SEARCHES, _SMOKE_SEARCHES = {"search": 16, "large": 1000}, {"search": 1}  # devices
 
 
-def speed(trace: Path, part: Annotated[list[str] | None, typer.Option(help=", ".join(_PARTS))] = None) -> None:
+def speed(
+    trace: Path,
+    part: Annotated[list[str] | None, typer.Option(help=", ".join(_PARTS))] = None,
+    smoke: Annotated[bool, typer.Option("--smoke", help=SMOKE_HELP)] = False,
+) -> None:
     """With AzureLLMInferenceTrace_conv.csv from Azure/AzurePublicDataset, for Llama 3.1 8B on H100s."""
+    if smoke:
+        print(SMOKE_NOTICE, flush=True)
     parts, workload = part or _PARTS, read_trace(trace)
     kind = worker_kind(models.PRESETS["llama-3.1-8b"], devices.PRESETS["h100"], 1, LinkCost(12.5e9, 1e-3))
     assert kind and workload.rate
@@ -39,7 +47,7 @@ def speed(trace: Path, part: Annotated[list[str] | None, typer.Option(help=", ".
     if "length" in parts:
         once, tenfold = timed(split, 1, workload.rate), timed(split, 10, workload.rate)
         print(f"ten times as many: {tenfold:.1f} s, which is {tenfold / once:.1f} times as long")
-    for name, count in (("search", 16), ("large", 1000)):
+    for name, count in (_SMOKE_SEARCHES if smoke else _SEARCHES).items():
         if name in parts:
             began = time.perf_counter()
             plan = _plan(trace, count)

@@ -18,15 +18,14 @@ from router.interpreter import calm_collector
 from router.outbox import Outbox
 from router.request import Ask
 
-POOLS = Pools(size=128, cached_blocks=4096)
+_CACHED_BLOCKS = 4096
 _NEW_TOKENS = 256
-_REQUESTS = 1000
 _IDLE_STEP_SECONDS = 60
 _POLL_SECONDS = 0.1
 
 
 async def placement(site: Site) -> dict[str, Any]:
-    with Rig(site, POOLS, _IDLE_STEP_SECONDS) as rig:
+    with Rig(site, Pools(site.sizes.placement_pool, _CACHED_BLOCKS), _IDLE_STEP_SECONDS) as rig:
         results: dict[str, Any] = rig.ask(_place_many)[1]
     return results
 
@@ -34,13 +33,13 @@ async def placement(site: Site) -> dict[str, Any]:
 async def _place_many(cluster: Cluster, reply: Connection) -> None:
     """Each request is the next turn of one worker's conversation. Its load stays booked, so the cluster fills up."""
     dispatcher, chance = cluster.dispatcher("auto"), random.Random(0)
-    view, tokenizer, ids = dispatcher.view, dispatcher.validator.tokenizer.backend, list(POOLS.roles)
+    view, tokenizer, ids = dispatcher.view, dispatcher.validator.tokenizer.backend, list(cluster.pools.roles)
     following = asyncio.create_task(view.run())
     while not following.done() and sum(member.index_version > 0 for member in view.usable()) < len(ids):  # noqa: ASYNC110
         await asyncio.sleep(_POLL_SECONDS)
     calm_collector()
     surroundings, times = Surroundings(dispatcher.settings, view, dispatcher.ledger), []
-    for _ in range(_REQUESTS):
+    for _ in range(cluster.site.sizes.placements):
         prompt = conversation(chance.choice(ids)) + chance.choices(range(1000, 30_000), k=_NEW_TOKENS)
         request = await dispatcher.validator.validate(Ask({"max_tokens": 256}, token_ids=prompt), dispatcher.context)
         answer, began = Answer(request, tokenizer), time.perf_counter()
@@ -48,7 +47,7 @@ async def _place_many(cluster: Cluster, reply: Connection) -> None:
         booking = Booking(view, request, *room.workers)
         times.append((time.perf_counter() - began) * 1000)
         booking.note_token(0)
-    shape = {"workers": len(ids), "blocks": len(ids) * POOLS.cached_blocks, "prompt_tokens": len(prompt)}
+    shape = {"workers": len(ids), "blocks": len(ids) * _CACHED_BLOCKS, "prompt_tokens": len(prompt)}
     figures = {"median_ms": float(np.median(times)), "p99_ms": float(np.percentile(times, 99))}
     reply.send(shape | figures | {"resident_mb": psutil.Process().memory_info().rss / 1e6})
     await asyncio.Future()

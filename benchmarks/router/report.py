@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.router.short_requests import REQUESTS
-from benchmarks.router.streams import STREAMS, TARGET_RATES, kept_up
+from benchmarks.router.rig import Sizes
+from benchmarks.router.streams import TARGET_RATES, kept_up
 
 _FIRST_TOKEN_MS = 10
 _PLACEMENT_MS = 1
 _FLAT_GROWTH = 0.02
 
 
-def render(cell: str, figures: Any) -> Iterator[str]:
+def render(cell: str, figures: Any, sizes: Sizes) -> Iterator[str]:
     match cell:
         case "first-token":
             for door, waits in figures.items():
@@ -20,15 +20,16 @@ def render(cell: str, figures: Any) -> Iterator[str]:
         case "http" | "grpc":
             best = max((rung["offered"] for rung in figures if kept_up(rung)), default=0)
             target = _verdict(f"{TARGET_RATES[cell]:,}", best >= TARGET_RATES[cell])
-            yield f"{STREAMS:,} streams over {cell}: keeps up with {best:,.0f} tokens/s; {target}"
+            yield f"{sizes.streams:,} streams over {cell}: keeps up with {best:,.0f} tokens/s; {target}"
             yield from map(_rung, figures)
         case "scale-out":
-            yield f"{STREAMS:,} streams over http, shared among more routers:"
+            yield f"{sizes.streams:,} streams over http, shared among more routers:"
             yield from map(_rung, figures)
         case "memory":
-            first, *_, last = sizes = figures["resident_mb"]
+            first, *_, last = resident = figures["resident_mb"]
             target = _verdict(f"of under {_FLAT_GROWTH:.0%} growth", last < first * (1 + _FLAT_GROWTH))
-            yield f"Memory over {REQUESTS:,} requests: {' '.join(f'{size:.1f}' for size in sizes)} MB; {target}"
+            readings = " ".join(f"{size:.1f}" for size in resident)
+            yield f"Memory over {sizes.memory_requests:,} requests: {readings} MB; {target}"
             rate, cost = figures["requests_per_second"], figures["router_ms_per_request"]
             yield f"  {rate:.0f} requests/s, at {cost:.2f} ms of the router's CPU each"
         case "placement":

@@ -30,12 +30,27 @@ _processes = multiprocessing.get_context("spawn")  # gRPC's threads do not survi
 
 
 @dataclass(frozen=True, slots=True)
+class Sizes:
+    """How much each cell does."""
+
+    streams: int = 1000
+    settle_seconds: float = 1
+    window_seconds: float = 4
+    router_counts: tuple[int, ...] = (1, 2, 4)
+    first_tokens: int = 200
+    memory_requests: int = 10_000
+    placement_pool: int = 128
+    placements: int = 1000
+
+
+@dataclass(frozen=True, slots=True)
 class Site:
     """What lasts for the whole run."""
 
     checkpoint: Checkpoint
     redis_url: str
     router_core: int
+    sizes: Sizes
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,11 +12,10 @@ from benchmarks.router.clients import DOORS, Chat, open_door
 from benchmarks.router.rig import Site, one_router
 from benchmarks.router.streams import cpu_seconds
 
-REQUESTS = 10_000
 _ROUNDS = 10
 _CLIENTS = 32
 _ABANDON_EVERY = 5
-_WARM_UP, _TIMED = 20, 200
+_WARM_UP = 20
 _ANSWER_TOKENS = 3
 _STEP_SECONDS = 0.005
 
@@ -27,7 +26,7 @@ async def first_token(site: Site) -> dict[str, Any]:
     with one_router(site, _STEP_SECONDS) as rig:
         for door in DOORS:
             async with open_door(door, rig.ports) as chat:
-                waits = [await _ask(chat) * 1000 for _ in range(_WARM_UP + _TIMED)][_WARM_UP:]
+                waits = [await _ask(chat) * 1000 for _ in range(_WARM_UP + site.sizes.first_tokens)][_WARM_UP:]
             results[door] = {"median_ms": float(np.median(waits)), "p99_ms": float(np.percentile(waits, 99))}
     return results
 
@@ -39,18 +38,19 @@ async def memory(site: Site) -> dict[str, Any]:
         for number in numbers:
             await _ask(chat, abandon=number % _ABANDON_EVERY == 0)
 
+    requests = site.sizes.memory_requests
     with one_router(site, _STEP_SECONDS) as rig:
         (router,), resident = rig.routers, []
         async with open_door("http", rig.ports) as http, open_door("grpc", rig.ports) as grpc:
             before, began = cpu_seconds(router), time.monotonic()
             for _ in range(_ROUNDS):
-                numbers = iter(range(REQUESTS // _ROUNDS))
+                numbers = iter(range(requests // _ROUNDS))
                 await asyncio.gather(*(keep_asking(chat, numbers) for chat in [http, grpc] * (_CLIENTS // 2)))
                 resident.append(router.memory_info().rss / 1e6)
         return {
             "resident_mb": resident,
-            "requests_per_second": REQUESTS / (time.monotonic() - began),
-            "router_ms_per_request": (cpu_seconds(router) - before) / REQUESTS * 1000,
+            "requests_per_second": requests / (time.monotonic() - began),
+            "router_ms_per_request": (cpu_seconds(router) - before) / requests * 1000,
         }
 
 

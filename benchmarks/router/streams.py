@@ -12,7 +12,6 @@ import psutil
 from benchmarks.router.clients import Chat, open_door
 from benchmarks.router.rig import Rig, Site, one_router
 
-STREAMS = 1000
 TARGET_RATES = {"http": 10_000, "grpc": 5_000}
 _KEPT_UP = 0.98  # of the tokens that were due
 _MULTIPLES = (1, 1.25, 1.5, 2, 3)
@@ -20,13 +19,12 @@ _QUIET_RATE = 2_000
 _SHARED_RATE = 5_000
 _ANSWER_TOKENS = 4096  # no stream gets this far
 _OPENING_AT_ONCE = 8
-_SETTLE_SECONDS, _WINDOW_SECONDS = 1, 4
 
 
 async def climb(site: Site, door: str) -> list[dict[str, Any]]:
     """From the target upwards, until the clients get less than the workers were to send."""
     rungs = []
-    with one_router(site, STREAMS / _QUIET_RATE) as rig:
+    with one_router(site, site.sizes.streams / _QUIET_RATE) as rig:
         async with _open_streams(rig, door) as crowd:
             for multiple in _MULTIPLES:
                 rungs.append(rung := await crowd.measure(TARGET_RATES[door] * multiple))
@@ -36,10 +34,10 @@ async def climb(site: Site, door: str) -> list[dict[str, Any]]:
 
 
 async def scale_out(site: Site) -> list[dict[str, Any]]:
-    """The same load on one, two and four routers. They all run on one core, so only their CPU time tells."""
+    """The same load on more and more routers. They all run on one core, so only their CPU time tells."""
     rungs = []
-    with one_router(site, STREAMS / _QUIET_RATE) as rig:
-        for count in (1, 2, 4):
+    with one_router(site, site.sizes.streams / _QUIET_RATE) as rig:
+        for count in site.sizes.router_counts:
             while len(rig.routers) < count:
                 rig.add_router()
             async with _open_streams(rig, "http") as crowd:
@@ -58,6 +56,7 @@ def cpu_seconds(process: psutil.Process) -> float:
 class _Crowd:
     def __init__(self, rig: Rig) -> None:
         self._rig = rig
+        self._sizes = rig.cluster.site.sizes
         self._tokens = 0
         self._gaps: list[float] = []
 
@@ -73,14 +72,14 @@ class _Crowd:
         raise RuntimeError("a stream ended early")
 
     async def measure(self, rate: float) -> dict[str, Any]:
-        self._rig.step_seconds.value = STREAMS / rate
-        await asyncio.sleep(_SETTLE_SECONDS)
+        self._rig.step_seconds.value = self._sizes.streams / rate
+        await asyncio.sleep(self._sizes.settle_seconds)
         processes = [psutil.Process(), *self._rig.routers]
         self._tokens, self._gaps, began, before = 0, [], time.monotonic(), list(map(cpu_seconds, processes))
-        await asyncio.sleep(_WINDOW_SECONDS)
+        await asyncio.sleep(self._sizes.window_seconds)
         seconds = time.monotonic() - began
         clients, *routers = (cpu_seconds(process) - used for process, used in zip(processes, before, strict=True))
-        self._rig.step_seconds.value = STREAMS / _QUIET_RATE
+        self._rig.step_seconds.value = self._sizes.streams / _QUIET_RATE
         return {
             "offered": rate,
             "delivered": self._tokens / seconds,
@@ -97,7 +96,7 @@ async def _open_streams(rig: Rig, door: str) -> AsyncIterator[_Crowd]:
     crowd, opened = _Crowd(rig), asyncio.Semaphore(_OPENING_AT_ONCE)
     async with open_door(door, rig.ports) as chat, asyncio.TaskGroup() as group:
         readers = []
-        for _ in range(STREAMS):
+        for _ in range(rig.cluster.site.sizes.streams):
             await opened.acquire()
             readers.append(group.create_task(crowd.read(chat, opened)))
         yield crowd

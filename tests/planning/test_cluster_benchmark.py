@@ -66,9 +66,8 @@ class OneEngine:
         return reply
 
 
-async def test_the_gap_is_what_the_prompt_holds_the_streams_up_by(monkeypatch, tmp_path):
-    monkeypatch.setattr("benchmarks.cluster.gap._QUIET_SECONDS", 0.3)
-    gap = await time_gap(engine := OneEngine(), 2048)
+async def test_the_gap_is_what_the_prompt_holds_the_streams_up_by(tmp_path):
+    gap = await time_gap(engine := OneEngine(), 2048, quiet_seconds=0.3)
     assert gap.usual < 0.15 < 0.3 <= gap.worst
     assert engine.open == 0
     assert "| missed |" in write_report(Results(setup=SETUP, gaps={"auto": [gap]}), tmp_path)

@@ -1,0 +1,104 @@
+"""Runs of the benchmarks that need only the simulator, on small files in the formats of their public data."""
+
+import csv
+import json
+import re
+
+import pytest
+
+from tests.benchmarks.running import run_benchmark, run_smoke
+
+pytestmark = pytest.mark.bench
+TWO_WORKERS = ("--model", "llama-3.1-8b", "--gpus", 2)
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def goodputs(output):
+    return [float(rate) for rate in re.findall(r"([\d.]+) req/s", output)]
+
+
+def biases(output):
+    return [float(percent) / 100 for percent in re.findall(r"bias +([-+][\d.]+)%", output)]
+
+
+def test_placement_compares_fixed_and_moving_roles():
+    rates = goodputs(run_smoke("placement", *TWO_WORKERS))
+    assert len(rates) == 4
+    assert min(rates) > 0
+
+
+def test_placement_compares_modes_on_a_trace_with_prefixes(tmp_path):
+    rows = [
+        {
+            "timestamp": 100 * row,
+            "input_length": 4096,
+            "output_length": 8,
+            "hash_ids": [row % 3, *range(8 * row + 3, 8 * row + 10)],
+        }
+        for row in range(100)
+    ]
+    output = run_smoke("placement", *TWO_WORKERS, "--trace", write_lines(tmp_path / "trace.jsonl", rows))
+    assert len(goodputs(output)) == 5
+    assert min(goodputs(output)) > 0
+    assert "split, round-robin" in output
+
+
+def test_splitwise_finds_no_error_in_steps_that_cost_the_same(tmp_path):
+    rows = [
+        {"hardware": "h100", "tensor_parallel": 8, "prompt_size": prompt, "batch_size": batch, "token_size": 128}
+        | {"prompt_time": 80, "token_time": 30}
+        for prompt in (128, 512)
+        for batch in (1, 2, 4, 8)
+    ]
+    output = run_benchmark("planner", "splitwise", write_csv(tmp_path / "steps.csv", rows))
+    assert output.count("8 points") == 4
+    assert biases(output) == [0] * 4
+
+
+def test_h100_errors_are_relative_to_the_measured_times(tmp_path):
+    run = {"precision": "fp8", "tp_size": 4, "batch_size": 2, "isl": 128}
+    rows = [
+        run | {"model_path": "Llama-3.1-8B", "osl": 256, "silicon_tpot_ms": 4},
+        run | {"model_path": "Llama-3.1-8B", "osl": 255, "silicon_tpot_ms": 8},
+        run | {"model_path": "Llama-3.1-70B", "osl": 255, "silicon_tpot_ms": 1000},
+    ]
+    output = run_benchmark("planner", "h100", write_csv(tmp_path / "runs.csv", rows), "--fit")
+    fitted, _, twice_as_slow, far_slower = biases(output)
+    assert fitted == pytest.approx(0, abs=0.05)
+    assert twice_as_slow == pytest.approx(-0.5, abs=0.05)
+    assert far_slower < -0.9
+
+
+def test_a_recording_of_vllm_is_replayed(tmp_path):
+    (tmp_path / "meta.json").write_text(
+        json.dumps({"engine_kwargs": {"max_num_batched_tokens": 2048, "max_num_seqs": 8}})
+    )
+    rows = [
+        {"queued_ts": at, "first_token_ts": at + 0.25, "last_token_ts": at + 0.45, "input_toks": 100, "output_toks": 11}
+        for at in range(5)
+    ]
+    write_lines(tmp_path / "requests.jsonl", rows)
+    output = run_benchmark("planner", "vllm-run", tmp_path, "rtx4090:165:24:1008")
+    assert "first token, mean: measured 250.0 ms" in output
+    simulated = re.search(r"time per token, mean: measured 20.0 ms, simulated ([\d.]+) ms", output)[1]
+    assert 15 < float(simulated) < 30  # a step reads 15 GB of weights at 1 TB/s
+
+
+def test_the_simulator_and_a_search_are_timed(tmp_path):
+    rows = [{"timestamp_ms": 100 * row, "input_tokens": 1000, "output_tokens": 2} for row in range(50)]
+    output = run_smoke("planner", "speed", write_csv(tmp_path / "trace.csv", rows))
+    assert len(re.findall(r"50 requests at [\d.]+ req/s on .*: [\d.]+ s", output)) == 4
+    assert "ten times as many" in output
+    assert "Use 1 colocated worker" in output

@@ -316,6 +316,7 @@ NEMOTRON_H = Architecture(
         "max_position_embeddings": 8192,
         "sliding_window": None,
     },
+    {"enable_prefix_caching": False},  # it needs states from inside a pass, which the CPU's Mamba 2 scan does not give
 )
 
 ARCHITECTURES = {

@@ -62,6 +62,9 @@ class StepCost:
 class LinkCost:
     bytes_per_second: float
     latency: float = 0.0
+    direct: bool = False
+    """KV is pulled device to device once the prompt is done. Otherwise each step's KV leaves through host memory."""
+    measured: bool = False
 
     def seconds(self, size_bytes: float) -> float:
         return self.latency + size_bytes / self.bytes_per_second
@@ -91,8 +94,8 @@ def fit_link(transfers: Sequence[tuple[float, float]]) -> LinkCost:
     if len(set(sizes)) > 1:
         slope, latency = np.polyfit(sizes, seconds, 1)
         if slope > 0 and latency >= 0:
-            return LinkCost(float(1 / slope), float(latency))
-    return LinkCost(float(sizes.sum() / seconds.sum()))
+            return LinkCost(float(1 / slope), float(latency), measured=True)
+    return LinkCost(float(sizes.sum() / seconds.sum()), measured=True)
 
 
 def _fit(timings: Sequence[Timing]) -> tuple[Curve, float]:

@@ -46,7 +46,7 @@ def plan(
         list[str] | None, _hardware("PRICE", "Of a device for an hour: 2.5, or h100=2.5. Repeatable.")
     ] = None,
     link: Annotated[
-        str | None, _hardware("SPEED", f"Each device's network. Default: {_USUAL_LINK}, or as profiled.")
+        str | None, _hardware("SPEED", f"Assume this for each device's KV. Default: {_USUAL_LINK}, or as profiled.")
     ] = None,
     tensor_parallel: Annotated[
         list[int] | None, _hardware("N", "Devices in a worker. Default: each of 1, 2, 4, 8.")
@@ -130,9 +130,6 @@ def _from_figures(flags: dict[str, Any]) -> tuple[str, str, list["WorkerKind"], 
             f"and share its {model.heads} heads evenly"
         )
     notes = [
-        f"Each device is taken to move KV at {link.bytes_per_second / 1e9:.3g} GB/s; `kvbaton profile` measures it."
-    ]
-    notes += [
         f"The model does not fit on {each.name}." for each in devices if each.name not in {k.device for k in kinds}
     ]
     return model.name, "device and model figures", kinds, notes

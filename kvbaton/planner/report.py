@@ -5,6 +5,7 @@ from typing import Any
 
 from kvbaton.planner.goodput import RESOLUTION, Question, Result
 from kvbaton.planner.layout import CELL_WORKERS, Layout
+from kvbaton.planner.link import link_assumption, link_json, link_note
 from kvbaton.reports.report import Column, Lines, Report, Series, Table, figure
 from kvbaton.reports.shared import attainment_plot, cost_sentence, targets_json, targets_text, time_plot, token_costs
 
@@ -72,12 +73,15 @@ def plan_report(plan: Plan) -> Report:
         f"Traffic: {plan.question.workload.name}, with {plan.trace['mean_input_tokens']:,.0f} tokens in and "
         f"{plan.trace['mean_output_tokens']:,.0f} out on average. Targets: {targets_text(targets)}."
     )
-    notes = [traffic, *plan.notes]
+    basis, notes = f"Simulated, with costs from {plan.costs}.", [traffic, *plan.notes]
+    if split := plan.leader(split=True):
+        notes.append(link_note(split.layout.decode_kind))
+        if assumption := link_assumption(split.layout.decode_kind):
+            basis += f" {assumption}"
     if not all(result.long_run for result in plan.results):
         notes.append("A layout with a short run was only ranked, and its goodput is rougher than a long run's.")
     if any(result.layout.cell()[1] > 1 for result in plan.results):
         notes.append(f"Layouts of over {CELL_WORKERS} workers were simulated at that size, and scaled up.")
-    basis = f"Simulated, with costs from {plan.costs}."
     table = Table("Layouts", _COLUMNS, rows, most_shown=12)
     return Report("plan", _verdict(plan), basis, [table], [plot for plot in plots if plot], notes, document)
 
@@ -167,6 +171,7 @@ def _row(plan: Plan, result: Result) -> dict[str, Any]:
 def _details(result: Result) -> dict[str, Any]:
     return {
         "bottleneck_detail": result.bottleneck.detail,
+        "link": link_json(result.layout.decode_kind) if result.layout.is_split else None,
         "phases_ms": result.figures["phases_ms"],
         "attainment_by_rate": [{"rate_rps": rate, "attainment": share} for rate, share in result.attainment],
     }

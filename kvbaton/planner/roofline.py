@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kvbaton.planner.devices import Device
 from kvbaton.planner.layout import WorkerKind
+from kvbaton.planner.link import assumed_link
 from kvbaton.planner.models import Model
 from kvbaton_core.cost import Curve, LinkCost, StepCost
 from kvbaton_core.kv.format import KvFormat
@@ -66,13 +67,12 @@ def worker_kind(
     if model.heads % ranks or (model.kv_heads % ranks and ranks % model.kv_heads) or spare < 1024 * token_bytes:
         return None
     page_bytes = _BLOCK_SIZE * token_bytes
+    kv_format = KvFormat(model.name, model.name, "vllm", "bfloat16", _BLOCK_SIZE, page_bytes, device.attention, ranks)
     return WorkerKind(
         device=device.name,
         cost=step_cost(model, device, ranks, efficiency or Efficiency()),
-        link=LinkCost(link.bytes_per_second * ranks, link.latency),
-        kv_format=KvFormat(
-            model.name, model.name, "vllm", "bfloat16", _BLOCK_SIZE, page_bytes, device.attention, ranks
-        ),
+        link=assumed_link(link, kv_format),
+        kv_format=kv_format,
         kv_tokens=int(spare // page_bytes) * _BLOCK_SIZE,
         max_context=model.max_context,
         step_tokens=_STEP_TOKENS,

@@ -29,11 +29,15 @@ class Budget:
 
 
 def pairs(kinds: Sequence[WorkerKind]) -> list[tuple[WorkerKind, WorkerKind]]:
-    """Those that can pass KV to each other. No setting rounds the weights of the prefill pool alone."""
+    """Returns the kinds of one size that can pass KV to each other.
+
+    No setting rounds the weights of the prefill pool alone.
+    """
     return [
         (first, second)
         for first, second in product(kinds, kinds)
-        if not first.kv_format.mismatch(second.kv_format)
+        if first.devices == second.devices
+        and not first.kv_format.mismatch(second.kv_format)
         and first.speedups.weight_bits in (None, second.speedups.weight_bits)
     ]
 

@@ -78,6 +78,21 @@ def test_a_plan_is_written_in_every_form_and_its_settings_are_accepted(plan, tmp
     assert not (folder / "settings.yaml").exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "speed", "path"), [((), 12.5, "device_to_device"), (("--link", "1GB/s"), 1, "host_memory")]
+)
+def test_every_form_of_a_plan_says_that_its_link_is_an_assumption(plan, tmp_path, flags, speed, path):
+    shown = plan(*H100, "--gpus", 4, "--tensor-parallel", 2, "--input", 4000, "--output", 4, *flags, "--out", tmp_path)
+    found = json.loads((tmp_path / "plan.json").read_text())
+    for each in found["layouts"]:
+        link = {"gb_per_second": speed, "measured": False, "path": path}
+        assert each["link"] == (None if each["placement"] == "colocated" else link)
+    for text in (shown, (tmp_path / "plan.html").read_text(), json.dumps(found)):
+        assert f"{speed} GB/s for each device, is an assumption that nothing here has measured on a GPU" in text
+        assert "only about 1 GB/s for each rank, on two cores" in text
+    assert found["version"] == 1
+
+
 def test_a_rate_gets_the_cheapest_devices_and_json_alone_writes_no_file(plan, tmp_path):
     flags = ("--gpu", "mine:100:24:1000", "--price", "h100=9", "--price", "mine=0.5", "--tensor-parallel", 1)
     found = json.loads(plan(*H100, *flags, "--rate", 3, "--json"))

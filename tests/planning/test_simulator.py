@@ -79,6 +79,12 @@ def test_a_split_request_waits_only_for_the_kv_that_prefill_did_not_hide():
     assert (outcome.ttft, outcome.transfer, outcome.streaming) == pytest.approx((0.302, 0.053, 0.053 + 10 * 0.011))
 
 
+def test_a_direct_pull_starts_only_when_the_prompt_is_done():
+    worker = kind(link=LinkCost(2e6, 0.003, direct=True))
+    (outcome,) = simulate(Layout(1, 1, worker, worker), [Request(5, 300, 11)]).outcomes
+    assert (outcome.ttft, outcome.transfer, outcome.streaming) == pytest.approx((0.3, 0.153, 0.153 + 10 * 0.011))
+
+
 def test_transfers_queue_for_a_slow_link():
     worker = kind(link=LinkCost(1e5))
     outcomes = simulate(Layout(2, 1, worker, worker), [Request(0, 100, 2)] * 2).outcomes

@@ -302,7 +302,8 @@ class _Cluster:
 
     def on_chunk(self, job_id: str, computed: int) -> None:
         flight = self._flights[job_id]
-        if computed <= flight.shipped:
+        waits_for_whole_prompt = flight.source.worker.kind.link.direct and computed < len(flight.prompt)
+        if computed <= flight.shipped or waits_for_whole_prompt:
             return
         tokens, flight.shipped = computed - flight.shipped, computed
         for member in (flight.source, flight.target):

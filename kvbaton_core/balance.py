@@ -15,7 +15,11 @@ _EVIDENCE = 0.1  # the relief beyond that, kept up for the length of the memory,
 
 @dataclass(slots=True)
 class Demand:
-    """Seconds of one worker's time, had every request been split, and every batch full."""
+    """Seconds of one worker's time, had every request been split, and every batch full.
+
+    Work on a worker whose KV cannot be moved counts for nothing: it serves whole requests in either pool, so no other
+    ratio would ease it.
+    """
 
     prefill: float = 0
     decode: float = 0
@@ -32,6 +36,8 @@ class Demand:
 
 
 def seconds_to_read(worker: WorkerRecord, prompt_tokens: int, uncached: int) -> float:
+    if worker.kv_format.immovable:
+        return 0
     rates = worker.step_cost
     return uncached * (rates.prompt_token(prompt_tokens - uncached / 2) + rates.base / worker.step_tokens)
 
@@ -39,7 +45,7 @@ def seconds_to_read(worker: WorkerRecord, prompt_tokens: int, uncached: int) -> 
 def seconds_to_write(worker: WorkerRecord, tpot: float, context: int) -> float:
     """One token."""
     rates = worker.step_cost
-    if not (per_stream := rates.gap(1, context) - rates.base):
+    if worker.kv_format.immovable or not (per_stream := rates.gap(1, context) - rates.base):
         return 0
     in_time = (_USABLE_SHARE * rates.reachable(tpot) - rates.base) / per_stream
     in_memory = _USABLE_SHARE * worker.page_count * worker.kv_format.block_size / context

@@ -1,6 +1,7 @@
 """`auto` placement: forecasts each way to run a request, takes the cheapest, and says why."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -41,6 +42,22 @@ def shortlist(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
     return list({each.id: each for each in listed}.values())
 
 
+def unpaired_as_decode(candidates: Sequence[Candidate], everyone: Sequence[Candidate]) -> list[Candidate]:
+    """Returns the candidates, with each prefill worker that can pair with no decode worker counted as a decode worker.
+
+    A prefill worker is kept free of streams so that it can compute other workers' prompts, and these have none.
+    """
+    decoders = [each for each in everyone if each.role == "decode"]
+    unchanged, unpaired = [], []
+    for each in candidates:
+        partners = () if each.kv_format.immovable else decoders
+        if each.role == "decode" or any(_can_pair(each, decoder) for decoder in partners):
+            unchanged.append(each)
+        else:
+            unpaired.append(replace(each, role="decode"))
+    return unchanged + unpaired
+
+
 def choose(
     view: Loads[Load],
     request: Shape,
@@ -48,7 +65,10 @@ def choose(
     can_read: Callable[[Candidate], bool],
     can_write: Callable[[Candidate], bool],
 ) -> Choice | None:
-    """Among the workers that have room. Each must have measured its steps."""
+    """Returns the placement with the lowest forecast cost, or None if no worker has room.
+
+    Each candidate must have measured its steps, and have been through `unpaired_as_decode`.
+    """
     forecasts = [Forecast(view, request, candidate) for candidate in candidates]
     warmest = min(forecasts, key=attrgetter("candidate.uncached_tokens"))
     readings = {each: _reading(each, warmest) for each in forecasts if can_read(each.candidate)}
@@ -100,7 +120,7 @@ def _reason(prompt_tokens: int, reader: Forecast, writer: Forecast, everyone: li
     if reader is not writer:
         return "spares_streams" if own.decode_load or reader.work >= writer.work else "sooner"
     if own.role == "prefill":
-        return "decode_busy" if any(each.candidate.role == "decode" for each in everyone) else "no_pair"
+        return "decode_busy"
     partners = [each for each in everyone if each.candidate.role == "prefill" and _can_pair(each.candidate, own)]
     if not partners:
         return "no_pair"

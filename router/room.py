@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kvbaton_core.settings import PlacementMode
-from router.auto import choose, shortlist
+from router.auto import choose, shortlist, unpaired_as_decode
 from router.booking import added_kv
 from router.insight.record import Shortage
 from router.load import Load, Loads, Shape
@@ -76,13 +76,15 @@ def find_room(
     if mode == "auto" and request.sampling.max_tokens > 1:
         listed = shortlist(candidates)
         if all(members[each.id].record.step_cost.per_token for each in listed):
-            choice = choose(view, request, listed, can_read, can_write)
+            choice = choose(view, request, unpaired_as_decode(listed, candidates), can_read, can_write)
             if not choice and listed is not candidates:
                 measured = [each for each in candidates if members[each.id].record.step_cost.per_token]
-                choice = choose(view, request, measured, can_read, can_write)
+                choice = choose(view, request, unpaired_as_decode(measured, candidates), can_read, can_write)
             if choice:
                 return Room((choice.reader, choice.writer), None, choice.reason, choice.holder)
             return best(candidates)
+    if mode == "auto":
+        candidates = unpaired_as_decode(candidates, candidates)
     if (first := best(candidates)).workers:
         return first
     if mode != "colocated" and request.sampling.max_tokens == 1:  # it needs nothing of the decode pool

@@ -14,7 +14,7 @@ from kvbaton.workloads.workload import Request
 from kvbaton_core.cost import LinkCost, attention_pairs
 from kvbaton_core.engine.scheduler import Sample, Scheduler
 from kvbaton_core.jobs import Job, Sampling, Token
-from tests.planning.hardware import COST, kind
+from tests.planning.hardware import COST, FORMAT, kind
 
 
 def step_by_step(worker, requests):
@@ -152,6 +152,15 @@ def test_roles_move_to_where_the_work_is():
     stuck, moving = (simulate(replace(fixed, moves_roles=moves), documents) for moves in (False, True))
     assert (stuck.moves, moving.moves) == (0, 5)
     assert moving.outcomes[-1].ttft < 3 < 30 < max(each.ttft for each in stuck.outcomes if not each.error)
+
+
+def test_workers_that_cannot_split_serve_as_colocated_ones_do_and_keep_their_roles():
+    stuck = kind(kv_format=replace(FORMAT, immovable="it has state-space layers"))
+    requests = Shape("documents", Lengths(1000), Lengths(20)).requests(200, 4)
+    pools = simulate(replace(Layout(2, 6, stuck, stuck), placement="auto", moves_roles=True), requests)
+    one_pool = simulate(replace(Layout.colocated(8, stuck), placement="auto"), requests)
+    assert pools.moves == 0
+    assert [each.ttft for each in pools.outcomes] == pytest.approx([each.ttft for each in one_pool.outcomes])
 
 
 def test_pacing_keeps_a_streams_token_gap_under_twice_its_usual():

@@ -17,6 +17,8 @@ from tests.support.in_process import never_arrive
 from tests.support.waiting import eventually
 
 FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", 16, 16 * 50_000, "layout")
+IMMOVABLE = replace(FORMAT, page_bytes=0, immovable="it has state-space layers")
+OTHER_FORMAT = replace(FORMAT, kv_dtype="float16")
 RATES = StepRates(base=0.02, per_token=0.003, per_pair=1e-6, per_stream=0.003, per_context_token=2e-6)
 
 
@@ -57,12 +59,38 @@ def chosen(room):
         (1000, [worker("p", link=1e6), worker("d", streams=2, link=1e6)], "d d slow_link"),
         (300, [worker("p", queued=3000), worker("d", streams=1)], "d d prefill_busy"),
         (32, [worker("p"), worker("d", streams=22)], "p p decode_busy"),
-        (1000, [worker("p", kv_format=replace(FORMAT, kv_dtype="float16")), worker("d")], "d d no_pair"),
+        (1000, [worker("p", kv_format=OTHER_FORMAT), worker("d")], "d d no_pair"),
         (1000, [worker("d1", streams=6), worker("d2", streams=1)], "d2 d2 no_pair"),
     ],
 )
 def test_each_reason_has_its_case(prompt, workers, expected):
     assert chosen(room_for(prompt, *workers)) == expected
+
+
+@pytest.mark.parametrize("max_tokens", [1, 64])
+@pytest.mark.parametrize("pool_size", [1, 50])
+@pytest.mark.parametrize("formats", [(IMMOVABLE, IMMOVABLE), (OTHER_FORMAT, FORMAT)])
+@pytest.mark.parametrize(("idle", "busy"), ["pd", "dp"])
+def test_where_nothing_can_be_split_the_pool_makes_no_difference(idle, busy, formats, pool_size, max_tokens):
+    workers = [worker(f"{busy}{n}", streams=1, kv_format=formats[0]) for n in range(pool_size)]
+    workers += [worker(f"{idle}{n}", streams=2, kv_format=formats[1]) for n in range(pool_size - 1)]
+    room = room_for(300, *workers, worker(idle, kv_format=formats[1]), max_tokens=max_tokens)
+    assert chosen(room) == f"{idle} {idle} no_pair"
+
+
+def test_with_no_decode_pool_streams_spread_over_the_prefill_pool():
+    assert chosen(room_for(1000, worker("p1", streams=1), worker("p2"))) == "p2 p2 no_pair"
+
+
+def test_only_the_prefill_worker_without_a_partner_takes_whole_requests():
+    paired = worker("p"), worker("d", streams=4)
+    assert chosen(room_for(1000, *paired, worker("p-odd", kv_format=OTHER_FORMAT))) == "p-odd p-odd no_pair"
+    assert chosen(room_for(1000, *paired, worker("p-odd", streams=9, kv_format=OTHER_FORMAT))) == "p d spares_streams"
+
+
+def test_a_partner_that_is_not_on_the_shortlist_still_counts():
+    crowd = [worker(f"d{n}", streams=1) for n in range(20)] + [worker("d-odd", streams=9, kv_format=OTHER_FORMAT)]
+    assert chosen(room_for(300, worker("p", kv_format=OTHER_FORMAT), *crowd)) == "d0 d0 no_pair"
 
 
 def test_the_targets_decide_between_a_wait_and_slower_streams():

@@ -6,10 +6,14 @@ INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constrain
 .PHONY: bench bench-decoding bench-engine bench-transfer bench-router bench-cluster bench-placement bench-vllm
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
+	@SUDO="$(SUDO)" scripts/install_vllm.sh .venv --if-gpu
 	@exec $(BIN)/kvbaton serve $(ARGS)
 
-vllm: .venv/installed  ## The official vLLM, which needs a GPU
-	$(INSTALL) '.[vllm]'
+vllm: .venv/installed  ## The official vLLM, which needs a GPU, with NIXL and FlashInfer's kernels
+	@SUDO="$(SUDO)" scripts/install_vllm.sh .venv
+
+# These use vLLM's CPU build, and kvbaton refuses to leave a GPU idle unless it is hidden.
+test-vllm-engine test-vllm-clusters bench-cluster bench-vllm: export CUDA_VISIBLE_DEVICES =
 
 test: .venv/installed-dev redis  ## Files go in order of name, or those with a few long tests would come last
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)

@@ -42,15 +42,15 @@ install() {
             { [ -z "$packages" ] || system_install "$packages"; } && make_environment && break
         done || fail "$(hostname) has no Python 3.11, 3.12 or 3.13 with venv, and it could not be installed"
     fi
-    local extra="" wanted
-    if has nvidia-smi && nvidia-smi -L >/dev/null 2>&1; then extra="[vllm]"; fi
-    wanted="$(cat "$src/pyproject.toml" "$src/constraints.txt" | cksum)$extra"
+    local wanted
+    wanted=$(cat "$src/pyproject.toml" "$src/constraints.txt" | cksum)
     if [ "$(cat "$root/installed" 2>/dev/null)" != "$wanted" ]; then
-        echo "Installing kvbaton$extra and its dependencies, which takes some minutes"
+        echo "Installing kvbaton and its dependencies, which takes some minutes"
         "$python" -m pip install --quiet --disable-pip-version-check --constraint "$src/constraints.txt" \
-            --editable "$src$extra"
+            --editable "$src"
         echo "$wanted" >"$root/installed"
     fi
+    SUDO="sudo -n" sh "$src/scripts/install_vllm.sh" "$root/venv" --if-gpu
 
     mkdir -p "$root/bin"
     ln -sf "$root/venv/bin/kvbaton" "$root/bin/kvbaton"

@@ -1,7 +1,6 @@
 """The checks of `kvbaton doctor`: of this machine where no cluster runs, and of the cluster where one does."""
 
 import platform
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -49,12 +48,16 @@ def _engine(settings: Settings, machine: Machine) -> _Result:
         return "fail", f"{error.name} is not installed; install kvbaton again, with its dependencies"
     if machine.gpu_memory and not machine.has_vllm:
         return "warn", f"there is a GPU but no vLLM, so the plain built-in engine would run; {INSTALL_VLLM}"
+    if engine == "vllm" and machine.triton_problem:
+        return "fail", machine.triton_problem
     return "ok", f"{engine}, on Python {platform.python_version()} with {found}"
 
 
 def _devices(machine: Machine) -> _Result:
-    if not machine.gpu_memory and shutil.which("nvidia-smi"):
-        return "warn", f"{machine}: nvidia-smi is here, but torch finds no GPU; check the driver and torch's build"
+    if machine.gpu_error:
+        return "fail", machine.gpu_error
+    if machine.gpu_warning:
+        return "warn", f"{machine}: {machine.gpu_warning}"
     if not machine.gpu_memory and machine.cores < 2:
         return "warn", f"{machine}: two pools would share one core, so try --prefill 0"
     return "ok", str(machine)

@@ -54,7 +54,7 @@ class Settings(BaseSettings):
     engine: EngineName = "auto"
     transport: TransportName = "auto"
     placement: PlacementMode = "auto"
-    ttft: Seconds = 3
+    ttft: Seconds = 3  # these two suit a CPU; on GPUs, the blueprint replaces each that was not set
     tpot: Seconds = 0.1
     dtype: Dtype = "auto"
     calibrations: Words = []

@@ -11,6 +11,7 @@ from kvbaton.cluster import PACKAGE_NAMES, Progress, hub
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.machine import Machine
 from kvbaton.cluster.vllm_sizing import check_vllm_settings, has_several_ranks, pool_arguments
+from kvbaton.reports.shared import duration
 from kvbaton_core.decisions.calibration import Calibration, read_calibrations
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
@@ -20,6 +21,8 @@ from kvbaton_core.settings import EngineName, PlacementMode, Settings, Transport
 
 DEFAULT_CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# What `kvbaton plan` holds a trace to. A 70B model's step on several GPUs leaves room under it for a batch.
+GPU_TARGETS = {"ttft": 2.0, "tpot": 0.05}
 INSTALL_VLLM = "run `make vllm` in the checkout, or install kvbaton with its extra: pip install '.[vllm]'"
 PACKAGES = [Path(__file__).parents[2] / name for name in PACKAGE_NAMES]
 
@@ -68,7 +71,12 @@ class Blueprint:
 
 
 def draw_up(settings: Settings, credentials: Credentials, machines: Sequence[Machine], progress: Progress) -> Blueprint:
+    """Returns the blueprint for these machines, with each default that depends on them filled in."""
     with_gpus = [machine for machine in machines if machine.gpu_memory]
+    if with_gpus:
+        settings = _with_gpu_targets(settings, progress)
+    elif errors := [machine.gpu_error for machine in machines if machine.gpu_error]:
+        raise SetupError(errors[0])
     model = settings.model or (DEFAULT_GPU_MODEL if with_gpus else DEFAULT_CPU_MODEL)
     engine = choose_engine(settings.engine, (with_gpus or machines)[0], progress)
     transport = choose_transport(settings, with_gpus or machines)
@@ -79,6 +87,14 @@ def draw_up(settings: Settings, credentials: Credentials, machines: Sequence[Mac
     calibrations = read_calibrations(settings.calibrations)
     described = hub.describe(source, progress)
     return Blueprint(settings, credentials, described, _code_version(), bool(with_gpus), calibrations)
+
+
+def _with_gpu_targets(settings: Settings, progress: Progress) -> Settings:
+    """Returns the settings with a GPU's latency targets in place of those that the user has not set."""
+    unset = {name: seconds for name, seconds in GPU_TARGETS.items() if name not in settings.model_fields_set}
+    if unset:
+        progress("On GPUs, by default, " + " and ".join(f"{name} is {duration(unset[name])}" for name in unset))
+    return settings.model_copy(update=unset)
 
 
 def choose_engine(wanted: EngineName, machine: Machine, progress: Progress) -> EngineName:

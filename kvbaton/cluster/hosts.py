@@ -41,8 +41,7 @@ async def survey(machines: dict[str, Machine], progress: Progress) -> list[Host]
             reason = str(error).strip().rpartition("\n")[2] or "it does not answer"
             progress(f"The host {node['NodeManagerAddress']} is left out, since it cannot run kvbaton: {reason}")
         else:
-            gpus = int(node["Resources"].get("GPU", 0))  # Ray may have been given fewer than there are
-            machines[node["NodeID"]] = replace(machine, gpu_memory=machine.gpu_memory[:gpus])
+            machines[node["NodeID"]] = _as_ray_offers(machine, node, progress)
         finally:
             ray.kill(scout)
 
@@ -53,6 +52,18 @@ async def survey(machines: dict[str, Machine], progress: Progress) -> list[Host]
         for node in nodes
         if (id_ := node["NodeID"]) in machines
     ]
+
+
+def _as_ray_offers(machine: Machine, node: dict[str, Any], progress: Progress) -> Machine:
+    """Returns the machine with only the GPUs that Ray was given, and reports any that will go unused."""
+    offered, found = int(node["Resources"].get("GPU", 0)), len(machine.gpu_memory)
+    if problem := machine.gpu_error or machine.gpu_warning:
+        progress(f"Warning: {problem}")
+    if offered < found:
+        progress(f"Ray offers {offered} of the {found} GPUs on {node['NodeManagerAddress']}")
+    if not offered:  # as with `ray start --num-gpus=0`, which asks for the CPU
+        return replace(machine, gpu_memory=(), gpu_error="", triton_problem="")
+    return replace(machine, gpu_memory=machine.gpu_memory[:offered])
 
 
 class ModelCopies:

@@ -101,6 +101,8 @@ def seat_workers(
 
 
 def _seat_on(blueprint: Blueprint, host: Host, present: list[Occupant], roles: list[Role]) -> list[Seat]:
+    if host.machine.gpu_error:
+        raise SetupError(host.machine.gpu_error)
     if interface := blueprint.settings.kv_interface:
         host.machine.address_on(interface)
     in_the_end = [occupant.role for occupant in present if not occupant.leaving] + roles
@@ -120,5 +122,7 @@ def _size(blueprint: Blueprint, machine: Machine, role: Role, everyone: list[Rol
         return size_builtin_workers(settings, parse_config(config), machine, role)
     if not machine.has_vllm:
         raise SetupError(f"vLLM is not installed; {INSTALL_VLLM}")
+    if machine.triton_problem:
+        raise SetupError(machine.triton_problem)
     stored_as = stored_dtype(config) or "float32"
     return size_vllm_pool(settings, role, blueprint.model.weight_bytes * 2 // value_bytes(stored_as), machine)

@@ -35,6 +35,8 @@ def check_local_cluster(settings: Settings, machine: Machine, progress: Progress
         raise SetupError("expect_hosts is set, but without --ray-address the cluster is this machine alone")
     if settings.redis_url:
         check_redis(settings.redis_url, settings.cluster)
+    if machine.gpu_warning:
+        progress(f"Warning: {machine.gpu_warning}")
     blueprint = draw_up(settings, credentials, [machine], progress)
     hosts = [Host("", "127.0.0.1", socket.gethostname(), machine)]
     suitable_hosts(blueprint, hosts, "router")

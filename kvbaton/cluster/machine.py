@@ -3,7 +3,6 @@
 import ipaddress
 import math
 import os
-import shutil
 import socket
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from kvbaton.cluster.gpus import find_gpus, triton_problem
 from kvbaton_core.errors import SetupError
 from kvbaton_core.network import rdma_ports
 
@@ -28,11 +28,28 @@ class Machine:
     """Names with IPv4 addresses."""
     has_nixl: bool = False
     has_rdma: bool = False
+    gpu_error: str = ""
+    """Why torch cannot use the GPUs that nvidia-smi lists."""
+    gpu_warning: str = ""
+    """Why nvidia-smi is here and lists no GPU."""
+    triton_problem: str = ""
+    """What vLLM lacks for compiling its GPU kernels."""
 
     @classmethod
     def probe(cls) -> "Machine":
-        has_vllm, has_nixl = (find_spec(package) is not None for package in ("vllm", "nixl"))
-        return cls(_cores(), _free_memory(), _gpu_memory(), has_vllm, _interfaces(), has_nixl, bool(rdma_ports()))
+        free_memory, gpus = _free_memory(), find_gpus()
+        return cls(
+            cores=_cores(),
+            free_memory=free_memory,
+            gpu_memory=gpus.memory,
+            has_vllm=find_spec("vllm") is not None,
+            interfaces=_interfaces(),
+            has_nixl=find_spec("nixl") is not None,
+            has_rdma=bool(rdma_ports()),
+            gpu_error=gpus.error,
+            gpu_warning=gpus.warning,
+            triton_problem=triton_problem() if gpus.memory else "",
+        )
 
     def __str__(self) -> str:
         gpus = f"{len(self.gpu_memory)} x {min(self.gpu_memory) / 1e9:.0f} GB of GPU" if self.gpu_memory else "no GPU"
@@ -69,15 +86,6 @@ def _cores() -> int:
 def _free_memory() -> int:
     limits = _numbers(_CGROUP / "memory.max") + _numbers(_CGROUP / "memory" / "memory.limit_in_bytes")
     return min([int(psutil.virtual_memory().available), *limits])
-
-
-def _gpu_memory() -> tuple[int, ...]:
-    if not shutil.which("nvidia-smi"):  # spares the seconds that importing torch takes
-        return ()
-    import torch
-
-    devices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    return tuple(torch.cuda.get_device_properties(device).total_memory for device in devices)
 
 
 def _numbers(path: Path) -> list[int]:

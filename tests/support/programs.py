@@ -25,6 +25,13 @@ def need_program(*names):
     return found
 
 
+def write_program(path, script):
+    """Writes a shell script that stands in for a program."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+
+
 def need_nixl():
     if not find_spec("nixl"):
         missing("NIXL is not installed")

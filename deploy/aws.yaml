@@ -1,5 +1,8 @@
 # kvbaton on AWS, with each pool on the GPUs that suit it. It passes Ray's validation, but has never been launched.
 # It needs `pip install boto3` and AWS credentials. The model and the pools are in deploy/aws-settings.yaml.
+# Ray does not make the placement group, so make it once:
+#
+#   aws ec2 create-placement-group --region us-east-1 --group-name kvbaton --strategy cluster
 cluster_name: kvbaton
 max_workers: 2
 
@@ -20,23 +23,33 @@ auth:
 head_node_type: head
 available_node_types:
   head:  # Ray's head, Redis and the router
-    resources: {}
+    # No actor reserves a CPU, and Ray would start an idle process for each. On AWS it takes the number from here or
+    # from the instance type, whatever `ray start` is told. It still fills in the GPUs.
+    resources: {CPU: 0}
     node_config:
       InstanceType: m6i.2xlarge
-      ImageId: &image YOUR_AMI  # Ubuntu 24.04 with the NVIDIA driver, such as the Deep Learning Base AMI
+      ImageId: &image YOUR_AMI  # Ubuntu 24.04 with NVIDIA's driver 580 or later, as in a Deep Learning Base AMI
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}]
   prefill:  # 4 x L40S: much arithmetic for the price
     min_workers: 1
     max_workers: 1
-    resources: {}
+    resources: {CPU: 0}
     labels: {pool: prefill}
-    node_config: {InstanceType: g6e.12xlarge, ImageId: *image, BlockDeviceMappings: *disk}
+    node_config:
+      InstanceType: g6e.12xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
+      Placement: &near {GroupName: kvbaton}  # KV crosses between the pools, and a connection is faster within a group
   decode:  # 8 x A100: about twice the memory bandwidth
     min_workers: 1
     max_workers: 1
-    resources: {}
+    resources: {CPU: 0}
     labels: {pool: decode}
-    node_config: {InstanceType: p4d.24xlarge, ImageId: *image, BlockDeviceMappings: *disk}
+    node_config:
+      InstanceType: p4d.24xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
+      Placement: *near
 
 # The rest is as in deploy/cluster.yaml, but for the settings file and boto3.
 file_mounts:

@@ -1,5 +1,6 @@
 """Which host each worker goes to, what a change of settings replaces, and the shipped deployment files."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 
@@ -141,3 +142,18 @@ def test_the_aws_example_puts_each_pool_on_its_own_node_type():
     ]
     example = blueprint(load_settings(ROOT / "deploy" / "aws-settings.yaml"))
     assert layout(example, hosts) == {("prefill", "host2"): 4, ("decode", "host3"): 8}
+
+
+def test_aws_hosts_offer_no_cpus_and_the_pools_share_a_placement_group(monkeypatch):
+    from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+
+    text = (ROOT / "deploy" / "aws.yaml").read_text()
+    kinds = yaml.safe_load(text)["available_node_types"]
+    for kind in kinds.values():
+        # The AWS provider fills in what the file leaves out, and hands the result to `ray start` in this variable.
+        monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"CPU": 48, "GPU": 4} | kind["resources"]))
+        node = ResourceAndLabelSpec(num_cpus=0)  # as in deploy/host.sh
+        node._resolve_resources(is_head=False, node_ip_address="127.0.0.1")
+        assert (node.num_cpus, node.num_gpus) == (0, 4)
+    (group,) = {kinds[pool]["node_config"]["Placement"]["GroupName"] for pool in ("prefill", "decode")}
+    assert f"--group-name {group} --strategy cluster" in text

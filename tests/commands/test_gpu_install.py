@@ -11,7 +11,9 @@ from tests.support.programs import need_program, write_program
 
 _TOOLS = ("sh", "bash", "env", "cat", "cksum", "dirname", "grep", "mkdir", "ln", "chmod", "touch")
 PIP, KERNELS = "pip [vllm,nixl]", "vllm download-kernels"
-BY_HAND = "vLLM needs a C compiler and Python's headers for Triton. To get them, run: sudo apt-get install gcc python3.11-dev"
+BY_HAND = (
+    "vLLM needs a C compiler and Python's headers for Triton. To get them, run: sudo apt-get install gcc python3.11-dev"
+)
 
 
 class Host:
@@ -42,7 +44,8 @@ class Host:
         write_program(self.venv / "bin" / "kvbaton", "")
         write_program(
             self.venv / "bin" / "python",
-            'case "$*" in *torch*) exit "${TORCH_STATUS:-0}" ;; *include*) echo "$HOME" ;; *_version*) echo 3.11 ;; esac',
+            'case "$*" in *torch*) exit "${TORCH_STATUS:-0}" ;;\n'
+            '*include*) echo "$HOME" ;; *_version*) echo 3.11 ;; esac',
         )
 
     def run(self, *command, status=0, **variables):

@@ -13,7 +13,7 @@ parser = argparse.ArgumentParser("make chaos")
 parser.add_argument("--requests", type=int, default=2000, help="a fault comes with each 50")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--engine", choices=["builtin", "vllm"], default="builtin")
-parser.add_argument("--transport", choices=["grpc", "ray"], default="grpc")
+parser.add_argument("--transport", choices=["grpc", "ray", "nixl"], default="grpc")
 parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
 options = parser.parse_args()
 

@@ -31,6 +31,11 @@ FAULTS = [  # each round's, with whom they strike
     [(faults.kv_link_cut, "prefill")],
     [(faults.paused, "decode"), (faults.partitioned, "prefill")],
 ]
+NIXL_FAULTS = [
+    [(faults.nixl_reads_cut, "decode")],
+    [(faults.nixl_reads_cut, "prefill"), (faults.killed, "decode")],  # it dies with reads under way
+    [(faults.nixl_reads_cut, "decode"), (faults.killed, "prefill")],  # the memory being read goes away
+]
 FAILURES = ("wrong answers", "errors", "hung streams", "leaked pages", "other things held")
 
 
@@ -47,9 +52,11 @@ async def run_storm(options):
 
         settings = {"prefill": 2, "decode": 2, "kv_cache": 96 * BLOCK * TOKEN_BYTES, "transport": options.transport}
         settings |= {"placement": "split", "hang_seconds": HANG_SECONDS, "lease_seconds": 3}
-        settings |= {"kv_interface": f"{faults.KV_HOST}/32"} if options.transport == "grpc" else {}
-        async with _serving(model, **shared | settings) as (served, clients):
-            storm = _Storm(served, clients, expected, options.seed)
+        settings |= {"kv_interface": f"{faults.KV_HOST}/32"} if options.transport != "ray" else {}
+        over_nixl = options.transport == "nixl"
+        env = faults.UCX_OVER_TCP if over_nixl else {}
+        async with _serving(model, env=env, **shared | settings) as (served, clients):
+            storm = _Storm(served, clients, expected, options.seed, over_nixl)
             try:
                 await storm.blow(options.requests)
             finally:
@@ -67,11 +74,12 @@ async def _serving(model, **settings):
 
 
 class _Storm:
-    def __init__(self, served, clients, expected, seed):
+    def __init__(self, served, clients, expected, seed, over_nixl):
         self._served = served
         self._clients = clients
         self._expected = expected
         self._rng = random.Random(seed)
+        self._over_nixl = over_nixl
         self._counts = Counter()
         self._slowest_notice = 0.0
         self._ended = False
@@ -79,9 +87,13 @@ class _Storm:
     async def blow(self, requests):
         cases = (list(self._expected) * REPEATS)[:requests]
         self._rng.shuffle(cases)
-        rounds = itertools.chain.from_iterable(self._rng.sample(FAULTS, len(FAULTS)) for _ in itertools.count())
+        groups = itertools.cycle([NIXL_FAULTS, FAULTS] if self._over_nixl else [FAULTS])  # so a short run has NIXL's
+        rounds = itertools.chain.from_iterable(self._rng.sample(group, len(group)) for group in groups)
+        at_start = faults.ucx_bytes()  # the test of the link has used it
         for start, strikes in zip(range(0, requests, ROUND), rounds, strict=False):
             await self._round(cases[start : start + ROUND], strikes)
+        if self._over_nixl:
+            self._counts["bytes through UCX"] = faults.ucx_bytes() - at_start
         await eventually(lambda: self._ready(least=4), HUNG_AFTER_SECONDS)
         for name, figure in (await holdings(self._clients.grpc)).items():
             self._counts["leaked pages" if "kv_pages_held" in name else "other things held"] += figure
@@ -93,7 +105,10 @@ class _Storm:
             print(f"{counts[name]:8,}  {name}")
         print(f"The router had logged each killed worker within {self._slowest_notice:.2f} s")
         prompt = self._slowest_notice < HANG_SECONDS / 4  # sooner than silence could tell; the log adds its own delay
-        return self._ended and prompt and counts["streams moved"] > 0 and not any(counts[name] for name in FAILURES)
+        # A transport that had fallen back to gRPC would pass all else. A page for each request is far less than is due.
+        used_nixl = counts["bytes through UCX"] >= counts["requests"] * BLOCK * TOKEN_BYTES
+        tested = counts["streams moved"] > 0 and (used_nixl or not self._over_nixl)
+        return self._ended and prompt and tested and not any(counts[name] for name in FAILURES)
 
     async def _round(self, cases, strikes):
         began, rng = time.monotonic(), self._rng

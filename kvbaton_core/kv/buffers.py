@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 KvBytes = NDArray[np.uint8]
 
-_SLOTS = 16
+_SLOTS = 32
 
 
 def fresh_bytes(size: int) -> KvBytes:
@@ -65,9 +65,3 @@ class Cursor:
             size_bytes -= len(piece)
             self.remaining -= len(piece)
         return pieces
-
-    def fill(self, data: KvBytes) -> None:
-        """Copies `data` into the next bytes."""
-        offset = 0
-        for piece in self.take(len(data)):
-            piece[:] = data[offset : (offset := offset + len(piece))]

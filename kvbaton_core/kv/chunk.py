@@ -1,14 +1,14 @@
 """A range of one prompt's KV, with the header that proves what it is."""
 
 import asyncio
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 
+import numpy as np
 import xxhash
 
 from kvbaton_core.hashing import token_bytes
 from kvbaton_core.jobs import Job
-from kvbaton_core.kv.buffers import KvBytes
+from kvbaton_core.kv.buffers import Cursor, KvBytes
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.stubs import worker_pb2 as pb
 
@@ -26,11 +26,36 @@ class KvChunk:
     async def seal(self) -> None:
         """Writes the size and the checksum into the header."""
         self.header.size_bytes = sum(map(len, self.buffers))
-        self.header.checksum = await asyncio.to_thread(_checksum, self.buffers)
+        self.header.checksum = await _checksum(self.buffers)
 
     async def verify(self) -> None:
-        if self.header.checksum != await asyncio.to_thread(_checksum, self.buffers):
-            raise TransferError("the checksum is wrong")
+        _compare(self.header, await _checksum(self.buffers))
+
+
+class ChunkFiller:
+    """Copies a chunk's bytes into its buffers, and hashes each piece while it is still in the processor's cache."""
+
+    def __init__(self, chunk: KvChunk) -> None:
+        self._header = chunk.header
+        self._cursor = Cursor(chunk.buffers)
+        self._digest = xxhash.xxh3_64()
+
+    @property
+    def is_full(self) -> bool:
+        return not self._cursor.remaining
+
+    def add(self, data: memoryview) -> None:
+        if not 0 < len(data) <= self._cursor.remaining:
+            raise TransferError("a chunk's data does not have the size that its header gives")
+        for target in self._cursor.take(len(data)):
+            piece, data = data[: len(target)], data[len(target) :]
+            self._digest.update(piece)
+            np.copyto(target, np.frombuffer(piece, np.uint8))  # which, unlike a memoryview's copy, lets go of the GIL
+
+    def verify(self) -> None:
+        if not self.is_full:
+            raise TransferError("a chunk's data ended early")
+        _compare(self._header, self._digest.intdigest())
 
 
 class ChunkHeaders:
@@ -62,7 +87,15 @@ class ChunkHeaders:
         return xxhash.xxh3_64_intdigest(self._root_and_tokens[: self._root_bytes + 4 * end])
 
 
-def _checksum(buffers: Iterable[KvBytes]) -> int:
+def _compare(header: pb.KvHeader, checksum: int) -> None:
+    if header.checksum != checksum:
+        raise TransferError("the checksum is wrong")
+
+
+async def _checksum(buffers: list[KvBytes]) -> int:
+    """Hashes one buffer on a thread, but several here: a thread would trade the GIL with this one for each of them."""
+    if len(buffers) == 1:
+        return await asyncio.to_thread(xxhash.xxh3_64_intdigest, buffers[0].data)
     digest = xxhash.xxh3_64()
     for buffer in buffers:
         digest.update(buffer.data)

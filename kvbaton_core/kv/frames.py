@@ -7,11 +7,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import Any, cast
 
 import grpc
-import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from kvbaton_core.kv.buffers import Cursor, KvBytes, fresh_bytes
-from kvbaton_core.kv.chunk import KvChunk, TransferError
+from kvbaton_core.kv.buffers import Cursor
+from kvbaton_core.kv.chunk import ChunkFiller, KvChunk, TransferError
 from kvbaton_core.kv.transport import Accept
 from kvbaton_core.network import Context
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -33,16 +32,14 @@ def to_frames(chunk: KvChunk) -> Iterator[bytes]:
 
 
 async def read_chunk(frames: AsyncIterator[bytes], accept: Accept) -> KvChunk:
-    """Reads one chunk into the buffers that `accept` gives. Those of a chunk on loan are for the caller to fill."""
+    """Reads one chunk into the buffers that `accept` gives, and verifies it. One on loan is left to the caller."""
     header = _header_in(await anext(frames, b""))
     chunk = KvChunk(header, accept(header))
-    cursor = Cursor(chunk.buffers)
-    while cursor.remaining and not header.HasField("loan"):
-        if (frame := await anext(frames, None)) is None:
-            raise TransferError("the stream ended in the middle of a chunk")
-        if not 0 < len(data := _data_in(frame)) <= cursor.remaining:
-            raise TransferError("a chunk's data does not have the size that its header gives")
-        cursor.fill(data)
+    if not header.HasField("loan"):
+        filler = ChunkFiller(chunk)
+        while not filler.is_full and (frame := await anext(frames, None)) is not None:
+            filler.add(_data_in(frame))
+        filler.verify()
     return chunk
 
 
@@ -75,12 +72,12 @@ def _header_in(frame: bytes) -> pb.KvHeader:
     return header
 
 
-def _data_in(frame: bytes) -> KvBytes:
+def _data_in(frame: bytes) -> memoryview:
     """Empty for any other kind of frame."""
     for offset in range(2, min(len(frame), 6) + 1):
         if frame[:offset] == _DATA_TAG + _varint(len(frame) - offset):
-            return np.frombuffer(frame, np.uint8, offset=offset)
-    return fresh_bytes(0)
+            return memoryview(frame)[offset:]
+    return memoryview(b"")
 
 
 def _varint(number: int) -> bytes:

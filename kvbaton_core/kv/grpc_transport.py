@@ -18,13 +18,12 @@ from kvbaton_core.stubs import worker_pb2 as pb
 
 _SERVICE = "kvbaton.v1.Transfer"
 _MOST_CONNECTIONS = 4
-_CALLS_AT_THE_ENDS = 3  # beside those on the wire: chunks that are being read, checked or written
 
 
 class GrpcTransport(Transport):
     def __init__(self, memory: KvMemory, peering: Peering, connections: int | None = None) -> None:
         connections = connections or max(1, min(_MOST_CONNECTIONS, _cores() // 2))  # one keeps two cores busy
-        super().__init__(memory, calls=connections + _CALLS_AT_THE_ENDS)
+        super().__init__(memory)
         self._metadata = peering.metadata
         self._lanes = [Channels(peering, bulk=True) for _ in range(connections)]
         self._turns = itertools.cycle(self._lanes)

@@ -1,6 +1,7 @@
 """One worker's NIXL agent, on UCX: it offers host memory to other agents, and reads theirs."""
 
 import asyncio
+import ctypes
 import os
 import secrets
 import socket
@@ -72,7 +73,7 @@ class NixlAgent:
     def lend(self, buffers: list[KvBytes]) -> pb.Loan | None:
         """Describes the buffers for another agent, unless some lie outside the regions."""
         extents = [_extent(buffer) for buffer in buffers]
-        if not all(map(self._is_registered, extents)):
+        if self._outside_regions(extents):
             return None
         addresses, sizes = zip(*extents, strict=True)
         return pb.Loan(agent=self._name, metadata=self._metadata, addresses=addresses, sizes=sizes)
@@ -84,7 +85,7 @@ class NixlAgent:
             if loan.agent not in self._peers:
                 self._agent.loadRemoteMD(loan.metadata)
                 self._peers.add(loan.agent)
-            with self._registered(buffers):
+            with self._registered(ours):
                 lists = (
                     self._nixl.nixlXferDList(self._nixl.DRAM_SEG, [(*it, 0) for it in side]) for side in (ours, theirs)
                 )
@@ -106,13 +107,15 @@ class NixlAgent:
             with suppress(Exception):
                 self._agent.releaseXferReq(request)
 
-    def _is_registered(self, extent: _Extent) -> bool:
-        return any(0 <= extent[0] - address <= size - extent[1] for address, size in self._extents)
+    def _outside_regions(self, extents: list[_Extent]) -> list[_Extent]:
+        for start, size in self._extents:
+            extents = [extent for extent in extents if not 0 <= extent[0] - start <= size - extent[1]]
+        return extents
 
     @contextmanager
-    def _registered(self, buffers: list[KvBytes]) -> Iterator[None]:
+    def _registered(self, extents: list[_Extent]) -> Iterator[None]:
         """Registers, for one read, the ordinary memory that stands in when the ring is full."""
-        if not (others := [extent for extent in map(_extent, buffers) if not self._is_registered(extent)]):
+        if not (others := self._outside_regions(extents)):
             yield
             return
         self._agent.registerMem(registration := self._registration(others), [])
@@ -131,7 +134,8 @@ class NixlAgent:
 
 
 def _extent(buffer: KvBytes) -> _Extent:
-    return buffer.ctypes.data, len(buffer)
+    # `buffer.ctypes.data` takes several times as long, and there is a buffer for each half of a page.
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer.data)), len(buffer)
 
 
 def _pair_up(loan: pb.Loan, buffers: list[KvBytes]) -> tuple[list[_Extent], list[_Extent]]:

@@ -32,3 +32,4 @@ class NixlTransport(GrpcTransport):
 
     async def _borrow(self, chunk: KvChunk) -> None:
         await uninterrupted(self._agent.read(chunk.header.loan, chunk.buffers))  # a read cannot be called back
+        await chunk.verify()

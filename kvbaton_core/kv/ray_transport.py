@@ -4,31 +4,28 @@ The caller owns a call's result, so a chunk is freed as soon as the receiver dro
 """
 
 import asyncio
+from pickle import PickleBuffer
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from kvbaton_core.kv.buffers import Cursor, KvBytes
-from kvbaton_core.kv.chunk import KvChunk, TransferError
+from kvbaton_core.kv.chunk import ChunkFiller, KvChunk, TransferError
 from kvbaton_core.kv.memory import KvMemory
 from kvbaton_core.kv.transport import Accept, KvSource, Transport
 from kvbaton_core.stubs import worker_pb2 as pb
-from kvbaton_core.tasks import uninterrupted
-
-_CALLS = 4
 
 
 def to_object(chunk: KvChunk) -> tuple[Any, ...]:
     """Returns the header and then each buffer, which Ray copies into shared memory once, and maps into the receiver."""
-    return chunk.header.SerializeToString(), *chunk.buffers
+    return chunk.header.SerializeToString(), *(PickleBuffer(buffer.data) for buffer in chunk.buffers)
 
 
 class RayTransport(Transport):
     """Each worker's actor is named by the worker's id, and has a `take_chunk` method."""
 
     def __init__(self, memory: KvMemory) -> None:
-        super().__init__(memory, _CALLS)
+        super().__init__(memory)
         self._methods: dict[str, Any] = {}
 
     async def take(self, source: KvSource, request: pb.ChunkRequest, accept: Accept) -> KvChunk:
@@ -38,11 +35,11 @@ class RayTransport(Transport):
         except RayError as error:
             raise TransferError(str(error.cause if isinstance(error, RayTaskError) else error)) from None
         header = pb.KvHeader.FromString(packed)
-        if sum(map(len, pieces)) != header.size_bytes:
-            raise TransferError("a chunk's data does not have the size that its header gives")
-        buffers = accept(header)
-        await uninterrupted(asyncio.to_thread(_copy, pieces, Cursor(buffers)))
-        return KvChunk(header, buffers)
+        filler = ChunkFiller(chunk := KvChunk(header, accept(header)))
+        for piece in pieces:
+            filler.add(memoryview(piece).cast("B"))
+        filler.verify()
+        return chunk
 
     async def close(self) -> None:
         self._methods.clear()
@@ -56,8 +53,3 @@ class RayTransport(Transport):
             # In a rollout, the sender may be of a release that has only the other method.
             self._methods[name] = actor, getattr(actor, "take_chunk", None) or actor.next_chunk
         return self._methods[name][1]
-
-
-def _copy(pieces: list[KvBytes], cursor: Cursor) -> None:
-    for piece in pieces:
-        cursor.fill(piece)

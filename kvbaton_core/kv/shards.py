@@ -149,14 +149,12 @@ class ShardEndpoint:
         def accept(header: pb.KvHeader) -> list[KvBytes]:
             if header.size_bytes != (expected := self._memory.size_bytes(span)):
                 raise TransferError(f"a shard of {header.size_bytes} bytes came instead of {expected}")
+            header.checksum = ticket.checksum  # which came with the proof of what the chunk is
             return self._memory.buffers_for(span, expected)
 
         frames = call_for_frames(self._peers.to(ticket.address), f"/{_SERVICE}/Take", ticket, self._metadata)
         async with aclosing(frames):
-            chunk = await read_chunk(frames, accept)
-        chunk.header.checksum = ticket.checksum
-        await chunk.verify()
-        return chunk
+            return await read_chunk(frames, accept)
 
     def _offer(self, chunk: KvChunk, takers: int) -> pb.ShardTicket:
         header, name = chunk.header, secrets.token_hex(8)

@@ -15,6 +15,9 @@ from kvbaton_core.kv.meter import LinkMeter
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.tasks import stop_all
 
+# An event loop handles all that has arrived before it asks for more. With fewer calls, the two ends take turns.
+_CALLS = 8
+
 Accept = Callable[[pb.KvHeader], list[KvBytes]]
 """Checks a header, and returns the buffers for its chunk. Raises `TransferError`."""
 
@@ -40,10 +43,9 @@ class Destination(Protocol):
 class Transport(ABC):
     """Keeps several chunks in flight, so that both ends and the link work at once. Subclasses move one chunk."""
 
-    def __init__(self, memory: KvMemory, calls: int) -> None:
+    def __init__(self, memory: KvMemory) -> None:
         self.meter = LinkMeter()
         self.memory = memory
-        self._calls = calls
 
     async def fetch(self, source: KvSource, start: int, end: int, into: Destination) -> AsyncGenerator[int, None]:
         """Yields how far the KV is stored, after each chunk. Raises `TransferError`.
@@ -55,7 +57,7 @@ class Transport(ABC):
             while start < end:
                 # Chunks may be short, so there are at least this many more. None is asked for that may not exist.
                 certain = -(-(end - start) // self.memory.format.chunk_tokens)
-                while len(asked) < min(self._calls, certain):
+                while len(asked) < min(_CALLS, certain):
                     request = pb.ChunkRequest(job_id=source.job_id, start=start, skip=len(asked), end=end)
                     asked.append(asyncio.create_task(self._move(source, request, into)))
                 header = await asked[0]
@@ -69,7 +71,7 @@ class Transport(ABC):
 
     @abstractmethod
     async def take(self, source: KvSource, request: pb.ChunkRequest, accept: Accept) -> KvChunk:
-        """Fills the buffers of one chunk. If cancelled, it ends only when it has stopped writing to them."""
+        """Fills one chunk's buffers and verifies them. If cancelled, it ends only when it has stopped writing."""
 
     def lend(self, buffers: list[KvBytes]) -> pb.Loan | None:
         """Says where peers can read these buffers, if they can."""
@@ -81,7 +83,6 @@ class Transport(ABC):
     async def _move(self, source: KvSource, request: pb.ChunkRequest, into: Destination) -> pb.KvHeader:
         asked_at = time.monotonic()
         chunk = await self.take(source, request, into.accept)
-        await chunk.verify()
         size_bytes = await into.store(chunk)
         self.meter.note(size_bytes, asked_at + chunk.header.waited_seconds, time.monotonic())
         return chunk.header

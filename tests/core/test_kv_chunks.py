@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from xxhash import xxh3_64_intdigest
 
 from decode_worker.destination import ReservedPages
 from kvbaton_core.jobs import Job, Sampling
@@ -70,7 +71,7 @@ async def test_the_checksum_covers_every_byte_in_order_wherever_they_are_cut():
 async def test_a_block_larger_than_a_grpc_message_travels_in_bounded_frames():
     wide = replace(FORMAT, page_bytes=(12 << 20) + 4)
     data = np.random.default_rng(0).integers(256, size=wide.page_bytes, dtype=np.uint8)
-    chunk = KvChunk(KvHeader(size_bytes=len(data)), np.split(data, [7, 5 << 20]))
+    await (chunk := KvChunk(KvHeader(), np.split(data, [7, 5 << 20]))).seal()
     frames = list(map(KvFrame.FromString, to_frames(chunk)))
 
     assert wide.chunk_tokens == wide.block_size
@@ -78,14 +79,16 @@ async def test_a_block_larger_than_a_grpc_message_travels_in_bounded_frames():
     assert np.array_equal(np.concatenate((await parse(frames, cut_at=[1000, 3 << 20])).buffers), data)
 
 
-HEADERS = st.integers(0, 6).map(lambda size: KvFrame(header=KvHeader(size_bytes=size)))
+HEADERS = st.integers(0, 6).map(lambda size: KvHeader(size_bytes=size, checksum=xxh3_64_intdigest(b"a" * size)))
+DATA = st.text("aab", max_size=3).map(lambda text: KvFrame(data=text.encode()))
 
 
-@given(st.lists(HEADERS | st.binary(max_size=3).map(lambda data: KvFrame(data=data)), max_size=6))
+@example([KvFrame(header=KvHeader(size_bytes=2, checksum=xxh3_64_intdigest(b"aa"))), *[KvFrame(data=b"a")] * 2])
+@given(st.lists(HEADERS.map(lambda header: KvFrame(header=header)) | DATA, max_size=6))
 async def test_any_frames_give_a_whole_chunk_or_a_transfer_error(frames):
     try:
         chunk = await parse(frames)
     except TransferError:
         return
-    assert len(data := chunk.buffers[0].tobytes()) == frames[0].header.size_bytes
+    assert (data := chunk.buffers[0].tobytes()) == b"a" * frames[0].header.size_bytes
     assert data in [b"".join(frame.data for frame in frames[:count]) for count in range(2, 7)]

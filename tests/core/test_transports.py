@@ -131,7 +131,7 @@ async def test_pages_that_are_staged_as_on_a_gpu_pair_with_pages_that_are_not(
 async def test_a_full_ring_holds_nothing_up(new_sender, new_transport, full_end, lent):
     sender, receiver = await new_sender("nixl", staged=True), new_transport("nixl", staged=True)
     ring = (sender if full_end == "sender" else receiver).memory.ring
-    hogs = [ring.take(1) for _ in range(20)]
+    hogs = [ring.take(1) for _ in range(40)]
     await assert_all_arrives(sender, receiver)
     assert (sender.service.chunks_lent, ring.in_use < len(hogs)) == (lent, True)
 
@@ -147,6 +147,20 @@ async def test_a_fetch_that_is_given_up_or_refused_holds_nothing(new_sender, new
         await assert_all_arrives(sender, new_transport(name, replace(PEERING, token="another cluster's")))
 
 
+@pytest.mark.parametrize("name", ["grpc", "nixl"])
+async def test_pages_that_change_after_they_are_sealed_fail_the_checksum(new_sender, new_transport, name):
+    sender = await new_sender(name)
+
+    async def overwritten(request):
+        chunk = await sender.chunk(request)
+        chunk.buffers[-1][-1] ^= 1
+        return chunk
+
+    sender.service._chunks = overwritten
+    with pytest.raises(TransferError, match="checksum"):
+        await assert_all_arrives(sender, new_transport(name))
+
+
 async def test_chunks_out_of_order_are_a_transfer_error(new_sender, new_transport):
     sender = await new_sender("grpc")
     sender.service._chunks = lambda request: sender.chunk(type(request)(start=CHUNK * (3 - request.skip)))
@@ -157,13 +171,10 @@ async def test_chunks_out_of_order_are_a_transfer_error(new_sender, new_transpor
 async def test_chunks_that_take_several_connections_come_out_in_order(new_sender, new_transport, stack):
     sender = await new_sender("grpc")
     cable = await stack.enter_async_context(Cable(sender.source.address))
-    last_is_asked_for, chunk = asyncio.Event(), sender.chunk
+    chunk = sender.chunk
 
     async def the_first_is_slowest(request):
-        if request.skip == 3:
-            last_is_asked_for.set()
-        await last_is_asked_for.wait()
-        await asyncio.sleep(0.05 * (request.skip == 0))
+        await eventually(lambda: request.skip or len(sender.requests) == 3)
         return await chunk(request)
 
     sender.service._chunks = the_first_is_slowest

@@ -136,8 +136,9 @@ async def test_nothing_is_reserved_for_a_request_that_is_still_queued(cluster):
 
 
 async def flip_a_byte(chunk):
-    chunk.buffers[0][100] ^= 1
-    return chunk
+    data = np.concatenate(chunk.buffers)  # a copy, since the buffers are the sender's own pages
+    data[100] ^= 1
+    return KvChunk(chunk.header, [data])
 
 
 async def cut_short(chunk):
@@ -147,12 +148,13 @@ async def cut_short(chunk):
 @pytest.mark.parametrize("fault", [flip_a_byte, cut_short, never_arrive])
 async def test_a_bad_chunk_is_a_counted_recompute_and_the_pair_serves_again(start_cluster, reference, fault):
     cluster = await start_cluster("prefill", "decode", lease_seconds=0.5)
-    decode = cluster.workers[1]
+    prefill, decode = cluster.workers
 
-    async def from_the_second_chunk(chunk):
+    async def from_the_second_chunk(request):
+        chunk = await prefill.prefill.take(request)
         return await fault(chunk) if chunk.header.start else chunk
 
-    decode.transport.tamper = from_the_second_chunk
+    prefill.sender._chunks = from_the_second_chunk
     stream = await start_with_the_fetch_waiting(cluster, max_tokens=8)
     cluster.workers[0].gate.allow()
     answer = await stream.result()
@@ -160,7 +162,7 @@ async def test_a_bad_chunk_is_a_counted_recompute_and_the_pair_serves_again(star
     assert answer.timings.recomputed_n == 200 - 64
     assert decode.decode.stats.transfers_failed == 1
 
-    decode.transport.tamper = None
+    prefill.sender._chunks = prefill.prefill.take
     assert (await cluster.client.generate(prompt_of(99, 0), max_tokens=2, **GREEDY).result()).timings.recomputed_n == 0
 
 

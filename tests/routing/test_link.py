@@ -89,5 +89,4 @@ async def test_a_decode_worker_of_the_first_release_can_still_fetch(cluster):
         chunk = await read_chunk(packed, lambda header: [fresh_bytes(header.size_bytes)])
         run.cancel()
     ChunkHeaders(job, prefill.record.kv_format).check(chunk.header)
-    await chunk.verify()
     assert (chunk.header.start, chunk.header.end) == (B, len(job.prompt))

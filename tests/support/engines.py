@@ -10,7 +10,6 @@ from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.load import load_engine
 from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 from kvbaton_core.jobs import Job, Sampling, Token
-from kvbaton_core.kv.buffers import Cursor
 from tests.support.models import EOS, VOCAB_SIZE
 
 B = 16  # the built-in engine's usual block size
@@ -58,7 +57,11 @@ def read_kv(engine, job, start, end):
 
 def write_kv(engine, job, start, end, data):
     span = engine.page_table(job.id).span(start, end, engine.kv_format.block_size)
-    Cursor(buffers := engine.kv_memory.buffers_for(span, len(data))).fill(data)
+    buffers = engine.kv_memory.buffers_for(span, len(data))
+    for buffer, piece in zip(
+        buffers, np.split(data, np.cumsum([len(each) for each in buffers[:-1]], dtype=int)), strict=True
+    ):
+        buffer[:] = piece
     asyncio.run(engine.kv_memory.write(span, buffers))
     engine.commit(job.id, end)
 

@@ -57,7 +57,7 @@ class WorkerActor(MemberActor):
         import numpy as np
 
         header, *buffers = await self.take_chunk(job_id, start, skip, end)
-        return header, np.concatenate(buffers)
+        return header, np.frombuffer(b"".join(buffers), np.uint8)
 
     def failure(self) -> str | None:
         return self._server.failure

@@ -4,7 +4,8 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from kvbaton_core.engine.meter import StepMeter
+from kvbaton_core.engine.interface import EngineStats
+from kvbaton_core.engine.meter import PassTimer, StepMeter
 from kvbaton_core.rates import StepRates
 
 TRUTH = StepRates(0.02, 0.003, 1e-6, 0.004, 3e-6)
@@ -52,3 +53,16 @@ def test_it_follows_a_machine_that_slows_down_while_it_sees_one_kind_of_step(met
 def test_one_stall_moves_it_little(meter):
     meter.note((1, 0, 0, 1, 100), 30.0)
     assert_near_truth(meter)
+
+
+def test_a_pass_is_timed_to_the_step_that_collects_it_and_from_the_end_of_the_one_before():
+    timer, stats = PassTimer(), [EngineStats(steps=count, work=(100 * count, 0, 0, 0)) for count in range(4)]
+    one_pass = (1, 100, 0, 0, 0)
+    timer.note_launch(stats[0], stats[1], at=0)
+    assert timer.collect(in_flight=1, now=7) is None
+    timer.note_launch(stats[1], stats[2], at=7)
+    assert timer.collect(in_flight=1, now=62) == (one_pass, 62)
+    timer.note_launch(stats[2], stats[2], at=63)  # a step that only collects
+    assert timer.collect(in_flight=0, now=124) == (one_pass, 62)
+    timer.note_launch(stats[2], stats[3], at=500)  # after an idle spell
+    assert timer.collect(in_flight=0, now=562) == (one_pass, 62)

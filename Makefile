@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
 .PHONY: serve vllm test test-slow test-deploy test-bench test-vllm test-vllm-engine test-vllm-clusters chaos lint format stubs redis
-.PHONY: bench bench-decoding bench-engine bench-transfer bench-router bench-cluster bench-placement bench-vllm
+.PHONY: bench bench-decoding bench-engine bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-vllm
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 	@SUDO="$(SUDO)" scripts/install_vllm.sh .venv --if-gpu
@@ -53,7 +53,7 @@ format: .venv/installed-dev
 stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
 
-bench: bench-engine $(if $(ARGS),,bench-transfer bench-router bench-cluster bench-placement)  ## ARGS are the engine's
+bench: bench-engine $(if $(ARGS),,bench-transfer bench-handoff bench-router bench-cluster bench-placement)  ## ARGS are the engine's
 
 bench-engine: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.engine $(ARGS)
@@ -65,6 +65,9 @@ bench-decoding: .venv/installed
 
 bench-transfer: .venv/installed-dev
 	$(BIN)/python -m benchmarks.transfer $(ARGS)
+
+bench-handoff: .venv-vllm/installed
+	.venv-vllm/bin/python -m benchmarks.handoff $(ARGS)
 
 bench-router: .venv/installed redis
 	$(BIN)/python -m benchmarks.router $(ARGS)

@@ -1,5 +1,6 @@
 """One of the two processes: a built-in engine with a worker's own services on it."""
 
+import time
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -53,6 +54,9 @@ class End(BareEnd):
     async def set_computing(self, computing: bool) -> None:
         """Without computing, a prompt's KV is whatever its pages hold."""
         self._engine.model = self._model if computing else self._no_model
+
+    async def processor_seconds(self) -> float:
+        return time.process_time()
 
     async def take_chunk(self, job_id: str, start: int, skip: int, end: int) -> Any:
         return to_object(await self._prefill.take(ChunkRequest(job_id=job_id, start=start, skip=skip, end=end)))

@@ -24,6 +24,8 @@ class HandOff:
     prefill_seconds: float
     exposed_seconds: float
     """From the first token until the last of the KV is in the receiver's pages."""
+    processor_seconds: float
+    """What both processes used in that time. It is measured only without overlap."""
 
 
 class Pair:
@@ -58,12 +60,15 @@ class Pair:
             if overlap:
                 await attached.write(pb.Command(reserve=reserve))
             token = (await _next(from_sender, "token")).token.token_id
+            used = 0.0 if overlap else sum(await self.on_both("processor_seconds"))  # or the call would hide some KV
             first_token_at = time.perf_counter()
             if not overlap:
                 await attached.write(pb.Command(reserve=reserve))
             await attached.write(pb.Command(resume=pb.Command.Resume(job_id=job.id, first_tokens={0: token})))
             size_bytes = (await _next(from_receiver, "received")).received.size_bytes
-            result = HandOff(size_bytes, first_token_at - started_at, time.perf_counter() - first_token_at)
+            exposed = time.perf_counter() - first_token_at
+            used = sum(await self.on_both("processor_seconds")) - used
+            result = HandOff(size_bytes, first_token_at - started_at, exposed, used)
             await _next(from_receiver, "token")
         sent, received = await self.on_both("digest", replace(job, id="check"))
         if sent != received or sent[0] != tokens:

@@ -67,13 +67,15 @@ class Forecast:
     def shipping_seconds(self, tokens: int) -> float:
         """To this worker. A link that is not measured yet is taken to be fast."""
         record = self._load.record
-        size_bytes = tokens * record.kv_format.page_bytes / record.kv_format.block_size
+        size_bytes = record.kv_format.size_bytes(tokens)
         return size_bytes / record.link_bytes_per_second if record.link_bytes_per_second else 0.0
 
     def cost_of_taking_over(self, reader: "Forecast") -> float:
         """KV that arrives after the first token delays the second. Prompts ahead of this one fall as far behind."""
         tokens = self.candidate.uncached_tokens
         shipping, last_chunk = self.shipping_seconds(tokens), min(tokens, reader._load.record.step_tokens)
+        if self.candidate.kv_format.direct:  # nothing leaves until the whole prompt is computed
+            last_chunk = tokens
         late = max(self.shipping_seconds(last_chunk), (shipping - reader.work) * (1 + reader._prompts))
         pause = late + _HANDOFF_STEPS * self._rates.base + _HANDOFF_SECONDS
         return _strain((self.next_gap + pause / self._answer) / self._tpot) - _strain(self.next_gap / self._tpot)

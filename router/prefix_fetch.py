@@ -24,6 +24,8 @@ async def fetch_prefix(view: ClusterView, request: Request, holder: Candidate, r
     """Returns the tokens that came. If none do, the reader computes them as it would have."""
     if not {holder.id, reader.id} <= view.members.keys():
         return 0
+    if reader.kv_format.state_bytes:  # only the state after the extra token would come, and the prompt cannot use that
+        return 0
     left_out = holder.uncached_tokens - 1
     # vLLM caches what it has received only when it takes a step on it, which the second token is for.
     errand = replace(request, prompt=request.prompt[: -left_out or None], sampling=Sampling(2), choice_count=1)
@@ -36,6 +38,8 @@ async def fetch_prefix(view: ClusterView, request: Request, holder: Candidate, r
     except (WorkerError, TimeoutError) as error:
         logger.info("request %s: its prefix was not fetched (%s)", request.id, type(error).__name__)
         return 0
+    if reader.kv_format.direct:  # all of it comes or none, and with a sliding window its size does not give its length
+        return target.uncached_tokens - 1 if size_bytes else 0
     size, page_bytes = reader.kv_format.block_size, reader.kv_format.page_bytes
     return (size_bytes - reader.kv_format.size_bytes(1)) // page_bytes * size if size_bytes else 0
 

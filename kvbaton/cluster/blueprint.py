@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from kvbaton.cluster import PACKAGE_NAMES, Progress, hub
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.machine import Machine
-from kvbaton.cluster.vllm_sizing import check_vllm_settings, has_several_ranks, pool_arguments
+from kvbaton.cluster.vllm_sizing import check_vllm_settings, has_several_ranks, pool_arguments, why_only_nixl
 from kvbaton.reports.shared import duration
 from kvbaton_core.decisions.calibration import Calibration, read_calibrations
 from kvbaton_core.errors import SetupError
@@ -79,13 +79,17 @@ def draw_up(settings: Settings, credentials: Credentials, machines: Sequence[Mac
         raise SetupError(errors[0])
     model = settings.model or (DEFAULT_GPU_MODEL if with_gpus else DEFAULT_CPU_MODEL)
     engine = choose_engine(settings.engine, (with_gpus or machines)[0], progress)
-    transport = choose_transport(settings, with_gpus or machines)
-    settings = settings.model_copy(update={"model": model, "engine": engine, "transport": transport})
+    settings = settings.model_copy(update={"model": model, "engine": engine})
+    check_transport(settings, with_gpus or machines)
     if engine == "vllm":
         check_vllm_settings(settings)
     source = hub.ModelSource(model, settings.revision, settings.model_cache, settings.offline, credentials.hub_token)
     calibrations = read_calibrations(settings.calibrations)
     described = hub.describe(source, progress)
+    transport = choose_transport(settings, with_gpus or machines, described.config, progress)
+    settings = settings.model_copy(update={"transport": transport})
+    if engine == "vllm":
+        check_vllm_settings(settings)  # again, since some layouts suit only one transport
     return Blueprint(settings, credentials, described, _code_version(), bool(with_gpus), calibrations)
 
 
@@ -107,21 +111,39 @@ def choose_engine(wanted: EngineName, machine: Machine, progress: Progress) -> E
     return "vllm" if machine.gpu_memory and machine.has_vllm else "builtin"
 
 
-def choose_transport(settings: Settings, machines: Sequence[Machine]) -> TransportName:
-    """`machines` are those that may run workers."""
+def check_transport(settings: Settings, machines: Sequence[Machine]) -> None:
+    """Refuses a transport that was asked for and cannot run. `machines` are those that may run workers."""
     if settings.transport == "ray" and settings.kv_interface:
         raise SetupError("kv_interface is set, but Ray's object store uses Ray's own address; use --transport grpc")
-    lacking = sum(not machine.has_nixl for machine in machines)
-    if settings.transport == "nixl" and lacking:
-        where = f" on {lacking} of the {len(machines)} hosts" if machines[1:] else ""
-        raise SetupError(f"NIXL is not installed{where}; {INSTALL_NIXL}, or use --transport auto")
+    if settings.transport == "nixl" and (lack := _lack_of_nixl(machines)):
+        raise SetupError(f"{lack}, or use --transport auto")
+
+
+def choose_transport(
+    settings: Settings, machines: Sequence[Machine], config: dict[str, Any], progress: Progress
+) -> TransportName:
+    """Returns the transport for `auto`. Under vLLM, NIXL has no checksums, so it is used only where it is needed."""
     if settings.transport != "auto":
         return settings.transport
-    if settings.kv_interface or has_several_ranks(settings):  # the user's choice of network, and shards, need gRPC
-        return "grpc"
-    if settings.ray_address:  # without RDMA, NIXL and Ray would use TCP too, and less well
-        return "nixl" if not lacking and all(machine.has_rdma for machine in machines) else "grpc"
-    return "ray" if lacking else "nixl"
+    obstacle = _lack_of_nixl(machines)
+    # Without RDMA, NIXL would use TCP, less well than gRPC and without the cluster's token.
+    if not obstacle and settings.ray_address and not all(machine.has_rdma for machine in machines):
+        obstacle = "not every host has RDMA; set --transport nixl to use it over TCP, on a network that you trust"
+    if settings.engine != "vllm":
+        if not obstacle and not settings.kv_interface:
+            return "nixl"
+    elif need := why_only_nixl(settings, config):
+        if not obstacle:
+            return "nixl"
+        progress(f"Only NIXL can move this KV, since {need}, but {obstacle}")
+    # The user's choice of network, and shards, need gRPC.
+    return "grpc" if settings.kv_interface or settings.ray_address or has_several_ranks(settings) else "ray"
+
+
+def _lack_of_nixl(machines: Sequence[Machine]) -> str | None:
+    lacking = sum(not machine.has_nixl for machine in machines)
+    where = f" on {lacking} of the {len(machines)} hosts" if machines[1:] else ""
+    return f"NIXL is not installed{where}; {INSTALL_NIXL}" if lacking else None
 
 
 def check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: Progress) -> None:

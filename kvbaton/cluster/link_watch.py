@@ -6,6 +6,7 @@ import random
 import time
 
 from kvbaton_core.kv.chunk import TransferError
+from kvbaton_core.kv.direct import DirectMemory
 from kvbaton_core.kv.probe import PROBE, probe_link
 from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.registry.announcer import Announcer
@@ -27,13 +28,17 @@ def kv_made_per_second(record: WorkerRecord) -> float:
 class LinkWatch:
     def __init__(self, transport: Transport, announcer: Announcer, registry: Registry) -> None:
         self._transport = transport
-        self._meter = transport.meter
+        self._direct = transport.memory if isinstance(transport.memory, DirectMemory) else None
+        self._meter = (self._direct or transport).meter
         self._announcer = announcer
         self._registry = registry
 
     async def measure(self, peer: WorkerRecord) -> float:
         """The bytes per second that come from that worker. Raises `TransferError`."""
-        await probe_link(self._transport, KvSource(peer.id, peer.kv_address, PROBE))
+        if self._direct:
+            await self._direct.probe_link(peer.kv_address)
+        else:
+            await probe_link(self._transport, KvSource(peer.id, peer.kv_address, PROBE))
         self._announcer.amend(link_bytes_per_second=self._meter.bytes_per_second)
         return self._meter.bytes_per_second
 

@@ -6,6 +6,7 @@ from kvbaton.cluster.machine import Machine
 from kvbaton.cluster.sizing import CLUSTER_OVERHEAD, GPU_SHARE, MemoryBudget, Sizing, gpu_fraction, workers_per_gpu
 from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.errors import SetupError
+from kvbaton_core.kv.format import ranks_divide
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.settings import Settings
 
@@ -14,7 +15,8 @@ _CPU_KV_BYTES = 2_000_000_000
 _LEAST_KV_BYTES = 100_000_000
 # With no GPU, 16-bit arithmetic is slow on most processors, and compiling takes minutes for little gain.
 _ON_CPU = {"dtype": "float32", "enforce_eager": True, "block_size": 32}
-_LOOKUP = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 8}
+_LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 8}
+_STATE_SPACE_KEYS = ("mamba", "ssm_", "linear_conv", "linear_attn", "conv_kernel", "conv_L_cache")
 _OURS = {
     "kvbaton takes it from its own model setting": ("model", "revision", "tokenizer", "skip_tokenizer_init"),
     "kvbaton sets it itself": (
@@ -45,13 +47,33 @@ def check_vllm_settings(settings: Settings) -> None:
     ranks = {role: _ranks(settings, role) for role in settings.pools}
     if max(ranks.values()) == 1 or settings.placement == "colocated" or len(ranks) == 1:
         return
-    if ranks["prefill"] != ranks["decode"]:
+    if (unequal := _unequal_ranks(settings)) and not ranks_divide(*ranks.values()):
+        raise SetupError(f"the prefill and decode pools cannot pair: {unequal}; make one a multiple of the other")
+    if unequal and settings.transport in ("grpc", "ray"):
         raise SetupError(
-            f"the prefill and decode pools cannot pair: ranks differs ({ranks['prefill']} and {ranks['decode']}), "
-            "and each rank sends its shard of a page to one peer"
+            f"the prefill and decode pools cannot pair over {settings.transport}: {unequal}; "
+            "use --transport nixl, or give both pools as many GPUs"
         )
-    if settings.transport in ("ray", "nixl"):
-        raise SetupError(f"the {settings.transport} transport carries KV for one rank only; use --transport grpc")
+    if settings.transport == "ray":
+        raise SetupError("the ray transport carries KV for one rank only; use --transport grpc or nixl")
+
+
+def why_only_nixl(settings: Settings, config: dict[str, Any]) -> str | None:
+    """Returns what keeps kvbaton's own connector from moving this KV, as far as the model's config shows it."""
+    if settings.placement == "colocated":
+        return None
+    config, arguments = config | (config.get("text_config") or {}), _given(settings, "decode")
+    if unequal := _unequal_ranks(settings):
+        return unequal
+    if any(name.startswith(_STATE_SPACE_KEYS) for name in config):
+        return "the model has state-space layers"
+    window = config.get("use_sliding_window", True) and config.get("sliding_window")
+    local = [kind != "full_attention" for kind in config.get("layer_types") or ()]
+    if not (any(local) if local else window or config.get("attention_chunk_size")):
+        return None
+    if arguments.get("disable_sliding_window") or arguments.get("disable_hybrid_kv_cache_manager"):
+        return None
+    return "the model has sliding-window layers"
 
 
 def has_several_ranks(settings: Settings) -> bool:
@@ -74,8 +96,10 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
     speedups = settings.speedups(role)
     if speedups.weight_bits and not machine.gpu_memory:
         raise SetupError("vLLM rounds weights to 8 bits only on a GPU; use --engine builtin or a quantized checkpoint")
+    # The method that drafts on the host turns asynchronous scheduling off.
+    drafting = {"method": "ngram_gpu" if machine.gpu_memory else "ngram", **_LOOKUP}
     shared = {
-        "speculative_config": speedups.draft_tokens and _LOOKUP | {"num_speculative_tokens": speedups.draft_tokens},
+        "speculative_config": speedups.draft_tokens and drafting | {"num_speculative_tokens": speedups.draft_tokens},
         "quantization": speedups.weight_bits and "fp8",
         "dtype": None if settings.dtype == "auto" else settings.dtype,
         "block_size": settings.block_size,
@@ -98,8 +122,10 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         raise SetupError("vLLM has no 16-bit KV beside float32 arithmetic; add --dtype bfloat16, or drop --kv-bits")
     options = VllmOptions(
         arguments | {"tensor_parallel_size": ranks},
-        threads=settings.threads or max(1, machine.cores // _all_ranks(settings)),
+        threads=settings.threads or (None if gpus else max(1, machine.cores // _all_ranks(settings))),
+        on_gpu=bool(gpus),
         moves_kv=settings.placement != "colocated",
+        direct=settings.transport == "nixl",
         lease_seconds=settings.lease_seconds,
     )
     device = f"{gpus:g} GPU{'s' * (gpus > 1)}" if gpus else "the CPU" + f", in {ranks} ranks" * (ranks > 1)
@@ -132,6 +158,11 @@ def _ranks(settings: Settings, role: Role) -> int:
     if gpus not in (None, ranks):
         raise SetupError(f"{role}_gpus is {gpus} but tensor_parallel_size is {ranks}; set only one of them")
     return ranks
+
+
+def _unequal_ranks(settings: Settings) -> str | None:
+    prefill, decode = _ranks(settings, "prefill"), _ranks(settings, "decode")
+    return f"ranks differs ({prefill} and {decode})" if prefill != decode else None
 
 
 def _all_ranks(settings: Settings) -> int:

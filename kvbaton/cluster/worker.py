@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from decode_worker.service import DecodeService
 from kvbaton.cluster.link_watch import LinkWatch
 from kvbaton_core.engine.loop import EngineLoop
+from kvbaton_core.kv.direct import DirectMemory
 from kvbaton_core.kv.grpc_transport import TransferService
 from kvbaton_core.kv.transport import Transport
 from kvbaton_core.network import Context
@@ -72,6 +73,8 @@ class WorkerServer(services.MonitorServicer):
         self.decode = DecodeService(setup.id, self.loop, transport, setup.settings.lease_seconds)
         self.sender = TransferService(self.prefill.take, transport, setup.settings.lease_seconds)
         self.sender.add_to(self._server)
+        if isinstance(engine.kv_memory, DirectMemory):
+            engine.kv_memory.add_to(self._server, record.kv_address)
         services.add_PrefillServicer_to_server(self.prefill, self._server)
         services.add_DecodeServicer_to_server(self.decode, self._server)
         services.add_MonitorServicer_to_server(self, self._server)

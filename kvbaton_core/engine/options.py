@@ -28,12 +28,15 @@ class BuiltinOptions:
 class VllmOptions:
     arguments: dict[str, Any]
     """For vLLM's `EngineArgs`."""
-    threads: int = 1
-    """For each rank."""
+    threads: int | None = 1
+    """For each rank. None leaves it to vLLM, which on a GPU loads with many and serves with one."""
+    on_gpu: bool = False
     moves_kv: bool = True
+    direct: bool = False
+    """Whether KV goes through vLLM's NIXL connector, rather than kvbaton's own."""
     lease_seconds: float = 60
     peering: Peering | None = None
-    """For the endpoints of several ranks."""
+    """For the endpoints of several ranks, and for NIXL."""
 
     @property
     def ranks(self) -> int:

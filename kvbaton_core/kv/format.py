@@ -5,6 +5,9 @@ from dataclasses import dataclass, fields
 from kvbaton_core.engine.pages import pages_for
 
 _CHUNK_BYTES = 8 << 20  # for each rank
+_ANY_PROMPT_TOKENS = 1 << 31
+# The sizes count every rank's copy of a head, and a worker with more ranks than KV heads has copies.
+_SET_BY_RANKS = {"ranks", "replicated", "page_bytes", "window_page_bytes", "state_bytes"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +19,7 @@ class KvFormat:
     kv_dtype: str
     block_size: int
     page_bytes: int
-    """Over all layers and ranks, or 0 if the KV is immovable."""
+    """Over all attention layers and ranks, or 0 if the KV is immovable."""
     layout: str
     """The order of the values in a page, which the attention back end decides."""
     ranks: int = 1
@@ -28,6 +31,13 @@ class KvFormat:
     """Why this KV cannot leave its worker at all."""
     replicated: bool = False
     """Every rank holds the same KV, as with MLA. `page_bytes` counts one copy, and one copy travels."""
+    direct: bool = False
+    """The engine pulls a whole prompt's pages from device to device, and only a ticket goes through the transport."""
+    window_tokens: int = 0
+    window_page_bytes: int = 0
+    """The part of `page_bytes` that is in sliding-window layers, which send only the last `window_tokens`."""
+    state_bytes: int = 0
+    """Of the state-space layers, whose state is sent once however long the prompt is."""
 
     @property
     def shards(self) -> int:
@@ -37,24 +47,41 @@ class KvFormat:
     @property
     def chunk_tokens(self) -> int:
         """The most tokens in a chunk: whole blocks, and at least one however large it is."""
+        if self.direct:
+            return _ANY_PROMPT_TOKENS
         return max(1, _CHUNK_BYTES * self.shards // max(1, self.page_bytes)) * self.block_size
 
     @property
     def shard_chunk_bytes(self) -> int:
         """The most bytes that one rank holds of a chunk."""
-        return self.size_bytes(self.chunk_tokens) // self.shards
+        return 0 if self.direct else self.size_bytes(self.chunk_tokens) // self.shards
 
     def size_bytes(self, tokens: int) -> int:
-        """Of a range that starts on a block boundary."""
-        if self.whole_pages:
-            return pages_for(tokens, self.block_size) * self.page_bytes
-        return tokens * self.page_bytes // self.block_size
+        """Returns the size of a range that starts on a block boundary."""
+        if not self.whole_pages:
+            return tokens * self.page_bytes // self.block_size
+        before_window = max(0, tokens - self.window_tokens + 1) // self.block_size
+        attention = pages_for(tokens, self.block_size) * self.page_bytes - before_window * self.window_page_bytes
+        return attention + self.state_bytes if tokens else 0
 
     def mismatch(self, other: "KvFormat") -> str | None:
-        """Why the two cannot pair. It names the first field that differs, with both values."""
+        """Returns why the two cannot pair, with the first field that differs and both its values."""
         if reason := self.immovable or other.immovable:
             return f"this model's KV cannot be moved: {reason}"
         if self == other:
             return None
-        name = next(field.name for field in fields(self) if getattr(self, field.name) != getattr(other, field.name))
-        return f"{name} differs ({getattr(self, name)} and {getattr(other, name)})"
+        if self.direct != other.direct:
+            return "only one of them uses vLLM's NIXL connector"
+        may_differ = _SET_BY_RANKS if self.direct else set()
+        if self.direct and not ranks_divide(self.ranks, other.ranks):
+            return f"ranks differs ({self.ranks} and {other.ranks}), and neither divides the other"
+        for field in fields(self):
+            ours, theirs = getattr(self, field.name), getattr(other, field.name)
+            if ours != theirs and field.name not in may_differ:
+                return f"{field.name} differs ({ours} and {theirs})"
+        return None
+
+
+def ranks_divide(ours: int, theirs: int) -> bool:
+    """Returns whether each rank of the larger worker has all its heads on one rank of the smaller."""
+    return max(ours, theirs) % min(ours, theirs) == 0

@@ -12,4 +12,6 @@ from kvbaton_core.settings import TransportName
 def load_transport(name: TransportName, memory: KvMemory, peering: Peering) -> Transport:
     if name == "ray":
         return RayTransport(memory)
-    return NixlTransport(memory, peering) if name == "nixl" else GrpcTransport(memory, peering)
+    if name == "nixl" and not memory.format.direct:  # an engine that has NIXL of its own needs only its tickets carried
+        return NixlTransport(memory, peering)
+    return GrpcTransport(memory, peering)

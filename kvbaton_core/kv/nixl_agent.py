@@ -18,7 +18,7 @@ from kvbaton_core.network import is_loopback, rdma_ports
 from kvbaton_core.stubs import worker_pb2 as pb
 
 INSTALL_NIXL = "install kvbaton with its extra, on Linux: pip install '.[nixl]'"
-_PROGRESS_WAIT_MICROSECONDS = 100_000  # an event ends the wait at once
+PROGRESS_WAIT_MICROSECONDS = 100_000  # an event ends the wait at once
 _FIRST_POLL_SECONDS = 0.001
 _LAST_POLL_SECONDS = 0.05
 
@@ -26,11 +26,12 @@ _Extent = tuple[int, int]
 """An address and a size."""
 
 
-def ucx_environment(kv_host: str) -> dict[str, str]:
+def ucx_environment(kv_host: str, on_gpu: bool = False) -> dict[str, str]:
     """Left alone, UCX listens on every interface, and it has no way to check the cluster's token."""
     if is_loopback(kv_host):  # shared memory only, so nothing listens at all
         peer_failures = {"UCX_SYSV_ERROR_HANDLING": "y", "UCX_POSIX_ERROR_HANDLING": "y"}  # which NIXL insists on
-        return {"UCX_TLS": "sm,self", "UCX_NET_DEVICES": "lo", **peer_failures}
+        transports = "sm,self,cuda_ipc,cuda_copy" if on_gpu else "sm,self"
+        return {"UCX_TLS": transports, "UCX_NET_DEVICES": "lo", **peer_failures}
     interfaces = [
         name
         for name, entries in psutil.net_if_addrs().items()
@@ -60,7 +61,7 @@ class NixlAgent:
         self._extents = [_extent(region) for region in regions]
         self._peers: set[str] = set()
         config = self._nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, _PROGRESS_WAIT_MICROSECONDS
+        config.useProgThread, config.pthrDelay = True, PROGRESS_WAIT_MICROSECONDS
         config.useListenThread = config.captureTelemetry = False
         try:
             self._agent = self._nixl.nixlAgent(self._name, config)

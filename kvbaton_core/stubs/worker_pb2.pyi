@@ -777,6 +777,10 @@ class KvFormat(_message.Message):
     IMMOVABLE_FIELD_NUMBER: _builtins.int
     OVERRIDES_FIELD_NUMBER: _builtins.int
     REPLICATED_FIELD_NUMBER: _builtins.int
+    DIRECT_FIELD_NUMBER: _builtins.int
+    WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
+    WINDOW_PAGE_BYTES_FIELD_NUMBER: _builtins.int
+    STATE_BYTES_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.str
     tokenizer: _builtins.str
     engine: _builtins.str
@@ -789,6 +793,11 @@ class KvFormat(_message.Message):
     immovable: _builtins.str
     overrides: _builtins.str
     replicated: _builtins.bool
+    direct: _builtins.bool
+    """Two workers that both set this may differ in their ranks, and in the sizes that follow from those."""
+    window_tokens: _builtins.int
+    window_page_bytes: _builtins.int
+    state_bytes: _builtins.int
     def __init__(
         self,
         *,
@@ -804,14 +813,135 @@ class KvFormat(_message.Message):
         immovable: _builtins.str = ...,
         overrides: _builtins.str = ...,
         replicated: _builtins.bool = ...,
+        direct: _builtins.bool = ...,
+        window_tokens: _builtins.int = ...,
+        window_page_bytes: _builtins.int = ...,
+        state_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "checkpoint", b"checkpoint", "engine", b"engine", "immovable", b"immovable", "kv_dtype", b"kv_dtype", "layout", b"layout", "overrides", b"overrides", "page_bytes", b"page_bytes", "ranks", b"ranks", "replicated", b"replicated", "tokenizer", b"tokenizer", "whole_pages", b"whole_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "checkpoint", b"checkpoint", "direct", b"direct", "engine", b"engine", "immovable", b"immovable", "kv_dtype", b"kv_dtype", "layout", b"layout", "overrides", b"overrides", "page_bytes", b"page_bytes", "ranks", b"ranks", "replicated", b"replicated", "state_bytes", b"state_bytes", "tokenizer", b"tokenizer", "whole_pages", b"whole_pages", "window_page_bytes", b"window_page_bytes", "window_tokens", b"window_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KvFormat: _TypeAlias = KvFormat  # noqa: Y015
+
+@_typing.final
+class PageTicket(_message.Message):
+    """Between workers whose format is direct, a chunk is a whole prompt, and its data is this message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Group(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PAGES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """They end with the prompt's last page. Those that a sliding window or a state has left behind are left out."""
+
+        def __init__(
+            self,
+            *,
+            pages: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    HOLDER_ADDRESS_FIELD_NUMBER: _builtins.int
+    ENGINE_ID_FIELD_NUMBER: _builtins.int
+    SIDE_CHANNEL_HOST_FIELD_NUMBER: _builtins.int
+    SIDE_CHANNEL_PORT_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    PAGE_COUNT_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    holder_address: _builtins.str
+    """Where the worker that holds the pages serves Pages."""
+    engine_id: _builtins.str
+    """vLLM's name for that worker's engine, and where it answers NIXL handshakes."""
+    side_channel_host: _builtins.str
+    side_channel_port: _builtins.int
+    ranks: _builtins.int
+    page_count: _builtins.int
+    """In the whole cache."""
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageTicket.Group]:
+        """One for each group of layers that shares a page table."""
+
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        holder_address: _builtins.str = ...,
+        engine_id: _builtins.str = ...,
+        side_channel_host: _builtins.str = ...,
+        side_channel_port: _builtins.int = ...,
+        ranks: _builtins.int = ...,
+        page_count: _builtins.int = ...,
+        groups: _abc.Iterable[Global___PageTicket.Group] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine_id", b"engine_id", "groups", b"groups", "holder_address", b"holder_address", "job_id", b"job_id", "page_count", b"page_count", "ranks", b"ranks", "side_channel_host", b"side_channel_host", "side_channel_port", b"side_channel_port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PageTicket: _TypeAlias = PageTicket  # noqa: Y015
+
+@_typing.final
+class ConfirmRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ConfirmRequest: _TypeAlias = ConfirmRequest  # noqa: Y015
+
+@_typing.final
+class Confirmed(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Confirmed: _TypeAlias = Confirmed  # noqa: Y015
+
+@_typing.final
+class ProbeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProbeRequest: _TypeAlias = ProbeRequest  # noqa: Y015
 
 @_typing.final
 class ShardTickets(_message.Message):

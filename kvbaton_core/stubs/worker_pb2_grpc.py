@@ -463,6 +463,126 @@ class Shard:
             _registered_method=True)
 
 
+class PagesStub:
+    """A worker serves this if its peers read its pages through vLLM's NIXL connector.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Confirm = channel.unary_unary(
+                '/kvbaton.v1.Pages/Confirm',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ConfirmRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.Confirmed.FromString,
+                _registered_method=True)
+        self.Probe = channel.unary_unary(
+                '/kvbaton.v1.Pages/Probe',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.PageTicket.FromString,
+                _registered_method=True)
+
+
+class PagesServicer:
+    """A worker serves this if its peers read its pages through vLLM's NIXL connector.
+    """
+
+    def Confirm(self, request, context):
+        """Called after a pull. It fails unless the job's pages are still held, and so were not overwritten during the pull.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Probe(self, request, context):
+        """A ticket that names no pages, with which to measure the link.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_PagesServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Confirm': grpc.unary_unary_rpc_method_handler(
+                    servicer.Confirm,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ConfirmRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.Confirmed.SerializeToString,
+            ),
+            'Probe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ProbeRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.PageTicket.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvbaton.v1.Pages', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvbaton.v1.Pages', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Pages:
+    """A worker serves this if its peers read its pages through vLLM's NIXL connector.
+    """
+
+    @staticmethod
+    def Confirm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Pages/Confirm',
+            kvbaton_dot_v1_dot_worker__pb2.ConfirmRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.Confirmed.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Pages/Probe',
+            kvbaton_dot_v1_dot_worker__pb2.ProbeRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.PageTicket.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class MonitorStub:
     """Missing associated documentation comment in .proto file."""
 

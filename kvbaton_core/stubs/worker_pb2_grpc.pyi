@@ -198,6 +198,49 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
+class PagesStub:
+    """A worker serves this if its peers read its pages through vLLM's NIXL connector."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> PagesAsyncStub: ...
+    Confirm: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ConfirmRequest, _worker_pb2.Confirmed]
+    """Called after a pull. It fails unless the job's pages are still held, and so were not overwritten during the pull."""
+    Probe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ProbeRequest, _worker_pb2.PageTicket]
+    """A ticket that names no pages, with which to measure the link."""
+
+@_typing.type_check_only
+class PagesAsyncStub(PagesStub):
+    """A worker serves this if its peers read its pages through vLLM's NIXL connector."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Confirm: _aio.UnaryUnaryMultiCallable[_worker_pb2.ConfirmRequest, _worker_pb2.Confirmed]  # type: ignore[assignment]
+    """Called after a pull. It fails unless the job's pages are still held, and so were not overwritten during the pull."""
+    Probe: _aio.UnaryUnaryMultiCallable[_worker_pb2.ProbeRequest, _worker_pb2.PageTicket]  # type: ignore[assignment]
+    """A ticket that names no pages, with which to measure the link."""
+
+class PagesServicer(metaclass=_abc_1.ABCMeta):
+    """A worker serves this if its peers read its pages through vLLM's NIXL connector."""
+
+    @_abc_1.abstractmethod
+    def Confirm(
+        self,
+        request: _worker_pb2.ConfirmRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Confirmed, _abc.Awaitable[_worker_pb2.Confirmed]]:
+        """Called after a pull. It fails unless the job's pages are still held, and so were not overwritten during the pull."""
+
+    @_abc_1.abstractmethod
+    def Probe(
+        self,
+        request: _worker_pb2.ProbeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.PageTicket, _abc.Awaitable[_worker_pb2.PageTicket]]:
+        """A ticket that names no pages, with which to measure the link."""
+
+def add_PagesServicer_to_server(servicer: PagesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
 class MonitorStub:
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...

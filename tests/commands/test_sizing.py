@@ -89,6 +89,22 @@ def test_each_pool_gets_its_own_vllm_arguments_and_gpus():
     assert (prefill.gpus_per_worker, decode.gpus_per_worker) == (2, 2)
 
 
+def test_over_nixl_the_pools_may_have_different_numbers_of_gpus():
+    check_vllm_settings(settings := Settings(prefill_gpus=1, decode_gpus=4, transport="nixl"))
+    pools = [size_vllm_pool(settings, role, 16 * GB, gpus(8)).options for role in settings.pools]
+    assert [(options.ranks, options.direct) for options in pools] == [(1, True), (4, True)]
+
+
+def test_on_a_gpu_vllm_drafts_on_the_device_and_picks_its_own_threads():
+    def choices(machine, **settings):
+        options = size_vllm_pool(Settings(draft_tokens=3, **settings), "decode", GB, machine).options
+        return options.arguments["speculative_config"]["method"], options.threads, options.on_gpu
+
+    assert choices(gpus(2)) == ("ngram_gpu", None, True)
+    assert choices(gpus(2), threads=3) == ("ngram_gpu", 3, True)
+    assert choices(gpus(0)) == ("ngram", 32, False)
+
+
 def test_vllm_workers_that_share_a_gpu_share_its_memory():
     sizing = size_vllm_pool(Settings(), "decode", 16 * GB, gpus(1))
     assert (sizing.gpus_per_worker, sizing.options.arguments["gpu_memory_utilization"]) == (0.5, 0.425)
@@ -99,9 +115,9 @@ def test_vllm_workers_that_share_a_gpu_share_its_memory():
     [
         ({"prefill_gpus": 2, "decode_gpus": 2}, 0, "finds no GPU"),
         ({"prefill_gpus": 2, "decode_gpus": 2}, 3, "need 4 GPUs, and the machine has 3"),
-        ({"prefill_gpus": 2}, 8, r"cannot pair: ranks differs \(2 and 1\)"),
+        ({"prefill_gpus": 2, "transport": "grpc"}, 8, r"over grpc: ranks differs \(2 and 1\); use --transport nixl"),
+        ({"prefill_gpus": 2, "decode_gpus": 3, "transport": "nixl"}, 8, "make one a multiple of the other"),
         ({"prefill_gpus": 2, "decode_gpus": 2, "transport": "ray"}, 8, "one rank only"),
-        ({"prefill_gpus": 2, "decode_gpus": 2, "transport": "nixl"}, 8, "one rank only"),
         ({"decode_gpus": 2, "vllm_args": {"tensor_parallel_size": 4}}, 8, "set only one"),
         ({"vllm_args": {"pipeline_parallel_size": 2}}, 8, "pipeline_parallel_size cannot be set"),
         ({"decode_vllm_args": {"kv_transfer_config": {}}}, 8, "kv_transfer_config cannot be set"),

@@ -8,11 +8,12 @@ import os
 
 import pytest
 
+from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.engine.vllm.load import prepare_environment
 
 
 def pytest_sessionstart():
-    prepare_environment(threads=1)
+    prepare_environment(VllmOptions({}))
     os.environ.update(TRITON_INTERPRET="1", VLLM_USE_V2_MODEL_RUNNER="1")
     from triton.backends import backends
 
@@ -69,3 +70,4 @@ def _spare_the_interpreter():
 def in_force(only_engine):
     assert only_engine._core.vllm_config.use_v2_model_runner
     assert only_engine._core.batch_queue is not None
+    assert only_engine._core.scheduler.defer_block_free

@@ -116,7 +116,7 @@ async def test_a_cache_that_cannot_be_moved_is_not_split_and_still_serves(tmp_pa
     folder = save_tiny_model(
         tmp_path, "Ministral", sliding_window=2 * BLOCK, layer_types=["sliding_attention", "full_attention"]
     )
-    with Served(folder, **SMALL | {"placement": "auto"}) as served:
+    with Served(folder, **SMALL | {"placement": "auto", "transport": "grpc"}) as served:
         async with AsyncClient(served.address) as client:
             answer = await client.generate(PROMPT, max_tokens=16, **GREEDY).result()
             await counters(client)

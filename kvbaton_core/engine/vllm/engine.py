@@ -12,6 +12,7 @@ from kvbaton_core.engine.grammar import Constraint, Constraints, GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
 from kvbaton_core.engine.interface import EngineStats, Report
 from kvbaton_core.engine.vllm.cache_events import CacheEvents
+from kvbaton_core.engine.vllm.cache_layout import CacheLayout
 from kvbaton_core.engine.vllm.exports import Exports
 from kvbaton_core.engine.vllm.grammar import MaskAllocator, constrain
 from kvbaton_core.engine.vllm.overtaking import Overtaking
@@ -65,7 +66,8 @@ class VllmEngine:
         self._runs: dict[str, _Run] = {}
         self._choices: dict[str, _Choice] = {}  # by request id
         self._stats = EngineStats()
-        self._cache_events = core.scheduler.kv_event_publisher = CacheEvents()
+        self._cache_events = CacheEvents(CacheLayout(core.scheduler.kv_cache_config).indexed_groups)
+        core.scheduler.kv_event_publisher = self._cache_events
         self._grammars = GrammarQueue(compiler, self.abort)
         core.structured_output_manager.backend = MaskAllocator(compiler.vocab_size)
 
@@ -86,8 +88,8 @@ class VllmEngine:
         before, in_flight = replace(self._stats), self.passes_in_flight
         self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
         self._scheduler.drafts = {}
-        self._overtaking.before_step()
-        outputs, executed = self._core.step_fn()
+        with self._overtaking.step():
+            outputs, executed = self._core.step_fn()
         self._core.post_step(executed)
         self._exports.settle(self.passes_in_flight)
         results = [output for batch in (outputs or {}).values() for output in batch.outputs]
@@ -111,6 +113,8 @@ class VllmEngine:
         self._grammars.add(job, partial(self._start, _Run(job, self._requests(job, max_tokens=1), prefill_only=True)))
 
     def page_table(self, job_id: str) -> PageTable | None:
+        if self.kv_format.direct and self._connector.leased_pages(job_id) is not None:
+            return PageTable(job_id, tokens=len(self._runs[job_id].job.prompt))
         return self._reservations.page_table(job_id) or self._exports.page_table(job_id)
 
     def reserve(self, job: Job) -> int | None:
@@ -188,7 +192,8 @@ class VllmEngine:
     def _note_scheduled(self, scheduled: SchedulerOutput) -> list[JobEvent]:
         self._stats.steps += scheduled.total_num_scheduled_tokens > 0
         self._stats.preemptions += len(scheduled.preempted_req_ids or ())
-        self._note_exports(scheduled)
+        if not self.kv_format.direct:  # a pull waits for the whole prompt
+            self._note_exports(scheduled)
         events: list[JobEvent] = []
         for request_id, count in scheduled.num_scheduled_tokens.items():
             choice = self._choices[request_id]

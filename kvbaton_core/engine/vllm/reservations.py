@@ -1,11 +1,13 @@
 """Jobs that vLLM does not know of yet: they hold pages, and wait for their KV."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
-from kvbaton_core.engine.pages import may_reserve, pages_for
+from kvbaton_core.engine.pages import may_reserve
+from kvbaton_core.engine.vllm.holds import lead_id
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.jobs import Job
 from kvbaton_core.kv.format import KvFormat
@@ -35,21 +37,23 @@ class Reservations:
         return len(self._held)
 
     def reserve(self, job: Job) -> int | None:
-        others = sum(self._pages_for(len(other.job.prompt) + 1) for other in self._held.values())
+        others = sum(self._pages_for(other.job) for other in self._held.values())
         queue = self._scheduler.waiting
         short_of_pages = bool(queue) and queue.peek_request().status == RequestStatus.PREEMPTED
-        if short_of_pages or not may_reserve(self._pages_for(len(job.prompt) + 1), others, self._page_count):
+        if short_of_pages or not may_reserve(self._pages_for(job), others, self._page_count):
             return None
         # Any token will do in place of the first: only the blocks before it are looked up or cached.
-        stand_in = self._maker.make(f"{job.id}/lead", job, 0, [0], job.sampling.max_tokens)
+        stand_in = self._maker.make(lead_id(job.id), job, 0, [0], job.sampling.max_tokens)
         cached: int | None = self._connector.reserve(stand_in, len(self._scheduler.running) + len(job.choices) - 1)
         if cached is not None:
             self._held[job.id] = _Reservation(job, stand_in, cached)
         return cached
 
     def page_table(self, job_id: str) -> PageTable | None:
-        held = self._held.get(job_id)
-        return PageTable(job_id, self._connector.pages_of(held.stand_in), held.received) if held else None
+        """Returns a reservation's table. For a direct pull it lists no pages, since each group has its own."""
+        if (held := self._held.get(job_id)) is None:
+            return None
+        return PageTable(job_id, () if self._format.direct else self._connector.pages_of(held.stand_in), held.received)
 
     def commit(self, job_id: str, end: int) -> None:
         held = self._held.get(job_id)
@@ -67,10 +71,12 @@ class Reservations:
             request_id = f"{job_id}/{choice}" if requests else held.stand_in.request_id
             requests[choice] = self._maker.make(request_id, job, choice, [token], job.sampling.max_tokens)
         lead, *followers = requests.values()
-        lead.num_computed_tokens = held.received
-        if held.received == 0:  # vLLM expects a request that has computed nothing to hold nothing
+        is_whole = held.received == len(job.prompt)
+        # A window or a state was reserved for the prompt's end, so after a failed pull vLLM finds its own cache hit.
+        lead.num_computed_tokens = held.received if is_whole or not self._format.direct else 0
+        if lead.num_computed_tokens == 0:  # vLLM expects a request that has computed nothing to hold nothing
             self._cache.free(lead)
-        if held.received == len(job.prompt):
+        if is_whole:
             for follower in followers:
                 self._fork(lead, follower)
         return job, requests
@@ -83,11 +89,16 @@ class Reservations:
         """The follower finds the prompt's full pages in the cache, and gets copies of the rest if there is room."""
         cached = self._connector.reserve(follower, spare_pages=0)
         if cached is not None:
-            rest = slice(self._pages_for(cached), self._pages_for(lead.num_computed_tokens))
-            pages = tuple(self._connector.pages_of(request)[rest] for request in (lead, follower))
+            sources, targets = (
+                [block.block_id for block in chain(*self._connector.blocks_of(each, cached, lead.num_computed_tokens))]
+                for each in (lead.request_id, follower.request_id)
+            )
             # Ranks take calls in order, so the copy comes before the next pass with no need to wait for it here.
-            self._core.model_executor.collective_rpc("kvbaton_copy_pages", args=pages, non_block=True)
+            self._core.model_executor.collective_rpc("kvbaton_copy_pages", args=(sources, targets), non_block=True)
+            # The copy runs behind the pass in flight, so an abort must not free either's pages before that ends.
+            lead.last_sched_seq = follower.last_sched_seq = self._scheduler.sched_step_seq
             follower.num_computed_tokens = lead.num_computed_tokens
 
-    def _pages_for(self, tokens: int) -> int:
-        return pages_for(tokens, self._format.block_size)
+    def _pages_for(self, job: Job) -> int:
+        pages: int = self._connector.layout.pages_to_reserve(len(job.prompt) + 1)
+        return pages

@@ -35,7 +35,8 @@ class ObservedScheduler(Scheduler):
 
     def _limit_prompts(self) -> None:
         """vLLM has one budget for prompts and streams, spent oldest first, so each prompt needs a limit of its own."""
-        progress = [(each.num_computed_tokens, each.num_prompt_tokens, each.max_tokens) for each in self.running]
+        holders = (*self.running, *self.kv_holding_waiting)  # a resumed request waits there for its first step
+        progress = [(each.num_computed_tokens, each.num_prompt_tokens, each.max_tokens) for each in holders]
         # On a GPU, a prompt that is read for another worker is still here during its last step. It is no stream.
         contexts = [computed for computed, prompt, answer in progress if computed >= prompt and answer > 1]
         depths = [computed for computed, prompt, _ in progress if computed < prompt]

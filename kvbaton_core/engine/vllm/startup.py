@@ -14,14 +14,15 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
-from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec, SlidingWindowSpec, iter_layer_specs
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.options import VllmOptions
-from kvbaton_core.engine.vllm import connector, rank, scheduler
+from kvbaton_core.engine.vllm import rank, scheduler
+from kvbaton_core.engine.vllm.cache_layout import CacheLayout
 from kvbaton_core.engine.vllm.engine import VllmEngine
 from kvbaton_core.errors import SetupError, did_you_mean
+from kvbaton_core.kv.direct import DirectMemory
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.memory import KvMemory, NoMemory
 from kvbaton_core.kv.shards import ShardedMemory
@@ -30,7 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
-    torch.set_num_threads(options.threads)
+    if options.threads:
+        torch.set_num_threads(options.threads)
     _check_names(options.arguments)
     if not current_platform.device_type:
         raise SetupError("this build of vLLM needs a GPU, and finds none; use --engine builtin")
@@ -40,6 +42,8 @@ def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
         core = _start_core(checkpoint, options)
     except Exception as error:  # vLLM has no one class for a model or an argument that it refuses
         raise SetupError(f"vLLM did not start: {error}") from error
+    if options.moves_kv and core.batch_queue is not None and not core.scheduler.defer_block_free:
+        raise SetupError("vLLM does not defer its frees, so a pass in flight could overwrite KV that has just arrived")
     core.collective_rpc("kvbaton_prepare")
     memory = _open_memory(core, _describe(core, checkpoint, options), options)
     engine = VllmEngine(core, memory, GrammarCompiler(checkpoint))
@@ -60,11 +64,6 @@ def _compile_nothing() -> None:
 
 
 def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:
-    transfer = KVTransferConfig(
-        kv_connector=connector.KvbatonConnector.__name__,
-        kv_connector_module_path=connector.__name__,
-        kv_role="kv_both",
-    )
     defaults: dict[str, Any] = {"language_model_only": True, "use_tqdm_on_load": False}
     if checkpoint.text_config.keys() & {"max_position_embeddings", "n_positions"}:
         defaults["max_model_len"] = -1  # as much of the model's own limit as the KV cache holds
@@ -74,14 +73,36 @@ def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:
         skip_tokenizer_init=True,
         distributed_executor_backend="mp" if options.ranks > 1 else "uni",
         worker_extension_cls=f"{rank.__name__}.{rank.RankExtension.__name__}",
-        kv_transfer_config=transfer if options.moves_kv else None,
+        kv_transfer_config=_transfer_config(options) if options.moves_kv else None,
         kv_events_config=KVEventsConfig(enable_kv_cache_events=True, publisher="null"),  # the default one binds a port
     )
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)  # the defaults of `vllm serve`
+    if (multimodal := config.model_config.multimodal_config) and not options.arguments.get("enable_mm_embeds"):
+        # A KV consumer gets this turned on, and would then need the tokenizer, to size inputs that never come.
+        multimodal.enable_mm_embeds = False
     is_async = config.scheduler_config.async_scheduling
     chosen = scheduler.ObservedAsyncScheduler if is_async else scheduler.ObservedScheduler
     config.scheduler_config.scheduler_cls = f"{scheduler.__name__}.{chosen.__name__}"
     return EngineCore(config, Executor.get_class(config), log_stats=False, executor_fail_callback=_die_with_the_rank)
+
+
+def _transfer_config(options: VllmOptions) -> KVTransferConfig:
+    """`kv_both` lets a worker change sides, and turns on the deferred frees that make imports safe."""
+    if not options.direct:
+        return KVTransferConfig(
+            kv_connector="KvbatonConnector", kv_connector_module_path=f"{__package__}.connector", kv_role="kv_both"
+        )
+    # vLLM's own check hashes the model's path, which may differ between hosts. Each ticket's `KvFormat` is checked.
+    extra: dict[str, Any] = {"enforce_handshake_compat": False}
+    if current_platform.is_cpu():
+        extra["num_threads"] = 0  # NIXL's pool of threads would take the cores that the model needs
+    return KVTransferConfig(
+        kv_connector="KvbatonNixlConnector",
+        kv_connector_module_path=f"{__package__}.nixl_connector",
+        kv_role="kv_both",
+        kv_buffer_device=current_platform.device_type,
+        kv_connector_extra_config=extra,
+    )
 
 
 def _die_with_the_rank() -> None:
@@ -93,6 +114,9 @@ def _die_with_the_rank() -> None:
 def _open_memory(core: EngineCore, kv_format: KvFormat, options: VllmOptions) -> KvMemory:
     if kv_format.immovable:
         return NoMemory(kv_format)
+    if kv_format.direct:
+        assert options.peering
+        return DirectMemory(kv_format, core.scheduler.connector, options.peering, options.lease_seconds)
     if options.ranks == 1:
         memory: KvMemory = core.collective_rpc("kvbaton_open_memory", args=(kv_format,))[0]
         return memory
@@ -102,27 +126,32 @@ def _open_memory(core: EngineCore, kv_format: KvFormat, options: VllmOptions) ->
 
 
 def _describe(core: EngineCore, checkpoint: Checkpoint, options: VllmOptions) -> KvFormat:
-    cache, config = core.scheduler.kv_cache_config, core.vllm_config
-    specs = [spec for group in cache.kv_cache_groups for spec in iter_layer_specs(group.kv_cache_spec)]
-    immovable = _why_immovable(cache, specs) if options.moves_kv else "the worker was started for colocated placement"
-    layout, shard_bytes = "", 0
+    cache, config = CacheLayout(core.scheduler.kv_cache_config), core.vllm_config
+    immovable = _why_immovable(cache, config, options)
+    # With no prefix cache, vLLM gives a state one block as long as the context, and would hash in multiples of that.
+    block_size = core.scheduler.hash_block_size if config.cache_config.enable_prefix_caching else min(cache.block_sizes)
+    replicated = options.ranks > 1 and cache.is_replicated
+    layout, sizes = "", dict[str, Any](page_bytes=0)
     if not immovable:
-        layout, shard_bytes = core.collective_rpc("kvbaton_describe_pages")[0]
-    replicated = options.ranks > 1 and all(isinstance(spec, MLAAttentionSpec) for spec in specs)
+        layout = core.collective_rpc("kvbaton_describe_pages", args=(not options.direct,))[0]
+        sizes = cache.sizes(block_size, shards=1 if replicated else options.ranks)
+        if options.direct:  # a release that does not know `direct` still sees that the layouts differ
+            layout = f"NIXL, {layout}, {cache.describe_groups()}"
     kv_dtype = config.cache_config.cache_dtype
     return KvFormat(
         checkpoint=checkpoint.weights_hash,
         tokenizer=checkpoint.tokenizer_hash,
         engine=f"vllm {vllm.__version__}",
         kv_dtype=str(config.model_config.dtype).removeprefix("torch.") if kv_dtype == "auto" else kv_dtype,
-        block_size=core.scheduler.hash_block_size,
+        block_size=block_size,
         ranks=options.ranks,
-        page_bytes=shard_bytes * (1 if replicated else options.ranks),
         layout=layout,
         overrides=_overrides(config),
         whole_pages=True,
         immovable=immovable,
         replicated=replicated,
+        direct=options.direct,
+        **sizes,
     )
 
 
@@ -137,20 +166,9 @@ def _overrides(config: Any) -> str:
     return json.dumps(found, sort_keys=True, default=str)
 
 
-def _why_immovable(cache: Any, specs: list[Any]) -> str:
-    """The connector moves a cache in which one list of pages holds every layer of every token."""
-    others = sorted({type(spec).__name__ for spec in specs if not isinstance(spec, FullAttentionSpec)})
-    if others == [SlidingWindowSpec.__name__]:
-        remedy = "disable_sliding_window lets it move, but cuts the context to the window"
-        if any(isinstance(spec, FullAttentionSpec) for spec in specs):
-            remedy = "disable_hybrid_kv_cache_manager lets it move, for more KV memory"
-        return f"its sliding-window layers drop old pages (the vLLM argument {remedy})"
-    if others:
-        return f"its cache is of the kind {', '.join(others)}"
-    if len(cache.kv_cache_groups) != 1:
-        return f"its layers have {len(cache.kv_cache_groups)} separate page tables"
-    if cache.needs_kv_cache_zeroing:
-        return "its layers keep KV in different precisions"
-    if not cache.kv_cache_layout.startswith(("LB", "BL")):
-        return f"a page is not contiguous in the layout {cache.kv_cache_layout}"
-    return ""
+def _why_immovable(cache: CacheLayout, config: Any, options: VllmOptions) -> str:
+    if not options.moves_kv:
+        return "the worker was started for colocated placement"
+    if options.direct and config.num_prefill_lookahead_tokens > 1:
+        return "its draft modules read tokens past the prompt, which a prefill worker does not have"
+    return cache.why_immovable(options.direct)

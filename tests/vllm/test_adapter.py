@@ -1,0 +1,123 @@
+"""Parts of the adapter that depend on how vLLM queues requests, describes its cache and reads its environment."""
+
+import os
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvbaton_core.engine.options import VllmOptions
+from kvbaton_core.engine.vllm.load import prepare_environment
+from kvbaton_core.peers import Peering
+from kvbaton_core.rates import StepRates
+from tests.support.engines import BLOCK, STEP_TOKENS, new_job, prompt_of, run_to_the_end, tokens_in
+
+
+@pytest.fixture
+def engine(only_engine):
+    """It also sets the environment, which has to come before any import of vLLM."""
+    yield only_engine
+    run_to_the_end(only_engine)
+    assert only_engine.stats().kv_pages_held == 0
+
+
+def resume(engine, length, arrived, priority=False):
+    """Returns a job that has been handed over. Its tokens do not matter here, so its pages are left as found."""
+    job = replace(new_job(prompt_of(length, "resumed"), max_tokens=4), priority=priority)
+    engine.reserve(job)
+    engine.commit(job.id, arrived)
+    engine.resume(job.id, {0: 1})
+    return job
+
+
+def step(engine):
+    """Returns the events of one step, and the prompt tokens that it computed."""
+    events, before = [], engine.stats().prompt_tokens_computed
+    engine.step(events.extend)
+    return events, engine.stats().prompt_tokens_computed - before
+
+
+def start_a_long_prompt(engine):
+    engine.add(new_job(prompt_of(4 * STEP_TOKENS, "long"), max_tokens=1))
+    assert step(engine)[1] == STEP_TOKENS
+
+
+def test_a_prompt_keeps_the_pace_of_a_stream_that_has_just_been_handed_over(engine, monkeypatch):
+    monkeypatch.setattr(engine.pace, "rates", StepRates(base=10, per_token=1))
+    monkeypatch.setattr(engine.pace, "growth", 2)
+    start_a_long_prompt(engine)
+    stream = resume(engine, 5, arrived=5)
+    events, chunk = step(engine)
+    assert (len(tokens_in(events, stream)), chunk) == (1, 8)
+
+
+def test_a_handed_over_job_with_priority_overtakes_a_long_prompt(engine):
+    start_a_long_prompt(engine)
+    urgent = resume(engine, 5, arrived=5, priority=True)
+    assert tokens_in(step(engine)[0], urgent)
+
+
+def test_a_prompt_with_priority_overtakes_the_recompute_of_a_failed_transfer(engine):
+    slow = resume(engine, 4 * STEP_TOKENS, arrived=BLOCK)
+    engine.add(urgent := replace(new_job([1, 2, 3], max_tokens=1), priority=True))
+    assert tokens_in(step(engine)[0], urgent)
+    assert len(tokens_in(run_to_the_end(engine), slow)) == 3
+
+
+def layout_of(*specs):
+    from vllm.v1.kv_cache_interface import KVCacheGroupSpec
+
+    from kvbaton_core.engine.vllm.cache_layout import CacheLayout
+
+    groups = [KVCacheGroupSpec(["layer"], spec) for spec in specs]
+    return CacheLayout(SimpleNamespace(kv_cache_groups=groups, needs_kv_cache_zeroing=False, kv_cache_layout="LBHNC"))
+
+
+def spec_of(kind, **own):
+    from vllm.v1 import kv_cache_interface
+
+    return getattr(kv_cache_interface, kind)(block_size=16, num_kv_heads=1, head_size=64, dtype=torch.float32, **own)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_kind_of_full_attention_that_drops_pages_is_not_moved(engine, direct):
+    assert layout_of(spec_of("FullAttentionSpec")).why_immovable(direct) == ""
+    assert layout_of(spec_of("RSWASpec", rswa_window=64)).why_immovable(direct) == "its cache is of the kind RSWASpec"
+
+
+def test_a_block_is_indexed_while_every_group_of_full_attention_holds_it(engine):
+    from vllm.distributed.kv_events import BlockRemoved, BlockStored
+
+    from kvbaton_core.engine.vllm.cache_events import CacheEvents
+
+    full, sliding = spec_of("FullAttentionSpec"), spec_of("SlidingWindowSpec", sliding_window=32)
+    events = CacheEvents(layout_of(sliding, full, full).indexed_groups)
+
+    def changes(stored=(), removed=()):
+        events.note([BlockStored([b"a"], None, [], 16, None, None, None, group_idx=group) for group in stored])
+        events.note([BlockRemoved([b"a"], None, group) for group in removed])
+        return events.take_changes()
+
+    assert changes(stored=[0, 1]) == {}
+    assert changes(stored=[2]) == {b"a": True}
+    assert (changes(removed=[0]), events.block_count) == ({}, 1)
+    assert (changes(stored=[0], removed=[1]), events.block_count) == ({b"a": False}, 0)
+
+
+def test_a_pull_that_may_have_ended_early_in_a_long_step_is_not_timed(engine):
+    from kvbaton_core.engine.vllm.nixl_rank import RankReport
+
+    reports = [RankReport("pull", False, 0, last_seen_running, ended=30) for last_seen_running in (None, 1, 20)]
+    assert [report.well_timed for report in reports] == [True, False, True]
+
+
+def test_on_a_gpu_vllm_shows_its_warnings_picks_its_threads_and_keeps_cuda_for_nixl(monkeypatch):
+    def environment(**options):
+        monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "1"})  # as Ray sets it
+        prepare_environment(VllmOptions({}, direct=True, peering=Peering("", kv_host="127.0.0.2"), **options))
+        names = ("VLLM_LOGGING_LEVEL", "OMP_NUM_THREADS", "UCX_TLS", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+        return [os.environ.get(name) for name in names]
+
+    assert environment(on_gpu=True, threads=None) == ["WARNING", None, "sm,self,cuda_ipc,cuda_copy", "127.0.0.2"]
+    assert environment(threads=4) == ["ERROR", "4", "sm,self", "127.0.0.2"]

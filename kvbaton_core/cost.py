@@ -62,8 +62,6 @@ class StepCost:
 class LinkCost:
     bytes_per_second: float
     latency: float = 0.0
-    direct: bool = False
-    """KV is pulled device to device once the prompt is done. Otherwise each step's KV leaves through host memory."""
     measured: bool = False
 
     def seconds(self, size_bytes: float) -> float:

@@ -1,5 +1,6 @@
 """The path that a planned worker's KV takes, and what a plan says about it."""
 
+from dataclasses import replace
 from typing import Any
 
 from kvbaton.planner.layout import WorkerKind
@@ -10,19 +11,18 @@ _HOST_BYTES_PER_SECOND = 1e9  # for each rank: about what `make bench-transfer` 
 _HOST_SPEED = f"only about {_HOST_BYTES_PER_SECOND / 1e9:g} GB/s for each rank, on two cores"
 
 
-def assumed_link(each_device: LinkCost, kv_format: KvFormat) -> LinkCost:
-    """Returns a worker's link. Under vLLM it is direct if host memory has not been seen to carry that much."""
-    direct = each_device.direct or (
-        kv_format.engine == "vllm" and each_device.bytes_per_second > _HOST_BYTES_PER_SECOND
-    )
-    return LinkCost(each_device.bytes_per_second * kv_format.ranks, each_device.latency, direct=direct)
+def assume_link(each_device: LinkCost, kv_format: KvFormat) -> tuple[LinkCost, KvFormat]:
+    """Returns a worker's link and KV format. Under vLLM, more than host memory has carried takes the direct path."""
+    if kv_format.engine == "vllm" and each_device.bytes_per_second > _HOST_BYTES_PER_SECOND:
+        kv_format = replace(kv_format, direct=True)
+    return LinkCost(each_device.bytes_per_second * kv_format.ranks, each_device.latency), kv_format
 
 
 def link_json(kind: WorkerKind) -> dict[str, Any]:
     return {
         "gb_per_second": _device_gb_per_second(kind),
         "measured": kind.link.measured,
-        "path": "device_to_device" if kind.link.direct else "host_memory",
+        "path": "device_to_device" if kind.kv_format.direct else "host_memory",
     }
 
 
@@ -38,7 +38,7 @@ def link_assumption(kind: WorkerKind) -> str | None:
 
 def link_note(kind: WorkerKind) -> str:
     """Returns the sentences that say how the hand-off was simulated, and what that needs."""
-    if kind.link.direct:
+    if kind.kv_format.direct:
         path = "Split layouts need `transport: nixl`, with which vLLM pulls KV device to device once a prompt is done."
     else:
         path = "In split layouts KV goes through host memory after each prefill step, while the next step runs."

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
 from kvbaton.planner.layout import WorkerKind
-from kvbaton.planner.link import assumed_link
+from kvbaton.planner.link import assume_link
 from kvbaton_core.checkpoint import read_json
 from kvbaton_core.cost import LinkCost, Timing, attention_pairs, fit_link, fit_steps
 from kvbaton_core.errors import SetupError, describe
@@ -84,7 +84,7 @@ class Profile(_Strict):
         ]
         kv_format = self.kv_format
         if link:
-            link = assumed_link(link, kv_format)
+            link, kv_format = assume_link(link, kv_format)
         elif self.transfer:
             link = fit_link([(point.bytes, point.ms / 1000) for point in self.transfer])
         else:

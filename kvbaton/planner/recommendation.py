@@ -35,7 +35,7 @@ def settings_text(result: Result, question: Question, model: str, quantization: 
         "routers": routers,
         "max_requests": max(usual["max_requests"].default, math.ceil(_HEADROOM * result.most_open / routers)),
     }
-    if layout.is_split and kind.link.direct:
+    if layout.is_split and kind.kv_format.direct:
         settings["transport"] = "nixl"  # under vLLM, `auto` picks it only for KV that nothing else can move
     speedups = {name: value for name, value in kind.speedups._asdict().items() if value}
     if kind.speedups.weight_bits and not layout.prefill_kind.speedups.weight_bits:

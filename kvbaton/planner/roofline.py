@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvbaton.planner.devices import Device
 from kvbaton.planner.layout import WorkerKind
-from kvbaton.planner.link import assumed_link
+from kvbaton.planner.link import assume_link
 from kvbaton.planner.models import Model
 from kvbaton_core.cost import Curve, LinkCost, StepCost
 from kvbaton_core.kv.format import KvFormat
@@ -68,10 +68,11 @@ def worker_kind(
         return None
     page_bytes = _BLOCK_SIZE * token_bytes
     kv_format = KvFormat(model.name, model.name, "vllm", "bfloat16", _BLOCK_SIZE, page_bytes, device.attention, ranks)
+    link, kv_format = assume_link(link, kv_format)
     return WorkerKind(
         device=device.name,
         cost=step_cost(model, device, ranks, efficiency or Efficiency()),
-        link=assumed_link(link, kv_format),
+        link=link,
         kv_format=kv_format,
         kv_tokens=int(spare // page_bytes) * _BLOCK_SIZE,
         max_context=model.max_context,

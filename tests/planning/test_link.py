@@ -22,9 +22,10 @@ def profile(**kv_format):
     return Profile.model_validate(json.loads(profile_json(1, 10)) | {"kv_format": asdict(replace(FORMAT, **kv_format))})
 
 
-def test_a_profiled_link_is_no_assumption():
-    kind = profile(engine="vllm", ranks=2).worker_kind()
-    assert link_json(kind) == {"gb_per_second": pytest.approx(0.128), "measured": True, "path": "host_memory"}
+@pytest.mark.parametrize(("direct", "path"), [(False, "host_memory"), (True, "device_to_device")])
+def test_a_profiled_link_keeps_its_path_and_is_no_assumption(direct, path):
+    kind = profile(engine="vllm", ranks=2, direct=direct).worker_kind()
+    assert link_json(kind) == {"gb_per_second": pytest.approx(0.128), "measured": True, "path": path}
     assert link_assumption(kind) is None
     assert "two cores" not in link_note(kind)
 

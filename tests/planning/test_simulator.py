@@ -80,7 +80,7 @@ def test_a_split_request_waits_only_for_the_kv_that_prefill_did_not_hide():
 
 
 def test_a_direct_pull_starts_only_when_the_prompt_is_done():
-    worker = kind(link=LinkCost(2e6, 0.003, direct=True))
+    worker = kind(link=LinkCost(2e6, 0.003), kv_format=replace(FORMAT, direct=True))
     (outcome,) = simulate(Layout(1, 1, worker, worker), [Request(5, 300, 11)]).outcomes
     assert (outcome.ttft, outcome.transfer, outcome.streaming) == pytest.approx((0.3, 0.153, 0.153 + 10 * 0.011))
 

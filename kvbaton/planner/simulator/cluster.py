@@ -302,7 +302,7 @@ class _Cluster:
 
     def on_chunk(self, job_id: str, computed: int) -> None:
         flight = self._flights[job_id]
-        waits_for_whole_prompt = flight.source.worker.kind.link.direct and computed < len(flight.prompt)
+        waits_for_whole_prompt = flight.source.record.kv_format.direct and computed < len(flight.prompt)
         if computed <= flight.shipped or waits_for_whole_prompt:
             return
         tokens, flight.shipped = computed - flight.shipped, computed

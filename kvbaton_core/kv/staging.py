@@ -1,8 +1,10 @@
 """KV that has to be copied to be sent: that on a GPU, or spread over the layers of vLLM's cache."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 from kvbaton_core.kv.buffers import KvBytes
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.memory import KvMemory, PageSpan
+
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class PagedCache(Protocol):
@@ -34,28 +38,38 @@ class WholePages:
         self.device = regions[0].device
         self._sizes = [region[0].numel() for region in regions]
         self.page_bytes = sum(self._sizes)
-        self._regions = regions
+        self._element = _widest_element(regions)  # kernels move one element at a time
+        self._regions = [region.view(self._element) for region in regions]
 
     def gather(self, pages: Sequence[int], tokens: int, flat: Tensor) -> None:
-        index = torch.tensor(pages, device=self.device)
+        index = self._upload(pages)
         for region, piece in self._pieces(flat, len(pages)):
             torch.index_select(region, 0, index, out=piece)
 
     def scatter(self, pages: Sequence[int], tokens: int, flat: Tensor) -> None:
-        index = torch.tensor(pages, device=self.device)
+        index = self._upload(pages)
         for region, piece in self._pieces(flat, len(pages)):
             region.index_copy_(0, index, piece)
 
     def copy_page(self, source: int, target: int) -> None:
-        """Copies with no index tensor, whose upload would wait for the pass that is running."""
+        """Copies one page over another, on the current stream."""
         for region in self._regions:
             region[target] = region[source]
+
+    def _upload(self, pages: Sequence[int]) -> Tensor:
+        """Returns the page numbers on the device. A blocking upload would spin until the stream is idle."""
+        return torch.tensor(pages, pin_memory=self.device.type == "cuda").to(self.device, non_blocking=True)
 
     def _pieces(self, flat: Tensor, page_count: int) -> Iterator[tuple[Tensor, Tensor]]:
         pieces = flat.split_with_sizes([page_count * size for size in self._sizes])
         for region, piece in zip(self._regions, pieces, strict=True):
-            # Kernels move one element at a time, and a page's layer is a multiple of eight bytes.
-            yield region.view(torch.int64), piece.view(page_count, *region.shape[1:]).view(torch.int64)
+            yield region, piece.view(self._element).view(page_count, *region.shape[1:])
+
+
+def _widest_element(regions: list[Tensor]) -> torch.dtype:
+    """Returns the widest integer type to which every layer of every page is aligned."""
+    offsets = [(region.storage_offset(), *region.stride()[:-1], region.shape[-1]) for region in regions]
+    return _INTEGER_OF_SIZE[math.gcd(8, *(math.gcd(*each) for each in offsets))]
 
 
 class Lane(Protocol):
@@ -93,17 +107,26 @@ class CudaLane:
 
     def copy_out(self, span: PageSpan, host: Tensor) -> None:
         staged = self._staged[: len(host)]
-        with self._cuda.stream(self._stream):
+        with self._on_stream():
             self._cache.gather(span.pages, span.tokens, staged)
             host.copy_(staged, non_blocking=True)
-        self._wait()
 
     def copy_in(self, span: PageSpan, host: Tensor) -> None:
         staged = self._staged[: len(host)]
-        with self._cuda.stream(self._stream):
+        with self._on_stream():
             staged.copy_(host, non_blocking=True)
             self._cache.scatter(span.pages, span.tokens, staged)
-        self._wait()
+
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        """Queues the block's work on the lane's stream, and waits for it."""
+        # A new thread is on GPU 0, and leaving `stream` would go back there and create a context in its memory.
+        self._cuda.set_device(self._cache.device)
+        try:
+            with self._cuda.stream(self._stream):
+                yield
+        finally:
+            self._wait()  # after an error too, since the caller then frees the pages and the buffer
 
     def _wait(self) -> None:
         self._done.record(self._stream)
@@ -116,10 +139,12 @@ class StagedMemory(KvMemory):
     def __init__(self, kv_format: KvFormat, cache: PagedCache, new_lane: Callable[[], Lane] | None = None) -> None:
         on_gpu = cache.device.type == "cuda"
         super().__init__(kv_format, lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu).numpy())
-        self._lane_out, self._lane_in = (
-            new_lane() if new_lane else CudaLane(cache, kv_format.shard_chunk_bytes) if on_gpu else HostLane(cache)
-            for _ in range(2)
-        )
+
+        def usual_lane() -> Lane:
+            return CudaLane(cache, kv_format.shard_chunk_bytes) if on_gpu else HostLane(cache)
+
+        new_lane = new_lane or usual_lane
+        self._lane_out, self._lane_in = new_lane(), new_lane()
         self._thread_out, self._thread_in = (ThreadPoolExecutor(1, name) for name in ("kv-out", "kv-in"))
 
     def size_bytes(self, span: PageSpan) -> int:

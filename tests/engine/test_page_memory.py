@@ -37,3 +37,18 @@ async def test_pages_move_whole_between_memories_laid_out_differently(device):
     for ours, theirs in zip(target, source, strict=True):
         assert torch.equal(ours[[1, 6, 7]], theirs[[5, 2, 2]])
         assert not ours[[0, 2, 3, 4, 5]].any()
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize(("offset", "stride", "size"), [(0, 16, 12), (2, 16, 8), (0, 9, 8), (8, 24, 16)])
+def test_pages_move_whatever_they_are_aligned_to(device, offset, stride, size):
+    memory = (torch.arange(offset + 4 * 2 * stride, device=device) % 251).to(torch.uint8)
+    region = memory.as_strided((4, 2, size), (2 * stride, stride, 1), offset)
+    pages, expected = WholePages([region]), memory.clone()
+    flat = torch.empty(2 * pages.page_bytes, dtype=torch.uint8, device=device)
+    expected.as_strided(region.shape, region.stride(), offset)[[0, 2]] = region[[3, 1]]
+
+    pages.gather([3, 1], 32, flat)
+    pages.scatter([0, 2], 32, flat)
+
+    assert torch.equal(memory, expected)

@@ -39,6 +39,10 @@ test-vllm-clusters: .venv-vllm/installed redis  ## tests/vllm covers Ray's trans
 chaos: .venv/installed-dev redis  ## Needs Linux with iproute2 and nftables
 	$(BIN)/python -m tests.chaos $(ARGS)
 
+.PHONY: gpu-check
+gpu-check:  ## Installs nothing: any Python with torch and numpy will do
+	@$(or $(wildcard $(BIN)/python),python3) scripts/gpu_check.py $(ARGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

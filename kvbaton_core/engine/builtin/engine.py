@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import islice
 
-from kvbaton_core.engine.builtin.kv_cache import DirectMemory, KvCache
+from kvbaton_core.engine.builtin.kv_cache import CpuMemory, KvCache
 from kvbaton_core.engine.builtin.model import Model, Span
 from kvbaton_core.engine.builtin.sampler import sample, verify
 from kvbaton_core.engine.grammar import GrammarCompiler
@@ -35,7 +35,7 @@ class BuiltinEngine:
         self.page_count = len(cache.keys)
         self.context = min(max_context, self.page_count * cache.block_size)
         self.step_tokens = options.step_tokens
-        self.kv_memory: KvMemory = (DirectMemory if cache.keys.is_cpu else StagedMemory)(kv_format, cache)
+        self.kv_memory: KvMemory = (CpuMemory if cache.keys.is_cpu else StagedMemory)(kv_format, cache)
         self._cache = cache
         self._scheduler = Scheduler(
             self.page_count, cache.block_size, options.step_tokens, cache.copy_page, options.draft_tokens

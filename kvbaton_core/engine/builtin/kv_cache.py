@@ -57,7 +57,7 @@ class KvCache:
                 yield used, piece.view(used.shape)
 
 
-class DirectMemory(KvMemory):
+class CpuMemory(KvMemory):
     """Sends a CPU's full pages from where they lie, and receives straight into them. Only a partial page is copied."""
 
     def __init__(self, kv_format: KvFormat, cache: KvCache) -> None:

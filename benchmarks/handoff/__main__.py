@@ -33,6 +33,8 @@ _ROWS: list[tuple[str, str, Callable[[float], str], str]] = [
     ("blocking_calls_per_prompt", "Blocking calls to the ranks for each prompt", "{:g}".format, "0"),
     ("prompt_forecast_error", "The meter's error on a prompt's pass", "{:.1%}".format, "10% at most"),
     ("stream_forecast_error", "The meter's error on a stream's pass", "{:.1%}".format, "10% at most"),
+    ("worst_step_over_usual", "The worst step while importing, over the usual", "{:.2f}x".format, ""),
+    ("importing_steps", "Steps timed while importing", "{:g}".format, ""),
     ("usual_step_seconds", "The usual step, stretched", lambda seconds: f"{seconds * 1000:.0f} ms", ""),
     ("idle_bytes_per_second", "KV into an idle decode worker", lambda rate: f"{rate / 1e9:.2f} GB/s", ""),
 ]

@@ -87,6 +87,7 @@ class Pair:
             "usual_step_seconds": median(usual),
             "importing_steps": len(gaps),
             "p99_step_over_usual": percentile(gaps, 99) / median(usual),
+            "worst_step_over_usual": max(gaps) / median(usual),
             "idle_bytes_per_second": median(idle),
             "busy_over_idle_rate": median(rate / alone for rate, alone in zip(busy, idle, strict=True)),
         }

@@ -18,7 +18,8 @@ from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.engine.vllm.engine import VllmEngine
 from kvbaton_core.engine.vllm.rank import RankExtension
 from kvbaton_core.engine.vllm.startup import start_engine
-from kvbaton_core.kv.staging import WholePages
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.staging import StagedMemory, WholePages
 
 _KV_BYTES = 40 * 10**9  # on each rank
 _HOST_BYTES = 128 << 20  # behind them: several times a processor's cache
@@ -78,9 +79,11 @@ class _Rank(RankExtension):
     def determine_available_memory(self) -> int:
         return _KV_BYTES
 
-    def kvbaton_describe_pages(self) -> tuple[str, int]:
-        self._kvbaton_pages = _FoldedPages(self._layers, self._spec.page_size_bytes)
-        return "stand-in", self._kvbaton_pages.page_bytes
+    def kvbaton_describe_pages(self, with_shapes: bool) -> str:
+        return "stand-in"
+
+    def kvbaton_open_memory(self, kv_format: KvFormat) -> StagedMemory:
+        return StagedMemory(kv_format, _FoldedPages(self._layers, self._spec.page_size_bytes))
 
     def _skip(self, *arguments: Any) -> None:
         """There is no model to set up."""

@@ -17,6 +17,7 @@ from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.tasks import stop_all
 
 logger = logging.getLogger(__name__)
+_HASH_SLICE_TOKENS = 2048
 _STOP_SECONDS = 2  # for the copies of a transfer that has been given up
 
 
@@ -59,6 +60,7 @@ class Handoff:
 
     async def run(self) -> None:
         """Takes the job over. Even if cancelled, it ends only when nothing more can be written to the job's pages."""
+        await self._hash_prompt()
         table = await self._loop.call(self._reserve)
         if table is None:
             self._receiver.stats.reservations_refused += 1
@@ -76,6 +78,12 @@ class Handoff:
                 self._loop.report([Refused(self._job.id, "a read of its KV hangs, and holds the pages")])
         finally:
             await stop_all([transfer])
+
+    async def _hash_prompt(self) -> None:
+        """Hashes a long prompt in slices. On the engine's thread, 100,000 tokens would take longer than a step."""
+        for end in range(_HASH_SLICE_TOKENS, len(self._job.prompt), _HASH_SLICE_TOKENS):
+            self._job.prompt_hashes(self._loop.engine.kv_format.block_size, end)
+            await asyncio.sleep(0)
 
     def _reserve(self, engine: Engine) -> PageTable | None:
         return None if engine.reserve(self._job) is None else engine.page_table(self._job.id)

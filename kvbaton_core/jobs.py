@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from kvbaton_core.hashing import hash_blocks
+
 GREEDY_BELOW = 1e-5
 """Dividing by a smaller temperature could overflow."""
 MAX_LABEL_IDS = 128
@@ -57,6 +59,18 @@ class Job:
     """The tokens generated so far for each unfinished choice, by its index."""
     priority: bool = False
     """Its prompt overtakes others between their chunks, for at most every other step."""
+    _hashes: dict[int, list[bytes]] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def prompt_hashes(self, block_size: int, end: int | None = None) -> list[bytes]:
+        """Returns the hashes of the prompt's full blocks, at least up to `end`. Each is worked out only once.
+
+        The list is the job's own, and is not to be changed.
+        """
+        known = self._hashes.setdefault(block_size, [])
+        known += hash_blocks(
+            known[-1] if known else self.cache_root, self.prompt[len(known) * block_size : end], block_size
+        )
+        return known
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,6 +50,7 @@ class Sequence:
             self.furthest = len(self.tokens) - 1
 
     def block_hashes(self, block_size: int) -> list[bytes]:
+        self._hashes = self._hashes or list(self.job.prompt_hashes(block_size))
         parent = self._hashes[-1] if self._hashes else self.job.cache_root
         self._hashes += hash_blocks(parent, self.tokens[len(self._hashes) * block_size :], block_size)
         return self._hashes

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from decode_worker.destination import ReservedPages
+from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.kv.buffers import fresh_bytes
 from kvbaton_core.kv.chunk import ChunkHeaders, KvChunk, TransferError
@@ -77,6 +78,15 @@ async def test_a_block_larger_than_a_grpc_message_travels_in_bounded_frames():
     assert wide.chunk_tokens == wide.block_size
     assert max(len(frame.data) for frame in frames) == FRAME_BYTES
     assert np.array_equal(np.concatenate((await parse(frames, cut_at=[1000, 3 << 20])).buffers), data)
+
+
+@given(st.lists(st.integers(0, 20), max_size=4))
+def test_a_prompt_hashed_in_any_slices_has_the_hashes_of_the_whole(ends):
+    job = replace(JOB)
+    for end in ends:
+        assert len(job.prompt_hashes(4, end)) >= min(end, 18) // 4
+    assert job.prompt_hashes(4) == hash_blocks(b"root", JOB.prompt, 4)
+    assert replace(job, prompt=[7] * 4).prompt_hashes(4) == hash_blocks(b"root", [7] * 4, 4)
 
 
 HEADERS = st.integers(0, 6).map(lambda size: KvHeader(size_bytes=size, checksum=xxh3_64_intdigest(b"a" * size)))

@@ -28,7 +28,7 @@ class RequestMaker:
     def make(self, request_id: str, job: Job, choice: int, generated: list[int], max_tokens: int) -> Request:
         """`generated` becomes output and not prompt, since penalties and `min_tokens` tell the two apart."""
         params = self._sampling_params(job, choice, generated, max_tokens)
-        request = Request(request_id, job.prompt, params, None, block_hasher=partial(self._new_hashes, job.cache_root))
+        request = Request(request_id, job.prompt, params, None, block_hasher=partial(self._new_hashes, job))
         request.priority = -1 if job.priority else 0  # to vLLM, less is sooner
         request.append_output_token_ids(generated)
         request.prefill_stats = None  # these assert that a cache hit ends within the prompt
@@ -56,8 +56,9 @@ class RequestMaker:
             extra_args=None if self._runner_takes_seeds else {SEED: seed, HISTORY: list(generated)},
         )
 
-    def _new_hashes(self, root: bytes, request: Request) -> list[bytes]:
+    def _new_hashes(self, job: Job, request: Request) -> list[bytes]:
         """The cache is keyed as the router keys it, tenant included."""
-        known = request.block_hashes
+        known = request.block_hashes or job.prompt_hashes(self._block_size)
         tokens = request.all_token_ids[len(known) * self._block_size :]
-        return hash_blocks(known[-1] if known else root, tokens, self._block_size)
+        new = hash_blocks(known[-1] if known else job.cache_root, tokens, self._block_size)
+        return new if request.block_hashes else known + new

@@ -59,6 +59,7 @@ class Pair:
         errors = [(each.prompt_tokens, abs(each.forecast_seconds / each.seconds - 1)) for each in passes]
         return {
             "prompt_forecast_error": median(error for tokens, error in errors if tokens),
+            "worst_prompt_forecast_error": max(error for tokens, error in errors if tokens),
             "stream_forecast_error": median(error for tokens, error in errors if not tokens),
         }
 

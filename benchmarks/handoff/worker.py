@@ -32,7 +32,7 @@ class StandInWorker(WorkerActor):
         )
 
         def load_engine() -> Engine:
-            prepare_environment(threads=1)
+            prepare_environment(options)
             from benchmarks.handoff.executor import start_stand_in  # it imports vLLM
 
             with tempfile.TemporaryDirectory() as folder:

@@ -40,10 +40,6 @@ class ChunkFiller:
         self._cursor = Cursor(chunk.buffers)
         self._digest = xxhash.xxh3_64()
 
-    @property
-    def is_full(self) -> bool:
-        return not self._cursor.remaining
-
     def add(self, data: memoryview) -> None:
         if not 0 < len(data) <= self._cursor.remaining:
             raise TransferError("a chunk's data does not have the size that its header gives")
@@ -53,7 +49,7 @@ class ChunkFiller:
             np.copyto(target, np.frombuffer(piece, np.uint8))  # which, unlike a memoryview's copy, lets go of the GIL
 
     def verify(self) -> None:
-        if not self.is_full:
+        if self._cursor.remaining:
             raise TransferError("a chunk's data ended early")
         _compare(self._header, self._digest.intdigest())
 

@@ -32,12 +32,12 @@ def to_frames(chunk: KvChunk) -> Iterator[bytes]:
 
 
 async def read_chunk(frames: AsyncIterator[bytes], accept: Accept) -> KvChunk:
-    """Reads one chunk into the buffers that `accept` gives, and verifies it. One on loan is left to the caller."""
+    """Reads a call's chunk into the buffers that `accept` gives, and verifies it. One on loan is left to the caller."""
     header = _header_in(await anext(frames, b""))
     chunk = KvChunk(header, accept(header))
     if not header.HasField("loan"):
         filler = ChunkFiller(chunk)
-        while not filler.is_full and (frame := await anext(frames, None)) is not None:
+        async for frame in frames:  # to the end, since gRPC logs an error if a call is cancelled as it finishes
             filler.add(_data_in(frame))
         filler.verify()
     return chunk

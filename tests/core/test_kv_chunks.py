@@ -101,4 +101,4 @@ async def test_any_frames_give_a_whole_chunk_or_a_transfer_error(frames):
     except TransferError:
         return
     assert (data := chunk.buffers[0].tobytes()) == b"a" * frames[0].header.size_bytes
-    assert data in [b"".join(frame.data for frame in frames[:count]) for count in range(2, 7)]
+    assert data == b"".join(frame.data for frame in frames)

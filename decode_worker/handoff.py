@@ -17,7 +17,7 @@ from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.tasks import stop_all
 
 logger = logging.getLogger(__name__)
-_HASH_SLICE_TOKENS = 2048
+_SLICE_TOKENS = 2048  # that are hashed or committed at a time
 _STOP_SECONDS = 2  # for the copies of a transfer that has been given up
 
 
@@ -47,7 +47,10 @@ class Handoff:
         self._receiver = receiver
         self._loop = receiver.loop
         self._first_tokens: asyncio.Future[dict[int, int]] = asyncio.Future()
-        self._stored_to = self._size_bytes = 0
+        self._stored_to = self._committed_to = self._size_bytes = 0
+        kv_format = self._loop.engine.kv_format
+        # A window or a state is valid only at the prompt's end, so such a cache is committed in one piece.
+        self._commit_tokens = len(job.prompt) if kv_format.window_tokens or kv_format.state_bytes else _SLICE_TOKENS
         self._first_token_at = self._last_kv_at = 0.0
 
     def resume(self, first_tokens: dict[int, int]) -> bool:
@@ -81,7 +84,7 @@ class Handoff:
 
     async def _hash_prompt(self) -> None:
         """Hashes a long prompt in slices. On the engine's thread, 100,000 tokens would take longer than a step."""
-        for end in range(_HASH_SLICE_TOKENS, len(self._job.prompt), _HASH_SLICE_TOKENS):
+        for end in range(_SLICE_TOKENS, len(self._job.prompt), _SLICE_TOKENS):
             self._job.prompt_hashes(self._loop.engine.kv_format.block_size, end)
             await asyncio.sleep(0)
 
@@ -112,15 +115,20 @@ class Handoff:
     async def _receive(self, table: PageTable) -> None:
         pages = ReservedPages(self._job, table, self._loop.engine.kv_memory)
         fetch = self._receiver.transport.fetch(self._source, table.tokens, len(self._job.prompt), pages)
+        self._stored_to = self._committed_to = table.tokens
         async with aclosing(fetch) as progress:
-            async for self._stored_to in progress:
+            async for end in progress:
+                start, self._stored_to = self._stored_to, end
                 self._last_kv_at = time.monotonic()
                 self._receiver.stats.kv_bytes_received += pages.size_bytes - self._size_bytes
                 self._size_bytes = pages.size_bytes
-                self._loop.submit_import(self._commit)
+                for _ in range(start, end, self._commit_tokens):
+                    self._loop.submit_import(self._commit)
 
     def _commit(self, engine: Engine) -> None:
-        engine.commit(self._job.id, self._stored_to)
+        """Commits one slice. It may cover several small chunks, whose own commands then find nothing left to do."""
+        self._committed_to = min(self._stored_to, self._committed_to + self._commit_tokens)
+        engine.commit(self._job.id, self._committed_to)
 
     def _carry_on(self, first_tokens: dict[int, int], engine: Engine) -> None:
         wait_ms = max(0.0, self._last_kv_at - self._first_token_at) * 1000

@@ -125,7 +125,7 @@ class Received:
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """The worker will not run the job, and holds nothing for it."""
+    """The worker will not run the job."""
 
     job_id: str
     reason: str

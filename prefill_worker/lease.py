@@ -65,7 +65,7 @@ class Lease:
 
         The first call says where the decode worker's own cache ends.
         """
-        if not self._bounds and start < len(self.job.prompt) and start % self._format.block_size == 0:
+        if not self.has_receiver and start < len(self.job.prompt) and start % self._format.block_size == 0:
             self._add_bound(start)
             self._cut_chunks()
         if start not in self._number_at:
@@ -109,7 +109,7 @@ class Lease:
         self._changed.set()
 
     def _cut_chunks(self) -> None:
-        while self._bounds and self._bounds[-1] < self._settled:
+        while self.has_receiver and self._bounds[-1] < self._settled:
             self._add_bound(min(self._settled, self._bounds[-1] + self._format.chunk_tokens))
 
     def _add_bound(self, token: int) -> None:

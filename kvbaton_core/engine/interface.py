@@ -88,6 +88,7 @@ class Engine(Protocol):
     def step(self, report: Report) -> bool:
         """Launches a forward pass, collects one, or both.
 
+        It calls `report` after any launch, with no events if there are none, since the loop then reads `stats`.
         Returns False if nothing can run until one of the other methods is called.
         """
 

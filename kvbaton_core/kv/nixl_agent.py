@@ -5,6 +5,7 @@ import ctypes
 import os
 import secrets
 import socket
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -60,6 +61,7 @@ class NixlAgent:
         self._regions = regions  # kept allocated while they are registered
         self._extents = [_extent(region) for region in regions]
         self._peers: set[str] = set()
+        self._open_reads: Counter[str] = Counter()  # by peer
         config = self._nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, PROGRESS_WAIT_MICROSECONDS
         config.useListenThread = config.captureTelemetry = False
@@ -82,6 +84,7 @@ class NixlAgent:
     async def read(self, loan: pb.Loan, buffers: list[KvBytes]) -> None:
         """Fills the buffers from another agent's memory. If this is cancelled, the read may still write there."""
         ours, theirs = _pair_up(loan, buffers)
+        self._open_reads[loan.agent] += 1
         try:
             if loan.agent not in self._peers:
                 self._agent.loadRemoteMD(loan.metadata)
@@ -92,8 +95,12 @@ class NixlAgent:
                 )
                 await self._run(self._agent.createXferReq(self._nixl.NIXL_READ, *lists, loan.agent, b"", []))
         except Exception as error:
-            self._forget(loan.agent)  # the next loan connects afresh
+            # The next loan connects afresh. But NIXL would lose track of any read that is still writing to pages.
+            if self._open_reads[loan.agent] == 1:
+                self._forget(loan.agent)
             raise TransferError(f"NIXL could not read the chunk: {error}") from None
+        finally:
+            self._open_reads -= Counter([loan.agent])
 
     def close(self) -> None:
         self._agent = None

@@ -9,6 +9,7 @@ from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.memory import KvMemory
 from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.stubs import worker_pb2 as pb
+from kvbaton_core.tasks import discard, within
 
 PROBE = "probe"
 """In place of a job's id."""
@@ -67,12 +68,19 @@ async def probe_link(transport: Transport, peer: KvSource) -> None:
 
 
 async def _fetch(transport: Transport, peer: KvSource, tokens: int) -> int:
-    """Returns the bytes that came."""
-    discard = _Discard(transport.memory)
-    try:
-        async with asyncio.timeout(_ROUND_SECONDS), aclosing(transport.fetch(peer, 0, tokens, discard)) as progress:
+    """Returns the bytes that came. It does not wait for a read that hangs, which holds nothing but its own buffer."""
+    sink = _Discard(transport.memory)
+
+    async def drain() -> None:
+        async with aclosing(transport.fetch(peer, 0, tokens, sink)) as progress:
             async for _ in progress:
                 pass
+
+    task = asyncio.create_task(drain())
+    try:
+        await within(asyncio.shield(task), _ROUND_SECONDS)
     except TimeoutError:
         raise TransferError(f"a test transfer did not arrive within {_ROUND_SECONDS} s") from None
-    return discard.size_bytes
+    finally:
+        discard(task)
+    return sink.size_bytes

@@ -28,6 +28,7 @@ from kvbaton_core.stubs.worker_pb2_grpc import ShardStub
 from kvbaton_core.tasks import Tasks
 
 _SERVICE = "kvbaton.v1.Shard"
+_OFFER_SECONDS = 5  # a peer asks at once, and what cancelled requests leave behind takes slots of the ring
 T = TypeVar("T")
 
 
@@ -81,12 +82,12 @@ class _Offer:
 
 
 class ShardEndpoint:
-    """Serves one rank's memory. A shard that nobody takes is dropped after `lease_seconds`."""
+    """Serves one rank's memory. A shard that nobody takes is soon dropped."""
 
     def __init__(self, memory: KvMemory, peering: Peering, lease_seconds: float) -> None:
         self._memory = memory
         self._metadata = peering.metadata
-        self._lease_seconds = lease_seconds
+        self._offer_seconds = min(lease_seconds, _OFFER_SECONDS)
         self._offers: dict[str, _Offer] = {}
         self._peers = Channels(peering, bulk=True)
         self._tasks = Tasks()
@@ -163,8 +164,8 @@ class ShardEndpoint:
 
     async def _sweep(self) -> None:
         while True:
-            await asyncio.sleep(min(1.0, self._lease_seconds / 2))
-            oldest = time.monotonic() - self._lease_seconds
+            await asyncio.sleep(min(1.0, self._offer_seconds / 2))
+            oldest = time.monotonic() - self._offer_seconds
             self._offers = {name: offer for name, offer in self._offers.items() if offer.since > oldest}
 
 

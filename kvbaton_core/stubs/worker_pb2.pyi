@@ -527,7 +527,7 @@ class JobEvent(_message.Message):
 
     @_typing.final
     class Refused(_message.Message):
-        """The worker will not run the job, and holds nothing for it."""
+        """The worker will not run the job."""
 
         DESCRIPTOR: _descriptor.Descriptor
 

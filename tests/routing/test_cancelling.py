@@ -136,6 +136,9 @@ async def test_a_late_chunk_cannot_land_in_another_requests_pages(start_cluster,
     assert second.choices[0].token_ids == reference.greedy(prompt, 8)
     assert (decode.loop.stats.kv_pages_held, decode.loop.stats.steps) == (3, 0)  # so the second ran elsewhere
     release.set()
+    await eventually(lambda: not decode.loop.stats.kv_pages_held)
+    third = await cluster.client.generate(prompt := prompt_of(40, "third"), max_tokens=8, **GREEDY).result()
+    assert (third.choices[0].token_ids, third.timings.decode_worker) == (reference.greedy(prompt, 8), decode.id)
 
 
 async def test_deadlines_end_the_request(start_cluster):

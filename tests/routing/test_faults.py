@@ -61,6 +61,18 @@ async def test_kv_leaves_and_enters_while_both_engines_are_in_a_pass(start_clust
     assert (await stream.result()).timings.recomputed_n == 0
 
 
+async def test_a_long_chunk_is_committed_in_slices(start_cluster, reference, monkeypatch):
+    monkeypatch.setattr("decode_worker.handoff._SLICE_TOKENS", 4 * B)
+    cluster, ends = await start_cluster("decode"), []
+    await cluster.add_worker("prefill", step_tokens=len(PROMPT))
+    engine = cluster.workers[0].loop.engine
+    commit = engine.commit
+    monkeypatch.setattr(engine, "commit", lambda job_id, end: (ends.append(end), commit(job_id, end)))
+    answer = await cluster.client.generate(PROMPT, max_tokens=8, **GREEDY).result()
+    assert (answer.choices[0].token_ids, answer.timings.recomputed_n) == (reference.greedy(PROMPT, 8), 0)
+    assert ends == [4 * B, 8 * B, 12 * B, len(PROMPT)]
+
+
 async def test_a_chunk_whose_pages_are_lost_as_it_is_read_is_read_again(cluster, reference, monkeypatch):
     prefill, _ = cluster.workers
     memory, reads = prefill.loop.engine.kv_memory, []

@@ -14,6 +14,7 @@ from kvbaton_core.network import open_channel
 from kvbaton_core.rates import StepRates
 from kvbaton_core.stubs.worker_pb2 import FetchRequest
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
+from kvbaton_core.tasks import uninterrupted
 from kvbaton_core.wire import pack_job
 from tests.support.engines import GREEDY, TOKEN_BYTES, B, prompt_of
 from tests.support.peering import PEERING
@@ -78,6 +79,19 @@ async def test_a_probe_of_a_dead_link_ends_and_says_so(cluster, monkeypatch):
     with pytest.raises(TransferError, match=r"did not arrive within 0\.2 s"):
         await decode.link.measure(prefill.record)
     assert decode.record.link_bytes_per_second == 0
+
+
+async def test_a_probe_ends_in_time_though_its_read_cannot_be_called_back(cluster, monkeypatch):
+    monkeypatch.setattr("kvbaton_core.kv.probe._ROUND_SECONDS", 0.2)
+    (decode, prefill), read_ends = cluster.workers, asyncio.Event()
+    decode.transport.tamper = lambda chunk: uninterrupted(read_ends.wait())
+    measuring = asyncio.create_task(decode.link.measure(prefill.record))
+    try:
+        await eventually(measuring.done)
+    finally:
+        read_ends.set()
+    with pytest.raises(TransferError, match="did not arrive"):
+        await measuring
 
 
 async def test_a_decode_worker_of_the_first_release_can_still_fetch(cluster):

@@ -127,7 +127,11 @@ def choose_transport(
         return settings.transport
     obstacle = _lack_of_nixl(machines)
     # Without RDMA, NIXL would use TCP, less well than gRPC and without the cluster's token.
-    if not obstacle and settings.ray_address and not all(machine.has_rdma for machine in machines):
+    if (
+        not obstacle
+        and (settings.ray_address or settings.kv_interface)
+        and not all(machine.has_rdma for machine in machines)
+    ):
         obstacle = "not every host has RDMA; set --transport nixl to use it over TCP, on a network that you trust"
     if settings.engine != "vllm":
         if not obstacle and not settings.kv_interface:

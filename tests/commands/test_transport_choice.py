@@ -31,6 +31,12 @@ def test_auto_is_the_best_transport_that_every_host_has(settings, machines, expe
     assert choose_transport(Settings(**settings), machines, SLIDING, pytest.fail) == expected
 
 
+def test_auto_opens_no_port_without_a_token_on_one_hosts_network():
+    said = []
+    assert choose_transport(Settings(engine="vllm", kv_interface="eth0"), [NIXL], SLIDING, said.append) == "grpc"
+    assert "set --transport nixl" in said[0]
+
+
 def test_asking_for_nixl_without_it_says_how_to_get_it():
     with pytest.raises(SetupError, match=r"NIXL is not installed on 1 of the 2 hosts; .*pip install '\.\[nixl\]'"):
         check_transport(Settings(transport="nixl"), [NIXL, PLAIN])

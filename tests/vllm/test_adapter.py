@@ -43,6 +43,36 @@ def start_a_long_prompt(engine):
     assert step(engine)[1] == STEP_TOKENS
 
 
+def resume_two_choices(engine):
+    engine.reserve(job := new_job(prompt_of(5, "forked"), {0: [], 1: []}, max_tokens=4))
+    engine.commit(job.id, 5)
+    engine.resume(job.id, {0: 1, 1: 2})
+    return job
+
+
+def test_a_failed_copy_for_a_choice_fails_the_engine_before_any_token(engine, monkeypatch):
+    monkeypatch.setattr("kvbaton_core.engine.vllm.rank.copy_kv_cache_blocks_inplace", lambda *_: 1 / 0)
+    job, events = resume_two_choices(engine), []
+    with pytest.raises(ZeroDivisionError):
+        engine.step(events.extend)
+    engine.abort(job.id)
+    assert events == []
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_an_abort_waits_for_the_device_only_while_a_copy_may_still_be_queued(engine, monkeypatch, steps):
+    held_at_each_wait = []
+    monkeypatch.setattr(
+        "kvbaton_core.engine.vllm.rank.RankExtension.kvbaton_wait_for_device",
+        lambda _: held_at_each_wait.append(engine.stats().kv_pages_held),
+    )
+    job = resume_two_choices(engine)
+    for _ in range(steps):
+        step(engine)
+    engine.abort(job.id)
+    assert held_at_each_wait == ([] if steps else [2])
+
+
 def test_a_prompt_keeps_the_pace_of_a_stream_that_has_just_been_handed_over(engine, monkeypatch):
     monkeypatch.setattr(engine.pace, "rates", StepRates(base=10, per_token=1))
     monkeypatch.setattr(engine.pace, "growth", 2)

@@ -224,6 +224,7 @@ class VllmEngine:
         if choice is None:
             return []
         run = choice.run
+        self._reservations.check_copies(run.job.id)
         if choice.constraint and choice.constraint.failure:
             return [self._grammars.refuse(run.job.id, choice.constraint.failure)]
         if output.finished and not output.new_token_ids:

@@ -40,6 +40,10 @@ class RankExtension:
         runner, pairs = self.model_runner, list(zip(sources, targets, strict=True))
         copy_kv_cache_blocks_inplace(runner.kv_caches, runner.kv_cache_config.num_blocks, pairs)
 
+    def kvbaton_wait_for_device(self) -> None:
+        if (device := self.model_runner.device).type != "cpu":
+            torch.accelerator.synchronize(device)
+
     def kvbaton_open_memory(self, kv_format: KvFormat) -> StagedMemory:
         """Returns the memory of a lone rank, which is in the worker's own process."""
         return StagedMemory(kv_format, get_kv_transfer_group().whole_pages())

@@ -1,5 +1,6 @@
 """Jobs that vLLM does not know of yet: they hold pages, and wait for their KV."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain
 
@@ -32,6 +33,7 @@ class Reservations:
         self._format = kv_format
         self._page_count = page_count
         self._held: dict[str, _Reservation] = {}
+        self._copies: dict[str, list[Future[object]]] = {}  # by job, until a pass that came after them has ended
 
     def __len__(self) -> int:
         return len(self._held)
@@ -78,14 +80,23 @@ class Reservations:
             self._cache.free(lead)
         if is_whole:
             for follower in followers:
-                self._fork(lead, follower)
+                self._fork(job_id, lead, follower)
         return job, requests
 
     def cancel(self, job_id: str) -> None:
+        """Frees a reservation, or makes it safe to free the pages of a job that has only just been redeemed."""
         if held := self._held.pop(job_id, None):
             self._cache.free(held.stand_in)
+        if job_id in self._copies:  # its pages could go to a transfer, and then be overwritten by the late copy
+            self._core.collective_rpc("kvbaton_wait_for_device")
+            self.check_copies(job_id)
 
-    def _fork(self, lead: Request, follower: Request) -> None:
+    def check_copies(self, job_id: str) -> None:
+        """Raises if a copy for one of the job's choices failed. Call it before reporting any of the job's tokens."""
+        for copy in self._copies.pop(job_id, ()):
+            copy.result()
+
+    def _fork(self, job_id: str, lead: Request, follower: Request) -> None:
         """The follower finds the prompt's full pages in the cache, and gets copies of the rest if there is room."""
         cached = self._connector.reserve(follower, spare_pages=0)
         if cached is not None:
@@ -94,9 +105,10 @@ class Reservations:
                 for each in (lead.request_id, follower.request_id)
             )
             # Ranks take calls in order, so the copy comes before the next pass with no need to wait for it here.
-            self._core.model_executor.collective_rpc("kvbaton_copy_pages", args=(sources, targets), non_block=True)
-            # The copy runs behind the pass in flight, so an abort must not free either's pages before that ends.
-            lead.last_sched_seq = follower.last_sched_seq = self._scheduler.sched_step_seq
+            copy = self._core.model_executor.collective_rpc(
+                "kvbaton_copy_pages", args=(sources, targets), non_block=True
+            )
+            self._copies.setdefault(job_id, []).append(copy)
             follower.num_computed_tokens = lead.num_computed_tokens
 
     def _pages_for(self, job: Job) -> int:

@@ -2,7 +2,7 @@ PYTHON ?= $(shell scripts/find_python.sh)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: serve vllm test test-slow test-deploy test-bench test-vllm test-vllm-engine test-vllm-clusters chaos lint format stubs redis
+.PHONY: serve vllm test test-slow test-deploy test-bench test-vllm test-vllm-engine test-vllm-clusters test-vllm-models chaos lint format stubs redis
 .PHONY: bench bench-decoding bench-engine bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-vllm
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
@@ -35,6 +35,9 @@ test-vllm-engine: .venv-vllm/installed
 
 test-vllm-clusters: .venv-vllm/installed redis  ## tests/vllm covers Ray's transport
 	.venv-vllm/bin/pytest --engine vllm tests/live/test_handoff.py tests/vllm -k 'not (test_handoff and (ray or nixl))' $(ARGS)
+
+test-vllm-models: .venv-vllm/installed redis  ## Every row of docs/models.md; test-vllm-clusters runs a few
+	.venv-vllm/bin/pytest --engine vllm -m '' --verbose tests/vllm/test_architectures.py $(ARGS)
 
 chaos: .venv/installed-dev redis  ## Needs Linux with iproute2 and nftables
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -11,6 +11,7 @@ import typer
 
 from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE
 from kvbaton.planner import devices, models
+from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.estimate import Demand, colocated_rate
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.roofline import worker_kind
@@ -19,7 +20,6 @@ from kvbaton.workloads.outcome import attainment
 from kvbaton.workloads.shapes import SHAPES
 from kvbaton.workloads.trace_files import read_trace
 from kvbaton.workloads.workload import Request, Targets, Workload
-from kvbaton_core.cost import LinkCost
 from kvbaton_core.settings import PlacementMode
 
 _STEP_TOKENS = (256, 512, 1024, 2048, 8192)

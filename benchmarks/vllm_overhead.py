@@ -25,7 +25,7 @@ import aiohttp
 from benchmarks.checkout import export_python_path
 from benchmarks.options import add_model_flag, choose_output, fetch_model, parse_options
 from kvbaton import AsyncClient
-from kvbaton_core.network import listen
+from kvbaton_core.rpc.network import listen
 
 FORMAT_VERSION = 1
 TARGET = 0.95

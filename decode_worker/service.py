@@ -8,11 +8,11 @@ from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.mailbox import Mailbox
-from kvbaton_core.network import Context, when_call_ends
+from kvbaton_core.rpc.network import Context, when_call_ends
+from kvbaton_core.rpc.wire import pack_events, unpack_job
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeServicer
 from kvbaton_core.tasks import Tasks
-from kvbaton_core.wire import pack_events, unpack_job
 
 _UNREAD_EVENTS = 16_384
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
-from kvbaton.cluster.blueprint import INSTALL_VLLM, choose_engine
-from kvbaton.cluster.machine import Machine
-from kvbaton.cluster.redis_server import check_redis, find_redis_program, without_secrets
+from kvbaton.cluster.launch.redis_server import check_redis, find_redis_program, without_secrets
+from kvbaton.cluster.release import INSTALL_VLLM, choose_engine
+from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
-from kvbaton_core.network import free_port
+from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings import Settings
 
 Grade = Literal["ok", "note", "warn", "fail"]

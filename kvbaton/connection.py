@@ -11,8 +11,8 @@ from typing import Any
 import grpc
 
 from kvbaton_core.errors import KvbatonError, SetupError, invalid
-from kvbaton_core.network import CHANNEL_OPTIONS, RETRY_TRAILER, split_address
-from kvbaton_core.secret import ADMIN_HEADER, derive, find_secret
+from kvbaton_core.rpc.network import CHANNEL_OPTIONS, RETRY_TRAILER, split_address
+from kvbaton_core.rpc.secret import ADMIN_HEADER, derive, find_secret
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 

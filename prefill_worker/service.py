@@ -11,10 +11,10 @@ from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.frames import to_frames
 from kvbaton_core.kv.probe import PROBE, filler
-from kvbaton_core.network import Context, when_call_ends
+from kvbaton_core.rpc.network import Context, when_call_ends
+from kvbaton_core.rpc.wire import pack_events, unpack_job
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillServicer
-from kvbaton_core.wire import pack_events, unpack_job
 from prefill_worker.lease import Lease
 
 

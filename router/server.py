@@ -10,18 +10,18 @@ import grpc
 
 from kvbaton_core.decisions.calibration import Calibration
 from kvbaton_core.errors import SetupError
-from kvbaton_core.network import free_port, join_address, listen, new_server
 from kvbaton_core.registry.interface import Registry, Role, RouterRecord
+from kvbaton_core.rpc.network import free_port, join_address, listen, new_server
 from kvbaton_core.stubs.admin_pb2_grpc import add_AdminServicer_to_server
 from kvbaton_core.tasks import Tasks
-from router.access import Access, Tls
-from router.admin_door import AdminDoor, Supervision
+from router.api.auth import Access, Tls
+from router.api.grpc.admin import AdminDoor, Supervision
+from router.api.grpc.inference import GrpcDoor
+from router.api.http.app import create_app
+from router.api.http.server import HttpServer
 from router.decisions.decider import Decider
-from router.dispatcher import Dispatcher
-from router.grpc_door import GrpcDoor
-from router.http_door import create_app
-from router.http_server import HttpServer
-from router.other_routers import OtherRouters
+from router.lifecycle.dispatcher import Dispatcher
+from router.workers.peer_routers import OtherRouters
 
 _POLL_SECONDS = 0.02
 

@@ -22,7 +22,7 @@ from benchmarks.cluster.stage import Stage
 from benchmarks.cluster.vllm_profile import PROFILED_STEP, profile_vllm
 from benchmarks.engine.__main__ import cpu_name
 from benchmarks.options import add_model_flag, choose_output, fetch_model, parse_options
-from kvbaton.bench.load import run_load
+from kvbaton.bench.load_generator import run_load
 from kvbaton.bench.profiler import Scope, take_profile
 from kvbaton.bench.server import RequestFailedError
 from kvbaton.cli.progress import run_until_stopped

@@ -6,7 +6,7 @@ from functools import cache
 
 from benchmarks.cluster.results import OURS, PEER, SYSTEMS, Cell, Plan, Results
 from benchmarks.cluster.servers import VllmSetting
-from kvbaton.bench.load import Load
+from kvbaton.bench.load_generator import Load
 from kvbaton.planner.goodput import RESOLUTION, Question, measure
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.simulator.cluster import Options, simulate

@@ -18,7 +18,7 @@ from kvbaton.bench.cluster import Cluster
 from kvbaton.bench.openai_server import OpenAiServer
 from kvbaton.connection import Connection
 from kvbaton_core.errors import SetupError
-from kvbaton_core.network import listen
+from kvbaton_core.rpc.network import listen
 
 VLLM_CONTEXT = 4096
 VLLM_BLOCK = 32

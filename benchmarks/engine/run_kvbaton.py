@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.engine.workload import MAX_STREAMS, ROOM
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.engine import BuiltinEngine
-from kvbaton_core.engine.builtin.load import load_engine
+from kvbaton_core.engine.builtin.factory import load_engine
 from kvbaton_core.engine.builtin.torch_model import TorchModel
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.jobs import Job, JobEvent, Sampling, Token

@@ -12,13 +12,13 @@ from pathlib import Path
 from benchmarks.checkout import export_python_path
 from benchmarks.handoff.cells import Pair, Sizes, Worker
 from benchmarks.options import choose_output, parse_options
-from kvbaton.cluster.local_ray import private_ray
+from kvbaton.cluster.launch.local_ray import private_ray
 from kvbaton.planner.models import find_model
-from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import Role
+from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings, TransportName
 from kvbaton_core.tasks import Tasks
-from router.link import WorkerLink
+from router.workers.connection import WorkerLink
 
 FORMAT_VERSION = 1
 LAYOUTS: dict[str, tuple[str, int, TransportName]] = {
@@ -93,8 +93,8 @@ async def _measure(name: str, sizes: Sizes) -> Figures:
 async def _start_worker(layout: str, role: Role, peering: Peering, tasks: Tasks) -> Worker:
     from benchmarks.handoff.worker import StandInWorker
     from kvbaton.cluster.actors import spawn
-    from kvbaton.cluster.hosts import head_id
-    from kvbaton.cluster.worker import WorkerSetup
+    from kvbaton.cluster.control.hosts import head_id
+    from kvbaton.worker.server import WorkerSetup
 
     (model, ranks, transport), name = LAYOUTS[layout], f"{layout}-{role}"
     actor = spawn(StandInWorker, head_id(), {}, name=name)

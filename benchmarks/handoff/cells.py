@@ -14,10 +14,10 @@ from typing import Any
 from kvbaton_core.jobs import Job, JobEvent, Received, Recomputed, Refused, Sampling, Started, Token
 from kvbaton_core.mailbox import Mailbox
 from kvbaton_core.percentile import percentile
+from kvbaton_core.rpc.wire import pack_job
 from kvbaton_core.stubs.worker_pb2 import Command
 from kvbaton_core.tasks import Tasks
-from kvbaton_core.wire import pack_job
-from router.link import WorkerLink
+from router.workers.connection import WorkerLink
 
 _STREAMS, _STREAM_PROMPT = 32, 256
 _METER_PROMPTS = (256, 512, 1024, 2048, 4096, 8192)

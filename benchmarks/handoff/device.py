@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from kvbaton_core.cost import StepCost, attention_pairs
+from kvbaton.planner.cost import StepCost, attention_pairs
 from kvbaton_core.rates import Pace
 
 

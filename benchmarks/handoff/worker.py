@@ -7,16 +7,16 @@ from typing import Any
 
 from benchmarks.handoff.device import Device, Pass
 from kvbaton.cluster.actors.worker import WorkerActor
-from kvbaton.cluster.worker import WorkerServer, WorkerSetup
 from kvbaton.planner.devices import find_device
 from kvbaton.planner.models import Model
 from kvbaton.planner.roofline import Efficiency, step_cost
+from kvbaton.worker.server import WorkerServer, WorkerSetup
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.engine.options import VllmOptions
-from kvbaton_core.engine.vllm.load import prepare_environment
-from kvbaton_core.kv.load import load_transport
+from kvbaton_core.engine.vllm.factory import prepare_environment
+from kvbaton_core.kv.factory import load_transport
 from kvbaton_core.registry.memory import MemoryRegistry
 
 GPU = "h100"

@@ -9,11 +9,11 @@ import numpy as np
 
 from benchmarks.planner.errors import error_line
 from kvbaton.planner import devices, models
+from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.roofline import Efficiency, worker_kind
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.workload import Request
-from kvbaton_core.cost import LinkCost
 
 Row = dict[str, str]
 _STEP_TOKENS = 8192  # the default of both engines on this device

@@ -21,7 +21,7 @@ from benchmarks.cluster.servers import kvbaton_serve
 from benchmarks.engine.workload import MODEL
 from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE, choose_output, fetch_model
 from kvbaton.bench.cluster import Cluster, as_running
-from kvbaton.bench.load import Load, run_load
+from kvbaton.bench.load_generator import Load, run_load
 from kvbaton.bench.profiler import Profiler, Scope
 from kvbaton.cli.flags import read_seconds
 from kvbaton.cli.progress import run_until_stopped

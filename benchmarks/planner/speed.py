@@ -11,11 +11,11 @@ import typer
 
 from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE
 from kvbaton.planner import devices, models
+from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.roofline import worker_kind
 from kvbaton.planner.simulator.cluster import simulate
 from kvbaton.workloads.trace_files import read_trace
-from kvbaton_core.cost import LinkCost
 
 _PARTS = ("hour", "length", "search", "large")
 _BUSY_RATE = 200

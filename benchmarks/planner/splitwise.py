@@ -8,7 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.planner.errors import error_line
-from kvbaton_core.cost import Timing, attention_pairs, fit_steps
+from kvbaton.planner.cost import Timing, attention_pairs, fit_steps
 
 Leaves = Callable[[Timing, Timing], bool]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.planner.errors import error_line
+from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.devices import find_device
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.models import PRESETS
@@ -13,7 +14,6 @@ from kvbaton.planner.roofline import worker_kind
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.outcome import PERCENTILES
 from kvbaton.workloads.workload import Request
-from kvbaton_core.cost import LinkCost
 from kvbaton_core.percentile import percentile
 
 

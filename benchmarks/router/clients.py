@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
-from kvbaton_core.network import open_channel
+from kvbaton_core.rpc.network import open_channel
 from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
 

@@ -11,12 +11,12 @@ import psutil
 
 from benchmarks.router.rig import Cluster, Rig, Site
 from benchmarks.router.waiting_workers import Pools, conversation
-from router.answer import Answer
-from router.booking import Booking
-from router.generation import Generation, Surroundings
 from router.interpreter import calm_collector
-from router.outbox import Outbox
-from router.request import Ask
+from router.lifecycle.generation import Generation, Surroundings
+from router.lifecycle.outbox import Outbox
+from router.processing.output import Answer
+from router.processing.request import Ask
+from router.scheduling.booking import Booking
 
 _CACHED_BLOCKS = 4096
 _NEW_TOKENS = 256

@@ -16,13 +16,13 @@ import uvloop
 
 from benchmarks.router.waiting_workers import Pools, run_workers
 from kvbaton_core.checkpoint import Checkpoint
-from kvbaton_core.peers import Peering
 from kvbaton_core.registry.redis import RedisRegistry
+from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import PlacementMode, Settings
 from kvbaton_core.tasks import within
-from router.access import Access
-from router.dispatcher import Dispatcher
+from router.api.auth import Access
 from router.interpreter import calm_collector, hide_torch
+from router.lifecycle.dispatcher import Dispatcher
 from router.server import RouterServer, RouterSetup
 
 _START_SECONDS = 120

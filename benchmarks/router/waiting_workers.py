@@ -14,11 +14,11 @@ from tokenizers import Tokenizer
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import cache_root, hash_blocks
 from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.network import Context
-from kvbaton_core.peers import Peering, listen_on
 from kvbaton_core.rates import StepRates
 from kvbaton_core.registry.announcer import Announcer
 from kvbaton_core.registry.interface import Registry, Role, WorkerRecord
+from kvbaton_core.rpc.network import Context
+from kvbaton_core.rpc.peers import Peering, listen_on
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs import worker_pb2_grpc as services
 

@@ -16,13 +16,13 @@ from benchmarks.checkout import export_python_path
 from benchmarks.options import add_model_flag, choose_output, fetch_model, parse_options
 from benchmarks.transfer.pair import SENDER, Pair
 from benchmarks.transfer.relay import slow_link
-from kvbaton.cluster.local_ray import private_ray
-from kvbaton.cluster.sizing import value_bytes
+from kvbaton.cluster.launch.local_ray import private_ray
+from kvbaton.cluster.sizing.common import value_bytes
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.kv.nixl_agent import INSTALL_NIXL
-from kvbaton_core.peers import Peering
+from kvbaton_core.rpc.peers import Peering
 
 FORMAT_VERSION = 1
 TARGETS = {"grpc": 0.75, "ray": 0.75, "nixl": 0.5, "hidden": 0.7}
@@ -68,7 +68,7 @@ def _parse_arguments() -> argparse.Namespace:
 async def _measure(checkpoint: Checkpoint, options: argparse.Namespace) -> dict[str, Cell]:
     from benchmarks.transfer.end import End  # it imports Ray, which `private_ray` must be the first to do
     from kvbaton.cluster.actors import spawn
-    from kvbaton.cluster.hosts import head_id
+    from kvbaton.cluster.control.hosts import head_id
 
     size_bytes = options.tokens * parse_config(checkpoint.config).kv_values_per_token * value_bytes(_OPTIONS.dtype)
     sender, receiver = (spawn(End, head_id(), size_bytes, name=name) for name in (SENDER, "receiver"))

@@ -14,8 +14,8 @@ import numpy as np
 
 from kvbaton_core.kv.buffers import KvBytes
 from kvbaton_core.kv.nixl_agent import NixlAgent
-from kvbaton_core.network import Context, channel_options, new_server
-from kvbaton_core.peers import BULK_OPTIONS, listen_on
+from kvbaton_core.rpc.network import Context, channel_options, new_server
+from kvbaton_core.rpc.peers import BULK_OPTIONS, listen_on
 from kvbaton_core.stubs.worker_pb2 import Loan
 
 MESSAGE_BYTES = 1 << 20

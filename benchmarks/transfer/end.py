@@ -9,17 +9,17 @@ import xxhash
 
 from benchmarks.transfer.bare import BareEnd
 from decode_worker.service import DecodeService
-from kvbaton.cluster.local_ray import restore_home
+from kvbaton.cluster.launch.local_ray import restore_home
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.model import Span
-from kvbaton_core.engine.load import load_engine
+from kvbaton_core.engine.factory import load_engine
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.jobs import Job
+from kvbaton_core.kv.factory import load_transport
 from kvbaton_core.kv.grpc_transport import TransferService
-from kvbaton_core.kv.load import load_transport
 from kvbaton_core.kv.ray_transport import to_object
-from kvbaton_core.peers import Peering, listen_on
+from kvbaton_core.rpc.peers import Peering, listen_on
 from kvbaton_core.settings import TransportName
 from kvbaton_core.stubs import worker_pb2_grpc as services
 from kvbaton_core.stubs.worker_pb2 import ChunkRequest

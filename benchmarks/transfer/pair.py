@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvbaton_core.jobs import Job, Sampling
-from kvbaton_core.peers import Peering
+from kvbaton_core.rpc.peers import Peering
+from kvbaton_core.rpc.wire import pack_job
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub, PrefillStub
-from kvbaton_core.wire import pack_job
 
 SENDER = "sender"
 _PATIENCE_SECONDS = 60

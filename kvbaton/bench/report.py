@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvbaton.bench.load import SATURATED
+from kvbaton.bench.load_generator import SATURATED
 from kvbaton.reports.report import Column, Lines, Report, Series, Stacks, Table, figure
 from kvbaton.reports.shared import attainment_plot, cost_sentence, targets_json, targets_text, time_plot, token_costs
 from kvbaton.workloads.workload import Targets

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kvbaton.bench.cluster import Cluster, ready_pools
 from kvbaton.bench.journal import Journal
-from kvbaton.bench.load import Load, run_load
+from kvbaton.bench.load_generator import Load, run_load
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.planner.tuning import step_to_pin

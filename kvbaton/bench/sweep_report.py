@@ -5,7 +5,7 @@ from statistics import mean
 from typing import Any
 
 from kvbaton.bench.intervals import clearly_ahead, goodput, margin
-from kvbaton.bench.load import SATURATED
+from kvbaton.bench.load_generator import SATURATED
 from kvbaton.bench.sweep import Design, Ratio
 from kvbaton.planner.tuning import describe_steps
 from kvbaton.reports.report import Column, Lines, Report, Series, Stacks, Table, figure

@@ -54,7 +54,7 @@ def stop(
     settings = load_settings(config, ray_address=ray_address)
     if not settings.ray_address:
         raise invalid("give --ray-address; a cluster that `kvbaton serve` runs by itself stops with Ctrl-C")
-    from kvbaton.cluster.remote import take_down
+    from kvbaton.cluster.launch.remote import take_down
 
     count = take_down(settings)
     print(f"Stopped {count} processes" if count else f"No cluster named {settings.cluster} runs on this Ray")

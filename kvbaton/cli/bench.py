@@ -99,7 +99,7 @@ async def _measure(
     levels: list[tuple[float | None, int | None, int]],
     show: Callable[[str], None],
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    from kvbaton.bench.load import Load, run_load
+    from kvbaton.bench.load_generator import Load, run_load
     from kvbaton.workloads.outcome import summarise
 
     async def run(rate: float | None, clients: int | None, count: int) -> dict[str, Any]:

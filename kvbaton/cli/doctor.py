@@ -33,7 +33,7 @@ def doctor(
 ) -> None:
     """Check the installation. On a live cluster, name the bottleneck and the next thing to try."""
     from kvbaton.checkup import check_cluster, check_machine
-    from kvbaton.cluster.machine import Machine
+    from kvbaton.cluster.sizing.machine import Machine
     from kvbaton_core.settings import load_settings
 
     if not minutes > 0:

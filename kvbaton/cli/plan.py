@@ -16,8 +16,8 @@ from kvbaton.reports.report import figure
 from kvbaton_core.errors import SetupError
 
 if TYPE_CHECKING:
+    from kvbaton.planner.cost import LinkCost
     from kvbaton.planner.layout import WorkerKind
-    from kvbaton_core.cost import LinkCost
 
 _USUAL_LINK = "100Gb/s"
 _LINK_LATENCY = 1e-3
@@ -181,7 +181,7 @@ def _with_drafts(
 
 
 def _link(text: str) -> "LinkCost":
-    from kvbaton_core.cost import LinkCost
+    from kvbaton.planner.cost import LinkCost
 
     found = re.fullmatch(r"(\d*\.?\d+) ?([MGT])(B/s|b/s|bps|bit/s|bit)", text.strip())
     if not found or not 0 < float(found[1]) < 1e9:

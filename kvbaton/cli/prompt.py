@@ -6,7 +6,7 @@ import sys
 
 from kvbaton.cli.terminal import note
 from kvbaton_core.errors import invalid
-from kvbaton_core.network import MAX_MESSAGE_BYTES
+from kvbaton_core.rpc.network import MAX_MESSAGE_BYTES
 
 _PIPE_WAIT_SECONDS = 1.0
 

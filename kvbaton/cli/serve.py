@@ -14,10 +14,10 @@ from kvbaton.cli.terminal import stamped
 from kvbaton.cluster import Progress
 from kvbaton.connection import DEFAULT_ADDRESS
 from kvbaton_core.errors import SetupError
-from kvbaton_core.network import is_loopback, join_address
+from kvbaton_core.rpc.network import is_loopback, join_address
 
 if TYPE_CHECKING:
-    from kvbaton.cluster.blueprint import Blueprint
+    from kvbaton.cluster.release import Blueprint
     from kvbaton_core.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -103,16 +103,16 @@ def serve(
 
 def _run(settings: "Settings", check: bool, progress: Progress) -> None:
     if check:
-        from kvbaton.cluster.checks import check_settings
+        from kvbaton.cluster.launch.checks import check_settings
 
         check_settings(settings, progress)
         progress("The settings are in order")
     elif settings.ray_address:
-        from kvbaton.cluster.remote import deploy
+        from kvbaton.cluster.launch.remote import deploy
 
         deploy(settings, progress, _announce)
     else:
-        from kvbaton.cluster.local import run_local_cluster
+        from kvbaton.cluster.launch.local import run_local_cluster
 
         run_local_cluster(settings, progress, _announce)
 

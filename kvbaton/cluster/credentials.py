@@ -9,10 +9,10 @@ from pathlib import Path
 
 from kvbaton.cluster import Progress
 from kvbaton_core.errors import SetupError
-from kvbaton_core.network import is_loopback
-from kvbaton_core.secret import find_or_make_secret
+from kvbaton_core.rpc.network import is_loopback
+from kvbaton_core.rpc.secret import find_or_make_secret
 from kvbaton_core.settings import Settings
-from router.access import Tls
+from router.api.auth import Tls
 
 # Strict, or a heading, a bullet or the `sales:` of `sales: KEY` would become a key that anyone could guess.
 _KEY_IN_A_FILE = re.compile(r"[\w.~+/-]{16,}=*", re.ASCII)

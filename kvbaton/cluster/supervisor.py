@@ -16,12 +16,12 @@ from ray.exceptions import RayError
 
 from kvbaton.cluster.actors import set_up_logging
 from kvbaton.cluster.actors.registry import RegistryLocation
-from kvbaton.cluster.blueprint import Blueprint
-from kvbaton.cluster.charter import Charter
-from kvbaton.cluster.fleet import SUPERVISOR_PREFIX
+from kvbaton.cluster.control.desired_state import Charter
+from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
+from kvbaton.cluster.control.reconciler import Steward
 from kvbaton.cluster.journal import Following, Journal
-from kvbaton.cluster.machine import Machine
-from kvbaton.cluster.steward import Steward
+from kvbaton.cluster.release import Blueprint
+from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, Self
 
+from kvbaton.planner.cost import attention_pairs
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.workloads.workload import Request, cached_tokens
-from kvbaton_core.cost import attention_pairs
 
 _BATCH_STEP = 1.05
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from kvbaton_core.cost import LinkCost, StepCost
+from kvbaton.planner.cost import LinkCost, StepCost
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.settings import PlacementMode, Speedups
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.layout import WorkerKind
-from kvbaton_core.cost import LinkCost
 from kvbaton_core.kv.format import KvFormat
 
 _HOST_BYTES_PER_SECOND = 1e9  # for each rank: about what `make bench-transfer` measures on two cores

@@ -6,10 +6,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
+from kvbaton.planner.cost import LinkCost, Timing, attention_pairs, fit_link, fit_steps
 from kvbaton.planner.layout import WorkerKind
 from kvbaton.planner.link import assume_link
 from kvbaton_core.checkpoint import read_json
-from kvbaton_core.cost import LinkCost, Timing, attention_pairs, fit_link, fit_steps
 from kvbaton_core.errors import SetupError, describe
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.settings import MOST_DRAFT_TOKENS, Speedups

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from kvbaton.planner.cost import Curve, LinkCost, StepCost
 from kvbaton.planner.devices import Device
 from kvbaton.planner.layout import WorkerKind
 from kvbaton.planner.link import assume_link
 from kvbaton.planner.models import Model
-from kvbaton_core.cost import Curve, LinkCost, StepCost
 from kvbaton_core.kv.format import KvFormat
 
 _SIZES = tuple(sorted({round(2 ** (half / 2)) for half in range(33)}))

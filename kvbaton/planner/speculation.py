@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from kvbaton.planner.cost import StepCost
 from kvbaton.planner.layout import WorkerKind
-from kvbaton_core.cost import StepCost
 from kvbaton_core.rates import draft_pays
 
 

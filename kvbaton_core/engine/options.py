@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvbaton_core.peers import Peering
+from kvbaton_core.rpc.peers import Peering
 
 
 @dataclass(frozen=True, slots=True)

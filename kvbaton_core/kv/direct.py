@@ -19,8 +19,8 @@ from kvbaton_core.kv.chunk import TransferError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.memory import KvMemory, PageSpan
 from kvbaton_core.kv.meter import LinkMeter
-from kvbaton_core.network import Context
-from kvbaton_core.peers import Channels, Peering
+from kvbaton_core.rpc.network import Context
+from kvbaton_core.rpc.peers import Channels, Peering
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs import worker_pb2_grpc as services
 from kvbaton_core.tasks import Tasks, within

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from kvbaton_core.kv.buffers import Cursor
 from kvbaton_core.kv.chunk import ChunkFiller, KvChunk, TransferError
 from kvbaton_core.kv.transport import Accept
-from kvbaton_core.network import Context
+from kvbaton_core.rpc.network import Context
 from kvbaton_core.stubs import worker_pb2 as pb
 
 FRAME_BYTES = 1 << 20

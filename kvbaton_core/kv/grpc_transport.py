@@ -12,8 +12,8 @@ from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.frames import call_for_frames, frames_handler, header_frame, read_chunk, to_frames
 from kvbaton_core.kv.memory import KvMemory
 from kvbaton_core.kv.transport import Accept, KvSource, Transport
-from kvbaton_core.network import Context, when_call_ends
-from kvbaton_core.peers import Channels, Peering
+from kvbaton_core.rpc.network import Context, when_call_ends
+from kvbaton_core.rpc.peers import Channels, Peering
 from kvbaton_core.stubs import worker_pb2 as pb
 
 _SERVICE = "kvbaton.v1.Transfer"

@@ -15,7 +15,7 @@ import psutil
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.buffers import Cursor, KvBytes
 from kvbaton_core.kv.chunk import TransferError
-from kvbaton_core.network import is_loopback, rdma_ports
+from kvbaton_core.rpc.network import is_loopback, rdma_ports
 from kvbaton_core.stubs import worker_pb2 as pb
 
 INSTALL_NIXL = "install kvbaton with its extra, on Linux: pip install '.[nixl]'"

@@ -9,7 +9,7 @@ from kvbaton_core.kv.grpc_transport import GrpcTransport
 from kvbaton_core.kv.memory import KvMemory
 from kvbaton_core.kv.nixl_agent import NixlAgent
 from kvbaton_core.kv.transport import Accept, KvSource
-from kvbaton_core.peers import Peering
+from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.tasks import uninterrupted
 

@@ -21,8 +21,8 @@ from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.frames import call_for_frames, frames_handler, read_chunk, to_frames
 from kvbaton_core.kv.memory import KvMemory, PageSpan
-from kvbaton_core.network import Context
-from kvbaton_core.peers import Channels, Peering, listen_on
+from kvbaton_core.rpc.network import Context
+from kvbaton_core.rpc.peers import Channels, Peering, listen_on
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import ShardStub
 from kvbaton_core.tasks import Tasks

@@ -17,10 +17,10 @@ from kvbaton_core.jobs import MAX_LABEL_IDS
 from kvbaton_core.results import Usage
 from router.decisions.plan import DecisionAsk, QuestionPlan, character_count, plan_questions
 from router.decisions.prompts import DecisionPrompts, Reading, shared_length
-from router.dispatcher import Dispatcher
-from router.offload import off_loop_if_large
-from router.refusals import ContextError
-from router.request import Ask
+from router.errors import ContextError
+from router.lifecycle.dispatcher import Dispatcher
+from router.processing.offload import off_loop_if_large
+from router.processing.request import Ask
 
 _PASSES_AT_ONCE = 16
 _TOKENS_WORTH_A_STEP = 48

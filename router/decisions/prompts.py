@@ -11,8 +11,8 @@ from string import ascii_uppercase
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.decisions.question import MAX_OPTIONS, Layout, Option, Question
 from kvbaton_core.errors import invalid
-from router.chat import Chat, Message
-from router.tokenizer import PromptTokenizer
+from router.processing.chat import Chat, Message
+from router.processing.tokenizer import PromptTokenizer
 
 _WORDING = 1  # count it up with any change to a prompt, so that older calibrations are refused
 _LEAD_IN = "Answer: "  # without it, a small model starts a sentence and not an option

@@ -12,11 +12,11 @@ from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.registry.interface import Registry, RegistryError
-from router.answer import Answer
-from router.generation import Generation
 from router.insight.counts import count_refusal, count_request
 from router.insight.record import MOST_PREFIXES, PREFIX_DIGITS, PREFIX_TOKENS, Outcome, Record, pack_record
-from router.view import PromptBlocks
+from router.lifecycle.generation import Generation
+from router.processing.output import Answer
+from router.workers.directory import PromptBlocks
 
 if TYPE_CHECKING:
     from router.insight.spans import Spans

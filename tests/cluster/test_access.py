@@ -12,8 +12,8 @@ import pytest
 from kvbaton import AsyncClient, KvbatonError
 from kvbaton.cluster.credentials import read_credentials
 from kvbaton_core.errors import SetupError
-from kvbaton_core.network import open_channel
-from kvbaton_core.secret import ADMIN_HEADER, derive, find_or_make_secret
+from kvbaton_core.rpc.network import open_channel
+from kvbaton_core.rpc.secret import ADMIN_HEADER, derive, find_or_make_secret
 from kvbaton_core.settings import Settings
 from kvbaton_core.stubs.admin_pb2 import DrainRequest, ScaleRequest
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub

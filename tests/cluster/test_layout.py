@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from kvbaton.cluster.blueprint import PACKAGES, Blueprint
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.hub import Description, ModelSource
-from kvbaton.cluster.layout import Host, Occupant, seat_workers
-from kvbaton.cluster.machine import Machine
-from kvbaton.cluster.vllm_sizing import check_vllm_settings
+from kvbaton.cluster.release import PACKAGES, Blueprint
+from kvbaton.cluster.sizing.layout import Host, Occupant, seat_workers
+from kvbaton.cluster.sizing.machine import Machine
+from kvbaton.cluster.sizing.vllm import check_vllm_settings
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings, load_settings
 from tests.support.checkout import ROOT

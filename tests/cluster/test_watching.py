@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvbaton.cluster import fleet, upkeep
-from kvbaton.cluster.layout import Host
-from kvbaton.cluster.machine import Machine
+from kvbaton.cluster.control import loop as upkeep
+from kvbaton.cluster.control import processes as fleet
+from kvbaton.cluster.sizing.layout import Host
+from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
 from tests.support.waiting import eventually

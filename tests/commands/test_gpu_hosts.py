@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 
 from kvbaton.checkup import check_machine
-from kvbaton.cluster import hosts
-from kvbaton.cluster.blueprint import draw_up
+from kvbaton.cluster.control import hosts
 from kvbaton.cluster.credentials import Credentials
-from kvbaton.cluster.layout import Host, seat_workers
-from kvbaton.cluster.local import check_local_cluster
-from kvbaton.cluster.machine import Machine
+from kvbaton.cluster.launch.local import check_local_cluster
+from kvbaton.cluster.release import draw_up
+from kvbaton.cluster.sizing.layout import Host, seat_workers
+from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings, load_settings
 from tests.support.programs import write_program

@@ -12,7 +12,7 @@ import pytest
 from redis import Redis
 
 from kvbaton import Client
-from kvbaton_core.network import listen
+from kvbaton_core.rpc.network import listen
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.served import Served, refusal, survivors
 

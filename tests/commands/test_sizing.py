@@ -1,9 +1,9 @@
 import pytest
 
-from kvbaton.cluster.blueprint import check_pairing, choose_engine
-from kvbaton.cluster.builtin_sizing import size_builtin_workers
-from kvbaton.cluster.machine import Machine
-from kvbaton.cluster.vllm_sizing import check_vllm_settings, size_vllm_pool
+from kvbaton.cluster.release import check_pairing, choose_engine
+from kvbaton.cluster.sizing.builtin import size_builtin_workers
+from kvbaton.cluster.sizing.machine import Machine
+from kvbaton.cluster.sizing.vllm import check_vllm_settings, size_vllm_pool
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvbaton.cluster.blueprint import check_transport, choose_transport
-from kvbaton.cluster.machine import Machine
+from kvbaton.cluster.release import check_transport, choose_transport
+from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
 

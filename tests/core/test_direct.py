@@ -11,7 +11,7 @@ from kvbaton_core.kv.chunk import TransferError
 from kvbaton_core.kv.direct import DirectMemory, Pulled
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.memory import PageSpan
-from kvbaton_core.peers import listen_on
+from kvbaton_core.rpc.peers import listen_on
 from kvbaton_core.stubs.worker_pb2 import PageTicket
 from tests.support.peering import PEERING
 from tests.support.waiting import eventually

@@ -23,7 +23,7 @@ from kvbaton_core.kv.meter import LinkMeter
 from kvbaton_core.kv.nixl_agent import NixlAgent, ucx_environment
 from kvbaton_core.kv.nixl_transport import NixlTransport
 from kvbaton_core.kv.transport import KvSource
-from kvbaton_core.peers import listen_on
+from kvbaton_core.rpc.peers import listen_on
 from kvbaton_core.stubs.worker_pb2 import Loan
 from tests.support.cable import Cable
 from tests.support.memories import builtin_memory
@@ -216,7 +216,7 @@ def test_between_hosts_nixl_keeps_to_the_kv_interface_and_active_rdma_ports(tmp_
         (tmp_path / device / "ports" / "1" / "state").write_text(state)
     (entry, *_) = (entry for entries in psutil.net_if_addrs().values() for entry in entries if "." in entry.address)
     interfaces = {"eth0": [entry._replace(address="192.0.2.1")], "ib0": [entry._replace(address="198.51.100.1")]}
-    monkeypatch.setattr("kvbaton_core.network._RDMA_DEVICES", tmp_path)
+    monkeypatch.setattr("kvbaton_core.rpc.network._RDMA_DEVICES", tmp_path)
     monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)
     assert ucx_environment("198.51.100.1") == {"UCX_NET_DEVICES": "mlx5_0:1,ib0"}
 

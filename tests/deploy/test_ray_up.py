@@ -9,8 +9,8 @@ import pytest
 from redis import AuthenticationError, Redis
 
 from kvbaton import Client
-from kvbaton_core.network import CHANNEL_OPTIONS
-from kvbaton_core.secret import derive
+from kvbaton_core.rpc.network import CHANNEL_OPTIONS
+from kvbaton_core.rpc.secret import derive
 from tests.deploy.hosts import OUTSIDE, Lab
 from tests.deploy.operator import Operator, lend_packages
 from tests.support.engines import GREEDY, prompt_of
@@ -164,7 +164,7 @@ def test_a_refused_rollout_leaves_the_head_as_it_was(operator, hosts):
 
 def test_a_rollout_of_new_code_and_settings_fails_no_request(operator, client, hosts, hub, reference):
     before = {process["version"].rpartition(".")[0] for process in processes(client)}
-    operator.edit("router/status.py", '"model": dispatcher.model,', '"model": dispatcher.model, "new": True,')
+    operator.edit("router/api/status.py", '"model": dispatcher.model,', '"model": dispatcher.model, "new": True,')
     operator.edit("deploy/settings.yaml", "transport: auto", "transport: ray")
     operator.edit("deploy/settings.yaml", r"# decode_hosts: .*", "decode_hosts: [host3]")
     operator.edit("deploy/settings.yaml", r"# prefill_hosts: .*", f"prefill_hosts: [{hosts[1].address}]")

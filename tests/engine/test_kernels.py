@@ -25,8 +25,8 @@ from kvbaton_core.engine.builtin.cpu.matmul import multiply
 from kvbaton_core.engine.builtin.cpu.packing import MATRIX, Packer
 from kvbaton_core.engine.builtin.cpu.support import LANES, why_not_kernels
 from kvbaton_core.engine.builtin.cpu.team import Share
+from kvbaton_core.engine.builtin.factory import load_engine
 from kvbaton_core.engine.builtin.kv_cache import KvCache
-from kvbaton_core.engine.builtin.load import load_engine
 from kvbaton_core.engine.builtin.model import Span
 from kvbaton_core.engine.builtin.torch_model import TorchModel
 from kvbaton_core.engine.builtin.weights import Weights

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.config import parse_config
-from kvbaton_core.engine.builtin.load import load_engine
+from kvbaton_core.engine.builtin.factory import load_engine
 from kvbaton_core.engine.builtin.model import Span
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.errors import SetupError

@@ -16,7 +16,7 @@ from torch import from_numpy
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import cache_root
-from router.view import PromptBlocks
+from router.workers.directory import PromptBlocks
 from tests.support.decisions import label_shares
 from tests.support.engines import BLOCK, GREEDY, PAGES, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
 from tests.support.models import EOS

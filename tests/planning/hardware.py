@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from kvbaton.planner.cost import Curve, LinkCost, StepCost
 from kvbaton.planner.layout import WorkerKind
-from kvbaton_core.cost import Curve, LinkCost, StepCost
 from kvbaton_core.kv.format import KvFormat
 
 # A prompt token takes 1 ms, and a step of streams 10 ms and 1 ms more for each. A token's KV is 1,000 bytes.

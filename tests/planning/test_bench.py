@@ -10,7 +10,7 @@ from aiohttp import web
 from typer.testing import CliRunner
 
 from kvbaton.bench.intervals import clearly_ahead, goodput, margin
-from kvbaton.bench.load import Load, run_load
+from kvbaton.bench.load_generator import Load, run_load
 from kvbaton.bench.openai_server import OpenAiServer
 from kvbaton.bench.prompts import Prompts
 from kvbaton.cli import app

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 import pytest
 import yaml
 
+from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.goodput import Question, measure
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.link import link_assumption, link_json, link_note
@@ -13,7 +14,6 @@ from kvbaton.planner.profile import Profile
 from kvbaton.planner.recommendation import settings_text
 from kvbaton.workloads.shapes import Lengths, Shape
 from kvbaton.workloads.workload import Targets
-from kvbaton_core.cost import LinkCost
 from tests.planning.hardware import FORMAT
 from tests.planning.test_speedups import profile_json
 

@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvbaton.cli import app
-from kvbaton.cluster.vllm_sizing import check_vllm_settings
+from kvbaton.cluster.sizing.vllm import check_vllm_settings
 from kvbaton.planner.trials import Trials
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import load_settings

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kvbaton.planner import space
+from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.devices import PRESETS as DEVICES
 from kvbaton.planner.goodput import Question, measure
 from kvbaton.planner.layout import Layout
@@ -18,7 +19,6 @@ from kvbaton.planner.trials import Trials
 from kvbaton.workloads.outcome import attainment
 from kvbaton.workloads.shapes import Lengths, Shape
 from kvbaton.workloads.workload import Targets
-from kvbaton_core.cost import LinkCost
 from kvbaton_core.errors import SetupError
 from tests.planning.hardware import FORMAT, kind
 

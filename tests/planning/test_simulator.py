@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvbaton.planner.cost import LinkCost, attention_pairs
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.cluster import TOO_LONG, Options, simulate
 from kvbaton.workloads.shapes import SHAPES, Lengths, Shape
 from kvbaton.workloads.workload import Request
-from kvbaton_core.cost import LinkCost, attention_pairs
 from kvbaton_core.engine.scheduler import Sample, Scheduler
 from kvbaton_core.jobs import Job, Sampling, Token
 from tests.planning.hardware import COST, FORMAT, kind

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from kvbaton import Client
-from kvbaton_core.network import free_port
+from kvbaton_core.rpc.network import free_port
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.programs import run_kvbaton
 from tests.support.served import Served

@@ -7,7 +7,7 @@ import secrets
 import numpy as np
 
 from kvbaton_core.checkpoint import Checkpoint
-from kvbaton_core.engine.load import load_engine
+from kvbaton_core.engine.factory import load_engine
 from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 from kvbaton_core.jobs import Job, Sampling, Token
 from tests.support.models import EOS, VOCAB_SIZE

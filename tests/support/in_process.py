@@ -8,15 +8,15 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 
 from kvbaton import AsyncClient
-from kvbaton.cluster.worker import WorkerServer, WorkerSetup
+from kvbaton.worker.server import WorkerServer, WorkerSetup
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.decisions.calibration import read_calibrations
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.grpc_transport import GrpcTransport
 from kvbaton_core.registry.redis import RedisRegistry
 from kvbaton_core.settings import Settings
-from router.access import Access
-from router.dispatcher import Dispatcher
+from router.api.auth import Access
+from router.lifecycle.dispatcher import Dispatcher
 from router.server import RouterServer, RouterSetup
 from tests.support.cable import Cable
 from tests.support.engines import make_engine

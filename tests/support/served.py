@@ -16,10 +16,10 @@ from kvbaton import AsyncClient
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import cache_root
 from kvbaton_core.jobs import Job, Sampling
-from kvbaton_core.network import open_channel
 from kvbaton_core.registry.redis import RedisRegistry
+from kvbaton_core.rpc.network import open_channel
+from kvbaton_core.rpc.wire import pack_job
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
-from kvbaton_core.wire import pack_job
 from tests.support.peering import PEERING
 from tests.support.programs import KVBATON, run_kvbaton
 from tests.support.waiting import assert_idle

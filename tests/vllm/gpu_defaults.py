@@ -9,7 +9,7 @@ import os
 import pytest
 
 from kvbaton_core.engine.options import VllmOptions
-from kvbaton_core.engine.vllm.load import prepare_environment
+from kvbaton_core.engine.vllm.factory import prepare_environment
 
 
 def pytest_sessionstart():

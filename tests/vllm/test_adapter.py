@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from kvbaton_core.engine.options import VllmOptions
-from kvbaton_core.engine.vllm.load import prepare_environment
-from kvbaton_core.peers import Peering
+from kvbaton_core.engine.vllm.factory import prepare_environment
 from kvbaton_core.rates import StepRates
+from kvbaton_core.rpc.peers import Peering
 from tests.support.engines import BLOCK, STEP_TOKENS, new_job, prompt_of, run_to_the_end, tokens_in
 
 

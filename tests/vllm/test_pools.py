@@ -11,7 +11,7 @@ import transformers
 
 from kvbaton import AsyncClient
 from kvbaton_core.checkpoint import Checkpoint
-from kvbaton_core.engine.load import load_engine
+from kvbaton_core.engine.factory import load_engine
 from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.errors import SetupError
 from tests.support.engines import BLOCK, GREEDY, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone

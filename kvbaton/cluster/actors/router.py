@@ -8,13 +8,13 @@ from grpc import StatusCode
 
 from kvbaton.cluster.actors.member import MemberActor
 from kvbaton.cluster.actors.registry import RegistryLocation, connect
-from kvbaton.cluster.blueprint import Blueprint
 from kvbaton.cluster.journal import Following
+from kvbaton.cluster.release import Blueprint
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError, SetupError
-from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import Role
-from kvbaton_core.secret import derive
+from kvbaton_core.rpc.peers import Peering
+from kvbaton_core.rpc.secret import derive
 from kvbaton_core.tasks import within
 from router.interpreter import calm_collector, hide_torch
 
@@ -37,8 +37,8 @@ class RouterActor(MemberActor):
     ) -> None:
         """It opens its ports once it has reached these workers."""
         hide_torch()
-        from router.access import Access
-        from router.dispatcher import Dispatcher
+        from router.api.auth import Access
+        from router.lifecycle.dispatcher import Dispatcher
         from router.server import RouterServer, RouterSetup
 
         settings, credentials = blueprint.settings, blueprint.credentials

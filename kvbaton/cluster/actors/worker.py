@@ -7,8 +7,8 @@ from kvbaton.cluster.actors.member import MemberActor
 from kvbaton.cluster.actors.registry import RegistryLocation, connect
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
-from kvbaton_core.peers import Peering
 from kvbaton_core.registry.interface import Role, WorkerRecord
+from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings
 
 
@@ -21,10 +21,10 @@ class WorkerActor(MemberActor):
         options: BuiltinOptions | VllmOptions,
         registry: RegistryLocation,
     ) -> None:
-        from kvbaton.cluster.worker import WorkerServer, WorkerSetup
-        from kvbaton_core.engine.load import load_engine
+        from kvbaton.worker.server import WorkerServer, WorkerSetup
+        from kvbaton_core.engine.factory import load_engine
         from kvbaton_core.engine.loop import EngineLoop
-        from kvbaton_core.kv.load import load_transport
+        from kvbaton_core.kv.factory import load_transport
 
         if isinstance(options, VllmOptions):
             options = replace(options, peering=peering)

@@ -19,9 +19,9 @@ from kvbaton.workloads.workload import Request, Targets
 from kvbaton_core.jobs import Sampling
 from kvbaton_core.registry.interface import Role, WorkerRecord
 from kvbaton_core.settings import Settings
-from router.booking import Booking
-from router.placement import Candidate, place
-from router.room import find_room
+from router.scheduling.booking import Booking
+from router.scheduling.least_loaded import Candidate, place
+from router.scheduling.placement import find_room
 
 TOO_LONG = "longer than a worker's context"
 _SPLIT_TRIES = 2

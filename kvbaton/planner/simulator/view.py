@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from kvbaton.planner.simulator.worker import Worker
 from kvbaton_core.balance import Demand
 from kvbaton_core.registry.interface import Role
-from router.load import Load
-from router.placement import Candidate
+from router.scheduling.least_loaded import Candidate
+from router.scheduling.load import Load
 
 
 @dataclass(eq=False, slots=True)

@@ -10,10 +10,10 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Protocol
 
+from kvbaton.planner.cost import attention_pairs
 from kvbaton.planner.layout import WorkerKind
 from kvbaton.planner.simulator.clock import Clock
 from kvbaton.planner.simulator.scheduler import BlankScheduler
-from kvbaton_core.cost import attention_pairs
 from kvbaton_core.engine.scheduler import Plan, Sample
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job

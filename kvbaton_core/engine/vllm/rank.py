@@ -10,7 +10,7 @@ from kvbaton_core.engine.vllm import runner_v1
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.shards import ShardEndpoint
 from kvbaton_core.kv.staging import StagedMemory
-from kvbaton_core.peers import Peering
+from kvbaton_core.rpc.peers import Peering
 
 
 class RankExtension:

@@ -1,0 +1,18 @@
+"""A short-lived actor that looks at one host, or fetches the model to it."""
+
+import asyncio
+
+from kvbaton.cluster import hub
+from kvbaton.cluster.journal import Journal
+from kvbaton.cluster.launch.local_ray import restore_home
+from kvbaton.cluster.sizing.machine import Machine
+from kvbaton_core.checkpoint import Checkpoint
+
+
+class ScoutActor(Journal):
+    async def probe(self) -> Machine:
+        return Machine.probe()
+
+    async def fetch(self, source: hub.ModelSource, name: str, weights_hash: str | None) -> Checkpoint:
+        restore_home()
+        return await asyncio.to_thread(hub.open_checkpoint, source, name, self.note, weights_hash)

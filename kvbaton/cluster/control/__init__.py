@@ -1,0 +1,1 @@
+"""The supervisor's control loop, which starts, restarts, moves and replaces processes."""

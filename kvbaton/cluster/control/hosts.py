@@ -1,0 +1,117 @@
+"""The hosts of a Ray cluster: what each has to offer, and its copy of the model."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from kvbaton.cluster import Progress
+from kvbaton.cluster.actors import spawn
+from kvbaton.cluster.actors.host_probe import ScoutActor
+from kvbaton.cluster.journal import Following
+from kvbaton.cluster.release import Blueprint
+from kvbaton.cluster.sizing.layout import Host
+from kvbaton.cluster.sizing.machine import Machine
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.errors import SetupError
+from kvbaton_core.tasks import within
+
+_PROBE_SECONDS = 120
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
+    return sorted((node for node in nodes if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
+
+
+def head_id() -> str:
+    return str(next(node["NodeID"] for node in live_nodes() if "node:__internal_head__" in node["Resources"]))
+
+
+async def survey(machines: dict[str, Machine], progress: Progress) -> list[Host]:
+    """Adds to `machines` those that it has not seen. A figure for free memory is from before any worker took some."""
+
+    async def look_at(node: dict[str, Any]) -> None:
+        scout = spawn(ScoutActor, node["NodeID"])
+        try:
+            machine: Machine = await within(scout.probe.remote(), _PROBE_SECONDS)
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            reason = str(error).strip().rpartition("\n")[2] or "it does not answer"
+            progress(f"The host {node['NodeManagerAddress']} is left out, since it cannot run kvbaton: {reason}")
+        else:
+            machines[node["NodeID"]] = _as_ray_offers(machine, node, progress)
+        finally:
+            ray.kill(scout)
+
+    nodes, head = live_nodes(), head_id()
+    await asyncio.gather(*(look_at(node) for node in nodes if node["NodeID"] not in machines))
+    return [
+        Host(id_, node["NodeManagerAddress"], node["NodeManagerHostname"], machines[id_], id_ == head, node["Labels"])
+        for node in nodes
+        if (id_ := node["NodeID"]) in machines
+    ]
+
+
+def _as_ray_offers(machine: Machine, node: dict[str, Any], progress: Progress) -> Machine:
+    """Returns the machine with only the GPUs that Ray was given, and reports any that will go unused."""
+    offered, found = int(node["Resources"].get("GPU", 0)), len(machine.gpu_memory)
+    if problem := machine.gpu_error or machine.gpu_warning:
+        progress(f"Warning: {problem}")
+    if offered < found:
+        progress(f"Ray offers {offered} of the {found} GPUs on {node['NodeManagerAddress']}")
+    if not offered:  # as with `ray start --num-gpus=0`, which asks for the CPU
+        return replace(machine, gpu_memory=(), gpu_error="", triton_problem="")
+    return replace(machine, gpu_memory=machine.gpu_memory[:offered])
+
+
+class ModelCopies:
+    """Fetches the model once for each host, however many workers wait for it."""
+
+    def __init__(self, blueprint: Blueprint, progress: Progress) -> None:
+        self.checkpoints: dict[str, Checkpoint] = {}
+        self._blueprint = blueprint
+        self._progress = progress
+        self._fetching: dict[str, asyncio.Task[Checkpoint]] = {}
+        self._first: tuple[Host, Checkpoint] | None = None
+
+    async def with_weights(self, host: Host) -> Checkpoint:
+        if host.id not in self.checkpoints:
+            self.checkpoints[host.id] = await self._once(host)
+        checkpoint = self.checkpoints[host.id]
+        first_host, first = self._first = self._first or (host, checkpoint)
+        if (checkpoint.weights_hash, checkpoint.tokenizer_hash) != (first.weights_hash, first.tokenizer_hash):
+            del self.checkpoints[host.id]
+            raise SetupError(f"the model's files on {host} differ from those on {first_host}")
+        return checkpoint
+
+    async def weights_hash(self, worker_host: Host) -> str:
+        """`worker_host` has the weights, or is to get them."""
+        return (self._first[1] if self._first else await self.with_weights(worker_host)).weights_hash
+
+    async def for_router(self, host: Host, weights_hash: str) -> Checkpoint:
+        return self.checkpoints.get(host.id) or await self._fetch(host, weights_hash)
+
+    def cancel(self) -> None:
+        for task in self._fetching.values():
+            task.cancel()
+
+    def _once(self, host: Host) -> Awaitable[Checkpoint]:
+        if host.id not in self._fetching:
+            self._fetching[host.id] = asyncio.create_task(self._fetch(host, None))
+            self._fetching[host.id].add_done_callback(lambda _: self._fetching.pop(host.id))
+        return asyncio.shield(self._fetching[host.id])
+
+    async def _fetch(self, host: Host, weights_hash: str | None) -> Checkpoint:
+        scout = spawn(ScoutActor, host.id)
+        call = Following(scout, "fetch", self._blueprint.model.source, self._blueprint.settings.model, weights_hash)
+        try:
+            async for line in call:
+                self._progress(f"{host}: {line}")
+        except SetupError as error:
+            raise SetupError(f"on {host}: {error}") from None
+        finally:
+            ray.kill(scout)
+        checkpoint: Checkpoint = call.result
+        return checkpoint

@@ -1,0 +1,53 @@
+"""Start-up's look at the link between the pools."""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ray.exceptions import RayError, RayTaskError
+
+from kvbaton.cluster import Progress
+from kvbaton.cluster.control.processes import Member
+from kvbaton.worker.link_monitor import kv_made_per_second
+from kvbaton_core.registry.interface import WorkerRecord
+from kvbaton_core.settings import Settings
+
+
+async def check_links(workers: Sequence[Member], settings: Settings, progress: Progress) -> None:
+    """Measures the link to each decode worker that does not know its own, one at a time, and reports the slowest."""
+    senders, receivers = ([worker for worker in workers if worker.kind == role] for role in ("prefill", "decode"))
+    if settings.placement == "colocated":
+        return
+    links = []
+    for receiver, sender in zip(receivers, itertools.cycle(senders)):
+        with suppress(RayError):  # one has died, which its watcher reports
+            theirs, ours = await sender.actor.record.remote(), await receiver.actor.record.remote()
+            if ours.link_bytes_per_second or ours.kv_format.mismatch(theirs.kv_format):
+                continue
+            try:
+                links.append((await receiver.actor.measure_link.remote(theirs), theirs, receiver.id))
+            except RayTaskError as error:
+                progress(
+                    f"Warning: KV does not get from {sender.id} to {receiver.id} over {settings.transport}, "
+                    f"so split requests will be computed twice: {error.cause}"
+                )
+                return  # each further failure might take as long, and say the same
+    if links:
+        progress(verdict(*min(links, key=lambda link: link[0]), settings))
+
+
+def verdict(bytes_per_second: float, sender: WorkerRecord, receiver_id: str, settings: Settings) -> str:
+    """Below the rate at which prefill makes KV, a decode worker would have it sooner by computing it."""
+    made = kv_made_per_second(sender)
+    figures = f"KV travels from {sender.id} to {receiver_id} at {_rate(bytes_per_second)} over {settings.transport}"
+    if made:
+        figures += f", and prefill makes it at {_rate(made)}"
+    if bytes_per_second >= made:
+        return figures
+    remedy = "--placement auto" if settings.placement == "split" else "another --transport"
+    return f"Warning: the link is too slow for splitting to pay. {figures}. Try a faster kv_interface, or {remedy}"
+
+
+def _rate(bytes_per_second: float) -> str:
+    unit, scale = ("GB/s", 1e9) if bytes_per_second >= 1e9 else ("MB/s", 1e6)
+    return f"{bytes_per_second / scale:.1f} {unit}"

@@ -1,0 +1,193 @@
+"""The processes of a cluster as its supervisor sees them: started, watched, adopted and retired."""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from kvbaton.cluster import Progress
+from kvbaton.cluster.actors import explain, spawn
+from kvbaton.cluster.sizing.layout import Host
+from kvbaton_core.errors import SetupError
+from kvbaton_core.settings import Settings
+from kvbaton_core.tasks import Tasks, within
+
+SUPERVISOR_PREFIX = "supervisor-"
+_HEARTBEAT_SECONDS = 0.5
+_LOADING_NOTE_SECONDS = 20
+_STOP_SECONDS = 10
+# An idle process stays below these, in CPU seconds, resident bytes and bytes read for each second.
+_LEAST_EFFORT = (0.05, 1 << 20, 1 << 20)
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    """Built from the plain values that a `MemberActor` gives."""
+
+    actor: Any
+    facts: dict[str, Any]
+    id: str
+    kind: Any
+    """prefill, decode, router or redis."""
+    host_id: str
+    version: str
+    gpus: float
+    state: str = "waiting"
+    """Then starting, ready and draining."""
+    fate: str = ""
+
+    @classmethod
+    def of(cls, actor: Any, facts: dict[str, Any]) -> "Member":
+        return cls(actor, facts, facts["id"], facts["kind"], facts["host_id"], facts["version"], facts["gpus"])
+
+    @property
+    def is_worker(self) -> bool:
+        return self.kind in ("prefill", "decode")
+
+    def __str__(self) -> str:
+        if self.is_worker:
+            return f"{self.kind} worker {self.id}"
+        return "Redis" if self.kind == "redis" else f"router {self.id}"
+
+
+class Fleet:
+    def __init__(self, settings: Settings, progress: Progress, on_death: Callable[[Member], None]) -> None:
+        self.members: dict[str, Member] = {}
+        self._settings = settings
+        self._progress = progress
+        self._on_death = on_death
+        self._tasks = Tasks()
+
+    def ready(self, *kinds: str) -> list[Member]:
+        return [member for member in self.members.values() if member.kind in kinds and member.state == "ready"]
+
+    def enlist(self, actor_class: type, kind: str, host: Host, version: str, gpus: float = 0) -> Member:
+        """Starts the process. It counts as being on its host from now."""
+        badge = {"id": self._new_id(kind), "kind": kind, "host_id": host.id, "version": version, "gpus": gpus}
+        badge["host"] = host.address
+        actor = spawn(actor_class, host.id, badge, name=badge["id"], num_gpus=gpus)
+        return self._watch(Member.of(actor, badge))
+
+    async def start(self, member: Member, *arguments: Any) -> None:
+        """It may take as long as it shows signs of work."""
+        member.state = "starting"
+        try:
+            await member.actor.start.remote(*arguments)
+            member.facts |= await member.actor.describe.remote()
+        except RayError as error:
+            where = "" if member.facts["host"] == "127.0.0.1" else f" on {member.facts['host']}"
+            if isinstance(error, RayTaskError) and isinstance(error.cause, SetupError) and not where:
+                raise SetupError(explain(error)) from None
+            raise SetupError(f"the {member}{where} did not start: {member.fate or explain(error)}") from None
+        else:
+            member.state = "ready"
+        finally:
+            if member.state != "ready":
+                self.kill(member)
+
+    def retire(self, member: Member) -> asyncio.Task[None]:
+        member.state = "draining"
+        return self._tasks.start(self._retire(member))
+
+    def kill(self, member: Member) -> None:
+        self.members.pop(member.id, None)
+        ray.kill(member.actor)
+
+    async def adopt(self) -> None:
+        """Takes on every process that an earlier supervisor left."""
+        names: Any = ray.util.list_named_actors()
+        await asyncio.gather(*(self._adopt(name) for name in names if not name.startswith(SUPERVISOR_PREFIX)))
+
+    async def let_go(self) -> None:
+        """The processes carry on, for another supervisor to adopt."""
+        await self._tasks.stop()
+        self.members.clear()
+
+    def _new_id(self, kind: str) -> str:
+        letter = {"router": "r", "redis": "redis"}.get(kind, "w")
+        taken = {member_id.partition("-")[0] for member_id in self.members}
+        return (
+            f"{next(name for n in itertools.count() if (name := f'{letter}{n}') not in taken)}-{secrets.token_hex(3)}"
+        )
+
+    async def _adopt(self, name: str) -> None:
+        try:
+            actor = ray.get_actor(name)
+        except ValueError:  # it has just died
+            return
+        try:
+            facts: dict[str, Any] = await within(actor.describe.remote(), self._settings.hang_seconds)
+        except (RayError, TimeoutError):
+            facts = {"state": "lost"}
+        if facts["state"] not in ("ready", "draining"):
+            ray.kill(actor)
+            return
+        member = self._watch(Member.of(actor, facts))
+        member.state = "ready"
+        if facts["state"] == "draining":
+            self.retire(member)
+
+    async def _retire(self, member: Member) -> None:
+        seconds = self._settings.drain_seconds if member.is_worker else self._settings.request_timeout_seconds
+        with contextlib.suppress(RayError, TimeoutError):
+            await within(member.actor.retire.remote(seconds), seconds + _STOP_SECONDS)
+        self.kill(member)
+
+    def _watch(self, member: Member) -> Member:
+        self.members[member.id] = member
+        self._tasks.start(self._mourn(member))
+        return member
+
+    async def _mourn(self, member: Member) -> None:
+        try:
+            member.fate = await self._wait_for_end(member)
+        except RayError:
+            member.fate = "its process or its host went" if member.state == "ready" else ""
+        if member.id in self.members:
+            self.kill(member)
+            if member.state == "ready":
+                self._on_death(member)
+
+    async def _wait_for_end(self, member: Member) -> str:
+        alive_at = noted_at = began_at = time.monotonic()
+        effort, effort_at = (0, 0, 0), began_at
+        while member.id in self.members:
+            loading = member.state in ("waiting", "starting")
+            limit = self._settings.load_stall_seconds if loading else self._settings.hang_seconds
+            try:
+                facts = await within(member.actor.describe.remote(), alive_at + limit - time.monotonic())
+            except TimeoutError:
+                if not loading:
+                    return f"it did not answer for {limit:g} s (hang_seconds)"
+                waiting = (
+                    f"; does other work hold the {member.gpus:g} GPUs it needs?"
+                    if member.gpus and not any(effort)
+                    else ""
+                )
+                return f"it showed no sign of work for {limit:g} s (load_stall_seconds){waiting}"
+            if facts.get("failure") and member.state == "ready":
+                return str(facts["failure"])
+            now = time.monotonic()
+            if member.state != "starting" or "effort" not in facts or _moved(effort, facts["effort"], now - effort_at):
+                alive_at = now
+            effort, effort_at = facts.get("effort", effort), now
+            if member.state == "waiting":  # for the model to download, or for its turn
+                noted_at = began_at = now
+            elif loading and now - noted_at > _LOADING_NOTE_SECONDS:
+                self._progress(
+                    f"The {member} is still loading: {now - began_at:.0f} s, {effort[1] / 1e9:.1f} GB in memory"
+                )
+                noted_at = now
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+        return member.fate
+
+
+def _moved(before: tuple[float, ...], after: tuple[float, ...], seconds: float) -> bool:
+    return any(abs(new - old) > least * seconds for old, new, least in zip(before, after, _LEAST_EFFORT, strict=True))

@@ -1,0 +1,1 @@
+"""What `kvbaton serve` runs: the checks, Redis, Ray, and a rollout."""

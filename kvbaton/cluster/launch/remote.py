@@ -1,0 +1,137 @@
+"""A cluster on a Ray that exists already. It outlives the command that deploys it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+
+import ray
+
+from kvbaton.cluster import Progress
+from kvbaton.cluster.control.desired_state import Charter
+from kvbaton.cluster.control.hosts import live_nodes, survey
+from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
+from kvbaton.cluster.credentials import read_credentials
+from kvbaton.cluster.launch.local import OnReady
+from kvbaton.cluster.launch.local_ray import ACTOR_ENVIRONMENT
+from kvbaton.cluster.launch.redis_server import check_redis
+from kvbaton.cluster.launch.rollout import Launch
+from kvbaton.cluster.release import PACKAGES, draw_up
+from kvbaton.cluster.sizing.machine import Machine
+from kvbaton_core.errors import SetupError
+from kvbaton_core.rpc.network import split_address
+from kvbaton_core.settings import Settings
+
+_QUIET_SECONDS = 15
+_CONNECT_SECONDS = 5
+
+
+def deploy(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
+    """Starts the cluster, or rolls this code and these settings out over the one that runs."""
+    credentials = read_credentials(settings, progress)
+    if settings.redis_url:
+        check_redis(settings.redis_url, settings.cluster)
+    with _connected(settings, ship_code=True):
+        _wait_for_hosts(settings, progress)
+        machines: dict[str, Machine] = {}
+        hosts = asyncio.run(survey(machines, progress))
+        left_out = [node["NodeManagerAddress"] for node in live_nodes() if node["NodeID"] not in machines]
+        if left_out and (settings.expect_hosts or not any(host.is_head for host in hosts)):
+            raise SetupError(f"kvbaton does not run on {', '.join(left_out)}")
+        for host in hosts:
+            progress(f"{host} has {host.machine}")
+        blueprint = draw_up(settings, credentials, list(machines.values()), progress)
+        launch = Launch(blueprint, settings.redis_url, progress)
+        on_ready(blueprint, asyncio.run(launch.take_over(machines, {})))
+
+
+def take_down(settings: Settings) -> int:
+    """Ends the cluster's processes at once, and returns how many there were. Ray carries on."""
+    with _connected(settings, ship_code=False):
+        Charter.forget(settings.cluster)
+        ended: set[str] = set()
+        while names := [str(name) for name in ray.util.list_named_actors()]:
+            # Supervisors go first, or they would replace the rest.
+            for name in sorted(names, key=lambda name: not name.startswith(SUPERVISOR_PREFIX)):
+                with contextlib.suppress(ValueError):
+                    ray.kill(ray.get_actor(name))
+            ended.update(names)
+            time.sleep(0.2)
+        return len(ended)
+
+
+@contextlib.contextmanager
+def _connected(settings: Settings, ship_code: bool) -> Iterator[None]:
+    """Ray carries this copy of the code to the hosts, so two releases can run side by side on each."""
+    address = str(settings.ray_address)
+    _check_address(address)
+    environment = {
+        "py_modules": [str(package) for package in PACKAGES],
+        "excludes": ["__pycache__"],
+        "env_vars": ACTOR_ENVIRONMENT | {"GRPC_VERBOSITY": "ERROR"},
+    }
+    os.environ["RAY_RUNTIME_ENV_IGNORE_GITIGNORE"] = "1"
+    try:
+        # Ray has actors import from the working directory too, where other code could shadow what is shipped.
+        with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
+            ray.init(
+                address,
+                namespace=f"kvbaton-{settings.cluster}",
+                runtime_env=environment if ship_code else None,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
+    except Exception as error:  # Ray has no one class for a cluster that is missing, foreign or of another version
+        raise SetupError(f"cannot join Ray at {address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _check_address(address: str) -> None:
+    """Ray itself would keep trying a wrong address for minutes, and take `local` as a wish for a new cluster."""
+    if address == "auto":
+        return
+    if not (host_and_port := split_address(address)):
+        raise SetupError(
+            f"--ray-address should be auto or the head's HOST:PORT, run on one of its hosts (got {address})"
+        )
+    try:
+        socket.create_connection(host_and_port, _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise SetupError(f"cannot join Ray at {address}: {error.strerror or error}") from None
+
+
+def _wait_for_hosts(settings: Settings, progress: Progress) -> None:
+    deadline, said_at = time.monotonic() + settings.join_seconds, float("-inf")
+    while missing := _missing_hosts(settings.expect_hosts):
+        if time.monotonic() > deadline:
+            raise SetupError(
+                f"{missing} did not join Ray within {settings.join_seconds:g} s (join_seconds); "
+                "on the head, /tmp/ray/session_latest/logs/monitor.* may say why"
+            )
+        if time.monotonic() - said_at > _QUIET_SECONDS:
+            progress(f"Waiting for {missing} to join Ray")
+            said_at = time.monotonic()
+        time.sleep(0.2)
+
+
+def _missing_hosts(expected: list[str]) -> str:
+    """`expected` holds addresses and names, or one number."""
+    nodes = live_nodes()
+    if len(expected) == 1 and expected[0].isdecimal():
+        return f"{lacking} of {expected[0]} hosts" if (lacking := int(expected[0]) - len(nodes)) > 0 else ""
+    present = {node[key] for node in nodes for key in ("NodeManagerAddress", "NodeManagerHostname")}
+    return ", ".join(host for host in expected if host not in present and _resolve(host) not in present)
+
+
+def _resolve(host: str) -> str:
+    try:
+        return socket.gethostbyname(host)
+    except (OSError, UnicodeError):
+        return host

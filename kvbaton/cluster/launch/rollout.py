@@ -1,0 +1,54 @@
+"""What a deploying command does once it is connected to Ray."""
+
+import asyncio
+import secrets
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from kvbaton.cluster import Progress
+from kvbaton.cluster.actors import spawn
+from kvbaton.cluster.actors.registry import RegistryLocation
+from kvbaton.cluster.control.hosts import head_id
+from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
+from kvbaton.cluster.journal import Following
+from kvbaton.cluster.release import Blueprint
+from kvbaton.cluster.sizing.machine import Machine
+from kvbaton.cluster.supervisor import Supervisor
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.errors import SetupError
+
+_POLL_SECONDS = 0.2
+
+
+class Launch:
+    def __init__(self, blueprint: Blueprint, registry: RegistryLocation, progress: Progress) -> None:
+        name = SUPERVISOR_PREFIX + secrets.token_hex(3)
+        self.supervisor = spawn(Supervisor, head_id(), name, blueprint, registry, name=name, max_restarts=-1)
+        self._progress = progress
+
+    async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:
+        """Returns the routers. If this is interrupted, the supervisor carries on alone."""
+        call = Following(self.supervisor, "take_over", machines, copies)
+        try:
+            async for line in call:
+                self._progress(line)
+        except SetupError:
+            if call.refused:
+                ray.kill(self.supervisor)
+            raise
+        routers: list[dict[str, Any]] = call.result
+        return routers
+
+    async def relay_events(self) -> None:
+        """For ever."""
+        cursor = None
+        while True:
+            try:
+                cursor, lines = await self.supervisor.lines_after.remote(cursor)
+            except RayError:  # it is restarting
+                cursor, lines = 0, []
+            for line in lines:
+                self._progress(line)
+            await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,1 @@
+"""Fits workers to machines: hosts, devices, threads and KV memory."""

@@ -1,0 +1,105 @@
+"""Fits built-in workers to the machine: device, dtype, threads and KV budget. It refuses what cannot fit."""
+
+from kvbaton.cluster.sizing.common import (
+    CLUSTER_OVERHEAD,
+    GPU_SHARE,
+    MemoryBudget,
+    Sizing,
+    gpu_fraction,
+    value_bytes,
+    workers_per_gpu,
+)
+from kvbaton.cluster.sizing.machine import Machine
+from kvbaton_core.engine.builtin.config import ModelConfig
+from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, why_not_kernels
+from kvbaton_core.engine.options import BuiltinOptions
+from kvbaton_core.errors import SetupError
+from kvbaton_core.registry.interface import Role
+from kvbaton_core.settings import Settings
+
+_WORKER_OVERHEAD = 500_000_000  # Python, torch and a step's activations
+_BLOCK_SIZE = 16
+_CPU_KV_TOKENS = 32_768
+_LEAST_KV_TOKENS = 1_024
+_VLLM_SETTINGS = ("prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args")
+
+
+def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machine, role: Role = "decode") -> Sizing:
+    if given := [name for name in _VLLM_SETTINGS if getattr(settings, name)]:
+        raise SetupError(f"{given[0]} is set, but the engine is builtin; add --engine vllm")
+    workers, on_gpu, block_size = (
+        sum(settings.pools.values()),
+        bool(machine.gpu_memory),
+        settings.block_size or _BLOCK_SIZE,
+    )
+    dtype = settings.dtype if settings.dtype != "auto" else config.weights_dtype if on_gpu else "float32"
+    wants_kernels = settings.kernels and not on_gpu and dtype == "float32"
+    obstacle = why_not_kernels(config, block_size) if wants_kernels else None
+    kernels = wants_kernels and obstacle is None
+    speedups = settings.speedups(role)
+    if speedups.weight_bits and (reason := _why_not_int8(settings, config, on_gpu, dtype, block_size)):
+        raise SetupError(f"the built-in engine has 8-bit weights only in its CPU kernels, but {reason}")
+    weights = _mean_weight_bytes(settings, config, config.weights_dtype if kernels else dtype)
+    kv_dtype = "float16" if speedups.kv_bits and dtype == "float32" else ""
+    token_bytes = config.kv_values_per_token * value_bytes(kv_dtype or dtype)
+
+    if on_gpu:
+        available = int(min(machine.gpu_memory) * GPU_SHARE)
+        budget = MemoryBudget("GPU memory", workers_per_gpu(settings, machine), weights, 0, available)
+        default_kv = budget.spare
+    else:
+        budget = MemoryBudget("memory", workers, weights + _WORKER_OVERHEAD, CLUSTER_OVERHEAD, machine.free_memory)
+        default_kv = min(_CPU_KV_TOKENS * token_bytes, budget.spare // 2)
+    least_kv = max(block_size, min(_LEAST_KV_TOKENS, config.max_context)) * token_bytes
+    kv_bytes = settings.kv_cache or max(default_kv, least_kv)
+    budget.check(weights, kv_bytes)
+
+    page_bytes = block_size * token_bytes
+    if kv_bytes < page_bytes:
+        raise SetupError(f"kv_cache is {kv_bytes:d} bytes, but one page takes {page_bytes}; write a size such as 2GB")
+    options = BuiltinOptions(
+        page_count=kv_bytes // page_bytes,
+        block_size=block_size,
+        step_tokens=settings.step_tokens or (2048 if on_gpu else 256),
+        device="cuda" if on_gpu else "cpu",
+        dtype=dtype,
+        threads=settings.threads or max(1, machine.cores // workers),
+        kernels=kernels,
+        kv_dtype=kv_dtype,
+        int8=bool(speedups.weight_bits),
+        draft_tokens=speedups.draft_tokens,
+    )
+    return Sizing(options, gpu_fraction(budget.workers) if on_gpu else 0, _summary(options, obstacle))
+
+
+def _why_not_int8(settings: Settings, config: ModelConfig, on_gpu: bool, dtype: str, block_size: int) -> str | None:
+    if on_gpu:
+        return "this machine has a GPU; use --engine vllm"
+    if not settings.kernels:
+        return "kernels is false"
+    if dtype != "float32":
+        return f"those need the dtype float32, not {dtype}"
+    return why_not_kernels(config, block_size, int8=True)
+
+
+def _mean_weight_bytes(settings: Settings, config: ModelConfig, dtype: str) -> int:
+    """Over the workers of both pools, since they share one memory."""
+    sizes = [
+        size * (GROUP_BYTES / GROUP if settings.speedups(role).weight_bits else value_bytes(dtype))
+        for role, size in settings.pools.items()
+    ]
+    return int(config.parameter_count * sum(sizes) / sum(settings.pools.values()))
+
+
+def _summary(options: BuiltinOptions, why_no_kernels: str | None) -> str:
+    runs_on = "CPU kernels" if options.kernels else f"PyTorch on {options.device}"
+    if why_no_kernels:
+        runs_on += f" (no kernels: {why_no_kernels})"
+    parts = [
+        runs_on,
+        options.dtype,
+        "8-bit weights" * options.int8,
+        f"drafts of up to {options.draft_tokens} tokens" * bool(options.draft_tokens),
+        f"{options.kv_dtype} KV for {options.page_count * options.block_size:,} tokens".lstrip(),
+    ]
+    return ", ".join(filter(None, parts))

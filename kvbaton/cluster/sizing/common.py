@@ -1,0 +1,59 @@
+"""What fitting workers to a machine takes, whichever engine they run."""
+
+import math
+from dataclasses import dataclass
+
+from kvbaton.cluster.sizing.machine import Machine
+from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
+from kvbaton_core.errors import SetupError
+from kvbaton_core.settings import Settings
+
+CLUSTER_OVERHEAD = 1_000_000_000  # Ray, the router and this process
+GPU_SHARE = 0.85  # the rest is for CUDA itself, and for activations that were not foreseen
+
+
+@dataclass(frozen=True, slots=True)
+class Sizing:
+    """Of each worker in one pool."""
+
+    options: BuiltinOptions | VllmOptions
+    gpus_per_worker: float
+    summary: str
+
+
+def value_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+def workers_per_gpu(settings: Settings, machine: Machine) -> int:
+    return math.ceil(sum(settings.pools.values()) / len(machine.gpu_memory))
+
+
+def gpu_fraction(sharers: int) -> float:
+    """Ray counts in ten-thousandths, and rounding up would leave the last worker without room."""
+    return math.floor(10_000 / sharers) / 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryBudget:
+    """One memory, and the workers that share it."""
+
+    kind: str
+    workers: int
+    per_worker: int
+    shared: int
+    available: int
+
+    @property
+    def spare(self) -> int:
+        """What each worker could spend on KV."""
+        return (self.available - self.shared) // self.workers - self.per_worker
+
+    def check(self, weights: int, kv_bytes: int) -> None:
+        if kv_bytes > self.spare:
+            needed = self.shared + self.workers * (self.per_worker + kv_bytes)
+            raise SetupError(
+                f"too little {self.kind}: {needed / 1e9:.1f} GB is needed ({self.workers} x {weights / 1e9:.1f} GB of "
+                f"weights, {self.workers} x {kv_bytes / 1e9:.1f} GB of KV cache) and {self.available / 1e9:.1f} GB is "
+                "available; use a smaller model, fewer workers or a smaller --kv-cache"
+            )

@@ -1,0 +1,128 @@
+"""Which host each new worker goes to, and how it is sized there: a pure function of the hosts and who is on them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvbaton.cluster.release import INSTALL_VLLM, Blueprint
+from kvbaton.cluster.sizing.builtin import size_builtin_workers
+from kvbaton.cluster.sizing.common import Sizing, value_bytes
+from kvbaton.cluster.sizing.machine import Machine
+from kvbaton.cluster.sizing.vllm import size_vllm_pool
+from kvbaton_core.checkpoint import stored_dtype
+from kvbaton_core.engine.builtin.config import parse_config
+from kvbaton_core.errors import SetupError
+from kvbaton_core.registry.interface import Role
+
+_ACCELERATOR_LABEL = "ray.io/accelerator-type"
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    id: str
+    address: str
+    name: str
+    machine: Machine
+    is_head: bool = True
+    labels: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return self.address
+
+    def matches(self, selector: str) -> bool:
+        """A selector is an address, a host name, `accelerator=TYPE` or `LABEL=VALUE`."""
+        label, is_label, value = (part.strip() for part in selector.partition("="))
+        if not is_label:
+            return selector in (self.address, self.name)
+        return self.labels.get(_ACCELERATOR_LABEL if label == "accelerator" else label, "").lower() == value.lower()
+
+
+@dataclass(frozen=True, slots=True)
+class Occupant:
+    host_id: str
+    role: Role
+    gpus: float
+    leaving: bool = False
+    """It takes up room while the newcomers load, but they are sized as if it had gone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    host: Host
+    role: Role
+    sizing: Sizing
+
+
+def suits(blueprint: Blueprint, host: Host, kind: str) -> bool:
+    """`kind` is a pool's role, or router."""
+    if selectors := getattr(blueprint.settings, f"{kind}_hosts"):
+        return any(map(host.matches, selectors))
+    return kind == "router" or bool(host.machine.gpu_memory) or not blueprint.on_gpus
+
+
+def suitable_hosts(blueprint: Blueprint, hosts: Sequence[Host], kind: str) -> list[Host]:
+    if found := [host for host in hosts if suits(blueprint, host, kind)]:
+        return found
+    selectors = getattr(blueprint.settings, f"{kind}_hosts")
+    wanted = f"matches {kind}_hosts ({', '.join(selectors)})" if selectors else f"has a GPU for a {kind} worker"
+    known = ", ".join(f"{host} ({host.labels.get(_ACCELERATOR_LABEL, 'no accelerator')})" for host in hosts)
+    raise SetupError(f"no host {wanted}; the hosts are {known}")
+
+
+def seat_workers(
+    blueprint: Blueprint, hosts: Sequence[Host], occupants: Sequence[Occupant], roles: Sequence[Role]
+) -> list[Seat]:
+    """Spreads the workers, and spares the head where it can. If one finds no room, the error says what is short."""
+    choices = {role: suitable_hosts(blueprint, hosts, role) for role in roles}
+    newcomers: dict[str, list[Role]] = {host.id: [] for host in hosts}
+    seats: dict[str, list[Seat]] = {}
+    staying = Counter(occupant.host_id for occupant in occupants if not occupant.leaving)
+
+    def crowding(host: Host) -> tuple[float, bool, str]:
+        workers = staying[host.id] + len(newcomers[host.id]) + 1
+        return workers / (len(host.machine.gpu_memory) or 1), host.is_head, host.address
+
+    for role in sorted(roles, key=lambda role: len(choices[role])):  # the choosier pool goes first
+        refusals = []
+        for host in sorted(choices[role], key=crowding):
+            present = [occupant for occupant in occupants if occupant.host_id == host.id]
+            try:
+                seats[host.id] = _seat_on(blueprint, host, present, [*newcomers[host.id], role])
+            except SetupError as error:
+                refusals.append(
+                    f"no host has room for a {role} worker; on {host}: {error}" if hosts[1:] else str(error)
+                )
+            else:
+                newcomers[host.id].append(role)
+                break
+        else:
+            raise SetupError(refusals[0])
+    return [seat for role in choices for on_host in seats.values() for seat in on_host if seat.role == role]
+
+
+def _seat_on(blueprint: Blueprint, host: Host, present: list[Occupant], roles: list[Role]) -> list[Seat]:
+    if host.machine.gpu_error:
+        raise SetupError(host.machine.gpu_error)
+    if interface := blueprint.settings.kv_interface:
+        host.machine.address_on(interface)
+    in_the_end = [occupant.role for occupant in present if not occupant.leaving] + roles
+    seats = [Seat(host, role, _size(blueprint, host.machine, role, in_the_end)) for role in roles]
+    if not host.machine.gpu_memory:
+        _size(blueprint, host.machine, roles[0], [occupant.role for occupant in present] + roles)
+    free = len(host.machine.gpu_memory) - sum(occupant.gpus for occupant in present)
+    if (needed := sum(seat.sizing.gpus_per_worker for seat in seats)) > free + 1e-6:
+        raise SetupError(f"{needed:g} more GPUs are needed, and {free:.2g} of {len(host.machine.gpu_memory)} are free")
+    return seats
+
+
+def _size(blueprint: Blueprint, machine: Machine, role: Role, everyone: list[Role]) -> Sizing:
+    settings = blueprint.settings.model_copy(update={pool: everyone.count(pool) for pool in ("prefill", "decode")})
+    config = blueprint.model.config
+    if settings.engine == "builtin":
+        return size_builtin_workers(settings, parse_config(config), machine, role)
+    if not machine.has_vllm:
+        raise SetupError(f"vLLM is not installed; {INSTALL_VLLM}")
+    if machine.triton_problem:
+        raise SetupError(machine.triton_problem)
+    stored_as = stored_dtype(config) or "float32"
+    return size_vllm_pool(settings, role, blueprint.model.weight_bytes * 2 // value_bytes(stored_as), machine)

@@ -1,0 +1,95 @@
+"""What this machine has to offer."""
+
+import ipaddress
+import math
+import os
+import socket
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from kvbaton.cluster.sizing.gpus import find_gpus, triton_problem
+from kvbaton_core.errors import SetupError
+from kvbaton_core.rpc.network import rdma_ports
+
+_CGROUP = Path("/sys/fs/cgroup")  # inside a container, psutil reports the host's cores and memory
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    cores: int
+    free_memory: int
+    gpu_memory: tuple[int, ...] = ()
+    """The total of each GPU that torch can use."""
+    has_vllm: bool = False
+    interfaces: tuple[tuple[str, str], ...] = ()
+    """Names with IPv4 addresses."""
+    has_nixl: bool = False
+    has_rdma: bool = False
+    gpu_error: str = ""
+    """Why torch cannot use the GPUs that nvidia-smi lists."""
+    gpu_warning: str = ""
+    """Why nvidia-smi is here and lists no GPU."""
+    triton_problem: str = ""
+    """What vLLM lacks for compiling its GPU kernels."""
+
+    @classmethod
+    def probe(cls) -> "Machine":
+        free_memory, gpus = _free_memory(), find_gpus()
+        return cls(
+            cores=_cores(),
+            free_memory=free_memory,
+            gpu_memory=gpus.memory,
+            has_vllm=find_spec("vllm") is not None,
+            interfaces=_interfaces(),
+            has_nixl=find_spec("nixl") is not None,
+            has_rdma=bool(rdma_ports()),
+            gpu_error=gpus.error,
+            gpu_warning=gpus.warning,
+            triton_problem=triton_problem() if gpus.memory else "",
+        )
+
+    def __str__(self) -> str:
+        gpus = f"{len(self.gpu_memory)} x {min(self.gpu_memory) / 1e9:.0f} GB of GPU" if self.gpu_memory else "no GPU"
+        return f"{self.cores} cores, {self.free_memory / 1e9:.0f} GB of free memory and {gpus}"
+
+    def address_on(self, interface: str) -> str:
+        """`interface` is a name, or a network such as 10.1.0.0/16, since names may differ from host to host."""
+        try:
+            network = ipaddress.ip_network(interface, strict=False)
+            found = [address for _, address in self.interfaces if ipaddress.ip_address(address) in network]
+        except ValueError:
+            found = [address for name, address in self.interfaces if name == interface]
+        if not found:
+            known = ", ".join(f"{name} ({address})" for name, address in self.interfaces)
+            raise SetupError(f"kv_interface is {interface}, but the interfaces are {known}")
+        return found[0]
+
+
+def _interfaces() -> tuple[tuple[str, str], ...]:
+    every = psutil.net_if_addrs().items()
+    return tuple(
+        (name, entry.address) for name, entries in every for entry in entries if entry.family == socket.AF_INET
+    )
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A second thread on one core adds no arithmetic.
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    quota = _numbers(_CGROUP / "cpu.max")
+    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+
+
+def _free_memory() -> int:
+    limits = _numbers(_CGROUP / "memory.max") + _numbers(_CGROUP / "memory" / "memory.limit_in_bytes")
+    return min([int(psutil.virtual_memory().available), *limits])
+
+
+def _numbers(path: Path) -> list[int]:
+    try:
+        return [int(word) for word in path.read_text().split() if word.isdecimal()]
+    except OSError:
+        return []

@@ -1,0 +1,1 @@
+"""gRPC between kvbaton's own processes: addresses, authentication and messages."""

@@ -1,0 +1,68 @@
+"""Who may use the router: API keys for inference, and the cluster secret for admin calls."""
+
+import hashlib
+import ssl
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from grpc import StatusCode
+
+from kvbaton_core.errors import KvbatonError
+from kvbaton_core.rpc.secret import WHERE_IT_IS, same
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    """In PEM."""
+
+    certificates: bytes
+    key: bytes = field(repr=False)
+
+    def context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        with tempfile.TemporaryDirectory() as folder:  # `ssl` reads files only
+            chain = Path(folder, "chain.pem")
+            chain.write_bytes(self.key + b"\n" + self.certificates)
+            context.load_cert_chain(chain, password=lambda: b"")  # or an encrypted key would wait for a terminal
+        return context
+
+
+class Access:
+    def __init__(self, api_keys: dict[str, str], admin_token: str) -> None:
+        """With no keys, anyone may ask. A key whose tenant is empty is a tenant of its own."""
+        self._admin_token = admin_token
+        self._tenants = {
+            _digest(key): f"group {tenant}" if tenant else f"key {_digest(key)}" for key, tenant in api_keys.items()
+        }
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._tenants)
+
+    def tenant(self, authorization: str) -> str:
+        """From the value of an `authorization` header."""
+        if not self._tenants:
+            return ""
+        scheme, _, key = authorization.strip().partition(" ")
+        if scheme.lower() != "bearer" or not key:
+            message = "this cluster needs an API key: --api-key, KVBATON_API_KEY, or `Authorization: Bearer KEY`"
+            raise KvbatonError(StatusCode.UNAUTHENTICATED, message)
+        given = _digest(key.strip())  # digests are of one length, and all are compared, so timing tells nothing
+        found = [tenant for digest, tenant in self._tenants.items() if same(given, digest)]
+        if not found:
+            raise KvbatonError(StatusCode.UNAUTHENTICATED, "the API key is wrong")
+        return found[0]
+
+    def is_admin(self, token: str) -> bool:
+        return same(token, self._admin_token)
+
+    def require_admin(self, token: str) -> None:
+        if not self.is_admin(token):
+            problem = "the one given is another cluster's" if token else "none was given"
+            message = f"this needs the cluster secret, and {problem}; it is in {WHERE_IT_IS}"
+            raise KvbatonError(StatusCode.UNAUTHENTICATED, message)
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()

@@ -1,0 +1,122 @@
+"""The Admin service. The router answers for status itself, and passes the rest on to the supervisor."""
+
+import asyncio
+import json
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing
+from typing import Any, Protocol, get_args
+
+from grpc import StatusCode
+
+from kvbaton_core.errors import KvbatonError, invalid
+from kvbaton_core.rpc.network import Context, header
+from kvbaton_core.rpc.secret import ADMIN_HEADER
+from kvbaton_core.settings import PlacementMode
+from kvbaton_core.stubs import admin_pb2 as pb
+from kvbaton_core.stubs.admin_pb2_grpc import AdminServicer
+from kvbaton_core.tasks import within
+from router.api.auth import Access
+from router.api.status import cluster_status
+from router.lifecycle.dispatcher import Dispatcher
+from router.workers.connection import WorkerLostError
+from router.workers.peer_routers import OtherRouters
+
+_MODES: dict[str, PlacementMode] = {mode: mode for mode in get_args(PlacementMode)}
+_PIN_HANDOVER_SECONDS = 2  # for the end of one pin's call to arrive after the start of the next
+_RECORDS_IN_A_MESSAGE = 500
+
+
+class Supervision(Protocol):
+    """The calls yield lines of progress, and raise `KvbatonError`."""
+
+    def report(self) -> dict[str, Any]:
+        """The `pools` that are wanted, the `problems` in keeping them, and recent `events`."""
+
+    def scale(self, prefill: int | None, decode: int | None, workers: int | None) -> AsyncIterator[str]: ...
+
+    def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]: ...
+
+
+class AdminDoor(AdminServicer):
+    def __init__(self, dispatcher: Dispatcher, routers: OtherRouters, access: Access, supervision: Supervision) -> None:
+        self._dispatcher = dispatcher
+        self._routers = routers
+        self._access = access
+        self._supervision = supervision
+        self._pin_lock = asyncio.Lock()
+
+    async def status(self) -> dict[str, Any]:
+        return await cluster_status(self._dispatcher, self._routers.everyone(), self._supervision.report())
+
+    async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
+        try:
+            self._viewer(context)
+        except KvbatonError as error:
+            await context.abort(error.code, error.message)
+        return pb.Status(json=json.dumps(await self.status()))
+
+    async def ListRequests(self, request: pb.RequestsQuery, context: Context) -> None:  # type: ignore[override]
+        try:
+            tenant = self._viewer(context)
+            records = await self._dispatcher.history.recent(tenant, request.count)
+        except KvbatonError as error:
+            await context.abort(error.code, error.message)
+        for start in range(0, len(records) or 1, _RECORDS_IN_A_MESSAGE):
+            await context.write(
+                pb.Requests(records=records[start : start + _RECORDS_IN_A_MESSAGE], own_only=bool(tenant))
+            )
+
+    async def Scale(self, request: pb.ScaleRequest, context: Context) -> None:  # type: ignore[override]
+        prefill = request.prefill if request.HasField("prefill") else None
+        decode = request.decode if request.HasField("decode") else None
+        workers = request.workers if request.HasField("workers") else None
+        await self._relay(lambda: self._supervision.scale(prefill, decode, workers), context)
+
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> None:  # type: ignore[override]
+        await self._relay(lambda: self._supervision.drain(request.worker_id, request.replace), context)
+
+    async def Pin(self, request: pb.PinRequest, context: Context) -> None:  # type: ignore[override]
+        async with aclosing(self._hold_pin(request)) as lines:
+            await self._relay(lambda: lines, context)
+
+    def _viewer(self, context: Context) -> str:
+        """The caller's tenant, which is empty for one who may see everything."""
+        is_admin = self._access.is_admin(header(context, ADMIN_HEADER))
+        return "" if is_admin else self._access.tenant(header(context, "authorization"))
+
+    async def _hold_pin(self, request: pb.PinRequest) -> AsyncGenerator[str, None]:
+        view = self._dispatcher.view
+        if not (mode := _MODES.get(request.placement)):
+            raise invalid(f"the placement should be auto, split or colocated (got {request.placement[:40]!r})")
+        if not all(0 <= seconds < math.inf for seconds in (request.ttft_seconds, request.tpot_seconds)):
+            raise invalid("a latency target should be above 0 and finite")
+        if unknown := set(request.worker_ids) - view.members.keys():
+            raise invalid(f"there is no worker {min(unknown)[:100]!r}; the workers are {', '.join(view.members)}")
+        try:
+            await within(self._pin_lock.acquire(), _PIN_HANDOVER_SECONDS)
+        except TimeoutError:
+            raise KvbatonError(StatusCode.FAILED_PRECONDITION, "another profile or sweep is running") from None
+        targets = view.ttft, view.tpot
+        try:
+            view.pinned_mode, view.pinned_workers = mode, frozenset(request.worker_ids)
+            view.ttft, view.tpot = request.ttft_seconds or view.ttft, request.tpot_seconds or view.tpot
+            async with AsyncExitStack() as pins:
+                for member in view.usable() if request.step_tokens or request.tpot_seconds else ():
+                    await pins.enter_async_context(member.link.steps_pinned(request.step_tokens, request.tpot_seconds))
+                yield f"Placement is pinned to {mode}"
+                await asyncio.Event().wait()
+        except WorkerLostError as error:
+            raise KvbatonError(StatusCode.UNAVAILABLE, f"worker {error.worker.id} did not take the pin") from None
+        finally:
+            view.pinned_mode, view.pinned_workers = None, frozenset()
+            view.ttft, view.tpot = targets
+            self._pin_lock.release()
+
+    async def _relay(self, work: Callable[[], AsyncIterator[str]], context: Context) -> None:
+        try:
+            self._access.require_admin(header(context, ADMIN_HEADER))
+            async for line in work():
+                await context.write(pb.Progress(line=line))
+        except KvbatonError as error:
+            await context.abort(error.code, error.message)

@@ -1,0 +1,108 @@
+"""gRPC's requests as the one request type."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+from kvbaton_core.decisions.messages import LAYOUT_CODES, unpack_question
+from kvbaton_core.decisions.question import parse_questions
+from kvbaton_core.errors import invalid
+from kvbaton_core.stubs import inference_pb2 as pb
+from router.api.grpc.protobuf_input import M, parse_message
+from router.decisions.plan import DecisionAsk
+from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Message, PastCall, Tool, ToolChoice
+from router.processing.json_input import MAX_VALUES
+from router.processing.offload import Intake, off_loop_if_large
+from router.processing.request import Ask
+
+T = TypeVar("T")
+
+_TOOL_CHOICES: dict[int, ToolChoice] = {pb.TOOL_CHOICE_NONE: "none", pb.TOOL_CHOICE_REQUIRED: "required"}
+_LAYOUTS = {code: name for name, code in LAYOUT_CODES.items()}
+
+
+async def read_chat(data: bytes) -> Ask:
+    def convert(request: pb.ChatRequest) -> Ask:
+        return Ask(_options(request.sampling), request.model, _chat(request), size_bytes=len(data))
+
+    return await _read(data, pb.ChatRequest, convert)
+
+
+async def read_generate(data: bytes) -> Ask:
+    def convert(request: pb.GenerateRequest) -> Ask:
+        options, ids = _options(request.sampling), _plain("prompt_token_ids", request.prompt_token_ids)
+        return Ask(options, request.model, text=request.prompt, token_ids=ids, size_bytes=len(data))
+
+    return await _read(data, pb.GenerateRequest, convert)
+
+
+async def read_decide(data: bytes) -> DecisionAsk:
+    def convert(request: pb.DecideRequest) -> DecisionAsk:
+        ids = sorted(request.questions)
+        return DecisionAsk(
+            state=request.state,
+            questions=parse_questions({id_: unpack_question(request.questions[id_]) for id_ in ids}),
+            model=request.model,
+            layout=_LAYOUTS.get(request.layout),
+            rotations=request.rotations if request.HasField("rotations") else None,
+            calibrated=request.calibrated if request.HasField("calibrated") else None,
+        )
+
+    return await _read(data, pb.DecideRequest, convert)
+
+
+async def read_tokenize(data: bytes) -> tuple[Ask, bool | None]:
+    """With `add_special_tokens`."""
+
+    def convert(request: pb.TokenizeRequest) -> tuple[Ask, bool | None]:
+        chat = _chat(request.chat) if request.HasField("chat") else None
+        ask = Ask({}, request.chat.model, chat, request.prompt, size_bytes=len(data))
+        return ask, request.add_special_tokens if request.HasField("add_special_tokens") else None
+
+    return await _read(data, pb.TokenizeRequest, convert)
+
+
+async def read_detokenize(data: bytes) -> Ask:
+    def convert(request: pb.DetokenizeRequest) -> Ask:
+        return Ask({}, token_ids=_plain("token_ids", request.token_ids), size_bytes=len(data))
+
+    return await _read(data, pb.DetokenizeRequest, convert)
+
+
+async def _read(data: bytes, kind: type[M], convert: Callable[[M], T]) -> T:
+    with Intake() as intake:
+        intake.grow_to(len(data))
+        return await off_loop_if_large(len(data), lambda: convert(parse_message(data, kind)))
+
+
+def _chat(request: pb.ChatRequest) -> Chat:
+    """One entry past a limit is enough to have the request refused."""
+    return Chat(
+        messages=[_message(message) for message in request.messages[: MAX_MESSAGES + 1]],
+        tools=[Tool(t.name, t.description, t.parameters, t.strict) for t in request.tools[: MAX_TOOLS + 1]],
+        tool_choice=_TOOL_CHOICES.get(request.tool_choice, "auto"),
+        required_tool=request.required_tool,
+        parallel_tool_calls=request.parallel_tool_calls or not request.HasField("parallel_tool_calls"),
+        thinking=request.thinking if request.HasField("thinking") else None,
+        reasoning_effort=request.reasoning_effort,
+        template_kwargs=request.chat_template_kwargs,
+        continue_final_message=request.continue_final_message,
+    )
+
+
+def _message(message: pb.Message) -> Message:
+    calls = [PastCall(call.name, call.arguments, call.id) for call in message.tool_calls]
+    return Message(message.role, message.content, message.reasoning, calls, message.tool_call_id, message.name)
+
+
+def _options(sampling: pb.Sampling) -> dict[str, Any]:
+    """Only the fields that the client set."""
+    return {field.name: _plain(field.name, value) for field, value in sampling.ListFields()}
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Unlike `dict` and `list`, a comprehension lets go of the GIL on its way through a million entries."""
+    if isinstance(value, str) or not isinstance(value, Collection):
+        return value
+    if len(value) > MAX_VALUES:
+        raise invalid(f"{name} has more than the limit of {MAX_VALUES} values")
+    return {key: value[key] for key in value} if isinstance(value, Mapping) else [each for each in value]  # noqa: C416

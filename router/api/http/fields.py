@@ -1,0 +1,110 @@
+"""What the request bodies of both APIs have in common."""
+
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from router.processing.chat import MAX_TOOLS, PastCall, Tool
+from router.processing.json_input import JsonObject
+from router.processing.request import Whole
+
+T = TypeVar("T")
+Many = Annotated[list[T], FailFast()]
+TopLogprobs = Annotated[Whole, Field(ge=0, le=20)]
+
+
+class Fields(BaseModel):
+    """Null means unset. A field that is not declared is refused by name, unless it would change nothing."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """Fields that are not supported, with the values at which they ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_changes_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise PydanticCustomError("object", "should be an object")
+        kept, declared = {}, _names_in(cls)
+        for name, value in given.items():
+            if value is not None and name not in cls.harmless and value not in cls.neutral.get(name, ()):
+                kept[name] = value
+                if name not in declared:
+                    break  # one refusal is enough, and there may be a million
+        return kept
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
+
+@cache
+def _names_in(kind: type[Fields]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
+
+
+def only(kind: str, what: str) -> BeforeValidator:
+    """For objects that come in several types, of which one is supported."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, dict) and given.get("type") not in (kind, "", None):
+            raise PydanticCustomError(
+                "kind", f"only {what} of type {kind} are supported, not {str(given['type'])[:50]}"
+            )
+        return given
+
+    return BeforeValidator(check)
+
+
+class _Function(Fields):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class _Tool(Fields):
+    harmless = frozenset({"type", "cache_control"})
+
+    function: _Function
+
+    def as_tool(self) -> Tool:
+        return Tool(self.function.name, self.function.description, self.function.parameters, self.function.strict)
+
+
+Tools = Annotated[Many[Annotated[_Tool, only("function", "tools")]], Field(max_length=MAX_TOOLS)]
+
+
+class _CalledFunction(Fields):
+    harmless = frozenset({"index", "parsed_arguments"})
+
+    name: str
+    arguments: JsonObject = ""
+
+
+class Call(Fields):
+    """One that the assistant made earlier in the chat."""
+
+    harmless = frozenset({"type", "index"})
+
+    id: str = ""
+    function: _CalledFunction
+
+    def as_past_call(self) -> PastCall:
+        return PastCall(self.function.name, self.function.arguments, self.id)
+
+
+class SamplingFields(Fields):
+    """Those with one name in both APIs. They pass through, to be checked with gRPC's."""
+
+    temperature: Any = None
+    top_k: Any = None
+    top_p: Any = None
+    min_p: Any = None
+    seed: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    stop: Any = None

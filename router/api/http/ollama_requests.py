@@ -1,0 +1,134 @@
+"""Ollama's request bodies as the one request type."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from router.api.http.fields import Call, Fields, Many, SamplingFields, Tools, TopLogprobs
+from router.errors import FieldError
+from router.processing.chat import MAX_MESSAGES, Chat, Message
+from router.processing.request import Ask, Whole
+
+
+class _Options(SamplingFields):
+    # These say how Ollama loads a model or cuts a prompt short, or tune a sampler that is refused below.
+    harmless = frozenset(
+        {"num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "f16_kv"}
+        | {"use_mmap", "use_mlock", "logits_all", "mirostat_tau", "mirostat_eta"}
+    )
+    neutral = {
+        "seed": (-1,),
+        "num_predict": (-1, -2),
+        "mirostat": (0,),
+        "tfs_z": (1,),
+        "typical_p": (1,),
+        "penalize_newline": (True,),
+        "vocab_only": (False,),
+        "embedding_only": (False,),
+    }
+
+    num_predict: Whole | None = Field(None, ge=1)
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100)
+    repeat_last_n: Whole = -1
+
+    def as_sampling(self) -> dict[str, Any]:
+        penalties = self.given("presence_penalty", "frequency_penalty")
+        if self.repeat_last_n > 0 and (self.repeat_penalty not in (None, 1) or any(penalties.values())):
+            raise FieldError("options.repeat_last_n", "options.repeat_last_n must be -1 or 0: penalties have no window")
+        if self.repeat_last_n == 0:
+            penalties = {"repetition_penalty": 1}
+        elif self.repeat_penalty is not None:
+            penalties["repetition_penalty"] = self.repeat_penalty
+        others = self.given("temperature", "top_k", "top_p", "min_p", "seed", "stop")
+        return others | penalties | {"max_tokens": self.num_predict}
+
+
+class Generation(Fields):
+    harmless = frozenset({"keep_alive", "truncate", "shift", "user", "metadata"})
+    neutral = {"format": ("",), "think": ("",)}
+
+    model: str = ""
+    stream: bool = True
+    options: _Options = _Options()
+    format: Annotated[
+        dict[str, Any] | None, BeforeValidator(lambda given: {"type": "object"} if given == "json" else given)
+    ] = None
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def _ask(self, size_bytes: int, chat: Chat | None = None, text: str = "") -> Ask:
+        logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        options = self.options.as_sampling() | {"logprobs": logprobs, "json_schema": self.format}
+        return Ask(options, self.model, chat, text, trim_max_tokens=True, size_bytes=size_bytes)
+
+    def _chat(self, messages: list[Message], **fields: Any) -> Chat:
+        thinking, effort = (
+            None if self.think is None else bool(self.think),
+            self.think if isinstance(self.think, str) else "",
+        )
+        return Chat(messages, thinking=thinking, reasoning_effort=effort, **fields)
+
+
+class _Message(Fields):
+    neutral = {"images": ([],)}
+
+    role: str
+    content: str = ""
+    thinking: str = ""
+    tool_calls: Many[Call] = []
+    tool_call_id: str = ""
+    tool_name: str = ""
+    name: str = ""
+
+    def as_message(self) -> Message:
+        calls = [call.as_past_call() for call in self.tool_calls]
+        name = self.tool_name or self.name
+        return Message(self.role.lower(), self.content, self.thinking, calls, self.tool_call_id, name)
+
+
+class ChatBody(Generation):
+    messages: Many[_Message] = Field([], max_length=MAX_MESSAGES)
+    tools: Tools = []
+
+    def ask(self, size_bytes: int) -> Ask | None:
+        """None if the client only wants the model loaded."""
+        if not self.messages:
+            return None
+        messages, tools = [message.as_message() for message in self.messages], [tool.as_tool() for tool in self.tools]
+        last = messages[-1]
+        unfinished = last.role == "assistant" and not last.tool_calls
+        if unfinished and not last.content and len(messages) > 1:  # a front end's placeholder for the answer
+            messages, unfinished = messages[:-1], False
+        return self._ask(size_bytes, self._chat(messages, tools=tools, continue_final_message=unfinished))
+
+
+class GenerateBody(Generation):
+    neutral = Generation.neutral | {"suffix": ("",), "template": ("",), "context": ([],), "images": ([],)}
+
+    prompt: str = ""
+    system: str = ""
+    raw: bool = False
+
+    def ask(self, size_bytes: int, has_template: bool) -> Ask | None:
+        """None if the client only wants the model loaded."""
+        if not self.prompt:
+            return None
+        if has_template and not self.raw:
+            opening = [Message("system", self.system)] if self.system else []
+            return self._ask(size_bytes, self._chat([*opening, Message("user", self.prompt)]))
+        if name := "system" if self.system else "think" if self.think else None:
+            raise FieldError(
+                name, f"{name} needs a chat template, and {'raw is set' if self.raw else 'the model has none'}"
+            )
+        return self._ask(size_bytes, text=self.prompt)
+
+
+class ModelBody(Fields):
+    """For routes that only name the model."""
+
+    harmless = frozenset({"verbose", "options", "system", "template", "insecure", "username", "password"})
+
+    model: str = ""
+    name: str = ""
+    stream: bool = True

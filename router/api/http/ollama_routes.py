@@ -1,0 +1,74 @@
+"""The routes of Ollama's API."""
+
+import time
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from pydantic_core import to_json
+
+from router.api.http.body import read
+from router.api.http.ollama_answers import OllamaWriter
+from router.api.http.ollama_catalog import Catalog
+from router.api.http.ollama_requests import ChatBody, GenerateBody, Generation, ModelBody
+from router.api.http.reply import Reply
+from router.lifecycle.dispatcher import Dispatcher
+from router.processing.request import Ask
+
+_API_VERSION = "0.12.11"  # clients choose features by Ollama's version number, so kvbaton's own would mislead them
+
+
+def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
+    routes, template = APIRouter(), dispatcher.validator.tokenizer.template
+    catalog = Catalog(dispatcher.checkpoint, template)
+
+    @routes.post("/api/chat")
+    async def chat(request: Request) -> Response:
+        began_ns = time.monotonic_ns()
+        return answer(*await read(request, ChatBody, ChatBody.ask), began_ns)
+
+    @routes.post("/api/generate")
+    async def generate(request: Request) -> Response:
+        began_ns, convert = time.monotonic_ns(), partial(GenerateBody.ask, has_template=bool(template.source))
+        return answer(*await read(request, GenerateBody, convert), began_ns)
+
+    def answer(body: Generation, ask: Ask | None, began_ns: int) -> Response:
+        dispatcher.validator.check_model(body.model)
+        writer = OllamaWriter(body.model or dispatcher.model, isinstance(body, ChatBody), began_ns)
+        if ask is None:
+            return Response(to_json(writer.loaded()) + b"\n", media_type="application/json")
+        return Reply(dispatcher, [ask], writer, body.stream)
+
+    @routes.api_route("/", methods=["GET", "HEAD"])
+    async def greet() -> Response:
+        return PlainTextResponse("kvbaton is running")
+
+    @routes.api_route("/api/version", methods=["GET", "HEAD"])
+    async def version() -> dict[str, Any]:
+        return {"version": _API_VERSION}
+
+    @routes.api_route("/api/tags", methods=["GET", "HEAD"])
+    async def list_models() -> dict[str, Any]:
+        return {"models": [catalog.listed()]}
+
+    @routes.get("/api/ps")
+    async def list_running() -> dict[str, Any]:
+        return {"models": [catalog.running(dispatcher.context)]}
+
+    @routes.post("/api/show")
+    async def show(request: Request) -> dict[str, Any]:
+        await check_named_model(request)
+        return catalog.shown(dispatcher.context)
+
+    @routes.post("/api/pull")
+    async def pull(request: Request) -> dict[str, Any]:
+        """Many programs pull their model before they use it. Nothing is downloaded."""
+        await check_named_model(request)
+        return {"status": "success"}
+
+    async def check_named_model(request: Request) -> None:
+        _, name = await read(request, ModelBody, lambda body, _: body.model or body.name)
+        dispatcher.validator.check_model(name)
+
+    return routes

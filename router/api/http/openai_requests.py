@@ -1,0 +1,202 @@
+"""OpenAI's request bodies as the one request type."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from router.api.http.fields import Call, Fields, Many, SamplingFields, Tools, TopLogprobs, only
+from router.errors import FieldError
+from router.processing.chat import MAX_MESSAGES, Chat, Message, ToolChoice
+from router.processing.request import Ask, TokenId, Whole
+
+MAX_PROMPTS = 128
+_MAX_CHOICES = 1024
+_COMPLETION_TOKENS = 16  # OpenAI's default
+_PASSED_ON = (
+    *SamplingFields.model_fields,
+    *("max_tokens", "repetition_penalty", "logit_bias", "stop_token_ids", "min_tokens", "ignore_eos", "n"),
+)
+
+
+class _StreamOptions(Fields):
+    harmless = frozenset({"include_obfuscation", "continuous_usage_stats"})
+
+    include_usage: bool = False
+
+
+class _NamedSchema(Fields):
+    harmless = frozenset({"name", "description", "strict"})
+
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class _ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+    def to_enforce(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise FieldError("response_format", "response_format needs json_schema if, and only if, that is its type")
+        if self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class Generation(SamplingFields):
+    harmless = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "keep_alive", "cache_prompt"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "timings_per_token"}
+    )
+    neutral = {
+        "best_of": (1,),
+        "suffix": ("",),
+        "stop": ("",),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "functions": ([],),
+        "function_call": ("none",),
+        "skip_special_tokens": (True,),
+        "include_stop_str_in_output": (False,),
+        "use_beam_search": (False,),
+    }
+
+    model: str = ""
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: _ResponseFormat | None = None
+    max_completion_tokens: Whole | None = Field(None, ge=1)
+    max_tokens: Any = None
+    repetition_penalty: Any = None
+    logit_bias: Any = None
+    stop: Annotated[Any, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = None
+    stop_token_ids: Any = None
+    min_tokens: Any = None
+    ignore_eos: Any = None
+    n: Any = None
+
+    def options(self, logprobs: int | None) -> dict[str, Any]:
+        schema = self.response_format.to_enforce() if self.response_format else None
+        length = {"max_tokens": self.max_completion_tokens} if self.max_completion_tokens else {}
+        return self.given(*_PASSED_ON) | length | {"logprobs": logprobs, "json_schema": schema}
+
+
+class _TextPart(Fields):
+    harmless = frozenset({"type", "cache_control", "prompt_cache_breakpoint"})
+
+    text: str
+
+
+class _Message(Fields):
+    harmless = frozenset({"refusal", "annotations", "parsed", "cache_control", "provider_specific_fields"})
+
+    role: str
+    content: Annotated[
+        Many[Annotated[_TextPart, only("text", "content parts")]],
+        BeforeValidator(lambda given: [{"text": given}] if isinstance(given, str) else given),
+    ] = []
+    name: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: Many[Annotated[Call, only("function", "tool calls")]] = []
+    tool_call_id: str = ""
+
+    def as_message(self) -> Message:
+        content = "\n".join(part.text for part in self.content)
+        calls = [call.as_past_call() for call in self.tool_calls]
+        return Message(
+            self.role, content, self.reasoning_content or self.reasoning, calls, self.tool_call_id, self.name
+        )
+
+
+class Conversation(Fields):
+    """The fields that decide a chat's prompt."""
+
+    messages: Many[_Message] = Field([], max_length=MAX_MESSAGES)
+    tools: Tools = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def as_chat(self) -> Chat:
+        if self.add_generation_prompt is self.continue_final_message:
+            message = "add_generation_prompt must be false with continue_final_message, and true without it"
+            raise FieldError("add_generation_prompt", message)
+        tool_choice, required_tool = _read_tool_choice(self.tool_choice)
+        no_thinking = self.reasoning_effort == "none"
+        return Chat(
+            messages=[message.as_message() for message in self.messages],
+            tools=[tool.as_tool() for tool in self.tools],
+            tool_choice=tool_choice,
+            required_tool=required_tool,
+            parallel_tool_calls=self.parallel_tool_calls,
+            thinking=False if no_thinking else None,
+            reasoning_effort="" if no_thinking else self.reasoning_effort,
+            template_kwargs=self.chat_template_kwargs,
+            continue_final_message=self.continue_final_message,
+        )
+
+
+class ChatBody(Generation, Conversation):
+    neutral = Generation.neutral | {"echo": (False,)}
+
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def asks(self, size_bytes: int) -> list[Ask]:
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")
+        options = self.options(self.top_logprobs if self.logprobs else None)
+        return [Ask(options, self.model, self.as_chat(), size_bytes=size_bytes)]
+
+
+def _as_prompts(given: Any) -> Any:
+    """One prompt or several, each as text or as token ids."""
+    several = isinstance(given, list) and given and isinstance(given[0], str | list)
+    prompts = given[: MAX_PROMPTS + 1] if several else [given]
+    return [{"text" if isinstance(prompt, str) else "token_ids": prompt} for prompt in prompts]
+
+
+class _Prompt(Fields):
+    text: str = ""
+    token_ids: Many[TokenId] = []
+
+
+class CompletionBody(Generation):
+    prompt: Annotated[Many[_Prompt], BeforeValidator(_as_prompts)]
+    echo: bool = False
+    logprobs: Whole | None = None
+
+    def asks(self, size_bytes: int) -> list[Ask]:
+        if len(self.prompt) > MAX_PROMPTS:
+            raise FieldError("prompt", f"prompt has more than the limit of {MAX_PROMPTS} prompts")
+        if len(self.prompt) > 1 and isinstance(self.n, int | float) and len(self.prompt) * self.n > _MAX_CHOICES:
+            raise FieldError("n", f"n times the number of prompts is more than the limit of {_MAX_CHOICES} choices")
+        if self.echo and self.logprobs is not None:
+            raise FieldError("echo", "echo is not supported together with logprobs: a prompt's are not computed")
+        options = self.options(self.logprobs)
+        by_default = "max_tokens" not in options
+        options = {"max_tokens": _COMPLETION_TOKENS} | options
+        return [
+            Ask(
+                options,
+                self.model,
+                text=each.text,
+                token_ids=each.token_ids,
+                trim_max_tokens=by_default,
+                size_bytes=size_bytes,
+            )
+            for each in self.prompt
+        ]
+
+
+def _read_tool_choice(given: Any) -> tuple[ToolChoice, str]:
+    match given:
+        case "auto" | "none" | "required":
+            return given, ""
+        case {"type": "function", "function": {"name": str(name)}} if name:
+            return "required", name
+    named = '{"type": "function", "function": {"name": ...}}'
+    raise FieldError("tool_choice", f"tool_choice must be auto, none, required or {named}")

@@ -1,0 +1,47 @@
+"""The routes of OpenAI's API."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from router.api.http.body import read
+from router.api.http.openai_answers import ChatWriter, CompletionWriter
+from router.api.http.openai_requests import ChatBody, CompletionBody
+from router.api.http.reply import Reply
+from router.lifecycle.dispatcher import Dispatcher
+from router.processing.offload import off_loop
+from router.processing.request import Ask
+
+
+def openai_routes(dispatcher: Dispatcher) -> APIRouter:
+    routes, started = APIRouter(prefix="/v1"), int(time.time())
+
+    @routes.post("/chat/completions")
+    async def chat(request: Request) -> Response:
+        body, asks = await read(request, ChatBody, ChatBody.asks)
+        return Reply(dispatcher, asks, ChatWriter(dispatcher.model, body.stream_options.include_usage), body.stream)
+
+    @routes.post("/completions")
+    async def complete(request: Request) -> Response:
+        body, asks = await read(request, CompletionBody, CompletionBody.asks)
+        echoes = await off_loop(asks[0].size_bytes, lambda: [echo(ask) for ask in asks]) if body.echo else []
+        writer = CompletionWriter(dispatcher.model, body.stream_options.include_usage, echoes, body.n or 1)
+        return Reply(dispatcher, asks, writer, body.stream)
+
+    def echo(ask: Ask) -> str:
+        return ask.text or dispatcher.validator.tokenizer.decode(ask.token_ids or [])
+
+    @routes.get("/models")
+    async def list_models() -> dict[str, Any]:
+        day = time.strftime("%Y-%m-%d", time.gmtime(started))
+        for_typesafe = {"name": dispatcher.model, "description": "The model that kvbaton serves.", "release_date": day}
+        return {"object": "list", "data": [await describe_model(dispatcher.model)], "models": [for_typesafe]}
+
+    @routes.get("/models/{name:path}")
+    async def describe_model(name: str) -> dict[str, Any]:
+        dispatcher.validator.check_model(name)
+        model = {"id": dispatcher.model, "object": "model", "created": started, "owned_by": "kvbaton"}
+        return model | {"max_model_len": dispatcher.context}
+
+    return routes

@@ -1,0 +1,107 @@
+"""Runs a request, and writes its answer whole or as a stream."""
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing
+from typing import Any, Protocol
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvbaton_core.errors import KvbatonError
+from kvbaton_core.results import Chunk
+from router.api.http.batch import merge
+from router.api.http.errors import router_failure
+from router.lifecycle.dispatcher import Dispatcher
+from router.processing.offload import off_loop_if_large
+from router.processing.request import Ask
+
+logger = logging.getLogger(__name__)
+_CHUNK_BYTES = 100  # a rough weight, to decide where an answer is put together
+
+
+class Writer(Protocol):
+    """One answer in one API's shape."""
+
+    stream_type: bytes
+
+    def piece(self, chunk: Chunk) -> bytes:
+        """May be empty. For the chunk that has `usage`, it includes whatever ends the stream."""
+
+    def failure(self, error: KvbatonError) -> bytes: ...
+
+    def whole(self, chunks: list[Chunk]) -> dict[str, Any]: ...
+
+
+class Reply(Response):
+    """Sends nothing before the first token, so that any refusal has its status. A closed socket stops the work."""
+
+    def __init__(self, dispatcher: Dispatcher, asks: list[Ask], writer: Writer, stream: bool) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+        self._asks = asks
+        self._writer = writer
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await until_closed(self._write(scope, receive, send), receive)
+
+    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Only a batch's first prompt can be refused for its wait, or finished answers would be thrown away.
+        tenant, (first, *others) = scope["state"]["tenant"], self._asks
+        streams = [self._dispatcher.stream(first, tenant)]
+        streams += (self._dispatcher.stream(ask, tenant, patience=math.inf) for ask in others)
+        async with aclosing(streams[0] if len(streams) == 1 else merge(streams, self._asks[0])) as chunks:
+            if self._stream:
+                await self._write_stream(chunks, send)
+                return
+            answer = [chunk async for chunk in chunks]
+        body = await off_loop_if_large(len(answer) * _CHUNK_BYTES, lambda: to_json(self._writer.whole(answer)))
+        headers = {"x-request-id": answer[0].request_id}
+        await Response(body, headers=headers, media_type="application/json")(scope, receive, send)
+
+    async def _write_stream(self, chunks: AsyncGenerator[Chunk, None], send: Send) -> None:
+        piece, ending = self._writer.piece, b""
+        opening = await anext(chunks)
+        first = piece(opening)
+        # The last header keeps nginx from holding the stream back.
+        headers = {
+            b"content-type": self._writer.stream_type,
+            b"x-request-id": opening.request_id.encode(),
+            b"cache-control": b"no-cache",
+            b"x-accel-buffering": b"no",
+        }
+        await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
+        await send({"type": "http.response.body", "body": first, "more_body": True})
+        try:
+            async for chunk in chunks:
+                if body := piece(chunk):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+        except KvbatonError as error:
+            ending = self._writer.failure(error)
+        except Exception:
+            logger.exception("request %s failed as it was written out", opening.request_id)
+            ending = self._writer.failure(router_failure())
+        await send({"type": "http.response.body", "body": ending})
+
+
+async def until_closed(writing: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Runs it to its end, or cancels it when the client goes away."""
+    work = asyncio.create_task(writing)
+    closed = asyncio.create_task(_disconnection(receive))
+    try:
+        await asyncio.wait([work, closed], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        closed.cancel()
+        work.cancel()
+        await asyncio.wait([work])
+    if not work.cancelled():
+        work.result()
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,78 @@
+"""Runs the HTTP front door inside the router's own event loop, behind the API keys."""
+
+import contextlib
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kvbaton_core.errors import KvbatonError
+from kvbaton_core.rpc.network import is_loopback
+from router.api.auth import Access, Tls
+from router.api.http.dashboard import page_file
+from router.api.http.errors import error_response
+from router.insight.caller import TRACE_HEADER, trace_parent
+
+_OPEN_PATHS = ("/health",)  # a load balancer has no key
+_IDLE_SECONDS = 120  # longer than clients and load balancers keep a connection, or they would reuse one as it closes
+# Pages on this machine, desktop apps and browser extensions.
+_LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\]|tauri\.localhost)(:\d+)?|(?!https?:)[a-z-]+://.*"
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, listener: socket.socket, access: Access, tls: Tls | None) -> None:
+        # Where only loopback keeps strangers out, a page from the web must not get in through the user's browser.
+        local_only = not access.has_keys and is_loopback(listener.getsockname()[0])
+        for_browsers = CORSMiddleware(
+            _KeyCheck(app, access),
+            allow_origin_regex=_LOCAL_ORIGINS if local_only else ".*",
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
+        config = uvicorn.Config(
+            for_browsers,
+            timeout_keep_alive=_IDLE_SECONDS,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            http="h11",  # uvicorn would prefer httptools, with which it keeps headers of any size
+            ssl_context_factory=(lambda *_: tls.context()) if tls else None,
+        )
+        super().__init__(config)
+        self._listener = listener
+        # Connections inherit this. asyncio does not set it on these, and a token would wait 40 ms for an ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    async def run_until_stopped(self) -> None:
+        await self.serve([self._listener])
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are for the process that hosts the router to handle."""
+        yield
+
+
+class _KeyCheck:
+    """Comes before the body is read."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if file := page_file(scope):
+            app = file
+        elif scope["path"] not in _OPEN_PATHS:
+            headers = Headers(scope=scope)
+            trace_parent.set(headers.get(TRACE_HEADER, ""))
+            try:
+                scope["state"]["tenant"] = self._access.tenant(headers.get("authorization", ""))
+            except KvbatonError as error:
+                app = error_response(scope["path"], error)
+        await app(scope, receive, send)

@@ -1,0 +1,54 @@
+"""`/tokenize` and `/detokenize`, with vLLM's field names."""
+
+from fastapi import APIRouter, Request, Response
+from pydantic_core import to_json
+
+from kvbaton_core.errors import invalid
+from router.api.http.body import read
+from router.api.http.fields import Fields, Many
+from router.api.http.openai_requests import Conversation
+from router.lifecycle.dispatcher import Dispatcher
+from router.processing import token_lookup
+from router.processing.request import Ask, TokenId
+
+
+class _TokenizeBody(Conversation):
+    model: str = ""
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+
+    def ask(self, size_bytes: int) -> Ask:
+        if (self.prompt is None) != ("messages" in self.model_fields_set):
+            raise invalid("give either prompt or messages")
+        chat = self.as_chat() if self.prompt is None else None
+        return Ask({}, self.model, chat, self.prompt or "", size_bytes=size_bytes)
+
+
+class _DetokenizeBody(Fields):
+    model: str = ""
+    tokens: Many[TokenId]
+
+    def ask(self, size_bytes: int) -> Ask:
+        return Ask({}, self.model, token_ids=self.tokens, size_bytes=size_bytes)
+
+
+def token_routes(dispatcher: Dispatcher) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body, ask = await read(request, _TokenizeBody, _TokenizeBody.ask)
+        tokens = await token_lookup.tokenize(dispatcher.validator, ask, body.add_special_tokens, dispatcher.context)
+        return _json({"count": len(tokens), "max_model_len": dispatcher.context, "tokens": tokens})
+
+    @routes.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        _, ask = await read(request, _DetokenizeBody, _DetokenizeBody.ask)
+        return _json({"prompt": await token_lookup.detokenize(dispatcher.validator, ask, dispatcher.context)})
+
+    return routes
+
+
+def _json(content: object) -> Response:
+    """FastAPI would visit each of the tokens in Python."""
+    return Response(to_json(content), media_type="application/json")

@@ -1,0 +1,99 @@
+"""Turns what happens to a request into its usage and timings."""
+
+import time
+
+from kvbaton_core.jobs import Drafted, JobEvent, Received, Recomputed, Started, Token
+from kvbaton_core.results import Timings, Usage
+from router.insight.record import Shortage
+from router.processing.request import Request
+from router.scheduling.least_loaded import Placement
+
+
+class Timeline:
+    """Events can reach a busy router in a bunch, so the spans behind rates also rest on the workers' own clocks."""
+
+    def __init__(self, request: Request) -> None:
+        self.admission_ms = 0.0
+        self.waited_for: Shortage = ""
+        self._request = request
+        self._placement = Placement("", "")
+        self._first_started_at = self._first_token_at = self._last_token_at = 0.0  # on the router's clock
+        self._prompt_began = self._stream_began = 0.0  # on the clock of the worker concerned
+        self._prompt_seconds = self._stream_seconds = self._transfer_ms = 0.0
+        self._cached = len(request.prompt)
+        self._recomputed = self._transfer_bytes = self._placements = self._fetched = 0
+        self._drafted = self._accepted = 0
+
+    def queued(self, seconds: float, shortage: Shortage) -> None:
+        self.admission_ms, self.waited_for = seconds * 1000, shortage
+
+    def placed(self, placement: Placement) -> None:
+        self._placements += 1
+        self._placement = placement
+        self._stream_began = 0.0
+
+    def fetched(self, tokens: int) -> None:
+        self._fetched = tokens
+
+    def note(self, event: JobEvent) -> None:
+        now = time.monotonic()
+        match event:
+            case Started() if not self._first_token_at:
+                # A second attempt may find the first one's work in the cache, which is no hit and no queueing.
+                self._cached = min(self._cached, event.cached_tokens)
+                self._first_started_at = self._first_started_at or now
+                self._prompt_began = event.at - (now - self._first_started_at)
+            case Token():
+                if not self._first_token_at:
+                    self._first_token_at, self._prompt_seconds = now, event.at - self._prompt_began
+                self._last_token_at = now
+                if event.position > 0 or not self._placement.is_split:
+                    self._stream_began = self._stream_began or event.at
+                    self._stream_seconds = event.at - self._stream_began
+            case Recomputed():
+                self._recomputed += event.tokens
+            case Drafted():
+                self._drafted += event.tokens
+                self._accepted += event.accepted
+            case Received():
+                self._transfer_bytes += event.size_bytes
+                self._transfer_ms += event.wait_ms
+
+    def usage(self, generated: int) -> Usage:
+        prompt = len(self._request.prompt)
+        return Usage(prompt, generated, self._cached, prompt + generated)
+
+    def timings(self, generated: int) -> Timings:
+        """Of a request that got no token, the time to the first is the time that it has waited."""
+        cached = self._cached if self._first_started_at else 0
+        computed, first_token_at = len(self._request.prompt) - cached, self._first_token_at or time.monotonic()
+        ttft_ms = (first_token_at - self._request.arrived_at) * 1000
+        reading = self._prompt_seconds if generated else first_token_at - (self._first_started_at or first_token_at)
+        prompt_ms = min(ttft_ms, reading * 1000)
+        predicted_ms = max(self._last_token_at - self._first_token_at, self._stream_seconds) * 1000
+        return Timings(
+            cache_n=cached,
+            prompt_n=computed,
+            prompt_ms=prompt_ms,
+            prompt_per_second=_per_second(computed, prompt_ms),
+            predicted_n=generated,
+            predicted_ms=predicted_ms,
+            predicted_per_second=_per_second(generated - self._request.choice_count, predicted_ms),
+            queue_ms=ttft_ms - prompt_ms,
+            ttft_ms=ttft_ms,
+            transfer_ms=self._transfer_ms,
+            transfer_bytes=self._transfer_bytes,
+            recomputed_n=self._recomputed,
+            migrations=max(0, self._placements - 1),
+            placement=self._placement.kind if self._placements else "",
+            prefill_worker=self._placement.prefill,
+            decode_worker=self._placement.decode,
+            placement_reason=self._placement.reason if self._placements else "",
+            fetched_n=self._fetched,
+            draft_n=self._drafted,
+            draft_n_accepted=self._accepted,
+        )
+
+
+def _per_second(tokens: int, milliseconds: float) -> float:
+    return tokens * 1000 / milliseconds if milliseconds > 0 else 0.0

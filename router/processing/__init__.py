@@ -1,0 +1,1 @@
+"""Input and output processing: validation, chat templates, tokenizing, grammars, detokenizing and parsing."""

@@ -1,0 +1,109 @@
+"""A conversation and its tools, in the one form that every front door gives them."""
+
+import re
+import reprlib
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from kvbaton_core.errors import invalid
+from router.processing.json_input import JsonObject, as_object, to_text
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 1 << 20
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+
+ToolChoice = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True, slots=True)
+class PastCall:
+    name: str
+    arguments: JsonObject
+    id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[PastCall] = field(default_factory=list)
+    tool_call_id: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: JsonObject = ""
+    strict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """`ChatRequest` in inference.proto says what each field means."""
+
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    required_tool: str = ""
+    parallel_tool_calls: bool = True
+    thinking: bool | None = None
+    reasoning_effort: str = ""
+    template_kwargs: JsonObject = ""
+    continue_final_message: bool = False
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice == "required" or bool(self.required_tool)
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        return [tool for tool in self.tools if self.required_tool in ("", tool.name)]
+
+    def checked(self) -> "Chat":
+        """With each tool's parameters parsed, and with no tools if none may be called."""
+        _check_messages(self.messages)
+        if len(self.tools) > MAX_TOOLS:
+            raise invalid(f"tools has more than the limit of {MAX_TOOLS} entries")
+        _check_size(sum(len(tool.parameters) for tool in self.tools if isinstance(tool.parameters, str)), "tools")
+        tools = [_checked_tool(tool) for tool in self.tools]
+        check_schema_size([[tool.description, tool.parameters] for tool in tools], "tools")
+        names = [tool.name for tool in tools]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise invalid(f"tools has more than one tool called {repeated[0]}")
+        if self.required_tool and self.required_tool not in names:
+            raise invalid(f"tool_choice names {reprlib.repr(self.required_tool)}, which is not among the tools")
+        if self.must_call and (not tools or self.tool_choice == "none"):
+            raise invalid("tool_choice requires a call, but there are no tools that may be called")
+        if self.continue_final_message and self.messages[-1].role != "assistant":
+            raise invalid("continue_final_message needs the last message to be the assistant's")
+        return replace(self, tools=[] if self.tool_choice == "none" else tools)
+
+
+def check_schema_size(schema: Any, what: str) -> None:
+    _check_size(len(to_text(schema, what).encode()), what)
+
+
+def _check_size(size: int, what: str) -> None:
+    if size > MAX_SCHEMA_BYTES:
+        raise invalid(f"{what} takes {size} bytes as JSON, and the limit is {MAX_SCHEMA_BYTES}")
+
+
+def _check_messages(messages: list[Message]) -> None:
+    if not 0 < len(messages) <= MAX_MESSAGES:
+        raise invalid(f"a chat needs from 1 to {MAX_MESSAGES} messages (got {'more' if messages else 'none'})")
+    for index, message in enumerate(messages):
+        if not message.role:
+            raise invalid(f"message {index} has no role; the usual ones are system, user and assistant")
+
+
+def _checked_tool(tool: Tool) -> Tool:
+    if not _TOOL_NAME.fullmatch(tool.name):
+        raise invalid(f"a tool's name needs from 1 to 128 letters, digits or _-.:/ (got {reprlib.repr(tool.name)})")
+    parameters = as_object(tool.parameters or {}, f"the parameters of tool {tool.name}")
+    if parameters.get("type", "object") != "object":
+        raise invalid(f"the parameters of tool {tool.name} must be a schema of type object")
+    return replace(tool, parameters=parameters or {"type": "object", "properties": {}})

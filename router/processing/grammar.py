@@ -1,0 +1,125 @@
+"""A request's schema and tools as one grammar, in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from router.processing.chat import Chat, Tool
+from router.processing.json_input import as_object
+from router.processing.parsers.markup import LLAMA_CALL_TOKEN, THINK_CLOSE, THINK_OPEN, CallFormat, Markup, Thought
+
+Schema = dict[str, Any]
+
+# Given free rein over white space, a model can write it until it runs out of tokens.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_TERMINALS = ["TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,4}/", r"PROSE: /\s*[^\s{](?s:.*)/"]
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    text: str
+    portable: str
+    """The same with its markers spelled out, which can be compiled without the model's tokenizer."""
+    sources: list[str]
+    """Where the schema on each of its first lines came from."""
+
+
+def build_grammar(
+    schema: Schema | None, chat: Chat | None, markup: Markup, marker_ids: Mapping[str, int]
+) -> Grammar | None:
+    """None if the request leaves the model free."""
+    tools = chat.callable_tools if chat else []
+    bound_calls = chat and tools and (chat.must_call or not chat.parallel_tool_calls or any(t.strict for t in tools))
+    if schema is None and not bound_calls:
+        return None
+    must_call = bool(chat and chat.must_call)
+    schemas = {
+        f"the parameters of tool {tool.name}": f"arguments_{index}: {_json_rule(_arguments(tool, must_call))}"
+        for index, tool in enumerate(tools)
+    }
+    if schema is not None:
+        schemas["the JSON schema"] = f"answer: {_json_rule(schema)}"
+    text, portable = (
+        "\n".join([*schemas.values(), *_Rules(ids).around(schema is not None, chat, markup), *_TERMINALS])
+        for ids in (marker_ids, {})
+    )
+    return Grammar(text, portable, list(schemas))
+
+
+class _Rules:
+    def __init__(self, marker_ids: Mapping[str, int]) -> None:
+        self._marker_ids = marker_ids
+        self._lines: list[str] = []
+
+    def around(self, has_schema: bool, chat: Chat | None, markup: Markup) -> list[str]:
+        """Everything but the schemas. A model that thinks does so freely first."""
+        body = self._with_calls(has_schema, chat, markup.calls) if chat and markup.calls else "answer"
+        thought = ""
+        if markup.thought is Thought.OPEN:
+            thought = f"{self._text_up_to('thought', THINK_CLOSE)} GAP?"
+        elif markup.thought is Thought.MAY_OPEN:
+            thought = f"({self._text_up_to('thought', THINK_CLOSE, after=THINK_OPEN)} GAP?)?"
+        return [*self._lines, f"start: {thought} ({body})"]
+
+    def _with_calls(self, has_schema: bool, chat: Chat, form: CallFormat) -> str:
+        heads = (f'{{"name": "{tool.name}", "{form.arguments_key}": ' for tool in chat.callable_tools)
+        self._lines.append("call: " + " | ".join(f'{json.dumps(h)} arguments_{i} "}}"' for i, h in enumerate(heads)))
+        if not form.open:  # such templates take one call to a message
+            calls = f"{self._marker(LLAMA_CALL_TOKEN)}? call" if LLAMA_CALL_TOKEN in self._marker_ids else "call"
+            unbound = f"{calls} | PROSE"
+        else:
+            rest = f'"\\n" call "\\n" {self._marker(form.close)}'
+            if chat.parallel_tool_calls and not chat.required_tool:
+                rest += f' ("\\n" {self._marker(form.open)} {rest})*'
+            calls = f"{self._marker(form.open)} {rest}"
+            unbound = f"{self._text_up_to('preamble', form.open)} {rest} | TEXT"
+        return calls if chat.must_call else f"{calls} | answer" if has_schema else unbound
+
+    def _marker(self, marker: str) -> str:
+        """To llguidance, a token that was added to the vocabulary is not text."""
+        return f"<[{self._marker_ids[marker]}]>" if marker in self._marker_ids else json.dumps(marker)
+
+    def _text_up_to(self, rule: str, marker: str, after: str = "") -> str:
+        opening = self._marker(after) if after else ""
+        if marker in self._marker_ids:
+            return f"{opening} TEXT {self._marker(marker)}"
+        self._lines.append(f"{rule}[lazy]: TEXT {json.dumps(marker)}")
+        return f"{opening} {rule}"
+
+
+def _arguments(tool: Tool, must_call: bool) -> Schema:
+    """A tool that the model merely may call is held to its schema only if it asks to be."""
+    return (as_object(tool.parameters, tool.name) if must_call or tool.strict else {}) | {"type": "object"}
+
+
+def _json_rule(given: Schema) -> str:
+    schema = json.loads(json.dumps(given))
+    _close_objects(list(_subschemas(schema)))
+    own = schema.get("x-guidance", {})
+    return f"%json {json.dumps(schema | {'x-guidance': _SPACING | own if isinstance(own, dict) else own})}"
+
+
+def _close_objects(schemas: list[Schema]) -> None:
+    """The model never sees the schema, so it would invent keys wherever they are not forbidden."""
+    shape, references = {"properties", "required"}, {"$ref", "anyOf", "oneOf"}
+    if any("allOf" in each or (each.keys() & shape and each.keys() & references) for each in schemas):
+        return  # one object is described in several places, and none of them has all its keys
+    for schema in schemas:
+        named, required = schema.get("properties"), schema.get("required", [])
+        needs_more = not isinstance(required, list) or schema.keys() & {"patternProperties", "minProperties"}
+        if isinstance(named, dict) and not needs_more and all(str(key) in named for key in required):
+            schema.setdefault("additionalProperties", False)
+
+
+def _subschemas(schema: Any) -> Iterator[Schema]:
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _subschemas(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
+            yield from _subschemas(schema.get(key))
+        for key in ("properties", "patternProperties", "$defs", "definitions"):
+            if isinstance(named := schema.get(key), dict):
+                yield from _subschemas(list(named.values()))

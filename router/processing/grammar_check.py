@@ -1,0 +1,73 @@
+"""Refuses a grammar that does not compile within bounds, and remembers the verdict."""
+
+import asyncio
+import hashlib
+import logging
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from grpc import StatusCode
+
+from kvbaton_core.errors import KvbatonError, invalid
+from router.processing.grammar import Grammar
+
+logger = logging.getLogger(__name__)
+_MEMORY_MIB = 256
+_CPU_SECONDS = 5
+_WALL_SECONDS = 30
+_TRIALS_AT_ONCE = 4
+_REMEMBERED = 4096
+_TRIAL = Path(__file__).with_name("grammar_trial.py")
+_PLACE = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
+
+
+class GrammarChecker:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_TRIALS_AT_ONCE, thread_name_prefix="grammar-trials")
+        self._faults: dict[bytes, str] = {}  # least recently used first
+
+    async def check(self, grammar: Grammar) -> None:
+        key = hashlib.sha256(grammar.portable.encode()).digest()
+        fault = self._faults.get(key)
+        if fault is None:
+            fault = await asyncio.get_running_loop().run_in_executor(self._threads, self._find_fault, key, grammar)
+        self._faults.pop(key, None)
+        self._faults[key] = fault
+        if len(self._faults) > _REMEMBERED:
+            del self._faults[next(iter(self._faults))]
+        if fault:
+            raise invalid(fault)
+
+    def _find_fault(self, key: bytes, grammar: Grammar) -> str:
+        if (known := self._faults.get(key)) is not None:  # another request brought the same one a moment earlier
+            return known
+        # Not asyncio's subprocess: uvloop would fork a process that has gRPC's threads in it.
+        command = [sys.executable, "-P", str(_TRIAL), str(_MEMORY_MIB << 20), str(_CPU_SECONDS)]
+        try:
+            trial = subprocess.run(command, input=grammar.portable.encode(), capture_output=True, timeout=_WALL_SECONDS)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            logger.warning("a grammar could not be tried: %s", error)
+            raise KvbatonError(StatusCode.UNAVAILABLE, "the router is too busy to compile the schema") from None
+        if trial.returncode > 0:
+            logger.error("the grammar trial failed: %s", trial.stderr.decode(errors="replace"))
+            raise KvbatonError(StatusCode.INTERNAL, "the router cannot compile schemas; its log has the details")
+        if trial.returncode < 0:
+            return f"the schema is too complex to compile within {_MEMORY_MIB} MiB and {_CPU_SECONDS} s"
+        return _explain(trial.stdout.decode(), grammar.sources)
+
+
+def _explain(report: str, sources: list[str]) -> str:
+    """The rest of llguidance's report quotes the grammar, which the client has never seen."""
+    first, *rest = report.split("\n")
+    error = " ".join(
+        [first[:500], *(line.removeprefix("error: ")[:200] for line in rest if line.startswith("error: "))]
+    )
+    place = _PLACE.match(error)
+    if place and int(place[1]) <= len(sources):
+        return f"{sources[int(place[1]) - 1]} cannot be enforced: {error[place.end() :]}"
+    if error.startswith("NoExtension"):
+        error = "no JSON value matches it"
+    return error and f"the schema cannot be enforced: {error}"

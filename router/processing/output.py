@@ -1,0 +1,109 @@
+"""A request's answer as it grows: tokens in, chunks for the client out. It outlives any one placement."""
+
+import math
+from dataclasses import dataclass, field
+
+from tokenizers import Tokenizer
+
+from kvbaton_core.jobs import FinishReason, Token
+from kvbaton_core.results import Chunk, Logprob, TokenLogprobs, ToolCall, join_calls
+from router.processing.detokenizer import Detokenizer, StopFilter, spell_token
+from router.processing.parsers.markup import Thought
+from router.processing.parsers.reasoning import ReasoningSplitter
+from router.processing.parsers.tool_calls import ToolCallParser
+from router.processing.request import Request
+
+
+@dataclass(slots=True)
+class _Choice:
+    detokenizer: Detokenizer
+    stop_filter: StopFilter
+    reasoning: ReasoningSplitter | None
+    calls: ToolCallParser | None
+    tokens: list[int] = field(default_factory=list)
+    finished: bool = False
+
+
+class Answer:
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self.token_count = 0
+        self.finished = False
+        self._request = request
+        self._tokenizer = tokenizer
+        preceding = () if request.is_chat else request.prompt  # a chat's answer is a text of its own
+        markup = request.markup
+        self._choices = [
+            _Choice(
+                Detokenizer(tokenizer, preceding),
+                StopFilter(request.stop),
+                None if markup.thought is Thought.NONE else ReasoningSplitter(markup.thought),
+                ToolCallParser(markup.calls, markup.tool_names) if markup.calls else None,
+            )
+            for _ in range(request.choice_count)
+        ]
+
+    def unfinished(self) -> dict[int, list[int]]:
+        """What a worker needs to carry on: the tokens so far of each choice that has not ended."""
+        return {index: list(choice.tokens) for index, choice in enumerate(self._choices) if not choice.finished}
+
+    def add(self, token: Token) -> Chunk | None:
+        """Returns None for a token that is not the next one due, such as one that was on its way at a stop string."""
+        choice = self._choices[token.choice]
+        if choice.finished or token.position != len(choice.tokens):
+            return None
+        choice.tokens.append(token.token_id)
+        self.token_count += 1
+        text = self._text(choice, token)
+        reason = FinishReason.STOP if choice.stop_filter.stopped else token.finish_reason
+        if reason:
+            choice.finished = True
+            self.finished = all(each.finished for each in self._choices)
+        reasoning, text, calls = _split(choice, text)
+        called = reason is FinishReason.STOP and choice.calls and choice.calls.call_count
+        return Chunk(
+            request_id=self._request.id,
+            choice=token.choice,
+            text=text,
+            token_ids=[token.token_id],
+            logprobs=self._logprobs(token),
+            finish_reason="tool_calls" if called else reason.value if reason else None,
+            reasoning=reasoning,
+            tool_calls=calls,
+        )
+
+    def _text(self, choice: _Choice, token: Token) -> str:
+        text = ""
+        if token.finish_reason is not FinishReason.STOP:
+            text = choice.detokenizer.push(token.token_id) + self._request.markup.hidden_markers.get(token.token_id, "")
+        if token.finish_reason:
+            text += choice.detokenizer.flush()
+        if len(choice.tokens) > self._request.sampling.min_tokens:
+            text = choice.stop_filter.push(text)
+        return text + choice.stop_filter.flush() if token.finish_reason else text
+
+    def _logprobs(self, token: Token) -> list[TokenLogprobs]:
+        if token.logprob is None:
+            return []
+        possible = (item for item in token.top_logprobs.items() if math.isfinite(item[1]))  # vLLM lists masked tokens
+        top = sorted(possible, key=lambda item: (-item[1], item[0]))
+        return [TokenLogprobs(self._logprob(token.token_id, token.logprob), [self._logprob(*item) for item in top])]
+
+    def _logprob(self, token_id: int, logprob: float) -> Logprob:
+        text, utf8 = spell_token(self._tokenizer, token_id)
+        return Logprob(token_id, text, logprob, utf8)
+
+
+def _split(choice: _Choice, text: str) -> tuple[str, str, list[ToolCall]]:
+    """Into thinking, answer and calls."""
+    reasoning = ""
+    if choice.reasoning:
+        reasoning, text = choice.reasoning.push(text)
+        if choice.finished:
+            held_reasoning, held_text = choice.reasoning.flush()
+            reasoning, text = reasoning + held_reasoning, text + held_text
+    if not choice.calls:
+        return reasoning, text, []
+    text, calls = choice.calls.push(text)
+    if choice.finished:
+        text += choice.calls.flush()
+    return reasoning, text, join_calls(calls)

@@ -1,0 +1,1 @@
+"""Streaming parsers for a model's thinking and tool calls."""

@@ -1,0 +1,214 @@
+"""The one request type that every front door maps to, and the checks that make it."""
+
+import secrets
+import time
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+from grpc import StatusCode
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError
+from pydantic_core import PydanticCustomError
+
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.errors import KvbatonError, SetupError, describe, invalid
+from kvbaton_core.hashing import cache_root
+from kvbaton_core.jobs import Sampling
+from router.errors import ContextError, FieldError
+from router.processing.chat import Chat, check_schema_size
+from router.processing.grammar import Grammar, build_grammar
+from router.processing.grammar_check import GrammarChecker
+from router.processing.json_input import JsonObject, as_object
+from router.processing.offload import off_loop
+from router.processing.parsers.markup import Markup
+from router.processing.prompt import Prompt, chat_prompt
+from router.processing.tokenizer import PromptTokenizer
+
+_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_MAX_BIASES = 1024
+
+# JSON has one kind of number, so some clients write 40 as 40.0.
+Whole = Annotated[
+    int, BeforeValidator(lambda given: int(given) if isinstance(given, float) and given.is_integer() else given)
+]
+TokenId = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+def _few_enough(biases: Any) -> Any:
+    """pydantic would go through all of a dictionary before it looked at the length."""
+    if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
+        raise PydanticCustomError("too_long", f"should have at most {_MAX_BIASES} items")
+    return biases
+
+
+_Biases = dict[Annotated[TokenId, Strict(False)], Annotated[float, Field(ge=-100, le=100)]]  # JSON's keys are strings
+
+
+class SamplingOptions(BaseModel):
+    """As a client gives them. inference.proto says what each means. The limits hold for every engine."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
+
+    max_tokens: Whole | None = Field(None, ge=1, lt=2**63)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_k: Whole = Field(0, ge=-1, lt=2**31)
+    top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    seed: Whole = Field(default_factory=lambda: secrets.randbits(63), ge=-(2**63), lt=2**63)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    logit_bias: Annotated[_Biases, BeforeValidator(_few_enough)] = {}
+    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64, fail_fast=True)
+    stop_token_ids: list[TokenId] = Field([], max_length=64, fail_fast=True)
+    min_tokens: Whole = Field(0, ge=0, lt=2**31)
+    ignore_eos: bool = False
+    logprobs: Whole | None = Field(None, ge=0, le=20)
+    n: Whole = Field(1, ge=1, le=128)
+    json_schema: JsonObject | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """What a front door received, unchecked. It has one of `chat`, `text` and `token_ids`."""
+
+    options: dict[str, Any]
+    model: str = ""
+    chat: Chat | None = None
+    text: str = ""
+    token_ids: list[int] | None = None
+    trim_max_tokens: bool = False
+    """Whether a `max_tokens` that the context has no room for is lowered, rather than refused."""
+    size_bytes: int = 0
+    """As it came."""
+    label_ids: tuple[int, ...] = ()
+    """For a decision: the tokens whose log probabilities it needs."""
+    id: str = ""
+    """For a part of a decision, whose id it extends. Never the client's choice."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    arrived_at: float
+    prompt: list[int]
+    is_chat: bool
+    sampling: Sampling
+    choice_count: int
+    stop: list[str]
+    cache_root: bytes
+    markup: Markup = field(default_factory=Markup)
+    priority: bool = False
+
+
+class RequestValidator:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: PromptTokenizer) -> None:
+        self._name = checkpoint.name
+        self.tokenizer = tokenizer
+        self._grammars = GrammarChecker()
+        self._vocab_size = checkpoint.vocab_size
+        self._weights_hash = checkpoint.weights_hash
+        given = checkpoint.generation_config
+        self._defaults = {name: given[name] for name in _MODEL_DEFAULTS if given.get(name) is not None}
+        try:
+            SamplingOptions(**self._defaults)
+        except ValidationError as error:
+            raise SetupError(f"in the model's generation_config.json, {describe(error)}") from None
+
+    async def validate(self, ask: Ask, context: int, tenant: str = "") -> Request:
+        """`context` is the most tokens that a prompt and its answer may have together."""
+        arrived_at = time.monotonic()
+        self.check_model(ask.model)
+        try:
+            options = SamplingOptions(**self._defaults | ask.options)
+        except ValidationError as error:
+            raise FieldError.first_in(error) from None
+        prompt, sampling, grammar = await off_loop(ask.size_bytes, lambda: self._prepare(ask, options, context))
+        if grammar:
+            await self._grammars.check(grammar)
+        return Request(
+            id=ask.id or secrets.token_hex(12),
+            arrived_at=arrived_at,
+            prompt=prompt.tokens,
+            markup=prompt.markup,
+            is_chat=ask.chat is not None,
+            sampling=sampling,
+            choice_count=options.n,
+            stop=options.stop,
+            cache_root=cache_root(self._weights_hash, tenant),
+            priority=bool(ask.label_ids),
+        )
+
+    def check_model(self, name: str) -> None:
+        """Ollama's clients add a tag to the name, and take no care over its case."""
+        if name.lower() not in ("", self._name.lower(), f"{self._name.lower()}:latest"):
+            raise KvbatonError(StatusCode.NOT_FOUND, f"this cluster serves {self._name}, not {name[:200]!r}")
+
+    def _prepare(self, ask: Ask, options: SamplingOptions, context: int) -> tuple[Prompt, Sampling, Grammar | None]:
+        schema = None if options.json_schema is None else as_object(options.json_schema, "the JSON schema")
+        check_schema_size(schema, "the JSON schema")
+        prompt = self._prompt(ask, context)
+        if not prompt.tokens:
+            raise invalid("the prompt is empty")
+        sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context, ask.trim_max_tokens))
+        self.check_ids("the prompt", prompt.tokens)
+        if ask.label_ids:
+            self.check_ids("a label", list(ask.label_ids))
+            sampling = replace(sampling, label_ids=ask.label_ids, logprobs=len(ask.label_ids))
+        if grammar := build_grammar(schema, prompt.chat, prompt.markup, self.tokenizer.marker_ids):
+            _check_fits_grammar(options, sampling, prompt.chat)
+            sampling = replace(sampling, grammar=grammar.text)
+        return prompt, sampling, grammar
+
+    def _prompt(self, ask: Ask, context: int) -> Prompt:
+        if ask.chat is not None:
+            return chat_prompt(ask.chat, self.tokenizer, context)
+        if ask.text and ask.token_ids:
+            raise invalid("give prompt or prompt_token_ids, not both")
+        return Prompt(
+            self.tokenizer.encode_text(ask.text, context) if ask.text else ask.token_ids or [], None, Markup()
+        )
+
+    def _sampling(self, options: SamplingOptions, max_tokens: int) -> Sampling:
+        self.check_ids("logit_bias", list(options.logit_bias))
+        self.check_ids("stop_token_ids", options.stop_token_ids)
+        if options.min_tokens > max_tokens:
+            raise invalid(f"min_tokens is {options.min_tokens}, but at most {max_tokens} tokens may be generated")
+        eos_ids = [] if options.ignore_eos else [id_ for id_ in self.tokenizer.eos_ids if 0 <= id_ < self._vocab_size]
+        return Sampling(
+            max_tokens=max_tokens,
+            top_k=max(0, options.top_k),
+            stop_token_ids=frozenset([*options.stop_token_ids, *eos_ids]),
+            **options.model_dump(
+                exclude={"max_tokens", "top_k", "stop_token_ids", "stop", "ignore_eos", "n", "json_schema"}
+            ),
+        )
+
+    def check_ids(self, what: str, token_ids: list[int]) -> None:
+        for token in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise invalid(f"{what} has token id {token}, but ids go from 0 to {self._vocab_size - 1}")
+
+
+def _check_fits_grammar(options: SamplingOptions, sampling: Sampling, chat: Chat | None) -> None:
+    """A grammar says where the answer starts and when it is over."""
+    clashes = {
+        "ignore_eos": options.ignore_eos,
+        "min_tokens": options.min_tokens,
+        "continue_final_message": chat and chat.continue_final_message,
+    }
+    if name := next((name for name, given in clashes.items() if given), None):
+        raise invalid(f"{name} cannot be used with a JSON schema or an enforced tool call")
+    if not sampling.stop_token_ids:
+        raise invalid("this model has no end-of-text token, so a JSON schema needs stop_token_ids")
+
+
+def _max_tokens(options: SamplingOptions, prompt_length: int, context: int, trim: bool) -> int:
+    room = context - prompt_length
+    if room < 1:
+        raise ContextError(f"the prompt has {prompt_length} tokens, but the context holds {context}, answer included")
+    if options.max_tokens is not None and options.max_tokens > room and not trim:
+        raise ContextError(
+            f"the prompt has {prompt_length} tokens and max_tokens is {options.max_tokens}, "
+            f"but the context holds {context} in all"
+        )
+    return min(options.max_tokens or room, room)

@@ -1,0 +1,75 @@
+"""Text to token ids. Only the router does this, once for each request."""
+
+from itertools import accumulate
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.errors import SetupError
+from router.errors import ContextError
+from router.processing.parsers.markup import MARKERS
+from router.processing.templates import ChatTemplate
+
+CHARACTERS_PER_TOKEN = 16  # the most on average, which only runs of white space or punctuation come near
+_USUAL_TOKEN_BYTES = 6  # few texts have more
+_PIECE_CHARACTERS = 1 << 15
+
+
+def check_length(characters: int, context: int) -> None:
+    if characters > context * CHARACTERS_PER_TOKEN:
+        limit = f"{CHARACTERS_PER_TOKEN} for each of the context's {context} tokens"
+        raise ContextError(f"the prompt has {characters} characters, and the limit is {limit}")
+
+
+class PromptTokenizer:
+    """Safe to call from several threads."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        from transformers import AutoTokenizer  # takes seconds, which modules that only name this class should not pay
+
+        try:
+            self._templates: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            self.backend: Tokenizer = self._templates.backend_tokenizer
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            raise SetupError(f"cannot load the tokenizer in {checkpoint.folder}: {error}") from None
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self._adds_bos = self._encode("a", True)[:1] == [self._templates.bos_token_id] != self._encode("a", False)[:1]
+        self.template = ChatTemplate(self._templates)
+        added = {
+            id_: token for id_, token in self.backend.get_added_tokens_decoder().items() if token.content in MARKERS
+        }
+        self.marker_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
+        self.special_marker_ids: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
+        own_eos = self._templates.eos_token_id
+        self.eos_ids = checkpoint.eos_token_ids | (set() if own_eos is None else {own_eos})
+
+    def encode_text(self, text: str, context: int) -> list[int]:
+        tokens = self.encode(text, context, add_special_tokens=True)
+        bos = self._templates.bos_token
+        bos_added_twice = bos and text.startswith(bos) and self._adds_bos and tokens[0] == tokens[1]
+        return tokens[1:] if bos_added_twice else tokens
+
+    def encode(self, text: str, context: int, add_special_tokens: bool) -> list[int]:
+        check_length(len(text), context)
+        if self._is_far_too_long(text, context):
+            raise ContextError(f"the prompt has {len(text)} characters, far more than the context of {context} tokens")
+        return self._encode(text, add_special_tokens)
+
+    def decode(self, tokens: list[int]) -> str:
+        text: str = self.backend.decode_batch([tokens], skip_special_tokens=False)[0]
+        return text
+
+    def _is_far_too_long(self, text: str, context: int) -> bool:
+        """Tokenizing takes hundreds of bytes for each token, so a suspect is first counted a piece at a time."""
+        if len(text.encode()) <= max(context * _USUAL_TOKEN_BYTES, _PIECE_CHARACTERS):
+            return False
+        pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+        counts = accumulate(len(self._encode(piece, add_special_tokens=False)) for piece in pieces)
+        return any(count > 2 * context for count in counts)  # a cut through a word adds tokens
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call is the one that lets go of the GIL.
+        tokens: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return tokens

@@ -1,0 +1,137 @@
+"""The router's connection to one worker."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+
+from kvbaton_core.jobs import Job, JobEvent, Refused
+from kvbaton_core.mailbox import Mailbox, MailboxFullError
+from kvbaton_core.registry.interface import WorkerRecord
+from kvbaton_core.rpc.peers import Peering
+from kvbaton_core.rpc.wire import pack_job, unpack_events
+from kvbaton_core.stubs import worker_pb2 as pb
+from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub, MonitorStub, PrefillStub
+from kvbaton_core.tasks import within
+
+logger = logging.getLogger(__name__)
+_RECONNECT_SECONDS = 0.5
+_UNSENT_COMMANDS = 16_384
+_COUNTERS_TIMEOUT_SECONDS = 2
+
+
+class WorkerError(Exception):
+    """This worker will not finish the job, but another might."""
+
+    def __init__(self, worker: WorkerRecord, reason: str) -> None:
+        super().__init__(f"worker {worker.id} dropped the request: {reason}")
+        self.worker = worker
+        self.reason = reason
+
+
+class WorkerLostError(WorkerError):
+    """It died, hung or was cut off."""
+
+
+class WorkerRefusedError(WorkerError):
+    def __init__(self, worker: WorkerRecord, refusal: Refused) -> None:
+        super().__init__(worker, refusal.reason)
+        self.unsupported = refusal.unsupported
+
+
+class WorkerLink:
+    """Keeps one `Attach` call open, and always drains it: a slow client never holds up a worker."""
+
+    def __init__(self, record: WorkerRecord, peering: Peering) -> None:
+        self.record = record
+        self.connected = False
+        self._id = record.id
+        self._metadata = peering.metadata
+        self._channel = peering.open_channel(record.address)
+        self._prefill = PrefillStub(self._channel)
+        self._commands: Mailbox[pb.Command] = Mailbox(_UNSENT_COMMANDS)
+        self._inboxes: dict[str, Mailbox[JobEvent]] = {}
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._attach()
+                await asyncio.sleep(_RECONNECT_SECONDS)
+        finally:
+            await self._channel.close()
+
+    def subscribe(self, job_id: str, inbox: Mailbox[JobEvent]) -> None:
+        """The inbox gets the job's events, and is closed with a `WorkerLostError` if the connection breaks."""
+        self._inboxes[job_id] = inbox
+
+    def unsubscribe(self, job_id: str) -> None:
+        self._inboxes.pop(job_id, None)
+
+    def send(self, command: pb.Command) -> None:
+        self._commands.put([command])
+
+    async def prefill(self, job: Job) -> AsyncGenerator[list[JobEvent], None]:
+        call = self._prefill.Run(pack_job(job), metadata=self._metadata)
+        try:
+            async for message in call:
+                yield unpack_events(message)
+        except grpc.aio.AioRpcError as error:
+            raise WorkerLostError(self.record, error.details() or error.code().name) from None
+        finally:
+            call.cancel()
+
+    async def counters(self) -> dict[str, int] | None:
+        try:
+            reply = await MonitorStub(self._channel).GetCounters(
+                pb.CountersRequest(), timeout=_COUNTERS_TIMEOUT_SECONDS, metadata=self._metadata
+            )
+        except grpc.aio.AioRpcError:
+            return None
+        return dict(sorted(reply.values.items()))
+
+    @asynccontextmanager
+    async def steps_pinned(self, step_tokens: int, tpot: float) -> AsyncIterator[None]:
+        request = pb.PinStepsRequest(step_tokens=step_tokens, tpot_seconds=tpot)
+        call = MonitorStub(self._channel).PinSteps(request, metadata=self._metadata)
+        try:
+            try:
+                await within(call.read(), _COUNTERS_TIMEOUT_SECONDS)
+            except (grpc.aio.AioRpcError, TimeoutError):
+                raise WorkerLostError(self.record, "it did not take the pin") from None
+            yield
+        finally:
+            call.cancel()
+
+    async def _attach(self) -> None:
+        commands = self._commands = Mailbox(_UNSENT_COMMANDS)
+        call = DecodeStub(self._channel).Attach(_one_by_one(commands), metadata=self._metadata)
+        reason = "it closed the connection"
+        try:
+            async for message in call:
+                if not self.connected and message.worker_id != self._id:
+                    return
+                self.connected = True
+                for event in unpack_events(message):
+                    if inbox := self._inboxes.get(event.job_id):  # none for an attempt that was given up
+                        inbox.put([event])
+        except grpc.aio.AioRpcError as error:
+            reason = error.details() or error.code().name
+            if self.connected and not self.record.draining:
+                logger.warning("lost worker %s: %s", self._id, reason)
+        finally:
+            self.connected = False
+            call.cancel()
+            commands.close()
+            for inbox in self._inboxes.values():
+                inbox.close(WorkerLostError(self.record, reason))
+
+
+async def _one_by_one(commands: Mailbox[pb.Command]) -> AsyncIterator[pb.Command]:
+    try:
+        async for batch in commands:
+            for command in batch:
+                yield command
+    except MailboxFullError:
+        return  # ending the stream makes the worker drop this router's jobs, which are then placed again

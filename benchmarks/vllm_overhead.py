@@ -47,7 +47,7 @@ _ENVIRONMENT = {
 }
 _START_SECONDS = 300
 
-Ask = Callable[[list[int], int], Awaitable[int]]
+RawRequest = Callable[[list[int], int], Awaitable[int]]
 """Streams a greedy answer of the given length to a prompt, and returns how many tokens came."""
 
 
@@ -107,7 +107,7 @@ async def _measure(options: argparse.Namespace) -> dict[str, dict[str, list[floa
             return {name: await _take_turns(systems, name, options.repeats) for name in options.workloads}
 
 
-async def _take_turns(systems: dict[str, Ask], workload: str, repeats: int) -> dict[str, list[float]]:
+async def _take_turns(systems: dict[str, RawRequest], workload: str, repeats: int) -> dict[str, list[float]]:
     streams, prompt_tokens, answer_tokens = WORKLOADS[workload]
     rates: dict[str, list[float]] = {name: [] for name in systems}
     for repeat in range(repeats + 1):
@@ -121,7 +121,7 @@ async def _take_turns(systems: dict[str, Ask], workload: str, repeats: int) -> d
     return {name: each[1:] for name, each in rates.items()}
 
 
-def _over_http(http: aiohttp.ClientSession, port: str) -> Ask:
+def _over_http(http: aiohttp.ClientSession, port: str) -> RawRequest:
     async def ask(prompt: list[int], max_tokens: int) -> int:
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
         body["stream_options"] = {"include_usage": True}
@@ -132,7 +132,7 @@ def _over_http(http: aiohttp.ClientSession, port: str) -> Ask:
     return ask
 
 
-def _over_grpc(client: AsyncClient) -> Ask:
+def _over_grpc(client: AsyncClient) -> RawRequest:
     async def ask(prompt: list[int], max_tokens: int) -> int:
         answer = await client.generate(prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True).result()
         return answer.usage.completion_tokens

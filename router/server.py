@@ -14,14 +14,14 @@ from kvbaton_core.registry.interface import Registry, Role, RouterRecord
 from kvbaton_core.rpc.network import free_port, join_address, listen, new_server
 from kvbaton_core.stubs.admin_pb2_grpc import add_AdminServicer_to_server
 from kvbaton_core.tasks import Tasks
-from router.api.auth import Access, Tls
-from router.api.grpc.admin import AdminDoor, Supervision
-from router.api.grpc.inference import GrpcDoor
+from router.api.auth import Authenticator, Tls
+from router.api.grpc.admin import AdminService, Supervision
+from router.api.grpc.inference import InferenceService
 from router.api.http.app import create_app
 from router.api.http.server import HttpServer
 from router.decisions.decider import Decider
 from router.lifecycle.dispatcher import Dispatcher
-from router.workers.peer_routers import OtherRouters
+from router.workers.peer_routers import PeerRouters
 
 _POLL_SECONDS = 0.02
 
@@ -30,7 +30,7 @@ _POLL_SECONDS = 0.02
 class RouterSetup:
     id: str
     version: str
-    access: Access
+    auth: Authenticator
     supervision: Supervision
     tls: Tls | None = None
     neighbour_ports: tuple[int, int] = (0, 0)
@@ -46,7 +46,7 @@ class RouterServer:
         self._decider = Decider(dispatcher, setup.calibrations)
         self._setup = setup
         self._tasks = Tasks()
-        self._tasks.start(dispatcher.view.run())
+        self._tasks.start(dispatcher.directory.run())
         self._tasks.start(dispatcher.ledger.run())
         self._tasks.start(dispatcher.history.run())
         self._registry = registry
@@ -62,11 +62,11 @@ class RouterServer:
 
     async def wait_for_workers(self, roles: Mapping[str, Role], gone: tuple[str, ...] = ()) -> None:
         """Until it is connected to each of these workers in its role, and has forgotten the others named."""
-        members = self.dispatcher.view.members
+        members = self.dispatcher.directory.workers
 
         def seen(worker_id: str) -> bool:
-            member = members.get(worker_id)
-            return member is not None and member.link.connected and member.record.role == roles[worker_id]
+            worker = members.get(worker_id)
+            return worker is not None and worker.connection.connected and worker.record.role == roles[worker_id]
 
         while not all(map(seen, roles)) or members.keys() & gone:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
@@ -77,20 +77,20 @@ class RouterServer:
         http_port = self._port(self.dispatcher.settings.http_port, setup.neighbour_ports[1], "--http-port")
         addresses = join_address(host, grpc_port), join_address(host, http_port)
         record = RouterRecord(setup.id, socket.gethostname(), os.getpid(), setup.version, *addresses)
-        self._routers = OtherRouters(self._registry, self.dispatcher, record)
+        self._routers = PeerRouters(self._registry, self.dispatcher, record)
 
         self._grpc = new_server(share_port=True)
-        door = GrpcDoor(self.dispatcher, self._decider, setup.access, self._grpc)
-        admin = AdminDoor(self.dispatcher, self._routers, setup.access, setup.supervision)
+        service = InferenceService(self.dispatcher, self._decider, setup.auth, self._grpc)
+        admin = AdminService(self.dispatcher, self._routers, setup.auth, setup.supervision)
         add_AdminServicer_to_server(admin, self._grpc)
         self._bind_grpc(record.grpc)
         await self._grpc.start()
         listener = listen(host, http_port, "--http-port", share_port=True)
         app = create_app(self.dispatcher, self._decider, admin.status)
-        self._http = HttpServer(app, listener, setup.access, setup.tls)
+        self._http = HttpServer(app, listener, setup.auth, setup.tls)
         self._serving_http = self._tasks.start(self._http.run_until_stopped())
         self._tasks.start(self._routers.run())
-        self._tasks.start(door.health.keep_watchers_informed())
+        self._tasks.start(service.health.keep_watchers_informed())
 
     async def drain(self) -> None:
         """Stops listening, and returns when its answers are complete. They cannot move: the clients are here."""

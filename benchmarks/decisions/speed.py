@@ -23,7 +23,7 @@ _CLIENTS = 16
 _THINGS = ("card", "refund", "transfer", "invoice", "parcel", "password", "order", "statement")
 _TROUBLES = ("has not come", "was wrong", "was refused", "cost too much", "went missing", "is fine now")
 
-Ask = Callable[[str], Awaitable[Usage]]
+RawRequest = Callable[[str], Awaitable[Usage]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,7 @@ def _new_state() -> str:
     return f"{random.randrange(10, 100)} days ago my {random.choice(_THINGS)} {random.choice(_TROUBLES)}."
 
 
-def _sides(client: AsyncClient, case: _Case) -> dict[str, Ask]:
+def _sides(client: AsyncClient, case: _Case) -> dict[str, RawRequest]:
     async def decide(state: str) -> Usage:
         return (await client.decide(state, {"benchmark": case.question})).usage
 
@@ -78,7 +78,7 @@ def _sides(client: AsyncClient, case: _Case) -> dict[str, Ask]:
     }
 
 
-async def _per_second(ask: Ask, requests: int) -> float:
+async def _per_second(ask: RawRequest, requests: int) -> float:
     turns, began = iter(range(requests)), time.perf_counter()
 
     async def keep_asking() -> None:

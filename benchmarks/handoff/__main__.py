@@ -18,7 +18,7 @@ from kvbaton_core.registry.interface import Role
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings, TransportName
 from kvbaton_core.tasks import Tasks
-from router.workers.connection import WorkerLink
+from router.workers.connection import WorkerConnection
 
 FORMAT_VERSION = 1
 LAYOUTS: dict[str, tuple[str, int, TransportName]] = {
@@ -101,7 +101,7 @@ async def _start_worker(layout: str, role: Role, peering: Peering, tasks: Tasks)
     await actor.load.remote(
         WorkerSetup(name, role, "", Settings(transport=transport), peering), find_model(model), ranks
     )
-    link = WorkerLink(await actor.record.remote(), peering)
+    link = WorkerConnection(await actor.record.remote(), peering)
     tasks.start(link.run())
     while not link.connected:  # noqa: ASYNC110
         await asyncio.sleep(0.05)

@@ -17,7 +17,7 @@ from kvbaton_core.percentile import percentile
 from kvbaton_core.rpc.wire import pack_job
 from kvbaton_core.stubs.worker_pb2 import Command
 from kvbaton_core.tasks import Tasks
-from router.workers.connection import WorkerLink
+from router.workers.connection import WorkerConnection
 
 _STREAMS, _STREAM_PROMPT = 32, 256
 _METER_PROMPTS = (256, 512, 1024, 2048, 4096, 8192)
@@ -38,7 +38,7 @@ class Sizes:
 @dataclass(frozen=True, slots=True)
 class Worker:
     actor: Any
-    link: WorkerLink
+    link: WorkerConnection
 
 
 class Pair:

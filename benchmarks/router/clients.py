@@ -9,7 +9,7 @@ from kvbaton_core.rpc.network import open_channel
 from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
 
-DOORS = ("http", "grpc")
+APIS = ("http", "grpc")
 _QUESTION = "Say what happened to the village on the day that the river rose, and why. " * 14
 
 Chat = Callable[[int], AsyncGenerator[int, None]]
@@ -17,7 +17,7 @@ Chat = Callable[[int], AsyncGenerator[int, None]]
 
 
 @asynccontextmanager
-async def open_door(door: str, ports: tuple[int, int]) -> AsyncIterator[Chat]:
+async def start_api(door: str, ports: tuple[int, int]) -> AsyncIterator[Chat]:
     async with (
         open_channel(f"127.0.0.1:{ports[0]}") as channel,
         aiohttp.ClientSession(f"http://127.0.0.1:{ports[1]}", connector=aiohttp.TCPConnector(limit=0)) as session,

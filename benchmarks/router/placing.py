@@ -12,10 +12,10 @@ import psutil
 from benchmarks.router.rig import Cluster, Rig, Site
 from benchmarks.router.waiting_workers import Pools, conversation
 from router.interpreter import calm_collector
-from router.lifecycle.generation import Generation, Surroundings
+from router.lifecycle.generation import Generation, RouterContext
 from router.lifecycle.outbox import Outbox
-from router.processing.output import Answer
-from router.processing.request import Ask
+from router.processing.output import OutputProcessor
+from router.processing.request import RawRequest
 from router.scheduling.booking import Booking
 
 _CACHED_BLOCKS = 4096
@@ -33,16 +33,18 @@ async def placement(site: Site) -> dict[str, Any]:
 async def _place_many(cluster: Cluster, reply: Connection) -> None:
     """Each request is the next turn of one worker's conversation. Its load stays booked, so the cluster fills up."""
     dispatcher, chance = cluster.dispatcher("auto"), random.Random(0)
-    view, tokenizer, ids = dispatcher.view, dispatcher.validator.tokenizer.backend, list(cluster.pools.roles)
+    view, tokenizer, ids = dispatcher.directory, dispatcher.validator.tokenizer.backend, list(cluster.pools.roles)
     following = asyncio.create_task(view.run())
     while not following.done() and sum(member.index_version > 0 for member in view.usable()) < len(ids):  # noqa: ASYNC110
         await asyncio.sleep(_POLL_SECONDS)
     calm_collector()
-    surroundings, times = Surroundings(dispatcher.settings, view, dispatcher.ledger), []
+    surroundings, times = RouterContext(dispatcher.settings, view, dispatcher.ledger), []
     for _ in range(cluster.site.sizes.placements):
         prompt = conversation(chance.choice(ids)) + chance.choices(range(1000, 30_000), k=_NEW_TOKENS)
-        request = await dispatcher.validator.validate(Ask({"max_tokens": 256}, token_ids=prompt), dispatcher.context)
-        answer, began = Answer(request, tokenizer), time.perf_counter()
+        request = await dispatcher.validator.validate(
+            RawRequest({"max_tokens": 256}, token_ids=prompt), dispatcher.context
+        )
+        answer, began = OutputProcessor(request, tokenizer), time.perf_counter()
         room = Generation(request, answer, Outbox(), surroundings).look_for_room(())
         booking = Booking(view, request, *room.workers)
         times.append((time.perf_counter() - began) * 1000)

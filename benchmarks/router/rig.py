@@ -20,7 +20,7 @@ from kvbaton_core.registry.redis import RedisRegistry
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import PlacementMode, Settings
 from kvbaton_core.tasks import within
-from router.api.auth import Access
+from router.api.auth import Authenticator
 from router.interpreter import calm_collector, hide_torch
 from router.lifecycle.dispatcher import Dispatcher
 from router.server import RouterServer, RouterSetup
@@ -120,7 +120,7 @@ async def _work(cluster: Cluster, step_seconds: c_double) -> None:
 
 async def _route(cluster: Cluster, reply: Connection, ports: tuple[int, int]) -> None:
     no_supervisor: Any = None  # only the Admin service would ask it
-    setup = RouterSetup(secrets.token_hex(3), "", Access({}, secrets.token_hex(16)), no_supervisor, None, ports)
+    setup = RouterSetup(secrets.token_hex(3), "", Authenticator({}, secrets.token_hex(16)), no_supervisor, None, ports)
     server = RouterServer(setup, cluster.dispatcher("split"), cluster.registry())
     await within(server.wait_for_workers(cluster.pools.roles), _START_SECONDS)
     calm_collector()

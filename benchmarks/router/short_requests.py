@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.router.clients import DOORS, Chat, open_door
+from benchmarks.router.clients import APIS, Chat, start_api
 from benchmarks.router.rig import Site, one_router
 from benchmarks.router.streams import cpu_seconds
 
@@ -24,8 +24,8 @@ async def first_token(site: Site) -> dict[str, Any]:
     """The prefill worker answers at once, so all of the client's wait is charged to the router."""
     results = {}
     with one_router(site, _STEP_SECONDS) as rig:
-        for door in DOORS:
-            async with open_door(door, rig.ports) as chat:
+        for door in APIS:
+            async with start_api(door, rig.ports) as chat:
                 waits = [await _ask(chat) * 1000 for _ in range(_WARM_UP + site.sizes.first_tokens)][_WARM_UP:]
             results[door] = {"median_ms": float(np.median(waits)), "p99_ms": float(np.percentile(waits, 99))}
     return results
@@ -41,7 +41,7 @@ async def memory(site: Site) -> dict[str, Any]:
     requests = site.sizes.memory_requests
     with one_router(site, _STEP_SECONDS) as rig:
         (router,), resident = rig.routers, []
-        async with open_door("http", rig.ports) as http, open_door("grpc", rig.ports) as grpc:
+        async with start_api("http", rig.ports) as http, start_api("grpc", rig.ports) as grpc:
             before, began = cpu_seconds(router), time.monotonic()
             for _ in range(_ROUNDS):
                 numbers = iter(range(requests // _ROUNDS))

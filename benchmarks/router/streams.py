@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.router.clients import Chat, open_door
+from benchmarks.router.clients import Chat, start_api
 from benchmarks.router.rig import Rig, Site, one_router
 
 TARGET_RATES = {"http": 10_000, "grpc": 5_000}
@@ -94,7 +94,7 @@ class _Crowd:
 async def _open_streams(rig: Rig, door: str) -> AsyncIterator[_Crowd]:
     """A stream that fails or ends stops the benchmark."""
     crowd, opened = _Crowd(rig), asyncio.Semaphore(_OPENING_AT_ONCE)
-    async with open_door(door, rig.ports) as chat, asyncio.TaskGroup() as group:
+    async with start_api(door, rig.ports) as chat, asyncio.TaskGroup() as group:
         readers = []
         for _ in range(rig.cluster.site.sizes.streams):
             await opened.acquire()

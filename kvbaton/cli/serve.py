@@ -17,7 +17,7 @@ from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import is_loopback, join_address
 
 if TYPE_CHECKING:
-    from kvbaton.cluster.release import Blueprint
+    from kvbaton.cluster.release import Release
     from kvbaton_core.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -123,8 +123,8 @@ def _stop(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _announce(blueprint: "Blueprint", routers: list[dict[str, Any]]) -> None:
-    settings, credentials = blueprint.settings, blueprint.credentials
+def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
+    settings, credentials = release.settings, release.credentials
     grpc, http = (list(dict.fromkeys(_reachable(router, door) for router in routers)) for door in ("grpc", "http"))
     scheme = "https" if credentials.tls else "http"
     lines = ["", "kvbaton is ready", f"  gRPC    {', '.join(grpc)}"]

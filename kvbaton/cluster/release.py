@@ -46,7 +46,7 @@ _FOR_ONE_POOL = {
 
 
 @dataclass(frozen=True, slots=True)
-class Blueprint:
+class Release:
     settings: Settings
     credentials: Credentials
     model: hub.Description
@@ -70,7 +70,9 @@ class Blueprint:
         return f"{self.code_version}.{_digest(repr([*parts, self.model.edition, credentials.secret]).encode())}"
 
 
-def draw_up(settings: Settings, credentials: Credentials, machines: Sequence[Machine], progress: Progress) -> Blueprint:
+def prepare_release(
+    settings: Settings, credentials: Credentials, machines: Sequence[Machine], progress: Progress
+) -> Release:
     """Returns the blueprint for these machines, with each default that depends on them filled in."""
     with_gpus = [machine for machine in machines if machine.gpu_memory]
     if with_gpus:
@@ -90,7 +92,7 @@ def draw_up(settings: Settings, credentials: Credentials, machines: Sequence[Mac
     settings = settings.model_copy(update={"transport": transport})
     if engine == "vllm":
         check_vllm_settings(settings)  # again, since some layouts suit only one transport
-    return Blueprint(settings, credentials, described, _code_version(), bool(with_gpus), calibrations)
+    return Release(settings, credentials, described, _code_version(), bool(with_gpus), calibrations)
 
 
 def _with_gpu_targets(settings: Settings, progress: Progress) -> Settings:
@@ -125,21 +127,21 @@ def choose_transport(
     """Returns the transport for `auto`. Under vLLM, NIXL has no checksums, so it is used only where it is needed."""
     if settings.transport != "auto":
         return settings.transport
-    obstacle = _lack_of_nixl(machines)
+    why_not = _lack_of_nixl(machines)
     # Without RDMA, NIXL would use TCP, less well than gRPC and without the cluster's token.
     if (
-        not obstacle
+        not why_not
         and (settings.ray_address or settings.kv_interface)
         and not all(machine.has_rdma for machine in machines)
     ):
-        obstacle = "not every host has RDMA; set --transport nixl to use it over TCP, on a network that you trust"
+        why_not = "not every host has RDMA; set --transport nixl to use it over TCP, on a network that you trust"
     if settings.engine != "vllm":
-        if not obstacle and not settings.kv_interface:
+        if not why_not and not settings.kv_interface:
             return "nixl"
     elif need := why_only_nixl(settings, config):
-        if not obstacle:
+        if not why_not:
             return "nixl"
-        progress(f"Only NIXL can move this KV, since {need}, but {obstacle}")
+        progress(f"Only NIXL can move this KV, since {need}, but {why_not}")
     # The user's choice of network, and shards, need gRPC.
     return "grpc" if settings.kv_interface or settings.ray_address or has_several_ranks(settings) else "ray"
 

@@ -16,11 +16,11 @@ from ray.exceptions import RayError
 
 from kvbaton.cluster.actors import set_up_logging
 from kvbaton.cluster.actors.registry import RegistryLocation
-from kvbaton.cluster.control.desired_state import Charter
+from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
-from kvbaton.cluster.control.reconciler import Steward
+from kvbaton.cluster.control.reconciler import Reconciler
 from kvbaton.cluster.journal import Following, Journal
-from kvbaton.cluster.release import Blueprint
+from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
@@ -33,56 +33,56 @@ T = TypeVar("T")
 class Supervisor(Journal):
     """Another release's supervisor calls `pause`, `resume` and `lines_after`, so those never change."""
 
-    def __init__(self, name: str, blueprint: Blueprint, registry: RegistryLocation) -> None:
+    def __init__(self, name: str, release: Release, registry: RegistryLocation) -> None:
         super().__init__()
-        set_up_logging(logging.INFO if blueprint.settings.ray_address else logging.WARNING)
+        set_up_logging(logging.INFO if release.settings.ray_address else logging.WARNING)
         self._name = name
-        self._settings = blueprint.settings
-        self._steward = Steward(blueprint, registry, self)
+        self._settings = release.settings
+        self._reconciler = Reconciler(release, registry, self)
         self._duties: set[asyncio.Task[Any]] = set()
         self._in_charge = False
-        if Charter.load(self._settings.cluster).in_charge == name:
+        if DesiredState.load(self._settings.cluster).in_charge == name:
             self.note("The supervisor restarted")
             self._recovery = asyncio.create_task(self._recover())
 
     async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:
         """Returns the routers, once the cluster is all of this release."""
-        self._steward.learn(machines, copies)
+        self._reconciler.learn(machines, copies)
         return await self._until_paused(self._take_over())
 
     async def pause(self) -> None:
         await self._step_down(end_processes=False)
 
     async def resume(self) -> None:
-        await self._until_paused(self._take_charge(Charter.load(self._settings.cluster)))
+        await self._until_paused(self._take_charge(DesiredState.load(self._settings.cluster)))
 
     async def stop(self) -> None:
         await self._step_down(end_processes=True)
 
     async def scale(self, prefill: int | None, decode: int | None, workers: int | None = None) -> None:
         self._check_in_charge()
-        await self._until_paused(self._steward.scale({"prefill": prefill, "decode": decode}, workers))
+        await self._until_paused(self._reconciler.scale({"prefill": prefill, "decode": decode}, workers))
 
     async def drain(self, worker_id: str, replace: bool) -> None:
         self._check_in_charge()
-        await self._until_paused(self._steward.drain(worker_id, replace))
+        await self._until_paused(self._reconciler.drain(worker_id, replace))
 
     async def _take_over(self) -> list[dict[str, Any]]:
-        if predecessor := _find(Charter.load(self._settings.cluster).in_charge):
+        if predecessor := _find(DesiredState.load(self._settings.cluster).in_charge):
             await self._pause(predecessor)
-        charter = before = Charter.load(self._settings.cluster) if predecessor else Charter()
+        desired = before = DesiredState.load(self._settings.cluster) if predecessor else DesiredState()
         wanted: dict[Role, int] = {"prefill": self._settings.prefill, "decode": self._settings.decode}
         moving = self._settings.workers is not None
-        if (charter.pools_in_settings, charter.roles_move_in_settings) != (wanted, moving):
-            charter = replace(charter, pools=dict(wanted), pools_in_settings=wanted)
-            charter.roles_move = charter.roles_move_in_settings = moving
+        if (desired.pools_in_settings, desired.roles_move_in_settings) != (wanted, moving):
+            desired = replace(desired, pools=dict(wanted), pools_in_settings=wanted)
+            desired.roles_move = desired.roles_move_in_settings = moving
         if self._settings.pool_difference():  # `kvbaton scale --workers` may date from when the pools were alike
-            charter = replace(charter, roles_move=False)
+            desired = replace(desired, roles_move=False)
         try:
-            routers = await self._take_charge(charter)
+            routers = await self._take_charge(desired)
         except Exception as error:
             self._in_charge = False
-            await self._steward.step_down(end_processes=not predecessor)
+            await self._reconciler.step_down(end_processes=not predecessor)
             before.save(self._settings.cluster)
             if predecessor:
                 self.note(f"The rollout stops: {error}")
@@ -112,17 +112,17 @@ class Supervisor(Journal):
             await self.resume()
             self._dismiss_other_supervisors()
 
-    async def _take_charge(self, charter: Charter) -> list[dict[str, Any]]:
-        self._in_charge, charter = True, replace(charter, in_charge=self._name)
-        charter.save(self._settings.cluster)
-        return await self._steward.take_charge(charter)
+    async def _take_charge(self, desired: DesiredState) -> list[dict[str, Any]]:
+        self._in_charge, desired = True, replace(desired, in_charge=self._name)
+        desired.save(self._settings.cluster)
+        return await self._reconciler.take_charge(desired)
 
     async def _step_down(self, end_processes: bool) -> None:
         self._in_charge = False
         for duty in self._duties:
             duty.cancel()
         await asyncio.gather(*self._duties, return_exceptions=True)
-        await self._steward.step_down(end_processes)
+        await self._reconciler.step_down(end_processes)
 
     async def _until_paused(self, work: Coroutine[Any, Any, T]) -> T:
         duty = asyncio.create_task(work)

@@ -25,7 +25,7 @@ def kv_made_per_second(record: WorkerRecord) -> float:
     return record.kv_format.page_bytes / seconds if seconds else 0.0
 
 
-class LinkWatch:
+class LinkMonitor:
     def __init__(self, transport: Transport, announcer: Announcer, registry: Registry) -> None:
         self._transport = transport
         self._direct = transport.memory if isinstance(transport.memory, DirectMemory) else None

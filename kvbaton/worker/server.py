@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from decode_worker.service import DecodeService
-from kvbaton.worker.link_monitor import LinkWatch
+from kvbaton.worker.link_monitor import LinkMonitor
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.direct import DirectMemory
 from kvbaton_core.kv.grpc_transport import TransferService
@@ -64,7 +64,7 @@ class WorkerServer(services.MonitorServicer):
         self._registry = registry
         self._tasks = Tasks()
         self._announcer = Announcer(registry, record)
-        self.link = LinkWatch(transport, self._announcer, registry)
+        self.link = LinkMonitor(transport, self._announcer, registry)
         self._step_timeout = setup.settings.step_timeout_seconds
         self.failure: str | None = None
         self.loop = loop

@@ -7,9 +7,9 @@ from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 
 def load_engine(checkpoint: Checkpoint, options: BuiltinOptions | VllmOptions) -> Engine:
     if isinstance(options, VllmOptions):
-        from kvbaton_core.engine.vllm import load as vllm
+        from kvbaton_core.engine.vllm import factory as vllm
 
         return vllm.load_engine(checkpoint, options)
-    from kvbaton_core.engine.builtin import load as builtin
+    from kvbaton_core.engine.builtin import factory as builtin
 
     return builtin.load_engine(checkpoint, options)

@@ -65,12 +65,12 @@ class GrammarCompiler:
     def __init__(self, checkpoint: Checkpoint) -> None:
         """Indexing the vocabulary holds the GIL for about a second, so it is done now and not beside live streams."""
         self.vocab_size = checkpoint.vocab_size
-        self.obstacle: str | None = None
+        self.unavailable_reason: str | None = None
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
         try:
             self._vocabulary = _index(_load_tokenizer(checkpoint), self.vocab_size)
         except Exception as error:  # `tokenizers` raises nothing narrower, and the model can still serve plain text
-            self.obstacle = f"structured output does not work with this model's tokenizer: {error}"
+            self.unavailable_reason = f"structured output does not work with this model's tokenizer: {error}"
 
     def constraints(self, job: Job) -> Constraints:
         """Each choice's, brought up to the tokens that it has already."""

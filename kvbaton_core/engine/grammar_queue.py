@@ -38,7 +38,7 @@ class GrammarQueue:
 
     def why_not(self, job: Job) -> str | None:
         """Any thread may call this one."""
-        return self._compiler.obstacle if job.sampling.grammar else None
+        return self._compiler.unavailable_reason if job.sampling.grammar else None
 
     def add(self, job: Job, start: Start) -> None:
         self.reserve(job)

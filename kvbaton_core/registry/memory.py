@@ -82,11 +82,11 @@ class MemoryRegistry:
         self._expire()
         return self._placements[request_id][1] if request_id in self._placements else None
 
-    async def add_requests(self, shelf: str, records: list[bytes], kept: int) -> None:
-        self._recent.setdefault(shelf, deque(maxlen=kept)).extend(records)
+    async def add_requests(self, list_name: str, records: list[bytes], kept: int) -> None:
+        self._recent.setdefault(list_name, deque(maxlen=kept)).extend(records)
 
-    async def recent_requests(self, shelf: str, count: int) -> list[bytes]:
-        return list(self._recent.get(shelf, ()))[-count:] if count else []
+    async def recent_requests(self, list_name: str, count: int) -> list[bytes]:
+        return list(self._recent.get(list_name, ()))[-count:] if count else []
 
     async def add_counts(self, counts: dict[str, int]) -> None:
         self._counts.update(counts)

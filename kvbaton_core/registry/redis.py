@@ -123,15 +123,15 @@ class RedisRegistry:
             record = await redis.get(self._key("request", request_id))
         return _PLACEMENT.validate_json(record) if record else None
 
-    async def add_requests(self, shelf: str, records: list[bytes], kept: int) -> None:
-        key = self._key("recent", shelf)
+    async def add_requests(self, list_name: str, records: list[bytes], kept: int) -> None:
+        key = self._key("recent", list_name)
         async with self._connection() as redis:
             batch = redis.pipeline(transaction=True)
             await batch.rpush(key, *records).ltrim(key, -kept, -1).expire(key, RECENT_TTL_SECONDS).execute()
 
-    async def recent_requests(self, shelf: str, count: int) -> list[bytes]:
+    async def recent_requests(self, list_name: str, count: int) -> list[bytes]:
         async with self._connection() as redis:
-            return list(await redis.lrange(self._key("recent", shelf), -count, -1)) if count else []
+            return list(await redis.lrange(self._key("recent", list_name), -count, -1)) if count else []
 
     async def add_counts(self, counts: dict[str, int]) -> None:
         async with self._connection() as redis:

@@ -28,7 +28,7 @@ class Tls:
         return context
 
 
-class Access:
+class Authenticator:
     def __init__(self, api_keys: dict[str, str], admin_token: str) -> None:
         """With no keys, anyone may ask. A key whose tenant is empty is a tenant of its own."""
         self._admin_token = admin_token

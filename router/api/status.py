@@ -9,16 +9,16 @@ from typing import Any
 from kvbaton_core.registry.interface import RouterRecord
 from router.insight.ledger import COUNT_NAMES
 from router.lifecycle.dispatcher import Dispatcher
-from router.workers.directory import Member
+from router.workers.directory import WorkerState
 
 
 async def cluster_status(
     dispatcher: Dispatcher, routers: list[RouterRecord], supervised: dict[str, Any]
 ) -> dict[str, Any]:
-    members = sorted(dispatcher.view.members.values(), key=lambda member: member.record.id)
-    totals, *workers = await asyncio.gather(dispatcher.ledger.totals(), *(_worker_status(member) for member in members))
-    obstacle = dispatcher.obstacle()
-    problems = [*supervised["problems"], *(member.refusal for member in members if member.refusal)]
+    members = sorted(dispatcher.directory.workers.values(), key=lambda worker: worker.record.id)
+    totals, *workers = await asyncio.gather(dispatcher.ledger.totals(), *(_worker_status(worker) for worker in members))
+    unavailable_reason = dispatcher.unavailable_reason()
+    problems = [*supervised["problems"], *(worker.refusal for worker in members if worker.refusal)]
     if dispatcher.settings.placement != "colocated":
         problems += _unpaired(members)
     if totals is None:
@@ -26,16 +26,16 @@ async def cluster_status(
     return {
         "model": dispatcher.model,
         "cluster": dispatcher.settings.cluster,
-        "serving": obstacle is None,
-        "problems": [obstacle.message, *problems] if obstacle else problems,
-        "placement": dispatcher.view.pinned_mode or dispatcher.settings.placement,
+        "serving": unavailable_reason is None,
+        "problems": [unavailable_reason.message, *problems] if unavailable_reason else problems,
+        "placement": dispatcher.directory.pinned_mode or dispatcher.settings.placement,
         "transport": dispatcher.settings.transport,
         "context_tokens": dispatcher.context,
         "active_requests": dispatcher.active_requests,
         "queued_requests": dispatcher.admission.waiting,
         "totals": None if totals is None else {name: totals[name] for name in COUNT_NAMES},
         "placements": _placements(totals or Counter()),
-        "targets": {"ttft_seconds": dispatcher.view.ttft, "tpot_seconds": dispatcher.view.tpot},
+        "targets": {"ttft_seconds": dispatcher.directory.ttft, "tpot_seconds": dispatcher.directory.tpot},
         "pools": supervised["pools"],
         "roles_move": supervised.get("roles_move", False),
         "workers": workers,
@@ -54,13 +54,13 @@ def _router_status(router: RouterRecord) -> dict[str, Any]:
     return {name: getattr(router, name) for name in shown} | {"state": "draining" if router.draining else "ready"}
 
 
-async def _worker_status(member: Member) -> dict[str, Any]:
-    record = member.record
-    counters = await member.link.counters() if member.link.connected else None
+async def _worker_status(worker: WorkerState) -> dict[str, Any]:
+    record = worker.record
+    counters = await worker.connection.counters() if worker.connection.connected else None
     return {
         "id": record.id,
         "role": record.role,
-        "state": "unreachable" if counters is None else _state(member),
+        "state": "unreachable" if counters is None else _state(worker),
         "version": record.version,
         "engine": record.kv_format.engine,
         "host": record.host,
@@ -78,22 +78,22 @@ async def _worker_status(member: Member) -> dict[str, Any]:
         "link_bytes_per_second": record.link_bytes_per_second,
         "context_tokens": record.context,
         "kv_format": asdict(record.kv_format),
-        "booked_tokens": sum(member.loads),
-        "indexed_blocks": len(member.blocks),
+        "booked_tokens": sum(worker.loads),
+        "indexed_blocks": len(worker.blocks),
         **(counters or {}),
     }
 
 
-def _state(member: Member) -> str:
-    return "refused" if member.refusal else "draining" if member.record.draining else "ready"
+def _state(worker: WorkerState) -> str:
+    return "refused" if worker.refusal else "draining" if worker.record.draining else "ready"
 
 
-def _unpaired(members: list[Member]) -> list[str]:
+def _unpaired(members: list[WorkerState]) -> list[str]:
     prefill, decode = (
         {
-            member.record.kv_format: member.record.id
-            for member in members
-            if member.record.role == role and member.usable
+            worker.record.kv_format: worker.record.id
+            for worker in members
+            if worker.record.role == role and worker.usable
         }
         for role in ("prefill", "decode")
     )

@@ -15,12 +15,12 @@ from kvbaton_core.decisions.calibration import Calibration, softmax
 from kvbaton_core.errors import KvbatonError, SetupError, invalid
 from kvbaton_core.jobs import MAX_LABEL_IDS
 from kvbaton_core.results import Usage
-from router.decisions.plan import DecisionAsk, QuestionPlan, character_count, plan_questions
+from router.decisions.plan import QuestionPlan, RawDecisionRequest, character_count, plan_questions
 from router.decisions.prompts import DecisionPrompts, Reading, shared_length
 from router.errors import ContextError
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large
-from router.processing.request import Ask
+from router.processing.request import RawRequest
 
 _PASSES_AT_ONCE = 16
 _TOKENS_WORTH_A_STEP = 48
@@ -51,22 +51,22 @@ class Decider:
                     f"tokenizer or another prompt than this {dispatcher.model} has; run `kvbaton calibrate` again"
                 )
 
-    async def decide(self, ask: DecisionAsk, tenant: str, patience: float | None = None) -> Decisions:
+    async def decide(self, raw: RawDecisionRequest, tenant: str, queue_timeout: float | None = None) -> Decisions:
         """Raises `KvbatonError`, and for a fault in any question does so before any work."""
         dispatcher = self._dispatcher
-        dispatcher.validator.check_model(ask.model)
-        plans = plan_questions(ask, self._calibrations)
-        if error := dispatcher.obstacle():
+        dispatcher.validator.check_model(raw.model)
+        plans = plan_questions(raw, self._calibrations)
+        if error := dispatcher.unavailable_reason():
             dispatcher.history.turned_away(error)
             raise error
         context = dispatcher.context
-        size = character_count(ask.state, plans) + _PROMPT_BYTES * sum(plan.rotations for plan in plans)
-        by_question = await off_loop_if_large(size, lambda: [self._lay_out(ask.state, p, context) for p in plans])
+        size = character_count(raw.state, plans) + _PROMPT_BYTES * sum(plan.rotations for plan in plans)
+        by_question = await off_loop_if_large(size, lambda: [self._lay_out(raw.state, p, context) for p in plans])
         passes = [each for rotations in by_question for rotation in rotations for each in rotation]
         request_id = secrets.token_hex(12)
         for number, each in enumerate(passes):
             each.id = f"{request_id}-{number}"
-        await self._run_all(passes, tenant, patience)
+        await self._run_all(passes, tenant, queue_timeout)
         tokens, cached = sum(len(each.prompt) for each in passes), sum(each.cached_tokens for each in passes)
         answers = {plan.id: _decision(plan, rotations) for plan, rotations in zip(plans, by_question, strict=True)}
         usage = Usage(tokens, 0, cached, tokens)
@@ -84,19 +84,19 @@ class Decider:
             ) from None
         return [_passes(reading) for reading in readings]
 
-    async def _run_all(self, passes: list[_Pass], tenant: str, patience: float | None) -> None:
+    async def _run_all(self, passes: list[_Pass], tenant: str, queue_timeout: float | None) -> None:
         first, *others = passes
         if not others or shared_length([first.prompt, others[0].prompt]) >= _TOKENS_WORTH_A_STEP:
             # Prompts in one step cannot share KV, so one goes ahead to put the repeated part in the cache.
-            await self._run(first, tenant, patience)
-            passes, patience = others, math.inf
+            await self._run(first, tenant, queue_timeout)
+            passes, queue_timeout = others, math.inf
         queue = iter(passes)
 
         async def keep_running() -> None:
-            own_patience = patience
+            own_queue_timeout = queue_timeout
             for each in queue:
-                await self._run(each, tenant, own_patience)
-                own_patience = math.inf  # or finished answers would be thrown away
+                await self._run(each, tenant, own_queue_timeout)
+                own_queue_timeout = math.inf  # or finished answers would be thrown away
 
         lanes = min(len(passes), _PASSES_AT_ONCE, max(1, self._dispatcher.settings.max_requests // 4))
         try:
@@ -106,10 +106,10 @@ class Decider:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _run(self, work: _Pass, tenant: str, patience: float | None) -> None:
+    async def _run(self, work: _Pass, tenant: str, queue_timeout: float | None) -> None:
         options = {"max_tokens": 1, "temperature": 0.0}
-        ask = Ask(options, token_ids=work.prompt, label_ids=tuple(work.label_ids), id=work.id)
-        async with aclosing(self._dispatcher.stream(ask, tenant, patience)) as stream:
+        raw = RawRequest(options, token_ids=work.prompt, label_ids=tuple(work.label_ids), id=work.id)
+        async with aclosing(self._dispatcher.stream(raw, tenant, queue_timeout)) as stream:
             (chunk,) = [chunk async for chunk in stream]
         found = {label.token_id: label.logprob for label in chunk.logprobs[0].top}
         if not found.keys() <= set(work.label_ids):  # it has sent the likeliest tokens, which may leave labels out

@@ -13,7 +13,7 @@ _MAX_CHARACTERS = 8 << 20  # over all of a request's prompts, which are all toke
 
 
 @dataclass(frozen=True, slots=True)
-class DecisionAsk:
+class RawDecisionRequest:
     """`DecideRequest` in inference.proto says what each field means."""
 
     state: str
@@ -38,15 +38,15 @@ class QuestionPlan:
         return [turn * len(self.question.options) // self.rotations for turn in range(self.rotations)]
 
 
-def plan_questions(ask: DecisionAsk, calibrations: Sequence[Calibration]) -> list[QuestionPlan]:
-    if not ask.state.strip():
+def plan_questions(raw: RawDecisionRequest, calibrations: Sequence[Calibration]) -> list[QuestionPlan]:
+    if not raw.state.strip():
         raise invalid("the state is empty")
-    if ask.rotations is not None and not 1 <= ask.rotations <= MAX_OPTIONS:
-        raise invalid(f"rotations should be from 1 to {MAX_OPTIONS} (got {reprlib.repr(ask.rotations)})")
-    plans = [_plan(ask, question_id, calibrations) for question_id in ask.questions]
+    if raw.rotations is not None and not 1 <= raw.rotations <= MAX_OPTIONS:
+        raise invalid(f"rotations should be from 1 to {MAX_OPTIONS} (got {reprlib.repr(raw.rotations)})")
+    plans = [_plan(raw, question_id, calibrations) for question_id in raw.questions]
     if (readings := sum(plan.rotations for plan in plans)) > _MAX_READINGS:
         raise invalid(f"the questions and their rotations make {readings} prompts, and the limit is {_MAX_READINGS}")
-    if (characters := character_count(ask.state, plans)) > _MAX_CHARACTERS:
+    if (characters := character_count(raw.state, plans)) > _MAX_CHARACTERS:
         raise invalid(f"the prompts have {characters} characters in all, and the limit is {_MAX_CHARACTERS}")
     return plans
 
@@ -58,16 +58,16 @@ def character_count(state: str, plans: Sequence[QuestionPlan]) -> int:
     return sum(plan.rotations * (len(state) + length(plan.question)) for plan in plans)
 
 
-def _plan(ask: DecisionAsk, question_id: str, calibrations: Sequence[Calibration]) -> QuestionPlan:
-    question = ask.questions[question_id]
-    rotations = ask.rotations and min(ask.rotations, len(question.options))
-    calibration = None if ask.calibrated is False else _calibration_for(question_id, question, calibrations)
+def _plan(raw: RawDecisionRequest, question_id: str, calibrations: Sequence[Calibration]) -> QuestionPlan:
+    question = raw.questions[question_id]
+    rotations = raw.rotations and min(raw.rotations, len(question.options))
+    calibration = None if raw.calibrated is False else _calibration_for(question_id, question, calibrations)
     if calibration is None:
-        if ask.calibrated:
+        if raw.calibrated:
             raise invalid(f"question {question_id}: the cluster has no calibration for it")
-        repeated_part_first: Layout = "question_first" if len(ask.questions) == 1 else "state_first"
-        return QuestionPlan(question_id, question, ask.layout or repeated_part_first, rotations or 1, None)
-    if ask.layout not in (None, calibration.layout) or rotations not in (None, calibration.rotations):
+        repeated_part_first: Layout = "question_first" if len(raw.questions) == 1 else "state_first"
+        return QuestionPlan(question_id, question, raw.layout or repeated_part_first, rotations or 1, None)
+    if raw.layout not in (None, calibration.layout) or rotations not in (None, calibration.rotations):
         raise invalid(
             f"question {question_id}: its calibration was made with layout {calibration.layout} and rotations "
             f"{calibration.rotations}; leave these unset, or set calibrated to false"

@@ -15,7 +15,7 @@ from kvbaton_core.registry.interface import Registry, RegistryError
 from router.insight.counts import count_refusal, count_request
 from router.insight.record import MOST_PREFIXES, PREFIX_DIGITS, PREFIX_TOKENS, Outcome, Record, pack_record
 from router.lifecycle.generation import Generation
-from router.processing.output import Answer
+from router.processing.output import OutputProcessor
 from router.workers.directory import PromptBlocks
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class History:
         try:
             async with asyncio.timeout(_READ_SECONDS):
                 await self._share()
-                return await self._registry.recent_requests(_shelf(tenant), min(count, KEPT))
+                return await self._registry.recent_requests(_list_name(tenant), min(count, KEPT))
         except (RegistryError, TimeoutError):
             message = "the registry, which keeps recent requests, cannot be reached"
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, message) from None
@@ -109,15 +109,15 @@ class History:
                 if tenant:
                     by_tenant[tenant].append(packed)
             for tenant, records in by_tenant.items():
-                await self._registry.add_requests(_shelf(tenant), records, _KEPT_FOR_A_TENANT if tenant else KEPT)
+                await self._registry.add_requests(_list_name(tenant), records, _KEPT_FOR_A_TENANT if tenant else KEPT)
 
 
-def _shelf(tenant: str) -> str:
+def _list_name(tenant: str) -> str:
     """Each tenant has a list of its own, so there is nothing to filter, and a busy one pushes out no other's."""
     return hashlib.sha256(f"shelf of {tenant}".encode()).hexdigest()[:32] if tenant else _EVERYONE
 
 
-def _outcome(answer: Answer, error: KvbatonError | None) -> tuple[Outcome, str]:
+def _outcome(answer: OutputProcessor, error: KvbatonError | None) -> tuple[Outcome, str]:
     if answer.finished and not error:
         return "ok", ""
     if not error:  # the client left, or read too slowly

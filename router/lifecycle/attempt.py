@@ -11,7 +11,7 @@ from kvbaton_core.stubs.worker_pb2 import Command
 from router.scheduling.booking import Booking
 from router.scheduling.least_loaded import Placement
 from router.workers.connection import WorkerError, WorkerLostError, WorkerRefusedError
-from router.workers.directory import Member
+from router.workers.directory import WorkerState
 
 _UNREAD_EVENTS = 65_536
 
@@ -19,7 +19,7 @@ _UNREAD_EVENTS = 65_536
 class Attempt:
     """Leaving it, for whatever reason, releases the job on both workers, and the booking."""
 
-    def __init__(self, job: Job, placement: Placement, booking: Booking[Member]) -> None:
+    def __init__(self, job: Job, placement: Placement, booking: Booking[WorkerState]) -> None:
         self.events: Mailbox[JobEvent] = Mailbox(_UNREAD_EVENTS)
         self.placement = placement
         self.started = False
@@ -32,21 +32,21 @@ class Attempt:
         self._on_decode_worker = False
 
     def __enter__(self) -> Self:
-        self._decode.link.subscribe(self._job.id, self.events)
+        self._decode.connection.subscribe(self._job.id, self.events)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._decode.link.unsubscribe(self._job.id)
+        self._decode.connection.unsubscribe(self._job.id)
         if self._on_decode_worker:
-            self._decode.link.send(Command(release=Command.Release(job_id=self._job.id)))
+            self._decode.connection.send(Command(release=Command.Release(job_id=self._job.id)))
         self._end_lease()  # second, or the decode worker would take it for a failed transfer and recompute
         self._booking.release()
 
     async def check_workers(self) -> None:
         """Workers often go together, and are noticed one by one. Those that went before must not cost a try each."""
-        for member in {self._prefill, self._decode}:
-            if await member.link.counters() is None:
-                raise WorkerLostError(member.record, "it does not answer")
+        for worker in {self._prefill, self._decode}:
+            if await worker.connection.counters() is None:
+                raise WorkerLostError(worker.record, "it does not answer")
 
     def start(self) -> None:
         self.started = True
@@ -72,15 +72,15 @@ class Attempt:
 
     def resume(self, first_tokens: dict[int, int]) -> None:
         self.awaiting_resume = False
-        self._decode.link.send(Command(resume=Command.Resume(job_id=self._job.id, first_tokens=first_tokens)))
+        self._decode.connection.send(Command(resume=Command.Resume(job_id=self._job.id, first_tokens=first_tokens)))
 
     def end_choice(self, choice: int) -> None:
         if not self.awaiting_resume:  # until then, leaving it out of `resume` is enough
-            self._decode.link.send(Command(release=Command.Release(job_id=self._job.id, choice=choice)))
+            self._decode.connection.send(Command(release=Command.Release(job_id=self._job.id, choice=choice)))
 
     def _hand_to_decode_worker(self, command: Command) -> None:
         self._on_decode_worker = True
-        self._decode.link.send(command)
+        self._decode.connection.send(command)
 
     def _end_lease(self) -> None:
         if self._prefill_call:
@@ -91,7 +91,7 @@ class Attempt:
         """A worker that is lost after the first token may still owe KV, which would be waited for in vain."""
         has_sampled = False
         try:
-            async with aclosing(self._prefill.link.prefill(self._job)) as batches:
+            async with aclosing(self._prefill.connection.prefill(self._job)) as batches:
                 async for events in batches:
                     if isinstance(last := events[-1], Refused):
                         raise WorkerRefusedError(self._prefill.record, last)

@@ -18,15 +18,15 @@ from router.errors import overloaded
 from router.insight.history import History
 from router.insight.ledger import Ledger
 from router.insight.record import Shortage
-from router.lifecycle.generation import Generation, Surroundings
+from router.lifecycle.generation import Generation, RouterContext
 from router.lifecycle.outbox import Outbox
-from router.processing.output import Answer
-from router.processing.request import Ask, RequestValidator
+from router.processing.output import OutputProcessor
+from router.processing.request import RawRequest, RequestValidator
 from router.processing.tokenizer import PromptTokenizer
 from router.scheduling.booking import answer_tokens
 from router.scheduling.placement import MOST_OVERTAKING, Room, shortage
 from router.scheduling.queue import Admission
-from router.workers.directory import ClusterView
+from router.workers.directory import WorkerDirectory
 
 logger = logging.getLogger(__name__)
 _TENANT_SHARE = 0.8  # of the open requests that other tenants leave free
@@ -37,48 +37,52 @@ class Dispatcher:
         self.settings = settings
         self.checkpoint = checkpoint
         self.model = checkpoint.name
-        self.view = ClusterView(registry, checkpoint, peering)
-        self.view.ttft, self.view.tpot = settings.ttft, settings.tpot
+        self.directory = WorkerDirectory(registry, checkpoint, peering)
+        self.directory.ttft, self.directory.tpot = settings.ttft, settings.tpot
         self.ledger = Ledger(registry)
         self.history = History(registry)
         self.admission = Admission()
-        self.view.on_room = self.admission.stir
+        self.directory.on_room = self.admission.wake
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
         self._open: Counter[str] = Counter()  # by tenant
         self._placed_decisions = 0
         self._shortage: Shortage = ""  # what last held up the front of the queue, and so those behind it
-        self._surroundings = Surroundings(settings, self.view, self.ledger)
+        self._surroundings = RouterContext(settings, self.directory, self.ledger)
         self._tokenizer = PromptTokenizer(checkpoint)
         self.validator = RequestValidator(checkpoint, self._tokenizer)
 
     @property
     def context(self) -> int:
         """The most tokens that any worker takes in a prompt and its answer."""
-        return max((member.record.context for member in self.view.usable()), default=0)
+        return max((worker.record.context for worker in self.directory.usable()), default=0)
 
     @property
     def active_requests(self) -> int:
         return self._open.total()
 
-    def obstacle(self) -> KvbatonError | None:
+    def unavailable_reason(self) -> KvbatonError | None:
         """The error that even the smallest request would get now."""
         if self.starting:
             return KvbatonError(StatusCode.UNAVAILABLE, "the workers are still starting")
         if self.active_requests >= (limit := self.settings.max_requests):
             return overloaded(f"the router is at its limit of {limit} open requests")
-        if not self.view.usable():
+        if not self.directory.usable():
             return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
         return None
 
-    async def stream(self, ask: Ask, tenant: str, patience: float | None = None) -> AsyncGenerator[Chunk, None]:
-        """Raises `KvbatonError`. Closing it cancels the request. `patience` replaces `max_queue_seconds`."""
-        if error := self.obstacle() or self._over_share(tenant):
+    async def stream(
+        self, raw: RawRequest, tenant: str, queue_timeout: float | None = None
+    ) -> AsyncGenerator[Chunk, None]:
+        """Raises `KvbatonError`. Closing it cancels the request. `queue_timeout` replaces `max_queue_seconds`."""
+        if error := self.unavailable_reason() or self._over_share(tenant):
             self.history.turned_away(error)
             raise error
-        patience = self.settings.max_queue_seconds if patience is None else patience
+        queue_timeout = self.settings.max_queue_seconds if queue_timeout is None else queue_timeout
         outbox = Outbox()
-        work = asyncio.create_task(self._serve(ask, tenant, patience, outbox))  # apart, so that it waits for no client
+        work = asyncio.create_task(
+            self._serve(raw, tenant, queue_timeout, outbox)
+        )  # apart, so that it waits for no client
         self._open[tenant] += 1
         work.add_done_callback(lambda _: self._open.subtract([tenant]))
         try:
@@ -93,14 +97,16 @@ class Dispatcher:
             return overloaded(f"this API key has {own} requests open, which is its share of max_requests")
         return None
 
-    async def _serve(self, ask: Ask, tenant: str, patience: float, outbox: Outbox) -> None:
+    async def _serve(self, raw: RawRequest, tenant: str, queue_timeout: float, outbox: Outbox) -> None:
         limit, generation = self.settings.request_timeout_seconds, None
         failure: KvbatonError | None = None
         try:
             async with asyncio.timeout(limit):
-                request = await self.validator.validate(ask, self.context, tenant)
-                generation = Generation(request, Answer(request, self._tokenizer.backend), outbox, self._surroundings)
-                await self._generate(generation, tenant, patience)
+                request = await self.validator.validate(raw, self.context, tenant)
+                generation = Generation(
+                    request, OutputProcessor(request, self._tokenizer.backend), outbox, self._surroundings
+                )
+                await self._generate(generation, tenant, queue_timeout)
         except KvbatonError as error:
             failure = error
         except TimeoutError:
@@ -117,31 +123,31 @@ class Dispatcher:
                 self.history.turned_away(failure)
         await outbox.wait_until_read()
 
-    async def _generate(self, generation: Generation, tenant: str, patience: float) -> None:
+    async def _generate(self, generation: Generation, tenant: str, queue_timeout: float) -> None:
         if not generation.request.priority:
-            await generation.run(await self._admit(generation, tenant, patience))
+            await generation.run(await self._admit(generation, tenant, queue_timeout))
             return
         # In a line of their own, a tenant's decisions do not stand behind its long prompts.
-        room = await self._admit(generation, f"decisions of {tenant}", patience)
+        room = await self._admit(generation, f"decisions of {tenant}", queue_timeout)
         self._placed_decisions += 1
         try:
             await generation.run(room)
         finally:
             self._placed_decisions -= 1
 
-    async def _admit(self, generation: Generation, line: str, patience: float) -> Room:
+    async def _admit(self, generation: Generation, line: str, queue_timeout: float) -> Room:
         request, began, had_queue = generation.request, time.monotonic(), self.admission.waiting > 0
 
         def look(kept: Collection[str]) -> Room:
             nonlocal had_queue
             room = generation.look_for_room(kept, request.priority and self._placed_decisions < MOST_OVERTAKING)
             if not room.workers:
-                had_queue, self._shortage = True, shortage(self.view, room)
+                had_queue, self._shortage = True, shortage(self.directory, room)
             return room
 
         try:
             return await self.admission.wait_for_turn(
-                line, len(request.prompt) + answer_tokens(request), patience, look
+                line, len(request.prompt) + answer_tokens(request), queue_timeout, look
             )
         finally:
             if had_queue:

@@ -18,14 +18,14 @@ from router.lifecycle.attempt import Attempt
 from router.lifecycle.outbox import Outbox
 from router.lifecycle.prefix_fetch import fetch_prefix
 from router.lifecycle.timeline import Timeline
-from router.processing.output import Answer
+from router.processing.output import OutputProcessor
 from router.processing.request import Request
 from router.scheduling.booking import Booking
 from router.scheduling.least_loaded import Candidate, Placement, place
 from router.scheduling.placement import Room, find_room
-from router.scheduling.retries import Setbacks
+from router.scheduling.retries import RetryState
 from router.workers.connection import WorkerError, WorkerLostError
-from router.workers.directory import ClusterView, PromptBlocks
+from router.workers.directory import PromptBlocks, WorkerDirectory
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -33,32 +33,32 @@ _PROOF_STEPS = 4  # a request that kills workers as they decode still gains a to
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class RouterContext:
     """What all of a router's requests share."""
 
     settings: Settings
-    view: ClusterView
+    directory: WorkerDirectory
     ledger: Ledger
     last_tries: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Last tries start one at a time, so that a request that kills workers does not take its neighbours with it."""
 
 
 class Generation:
-    def __init__(self, request: Request, answer: Answer, outbox: Outbox, surroundings: Surroundings) -> None:
+    def __init__(self, request: Request, answer: OutputProcessor, outbox: Outbox, surroundings: RouterContext) -> None:
         self.request = request
         self.answer = answer
         self._outbox = outbox
         self._surroundings = surroundings
         self._settings = surroundings.settings
-        self._view = surroundings.view
+        self._directory = surroundings.directory
         self.blocks = PromptBlocks(request.prompt, request.cache_root)
         self.timeline = Timeline(request)
-        self._setbacks = Setbacks(self._settings.max_tries)
+        self._setbacks = RetryState(self._settings.max_tries)
         self._job_count = 0
         self._give_up_at: float | None = None
 
     def look_for_room(self, kept: Collection[str], overtakes: bool = False) -> Room:
-        return find_room(self._view, self._mode, self.request, self._candidates(), kept, overtakes)
+        return find_room(self._directory, self._mode, self.request, self._candidates(), kept, overtakes)
 
     async def run(self, room: Room) -> None:
         """Returns when the answer is complete, or its reader has fallen too far behind."""
@@ -71,7 +71,7 @@ class Generation:
                     room = await self._place_again()
                 with self._attempt_on(room) as attempt:
                     if room.holder:
-                        fetched = await fetch_prefix(self._view, self.request, room.holder, room.workers[0])
+                        fetched = await fetch_prefix(self._directory, self.request, room.holder, room.workers[0])
                         self.timeline.fetched(fetched)
                     try:
                         await self._follow(attempt, until_progress)
@@ -86,11 +86,11 @@ class Generation:
 
     @property
     def _mode(self) -> PlacementMode:
-        wanted = self._view.pinned_mode or self._settings.placement
+        wanted = self._directory.pinned_mode or self._settings.placement
         return wanted if self._setbacks.may_split and not self.answer.token_count else "colocated"
 
     def _candidates(self) -> list[Candidate]:
-        return self._view.candidates(self.blocks, self.request.sampling.max_tokens)
+        return self._directory.candidates(self.blocks, self.request.sampling.max_tokens)
 
     async def _wait_for_workers(self) -> list[Candidate]:
         """If the last worker has gone, it waits for a replacement."""
@@ -121,7 +121,7 @@ class Generation:
             job_id, request.prompt, request.sampling, request.cache_root, self.answer.unfinished(), request.priority
         )
         return Attempt(
-            job, Placement(prefill.id, decode.id, room.reason), Booking(self._view, request, prefill, decode)
+            job, Placement(prefill.id, decode.id, room.reason), Booking(self._directory, request, prefill, decode)
         )
 
     async def _follow(self, attempt: Attempt, until_progress: AsyncExitStack) -> None:

@@ -26,7 +26,7 @@ class Outbox:
         self._unread = 0
         self._kept_up_at = 0.0
         self._error: KvbatonError | None = None
-        self._stirred = asyncio.Event()
+        self._changed = asyncio.Event()
         self._emptied = asyncio.Event()
 
     def put(self, chunk: Chunk) -> None:
@@ -34,7 +34,7 @@ class Outbox:
             return
         self._chunks.append(chunk)
         self._unread += _weight(chunk)
-        self._stirred.set()
+        self._changed.set()
         if self._unread <= _MOST_UNREAD:
             self._kept_up_at = time.monotonic()
         elif self._unread > _BURST * _MOST_UNREAD or time.monotonic() - self._kept_up_at > _BURST_SECONDS:
@@ -44,7 +44,7 @@ class Outbox:
         """The client gets what was put before, and then the error if there is one."""
         if not self.closed:
             self.closed, self._error = True, error
-            self._stirred.set()
+            self._changed.set()
 
     async def wait_until_read(self) -> None:
         """After closing. It gives up on a client that has stopped."""
@@ -63,8 +63,8 @@ class Outbox:
                     self._emptied.set()
                 yield chunk
             else:
-                self._stirred.clear()
-                await self._stirred.wait()
+                self._changed.clear()
+                await self._changed.wait()
         if self._error:
             raise self._error
 

@@ -14,15 +14,15 @@ from router.processing.request import Request
 from router.scheduling.booking import Booking
 from router.scheduling.least_loaded import Candidate, Placement
 from router.workers.connection import WorkerError
-from router.workers.directory import ClusterView
+from router.workers.directory import WorkerDirectory
 
 logger = logging.getLogger(__name__)
 _MOST_SECONDS = 10
 
 
-async def fetch_prefix(view: ClusterView, request: Request, holder: Candidate, reader: Candidate) -> int:
+async def fetch_prefix(directory: WorkerDirectory, request: Request, holder: Candidate, reader: Candidate) -> int:
     """Returns the tokens that came. If none do, the reader computes them as it would have."""
-    if not {holder.id, reader.id} <= view.members.keys():
+    if not {holder.id, reader.id} <= directory.workers.keys():
         return 0
     if reader.kv_format.state_bytes:  # only the state after the extra token would come, and the prompt cannot use that
         return 0
@@ -32,7 +32,7 @@ async def fetch_prefix(view: ClusterView, request: Request, holder: Candidate, r
     source, target = (replace(each, uncached_tokens=each.uncached_tokens - left_out) for each in (holder, reader))
     job = Job(f"{request.id}.prefix", errand.prompt, errand.sampling, request.cache_root, priority=True)
     try:
-        with Attempt(job, Placement(holder.id, reader.id), Booking(view, errand, source, target)) as attempt:
+        with Attempt(job, Placement(holder.id, reader.id), Booking(directory, errand, source, target)) as attempt:
             async with asyncio.timeout(_MOST_SECONDS):
                 size_bytes = await _follow(attempt)
     except (WorkerError, TimeoutError) as error:

@@ -24,7 +24,7 @@ class _Choice:
     finished: bool = False
 
 
-class Answer:
+class OutputProcessor:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.token_count = 0
         self.finished = False

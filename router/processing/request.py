@@ -68,7 +68,7 @@ class SamplingOptions(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class RawRequest:
     """What a front door received, unchecked. It has one of `chat`, `text` and `token_ids`."""
 
     options: dict[str, Any]
@@ -114,28 +114,28 @@ class RequestValidator:
         except ValidationError as error:
             raise SetupError(f"in the model's generation_config.json, {describe(error)}") from None
 
-    async def validate(self, ask: Ask, context: int, tenant: str = "") -> Request:
+    async def validate(self, raw: RawRequest, context: int, tenant: str = "") -> Request:
         """`context` is the most tokens that a prompt and its answer may have together."""
         arrived_at = time.monotonic()
-        self.check_model(ask.model)
+        self.check_model(raw.model)
         try:
-            options = SamplingOptions(**self._defaults | ask.options)
+            options = SamplingOptions(**self._defaults | raw.options)
         except ValidationError as error:
             raise FieldError.first_in(error) from None
-        prompt, sampling, grammar = await off_loop(ask.size_bytes, lambda: self._prepare(ask, options, context))
+        prompt, sampling, grammar = await off_loop(raw.size_bytes, lambda: self._prepare(raw, options, context))
         if grammar:
             await self._grammars.check(grammar)
         return Request(
-            id=ask.id or secrets.token_hex(12),
+            id=raw.id or secrets.token_hex(12),
             arrived_at=arrived_at,
             prompt=prompt.tokens,
             markup=prompt.markup,
-            is_chat=ask.chat is not None,
+            is_chat=raw.chat is not None,
             sampling=sampling,
             choice_count=options.n,
             stop=options.stop,
             cache_root=cache_root(self._weights_hash, tenant),
-            priority=bool(ask.label_ids),
+            priority=bool(raw.label_ids),
         )
 
     def check_model(self, name: str) -> None:
@@ -143,29 +143,31 @@ class RequestValidator:
         if name.lower() not in ("", self._name.lower(), f"{self._name.lower()}:latest"):
             raise KvbatonError(StatusCode.NOT_FOUND, f"this cluster serves {self._name}, not {name[:200]!r}")
 
-    def _prepare(self, ask: Ask, options: SamplingOptions, context: int) -> tuple[Prompt, Sampling, Grammar | None]:
+    def _prepare(
+        self, raw: RawRequest, options: SamplingOptions, context: int
+    ) -> tuple[Prompt, Sampling, Grammar | None]:
         schema = None if options.json_schema is None else as_object(options.json_schema, "the JSON schema")
         check_schema_size(schema, "the JSON schema")
-        prompt = self._prompt(ask, context)
+        prompt = self._prompt(raw, context)
         if not prompt.tokens:
             raise invalid("the prompt is empty")
-        sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context, ask.trim_max_tokens))
+        sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context, raw.trim_max_tokens))
         self.check_ids("the prompt", prompt.tokens)
-        if ask.label_ids:
-            self.check_ids("a label", list(ask.label_ids))
-            sampling = replace(sampling, label_ids=ask.label_ids, logprobs=len(ask.label_ids))
+        if raw.label_ids:
+            self.check_ids("a label", list(raw.label_ids))
+            sampling = replace(sampling, label_ids=raw.label_ids, logprobs=len(raw.label_ids))
         if grammar := build_grammar(schema, prompt.chat, prompt.markup, self.tokenizer.marker_ids):
             _check_fits_grammar(options, sampling, prompt.chat)
             sampling = replace(sampling, grammar=grammar.text)
         return prompt, sampling, grammar
 
-    def _prompt(self, ask: Ask, context: int) -> Prompt:
-        if ask.chat is not None:
-            return chat_prompt(ask.chat, self.tokenizer, context)
-        if ask.text and ask.token_ids:
+    def _prompt(self, raw: RawRequest, context: int) -> Prompt:
+        if raw.chat is not None:
+            return chat_prompt(raw.chat, self.tokenizer, context)
+        if raw.text and raw.token_ids:
             raise invalid("give prompt or prompt_token_ids, not both")
         return Prompt(
-            self.tokenizer.encode_text(ask.text, context) if ask.text else ask.token_ids or [], None, Markup()
+            self.tokenizer.encode_text(raw.text, context) if raw.text else raw.token_ids or [], None, Markup()
         )
 
     def _sampling(self, options: SamplingOptions, max_tokens: int) -> Sampling:

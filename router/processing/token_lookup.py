@@ -4,27 +4,29 @@ from kvbaton_core.errors import invalid
 from router.errors import ContextError
 from router.processing.offload import off_loop
 from router.processing.prompt import chat_prompt
-from router.processing.request import Ask, RequestValidator
+from router.processing.request import RawRequest, RequestValidator
 from router.processing.tokenizer import CHARACTERS_PER_TOKEN
 
 _LEAST_LIMIT = 1 << 18  # clients count a text's tokens to find out how much of it they must cut
 
 
-async def tokenize(validator: RequestValidator, ask: Ask, add_special_tokens: bool | None, context: int) -> list[int]:
-    validator.check_model(ask.model)
+async def tokenize(
+    validator: RequestValidator, raw: RawRequest, add_special_tokens: bool | None, context: int
+) -> list[int]:
+    validator.check_model(raw.model)
     tokenizer, limit = validator.tokenizer, max(context, _LEAST_LIMIT)
-    if ask.chat is not None and add_special_tokens:
+    if raw.chat is not None and add_special_tokens:
         raise invalid("add_special_tokens is not supported with messages: the chat template writes them")
 
     def encode() -> list[int]:
-        if ask.chat is not None:
-            return chat_prompt(ask.chat, tokenizer, limit).tokens
+        if raw.chat is not None:
+            return chat_prompt(raw.chat, tokenizer, limit).tokens
         if add_special_tokens is False:
-            return tokenizer.encode(ask.text, limit, add_special_tokens=False)
-        return tokenizer.encode_text(ask.text, limit)
+            return tokenizer.encode(raw.text, limit, add_special_tokens=False)
+        return tokenizer.encode_text(raw.text, limit)
 
     try:
-        tokens = await off_loop(ask.size_bytes, encode)
+        tokens = await off_loop(raw.size_bytes, encode)
     except ContextError:
         message = f"the text is past the limit of {limit} tokens, or of {CHARACTERS_PER_TOKEN} characters for each"
         raise ContextError(message) from None
@@ -33,9 +35,9 @@ async def tokenize(validator: RequestValidator, ask: Ask, add_special_tokens: bo
     return tokens
 
 
-async def detokenize(validator: RequestValidator, ask: Ask, context: int) -> str:
-    validator.check_model(ask.model)
-    tokens, limit = ask.token_ids or [], max(context, _LEAST_LIMIT)
+async def detokenize(validator: RequestValidator, raw: RawRequest, context: int) -> str:
+    validator.check_model(raw.model)
+    tokens, limit = raw.token_ids or [], max(context, _LEAST_LIMIT)
     if len(tokens) > limit:
         raise _too_many(limit)
 
@@ -43,7 +45,7 @@ async def detokenize(validator: RequestValidator, ask: Ask, context: int) -> str
         validator.check_ids("tokens", tokens)
         return validator.tokenizer.decode(tokens)
 
-    return await off_loop(ask.size_bytes, decode)
+    return await off_loop(raw.size_bytes, decode)
 
 
 def _too_many(limit: int) -> ContextError:

@@ -23,8 +23,8 @@ class Booking(Generic[L_co]):
 
     def __init__(self, view: Loads[L_co], request: Shape, prefill: Candidate, decode: Candidate) -> None:
         self._view = view
-        self.prefill = view.members[prefill.id]
-        self.decode = view.members[decode.id]
+        self.prefill = view.workers[prefill.id]
+        self.decode = view.workers[decode.id]
         self._prompt_tokens = prefill.uncached_tokens
         self._cached_tokens = len(request.prompt) - decode.uncached_tokens
         self._prefix = decode.prefix

@@ -27,7 +27,7 @@ class Forecast:
 
     def __init__(self, view: Loads[Load], request: Shape, candidate: Candidate) -> None:
         self.candidate = candidate
-        load = self._load = view.members[candidate.id]
+        load = self._load = view.workers[candidate.id]
         rates = self._rates = load.record.step_cost
         length = self._length = len(request.prompt)
         # The lengths of other answers are not known, so this one stands for them.

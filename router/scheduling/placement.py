@@ -50,7 +50,7 @@ def find_room(
     overtakes: bool = False,
 ) -> Room:
     """The best placement if it has room, or else the best that has. The `kept` workers' pages are for others."""
-    members = view.members
+    members = view.workers
 
     def can_read(candidate: Candidate) -> bool:
         member = members[candidate.id]
@@ -100,7 +100,7 @@ def shortage(view: Loads[Load], room: Room) -> Shortage:
     """What a request that found no room is waiting for."""
     if not room.awaited:
         return "prefill"
-    return "decode_memory" if _has_time(view, view.members[room.awaited]) else "decode_time"
+    return "decode_memory" if _has_time(view, view.workers[room.awaited]) else "decode_time"
 
 
 def _has_pages(view: Loads[Load], member: Load, request: Shape, candidate: Candidate) -> bool:

@@ -88,7 +88,7 @@ class Admission:
         self._served[tenant] += tokens
         return room
 
-    def stir(self) -> None:
+    def wake(self) -> None:
         """Has the request at the front look for room again, for itself and for those behind it."""
         for ticket in self._heads()[:1]:
             ticket.stirred.set()
@@ -113,7 +113,7 @@ class Admission:
             line.tokens -= ticket.tokens
             if not line.tickets:
                 del self._lines[tenant]
-            asyncio.get_running_loop().call_soon(self.stir)  # by then this turn has been charged and booked
+            asyncio.get_running_loop().call_soon(self.wake)  # by then this turn has been charged and booked
 
     def _look_for(self, ticket: _Ticket) -> Room | None:
         """If it is another's turn, that one is woken."""

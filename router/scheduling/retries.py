@@ -10,7 +10,7 @@ _SPLIT_SETBACKS = 2  # a whole request can wait in a queue for pages, which a sp
 _TRIES_IN_ALL = 4  # times `max_tries`, for a request that gets a little further on each worker that it brings down
 
 
-class Setbacks:
+class RetryState:
     """A lost worker may be this request's doing, so it costs a try. A few more tokens suggest that it was not."""
 
     def __init__(self, max_tries: int) -> None:

@@ -41,7 +41,7 @@ class WorkerRefusedError(WorkerError):
         self.unsupported = refusal.unsupported
 
 
-class WorkerLink:
+class WorkerConnection:
     """Keeps one `Attach` call open, and always drains it: a slow client never holds up a worker."""
 
     def __init__(self, record: WorkerRecord, peering: Peering) -> None:

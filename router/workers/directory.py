@@ -16,7 +16,7 @@ from kvbaton_core.settings import PlacementMode, Settings
 from kvbaton_core.tasks import Tasks
 from router.scheduling.least_loaded import Candidate
 from router.scheduling.load import Load
-from router.workers.connection import WorkerLink
+from router.workers.connection import WorkerConnection
 
 logger = logging.getLogger(__name__)
 _REFRESH_SECONDS = 0.25
@@ -34,9 +34,9 @@ class PromptBlocks(dict[int, list[bytes]]):
 
 
 @dataclass(eq=False, slots=True)
-class Member(Load):
-    link: WorkerLink
-    link_task: asyncio.Task[None]
+class WorkerState(Load):
+    connection: WorkerConnection
+    connection_task: asyncio.Task[None]
     refusal: str | None
     """Why it gets no requests, if it runs another model."""
     blocks: set[bytes] = field(default_factory=set)
@@ -44,7 +44,7 @@ class Member(Load):
 
     @property
     def usable(self) -> bool:
-        return self.link.connected and self.refusal is None
+        return self.connection.connected and self.refusal is None
 
     @property
     def loads(self) -> tuple[int, int]:
@@ -65,11 +65,11 @@ class Member(Load):
         return bisect_left(hashes, True, key=lambda block_hash: block_hash not in self.blocks)
 
 
-class ClusterView:
+class WorkerDirectory:
     """The registry says which workers exist, but a live connection outranks it: losing the registry loses no worker."""
 
     def __init__(self, registry: Registry, checkpoint: Checkpoint, peering: Peering) -> None:
-        self.members: dict[str, Member] = {}
+        self.workers: dict[str, WorkerState] = {}
         self.router_count = 1
         """This one, and the others that have load booked."""
         self.ttft: float = Settings.model_fields["ttft"].default
@@ -87,20 +87,20 @@ class ClusterView:
         self._links = Tasks()
         self._cursor: str | None = None
 
-    def usable(self) -> list[Member]:
+    def usable(self) -> list[WorkerState]:
         """A worker that drains is the last resort."""
-        members = [member for member in self.members.values() if member.usable]
+        members = [worker for worker in self.workers.values() if worker.usable]
         if self.pinned_workers:
-            members = [member for member in members if member.record.id in self.pinned_workers] or members
-        return [member for member in members if not member.record.draining] or members
+            members = [worker for worker in members if worker.record.id in self.pinned_workers] or members
+        return [worker for worker in members if not worker.record.draining] or members
 
     def candidates(self, blocks: PromptBlocks, max_tokens: int) -> list[Candidate]:
         """The workers that are up, and could hold this prompt."""
         length, candidates = len(blocks.prompt), []
         size = cached = 0
         hashes: list[bytes] = []
-        for member in self.usable():
-            record, has = member.record, member.blocks
+        for worker in self.usable():
+            record, has = worker.record, worker.blocks
             if record.context <= length:
                 continue
             if record.kv_format.block_size != size:
@@ -108,15 +108,15 @@ class ClusterView:
                 hashes = blocks[size]
             # Most workers have as much as the one before: nothing, or a system prompt.
             if (cached and hashes[cached - 1] not in has) or (cached < len(hashes) and hashes[cached] in has):
-                cached = member.cached_blocks(hashes)
+                cached = worker.cached_blocks(hashes)
             candidates.append(
                 Candidate(
                     record.id,
                     record.role,
                     record.kv_format,
                     length - size * cached,
-                    member.prefill_load + member.others_prefill_load,
-                    member.decode_load + member.others_decode_load,
+                    worker.prefill_load + worker.others_prefill_load,
+                    worker.decode_load + worker.others_decode_load,
                     record.context >= length + max_tokens,
                     hashes[cached - 1] if cached else None,
                 )
@@ -144,9 +144,9 @@ class ClusterView:
         # Read after the records, so an index that is still behind its record has missed a change for good.
         await self._follow_changes(wait_seconds=0)
         for record in records:
-            member = self.members[record.id]
-            if member.index_version < record.index_version and (index := await self._registry.index(record.id)):
-                member.apply(index)
+            worker = self.workers[record.id]
+            if worker.index_version < record.index_version and (index := await self._registry.index(record.id)):
+                worker.apply(index)
         deadline = time.monotonic() + _REFRESH_SECONDS
         while (remaining := deadline - time.monotonic()) > 0:
             if await self._follow_changes(remaining):
@@ -156,23 +156,23 @@ class ClusterView:
         """Returns whether a new worker has announced itself."""
         self._cursor, changes = await self._registry.changes(self._cursor, wait_seconds)
         for change in changes:
-            if member := self.members.get(change.worker_id):
-                member.apply(change)
-        return any(change.whole and change.worker_id not in self.members for change in changes)
+            if worker := self.workers.get(change.worker_id):
+                worker.apply(change)
+        return any(change.whole and change.worker_id not in self.workers for change in changes)
 
     def _set_members(self, records: list[WorkerRecord]) -> None:
         for record in records:
-            if record.id in self.members:
-                member = self.members[record.id]
-                member.record = member.link.record = record
+            if record.id in self.workers:
+                worker = self.workers[record.id]
+                worker.record = worker.connection.record = record
             else:
-                link = WorkerLink(record, self._peering)
-                self.members[record.id] = Member(
-                    link, self._links.start(link.run()), self._refusal(record), record=record
+                connection = WorkerConnection(record, self._peering)
+                self.workers[record.id] = WorkerState(
+                    connection, self._links.start(connection.run()), self._refusal(record), record=record
                 )
-        for worker_id in self.members.keys() - {record.id for record in records}:
-            if not self.members[worker_id].link.connected:
-                self.members.pop(worker_id).link_task.cancel()
+        for worker_id in self.workers.keys() - {record.id for record in records}:
+            if not self.workers[worker_id].connection.connected:
+                self.workers.pop(worker_id).connection_task.cancel()
 
     def _refusal(self, record: WorkerRecord) -> str | None:
         for name, theirs, ours in (

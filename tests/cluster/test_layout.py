@@ -9,8 +9,8 @@ import yaml
 
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.hub import Description, ModelSource
-from kvbaton.cluster.release import PACKAGES, Blueprint
-from kvbaton.cluster.sizing.layout import Host, Occupant, seat_workers
+from kvbaton.cluster.release import PACKAGES, Release
+from kvbaton.cluster.sizing.layout import Host, Occupant, assign_hosts
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.vllm import check_vllm_settings
 from kvbaton_core.errors import SetupError
@@ -20,10 +20,10 @@ from tests.support.checkout import ROOT
 GB = 10**9
 
 
-def blueprint(settings=None, weights=16 * GB, **values):
+def release(settings=None, weights=16 * GB, **values):
     settings = settings or Settings(engine="vllm", cluster="same", **values)
     model = Description(ModelSource("model"), {"dtype": "bfloat16"}, weights, "edition")
-    return Blueprint(settings, Credentials("secret", settings.api_key, None, None), model, "code", on_gpus=True)
+    return Release(settings, Credentials("secret", settings.api_key, None, None), model, "code", on_gpus=True)
 
 
 def host(number, gpus=2, gpu_memory=80 * GB, accelerator="H100", **labels):
@@ -33,15 +33,15 @@ def host(number, gpus=2, gpu_memory=80 * GB, accelerator="H100", **labels):
     return Host(f"id{number}", f"10.0.0.{number}", f"host{number}", machine, number == 1, labels)
 
 
-def layout(blueprint, hosts):
-    roles = [role for role, size in blueprint.settings.pools.items() for _ in range(size)]
-    return Counter((seat.role, seat.host.name) for seat in seat_workers(blueprint, hosts, [], roles))
+def layout(release, hosts):
+    roles = [role for role, size in release.settings.pools.items() for _ in range(size)]
+    return Counter((assignment.role, assignment.host.name) for assignment in assign_hosts(release, hosts, [], roles))
 
 
 def test_workers_spread_out_and_spare_the_head_and_hosts_without_gpus():
     hosts = [host(1), host(2), host(3), host(4, gpus=0)]
-    assert layout(blueprint(), hosts) == {("prefill", "host2"): 1, ("decode", "host3"): 1}
-    assert Counter(name for _, name in layout(blueprint(prefill=3, decode=3), hosts).elements()) == {
+    assert layout(release(), hosts) == {("prefill", "host2"): 1, ("decode", "host3"): 1}
+    assert Counter(name for _, name in layout(release(prefill=3, decode=3), hosts).elements()) == {
         f"host{number}": 2 for number in (1, 2, 3)
     }
 
@@ -49,7 +49,7 @@ def test_workers_spread_out_and_spare_the_head_and_hosts_without_gpus():
 @pytest.mark.parametrize("selector", ["accelerator=l40s", "rack = a", "host2", "10.0.0.2"])
 def test_a_pool_keeps_to_its_hosts_and_the_other_makes_way(selector):
     hosts = [host(1, gpus=0), host(2, accelerator="L40S", rack="a"), host(3, rack="b")]
-    pools = blueprint(prefill=2, decode=2, decode_hosts=["elsewhere", selector])
+    pools = release(prefill=2, decode=2, decode_hosts=["elsewhere", selector])
     assert layout(pools, hosts) == {("decode", "host2"): 2, ("prefill", "host3"): 2}
 
 
@@ -57,12 +57,12 @@ def test_a_pool_keeps_to_its_hosts_and_the_other_makes_way(selector):
     ("pools", "message"),
     [
         (
-            blueprint(decode_hosts="accelerator=B200"),
+            release(decode_hosts="accelerator=B200"),
             r"no host matches decode_hosts \(accelerator=B200\).*2 \(H100\)",
         ),
-        (blueprint(weights=141 * GB), "no host has room for a prefill worker; on 10.0.0.2: too little GPU memory"),
-        (blueprint(prefill=2, prefill_gpus=2, decode_gpus=2), "no host has room for a decode worker.* need 4 GPUs"),
-        (blueprint(kv_interface="ib7"), r"kv_interface is ib7, but the interfaces are eth0 \(10.0.0.2\), ib2"),
+        (release(weights=141 * GB), "no host has room for a prefill worker; on 10.0.0.2: too little GPU memory"),
+        (release(prefill=2, prefill_gpus=2, decode_gpus=2), "no host has room for a decode worker.* need 4 GPUs"),
+        (release(kv_interface="ib7"), r"kv_interface is ib7, but the interfaces are eth0 \(10.0.0.2\), ib2"),
     ],
 )
 def test_what_is_missing_is_named(pools, message):
@@ -71,7 +71,7 @@ def test_what_is_missing_is_named(pools, message):
 
 
 def test_weights_are_sized_by_a_dtype_that_only_the_text_config_gives():
-    plain = blueprint(weights=141 * GB)
+    plain = release(weights=141 * GB)
     nested = replace(plain, model=replace(plain.model, config={"text_config": plain.model.config}))
     with pytest.raises(SetupError, match=r"weights take 141\.0 GB"):
         layout(nested, [host(1)])
@@ -80,8 +80,8 @@ def test_weights_are_sized_by_a_dtype_that_only_the_text_config_gives():
 def test_a_replacement_cannot_have_the_gpus_of_a_worker_that_is_still_leaving():
     occupants = [Occupant("id1", "prefill", 1), Occupant("id1", "decode", 1, leaving=True)]
     with pytest.raises(SetupError, match="1 more GPUs are needed, and 0 of 2 are free"):
-        seat_workers(blueprint(), [host(1)], occupants, ["decode"])
-    assert seat_workers(blueprint(), [host(1)], occupants[:1], ["decode"])[0].sizing.gpus_per_worker == 1
+        assign_hosts(release(), [host(1)], occupants, ["decode"])
+    assert assign_hosts(release(), [host(1)], occupants[:1], ["decode"])[0].sizing.gpus_per_worker == 1
 
 
 @pytest.mark.parametrize("interface", ["ib2", "10.1.0.0/16", "10.1.0.7/24"])
@@ -102,18 +102,18 @@ def test_the_interface_for_kv_is_a_name_or_a_network(interface):
     ],
 )
 def test_a_change_replaces_only_what_it_concerns(change, replaced):
-    before, after = blueprint(), blueprint(**change)
+    before, after = release(), release(**change)
     assert {kind for kind in ("prefill", "decode", "router") if before.version(kind) != after.version(kind)} == replaced
     assert replace(before, code_version="new").version("router") != before.version("router")
 
 
 def test_workers_can_change_pool_only_if_the_pools_are_set_up_alike():
-    alike, unlike = blueprint(vllm_args={"max_num_seqs": 8}), blueprint(decode_vllm_args={"max_num_seqs": 8})
+    alike, unlike = release(vllm_args={"max_num_seqs": 8}), release(decode_vllm_args={"max_num_seqs": 8})
     assert [pools.version("prefill") == pools.version("decode") for pools in (alike, unlike)] == [True, False]
 
 
 def test_the_70b_example_fills_four_hosts_and_does_not_fit_on_three():
-    example = blueprint(load_settings(ROOT / "deploy" / "llama-70b.yaml"), weights=141 * GB)
+    example = release(load_settings(ROOT / "deploy" / "llama-70b.yaml"), weights=141 * GB)
     hosts = [host(number, gpus=8) for number in (1, 2, 3, 4)]
     check_vllm_settings(example.settings)
     assert Counter(name for _, name in layout(example, hosts).elements()) == {each.name: 2 for each in hosts}
@@ -140,7 +140,7 @@ def test_the_aws_example_puts_each_pool_on_its_own_node_type():
         host(2, 4, 48 * GB, "L40S", **kinds["prefill"]["labels"]),
         host(3, 8, 40 * GB, "A100", **kinds["decode"]["labels"]),
     ]
-    example = blueprint(load_settings(ROOT / "deploy" / "aws-settings.yaml"))
+    example = release(load_settings(ROOT / "deploy" / "aws-settings.yaml"))
     assert layout(example, hosts) == {("prefill", "host2"): 4, ("decode", "host3"): 8}
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvbaton.cluster.control import loop as upkeep
-from kvbaton.cluster.control import processes as fleet
+from kvbaton.cluster.control import processes as processes
 from kvbaton.cluster.sizing.layout import Host
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
@@ -35,43 +35,43 @@ class Actor:
 
 @pytest.fixture
 async def watcher(monkeypatch):
-    monkeypatch.setattr(fleet, "spawn", lambda *_, **__: Actor())
-    monkeypatch.setattr(fleet, "ray", SimpleNamespace(kill=lambda _: None))
-    monkeypatch.setattr(fleet, "_HEARTBEAT_SECONDS", 0.01)
-    watcher = fleet.Fleet(Settings.model_construct(hang_seconds=LIMIT, load_stall_seconds=LIMIT), print, print)
+    monkeypatch.setattr(processes, "spawn", lambda *_, **__: Actor())
+    monkeypatch.setattr(processes, "ray", SimpleNamespace(kill=lambda _: None))
+    monkeypatch.setattr(processes, "_HEARTBEAT_SECONDS", 0.01)
+    watcher = processes.Processes(Settings.model_construct(hang_seconds=LIMIT, load_stall_seconds=LIMIT), print, print)
     yield watcher
     watcher.members.clear()
     await watcher.let_go()
 
 
 @pytest.fixture
-async def member(watcher):
+async def process(watcher):
     return watcher.enlist(Actor, "decode", Host("id", "127.0.0.1", "host", Machine(1, 0)), "version")
 
 
-async def test_a_supervisor_can_step_down_just_as_a_heartbeat_is_answered(watcher, member):
+async def test_a_supervisor_can_step_down_just_as_a_heartbeat_is_answered(watcher, process):
     reply, asked = asyncio.Future(), asyncio.Event()
-    member.actor.describe.remote = lambda: asked.set() or reply
+    process.actor.describe.remote = lambda: asked.set() or reply
     await asked.wait()
     stepping_down = asyncio.create_task(watcher.let_go())
     reply.set_result({})
     assert (await asyncio.wait([stepping_down], timeout=5))[0]
 
 
-async def test_waiting_for_a_download_and_loading_may_outlast_every_limit_but_stalling_may_not(member):
-    for member.state, member.actor.working in (("waiting", False), ("starting", True)):
+async def test_waiting_for_a_download_and_loading_may_outlast_every_limit_but_stalling_may_not(process):
+    for process.state, process.actor.working in (("waiting", False), ("starting", True)):
         await asyncio.sleep(1.5 * LIMIT)
-        assert member.fate == ""
-    member.actor.working = False
-    assert "no sign of work for 0.5 s (load_stall_seconds)" in await eventually(lambda: member.fate)
+        assert process.fate == ""
+    process.actor.working = False
+    assert "no sign of work for 0.5 s (load_stall_seconds)" in await eventually(lambda: process.fate)
 
 
-async def test_a_ready_worker_may_be_idle_but_not_silent(member):
-    member.state, member.actor.working = "ready", False
+async def test_a_ready_worker_may_be_idle_but_not_silent(process):
+    process.state, process.actor.working = "ready", False
     await asyncio.sleep(1.5 * LIMIT)
-    assert member.fate == ""
-    member.actor.answering = False
-    assert "did not answer for 0.5 s (hang_seconds)" in await eventually(lambda: member.fate)
+    assert process.fate == ""
+    process.actor.answering = False
+    assert "did not answer for 0.5 s (hang_seconds)" in await eventually(lambda: process.fate)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ async def test_failures_back_off_but_a_lack_of_hosts_does_not(monkeypatch, error
 
     monkeypatch.setattr(upkeep, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(upkeep, "asyncio", SimpleNamespace(sleep=tick, Lock=asyncio.Lock))
-    keeper = upkeep.Upkeep(mend, said.append)
+    keeper = upkeep.ControlLoop(mend, said.append)
     running = asyncio.create_task(keeper.run())
     await eventually(lambda: len(tries) > len(waits))
     running.cancel()

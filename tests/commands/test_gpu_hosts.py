@@ -13,8 +13,8 @@ from kvbaton.checkup import check_machine
 from kvbaton.cluster.control import hosts
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.launch.local import check_local_cluster
-from kvbaton.cluster.release import draw_up
-from kvbaton.cluster.sizing.layout import Host, seat_workers
+from kvbaton.cluster.release import prepare_release
+from kvbaton.cluster.sizing.layout import Host, assign_hosts
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings, load_settings
@@ -81,7 +81,7 @@ def start(tiny_model):
 def draw(tiny_model):
     def draw(machines, progress=print, **flags):
         settings = load_settings(model=str(tiny_model), **flags)
-        return draw_up(settings, Credentials("secret", {}, None, None), machines, progress)
+        return prepare_release(settings, Credentials("secret", {}, None, None), machines, progress)
 
     return draw
 
@@ -122,15 +122,15 @@ def test_a_list_of_devices_that_names_none_is_an_error(probe, monkeypatch):
 @pytest.mark.parametrize("hidden", ["", "-1"])
 def test_hidden_gpus_mean_the_cpu_on_purpose(probe, start, monkeypatch, hidden):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
-    blueprint, said = start(probe(cuda=None))
-    assert (blueprint.settings.engine, "GPU" in said) == ("builtin", False)
+    release, said = start(probe(cuda=None))
+    assert (release.settings.engine, "GPU" in said) == ("builtin", False)
 
 
 def test_an_nvidia_smi_that_fails_is_quoted_and_the_cpu_serves(probe, start, tmp_path):
     write_program(tmp_path / "nvidia-smi", "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18")
-    blueprint, said = start(machine := probe())
+    release, said = start(machine := probe())
     assert "counts as having no GPU, since nvidia-smi says: Failed to initialize NVML" in said
-    assert (blueprint.on_gpus, grades(machine)["devices"]) == (False, "warn")
+    assert (release.on_gpus, grades(machine)["devices"]) == (False, "warn")
 
 
 def test_serve_refuses_in_one_line_with_the_real_torch(tiny_model, tmp_path):
@@ -144,9 +144,11 @@ def test_a_broken_host_stops_a_deployment_only_if_workers_would_run_on_a_cpu(dra
     with pytest.raises(SetupError, match="torch cannot use the H100"):
         draw([CPU, BROKEN])
     both = [Host("a", "10.0.0.1", "good", GPU), Host("b", "10.0.0.2", "broken", BROKEN)]
-    assert {seat.host.name for seat in seat_workers(draw([GPU, BROKEN]), both, [], ["prefill", "decode"])} == {"good"}
+    assert {
+        assignment.host.name for assignment in assign_hosts(draw([GPU, BROKEN]), both, [], ["prefill", "decode"])
+    } == {"good"}
     with pytest.raises(SetupError, match="torch cannot use the H100"):
-        seat_workers(draw([GPU, BROKEN], engine="builtin", decode_hosts="broken"), both, [], ["decode"])
+        assign_hosts(draw([GPU, BROKEN], engine="builtin", decode_hosts="broken"), both, [], ["decode"])
 
 
 @pytest.mark.parametrize(
@@ -161,9 +163,9 @@ def test_a_broken_host_stops_a_deployment_only_if_workers_would_run_on_a_cpu(dra
 async def test_a_host_whose_gpus_go_unused_is_named(monkeypatch, machine, ray_gpus, error, line):
     node = {"NodeID": "id", "NodeManagerAddress": "10.0.0.2", "NodeManagerHostname": "host", "Labels": {}}
     node["Resources"] = {"GPU": ray_gpus, "node:__internal_head__": 1}
-    scout = SimpleNamespace(probe=SimpleNamespace(remote=lambda: asyncio.sleep(0, machine)))
+    probe = SimpleNamespace(probe=SimpleNamespace(remote=lambda: asyncio.sleep(0, machine)))
     monkeypatch.setattr(hosts, "live_nodes", lambda: [node])
-    monkeypatch.setattr(hosts, "spawn", lambda *_: scout)
+    monkeypatch.setattr(hosts, "spawn", lambda *_: probe)
     monkeypatch.setattr(hosts.ray, "kill", lambda _: None)
     (host,) = await hosts.survey({}, (said := []).append)
     assert (host.machine.gpu_memory, host.machine.gpu_error, said) == ((), error, [line])

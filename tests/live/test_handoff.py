@@ -224,11 +224,11 @@ async def test_a_router_with_another_hash_seed_finds_the_cache(served, client, s
     )
     assert int(theirs) != hash("a")
     other = await start_cluster(cluster=served.settings["cluster"])
-    await eventually(lambda: len(other.dispatcher.view.usable()) == 2)
+    await eventually(lambda: len(other.dispatcher.directory.usable()) == 2)
     prompt = prompt_of(10 * B + 1, "hash seed")
     cold = await other.client.generate(prompt, max_tokens=2, **GREEDY).result()
 
-    view, root = other.dispatcher.view, cache_root(Checkpoint.open(served.model).weights_hash)
+    view, root = other.dispatcher.directory, cache_root(Checkpoint.open(served.model).weights_hash)
     await eventually(lambda: {c.uncached_tokens for c in view.candidates(PromptBlocks(prompt, root), 2)} == {1})
     warm = await other.client.generate(prompt, max_tokens=2, **GREEDY).result()
     assert (cold.usage.cached_tokens, warm.usage.cached_tokens) == (0, 10 * B)

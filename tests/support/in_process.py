@@ -15,7 +15,7 @@ from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.grpc_transport import GrpcTransport
 from kvbaton_core.registry.redis import RedisRegistry
 from kvbaton_core.settings import Settings
-from router.api.auth import Access
+from router.api.auth import Authenticator
 from router.lifecycle.dispatcher import Dispatcher
 from router.server import RouterServer, RouterSetup
 from tests.support.cable import Cable
@@ -101,12 +101,12 @@ class InProcessCluster:
             for worker in self.workers:
                 worker.gate.allow()
             await assert_idle(self.client)
-            members = self.dispatcher.view.members.values()
+            members = self.dispatcher.directory.workers.values()
             await eventually(lambda: not any(m.prompts or m.kv_load or m.prefixes for m in members))
 
     async def add_router(self, neighbour_ports=(0, 0), tls=None):
         dispatcher = Dispatcher(self.settings, Checkpoint.open(self._model, "tiny"), self.registry, self.peering)
-        access = Access(self.settings.api_key, ADMIN_TOKEN)
+        access = Authenticator(self.settings.api_key, ADMIN_TOKEN)
         calibrations = read_calibrations(self.settings.calibrations)
         setup = RouterSetup(
             f"r-{secrets.token_hex(3)}", "test", access, Unsupervised(), tls, neighbour_ports, calibrations
@@ -139,5 +139,5 @@ class InProcessCluster:
         return client
 
     async def index_catches_up(self):
-        members = self.dispatcher.view.members
+        members = self.dispatcher.directory.workers
         await eventually(lambda: all(len(members[w.id].blocks) == w.loop.stats.kv_pages_cached for w in self.workers))

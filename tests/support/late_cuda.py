@@ -147,7 +147,7 @@ class LateCuda:
         return argument
 
 
-class _Deferring(TorchDispatchMode):
+class _Deferring(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Queues each operation that writes to a tensor."""
 
     def __init__(self, stream: LateStream, without_owner: Callable[[object], object]) -> None:

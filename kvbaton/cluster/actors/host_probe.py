@@ -9,7 +9,7 @@ from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
 
 
-class ScoutActor(Journal):
+class HostProbeActor(Journal):
     async def probe(self) -> Machine:
         return Machine.probe()
 

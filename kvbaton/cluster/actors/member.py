@@ -13,10 +13,10 @@ from kvbaton.cluster.launch.local_ray import restore_home
 class MemberActor:
     """Another release's supervisor calls `describe` and `retire`, so they deal in plain values, and never change."""
 
-    def __init__(self, badge: dict[str, Any]) -> None:
+    def __init__(self, identity: dict[str, Any]) -> None:
         set_up_logging()
         restore_home()
-        self.facts: dict[str, Any] = badge | {"state": "starting", "pid": os.getpid()}
+        self.facts: dict[str, Any] = identity | {"state": "starting", "pid": os.getpid()}
 
     async def describe(self) -> dict[str, Any]:
         if self.facts["state"] == "starting":

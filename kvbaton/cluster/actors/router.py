@@ -9,7 +9,7 @@ from grpc import StatusCode
 from kvbaton.cluster.actors.member import MemberActor
 from kvbaton.cluster.actors.registry import RegistryLocation, connect
 from kvbaton.cluster.journal import Following
-from kvbaton.cluster.release import Blueprint
+from kvbaton.cluster.release import Release
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError, SetupError
 from kvbaton_core.registry.interface import Role
@@ -23,13 +23,13 @@ _SILENCE_SECONDS = 10
 
 
 class RouterActor(MemberActor):
-    def __init__(self, badge: dict[str, Any]) -> None:
-        super().__init__(badge)
+    def __init__(self, identity: dict[str, Any]) -> None:
+        super().__init__(identity)
         self._supervision = _Supervision()
 
     async def start(
         self,
-        blueprint: Blueprint,
+        release: Release,
         checkpoint: Checkpoint,
         registry: RegistryLocation,
         workers: dict[str, Role],
@@ -37,16 +37,16 @@ class RouterActor(MemberActor):
     ) -> None:
         """It opens its ports once it has reached these workers."""
         hide_torch()
-        from router.api.auth import Access
+        from router.api.auth import Authenticator
         from router.lifecycle.dispatcher import Dispatcher
         from router.server import RouterServer, RouterSetup
 
-        settings, credentials = blueprint.settings, blueprint.credentials
+        settings, credentials = release.settings, release.credentials
         connection = connect(registry, settings.cluster)
         peering = Peering(derive(credentials.secret, "workers"), hang_seconds=settings.hang_seconds)
         dispatcher = Dispatcher(settings, checkpoint, connection, peering)
         dispatcher.starting = not workers
-        access = Access(credentials.api_keys, derive(credentials.secret, "admin"))
+        access = Authenticator(credentials.api_keys, derive(credentials.secret, "admin"))
         facts = self.facts
         setup = RouterSetup(
             facts["id"],
@@ -55,7 +55,7 @@ class RouterActor(MemberActor):
             self._supervision,
             credentials.tls,
             neighbour_ports,
-            blueprint.calibrations,
+            release.calibrations,
         )
         self._server = RouterServer(setup, dispatcher, connection)
         await self.reach(workers, ())
@@ -67,11 +67,11 @@ class RouterActor(MemberActor):
         try:
             await within(self._server.wait_for_workers(workers, gone), _REACH_SECONDS)
         except TimeoutError:
-            members = self._server.dispatcher.view.members
+            members = self._server.dispatcher.directory.workers
             for worker_id in workers:
                 if worker_id not in members:
                     raise SetupError(f"a router does not find the worker {worker_id} in the registry") from None
-                if not members[worker_id].link.connected:
+                if not members[worker_id].connection.connected:
                     address = members[worker_id].record.address
                     raise SetupError(f"a router cannot reach the worker {worker_id} at {address}") from None
 
@@ -79,7 +79,7 @@ class RouterActor(MemberActor):
         """The supervisor tells the router, and is never asked, so that status needs neither it nor Ray's head."""
         self._supervision.hear(supervisor, report)
         self._server.dispatcher.starting &= report["starting"]
-        view = self._server.dispatcher.view
+        view = self._server.dispatcher.directory
         demand = view.demand.take()
         return None if view.pinned_mode in ("split", "colocated") else demand
 

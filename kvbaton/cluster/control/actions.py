@@ -16,9 +16,9 @@ from kvbaton.cluster.actors.router import RouterActor
 from kvbaton.cluster.actors.worker import WorkerActor
 from kvbaton.cluster.control.hosts import ModelCopies
 from kvbaton.cluster.control.link_check import check_links
-from kvbaton.cluster.control.processes import Fleet, Member
-from kvbaton.cluster.release import Blueprint, check_pairing
-from kvbaton.cluster.sizing.layout import Host, Occupant, Seat, seat_workers, suitable_hosts, suits
+from kvbaton.cluster.control.processes import Process, Processes
+from kvbaton.cluster.release import Release, check_pairing
+from kvbaton.cluster.sizing.layout import Assignment, Host, Occupant, assign_hosts, suitable_hosts, suits
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import Role
@@ -30,43 +30,45 @@ ROLES: tuple[Role, Role] = ("prefill", "decode")
 _REACH_SECONDS = 25
 
 
-class Crew:
-    def __init__(self, blueprint: Blueprint, fleet: Fleet, registry: RegistryLocation, progress: Progress) -> None:
+class Actions:
+    def __init__(self, release: Release, processes: Processes, registry: RegistryLocation, progress: Progress) -> None:
         """With no registry given, the cluster runs a Redis of its own on the head."""
         self.hosts: list[Host] = []
-        self.copies = ModelCopies(blueprint, progress)
-        self._blueprint = blueprint
-        self._settings = blueprint.settings
-        self._fleet = fleet
+        self.copies = ModelCopies(release, progress)
+        self._release = release
+        self._settings = release.settings
+        self._processes = processes
         self._progress = progress
         self._own_redis = registry is None
         self._registry = registry
         self._ports: dict[str, tuple[int, int]] = {}  # by host, so that a router on port 0 returns to the same
 
-    def is_current(self, member: Member, kind: Any = None) -> bool:
+    def is_current(self, process: Process, kind: Any = None) -> bool:
         """Whether it is what the blueprint would start, for its own kind or the one given."""
-        kind = kind or member.kind
-        in_place = all(suits(self._blueprint, host, kind) for host in self.hosts if host.id == member.host_id)
-        return in_place and member.version == self._blueprint.version(kind)
+        kind = kind or process.kind
+        in_place = all(suits(self._release, host, kind) for host in self.hosts if host.id == process.host_id)
+        return in_place and process.version == self._release.version(kind)
 
-    def seats(self, roles: Sequence[Role], leaving: Sequence[Member] = (), gone: Sequence[Member] = ()) -> list[Seat]:
+    def assignments(
+        self, roles: Sequence[Role], leaving: Sequence[Process] = (), gone: Sequence[Process] = ()
+    ) -> list[Assignment]:
         occupants = [
-            Occupant(member.host_id, member.kind, member.gpus, member in leaving or member.state == "draining")
-            for member in self._fleet.members.values()
-            if member.is_worker and member not in gone
+            Occupant(process.host_id, process.kind, process.gpus, process in leaving or process.state == "draining")
+            for process in self._processes.members.values()
+            if process.is_worker and process not in gone
         ]
-        return seat_workers(self._blueprint, self.hosts, occupants, roles)
+        return assign_hosts(self._release, self.hosts, occupants, roles)
 
     async def keep_redis(self) -> None:
         if not self._own_redis:
             return
-        port, password = self._settings.redis_port, derive(self._blueprint.credentials.secret, "redis")
-        if not self._fleet.ready("redis"):
+        port, password = self._settings.redis_port, derive(self._release.credentials.secret, "redis")
+        if not self._processes.ready("redis"):
             head = next(host for host in self.hosts if host.is_head)
-            member = self._fleet.enlist(RedisActor, "redis", head, self._blueprint.code_version)
-            await self._fleet.start(member, head.address, port, password)
+            process = self._processes.enlist(RedisActor, "redis", head, self._release.code_version)
+            await self._processes.start(process, head.address, port, password)
             self._progress(f"Started Redis on {head}")
-        self._registry = self._fleet.ready("redis")[0].facts["url"]
+        self._registry = self._processes.ready("redis")[0].facts["url"]
         running = urlsplit(self._registry)
         if (running.port, running.password) != (port, password):  # its replacement would be out of everyone's reach
             changed = "redis_port" if running.port != port else "the cluster secret"
@@ -75,10 +77,10 @@ class Crew:
     def retire_unused_redis(self) -> None:
         """After a rollout to `redis_url`."""
         if not self._own_redis:
-            for redis in self._fleet.ready("redis"):
-                self._fleet.retire(redis)
+            for redis in self._processes.ready("redis"):
+                self._processes.retire(redis)
 
-    async def move(self, worker: Member, role: Role) -> None:
+    async def move(self, worker: Process, role: Role) -> None:
         try:
             await worker.actor.set_role.remote(role)
         except RayError as error:
@@ -88,35 +90,35 @@ class Crew:
 
     async def swap(
         self,
-        leaving: Sequence[Member],
+        leaving: Sequence[Process],
         roles: Sequence[Role],
         midway: Callable[[], Awaitable[None]] | None = None,
         patient: bool = False,
     ) -> None:
         """Starts workers before it retires those leaving, unless they need the room. `midway` comes between."""
         try:
-            seats = self.seats(roles, leaving)
+            assignments = self.assignments(roles, leaving)
         except SetupError:
-            seats = self.seats(roles, gone=leaving)
-            await together([self.copies.with_weights(seat.host) for seat in seats])
+            assignments = self.assignments(roles, gone=leaving)
+            await together([self.copies.with_weights(assignment.host) for assignment in assignments])
             await self.retire(leaving)
             leaving = ()
-        await self._start_workers(seats, patient)
+        await self._start_workers(assignments, patient)
         if midway:
             await midway()
         await self.retire(leaving)
 
-    async def retire(self, workers: Sequence[Member]) -> None:
+    async def retire(self, workers: Sequence[Process]) -> None:
         if workers:
             self._progress(f"Draining the {', the '.join(map(str, workers))}")
-            await asyncio.wait([self._fleet.retire(worker) for worker in workers])
+            await asyncio.wait([self._processes.retire(worker) for worker in workers])
             await self.settle(gone=tuple(worker.id for worker in workers))
             self._progress(f"Stopped the {', the '.join(map(str, workers))}")
 
     async def settle(self, gone: tuple[str, ...] = ()) -> None:
         """Waits until the routers see the pools as they are. Those of another version may never, and are excused."""
 
-        async def wait_for(router: Member) -> None:
+        async def wait_for(router: Process) -> None:
             with contextlib.suppress(TimeoutError):
                 try:
                     await within(router.actor.reach.remote(self._current_workers(), gone), _REACH_SECONDS)
@@ -124,65 +126,73 @@ class Crew:
                     if isinstance(error, RayTaskError) and self.is_current(router):
                         raise SetupError(explain(error)) from None
 
-        await together([wait_for(router) for router in self._fleet.ready("router")])
+        await together([wait_for(router) for router in self._processes.ready("router")])
 
-    async def start_router(self, replacing: Member | None = None) -> None:
+    async def start_router(self, replacing: Process | None = None) -> None:
         """The first goes on the head, and the others spread out."""
-        routers = self._fleet.ready("router")
+        routers = self._processes.ready("router")
         self._ports |= {router.host_id: _ports_of(router) for router in routers}
         count = Counter(router.host_id for router in routers if router is not replacing)
         host = min(
-            suitable_hosts(self._blueprint, self.hosts, "router"),
+            suitable_hosts(self._release, self.hosts, "router"),
             key=lambda host: (replacing is None or host.id != replacing.host_id, count[host.id], not host.is_head),
         )
         checkpoint = await self.copies.for_router(host, await self._weights_hash())
-        member = self._fleet.enlist(RouterActor, "router", host, self._blueprint.version("router"))
+        process = self._processes.enlist(RouterActor, "router", host, self._release.version("router"))
         ports = self._ports.get(host.id, (0, 0))
-        await self._fleet.start(member, self._blueprint, checkpoint, self._registry, self._current_workers(), ports)
-        self._ports[host.id] = _ports_of(member)
-        self._progress(f"Started the {member}{self._on(host)}")
+        await self._processes.start(process, self._release, checkpoint, self._registry, self._current_workers(), ports)
+        self._ports[host.id] = _ports_of(process)
+        self._progress(f"Started the {process}{self._on(host)}")
 
     async def _weights_hash(self) -> str:
         """From a running worker if there is one, since reading a large model again takes minutes."""
-        workers = [member for member in self._fleet.members.values() if member.is_worker and self.is_current(member)]
+        workers = [
+            process for process in self._processes.members.values() if process.is_worker and self.is_current(process)
+        ]
         if running := next((worker for worker in workers if worker.state == "ready"), None):
             return str(running.facts["kv_format"]["checkpoint"])
         hosts = [host for host in self.hosts if any(worker.host_id == host.id for worker in workers)]
-        return await self.copies.weights_hash((hosts or [self.seats(list(self._settings.pools))[0].host])[0])
+        return await self.copies.weights_hash((hosts or [self.assignments(list(self._settings.pools))[0].host])[0])
 
     def _current_workers(self) -> dict[str, Role]:
-        return {worker.id: worker.kind for worker in self._fleet.ready(*ROLES) if self.is_current(worker)}
+        return {worker.id: worker.kind for worker in self._processes.ready(*ROLES) if self.is_current(worker)}
 
-    async def _start_workers(self, seats: list[Seat], patient: bool) -> None:
-        if not seats:
+    async def _start_workers(self, assignments: list[Assignment], patient: bool) -> None:
+        if not assignments:
             return
         for (role, where, summary), count in Counter(
-            (s.role, self._on(s.host), s.sizing.summary) for s in seats
+            (s.role, self._on(s.host), s.sizing.summary) for s in assignments
         ).items():
             self._progress(f"Loading {count} {role} worker{'s' * (count > 1)}{where}: {summary}")
-        turns = {seat.host.id: asyncio.Lock() for seat in seats}
-        await together([self._start_worker(seat, turns[seat.host.id]) for seat in seats], patient)
-        current = [worker for worker in self._fleet.ready(*ROLES) if self.is_current(worker)]
+        turns = {assignment.host.id: asyncio.Lock() for assignment in assignments}
+        await together(
+            [self._start_worker(assignment, turns[assignment.host.id]) for assignment in assignments], patient
+        )
+        current = [worker for worker in self._processes.ready(*ROLES) if self.is_current(worker)]
         formats = {worker.kind: KvFormat(**worker.facts["kv_format"]) for worker in current}
         check_pairing(formats, self._settings.placement, self._progress)
         await self.settle()
         await check_links(current, self._settings, self._progress)
 
-    async def _start_worker(self, seat: Seat, turn: asyncio.Lock) -> None:
-        host, settings, gpus = seat.host, self._settings, seat.sizing.gpus_per_worker
+    async def _start_worker(self, assignment: Assignment, turn: asyncio.Lock) -> None:
+        host, settings, gpus = assignment.host, self._settings, assignment.sizing.gpus_per_worker
         kv_host = host.machine.address_on(settings.kv_interface) if settings.kv_interface else host.address
-        token = derive(self._blueprint.credentials.secret, "workers")
+        token = derive(self._release.credentials.secret, "workers")
         peering = Peering(token, host.address, kv_host, settings.hang_seconds)
-        member = self._fleet.enlist(WorkerActor, seat.role, host, self._blueprint.version(seat.role), gpus)
+        process = self._processes.enlist(
+            WorkerActor, assignment.role, host, self._release.version(assignment.role), gpus
+        )
         try:
             checkpoint = await self.copies.with_weights(host)
             # vLLM sizes its cache by watching the GPU's free memory, so workers that share a GPU take turns.
             async with turn if 0 < gpus < 1 else contextlib.nullcontext():
-                await self._fleet.start(member, settings, peering, checkpoint, seat.sizing.options, self._registry)
+                await self._processes.start(
+                    process, settings, peering, checkpoint, assignment.sizing.options, self._registry
+                )
         finally:
-            if member.state != "ready":
-                self._fleet.kill(member)
-        self._progress(f"Started the {member}{self._on(host)}")
+            if process.state != "ready":
+                self._processes.kill(process)
+        self._progress(f"Started the {process}{self._on(host)}")
 
     def _on(self, host: Host) -> str:
         return f" on {host}" if self.hosts[1:] else ""
@@ -201,6 +211,6 @@ async def together(jobs: Sequence[Coroutine[Any, Any, object]], patient: bool = 
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _ports_of(router: Member) -> tuple[int, int]:
+def _ports_of(router: Process) -> tuple[int, int]:
     grpc, http = (int(router.facts[door].rpartition(":")[2]) for door in ("grpc", "http"))
     return grpc, http

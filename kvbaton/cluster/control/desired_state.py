@@ -9,7 +9,7 @@ from kvbaton_core.registry.interface import Role
 
 
 @dataclass(slots=True)
-class Charter:
+class DesiredState:
     in_charge: str = ""
     """The name of a supervisor."""
     pools: dict[Role, int] = field(default_factory=dict)
@@ -22,7 +22,7 @@ class Charter:
     """Of each host, before any worker took some."""
 
     @classmethod
-    def load(cls, cluster: str) -> "Charter":
+    def load(cls, cluster: str) -> "DesiredState":
         stored = json.loads(internal_kv._internal_kv_get(_key(cluster)) or "{}")
         return cls(**{known.name: stored[known.name] for known in fields(cls) if known.name in stored})
 

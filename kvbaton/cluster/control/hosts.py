@@ -9,9 +9,9 @@ import ray
 
 from kvbaton.cluster import Progress
 from kvbaton.cluster.actors import spawn
-from kvbaton.cluster.actors.host_probe import ScoutActor
+from kvbaton.cluster.actors.host_probe import HostProbeActor
 from kvbaton.cluster.journal import Following
-from kvbaton.cluster.release import Blueprint
+from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.layout import Host
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
@@ -34,16 +34,16 @@ async def survey(machines: dict[str, Machine], progress: Progress) -> list[Host]
     """Adds to `machines` those that it has not seen. A figure for free memory is from before any worker took some."""
 
     async def look_at(node: dict[str, Any]) -> None:
-        scout = spawn(ScoutActor, node["NodeID"])
+        probe = spawn(HostProbeActor, node["NodeID"])
         try:
-            machine: Machine = await within(scout.probe.remote(), _PROBE_SECONDS)
+            machine: Machine = await within(probe.probe.remote(), _PROBE_SECONDS)
         except (ray.exceptions.RayError, TimeoutError) as error:
             reason = str(error).strip().rpartition("\n")[2] or "it does not answer"
             progress(f"The host {node['NodeManagerAddress']} is left out, since it cannot run kvbaton: {reason}")
         else:
             machines[node["NodeID"]] = _as_ray_offers(machine, node, progress)
         finally:
-            ray.kill(scout)
+            ray.kill(probe)
 
     nodes, head = live_nodes(), head_id()
     await asyncio.gather(*(look_at(node) for node in nodes if node["NodeID"] not in machines))
@@ -69,9 +69,9 @@ def _as_ray_offers(machine: Machine, node: dict[str, Any], progress: Progress) -
 class ModelCopies:
     """Fetches the model once for each host, however many workers wait for it."""
 
-    def __init__(self, blueprint: Blueprint, progress: Progress) -> None:
+    def __init__(self, release: Release, progress: Progress) -> None:
         self.checkpoints: dict[str, Checkpoint] = {}
-        self._blueprint = blueprint
+        self._release = release
         self._progress = progress
         self._fetching: dict[str, asyncio.Task[Checkpoint]] = {}
         self._first: tuple[Host, Checkpoint] | None = None
@@ -104,14 +104,14 @@ class ModelCopies:
         return asyncio.shield(self._fetching[host.id])
 
     async def _fetch(self, host: Host, weights_hash: str | None) -> Checkpoint:
-        scout = spawn(ScoutActor, host.id)
-        call = Following(scout, "fetch", self._blueprint.model.source, self._blueprint.settings.model, weights_hash)
+        probe = spawn(HostProbeActor, host.id)
+        call = Following(probe, "fetch", self._release.model.source, self._release.settings.model, weights_hash)
         try:
             async for line in call:
                 self._progress(f"{host}: {line}")
         except SetupError as error:
             raise SetupError(f"on {host}: {error}") from None
         finally:
-            ray.kill(scout)
+            ray.kill(probe)
         checkpoint: Checkpoint = call.result
         return checkpoint

@@ -7,13 +7,13 @@ from contextlib import suppress
 from ray.exceptions import RayError, RayTaskError
 
 from kvbaton.cluster import Progress
-from kvbaton.cluster.control.processes import Member
+from kvbaton.cluster.control.processes import Process
 from kvbaton.worker.link_monitor import kv_made_per_second
 from kvbaton_core.registry.interface import WorkerRecord
 from kvbaton_core.settings import Settings
 
 
-async def check_links(workers: Sequence[Member], settings: Settings, progress: Progress) -> None:
+async def check_links(workers: Sequence[Process], settings: Settings, progress: Progress) -> None:
     """Measures the link to each decode worker that does not know its own, one at a time, and reports the slowest."""
     senders, receivers = ([worker for worker in workers if worker.kind == role] for role in ("prefill", "decode"))
     if settings.placement == "colocated":

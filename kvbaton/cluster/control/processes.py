@@ -28,7 +28,7 @@ _LEAST_EFFORT = (0.05, 1 << 20, 1 << 20)
 
 
 @dataclass(eq=False, slots=True)
-class Member:
+class Process:
     """Built from the plain values that a `MemberActor` gives."""
 
     actor: Any
@@ -44,7 +44,7 @@ class Member:
     fate: str = ""
 
     @classmethod
-    def of(cls, actor: Any, facts: dict[str, Any]) -> "Member":
+    def of(cls, actor: Any, facts: dict[str, Any]) -> "Process":
         return cls(actor, facts, facts["id"], facts["kind"], facts["host_id"], facts["version"], facts["gpus"])
 
     @property
@@ -57,48 +57,48 @@ class Member:
         return "Redis" if self.kind == "redis" else f"router {self.id}"
 
 
-class Fleet:
-    def __init__(self, settings: Settings, progress: Progress, on_death: Callable[[Member], None]) -> None:
-        self.members: dict[str, Member] = {}
+class Processes:
+    def __init__(self, settings: Settings, progress: Progress, on_death: Callable[[Process], None]) -> None:
+        self.members: dict[str, Process] = {}
         self._settings = settings
         self._progress = progress
         self._on_death = on_death
         self._tasks = Tasks()
 
-    def ready(self, *kinds: str) -> list[Member]:
-        return [member for member in self.members.values() if member.kind in kinds and member.state == "ready"]
+    def ready(self, *kinds: str) -> list[Process]:
+        return [process for process in self.members.values() if process.kind in kinds and process.state == "ready"]
 
-    def enlist(self, actor_class: type, kind: str, host: Host, version: str, gpus: float = 0) -> Member:
+    def enlist(self, actor_class: type, kind: str, host: Host, version: str, gpus: float = 0) -> Process:
         """Starts the process. It counts as being on its host from now."""
-        badge = {"id": self._new_id(kind), "kind": kind, "host_id": host.id, "version": version, "gpus": gpus}
-        badge["host"] = host.address
-        actor = spawn(actor_class, host.id, badge, name=badge["id"], num_gpus=gpus)
-        return self._watch(Member.of(actor, badge))
+        identity = {"id": self._new_id(kind), "kind": kind, "host_id": host.id, "version": version, "gpus": gpus}
+        identity["host"] = host.address
+        actor = spawn(actor_class, host.id, identity, name=identity["id"], num_gpus=gpus)
+        return self._watch(Process.of(actor, identity))
 
-    async def start(self, member: Member, *arguments: Any) -> None:
+    async def start(self, process: Process, *arguments: Any) -> None:
         """It may take as long as it shows signs of work."""
-        member.state = "starting"
+        process.state = "starting"
         try:
-            await member.actor.start.remote(*arguments)
-            member.facts |= await member.actor.describe.remote()
+            await process.actor.start.remote(*arguments)
+            process.facts |= await process.actor.describe.remote()
         except RayError as error:
-            where = "" if member.facts["host"] == "127.0.0.1" else f" on {member.facts['host']}"
+            where = "" if process.facts["host"] == "127.0.0.1" else f" on {process.facts['host']}"
             if isinstance(error, RayTaskError) and isinstance(error.cause, SetupError) and not where:
                 raise SetupError(explain(error)) from None
-            raise SetupError(f"the {member}{where} did not start: {member.fate or explain(error)}") from None
+            raise SetupError(f"the {process}{where} did not start: {process.fate or explain(error)}") from None
         else:
-            member.state = "ready"
+            process.state = "ready"
         finally:
-            if member.state != "ready":
-                self.kill(member)
+            if process.state != "ready":
+                self.kill(process)
 
-    def retire(self, member: Member) -> asyncio.Task[None]:
-        member.state = "draining"
-        return self._tasks.start(self._retire(member))
+    def retire(self, process: Process) -> asyncio.Task[None]:
+        process.state = "draining"
+        return self._tasks.start(self._retire(process))
 
-    def kill(self, member: Member) -> None:
-        self.members.pop(member.id, None)
-        ray.kill(member.actor)
+    def kill(self, process: Process) -> None:
+        self.members.pop(process.id, None)
+        ray.kill(process.actor)
 
     async def adopt(self) -> None:
         """Takes on every process that an earlier supervisor left."""
@@ -129,64 +129,64 @@ class Fleet:
         if facts["state"] not in ("ready", "draining"):
             ray.kill(actor)
             return
-        member = self._watch(Member.of(actor, facts))
-        member.state = "ready"
+        process = self._watch(Process.of(actor, facts))
+        process.state = "ready"
         if facts["state"] == "draining":
-            self.retire(member)
+            self.retire(process)
 
-    async def _retire(self, member: Member) -> None:
-        seconds = self._settings.drain_seconds if member.is_worker else self._settings.request_timeout_seconds
+    async def _retire(self, process: Process) -> None:
+        seconds = self._settings.drain_seconds if process.is_worker else self._settings.request_timeout_seconds
         with contextlib.suppress(RayError, TimeoutError):
-            await within(member.actor.retire.remote(seconds), seconds + _STOP_SECONDS)
-        self.kill(member)
+            await within(process.actor.retire.remote(seconds), seconds + _STOP_SECONDS)
+        self.kill(process)
 
-    def _watch(self, member: Member) -> Member:
-        self.members[member.id] = member
-        self._tasks.start(self._mourn(member))
-        return member
+    def _watch(self, process: Process) -> Process:
+        self.members[process.id] = process
+        self._tasks.start(self._mourn(process))
+        return process
 
-    async def _mourn(self, member: Member) -> None:
+    async def _mourn(self, process: Process) -> None:
         try:
-            member.fate = await self._wait_for_end(member)
+            process.fate = await self._wait_for_end(process)
         except RayError:
-            member.fate = "its process or its host went" if member.state == "ready" else ""
-        if member.id in self.members:
-            self.kill(member)
-            if member.state == "ready":
-                self._on_death(member)
+            process.fate = "its process or its host went" if process.state == "ready" else ""
+        if process.id in self.members:
+            self.kill(process)
+            if process.state == "ready":
+                self._on_death(process)
 
-    async def _wait_for_end(self, member: Member) -> str:
+    async def _wait_for_end(self, process: Process) -> str:
         alive_at = noted_at = began_at = time.monotonic()
         effort, effort_at = (0, 0, 0), began_at
-        while member.id in self.members:
-            loading = member.state in ("waiting", "starting")
+        while process.id in self.members:
+            loading = process.state in ("waiting", "starting")
             limit = self._settings.load_stall_seconds if loading else self._settings.hang_seconds
             try:
-                facts = await within(member.actor.describe.remote(), alive_at + limit - time.monotonic())
+                facts = await within(process.actor.describe.remote(), alive_at + limit - time.monotonic())
             except TimeoutError:
                 if not loading:
                     return f"it did not answer for {limit:g} s (hang_seconds)"
                 waiting = (
-                    f"; does other work hold the {member.gpus:g} GPUs it needs?"
-                    if member.gpus and not any(effort)
+                    f"; does other work hold the {process.gpus:g} GPUs it needs?"
+                    if process.gpus and not any(effort)
                     else ""
                 )
                 return f"it showed no sign of work for {limit:g} s (load_stall_seconds){waiting}"
-            if facts.get("failure") and member.state == "ready":
+            if facts.get("failure") and process.state == "ready":
                 return str(facts["failure"])
             now = time.monotonic()
-            if member.state != "starting" or "effort" not in facts or _moved(effort, facts["effort"], now - effort_at):
+            if process.state != "starting" or "effort" not in facts or _moved(effort, facts["effort"], now - effort_at):
                 alive_at = now
             effort, effort_at = facts.get("effort", effort), now
-            if member.state == "waiting":  # for the model to download, or for its turn
+            if process.state == "waiting":  # for the model to download, or for its turn
                 noted_at = began_at = now
             elif loading and now - noted_at > _LOADING_NOTE_SECONDS:
                 self._progress(
-                    f"The {member} is still loading: {now - began_at:.0f} s, {effort[1] / 1e9:.1f} GB in memory"
+                    f"The {process} is still loading: {now - began_at:.0f} s, {effort[1] / 1e9:.1f} GB in memory"
                 )
                 noted_at = now
             await asyncio.sleep(_HEARTBEAT_SECONDS)
-        return member.fate
+        return process.fate
 
 
 def _moved(before: tuple[float, ...], after: tuple[float, ...], seconds: float) -> bool:

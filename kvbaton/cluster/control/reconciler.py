@@ -9,13 +9,13 @@ from typing import Any
 import ray
 
 from kvbaton.cluster.actors.registry import RegistryLocation
-from kvbaton.cluster.control.actions import ROLES, Crew, together
-from kvbaton.cluster.control.desired_state import Charter
+from kvbaton.cluster.control.actions import ROLES, Actions, together
+from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.hosts import survey
-from kvbaton.cluster.control.loop import ShortageError, Upkeep
-from kvbaton.cluster.control.processes import Fleet, Member
+from kvbaton.cluster.control.loop import ControlLoop, ShortageError
+from kvbaton.cluster.control.processes import Process, Processes
 from kvbaton.cluster.journal import Journal
-from kvbaton.cluster.release import Blueprint
+from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.vllm import check_vllm_settings
 from kvbaton_core.balance import Balancer, Demand
@@ -29,63 +29,63 @@ _INFORM_SECONDS = 0.5
 _EVENTS_SHOWN = 20
 
 
-class Steward:
-    def __init__(self, blueprint: Blueprint, registry: RegistryLocation, journal: Journal) -> None:
-        self._settings = blueprint.settings
+class Reconciler:
+    def __init__(self, release: Release, registry: RegistryLocation, journal: Journal) -> None:
+        self._settings = release.settings
         self._journal = journal
         self._note = journal.note
-        self._fleet = Fleet(blueprint.settings, self._note, self._on_death)
-        self._crew = Crew(blueprint, self._fleet, registry, self._note)
+        self._processes = Processes(release.settings, self._note, self._on_death)
+        self._actions = Actions(release, self._processes, registry, self._note)
         self._machines: dict[str, Machine] = {}
         self._tasks = Tasks()
         self._starting = False
         self._balancer, self._demand = Balancer(time.monotonic()), Demand()
         # Routers and Redis have their own upkeep, since they cannot wait for a large model to load.
-        self._pools = Upkeep(self._mend_pools, self._note)
-        self._routers = Upkeep(self._mend_routers, self._note)
+        self._pools = ControlLoop(self._mend_pools, self._note)
+        self._routers = ControlLoop(self._mend_routers, self._note)
 
     def learn(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> None:
         """What the deploying command has found out already, by host."""
         self._machines |= machines
-        self._crew.copies.checkpoints |= copies
+        self._actions.copies.checkpoints |= copies
 
-    async def take_charge(self, charter: Charter) -> list[dict[str, Any]]:
+    async def take_charge(self, desired: DesiredState) -> list[dict[str, Any]]:
         """Returns the routers, once the cluster is all of this release. The upkeep goes on even if this fails."""
-        self._charter = charter
+        self._desired = desired
         async with self._pools.lock:
             async with self._routers.lock:
-                await self._fleet.adopt()
+                await self._processes.adopt()
                 for duty in (self._pools.run(), self._routers.run(), self._keep_routers_informed()):
                     self._tasks.start(duty)
                 await self._look_around()
                 self._plan_resize()  # what cannot fit is refused before anything starts
-                await self._crew.keep_redis()
-            self._starting = not self._fleet.ready(*ROLES)
+                await self._actions.keep_redis()
+            self._starting = not self._processes.ready(*ROLES)
             try:
                 await together([self._resize(), self._locked_mend_routers()])
                 await self._replace_outdated()
-                await self._crew.settle()
-                self._crew.retire_unused_redis()
+                await self._actions.settle()
+                self._actions.retire_unused_redis()
             finally:
                 self._starting = False
             await self._inform_routers()
-        return [router.facts for router in self._fleet.ready("router")]
+        return [router.facts for router in self._processes.ready("router")]
 
     async def step_down(self, end_processes: bool = False) -> None:
         await self._tasks.stop()
-        self._crew.copies.cancel()
+        self._actions.copies.cancel()
         if end_processes:  # routers first, so that none sees a worker go
-            for member in sorted(self._fleet.members.values(), key=lambda member: member.kind != "router"):
-                self._fleet.kill(member)
-        await self._fleet.let_go()
+            for process in sorted(self._processes.members.values(), key=lambda process: process.kind != "router"):
+                self._processes.kill(process)
+        await self._processes.let_go()
 
     async def _look_around(self) -> None:
-        hosts, first_seen = await survey(self._machines, self._note), self._charter.free_memory
+        hosts, first_seen = await survey(self._machines, self._note), self._desired.free_memory
         if any(host.id not in first_seen for host in hosts):
-            self._charter.free_memory = {host.id: first_seen.get(host.id, host.machine.free_memory) for host in hosts}
-            self._charter.save(self._settings.cluster)
-        self._crew.hosts = [
-            replace(host, machine=replace(host.machine, free_memory=self._charter.free_memory[host.id]))
+            self._desired.free_memory = {host.id: first_seen.get(host.id, host.machine.free_memory) for host in hosts}
+            self._desired.save(self._settings.cluster)
+        self._actions.hosts = [
+            replace(host, machine=replace(host.machine, free_memory=self._desired.free_memory[host.id]))
             for host in hosts
         ]
 
@@ -94,7 +94,7 @@ class Steward:
     async def scale(self, sizes: dict[Role, int | None], workers: int | None = None) -> None:
         """With `workers` in place of sizes, the ratio starts as it is now, and then follows the traffic."""
         async with self._pools.lock:
-            before = self._charter.pools
+            before = self._desired.pools
             if workers is not None:
                 if difference := self._settings.pool_difference():
                     raise SetupError(f"workers cannot change pools, since {difference}")
@@ -106,32 +106,32 @@ class Steward:
             if self._settings.engine == "vllm":
                 check_vllm_settings(self._settings.model_copy(update=dict(pools.items())))
             await self._look_around()
-            self._charter.pools = pools
+            self._desired.pools = pools
             try:
                 await self._resize()
-                await self._crew.settle()
+                await self._actions.settle()
             except SetupError:
-                self._charter.pools = before
+                self._desired.pools = before
                 raise
-            moved, self._charter.roles_move = self._charter.roles_move, workers is not None
-            self._charter.save(self._settings.cluster)
+            moved, self._desired.roles_move = self._desired.roles_move, workers is not None
+            self._desired.save(self._settings.cluster)
             then = ", and follow the traffic" if workers else ", and stay so" if moved else ""
             self._note(f"The pools are {pools['prefill']} prefill and {pools['decode']} decode{then}")
             await self._inform_routers()
 
     async def drain(self, worker_id: str, replace: bool) -> None:
         async with self._pools.lock:
-            workers = {worker.id: worker for worker in self._fleet.ready(*ROLES)}
+            workers = {worker.id: worker for worker in self._processes.ready(*ROLES)}
             if not (worker := workers.pop(worker_id, None)):
                 raise SetupError(f"there is no worker {worker_id[:100]!r}; the workers are {', '.join(workers)}")
             if not workers and not replace:
                 raise SetupError(f"{worker_id} is the last worker, and the cluster cannot serve without one")
             if not replace:
-                self._charter.pools[worker.kind] -= 1
-                self._charter.save(self._settings.cluster)
+                self._desired.pools[worker.kind] -= 1
+                self._desired.save(self._settings.cluster)
             await self._look_around()
             # If there are others to take its requests, the upkeep can replace it afterwards.
-            await self._crew.swap([worker], [] if workers else [worker.kind])
+            await self._actions.swap([worker], [] if workers else [worker.kind])
             await self._inform_routers()
 
     def _within_bounds(self, prefill: int, workers: int) -> int:
@@ -140,33 +140,33 @@ class Steward:
 
     def _follow_traffic(self) -> None:
         """Changes only what is wanted. The upkeep then moves workers, which keep their requests."""
-        prefill, workers = self._charter.pools["prefill"], sum(self._charter.pools.values())
+        prefill, workers = self._desired.pools["prefill"], sum(self._desired.pools.values())
         wanted = self._balancer.advise(time.monotonic(), prefill, workers, self._settings.prefill_bounds(workers))
         if wanted != prefill:
-            self._charter.pools = {"prefill": wanted, "decode": workers - wanted}
-            self._charter.save(self._settings.cluster)
+            self._desired.pools = {"prefill": wanted, "decode": workers - wanted}
+            self._desired.save(self._settings.cluster)
             reading, writing = self._balancer.busy.prefill, max(0, self._balancer.busy.decode)
             self._note(
                 f"The traffic keeps {reading:.1f} workers busy with prompts and {writing:.1f} with answers, "
                 f"so the pools become {wanted} prefill and {workers - wanted} decode"
             )
 
-    def _plan_resize(self) -> tuple[list[tuple[Member, Role]], list[Member], list[Role]]:
+    def _plan_resize(self) -> tuple[list[tuple[Process, Role]], list[Process], list[Role]]:
         """The workers to move, those to retire, and the roles of those to start. Raises if they would not fit."""
         moves, surplus, missing = self._differences()
-        self._crew.seats(missing, gone=surplus)
+        self._actions.assignments(missing, gone=surplus)
         return moves, surplus, missing
 
-    def _differences(self) -> tuple[list[tuple[Member, Role]], list[Member], list[Role]]:
-        surplus: list[Member] = []
+    def _differences(self) -> tuple[list[tuple[Process, Role]], list[Process], list[Role]]:
+        surplus: list[Process] = []
         missing: list[Role] = []
-        for role, size in self._charter.pools.items():
-            workers = sorted(self._fleet.ready(role), key=self._crew.is_current, reverse=True)
+        for role, size in self._desired.pools.items():
+            workers = sorted(self._processes.ready(role), key=self._actions.is_current, reverse=True)
             surplus += workers[size:]
             missing += [role] * (size - len(workers))
         moves = []
         for role in list(missing):
-            if mover := next((worker for worker in surplus if self._crew.is_current(worker, role)), None):
+            if mover := next((worker for worker in surplus if self._actions.is_current(worker, role)), None):
                 moves.append((mover, role))
                 surplus.remove(mover)
                 missing.remove(role)
@@ -175,40 +175,40 @@ class Steward:
     async def _resize(self) -> None:
         moves, surplus, missing = self._plan_resize()
         for worker, role in moves:
-            await self._crew.move(worker, role)
-        if len(surplus) == len(self._fleet.ready(*ROLES)):  # the old routers may have no use for the new workers
-            await self._crew.swap(surplus, missing, self._replace_routers)
+            await self._actions.move(worker, role)
+        if len(surplus) == len(self._processes.ready(*ROLES)):  # the old routers may have no use for the new workers
+            await self._actions.swap(surplus, missing, self._replace_routers)
         else:
-            await self._crew.swap(surplus, missing)
+            await self._actions.swap(surplus, missing)
 
     async def _replace_outdated(self) -> None:
         """Routers change half-way, so that if the model changes too, each router has workers that run its own."""
-        outdated = [worker for worker in self._fleet.ready(*ROLES) if not self._crew.is_current(worker)]
+        outdated = [worker for worker in self._processes.ready(*ROLES) if not self._actions.is_current(worker)]
         for number, worker in enumerate(outdated):
-            if worker.id in self._fleet.members:
+            if worker.id in self._processes.members:
                 midway = self._replace_routers if number >= (len(outdated) - 1) // 2 else None
-                await self._crew.swap([worker], [worker.kind], midway)
+                await self._actions.swap([worker], [worker.kind], midway)
         await self._replace_routers()
 
     async def _mend_pools(self) -> None:
-        if self._charter.roles_move and self._settings.placement != "colocated" and not any(self._differences()):
+        if self._desired.roles_move and self._settings.placement != "colocated" and not any(self._differences()):
             self._follow_traffic()
         moves, surplus, missing = self._differences()
-        outdated = not all(map(self._crew.is_current, self._fleet.ready(*ROLES, "router")))
+        outdated = not all(map(self._actions.is_current, self._processes.ready(*ROLES, "router")))
         if not (moves or surplus or missing or outdated):
             return
         await self._look_around()
         for worker, role in moves:
-            await self._crew.move(worker, role)
+            await self._actions.move(worker, role)
         placeable: list[Role] = []
         shortage = None
         for role in missing:  # one pool's lack of a host must not hold up the other
             try:
-                self._crew.seats([*placeable, role], gone=surplus)
+                self._actions.assignments([*placeable, role], gone=surplus)
                 placeable.append(role)
             except SetupError as error:
                 shortage = ShortageError(f"the {role} pool is short of a worker: {error}")
-        await self._crew.swap(surplus, placeable, patient=True)
+        await self._actions.swap(surplus, placeable, patient=True)
         if shortage:
             raise shortage
         await self._replace_outdated()
@@ -216,28 +216,28 @@ class Steward:
     # Routers and Redis
 
     async def _mend_routers(self) -> None:
-        routers = sorted(self._fleet.ready("router"), key=self._crew.is_current, reverse=True)
+        routers = sorted(self._processes.ready("router"), key=self._actions.is_current, reverse=True)
         for router in routers[self._settings.routers :]:
-            self._fleet.retire(router)
-        await self._crew.keep_redis()
+            self._processes.retire(router)
+        await self._actions.keep_redis()
         for _ in range(self._settings.routers - len(routers)):
             await self._look_around()
-            await self._crew.start_router()
+            await self._actions.start_router()
 
     async def _locked_mend_routers(self) -> None:
         async with self._routers.lock:
             await self._mend_routers()
 
     async def _replace_routers(self) -> None:
-        if all(map(self._crew.is_current, self._fleet.ready("router"))):
+        if all(map(self._actions.is_current, self._processes.ready("router"))):
             return
         async with self._routers.lock:
-            for router in self._fleet.ready("router"):
-                if not self._crew.is_current(router):
-                    await self._crew.start_router(replacing=router)
+            for router in self._processes.ready("router"):
+                if not self._actions.is_current(router):
+                    await self._actions.start_router(replacing=router)
                     await self._inform_routers()
                     self._note(f"The {router} stops when its answers are complete")
-                    self._fleet.retire(router)
+                    self._processes.retire(router)
 
     async def _keep_routers_informed(self) -> None:
         while True:
@@ -247,8 +247,8 @@ class Steward:
     async def _inform_routers(self) -> None:
         report = {
             "starting": self._starting,
-            "pools": self._charter.pools,
-            "roles_move": self._charter.roles_move,
+            "pools": self._desired.pools,
+            "roles_move": self._desired.roles_move,
             "problems": [upkeep.problem for upkeep in (self._pools, self._routers) if upkeep.problem],
             "events": [
                 {"time": datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"), "text": line}
@@ -256,7 +256,7 @@ class Steward:
             ],
         }
         myself = ray.get_runtime_context().current_actor
-        calls = [router.actor.inform.remote(myself, report) for router in self._fleet.ready("router")]
+        calls = [router.actor.inform.remote(myself, report) for router in self._processes.ready("router")]
         if calls:  # each router answers with the demand that it has seen since
             replies = [asyncio.ensure_future(call) for call in calls]
             for reply in replies:
@@ -268,6 +268,6 @@ class Steward:
         if not reply.cancelled() and not reply.exception() and (demand := reply.result()):
             self._demand.add(*demand)
 
-    def _on_death(self, member: Member) -> None:
-        self._note(f"The {member} died: {member.fate}")
-        (self._pools if member.is_worker else self._routers).stumble()
+    def _on_death(self, process: Process) -> None:
+        self._note(f"The {process} died: {process.fate}")
+        (self._pools if process.is_worker else self._routers).stumble()

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from kvbaton.cluster import Progress, hub
-from kvbaton.cluster.control.loop import Upkeep
+from kvbaton.cluster.control.loop import ControlLoop
 from kvbaton.cluster.credentials import read_credentials
 from kvbaton.cluster.launch.local_ray import private_ray
 from kvbaton.cluster.launch.redis_server import RedisServer, check_redis, find_redis_program, without_secrets
-from kvbaton.cluster.release import Blueprint, draw_up
-from kvbaton.cluster.sizing.layout import Host, seat_workers, suitable_hosts
+from kvbaton.cluster.release import Release, prepare_release
+from kvbaton.cluster.sizing.layout import Host, assign_hosts, suitable_hosts
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import free_port
@@ -22,11 +22,11 @@ from kvbaton_core.settings import Settings
 
 _STOP_SECONDS = 3
 
-OnReady = Callable[[Blueprint, list[dict[str, Any]]], None]
+OnReady = Callable[[Release, list[dict[str, Any]]], None]
 """Takes the routers."""
 
 
-def check_local_cluster(settings: Settings, machine: Machine, progress: Progress) -> Blueprint:
+def check_local_cluster(settings: Settings, machine: Machine, progress: Progress) -> Release:
     """All that can be told without starting a process or downloading the weights."""
     credentials = read_credentials(settings, progress)
     free_port(settings.host, settings.grpc_port, "--grpc-port")
@@ -37,25 +37,25 @@ def check_local_cluster(settings: Settings, machine: Machine, progress: Progress
         check_redis(settings.redis_url, settings.cluster)
     if machine.gpu_warning:
         progress(f"Warning: {machine.gpu_warning}")
-    blueprint = draw_up(settings, credentials, [machine], progress)
+    release = prepare_release(settings, credentials, [machine], progress)
     hosts = [Host("", "127.0.0.1", socket.gethostname(), machine)]
-    suitable_hosts(blueprint, hosts, "router")
-    seat_workers(blueprint, hosts, [], [role for role, size in settings.pools.items() for _ in range(size)])
-    return blueprint
+    suitable_hosts(release, hosts, "router")
+    assign_hosts(release, hosts, [], [role for role, size in settings.pools.items() for _ in range(size)])
+    return release
 
 
 def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
     """Ends only by an exception, such as KeyboardInterrupt, and leaves nothing behind when it does."""
     machine = Machine.probe()
-    blueprint = check_local_cluster(settings, machine, progress)
-    checkpoint = hub.open_checkpoint(blueprint.model.source, str(blueprint.settings.model), progress)
+    release = check_local_cluster(settings, machine, progress)
+    checkpoint = hub.open_checkpoint(release.model.source, str(release.settings.model), progress)
     with ExitStack() as stack:
         # Not under $TMPDIR: on macOS that is too long a path for Ray's sockets.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "kvbaton-", "/tmp", True)))
         redis = _start_redis(settings, folder, stack, progress)
         registry = redis.url if redis else settings.redis_url
         progress("Starting Ray")
-        stack.enter_context(private_ray(folder, blueprint.credentials.secret, len(machine.gpu_memory)))
+        stack.enter_context(private_ray(folder, release.credentials.secret, len(machine.gpu_memory)))
         import ray  # which `private_ray` must be the first to do
 
         from kvbaton.cluster.actors import spawn
@@ -64,10 +64,10 @@ def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady)
         from kvbaton.cluster.launch.rollout import Launch
         from kvbaton_core.registry.memory import MemoryRegistry
 
-        launch = Launch(blueprint, registry or spawn(MemoryRegistry, head_id(), max_restarts=-1), progress)
+        launch = Launch(release, registry or spawn(MemoryRegistry, head_id(), max_restarts=-1), progress)
         routers = asyncio.run(launch.take_over({head_id(): machine}, {head_id(): checkpoint}))
         stack.callback(lambda: ray.wait([launch.supervisor.stop.remote()], timeout=_STOP_SECONDS))
-        on_ready(blueprint, routers)
+        on_ready(release, routers)
         asyncio.run(together([launch.relay_events(), *([_keep_running(redis, progress)] if redis else [])]))
 
 
@@ -78,7 +78,7 @@ async def _keep_running(redis: RedisServer, progress: Progress) -> None:
             redis.restart()
             progress("Redis died, and was started again")
 
-    upkeep = Upkeep(mend, progress)
+    upkeep = ControlLoop(mend, progress)
     await upkeep.run()
 
 

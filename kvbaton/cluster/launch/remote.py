@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import ray
 
 from kvbaton.cluster import Progress
-from kvbaton.cluster.control.desired_state import Charter
+from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.hosts import live_nodes, survey
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
 from kvbaton.cluster.credentials import read_credentials
@@ -20,7 +20,7 @@ from kvbaton.cluster.launch.local import OnReady
 from kvbaton.cluster.launch.local_ray import ACTOR_ENVIRONMENT
 from kvbaton.cluster.launch.redis_server import check_redis
 from kvbaton.cluster.launch.rollout import Launch
-from kvbaton.cluster.release import PACKAGES, draw_up
+from kvbaton.cluster.release import PACKAGES, prepare_release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import split_address
@@ -44,15 +44,15 @@ def deploy(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
             raise SetupError(f"kvbaton does not run on {', '.join(left_out)}")
         for host in hosts:
             progress(f"{host} has {host.machine}")
-        blueprint = draw_up(settings, credentials, list(machines.values()), progress)
-        launch = Launch(blueprint, settings.redis_url, progress)
-        on_ready(blueprint, asyncio.run(launch.take_over(machines, {})))
+        release = prepare_release(settings, credentials, list(machines.values()), progress)
+        launch = Launch(release, settings.redis_url, progress)
+        on_ready(release, asyncio.run(launch.take_over(machines, {})))
 
 
 def take_down(settings: Settings) -> int:
     """Ends the cluster's processes at once, and returns how many there were. Ray carries on."""
     with _connected(settings, ship_code=False):
-        Charter.forget(settings.cluster)
+        DesiredState.forget(settings.cluster)
         ended: set[str] = set()
         while names := [str(name) for name in ray.util.list_named_actors()]:
             # Supervisors go first, or they would replace the rest.

@@ -13,7 +13,7 @@ from kvbaton.cluster.actors.registry import RegistryLocation
 from kvbaton.cluster.control.hosts import head_id
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
 from kvbaton.cluster.journal import Following
-from kvbaton.cluster.release import Blueprint
+from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.supervisor import Supervisor
 from kvbaton_core.checkpoint import Checkpoint
@@ -23,9 +23,9 @@ _POLL_SECONDS = 0.2
 
 
 class Launch:
-    def __init__(self, blueprint: Blueprint, registry: RegistryLocation, progress: Progress) -> None:
+    def __init__(self, release: Release, registry: RegistryLocation, progress: Progress) -> None:
         name = SUPERVISOR_PREFIX + secrets.token_hex(3)
-        self.supervisor = spawn(Supervisor, head_id(), name, blueprint, registry, name=name, max_restarts=-1)
+        self.supervisor = spawn(Supervisor, head_id(), name, release, registry, name=name, max_restarts=-1)
         self._progress = progress
 
     async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:

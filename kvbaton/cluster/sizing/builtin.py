@@ -34,8 +34,8 @@ def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machi
     )
     dtype = settings.dtype if settings.dtype != "auto" else config.weights_dtype if on_gpu else "float32"
     wants_kernels = settings.kernels and not on_gpu and dtype == "float32"
-    obstacle = why_not_kernels(config, block_size) if wants_kernels else None
-    kernels = wants_kernels and obstacle is None
+    unavailable_reason = why_not_kernels(config, block_size) if wants_kernels else None
+    kernels = wants_kernels and unavailable_reason is None
     speedups = settings.speedups(role)
     if speedups.weight_bits and (reason := _why_not_int8(settings, config, on_gpu, dtype, block_size)):
         raise SetupError(f"the built-in engine has 8-bit weights only in its CPU kernels, but {reason}")
@@ -69,7 +69,7 @@ def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machi
         int8=bool(speedups.weight_bits),
         draft_tokens=speedups.draft_tokens,
     )
-    return Sizing(options, gpu_fraction(budget.workers) if on_gpu else 0, _summary(options, obstacle))
+    return Sizing(options, gpu_fraction(budget.workers) if on_gpu else 0, _summary(options, unavailable_reason))
 
 
 def _why_not_int8(settings: Settings, config: ModelConfig, on_gpu: bool, dtype: str, block_size: int) -> str | None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvbaton.cluster.release import INSTALL_VLLM, Blueprint
+from kvbaton.cluster.release import INSTALL_VLLM, Release
 from kvbaton.cluster.sizing.builtin import size_builtin_workers
 from kvbaton.cluster.sizing.common import Sizing, value_bytes
 from kvbaton.cluster.sizing.machine import Machine
@@ -47,35 +47,35 @@ class Occupant:
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class Assignment:
     host: Host
     role: Role
     sizing: Sizing
 
 
-def suits(blueprint: Blueprint, host: Host, kind: str) -> bool:
+def suits(release: Release, host: Host, kind: str) -> bool:
     """`kind` is a pool's role, or router."""
-    if selectors := getattr(blueprint.settings, f"{kind}_hosts"):
+    if selectors := getattr(release.settings, f"{kind}_hosts"):
         return any(map(host.matches, selectors))
-    return kind == "router" or bool(host.machine.gpu_memory) or not blueprint.on_gpus
+    return kind == "router" or bool(host.machine.gpu_memory) or not release.on_gpus
 
 
-def suitable_hosts(blueprint: Blueprint, hosts: Sequence[Host], kind: str) -> list[Host]:
-    if found := [host for host in hosts if suits(blueprint, host, kind)]:
+def suitable_hosts(release: Release, hosts: Sequence[Host], kind: str) -> list[Host]:
+    if found := [host for host in hosts if suits(release, host, kind)]:
         return found
-    selectors = getattr(blueprint.settings, f"{kind}_hosts")
+    selectors = getattr(release.settings, f"{kind}_hosts")
     wanted = f"matches {kind}_hosts ({', '.join(selectors)})" if selectors else f"has a GPU for a {kind} worker"
     known = ", ".join(f"{host} ({host.labels.get(_ACCELERATOR_LABEL, 'no accelerator')})" for host in hosts)
     raise SetupError(f"no host {wanted}; the hosts are {known}")
 
 
-def seat_workers(
-    blueprint: Blueprint, hosts: Sequence[Host], occupants: Sequence[Occupant], roles: Sequence[Role]
-) -> list[Seat]:
+def assign_hosts(
+    release: Release, hosts: Sequence[Host], occupants: Sequence[Occupant], roles: Sequence[Role]
+) -> list[Assignment]:
     """Spreads the workers, and spares the head where it can. If one finds no room, the error says what is short."""
-    choices = {role: suitable_hosts(blueprint, hosts, role) for role in roles}
+    choices = {role: suitable_hosts(release, hosts, role) for role in roles}
     newcomers: dict[str, list[Role]] = {host.id: [] for host in hosts}
-    seats: dict[str, list[Seat]] = {}
+    assignments: dict[str, list[Assignment]] = {}
     staying = Counter(occupant.host_id for occupant in occupants if not occupant.leaving)
 
     def crowding(host: Host) -> tuple[float, bool, str]:
@@ -87,7 +87,7 @@ def seat_workers(
         for host in sorted(choices[role], key=crowding):
             present = [occupant for occupant in occupants if occupant.host_id == host.id]
             try:
-                seats[host.id] = _seat_on(blueprint, host, present, [*newcomers[host.id], role])
+                assignments[host.id] = _assign_to(release, host, present, [*newcomers[host.id], role])
             except SetupError as error:
                 refusals.append(
                     f"no host has room for a {role} worker; on {host}: {error}" if hosts[1:] else str(error)
@@ -97,27 +97,33 @@ def seat_workers(
                 break
         else:
             raise SetupError(refusals[0])
-    return [seat for role in choices for on_host in seats.values() for seat in on_host if seat.role == role]
+    return [
+        assignment
+        for role in choices
+        for on_host in assignments.values()
+        for assignment in on_host
+        if assignment.role == role
+    ]
 
 
-def _seat_on(blueprint: Blueprint, host: Host, present: list[Occupant], roles: list[Role]) -> list[Seat]:
+def _assign_to(release: Release, host: Host, present: list[Occupant], roles: list[Role]) -> list[Assignment]:
     if host.machine.gpu_error:
         raise SetupError(host.machine.gpu_error)
-    if interface := blueprint.settings.kv_interface:
+    if interface := release.settings.kv_interface:
         host.machine.address_on(interface)
     in_the_end = [occupant.role for occupant in present if not occupant.leaving] + roles
-    seats = [Seat(host, role, _size(blueprint, host.machine, role, in_the_end)) for role in roles]
+    assignments = [Assignment(host, role, _size(release, host.machine, role, in_the_end)) for role in roles]
     if not host.machine.gpu_memory:
-        _size(blueprint, host.machine, roles[0], [occupant.role for occupant in present] + roles)
+        _size(release, host.machine, roles[0], [occupant.role for occupant in present] + roles)
     free = len(host.machine.gpu_memory) - sum(occupant.gpus for occupant in present)
-    if (needed := sum(seat.sizing.gpus_per_worker for seat in seats)) > free + 1e-6:
+    if (needed := sum(assignment.sizing.gpus_per_worker for assignment in assignments)) > free + 1e-6:
         raise SetupError(f"{needed:g} more GPUs are needed, and {free:.2g} of {len(host.machine.gpu_memory)} are free")
-    return seats
+    return assignments
 
 
-def _size(blueprint: Blueprint, machine: Machine, role: Role, everyone: list[Role]) -> Sizing:
-    settings = blueprint.settings.model_copy(update={pool: everyone.count(pool) for pool in ("prefill", "decode")})
-    config = blueprint.model.config
+def _size(release: Release, machine: Machine, role: Role, everyone: list[Role]) -> Sizing:
+    settings = release.settings.model_copy(update={pool: everyone.count(pool) for pool in ("prefill", "decode")})
+    config = release.model.config
     if settings.engine == "builtin":
         return size_builtin_workers(settings, parse_config(config), machine, role)
     if not machine.has_vllm:
@@ -125,4 +131,4 @@ def _size(blueprint: Blueprint, machine: Machine, role: Role, everyone: list[Rol
     if machine.triton_problem:
         raise SetupError(machine.triton_problem)
     stored_as = stored_dtype(config) or "float32"
-    return size_vllm_pool(settings, role, blueprint.model.weight_bytes * 2 // value_bytes(stored_as), machine)
+    return size_vllm_pool(settings, role, release.model.weight_bytes * 2 // value_bytes(stored_as), machine)

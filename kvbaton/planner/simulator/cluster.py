@@ -224,18 +224,18 @@ class _Cluster:
         untried = [candidate for candidate in candidates if candidate.id not in flight.refused_by]
         candidates = untried if any(candidate.fits_answer for candidate in untried) else candidates
         mode = self._layout.placement if len(flight.refused_by) < _SPLIT_TRIES else "colocated"
-        placement, members = place(flight.sampling.max_tokens, candidates, mode), self._view.members
+        placement, members = place(flight.sampling.max_tokens, candidates, mode), self._view.workers
         self._start(flight, members[placement.prefill].candidate, members[placement.decode].candidate)
 
     def _start(self, flight: _Flight, reader: Candidate, writer: Candidate, holder: Candidate | None = None) -> None:
         flight.booking = Booking(self._view, flight, reader, writer)
-        flight.source, flight.target = self._view.members[reader.id], self._view.members[writer.id]
+        flight.source, flight.target = self._view.workers[reader.id], self._view.workers[writer.id]
         flight.outcome.split = reader.id != writer.id
         self._job_count += 1
         flight.job = BlankJob(str(self._job_count), flight.prompt, flight.sampling, page_names=flight.page_names)
         self._flights[flight.job.id] = flight
         if holder:
-            self._fetch_prefix(flight, self._view.members[holder.id], len(flight.prompt) - holder.uncached_tokens)
+            self._fetch_prefix(flight, self._view.workers[holder.id], len(flight.prompt) - holder.uncached_tokens)
         else:
             flight.source.worker.add(flight.job, prefill_only=flight.outcome.split)
 
@@ -275,7 +275,7 @@ class _Cluster:
     def on_busy(self, worker: Worker) -> None:
         self._busy_workers += 1 if worker.busy else -1
         if self._crowded:
-            self.crowd = (self._busy_workers - 1) / (len(self._view.members) - 1)
+            self.crowd = (self._busy_workers - 1) / (len(self._view.workers) - 1)
             for member in self._view.usable():
                 if member.worker.busy and member.worker is not worker:
                     member.worker.interrupt()

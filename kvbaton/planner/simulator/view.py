@@ -37,7 +37,7 @@ class Member(Load):
 class View:
     """One router's, with an index of the caches that is never behind."""
 
-    members: dict[str, Member]
+    workers: dict[str, Member]
     page_tokens: int
     on_room: Callable[[], None]
     ttft: float
@@ -47,7 +47,7 @@ class View:
     _listed: list[Member] = field(init=False)
 
     def __post_init__(self) -> None:
-        self._listed = list(self.members.values())
+        self._listed = list(self.workers.values())
 
     def usable(self) -> list[Member]:
         return self._listed

@@ -16,11 +16,11 @@ from kvbaton_core.settings import PlacementMode
 from kvbaton_core.stubs import admin_pb2 as pb
 from kvbaton_core.stubs.admin_pb2_grpc import AdminServicer
 from kvbaton_core.tasks import within
-from router.api.auth import Access
+from router.api.auth import Authenticator
 from router.api.status import cluster_status
 from router.lifecycle.dispatcher import Dispatcher
 from router.workers.connection import WorkerLostError
-from router.workers.peer_routers import OtherRouters
+from router.workers.peer_routers import PeerRouters
 
 _MODES: dict[str, PlacementMode] = {mode: mode for mode in get_args(PlacementMode)}
 _PIN_HANDOVER_SECONDS = 2  # for the end of one pin's call to arrive after the start of the next
@@ -38,11 +38,13 @@ class Supervision(Protocol):
     def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]: ...
 
 
-class AdminDoor(AdminServicer):
-    def __init__(self, dispatcher: Dispatcher, routers: OtherRouters, access: Access, supervision: Supervision) -> None:
+class AdminService(AdminServicer):
+    def __init__(
+        self, dispatcher: Dispatcher, routers: PeerRouters, auth: Authenticator, supervision: Supervision
+    ) -> None:
         self._dispatcher = dispatcher
         self._routers = routers
-        self._access = access
+        self._auth = auth
         self._supervision = supervision
         self._pin_lock = asyncio.Lock()
 
@@ -82,40 +84,45 @@ class AdminDoor(AdminServicer):
 
     def _viewer(self, context: Context) -> str:
         """The caller's tenant, which is empty for one who may see everything."""
-        is_admin = self._access.is_admin(header(context, ADMIN_HEADER))
-        return "" if is_admin else self._access.tenant(header(context, "authorization"))
+        is_admin = self._auth.is_admin(header(context, ADMIN_HEADER))
+        return "" if is_admin else self._auth.tenant(header(context, "authorization"))
 
     async def _hold_pin(self, request: pb.PinRequest) -> AsyncGenerator[str, None]:
-        view = self._dispatcher.view
+        directory = self._dispatcher.directory
         if not (mode := _MODES.get(request.placement)):
             raise invalid(f"the placement should be auto, split or colocated (got {request.placement[:40]!r})")
         if not all(0 <= seconds < math.inf for seconds in (request.ttft_seconds, request.tpot_seconds)):
             raise invalid("a latency target should be above 0 and finite")
-        if unknown := set(request.worker_ids) - view.members.keys():
-            raise invalid(f"there is no worker {min(unknown)[:100]!r}; the workers are {', '.join(view.members)}")
+        if unknown := set(request.worker_ids) - directory.workers.keys():
+            raise invalid(f"there is no worker {min(unknown)[:100]!r}; the workers are {', '.join(directory.workers)}")
         try:
             await within(self._pin_lock.acquire(), _PIN_HANDOVER_SECONDS)
         except TimeoutError:
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, "another profile or sweep is running") from None
-        targets = view.ttft, view.tpot
+        targets = directory.ttft, directory.tpot
         try:
-            view.pinned_mode, view.pinned_workers = mode, frozenset(request.worker_ids)
-            view.ttft, view.tpot = request.ttft_seconds or view.ttft, request.tpot_seconds or view.tpot
+            directory.pinned_mode, directory.pinned_workers = mode, frozenset(request.worker_ids)
+            directory.ttft, directory.tpot = (
+                request.ttft_seconds or directory.ttft,
+                request.tpot_seconds or directory.tpot,
+            )
             async with AsyncExitStack() as pins:
-                for member in view.usable() if request.step_tokens or request.tpot_seconds else ():
-                    await pins.enter_async_context(member.link.steps_pinned(request.step_tokens, request.tpot_seconds))
+                for worker in directory.usable() if request.step_tokens or request.tpot_seconds else ():
+                    await pins.enter_async_context(
+                        worker.connection.steps_pinned(request.step_tokens, request.tpot_seconds)
+                    )
                 yield f"Placement is pinned to {mode}"
                 await asyncio.Event().wait()
         except WorkerLostError as error:
             raise KvbatonError(StatusCode.UNAVAILABLE, f"worker {error.worker.id} did not take the pin") from None
         finally:
-            view.pinned_mode, view.pinned_workers = None, frozenset()
-            view.ttft, view.tpot = targets
+            directory.pinned_mode, directory.pinned_workers = None, frozenset()
+            directory.ttft, directory.tpot = targets
             self._pin_lock.release()
 
     async def _relay(self, work: Callable[[], AsyncIterator[str]], context: Context) -> None:
         try:
-            self._access.require_admin(header(context, ADMIN_HEADER))
+            self._auth.require_admin(header(context, ADMIN_HEADER))
             async for line in work():
                 await context.write(pb.Progress(line=line))
         except KvbatonError as error:

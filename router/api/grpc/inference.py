@@ -14,25 +14,25 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import pack_chunk
 from kvbaton_core.rpc.network import Context, header
 from kvbaton_core.stubs import inference_pb2 as pb
-from router.api.auth import Access
+from router.api.auth import Authenticator
 from router.api.grpc.requests import read_chat, read_decide, read_generate
 from router.api.grpc.service import TokenCalls, abort, mount_inference
 from router.decisions.decider import Decider
 from router.insight.caller import TRACE_HEADER, trace_parent
 from router.lifecycle.dispatcher import Dispatcher
-from router.processing.request import Ask
+from router.processing.request import RawRequest
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _HEALTH_POLL_SECONDS = 0.5
 
 
-class GrpcDoor:
-    def __init__(self, dispatcher: Dispatcher, decider: Decider, access: Access, server: grpc.aio.Server) -> None:
-        self._access = access
+class InferenceService:
+    def __init__(self, dispatcher: Dispatcher, decider: Decider, auth: Authenticator, server: grpc.aio.Server) -> None:
+        self._auth = auth
         self._dispatcher = dispatcher
         self._decider = decider
         self.health = _Health(dispatcher)
-        mount_inference(server, self, TokenCalls(dispatcher, access))
+        mount_inference(server, self, TokenCalls(dispatcher, auth))
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
         reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
@@ -45,16 +45,16 @@ class GrpcDoor:
     async def Decide(self, request: bytes, context: Context) -> pb.DecideResponse:
         try:
             tenant = self._let_in(context)
-            ask = await read_decide(request)
-            return pack_decisions(await self._decider.decide(ask, tenant, self._patience(context)))
+            raw = await read_decide(request)
+            return pack_decisions(await self._decider.decide(raw, tenant, self._queue_timeout(context)))
         except KvbatonError as error:
             await abort(context, error)
 
-    async def _stream(self, read: Callable[[], Awaitable[Ask]], context: Context) -> None:
+    async def _stream(self, read: Callable[[], Awaitable[RawRequest]], context: Context) -> None:
         # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.
         try:
             tenant = self._let_in(context)
-            async with aclosing(self._dispatcher.stream(await read(), tenant, self._patience(context))) as chunks:
+            async with aclosing(self._dispatcher.stream(await read(), tenant, self._queue_timeout(context))) as chunks:
                 async for chunk in chunks:
                     await context.write(pack_chunk(chunk))
         except KvbatonError as error:
@@ -63,9 +63,9 @@ class GrpcDoor:
     def _let_in(self, context: Context) -> str:
         """Returns the tenant."""
         trace_parent.set(header(context, TRACE_HEADER))
-        return self._access.tenant(header(context, "authorization"))
+        return self._auth.tenant(header(context, "authorization"))
 
-    def _patience(self, context: Context) -> float | None:
+    def _queue_timeout(self, context: Context) -> float | None:
         """Work that starts just before its deadline would be thrown away."""
         left = context.time_remaining()
         return None if left is None else min(left / 2, self._dispatcher.settings.max_queue_seconds)
@@ -88,7 +88,7 @@ class _Health(health.aio.HealthServicer):
             await asyncio.sleep(_HEALTH_POLL_SECONDS)
 
     async def _update(self) -> None:
-        serving = self._dispatcher.obstacle() is None
+        serving = self._dispatcher.unavailable_reason() is None
         if serving != self._serving:
             self._serving, states = serving, health_pb2.HealthCheckResponse
             for service in ("", _INFERENCE):

@@ -8,11 +8,11 @@ from kvbaton_core.decisions.question import parse_questions
 from kvbaton_core.errors import invalid
 from kvbaton_core.stubs import inference_pb2 as pb
 from router.api.grpc.protobuf_input import M, parse_message
-from router.decisions.plan import DecisionAsk
+from router.decisions.plan import RawDecisionRequest
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Message, PastCall, Tool, ToolChoice
 from router.processing.json_input import MAX_VALUES
 from router.processing.offload import Intake, off_loop_if_large
-from router.processing.request import Ask
+from router.processing.request import RawRequest
 
 T = TypeVar("T")
 
@@ -20,25 +20,25 @@ _TOOL_CHOICES: dict[int, ToolChoice] = {pb.TOOL_CHOICE_NONE: "none", pb.TOOL_CHO
 _LAYOUTS = {code: name for name, code in LAYOUT_CODES.items()}
 
 
-async def read_chat(data: bytes) -> Ask:
-    def convert(request: pb.ChatRequest) -> Ask:
-        return Ask(_options(request.sampling), request.model, _chat(request), size_bytes=len(data))
+async def read_chat(data: bytes) -> RawRequest:
+    def convert(request: pb.ChatRequest) -> RawRequest:
+        return RawRequest(_options(request.sampling), request.model, _chat(request), size_bytes=len(data))
 
     return await _read(data, pb.ChatRequest, convert)
 
 
-async def read_generate(data: bytes) -> Ask:
-    def convert(request: pb.GenerateRequest) -> Ask:
+async def read_generate(data: bytes) -> RawRequest:
+    def convert(request: pb.GenerateRequest) -> RawRequest:
         options, ids = _options(request.sampling), _plain("prompt_token_ids", request.prompt_token_ids)
-        return Ask(options, request.model, text=request.prompt, token_ids=ids, size_bytes=len(data))
+        return RawRequest(options, request.model, text=request.prompt, token_ids=ids, size_bytes=len(data))
 
     return await _read(data, pb.GenerateRequest, convert)
 
 
-async def read_decide(data: bytes) -> DecisionAsk:
-    def convert(request: pb.DecideRequest) -> DecisionAsk:
+async def read_decide(data: bytes) -> RawDecisionRequest:
+    def convert(request: pb.DecideRequest) -> RawDecisionRequest:
         ids = sorted(request.questions)
-        return DecisionAsk(
+        return RawDecisionRequest(
             state=request.state,
             questions=parse_questions({id_: unpack_question(request.questions[id_]) for id_ in ids}),
             model=request.model,
@@ -50,20 +50,20 @@ async def read_decide(data: bytes) -> DecisionAsk:
     return await _read(data, pb.DecideRequest, convert)
 
 
-async def read_tokenize(data: bytes) -> tuple[Ask, bool | None]:
+async def read_tokenize(data: bytes) -> tuple[RawRequest, bool | None]:
     """With `add_special_tokens`."""
 
-    def convert(request: pb.TokenizeRequest) -> tuple[Ask, bool | None]:
+    def convert(request: pb.TokenizeRequest) -> tuple[RawRequest, bool | None]:
         chat = _chat(request.chat) if request.HasField("chat") else None
-        ask = Ask({}, request.chat.model, chat, request.prompt, size_bytes=len(data))
-        return ask, request.add_special_tokens if request.HasField("add_special_tokens") else None
+        raw = RawRequest({}, request.chat.model, chat, request.prompt, size_bytes=len(data))
+        return raw, request.add_special_tokens if request.HasField("add_special_tokens") else None
 
     return await _read(data, pb.TokenizeRequest, convert)
 
 
-async def read_detokenize(data: bytes) -> Ask:
-    def convert(request: pb.DetokenizeRequest) -> Ask:
-        return Ask({}, token_ids=_plain("token_ids", request.token_ids), size_bytes=len(data))
+async def read_detokenize(data: bytes) -> RawRequest:
+    def convert(request: pb.DetokenizeRequest) -> RawRequest:
+        return RawRequest({}, token_ids=_plain("token_ids", request.token_ids), size_bytes=len(data))
 
     return await _read(data, pb.DetokenizeRequest, convert)
 

@@ -20,8 +20,8 @@ def create_app(dispatcher: Dispatcher, decider: Decider, read_status: ReadStatus
 
     @app.get("/health")
     async def health() -> JSONResponse:
-        if obstacle := dispatcher.obstacle():
-            return JSONResponse({"status": "unavailable", "reason": obstacle.message}, status_code=503)
+        if unavailable_reason := dispatcher.unavailable_reason():
+            return JSONResponse({"status": "unavailable", "reason": unavailable_reason.message}, status_code=503)
         return JSONResponse({"status": "ok"})
 
     for routes in (openai_routes, ollama_routes, token_routes):

@@ -5,12 +5,12 @@ from collections.abc import AsyncGenerator
 from dataclasses import astuple, replace
 
 from kvbaton_core.results import Chunk, Usage
-from router.processing.request import Ask
+from router.processing.request import RawRequest
 
 _REFUSAL_SECONDS = 5
 
 
-async def merge(streams: list[AsyncGenerator[Chunk, None]], ask: Ask) -> AsyncGenerator[Chunk, None]:
+async def merge(streams: list[AsyncGenerator[Chunk, None]], raw: RawRequest) -> AsyncGenerator[Chunk, None]:
     """Choices are numbered prompt by prompt. The last chunk has the usage of all, and its own prompt's timings."""
     reads = {asyncio.ensure_future(anext(stream)): number for number, stream in enumerate(streams)}
     usages: list[Usage] = []
@@ -29,7 +29,7 @@ async def merge(streams: list[AsyncGenerator[Chunk, None]], ask: Ask) -> AsyncGe
                 else:
                     reads[asyncio.ensure_future(anext(streams[number]))] = number
                 total = None if reads else Usage(*map(sum, zip(*map(astuple, usages), strict=True)))
-                yield replace(chunk, choice=number * int(ask.options.get("n", 1)) + chunk.choice, usage=total)
+                yield replace(chunk, choice=number * int(raw.options.get("n", 1)) + chunk.choice, usage=total)
     finally:
         for read in reads:
             read.cancel()

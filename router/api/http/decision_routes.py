@@ -14,7 +14,7 @@ from router.api.http.errors import HttpError, error_response
 from router.api.http.fields import Fields
 from router.api.http.reply import until_closed
 from router.decisions.decider import Decider
-from router.decisions.plan import DecisionAsk
+from router.decisions.plan import RawDecisionRequest
 from router.processing.request import Whole
 
 _REQUEST_ID = "x-typesafe-request-id"
@@ -29,27 +29,27 @@ class _Body(Fields):
     rotations: Whole | None = None
     calibrated: bool | None = None
 
-    def ask(self, _: int) -> DecisionAsk:
+    def raw_request(self, _: int) -> RawDecisionRequest:
         model = "" if self.model == _SDK_DEFAULT_MODEL else self.model
         state, questions = as_text(self.state, "state"), parse_questions(self.questions)
-        return DecisionAsk(state, questions, model, self.layout, self.rotations, self.calibrated)
+        return RawDecisionRequest(state, questions, model, self.layout, self.rotations, self.calibrated)
 
 
 class _Reply(Response):
     """A closed socket stops the work."""
 
-    def __init__(self, decider: Decider, body: _Body, ask: DecisionAsk) -> None:
+    def __init__(self, decider: Decider, body: _Body, raw: RawDecisionRequest) -> None:
         super().__init__()
         self._decider = decider
         self._body = body
-        self._ask = ask
+        self._raw = raw
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await until_closed(self._write(scope, receive, send), receive)
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            decisions = await self._decider.decide(self._ask, scope["state"]["tenant"])
+            decisions = await self._decider.decide(self._raw, scope["state"]["tenant"])
         except KvbatonError as error:
             await _refusal(scope["path"], error)(scope, receive, send)
             return
@@ -69,7 +69,7 @@ def decision_routes(decider: Decider) -> APIRouter:
         try:
             if request.headers.get("content-type", "").startswith("multipart/"):
                 raise HttpError(415, "assets are not supported: the state must be text or JSON")
-            return _Reply(decider, *await read(request, _Body, _Body.ask))
+            return _Reply(decider, *await read(request, _Body, _Body.raw_request))
         except KvbatonError as error:
             return _refusal(request.scope["path"], error)
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from router.api.http.fields import Call, Fields, Many, SamplingFields, Tools, TopLogprobs
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, Chat, Message
-from router.processing.request import Ask, Whole
+from router.processing.request import RawRequest, Whole
 
 
 class _Options(SamplingFields):
@@ -43,7 +43,7 @@ class _Options(SamplingFields):
         return others | penalties | {"max_tokens": self.num_predict}
 
 
-class Generation(Fields):
+class GenerationFields(Fields):
     harmless = frozenset({"keep_alive", "truncate", "shift", "user", "metadata"})
     neutral = {"format": ("",), "think": ("",)}
 
@@ -57,10 +57,10 @@ class Generation(Fields):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
-    def _ask(self, size_bytes: int, chat: Chat | None = None, text: str = "") -> Ask:
+    def _raw(self, size_bytes: int, chat: Chat | None = None, text: str = "") -> RawRequest:
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         options = self.options.as_sampling() | {"logprobs": logprobs, "json_schema": self.format}
-        return Ask(options, self.model, chat, text, trim_max_tokens=True, size_bytes=size_bytes)
+        return RawRequest(options, self.model, chat, text, trim_max_tokens=True, size_bytes=size_bytes)
 
     def _chat(self, messages: list[Message], **fields: Any) -> Chat:
         thinking, effort = (
@@ -87,11 +87,11 @@ class _Message(Fields):
         return Message(self.role.lower(), self.content, self.thinking, calls, self.tool_call_id, name)
 
 
-class ChatBody(Generation):
+class ChatBody(GenerationFields):
     messages: Many[_Message] = Field([], max_length=MAX_MESSAGES)
     tools: Tools = []
 
-    def ask(self, size_bytes: int) -> Ask | None:
+    def raw_request(self, size_bytes: int) -> RawRequest | None:
         """None if the client only wants the model loaded."""
         if not self.messages:
             return None
@@ -100,28 +100,28 @@ class ChatBody(Generation):
         unfinished = last.role == "assistant" and not last.tool_calls
         if unfinished and not last.content and len(messages) > 1:  # a front end's placeholder for the answer
             messages, unfinished = messages[:-1], False
-        return self._ask(size_bytes, self._chat(messages, tools=tools, continue_final_message=unfinished))
+        return self._raw(size_bytes, self._chat(messages, tools=tools, continue_final_message=unfinished))
 
 
-class GenerateBody(Generation):
-    neutral = Generation.neutral | {"suffix": ("",), "template": ("",), "context": ([],), "images": ([],)}
+class GenerateBody(GenerationFields):
+    neutral = GenerationFields.neutral | {"suffix": ("",), "template": ("",), "context": ([],), "images": ([],)}
 
     prompt: str = ""
     system: str = ""
     raw: bool = False
 
-    def ask(self, size_bytes: int, has_template: bool) -> Ask | None:
+    def raw_request(self, size_bytes: int, has_template: bool) -> RawRequest | None:
         """None if the client only wants the model loaded."""
         if not self.prompt:
             return None
         if has_template and not self.raw:
             opening = [Message("system", self.system)] if self.system else []
-            return self._ask(size_bytes, self._chat([*opening, Message("user", self.prompt)]))
+            return self._raw(size_bytes, self._chat([*opening, Message("user", self.prompt)]))
         if name := "system" if self.system else "think" if self.think else None:
             raise FieldError(
                 name, f"{name} needs a chat template, and {'raw is set' if self.raw else 'the model has none'}"
             )
-        return self._ask(size_bytes, text=self.prompt)
+        return self._raw(size_bytes, text=self.prompt)
 
 
 class ModelBody(Fields):

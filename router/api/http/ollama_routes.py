@@ -11,10 +11,10 @@ from pydantic_core import to_json
 from router.api.http.body import read
 from router.api.http.ollama_answers import OllamaWriter
 from router.api.http.ollama_catalog import Catalog
-from router.api.http.ollama_requests import ChatBody, GenerateBody, Generation, ModelBody
+from router.api.http.ollama_requests import ChatBody, GenerateBody, GenerationFields, ModelBody
 from router.api.http.reply import Reply
 from router.lifecycle.dispatcher import Dispatcher
-from router.processing.request import Ask
+from router.processing.request import RawRequest
 
 _API_VERSION = "0.12.11"  # clients choose features by Ollama's version number, so kvbaton's own would mislead them
 
@@ -26,19 +26,19 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.post("/api/chat")
     async def chat(request: Request) -> Response:
         began_ns = time.monotonic_ns()
-        return answer(*await read(request, ChatBody, ChatBody.ask), began_ns)
+        return answer(*await read(request, ChatBody, ChatBody.raw_request), began_ns)
 
     @routes.post("/api/generate")
     async def generate(request: Request) -> Response:
-        began_ns, convert = time.monotonic_ns(), partial(GenerateBody.ask, has_template=bool(template.source))
+        began_ns, convert = time.monotonic_ns(), partial(GenerateBody.raw_request, has_template=bool(template.source))
         return answer(*await read(request, GenerateBody, convert), began_ns)
 
-    def answer(body: Generation, ask: Ask | None, began_ns: int) -> Response:
+    def answer(body: GenerationFields, raw: RawRequest | None, began_ns: int) -> Response:
         dispatcher.validator.check_model(body.model)
         writer = OllamaWriter(body.model or dispatcher.model, isinstance(body, ChatBody), began_ns)
-        if ask is None:
+        if raw is None:
             return Response(to_json(writer.loaded()) + b"\n", media_type="application/json")
-        return Reply(dispatcher, [ask], writer, body.stream)
+        return Reply(dispatcher, [raw], writer, body.stream)
 
     @routes.api_route("/", methods=["GET", "HEAD"])
     async def greet() -> Response:

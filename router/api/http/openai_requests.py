@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from router.api.http.fields import Call, Fields, Many, SamplingFields, Tools, TopLogprobs, only
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, Chat, Message, ToolChoice
-from router.processing.request import Ask, TokenId, Whole
+from router.processing.request import RawRequest, TokenId, Whole
 
 MAX_PROMPTS = 128
 _MAX_CHOICES = 1024
@@ -42,7 +42,7 @@ class _ResponseFormat(Fields):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class Generation(SamplingFields):
+class GenerationFields(SamplingFields):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "keep_alive", "cache_prompt"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "timings_per_token"}
@@ -139,17 +139,17 @@ class Conversation(Fields):
         )
 
 
-class ChatBody(Generation, Conversation):
-    neutral = Generation.neutral | {"echo": (False,)}
+class ChatBody(GenerationFields, Conversation):
+    neutral = GenerationFields.neutral | {"echo": (False,)}
 
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
-    def asks(self, size_bytes: int) -> list[Ask]:
+    def raw_requests(self, size_bytes: int) -> list[RawRequest]:
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")
         options = self.options(self.top_logprobs if self.logprobs else None)
-        return [Ask(options, self.model, self.as_chat(), size_bytes=size_bytes)]
+        return [RawRequest(options, self.model, self.as_chat(), size_bytes=size_bytes)]
 
 
 def _as_prompts(given: Any) -> Any:
@@ -164,12 +164,12 @@ class _Prompt(Fields):
     token_ids: Many[TokenId] = []
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationFields):
     prompt: Annotated[Many[_Prompt], BeforeValidator(_as_prompts)]
     echo: bool = False
     logprobs: Whole | None = None
 
-    def asks(self, size_bytes: int) -> list[Ask]:
+    def raw_requests(self, size_bytes: int) -> list[RawRequest]:
         if len(self.prompt) > MAX_PROMPTS:
             raise FieldError("prompt", f"prompt has more than the limit of {MAX_PROMPTS} prompts")
         if len(self.prompt) > 1 and isinstance(self.n, int | float) and len(self.prompt) * self.n > _MAX_CHOICES:
@@ -180,7 +180,7 @@ class CompletionBody(Generation):
         by_default = "max_tokens" not in options
         options = {"max_tokens": _COMPLETION_TOKENS} | options
         return [
-            Ask(
+            RawRequest(
                 options,
                 self.model,
                 text=each.text,

@@ -11,7 +11,7 @@ from router.api.http.openai_requests import ChatBody, CompletionBody
 from router.api.http.reply import Reply
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop
-from router.processing.request import Ask
+from router.processing.request import RawRequest
 
 
 def openai_routes(dispatcher: Dispatcher) -> APIRouter:
@@ -19,18 +19,22 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
 
     @routes.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        body, asks = await read(request, ChatBody, ChatBody.asks)
-        return Reply(dispatcher, asks, ChatWriter(dispatcher.model, body.stream_options.include_usage), body.stream)
+        body, raw_requests = await read(request, ChatBody, ChatBody.raw_requests)
+        return Reply(
+            dispatcher, raw_requests, ChatWriter(dispatcher.model, body.stream_options.include_usage), body.stream
+        )
 
     @routes.post("/completions")
     async def complete(request: Request) -> Response:
-        body, asks = await read(request, CompletionBody, CompletionBody.asks)
-        echoes = await off_loop(asks[0].size_bytes, lambda: [echo(ask) for ask in asks]) if body.echo else []
+        body, raw_requests = await read(request, CompletionBody, CompletionBody.raw_requests)
+        echoes = (
+            await off_loop(raw_requests[0].size_bytes, lambda: [echo(raw) for raw in raw_requests]) if body.echo else []
+        )
         writer = CompletionWriter(dispatcher.model, body.stream_options.include_usage, echoes, body.n or 1)
-        return Reply(dispatcher, asks, writer, body.stream)
+        return Reply(dispatcher, raw_requests, writer, body.stream)
 
-    def echo(ask: Ask) -> str:
-        return ask.text or dispatcher.validator.tokenizer.decode(ask.token_ids or [])
+    def echo(raw: RawRequest) -> str:
+        return raw.text or dispatcher.validator.tokenizer.decode(raw.token_ids or [])
 
     @routes.get("/models")
     async def list_models() -> dict[str, Any]:

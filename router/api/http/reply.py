@@ -17,7 +17,7 @@ from router.api.http.batch import merge
 from router.api.http.errors import router_failure
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large
-from router.processing.request import Ask
+from router.processing.request import RawRequest
 
 logger = logging.getLogger(__name__)
 _CHUNK_BYTES = 100  # a rough weight, to decide where an answer is put together
@@ -39,10 +39,10 @@ class Writer(Protocol):
 class Reply(Response):
     """Sends nothing before the first token, so that any refusal has its status. A closed socket stops the work."""
 
-    def __init__(self, dispatcher: Dispatcher, asks: list[Ask], writer: Writer, stream: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher, raw_requests: list[RawRequest], writer: Writer, stream: bool) -> None:
         super().__init__()
         self._dispatcher = dispatcher
-        self._asks = asks
+        self._asks = raw_requests
         self._writer = writer
         self._stream = stream
 
@@ -53,7 +53,7 @@ class Reply(Response):
         # Only a batch's first prompt can be refused for its wait, or finished answers would be thrown away.
         tenant, (first, *others) = scope["state"]["tenant"], self._asks
         streams = [self._dispatcher.stream(first, tenant)]
-        streams += (self._dispatcher.stream(ask, tenant, patience=math.inf) for ask in others)
+        streams += (self._dispatcher.stream(raw, tenant, queue_timeout=math.inf) for raw in others)
         async with aclosing(streams[0] if len(streams) == 1 else merge(streams, self._asks[0])) as chunks:
             if self._stream:
                 await self._write_stream(chunks, send)

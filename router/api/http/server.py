@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.rpc.network import is_loopback
-from router.api.auth import Access, Tls
+from router.api.auth import Authenticator, Tls
 from router.api.http.dashboard import page_file
 from router.api.http.errors import error_response
 from router.insight.caller import TRACE_HEADER, trace_parent
@@ -23,11 +23,11 @@ _LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\]|tauri\.localhost)(:\
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, listener: socket.socket, access: Access, tls: Tls | None) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket, auth: Authenticator, tls: Tls | None) -> None:
         # Where only loopback keeps strangers out, a page from the web must not get in through the user's browser.
-        local_only = not access.has_keys and is_loopback(listener.getsockname()[0])
+        local_only = not auth.has_keys and is_loopback(listener.getsockname()[0])
         for_browsers = CORSMiddleware(
-            _KeyCheck(app, access),
+            _KeyCheck(app, auth),
             allow_origin_regex=_LOCAL_ORIGINS if local_only else ".*",
             allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],
@@ -60,9 +60,9 @@ class HttpServer(uvicorn.Server):
 class _KeyCheck:
     """Comes before the body is read."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, auth: Authenticator) -> None:
         self._app = app
-        self._access = access
+        self._auth = auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -72,7 +72,7 @@ class _KeyCheck:
             headers = Headers(scope=scope)
             trace_parent.set(headers.get(TRACE_HEADER, ""))
             try:
-                scope["state"]["tenant"] = self._access.tenant(headers.get("authorization", ""))
+                scope["state"]["tenant"] = self._auth.tenant(headers.get("authorization", ""))
             except KvbatonError as error:
                 app = error_response(scope["path"], error)
         await app(scope, receive, send)

@@ -9,7 +9,7 @@ from router.api.http.fields import Fields, Many
 from router.api.http.openai_requests import Conversation
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing import token_lookup
-from router.processing.request import Ask, TokenId
+from router.processing.request import RawRequest, TokenId
 
 
 class _TokenizeBody(Conversation):
@@ -17,19 +17,19 @@ class _TokenizeBody(Conversation):
     prompt: str | None = None
     add_special_tokens: bool | None = None
 
-    def ask(self, size_bytes: int) -> Ask:
+    def raw_request(self, size_bytes: int) -> RawRequest:
         if (self.prompt is None) != ("messages" in self.model_fields_set):
             raise invalid("give either prompt or messages")
         chat = self.as_chat() if self.prompt is None else None
-        return Ask({}, self.model, chat, self.prompt or "", size_bytes=size_bytes)
+        return RawRequest({}, self.model, chat, self.prompt or "", size_bytes=size_bytes)
 
 
 class _DetokenizeBody(Fields):
     model: str = ""
     tokens: Many[TokenId]
 
-    def ask(self, size_bytes: int) -> Ask:
-        return Ask({}, self.model, token_ids=self.tokens, size_bytes=size_bytes)
+    def raw_request(self, size_bytes: int) -> RawRequest:
+        return RawRequest({}, self.model, token_ids=self.tokens, size_bytes=size_bytes)
 
 
 def token_routes(dispatcher: Dispatcher) -> APIRouter:
@@ -37,14 +37,14 @@ def token_routes(dispatcher: Dispatcher) -> APIRouter:
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body, ask = await read(request, _TokenizeBody, _TokenizeBody.ask)
-        tokens = await token_lookup.tokenize(dispatcher.validator, ask, body.add_special_tokens, dispatcher.context)
+        body, raw = await read(request, _TokenizeBody, _TokenizeBody.raw_request)
+        tokens = await token_lookup.tokenize(dispatcher.validator, raw, body.add_special_tokens, dispatcher.context)
         return _json({"count": len(tokens), "max_model_len": dispatcher.context, "tokens": tokens})
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        _, ask = await read(request, _DetokenizeBody, _DetokenizeBody.ask)
-        return _json({"prompt": await token_lookup.detokenize(dispatcher.validator, ask, dispatcher.context)})
+        _, raw = await read(request, _DetokenizeBody, _DetokenizeBody.raw_request)
+        return _json({"prompt": await token_lookup.detokenize(dispatcher.validator, raw, dispatcher.context)})
 
     return routes
 

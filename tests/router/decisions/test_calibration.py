@@ -8,7 +8,7 @@ import pytest
 
 from kvbaton import KvbatonError
 from kvbaton.cluster.credentials import Credentials
-from kvbaton.cluster.release import draw_up
+from kvbaton.cluster.release import prepare_release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.deciding.fit import MOST_TEMPERATURE, fit
 from kvbaton.deciding.labels import hold_out
@@ -107,7 +107,9 @@ def test_a_folder_must_have_one_calibration_for_each_question(tmp_path):
 def test_a_release_carries_its_calibrations_and_a_new_one_replaces_routers_only(tiny_model, tmp_path):
     def release(*calibrations):
         settings = Settings(model=str(tiny_model), cluster="one", calibrations=list(calibrations))
-        return draw_up(settings, Credentials("secret", {}, None, None), [Machine(cores=1, free_memory=0)], print)
+        return prepare_release(
+            settings, Credentials("secret", {}, None, None), [Machine(cores=1, free_memory=0)], print
+        )
 
     releases = release(), release(save(tmp_path)), release(save(tmp_path, temperature=3.0))
     assert releases[1].calibrations == (CALIBRATION,)

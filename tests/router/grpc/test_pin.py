@@ -31,14 +31,14 @@ async def test_a_pin_needs_the_secret_and_holds_for_as_long_as_its_call(start_cl
         assert await route() == ("colocated", chosen)
         assert (await cluster.client.status())["placement"] == "colocated"
         call.cancel()
-        await eventually(lambda: cluster.dispatcher.view.pinned_mode is None)
+        await eventually(lambda: cluster.dispatcher.directory.pinned_mode is None)
     assert (await route())[0] == "split"
 
 
 async def test_a_pin_sets_the_targets_and_the_step_and_puts_them_back(start_cluster):
     cluster = await start_cluster("decode")
-    view, loop = cluster.dispatcher.view, cluster.workers[0].loop
-    (member,) = view.members.values()
+    view, loop = cluster.dispatcher.directory, cluster.workers[0].loop
+    (member,) = view.workers.values()
 
     async def steps_to_read(token):
         before = loop.stats.steps

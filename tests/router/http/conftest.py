@@ -10,7 +10,7 @@ import pytest
 from tests.support import chat_models
 
 
-class Doors:
+class Apis:
     def __init__(self, cluster):
         self.cluster = cluster
         self.grpc = cluster.client
@@ -35,20 +35,20 @@ class Doors:
 
 
 @pytest.fixture
-async def open_doors(start_cluster):
+async def start_apis(start_cluster):
     async with AsyncExitStack() as stack:
 
         async def start(**settings):
-            doors = Doors(await start_cluster("prefill", "decode", **settings))
-            stack.push_async_callback(doors.close)
-            return doors
+            apis = Apis(await start_cluster("prefill", "decode", **settings))
+            stack.push_async_callback(apis.close)
+            return apis
 
         yield start
 
 
 @pytest.fixture
-async def doors(open_doors):
-    return await open_doors()
+async def apis(start_apis):
+    return await start_apis()
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ from tests.support.waiting import eventually
 MIB = 1 << 20
 
 
-async def test_grpc_names_the_same_limits(doors):
+async def test_grpc_names_the_same_limits(apis):
     tools = [{"name": f"f{number}"} for number in range(513)]
     deep = '{"a": ' * 101 + "1" + "}" * 101
     for options, cause in (
@@ -37,14 +37,14 @@ async def test_grpc_names_the_same_limits(doors):
         ({"messages": "x" * 16 * MIB}, "larger than max"),
     ):
         with pytest.raises(KvbatonError, match=cause):
-            await doors.grpc.chat(**{"messages": HI} | options).result()
+            await apis.grpc.chat(**{"messages": HI} | options).result()
 
-    async with open_channel(doors.grpc.address) as channel:
+    async with open_channel(apis.grpc.address) as channel:
         for data, cause in ((b"\n\0" * 300_000, "limit of 250000 fields"), (b"\xff", "not a valid kvbaton.v1.Chat")):
             with pytest.raises(grpc.aio.AioRpcError, match=cause) as error:
                 await channel.unary_stream("/kvbaton.v1.Inference/Chat")(data).read()
             assert error.value.code() is grpc.StatusCode.INVALID_ARGUMENT
-    assert [worker.loop.stats.steps for worker in doors.cluster.workers] == [0, 0]
+    assert [worker.loop.stats.steps for worker in apis.cluster.workers] == [0, 0]
 
 
 @given(st.lists(st.integers(0, 5), max_size=5), st.binary(max_size=12))
@@ -73,8 +73,8 @@ def test_a_prompt_far_past_the_context_is_never_tokenized_whole(tiny_model, monk
     assert (max(sizes), sum(sizes)) == (1 << 15, 5 << 15)
 
 
-async def test_small_requests_pass_long_prompts_that_take_their_time(doors, monkeypatch):
-    template, released, stuck = doors.cluster.dispatcher.validator.tokenizer.template, threading.Event(), []
+async def test_small_requests_pass_long_prompts_that_take_their_time(apis, monkeypatch):
+    template, released, stuck = apis.cluster.dispatcher.validator.tokenizer.template, threading.Event(), []
     render = template.render
 
     def render_slowly(chat):
@@ -85,30 +85,30 @@ async def test_small_requests_pass_long_prompts_that_take_their_time(doors, monk
 
     monkeypatch.setattr(template, "render", render_slowly)
     prompts = ["x" * 2 * MIB] + ["x" * 100_000] * 40  # more than any pool has threads
-    long = asyncio.gather(*(doors.grpc.chat(prompt).result() for prompt in prompts), return_exceptions=True)
+    long = asyncio.gather(*(apis.grpc.chat(prompt).result() for prompt in prompts), return_exceptions=True)
     try:
         await eventually(lambda: len(stuck) >= 2)
-        await doors.grpc.chat(HI, max_tokens=2, timeout=20).result()
-        assert (await doors.http.post(CHAT, json={"messages": HI, "max_tokens": 2})).status_code == 200
+        await apis.grpc.chat(HI, max_tokens=2, timeout=20).result()
+        assert (await apis.http.post(CHAT, json={"messages": HI, "max_tokens": 2})).status_code == 200
         assert not long.done()
     finally:
         released.set()
     assert all("characters, and the limit is" in error.message for error in await long)
 
 
-async def test_large_requests_share_a_backlog_that_small_ones_ignore(doors, monkeypatch):
+async def test_large_requests_share_a_backlog_that_small_ones_ignore(apis, monkeypatch):
     monkeypatch.setattr(offload, "_BACKLOG_BYTES", 3 * MIB)
     large = {"messages": HI, "max_tokens": 1, "user": "x" * 2 * MIB}
-    _, writer = await send_head(doors, CHAT, 3 * MIB)
+    _, writer = await send_head(apis, CHAT, 3 * MIB)
     writer.write(b" " * 2 * MIB)
     await eventually(lambda: offload.Intake._backlog_bytes == 2 * MIB)
 
-    status, message = refusal(await doors.http.post(CHAT, json=large))
+    status, message = refusal(await apis.http.post(CHAT, json=large))
     assert (status, "limit of 3 MiB of large requests" in message) == (429, True)
     with pytest.raises(KvbatonError, match="limit of 3 MiB of large requests"):
-        await doors.grpc.chat("x" * 2 * MIB).result()
-    assert (await doors.http.post(CHAT, json=large | {"user": "x"})).status_code == 200
+        await apis.grpc.chat("x" * 2 * MIB).result()
+    assert (await apis.http.post(CHAT, json=large | {"user": "x"})).status_code == 200
 
     writer.close()
     await eventually(lambda: offload.Intake._backlog_bytes == 0)
-    assert (await doors.http.post(CHAT, json=large)).status_code == 200
+    assert (await apis.http.post(CHAT, json=large)).status_code == 200

@@ -10,12 +10,12 @@ from tests.support.engines import B
 HI = [{"role": "user", "content": "hi there, and a little more"}]
 
 
-async def test_chat_streams_by_default_whatever_the_content_type_and_counts_the_whole_prompt(doors):
+async def test_chat_streams_by_default_whatever_the_content_type_and_counts_the_whole_prompt(apis):
     endings = []
     for _ in range(2):
-        doors.recite("héllo")
+        apis.recite("héllo")
         body = json.dumps({"model": "tiny:latest", "messages": HI, "options": {"num_predict": -1, "temperature": 0}})
-        response = await doors.http.post("/api/chat", content=body, headers={"content-type": "text/plain"})
+        response = await apis.http.post("/api/chat", content=body, headers={"content-type": "text/plain"})
         *lines, last = map(json.loads, response.text.splitlines())
         assert response.headers["content-type"] == "application/x-ndjson"
         assert [(line["message"]["content"], line["done"]) for line in lines] == [(each, False) for each in "héllo"]
@@ -28,40 +28,40 @@ async def test_chat_streams_by_default_whatever_the_content_type_and_counts_the_
     assert last["total_duration"] > max(last["prompt_eval_duration"], last["eval_duration"]) > last["load_duration"]
 
 
-async def test_options_reach_the_sampler(doors):
+async def test_options_reach_the_sampler(apis):
     sampling = {"seed": 7, "temperature": 1.5, "top_k": 30, "top_p": 0.95, "min_p": 0.01, "presence_penalty": 0.5}
     options = sampling | {"repeat_penalty": 1.4, "num_predict": 20, "num_ctx": 512, "mirostat": 0}
-    expected = await doors.grpc.chat(HI, repetition_penalty=1.4, max_tokens=20, **sampling).result()
-    stream = await doors.ollama.chat("tiny", HI, options=options, stream=True, keep_alive="5m")
+    expected = await apis.grpc.chat(HI, repetition_penalty=1.4, max_tokens=20, **sampling).result()
+    stream = await apis.ollama.chat("tiny", HI, options=options, stream=True, keep_alive="5m")
     *parts, last = [part async for part in stream]
     assert ("".join(part.message.content for part in parts), last.done_reason) == (expected.text, "length")
 
-    doors.recite("one. two")
-    stopped = await doors.ollama.generate("tiny", "x", options={"stop": ["."], "num_predict": 1_000_000})
+    apis.recite("one. two")
+    stopped = await apis.ollama.generate("tiny", "x", options={"stop": ["."], "num_predict": 1_000_000})
     assert (stopped.response, stopped.done_reason) == ("one", "stop")
 
 
-async def test_a_last_message_from_the_assistant_is_carried_on(doors):
+async def test_a_last_message_from_the_assistant_is_carried_on(apis):
     greedy = {"temperature": 0, "num_predict": 6}
-    carried = await doors.ollama.chat("tiny", [*HI, {"role": "assistant", "content": "So"}], options=greedy)
-    raw = await doors.ollama.generate("tiny", f"user: {HI[0]['content']}</s>assistant: So", raw=True, options=greedy)
+    carried = await apis.ollama.chat("tiny", [*HI, {"role": "assistant", "content": "So"}], options=greedy)
+    raw = await apis.ollama.generate("tiny", f"user: {HI[0]['content']}</s>assistant: So", raw=True, options=greedy)
     assert (carried.message.content, carried.prompt_eval_count) == (raw.response, raw.prompt_eval_count)
 
 
-async def test_what_front_ends_ask_before_they_chat(doors):
-    assert [(await doors.http.head(path)).status_code for path in ("/", "/api/tags")] == [200, 200]
-    assert (await doors.http.get("/api/version")).json()["version"].count(".") == 2
-    (listed,), (running,) = (await doors.ollama.list()).models, (await doors.ollama.ps()).models
+async def test_what_front_ends_ask_before_they_chat(apis):
+    assert [(await apis.http.head(path)).status_code for path in ("/", "/api/tags")] == [200, 200]
+    assert (await apis.http.get("/api/version")).json()["version"].count(".") == 2
+    (listed,), (running,) = (await apis.ollama.list()).models, (await apis.ollama.ps()).models
     assert (listed.model, running.model, running.context_length) == ("tiny:latest", "tiny:latest", 2048)
-    assert listed.size == doors.cluster.dispatcher.checkpoint.weight_files[0].stat().st_size
-    shown = await doors.ollama.show(listed.model)
+    assert listed.size == apis.cluster.dispatcher.checkpoint.weight_files[0].stat().st_size
+    shown = await apis.ollama.show(listed.model)
     assert (shown.capabilities, shown.modelinfo["llama.context_length"]) == (["completion", "tools"], 2048)
-    assert (await doors.ollama.pull("tiny")).status == "success"
+    assert (await apis.ollama.pull("tiny")).status == "success"
 
-    loaded = [await doors.ollama.generate("tiny"), await doors.ollama.chat("tiny", [], keep_alive=0)]
+    loaded = [await apis.ollama.generate("tiny"), await apis.ollama.chat("tiny", [], keep_alive=0)]
     assert [(each.done, each.done_reason) for each in loaded] == [(True, "load")] * 2
-    assert doors.cluster.workers[0].loop.stats.steps == 0
-    for call in (doors.ollama.show, doors.ollama.pull, doors.ollama.generate):
+    assert apis.cluster.workers[0].loop.stats.steps == 0
+    for call in (apis.ollama.show, apis.ollama.pull, apis.ollama.generate):
         with pytest.raises(ollama.ResponseError, match="serves tiny") as refusal:
             await call("llama9")
         assert refusal.value.status_code == 404

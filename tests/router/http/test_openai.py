@@ -15,47 +15,47 @@ HI = [{"role": "user", "content": "hi"}]
 LONG = {"ignore_eos": True}
 
 
-async def test_one_conversation_gives_the_same_tokens_through_every_door(doors, reference):
+async def test_one_conversation_gives_the_same_tokens_through_every_door(apis, reference):
     messages = [{"role": "system", "content": "Be brief."}, *HI]
     ids = [BOS, *b"system: Be brief.", EOS, *b"user: hi", EOS, *b"assistant: "]
     expected = (len(ids), [bytes([token]) for token in reference.greedy(ids, 12)])
     options = {"temperature": 0, "num_predict": 12}
     sampling = {"model": "tiny", "temperature": 0, "max_tokens": 12}
 
-    grpc = await doors.grpc.chat(messages, logprobs=0, **sampling).result()
+    grpc = await apis.grpc.chat(messages, logprobs=0, **sampling).result()
     assert (grpc.usage.prompt_tokens, [entry.chosen.utf8 for entry in grpc.choices[0].logprobs]) == expected
-    chat = await doors.openai.chat.completions.create(messages=messages, logprobs=True, **sampling)
+    chat = await apis.openai.chat.completions.create(messages=messages, logprobs=True, **sampling)
     assert (chat.usage.prompt_tokens, [bytes(entry.bytes) for entry in chat.choices[0].logprobs.content]) == expected
     body = {"messages": messages, "options": options, "logprobs": True, "stream": False}
-    ollama = (await doors.http.post("/api/chat", json=body)).json()
+    ollama = (await apis.http.post("/api/chat", json=body)).json()
     assert (ollama["prompt_eval_count"], [bytes(entry["bytes"]) for entry in ollama["logprobs"]]) == expected
     assert grpc.text == chat.choices[0].message.content == ollama["message"]["content"]
     assert {grpc.timings.placement, chat.timings["placement"], ollama["timings"]["placement"]} == {"split"}
 
     written = "<s>system: Be brief.</s>user: hi</s>assistant: "
     for prompt in (written, written.removeprefix("<s>"), ids):
-        completion = await doors.openai.completions.create(prompt=prompt, **sampling)
+        completion = await apis.openai.completions.create(prompt=prompt, **sampling)
         assert (completion.usage.prompt_tokens, completion.choices[0].text) == (len(ids), grpc.text)
     for given in ({"prompt": written, "raw": True}, {"prompt": "hi", "system": "Be brief."}):
-        generated = await doors.ollama.generate("tiny", options=options, **given)
+        generated = await apis.ollama.generate("tiny", options=options, **given)
         assert (generated.prompt_eval_count, generated.response) == (len(ids), grpc.text)
     for given in ({"messages": messages}, {"prompt": written}):
-        assert (await doors.http.post("/tokenize", json=given)).json() == {
+        assert (await apis.http.post("/tokenize", json=given)).json() == {
             "count": len(ids),
             "max_model_len": 2048,
             "tokens": ids,
         }
-    assert (await doors.http.post("/detokenize", json={"tokens": ids})).json() == {"prompt": written}
-    assert [await doors.grpc.tokenize(given) for given in (messages, written, written[3:])] == [ids] * 3
-    assert await doors.grpc.tokenize(written[3:], add_special_tokens=False) == ids[1:]
-    assert await doors.grpc.detokenize(ids) == written
-    with Client(doors.grpc.address) as blocking:
+    assert (await apis.http.post("/detokenize", json={"tokens": ids})).json() == {"prompt": written}
+    assert [await apis.grpc.tokenize(given) for given in (messages, written, written[3:])] == [ids] * 3
+    assert await apis.grpc.tokenize(written[3:], add_special_tokens=False) == ids[1:]
+    assert await apis.grpc.detokenize(ids) == written
+    with Client(apis.grpc.address) as blocking:
         assert await asyncio.to_thread(lambda: blocking.detokenize(blocking.tokenize(messages))) == written
 
 
-async def test_text_parts_nulls_the_developer_role_and_harmless_fields_change_nothing(doors):
-    create, sampling = doors.openai.chat.completions.create, {"model": "tiny", "temperature": 0}
-    doors.recite("fine")
+async def test_text_parts_nulls_the_developer_role_and_harmless_fields_change_nothing(apis):
+    create, sampling = apis.openai.chat.completions.create, {"model": "tiny", "temperature": 0}
+    apis.recite("fine")
     plain = await create(messages=[{"role": "system", "content": "a\nb"}, *HI], **sampling)
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     nulls = dict.fromkeys(["stop", "seed", "max_tokens", "tools", "tool_choice", "response_format", "audio", "n"])
@@ -74,11 +74,11 @@ async def test_text_parts_nulls_the_developer_role_and_harmless_fields_change_no
     assert dressed.usage.prompt_tokens_details.cached_tokens == (plain.usage.prompt_tokens - 1) // B * B > 0
 
 
-async def test_a_stream_equals_the_whole_answer_and_ends_with_usage_and_timings(doors):
+async def test_a_stream_equals_the_whole_answer_and_ends_with_usage_and_timings(apis):
     request = {"model": "tiny", "messages": HI, "seed": 5, "n": 2, "max_completion_tokens": 9, "extra_body": LONG}
     request |= {"logprobs": True, "top_logprobs": 2}
-    whole = await doors.openai.chat.completions.create(**request)
-    stream = await doors.openai.chat.completions.create(stream=True, stream_options={"include_usage": True}, **request)
+    whole = await apis.openai.chat.completions.create(**request)
+    stream = await apis.openai.chat.completions.create(stream=True, stream_options={"include_usage": True}, **request)
     *chunks, last = [chunk async for chunk in stream]
 
     for choice in whole.choices:
@@ -91,61 +91,61 @@ async def test_a_stream_equals_the_whole_answer_and_ends_with_usage_and_timings(
     assert (last.choices, last.usage.completion_tokens, last.timings["predicted_n"]) == ([], 18, 18)
     assert {(chunk.id, chunk.usage) for chunk in chunks} == {(last.id, None)}
 
-    raw = await doors.http.post("/v1/chat/completions", json={"messages": HI, "max_tokens": 2, "stream": True})
+    raw = await apis.http.post("/v1/chat/completions", json={"messages": HI, "max_tokens": 2, "stream": True})
     *_, final, done, end = raw.text.split("\n\n")
     assert ('"timings"' in final, '"usage"' in final, done, end) == (True, False, "data: [DONE]", "")
     assert raw.headers["content-type"].startswith("text/event-stream")
 
 
-async def test_cached_tokens_are_zero_and_then_the_real_hit(doors):
+async def test_cached_tokens_are_zero_and_then_the_real_hit(apis):
     answers = [
-        await doors.openai.completions.create(model="tiny", prompt=prompt_of(4 * B, "c"), max_tokens=2) for _ in "12"
+        await apis.openai.completions.create(model="tiny", prompt=prompt_of(4 * B, "c"), max_tokens=2) for _ in "12"
     ]
     assert [answer.usage.prompt_tokens_details.cached_tokens for answer in answers] == [0, 3 * B]
     assert [(answer.timings["cache_n"], answer.timings["prompt_n"]) for answer in answers] == [(0, 4 * B), (3 * B, B)]
     assert answers[0].timings["transfer_bytes"] > 0
 
 
-async def test_three_seeded_choices_share_one_prefill_ten_at_once(doors):
+async def test_three_seeded_choices_share_one_prefill_ten_at_once(apis):
     def ask(seed):
         prompt = prompt_of(40, seed)
-        return doors.openai.completions.create(model="tiny", prompt=prompt, n=3, seed=1, max_tokens=8, extra_body=LONG)
+        return apis.openai.completions.create(model="tiny", prompt=prompt, n=3, seed=1, max_tokens=8, extra_body=LONG)
 
     answers = await asyncio.gather(*map(ask, range(10)))
-    assert [worker.loop.stats.prompt_tokens_computed for worker in doors.cluster.workers] == [400, 0]
+    assert [worker.loop.stats.prompt_tokens_computed for worker in apis.cluster.workers] == [400, 0]
     for answer in answers:
         assert [choice.index for choice in answer.choices] == [0, 1, 2]
         assert (len({choice.text for choice in answer.choices}), answer.usage.completion_tokens) == (3, 24)
     assert (await ask(0)).choices == answers[0].choices
 
 
-async def test_a_list_of_prompts_is_numbered_prompt_by_prompt_and_can_be_echoed(doors):
+async def test_a_list_of_prompts_is_numbered_prompt_by_prompt_and_can_be_echoed(apis):
     request = {"model": "tiny", "seed": 2, "n": 2, "extra_body": LONG}
-    alone = [await doors.openai.completions.create(prompt=prompt, **request) for prompt in ("one", "other")]
+    alone = [await apis.openai.completions.create(prompt=prompt, **request) for prompt in ("one", "other")]
     expected = [p + choice.text for p, answer in zip(("one", "other"), alone, strict=True) for choice in answer.choices]
 
-    whole = await doors.openai.completions.create(prompt=["one", "other"], echo=True, **request)
+    whole = await apis.openai.completions.create(prompt=["one", "other"], echo=True, **request)
     assert [(choice.index, choice.text) for choice in whole.choices] == list(enumerate(expected))
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (4 + 6, 4 * 16)
     prompts = [[BOS, *b"one"], [BOS, *b"other"]]
-    stream = await doors.openai.completions.create(prompt=prompts, echo=True, stream=True, **request)
+    stream = await apis.openai.completions.create(prompt=prompts, echo=True, stream=True, **request)
     parts = [chunk.choices[0] async for chunk in stream]
     assert ["".join(p.text for p in parts if p.index == index) for index in range(4)] == [f"<s>{t}" for t in expected]
 
     with pytest.raises(openai.BadRequestError, match="token id 999"):
-        await doors.openai.completions.create(prompt=[[1], [999]], stream=True, max_tokens=2000, **request)
+        await apis.openai.completions.create(prompt=[[1], [999]], stream=True, max_tokens=2000, **request)
 
 
-async def test_a_completions_logprobs_name_parts_of_characters_by_their_bytes(doors):
-    doors.recite("aéb")
-    answer = await doors.openai.completions.create(model="tiny", prompt="x", temperature=0, logprobs=1, max_tokens=4)
+async def test_a_completions_logprobs_name_parts_of_characters_by_their_bytes(apis):
+    apis.recite("aéb")
+    answer = await apis.openai.completions.create(model="tiny", prompt="x", temperature=0, logprobs=1, max_tokens=4)
     logprobs = answer.choices[0].logprobs
     assert (logprobs.tokens, logprobs.text_offset) == (["a", "bytes:\\xc3", "bytes:\\xa9", "b"], [0, 1, 2, 2])
     assert logprobs.top_logprobs == [{token: 0.0} for token in logprobs.tokens]
 
 
-async def test_refusals_are_the_packages_own_exceptions_and_come_before_the_stream(doors):
-    create = doors.openai.chat.completions.create
+async def test_refusals_are_the_packages_own_exceptions_and_come_before_the_stream(apis):
+    create = apis.openai.chat.completions.create
     with pytest.raises(openai.NotFoundError, match="serves tiny") as refusal:
         await create(model="gpt-9", messages=HI, stream=True)
     assert refusal.value.code == "model_not_found"
@@ -156,9 +156,9 @@ async def test_refusals_are_the_packages_own_exceptions_and_come_before_the_stre
         await create(model="tiny", messages=HI, web_search_options={})
     assert (refusal.value.param, refusal.value.type) == ("web_search_options", "invalid_request_error")
 
-    assert [model.id async for model in doors.openai.models.list()] == ["tiny"]
-    assert (await doors.openai.models.retrieve("tiny")).max_model_len == 2048
+    assert [model.id async for model in apis.openai.models.list()] == ["tiny"]
+    assert (await apis.openai.models.retrieve("tiny")).max_model_len == 2048
     with pytest.raises(openai.NotFoundError):
-        await doors.openai.models.retrieve("owner/other")
+        await apis.openai.models.retrieve("owner/other")
     with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings is not supported"):
-        await doors.openai.embeddings.create(model="tiny", input="x")
+        await apis.openai.embeddings.create(model="tiny", input="x")

@@ -115,48 +115,48 @@ def refusal(response):
     return response.status_code, error if response.url.path.startswith("/api/") else error["message"]
 
 
-async def test_a_bad_request_is_a_400_that_names_the_cause(doors):
+async def test_a_bad_request_is_a_400_that_names_the_cause(apis):
     chats = [(CHAT, {"messages": HI, "stream": True} | body, cause) for body, cause in BAD_CHATS]
     requests = [(path, json.dumps(body), cause) for path, body, cause in chats + BAD_OTHERS]
     for path, body, cause in requests + [(COMPLETE, *bad) for bad in BAD_BYTES]:
-        status, message = refusal(await doors.http.post(path, content=body))
+        status, message = refusal(await apis.http.post(path, content=body))
         assert (status, cause in message) == (400, True), (cause, message)
-    assert [worker.loop.stats.steps for worker in doors.cluster.workers] == [0, 0]
+    assert [worker.loop.stats.steps for worker in apis.cluster.workers] == [0, 0]
 
 
-async def test_brackets_and_quotes_inside_strings_are_not_nesting(doors):
+async def test_brackets_and_quotes_inside_strings_are_not_nesting(apis):
     text = '\\"[{' * 300 + "\\"
     body = b"\xef\xbb\xbf" + json.dumps({"model": "tiny", "prompt": text, "add_special_tokens": False}).encode()
-    assert (await doors.http.post("/tokenize", content=body)).json()["tokens"] == list(text.encode())
+    assert (await apis.http.post("/tokenize", content=body)).json()["tokens"] == list(text.encode())
 
 
-async def test_a_body_past_the_limit_is_refused_however_it_is_sent(doors):
+async def test_a_body_past_the_limit_is_refused_however_it_is_sent(apis):
     async def in_chunks():
         for _ in range(17):
             yield b" " * (1 << 20)
 
     too_large = (413, "the body is larger than the limit of 16 MiB")
     zipped = {"content-encoding": "gzip"}
-    assert refusal(await doors.http.post("/api/chat", content=in_chunks())) == too_large
-    assert refusal(await doors.http.post(CHAT, content=gzip.compress(b" " * (LIMIT + 1)), headers=zipped)) == too_large
-    assert refusal(await doors.http.post(CHAT, content=b"{}", headers=zipped))[0] == 400
-    assert refusal(await doors.http.post(CHAT, content=b"{}", headers={"content-encoding": "br"}))[0] == 415
-    small = await doors.http.post("/tokenize", content=gzip.compress(b'{"prompt": "a"}'), headers=zipped)
+    assert refusal(await apis.http.post("/api/chat", content=in_chunks())) == too_large
+    assert refusal(await apis.http.post(CHAT, content=gzip.compress(b" " * (LIMIT + 1)), headers=zipped)) == too_large
+    assert refusal(await apis.http.post(CHAT, content=b"{}", headers=zipped))[0] == 400
+    assert refusal(await apis.http.post(CHAT, content=b"{}", headers={"content-encoding": "br"}))[0] == 415
+    small = await apis.http.post("/tokenize", content=gzip.compress(b'{"prompt": "a"}'), headers=zipped)
     assert small.json()["count"] == 2
 
-    reader, writer = await send_head(doors, CHAT, LIMIT + 1)  # and none of the body
+    reader, writer = await send_head(apis, CHAT, LIMIT + 1)  # and none of the body
     assert b" 413 " in await reader.readline()
     writer.close()
 
 
-async def send_head(doors, path, length):
-    reader, writer = await asyncio.open_connection(doors.http.base_url.host, doors.http.base_url.port)
+async def send_head(apis, path, length):
+    reader, writer = await asyncio.open_connection(apis.http.base_url.host, apis.http.base_url.port)
     writer.write(f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n\r\n".encode())
     return reader, writer
 
 
-async def test_a_closed_socket_stops_the_work_at_any_stage(doors):
-    cluster, long = doors.cluster, {"max_tokens": 1000, "ignore_eos": True}
+async def test_a_closed_socket_stops_the_work_at_any_stage(apis):
+    cluster, long = apis.cluster, {"max_tokens": 1000, "ignore_eos": True}
     requests = [
         (CHAT, {"messages": HI} | long),
         (CHAT, {"messages": HI, "stream": True} | long),
@@ -167,35 +167,35 @@ async def test_a_closed_socket_stops_the_work_at_any_stage(doors):
         for path, request in requests:
             held.gate.allow(0)
             body = json.dumps(request).encode()
-            _, writer = await send_head(doors, path, len(body))
+            _, writer = await send_head(apis, path, len(body))
             writer.write(body)
             await eventually(lambda held=held: held.gate.waiting)
             writer.close()
             await eventually(lambda held=held: not cluster.dispatcher.active_requests and not held.loop._listeners)
             steps = held.loop.stats.steps
             held.gate.allow()
-            await assert_idle(doors.grpc)
+            await assert_idle(apis.grpc)
             assert held.loop.stats.steps <= steps + 1
 
 
-async def test_a_failure_in_mid_stream_is_an_error_and_not_a_finish(open_doors):
-    doors = await open_doors(request_timeout_seconds=1.5)
-    doors.recite("abc")
-    doors.cluster.workers[1].gate.allow(0)
+async def test_a_failure_in_mid_stream_is_an_error_and_not_a_finish(start_apis):
+    apis = await start_apis(request_timeout_seconds=1.5)
+    apis.recite("abc")
+    apis.cluster.workers[1].gate.allow(0)
 
     async def through_openai():
-        stream = await doors.openai.chat.completions.create(model="tiny", messages=HI, stream=True)
+        stream = await apis.openai.chat.completions.create(model="tiny", messages=HI, stream=True)
         assert (await anext(stream)).choices[0].finish_reason is None
         with pytest.raises(openai.APIError, match="request_timeout_seconds"):
             await anext(stream)
 
     async def through_ollama():
-        stream = await doors.ollama.chat("tiny", HI, stream=True)
+        stream = await apis.ollama.chat("tiny", HI, stream=True)
         assert (await anext(stream)).done is False
         with pytest.raises(ollama.ResponseError, match="request_timeout_seconds"):
             await anext(stream)
 
-    *_, whole = await asyncio.gather(through_openai(), through_ollama(), doors.http.post(CHAT, json={"messages": HI}))
+    *_, whole = await asyncio.gather(through_openai(), through_ollama(), apis.http.post(CHAT, json={"messages": HI}))
     assert whole.status_code == 504
 
 

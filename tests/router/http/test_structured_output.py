@@ -30,33 +30,33 @@ class River(pydantic.BaseModel):
 SCHEMA = River.model_json_schema()
 
 
-async def test_every_door_enforces_a_schema_across_the_handoff(doors):
-    grpc = await doors.grpc.chat(HI, json_schema=SCHEMA, seed=1, temperature=1, n=3).result()
+async def test_every_door_enforces_a_schema_across_the_handoff(apis):
+    grpc = await apis.grpc.chat(HI, json_schema=SCHEMA, seed=1, temperature=1, n=3).result()
     rivers = [River.model_validate_json(choice.text, extra="forbid") for choice in grpc.choices]
     assert (len({river.name for river in rivers}), grpc.timings.placement, grpc.timings.migrations) == (3, "split", 0)
     assert {choice.finish_reason for choice in grpc.choices} == {"stop"}
 
-    parsed = await doors.openai.chat.completions.parse(model="tiny", messages=HI, response_format=River, seed=1)
+    parsed = await apis.openai.chat.completions.parse(model="tiny", messages=HI, response_format=River, seed=1)
     assert parsed.choices[0].message.parsed == rivers[0]
-    ollama = await doors.ollama.chat("tiny", HI, format=SCHEMA, options={"seed": 1})
+    ollama = await apis.ollama.chat("tiny", HI, format=SCHEMA, options={"seed": 1})
     assert ollama.message.content == grpc.text
-    River.model_validate_json((await doors.grpc.generate("x", json_schema=SCHEMA).result()).text)
+    River.model_validate_json((await apis.grpc.generate("x", json_schema=SCHEMA).result()).text)
 
 
-async def test_json_mode_takes_any_object_and_nothing_else(doors):
+async def test_json_mode_takes_any_object_and_nothing_else(apis):
     json_mode = {"response_format": {"type": "json_object"}, "temperature": 0, "max_tokens": 40}
-    doors.recite('{"a": [1,{"b": null}]} and more')
-    answer = await doors.openai.chat.completions.create(model="tiny", messages=HI, **json_mode)
+    apis.recite('{"a": [1,{"b": null}]} and more')
+    answer = await apis.openai.chat.completions.create(model="tiny", messages=HI, **json_mode)
     assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ('{"a": [1,{"b": null}]}', "stop")
-    doors.recite("[}")
-    assert (await doors.ollama.generate("tiny", "x", format="json", options={"temperature": 0})).response == "{}"
+    apis.recite("[}")
+    assert (await apis.ollama.generate("tiny", "x", format="json", options={"temperature": 0})).response == "{}"
 
 
-async def test_a_schema_holds_when_the_decode_worker_dies(doors):
-    decode, sampling = doors.cluster.workers[1], {"json_schema": SCHEMA, "seed": 3, "temperature": 0.9, "n": 2}
-    undisturbed = await doors.grpc.chat(HI, **sampling).result()
+async def test_a_schema_holds_when_the_decode_worker_dies(apis):
+    decode, sampling = apis.cluster.workers[1], {"json_schema": SCHEMA, "seed": 3, "temperature": 0.9, "n": 2}
+    undisturbed = await apis.grpc.chat(HI, **sampling).result()
     decode.gate.allow(12)  # into the name
-    stream = doors.grpc.chat(HI, **sampling)
+    stream = apis.grpc.chat(HI, **sampling)
     await eventually(lambda: decode.gate.waiting)
     await decode.stop()
     answer = await stream.result()
@@ -66,7 +66,7 @@ async def test_a_schema_holds_when_the_decode_worker_dies(doors):
         jsonschema.validate(json.loads(choice.text), SCHEMA)
 
 
-async def test_a_schema_that_cannot_be_enforced_never_reaches_a_worker(doors, monkeypatch):
+async def test_a_schema_that_cannot_be_enforced_never_reaches_a_worker(apis, monkeypatch):
     monkeypatch.setattr(grammar_check, "_MEMORY_MIB", 96)
     chain = {f"{link}": {"type": "array", "items": {"$ref": f"#/$defs/{link + 1}"}} for link in range(3)}
     bad = [
@@ -82,7 +82,7 @@ async def test_a_schema_that_cannot_be_enforced_never_reaches_a_worker(doors, mo
 
     async def refusal(schema):
         with pytest.raises(KvbatonError) as error:
-            await anext(doors.grpc.chat(HI, json_schema=schema))
+            await anext(apis.grpc.chat(HI, json_schema=schema))
         assert error.value.code is StatusCode.INVALID_ARGUMENT
         return error.value.message
 
@@ -91,18 +91,18 @@ async def test_a_schema_that_cannot_be_enforced_never_reaches_a_worker(doors, mo
     assert "the JSON schema is not valid JSON" in await refusal("{")
     tools = [{"type": "function", "function": {"name": n, "parameters": {"not": {}} if n == "g" else {}}} for n in "fg"]
     with pytest.raises(openai.BadRequestError, match="the parameters of tool g cannot be enforced"):
-        await doors.openai.chat.completions.create(
+        await apis.openai.chat.completions.create(
             model="tiny", messages=HI, tools=tools, tool_choice="required", stream=True
         )
-    assert [worker.loop.stats.steps for worker in doors.cluster.workers] == [0, 0]
+    assert [worker.loop.stats.steps for worker in apis.cluster.workers] == [0, 0]
 
 
-async def test_a_grammar_that_fails_in_mid_answer_is_an_error(doors):
+async def test_a_grammar_that_fails_in_mid_answer_is_an_error(apis):
     endless = {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"]}
-    stream = doors.grpc.chat(HI, json_schema=endless | {"$defs": {"a": {"$ref": "#/$defs/a"}}})
+    stream = apis.grpc.chat(HI, json_schema=endless | {"$defs": {"a": {"$ref": "#/$defs/a"}}})
     assert (await anext(stream)).text == "{"
     with pytest.raises(KvbatonError, match="the schema cannot be enforced"):
         await stream.result()
     wide = {"type": "object", "properties": {f"p{number}": {"type": "null"} for number in range(700)}}
     with pytest.raises(KvbatonError, match="about 500 optional properties"):
-        await doors.grpc.chat(HI, json_schema=wide).result()
+        await apis.grpc.chat(HI, json_schema=wide).result()

@@ -15,19 +15,19 @@ PATH = "/v1/systemone"
 
 
 @pytest.fixture
-async def sdk(doors):
+async def sdk(apis):
     direct = httpx2.AsyncClient(trust_env=False)
-    address = f"http://{doors.cluster.router.record.http}"
+    address = f"http://{apis.cluster.router.record.http}"
     async with AsyncTypeSafeClient(api_key="none", base_url=address, http_client=direct, timeout=60) as client:
         yield client
 
 
-async def test_the_sdk_gets_what_grpc_does_for_a_compressed_request_with_objects_in_it(doors, sdk):
+async def test_the_sdk_gets_what_grpc_does_for_a_compressed_request_with_objects_in_it(apis, sdk):
     state, levels = {"subject": "Charged twice", "body": "Please help. " * 90}, ["later", {"when": "now"}]
     sides, teams = {"true": "An advert"}, TEAM["criteria"]
     questions = {"spam": Noul(criteria=sides), "team": Choice(criteria=teams), "urgency": Score(criteria=levels)}
     reply = await sdk.system_one(state, questions)
-    expected = (await doors.grpc.decide(state, {id_: each.model_dump() for id_, each in questions.items()})).answers
+    expected = (await apis.grpc.decide(state, {id_: each.model_dump() for id_, each in questions.items()})).answers
 
     assert reply.raw_http_response.request.headers["content-encoding"] == "zstd"
     assert reply.nouls["spam"].noul == pytest.approx(expected["spam"].noul, abs=1e-4)
@@ -45,7 +45,7 @@ async def test_the_sdk_lists_the_model_and_is_told_of_a_wrong_one(sdk):
     assert (refusal.value.status, len(refusal.value.headers["x-typesafe-request-id"])) == (404, 24)
 
 
-async def test_a_bad_request_is_told_the_cause_and_the_limit(doors):
+async def test_a_bad_request_is_told_the_cause_and_the_limit(apis):
     def asking(question):
         return {"questions": {"q": question}}
 
@@ -71,17 +71,17 @@ async def test_a_bad_request_is_told_the_cause_and_the_limit(doors):
         (asking(URGENCY | {"criteria": ["x"] * 11}), "from 1 to 10 levels (got 11)"),
         (asking(URGENCY | {"criteria": ["x", None]}), "level 1 has no description"),
     ]:
-        reply = await doors.http.post(PATH, json={"state": "x"} | asking(SPAM) | change)
+        reply = await apis.http.post(PATH, json={"state": "x"} | asking(SPAM) | change)
         assert reply.status_code == 400
         assert message in reply.json()["error"]["message"]
     for body, status in ((b"not zstd", 400), (zstd.compress(bytes(MAX_MESSAGE_BYTES + 1)), 413)):
-        assert (await doors.http.post(PATH, content=body, headers={"content-encoding": "zstd"})).status_code == status
+        assert (await apis.http.post(PATH, content=body, headers={"content-encoding": "zstd"})).status_code == status
 
 
-async def test_closing_the_socket_stops_the_work(doors):
-    gate = doors.cluster.workers[0].gate
+async def test_closing_the_socket_stops_the_work(apis):
+    gate = apis.cluster.workers[0].gate
     gate.allow(0)
-    call = asyncio.create_task(doors.http.post(PATH, json={"state": "x", "questions": {"a": SPAM, "b": TEAM}}))
+    call = asyncio.create_task(apis.http.post(PATH, json={"state": "x", "questions": {"a": SPAM, "b": TEAM}}))
     await eventually(lambda: gate.waiting)
     call.cancel()
-    await eventually(lambda: not doors.cluster.dispatcher.active_requests)
+    await eventually(lambda: not apis.cluster.dispatcher.active_requests)

@@ -20,10 +20,10 @@ def calls_of(choice):
     return [(call.name, call.arguments) for call in choice.tool_calls]
 
 
-async def test_thinking_text_and_calls_come_apart_at_every_door(open_doors, qwen):
-    doors = await open_doors(model=qwen)
-    doors.recite(ANSWER)
-    grpc = await doors.grpc.chat(HI, tools=TOOLS).result()
+async def test_thinking_text_and_calls_come_apart_at_every_door(start_apis, qwen):
+    apis = await start_apis(model=qwen)
+    apis.recite(ANSWER)
+    grpc = await apis.grpc.chat(HI, tools=TOOLS).result()
     (choice,) = grpc.choices
     assert (choice.reasoning, choice.text, calls_of(choice), choice.finish_reason) == (
         "Hm.",
@@ -32,8 +32,8 @@ async def test_thinking_text_and_calls_come_apart_at_every_door(open_doors, qwen
         "tool_calls",
     )
 
-    whole = await doors.openai.chat.completions.create(model="tiny", messages=HI, tools=TOOLS)
-    stream = await doors.openai.chat.completions.create(model="tiny", messages=HI, tools=TOOLS, stream=True)
+    whole = await apis.openai.chat.completions.create(model="tiny", messages=HI, tools=TOOLS)
+    stream = await apis.openai.chat.completions.create(model="tiny", messages=HI, tools=TOOLS, stream=True)
     state, pieces = ChatCompletionStreamState(), 0
     async for chunk in stream:
         state.handle_chunk(chunk)
@@ -49,9 +49,9 @@ async def test_thinking_text_and_calls_come_apart_at_every_door(open_doors, qwen
         assert [(call.function.name, call.function.arguments) for call in message.tool_calls] == CALLS
         assert len({call.id for call in message.tool_calls}) == 2
 
-    doors.recite(ANSWER)
-    parts = [part.message async for part in await doors.ollama.chat("tiny", HI, tools=TOOLS, think=True, stream=True)]
-    for messages in (parts, [(await doors.ollama.chat("tiny", HI, tools=TOOLS)).message]):
+    apis.recite(ANSWER)
+    parts = [part.message async for part in await apis.ollama.chat("tiny", HI, tools=TOOLS, think=True, stream=True)]
+    for messages in (parts, [(await apis.ollama.chat("tiny", HI, tools=TOOLS)).message]):
         assert "".join(message.thinking or "" for message in messages) == "Hm."
         assert "".join(message.content for message in messages) == "One moment."
         calls = [call.function for message in messages for call in message.tool_calls or ()]
@@ -60,27 +60,27 @@ async def test_thinking_text_and_calls_come_apart_at_every_door(open_doors, qwen
     # Each client sends back the message that it got, and all give the model one prompt.
     history = f"user: hi</s>assistant: One moment.{OSLO}{TIME}</s>tool: Rain</s>assistant: "
     result = {"role": "tool", "content": "Rain"}
-    doors.recite("Wet.")
+    apis.recite("Wet.")
     counts = [
-        (await doors.grpc.chat([*HI, grpc.message, result]).result()).usage.prompt_tokens,
-        (await doors.openai.chat.completions.create(model="tiny", messages=[*HI, message, result])).usage.prompt_tokens,
-        (await doors.ollama.chat("tiny", [*HI, messages[0], result])).prompt_eval_count,
+        (await apis.grpc.chat([*HI, grpc.message, result]).result()).usage.prompt_tokens,
+        (await apis.openai.chat.completions.create(model="tiny", messages=[*HI, message, result])).usage.prompt_tokens,
+        (await apis.ollama.chat("tiny", [*HI, messages[0], result])).prompt_eval_count,
     ]
-    assert counts == [(await doors.http.post("/tokenize", json={"prompt": history})).json()["count"]] * 3
+    assert counts == [(await apis.http.post("/tokenize", json={"prompt": history})).json()["count"]] * 3
 
 
-async def test_a_model_that_would_not_call_is_made_to(open_doors, qwen, llama, tiny_model):
+async def test_a_model_that_would_not_call_is_made_to(start_apis, qwen, llama, tiny_model):
     for model in (qwen, llama, tiny_model):  # the last has neither tools in its template nor tokens for the markers
-        doors = await open_doors(model=model)
+        apis = await start_apis(model=model)
         sampling = {"tools": TOOLS, "thinking": False, "seed": 0, "n": 8, "logit_bias": {257: 20}}
-        required = await doors.grpc.chat(HI, tool_choice="required", **sampling).result()
+        required = await apis.grpc.chat(HI, tool_choice="required", **sampling).result()
         assert {(choice.text, choice.finish_reason) for choice in required.choices} == {("", "tool_calls")}
         for call in (call for choice in required.choices for call in choice.tool_calls):
             jsonschema.validate(json.loads(call.arguments), CITY if call.name == "weather" else {"const": {}})
         assert required.timings.placement == "split"
 
         named = {"type": "function", "function": {"name": "weather"}}
-        answer = await doors.openai.chat.completions.create(
+        answer = await apis.openai.chat.completions.create(
             model="tiny", messages=HI, tools=TOOLS, tool_choice=named, reasoning_effort="none"
         )
         (call,) = answer.choices[0].message.tool_calls
@@ -88,12 +88,12 @@ async def test_a_model_that_would_not_call_is_made_to(open_doors, qwen, llama, t
         jsonschema.validate(json.loads(call.function.arguments), CITY)
 
 
-async def test_a_grammar_leaves_thinking_and_text_free(open_doors, qwen):
-    doors = await open_doors(model=qwen)
+async def test_a_grammar_leaves_thinking_and_text_free(start_apis, qwen):
+    apis = await start_apis(model=qwen)
 
     async def answer(script, **options):
-        doors.recite(script)
-        (choice,) = (await doors.grpc.chat(HI, temperature=0, max_tokens=200, **options).result()).choices
+        apis.recite(script)
+        (choice,) = (await apis.grpc.chat(HI, temperature=0, max_tokens=200, **options).result()).choices
         return choice.reasoning, choice.text, calls_of(choice)
 
     strict = [WEATHER["function"] | {"strict": True}, CLOCK]
@@ -107,16 +107,16 @@ async def test_a_grammar_leaves_thinking_and_text_free(open_doors, qwen):
     assert (await answer(OSLO, tools=TOOLS, tool_choice="none"))[2] == []
 
 
-async def test_a_llama_call_is_the_whole_answer_and_a_cut_one_is_not_lost(open_doors, llama):
-    doors = await open_doors(model=llama)
+async def test_a_llama_call_is_the_whole_answer_and_a_cut_one_is_not_lost(start_apis, llama):
+    apis = await start_apis(model=llama)
     call = '<|python_tag|>{"name": "weather", "parameters": {"city": "Oslo"}}'
     for tools in (TOOLS, [WEATHER["function"] | {"strict": True}]):
         for script, expected in ((call, ("", CALLS[:1])), ('It is {"name": 1}', ('It is {"name": 1}', []))):
-            doors.recite(script)
-            (choice,) = (await doors.grpc.chat(HI, tools=tools).result()).choices
+            apis.recite(script)
+            (choice,) = (await apis.grpc.chat(HI, tools=tools).result()).choices
             assert (choice.text, calls_of(choice)) == expected
 
-    doors.recite(call)
-    cut = await doors.ollama.chat("tiny", HI, tools=TOOLS, options={"num_predict": 41})
+    apis.recite(call)
+    cut = await apis.ollama.chat("tiny", HI, tools=TOOLS, options={"num_predict": 41})
     assert (cut.message.content, cut.message.tool_calls) == ('{"name": "weather", "arguments": {"city', None)
     assert cut.done_reason == "length"

@@ -133,7 +133,7 @@ async def measured_cluster(start_cluster, *roles):
         each.loop.engine.pace.rates = RATES
         each._transport.meter.restart(10**9, began=0, ended=1)
         each._announcer.amend(step_cost=RATES, link_bytes_per_second=1e9)
-    await eventually(lambda: all(each.record.step_cost == RATES for each in cluster.dispatcher.view.usable()))
+    await eventually(lambda: all(each.record.step_cost == RATES for each in cluster.dispatcher.directory.usable()))
     return cluster
 
 
@@ -162,13 +162,13 @@ async def test_a_prefix_on_a_busy_worker_is_fetched_and_not_computed(start_clust
     first = await cluster.client.generate(prefix + prompt_of(3, "first"), max_tokens=2, **GREEDY).result()
     await cluster.index_catches_up()
     warm, cold = sorted(cluster.workers, key=lambda each: each.id != first.timings.decode_worker)
-    cluster.dispatcher.view.members[warm.id].streams += 20
+    cluster.dispatcher.directory.workers[warm.id].streams += 20
     if not link_works:
         monkeypatch.setattr("router.lifecycle.prefix_fetch._MOST_SECONDS", 0.3)
         cold.transport.tamper = never_arrive
     prompt = prefix + prompt_of(9, "second")
     second = await cluster.client.generate(prompt, max_tokens=8, **GREEDY).result()
-    cluster.dispatcher.view.members[warm.id].streams -= 20
+    cluster.dispatcher.directory.workers[warm.id].streams -= 20
 
     fetched = len(prefix) * link_works
     assert second.choices[0].token_ids == reference.greedy(prompt, 8)

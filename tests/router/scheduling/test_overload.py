@@ -125,7 +125,7 @@ async def test_requests_go_where_there_are_pages_and_a_pinned_prefix_is_counted_
     large.gate.allow(0)
     tasks = [asyncio.create_task(ask(cluster.client, "shared", 40 * B + 1)) for _ in range(3)]
     await eventually(lambda: len(large.loop._listeners) == 3)
-    assert cluster.dispatcher.view.members[large.id].kv_load == 40 * B + 3 * (1 + 2)
+    assert cluster.dispatcher.directory.workers[large.id].kv_load == 40 * B + 3 * (1 + 2)
     large.gate.allow()
     await asyncio.gather(*tasks)
 

@@ -68,7 +68,7 @@ async def test_a_shared_prefix_goes_to_the_warm_worker_and_spills_over_when_it_i
     for each in cluster.workers:
         each.gate.allow(0)
     burst = asyncio.gather(*map(ask, range(60)))
-    members, admission = cluster.dispatcher.view.members.values(), cluster.dispatcher.admission
+    members, admission = cluster.dispatcher.directory.workers.values(), cluster.dispatcher.admission
     await eventually(lambda: admission.waiting + sum(member.prompts for member in members) == 60)
     booked = {member.record.id: member.prompts for member in members if member.prompts}
     for each in cluster.workers:
@@ -103,7 +103,7 @@ async def test_eviction_reaches_the_routers_index(start_cluster):
     await cluster.add_worker("decode", page_count=8)
     for seed in ("old", "new"):
         await cluster.client.generate(prompt_of(7 * B + 1, seed), max_tokens=2, **GREEDY).result()
-    (member,) = cluster.dispatcher.view.usable()
+    (member,) = cluster.dispatcher.directory.usable()
     await eventually(lambda: member.index_version > 2)
     await cluster.index_catches_up()
     assert len(member.blocks) == 7

@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from router.insight.caller import TRACE_HEADER, trace_parent
 from router.insight.record import Record
+from router.insight.trace_context import TRACE_HEADER, trace_parent
 
 _PATH = "/v1/traces"
 _EXPORT_SECONDS = 3

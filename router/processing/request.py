@@ -15,8 +15,8 @@ from kvbaton_core.hashing import cache_root
 from kvbaton_core.jobs import Sampling
 from router.errors import ContextError, FieldError
 from router.processing.chat import Chat, check_schema_size
-from router.processing.grammar import Grammar, build_grammar
-from router.processing.grammar_check import GrammarChecker
+from router.processing.grammar_builder import Grammar, build_grammar
+from router.processing.grammar_checker import GrammarChecker
 from router.processing.json_input import JsonObject, as_object
 from router.processing.offload import off_loop
 from router.processing.parsers.markup import Markup

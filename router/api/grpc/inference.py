@@ -18,7 +18,7 @@ from router.api.auth import Authenticator
 from router.api.grpc.requests import read_chat, read_decide, read_generate
 from router.api.grpc.service import TokenCalls, abort, mount_inference
 from router.decisions.decider import Decider
-from router.insight.caller import TRACE_HEADER, trace_parent
+from router.insight.trace_context import TRACE_HEADER, trace_parent
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.request import RawRequest
 

@@ -14,7 +14,7 @@ from kvbaton_core.rpc.network import is_loopback
 from router.api.auth import Authenticator, Tls
 from router.api.http.dashboard import page_file
 from router.api.http.errors import error_response
-from router.insight.caller import TRACE_HEADER, trace_parent
+from router.insight.trace_context import TRACE_HEADER, trace_parent
 
 _OPEN_PATHS = ("/health",)  # a load balancer has no key
 _IDLE_SECONDS = 120  # longer than clients and load balancers keep a connection, or they would reuse one as it closes

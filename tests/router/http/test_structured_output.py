@@ -11,7 +11,7 @@ import pytest
 from grpc import StatusCode
 
 from kvbaton import KvbatonError
-from router.processing import grammar_check
+from router.processing import grammar_checker
 from tests.support.waiting import eventually
 
 HI = [{"role": "user", "content": "hi"}]
@@ -67,7 +67,7 @@ async def test_a_schema_holds_when_the_decode_worker_dies(apis):
 
 
 async def test_a_schema_that_cannot_be_enforced_never_reaches_a_worker(apis, monkeypatch):
-    monkeypatch.setattr(grammar_check, "_MEMORY_MIB", 96)
+    monkeypatch.setattr(grammar_checker, "_MEMORY_MIB", 96)
     chain = {f"{link}": {"type": "array", "items": {"$ref": f"#/$defs/{link + 1}"}} for link in range(3)}
     bad = [
         (

@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer
 from kvbaton import KvbatonError
 from kvbaton_core.results import join_calls
 from router.processing.chat import Chat, Message, PastCall, Tool
-from router.processing.grammar import build_grammar
+from router.processing.grammar_builder import build_grammar
 from router.processing.parsers.markup import HERMES, LLAMA, Markup, Thought
 from router.processing.parsers.reasoning import ReasoningSplitter
 from router.processing.parsers.tool_calls import ToolCallParser

@@ -12,7 +12,7 @@ from pathlib import Path
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError, invalid
-from router.processing.grammar import Grammar
+from router.processing.grammar_builder import Grammar
 
 logger = logging.getLogger(__name__)
 _MEMORY_MIB = 256
@@ -20,7 +20,7 @@ _CPU_SECONDS = 5
 _WALL_SECONDS = 30
 _TRIALS_AT_ONCE = 4
 _REMEMBERED = 4096
-_TRIAL = Path(__file__).with_name("grammar_trial.py")
+_TRIAL = Path(__file__).with_name("grammar_subprocess.py")
 _PLACE = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
 
 

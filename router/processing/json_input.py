@@ -49,6 +49,6 @@ def _check_shape(data: bytes, what: str) -> None:
         raise invalid(f"{what} has more than the limit of {MAX_VALUES} JSON values")
     if np.count_nonzero(opens) + np.count_nonzero(outside_strings == ord(":")) > MAX_FIELDS:
         raise invalid(f"{what} has more than the limit of {MAX_FIELDS} fields, objects and arrays")
-    steps = opens.directory(np.int8) - closes.directory(np.int8)
+    steps = opens.view(np.int8) - closes.view(np.int8)
     if steps[steps != 0].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
         raise invalid(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels")

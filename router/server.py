@@ -17,8 +17,7 @@ from kvbaton_core.tasks import Tasks
 from router.api.auth import Authenticator, Tls
 from router.api.grpc.admin import AdminService, Supervision
 from router.api.grpc.inference import InferenceService
-from router.api.http.app import create_app
-from router.api.http.server import HttpServer
+from router.api.http.server import HttpServer, create_app
 from router.decisions.decider import Decider
 from router.lifecycle.dispatcher import Dispatcher
 from router.workers.peer_routers import PeerRouters

@@ -20,8 +20,7 @@ from router.processing.grammar_checker import GrammarChecker
 from router.processing.json_input import JsonObject, as_object
 from router.processing.offload import off_loop
 from router.processing.parsers.markup import Markup
-from router.processing.prompt import Prompt, chat_prompt
-from router.processing.tokenizer import PromptTokenizer
+from router.processing.tokenizer import PromptTokenizer, check_length
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _MAX_BIASES = 1024
@@ -98,6 +97,14 @@ class Request:
     cache_root: bytes
     markup: Markup = field(default_factory=Markup)
     priority: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: list[int]
+    chat: Chat | None
+    """Checked."""
+    markup: Markup
 
 
 class RequestValidator:
@@ -189,6 +196,20 @@ class RequestValidator:
         for token in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token < self._vocab_size:
                 raise invalid(f"{what} has token id {token}, but ids go from 0 to {self._vocab_size - 1}")
+
+
+def chat_prompt(given: Chat, tokenizer: PromptTokenizer, context: int) -> Prompt:
+    chat = given.checked()
+    if chat.continue_final_message and chat.must_call:
+        raise invalid("tool_choice cannot require a call while the last message is being continued")
+    arguments = (call.arguments for message in chat.messages for call in message.tool_calls)
+    check_length(sum(len(each) for each in arguments if isinstance(each, str)), context)  # before they are parsed
+    text, thought = tokenizer.template.render(chat)
+    calls = tokenizer.template.call_format if chat.tools else None
+    markup = Markup(thought, calls, frozenset(tool.name for tool in chat.callable_tools))
+    hidden = {id_: marker for marker, id_ in tokenizer.special_marker_ids.items() if marker in markup.markers}
+    tokens = tokenizer.encode(text, context, add_special_tokens=False)  # a template writes its own
+    return Prompt(tokens, chat, replace(markup, hidden_markers=hidden))
 
 
 def _check_fits_grammar(options: SamplingOptions, sampling: Sampling, chat: Chat | None) -> None:

@@ -3,8 +3,7 @@
 from kvbaton_core.errors import invalid
 from router.errors import ContextError
 from router.processing.offload import off_loop
-from router.processing.prompt import chat_prompt
-from router.processing.request import RawRequest, RequestValidator
+from router.processing.request import RawRequest, RequestValidator, chat_prompt
 from router.processing.tokenizer import CHARACTERS_PER_TOKEN
 
 _LEAST_LIMIT = 1 << 18  # clients count a text's tokens to find out how much of it they must cut

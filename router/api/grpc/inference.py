@@ -1,8 +1,8 @@
-"""The gRPC front door: Inference, with the standard health and reflection services beside it."""
+"""The gRPC Inference service, with the standard health and reflection services beside it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import grpc
@@ -12,14 +12,14 @@ from grpc_reflection.v1alpha import reflection
 from kvbaton_core.decisions.messages import pack_decisions
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import pack_chunk
-from kvbaton_core.rpc.network import Context, header
+from kvbaton_core.rpc.network import RETRY_TRAILER, Context, header
 from kvbaton_core.stubs import inference_pb2 as pb
 from router.api.auth import Authenticator
-from router.api.grpc.requests import read_chat, read_decide, read_generate
-from router.api.grpc.service import TokenCalls, abort, mount_inference
+from router.api.grpc.requests import read_chat, read_decide, read_detokenize, read_generate, read_tokenize
 from router.decisions.decider import Decider
 from router.insight.trace_context import TRACE_HEADER, trace_parent
 from router.lifecycle.dispatcher import Dispatcher
+from router.processing import token_lookup
 from router.processing.request import RawRequest
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -32,7 +32,7 @@ class InferenceService:
         self._dispatcher = dispatcher
         self._decider = decider
         self.health = _Health(dispatcher)
-        mount_inference(server, self, TokenCalls(dispatcher, auth))
+        self._add_handlers(server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
         reflection.enable_server_reflection([_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
@@ -43,27 +43,50 @@ class InferenceService:
         await self._stream(lambda: read_generate(request), context)
 
     async def Decide(self, request: bytes, context: Context) -> pb.DecideResponse:
-        try:
-            tenant = self._let_in(context)
+        async with self._authenticated(context) as tenant:
             raw = await read_decide(request)
             return pack_decisions(await self._decider.decide(raw, tenant, self._queue_timeout(context)))
-        except KvbatonError as error:
-            await abort(context, error)
+
+    async def Tokenize(self, request: bytes, context: Context) -> pb.TokenizeResponse:
+        async with self._authenticated(context):
+            limit = self._dispatcher.context
+            tokens = await token_lookup.tokenize(self._dispatcher.validator, *await read_tokenize(request), limit)
+            return pb.TokenizeResponse(token_ids=tokens, context_tokens=limit)
+
+    async def Detokenize(self, request: bytes, context: Context) -> pb.DetokenizeResponse:
+        async with self._authenticated(context):
+            raw, limit = await read_detokenize(request), self._dispatcher.context
+            return pb.DetokenizeResponse(text=await token_lookup.detokenize(self._dispatcher.validator, raw, limit))
+
+    def _add_handlers(self, server: grpc.aio.Server) -> None:
+        """Registers the methods to take bytes, so that nothing is parsed before its key and size are checked."""
+        streaming, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
+        handlers: dict[str, Any] = {
+            "Chat": streaming(self.Chat, None, pb.Chunk.SerializeToString),
+            "Generate": streaming(self.Generate, None, pb.Chunk.SerializeToString),
+            "Decide": unary(self.Decide, None, pb.DecideResponse.SerializeToString),
+            "Tokenize": unary(self.Tokenize, None, pb.TokenizeResponse.SerializeToString),
+            "Detokenize": unary(self.Detokenize, None, pb.DetokenizeResponse.SerializeToString),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_INFERENCE, handlers)])
 
     async def _stream(self, read: Callable[[], Awaitable[RawRequest]], context: Context) -> None:
         # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.
-        try:
-            tenant = self._let_in(context)
-            async with aclosing(self._dispatcher.stream(await read(), tenant, self._queue_timeout(context))) as chunks:
+        async with self._authenticated(context) as tenant:
+            stream = self._dispatcher.stream(await read(), tenant, self._queue_timeout(context))
+            async with aclosing(stream) as chunks:
                 async for chunk in chunks:
                     await context.write(pack_chunk(chunk))
-        except KvbatonError as error:
-            await abort(context, error)
 
-    def _let_in(self, context: Context) -> str:
-        """Returns the tenant."""
+    @asynccontextmanager
+    async def _authenticated(self, context: Context) -> AsyncIterator[str]:
+        """Checks the API key and yields its tenant. A KvbatonError, here or in the block, becomes the call's status."""
         trace_parent.set(header(context, TRACE_HEADER))
-        return self._auth.tenant(header(context, "authorization"))
+        try:
+            yield self._auth.tenant(header(context, "authorization"))
+        except KvbatonError as error:
+            retry_hint = ((RETRY_TRAILER, f"{seconds * 1000:.0f}"),) if (seconds := error.retry_after_seconds) else ()
+            await context.abort(error.code, error.message, retry_hint)
 
     def _queue_timeout(self, context: Context) -> float | None:
         """Work that starts just before its deadline would be thrown away."""

@@ -1,23 +1,31 @@
-"""gRPC's requests as the one request type."""
+"""Parses gRPC request bytes, within limits, into raw requests."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import islice
 from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError
+from google.protobuf.message import Message as ProtobufMessage
 
 from kvbaton_core.decisions.messages import LAYOUT_CODES, unpack_question
 from kvbaton_core.decisions.question import parse_questions
 from kvbaton_core.errors import invalid
 from kvbaton_core.stubs import inference_pb2 as pb
-from router.api.grpc.protobuf_input import M, parse_message
 from router.decisions.plan import RawDecisionRequest
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Message, PastCall, Tool, ToolChoice
-from router.processing.json_input import MAX_VALUES
+from router.processing.json_input import MAX_FIELDS, MAX_VALUES
 from router.processing.offload import Intake, off_loop_if_large
 from router.processing.request import RawRequest
 
 T = TypeVar("T")
+M = TypeVar("M", bound=ProtobufMessage)
 
 _TOOL_CHOICES: dict[int, ToolChoice] = {pb.TOOL_CHOICE_NONE: "none", pb.TOOL_CHOICE_REQUIRED: "required"}
 _LAYOUTS = {code: name for name, code in LAYOUT_CODES.items()}
+_VARINT, _SIZED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+_LEAST_FIELD_BYTES = 2
+_MOST_VARINT_BYTES = 10
 
 
 async def read_chat(data: bytes) -> RawRequest:
@@ -106,3 +114,43 @@ def _plain(name: str, value: Any) -> Any:
     if len(value) > MAX_VALUES:
         raise invalid(f"{name} has more than the limit of {MAX_VALUES} values")
     return {key: value[key] for key in value} if isinstance(value, Mapping) else [each for each in value]  # noqa: C416
+
+
+def parse_message(data: bytes, kind: type[M]) -> M:
+    """Parses untrusted protobuf. Two bytes of it can become eighty in memory, so its fields are counted first."""
+    try:
+        could_have_too_many = len(data) > MAX_FIELDS * _LEAST_FIELD_BYTES
+        if could_have_too_many and any(islice(_fields(memoryview(data), kind.DESCRIPTOR), MAX_FIELDS, None)):
+            raise invalid(f"the request has more than the limit of {MAX_FIELDS} fields")
+        return kind.FromString(data)
+    except DecodeError:
+        raise invalid(f"the request is not a valid {kind.DESCRIPTOR.full_name}, or its text is not UTF-8") from None
+
+
+def _fields(data: memoryview, descriptor: Any) -> Iterator[bool]:
+    """True for each field, those of inner messages included. A packed list is one field."""
+    place = 0
+    while place < len(data):
+        tag, place = _varint(data, place)
+        number, wire_type = divmod(tag, 8)
+        yield True
+        if wire_type == _VARINT:
+            _, place = _varint(data, place)
+        elif wire_type == _SIZED:
+            size, place = _varint(data, place)
+            field = descriptor.fields_by_number.get(number) if number < 2**29 else None
+            if field and field.message_type:
+                yield from _fields(data[place : place + size], field.message_type)
+            place += size
+        else:
+            place += _FIXED_BYTES.get(wire_type, 0)
+
+
+def _varint(data: memoryview, place: int) -> tuple[int, int]:
+    """Its value, and the place after it."""
+    value = 0
+    for index, byte in enumerate(data[place : place + _MOST_VARINT_BYTES]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, place + index + 1
+    raise DecodeError

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
+from dataclasses import astuple, replace
 from typing import Any, Protocol
 
 from pydantic_core import to_json
@@ -12,8 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.results import Chunk
-from router.api.http.batch import merge
+from kvbaton_core.results import Chunk, Usage
 from router.api.http.errors import router_failure
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large
@@ -21,6 +21,7 @@ from router.processing.request import RawRequest
 
 logger = logging.getLogger(__name__)
 _CHUNK_BYTES = 100  # a rough weight, to decide where an answer is put together
+_REFUSAL_SECONDS = 5
 
 
 class Writer(Protocol):
@@ -42,7 +43,7 @@ class Reply(Response):
     def __init__(self, dispatcher: Dispatcher, raw_requests: list[RawRequest], writer: Writer, stream: bool) -> None:
         super().__init__()
         self._dispatcher = dispatcher
-        self._asks = raw_requests
+        self._raw_requests = raw_requests
         self._writer = writer
         self._stream = stream
 
@@ -51,10 +52,12 @@ class Reply(Response):
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Only a batch's first prompt can be refused for its wait, or finished answers would be thrown away.
-        tenant, (first, *others) = scope["state"]["tenant"], self._asks
+        tenant, (first, *others) = scope["state"]["tenant"], self._raw_requests
         streams = [self._dispatcher.stream(first, tenant)]
         streams += (self._dispatcher.stream(raw, tenant, queue_timeout=math.inf) for raw in others)
-        async with aclosing(streams[0] if len(streams) == 1 else merge(streams, self._asks[0])) as chunks:
+        async with aclosing(
+            streams[0] if len(streams) == 1 else _merge_batch(streams, self._raw_requests[0])
+        ) as chunks:
             if self._stream:
                 await self._write_stream(chunks, send)
                 return
@@ -105,3 +108,31 @@ async def until_closed(writing: Coroutine[Any, Any, None], receive: Receive) -> 
 async def _disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def _merge_batch(streams: list[AsyncGenerator[Chunk, None]], raw: RawRequest) -> AsyncGenerator[Chunk, None]:
+    """Choices are numbered prompt by prompt. The last chunk has the usage of all, and its own prompt's timings."""
+    reads = {asyncio.ensure_future(anext(stream)): number for number, stream in enumerate(streams)}
+    usages: list[Usage] = []
+    try:
+        # Any prompt's refusal gets its status, but the first answers do not pile up while the last prompts queue.
+        await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(reads, timeout=_REFUSAL_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
+        for read in done:
+            read.result()
+        while reads:
+            done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+            for read in sorted(done, key=reads.__getitem__):
+                chunk, number = read.result(), reads.pop(read)
+                if chunk.usage:
+                    usages.append(chunk.usage)
+                else:
+                    reads[asyncio.ensure_future(anext(streams[number]))] = number
+                total = None if reads else Usage(*map(sum, zip(*map(astuple, usages), strict=True)))
+                yield replace(chunk, choice=number * int(raw.options.get("n", 1)) + chunk.choice, usage=total)
+    finally:
+        for read in reads:
+            read.cancel()
+        await asyncio.gather(*reads, return_exceptions=True)
+        for stream in streams:
+            await stream.aclose()

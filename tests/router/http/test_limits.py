@@ -12,7 +12,7 @@ from kvbaton import KvbatonError
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.rpc.network import open_channel
 from kvbaton_core.stubs import inference_pb2 as pb
-from router.api.grpc import protobuf_input
+from router.api.grpc import requests as grpc_requests
 from router.errors import ContextError
 from router.processing import offload
 from router.processing.tokenizer import PromptTokenizer
@@ -53,15 +53,15 @@ def test_fields_are_counted_at_every_depth_and_any_bytes_parse_or_are_refused(ca
     request = pb.ChatRequest(messages=messages, sampling={"top_p": 0.5, "stop_token_ids": range(300)})
     data, fields = request.SerializeToString(), 3 + sum(2 + 2 * count for count in call_counts)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(protobuf_input, "MAX_FIELDS", fields)
-        assert protobuf_input.parse_message(data, pb.ChatRequest) == request
+        patch.setattr(grpc_requests, "MAX_FIELDS", fields)
+        assert grpc_requests.parse_message(data, pb.ChatRequest) == request
         try:
-            assert protobuf_input.parse_message(data + noise, pb.ChatRequest) == request.FromString(data + noise)
+            assert grpc_requests.parse_message(data + noise, pb.ChatRequest) == request.FromString(data + noise)
         except KvbatonError as error:
             assert noise and error.code is grpc.StatusCode.INVALID_ARGUMENT
-        patch.setattr(protobuf_input, "MAX_FIELDS", fields - 1)
+        patch.setattr(grpc_requests, "MAX_FIELDS", fields - 1)
         with pytest.raises(KvbatonError, match="more than the limit"):
-            protobuf_input.parse_message(data, pb.ChatRequest)
+            grpc_requests.parse_message(data, pb.ChatRequest)
 
 
 def test_a_prompt_far_past_the_context_is_never_tokenized_whole(tiny_model, monkeypatch):

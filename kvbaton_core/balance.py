@@ -35,19 +35,19 @@ class Demand:
         return taken
 
 
-def seconds_to_read(worker: WorkerRecord, prompt_tokens: int, uncached: int) -> float:
+def prefill_seconds(worker: WorkerRecord, prompt_tokens: int, uncached: int) -> float:
     if worker.kv_format.immovable:
         return 0
     rates = worker.step_cost
     return uncached * (rates.prompt_token(prompt_tokens - uncached / 2) + rates.base / worker.step_tokens)
 
 
-def seconds_to_write(worker: WorkerRecord, tpot: float, context: int) -> float:
+def decode_token_seconds(worker: WorkerRecord, tpot: float, context: int) -> float:
     """One token."""
     rates = worker.step_cost
-    if worker.kv_format.immovable or not (per_stream := rates.gap(1, context) - rates.base):
+    if worker.kv_format.immovable or not (per_stream := rates.decode_step(1, context) - rates.base):
         return 0
-    in_time = (_USABLE_SHARE * rates.reachable(tpot) - rates.base) / per_stream
+    in_time = (_USABLE_SHARE * rates.reachable_tpot(tpot) - rates.base) / per_stream
     in_memory = _USABLE_SHARE * worker.page_count * worker.kv_format.block_size / context
     return per_stream + rates.base / max(1, min(in_time, in_memory))
 

@@ -26,7 +26,7 @@ class StepRates:
     per_context_token: float = 0
     """A stream's attention to one earlier token."""
 
-    def gap(self, streams: float, context: float) -> float:
+    def decode_step(self, streams: float, context: float) -> float:
         """A step with no prompt in it. `context` is summed over the streams."""
         return self.base + streams * self.per_stream + context * self.per_context_token
 
@@ -38,14 +38,14 @@ class StepRates:
         """A guessed token beside a stream's own, with which it shares the reading of KV."""
         return self.per_stream + depth * self.per_pair
 
-    def reachable(self, tpot: float) -> float:
+    def reachable_tpot(self, tpot: float) -> float:
         """The target for the token gap, raised if even an idle worker would be at or near it."""
         return max(tpot, 2 * self.base)
 
-    def spare(self, gap: float, growth: float, tpot: float) -> float:
+    def prefill_allowance(self, gap: float, growth: float, tpot: float) -> float:
         """The time that prompts may add to a step of streams. Near the target it is less than `growth` allows."""
         allowed = _AIM * (growth - 1) * gap
-        return min(allowed, max(_TARGET_AIM * self.reachable(tpot) - gap, _LEAST_SHARE * allowed))
+        return min(allowed, max(_TARGET_AIM * self.reachable_tpot(tpot) - gap, _LEAST_SHARE * allowed))
 
     def chunk(self, seconds: float, depth: float) -> int:
         return max(_LEAST_CHUNK, int(seconds / self.prompt_token(depth)))
@@ -78,8 +78,8 @@ class Pace:
             return min(most, self.pinned_tokens)
         if not (streams and self.applies):
             return most
-        gap = self.rates.gap(streams, context)
-        spare = self.rates.spare(gap, self.growth, self.tpot)
+        gap = self.rates.decode_step(streams, context)
+        spare = self.rates.prefill_allowance(gap, self.growth, self.tpot)
         if waiting >= _FLOOD:  # small chunks would keep the batch small, and spend the time on reading weights
             spare = max(spare, min(_TARGET_AIM * self.tpot - gap, most * self.rates.prompt_token(depth)))
         return min(most, self.rates.chunk(spare, depth))

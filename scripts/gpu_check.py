@@ -430,7 +430,7 @@ class MatmulEngine:
             now - then for now, then in zip(self._stats.work, before, strict=True)
         )
         rates = self.pace.rates
-        forecast = rates.gap(streams, context) + prompt_tokens * rates.per_token + pairs * rates.per_pair
+        forecast = rates.decode_step(streams, context) + prompt_tokens * rates.per_token + pairs * rates.per_pair
         began = self._device.mark()
         self._multiply(prompt_tokens + streams, self._products)
         return Pass(began, self._device.mark(), prompt_tokens, forecast, tokens)

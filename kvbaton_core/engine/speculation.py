@@ -20,7 +20,8 @@ def choose_drafts(streams: list[Sequence], most: int, rates: StepRates) -> dict[
         return {}
     guesses = [(chance, token, stream) for stream in streams for token, chance in _guesses(stream, most)]
     guesses.sort(key=lambda guess: -guess[0])  # stable, so each stream's stay in order
-    tokens, seconds = float(len(streams)), rates.gap(len(streams), sum(len(stream.tokens) for stream in streams))
+    context = sum(len(stream.tokens) for stream in streams)
+    tokens, seconds = float(len(streams)), rates.decode_step(len(streams), context)
     drafts: dict[Sequence, list[int]] = {}
     for chance, token, stream in guesses:
         cost = rates.draft(len(stream.tokens))

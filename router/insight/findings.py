@@ -158,7 +158,7 @@ def _decode_step(scene: Scene, missed: list[Record]) -> _Words:
         evidence.append(f"{waited} waited because the decode workers' steps were too long to take another stream")
     used = {record.timings.decode_worker for record in missed}
     writers = [worker for worker in scene.status["workers"] if worker["id"] in used]
-    alone = _usual(StepRates(**worker["step_cost"]).gap(1, 0) * 1000 for worker in writers)
+    alone = _usual(StepRates(**worker["step_cost"]).decode_step(1, 0) * 1000 for worker in writers)
     if alone:
         evidence.append(f"by the workers' own measure, a step with one stream takes {duration(alone)}")
     if alone > scene.tpot_ms:

@@ -2,7 +2,7 @@
 
 from typing import Generic
 
-from kvbaton_core.balance import seconds_to_read, seconds_to_write
+from kvbaton_core.balance import decode_token_seconds, prefill_seconds
 from router.scheduling.least_loaded import Candidate
 from router.scheduling.load import USUAL_ANSWER_TOKENS, L_co, Load, Loads, Shape
 
@@ -40,8 +40,8 @@ class Booking(Generic[L_co]):
         self._tokens_due = answer_tokens(request)
         self._token_seconds = 0.0
         if view.demand:  # counted now, so that a shift in traffic shows at once, and put right at the end
-            self._token_seconds = seconds_to_write(self.decode.record, view.tpot, self._context_tokens)
-            reading = seconds_to_read(self.prefill.record, len(request.prompt), self._prompt_tokens)
+            self._token_seconds = decode_token_seconds(self.decode.record, view.tpot, self._context_tokens)
+            reading = prefill_seconds(self.prefill.record, len(request.prompt), self._prompt_tokens)
             view.demand.add(reading, self._token_seconds * (self._tokens_due - request.choice_count), 1)
 
     def note_token(self, position: int, count: int = 1) -> None:

@@ -33,17 +33,17 @@ class Forecast:
         # The lengths of other answers are not known, so this one stands for them.
         self._answer = min(max(request.sampling.max_tokens, _LEAST_ANSWER_TOKENS), USUAL_ANSWER_TOKENS)
         # Targets that even an idle worker misses would rank nothing.
-        self._ttft, self._tpot = view.ttft, rates.reachable(view.tpot)
+        self._ttft, self._tpot = view.ttft, rates.reachable_tpot(view.tpot)
         streams = self.streams = load.streams + load.others_streams
         self._prompts = load.prompts
-        self._gap = rates.gap(streams, candidate.decode_load)
+        self._gap = rates.decode_step(streams, candidate.decode_load)
         # The first prompt in its queue is half read, on average.
         self._backlog = candidate.prefill_load * (1 - 0.5 / max(1, load.prompts)) * rates.prompt_token(length / 2)
 
         self.work = self.work_for(candidate.uncached_tokens)
         self.read_cost = self.cost_of_reading(self.work)
         added = request.choice_count
-        self.next_gap = rates.gap(streams + added, candidate.decode_load + added * (length + self._answer))
+        self.next_gap = rates.decode_step(streams + added, candidate.decode_load + added * (length + self._answer))
         self.write_cost = (streams + added) * self._stream_cost(self.next_gap, self._backlog)
         self.write_cost -= streams * self._stream_cost(self._gap, self._backlog)
 
@@ -94,7 +94,7 @@ class Forecast:
         record, rates, depth = self._load.record, self._rates, self._length / 2
         tokens = record.step_tokens
         if paced and record.gap_growth:
-            tokens = min(tokens, rates.chunk(rates.spare(self._gap, record.gap_growth, self._tpot), depth))
+            tokens = min(tokens, rates.chunk(rates.prefill_allowance(self._gap, record.gap_growth, self._tpot), depth))
         return tokens * rates.prompt_token(depth)
 
     def _steps_for(self, work: float) -> float:
@@ -110,5 +110,5 @@ class Forecast:
         """Of one stream that shares the worker with so much reading. Pacing caps what that adds to each token."""
         added = work / self._answer
         if growth := self._load.record.gap_growth:
-            added /= 1 + added / self._rates.spare(gap, growth, self._tpot)
+            added /= 1 + added / self._rates.prefill_allowance(gap, growth, self._tpot)
         return _strain((gap + added) / self._tpot)

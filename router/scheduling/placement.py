@@ -114,8 +114,8 @@ def _has_time(view: Loads[Load], member: Load) -> bool:
     if member.streams < _LEAST_STREAMS:
         return True
     rates, routers = member.record.step_cost, view.router_count
-    together = rates.gap(member.streams + member.others_streams, member.decode_load + member.others_decode_load)
-    gap = min(together, rates.gap(member.streams * routers, member.decode_load * routers))
+    together = rates.decode_step(member.streams + member.others_streams, member.decode_load + member.others_decode_load)
+    gap = min(together, rates.decode_step(member.streams * routers, member.decode_load * routers))
     return gap <= max(_MOST_GAP_IN_TARGETS * view.tpot, _MOST_GAP_IN_LONE_STEPS * rates.base)
 
 

@@ -31,7 +31,7 @@ def run(meter, source, make_step, count, slowdown=1.0):
 
 def assert_near_truth(meter, slowdown=1.0):
     assert meter.rates.prompt_token(1000) == pytest.approx(slowdown * TRUTH.prompt_token(1000), rel=0.15)
-    assert meter.rates.gap(12, 6000) == pytest.approx(slowdown * TRUTH.gap(12, 6000), rel=0.15)
+    assert meter.rates.decode_step(12, 6000) == pytest.approx(slowdown * TRUTH.decode_step(12, 6000), rel=0.15)
 
 
 @pytest.fixture

@@ -6,10 +6,6 @@ from collections.abc import Iterable, Sequence
 _RESERVED_SHARE = 0.5
 
 
-def pages_for(tokens: int, block_size: int) -> int:
-    return -(-tokens // block_size)
-
-
 def may_reserve(pages: int, reserved_already: int, page_count: int) -> bool:
     """Pages that wait for KV do no work, so together they get only a share of the pool. One job may take it all."""
     return reserved_already == 0 or reserved_already + pages <= _RESERVED_SHARE * page_count

@@ -7,10 +7,11 @@ from itertools import chain
 
 from kvbaton_core.engine.grammar import Constraints
 from kvbaton_core.engine.interface import EngineStats
-from kvbaton_core.engine.pages import PagePool, may_reserve, pages_for
+from kvbaton_core.engine.pages import PagePool, may_reserve
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.engine.speculation import choose_drafts
 from kvbaton_core.jobs import Drafted, Job, JobEvent, Recomputed, Started, Token
+from kvbaton_core.kv.format import pages_for
 from kvbaton_core.rates import Pace
 
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, fields
 
-from kvbaton_core.engine.pages import pages_for
-
 _CHUNK_BYTES = 8 << 20  # for each rank
 _ANY_PROMPT_TOKENS = 1 << 31
 # The sizes count every rank's copy of a head, and a worker with more ranks than KV heads has copies.
@@ -80,6 +78,10 @@ class KvFormat:
             if ours != theirs and field.name not in may_differ:
                 return f"{field.name} differs ({ours} and {theirs})"
         return None
+
+
+def pages_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
 
 
 def ranks_divide(ours: int, theirs: int) -> bool:

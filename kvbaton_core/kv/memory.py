@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvbaton_core.engine.pages import pages_for
 from kvbaton_core.kv.buffers import BufferRing, KvBytes, fresh_bytes
-from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.format import KvFormat, pages_for
 
 
 @dataclass(frozen=True, slots=True)

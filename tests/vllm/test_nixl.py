@@ -10,8 +10,7 @@ import psutil
 from kvbaton import AsyncClient
 from kvbaton.bench.cluster import Cluster
 from kvbaton.connection import Connection
-from kvbaton_core.engine.pages import pages_for
-from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.format import KvFormat, pages_for
 from tests.support.architectures import GPT_OSS, NEMOTRON_H, WINDOW
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.programs import need_nixl

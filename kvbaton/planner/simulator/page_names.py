@@ -1,7 +1,7 @@
 """Integers that stand for the hashes of a request's pages, so that shared prefixes meet in the simulated caches."""
 
 from kvbaton.workloads.workload import Request, names_its_answer
-from kvbaton_core.engine.pages import pages_for
+from kvbaton_core.kv.format import pages_for
 
 _PAGE_BITS = 24
 

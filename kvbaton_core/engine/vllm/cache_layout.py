@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import (
     UniformTypeKVCacheSpecs,
 )
 
-from kvbaton_core.engine.pages import pages_for
+from kvbaton_core.kv.format import pages_for
 
 # Exact classes, since a subclass may have a manager of its own, which drops or shares pages in its own way.
 _KEEP_EVERY_TOKEN = {FullAttentionSpec, MLAAttentionSpec}

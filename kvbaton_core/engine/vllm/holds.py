@@ -9,8 +9,8 @@ from typing import Any
 
 from vllm.v1.request import Request
 
-from kvbaton_core.engine.pages import pages_for
 from kvbaton_core.engine.vllm.cache_layout import CacheLayout
+from kvbaton_core.kv.format import pages_for
 
 Blocks = list[list[Any]]
 """vLLM's objects for some pages, in one list for each group of layers that shares a page table."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
-from kvbaton.cluster.launch.redis_server import check_redis, find_redis_program, without_secrets
+from kvbaton.cluster.redis_server import check_redis, find_redis_program, without_secrets
 from kvbaton.cluster.release import INSTALL_VLLM, choose_engine
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError

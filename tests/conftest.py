@@ -17,7 +17,7 @@ for name in [name for name in os.environ if name.startswith("KVBATON_")]:
     del os.environ[name]
 pytest.register_assert_rewrite("tests.support")
 
-from kvbaton.cluster.launch.redis_server import RedisServer  # noqa: E402
+from kvbaton.cluster.redis_server import RedisServer  # noqa: E402
 from tests.support.engines import make_small_engine  # noqa: E402
 from tests.support.in_process import InProcessCluster  # noqa: E402
 from tests.support.models import Reference, save_tiny_model  # noqa: E402

@@ -19,7 +19,7 @@ from benchmarks.router import placing, short_requests, streams
 from benchmarks.router.report import render
 from benchmarks.router.rig import Site, Sizes
 from kvbaton.cluster import hub
-from kvbaton.cluster.launch.redis_server import RedisServer, find_redis_program
+from kvbaton.cluster.redis_server import RedisServer, find_redis_program
 from router.interpreter import calm_collector
 
 FORMAT_VERSION = 1

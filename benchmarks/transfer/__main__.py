@@ -16,7 +16,7 @@ from benchmarks.checkout import export_python_path
 from benchmarks.options import add_model_flag, choose_output, fetch_model, parse_options
 from benchmarks.transfer.pair import SENDER, Pair
 from benchmarks.transfer.relay import slow_link
-from kvbaton.cluster.launch.local_ray import private_ray
+from kvbaton.cluster.local_ray import private_ray
 from kvbaton.cluster.sizing.common import value_bytes
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.config import parse_config

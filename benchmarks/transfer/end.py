@@ -9,7 +9,7 @@ import xxhash
 
 from benchmarks.transfer.bare import BareEnd
 from decode_worker.service import DecodeService
-from kvbaton.cluster.launch.local_ray import restore_home
+from kvbaton.cluster.local_ray import restore_home
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.model import Span
 from kvbaton_core.engine.factory import load_engine

@@ -103,7 +103,7 @@ def serve(
 
 def _run(settings: "Settings", check: bool, progress: Progress) -> None:
     if check:
-        from kvbaton.cluster.launch.checks import check_settings
+        from kvbaton.cluster.launch.preflight import check_settings
 
         check_settings(settings, progress)
         progress("The settings are in order")

@@ -11,10 +11,10 @@ import pytest
 
 from kvbaton.checkup import check_machine
 from kvbaton.cluster.control import hosts
+from kvbaton.cluster.control.assignment import Host, assign_hosts
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.launch.local import check_local_cluster
 from kvbaton.cluster.release import prepare_release
-from kvbaton.cluster.sizing.layout import Host, assign_hosts
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings, load_settings

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 _WITH_A_SMALL_STORE = """
 from kvbaton.cli import main
-from kvbaton.cluster.launch import local_ray
+from kvbaton.cluster import local_ray
 local_ray._OBJECT_STORE_BYTES = 100 << 20
 main()
 """

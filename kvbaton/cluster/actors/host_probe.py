@@ -4,7 +4,7 @@ import asyncio
 
 from kvbaton.cluster import hub
 from kvbaton.cluster.journal import Journal
-from kvbaton.cluster.launch.local_ray import restore_home
+from kvbaton.cluster.local_ray import restore_home
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
 

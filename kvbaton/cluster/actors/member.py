@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 
 from kvbaton.cluster.actors import set_up_logging
-from kvbaton.cluster.launch.local_ray import restore_home
+from kvbaton.cluster.local_ray import restore_home
 
 
 class MemberActor:

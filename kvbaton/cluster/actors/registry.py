@@ -20,7 +20,7 @@ class RedisActor(MemberActor):
     """Redis ends when this process does, so stopping Ray stops it."""
 
     async def start(self, host: str, port: int, password: str) -> None:
-        from kvbaton.cluster.launch.redis_server import RedisServer, find_redis_program
+        from kvbaton.cluster.redis_server import RedisServer, find_redis_program
 
         if not (program := find_redis_program()):
             raise SetupError("neither redis-server nor valkey-server is on PATH; install one, or set redis_url")

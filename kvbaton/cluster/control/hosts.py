@@ -10,9 +10,9 @@ import ray
 from kvbaton.cluster import Progress
 from kvbaton.cluster.actors import spawn
 from kvbaton.cluster.actors.host_probe import HostProbeActor
+from kvbaton.cluster.control.assignment import Host
 from kvbaton.cluster.journal import Following
 from kvbaton.cluster.release import Release
-from kvbaton.cluster.sizing.layout import Host
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError

@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from kvbaton.cluster import Progress
 from kvbaton.cluster.actors import explain, spawn
-from kvbaton.cluster.sizing.layout import Host
+from kvbaton.cluster.control.assignment import Host
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
 from kvbaton_core.tasks import Tasks, within

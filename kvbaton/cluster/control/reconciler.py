@@ -12,8 +12,8 @@ from kvbaton.cluster.actors.registry import RegistryLocation
 from kvbaton.cluster.control.actions import ROLES, Actions, together
 from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.hosts import survey
-from kvbaton.cluster.control.loop import ControlLoop, ShortageError
 from kvbaton.cluster.control.processes import Process, Processes
+from kvbaton.cluster.control.restart_loop import RestartLoop, ShortageError
 from kvbaton.cluster.journal import Journal
 from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
@@ -41,8 +41,8 @@ class Reconciler:
         self._starting = False
         self._balancer, self._demand = Balancer(time.monotonic()), Demand()
         # Routers and Redis have their own upkeep, since they cannot wait for a large model to load.
-        self._pools = ControlLoop(self._mend_pools, self._note)
-        self._routers = ControlLoop(self._mend_routers, self._note)
+        self._pools = RestartLoop(self._mend_pools, self._note)
+        self._routers = RestartLoop(self._mend_routers, self._note)
 
     def learn(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> None:
         """What the deploying command has found out already, by host."""

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from kvbaton.cluster import Progress, hub
-from kvbaton.cluster.control.loop import ControlLoop
+from kvbaton.cluster.control.assignment import Host, assign_hosts, suitable_hosts
+from kvbaton.cluster.control.restart_loop import RestartLoop
 from kvbaton.cluster.credentials import read_credentials
-from kvbaton.cluster.launch.local_ray import private_ray
-from kvbaton.cluster.launch.redis_server import RedisServer, check_redis, find_redis_program, without_secrets
+from kvbaton.cluster.local_ray import private_ray
+from kvbaton.cluster.redis_server import RedisServer, check_redis, find_redis_program, without_secrets
 from kvbaton.cluster.release import Release, prepare_release
-from kvbaton.cluster.sizing.layout import Host, assign_hosts, suitable_hosts
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import free_port
@@ -78,7 +78,7 @@ async def _keep_running(redis: RedisServer, progress: Progress) -> None:
             redis.restart()
             progress("Redis died, and was started again")
 
-    upkeep = ControlLoop(mend, progress)
+    upkeep = RestartLoop(mend, progress)
     await upkeep.run()
 
 

@@ -12,7 +12,7 @@ import pytest
 from grpc import StatusCode
 
 from kvbaton import KvbatonError
-from kvbaton.cluster.launch.redis_server import RedisServer
+from kvbaton.cluster.redis_server import RedisServer
 from tests.support.engines import GREEDY, B, make_engine, prompt_of, run_alone
 from tests.support.request_kinds import KINDS
 from tests.support.waiting import eventually

@@ -18,7 +18,7 @@ class ShortageError(SetupError):
     """Nothing was started in vain, so there is no cause to back off."""
 
 
-class ControlLoop:
+class RestartLoop:
     """Keeps mending one part of the cluster, and waits longer after each failure or death that follows another."""
 
     def __init__(self, mend: Callable[[], Awaitable[None]], note: Progress) -> None:

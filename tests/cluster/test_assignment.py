@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 import yaml
 
+from kvbaton.cluster.control.assignment import Host, Occupant, assign_hosts
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.hub import Description, ModelSource
 from kvbaton.cluster.release import PACKAGES, Release
-from kvbaton.cluster.sizing.layout import Host, Occupant, assign_hosts
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.vllm import check_vllm_settings
 from kvbaton_core.errors import SetupError

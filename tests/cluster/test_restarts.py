@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvbaton.cluster.control import loop as upkeep
 from kvbaton.cluster.control import processes as processes
-from kvbaton.cluster.sizing.layout import Host
+from kvbaton.cluster.control import restart_loop as upkeep
+from kvbaton.cluster.control.assignment import Host
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
@@ -91,7 +91,7 @@ async def test_failures_back_off_but_a_lack_of_hosts_does_not(monkeypatch, error
 
     monkeypatch.setattr(upkeep, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(upkeep, "asyncio", SimpleNamespace(sleep=tick, Lock=asyncio.Lock))
-    keeper = upkeep.ControlLoop(mend, said.append)
+    keeper = upkeep.RestartLoop(mend, said.append)
     running = asyncio.create_task(keeper.run())
     await eventually(lambda: len(tries) > len(waits))
     running.cancel()

@@ -17,8 +17,8 @@ import numpy as np
 from kvbaton_core.kv.buffers import KvBytes
 from kvbaton_core.kv.chunk import TransferError
 from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.kv.link_meter import LinkMeter
 from kvbaton_core.kv.memory import KvMemory, PageSpan
-from kvbaton_core.kv.meter import LinkMeter
 from kvbaton_core.rpc.network import Context
 from kvbaton_core.rpc.peers import Channels, Peering
 from kvbaton_core.stubs import worker_pb2 as pb

@@ -10,8 +10,8 @@ from typing import Protocol
 
 from kvbaton_core.kv.buffers import KvBytes
 from kvbaton_core.kv.chunk import KvChunk, TransferError
+from kvbaton_core.kv.link_meter import LinkMeter
 from kvbaton_core.kv.memory import KvMemory
-from kvbaton_core.kv.meter import LinkMeter
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.tasks import stop_all
 

@@ -18,8 +18,8 @@ from kvbaton_core.kv.buffers import BufferRing
 from kvbaton_core.kv.chunk import ChunkHeaders, KvChunk, TransferError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.grpc_transport import GrpcTransport, TransferService
+from kvbaton_core.kv.link_meter import LinkMeter
 from kvbaton_core.kv.memory import PageTable
-from kvbaton_core.kv.meter import LinkMeter
 from kvbaton_core.kv.nixl_agent import NixlAgent, ucx_environment
 from kvbaton_core.kv.nixl_transport import NixlTransport
 from kvbaton_core.kv.transport import KvSource

@@ -12,7 +12,7 @@ import typer
 from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE
 from kvbaton.planner import devices, models
 from kvbaton.planner.cost import LinkCost
-from kvbaton.planner.estimate import Demand, colocated_rate
+from kvbaton.planner.estimate import MeanRequest, colocated_rate
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.roofline import worker_kind
 from kvbaton.planner.simulator.cluster import Options, simulate
@@ -40,7 +40,7 @@ class _Cluster:
         return Layout(prefill, self.workers - prefill, kind, kind, placement, moves_roles)
 
     def even_rate(self, workload: Workload, targets: Targets) -> float:
-        demand = Demand.of(workload.requests(2000, 1), workload.block_tokens, self.kind.context)
+        demand = MeanRequest.of(workload.requests(2000, 1), workload.block_tokens, self.kind.context)
         return self.workers * colocated_rate(self.kind, demand, targets.tpot)
 
 

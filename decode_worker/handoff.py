@@ -76,7 +76,7 @@ class Handoff:
             # Prefill takes as long as it takes; the request's own deadline bounds this wait.
             first_tokens = await self._first_tokens
             if await self._end_transfer(transfer):
-                self._loop.submit_import(partial(self._carry_on, first_tokens))
+                self._loop.submit_import(partial(self._start_decode, first_tokens))
             else:
                 self._loop.report([Refused(self._job.id, "a read of its KV hangs, and holds the pages")])
         finally:
@@ -94,7 +94,7 @@ class Handoff:
     async def _end_transfer(self, transfer: asyncio.Task[None]) -> bool:
         """Waits for the transfer, or gives it up. Returns whether it has stopped, so that the pages can be used."""
         try:
-            await self._finish(transfer)
+            await self._await_transfer(transfer)
         except Exception as error:
             self._last_kv_at = time.monotonic()
             self._receiver.stats.transfers_failed += 1
@@ -104,7 +104,7 @@ class Handoff:
             await asyncio.wait([transfer], timeout=_STOP_SECONDS)
         return transfer.done()
 
-    async def _finish(self, transfer: asyncio.Task[None]) -> None:
+    async def _await_transfer(self, transfer: asyncio.Task[None]) -> None:
         while not transfer.done():
             remaining = max(self._first_token_at, self._last_kv_at) + self._receiver.stall_seconds - time.monotonic()
             if remaining <= 0:
@@ -130,7 +130,7 @@ class Handoff:
         self._committed_to = min(self._stored_to, self._committed_to + self._commit_tokens)
         engine.commit(self._job.id, self._committed_to)
 
-    def _carry_on(self, first_tokens: dict[int, int], engine: Engine) -> None:
+    def _start_decode(self, first_tokens: dict[int, int], engine: Engine) -> None:
         wait_ms = max(0.0, self._last_kv_at - self._first_token_at) * 1000
         self._loop.report([Received(self._job.id, self._size_bytes, wait_ms)])
         engine.resume(self._job.id, first_tokens)

@@ -46,7 +46,7 @@ class _Session:
         self._jobs: set[str] = set()
         self._handoffs: dict[str, tuple[Handoff, asyncio.Task[None]]] = {}
         self._tasks = Tasks()
-        self._tasks.start(self._obey(commands))
+        self._tasks.start(self._read_commands(commands))
 
     def close(self) -> None:
         self.events.close()
@@ -54,7 +54,7 @@ class _Session:
         for job_id in list(self._jobs):
             self._release(job_id)
 
-    async def _obey(self, commands: AsyncIterator[pb.Command]) -> None:
+    async def _read_commands(self, commands: AsyncIterator[pb.Command]) -> None:
         try:
             async for command in commands:
                 if not self._dispatch(command):

@@ -19,13 +19,13 @@ class Mailbox(Generic[T]):
         self._limit = limit
         self._items: list[T] = []
         self._error: Exception | None = None
-        self._stirred = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def put(self, items: Iterable[T]) -> None:
         if self.closed:
             return
         self._items.extend(items)
-        self._stirred.set()
+        self._changed.set()
         if len(self._items) > self._limit:
             self._items.clear()
             self.close(MailboxFullError(f"more than {self._limit} messages were left unread"))
@@ -34,7 +34,7 @@ class Mailbox(Generic[T]):
         """The reader gets what was put before, and then the error if there is one."""
         if not self.closed:
             self.closed, self._error = True, error
-            self._stirred.set()
+            self._changed.set()
 
     async def __aiter__(self) -> AsyncIterator[list[T]]:
         while self._items or not self.closed:
@@ -42,7 +42,7 @@ class Mailbox(Generic[T]):
                 batch, self._items = self._items, []
                 yield batch
             else:
-                self._stirred.clear()
-                await self._stirred.wait()
+                self._changed.clear()
+                await self._changed.wait()
         if self._error:
             raise self._error

@@ -29,7 +29,7 @@ class Lease:
         self._memory = loop.engine.kv_memory
         self._headers = ChunkHeaders(job, self._format)
         self._expires_at: float | None = None  # the clock starts when the prompt is done
-        self._last_seen: tuple[PageTable, int] | None = None  # for the engine's thread
+        self._last_progress: tuple[PageTable, int] | None = None  # for the engine's thread
         self._table, self._settled = PageTable(job.id), 0
         self._changed = asyncio.Event()
         # The decode worker asks for some chunks before it knows where they begin, so it names them by number.
@@ -56,9 +56,9 @@ class Lease:
     def watch(self, engine: Engine) -> None:
         """Passes the engine's progress on to the event loop. It runs on the engine's thread."""
         table = engine.page_table(self.job.id)
-        if table and (table, table.tokens) != self._last_seen:
-            self._last_seen = table, table.tokens
-            self._loop.on_event_loop(self._settle, *self._last_seen)
+        if table and (table, table.tokens) != self._last_progress:
+            self._last_progress = table, table.tokens
+            self._loop.on_event_loop(self._settle, *self._last_progress)
 
     async def take(self, start: int, skip: int) -> tuple[KvChunk, int]:
         """Returns the chunk `skip` after the one at `start`, once it is computed, and the size of its KV.
@@ -67,7 +67,7 @@ class Lease:
         """
         if not self.has_receiver and start < len(self.job.prompt) and start % self._format.block_size == 0:
             self._add_bound(start)
-            self._cut_chunks()
+            self._extend_bounds()
         if start not in self._number_at:
             raise TransferError(f"job {self.job.id} cannot be fetched from token {start}")
         asked_at, number = time.monotonic(), self._number_at[start] + skip
@@ -90,10 +90,10 @@ class Lease:
         """Returns a table that has that chunk. A prompt that was preempted has to reach it again."""
         while True:
             self._check_open()
-            is_cut = number + 1 < len(self._bounds)
-            if is_cut and self._bounds[number + 1] <= self._settled and not self._table.revoked:
+            has_bounds = number + 1 < len(self._bounds)
+            if has_bounds and self._bounds[number + 1] <= self._settled and not self._table.revoked:
                 return self._table
-            if not is_cut and self._bounds[-1] == len(self.job.prompt):
+            if not has_bounds and self._bounds[-1] == len(self.job.prompt):
                 raise TransferError(f"job {self.job.id} has no chunk {number}")
             self._changed.clear()
             await self._changed.wait()
@@ -105,10 +105,10 @@ class Lease:
     def _settle(self, table: PageTable, tokens: int) -> None:
         self._table = table
         self._settled = tokens if tokens == len(self.job.prompt) else tokens - tokens % self._format.block_size
-        self._cut_chunks()
+        self._extend_bounds()
         self._changed.set()
 
-    def _cut_chunks(self) -> None:
+    def _extend_bounds(self) -> None:
         while self.has_receiver and self._bounds[-1] < self._settled:
             self._add_bound(min(self._settled, self._bounds[-1] + self._format.chunk_tokens))
 

@@ -6,8 +6,8 @@ from functools import cache
 
 from benchmarks.cluster.results import OURS, PEER, SYSTEMS, Cell, Plan, Results
 from benchmarks.cluster.servers import VllmSetting
-from kvbaton.bench.load_generator import Load
-from kvbaton.planner.goodput import RESOLUTION, Question, measure
+from kvbaton.bench.load_generator import LoadSpec
+from kvbaton.planner.goodput import RESOLUTION, Scenario, measure
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.planner.tuning import best_colocated, pinnable
@@ -24,10 +24,10 @@ _REACH = 2.5  # how far a short trace's goodput may be from a long one's
 _LEAST_RATE = 0.01  # for a system that the planner has no hope for
 
 
-def load(workload: str, count: int, rate: float, seed: int) -> Load:
+def load(workload: str, count: int, rate: float, seed: int) -> LoadSpec:
     """The same arrivals for every system, brought closer or spread out to make the rate."""
     shape = SHAPES[workload]
-    return Load(shape.requests(count, rate, seed), shape.block_tokens, USUAL_TARGETS[workload], skips_idle=True)
+    return LoadSpec(shape.requests(count, rate, seed), shape.block_tokens, USUAL_TARGETS[workload], skips_idle=True)
 
 
 def scored(outcomes: list[Outcome]) -> list[Outcome]:
@@ -62,17 +62,17 @@ def plan_workload(results: Results, workload: str, seconds: float, vllm_step: in
 
 
 def _plan(results: Results, workload: str, system: str, vllm_step: int | None) -> tuple[Layout, Plan]:
-    question = Question(SHAPES[workload], USUAL_TARGETS[workload])
+    scenario = Scenario(SHAPES[workload], USUAL_TARGETS[workload])
     if system == PEER:
         kind, replicas = results.profiles[PEER].worker_kind(), results.setup.vllm_replicas
         settings = [VllmSetting(step, replicas) for step in ([vllm_step] if vllm_step else VLLM_STEPS)]
         kinds = [replace(kind, step_tokens=each.step_tokens, max_running=each.most_streams) for each in settings]
-        best = best_colocated(question, replicas, kinds)
+        best = best_colocated(scenario, replicas, kinds)
     elif system == "colocated":
-        best = best_colocated(question, 2, list(pinnable(_our_worker(results))))
+        best = best_colocated(scenario, 2, list(pinnable(_our_worker(results))))
     else:
         kind = _our_worker(results)
-        best = measure(question, Layout(1, 1, kind, kind, "auto" if system == "auto" else "split"), 0, long_run=False)
+        best = measure(scenario, Layout(1, 1, kind, kind, "auto" if system == "auto" else "split"), 0, long_run=False)
     outcomes = _simulate(best.layout, load(workload, _SAMPLE, max(best.goodput, _LEAST_RATE), 0))
     kind, busy = best.layout.decode_kind, _busy_seconds(outcomes) / _SAMPLE
     return best.layout, Plan(
@@ -84,7 +84,7 @@ def _our_worker(results: Results) -> WorkerKind:
     return replace(results.profiles["kvbaton"].worker_kind(), gap_growth=Settings.model_construct().paced_growth)
 
 
-def _simulate(layout: Layout, sent: Load) -> list[Outcome]:
+def _simulate(layout: Layout, sent: LoadSpec) -> list[Outcome]:
     queue_seconds = None if layout.decode_kind.kv_format.engine == "vllm" else 60
     options = Options(sent.block_tokens, queue_seconds=queue_seconds, targets=sent.targets)
     return simulate(layout, sent.requests, options).outcomes

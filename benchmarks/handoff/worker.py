@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.handoff.device import Device, Pass
 from kvbaton.cluster.actors.worker import WorkerActor
 from kvbaton.planner.devices import find_device
-from kvbaton.planner.models import Model
+from kvbaton.planner.models import ModelSpec
 from kvbaton.planner.roofline import Efficiency, step_cost
 from kvbaton.worker.server import WorkerServer, WorkerSetup
 from kvbaton_core.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ _ARGUMENTS = {"dtype": "bfloat16", "block_size": 16, "max_num_batched_tokens": S
 
 
 class StandInWorker(WorkerActor):
-    async def load(self, setup: WorkerSetup, model: Model, ranks: int) -> None:
+    async def load(self, setup: WorkerSetup, model: ModelSpec, ranks: int) -> None:
         self._device = Device(step_cost(model, find_device(GPU), ranks, Efficiency()))
         options = VllmOptions(
             _ARGUMENTS | {"tensor_parallel_size": ranks, "enforce_eager": True}, peering=setup.peering
@@ -52,7 +52,7 @@ class StandInWorker(WorkerActor):
         return self._device.passes, self._device.blocking_calls
 
 
-def _without_weights(model: Model, folder: Path) -> Checkpoint:
+def _without_weights(model: ModelSpec, folder: Path) -> Checkpoint:
     config: dict[str, Any] = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

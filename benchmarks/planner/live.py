@@ -21,14 +21,14 @@ from benchmarks.cluster.servers import kvbaton_serve
 from benchmarks.engine.workload import MODEL
 from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE, choose_output, fetch_model
 from kvbaton.bench.cluster import Cluster, as_running
-from kvbaton.bench.load_generator import Load, run_load
+from kvbaton.bench.load_generator import LoadSpec, run_load
 from kvbaton.bench.profiler import Profiler, Scope
 from kvbaton.cli.flags import read_seconds
 from kvbaton.cli.progress import run_until_stopped
 from kvbaton.connection import Connection
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.cluster import Options, simulate
-from kvbaton.workloads.shapes import Lengths, Shape
+from kvbaton.workloads.shapes import Lengths, Synthetic
 from kvbaton.workloads.workload import Targets
 from kvbaton_core.settings import PlacementMode
 
@@ -58,7 +58,7 @@ def live(
         duration, rounds, streams = "100ms", 1, 1
     folder = choose_output(out, "planner", smoke, model)
     folder.mkdir(parents=True, exist_ok=True)
-    shape, run_seconds = Shape("live", Lengths(prompt), Lengths(answer)), read_seconds(duration, "--duration")
+    shape, run_seconds = Synthetic("live", Lengths(prompt), Lengths(answer)), read_seconds(duration, "--duration")
     runs: list[dict[str, Any]] = []
 
     async def measure() -> None:
@@ -79,7 +79,7 @@ def live(
 
 
 async def _take_turns(
-    cluster: Cluster, shape: Shape, rates: list[float] | None, duration: float, seeds: range, streams: int
+    cluster: Cluster, shape: Synthetic, rates: list[float] | None, duration: float, seeds: range, streams: int
 ) -> AsyncIterator[dict[str, Any]]:
     await cluster.describe()
     status = await cluster.status()
@@ -95,7 +95,7 @@ async def _take_turns(
         for rate, placement in cells[:: -1 if seed % 2 else 1]:
             requests = shape.requests(max(_LEAST_REQUESTS, round(rate * duration)), rate, seed)
             async with cluster.pinned(placement):
-                load = await run_load(cluster, Load(requests, None, targets, skips_idle=True), lambda _: None)
+                load = await run_load(cluster, LoadSpec(requests, None, targets, skips_idle=True), lambda _: None)
             if errors := [outcome.error for outcome in load.outcomes if outcome.error]:
                 raise SystemExit(f"a request failed: {errors[0]}")
             measured.append((rate, placement, requests, load))

@@ -14,7 +14,7 @@ _NAME = "sweep-journal.json"
 
 
 @dataclass(slots=True)
-class Journal:
+class SweepJournal:
     experiment: dict[str, Any]
     """Whatever would make two halves of a sweep unfit to compare, if it differed."""
     pools: dict[str, int]

@@ -23,12 +23,12 @@ _TICK_SECONDS = 0.1
 _REST_SECONDS = 0.05  # what is kept of an idle spell, for the server to tidy up in
 _MOST_LAG = 0.05  # seconds, at the 99th percentile
 _MOST_CPU = 0.85
-_LEAST_PATIENCE = 120  # seconds
-_PATIENCE = 5  # times as long as the targets allow
+_LEAST_TIMEOUT = 120  # seconds
+_TIMEOUT_FACTOR = 5  # times as long as the targets allow
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class LoadSpec:
     requests: Sequence[Request]
     block_tokens: float | None
     targets: Targets
@@ -51,13 +51,13 @@ class Measured:
         return {"saturated": saturated, "lag_p99_ms": self.lag * 1000, "cpu_share": self.cpu_share}
 
 
-async def run_load(server: Server, load: Load, show: Callable[[str], None]) -> Measured:
+async def run_load(server: Server, load: LoadSpec, show: Callable[[str], None]) -> Measured:
     _allow_many_connections()
     return await _Generator(server, load).run(show)
 
 
 class _Generator:
-    def __init__(self, server: Server, load: Load) -> None:
+    def __init__(self, server: Server, load: LoadSpec) -> None:
         self._server = server
         self._load = load
         self._prompts = Prompts(load.block_tokens)
@@ -102,16 +102,16 @@ class _Generator:
         outcome, targets = Outcome(due - self._began, request.input_tokens, request.output_tokens), self._load.targets
         self._outcomes.append(outcome)
         prompt = self._prompts.make(request)
-        patience = max(_LEAST_PATIENCE, _PATIENCE * (targets.ttft + targets.tpot * request.output_tokens))
+        timeout = max(_LEAST_TIMEOUT, _TIMEOUT_FACTOR * (targets.ttft + targets.tpot * request.output_tokens))
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 reply = await self._server.generate(prompt, request.output_tokens)
             if not reply.chunk_times:
                 raise RequestFailedError("the answer was empty")
         except RequestFailedError as error:
             outcome.error = self._grouped(str(error))
         except TimeoutError:
-            outcome.error = self._grouped(f"no whole answer in {patience:.0f} s")
+            outcome.error = self._grouped(f"no whole answer in {timeout:.0f} s")
         else:
             self._prompts.note_answer(request, prompt + reply.token_ids)
             times = reply.chunk_times

@@ -18,15 +18,15 @@ def profile_report(profile: Profile, notes: list[str]) -> Report:
         Table("Decode step", (*batch_columns, _MS, _TOKENS_PER_SECOND), decodes),
         Table("Transfer", (*link_columns, _MS, Column("gb_per_second", "GB/s", ".2f")), transfers),
     ]
-    reading, writing = (max(row["tokens_per_second"] for row in rows) for rows in (prefills, decodes))
+    prefill_rate, decode_rate = (max(row["tokens_per_second"] for row in rows) for rows in (prefills, decodes))
     alone = decodes[0]["tokens_per_second"]
     verdict = [
-        f"One worker reads up to {figure(reading)} prompt tokens/s, and writes {figure(alone)} "
-        f"tokens/s for one stream and up to {figure(writing)} in a batch."
+        f"One worker reads up to {figure(prefill_rate)} prompt tokens/s, and writes {figure(alone)} "
+        f"tokens/s for one stream and up to {figure(decode_rate)} in a batch."
     ]
     if profile.transfer:
         kind = profile.worker_kind()
-        made, carried = reading * kind.kv_bytes_per_token / 1e9, kind.link.bytes_per_second / 1e9
+        made, carried = prefill_rate * kind.kv_bytes_per_token / 1e9, kind.link.bytes_per_second / 1e9
         too_slow = ", which is too slow for splitting to pay" * (carried < made)
         verdict.append(f"It makes KV at {figure(made)} GB/s, and the link carries {figure(carried)} GB/s{too_slow}.")
     else:

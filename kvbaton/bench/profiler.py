@@ -147,12 +147,12 @@ class Profiler:
         async def stream(length: int) -> float | None:
             return step_seconds(await self._cluster.generate(new_prompt(1), length), 0, time.monotonic())
 
-        prompts_alone, streams_alone = [await self._timer.read_new(tokens)], [await stream(answer // 2)]
+        prompts_alone, streams_alone = [await self._timer.time_prefill(tokens)], [await stream(answer // 2)]
         crowded, prompts_beside = asyncio.create_task(stream(answer)), []
         while not crowded.done():
-            if (seconds := await self._timer.read_new(tokens)) and not crowded.done():
+            if (seconds := await self._timer.time_prefill(tokens)) and not crowded.done():
                 prompts_beside.append(seconds)
-        prompts_alone.append(await self._timer.read_new(tokens))
+        prompts_alone.append(await self._timer.time_prefill(tokens))
         streams_alone.append(await stream(answer // 2))
         measured.prompt_slowdowns += [seconds / median(prompts_alone) for seconds in prompts_beside]
         if (stream_beside := await crowded) and (timed := [seconds for seconds in streams_alone if seconds]):

@@ -17,7 +17,7 @@ from kvbaton_core.errors import SetupError
 _SLOW_PROMPT = 2.5  # seconds; after a prompt, or a batch's prompts, that take this long, no larger one is tried
 _SLOW_STEP = 0.1
 _POINT_SECONDS = 0.4  # for one point in one round
-_MOST_READS = 3
+_MOST_PREFILLS = 3
 _SHORT_CONTEXT = 33  # one more than whole pages, so that all but a token of it can come from the cache
 _ANSWER_TOKENS = (12, 128)
 _LEAST_STEPS = 4
@@ -75,7 +75,7 @@ class StepTimer:
             self._first = self._round
         return self._round
 
-    async def read_new(self, tokens: int) -> float:
+    async def time_prefill(self, tokens: int) -> float:
         prompt, sent_at = new_prompt(tokens), time.monotonic()
         reply = await self._server.generate(prompt, 1)
         waited = reply.chunk_times[0] - sent_at
@@ -94,20 +94,20 @@ class StepTimer:
 
     async def _prefill(self, tokens: int) -> float:
         self._show(f"Prefill: {tokens:,} tokens")
-        times = [await self.read_new(tokens)]
-        while len(times) < _MOST_READS and sum(times) + times[-1] < _POINT_SECONDS:
-            times.append(await self.read_new(tokens))
+        times = [await self.time_prefill(tokens)]
+        while len(times) < _MOST_PREFILLS and sum(times) + times[-1] < _POINT_SECONDS:
+            times.append(await self.time_prefill(tokens))
         return self._round.prefills.setdefault(tokens, median(times))
 
     async def _explore_decodes(self) -> None:
-        limits, (longest, reading) = self._limits, max(self._round.prefills.items())
+        limits, (longest, longest_seconds) = self._limits, max(self._round.prefills.items())
         step = _SLOW_STEP
         for context in dict.fromkeys((min(_SHORT_CONTEXT, longest), longest)):
             for streams in _doubling(1, limits.most_streams):
                 # Streams start one after another, so a larger batch needs longer answers to overlap.
                 answer = min(answer_tokens(step) + streams // 2, limits.context_tokens - context)
-                to_read = (streams - len(self.warm.get(context, ()))) * context / longest * reading
-                too_large = to_read > 2 * _SLOW_PROMPT or streams * (context + answer) > _KV_SHARE * limits.kv_tokens
+                warm_up = (streams - len(self.warm.get(context, ()))) * context / longest * longest_seconds
+                too_large = warm_up > 2 * _SLOW_PROMPT or streams * (context + answer) > _KV_SHARE * limits.kv_tokens
                 if (streams > 1 and too_large) or not (seconds := await self._decode(_Batch(streams, context, answer))):
                     break
                 if (step := seconds) > _SLOW_STEP and streams > 1:
@@ -120,7 +120,7 @@ class StepTimer:
         """Over the time in which all of them ran. None if they hardly did."""
         self._show(f"Decode: {batch.streams} streams after {batch.context:,} tokens")
         while len(self.warm.get(batch.context, ())) < batch.streams:
-            await self.read_new(batch.context)
+            await self.time_prefill(batch.context)
         prompts = self.warm[batch.context][-batch.streams :]
         replies = await asyncio.gather(*(self._server.generate(prompt, batch.answer) for prompt in prompts))
         start, end = max(each.chunk_times[0] for each in replies), min(each.chunk_times[-1] for each in replies)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvbaton.bench.cluster import Cluster, ready_pools
-from kvbaton.bench.journal import Journal
-from kvbaton.bench.load_generator import Load, run_load
+from kvbaton.bench.journal import SweepJournal
+from kvbaton.bench.load_generator import LoadSpec, run_load
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.planner.tuning import step_to_pin
@@ -57,9 +57,10 @@ class Design:
     def count(self, rate: float) -> int:
         return max(_LEAST_REQUESTS, round(rate * self.seconds))
 
-    def load(self, rate: float, repeat: int) -> Load:
+    def load(self, rate: float, repeat: int) -> LoadSpec:
         count = self.count(rate) + math.ceil(self.count(rate) * _WARM_UP)
-        return Load(self.workload.requests(count, rate, self.seed + repeat), self.workload.block_tokens, self.targets)
+        requests = self.workload.requests(count, rate, self.seed + repeat)
+        return LoadSpec(requests, self.workload.block_tokens, self.targets)
 
     def figures(self, outcomes: list[Outcome], rate: float) -> dict[str, Any]:
         return summarise(outcomes[-self.count(rate) :], self.targets)
@@ -72,7 +73,7 @@ class Design:
 
 
 class Sweep:
-    def __init__(self, cluster: Cluster, design: Design, journal: Journal, folder: Path) -> None:
+    def __init__(self, cluster: Cluster, design: Design, journal: SweepJournal, folder: Path) -> None:
         self._cluster = cluster
         self._design = design
         self._journal = journal

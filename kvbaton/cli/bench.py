@@ -99,14 +99,14 @@ async def _measure(
     levels: list[tuple[float | None, int | None, int]],
     show: Callable[[str], None],
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    from kvbaton.bench.load_generator import Load, run_load
+    from kvbaton.bench.load_generator import LoadSpec, run_load
     from kvbaton.workloads.outcome import summarise
 
     async def run(rate: float | None, clients: int | None, count: int) -> dict[str, Any]:
         # Clients ignore the times. This rate only keeps a conversation's turns further apart than there are clients.
         requests = traffic.workload.requests(count, rate or 2 * (clients or 1) / TURN_SECONDS, traffic.seed)
         label = f"{figure(rate)} req/s" if rate else f"{clients} at once"
-        load = Load(requests, traffic.workload.block_tokens, traffic.targets, clients)
+        load = LoadSpec(requests, traffic.workload.block_tokens, traffic.targets, clients)
         measured = await run_load(server, load, lambda text: show(f"{label}: {text}"))
         figures = summarise(measured.outcomes, traffic.targets)
         return {"rate_rps": rate, "concurrency": clients, **figures, "generator": measured.generator}

@@ -62,7 +62,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Simulate layouts, and say how many prefill and decode devices the traffic needs. It needs no GPU."""
-    from kvbaton.planner.goodput import Question, Result
+    from kvbaton.planner.goodput import Result, Scenario
     from kvbaton.planner.recommendation import settings_text
     from kvbaton.planner.report import Plan, describe, plan_report
     from kvbaton.planner.search import best_for_budget
@@ -88,22 +88,22 @@ def plan(
         if not has_budget and not (rate := rate or traffic.rate):
             raise SetupError("give --gpus to find the best goodput, or --rate to find the fewest devices")
         folder = None if as_json and not out else output_folder(out, "plan")
-        question = Question(traffic.workload, traffic.targets, traffic.seed, traffic.rows)
+        scenario = Scenario(traffic.workload, traffic.targets, traffic.seed, traffic.rows)
 
         def on_result(result: Result) -> None:
             show(f"Simulating: {describe(result.layout)} serves {figure(result.goodput)} requests/s")
 
         show("Simulating")
-        with Trials(question) as trials:
+        with Trials(scenario) as trials:
             if has_budget:
                 results = best_for_budget(trials, kinds, spending, on_result)
             else:
                 results = cheapest_for_rate(trials, kinds, rate or 0, on_result)
 
-    found = Plan(question, results, name, costs, traffic.summary, rate, has_budget, traffic.notes + notes)
+    found = Plan(scenario, results, name, costs, traffic.summary, rate, has_budget, traffic.notes + notes)
     settings = None
     if folder and (best := found.best):
-        text = settings_text(best, question, name, "fp8" if fp8 else None, found.served_rate(best))
+        text = settings_text(best, scenario, name, "fp8" if fp8 else None, found.served_rate(best))
         settings = write_text(folder / "settings.yaml", text)
     elif folder:
         _remove_old_settings(folder / "settings.yaml")

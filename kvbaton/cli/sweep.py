@@ -20,7 +20,7 @@ from kvbaton_core.errors import SetupError
 
 if TYPE_CHECKING:
     from kvbaton.bench.cluster import Cluster
-    from kvbaton.bench.journal import Journal
+    from kvbaton.bench.journal import SweepJournal
     from kvbaton.planner.profile import Profile
 
 _LADDER = (0.5, 0.8, 1.1, 1.5)  # times the best goodput that is predicted
@@ -64,10 +64,10 @@ async def _sweep(
     cluster: "Cluster", flags: dict[str, Any], traffic: Traffic, folder: Path, show: Callable[[str], None]
 ) -> Report:
     from kvbaton.bench.cluster import as_running
-    from kvbaton.bench.journal import Journal
+    from kvbaton.bench.journal import SweepJournal
     from kvbaton.bench.sweep import Design, Ratio, Sweep
     from kvbaton.bench.sweep_report import sweep_report
-    from kvbaton.planner.goodput import Question, measure
+    from kvbaton.planner.goodput import Scenario, measure
     from kvbaton.planner.tuning import best_colocated, pinnable
 
     async with cluster:
@@ -77,17 +77,17 @@ async def _sweep(
             *(Ratio(count, workers - count) for count in _prefill_counts(flags["ratio"], workers)),
             Ratio(0, workers),
         ]
-        journal = Journal.open(folder, _experiment(flags, traffic, server, ratios), status, flags["resume"])
+        journal = SweepJournal.open(folder, _experiment(flags, traffic, server, ratios), status, flags["resume"])
         kind = (await _profile(cluster, flags["profile"], journal, server["model"], show)).worker_kind()
         kind = as_running(kind, status)
         if reason := kind.kv_format.immovable:
             raise SetupError(f"nothing can be split, since {reason}; profile a cluster with a worker in each pool")
-        question, predicted = Question(traffic.workload, traffic.targets, flags["seed"], traffic.rows), {}
+        scenario, predicted = Scenario(traffic.workload, traffic.targets, flags["seed"], traffic.rows), {}
         show("Tuning the colocated baseline")
-        tuned = best_colocated(question, workers, list(pinnable(kind))).layout.decode_kind
+        tuned = best_colocated(scenario, workers, list(pinnable(kind))).layout.decode_kind
         for ratio in ratios:
             show(f"Predicting {ratio.name}")
-            predicted[ratio.name] = measure(question, ratio.layout(kind, tuned), 0, long_run=False).goodput
+            predicted[ratio.name] = measure(scenario, ratio.layout(kind, tuned), 0, long_run=False).goodput
         rates = flags["rate"] or [float(f"{share * max(predicted.values()):.2g}") for share in _LADDER]
         if not rates[0]:
             raise SetupError("no layout is predicted to meet the targets; relax --ttft and --tpot, or give --rate")
@@ -127,7 +127,7 @@ def _experiment(flags: dict[str, Any], traffic: Traffic, server: dict[str, Any],
 
 
 async def _profile(
-    cluster: "Cluster", path: Path | None, journal: "Journal", model: str, show: Callable[[str], None]
+    cluster: "Cluster", path: Path | None, journal: "SweepJournal", model: str, show: Callable[[str], None]
 ) -> "Profile":
     from kvbaton.bench.profiler import Scope, take_profile
     from kvbaton.planner.profile import Profile

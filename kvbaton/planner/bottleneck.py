@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import mean
 
-from kvbaton.planner.estimate import Demand, decode_rate, link_rate, prefill_rate
+from kvbaton.planner.estimate import MeanRequest, decode_rate, link_rate, prefill_rate
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.cluster import TOO_LONG, Run
 from kvbaton.workloads.outcome import Outcome
@@ -33,24 +33,24 @@ def find_bottleneck(layout: Layout, run: Run, targets: Targets) -> Bottleneck:
             "context", f"{share:.0%} of requests are longer than the {context:,} tokens that fit", "decode"
         )
     if len(slow) > len(late):
-        return _of_slow_streams(layout, run, slow, targets)
-    return _of_late_starts(layout, run, late, targets)
+        return _of_tpot_misses(layout, run, slow, targets)
+    return _of_ttft_misses(layout, run, late, targets)
 
 
-def at_capacity(layout: Layout, demand: Demand) -> Bottleneck:
+def at_capacity(layout: Layout, request: MeanRequest) -> Bottleneck:
     """For a layout that meets its targets right up to the rate at which its queues would grow for ever."""
     if not layout.is_split:
         return Bottleneck("compute", "the workers are at the most that they can get through", "decode")
-    reading = layout.prefill * prefill_rate(layout.prefill_kind, demand)
-    writing = layout.decode * decode_rate(layout.decode_kind, demand, math.inf)
-    pool: Role = "prefill" if reading <= writing else "decode"
+    prefill_capacity = layout.prefill * prefill_rate(layout.prefill_kind, request)
+    decode_capacity = layout.decode * decode_rate(layout.decode_kind, request, math.inf)
+    pool: Role = "prefill" if prefill_capacity <= decode_capacity else "decode"
     kind, workers = (layout.prefill_kind, layout.prefill) if pool == "prefill" else (layout.decode_kind, layout.decode)
-    if workers * link_rate(kind, demand) <= min(reading, writing):
+    if workers * link_rate(kind, request) <= min(prefill_capacity, decode_capacity):
         return _link(layout, pool)
     return Bottleneck(pool, f"the {pool} pool is at the most that it can get through", pool)
 
 
-def _of_slow_streams(layout: Layout, run: Run, slow: list[Outcome], targets: Targets) -> Bottleneck:
+def _of_tpot_misses(layout: Layout, run: Run, slow: list[Outcome], targets: Targets) -> Bottleneck:
     over_by = mean(outcome.streaming - targets.tpot * (outcome.output_tokens - 1) for outcome in slow)
     if mean(outcome.transfer for outcome in slow) >= over_by:
         return _link(layout, max(run.pools, key=lambda role: run.pools[role].link_busy))
@@ -61,20 +61,18 @@ def _of_slow_streams(layout: Layout, run: Run, slow: list[Outcome], targets: Tar
     return Bottleneck("decode", "a decode step takes longer than the target for a token", "decode")
 
 
-def _of_late_starts(layout: Layout, run: Run, late: list[Outcome], targets: Targets) -> Bottleneck:
-    reader: Role = "prefill" if layout.is_split else "decode"
+def _of_ttft_misses(layout: Layout, run: Run, late: list[Outcome], targets: Targets) -> Bottleneck:
+    role: Role = "prefill" if layout.is_split else "decode"
     if sum((outcome.prefill or 0) > targets.ttft for outcome in late) > len(late) / 2:
-        return Bottleneck("prompt length", "the long prompts take longer than the target even with no queue", reader)
-    if layout.is_split and max(pool.link_busy for pool in run.pools.values()) > max(_FULL, run.pools[reader].busy):
+        return Bottleneck("prompt length", "the long prompts take longer than the target even with no queue", role)
+    if layout.is_split and max(pool.link_busy for pool in run.pools.values()) > max(_FULL, run.pools[role].busy):
         return _link(layout, max(run.pools, key=lambda role: run.pools[role].link_busy))
     if run.pools["decode"].most_pages > _FULL and not (layout.is_split and run.pools["prefill"].busy > _FULL):
         return _memory(layout)
     if layout.is_split:
         busy = run.pools["prefill"].busy
-        return Bottleneck(
-            "prefill", f"prompts queue for the prefill pool, which is busy {busy:.0%} of the time", reader
-        )
-    return Bottleneck("compute", "prompts queue for workers whose steps are full", reader)
+        return Bottleneck("prefill", f"prompts queue for the prefill pool, which is busy {busy:.0%} of the time", role)
+    return Bottleneck("compute", "prompts queue for workers whose steps are full", role)
 
 
 def _memory(layout: Layout) -> Bottleneck:

@@ -14,7 +14,7 @@ _BATCH_STEP = 1.05
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class MeanRequest:
     """The mean request, with an unlimited cache."""
 
     prompt_tokens: float
@@ -45,29 +45,29 @@ class Demand:
         )
 
 
-def even_rate(layout: Layout, demand: Demand, tpot: float = math.inf) -> float:
+def even_rate(layout: Layout, request: MeanRequest, tpot: float = math.inf) -> float:
     """Without `tpot`, it is the rate beyond which queues grow for ever."""
     if layout.placement == "colocated":
-        return layout.decode * colocated_rate(layout.decode_kind, demand, tpot)
-    prefill, decode = prefill_rate(layout.prefill_kind, demand), decode_rate(layout.decode_kind, demand, tpot)
+        return layout.decode * colocated_rate(layout.decode_kind, request, tpot)
+    prefill, decode = prefill_rate(layout.prefill_kind, request), decode_rate(layout.decode_kind, request, tpot)
     return min(layout.prefill * prefill, layout.decode * decode)
 
 
-def prefill_rate(kind: WorkerKind, demand: Demand) -> float:
+def prefill_rate(kind: WorkerKind, request: MeanRequest) -> float:
     per_token = min(kind.cost.seconds(size) / size for size in _sizes(kind.step_tokens))
-    return min(1 / (demand.prompt_tokens * per_token + demand.pairs * kind.cost.per_pair), link_rate(kind, demand))
+    return min(1 / (request.prompt_tokens * per_token + request.pairs * kind.cost.per_pair), link_rate(kind, request))
 
 
-def decode_rate(kind: WorkerKind, demand: Demand, tpot: float) -> float:
-    return min(_best_rate(_decoding(kind, demand), tpot), link_rate(kind, demand))
+def decode_rate(kind: WorkerKind, request: MeanRequest, tpot: float) -> float:
+    return min(_best_rate(_decoding(kind, request), tpot), link_rate(kind, request))
 
 
-def colocated_rate(kind: WorkerKind, demand: Demand, tpot: float) -> float:
-    return _best_rate(_doing_both(kind, demand), tpot) if demand.steps else prefill_rate(kind, demand)
+def colocated_rate(kind: WorkerKind, request: MeanRequest, tpot: float) -> float:
+    return _best_rate(_colocated(kind, request), tpot) if request.steps else prefill_rate(kind, request)
 
 
-def open_streams(layout: Layout, demand: Demand, rate: float) -> float:
-    points = (_decoding if layout.is_split else _doing_both)(layout.decode_kind, demand)
+def open_streams(layout: Layout, request: MeanRequest, rate: float) -> float:
+    points = (_decoding if layout.is_split else _colocated)(layout.decode_kind, request)
     enough = (point for point in points if layout.decode * point.rate >= 0.999 * rate)
     return layout.decode * next(enough, points[-1]).streams
 
@@ -85,36 +85,36 @@ def _best_rate(points: list[_Point], tpot: float) -> float:
 
 
 @lru_cache(maxsize=256)
-def _decoding(kind: WorkerKind, demand: Demand) -> list[_Point]:
+def _decoding(kind: WorkerKind, request: MeanRequest) -> list[_Point]:
     steps = [
-        (streams, kind.cost.seconds(0, 0, streams, streams * demand.context)) for streams in _batches(kind, demand)
+        (streams, kind.cost.seconds(0, 0, streams, streams * request.context)) for streams in _batches(kind, request)
     ]
-    return [_Point(streams, step, streams / (step * max(demand.steps, 1e-9))) for streams, step in steps]
+    return [_Point(streams, step, streams / (step * max(request.steps, 1e-9))) for streams, step in steps]
 
 
 @lru_cache(maxsize=256)
-def _doing_both(kind: WorkerKind, demand: Demand) -> list[_Point]:
+def _colocated(kind: WorkerKind, request: MeanRequest) -> list[_Point]:
     points, cost = [], kind.cost
-    for streams in _batches(kind, demand):
-        budget, context = max(1.0, kind.step_tokens - streams * kind.streams_use_budget), streams * demand.context
+    for streams in _batches(kind, request):
+        budget, context = max(1.0, kind.step_tokens - streams * kind.streams_use_budget), streams * request.context
         # The steps that a request accounts for may each have a share of its prompt, or some of them a full budget.
-        full = demand.prompt_tokens / budget
-        steps = max(demand.steps / streams, full)
-        spread = steps * cost.seconds(demand.prompt_tokens / steps, 0, streams, context)
+        full = request.prompt_tokens / budget
+        steps = max(request.steps / streams, full)
+        spread = steps * cost.seconds(request.prompt_tokens / steps, 0, streams, context)
         bunched = full * cost.seconds(budget, 0, streams, context) + (steps - full) * cost.seconds(
             0, 0, streams, context
         )
-        seconds = min(spread, bunched) + demand.pairs * cost.per_pair
+        seconds = min(spread, bunched) + request.pairs * cost.per_pair
         points.append(_Point(streams, seconds / steps, 1 / seconds))
     return points
 
 
-def link_rate(kind: WorkerKind, demand: Demand) -> float:
-    return kind.link.bytes_per_second / (demand.prompt_tokens * kind.kv_bytes_per_token)
+def link_rate(kind: WorkerKind, request: MeanRequest) -> float:
+    return kind.link.bytes_per_second / (request.prompt_tokens * kind.kv_bytes_per_token)
 
 
-def _batches(kind: WorkerKind, demand: Demand) -> Iterator[float]:
-    return _sizes(min(kind.kv_tokens / max(demand.own_context, 1), kind.max_running or math.inf))
+def _batches(kind: WorkerKind, request: MeanRequest) -> Iterator[float]:
+    return _sizes(min(kind.kv_tokens / max(request.own_context, 1), kind.max_running or math.inf))
 
 
 def _sizes(most: float) -> Iterator[float]:

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from kvbaton.planner.bottleneck import Bottleneck, at_capacity, find_bottleneck
-from kvbaton.planner.estimate import Demand, even_rate, open_streams
+from kvbaton.planner.estimate import MeanRequest, even_rate, open_streams
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.cluster import Options, Run, simulate
 from kvbaton.workloads.outcome import Outcome, attainment, strain, summarise
@@ -28,21 +28,21 @@ _LEAST_LOAD = 1e-3  # of the even rate; a layout that misses even there has no g
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class Scenario:
     workload: Workload
     targets: Targets
     seed: int = 0
     trace_rows: int | None = None
-    _demands: dict[int, Demand] = field(default_factory=dict, compare=False)
+    _mean_requests: dict[int, MeanRequest] = field(default_factory=dict, compare=False)
 
-    def demand(self, layout: Layout) -> Demand:
-        if (context := layout.decode_kind.context) not in self._demands:
+    def mean_request(self, layout: Layout) -> MeanRequest:
+        if (context := layout.decode_kind.context) not in self._mean_requests:
             requests = self.workload.requests(min(self.trace_rows or _LONG_RUN[0], _LONG_RUN[1]), 1, self.seed)
-            self._demands[context] = Demand.of(requests, self.workload.block_tokens, context)
-        return self._demands[context]
+            self._mean_requests[context] = MeanRequest.of(requests, self.workload.block_tokens, context)
+        return self._mean_requests[context]
 
     def estimate(self, layout: Layout) -> float:
-        return even_rate(layout, self.demand(layout), self.targets.tpot)
+        return even_rate(layout, self.mean_request(layout), self.targets.tpot)
 
     @property
     def queue_seconds(self) -> float:
@@ -71,17 +71,17 @@ class _Trial:
     run: Run
 
 
-def measure(question: Question, layout: Layout, guess: float, long_run: bool, first: _Trial | None = None) -> Result:
+def measure(scenario: Scenario, layout: Layout, guess: float, long_run: bool, first: _Trial | None = None) -> Result:
     """`first` is the run at the guess, if that has been made."""
-    cell, copies = _cell(question, layout, long_run)
-    estimate = question.estimate(cell)
-    ceiling = _ceiling(question, cell)
-    count = _request_count(question, cell, long_run)
+    cell, copies = _cell(scenario, layout, long_run)
+    estimate = scenario.estimate(cell)
+    ceiling = _ceiling(scenario, cell)
+    count = _request_count(scenario, cell, long_run)
     tolerance = RESOLUTION if long_run else 1.12
 
     def trial(rate: float) -> _Trial:
         # At a light load a short run settles at once.
-        return _try(question, cell, rate, count if rate > estimate / 8 else min(count, _SHORT_RUN[1]))
+        return _try(scenario, cell, rate, count if rate > estimate / 8 else min(count, _SHORT_RUN[1]))
 
     good = bad = None
     trials: list[_Trial] = []
@@ -101,54 +101,54 @@ def measure(question: Question, layout: Layout, guess: float, long_run: bool, fi
     shown = good or trials[-1]
     if long_run and good:  # light loads settle at once, so short runs will do
         far = [goodput * share for share in _FAR_RATES if _is_new(goodput * share, trials)]
-        trials += [_try(question, cell, rate, min(count, _SHORT_RUN[1])) for rate in far]
+        trials += [_try(scenario, cell, rate, min(count, _SHORT_RUN[1])) for rate in far]
     return Result(
         layout=layout,
         goodput=goodput * copies,
         long_run=long_run,
-        bottleneck=find_bottleneck(cell, bad.run, question.targets)
+        bottleneck=find_bottleneck(cell, bad.run, scenario.targets)
         if bad
-        else at_capacity(cell, question.demand(cell)),
-        attainment=sorted((each.rate * copies, attainment(_scored(each.run), question.targets)) for each in trials),
-        figures=summarise(_scored(shown.run), question.targets),
+        else at_capacity(cell, scenario.mean_request(cell)),
+        attainment=sorted((each.rate * copies, attainment(_scored(each.run), scenario.targets)) for each in trials),
+        figures=summarise(_scored(shown.run), scenario.targets),
         most_streams=shown.run.most_streams,
         most_open=math.ceil(shown.run.most_open * copies),
     )
 
 
-def challenge(question: Question, layout: Layout, rate: float, long_run: bool = True) -> Result | None:
+def challenge(scenario: Scenario, layout: Layout, rate: float, long_run: bool = True) -> Result | None:
     """A measurement, unless one run shows that the layout does not reach this rate."""
-    cell, copies = _cell(question, layout, long_run)
-    if rate / copies > _ceiling(question, cell):
+    cell, copies = _cell(scenario, layout, long_run)
+    if rate / copies > _ceiling(scenario, cell):
         return None
-    first = _try(question, cell, rate / copies, _request_count(question, cell, long_run))
-    return measure(question, layout, rate, long_run, first) if first.strain <= 1 else None
+    first = _try(scenario, cell, rate / copies, _request_count(scenario, cell, long_run))
+    return measure(scenario, layout, rate, long_run, first) if first.strain <= 1 else None
 
 
-def _cell(question: Question, layout: Layout, long_run: bool) -> tuple[Layout, float]:
+def _cell(scenario: Scenario, layout: Layout, long_run: bool) -> tuple[Layout, float]:
     # Colocated workers that share no prefixes hardly affect each other, so a few are enough to rank them.
-    is_plain = not (long_run or layout.is_split or question.workload.block_tokens)
+    is_plain = not (long_run or layout.is_split or scenario.workload.block_tokens)
     return layout.cell(_FEW_WORKERS) if is_plain else layout.cell()
 
 
-def _ceiling(question: Question, layout: Layout) -> float:
-    return math.inf if layout.placement == "auto" else even_rate(layout, question.demand(layout))
+def _ceiling(scenario: Scenario, layout: Layout) -> float:
+    return math.inf if layout.placement == "auto" else even_rate(layout, scenario.mean_request(layout))
 
 
-def _request_count(question: Question, cell: Layout, long_run: bool) -> int:
-    rate, demand, targets = question.estimate(cell), question.demand(cell), question.targets
-    streams = open_streams(cell, demand, rate * USUAL_SHARE)
+def _request_count(scenario: Scenario, cell: Layout, long_run: bool) -> int:
+    rate, request, targets = scenario.estimate(cell), scenario.mean_request(cell), scenario.targets
+    streams = open_streams(cell, request, rate * USUAL_SHARE)
     least, most = _LONG_RUN if long_run else _SHORT_RUN
-    if long_run or question.workload.block_tokens:  # a cache takes long to warm
-        least = min(max(least, question.trace_rows or 0), most)
+    if long_run or scenario.workload.block_tokens:  # a cache takes long to warm
+        least = min(max(least, scenario.trace_rows or 0), most)
     filling = min(_LIFETIMES * streams, _MOST_REQUESTS if long_run else 3 * most)
     return math.ceil(max(min(max(rate * _HORIZON * targets.ttft, least), most), filling))
 
 
-def _try(question: Question, layout: Layout, rate: float, count: int) -> _Trial:
-    workload, targets = question.workload, question.targets
-    options = Options(workload.block_tokens, queue_seconds=question.queue_seconds, targets=targets)
-    run = simulate(layout, workload.requests(count, rate, question.seed), options)
+def _try(scenario: Scenario, layout: Layout, rate: float, count: int) -> _Trial:
+    workload, targets = scenario.workload, scenario.targets
+    options = Options(workload.block_tokens, queue_seconds=scenario.queue_seconds, targets=targets)
+    run = simulate(layout, workload.requests(count, rate, scenario.seed), options)
     scored = _scored(run)
     return _Trial(rate, max(strain(scored, targets), _final_wait(scored, targets) / targets.ttft), run)
 

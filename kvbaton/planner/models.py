@@ -9,7 +9,7 @@ from kvbaton_core.errors import SetupError, did_you_mean
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class ModelSpec:
     name: str
     """As `kvbaton serve` takes it."""
     layers: int
@@ -49,14 +49,14 @@ class Model:
 
 
 PRESETS = {
-    "llama-2-70b": Model("meta-llama/Llama-2-70b-chat-hf", 80, 8192, 64, 8, 28_672, 32_000, 4096),
-    "llama-3.1-8b": Model("meta-llama/Llama-3.1-8B-Instruct", 32, 4096, 32, 8, 14_336, 128_256, 131_072),
-    "llama-3.1-70b": Model("meta-llama/Llama-3.1-70B-Instruct", 80, 8192, 64, 8, 28_672, 128_256, 131_072),
-    "qwen2.5-7b": Model("Qwen/Qwen2.5-7B-Instruct", 28, 3584, 28, 4, 18_944, 152_064, 32_768),
+    "llama-2-70b": ModelSpec("meta-llama/Llama-2-70b-chat-hf", 80, 8192, 64, 8, 28_672, 32_000, 4096),
+    "llama-3.1-8b": ModelSpec("meta-llama/Llama-3.1-8B-Instruct", 32, 4096, 32, 8, 14_336, 128_256, 131_072),
+    "llama-3.1-70b": ModelSpec("meta-llama/Llama-3.1-70B-Instruct", 80, 8192, 64, 8, 28_672, 128_256, 131_072),
+    "qwen2.5-7b": ModelSpec("Qwen/Qwen2.5-7B-Instruct", 28, 3584, 28, 4, 18_944, 152_064, 32_768),
 }
 
 
-def find_model(name: str) -> Model:
+def find_model(name: str) -> ModelSpec:
     """`name` is a preset, a config.json, a folder that holds one, or a model on the hub."""
     for key, preset in PRESETS.items():
         if name.lower() in (key, preset.name.lower()):
@@ -79,7 +79,7 @@ def find_model(name: str) -> Model:
         raise SetupError(f"cannot get the config.json of {name}, so give it as a file: {reason}") from None
 
 
-def from_config(name: str, given: dict[str, Any]) -> Model:
+def from_config(name: str, given: dict[str, Any]) -> ModelSpec:
     config = given | (given["text_config"] if isinstance(given.get("text_config"), dict) else {})
 
     def size(*keys: str, default: int | None = None) -> int:
@@ -92,7 +92,7 @@ def from_config(name: str, given: dict[str, Any]) -> Model:
     experts = size("num_local_experts", "num_experts", "n_routed_experts", default=1)
     ffn = size("moe_intermediate_size", "intermediate_size", default=hidden * 8 // 3)
     latent = size("kv_lora_rank", default=0)
-    return Model(
+    return ModelSpec(
         name=name,
         layers=size("num_hidden_layers", "n_layer"),
         hidden=hidden,

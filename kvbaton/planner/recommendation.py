@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from kvbaton.planner.devices import PRESETS
-from kvbaton.planner.goodput import Question, Result
+from kvbaton.planner.goodput import Result, Scenario
 from kvbaton_core.settings import Settings
 
 _ROUTER_TOKENS_PER_SECOND = 5000  # assumed, since routers are not simulated
@@ -19,9 +19,9 @@ _FOR_RAY_UP = """
 """
 
 
-def settings_text(result: Result, question: Question, model: str, quantization: str | None, rate: float) -> str:
+def settings_text(result: Result, scenario: Scenario, model: str, quantization: str | None, rate: float) -> str:
     layout, kind, usual = result.layout, result.layout.decode_kind, Settings.model_fields
-    routers = min(256, math.ceil(rate * (question.demand(layout).steps + 1) / _ROUTER_TOKENS_PER_SECOND))
+    routers = min(256, math.ceil(rate * (scenario.mean_request(layout).steps + 1) / _ROUTER_TOKENS_PER_SECOND))
     settings: dict[str, Any] = {
         "version": 1,
         "model": model,
@@ -30,8 +30,8 @@ def settings_text(result: Result, question: Question, model: str, quantization: 
         "prefill": layout.prefill,
         "decode": layout.decode,
         "step_tokens": kind.step_tokens,
-        "ttft": question.targets.ttft,
-        "tpot": question.targets.tpot,
+        "ttft": scenario.targets.ttft,
+        "tpot": scenario.targets.tpot,
         "routers": routers,
         "max_requests": max(usual["max_requests"].default, math.ceil(_HEADROOM * result.most_open / routers)),
     }
@@ -43,8 +43,8 @@ def settings_text(result: Result, question: Question, model: str, quantization: 
     if kind.speedups.draft_tokens and layout.is_split:  # under vLLM, that leaves a pool for what speculation rules out
         speedups["decode_draft_tokens"] = speedups.pop("draft_tokens")
     settings |= speedups
-    if question.queue_seconds > usual["max_queue_seconds"].default:
-        settings["max_queue_seconds"] = question.queue_seconds
+    if scenario.queue_seconds > usual["max_queue_seconds"].default:
+        settings["max_queue_seconds"] = scenario.queue_seconds
     if kind.kv_format.engine == "vllm":
         streams = min(kind.step_tokens, max(256, 1 << math.ceil(math.log2(_HEADROOM * max(1, result.most_streams)))))
         settings["vllm_args"] = {"max_num_seqs": streams, "max_model_len": kind.context}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvbaton.planner.goodput import RESOLUTION, Question, Result
+from kvbaton.planner.goodput import RESOLUTION, Result, Scenario
 from kvbaton.planner.layout import CELL_WORKERS, Layout
 from kvbaton.planner.link import link_assumption, link_json, link_note
 from kvbaton.reports.report import Column, Lines, Report, Series, Table, figure
@@ -23,7 +23,7 @@ _COLUMNS = (
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    question: Question
+    scenario: Scenario
     results: list[Result]
     """Best first."""
     model: str
@@ -53,11 +53,11 @@ def plan_report(plan: Plan) -> Report:
     rows = [_row(plan, result) for result in plan.results]
     layouts = [row | _details(result) for row, result in zip(rows, plan.results, strict=True)]
     leaders = [result for result in (plan.leader(True), plan.leader(False)) if result]
-    targets = plan.question.targets
+    targets = plan.scenario.targets
     document = {
         "model": plan.model,
         "costs": plan.costs,
-        "seed": plan.question.seed,
+        "seed": plan.scenario.seed,
         "targets": targets_json(targets),
         "rate_rps": plan.rate,
         "trace": plan.trace,
@@ -70,7 +70,7 @@ def plan_report(plan: Plan) -> Report:
         time_plot({describe(result.layout): result.figures["phases_ms"] for result in leaders}),
     ]
     traffic = (
-        f"Traffic: {plan.question.workload.name}, with {plan.trace['mean_input_tokens']:,.0f} tokens in and "
+        f"Traffic: {plan.scenario.workload.name}, with {plan.trace['mean_input_tokens']:,.0f} tokens in and "
         f"{plan.trace['mean_output_tokens']:,.0f} out on average. Targets: {targets_text(targets)}."
     )
     basis, notes = f"Simulated, with costs from {plan.costs}.", [traffic, *plan.notes]

@@ -7,7 +7,7 @@ from kvbaton.planner.cost import Curve, LinkCost, StepCost
 from kvbaton.planner.devices import Device
 from kvbaton.planner.layout import WorkerKind
 from kvbaton.planner.link import assume_link
-from kvbaton.planner.models import Model
+from kvbaton.planner.models import ModelSpec
 from kvbaton_core.kv.format import KvFormat
 
 _SIZES = tuple(sorted({round(2 ** (half / 2)) for half in range(33)}))
@@ -32,19 +32,19 @@ class Efficiency:
     stream_seconds: float = 22e-6
 
 
-def step_cost(model: Model, device: Device, ranks: int, efficiency: Efficiency) -> StepCost:
+def step_cost(model: ModelSpec, device: Device, ranks: int, efficiency: Efficiency) -> StepCost:
     flops, bandwidth = device.tflops * 1e12 * ranks, device.memory_gb_per_second * 1e9 * efficiency.memory * ranks
     layer_flops = flops * _ARITHMETIC * (2 if model.weight_bytes == 1 and device.has_fp8 else 1)
     head = model.vocabulary * model.hidden
 
     def seconds(tokens: int, logits: int) -> float:
-        reading = model.layer_parameters(model.experts_reached(tokens)) * model.weight_bytes / bandwidth
-        computing = 2 * tokens * model.layer_parameters(model.active_experts) / layer_flops
+        memory_bound = model.layer_parameters(model.experts_reached(tokens)) * model.weight_bytes / bandwidth
+        compute_bound = 2 * tokens * model.layer_parameters(model.active_experts) / layer_flops
         state_bytes = 2 * tokens * model.hidden
         reducing = efficiency.reduce_seconds * math.log2(ranks)
         reducing += 2 * (1 - 1 / ranks) * state_bytes / (device.peer_gb_per_second * 1e9 * efficiency.memory)
         return (
-            _slower(reading, computing)
+            _slower(memory_bound, compute_bound)
             + _slower(2 * head / bandwidth, 2 * logits * head / (flops * _ARITHMETIC))
             + model.layers * (efficiency.layer_seconds + 2 * reducing + _ROW_PASSES * state_bytes / bandwidth)
             + logits * efficiency.stream_seconds
@@ -59,7 +59,7 @@ def step_cost(model: Model, device: Device, ranks: int, efficiency: Efficiency) 
 
 
 def worker_kind(
-    model: Model, device: Device, ranks: int, link: LinkCost, efficiency: Efficiency | None = None
+    model: ModelSpec, device: Device, ranks: int, link: LinkCost, efficiency: Efficiency | None = None
 ) -> WorkerKind | None:
     """`link` is each device's. None if the model does not fit, or cannot be cut into that many parts."""
     spare = ranks * (device.memory_gb * 1e9 * _MEMORY_SHARE - _ACTIVATION_BYTES) - model.size_bytes

@@ -25,7 +25,7 @@ def best_for_budget(
     search = _Search(trials, on_result)
     families = [ratios for pair in space.pairs(kinds) if (ratios := space.ratios(*pair, budget))]
     colocated = [Layout.colocated(count, kind) for kind in kinds if (count := budget.workers(kind))]
-    search.screen_promising([max(ratios, key=trials.question.estimate) for ratios in families] + colocated)
+    search.screen_promising([max(ratios, key=trials.scenario.estimate) for ratios in families] + colocated)
     chunks = [other for leader in search.ranked(split=False)[:1] for other in other_chunks(leader, both_ways=True)]
     while neighbours := list(dict.fromkeys(chunks + search.smaller_chunks() + search.neighbours(families))):
         search.screen(neighbours)
@@ -33,10 +33,10 @@ def best_for_budget(
     for leader in search.contenders(split=True)[:1]:
         ratios = next(family for family in families if leader.layout in family)
         if leader.goodput:
-            least = _WORTH_SHOWING * trials.question.estimate(leader.layout) if len(ratios) > _RATIOS_SHOWN else 0
-            shown = [each for each in ratios if trials.question.estimate(each) >= least]
+            least = _WORTH_SHOWING * trials.scenario.estimate(leader.layout) if len(ratios) > _RATIOS_SHOWN else 0
+            shown = [each for each in ratios if trials.scenario.estimate(each) >= least]
             search.screen(shown[:: 1 + (len(shown) - 1) // _RATIOS_SHOWN])
-        if trials.question.workload.block_tokens:  # `auto` is slow to simulate, and gains most by fetching prefixes
+        if trials.scenario.workload.block_tokens:  # `auto` is slow to simulate, and gains most by fetching prefixes
             search.screen([replace(search.contenders(split=True)[0].layout, placement="auto")])
     search.settle()
     search.challenge_leaders()
@@ -53,7 +53,7 @@ def other_chunks(result: Result, both_ways: bool = False) -> list[Layout]:
 class _Search:
     def __init__(self, trials: Trials, on_result: Callable[[Result], None]) -> None:
         self._trials = trials
-        self._estimate = trials.question.estimate
+        self._estimate = trials.scenario.estimate
         self._on_result = on_result
         self._results: dict[Layout, Result] = {}
 
@@ -94,7 +94,7 @@ class _Search:
     def settle(self) -> None:
         """The rest of each kind are scaled along with their leader, since the short runs share one bias."""
         # With prefixes it also has colder caches, which makes up for that.
-        bias = 1.0 if self._trials.question.workload.block_tokens else _SHORT_RUN_BIAS
+        bias = 1.0 if self._trials.scenario.workload.block_tokens else _SHORT_RUN_BIAS
         while leaders := [each for split in (True, False) for each in self.ranked(split)[:1] if self._is_open(each)]:
             calls = [(leader.layout, bias * leader.goodput, True) for leader in leaders]
             for short, long in zip(leaders, self._trials.map(measure, calls, self._on_result), strict=True):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from kvbaton.planner import space
 from kvbaton.planner.estimate import colocated_rate, decode_rate, prefill_rate
-from kvbaton.planner.goodput import Question, Result, measure
+from kvbaton.planner.goodput import Result, Scenario, measure
 from kvbaton.planner.layout import CELL_WORKERS, Layout, WorkerKind
 from kvbaton.planner.search import WAVE, other_chunks
 from kvbaton.planner.trials import Trials
@@ -42,7 +42,7 @@ def cheapest_for_rate(
         return all(_cost(layout) <= _cost(rival.layout) for rival in enough(layout.is_split))
 
     families = [Layout(1, 1, *pair) for pair in space.pairs(kinds)] + [Layout.colocated(1, kind) for kind in kinds]
-    starts = sorted((_least(trials.question, family, rate) for family in families), key=_cost)
+    starts = sorted((_least(trials.scenario, family, rate) for family in families), key=_cost)
     while starts:
         fit(starts[:WAVE], long_run=False)
         starts = list(filter(could_win, starts[WAVE:]))
@@ -50,7 +50,7 @@ def cheapest_for_rate(
     while True:
         chunks += [other for result in ranked(split=False) for other in other_chunks(result)]
         tried = {layout.decode_kind for layout in results if not layout.is_split}
-        fresh = dict.fromkeys(_least(trials.question, each, rate) for each in chunks if each.decode_kind not in tried)
+        fresh = dict.fromkeys(_least(trials.scenario, each, rate) for each in chunks if each.decode_kind not in tried)
         if not (starts := [start for start in fresh if could_win(start)]):
             break
         fit(starts, long_run=False)
@@ -69,35 +69,35 @@ def _cost(layout: Layout) -> float:
     return layout.price or layout.devices
 
 
-def _least(question: Question, family: Layout, rate: float) -> Layout:
+def _least(scenario: Scenario, family: Layout, rate: float) -> Layout:
     """Enough for traffic that came evenly."""
-    demand, tpot = question.demand(family), question.targets.tpot
+    request, tpot = scenario.mean_request(family), scenario.targets.tpot
 
     def workers(each: float) -> int:
         return min(math.ceil(rate / each), MOST_WORKERS)
 
     if not family.is_split:
-        return family.resized(0, workers(colocated_rate(family.decode_kind, demand, tpot)))
-    prefill, decode = prefill_rate(family.prefill_kind, demand), decode_rate(family.decode_kind, demand, tpot)
+        return family.resized(0, workers(colocated_rate(family.decode_kind, request, tpot)))
+    prefill, decode = prefill_rate(family.prefill_kind, request), decode_rate(family.decode_kind, request, tpot)
     return family.resized(workers(prefill), workers(decode))
 
 
-def _fit(question: Question, start: Layout, rate: float, guess: float, long_run: bool) -> list[Result]:
+def _fit(scenario: Scenario, start: Layout, rate: float, guess: float, long_run: bool) -> list[Result]:
     """Grows the pool that holds it back until it serves the rate, then shrinks each pool while it still does."""
-    best = measure(question, start, guess, long_run)
+    best = measure(scenario, start, guess, long_run)
     tried = {start: best}
 
     def attempt(layout: Layout) -> Result:
         if layout not in tried:
-            share = best.goodput / question.estimate(best.layout)
-            tried[layout] = measure(question, layout, share * question.estimate(layout), long_run)
+            share = best.goodput / scenario.estimate(best.layout)
+            tried[layout] = measure(scenario, layout, share * scenario.estimate(layout), long_run)
         return tried[layout]
 
     while 0 < best.goodput < rate and len(tried) < _MOST_MOVES and (larger := _grown(best, rate)) != best.layout:
         best = attempt(larger)
     for fewer_prefill in (True, False):
         while best.goodput >= rate and (smaller := _shrunk(best.layout, fewer_prefill)):
-            if question.estimate(smaller) < rate or attempt(smaller).goodput < rate:
+            if scenario.estimate(smaller) < rate or attempt(smaller).goodput < rate:
                 break
             best = tried[smaller]
     return list(tried.values())

@@ -9,21 +9,21 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from kvbaton.planner.goodput import Question
+from kvbaton.planner.goodput import Scenario
 from kvbaton_core.errors import SetupError
 
 T = TypeVar("T")
 _MOST_PROCESSES = 8
-_question: Question  # in each helper process, so that a long trace is sent only once
+_scenario: Scenario  # in each helper process, so that a long trace is sent only once
 
 
 class Trials:
-    def __init__(self, question: Question, processes: int | None = None) -> None:
-        self.question = question
+    def __init__(self, scenario: Scenario, processes: int | None = None) -> None:
+        self.scenario = scenario
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count, spawn = processes or min(cores, _MOST_PROCESSES), multiprocessing.get_context("spawn")
         self._other_children = set(multiprocessing.active_children())
-        self._pool = ProcessPoolExecutor(count, spawn, _adopt, (question,)) if count > 1 else None
+        self._pool = ProcessPoolExecutor(count, spawn, _adopt, (scenario,)) if count > 1 else None
 
     def map(
         self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]], on_done: Callable[[T], None]
@@ -40,7 +40,7 @@ class Trials:
 
     def _each(self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> Iterable[T]:
         if not self._pool:
-            return (function(self.question, *arguments) for arguments in calls)
+            return (function(self.scenario, *arguments) for arguments in calls)
         futures = [self._pool.submit(partial(_call, function), arguments) for arguments in calls]
         return (future.result() for future in futures)
 
@@ -54,9 +54,9 @@ class Trials:
             self._pool.shutdown()
 
 
-def _adopt(question: Question) -> None:
-    global _question
-    _question = question
+def _adopt(scenario: Scenario) -> None:
+    global _scenario
+    _scenario = scenario
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and ends this process
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
@@ -68,4 +68,4 @@ def _end_with_parent() -> None:
 
 
 def _call(function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-    return function(_question, *arguments)
+    return function(_scenario, *arguments)

@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kvbaton.planner.goodput import RESOLUTION, Question, Result, challenge, measure
+from kvbaton.planner.goodput import RESOLUTION, Result, Scenario, challenge, measure
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.space import next_chunk
 
 
-def best_colocated(question: Question, workers: int, kinds: Sequence[WorkerKind]) -> Result:
+def best_colocated(scenario: Scenario, workers: int, kinds: Sequence[WorkerKind]) -> Result:
     """An earlier kind wins a tie."""
     first, *others = (Layout.colocated(workers, kind) for kind in kinds)
-    best = measure(question, first, 0, long_run=False)
+    best = measure(scenario, first, 0, long_run=False)
     for layout in others:
         if best.goodput:
-            best = challenge(question, layout, RESOLUTION * best.goodput, long_run=False) or best
-        elif (result := measure(question, layout, 0, long_run=False)).goodput:
+            best = challenge(scenario, layout, RESOLUTION * best.goodput, long_run=False) or best
+        elif (result := measure(scenario, layout, 0, long_run=False)).goodput:
             best = result
     return best
 

@@ -58,7 +58,7 @@ class Lengths:
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class Synthetic:
     name: str
     input: Lengths
     """Of each message, without the shared prefix or the earlier turns."""
@@ -97,11 +97,11 @@ def arrival_times(count: int, rate: float, burstiness: float, seed: int) -> list
 
 
 SHAPES = {
-    "chat": Shape("chat", Lengths(256), Lengths(64)),
-    "documents": Shape("documents", Lengths(1024), Lengths(32)),
-    "writing": Shape("writing", Lengths(32), Lengths(256)),
-    "turns": Shape("turns", Lengths(48), Lengths(48), shared_tokens=512, turns=4),
-    "retrieval": Shape("retrieval", Lengths(12_000), Lengths(256)),
+    "chat": Synthetic("chat", Lengths(256), Lengths(64)),
+    "documents": Synthetic("documents", Lengths(1024), Lengths(32)),
+    "writing": Synthetic("writing", Lengths(32), Lengths(256)),
+    "turns": Synthetic("turns", Lengths(48), Lengths(48), shared_tokens=512, turns=4),
+    "retrieval": Synthetic("retrieval", Lengths(12_000), Lengths(256)),
 }
 USUAL_TARGETS = {
     "chat": Targets(3, 0.1),

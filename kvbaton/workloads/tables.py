@@ -21,7 +21,7 @@ _CELL_CHARACTERS = 2**24
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class TableRow:
     line: int
     cells: dict[str, object]
     """By the column's plain name."""
@@ -38,7 +38,7 @@ def plain_name(column: str) -> str:
     return re.sub("[^a-z0-9]", "", column.lower().replace("\N{MICRO SIGN}", "u"))
 
 
-def read_records(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
+def read_rows(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[TableRow]:
     """Yields nothing from delimited text that has no header. Raises `RowError` for a line that cannot be split."""
     text = _read_text(path)
     if re.match(r"\s*\[\s*\{", text):
@@ -76,16 +76,16 @@ def _encoding(data: bytes) -> str:
     return "utf-8"
 
 
-def _json_lines(lines: list[str]) -> Iterator[Record]:
+def _json_lines(lines: list[str]) -> Iterator[TableRow]:
     for number, line in enumerate(lines, 1):
         if (line := line.strip()) and not line.startswith(("#", "//", "```")):
             try:
-                yield _json_record(number, json.loads(line))
+                yield _json_row(number, json.loads(line))
             except (ValueError, RecursionError) as error:
                 raise RowError(number, f"it is not valid JSON: {getattr(error, 'msg', error)}") from None
 
 
-def _json_array(text: str) -> Iterator[Record]:
+def _json_array(text: str) -> Iterator[TableRow]:
     decoder, between = json.JSONDecoder(), re.compile(r"[\s,]*")
     position, counted_to, line = text.index("[") + 1, 0, 1
     while (gap := between.match(text, position)) and not text.startswith("]", gap.end()):
@@ -94,16 +94,16 @@ def _json_array(text: str) -> Iterator[Record]:
             value, position = decoder.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
             raise RowError(line, f"it is not valid JSON: {getattr(error, 'msg', error)}") from None
-        yield _json_record(line, value)
+        yield _json_row(line, value)
 
 
-def _json_record(line: int, value: object) -> Record:
+def _json_row(line: int, value: object) -> TableRow:
     if not isinstance(value, dict):
         raise RowError(line, "it should be a JSON object")
-    return Record(line, {plain_name(key): cell for key, cell in value.items()})
+    return TableRow(line, {plain_name(key): cell for key, cell in value.items()})
 
 
-def _delimited(lines: list[str], is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
+def _delimited(lines: list[str], is_header: Callable[[Sequence[str]], bool]) -> Iterator[TableRow]:
     csv.field_size_limit(_CELL_CHARACTERS)
     for start, line in enumerate(lines[:_HEADER_LINES]):
         for separator in _SEPARATORS:
@@ -113,7 +113,7 @@ def _delimited(lines: list[str], is_header: Callable[[Sequence[str]], bool]) -> 
     return iter(())
 
 
-def _rows(lines: list[str], start: int, separator: str, names: list[str]) -> Iterator[Record]:
+def _rows(lines: list[str], start: int, separator: str, names: list[str]) -> Iterator[TableRow]:
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise RowError(start, f"two columns are named {repeated[0]}")
     reader = csv.reader((line + "\n" for line in lines[start:]), delimiter=separator, skipinitialspace=True)
@@ -127,7 +127,7 @@ def _rows(lines: list[str], start: int, separator: str, names: list[str]) -> Ite
                 raise RowError(line, f"{cause}; a value that contains {separator!r} needs quotes")
             # Files that were joined repeat their header.
             if any(plain_name(cell) != name for cell, name in zip(cells, names, strict=False)):
-                yield Record(line, dict(zip(names, cells, strict=False)))
+                yield TableRow(line, dict(zip(names, cells, strict=False)))
     except csv.Error as error:
         raise RowError(start + reader.line_num, str(error)) from None
 

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 from kvbaton.workloads import cells
-from kvbaton.workloads.tables import RowError, read_records
+from kvbaton.workloads.tables import RowError, read_rows
 from kvbaton.workloads.trace import Trace
 from kvbaton.workloads.workload import Request
 from kvbaton_core.errors import SetupError
@@ -105,16 +105,16 @@ def _read_columns(path: Path) -> tuple[dict[str, list[tuple[int, object]]], list
     columns: dict[str, list[tuple[int, object]]] = {kind: [] for kind in kinds}
     names: dict[str, None] = {}
     chosen: dict[str, str] = {}
-    for record in read_records(path, _has_lengths):
-        if not names.keys() >= record.cells.keys():
-            names |= dict.fromkeys(record.cells)
+    for row in read_rows(path, _has_lengths):
+        if not names.keys() >= row.cells.keys():
+            names |= dict.fromkeys(row.cells)
             found = {kind: match[0] for kind, patterns in kinds.items() if (match := _find(patterns, names))}
             chosen = found | chosen
         for kind, column in columns.items():
-            cell = record.cells.get(chosen.get(kind, "no such column"))
-            if kind == "time" and chosen.get(kind) == "time" and (date := record.cells.get("date")):
+            cell = row.cells.get(chosen.get(kind, "no such column"))
+            if kind == "time" and chosen.get(kind) == "time" and (date := row.cells.get("date")):
                 cell = f"{date} {cell}"
-            column.append((record.line, cell))
+            column.append((row.line, cell))
     if not _has_lengths(names):
         raise SetupError(
             f"{path} has no requests: it needs rows under a header that names their lengths, such as "

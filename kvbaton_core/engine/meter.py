@@ -15,10 +15,10 @@ from kvbaton_core.rates import StepRates
 _WINDOW_SECONDS = 0.2  # a pass that is collected late makes the next look short, so single passes mislead
 # Spreads, as shares of the figure in question.
 _NOISE = 0.1  # of one window
-_FIRST_DOUBT = (0.3, 0.3, 2.0, 1.0, 1.0)  # of each rate after the warm-up, which hardly shows attention
+_FIRST_DEVIATION = (0.3, 0.3, 2.0, 1.0, 1.0)  # of each rate after the warm-up, which hardly shows attention
 _OWN_DRIFT = 0.005  # of each rate, from one window to the next
 _COMMON_DRIFT = 0.02  # of all together, as when a neighbour takes the same cores
-_MOST_SURPRISE = 2.0  # standard deviations, so that one stall moves little
+_MOST_DEVIATIONS = 2.0  # standard deviations, so that one stall moves little
 _LEAST_SHARE = 0.02  # of its first value, below which no rate falls
 
 _PROBE_ANSWER = 3
@@ -58,7 +58,7 @@ class StepMeter:
         self.rates = first
         self._unit = np.array(astuple(first))
         self._state = np.ones(len(self._unit))  # each rate, over its first value
-        self._doubt = np.diag(np.square(_FIRST_DOUBT))
+        self._covariance = np.diag(np.square(_FIRST_DEVIATION))
         self._counted = np.zeros(len(self._unit))
         self._seconds = 0.0
 
@@ -66,13 +66,13 @@ class StepMeter:
     def warm_up(cls, engine: Engine) -> Self:
         """Times a few batches of made-up requests, and leaves no trace in the engine's counters."""
         _probe(engine, 1)  # a first step may compile or allocate
-        jobs, (tokens, reading, lone_step) = 1, _probe(engine, 1)
+        jobs, (tokens, prefill, lone_step) = 1, _probe(engine, 1)
         batch_step, most = lone_step, min(engine.page_count // 2, engine.step_tokens // tokens)
-        while 2 * jobs <= most and (jobs < _LEAST_PROBES or reading < _PROBE_GROWTH * lone_step):
+        while 2 * jobs <= most and (jobs < _LEAST_PROBES or prefill < _PROBE_GROWTH * lone_step):
             jobs *= 2
-            tokens, reading, batch_step = _probe(engine, jobs)
+            tokens, prefill, batch_step = _probe(engine, jobs)
         engine.reset_stats()
-        per_token = max(reading - lone_step, reading / 10) / tokens
+        per_token = max(prefill - lone_step, prefill / 10) / tokens
         per_stream = min(max((batch_step - lone_step) / max(1, jobs - 1), per_token / 2), lone_step / 2)
         attention = per_token / _USUAL_PAIRS, per_token / _USUAL_CONTEXT
         return cls(StepRates(lone_step - per_stream, per_token, attention[0], per_stream, attention[1]))
@@ -87,12 +87,12 @@ class StepMeter:
 
     def _learn(self, terms: np.ndarray, seconds: float) -> None:
         state = self._state
-        doubt = self._doubt + _COMMON_DRIFT**2 * np.outer(state, state) + np.diag(np.square(_OWN_DRIFT * state))
+        prior = self._covariance + _COMMON_DRIFT**2 * np.outer(state, state) + np.diag(np.square(_OWN_DRIFT * state))
         expected = terms @ state
-        variance = terms @ doubt @ terms + (_NOISE * expected) ** 2
-        gain, most = doubt @ terms / variance, _MOST_SURPRISE * np.sqrt(variance)
+        variance = terms @ prior @ terms + (_NOISE * expected) ** 2
+        gain, most = prior @ terms / variance, _MOST_DEVIATIONS * np.sqrt(variance)
         self._state = np.maximum(state + gain * np.clip(seconds - expected, -most, most), _LEAST_SHARE)
-        self._doubt = doubt - np.outer(gain, gain) * variance
+        self._covariance = prior - np.outer(gain, gain) * variance
         self.rates = StepRates(*(self._state * self._unit).tolist())
 
 
@@ -107,5 +107,5 @@ def _probe(engine: Engine, jobs: int) -> tuple[int, float, float]:
         if engine.stats().tokens_generated >= generated + jobs:  # with drafts, one step may give several rounds
             times.append(time.perf_counter())
             generated = engine.stats().tokens_generated
-    reading, *steps = np.diff(times).tolist() or [time.perf_counter() - times[0]]
-    return jobs * length, reading, min(steps, default=reading)
+    prefill, *steps = np.diff(times).tolist() or [time.perf_counter() - times[0]]
+    return jobs * length, prefill, min(steps, default=prefill)

@@ -68,15 +68,15 @@ class PagePool:
 
     def publish(self, page: int, block_hash: bytes) -> int:
         """Caches a page that has filled up. Returns the page to use from now on, which is its twin if it has one."""
-        twin = self._page_of.get(block_hash)
-        if twin is None:
+        duplicate = self._page_of.get(block_hash)
+        if duplicate is None:
             self._page_of[block_hash] = page
             self._hash_of[page] = block_hash
             self._changes[block_hash] = True
             return page
-        self._hold(twin)
+        self._hold(duplicate)
         self.release([page])
-        return twin
+        return duplicate
 
     def take_changes(self) -> dict[bytes, bool]:
         changes, self._changes = self._changes, {}

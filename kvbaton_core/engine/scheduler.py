@@ -33,7 +33,7 @@ class Work:
 
 
 @dataclass(slots=True)
-class Plan:
+class StepPlan:
     work: list[Work] = field(default_factory=list)
     started: list[Started] = field(default_factory=list)
 
@@ -71,7 +71,7 @@ class Scheduler:
         self._reserved: dict[str, Sequence] = {}
         self._jobs: dict[str, list[Sequence]] = {}  # every sequence that is not a follower
         self._priority: deque[Sequence] = deque()  # prompts that may overtake, running or waiting
-        self._overtook = False
+        self._priority_step = False
         self._short_of_pages = False
         self._stats = EngineStats()
 
@@ -105,8 +105,8 @@ class Scheduler:
         length = len(job.prompt) + 1
         reserved = sum(len(other.pages) for other in self._reserved.values())
         over_share = not may_reserve(self._pages_for(length), reserved, self.pool.size)
-        room_to_grow = len(self._running) + len(job.choices) - 1
-        if self._short_of_pages or over_share or not self._allocate(sequence, length, room_to_grow):
+        spare_pages = len(self._running) + len(job.choices) - 1
+        if self._short_of_pages or over_share or not self._allocate(sequence, length, spare_pages):
             return None
         self._jobs[job.id] = [sequence]
         self._reserved[job.id] = sequence
@@ -120,7 +120,7 @@ class Scheduler:
         if lead is None:
             return
         (lead.choice, token), *others = first_tokens.items()
-        lead.carry_on_from([token])
+        lead.resume_from([token])
         lead.followers = [self.sequence_type.of(lead.job, choice, [token]) for choice, token in others]
         _constrain(lead, constraints)
         self._running.append(lead)
@@ -132,7 +132,7 @@ class Scheduler:
             if choice in (None, sequence.choice):
                 self._retire(sequence)
 
-    def schedule(self) -> Plan:
+    def schedule(self) -> StepPlan:
         for sequence in list(self._running):
             self.grow(sequence)
         contexts = [len(each.tokens) for each in self._running if each.pending == 1]
@@ -160,25 +160,27 @@ class Scheduler:
                 self._preempt(preempted[-1])
         return preempted
 
-    def plan(self, running: list[Sequence], budget: int) -> Plan:
+    def plan(self, running: list[Sequence], budget: int) -> StepPlan:
         """Every stream in `running` gets its next token. Prompts share the budget, in order of arrival."""
         self._short_of_pages = False
-        plan = Plan([Work(each, 1) for each in running if each.pending == 1])
+        plan = StepPlan([Work(each, 1) for each in running if each.pending == 1])
         # Prompts with priority get a short step of their own, but never two in a row, so the others still move.
-        self._overtook = bool(self._priority) and not self._overtook and _share(plan, self._overtakers(), budget)
-        if not self._overtook:
-            _share(plan, chain([each for each in running if each.pending > 1], iter(self._admit, None)), budget)
+        may_go_first = bool(self._priority) and not self._priority_step
+        self._priority_step = may_go_first and _add_prefills(plan, self._priority_prompts(), budget)
+        if not self._priority_step:
+            unfinished, admitted = [each for each in running if each.pending > 1], iter(self._admit, None)
+            _add_prefills(plan, chain(unfinished, admitted), budget)
         return plan
 
-    def update(self, plan: Plan, samples: dict[Sequence, Sample]) -> list[JobEvent]:
+    def update(self, plan: StepPlan, samples: dict[Sequence, Sample]) -> list[JobEvent]:
         """Records a finished forward pass and the tokens drawn from it."""
         self._stats.steps += 1
         events: list[JobEvent] = []
         for work in plan.work:
             lead, samplers = work.sequence, work.samplers
-            events += self._count(work)
+            events += self._count_work(work)
             if work.drafts:
-                events += self._accept(work, samples[lead].accepted)
+                events += self._accept_drafts(work, samples[lead].accepted)
             self.advance(lead, lead.computed + work.count)
             events += (self._append(sequence, samples[sequence]) for sequence in samplers)
             if not lead.prefill_only:
@@ -222,7 +224,7 @@ class Scheduler:
         self._running.append(self._waiting.popleft())
         return sequence
 
-    def _add_drafts(self, plan: Plan) -> None:
+    def _add_drafts(self, plan: StepPlan) -> None:
         """A step with a prompt in it is bound by arithmetic already, and gets none."""
         streams = [work.sequence for work in plan.work]
         if not all(each.pending == 1 and each.generated_count and not each.prefill_only for each in streams):
@@ -236,14 +238,14 @@ class Scheduler:
                     sequence.pages += self.pool.acquire(new=lacking, spare=len(streams)) or []
                 work.drafts = tuple(guessed[: len(sequence.pages) * self._block_size - len(sequence.tokens)])
 
-    def _accept(self, work: Work, accepted: tuple[Sample, ...]) -> list[JobEvent]:
+    def _accept_drafts(self, work: Work, accepted: tuple[Sample, ...]) -> list[JobEvent]:
         """The KV of the other drafts lies beyond `computed`, where the next step overwrites it."""
         sequence = work.sequence
         tokens = [self._append(sequence, sample) for sample in accepted]
         self.advance(sequence, sequence.computed + len(accepted))
         return [Drafted(sequence.job.id, len(work.drafts), len(accepted)), *tokens]
 
-    def _overtakers(self) -> Iterator[Sequence]:
+    def _priority_prompts(self) -> Iterator[Sequence]:
         self._priority = deque(each for each in self._priority if not each.generated_count)
         for sequence in self._priority:
             if not sequence.pages:
@@ -281,7 +283,7 @@ class Scheduler:
             self._running.append(follower)
         lead.followers = []
 
-    def _count(self, work: Work) -> list[JobEvent]:
+    def _count_work(self, work: Work) -> list[JobEvent]:
         sequence = work.sequence
         start, end = sequence.computed, sequence.computed + work.count + len(work.drafts)
         again = self._stats.count_work(start, end, len(sequence.job.prompt), sequence.furthest)
@@ -310,15 +312,15 @@ class Scheduler:
         self.pool.release(sequence.pages)
         self._jobs[job_id].remove(sequence)
         if sequence.followers:
-            heir, *rest = sequence.followers
-            heir.followers, heir.started = rest, sequence.started
-            self._jobs[job_id].append(heir)
-            self._waiting.appendleft(heir)
+            new_lead, *rest = sequence.followers
+            new_lead.followers, new_lead.started = rest, sequence.started
+            self._jobs[job_id].append(new_lead)
+            self._waiting.appendleft(new_lead)
         if not self._jobs[job_id]:
             del self._jobs[job_id]
 
 
-def _share(plan: Plan, prompts: Iterator[Sequence], budget: int) -> bool:
+def _add_prefills(plan: StepPlan, prompts: Iterator[Sequence], budget: int) -> bool:
     """Takes prompts only while the budget lasts. Returns whether it took any."""
     left = budget
     while left and (sequence := next(prompts, None)):

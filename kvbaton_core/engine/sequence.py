@@ -32,7 +32,7 @@ class Sequence:
     @classmethod
     def of(cls, job: Job, choice: int, generated: list[int], prefill_only: bool = False) -> "Sequence":
         sequence = cls(job, choice, list(job.prompt), prefill_only)
-        sequence.carry_on_from(generated)
+        sequence.resume_from(generated)
         return sequence
 
     @property
@@ -43,7 +43,7 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
-    def carry_on_from(self, generated: list[int]) -> None:
+    def resume_from(self, generated: list[int]) -> None:
         """Takes over tokens that another worker sampled, having computed everything before the last of them."""
         if generated:
             self.tokens.extend(generated)

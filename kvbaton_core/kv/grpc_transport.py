@@ -25,11 +25,12 @@ class GrpcTransport(Transport):
         connections = connections or max(1, min(_MOST_CONNECTIONS, _cores() // 2))  # one keeps two cores busy
         super().__init__(memory)
         self._metadata = peering.metadata
-        self._lanes = [Channels(peering, bulk=True) for _ in range(connections)]
-        self._turns = itertools.cycle(self._lanes)
+        self._connections = [Channels(peering, bulk=True) for _ in range(connections)]
+        self._rotation = itertools.cycle(self._connections)
 
     async def take(self, source: KvSource, request: pb.ChunkRequest, accept: Accept) -> KvChunk:
-        frames = call_for_frames(next(self._turns).to(source.address), f"/{_SERVICE}/Take", request, self._metadata)
+        channel = next(self._rotation).to(source.address)
+        frames = call_for_frames(channel, f"/{_SERVICE}/Take", request, self._metadata)
         try:
             async with aclosing(frames):
                 chunk = await read_chunk(frames, accept)
@@ -40,8 +41,8 @@ class GrpcTransport(Transport):
             raise TransferError(error.details()) from None
 
     async def close(self) -> None:
-        for lane in self._lanes:
-            await lane.close()
+        for channels in self._connections:
+            await channels.close()
 
     async def _borrow(self, chunk: KvChunk) -> None:
         raise TransferError("a loan came, when data was due")

@@ -11,26 +11,26 @@ class LinkMeter:
     """The bytes of the last chunks, over the time in which at least one of them was on its way."""
 
     def __init__(self) -> None:
-        self._trips: deque[tuple[float, float, int]] = deque(maxlen=_CHUNKS_KEPT)
+        self._transfers: deque[tuple[float, float, int]] = deque(maxlen=_CHUNKS_KEPT)
 
     @property
     def bytes_per_second(self) -> float:
         """0 until something has been measured."""
         seconds, counted_to = 0.0, float("-inf")
-        for began, ended, _ in sorted(self._trips):
+        for began, ended, _ in sorted(self._transfers):
             seconds += max(0.0, ended - max(began, counted_to))
             counted_to = max(counted_to, ended)
-        return sum(size for *_, size in self._trips) / seconds if seconds else 0.0
+        return sum(size for *_, size in self._transfers) / seconds if seconds else 0.0
 
     @property
     def idle_seconds(self) -> float:
-        return time.monotonic() - self._trips[-1][1] if self._trips else float("inf")
+        return time.monotonic() - self._transfers[-1][1] if self._transfers else float("inf")
 
     def note(self, size_bytes: int, began: float, ended: float) -> None:
         if size_bytes >= _LEAST_BYTES:
-            self._trips.append((began, ended, size_bytes))
+            self._transfers.append((began, ended, size_bytes))
 
     def restart(self, size_bytes: int, began: float, ended: float) -> None:
         """Forgets all but this trip."""
-        self._trips.clear()
-        self._trips.append((began, ended, size_bytes))
+        self._transfers.clear()
+        self._transfers.append((began, ended, size_bytes))

@@ -16,7 +16,7 @@ from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.tasks import stop_all
 
 # An event loop handles all that has arrived before it asks for more. With fewer calls, the two ends take turns.
-_CALLS = 8
+_CHUNKS_IN_FLIGHT = 8
 
 Accept = Callable[[pb.KvHeader], list[KvBytes]]
 """Checks a header, and returns the buffers for its chunk. Raises `TransferError`."""
@@ -52,22 +52,22 @@ class Transport(ABC):
 
         Once it has ended or been closed, nothing more is written to the destination's buffers.
         """
-        asked: deque[asyncio.Task[pb.KvHeader]] = deque()
+        in_flight: deque[asyncio.Task[pb.KvHeader]] = deque()
         try:
             while start < end:
                 # Chunks may be short, so there are at least this many more. None is asked for that may not exist.
-                certain = -(-(end - start) // self.memory.format.chunk_tokens)
-                while len(asked) < min(_CALLS, certain):
-                    request = pb.ChunkRequest(job_id=source.job_id, start=start, skip=len(asked), end=end)
-                    asked.append(asyncio.create_task(self._move(source, request, into)))
-                header = await asked[0]
-                asked.popleft()
+                least_chunks_left = -(-(end - start) // self.memory.format.chunk_tokens)
+                while len(in_flight) < min(_CHUNKS_IN_FLIGHT, least_chunks_left):
+                    request = pb.ChunkRequest(job_id=source.job_id, start=start, skip=len(in_flight), end=end)
+                    in_flight.append(asyncio.create_task(self._move(source, request, into)))
+                header = await in_flight[0]
+                in_flight.popleft()
                 if header.start != start:
                     raise TransferError(f"tokens {header.start} to {header.end} came, when those from {start} were due")
                 yield (start := header.end)
         finally:
-            await stop_all(asked)
-            asked.clear()  # a failed task's traceback leads back here, and the cycle would keep its buffers
+            await stop_all(in_flight)
+            in_flight.clear()  # a failed task's traceback leads back here, and the cycle would keep its buffers
 
     @abstractmethod
     async def take(self, source: KvSource, request: pb.ChunkRequest, accept: Accept) -> KvChunk:

@@ -35,7 +35,7 @@ class Peering:
         return ((_HEADER, self.token),)
 
     def new_server(self) -> grpc.aio.Server:
-        return new_server(interceptors=[_Gate(self.token)], silence_seconds=self.hang_seconds / 3)
+        return new_server(interceptors=[_TokenInterceptor(self.token)], silence_seconds=self.hang_seconds / 3)
 
     def open_channel(self, address: str, bulk: bool = False) -> grpc.aio.Channel:
         """A bulk channel has a connection of its own, tuned for large messages."""
@@ -69,7 +69,7 @@ def listen_on(server: grpc.aio.Server, host: str) -> str:
         raise SetupError(f"cannot listen on {host}, which is not an address of this host") from None
 
 
-class _Gate(grpc.aio.ServerInterceptor):
+class _TokenInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
         self._token = token
 

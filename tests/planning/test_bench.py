@@ -10,7 +10,7 @@ from aiohttp import web
 from typer.testing import CliRunner
 
 from kvbaton.bench.intervals import clearly_ahead, goodput, margin
-from kvbaton.bench.load_generator import Load, run_load
+from kvbaton.bench.load_generator import LoadSpec, run_load
 from kvbaton.bench.openai_server import OpenAiServer
 from kvbaton.bench.prompts import Prompts
 from kvbaton.cli import app
@@ -68,7 +68,7 @@ async def test_requests_go_out_on_time_while_earlier_ones_are_unanswered():
 
     async with strict_server(answer) as server:
         requests = [Request(number / 1000, 5, 3) for number in range(120)]
-        first, *_ = (await run_load(server, Load(requests, None, LOOSE), lambda _: None)).outcomes
+        first, *_ = (await run_load(server, LoadSpec(requests, None, LOOSE), lambda _: None)).outcomes
     assert first.ttft >= 0.119  # the chunk with the role is no token
     assert (first.output_tokens, len(first.gaps), first.cached_tokens) == (3, 2, None)
     assert ["refuses ignore_eos" in server.notes[1], "no usage" in server.notes[0]] == [True, True]
@@ -80,7 +80,7 @@ async def test_refusals_and_cut_streams_are_misses_and_a_late_generator_is_flagg
 
     async with strict_server(answer) as server:
         requests = [Request(0, 5, 3), Request(0.1, 5, 429), Request(0.1, 5, 429), Request(0.1, 5, 13)]
-        measured = await run_load(server, Load(requests, None, LOOSE), lambda _: None)
+        measured = await run_load(server, LoadSpec(requests, None, LOOSE), lambda _: None)
     figures = summarise(measured.outcomes, LOOSE)
     assert (figures["attainment"], figures["failed"]) == (0.25, 3)
     assert {error[:14]: count for error, count in figures["errors"].items()} == {

@@ -7,12 +7,12 @@ import pytest
 import yaml
 
 from kvbaton.planner.cost import LinkCost
-from kvbaton.planner.goodput import Question, measure
+from kvbaton.planner.goodput import Scenario, measure
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.link import link_assumption, link_json, link_note
 from kvbaton.planner.profile import Profile
 from kvbaton.planner.recommendation import settings_text
-from kvbaton.workloads.shapes import Lengths, Shape
+from kvbaton.workloads.shapes import Lengths, Synthetic
 from kvbaton.workloads.workload import Targets
 from tests.planning.hardware import FORMAT
 from tests.planning.test_speedups import profile_json
@@ -44,7 +44,7 @@ def test_a_speed_in_place_of_the_profiled_one_is_assumed_and_only_vllm_has_a_dir
 def test_the_settings_name_nixl_only_where_the_link_needs_it(monkeypatch, bytes_per_second, placement, transport):
     monkeypatch.setattr("kvbaton.planner.goodput._SHORT_RUN", (60, 60))
     kind = profile(engine="vllm", ranks=2).worker_kind(LinkCost(bytes_per_second))
-    question = Question(Shape("short", Lengths(100), Lengths(4)), Targets(1, 1))
+    scenario = Scenario(Synthetic("short", Lengths(100), Lengths(4)), Targets(1, 1))
     layout = Layout.colocated(2, kind) if placement == "colocated" else Layout(1, 1, kind, kind, placement)
-    text = settings_text(measure(question, layout, 0, long_run=False), question, "toy", None, rate=1)
+    text = settings_text(measure(scenario, layout, 0, long_run=False), scenario, "toy", None, rate=1)
     assert yaml.safe_load(text).get("transport") == transport

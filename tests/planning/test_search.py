@@ -7,7 +7,7 @@ import pytest
 from kvbaton.planner import space
 from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.devices import PRESETS as DEVICES
-from kvbaton.planner.goodput import Question, measure
+from kvbaton.planner.goodput import Scenario, measure
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.models import PRESETS as MODELS
 from kvbaton.planner.models import from_config
@@ -17,7 +17,7 @@ from kvbaton.planner.simulator.cluster import simulate
 from kvbaton.planner.sizing import cheapest_for_rate
 from kvbaton.planner.trials import Trials
 from kvbaton.workloads.outcome import attainment
-from kvbaton.workloads.shapes import Lengths, Shape
+from kvbaton.workloads.shapes import Lengths, Synthetic
 from kvbaton.workloads.workload import Targets
 from kvbaton_core.errors import SetupError
 from tests.planning.hardware import FORMAT, kind
@@ -33,18 +33,18 @@ def brief_runs(monkeypatch):
 
 
 def ask(prompt, answer, ttft=1.0, tpot=0.03):
-    return Question(Shape("test", Lengths(prompt), Lengths(answer)), Targets(ttft, tpot))
+    return Scenario(Synthetic("test", Lengths(prompt), Lengths(answer)), Targets(ttft, tpot))
 
 
-def search(question, devices, **changes):
-    return best_for_budget(Trials(question, 1), [kind(**changes)], space.Budget(devices), lambda _: None)
+def search(scenario, devices, **changes):
+    return best_for_budget(Trials(scenario, 1), [kind(**changes)], space.Budget(devices), lambda _: None)
 
 
 def test_goodput_is_a_rate_that_meets_the_targets_and_a_little_more_does_not():
-    question, layout = ask(100, 20, ttft=0.4), Layout(1, 2, kind(), kind())
-    goodput = measure(question, layout, 0, long_run=True).goodput
+    scenario, layout = ask(100, 20, ttft=0.4), Layout(1, 2, kind(), kind())
+    goodput = measure(scenario, layout, 0, long_run=True).goodput
     shares = [
-        attainment(simulate(layout, question.workload.requests(150, rate)).outcomes[15:], question.targets)
+        attainment(simulate(layout, scenario.workload.requests(150, rate)).outcomes[15:], scenario.targets)
         for rate in (goodput, 1.1 * goodput)
     ]
     assert shares[0] >= 0.9 > shares[1]
@@ -65,13 +65,13 @@ def test_the_ratio_follows_the_traffic(prompt, answer, prefill):
 
 
 def test_splitting_wins_under_a_tight_token_target_unless_the_link_is_slow():
-    question = ask(200, 30, ttft=0.5, tpot=0.015)
-    assert search(question, 3)[0].layout.is_split
-    assert not search(question, 3, link=LinkCost(1e5))[0].layout.is_split
+    scenario = ask(200, 30, ttft=0.5, tpot=0.015)
+    assert search(scenario, 3)[0].layout.is_split
+    assert not search(scenario, 3, link=LinkCost(1e5))[0].layout.is_split
 
 
 @pytest.mark.parametrize(
-    ("name", "question", "layout"),
+    ("name", "scenario", "layout"),
     [
         ("prefill", ask(100, 5), Layout(1, 3, kind(), kind())),
         ("decode", ask(10, 100), Layout(3, 1, kind(), kind())),
@@ -82,23 +82,23 @@ def test_splitting_wins_under_a_tight_token_target_unless_the_link_is_slow():
         ("context", ask(20_000, 5), Layout.colocated(1, kind())),
     ],
 )
-def test_the_bottleneck_is_named(name, question, layout):
-    result = measure(question, layout, 0, long_run=False)
+def test_the_bottleneck_is_named(name, scenario, layout):
+    result = measure(scenario, layout, 0, long_run=False)
     assert result.bottleneck.name == name
     assert (result.goodput == 0) == (name in ("prompt length", "context"))
 
 
 def test_a_rate_gets_the_fewest_devices_or_else_the_lowest_price():
-    question = ask(100, 20)
+    scenario = ask(100, 20)
     fast = kind(device="fast", device_price=None)
     slow_steps = replace(fast.cost, prompts=replace(fast.cost.prompts, seconds=(0.002, 2.0)))
     slow = kind(device="slow", cost=slow_steps, kv_format=replace(FORMAT, layout="other"))
-    best, *others = cheapest_for_rate(Trials(question, 1), [fast, slow], 20, lambda _: None)
+    best, *others = cheapest_for_rate(Trials(scenario, 1), [fast, slow], 20, lambda _: None)
     assert (best.layout.decode_kind.device, best.long_run) == ("fast", True)
-    assert best.goodput >= 20 > search(question, best.layout.devices - 1)[0].goodput
+    assert best.goodput >= 20 > search(scenario, best.layout.devices - 1)[0].goodput
     assert all(each.layout.prefill_kind.device == each.layout.decode_kind.device for each in others)
     priced = [replace(fast, device_price=10), replace(slow, device_price=1)]
-    assert cheapest_for_rate(Trials(question, 1), priced, 20, lambda _: None)[0].layout.decode_kind.device == "slow"
+    assert cheapest_for_rate(Trials(scenario, 1), priced, 20, lambda _: None)[0].layout.decode_kind.device == "slow"
 
 
 def test_pools_pair_across_devices_only_with_the_same_ranks_and_back_end():
@@ -139,15 +139,15 @@ def test_a_mixture_of_experts_holds_all_its_weights_and_reads_few_for_one_token(
 
 
 def test_colocated_steps_are_cut_until_prompts_stop_holding_up_the_streams():
-    question = ask(200, 20, ttft=5, tpot=0.025)
-    (best, *others) = search(question, 1, step_tokens=128)
+    scenario = ask(200, 20, ttft=5, tpot=0.025)
+    (best, *others) = search(scenario, 1, step_tokens=128)
     assert best.layout.decode_kind.step_tokens <= 16
     assert best.goodput > 1.5 * next(each.goodput for each in others if each.layout.decode_kind.step_tokens == 128)
-    sized = cheapest_for_rate(Trials(question, 1), [kind(step_tokens=128)], 0.8 * best.goodput, lambda _: None)
+    sized = cheapest_for_rate(Trials(scenario, 1), [kind(step_tokens=128)], 0.8 * best.goodput, lambda _: None)
     assert sized[0].layout.devices == 1
 
 
-def die(question):
+def die(scenario):
     os._exit(1)
 
 

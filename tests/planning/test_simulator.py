@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kvbaton.planner.cost import LinkCost, attention_pairs
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.cluster import TOO_LONG, Options, simulate
-from kvbaton.workloads.shapes import SHAPES, Lengths, Shape
+from kvbaton.workloads.shapes import SHAPES, Lengths, Synthetic
 from kvbaton.workloads.workload import Request
 from kvbaton_core.engine.scheduler import Sample, Scheduler
 from kvbaton_core.jobs import Job, Sampling, Token
@@ -101,7 +101,7 @@ def test_a_prompt_holds_up_a_stream_only_on_its_own_worker():
 
 
 def test_the_queue_of_one_worker_is_as_long_as_queueing_theory_says():
-    requests = Shape("prompts", Lengths(100), Lengths(1)).requests(4000, rate=5)
+    requests = Synthetic("prompts", Lengths(100), Lengths(1)).requests(4000, rate=5)
     waits = [outcome.ttft - 0.1 for outcome in simulate(Layout.colocated(1, kind()), requests).outcomes]
     assert mean(waits) == pytest.approx(0.5 * 0.1 / (2 * (1 - 0.5)), rel=0.1)  # M/D/1 at half load
 
@@ -120,7 +120,8 @@ def test_a_conversation_goes_back_to_the_worker_that_has_it_unless_that_was_evic
 @pytest.mark.parametrize("placement", ["split", "auto", "colocated"])
 def test_with_too_little_kv_every_request_still_ends_and_only_the_too_long_fail(placement):
     worker = kind(kv_tokens=1000)
-    requests = Shape("mixed", Lengths(200, "exponential"), Lengths(300, "exponential")).requests(120, rate=8, seed=3)
+    workload = Synthetic("mixed", Lengths(200, "exponential"), Lengths(300, "exponential"))
+    requests = workload.requests(120, rate=8, seed=3)
     run = simulate(Layout(1, 2, worker, worker, placement), requests, Options(queue_seconds=1e6))
     assert run.preemptions > 0
     assert [each.error for each in run.outcomes] == [TOO_LONG * (sum(each[1:3]) > 992) for each in requests]
@@ -147,7 +148,7 @@ def test_clients_wait_for_their_answers_and_a_busy_neighbour_slows_a_crowded_wor
 
 
 def test_roles_move_to_where_the_work_is():
-    documents = Shape("documents", Lengths(1000), Lengths(4)).requests(400, 4.5)
+    documents = Synthetic("documents", Lengths(1000), Lengths(4)).requests(400, 4.5)
     fixed = Layout(2, 6, kind(), kind())
     stuck, moving = (simulate(replace(fixed, moves_roles=moves), documents) for moves in (False, True))
     assert (stuck.moves, moving.moves) == (0, 5)
@@ -156,7 +157,7 @@ def test_roles_move_to_where_the_work_is():
 
 def test_workers_that_cannot_split_serve_as_colocated_ones_do_and_keep_their_roles():
     stuck = kind(kv_format=replace(FORMAT, immovable="it has state-space layers"))
-    requests = Shape("documents", Lengths(1000), Lengths(20)).requests(200, 4)
+    requests = Synthetic("documents", Lengths(1000), Lengths(20)).requests(200, 4)
     pools = simulate(replace(Layout(2, 6, stuck, stuck), placement="auto", moves_roles=True), requests)
     one_pool = simulate(replace(Layout.colocated(8, stuck), placement="auto"), requests)
     assert pools.moves == 0

@@ -26,7 +26,7 @@ class _BlankSequence(Sequence):
     @classmethod
     def of(cls, job: Job, choice: int, generated: list[int], prefill_only: bool = False) -> Sequence:
         sequence = cls(job, choice, job.prompt.copy(), prefill_only)
-        sequence.carry_on_from(generated)
+        sequence.resume_from(generated)
         return sequence
 
     def block_hashes(self, block_size: int) -> Any:

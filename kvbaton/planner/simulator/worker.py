@@ -14,7 +14,7 @@ from kvbaton.planner.cost import attention_pairs
 from kvbaton.planner.layout import WorkerKind
 from kvbaton.planner.simulator.clock import Clock
 from kvbaton.planner.simulator.scheduler import BlankScheduler
-from kvbaton_core.engine.scheduler import Plan, Sample
+from kvbaton_core.engine.scheduler import Sample, StepPlan
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job
 from kvbaton_core.rates import Pace
@@ -78,7 +78,7 @@ class Worker:
         self._step = self._context = 0
         self._held_up = 0.0
         # The run in progress: one step with prompts in it, or several with streams alone, each longer than the last.
-        self._plan: Plan | None = None
+        self._plan: StepPlan | None = None
         self._run_steps = self._ticket = 0
         self._run_began = self._first_step = self._step_growth = 0.0
 
@@ -233,7 +233,7 @@ class Worker:
         if stream.sequence.pages:
             self._await_next_moment(stream)
 
-    def _record(self, plan: Plan) -> None:
+    def _record(self, plan: StepPlan) -> None:
         plan.work = [work for work in plan.work if work.sequence in self._reading]
         done = {work.sequence: _SAMPLE for work in plan.work if work.count == work.sequence.pending}
         self.scheduler.update(plan, done)
@@ -271,7 +271,7 @@ class Worker:
         else:
             self._set_busy(False)
 
-    def _plan_prompts(self, streams: int) -> Plan | None:
+    def _plan_prompts(self, streams: int) -> StepPlan | None:
         budget = self.kind.step_tokens - (streams if self.kind.streams_use_budget else 0)
         if self.kind.gap_growth:
             budget = self.scheduler.budget(budget, streams, self._context, self._reading)

@@ -10,7 +10,7 @@ from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
 from kvbaton_core.engine.interface import EngineStats, Report
 from kvbaton_core.engine.options import BuiltinOptions
-from kvbaton_core.engine.scheduler import Plan, Sample, Scheduler, Work
+from kvbaton_core.engine.scheduler import Sample, Scheduler, StepPlan, Work
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.kv.format import KvFormat
@@ -54,7 +54,7 @@ class BuiltinEngine:
         report(self._refuse_failed_grammars(list(samples), self._scheduler.update(plan, samples)))
         return True
 
-    def _run(self, plan: Plan) -> dict[Sequence, Sample]:
+    def _run(self, plan: StepPlan) -> dict[Sequence, Sample]:
         rows = iter(self.model.forward([_span(work) for work in plan.work]))
         samples = {}
         for work in plan.work:

@@ -15,7 +15,7 @@ from kvbaton_core.engine.vllm.cache_events import CacheEvents
 from kvbaton_core.engine.vllm.cache_layout import CacheLayout
 from kvbaton_core.engine.vllm.exports import Exports
 from kvbaton_core.engine.vllm.grammar import MaskAllocator, constrain
-from kvbaton_core.engine.vllm.overtaking import Overtaking
+from kvbaton_core.engine.vllm.overtaking import PrioritySteps
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.engine.vllm.reservations import Reservations
 from kvbaton_core.jobs import Drafted, Job, JobEvent, Recomputed, Refused, Sampling, Started, Token
@@ -62,7 +62,7 @@ class VllmEngine:
         self._maker = RequestMaker(kv_format.block_size, runner_takes_seeds=core.vllm_config.use_v2_model_runner)
         self._reservations = Reservations(core, self._maker, kv_format, self.page_count)
         self._exports = Exports()
-        self._overtaking = Overtaking(core.scheduler)
+        self._priority_steps = PrioritySteps(core.scheduler)
         self._runs: dict[str, _Run] = {}
         self._choices: dict[str, _Choice] = {}  # by request id
         self._stats = EngineStats()
@@ -88,7 +88,7 @@ class VllmEngine:
         before, in_flight = replace(self._stats), self.passes_in_flight
         self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
         self._scheduler.drafts = {}
-        with self._overtaking.step():
+        with self._priority_steps.step():
             outputs, executed = self._core.step_fn()
         self._core.post_step(executed)
         self._exports.settle(self.passes_in_flight)
@@ -96,7 +96,7 @@ class VllmEngine:
         report([event for output in results for event in self._note_output(output)])
         # A step that only preempted, or only collected the step before it, may have made room for more.
         moved = bool(in_flight or self.passes_in_flight) or self._stats != before
-        return moved or self._overtaking.overtook or self._grammars.wait_briefly()
+        return moved or self._priority_steps.is_priority_step or self._grammars.wait_briefly()
 
     def why_not(self, job: Job) -> str | None:
         sampling = job.sampling
@@ -127,7 +127,7 @@ class VllmEngine:
         self._reservations.commit(job_id, end)
 
     def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
-        self._grammars.resume(job_id, first_tokens, partial(self._redeem, job_id, first_tokens))
+        self._grammars.resume(job_id, first_tokens, partial(self._resume_reservation, job_id, first_tokens))
 
     def abort(self, job_id: str, choice: int | None = None) -> None:
         if not self._grammars.abort(job_id, choice):
@@ -138,9 +138,9 @@ class VllmEngine:
                 self._exports.end(job_id)
                 self._connector.end_lease(job_id)
                 run.prefill_only = False
-            doomed = [request.request_id for index, request in run.requests.items() if choice in (None, index)]
-            self._core.abort_requests(doomed)
-            self._forget(run, doomed)
+            aborted = [request.request_id for index, request in run.requests.items() if choice in (None, index)]
+            self._core.abort_requests(aborted)
+            self._forget(run, aborted)
 
     def take_cache_changes(self) -> dict[bytes, bool]:
         self._cache_events.note(self._scheduler.kv_cache_manager.take_events())  # those from between steps
@@ -167,9 +167,9 @@ class VllmEngine:
             for choice, generated in job.choices.items()
         }
 
-    def _redeem(self, job_id: str, first_tokens: dict[int, int], constraints: Constraints) -> None:
-        if redeemed := self._reservations.redeem(job_id, first_tokens):
-            self._start(_Run(*redeemed, started=True), constraints)
+    def _resume_reservation(self, job_id: str, first_tokens: dict[int, int], constraints: Constraints) -> None:
+        if resumed := self._reservations.resume(job_id, first_tokens):
+            self._start(_Run(*resumed, started=True), constraints)
 
     def _start(self, run: _Run, constraints: Constraints) -> None:
         self._runs[run.job.id] = run

@@ -150,10 +150,10 @@ class KvbatonNixlConnector(PageHolds, NixlBaseConnector):
     def _spare_pages(self, shard_bytes: int, ticket: PageTicket) -> tuple[Blocks, list[list[int]]]:
         """Pairs free pages with pages of the peer that are not neighbours, as those of a real prompt seldom are."""
         layout, pool = self.layout, self._kv_cache_manager.block_pool
-        room = min(pool.get_num_free_blocks(), ticket.page_count) // _PROBE_SHARE // len(layout.page_bytes)
-        if not room:
+        most_pages = min(pool.get_num_free_blocks(), ticket.page_count) // _PROBE_SHARE // len(layout.page_bytes)
+        if not most_pages:
             raise TransferError("there are too few free pages for a test transfer")
-        count = min(room, max(1, shard_bytes // sum(layout.page_bytes)))
+        count = min(most_pages, max(1, shard_bytes // sum(layout.page_bytes)))
         counts = [1 if is_state else count for is_state in layout.is_state]
         theirs = itertools.count(1, 2)
         return [pool.get_new_blocks(each) for each in counts], [list(itertools.islice(theirs, each)) for each in counts]

@@ -6,12 +6,12 @@ from itertools import chain
 from typing import Any
 
 
-class Overtaking:
+class PrioritySteps:
     """Gives the prompts that have priority a step of their own, but never two in a row, so the others still move."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self.overtook = False
+        self.is_priority_step = False
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -20,8 +20,8 @@ class Overtaking:
         holding = scheduler.kv_holding_waiting  # resumed requests, which vLLM takes before all others that wait
         prompts = [request for request in scheduler.running if request.is_prefill_chunk]
         candidates = chain(scheduler.waiting, holding, prompts)
-        self.overtook = not self.overtook and any(request.priority < 0 for request in candidates)
-        if not self.overtook:
+        self.is_priority_step = not self.is_priority_step and any(request.priority < 0 for request in candidates)
+        if not self.is_priority_step:
             yield
             return
         for queue in (scheduler.waiting, holding):

@@ -18,7 +18,7 @@ from kvbaton_core.kv.memory import PageTable
 @dataclass(slots=True)
 class _Reservation:
     job: Job
-    stand_in: Request
+    dummy: Request
     """vLLM files pages under a request's id, so the real request inherits them by taking this one's."""
     received: int
 
@@ -45,32 +45,32 @@ class Reservations:
         if short_of_pages or not may_reserve(self._pages_for(job), others, self._page_count):
             return None
         # Any token will do in place of the first: only the blocks before it are looked up or cached.
-        stand_in = self._maker.make(lead_id(job.id), job, 0, [0], job.sampling.max_tokens)
-        cached: int | None = self._connector.reserve(stand_in, len(self._scheduler.running) + len(job.choices) - 1)
+        dummy = self._maker.make(lead_id(job.id), job, 0, [0], job.sampling.max_tokens)
+        cached: int | None = self._connector.reserve(dummy, len(self._scheduler.running) + len(job.choices) - 1)
         if cached is not None:
-            self._held[job.id] = _Reservation(job, stand_in, cached)
+            self._held[job.id] = _Reservation(job, dummy, cached)
         return cached
 
     def page_table(self, job_id: str) -> PageTable | None:
         """Returns a reservation's table. For a direct pull it lists no pages, since each group has its own."""
         if (held := self._held.get(job_id)) is None:
             return None
-        return PageTable(job_id, () if self._format.direct else self._connector.pages_of(held.stand_in), held.received)
+        return PageTable(job_id, () if self._format.direct else self._connector.pages_of(held.dummy), held.received)
 
     def commit(self, job_id: str, end: int) -> None:
         held = self._held.get(job_id)
         if held and end > held.received:
             held.received = end
-            self._cache.cache_blocks(held.stand_in, end)
+            self._cache.cache_blocks(held.dummy, end)
 
-    def redeem(self, job_id: str, first_tokens: dict[int, int]) -> tuple[Job, dict[int, Request]] | None:
+    def resume(self, job_id: str, first_tokens: dict[int, int]) -> tuple[Job, dict[int, Request]] | None:
         """Turns the reservation into a request for each choice, with as much of the prompt computed as has arrived."""
         held = self._held.pop(job_id, None)
         if held is None:
             return None
         job, requests = held.job, dict[int, Request]()
         for choice, token in first_tokens.items():
-            request_id = f"{job_id}/{choice}" if requests else held.stand_in.request_id
+            request_id = f"{job_id}/{choice}" if requests else held.dummy.request_id
             requests[choice] = self._maker.make(request_id, job, choice, [token], job.sampling.max_tokens)
         lead, *followers = requests.values()
         is_whole = held.received == len(job.prompt)
@@ -86,7 +86,7 @@ class Reservations:
     def cancel(self, job_id: str) -> None:
         """Frees a reservation, or makes it safe to free the pages of a job that has only just been redeemed."""
         if held := self._held.pop(job_id, None):
-            self._cache.free(held.stand_in)
+            self._cache.free(held.dummy)
         if job_id in self._copies:  # its pages could go to a transfer, and then be overwritten by the late copy
             self._core.collective_rpc("kvbaton_wait_for_device")
             self.check_copies(job_id)

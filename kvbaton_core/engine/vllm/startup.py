@@ -83,7 +83,7 @@ def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:
     is_async = config.scheduler_config.async_scheduling
     chosen = scheduler.ObservedAsyncScheduler if is_async else scheduler.ObservedScheduler
     config.scheduler_config.scheduler_cls = f"{scheduler.__name__}.{chosen.__name__}"
-    return EngineCore(config, Executor.get_class(config), log_stats=False, executor_fail_callback=_die_with_the_rank)
+    return EngineCore(config, Executor.get_class(config), log_stats=False, executor_fail_callback=_exit_on_rank_death)
 
 
 def _transfer_config(options: VllmOptions) -> KVTransferConfig:
@@ -105,7 +105,7 @@ def _transfer_config(options: VllmOptions) -> KVTransferConfig:
     )
 
 
-def _die_with_the_rank() -> None:
+def _exit_on_rank_death() -> None:
     """The worker is of no more use, and routers notice at once when its process ends."""
     logger.error("a tensor-parallel rank has died, so its worker stops")
     os._exit(1)

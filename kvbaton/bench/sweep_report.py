@@ -1,10 +1,10 @@
 """The report of `kvbaton sweep`."""
 
-from collections.abc import Iterable
-from statistics import mean
+import math
+from collections.abc import Iterable, Sequence
+from statistics import mean, stdev
 from typing import Any
 
-from kvbaton.bench.intervals import clearly_ahead, goodput, margin
 from kvbaton.bench.load_generator import SATURATED
 from kvbaton.bench.sweep import Design, Ratio
 from kvbaton.planner.tuning import describe_steps
@@ -13,6 +13,8 @@ from kvbaton.reports.shared import attainment_plot, cost_sentence, targets_json,
 
 Row = dict[str, Any]
 
+_T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)  # Student's, by degrees of freedom
+_SMALLEST_LEAD = 0.03
 _LAYOUT_COLUMNS = (
     Column("layout", "layout"),
     Column("goodput_rps", "goodput\nreq/s", "figure"),
@@ -68,6 +70,30 @@ def sweep_report(design: Design, runs: list[Row], setup: Row, notes: list[str]) 
     basis = f"Measured on {server['model']} at {server['address']}. Predictions are simulated from a profile."
     tables = [Table("Runs", _RATE_COLUMNS, rates), Table("Layouts", _LAYOUT_COLUMNS, layouts)]
     return Report("sweep", verdict, basis, tables, plots, _notes(design, runs, setup) + notes, data)
+
+
+def goodput(shares: Sequence[tuple[float, float]], goal: float) -> float:
+    """Where attainment, by rising rate, first falls through the goal. It is 0 if the lowest rate misses."""
+    reached, share_there = 0.0, 0.0
+    for rate, share in shares:
+        if share < goal:
+            return reached and reached + (rate - reached) * (share_there - goal) / (share_there - share)
+        reached, share_there = rate, share
+    return reached
+
+
+def margin(values: Sequence[float]) -> float | None:
+    """Half the 95% confidence interval of their mean."""
+    if (freedom := len(values) - 1) < 1:
+        return None
+    factor = _T_95[freedom - 1] if freedom <= len(_T_95) else 1.96 + 2.7 / freedom
+    return factor * stdev(values) / math.sqrt(len(values))
+
+
+def clearly_ahead(leader: Sequence[float], other: Sequence[float]) -> bool:
+    """Repeat by repeat, since each repeat gave both the same arrivals. One repeat can show nothing."""
+    leads = [ours - theirs for ours, theirs in zip(leader, other, strict=True)]
+    return (doubt := margin(leads)) is not None and mean(leads) > max(doubt, _SMALLEST_LEAD * mean(leader))
 
 
 def _at(runs: list[Row], rate: float) -> list[Row]:

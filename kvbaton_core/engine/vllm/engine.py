@@ -15,9 +15,9 @@ from kvbaton_core.engine.vllm.cache_events import CacheEvents
 from kvbaton_core.engine.vllm.cache_layout import CacheLayout
 from kvbaton_core.engine.vllm.exports import Exports
 from kvbaton_core.engine.vllm.grammar import MaskAllocator, constrain
-from kvbaton_core.engine.vllm.overtaking import PrioritySteps
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.engine.vllm.reservations import Reservations
+from kvbaton_core.engine.vllm.scheduler import PrioritySteps
 from kvbaton_core.jobs import Drafted, Job, JobEvent, Recomputed, Refused, Sampling, Started, Token
 from kvbaton_core.kv.memory import KvMemory, PageTable
 from kvbaton_core.rates import Pace

@@ -1,6 +1,8 @@
 """vLLM's schedulers, made to keep the worker's pace, and to say what they scheduled before it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -51,3 +53,38 @@ class ObservedScheduler(Scheduler):
 
 class ObservedAsyncScheduler(ObservedScheduler, AsyncScheduler):
     """On a GPU, vLLM schedules the next step while the current one runs."""
+
+
+class PrioritySteps:
+    """Gives the prompts that have priority a step of their own, but never two in a row, so the others still move."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self.is_priority_step = False
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Arranges vLLM's queues for the step that runs inside it."""
+        scheduler = self._scheduler
+        holding = scheduler.kv_holding_waiting  # resumed requests, which vLLM takes before all others that wait
+        prompts = [request for request in scheduler.running if request.is_prefill_chunk]
+        candidates = chain(scheduler.waiting, holding, prompts)
+        self.is_priority_step = not self.is_priority_step and any(request.priority < 0 for request in candidates)
+        if not self.is_priority_step:
+            yield
+            return
+        for queue in (scheduler.waiting, holding):
+            queue.remove_requests(urgent := [request for request in queue if request.priority < 0])
+            _prepend(queue, urgent)
+        for request in prompts:
+            if request.priority >= 0:  # the scheduler is about to count one step, and passes over it until the next
+                request.next_decode_eligible_step = max(request.next_decode_eligible_step, scheduler.current_step + 2)
+        recomputing = [it for it in holding if it.priority >= 0 and it.num_computed_tokens < it.num_prompt_tokens]
+        holding.remove_requests(recomputing)
+        yield
+        _prepend(holding, recomputing)
+
+
+def _prepend(queue: Any, requests: list[Any]) -> None:
+    for request in reversed(requests):
+        queue.prepend_request(request)

@@ -8,8 +8,9 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
 from kvbaton.cluster.redis_server import check_redis, find_redis_program, without_secrets
-from kvbaton.cluster.release import INSTALL_VLLM, choose_engine
+from kvbaton.cluster.sizing.defaults import choose_engine
 from kvbaton.cluster.sizing.machine import Machine
+from kvbaton.cluster.sizing.vllm import INSTALL_VLLM
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings import Settings

@@ -1,18 +1,16 @@
-"""A cluster's settings. A flag beats a `KVBATON_*` variable, which beats the YAML file, which beats the default."""
+"""The schema of a cluster's settings. `settings_loader` reads them from flags, variables and a file."""
 
-import os
+import contextlib
 import secrets
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
-from pydantic import ByteSize, Field, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic import BeforeValidator, ByteSize, Field
+from pydantic_core import PydanticCustomError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from kvbaton_core.errors import SetupError, describe, did_you_mean
+from kvbaton_core.durations import parse_seconds
 from kvbaton_core.registry.interface import Role
-from kvbaton_core.setting_types import ApiKeys, KvBits, Seconds, VllmArguments, WeightBits, Words, field_name
 
 EngineName = Literal["auto", "builtin", "vllm"]
 TransportName = Literal["auto", "grpc", "ray", "nixl"]
@@ -21,8 +19,61 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 MOST_WORKERS = 4096  # in a pool
 MOST_DRAFT_TOKENS = 16
-_ENV_PREFIX = "KVBATON_"
-_COMMAND_VARIABLES = ("KVBATON_ADDRESS", "KVBATON_CONFIG", "KVBATON_TLS")  # read by the commands, and not settings
+ENV_PREFIX = "KVBATON_"
+
+
+def field_name(key: str) -> str:
+    """A key may be spelled as its flag is."""
+    return key.lower().replace("-", "_")
+
+
+def _as_arguments(given: object) -> object:
+    if isinstance(given, str):
+        with contextlib.suppress(yaml.YAMLError):
+            given = yaml.safe_load(given)
+    if not isinstance(given, dict):
+        raise PydanticCustomError("mapping", "should be names with values, such as {max_num_seqs: 64}")
+    return {field_name(str(name).lstrip("-")): value for name, value in given.items()}
+
+
+def _as_seconds(given: object) -> object:
+    if not isinstance(given, str):
+        return given
+    if (seconds := parse_seconds(given, default_unit="s")) is None:
+        raise PydanticCustomError("time", "should be a time, such as 50ms or 2s")
+    return seconds
+
+
+def _as_words(given: object) -> list[str]:
+    items = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(item, str | int) and not isinstance(item, bool) for item in items):
+        raise PydanticCustomError("words", "should be a word, or a list of words")
+    return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
+
+
+def _as_number(given: object) -> object:
+    return int(given) if isinstance(given, str) and given.strip().isdecimal() else given
+
+
+def _as_tenants(given: object) -> dict[str, str]:
+    groups = given.items() if isinstance(given, dict) else [("", given)]
+    tenants = [(key, str(tenant)) for tenant, keys in groups for key in _as_words(keys)]
+    if not tenants and given not in ({}, []):  # such as a shell variable that was not set
+        raise PydanticCustomError("keys", "should not be empty")
+    if len(dict(tenants)) < len(set(tenants)):
+        raise PydanticCustomError("keys", "should give each key to one tenant only")
+    return dict(tenants)
+
+
+# Each of these can be written as YAML in a file, or on one line in a flag or variable.
+VllmArguments = Annotated[dict[str, Any], NoDecode, BeforeValidator(_as_arguments)]
+Seconds = Annotated[float, Field(ge=1e-6, le=1e7), BeforeValidator(_as_seconds)]
+"""A number, or one with its unit, such as 50ms."""
+WeightBits = Annotated[Literal[8], BeforeValidator(_as_number)]
+KvBits = Annotated[Literal[16], BeforeValidator(_as_number)]
+Words = Annotated[list[str], NoDecode, BeforeValidator(_as_words)]
+ApiKeys = Annotated[dict[str, str], NoDecode, BeforeValidator(_as_tenants)]
+"""Given as keys, or as tenants with their keys. Held as each key's tenant, which is empty for a key on its own."""
 
 
 class Speedups(NamedTuple):
@@ -36,7 +87,7 @@ class Speedups(NamedTuple):
 class Settings(BaseSettings):
     """docs/settings.md explains each field. None means that it is worked out from the model and the machine."""
 
-    model_config = SettingsConfigDict(env_prefix=_ENV_PREFIX, env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True)
 
     version: int = Field(1, ge=1, le=1)
     model: str | None = Field(None, min_length=1)
@@ -139,77 +190,3 @@ class Settings(BaseSettings):
         """The least and most of so many workers that may read prompts. Of too few, the decode pool has first call."""
         most = max(0, workers - self.min_decode)
         return min(self.min_prefill, most), most
-
-
-def load_settings(config: Path | None = None, **flags: Any) -> Settings:
-    """A flag that is None was not given."""
-    variables = [name for name in os.environ if name.startswith(_ENV_PREFIX) and name not in _COMMAND_VARIABLES]
-    known_variables = [_ENV_PREFIX + name.upper() for name in Settings.model_fields]
-    _check_names(variables, [*known_variables, *_COMMAND_VARIABLES], "the environment")
-    from_file = _read_file(config) if config else {}
-    from_flags = {name: value for name, value in flags.items() if value not in (None, (), [])}
-    try:
-        settings = Settings(**_merge(from_file, EnvSettingsSource(Settings)(), from_flags))
-    except ValidationError as error:
-        secret = [name for name, field in Settings.model_fields.items() if not field.repr]
-        raise SetupError(f"bad setting: {describe(error, secret)}") from None
-    if settings.ray_address and "cluster" not in settings.model_fields_set:  # the next command must find it again
-        settings = settings.model_copy(update={"cluster": "default"})
-    if settings.workers:
-        settings = _with_first_pools(settings, settings.workers)
-    if not settings.pools:
-        raise SetupError("bad setting: prefill and decode are both 0, and a cluster needs at least one worker")
-    if settings.grpc_port == settings.http_port != 0:
-        raise SetupError(f"--grpc-port and --http-port are both {settings.grpc_port}, and must differ")
-    return settings
-
-
-def _merge(*sources: dict[str, Any]) -> dict[str, Any]:
-    """`workers` and a fixed ratio are two answers to one question, so either replaces the other."""
-    merged: dict[str, Any] = {}
-    for source in sources:
-        if fixed := [name for name in ("prefill", "decode") if name in source]:
-            if "workers" in source:
-                raise SetupError(f"bad setting: workers leaves the ratio to the cluster, and {fixed[0]} fixes it")
-            merged.pop("workers", None)
-        merged |= source
-    return merged
-
-
-def _with_first_pools(settings: Settings, workers: int) -> Settings:
-    if difference := settings.pool_difference():
-        raise SetupError(f"bad setting: with workers, any worker must be able to join either pool, but {difference}")
-    has_bounds = {"min_prefill", "min_decode"} & settings.model_fields_set
-    if has_bounds and settings.min_prefill + settings.min_decode > workers:
-        bounds = f"min_prefill ({settings.min_prefill}) and min_decode ({settings.min_decode})"
-        raise SetupError(f"bad setting: {bounds} come to more than workers ({workers})")
-    least, most = settings.prefill_bounds(workers)
-    prefill = min(max(workers // 2, least), most)
-    return settings.model_copy(update={"prefill": prefill, "decode": workers - prefill})
-
-
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()  # as bytes, so that YAML itself deals with a BOM or UTF-16
-        values = yaml.safe_load(content) or {}
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{path} is not valid YAML{line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict):
-        raise SetupError(f"{path} must hold lines of the form `name: value`")
-    document = yaml.compose(content)  # unlike `values`, it still has both copies of a repeated key
-    names = [field_name(key.value) for key, _ in document.value] if document and values else []
-    _check_names(names, Settings.model_fields, str(path))
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise SetupError(f"{path} sets {repeated[0]} more than once")
-    return {field_name(key): value for key, value in values.items() if value is not None}
-
-
-def _check_names(names: Iterable[str], known: Iterable[str], source: str) -> None:
-    for name in names:
-        if name not in known:
-            raise SetupError(f"unknown setting {name} in {source}; {did_you_mean(name, known)}")

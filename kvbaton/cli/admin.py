@@ -49,7 +49,7 @@ def stop(
     config: Config = None,
 ) -> None:
     """Take down a cluster that `serve --ray-address` deployed. Ray itself carries on."""
-    from kvbaton_core.settings import load_settings
+    from kvbaton_core.settings_loader import load_settings
 
     settings = load_settings(config, ray_address=ray_address)
     if not settings.ray_address:

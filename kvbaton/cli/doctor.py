@@ -34,7 +34,7 @@ def doctor(
     """Check the installation. On a live cluster, name the bottleneck and the next thing to try."""
     from kvbaton.checkup import check_cluster, check_machine
     from kvbaton.cluster.sizing.machine import Machine
-    from kvbaton_core.settings import load_settings
+    from kvbaton_core.settings_loader import load_settings
 
     if not minutes > 0:
         raise invalid(f"--minutes should be more than 0 (got {minutes:g})")

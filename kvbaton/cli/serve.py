@@ -89,7 +89,7 @@ def serve(
     flags = {name: value for name, value in context.params.items() if name != "check" and value is not False}
     settings = None
     try:
-        from kvbaton_core.settings import load_settings
+        from kvbaton_core.settings_loader import load_settings
 
         settings = load_settings(**flags | {"config": config})
         _run(settings, check, progress)

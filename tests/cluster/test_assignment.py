@@ -14,7 +14,8 @@ from kvbaton.cluster.release import PACKAGES, Release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.vllm import check_vllm_settings
 from kvbaton_core.errors import SetupError
-from kvbaton_core.settings import Settings, load_settings
+from kvbaton_core.settings import Settings
+from kvbaton_core.settings_loader import load_settings
 from tests.support.checkout import ROOT
 
 GB = 10**9

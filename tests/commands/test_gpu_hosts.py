@@ -13,11 +13,11 @@ from kvbaton.checkup import check_machine
 from kvbaton.cluster.control import hosts
 from kvbaton.cluster.control.assignment import Host, assign_hosts
 from kvbaton.cluster.credentials import Credentials
-from kvbaton.cluster.launch.local import check_local_cluster
-from kvbaton.cluster.release import prepare_release
+from kvbaton.cluster.launch.preflight import check_local_cluster, prepare_release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
-from kvbaton_core.settings import Settings, load_settings
+from kvbaton_core.settings import Settings
+from kvbaton_core.settings_loader import load_settings
 from tests.support.programs import write_program
 from tests.support.served import refusal
 

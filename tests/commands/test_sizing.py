@@ -1,7 +1,8 @@
 import pytest
 
-from kvbaton.cluster.release import check_pairing, choose_engine
+from kvbaton.cluster.control.link_check import check_pairing
 from kvbaton.cluster.sizing.builtin import size_builtin_workers
+from kvbaton.cluster.sizing.defaults import choose_engine
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.vllm import check_vllm_settings, size_vllm_pool
 from kvbaton_core.engine.builtin.config import parse_config

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvbaton.cluster.release import check_transport, choose_transport
+from kvbaton.cluster.sizing.defaults import check_transport, choose_transport
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from kvbaton_core.errors import SetupError
-from kvbaton_core.settings import Settings, load_settings
+from kvbaton_core.settings import Settings
+from kvbaton_core.settings_loader import load_settings
 
 FILE = "# my cluster\nversion: 1\nprefill: 2\ndecode: 3\ngrpc_port: 6000\nkv_cache: 2GB\n"
 

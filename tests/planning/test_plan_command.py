@@ -13,7 +13,7 @@ from kvbaton.cli import app
 from kvbaton.cluster.sizing.vllm import check_vllm_settings
 from kvbaton.planner.trials import Trials
 from kvbaton_core.errors import SetupError
-from kvbaton_core.settings import load_settings
+from kvbaton_core.settings_loader import load_settings
 
 H100 = ("--model", "llama-3.1-8b", "--gpu", "h100")
 HOSTILE = "=$x^$<img src=x>[bold].jsonl"

@@ -14,7 +14,7 @@ from kvbaton.planner.simulator.cluster import simulate
 from kvbaton.planner.speculation import speculating
 from kvbaton.workloads.workload import Request
 from kvbaton_core.errors import SetupError
-from kvbaton_core.settings import load_settings
+from kvbaton_core.settings_loader import load_settings
 from tests.planning.hardware import COST, FORMAT, kind
 from tests.planning.test_plan_command import H100, plan  # noqa: F401
 from tests.support.engines import TOKEN_BYTES

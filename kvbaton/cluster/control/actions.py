@@ -16,9 +16,9 @@ from kvbaton.cluster.actors.router import RouterActor
 from kvbaton.cluster.actors.worker import WorkerActor
 from kvbaton.cluster.control.assignment import Assignment, Host, Occupant, assign_hosts, suitable_hosts, suits
 from kvbaton.cluster.control.hosts import ModelCopies
-from kvbaton.cluster.control.link_check import check_links
+from kvbaton.cluster.control.link_check import check_links, check_pairing
 from kvbaton.cluster.control.processes import Process, Processes
-from kvbaton.cluster.release import Release, check_pairing
+from kvbaton.cluster.release import Release
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import Role

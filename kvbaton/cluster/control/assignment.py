@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvbaton.cluster.release import INSTALL_VLLM, Release
+from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.builtin import size_builtin_workers
 from kvbaton.cluster.sizing.common import Sizing, value_bytes
 from kvbaton.cluster.sizing.machine import Machine
-from kvbaton.cluster.sizing.vllm import size_vllm_pool
+from kvbaton.cluster.sizing.vllm import INSTALL_VLLM, size_vllm_pool
 from kvbaton_core.checkpoint import stored_dtype
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.errors import SetupError

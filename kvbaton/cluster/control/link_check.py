@@ -9,8 +9,20 @@ from ray.exceptions import RayError, RayTaskError
 from kvbaton.cluster import Progress
 from kvbaton.cluster.control.processes import Process
 from kvbaton.worker.link_monitor import kv_made_per_second
-from kvbaton_core.registry.interface import WorkerRecord
-from kvbaton_core.settings import Settings
+from kvbaton_core.errors import SetupError
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.registry.interface import Role, WorkerRecord
+from kvbaton_core.settings import PlacementMode, Settings
+
+
+def check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: Progress) -> None:
+    """The one check that has to wait for the workers, since only a loaded engine knows its format."""
+    if mode == "colocated" or len(formats) < 2 or not (reason := formats["prefill"].mismatch(formats["decode"])):
+        return
+    if mode == "auto" and formats["prefill"].immovable:  # no mistake in the settings, so there is nothing to mend
+        progress(f"No request will be split, since {reason}")
+    else:
+        raise SetupError(f"the prefill and decode pools cannot pair: {reason}; --placement colocated needs no pairs")
 
 
 async def check_links(workers: Sequence[Process], settings: Settings, progress: Progress) -> None:

@@ -1,7 +1,6 @@
 """A whole cluster on this machine, from the first check to the last process."""
 
 import asyncio
-import socket
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,39 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from kvbaton.cluster import Progress, hub
-from kvbaton.cluster.control.assignment import Host, assign_hosts, suitable_hosts
 from kvbaton.cluster.control.restart_loop import RestartLoop
-from kvbaton.cluster.credentials import read_credentials
+from kvbaton.cluster.launch.preflight import check_local_cluster
 from kvbaton.cluster.local_ray import private_ray
-from kvbaton.cluster.redis_server import RedisServer, check_redis, find_redis_program, without_secrets
-from kvbaton.cluster.release import Release, prepare_release
+from kvbaton.cluster.redis_server import RedisServer, find_redis_program, without_secrets
+from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
-from kvbaton_core.errors import SetupError
-from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings import Settings
 
 _STOP_SECONDS = 3
 
 OnReady = Callable[[Release, list[dict[str, Any]]], None]
 """Takes the routers."""
-
-
-def check_local_cluster(settings: Settings, machine: Machine, progress: Progress) -> Release:
-    """All that can be told without starting a process or downloading the weights."""
-    credentials = read_credentials(settings, progress)
-    free_port(settings.host, settings.grpc_port, "--grpc-port")
-    free_port(settings.host, settings.http_port, "--http-port")
-    if settings.expect_hosts:
-        raise SetupError("expect_hosts is set, but without --ray-address the cluster is this machine alone")
-    if settings.redis_url:
-        check_redis(settings.redis_url, settings.cluster)
-    if machine.gpu_warning:
-        progress(f"Warning: {machine.gpu_warning}")
-    release = prepare_release(settings, credentials, [machine], progress)
-    hosts = [Host("", "127.0.0.1", socket.gethostname(), machine)]
-    suitable_hosts(release, hosts, "router")
-    assign_hosts(release, hosts, [], [role for role, size in settings.pools.items() for _ in range(size)])
-    return release
 
 
 def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady) -> None:

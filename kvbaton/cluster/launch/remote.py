@@ -17,10 +17,11 @@ from kvbaton.cluster.control.hosts import live_nodes, survey
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
 from kvbaton.cluster.credentials import read_credentials
 from kvbaton.cluster.launch.local import OnReady
+from kvbaton.cluster.launch.preflight import prepare_release
 from kvbaton.cluster.launch.rollout import Launch
 from kvbaton.cluster.local_ray import ACTOR_ENVIRONMENT
 from kvbaton.cluster.redis_server import check_redis
-from kvbaton.cluster.release import PACKAGES, prepare_release
+from kvbaton.cluster.release import PACKAGES
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import split_address

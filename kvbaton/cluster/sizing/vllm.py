@@ -17,6 +17,7 @@ from kvbaton_core.kv.format import ranks_divide
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.settings import Settings
 
+INSTALL_VLLM = "run `make vllm` in the checkout, or install kvbaton with its extra: pip install '.[vllm]'"
 _RANK_OVERHEAD = 1_000_000_000
 _CPU_KV_BYTES = 2_000_000_000
 _LEAST_KV_BYTES = 100_000_000

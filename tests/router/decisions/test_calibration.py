@@ -8,7 +8,7 @@ import pytest
 
 from kvbaton import KvbatonError
 from kvbaton.cluster.credentials import Credentials
-from kvbaton.cluster.release import prepare_release
+from kvbaton.cluster.launch.preflight import prepare_release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.deciding.fit import MOST_TEMPERATURE, fit
 from kvbaton.deciding.labels import hold_out

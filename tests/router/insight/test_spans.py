@@ -7,7 +7,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import open_channel
-from kvbaton_core.settings import load_settings
+from kvbaton_core.settings_loader import load_settings
 from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
 from tests.support.waiting import eventually

@@ -1,0 +1,89 @@
+"""Loads the settings. A flag beats a `KVBATON_*` variable, which beats the YAML file, which beats the default."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_settings import EnvSettingsSource
+
+from kvbaton_core.errors import SetupError, describe, did_you_mean
+from kvbaton_core.settings import ENV_PREFIX, Settings, field_name
+
+_COMMAND_VARIABLES = ("KVBATON_ADDRESS", "KVBATON_CONFIG", "KVBATON_TLS")  # read by the commands, and not settings
+
+
+def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    """A flag that is None was not given."""
+    variables = [name for name in os.environ if name.startswith(ENV_PREFIX) and name not in _COMMAND_VARIABLES]
+    known_variables = [ENV_PREFIX + name.upper() for name in Settings.model_fields]
+    _check_names(variables, [*known_variables, *_COMMAND_VARIABLES], "the environment")
+    from_file = _read_file(config) if config else {}
+    from_flags = {name: value for name, value in flags.items() if value not in (None, (), [])}
+    try:
+        settings = Settings(**_merge(from_file, EnvSettingsSource(Settings)(), from_flags))
+    except ValidationError as error:
+        secret = [name for name, field in Settings.model_fields.items() if not field.repr]
+        raise SetupError(f"bad setting: {describe(error, secret)}") from None
+    if settings.ray_address and "cluster" not in settings.model_fields_set:  # the next command must find it again
+        settings = settings.model_copy(update={"cluster": "default"})
+    if settings.workers:
+        settings = _with_first_pools(settings, settings.workers)
+    if not settings.pools:
+        raise SetupError("bad setting: prefill and decode are both 0, and a cluster needs at least one worker")
+    if settings.grpc_port == settings.http_port != 0:
+        raise SetupError(f"--grpc-port and --http-port are both {settings.grpc_port}, and must differ")
+    return settings
+
+
+def _merge(*sources: dict[str, Any]) -> dict[str, Any]:
+    """`workers` and a fixed ratio are two answers to one question, so either replaces the other."""
+    merged: dict[str, Any] = {}
+    for source in sources:
+        if fixed := [name for name in ("prefill", "decode") if name in source]:
+            if "workers" in source:
+                raise SetupError(f"bad setting: workers leaves the ratio to the cluster, and {fixed[0]} fixes it")
+            merged.pop("workers", None)
+        merged |= source
+    return merged
+
+
+def _with_first_pools(settings: Settings, workers: int) -> Settings:
+    if difference := settings.pool_difference():
+        raise SetupError(f"bad setting: with workers, any worker must be able to join either pool, but {difference}")
+    has_bounds = {"min_prefill", "min_decode"} & settings.model_fields_set
+    if has_bounds and settings.min_prefill + settings.min_decode > workers:
+        bounds = f"min_prefill ({settings.min_prefill}) and min_decode ({settings.min_decode})"
+        raise SetupError(f"bad setting: {bounds} come to more than workers ({workers})")
+    least, most = settings.prefill_bounds(workers)
+    prefill = min(max(workers // 2, least), most)
+    return settings.model_copy(update={"prefill": prefill, "decode": workers - prefill})
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()  # as bytes, so that YAML itself deals with a BOM or UTF-16
+        values = yaml.safe_load(content) or {}
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{path} is not valid YAML{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise SetupError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise SetupError(f"{path} must hold lines of the form `name: value`")
+    document = yaml.compose(content)  # unlike `values`, it still has both copies of a repeated key
+    names = [field_name(key.value) for key, _ in document.value] if document and values else []
+    _check_names(names, Settings.model_fields, str(path))
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise SetupError(f"{path} sets {repeated[0]} more than once")
+    return {field_name(key): value for key, value in values.items() if value is not None}
+
+
+def _check_names(names: Iterable[str], known: Iterable[str], source: str) -> None:
+    for name in names:
+        if name not in known:
+            raise SetupError(f"unknown setting {name} in {source}; {did_you_mean(name, known)}")

@@ -30,7 +30,7 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     if settings.ray_address and "cluster" not in settings.model_fields_set:  # the next command must find it again
         settings = settings.model_copy(update={"cluster": "default"})
     if settings.workers:
-        settings = _with_first_pools(settings, settings.workers)
+        settings = _with_initial_pools(settings, settings.workers)
     if not settings.pools:
         raise SetupError("bad setting: prefill and decode are both 0, and a cluster needs at least one worker")
     if settings.grpc_port == settings.http_port != 0:
@@ -50,7 +50,7 @@ def _merge(*sources: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _with_first_pools(settings: Settings, workers: int) -> Settings:
+def _with_initial_pools(settings: Settings, workers: int) -> Settings:
     if difference := settings.pool_difference():
         raise SetupError(f"bad setting: with workers, any worker must be able to join either pool, but {difference}")
     has_bounds = {"min_prefill", "min_decode"} & settings.model_fields_set

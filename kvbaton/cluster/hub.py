@@ -48,7 +48,7 @@ class Description:
     """Pinned to a commit or an absolute path, so that every host gets the same files."""
     config: dict[str, Any]
     weight_bytes: int
-    edition: str
+    fingerprint: str
     """It changes when the weights do."""
 
 
@@ -65,8 +65,8 @@ def describe(source: ModelSource, progress: Progress) -> Description:
     config, present = read_json(folder / "config.json"), [path.stat() for path in weight_files(folder) if path.exists()]
     size_bytes = sum(file.st_size for file in present)
     if given:
-        edition = repr([config, size_bytes, [int(file.st_mtime) for file in present]])
-        return Description(replace(source, name=str(given)), config, size_bytes, edition)
+        fingerprint = repr([config, size_bytes, [int(file.st_mtime) for file in present]])
+        return Description(replace(source, name=str(given)), config, size_bytes, fingerprint)
     source = replace(source, revision=folder.name)
     if not on_disk:
         size_bytes = sum(file.file_size or 0 for file in _weights_on_hub(source))
@@ -92,7 +92,7 @@ def _fetch(source: ModelSource, with_weights: bool, progress: Progress) -> Path:
         sizes = f"{needed / 1e9:.1f} GB of disk and {free / 1e9:.1f} GB is free"
         raise SetupError(f"{source.name} needs {sizes}; set model_cache to use another disk")
     progress(f"Downloading {needed / 1e9:.2f} GB of weights")
-    with _reporting(folder.parents[1] / "blobs", needed, progress):
+    with _reporting_download(folder.parents[1] / "blobs", needed, progress):
         return _download(source, _SMALL_FILES + _WEIGHT_FILES)
 
 
@@ -120,12 +120,12 @@ def _cached(source: ModelSource, with_weights: bool) -> Path | None:
 
 
 def _download(source: ModelSource, patterns: list[str]) -> Path:
-    with _asking_the_hub(source):
+    with _hub_errors(source):
         return Path(_snapshot(source, patterns))
 
 
 def _weights_on_hub(source: ModelSource) -> list[Any]:
-    with _asking_the_hub(source):
+    with _hub_errors(source):
         files: list[Any] = _snapshot(source, _WEIGHT_FILES, dry_run=True)
     if not files:
         raise SetupError(f"{source.name} has no weights in model.safetensors or model-*.safetensors")
@@ -152,13 +152,13 @@ def _limit_wait(request: Any) -> None:
 
 
 @contextlib.contextmanager
-def _asking_the_hub(source: ModelSource) -> Iterator[None]:
+def _hub_errors(source: ModelSource) -> Iterator[None]:
     from huggingface_hub import errors
 
     name = source.name
     if source.offline:
-        edition = f" at revision {source.revision}" if source.revision else ""
-        raise SetupError(f"offline is set, and {name}{edition} is not whole in {source.cache or 'the usual cache'}")
+        fingerprint = f" at revision {source.revision}" if source.revision else ""
+        raise SetupError(f"offline is set, and {name}{fingerprint} is not whole in {source.cache or 'the usual cache'}")
     try:
         yield
     except Exception as error:  # the hub's client lets the errors of its HTTP and storage libraries through
@@ -180,7 +180,7 @@ def _asking_the_hub(source: ModelSource) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reporting(blobs: Path, needed: int, progress: Progress) -> Iterator[None]:
+def _reporting_download(blobs: Path, needed: int, progress: Progress) -> Iterator[None]:
     """In lines rather than bars, which could not travel from another host."""
     finished = threading.Event()
     known = set(blobs.glob("*"))

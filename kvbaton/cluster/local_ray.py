@@ -37,7 +37,7 @@ def private_ray(folder: Path, secret: str, gpus: int = 0) -> Iterator[None]:
     others = set(psutil.Process().children(recursive=True))
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        with _disguised_home(folder):
+        with _temporary_home(folder):
             ray.init(
                 address="local",
                 namespace="kvbaton",
@@ -59,7 +59,7 @@ def private_ray(folder: Path, secret: str, gpus: int = 0) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _disguised_home(folder: Path) -> Iterator[None]:
+def _temporary_home(folder: Path) -> Iterator[None]:
     """Even with usage statistics off, Ray asks cloud metadata addresses where it is, unless its home has this file.
 
     It also has actors import from the working directory, where a user's own `router.py` would shadow ours.

@@ -56,7 +56,7 @@ class Release:
             moves_kv = settings.engine == "builtin" or settings.placement != "colocated"
             shared = settings.model_dump(exclude=_FOR_THE_SUPERVISOR | _FOR_ROUTERS | _FOR_ONE_POOL)
             parts = [shared, sorted(pool_arguments(settings, kind).items()), settings.speedups(kind), moves_kv]
-        return f"{self.code_version}.{_digest(repr([*parts, self.model.edition, credentials.secret]).encode())}"
+        return f"{self.code_version}.{_digest(repr([*parts, self.model.fingerprint, credentials.secret]).encode())}"
 
 
 def code_version() -> str:

@@ -39,7 +39,7 @@ class Supervisor(Journal):
         self._name = name
         self._settings = release.settings
         self._reconciler = Reconciler(release, registry, self)
-        self._duties: set[asyncio.Task[Any]] = set()
+        self._operations: set[asyncio.Task[Any]] = set()
         self._in_charge = False
         if DesiredState.load(self._settings.cluster).in_charge == name:
             self.note("The supervisor restarted")
@@ -47,7 +47,7 @@ class Supervisor(Journal):
 
     async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:
         """Returns the routers, once the cluster is all of this release."""
-        self._reconciler.learn(machines, copies)
+        self._reconciler.seed(machines, copies)
         return await self._until_paused(self._take_over())
 
     async def pause(self) -> None:
@@ -119,19 +119,19 @@ class Supervisor(Journal):
 
     async def _step_down(self, end_processes: bool) -> None:
         self._in_charge = False
-        for duty in self._duties:
-            duty.cancel()
-        await asyncio.gather(*self._duties, return_exceptions=True)
+        for task in self._operations:
+            task.cancel()
+        await asyncio.gather(*self._operations, return_exceptions=True)
         await self._reconciler.step_down(end_processes)
 
     async def _until_paused(self, work: Coroutine[Any, Any, T]) -> T:
-        duty = asyncio.create_task(work)
-        self._duties.add(duty)
-        await asyncio.wait([duty])
-        self._duties.discard(duty)
-        if duty.cancelled():
+        task = asyncio.create_task(work)
+        self._operations.add(task)
+        await asyncio.wait([task])
+        self._operations.discard(task)
+        if task.cancelled():
             raise SetupError("another deployment has taken the cluster over")
-        return duty.result()
+        return task.result()
 
     def _check_in_charge(self) -> None:
         if not self._in_charge:

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _PUBLISH_SECONDS = 0.5
 _NOTABLE_CHANGE = 0.1
 _STALE_SECONDS = 60.0
-_AMPLE = 4  # times the rate at which KV is made: such a link keeps no request from being split
+_FAST_ENOUGH = 4  # times the rate at which KV is made: such a link keeps no request from being split
 
 
 def kv_made_per_second(record: WorkerRecord) -> float:
@@ -51,18 +51,18 @@ class LinkMonitor:
             if abs(rate - record.link_bytes_per_second) > _NOTABLE_CHANGE * record.link_bytes_per_second:
                 self._announcer.amend(link_bytes_per_second=rate)
             stale = min(self._meter.idle_seconds, time.monotonic() - probed_at) > _STALE_SECONDS
-            if stale and 0 < rate < _AMPLE * kv_made_per_second(record):
+            if stale and 0 < rate < _FAST_ENOUGH * kv_made_per_second(record):
                 await self._measure_again(record)
                 probed_at = time.monotonic()
 
-    async def _measure_again(self, ours: WorkerRecord) -> None:
+    async def _measure_again(self, own: WorkerRecord) -> None:
         try:
             peers = [
                 peer
                 for peer in await self._registry.workers()
-                if peer.role != ours.role and not peer.draining and not peer.kv_format.mismatch(ours.kv_format)
+                if peer.role != own.role and not peer.draining and not peer.kv_format.mismatch(own.kv_format)
             ]
             if peers:
                 await self.measure(random.choice(peers))
         except (TransferError, RegistryError) as error:
-            logger.info("%s could not measure its link: %s", ours.id, error)
+            logger.info("%s could not measure its link: %s", own.id, error)

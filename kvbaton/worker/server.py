@@ -89,7 +89,7 @@ class WorkerServer(services.MonitorServicer):
         self._tasks.start(self._announce_step_cost())
         self._tasks.start(self.prefill.sweep())
         self._tasks.start(self.link.run())
-        self._tasks.start(self._hang_up_if_engine_fails())
+        self._tasks.start(self._stop_serving_on_failure())
 
     def set_role(self, role: Role) -> None:
         """Its requests carry on, and its cache stays."""
@@ -139,7 +139,7 @@ class WorkerServer(services.MonitorServicer):
             if (rates := self.loop.engine.pace.rates) != self.record.step_cost:
                 self._announcer.amend(step_cost=rates)
 
-    async def _hang_up_if_engine_fails(self) -> None:
+    async def _stop_serving_on_failure(self) -> None:
         """Routers then place this worker's requests elsewhere, and the supervisor replaces it."""
         self.failure = await self._wait_for_failure()
         logger.error("worker %s gives up: %s", self.record.id, self.failure)

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvbaton.cluster.control import processes as processes
-from kvbaton.cluster.control import restart_loop as upkeep
+from kvbaton.cluster.control import processes, restart_loop
 from kvbaton.cluster.control.assignment import Host
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
@@ -40,20 +39,20 @@ async def watcher(monkeypatch):
     monkeypatch.setattr(processes, "_HEARTBEAT_SECONDS", 0.01)
     watcher = processes.Processes(Settings.model_construct(hang_seconds=LIMIT, load_stall_seconds=LIMIT), print, print)
     yield watcher
-    watcher.members.clear()
-    await watcher.let_go()
+    watcher.by_id.clear()
+    await watcher.detach()
 
 
 @pytest.fixture
 async def process(watcher):
-    return watcher.enlist(Actor, "decode", Host("id", "127.0.0.1", "host", Machine(1, 0)), "version")
+    return watcher.create(Actor, "decode", Host("id", "127.0.0.1", "host", Machine(1, 0)), "version")
 
 
 async def test_a_supervisor_can_step_down_just_as_a_heartbeat_is_answered(watcher, process):
     reply, asked = asyncio.Future(), asyncio.Event()
     process.actor.describe.remote = lambda: asked.set() or reply
     await asked.wait()
-    stepping_down = asyncio.create_task(watcher.let_go())
+    stepping_down = asyncio.create_task(watcher.detach())
     reply.set_result({})
     assert (await asyncio.wait([stepping_down], timeout=5))[0]
 
@@ -61,21 +60,21 @@ async def test_a_supervisor_can_step_down_just_as_a_heartbeat_is_answered(watche
 async def test_waiting_for_a_download_and_loading_may_outlast_every_limit_but_stalling_may_not(process):
     for process.state, process.actor.working in (("waiting", False), ("starting", True)):
         await asyncio.sleep(1.5 * LIMIT)
-        assert process.fate == ""
+        assert process.exit_reason == ""
     process.actor.working = False
-    assert "no sign of work for 0.5 s (load_stall_seconds)" in await eventually(lambda: process.fate)
+    assert "no sign of work for 0.5 s (load_stall_seconds)" in await eventually(lambda: process.exit_reason)
 
 
 async def test_a_ready_worker_may_be_idle_but_not_silent(process):
     process.state, process.actor.working = "ready", False
     await asyncio.sleep(1.5 * LIMIT)
-    assert process.fate == ""
+    assert process.exit_reason == ""
     process.actor.answering = False
-    assert "did not answer for 0.5 s (hang_seconds)" in await eventually(lambda: process.fate)
+    assert "did not answer for 0.5 s (hang_seconds)" in await eventually(lambda: process.exit_reason)
 
 
 @pytest.mark.parametrize(
-    ("error", "waits"), [(SetupError, [1, 1, 2, 4, 8, 16, 32, 60, 60]), (upkeep.ShortageError, [1] * 9)]
+    ("error", "waits"), [(SetupError, [1, 1, 2, 4, 8, 16, 32, 60, 60]), (restart_loop.NoCapacityError, [1] * 9)]
 )
 async def test_failures_back_off_but_a_lack_of_hosts_does_not(monkeypatch, error, waits):
     clock, tries, said = SimpleNamespace(now=int(time.monotonic())), [], []
@@ -84,16 +83,16 @@ async def test_failures_back_off_but_a_lack_of_hosts_does_not(monkeypatch, error
         clock.now += 1
         await asyncio.sleep(0)
 
-    async def mend():
+    async def reconcile():
         tries.append(clock.now)
         if len(tries) <= len(waits):
             raise error("no luck")
 
-    monkeypatch.setattr(upkeep, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(upkeep, "asyncio", SimpleNamespace(sleep=tick, Lock=asyncio.Lock))
-    keeper = upkeep.RestartLoop(mend, said.append)
-    running = asyncio.create_task(keeper.run())
+    monkeypatch.setattr(restart_loop, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(restart_loop, "asyncio", SimpleNamespace(sleep=tick, Lock=asyncio.Lock))
+    loop = restart_loop.RestartLoop(reconcile, said.append)
+    running = asyncio.create_task(loop.run())
     await eventually(lambda: len(tries) > len(waits))
     running.cancel()
     assert [after - before for before, after in itertools.pairwise(tries)][: len(waits)] == waits
-    assert (said, keeper.problem) == (["Will try again: no luck"], "")
+    assert (said, loop.problem) == (["Will try again: no luck"], "")

@@ -167,7 +167,7 @@ async def test_a_host_whose_gpus_go_unused_is_named(monkeypatch, machine, ray_gp
     monkeypatch.setattr(hosts, "live_nodes", lambda: [node])
     monkeypatch.setattr(hosts, "spawn", lambda *_: probe)
     monkeypatch.setattr(hosts.ray, "kill", lambda _: None)
-    (host,) = await hosts.survey({}, (said := []).append)
+    (host,) = await hosts.probe_hosts({}, (said := []).append)
     assert (host.machine.gpu_memory, host.machine.gpu_error, said) == ((), error, [line])
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvbaton.cluster.control.link_check import verdict
+from kvbaton.cluster.control.link_check import describe_link
 from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.kv.buffers import fresh_bytes
 from kvbaton_core.kv.chunk import ChunkHeaders, TransferError
@@ -44,7 +44,7 @@ async def test_a_slow_link_is_measured_published_and_warned_of_with_both_figures
 
     def report(kv_per_second):
         sender = replace(prefill.record, step_cost=StepRates(per_token=TOKEN_BYTES / kv_per_second))
-        return verdict(rate, sender, decode.id, cluster.settings)
+        return describe_link(rate, sender, decode.id, cluster.settings)
 
     assert report(2 * MB).startswith("Warning: the link is too slow for splitting to pay")
     assert f"at {rate / MB:.1f} MB/s over grpc, and prefill makes it at 2.0 MB/s" in report(2 * MB)

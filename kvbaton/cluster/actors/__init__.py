@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from kvbaton.cluster import PACKAGE_NAMES
 from kvbaton_core.errors import SetupError
 
-_OPEN_CALLS = 100_000  # so that transfers in progress never make a heartbeat wait
+_MAX_CONCURRENCY = 100_000  # so that transfers in progress never make a heartbeat wait
 
 
 def spawn(actor_class: type, host_id: str, *arguments: Any, **options: Any) -> Any:
@@ -23,7 +23,7 @@ def spawn(actor_class: type, host_id: str, *arguments: Any, **options: Any) -> A
         ray.remote(actor_class)
         .options(
             num_cpus=0,
-            max_concurrency=_OPEN_CALLS,
+            max_concurrency=_MAX_CONCURRENCY,
             lifetime="detached" if "name" in options else None,
             scheduling_strategy=NodeAffinitySchedulingStrategy(host_id, soft=False),
             **options,

@@ -20,7 +20,7 @@ class MemberActor:
 
     async def describe(self) -> dict[str, Any]:
         if self.facts["state"] == "starting":
-            return self.facts | {"effort": _effort()}
+            return self.facts | {"effort": _resource_usage()}
         return self.facts | {"failure": self.failure()}
 
     async def retire(self, seconds: float) -> None:
@@ -35,7 +35,7 @@ class MemberActor:
         """Lets its work finish, within about that time if the work can move elsewhere."""
 
 
-def _effort() -> tuple[float, int, int]:
+def _resource_usage() -> tuple[float, int, int]:
     """CPU seconds, resident bytes and bytes read, with those of its children. Loading moves at least one of them."""
     seconds, resident, read = 0.0, 0, 0
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:

@@ -77,7 +77,7 @@ class RouterActor(MemberActor):
 
     async def inform(self, supervisor: Any, report: dict[str, Any]) -> tuple[float, float, float] | None:
         """The supervisor tells the router, and is never asked, so that status needs neither it nor Ray's head."""
-        self._supervision.hear(supervisor, report)
+        self._supervision.update(supervisor, report)
         self._server.dispatcher.starting &= report["starting"]
         view = self._server.dispatcher.directory
         demand = view.demand.take()
@@ -90,10 +90,10 @@ class RouterActor(MemberActor):
 
 class _Supervision:
     def __init__(self) -> None:
-        self.hear(None, {"pools": {}, "problems": [], "events": []})
+        self.update(None, {"pools": {}, "problems": [], "events": []})
 
-    def hear(self, supervisor: Any, report: dict[str, Any]) -> None:
-        self._supervisor, self._report, self._heard_at = supervisor, report, time.monotonic()
+    def update(self, supervisor: Any, report: dict[str, Any]) -> None:
+        self._supervisor, self._report, self._updated_at = supervisor, report, time.monotonic()
 
     def report(self) -> dict[str, Any]:
         return self._report | {"problems": [silence]} if (silence := self._silence()) else self._report
@@ -114,6 +114,6 @@ class _Supervision:
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, str(error)) from None
 
     def _silence(self) -> str | None:
-        if (seconds := time.monotonic() - self._heard_at) < _SILENCE_SECONDS:
+        if (seconds := time.monotonic() - self._updated_at) < _SILENCE_SECONDS:
             return None
         return f"the supervisor has been silent for {seconds:.0f} s, so nothing is replaced; is Ray's head up?"

@@ -54,18 +54,18 @@ class Actions:
     ) -> list[Assignment]:
         occupants = [
             Occupant(process.host_id, process.kind, process.gpus, process in leaving or process.state == "draining")
-            for process in self._processes.members.values()
+            for process in self._processes.by_id.values()
             if process.is_worker and process not in gone
         ]
         return assign_hosts(self._release, self.hosts, occupants, roles)
 
-    async def keep_redis(self) -> None:
+    async def ensure_redis(self) -> None:
         if not self._own_redis:
             return
         port, password = self._settings.redis_port, derive(self._release.credentials.secret, "redis")
         if not self._processes.ready("redis"):
             head = next(host for host in self.hosts if host.is_head)
-            process = self._processes.enlist(RedisActor, "redis", head, self._release.code_version)
+            process = self._processes.create(RedisActor, "redis", head, self._release.code_version)
             await self._processes.start(process, head.address, port, password)
             self._progress(f"Started Redis on {head}")
         self._registry = self._processes.ready("redis")[0].facts["url"]
@@ -93,17 +93,17 @@ class Actions:
         leaving: Sequence[Process],
         roles: Sequence[Role],
         midway: Callable[[], Awaitable[None]] | None = None,
-        patient: bool = False,
+        finish_all: bool = False,
     ) -> None:
         """Starts workers before it retires those leaving, unless they need the room. `midway` comes between."""
         try:
             assignments = self.assignments(roles, leaving)
         except SetupError:
             assignments = self.assignments(roles, gone=leaving)
-            await together([self.copies.with_weights(assignment.host) for assignment in assignments])
+            await run_all([self.copies.with_weights(assignment.host) for assignment in assignments])
             await self.retire(leaving)
             leaving = ()
-        await self._start_workers(assignments, patient)
+        await self._start_workers(assignments, finish_all)
         if midway:
             await midway()
         await self.retire(leaving)
@@ -112,10 +112,10 @@ class Actions:
         if workers:
             self._progress(f"Draining the {', the '.join(map(str, workers))}")
             await asyncio.wait([self._processes.retire(worker) for worker in workers])
-            await self.settle(gone=tuple(worker.id for worker in workers))
+            await self.wait_for_routers(gone=tuple(worker.id for worker in workers))
             self._progress(f"Stopped the {', the '.join(map(str, workers))}")
 
-    async def settle(self, gone: tuple[str, ...] = ()) -> None:
+    async def wait_for_routers(self, gone: tuple[str, ...] = ()) -> None:
         """Waits until the routers see the pools as they are. Those of another version may never, and are excused."""
 
         async def wait_for(router: Process) -> None:
@@ -126,7 +126,7 @@ class Actions:
                     if isinstance(error, RayTaskError) and self.is_current(router):
                         raise SetupError(explain(error)) from None
 
-        await together([wait_for(router) for router in self._processes.ready("router")])
+        await run_all([wait_for(router) for router in self._processes.ready("router")])
 
     async def start_router(self, replacing: Process | None = None) -> None:
         """The first goes on the head, and the others spread out."""
@@ -138,7 +138,7 @@ class Actions:
             key=lambda host: (replacing is None or host.id != replacing.host_id, count[host.id], not host.is_head),
         )
         checkpoint = await self.copies.for_router(host, await self._weights_hash())
-        process = self._processes.enlist(RouterActor, "router", host, self._release.version("router"))
+        process = self._processes.create(RouterActor, "router", host, self._release.version("router"))
         ports = self._ports.get(host.id, (0, 0))
         await self._processes.start(process, self._release, checkpoint, self._registry, self._current_workers(), ports)
         self._ports[host.id] = _ports_of(process)
@@ -147,7 +147,7 @@ class Actions:
     async def _weights_hash(self) -> str:
         """From a running worker if there is one, since reading a large model again takes minutes."""
         workers = [
-            process for process in self._processes.members.values() if process.is_worker and self.is_current(process)
+            process for process in self._processes.by_id.values() if process.is_worker and self.is_current(process)
         ]
         if running := next((worker for worker in workers if worker.state == "ready"), None):
             return str(running.facts["kv_format"]["checkpoint"])
@@ -157,35 +157,35 @@ class Actions:
     def _current_workers(self) -> dict[str, Role]:
         return {worker.id: worker.kind for worker in self._processes.ready(*ROLES) if self.is_current(worker)}
 
-    async def _start_workers(self, assignments: list[Assignment], patient: bool) -> None:
+    async def _start_workers(self, assignments: list[Assignment], finish_all: bool) -> None:
         if not assignments:
             return
         for (role, where, summary), count in Counter(
             (s.role, self._on(s.host), s.sizing.summary) for s in assignments
         ).items():
             self._progress(f"Loading {count} {role} worker{'s' * (count > 1)}{where}: {summary}")
-        turns = {assignment.host.id: asyncio.Lock() for assignment in assignments}
-        await together(
-            [self._start_worker(assignment, turns[assignment.host.id]) for assignment in assignments], patient
+        gpu_locks = {assignment.host.id: asyncio.Lock() for assignment in assignments}
+        await run_all(
+            [self._start_worker(assignment, gpu_locks[assignment.host.id]) for assignment in assignments], finish_all
         )
         current = [worker for worker in self._processes.ready(*ROLES) if self.is_current(worker)]
         formats = {worker.kind: KvFormat(**worker.facts["kv_format"]) for worker in current}
         check_pairing(formats, self._settings.placement, self._progress)
-        await self.settle()
+        await self.wait_for_routers()
         await check_links(current, self._settings, self._progress)
 
-    async def _start_worker(self, assignment: Assignment, turn: asyncio.Lock) -> None:
+    async def _start_worker(self, assignment: Assignment, gpu_lock: asyncio.Lock) -> None:
         host, settings, gpus = assignment.host, self._settings, assignment.sizing.gpus_per_worker
         kv_host = host.machine.address_on(settings.kv_interface) if settings.kv_interface else host.address
         token = derive(self._release.credentials.secret, "workers")
         peering = Peering(token, host.address, kv_host, settings.hang_seconds)
-        process = self._processes.enlist(
+        process = self._processes.create(
             WorkerActor, assignment.role, host, self._release.version(assignment.role), gpus
         )
         try:
             checkpoint = await self.copies.with_weights(host)
             # vLLM sizes its cache by watching the GPU's free memory, so workers that share a GPU take turns.
-            async with turn if 0 < gpus < 1 else contextlib.nullcontext():
+            async with gpu_lock if 0 < gpus < 1 else contextlib.nullcontext():
                 await self._processes.start(
                     process, settings, peering, checkpoint, assignment.sizing.options, self._registry
                 )
@@ -198,11 +198,11 @@ class Actions:
         return f" on {host}" if self.hosts[1:] else ""
 
 
-async def together(jobs: Sequence[Coroutine[Any, Any, object]], patient: bool = False) -> None:
-    """Raises the first failure: at once, having cancelled the rest, or if `patient` when they have all ended."""
+async def run_all(jobs: Sequence[Coroutine[Any, Any, object]], finish_all: bool = False) -> None:
+    """Raises the first failure: at once, having cancelled the rest, or if `finish_all` when they have all ended."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
-        if patient and tasks:
+        if finish_all and tasks:
             await asyncio.wait(tasks)
         await asyncio.gather(*tasks)
     finally:
@@ -212,5 +212,5 @@ async def together(jobs: Sequence[Coroutine[Any, Any, object]], patient: bool = 
 
 
 def _ports_of(router: Process) -> tuple[int, int]:
-    grpc, http = (int(router.facts[door].rpartition(":")[2]) for door in ("grpc", "http"))
+    grpc, http = (int(router.facts[protocol].rpartition(":")[2]) for protocol in ("grpc", "http"))
     return grpc, http

@@ -74,26 +74,26 @@ def assign_hosts(
 ) -> list[Assignment]:
     """Spreads the workers, and spares the head where it can. If one finds no room, the error says what is short."""
     choices = {role: suitable_hosts(release, hosts, role) for role in roles}
-    newcomers: dict[str, list[Role]] = {host.id: [] for host in hosts}
+    new_roles: dict[str, list[Role]] = {host.id: [] for host in hosts}
     assignments: dict[str, list[Assignment]] = {}
     staying = Counter(occupant.host_id for occupant in occupants if not occupant.leaving)
 
-    def crowding(host: Host) -> tuple[float, bool, str]:
-        workers = staying[host.id] + len(newcomers[host.id]) + 1
+    def load_order(host: Host) -> tuple[float, bool, str]:
+        workers = staying[host.id] + len(new_roles[host.id]) + 1
         return workers / (len(host.machine.gpu_memory) or 1), host.is_head, host.address
 
     for role in sorted(roles, key=lambda role: len(choices[role])):  # the choosier pool goes first
         refusals = []
-        for host in sorted(choices[role], key=crowding):
+        for host in sorted(choices[role], key=load_order):
             present = [occupant for occupant in occupants if occupant.host_id == host.id]
             try:
-                assignments[host.id] = _assign_to(release, host, present, [*newcomers[host.id], role])
+                assignments[host.id] = _assign_to(release, host, present, [*new_roles[host.id], role])
             except SetupError as error:
                 refusals.append(
                     f"no host has room for a {role} worker; on {host}: {error}" if hosts[1:] else str(error)
                 )
             else:
-                newcomers[host.id].append(role)
+                new_roles[host.id].append(role)
                 break
         else:
             raise SetupError(refusals[0])
@@ -111,8 +111,8 @@ def _assign_to(release: Release, host: Host, present: list[Occupant], roles: lis
         raise SetupError(host.machine.gpu_error)
     if interface := release.settings.kv_interface:
         host.machine.address_on(interface)
-    in_the_end = [occupant.role for occupant in present if not occupant.leaving] + roles
-    assignments = [Assignment(host, role, _size(release, host.machine, role, in_the_end)) for role in roles]
+    final_roles = [occupant.role for occupant in present if not occupant.leaving] + roles
+    assignments = [Assignment(host, role, _size(release, host.machine, role, final_roles)) for role in roles]
     if not host.machine.gpu_memory:
         _size(release, host.machine, roles[0], [occupant.role for occupant in present] + roles)
     free = len(host.machine.gpu_memory) - sum(occupant.gpus for occupant in present)
@@ -121,8 +121,8 @@ def _assign_to(release: Release, host: Host, present: list[Occupant], roles: lis
     return assignments
 
 
-def _size(release: Release, machine: Machine, role: Role, everyone: list[Role]) -> Sizing:
-    settings = release.settings.model_copy(update={pool: everyone.count(pool) for pool in ("prefill", "decode")})
+def _size(release: Release, machine: Machine, role: Role, roles_on_host: list[Role]) -> Sizing:
+    settings = release.settings.model_copy(update={pool: roles_on_host.count(pool) for pool in ("prefill", "decode")})
     config = release.model.config
     if settings.engine == "builtin":
         return size_builtin_workers(settings, parse_config(config), machine, role)

@@ -30,10 +30,10 @@ def head_id() -> str:
     return str(next(node["NodeID"] for node in live_nodes() if "node:__internal_head__" in node["Resources"]))
 
 
-async def survey(machines: dict[str, Machine], progress: Progress) -> list[Host]:
+async def probe_hosts(machines: dict[str, Machine], progress: Progress) -> list[Host]:
     """Adds to `machines` those that it has not seen. A figure for free memory is from before any worker took some."""
 
-    async def look_at(node: dict[str, Any]) -> None:
+    async def probe_host(node: dict[str, Any]) -> None:
         probe = spawn(HostProbeActor, node["NodeID"])
         try:
             machine: Machine = await within(probe.probe.remote(), _PROBE_SECONDS)
@@ -41,12 +41,12 @@ async def survey(machines: dict[str, Machine], progress: Progress) -> list[Host]
             reason = str(error).strip().rpartition("\n")[2] or "it does not answer"
             progress(f"The host {node['NodeManagerAddress']} is left out, since it cannot run kvbaton: {reason}")
         else:
-            machines[node["NodeID"]] = _as_ray_offers(machine, node, progress)
+            machines[node["NodeID"]] = _limit_to_ray_gpus(machine, node, progress)
         finally:
             ray.kill(probe)
 
     nodes, head = live_nodes(), head_id()
-    await asyncio.gather(*(look_at(node) for node in nodes if node["NodeID"] not in machines))
+    await asyncio.gather(*(probe_host(node) for node in nodes if node["NodeID"] not in machines))
     return [
         Host(id_, node["NodeManagerAddress"], node["NodeManagerHostname"], machines[id_], id_ == head, node["Labels"])
         for node in nodes
@@ -54,7 +54,7 @@ async def survey(machines: dict[str, Machine], progress: Progress) -> list[Host]
     ]
 
 
-def _as_ray_offers(machine: Machine, node: dict[str, Any], progress: Progress) -> Machine:
+def _limit_to_ray_gpus(machine: Machine, node: dict[str, Any], progress: Progress) -> Machine:
     """Returns the machine with only the GPUs that Ray was given, and reports any that will go unused."""
     offered, found = int(node["Resources"].get("GPU", 0)), len(machine.gpu_memory)
     if problem := machine.gpu_error or machine.gpu_warning:

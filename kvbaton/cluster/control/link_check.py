@@ -45,10 +45,10 @@ async def check_links(workers: Sequence[Process], settings: Settings, progress: 
                 )
                 return  # each further failure might take as long, and say the same
     if links:
-        progress(verdict(*min(links, key=lambda link: link[0]), settings))
+        progress(describe_link(*min(links, key=lambda link: link[0]), settings))
 
 
-def verdict(bytes_per_second: float, sender: WorkerRecord, receiver_id: str, settings: Settings) -> str:
+def describe_link(bytes_per_second: float, sender: WorkerRecord, receiver_id: str, settings: Settings) -> str:
     """Below the rate at which prefill makes KV, a decode worker would have it sooner by computing it."""
     made = kv_made_per_second(sender)
     figures = f"KV travels from {sender.id} to {receiver_id} at {_rate(bytes_per_second)} over {settings.transport}"

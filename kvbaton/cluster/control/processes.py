@@ -24,7 +24,7 @@ _HEARTBEAT_SECONDS = 0.5
 _LOADING_NOTE_SECONDS = 20
 _STOP_SECONDS = 10
 # An idle process stays below these, in CPU seconds, resident bytes and bytes read for each second.
-_LEAST_EFFORT = (0.05, 1 << 20, 1 << 20)
+_IDLE_USAGE = (0.05, 1 << 20, 1 << 20)
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +41,7 @@ class Process:
     gpus: float
     state: str = "waiting"
     """Then starting, ready and draining."""
-    fate: str = ""
+    exit_reason: str = ""
 
     @classmethod
     def of(cls, actor: Any, facts: dict[str, Any]) -> "Process":
@@ -59,16 +59,16 @@ class Process:
 
 class Processes:
     def __init__(self, settings: Settings, progress: Progress, on_death: Callable[[Process], None]) -> None:
-        self.members: dict[str, Process] = {}
+        self.by_id: dict[str, Process] = {}
         self._settings = settings
         self._progress = progress
         self._on_death = on_death
         self._tasks = Tasks()
 
     def ready(self, *kinds: str) -> list[Process]:
-        return [process for process in self.members.values() if process.kind in kinds and process.state == "ready"]
+        return [process for process in self.by_id.values() if process.kind in kinds and process.state == "ready"]
 
-    def enlist(self, actor_class: type, kind: str, host: Host, version: str, gpus: float = 0) -> Process:
+    def create(self, actor_class: type, kind: str, host: Host, version: str, gpus: float = 0) -> Process:
         """Starts the process. It counts as being on its host from now."""
         identity = {"id": self._new_id(kind), "kind": kind, "host_id": host.id, "version": version, "gpus": gpus}
         identity["host"] = host.address
@@ -85,7 +85,7 @@ class Processes:
             where = "" if process.facts["host"] == "127.0.0.1" else f" on {process.facts['host']}"
             if isinstance(error, RayTaskError) and isinstance(error.cause, SetupError) and not where:
                 raise SetupError(explain(error)) from None
-            raise SetupError(f"the {process}{where} did not start: {process.fate or explain(error)}") from None
+            raise SetupError(f"the {process}{where} did not start: {process.exit_reason or explain(error)}") from None
         else:
             process.state = "ready"
         finally:
@@ -97,7 +97,7 @@ class Processes:
         return self._tasks.start(self._retire(process))
 
     def kill(self, process: Process) -> None:
-        self.members.pop(process.id, None)
+        self.by_id.pop(process.id, None)
         ray.kill(process.actor)
 
     async def adopt(self) -> None:
@@ -105,14 +105,14 @@ class Processes:
         names: Any = ray.util.list_named_actors()
         await asyncio.gather(*(self._adopt(name) for name in names if not name.startswith(SUPERVISOR_PREFIX)))
 
-    async def let_go(self) -> None:
+    async def detach(self) -> None:
         """The processes carry on, for another supervisor to adopt."""
         await self._tasks.stop()
-        self.members.clear()
+        self.by_id.clear()
 
     def _new_id(self, kind: str) -> str:
         letter = {"router": "r", "redis": "redis"}.get(kind, "w")
-        taken = {member_id.partition("-")[0] for member_id in self.members}
+        taken = {member_id.partition("-")[0] for member_id in self.by_id}
         return (
             f"{next(name for n in itertools.count() if (name := f'{letter}{n}') not in taken)}-{secrets.token_hex(3)}"
         )
@@ -141,24 +141,24 @@ class Processes:
         self.kill(process)
 
     def _watch(self, process: Process) -> Process:
-        self.members[process.id] = process
-        self._tasks.start(self._mourn(process))
+        self.by_id[process.id] = process
+        self._tasks.start(self._monitor(process))
         return process
 
-    async def _mourn(self, process: Process) -> None:
+    async def _monitor(self, process: Process) -> None:
         try:
-            process.fate = await self._wait_for_end(process)
+            process.exit_reason = await self._wait_for_failure(process)
         except RayError:
-            process.fate = "its process or its host went" if process.state == "ready" else ""
-        if process.id in self.members:
+            process.exit_reason = "its process or its host went" if process.state == "ready" else ""
+        if process.id in self.by_id:
             self.kill(process)
             if process.state == "ready":
                 self._on_death(process)
 
-    async def _wait_for_end(self, process: Process) -> str:
+    async def _wait_for_failure(self, process: Process) -> str:
         alive_at = noted_at = began_at = time.monotonic()
-        effort, effort_at = (0, 0, 0), began_at
-        while process.id in self.members:
+        usage, usage_at = (0, 0, 0), began_at
+        while process.id in self.by_id:
             loading = process.state in ("waiting", "starting")
             limit = self._settings.load_stall_seconds if loading else self._settings.hang_seconds
             try:
@@ -168,26 +168,30 @@ class Processes:
                     return f"it did not answer for {limit:g} s (hang_seconds)"
                 waiting = (
                     f"; does other work hold the {process.gpus:g} GPUs it needs?"
-                    if process.gpus and not any(effort)
+                    if process.gpus and not any(usage)
                     else ""
                 )
                 return f"it showed no sign of work for {limit:g} s (load_stall_seconds){waiting}"
             if facts.get("failure") and process.state == "ready":
                 return str(facts["failure"])
             now = time.monotonic()
-            if process.state != "starting" or "effort" not in facts or _moved(effort, facts["effort"], now - effort_at):
+            if (
+                process.state != "starting"
+                or "effort" not in facts
+                or _made_progress(usage, facts["effort"], now - usage_at)
+            ):
                 alive_at = now
-            effort, effort_at = facts.get("effort", effort), now
+            usage, usage_at = facts.get("effort", usage), now
             if process.state == "waiting":  # for the model to download, or for its turn
                 noted_at = began_at = now
             elif loading and now - noted_at > _LOADING_NOTE_SECONDS:
                 self._progress(
-                    f"The {process} is still loading: {now - began_at:.0f} s, {effort[1] / 1e9:.1f} GB in memory"
+                    f"The {process} is still loading: {now - began_at:.0f} s, {usage[1] / 1e9:.1f} GB in memory"
                 )
                 noted_at = now
             await asyncio.sleep(_HEARTBEAT_SECONDS)
-        return process.fate
+        return process.exit_reason
 
 
-def _moved(before: tuple[float, ...], after: tuple[float, ...], seconds: float) -> bool:
-    return any(abs(new - old) > least * seconds for old, new, least in zip(before, after, _LEAST_EFFORT, strict=True))
+def _made_progress(before: tuple[float, ...], after: tuple[float, ...], seconds: float) -> bool:
+    return any(abs(new - old) > least * seconds for old, new, least in zip(before, after, _IDLE_USAGE, strict=True))

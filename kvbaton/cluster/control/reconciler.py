@@ -9,11 +9,11 @@ from typing import Any
 import ray
 
 from kvbaton.cluster.actors.registry import RegistryLocation
-from kvbaton.cluster.control.actions import ROLES, Actions, together
+from kvbaton.cluster.control.actions import ROLES, Actions, run_all
 from kvbaton.cluster.control.desired_state import DesiredState
-from kvbaton.cluster.control.hosts import survey
+from kvbaton.cluster.control.hosts import probe_hosts
 from kvbaton.cluster.control.processes import Process, Processes
-from kvbaton.cluster.control.restart_loop import RestartLoop, ShortageError
+from kvbaton.cluster.control.restart_loop import NoCapacityError, RestartLoop
 from kvbaton.cluster.journal import Journal
 from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
@@ -41,10 +41,10 @@ class Reconciler:
         self._starting = False
         self._balancer, self._demand = Balancer(time.monotonic()), Demand()
         # Routers and Redis have their own upkeep, since they cannot wait for a large model to load.
-        self._pools = RestartLoop(self._mend_pools, self._note)
-        self._routers = RestartLoop(self._mend_routers, self._note)
+        self._pool_loop = RestartLoop(self._reconcile_pools, self._note)
+        self._router_loop = RestartLoop(self._reconcile_routers, self._note)
 
-    def learn(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> None:
+    def seed(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> None:
         """What the deploying command has found out already, by host."""
         self._machines |= machines
         self._actions.copies.checkpoints |= copies
@@ -52,19 +52,19 @@ class Reconciler:
     async def take_charge(self, desired: DesiredState) -> list[dict[str, Any]]:
         """Returns the routers, once the cluster is all of this release. The upkeep goes on even if this fails."""
         self._desired = desired
-        async with self._pools.lock:
-            async with self._routers.lock:
+        async with self._pool_loop.lock:
+            async with self._router_loop.lock:
                 await self._processes.adopt()
-                for duty in (self._pools.run(), self._routers.run(), self._keep_routers_informed()):
-                    self._tasks.start(duty)
-                await self._look_around()
+                for task in (self._pool_loop.run(), self._router_loop.run(), self._keep_routers_informed()):
+                    self._tasks.start(task)
+                await self._refresh_hosts()
                 self._plan_resize()  # what cannot fit is refused before anything starts
-                await self._actions.keep_redis()
+                await self._actions.ensure_redis()
             self._starting = not self._processes.ready(*ROLES)
             try:
-                await together([self._resize(), self._locked_mend_routers()])
+                await run_all([self._resize(), self._lock_and_reconcile_routers()])
                 await self._replace_outdated()
-                await self._actions.settle()
+                await self._actions.wait_for_routers()
                 self._actions.retire_unused_redis()
             finally:
                 self._starting = False
@@ -75,12 +75,12 @@ class Reconciler:
         await self._tasks.stop()
         self._actions.copies.cancel()
         if end_processes:  # routers first, so that none sees a worker go
-            for process in sorted(self._processes.members.values(), key=lambda process: process.kind != "router"):
+            for process in sorted(self._processes.by_id.values(), key=lambda process: process.kind != "router"):
                 self._processes.kill(process)
-        await self._processes.let_go()
+        await self._processes.detach()
 
-    async def _look_around(self) -> None:
-        hosts, first_seen = await survey(self._machines, self._note), self._desired.free_memory
+    async def _refresh_hosts(self) -> None:
+        hosts, first_seen = await probe_hosts(self._machines, self._note), self._desired.free_memory
         if any(host.id not in first_seen for host in hosts):
             self._desired.free_memory = {host.id: first_seen.get(host.id, host.machine.free_memory) for host in hosts}
             self._desired.save(self._settings.cluster)
@@ -93,23 +93,23 @@ class Reconciler:
 
     async def scale(self, sizes: dict[Role, int | None], workers: int | None = None) -> None:
         """With `workers` in place of sizes, the ratio starts as it is now, and then follows the traffic."""
-        async with self._pools.lock:
+        async with self._pool_loop.lock:
             before = self._desired.pools
             if workers is not None:
                 if difference := self._settings.pool_difference():
                     raise SetupError(f"workers cannot change pools, since {difference}")
-                prefill = self._within_bounds(round(workers * before["prefill"] / sum(before.values())), workers)
+                prefill = self._clamp_prefill(round(workers * before["prefill"] / sum(before.values())), workers)
                 sizes = {"prefill": prefill, "decode": workers - prefill}
             pools = before | {role: size for role, size in sizes.items() if size is not None}
             if not 0 < max(pools.values()) <= MOST_WORKERS or (workers or 0) > MOST_WORKERS:
                 raise SetupError(f"a cluster needs at least one worker, and a pool holds at most {MOST_WORKERS}")
             if self._settings.engine == "vllm":
                 check_vllm_settings(self._settings.model_copy(update=dict(pools.items())))
-            await self._look_around()
+            await self._refresh_hosts()
             self._desired.pools = pools
             try:
                 await self._resize()
-                await self._actions.settle()
+                await self._actions.wait_for_routers()
             except SetupError:
                 self._desired.pools = before
                 raise
@@ -120,7 +120,7 @@ class Reconciler:
             await self._inform_routers()
 
     async def drain(self, worker_id: str, replace: bool) -> None:
-        async with self._pools.lock:
+        async with self._pool_loop.lock:
             workers = {worker.id: worker for worker in self._processes.ready(*ROLES)}
             if not (worker := workers.pop(worker_id, None)):
                 raise SetupError(f"there is no worker {worker_id[:100]!r}; the workers are {', '.join(workers)}")
@@ -129,16 +129,16 @@ class Reconciler:
             if not replace:
                 self._desired.pools[worker.kind] -= 1
                 self._desired.save(self._settings.cluster)
-            await self._look_around()
+            await self._refresh_hosts()
             # If there are others to take its requests, the upkeep can replace it afterwards.
             await self._actions.swap([worker], [] if workers else [worker.kind])
             await self._inform_routers()
 
-    def _within_bounds(self, prefill: int, workers: int) -> int:
+    def _clamp_prefill(self, prefill: int, workers: int) -> int:
         least, most = self._settings.prefill_bounds(workers)
         return min(max(prefill, least), most)
 
-    def _follow_traffic(self) -> None:
+    def _rebalance(self) -> None:
         """Changes only what is wanted. The upkeep then moves workers, which keep their requests."""
         prefill, workers = self._desired.pools["prefill"], sum(self._desired.pools.values())
         wanted = self._balancer.advise(time.monotonic(), prefill, workers, self._settings.prefill_bounds(workers))
@@ -166,9 +166,9 @@ class Reconciler:
             missing += [role] * (size - len(workers))
         moves = []
         for role in list(missing):
-            if mover := next((worker for worker in surplus if self._actions.is_current(worker, role)), None):
-                moves.append((mover, role))
-                surplus.remove(mover)
+            if movable := next((worker for worker in surplus if self._actions.is_current(worker, role)), None):
+                moves.append((movable, role))
+                surplus.remove(movable)
                 missing.remove(role)
         return moves, surplus, missing
 
@@ -185,53 +185,53 @@ class Reconciler:
         """Routers change half-way, so that if the model changes too, each router has workers that run its own."""
         outdated = [worker for worker in self._processes.ready(*ROLES) if not self._actions.is_current(worker)]
         for number, worker in enumerate(outdated):
-            if worker.id in self._processes.members:
+            if worker.id in self._processes.by_id:
                 midway = self._replace_routers if number >= (len(outdated) - 1) // 2 else None
                 await self._actions.swap([worker], [worker.kind], midway)
         await self._replace_routers()
 
-    async def _mend_pools(self) -> None:
+    async def _reconcile_pools(self) -> None:
         if self._desired.roles_move and self._settings.placement != "colocated" and not any(self._differences()):
-            self._follow_traffic()
+            self._rebalance()
         moves, surplus, missing = self._differences()
         outdated = not all(map(self._actions.is_current, self._processes.ready(*ROLES, "router")))
         if not (moves or surplus or missing or outdated):
             return
-        await self._look_around()
+        await self._refresh_hosts()
         for worker, role in moves:
             await self._actions.move(worker, role)
         placeable: list[Role] = []
-        shortage = None
+        no_capacity = None
         for role in missing:  # one pool's lack of a host must not hold up the other
             try:
                 self._actions.assignments([*placeable, role], gone=surplus)
                 placeable.append(role)
             except SetupError as error:
-                shortage = ShortageError(f"the {role} pool is short of a worker: {error}")
-        await self._actions.swap(surplus, placeable, patient=True)
-        if shortage:
-            raise shortage
+                no_capacity = NoCapacityError(f"the {role} pool is short of a worker: {error}")
+        await self._actions.swap(surplus, placeable, finish_all=True)
+        if no_capacity:
+            raise no_capacity
         await self._replace_outdated()
 
     # Routers and Redis
 
-    async def _mend_routers(self) -> None:
+    async def _reconcile_routers(self) -> None:
         routers = sorted(self._processes.ready("router"), key=self._actions.is_current, reverse=True)
         for router in routers[self._settings.routers :]:
             self._processes.retire(router)
-        await self._actions.keep_redis()
+        await self._actions.ensure_redis()
         for _ in range(self._settings.routers - len(routers)):
-            await self._look_around()
+            await self._refresh_hosts()
             await self._actions.start_router()
 
-    async def _locked_mend_routers(self) -> None:
-        async with self._routers.lock:
-            await self._mend_routers()
+    async def _lock_and_reconcile_routers(self) -> None:
+        async with self._router_loop.lock:
+            await self._reconcile_routers()
 
     async def _replace_routers(self) -> None:
         if all(map(self._actions.is_current, self._processes.ready("router"))):
             return
-        async with self._routers.lock:
+        async with self._router_loop.lock:
             for router in self._processes.ready("router"):
                 if not self._actions.is_current(router):
                     await self._actions.start_router(replacing=router)
@@ -249,7 +249,7 @@ class Reconciler:
             "starting": self._starting,
             "pools": self._desired.pools,
             "roles_move": self._desired.roles_move,
-            "problems": [upkeep.problem for upkeep in (self._pools, self._routers) if upkeep.problem],
+            "problems": [loop.problem for loop in (self._pool_loop, self._router_loop) if loop.problem],
             "events": [
                 {"time": datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"), "text": line}
                 for at, line in list(self._journal.entries)[-_EVENTS_SHOWN:]
@@ -260,14 +260,14 @@ class Reconciler:
         if calls:  # each router answers with the demand that it has seen since
             replies = [asyncio.ensure_future(call) for call in calls]
             for reply in replies:
-                reply.add_done_callback(self._hear_demand)
+                reply.add_done_callback(self._add_demand)
             await asyncio.wait(replies, timeout=_INFORM_SECONDS)
         self._balancer.note(time.monotonic(), *self._demand.take())
 
-    def _hear_demand(self, reply: "asyncio.Future[tuple[float, float, float] | None]") -> None:
+    def _add_demand(self, reply: "asyncio.Future[tuple[float, float, float] | None]") -> None:
         if not reply.cancelled() and not reply.exception() and (demand := reply.result()):
             self._demand.add(*demand)
 
     def _on_death(self, process: Process) -> None:
-        self._note(f"The {process} died: {process.fate}")
-        (self._pools if process.is_worker else self._routers).stumble()
+        self._note(f"The {process} died: {process.exit_reason}")
+        (self._pool_loop if process.is_worker else self._router_loop).back_off()

@@ -10,31 +10,31 @@ from kvbaton_core.errors import SetupError
 
 logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
-_MOST_BACK_OFF_SECONDS = 60
-_CALM_SECONDS = 300  # after this long with no trouble, the next is mended at once
+_MAX_DELAY_SECONDS = 60
+_RESET_SECONDS = 300  # after this long with no trouble, the next is mended at once
 
 
-class ShortageError(SetupError):
+class NoCapacityError(SetupError):
     """Nothing was started in vain, so there is no cause to back off."""
 
 
 class RestartLoop:
     """Keeps mending one part of the cluster, and waits longer after each failure or death that follows another."""
 
-    def __init__(self, mend: Callable[[], Awaitable[None]], note: Progress) -> None:
+    def __init__(self, reconcile: Callable[[], Awaitable[None]], note: Progress) -> None:
         self.lock = asyncio.Lock()
         self.problem = ""
-        self._mend = mend
+        self._reconcile = reconcile
         self._note = note
-        self._back_off = 0.0
-        self._stumbled_at = self._due_at = float("-inf")
+        self._delay = 0.0
+        self._failed_at = self._due_at = float("-inf")
 
-    def stumble(self) -> None:
+    def back_off(self) -> None:
         now = time.monotonic()
         if now >= self._due_at:  # several that go together count as one
-            recent = now - self._stumbled_at < _CALM_SECONDS
-            self._back_off = min(_MOST_BACK_OFF_SECONDS, max(1, 2 * self._back_off)) if recent else 0
-            self._stumbled_at, self._due_at = now, now + self._back_off
+            recent = now - self._failed_at < _RESET_SECONDS
+            self._delay = min(_MAX_DELAY_SECONDS, max(1, 2 * self._delay)) if recent else 0
+            self._failed_at, self._due_at = now, now + self._delay
 
     async def run(self) -> None:
         while True:
@@ -43,13 +43,13 @@ class RestartLoop:
                 continue
             try:
                 async with self.lock:
-                    await self._mend()
+                    await self._reconcile()
                 self.problem = ""
             except Exception as error:
                 if not isinstance(error, SetupError):
                     logger.exception("the supervisor failed to mend the cluster")
-                if not isinstance(error, ShortageError):
-                    self.stumble()
+                if not isinstance(error, NoCapacityError):
+                    self.back_off()
                 if str(error) != self.problem:
                     self._note(f"Will try again: {error}")
                 self.problem = str(error)

@@ -37,27 +37,27 @@ def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady)
         import ray  # which `private_ray` must be the first to do
 
         from kvbaton.cluster.actors import spawn
-        from kvbaton.cluster.control.actions import together
+        from kvbaton.cluster.control.actions import run_all
         from kvbaton.cluster.control.hosts import head_id
-        from kvbaton.cluster.launch.rollout import Launch
+        from kvbaton.cluster.launch.rollout import Rollout
         from kvbaton_core.registry.memory import MemoryRegistry
 
-        launch = Launch(release, registry or spawn(MemoryRegistry, head_id(), max_restarts=-1), progress)
-        routers = asyncio.run(launch.take_over({head_id(): machine}, {head_id(): checkpoint}))
-        stack.callback(lambda: ray.wait([launch.supervisor.stop.remote()], timeout=_STOP_SECONDS))
+        rollout = Rollout(release, registry or spawn(MemoryRegistry, head_id(), max_restarts=-1), progress)
+        routers = asyncio.run(rollout.take_over({head_id(): machine}, {head_id(): checkpoint}))
+        stack.callback(lambda: ray.wait([rollout.supervisor.stop.remote()], timeout=_STOP_SECONDS))
         on_ready(release, routers)
-        asyncio.run(together([launch.relay_events(), *([_keep_running(redis, progress)] if redis else [])]))
+        asyncio.run(run_all([rollout.relay_events(), *([_restart_on_exit(redis, progress)] if redis else [])]))
 
 
-async def _keep_running(redis: RedisServer, progress: Progress) -> None:
-    async def mend() -> None:
+async def _restart_on_exit(redis: RedisServer, progress: Progress) -> None:
+    async def reconcile() -> None:
         if not redis.running:
-            upkeep.stumble()
+            loop.back_off()
             redis.restart()
             progress("Redis died, and was started again")
 
-    upkeep = RestartLoop(mend, progress)
-    await upkeep.run()
+    loop = RestartLoop(reconcile, progress)
+    await loop.run()
 
 
 def _start_redis(settings: Settings, folder: Path, stack: ExitStack, progress: Progress) -> RedisServer | None:

@@ -13,12 +13,12 @@ import ray
 
 from kvbaton.cluster import Progress
 from kvbaton.cluster.control.desired_state import DesiredState
-from kvbaton.cluster.control.hosts import live_nodes, survey
+from kvbaton.cluster.control.hosts import live_nodes, probe_hosts
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
 from kvbaton.cluster.credentials import read_credentials
 from kvbaton.cluster.launch.local import OnReady
 from kvbaton.cluster.launch.preflight import prepare_release
-from kvbaton.cluster.launch.rollout import Launch
+from kvbaton.cluster.launch.rollout import Rollout
 from kvbaton.cluster.local_ray import ACTOR_ENVIRONMENT
 from kvbaton.cluster.redis_server import check_redis
 from kvbaton.cluster.release import PACKAGES
@@ -39,15 +39,15 @@ def deploy(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
     with _connected(settings, ship_code=True):
         _wait_for_hosts(settings, progress)
         machines: dict[str, Machine] = {}
-        hosts = asyncio.run(survey(machines, progress))
+        hosts = asyncio.run(probe_hosts(machines, progress))
         left_out = [node["NodeManagerAddress"] for node in live_nodes() if node["NodeID"] not in machines]
         if left_out and (settings.expect_hosts or not any(host.is_head for host in hosts)):
             raise SetupError(f"kvbaton does not run on {', '.join(left_out)}")
         for host in hosts:
             progress(f"{host} has {host.machine}")
         release = prepare_release(settings, credentials, list(machines.values()), progress)
-        launch = Launch(release, settings.redis_url, progress)
-        on_ready(release, asyncio.run(launch.take_over(machines, {})))
+        rollout = Rollout(release, settings.redis_url, progress)
+        on_ready(release, asyncio.run(rollout.take_over(machines, {})))
 
 
 def take_down(settings: Settings) -> int:

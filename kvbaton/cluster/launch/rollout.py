@@ -22,7 +22,7 @@ from kvbaton_core.errors import SetupError
 _POLL_SECONDS = 0.2
 
 
-class Launch:
+class Rollout:
     def __init__(self, release: Release, registry: RegistryLocation, progress: Progress) -> None:
         name = SUPERVISOR_PREFIX + secrets.token_hex(3)
         self.supervisor = spawn(Supervisor, head_id(), name, release, registry, name=name, max_restarts=-1)

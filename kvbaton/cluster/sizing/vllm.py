@@ -25,7 +25,7 @@ _LEAST_KV_BYTES = 100_000_000
 _ON_CPU = {"dtype": "float32", "enforce_eager": True, "block_size": 32}
 _LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 8}
 _STATE_SPACE_KEYS = ("mamba", "ssm_", "linear_conv", "linear_attn", "conv_kernel", "conv_L_cache")
-_OURS = {
+_RESERVED_ARGUMENTS = {
     "kvbaton takes it from its own model setting": ("model", "revision", "tokenizer", "skip_tokenizer_init"),
     "kvbaton sets it itself": (
         "distributed_executor_backend",
@@ -49,8 +49,8 @@ _OURS = {
 def check_vllm_settings(settings: Settings) -> None:
     """All that can be told from the settings alone."""
     for role in settings.pools:
-        for reason, names in _OURS.items():
-            if taken := [name for name in names if name in _given(settings, role)]:
+        for reason, names in _RESERVED_ARGUMENTS.items():
+            if taken := [name for name in names if name in _user_arguments(settings, role)]:
                 raise SetupError(f"the vLLM argument {taken[0]} cannot be set: {reason}")
     ranks = {role: _ranks(settings, role) for role in settings.pools}
     if max(ranks.values()) == 1 or settings.placement == "colocated" or len(ranks) == 1:
@@ -70,7 +70,7 @@ def why_only_nixl(settings: Settings, config: dict[str, Any]) -> str | None:
     """Returns what keeps kvbaton's own connector from moving this KV, as far as the model's config shows it."""
     if settings.placement == "colocated":
         return None
-    config, arguments = config | (config.get("text_config") or {}), _given(settings, "decode")
+    config, arguments = config | (config.get("text_config") or {}), _user_arguments(settings, "decode")
     if unequal := _unequal_ranks(settings):
         return unequal
     if any(name.startswith(_STATE_SPACE_KEYS) for name in config):
@@ -90,7 +90,7 @@ def has_several_ranks(settings: Settings) -> bool:
 
 def pool_arguments(settings: Settings, role: Role) -> dict[str, Any]:
     """All that the settings say about one pool's engine and not the other's."""
-    return _given(settings, role) | {"tensor_parallel_size": _ranks(settings, role)}
+    return _user_arguments(settings, role) | {"tensor_parallel_size": _ranks(settings, role)}
 
 
 def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: Machine) -> Sizing:
@@ -114,7 +114,7 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         "max_num_batched_tokens": settings.step_tokens,
         "kv_cache_memory_bytes": settings.kv_cache and settings.kv_cache // ranks,
     }
-    arguments = {name: value for name, value in shared.items() if value} | _given(settings, role)
+    arguments = {name: value for name, value in shared.items() if value} | _user_arguments(settings, role)
     if not machine.gpu_memory:
         arguments = _ON_CPU | arguments
         arguments = {
@@ -154,13 +154,13 @@ def _check_gpu_fit(role: Role, arguments: dict[str, Any], weight_bytes: int, ran
         )
 
 
-def _given(settings: Settings, role: Role) -> dict[str, Any]:
+def _user_arguments(settings: Settings, role: Role) -> dict[str, Any]:
     return settings.vllm_args | (settings.prefill_vllm_args if role == "prefill" else settings.decode_vllm_args)
 
 
 def _ranks(settings: Settings, role: Role) -> int:
     gpus = getattr(settings, f"{role}_gpus")
-    ranks = _given(settings, role).get("tensor_parallel_size", gpus or 1)
+    ranks = _user_arguments(settings, role).get("tensor_parallel_size", gpus or 1)
     if not isinstance(ranks, int) or ranks < 1:
         raise SetupError(f"tensor_parallel_size should be a whole number from 1 up (got {ranks!r})")
     if gpus not in (None, ranks):

@@ -21,8 +21,8 @@ def kvbaton(*arguments: object) -> str:
 def measure(prefill: int, decode: int) -> str:
     kvbaton("scale", "--prefill", prefill, "--decode", decode)
     run = json.loads(kvbaton("bench", "--json", *sys.argv[1:]))["runs"][-1]
-    first, gap = ((run[name] or {}).get("p90", 0) for name in ("ttft_ms", "tpot_ms"))
-    return f"{prefill}:{decode:<6}{run['attainment']:>14.0%}{first:>15,.0f} ms{gap:>13,.1f} ms"
+    ttft, tpot = ((run[name] or {}).get("p90", 0) for name in ("ttft_ms", "tpot_ms"))
+    return f"{prefill}:{decode:<6}{run['attainment']:>14.0%}{ttft:>15,.0f} ms{tpot:>13,.1f} ms"
 
 
 def main() -> None:

@@ -119,16 +119,16 @@ def _versions(workers: list[dict[str, Any]]) -> _Result:
 
 def _link(status: dict[str, Any]) -> _Result:
     """A transfer hides behind prefill only if the link carries KV as fast as a worker makes it."""
-    readers, writers = ([w for w in status["workers"] if w["role"] == role] for role in ("prefill", "decode"))
-    if status["placement"] == "colocated" or not (readers and writers):
+    prefill, decode = ([w for w in status["workers"] if w["role"] == role] for role in ("prefill", "decode"))
+    if status["placement"] == "colocated" or not (prefill and decode):
         return "note", "no request is split, so none is needed"
-    measured = [worker for worker in writers if worker.get("link_bytes_per_second")]
+    measured = [worker for worker in decode if worker.get("link_bytes_per_second")]
     if not measured:
         return "note", "no decode worker has measured it yet"
     slowest = min(measured, key=lambda worker: worker["link_bytes_per_second"])
     rate = slowest["link_bytes_per_second"]
     detail = f"{rate / 1e6:,.1f} MB/s into {slowest['id']}{', the slowest' if len(measured) > 1 else ''}"
-    made = max(map(_kv_bytes_per_second, readers))
+    made = max(map(_kv_bytes_per_second, prefill))
     if not made:
         return "ok", detail
     detail += f"; a prefill worker makes up to {made / 1e6:,.1f} MB/s of KV"

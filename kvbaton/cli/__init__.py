@@ -19,7 +19,7 @@ from kvbaton.cli.requests import requests
 from kvbaton.cli.serve import serve
 from kvbaton.cli.status import status
 from kvbaton.cli.sweep import sweep
-from kvbaton.cli.terminal import harmless
+from kvbaton.cli.terminal import sanitize
 from kvbaton_core.errors import KvbatonError, SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -42,8 +42,8 @@ for command in (
     app.command()(command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(given: bool) -> None:
+    if given:
         print(f"kvbaton {version('kvbaton')}")
         raise typer.Exit
 
@@ -61,4 +61,4 @@ def main() -> None:
     try:
         app(prog_name="kvbaton")
     except (SetupError, KvbatonError) as error:
-        sys.exit(f"error: {' '.join(harmless(str(error)).split())}")
+        sys.exit(f"error: {' '.join(sanitize(str(error)).split())}")

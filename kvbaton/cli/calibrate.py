@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvbaton.cli import questions as asking
+from kvbaton.cli import questions as common
 from kvbaton.cli.flags import flag, within
 from kvbaton.cli.presenting import output_folder, present
 from kvbaton.cli.terminal import Address, ApiKey, Tls, note
@@ -28,17 +28,17 @@ def calibrate(
     file: Annotated[
         Path, typer.Argument(metavar="FILE", help="CSV or JSON Lines, with a text and a label in each row.")
     ],
-    question: asking.Instructions = None,
-    options: asking.Options = None,
-    levels: asking.Levels = None,
-    questions_file: asking.QuestionsFile = None,
-    question_id: asking.QuestionId = None,
-    column: asking.TextColumn = "text",
+    question: common.Instructions = None,
+    options: common.Options = None,
+    levels: common.Levels = None,
+    questions_file: common.QuestionsFile = None,
+    question_id: common.QuestionId = None,
+    column: common.TextColumn = "text",
     label_column: Annotated[str, typer.Option(metavar="NAME", help="The one that holds the right answers.")] = "label",
     held_out: Annotated[float, typer.Option(metavar="SHARE", help="Of the rows, to test on and not to fit.")] = 0.5,
     seed: Annotated[int, typer.Option(metavar="N", help="Picks the held-out rows.")] = 0,
-    layout: asking.LayoutName = None,
-    rotations: asking.Rotations = None,
+    layout: common.LayoutName = None,
+    rotations: common.Rotations = None,
     out: Annotated[Path | None, flag("FOLDER", "Default: kvbaton-results/calibrate.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     address: Address = None,
@@ -52,12 +52,12 @@ def calibrate(
     from kvbaton.deciding.report import calibration_report
     from kvbaton_core.decisions.calibration import SUFFIX, Calibration
 
-    (id_, asked), *others = asking.read_questions(question, options, levels, questions_file, question_id).items()
+    (id_, chosen), *others = common.read_questions(question, options, levels, questions_file, question_id).items()
     if others:
         raise SetupError(f"a calibration is for one question, so pick one with --id, such as {id_}")
     rows = read_rows(file, column)
     column = rows.column(column, "--column")
-    labels = np.array(read_labels(rows, rows.column(label_column, "--label-column"), asked))
+    labels = np.array(read_labels(rows, rows.column(label_column, "--label-column"), chosen))
     states, share = _states(rows, column), within(held_out, 0.05, 0.95, "--held-out")
     held, *other_splits = (np.array(hold_out(states, share, seed + turn)) for turn in range(_SPLITS))
     if min(held.sum(), (~held).sum()) < _LEAST_ROWS:
@@ -65,31 +65,33 @@ def calibrate(
         raise SetupError(f"{file} gives {sizes}, and each side needs {_LEAST_ROWS}; a few hundred are better")
     if len(set(labels[~held])) < 2:
         raise SetupError(f"the rows of {file} to fit on all have the same label, so there is nothing to learn")
-    layout_name: Layout = asking.read_layout(layout) or "question_first"
+    layout_name: Layout = common.read_layout(layout) or "question_first"
     folder = output_folder(out, "calibrate")
 
     with Client(address, api_key=api_key, tls=tls) as client:
-        questions = {id_: asked.as_json()}
-        ask = partial(client.decide, questions=questions, layout=layout_name, rotations=rotations, calibrated=False)
-        replies = _replies(ask, rows, column)
+        questions = {id_: chosen.as_json()}
+        decide_state = partial(
+            client.decide, questions=questions, layout=layout_name, rotations=rotations, calibrated=False
+        )
+        replies = _replies(decide_state, rows, column)
     raw = np.array([list(reply.answers[id_].probabilities.values()) for reply in replies])
-    setting = replies[0].model, replies[0].model_fingerprint, asked, layout_name, min(rotations or 1, raw.shape[1])
+    setting = replies[0].model, replies[0].model_fingerprint, chosen, layout_name, min(rotations or 1, raw.shape[1])
     calibration = Calibration(id_, *setting, *fit(raw[~held], labels[~held]))
-    saved = write_text(folder / f"{asking.plain_id(id_)}{SUFFIX}", calibration.as_text())
+    saved = write_text(folder / f"{common.plain_id(id_)}{SUFFIX}", calibration.as_text())
     label_mass = sum(reply.answers[id_].label_mass for reply in replies) / len(replies)
     present(calibration_report(calibration, raw, labels, [held, *other_splits], label_mass), folder, as_json, saved)
     note(f"To use it: kvbaton serve --calibrations {saved}")
 
 
 def _states(rows: Rows, column: str) -> list[str]:
-    if blank := [row.line for row in rows.rows if not asking.state_of(row, column)]:
+    if blank := [row.line for row in rows.rows if not common.state_of(row, column)]:
         raise SetupError(f"{rows.path}, line {blank[0]}: it has no text")
-    return [asking.state_of(row, column) for row in rows.rows]
+    return [common.state_of(row, column) for row in rows.rows]
 
 
-def _replies(ask: Decide, rows: Rows, column: str) -> list[Decisions]:
+def _replies(decide_state: Decide, rows: Rows, column: str) -> list[Decisions]:
     replies = []
-    with closing(asking.decide_rows(ask, rows.rows, column)) as results:
+    with closing(common.decide_rows(decide_state, rows.rows, column)) as results:
         for row, outcome in results:
             if isinstance(outcome, KvbatonError):
                 raise SetupError(f"{rows.path}, line {row.line}: {outcome}")

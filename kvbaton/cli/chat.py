@@ -8,7 +8,7 @@ import typer
 
 from kvbaton.calls import SamplingArguments
 from kvbaton.cli.prompt import read_prompt
-from kvbaton.cli.terminal import Address, ApiKey, Tls, harmless, note, size
+from kvbaton.cli.terminal import Address, ApiKey, Tls, note, sanitize, size
 from kvbaton.client import Client
 from kvbaton.streams import Answer
 from kvbaton_core.errors import KvbatonError
@@ -57,9 +57,9 @@ def _converse(client: Client, opening: Messages, sampling: SamplingArguments, st
         if line == "/new":
             messages = opening
         elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+            history = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _answer(client, asked, sampling, stats)}]
+                messages = [*history, {"role": "assistant", "content": _answer(client, history, sampling, stats)}]
             except KeyboardInterrupt:
                 note("Stopped. This turn is left out of the conversation.")
             except KvbatonError as error:
@@ -71,7 +71,7 @@ def _answer(client: Client, messages: Messages, sampling: SamplingArguments, sta
     with client.chat(messages, **sampling) as stream:
         try:
             for chunk in stream:
-                print(harmless(chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
+                print(sanitize(chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
                 line_open = True
         finally:
             if line_open:

@@ -11,10 +11,10 @@ from typing import Annotated, TextIO
 
 import typer
 
-from kvbaton.cli import questions as asking
+from kvbaton.cli import questions as common
 from kvbaton.cli.flags import flag
 from kvbaton.cli.prompt import read_prompt
-from kvbaton.cli.terminal import Address, ApiKey, Tls, harmless, note
+from kvbaton.cli.terminal import Address, ApiKey, Tls, note, sanitize
 from kvbaton.client import Client
 from kvbaton.deciding.batch import Decide
 from kvbaton.deciding.output import CsvOutput, JsonOutput
@@ -30,17 +30,17 @@ def decide(
     text: Annotated[
         list[str] | None, typer.Argument(metavar="TEXT", show_default=False, help="Piped text is added to it.")
     ] = None,
-    question: asking.Instructions = None,
-    options: asking.Options = None,
-    levels: asking.Levels = None,
-    questions_file: asking.QuestionsFile = None,
-    question_id: asking.QuestionId = None,
+    question: common.Instructions = None,
+    options: common.Options = None,
+    levels: common.Levels = None,
+    questions_file: common.QuestionsFile = None,
+    question_id: common.QuestionId = None,
     file: Annotated[Path | None, flag("FILE", "Decide on each row of this CSV or JSON Lines file.", "--file")] = None,
-    column: asking.TextColumn = "text",
+    column: common.TextColumn = "text",
     out: Annotated[Path | None, flag("FILE", "Where a file's rows go. Default: standard output.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, or for a file JSON Lines.")] = False,
-    layout: asking.LayoutName = None,
-    rotations: asking.Rotations = None,
+    layout: common.LayoutName = None,
+    rotations: common.Rotations = None,
     calibrated: Annotated[
         bool | None, typer.Option("--calibrated/--raw", help="Insist on a calibration, or use none.")
     ] = None,
@@ -49,28 +49,28 @@ def decide(
     tls: Tls = None,
 ) -> None:
     """Answer questions about a text, or about each row of a file, with probabilities."""
-    questions = asking.read_questions(question, options, levels, questions_file, question_id)
+    questions = common.read_questions(question, options, levels, questions_file, question_id)
     if text and file:
         raise SetupError("give a text or --file, not both")
     if out and not file:
         raise SetupError("--out is for the rows of --file")
     with Client(address, api_key=api_key, tls=tls) as client:
-        ask = partial(
+        decide_state = partial(
             client.decide,
             questions={id_: each.as_json() for id_, each in questions.items()},
-            layout=asking.read_layout(layout),
+            layout=common.read_layout(layout),
             rotations=rotations,
             calibrated=calibrated,
         )
         if file:
-            _decide_file(ask, questions, read_rows(file, column), column, out and out.expanduser(), as_json)
+            _decide_file(decide_state, questions, read_rows(file, column), column, out and out.expanduser(), as_json)
         elif not text and sys.stdin and sys.stdin.isatty():
             raise SetupError("give a text, pipe one in, or name a file of them with --file")
         elif as_json:
-            print(json.dumps(ask(read_prompt(text or [])).as_json(), indent=2))
+            print(json.dumps(decide_state(read_prompt(text or [])).as_json(), indent=2))
         else:
-            for id_, answer in ask(read_prompt(text or [])).answers.items():
-                print(harmless(_describe(id_, answer)))
+            for id_, answer in decide_state(read_prompt(text or [])).answers.items():
+                print(sanitize(_describe(id_, answer)))
 
 
 def _describe(question_id: str, answer: Decision) -> str:
@@ -83,17 +83,19 @@ def _describe(question_id: str, answer: Decision) -> str:
 
 
 def _decide_file(
-    ask: Decide, questions: dict[str, Question], rows: Rows, column: str, out: Path | None, as_json: bool
+    decide_state: Decide, questions: dict[str, Question], rows: Rows, column: str, out: Path | None, as_json: bool
 ) -> None:
     if out and out.exists() and out.samefile(rows.path.expanduser()):
         raise SetupError("--out would overwrite --file")
     as_json = as_json or (out.suffix.lower() in (".jsonl", ".ndjson", ".json") if out else rows.is_json)
     rows_are_on_show = not out and sys.stdout.isatty()
     failures = []
-    with closing(asking.decide_rows(ask, rows.rows, rows.column(column, "--column"), not rows_are_on_show)) as results:
+    with closing(
+        common.decide_rows(decide_state, rows.rows, rows.column(column, "--column"), not rows_are_on_show)
+    ) as results:
         first = next(results)  # before --out is emptied, since a bad question or address fails here
         with _opened(out) as file:
-            clean = harmless if rows_are_on_show else str
+            clean = sanitize if rows_are_on_show else str
             output = JsonOutput(file, rows.columns) if as_json else CsvOutput(file, rows.columns, questions, clean)
             for row, outcome in chain([first], results):
                 output.write(row, outcome)

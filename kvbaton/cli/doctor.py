@@ -10,7 +10,7 @@ from grpc import StatusCode
 from rich.table import Table
 from rich.text import Text
 
-from kvbaton.cli.terminal import Address, ApiKey, Config, Tls, harmless, plain_console
+from kvbaton.cli.terminal import Address, ApiKey, Config, Tls, plain_console, sanitize
 from kvbaton.client import Client
 from kvbaton.connection import Connection
 from kvbaton_core.errors import KvbatonError, invalid
@@ -78,10 +78,10 @@ def _diagnose(status: dict[str, Any], connection: Connection, minutes: float) ->
 
 def _print(heading: str, checks: list["Check"], findings: list["Finding"], basis: str) -> None:
     console, table = plain_console(), Table(box=None, pad_edge=False, show_header=False)
-    console.print(harmless(heading), style="bold")
+    console.print(sanitize(heading), style="bold")
     for check in checks:
         table.add_row(
-            Text(check.grade, _COLOURS[check.grade]), check.name, Text(harmless(check.detail), overflow="fold")
+            Text(check.grade, _COLOURS[check.grade]), check.name, Text(sanitize(check.detail), overflow="fold")
         )
     console.print(table)
     if findings:
@@ -89,6 +89,6 @@ def _print(heading: str, checks: list["Check"], findings: list["Finding"], basis
     for number, finding in enumerate(findings):
         console.print(f"{'Also: ' if number else ''}{finding.title}", style="bold")
         for line in finding.evidence:
-            console.print(f"  - {harmless(line)}", soft_wrap=True)
+            console.print(f"  - {sanitize(line)}", soft_wrap=True)
         if finding.advice:
             console.print(f"  Next: {finding.advice}", soft_wrap=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Column, Table
 
-from kvbaton.cli.terminal import harmless, note
+from kvbaton.cli.terminal import note, sanitize
 from kvbaton.reports.files import as_json, prepare_folder, write_report
 from kvbaton.reports.report import Report
 
@@ -33,12 +33,12 @@ def _print(report: Report) -> None:
         headings = (Column(each.title, justify="right" if each.format else "left", overflow="fold") for each in columns)
         shown = Table(*headings, box=None, pad_edge=False)
         for row in rows:
-            shown.add_row(*(harmless(column.show(row)) for column in columns))
+            shown.add_row(*(sanitize(column.show(row)) for column in columns))
         console.print(shown)
         if len(rows) < len(table.rows):
             console.print(f"and {len(table.rows) - len(rows)} more in the report", style="dim")
         console.print()
     for number, line in enumerate([*report.verdict, report.basis]):
-        console.print(harmless(line), style=None if number else "bold", soft_wrap=True)
+        console.print(sanitize(line), style=None if number else "bold", soft_wrap=True)
     for line in report.notes:
-        console.print(harmless(line), style="dim", soft_wrap=True)
+        console.print(sanitize(line), style="dim", soft_wrap=True)

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from kvbaton.cli.flags import choice, flag
-from kvbaton.deciding.batch import Decide, Outcome, decide_each
+from kvbaton.deciding.batch import Decide, RowResult, decide_each
 from kvbaton.deciding.rows import Row, read_text
 from kvbaton_core.decisions.question import Layout, Question, check_no_repeats, parse_questions
 from kvbaton_core.errors import SetupError
@@ -58,7 +58,7 @@ def read_layout(given: str | None) -> Any:
 
 def decide_rows(
     decide: Decide, rows: list[Row], column: str, show_bar: bool = True
-) -> Generator[tuple[Row, Outcome], None, None]:
+) -> Generator[tuple[Row, RowResult], None, None]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     hidden = not (show_bar and console.is_terminal)

@@ -125,7 +125,7 @@ def _stop(*_: object) -> None:
 
 def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
     settings, credentials = release.settings, release.credentials
-    grpc, http = (list(dict.fromkeys(_reachable(router, door) for router in routers)) for door in ("grpc", "http"))
+    grpc, http = (list(dict.fromkeys(_reachable(router, api) for router in routers)) for api in ("grpc", "http"))
     scheme = "https" if credentials.tls else "http"
     lines = ["", "kvbaton is ready", f"  gRPC    {', '.join(grpc)}"]
     for name, path in (("Page", "/"), ("OpenAI", "/v1"), ("Ollama", ""), ("Health", "/health")):
@@ -143,9 +143,9 @@ def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
     print("\n".join(lines), flush=True)
 
 
-def _reachable(router: dict[str, Any], door: str) -> str:
-    host, _, port = router[door].rpartition(":")
-    return join_address(router["host"], int(port)) if host in _WILDCARDS else str(router[door])
+def _reachable(router: dict[str, Any], api: str) -> str:
+    host, _, port = router[api].rpartition(":")
+    return join_address(router["host"], int(port)) if host in _WILDCARDS else str(router[api])
 
 
 def _own_command() -> str:

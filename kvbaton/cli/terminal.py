@@ -31,7 +31,7 @@ PHASE_COLOURS = {"queue": "bright_black", "prefill": "blue", "transfer": "yellow
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def harmless(text: str) -> str:
+def sanitize(text: str) -> str:
     """Without the control characters through which text could command a terminal."""
     return _CONTROL_CHARACTERS.sub("", text)
 
@@ -43,7 +43,7 @@ def plain_console() -> Console:
 
 def note(text: str, style: str = "dim") -> None:
     """Goes to standard error, so that standard output holds the answer alone."""
-    Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True).print(harmless(text), style=style)
+    Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True).print(sanitize(text), style=style)
 
 
 def size(count: int) -> str:
@@ -55,4 +55,4 @@ def size(count: int) -> str:
 
 def stamped(text: str, started_at: float) -> str:
     """A line of progress, after the seconds since that `time.monotonic()`."""
-    return f"[{time.monotonic() - started_at:5.1f}s] {harmless(text)}"
+    return f"[{time.monotonic() - started_at:5.1f}s] {sanitize(text)}"

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvbaton.cli.terminal import PHASE_COLOURS, harmless, plain_console
+from kvbaton.cli.terminal import PHASE_COLOURS, plain_console, sanitize
 from kvbaton.client import Client
 from kvbaton.connection import Connection
 from kvbaton.recent import fetch_recent
@@ -46,7 +46,7 @@ def watch_cluster(address: str | None, api_key: str | None, tls: str | None) -> 
                 try:
                     screen = look()
                 except KvbatonError as error:
-                    screen = Text(f"{harmless(error.message)}\nTrying again", "red")
+                    screen = Text(f"{sanitize(error.message)}\nTrying again", "red")
 
         first = look()
         if not console.is_terminal:
@@ -59,10 +59,10 @@ def watch_cluster(address: str | None, api_key: str | None, tls: str | None) -> 
 
 def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> Iterator[RenderableType]:
     active, queued = (sum(each.get(n, 0) for each in status["routers"]) for n in ("active_requests", "queued_requests"))
-    yield Text(f"{harmless(status['model'])}: {'serving' if status['serving'] else 'NOT serving'}", "bold")
+    yield Text(f"{sanitize(status['model'])}: {'serving' if status['serving'] else 'NOT serving'}", "bold")
     yield f"placement {status['placement']}, {active} open, {queued} queued, cache hits {_share(figures['hit_rate'])}"
     for problem in status["problems"]:
-        yield Text(harmless(problem), "red")
+        yield Text(sanitize(problem), "red")
     finding = figures["findings"][0]
     yield Text(f"\n{finding['title']}", "bold green" if finding["name"] == "healthy" else "bold yellow")
     if finding["advice"]:
@@ -75,7 +75,7 @@ def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> It
     yield _pools(status["workers"], figures["hit_rates"])
     for event in status["events"][-_EVENTS:]:
         at = datetime.fromisoformat(event["time"]).astimezone()
-        yield Text(f"{at:%H:%M:%S} {harmless(event['text'])}", "dim")
+        yield Text(f"{at:%H:%M:%S} {sanitize(event['text'])}", "dim")
 
 
 def _charts(requests: list[dict[str, Any]], targets: dict[str, float], levels: str) -> Table:

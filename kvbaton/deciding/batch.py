@@ -11,7 +11,7 @@ from grpc import StatusCode
 from kvbaton_core.decisions.answers import Decisions
 from kvbaton_core.errors import KvbatonError
 
-Outcome = Decisions | KvbatonError
+RowResult = Decisions | KvbatonError
 Decide = Callable[[Any], Decisions]
 
 _AT_ONCE = 16
@@ -19,10 +19,10 @@ _BUSY_TRIES = 10
 _ANY_STATE = "?"
 
 
-def decide_each(decide: Decide, states: Iterable[Any]) -> Generator[Outcome, None, None]:
+def decide_each(decide: Decide, states: Iterable[Any]) -> Generator[RowResult, None, None]:
     """Yields an error that is one state's fault, and raises any other."""
-    _when_there_is_room(decide, _ANY_STATE)  # finds a fault in the questions, and puts them in the cache
-    pool, running = ThreadPoolExecutor(_AT_ONCE), deque[Future[Outcome]]()
+    _retry_while_busy(decide, _ANY_STATE)  # finds a fault in the questions, and puts them in the cache
+    pool, running = ThreadPoolExecutor(_AT_ONCE), deque[Future[RowResult]]()
     try:
         for state in states:
             running.append(pool.submit(_outcome, decide, state))
@@ -34,9 +34,9 @@ def decide_each(decide: Decide, states: Iterable[Any]) -> Generator[Outcome, Non
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _outcome(decide: Decide, state: Any) -> Outcome:
+def _outcome(decide: Decide, state: Any) -> RowResult:
     try:
-        return _when_there_is_room(decide, state)
+        return _retry_while_busy(decide, state)
     except KvbatonError as error:
         too_large = error.code is StatusCode.RESOURCE_EXHAUSTED and not error.retry_after_seconds
         if error.code is StatusCode.INVALID_ARGUMENT or too_large:
@@ -44,7 +44,7 @@ def _outcome(decide: Decide, state: Any) -> Outcome:
         raise
 
 
-def _when_there_is_room(decide: Decide, state: Any) -> Decisions:
+def _retry_while_busy(decide: Decide, state: Any) -> Decisions:
     for _ in range(_BUSY_TRIES - 1):
         try:
             return decide(state)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TextIO
 
-from kvbaton.deciding.batch import Outcome
+from kvbaton.deciding.batch import RowResult
 from kvbaton.deciding.rows import Row
 from kvbaton_core.decisions.question import Question
 from kvbaton_core.errors import KvbatonError
@@ -18,9 +18,9 @@ _NUMBER = re.compile(r"\s*[+-]?\d*[.,]?\d+([eE][+-]?\d+)?\s*")
 class JsonOutput:
     def __init__(self, file: TextIO, columns: list[str]) -> None:
         self._file = file
-        self._answers, self._error = _beside(columns, ["answers", "error"])
+        self._answers, self._error = _unused_names(columns, ["answers", "error"])
 
-    def write(self, row: Row, outcome: Outcome) -> None:
+    def write(self, row: Row, outcome: RowResult) -> None:
         if isinstance(outcome, KvbatonError):
             added: dict[str, Any] = {self._error: outcome.message}
         else:
@@ -41,9 +41,9 @@ class CsvOutput:
             for question_id, question in questions.items()
             for part in ("", ".confidence", ".label_mass", ".calibrated", *(f".p.{name}" for name in question.names))
         ]
-        self._write([*columns, *_beside(columns, [*self._added, "error"])])
+        self._write([*columns, *_unused_names(columns, [*self._added, "error"])])
 
-    def write(self, row: Row, outcome: Outcome) -> None:
+    def write(self, row: Row, outcome: RowResult) -> None:
         cells = [row.cells.get(column) for column in self._columns]
         if isinstance(outcome, KvbatonError):
             self._write([*cells, *[None] * len(self._added), outcome.message])
@@ -59,7 +59,7 @@ class CsvOutput:
         self._file.flush()
 
 
-def _beside(columns: list[str], added: list[str]) -> list[str]:
+def _unused_names(columns: list[str], added: list[str]) -> list[str]:
     """Names that take no column's place, since a file may have its labels under a question's id."""
     taken = set(columns)
     names = []

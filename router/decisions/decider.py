@@ -16,7 +16,7 @@ from kvbaton_core.errors import KvbatonError, SetupError, invalid
 from kvbaton_core.jobs import MAX_LABEL_IDS
 from kvbaton_core.results import Usage
 from router.decisions.plan import QuestionPlan, RawDecisionRequest, character_count, plan_questions
-from router.decisions.prompts import DecisionPrompts, Reading, shared_length
+from router.decisions.prompts import DecisionPrompts, LabelledPrompt, shared_length
 from router.errors import ContextError
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large
@@ -59,9 +59,11 @@ class Decider:
         if error := dispatcher.unavailable_reason():
             dispatcher.history.turned_away(error)
             raise error
-        context = dispatcher.context
+        context_len = dispatcher.context
         size = character_count(raw.state, plans) + _PROMPT_BYTES * sum(plan.rotations for plan in plans)
-        by_question = await off_loop_if_large(size, lambda: [self._lay_out(raw.state, p, context) for p in plans])
+        by_question = await off_loop_if_large(
+            size, lambda: [self._plan_passes(raw.state, p, context_len) for p in plans]
+        )
         passes = [each for rotations in by_question for rotation in rotations for each in rotation]
         request_id = secrets.token_hex(12)
         for number, each in enumerate(passes):
@@ -72,17 +74,19 @@ class Decider:
         usage = Usage(tokens, 0, cached, tokens)
         return Decisions(request_id, dispatcher.model, self._prompts.fingerprint, answers, usage)
 
-    def _lay_out(self, state: str, plan: QuestionPlan, context: int) -> list[list[_Pass]]:
+    def _plan_passes(self, state: str, plan: QuestionPlan, context_len: int) -> list[list[_Pass]]:
         """The passes of each rotation."""
         try:
-            readings = [self._prompts.reading(state, plan.question, plan.layout, by, context) for by in plan.shifts]
-            if (length := max(len(reading.prompt) for reading in readings)) >= context:
-                raise ContextError(f"the prompt has {length} tokens, but the context holds {context}, answer included")
+            prompts = [self._prompts.build(state, plan.question, plan.layout, by, context_len) for by in plan.shifts]
+            if (length := max(len(labelled.prompt) for labelled in prompts)) >= context_len:
+                raise ContextError(
+                    f"the prompt has {length} tokens, but the context holds {context_len}, answer included"
+                )
         except KvbatonError as error:
             raise (ContextError if isinstance(error, ContextError) else invalid)(
                 f"question {plan.id}: {error}"
             ) from None
-        return [_passes(reading) for reading in readings]
+        return [_passes(labelled) for labelled in prompts]
 
     async def _run_all(self, passes: list[_Pass], tenant: str, queue_timeout: float | None) -> None:
         first, *others = passes
@@ -119,9 +123,9 @@ class Decider:
         work.cached_tokens = chunk.usage.cached_tokens if chunk.usage else 0
 
 
-def _passes(reading: Reading) -> list[_Pass]:
-    starts = range(0, len(reading.label_ids), MAX_LABEL_IDS)
-    return [_Pass(reading.prompt, reading.label_ids[start : start + MAX_LABEL_IDS]) for start in starts]
+def _passes(labelled: LabelledPrompt) -> list[_Pass]:
+    starts = range(0, len(labelled.label_ids), MAX_LABEL_IDS)
+    return [_Pass(labelled.prompt, labelled.label_ids[start : start + MAX_LABEL_IDS]) for start in starts]
 
 
 def _decision(plan: QuestionPlan, rotations: list[list[_Pass]]) -> Decision:

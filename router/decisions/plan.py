@@ -8,7 +8,7 @@ from kvbaton_core.decisions.calibration import Calibration
 from kvbaton_core.decisions.question import MAX_OPTIONS, Layout, Question
 from kvbaton_core.errors import invalid
 
-_MAX_READINGS = 256
+_MAX_PROMPTS = 256
 _MAX_CHARACTERS = 8 << 20  # over all of a request's prompts, which are all tokenized before the first is sent
 
 
@@ -44,8 +44,8 @@ def plan_questions(raw: RawDecisionRequest, calibrations: Sequence[Calibration])
     if raw.rotations is not None and not 1 <= raw.rotations <= MAX_OPTIONS:
         raise invalid(f"rotations should be from 1 to {MAX_OPTIONS} (got {reprlib.repr(raw.rotations)})")
     plans = [_plan(raw, question_id, calibrations) for question_id in raw.questions]
-    if (readings := sum(plan.rotations for plan in plans)) > _MAX_READINGS:
-        raise invalid(f"the questions and their rotations make {readings} prompts, and the limit is {_MAX_READINGS}")
+    if (prompts := sum(plan.rotations for plan in plans)) > _MAX_PROMPTS:
+        raise invalid(f"the questions and their rotations make {prompts} prompts, and the limit is {_MAX_PROMPTS}")
     if (characters := character_count(raw.state, plans)) > _MAX_CHARACTERS:
         raise invalid(f"the prompts have {characters} characters in all, and the limit is {_MAX_CHARACTERS}")
     return plans

@@ -22,7 +22,7 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class LabelledPrompt:
     """One forward pass."""
 
     prompt: list[int]
@@ -38,24 +38,24 @@ class DecisionPrompts:
         parts = (_WORDING, checkpoint.weights_hash, checkpoint.tokenizer_hash, tokenizer.template.source)
         self.fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
-    def reading(self, state: str, question: Question, layout: Layout, shift: int, context: int) -> Reading:
+    def build(self, state: str, question: Question, layout: Layout, shift: int, context_len: int) -> LabelledPrompt:
         """The options are shown from number `shift` on, and round to the start."""
         shown = question.options[shift:] + question.options[:shift]
-        asked, answers = self._word(question, shown)
-        parts = [asked, f"Text: {state}"]
+        wording, answers = self._phrase(question, shown)
+        parts = [wording, f"Text: {state}"]
         text = self._as_chat("\n\n".join(parts if layout == "question_first" else reversed(parts)))
         ending = text[-_ENDING_CHARACTERS:]
         bare, *answered = self._encode([ending, *(ending + answer for answer in answers)])
-        lead, labels = _part_ways(answered)
+        lead, labels = _split_at_divergence(answered)
         if len(set(labels)) < len(answers):
             raise invalid("this model's tokenizer has no token of its own for each answer")
         # An answer may join up with the end of the text, as a word does with the space before it.
         kept = shared_length([bare, lead])
-        tokens = self._tokenizer.encode(text, context, add_special_tokens=not self._tokenizer.template.source)
+        tokens = self._tokenizer.encode(text, context_len, add_special_tokens=not self._tokenizer.template.source)
         prompt = tokens[: len(tokens) - len(bare) + kept] + lead[kept:]
-        return Reading(prompt, labels[-shift:] + labels[:-shift])
+        return LabelledPrompt(prompt, labels[-shift:] + labels[:-shift])
 
-    def _word(self, question: Question, shown: Sequence[Option]) -> tuple[str, list[str]]:
+    def _phrase(self, question: Question, shown: Sequence[Option]) -> tuple[str, list[str]]:
         """The question's text, and the answer that would pick each option."""
         if question.type == "noul":
             answers = [side.name.title() for side in shown]
@@ -65,7 +65,7 @@ class DecisionPrompts:
             heading, noun = ("Options:", "option") if question.type == "choice" else ("Levels:", "level")
             entries = [_entry(question, option) for option in shown]
             names = [option.name for option in shown] if question.type == "choice" else entries
-            if self._start_apart(names):  # a small model does far better with these than with letters
+            if self._have_distinct_first_tokens(names):  # a small model does far better with these than with letters
                 lines = [heading, *(f"- {entry}" for entry in entries), f"Answer with one {noun}."]
             else:
                 names = self._letters_for(len(shown))
@@ -73,8 +73,8 @@ class DecisionPrompts:
             answers = [_answer(name) for name in names]
         return "\n".join(filter(None, [question.instructions, *lines])), answers
 
-    def _start_apart(self, names: list[str]) -> bool:
-        lead, labels = _part_ways(self._encode([_answer(name) for name in names]))
+    def _have_distinct_first_tokens(self, names: list[str]) -> bool:
+        lead, labels = _split_at_divergence(self._encode([_answer(name) for name in names]))
         said = self._tokenizer.decode(lead).strip()
         return len(set(labels)) == len(names) and said.endswith(_LEAD_IN.strip())
 
@@ -116,7 +116,7 @@ def shared_length(sequences: Sequence[Sequence[int]]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _part_ways(answers: list[list[int]]) -> tuple[list[int], list[int]]:
+def _split_at_divergence(answers: list[list[int]]) -> tuple[list[int], list[int]]:
     """The tokens that all the answers start with, and the next one of each."""
     length = min(shared_length(answers), min(map(len, answers)) - 1)
     return answers[0][:length], [answer[length] for answer in answers]

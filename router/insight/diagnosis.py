@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from router.insight.findings import Finding, Scene, explain
+from router.insight.findings import Facts, Finding, explain
 from router.insight.record import PREFIX_TOKENS, Record
 
 WINDOW_SECONDS = 300
@@ -20,7 +20,7 @@ _PREFILL_CAUSES = ("prefill_queue", "prefill_compute")
 
 
 @dataclass(frozen=True, slots=True)
-class _Laggard:
+class _Straggler:
     worker: str
     phase: str
     ms_per_token: float
@@ -29,36 +29,36 @@ class _Laggard:
 
 def diagnose(status: dict[str, Any], records: Sequence[Record]) -> list[Finding]:
     """The main finding first. There is always one. `records` are in order of arrival."""
-    scene = Scene(status, [record for record in records if record.error != "invalid_argument"])
-    if not status["serving"] and not scene.records:
-        return [explain("not_serving", scene, [])]
-    if not scene.records:
-        return [explain("no_requests", scene, [])]
-    scene.lost_tokens.update(_lost_hits(scene.records))
-    laggards = list(_laggards(scene))
+    facts = Facts(status, [record for record in records if record.error != "invalid_argument"])
+    if not status["serving"] and not facts.records:
+        return [explain("not_serving", facts, [])]
+    if not facts.records:
+        return [explain("no_requests", facts, [])]
+    facts.lost_tokens.update(_lost_hits(facts.records))
+    stragglers = list(_stragglers(facts))
     by_cause: dict[str, list[Record]] = defaultdict(list)
-    for record in scene.records:
-        if cause := _cause(record, scene):
-            by_cause[_root_cause(cause, record, scene, laggards)].append(record)
-    scene.slow_workers.extend(
+    for record in facts.records:
+        if cause := _cause(record, facts):
+            by_cause[_root_cause(cause, record, facts, stragglers)].append(record)
+    facts.slow_workers.extend(
         f"{each.worker} takes {each.ms_per_token:.3g} ms a token in {each.phase}, and its peers "
         f"{each.peers_ms_per_token:.3g} ms"
-        for each in laggards
+        for each in stragglers
     )
     misses = sum(map(len, by_cause.values()))
-    if misses <= _TOLERATED_MISSES * len(scene.records):
-        verdict = explain("long_answers" if _answers_are_long(scene) else "healthy", scene, [])
-        return [verdict, *([explain("slow_worker", scene, by_cause["slow_worker"])] if laggards else [])]
+    if misses <= _TOLERATED_MISSES * len(facts.records):
+        verdict = explain("long_answers" if _answers_are_long(facts) else "healthy", facts, [])
+        return [verdict, *([explain("slow_worker", facts, by_cause["slow_worker"])] if stragglers else [])]
     main, *others = sorted(by_cause, key=lambda cause: -len(by_cause[cause]))
     named = [main, *(cause for cause in others if len(by_cause[cause]) >= _LEAST_SHARE * misses)]
-    return [explain(cause, scene, by_cause[cause]) for cause in named]
+    return [explain(cause, facts, by_cause[cause]) for cause in named]
 
 
-def _cause(record: Record, scene: Scene) -> str | None:
+def _cause(record: Record, facts: Facts) -> str | None:
     timings, phases = record.timings, record.phases_ms
     if record.outcome == "failed":
         return "failures"
-    if record.outcome == "refused" or timings.ttft_ms > scene.ttft_ms:
+    if record.outcome == "refused" or timings.ttft_ms > facts.ttft_target_ms:
         if record.outcome != "refused" and phases["prefill"] > phases["queue"]:
             return "prefill_compute"
         if record.outcome == "refused" or record.admission_ms > phases["queue"] / 2:
@@ -66,37 +66,37 @@ def _cause(record: Record, scene: Scene) -> str | None:
                 return "decode_memory"
             if record.waited_for == "decode_time":
                 return "decode_step"
-        return _recompute_cause(scene) if timings.migrations else "prefill_queue"
+        return _recompute_cause(facts) if timings.migrations else "prefill_queue"
     step_ms = phases["decode"] / record.gaps if record.gaps else 0
     link_ms = phases["transfer"] - _STEPS_IN_A_HANDOFF * step_ms
     # A long answer's mean gap would hide a stall after its first token.
-    if timings.ttft_ms + link_ms > scene.ttft_ms and link_ms > timings.ttft_ms:
+    if timings.ttft_ms + link_ms > facts.ttft_target_ms and link_ms > timings.ttft_ms:
         return "transfer"
-    if not record.gaps or (excess := timings.predicted_ms - record.gaps * scene.tpot_ms) <= 0:
+    if not record.gaps or (excess := timings.predicted_ms - record.gaps * facts.tpot_target_ms) <= 0:
         return None
     if link_ms > excess / 2:
         return "transfer"
-    return _recompute_cause(scene) if timings.recomputed_n else "decode_step"
+    return _recompute_cause(facts) if timings.recomputed_n else "decode_step"
 
 
-def _recompute_cause(scene: Scene) -> str:
+def _recompute_cause(facts: Facts) -> str:
     """A record does not say why its work was lost, but the workers count the reasons."""
-    short_of_pages = scene.worker_total("preemptions") + scene.worker_total("reservations_refused")
-    if scene.worker_total("transfers_failed") > short_of_pages:
+    short_of_pages = facts.worker_total("preemptions") + facts.worker_total("reservations_refused")
+    if facts.worker_total("transfers_failed") > short_of_pages:
         return "transfer"
     return "decode_memory" if short_of_pages else "failures"
 
 
-def _root_cause(cause: str, record: Record, scene: Scene, laggards: list[_Laggard]) -> str:
+def _root_cause(cause: str, record: Record, facts: Facts, stragglers: list[_Straggler]) -> str:
     timings = record.timings
-    slow = {(each.phase, each.worker) for each in laggards}
+    slow = {(each.phase, each.worker) for each in stragglers}
     if cause in ("decode_step", "transfer") and ("decode", timings.decode_worker) in slow:
         return "slow_worker"
     if cause in _PREFILL_CAUSES and ("prefill", timings.prefill_worker) in slow:
         return "slow_worker"
-    if cause == "prefill_compute" and scene.lost_tokens.get(record.id, 0) > timings.prompt_n / 2:
+    if cause == "prefill_compute" and facts.lost_tokens.get(record.id, 0) > timings.prompt_n / 2:
         return "lost_cache_hits"
-    return "lost_cache_hits" if cause == "prefill_queue" and scene.lost_share > 0.5 else cause
+    return "lost_cache_hits" if cause == "prefill_queue" and facts.lost_share > 0.5 else cause
 
 
 def _lost_hits(records: Sequence[Record]) -> Iterator[tuple[str, int]]:
@@ -112,40 +112,45 @@ def _lost_hits(records: Sequence[Record]) -> Iterator[tuple[str, int]]:
             computed_at[name] = min(done_at, computed_at.get(name, done_at))
 
 
-def _laggards(scene: Scene) -> Iterator[_Laggard]:
+def _stragglers(facts: Facts) -> Iterator[_Straggler]:
     """Workers are compared within their pool, where placement evens out the load."""
-    samples: dict[str, Callable[[Record], tuple[str, float] | None]] = {"prefill": _reading, "decode": _writing}
-    roles = {worker["id"]: worker["role"] for worker in scene.status["workers"]}
+    samples: dict[str, Callable[[Record], tuple[str, float] | None]] = {
+        "prefill": _prefill_sample,
+        "decode": _decode_sample,
+    }
+    roles = {worker["id"]: worker["role"] for worker in facts.status["workers"]}
     for phase, sample in samples.items():
         times: dict[str, list[float]] = defaultdict(list)
-        for worker, milliseconds in filter(None, map(sample, scene.records)):
+        for worker, milliseconds in filter(None, map(sample, facts.records)):
             times[worker].append(milliseconds)
-        usual = {worker: median(own) for worker, own in times.items() if worker in roles and len(own) >= _LEAST_SAMPLES}
-        for worker, own in usual.items():
-            peers = [theirs for peer, theirs in usual.items() if peer != worker and roles[peer] == roles[worker]]
-            if peers and own > _SLOW_WORKER * median(peers) and _matters(phase, worker, own, scene):
-                yield _Laggard(worker, phase, own, median(peers))
+        medians = {
+            worker: median(own) for worker, own in times.items() if worker in roles and len(own) >= _LEAST_SAMPLES
+        }
+        for worker, own in medians.items():
+            peers = [theirs for peer, theirs in medians.items() if peer != worker and roles[peer] == roles[worker]]
+            if peers and own > _SLOW_WORKER * median(peers) and _matters(phase, worker, own, facts):
+                yield _Straggler(worker, phase, own, median(peers))
 
 
-def _matters(phase: str, worker: str, ms_per_token: float, scene: Scene) -> bool:
+def _matters(phase: str, worker: str, ms_per_token: float, facts: Facts) -> bool:
     """Far below its target, a difference is noise."""
     if phase == "decode":
-        return ms_per_token > scene.tpot_ms / 2
-    own = [record.timings.ttft_ms for record in scene.records if record.timings.prefill_worker == worker]
-    return median(own) > scene.ttft_ms / 2
+        return ms_per_token > facts.tpot_target_ms / 2
+    own = [record.timings.ttft_ms for record in facts.records if record.timings.prefill_worker == worker]
+    return median(own) > facts.ttft_target_ms / 2
 
 
-def _reading(record: Record) -> tuple[str, float] | None:
+def _prefill_sample(record: Record) -> tuple[str, float] | None:
     """A short prompt's time is mostly that of one step, whatever its length."""
     timings = record.timings
     is_sample = timings.predicted_n and timings.prompt_n >= PREFIX_TOKENS
     return (timings.prefill_worker, timings.prompt_ms / timings.prompt_n) if is_sample else None
 
 
-def _writing(record: Record) -> tuple[str, float] | None:
+def _decode_sample(record: Record) -> tuple[str, float] | None:
     is_sample = record.gaps and not record.timings.recomputed_n
     return (record.timings.decode_worker, record.phases_ms["decode"] / record.gaps) if is_sample else None
 
 
-def _answers_are_long(scene: Scene) -> bool:
-    return median(record.phases_ms["decode"] for record in scene.records) > _LONG_ANSWER * scene.ttft_ms
+def _answers_are_long(facts: Facts) -> bool:
+    return median(record.phases_ms["decode"] for record in facts.records) > _LONG_ANSWER * facts.ttft_target_ms

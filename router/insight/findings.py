@@ -20,7 +20,7 @@ class Finding:
 
 
 @dataclass
-class Scene:
+class Facts:
     """What is known of a cluster."""
 
     status: dict[str, Any]
@@ -29,11 +29,11 @@ class Scene:
     slow_workers: list[str] = field(default_factory=list)
 
     @property
-    def ttft_ms(self) -> float:
+    def ttft_target_ms(self) -> float:
         return float(self.status["targets"]["ttft_seconds"]) * 1000
 
     @property
-    def tpot_ms(self) -> float:
+    def tpot_target_ms(self) -> float:
         return float(self.status["targets"]["tpot_seconds"]) * 1000
 
     @cached_property
@@ -45,19 +45,19 @@ class Scene:
     def worker_total(self, counter: str) -> int:
         return sum(worker.get(counter) or 0 for worker in self.status["workers"])
 
-    def grow(self, role: str) -> str:
+    def scale_command(self, role: str) -> str:
         workers = self.status["workers"]
         if self.status["roles_move"]:
             return f"`kvbaton scale --workers {len(workers) + 1}`"
         return f"`kvbaton scale --{role} {sum(worker['role'] == role for worker in workers) + 1}`"
 
 
-_Words = tuple[str, list[str], str]
+_Explanation = tuple[str, list[str], str]
 
 
-def explain(cause: str, scene: Scene, missed: list[Record]) -> Finding:
-    title, evidence, advice = _EXPLAINERS[cause](scene, missed)
-    count = [f"{len(missed)} of {len(scene.records)} requests missed a target for this reason"] if missed else []
+def explain(cause: str, facts: Facts, missed: list[Record]) -> Finding:
+    title, evidence, advice = _EXPLAINERS[cause](facts, missed)
+    count = [f"{len(missed)} of {len(facts.records)} requests missed a target for this reason"] if missed else []
     return Finding(cause, title, count + evidence, advice)
 
 
@@ -67,42 +67,42 @@ def duration(milliseconds: float) -> str:
     return f"{milliseconds:.0f} ms" if milliseconds >= 10 else f"{milliseconds:.1f} ms"
 
 
-def _usual(values: Iterable[float]) -> float:
+def _median(values: Iterable[float]) -> float:
     return percentile(values, 50)
 
 
 def _phase(records: list[Record], phase: str) -> str:
-    return duration(_usual(record.phases_ms[phase] for record in records))
+    return duration(_median(record.phases_ms[phase] for record in records))
 
 
-def _not_serving(scene: Scene, _: list[Record]) -> _Words:
-    return "The cluster is not serving", scene.status["problems"], "See the events in `kvbaton status --watch`."
+def _not_serving(facts: Facts, _: list[Record]) -> _Explanation:
+    return "The cluster is not serving", facts.status["problems"], "See the events in `kvbaton status --watch`."
 
 
-def _no_requests(scene: Scene, _: list[Record]) -> _Words:
-    open_now = sum(router["active_requests"] for router in scene.status["routers"])
+def _no_requests(facts: Facts, _: list[Record]) -> _Explanation:
+    open_now = sum(router["active_requests"] for router in facts.status["routers"])
     evidence = [f"{open_now} are open now"] if open_now else []
     return "No request has ended lately", evidence, "Send some traffic, or wait for it to end."
 
 
-def _against_targets(scene: Scene) -> list[str]:
-    first = percentile((record.timings.ttft_ms for record in scene.records), 90)
-    lines = [f"9 in 10 first tokens came within {duration(first)} (target {duration(scene.ttft_ms)})"]
-    if gaps := [gap for record in scene.records if (gap := record.tpot_ms) is not None]:
+def _against_targets(facts: Facts) -> list[str]:
+    first = percentile((record.timings.ttft_ms for record in facts.records), 90)
+    lines = [f"9 in 10 first tokens came within {duration(first)} (target {duration(facts.ttft_target_ms)})"]
+    if gaps := [gap for record in facts.records if (gap := record.tpot_ms) is not None]:
         most = duration(percentile(gaps, 90))
-        lines.append(f"9 in 10 answers took at most {most} a token (target {duration(scene.tpot_ms)})")
+        lines.append(f"9 in 10 answers took at most {most} a token (target {duration(facts.tpot_target_ms)})")
     return lines
 
 
-def _healthy(scene: Scene, _: list[Record]) -> _Words:
-    return "Healthy: requests meet their targets", _against_targets(scene), ""
+def _healthy(facts: Facts, _: list[Record]) -> _Explanation:
+    return "Healthy: requests meet their targets", _against_targets(facts), ""
 
 
-def _long_answers(scene: Scene, _: list[Record]) -> _Words:
-    tokens = _usual(record.timings.predicted_n for record in scene.records)
-    length = f"the usual answer has {tokens:,.0f} tokens, and takes {_phase(scene.records, 'decode')} to write"
+def _long_answers(facts: Facts, _: list[Record]) -> _Explanation:
+    tokens = _median(record.timings.predicted_n for record in facts.records)
+    length = f"the usual answer has {tokens:,.0f} tokens, and takes {_phase(facts.records, 'decode')} to write"
     advice = "More workers will not help. Stream the answers, ask for shorter ones, or lower max_tokens."
-    return "Requests meet their targets, and the answers are long", [length, *_against_targets(scene)], advice
+    return "Requests meet their targets, and the answers are long", [length, *_against_targets(facts)], advice
 
 
 def _refusals(missed: list[Record]) -> list[str]:
@@ -110,18 +110,18 @@ def _refusals(missed: list[Record]) -> list[str]:
     return [f"{refused} of them were refused as the queue was too long"] if refused else []
 
 
-def _prefill_queue(scene: Scene, missed: list[Record]) -> _Words:
+def _prefill_queue(facts: Facts, missed: list[Record]) -> _Explanation:
     waits = f"they queued for {_phase(missed, 'queue')}, and their own prompts took {_phase(missed, 'prefill')}"
-    target = f"the first-token target is {duration(scene.ttft_ms)}"
-    advice = f"Prompts arrive faster than they are read. Add a prefill worker: {scene.grow('prefill')}."
+    target = f"the first-token target is {duration(facts.ttft_target_ms)}"
+    advice = f"Prompts arrive faster than they are read. Add a prefill worker: {facts.scale_command('prefill')}."
     return "Prefill queue", [f"{waits}; {target}", *_refusals(missed)], advice
 
 
-def _prefill_compute(scene: Scene, missed: list[Record]) -> _Words:
-    tokens = _usual(record.timings.prompt_n for record in missed)
+def _prefill_compute(facts: Facts, missed: list[Record]) -> _Explanation:
+    tokens = _median(record.timings.prompt_n for record in missed)
     evidence = [
         f"reading {tokens:,.0f} uncached tokens took {_phase(missed, 'prefill')}, after {_phase(missed, 'queue')} "
-        f"in the queue; the first-token target is {duration(scene.ttft_ms)}"
+        f"in the queue; the first-token target is {duration(facts.ttft_target_ms)}"
     ]
     advice = (
         "One prompt takes this long, so more workers will not help. Give each prefill worker more (threads, or "
@@ -130,66 +130,68 @@ def _prefill_compute(scene: Scene, missed: list[Record]) -> _Words:
     return "Prefill compute", evidence, advice
 
 
-def _transfer(scene: Scene, missed: list[Record]) -> _Words:
-    megabytes = _usual(record.timings.transfer_bytes for record in missed) / 1e6
+def _transfer(facts: Facts, missed: list[Record]) -> _Explanation:
+    megabytes = _median(record.timings.transfer_bytes for record in missed) / 1e6
     evidence = [f"{megabytes:,.1f} MB of KV held up the second token by {_phase(missed, 'transfer')}"]
-    if failed := scene.worker_total("transfers_failed"):
+    if failed := facts.worker_total("transfers_failed"):
         evidence.append(f"{failed} transfers have failed and been recomputed; the decode workers' logs say why")
-    remedy = "--placement auto" if scene.status["placement"] == "split" else "--placement colocated"
+    remedy = "--placement auto" if facts.status["placement"] == "split" else "--placement colocated"
     advice = f"Ship less with {remedy}, or put KV on a faster network with kv_interface."
     return "KV transfer", evidence, advice
 
 
-def _decode_memory(scene: Scene, missed: list[Record]) -> _Words:
+def _decode_memory(facts: Facts, missed: list[Record]) -> _Explanation:
     evidence = []
     if waited := [record.admission_ms for record in missed if record.waited_for == "decode_memory"]:
-        evidence.append(f"{len(waited)} waited for KV pages, usually for {duration(_usual(waited))}")
+        evidence.append(f"{len(waited)} waited for KV pages, usually for {duration(_median(waited))}")
     if redone := sum(record.timings.recomputed_n for record in missed):
-        preemptions = scene.worker_total("preemptions")
+        preemptions = facts.worker_total("preemptions")
         evidence.append(f"{redone:,} tokens were computed again; the workers have preempted {preemptions:,} streams")
-    advice = f"Raise --kv-cache, have clients set a max_tokens that they need, or add a worker: {scene.grow('decode')}."
+    scale = facts.scale_command("decode")
+    advice = f"Raise --kv-cache, have clients set a max_tokens that they need, or add a worker: {scale}."
     return "Decode memory", evidence + _refusals(missed), advice
 
 
-def _decode_step(scene: Scene, missed: list[Record]) -> _Words:
-    gap = _usual(record.tpot_ms for record in missed if record.tpot_ms)
-    evidence = [f"they took {duration(gap)} a token; the target is {duration(scene.tpot_ms)}"] if gap else []
+def _decode_step(facts: Facts, missed: list[Record]) -> _Explanation:
+    gap = _median(record.tpot_ms for record in missed if record.tpot_ms)
+    evidence = [f"they took {duration(gap)} a token; the target is {duration(facts.tpot_target_ms)}"] if gap else []
     if waited := sum(record.waited_for == "decode_time" for record in missed):
         evidence.append(f"{waited} waited because the decode workers' steps were too long to take another stream")
     used = {record.timings.decode_worker for record in missed}
-    writers = [worker for worker in scene.status["workers"] if worker["id"] in used]
-    alone = _usual(StepRates(**worker["step_cost"]).decode_step(1, 0) * 1000 for worker in writers)
+    decode_workers = [worker for worker in facts.status["workers"] if worker["id"] in used]
+    alone = _median(StepRates(**worker["step_cost"]).decode_step(1, 0) * 1000 for worker in decode_workers)
     if alone:
         evidence.append(f"by the workers' own measure, a step with one stream takes {duration(alone)}")
-    if alone > scene.tpot_ms:
+    if alone > facts.tpot_target_ms:
         advice = "Even one stream misses the target. Use faster devices or a smaller model, or raise --tpot."
-    elif scene.status["placement"] == "colocated":
-        advice = f"Streams share their steps with prompts. Try --placement auto, or {scene.grow('decode')}."
+    elif facts.status["placement"] == "colocated":
+        advice = f"Streams share their steps with prompts. Try --placement auto, or {facts.scale_command('decode')}."
     else:
-        advice = f"Spread the streams over one more worker: {scene.grow('decode')}."
+        advice = f"Spread the streams over one more worker: {facts.scale_command('decode')}."
     return "Decode step", evidence + _refusals(missed), advice
 
 
-def _slow_worker(scene: Scene, _: list[Record]) -> _Words:
-    advice = f"See what else runs on its host, or replace it: `kvbaton drain {scene.slow_workers[0].split()[0]}`."
-    return "One slow worker", scene.slow_workers, advice
+def _slow_worker(facts: Facts, _: list[Record]) -> _Explanation:
+    advice = f"See what else runs on its host, or replace it: `kvbaton drain {facts.slow_workers[0].split()[0]}`."
+    return "One slow worker", facts.slow_workers, advice
 
 
-def _lost_cache_hits(scene: Scene, _: list[Record]) -> _Words:
-    lost = sum(scene.lost_tokens.values())
-    evidence = [f"{lost:,} prompt tokens, {scene.lost_share:.0%} of those computed, had been computed shortly before"]
-    advice = f"Prefixes are evicted before they come back. Raise --kv-cache, or add a worker: {scene.grow('prefill')}."
+def _lost_cache_hits(facts: Facts, _: list[Record]) -> _Explanation:
+    lost = sum(facts.lost_tokens.values())
+    evidence = [f"{lost:,} prompt tokens, {facts.lost_share:.0%} of those computed, had been computed shortly before"]
+    scale = facts.scale_command("prefill")
+    advice = f"Prefixes are evicted before they come back. Raise --kv-cache, or add a worker: {scale}."
     return "Lost cache hits", evidence, advice
 
 
-def _failures(scene: Scene, missed: list[Record]) -> _Words:
+def _failures(facts: Facts, missed: list[Record]) -> _Explanation:
     kinds = Counter(f"failed with {r.error}" if r.error else "moved to another worker" for r in missed)
     evidence = [f"{count} {kind}" for kind, count in kinds.most_common()]
     advice = f"See the events in `kvbaton status --watch`, and search the logs for {missed[-1].id}."
     return "Failures", evidence, advice
 
 
-_EXPLAINERS: dict[str, Callable[[Scene, list[Record]], _Words]] = {
+_EXPLAINERS: dict[str, Callable[[Facts, list[Record]], _Explanation]] = {
     "not_serving": _not_serving,
     "no_requests": _no_requests,
     "healthy": _healthy,

@@ -18,15 +18,15 @@ def overview(status: dict[str, Any], records: Sequence[Record]) -> dict[str, Any
     now = time.time()
     records = ended_since(records, now - WINDOW_SECONDS)
     answered = [record for record in records if record.timings.predicted_n]
-    read, cached = Counter[str](), Counter[str]()
+    prompt_tokens, cached = Counter[str](), Counter[str]()
     for record in answered:
-        read[record.timings.prefill_worker] += record.prompt_tokens
+        prompt_tokens[record.timings.prefill_worker] += record.prompt_tokens
         cached[record.timings.prefill_worker] += record.timings.cache_n
     phases = [record.phases_ms for record in answered]
     return {
         "findings": [asdict(finding) for finding in diagnose(status, records)],
-        "hit_rate": cached.total() / read.total() if read else None,
-        "hit_rates": {worker: cached[worker] / tokens for worker, tokens in read.items()},
+        "hit_rate": cached.total() / prompt_tokens.total() if prompt_tokens else None,
+        "hit_rates": {worker: cached[worker] / tokens for worker, tokens in prompt_tokens.items()},
         "phases_ms": {phase: percentile((each[phase] for each in phases), 50) for phase in PHASES},
         "requests": [
             {"age_seconds": now - record.arrived_at, "ttft_ms": record.timings.ttft_ms, "tpot_ms": record.tpot_ms}

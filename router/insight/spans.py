@@ -32,7 +32,7 @@ class Spans:
     def add(self, record: Record) -> None:
         timings, identity = record.timings, {"kvbaton.request_id": record.id}
 
-        def at(milliseconds: float) -> int:
+        def epoch_ns(milliseconds: float) -> int:
             return round(record.arrived_at * 1e9) + round(min(milliseconds, record.total_ms) * 1e6)
 
         attributes: dict[str, Any] = {
@@ -43,23 +43,25 @@ class Spans:
             "gen_ai.usage.output_tokens": timings.predicted_n,
         }
         caller = TraceContextTextMapPropagator().extract({TRACE_HEADER: trace_parent.get()})
-        root = self._tracer.start_span("request", caller, SpanKind.SERVER, identity | attributes, start_time=at(0))
+        root = self._tracer.start_span(
+            "request", caller, SpanKind.SERVER, identity | attributes, start_time=epoch_ns(0)
+        )
         if record.error:
             root.set_status(StatusCode.ERROR, record.error)
         handed_over = timings.ttft_ms + record.phases_ms["transfer"]
         # A transfer begins with the prefill, and ships each chunk while the next is computed.
-        for name, happened, start, end, place in (
+        for name, happened, start, end, process in (
             ("queue", True, 0, timings.queue_ms, record.router),
             ("prefill", timings.prompt_ms, timings.queue_ms, timings.ttft_ms, timings.prefill_worker),
             ("transfer", timings.transfer_bytes, timings.queue_ms, handed_over, timings.decode_worker),
             ("decode", record.gaps, handed_over, timings.ttft_ms + timings.predicted_ms, timings.decode_worker),
         ):
             if happened:
-                own = identity | {"kvbaton.process": place}
-                self._tracer.start_span(name, set_span_in_context(root), attributes=own, start_time=at(start)).end(
-                    at(end)
-                )
-        root.end(at(record.total_ms))
+                own = identity | {"kvbaton.process": process}
+                self._tracer.start_span(
+                    name, set_span_in_context(root), attributes=own, start_time=epoch_ns(start)
+                ).end(epoch_ns(end))
+        root.end(epoch_ns(record.total_ms))
 
     def close(self) -> None:
         """Sends what is left, so it may block."""

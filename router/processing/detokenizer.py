@@ -31,8 +31,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
         """`preceding` tokens give no text, but decide whether the first new one starts with a space."""
         self._tokenizer = tokenizer
-        self._spoken = list(preceding[-max(_CONTEXT_TOKENS) :])  # the last tokens that gave text
-        self._stream = self._stream_after(self._spoken)
+        self._emitted = list(preceding[-max(_CONTEXT_TOKENS) :])  # the last tokens that gave text
+        self._stream = self._stream_after(self._emitted)
         self._held: list[int] = []
         self._sent_early = 0  # characters of the held tokens' text
 
@@ -46,7 +46,7 @@ class Detokenizer:
             return self.flush()
         if text is not None:
             return self._release(text)
-        return self._shed() if len(self._held) > _MOST_HELD_TOKENS else ""
+        return self._trim_held() if len(self._held) > _MOST_HELD_TOKENS else ""
 
     def flush(self) -> str:
         """What is left when the answer ends inside a character."""
@@ -54,17 +54,17 @@ class Detokenizer:
 
     def _release(self, held_text: str) -> str:
         text = held_text[self._sent_early :]
-        self._spoken, self._held, self._sent_early = self._held, [], 0
+        self._emitted, self._held, self._sent_early = self._held, [], 0
         return text
 
-    def _shed(self) -> str:
+    def _trim_held(self) -> str:
         """A stream decodes all that it holds at each step, and would hold any run of special tokens or stray bytes."""
         decode = self._tokenizer.decode
         held = [token for token in self._held if decode([token])]
         settled: str = decode(held)[self._sent_early : -1]
         self._held = held[-_CHARACTER_TOKENS:]
         self._sent_early = len(decode(self._held)[:-1])
-        self._stream = self._stream_after(self._spoken)
+        self._stream = self._stream_after(self._emitted)
         for token in self._held:
             self._stream.step(self._tokenizer, token)
         return settled

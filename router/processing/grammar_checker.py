@@ -18,15 +18,15 @@ logger = logging.getLogger(__name__)
 _MEMORY_MIB = 256
 _CPU_SECONDS = 5
 _WALL_SECONDS = 30
-_TRIALS_AT_ONCE = 4
-_REMEMBERED = 4096
-_TRIAL = Path(__file__).with_name("grammar_subprocess.py")
-_PLACE = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
+_SUBPROCESSES_AT_ONCE = 4
+_CACHED_VERDICTS = 4096
+_PROGRAM = Path(__file__).with_name("grammar_subprocess.py")
+_ERROR_LOCATION = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
 
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_TRIALS_AT_ONCE, thread_name_prefix="grammar-trials")
+        self._threads = ThreadPoolExecutor(_SUBPROCESSES_AT_ONCE, thread_name_prefix="grammar-trials")
         self._faults: dict[bytes, str] = {}  # least recently used first
 
     async def check(self, grammar: Grammar) -> None:
@@ -36,7 +36,7 @@ class GrammarChecker:
             fault = await asyncio.get_running_loop().run_in_executor(self._threads, self._find_fault, key, grammar)
         self._faults.pop(key, None)
         self._faults[key] = fault
-        if len(self._faults) > _REMEMBERED:
+        if len(self._faults) > _CACHED_VERDICTS:
             del self._faults[next(iter(self._faults))]
         if fault:
             raise invalid(fault)
@@ -45,18 +45,18 @@ class GrammarChecker:
         if (known := self._faults.get(key)) is not None:  # another request brought the same one a moment earlier
             return known
         # Not asyncio's subprocess: uvloop would fork a process that has gRPC's threads in it.
-        command = [sys.executable, "-P", str(_TRIAL), str(_MEMORY_MIB << 20), str(_CPU_SECONDS)]
+        command = [sys.executable, "-P", str(_PROGRAM), str(_MEMORY_MIB << 20), str(_CPU_SECONDS)]
         try:
-            trial = subprocess.run(command, input=grammar.portable.encode(), capture_output=True, timeout=_WALL_SECONDS)
+            done = subprocess.run(command, input=grammar.portable.encode(), capture_output=True, timeout=_WALL_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:
             logger.warning("a grammar could not be tried: %s", error)
             raise KvbatonError(StatusCode.UNAVAILABLE, "the router is too busy to compile the schema") from None
-        if trial.returncode > 0:
-            logger.error("the grammar trial failed: %s", trial.stderr.decode(errors="replace"))
+        if done.returncode > 0:
+            logger.error("the grammar trial failed: %s", done.stderr.decode(errors="replace"))
             raise KvbatonError(StatusCode.INTERNAL, "the router cannot compile schemas; its log has the details")
-        if trial.returncode < 0:
+        if done.returncode < 0:
             return f"the schema is too complex to compile within {_MEMORY_MIB} MiB and {_CPU_SECONDS} s"
-        return _explain(trial.stdout.decode(), grammar.sources)
+        return _explain(done.stdout.decode(), grammar.sources)
 
 
 def _explain(report: str, sources: list[str]) -> str:
@@ -65,9 +65,9 @@ def _explain(report: str, sources: list[str]) -> str:
     error = " ".join(
         [first[:500], *(line.removeprefix("error: ")[:200] for line in rest if line.startswith("error: "))]
     )
-    place = _PLACE.match(error)
-    if place and int(place[1]) <= len(sources):
-        return f"{sources[int(place[1]) - 1]} cannot be enforced: {error[place.end() :]}"
+    location = _ERROR_LOCATION.match(error)
+    if location and int(location[1]) <= len(sources):
+        return f"{sources[int(location[1]) - 1]} cannot be enforced: {error[location.end() :]}"
     if error.startswith("NoExtension"):
         error = "no JSON value matches it"
     return error and f"the schema cannot be enforced: {error}"

@@ -15,7 +15,7 @@ from router.processing.request import Request
 
 
 @dataclass(slots=True)
-class _Choice:
+class _ChoiceState:
     detokenizer: Detokenizer
     stop_filter: StopFilter
     reasoning: ReasoningSplitter | None
@@ -33,7 +33,7 @@ class OutputProcessor:
         preceding = () if request.is_chat else request.prompt  # a chat's answer is a text of its own
         markup = request.markup
         self._choices = [
-            _Choice(
+            _ChoiceState(
                 Detokenizer(tokenizer, preceding),
                 StopFilter(request.stop),
                 None if markup.thought is Thought.NONE else ReasoningSplitter(markup.thought),
@@ -71,7 +71,7 @@ class OutputProcessor:
             tool_calls=calls,
         )
 
-    def _text(self, choice: _Choice, token: Token) -> str:
+    def _text(self, choice: _ChoiceState, token: Token) -> str:
         text = ""
         if token.finish_reason is not FinishReason.STOP:
             text = choice.detokenizer.push(token.token_id) + self._request.markup.hidden_markers.get(token.token_id, "")
@@ -93,7 +93,7 @@ class OutputProcessor:
         return Logprob(token_id, text, logprob, utf8)
 
 
-def _split(choice: _Choice, text: str) -> tuple[str, str, list[ToolCall]]:
+def _split(choice: _ChoiceState, text: str) -> tuple[str, str, list[ToolCall]]:
     """Into thinking, answer and calls."""
     reasoning = ""
     if choice.reasoning:

@@ -121,15 +121,15 @@ class RequestValidator:
         except ValidationError as error:
             raise SetupError(f"in the model's generation_config.json, {describe(error)}") from None
 
-    async def validate(self, raw: RawRequest, context: int, tenant: str = "") -> Request:
-        """`context` is the most tokens that a prompt and its answer may have together."""
+    async def validate(self, raw: RawRequest, context_len: int, tenant: str = "") -> Request:
+        """`context_len` is the most tokens that a prompt and its answer may have together."""
         arrived_at = time.monotonic()
         self.check_model(raw.model)
         try:
             options = SamplingOptions(**self._defaults | raw.options)
         except ValidationError as error:
             raise FieldError.first_in(error) from None
-        prompt, sampling, grammar = await off_loop(raw.size_bytes, lambda: self._prepare(raw, options, context))
+        prompt, sampling, grammar = await off_loop(raw.size_bytes, lambda: self._prepare(raw, options, context_len))
         if grammar:
             await self._grammars.check(grammar)
         return Request(
@@ -151,14 +151,14 @@ class RequestValidator:
             raise KvbatonError(StatusCode.NOT_FOUND, f"this cluster serves {self._name}, not {name[:200]!r}")
 
     def _prepare(
-        self, raw: RawRequest, options: SamplingOptions, context: int
+        self, raw: RawRequest, options: SamplingOptions, context_len: int
     ) -> tuple[Prompt, Sampling, Grammar | None]:
         schema = None if options.json_schema is None else as_object(options.json_schema, "the JSON schema")
         check_schema_size(schema, "the JSON schema")
-        prompt = self._prompt(raw, context)
+        prompt = self._prompt(raw, context_len)
         if not prompt.tokens:
             raise invalid("the prompt is empty")
-        sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context, raw.trim_max_tokens))
+        sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context_len, raw.trim_max_tokens))
         self.check_ids("the prompt", prompt.tokens)
         if raw.label_ids:
             self.check_ids("a label", list(raw.label_ids))
@@ -168,13 +168,13 @@ class RequestValidator:
             sampling = replace(sampling, grammar=grammar.text)
         return prompt, sampling, grammar
 
-    def _prompt(self, raw: RawRequest, context: int) -> Prompt:
+    def _prompt(self, raw: RawRequest, context_len: int) -> Prompt:
         if raw.chat is not None:
-            return chat_prompt(raw.chat, self.tokenizer, context)
+            return chat_prompt(raw.chat, self.tokenizer, context_len)
         if raw.text and raw.token_ids:
             raise invalid("give prompt or prompt_token_ids, not both")
         return Prompt(
-            self.tokenizer.encode_text(raw.text, context) if raw.text else raw.token_ids or [], None, Markup()
+            self.tokenizer.encode_text(raw.text, context_len) if raw.text else raw.token_ids or [], None, Markup()
         )
 
     def _sampling(self, options: SamplingOptions, max_tokens: int) -> Sampling:
@@ -198,17 +198,17 @@ class RequestValidator:
                 raise invalid(f"{what} has token id {token}, but ids go from 0 to {self._vocab_size - 1}")
 
 
-def chat_prompt(given: Chat, tokenizer: PromptTokenizer, context: int) -> Prompt:
+def chat_prompt(given: Chat, tokenizer: PromptTokenizer, context_len: int) -> Prompt:
     chat = given.checked()
     if chat.continue_final_message and chat.must_call:
         raise invalid("tool_choice cannot require a call while the last message is being continued")
     arguments = (call.arguments for message in chat.messages for call in message.tool_calls)
-    check_length(sum(len(each) for each in arguments if isinstance(each, str)), context)  # before they are parsed
+    check_length(sum(len(each) for each in arguments if isinstance(each, str)), context_len)  # before they are parsed
     text, thought = tokenizer.template.render(chat)
     calls = tokenizer.template.call_format if chat.tools else None
     markup = Markup(thought, calls, frozenset(tool.name for tool in chat.callable_tools))
     hidden = {id_: marker for marker, id_ in tokenizer.special_marker_ids.items() if marker in markup.markers}
-    tokens = tokenizer.encode(text, context, add_special_tokens=False)  # a template writes its own
+    tokens = tokenizer.encode(text, context_len, add_special_tokens=False)  # a template writes its own
     return Prompt(tokens, chat, replace(markup, hidden_markers=hidden))
 
 
@@ -225,13 +225,15 @@ def _check_fits_grammar(options: SamplingOptions, sampling: Sampling, chat: Chat
         raise invalid("this model has no end-of-text token, so a JSON schema needs stop_token_ids")
 
 
-def _max_tokens(options: SamplingOptions, prompt_length: int, context: int, trim: bool) -> int:
-    room = context - prompt_length
-    if room < 1:
-        raise ContextError(f"the prompt has {prompt_length} tokens, but the context holds {context}, answer included")
-    if options.max_tokens is not None and options.max_tokens > room and not trim:
+def _max_tokens(options: SamplingOptions, prompt_length: int, context_len: int, trim: bool) -> int:
+    available = context_len - prompt_length
+    if available < 1:
+        raise ContextError(
+            f"the prompt has {prompt_length} tokens, but the context holds {context_len}, answer included"
+        )
+    if options.max_tokens is not None and options.max_tokens > available and not trim:
         raise ContextError(
             f"the prompt has {prompt_length} tokens and max_tokens is {options.max_tokens}, "
-            f"but the context holds {context} in all"
+            f"but the context holds {context_len} in all"
         )
-    return min(options.max_tokens or room, room)
+    return min(options.max_tokens or available, available)

@@ -20,10 +20,10 @@ To call one, write its name and its arguments as JSON, like this:
 {{"name": <the function's name>, "arguments": <a JSON object>}}
 </tool_call>"""
 
-_TRIAL_TOOL = Tool(
+_PROBE_TOOL = Tool(
     "trial_tool", "A trial.", {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
 )
-_TRIAL_CHAT = [
+_PROBE_CHAT = [
     Message("user", "Hello"),
     Message("assistant", tool_calls=[PastCall("trial_call", {"x": "y"}, "trial0001")]),
     Message("tool", "Done", tool_call_id="trial0001", name="trial_call"),
@@ -40,9 +40,9 @@ class ChatTemplate:
         self.thinks = THINK_OPEN in self.source or THINK_CLOSE in self.source
         # These would steer `transformers` and not the template; `chat_template` would run a client's program.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "self", "messages"}
-        listing, history = self._try(_TRIAL_CHAT[:1]), self._try(_TRIAL_CHAT)
+        listing, history = self._probe(_PROBE_CHAT[:1]), self._probe(_PROBE_CHAT)
         self._lists_tools, self._writes_calls = "trial_tool" in listing, "trial_call" in history
-        self._has_system_role = "trial_system" in self._try([Message("system", "trial_system"), _TRIAL_CHAT[0]])
+        self._has_system_role = "trial_system" in self._probe([Message("system", "trial_system"), _PROBE_CHAT[0]])
         knows_tools = self._lists_tools or self._writes_calls
         self.call_format = _format_in(history if self._writes_calls else listing) if knows_tools else HERMES
 
@@ -103,13 +103,13 @@ class ChatTemplate:
         }
         return {"role": role, "content": message.content} | {key: value for key, value in optional.items() if value}
 
-    def _apply(self, messages: list[Any], tools: list[Any], carry_on: bool, variables: dict[str, Any]) -> str:
+    def _apply(self, messages: list[Any], tools: list[Any], continue_final: bool, variables: dict[str, Any]) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
-                add_generation_prompt=not carry_on,
-                continue_final_message=carry_on,
+                add_generation_prompt=not continue_final,
+                continue_final_message=continue_final,
                 tokenize=False,
                 **variables,
             )
@@ -117,9 +117,9 @@ class ChatTemplate:
             raise invalid(f"the model's chat template refused the messages: {str(error)[:500]}") from None
         return text
 
-    def _try(self, messages: list[Message]) -> str:
+    def _probe(self, messages: list[Message]) -> str:
         try:
-            return self._apply([self._message(message, 0) for message in messages], [_tool(_TRIAL_TOOL)], False, {})
+            return self._apply([self._message(message, 0) for message in messages], [_tool(_PROBE_TOOL)], False, {})
         except KvbatonError:
             return ""
 

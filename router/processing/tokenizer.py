@@ -16,9 +16,9 @@ _USUAL_TOKEN_BYTES = 6  # few texts have more
 _PIECE_CHARACTERS = 1 << 15
 
 
-def check_length(characters: int, context: int) -> None:
-    if characters > context * CHARACTERS_PER_TOKEN:
-        limit = f"{CHARACTERS_PER_TOKEN} for each of the context's {context} tokens"
+def check_length(characters: int, context_len: int) -> None:
+    if characters > context_len * CHARACTERS_PER_TOKEN:
+        limit = f"{CHARACTERS_PER_TOKEN} for each of the context's {context_len} tokens"
         raise ContextError(f"the prompt has {characters} characters, and the limit is {limit}")
 
 
@@ -29,45 +29,49 @@ class PromptTokenizer:
         from transformers import AutoTokenizer  # takes seconds, which modules that only name this class should not pay
 
         try:
-            self._templates: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            self.backend: Tokenizer = self._templates.backend_tokenizer
+            self._hf_tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            self.backend: Tokenizer = self._hf_tokenizer.backend_tokenizer
         except Exception as error:  # `tokenizers` raises nothing narrower
             raise SetupError(f"cannot load the tokenizer in {checkpoint.folder}: {error}") from None
         self.backend.no_truncation()
         self.backend.no_padding()
-        self._adds_bos = self._encode("a", True)[:1] == [self._templates.bos_token_id] != self._encode("a", False)[:1]
-        self.template = ChatTemplate(self._templates)
+        self._adds_bos = (
+            self._encode("a", True)[:1] == [self._hf_tokenizer.bos_token_id] != self._encode("a", False)[:1]
+        )
+        self.template = ChatTemplate(self._hf_tokenizer)
         added = {
             id_: token for id_, token in self.backend.get_added_tokens_decoder().items() if token.content in MARKERS
         }
         self.marker_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
         self.special_marker_ids: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
-        own_eos = self._templates.eos_token_id
+        own_eos = self._hf_tokenizer.eos_token_id
         self.eos_ids = checkpoint.eos_token_ids | (set() if own_eos is None else {own_eos})
 
-    def encode_text(self, text: str, context: int) -> list[int]:
-        tokens = self.encode(text, context, add_special_tokens=True)
-        bos = self._templates.bos_token
+    def encode_text(self, text: str, context_len: int) -> list[int]:
+        tokens = self.encode(text, context_len, add_special_tokens=True)
+        bos = self._hf_tokenizer.bos_token
         bos_added_twice = bos and text.startswith(bos) and self._adds_bos and tokens[0] == tokens[1]
         return tokens[1:] if bos_added_twice else tokens
 
-    def encode(self, text: str, context: int, add_special_tokens: bool) -> list[int]:
-        check_length(len(text), context)
-        if self._is_far_too_long(text, context):
-            raise ContextError(f"the prompt has {len(text)} characters, far more than the context of {context} tokens")
+    def encode(self, text: str, context_len: int, add_special_tokens: bool) -> list[int]:
+        check_length(len(text), context_len)
+        if self._is_far_too_long(text, context_len):
+            raise ContextError(
+                f"the prompt has {len(text)} characters, far more than the context of {context_len} tokens"
+            )
         return self._encode(text, add_special_tokens)
 
     def decode(self, tokens: list[int]) -> str:
         text: str = self.backend.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
-    def _is_far_too_long(self, text: str, context: int) -> bool:
+    def _is_far_too_long(self, text: str, context_len: int) -> bool:
         """Tokenizing takes hundreds of bytes for each token, so a suspect is first counted a piece at a time."""
-        if len(text.encode()) <= max(context * _USUAL_TOKEN_BYTES, _PIECE_CHARACTERS):
+        if len(text.encode()) <= max(context_len * _USUAL_TOKEN_BYTES, _PIECE_CHARACTERS):
             return False
         pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
         counts = accumulate(len(self._encode(piece, add_special_tokens=False)) for piece in pieces)
-        return any(count > 2 * context for count in counts)  # a cut through a word adds tokens
+        return any(count > 2 * context_len for count in counts)  # a cut through a word adds tokens
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that lets go of the GIL.

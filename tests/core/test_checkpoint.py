@@ -74,7 +74,7 @@ def test_every_named_end_of_text_id_counts_and_a_default_only_if_none_is_named(
 
 def test_ollama_is_shown_the_defaults(checkpoint_of):
     checkpoint = checkpoint_of(GEMMA_3.config)
-    shown = Catalog(checkpoint, PromptTokenizer(checkpoint).template).shown(context=100)
+    shown = Catalog(checkpoint, PromptTokenizer(checkpoint).template).show_body(context_len=100)
     assert shown["model_info"]["gemma3_text.attention.head_count"] == 8
     assert shown["details"]["quantization_level"] == "BF16"
 

@@ -129,28 +129,28 @@ def parse_message(data: bytes, kind: type[M]) -> M:
 
 def _fields(data: memoryview, descriptor: Any) -> Iterator[bool]:
     """True for each field, those of inner messages included. A packed list is one field."""
-    place = 0
-    while place < len(data):
-        tag, place = _varint(data, place)
+    offset = 0
+    while offset < len(data):
+        tag, offset = _varint(data, offset)
         number, wire_type = divmod(tag, 8)
         yield True
         if wire_type == _VARINT:
-            _, place = _varint(data, place)
+            _, offset = _varint(data, offset)
         elif wire_type == _SIZED:
-            size, place = _varint(data, place)
+            size, offset = _varint(data, offset)
             field = descriptor.fields_by_number.get(number) if number < 2**29 else None
             if field and field.message_type:
-                yield from _fields(data[place : place + size], field.message_type)
-            place += size
+                yield from _fields(data[offset : offset + size], field.message_type)
+            offset += size
         else:
-            place += _FIXED_BYTES.get(wire_type, 0)
+            offset += _FIXED_BYTES.get(wire_type, 0)
 
 
-def _varint(data: memoryview, place: int) -> tuple[int, int]:
+def _varint(data: memoryview, offset: int) -> tuple[int, int]:
     """Its value, and the place after it."""
     value = 0
-    for index, byte in enumerate(data[place : place + _MOST_VARINT_BYTES]):
+    for index, byte in enumerate(data[offset : offset + _MOST_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
-            return value, place + index + 1
+            return value, offset + index + 1
     raise DecodeError

@@ -20,7 +20,7 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
-    harmless: ClassVar[frozenset[str]] = frozenset()
+    ignored: ClassVar[frozenset[str]] = frozenset()
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
     """Fields that are not supported, with the values at which they ask for nothing."""
 
@@ -31,7 +31,7 @@ class Fields(BaseModel):
             raise PydanticCustomError("object", "should be an object")
         kept, declared = {}, _names_in(cls)
         for name, value in given.items():
-            if value is not None and name not in cls.harmless and value not in cls.neutral.get(name, ()):
+            if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ()):
                 kept[name] = value
                 if name not in declared:
                     break  # one refusal is enough, and there may be a million
@@ -67,7 +67,7 @@ class _Function(Fields):
 
 
 class _Tool(Fields):
-    harmless = frozenset({"type", "cache_control"})
+    ignored = frozenset({"type", "cache_control"})
 
     function: _Function
 
@@ -79,7 +79,7 @@ Tools = Annotated[Many[Annotated[_Tool, only("function", "tools")]], Field(max_l
 
 
 class _CalledFunction(Fields):
-    harmless = frozenset({"index", "parsed_arguments"})
+    ignored = frozenset({"index", "parsed_arguments"})
 
     name: str
     arguments: JsonObject = ""
@@ -88,7 +88,7 @@ class _CalledFunction(Fields):
 class Call(Fields):
     """One that the assistant made earlier in the chat."""
 
-    harmless = frozenset({"type", "index"})
+    ignored = frozenset({"type", "index"})
 
     id: str = ""
     function: _CalledFunction

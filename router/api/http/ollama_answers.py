@@ -17,7 +17,7 @@ from router.processing.json_input import as_object, to_text
 Json = dict[str, Any]
 
 
-class OllamaWriter:
+class OllamaFormatter:
     stream_type = b"application/x-ndjson"
 
     def __init__(self, model: str, is_chat: bool, began_ns: int) -> None:
@@ -26,20 +26,20 @@ class OllamaWriter:
         self._began_ns = began_ns
         self._call_pieces: list[ToolCall] = []  # Ollama sends a call whole
 
-    def piece(self, chunk: Chunk) -> bytes:
+    def format_chunk(self, chunk: Chunk) -> bytes:
         self._call_pieces += chunk.tool_calls
-        calls, broken = _read_calls(join_calls(self._call_pieces)) if chunk.finish_reason else ([], "")
+        calls, broken = _parse_calls(join_calls(self._call_pieces)) if chunk.finish_reason else ([], "")
         text, lines = chunk.text + broken, b""
         if text or chunk.reasoning or calls or chunk.logprobs:
             lines = _line(self._message(text, chunk.reasoning, calls, chunk.logprobs))
         return lines + _line(self._message() | self._ending(chunk)) if chunk.usage else lines
 
-    def failure(self, error: KvbatonError) -> bytes:
+    def format_error(self, error: KvbatonError) -> bytes:
         return _line(ollama_error(error))
 
-    def whole(self, chunks: list[Chunk]) -> Json:
+    def format_whole(self, chunks: list[Chunk]) -> Json:
         (choice,) = join_choices(chunks)
-        calls, broken = _read_calls(choice.tool_calls)
+        calls, broken = _parse_calls(choice.tool_calls)
         return self._message(choice.text + broken, choice.reasoning, calls, choice.logprobs) | self._ending(chunks[-1])
 
     def loaded(self) -> Json:
@@ -52,15 +52,15 @@ class OllamaWriter:
         calls: list[Json] | None = None,
         logprobs: list[TokenLogprobs] | None = None,
     ) -> Json:
-        said: Json = {"role": "assistant", "content": text} if self._is_chat else {"response": text}
+        content: Json = {"role": "assistant", "content": text} if self._is_chat else {"response": text}
         if thinking:
-            said["thinking"] = thinking
+            content["thinking"] = thinking
         if calls:
-            said["tool_calls"] = calls
+            content["tool_calls"] = calls
         message = {
             "model": self._model,
             "created_at": datetime.now(UTC),
-            **({"message": said} if self._is_chat else said),
+            **({"message": content} if self._is_chat else content),
             "done": False,
         }
         return message | {"logprobs": logprob_entries(logprobs)} if logprobs else message
@@ -81,7 +81,7 @@ class OllamaWriter:
         }
 
 
-def _read_calls(calls: list[ToolCall]) -> tuple[list[Json], str]:
+def _parse_calls(calls: list[ToolCall]) -> tuple[list[Json], str]:
     """Arguments must be an object here, so a call that is cut off or malformed is given back as text."""
     sound, broken = list[Json](), ""
     for call in calls:

@@ -26,7 +26,7 @@ class Catalog:
         self._config = config = checkpoint.text_config
         self._template = template
         self._family = str(config.get("model_type", "unknown"))
-        size_bytes, self._parameters = _weigh(checkpoint)
+        size_bytes, self._parameters = _weight_totals(checkpoint)
         self._details = {
             "parent_model": "",
             "format": "safetensors",
@@ -41,15 +41,19 @@ class Catalog:
         name, digest = f"{checkpoint.name}:latest", checkpoint.weights_hash + checkpoint.tokenizer_hash
         self._entry = {"name": name, "model": name, "size": size_bytes, "digest": digest, "details": self._details}
 
-    def listed(self) -> dict[str, Any]:
+    def tags_entry(self) -> dict[str, Any]:
         return self._entry | {"modified_at": self._modified_at}
 
-    def running(self, context: int) -> dict[str, Any]:
-        return self._entry | {"expires_at": _NEVER, "size_vram": 0, "context_length": context}
+    def ps_entry(self, context_len: int) -> dict[str, Any]:
+        return self._entry | {"expires_at": _NEVER, "size_vram": 0, "context_length": context_len}
 
-    def shown(self, context: int) -> dict[str, Any]:
+    def show_body(self, context_len: int) -> dict[str, Any]:
         template = self._template
-        able = {"completion": True, "tools": template.source and template.call_format, "thinking": template.thinks}
+        capabilities = {
+            "completion": True,
+            "tools": template.source and template.call_format,
+            "thinking": template.thinks,
+        }
         shape = {name: self._config[key] for name, key in _SHAPE.items() if key in self._config}
         return {
             "modelfile": "",
@@ -57,13 +61,13 @@ class Catalog:
             "template": template.source,
             "details": self._details,
             "model_info": {"general.architecture": self._family, "general.parameter_count": self._parameters}
-            | {f"{self._family}.{name}": value for name, value in (shape | {"context_length": context}).items()},
-            "capabilities": [name for name, has in able.items() if has],
+            | {f"{self._family}.{name}": value for name, value in (shape | {"context_length": context_len}).items()},
+            "capabilities": [name for name, has in capabilities.items() if has],
             "modified_at": self._modified_at,
         }
 
 
-def _weigh(checkpoint: Checkpoint) -> tuple[int, int]:
+def _weight_totals(checkpoint: Checkpoint) -> tuple[int, int]:
     """Bytes and parameters, from the files' headers. A router can do without the weights."""
     size_bytes = parameters = 0
     for path in checkpoint.weight_files:

@@ -12,7 +12,7 @@ from router.processing.request import RawRequest, Whole
 
 class _Options(SamplingFields):
     # These say how Ollama loads a model or cuts a prompt short, or tune a sampler that is refused below.
-    harmless = frozenset(
+    ignored = frozenset(
         {"num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "f16_kv"}
         | {"use_mmap", "use_mlock", "logits_all", "mirostat_tau", "mirostat_eta"}
     )
@@ -44,7 +44,7 @@ class _Options(SamplingFields):
 
 
 class GenerationFields(Fields):
-    harmless = frozenset({"keep_alive", "truncate", "shift", "user", "metadata"})
+    ignored = frozenset({"keep_alive", "truncate", "shift", "user", "metadata"})
     neutral = {"format": ("",), "think": ("",)}
 
     model: str = ""
@@ -127,7 +127,7 @@ class GenerateBody(GenerationFields):
 class ModelBody(Fields):
     """For routes that only name the model."""
 
-    harmless = frozenset({"verbose", "options", "system", "template", "insecure", "username", "password"})
+    ignored = frozenset({"verbose", "options", "system", "template", "insecure", "username", "password"})
 
     model: str = ""
     name: str = ""

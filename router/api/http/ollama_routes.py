@@ -9,7 +9,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic_core import to_json
 
 from router.api.http.body import read
-from router.api.http.ollama_answers import OllamaWriter
+from router.api.http.ollama_answers import OllamaFormatter
 from router.api.http.ollama_catalog import Catalog
 from router.api.http.ollama_requests import ChatBody, GenerateBody, GenerationFields, ModelBody
 from router.api.http.reply import Reply
@@ -35,10 +35,10 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
 
     def answer(body: GenerationFields, raw: RawRequest | None, began_ns: int) -> Response:
         dispatcher.validator.check_model(body.model)
-        writer = OllamaWriter(body.model or dispatcher.model, isinstance(body, ChatBody), began_ns)
+        formatter = OllamaFormatter(body.model or dispatcher.model, isinstance(body, ChatBody), began_ns)
         if raw is None:
-            return Response(to_json(writer.loaded()) + b"\n", media_type="application/json")
-        return Reply(dispatcher, [raw], writer, body.stream)
+            return Response(to_json(formatter.loaded()) + b"\n", media_type="application/json")
+        return Reply(dispatcher, [raw], formatter, body.stream)
 
     @routes.api_route("/", methods=["GET", "HEAD"])
     async def greet() -> Response:
@@ -50,16 +50,16 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
 
     @routes.api_route("/api/tags", methods=["GET", "HEAD"])
     async def list_models() -> dict[str, Any]:
-        return {"models": [catalog.listed()]}
+        return {"models": [catalog.tags_entry()]}
 
     @routes.get("/api/ps")
     async def list_running() -> dict[str, Any]:
-        return {"models": [catalog.running(dispatcher.context)]}
+        return {"models": [catalog.ps_entry(dispatcher.context)]}
 
     @routes.post("/api/show")
     async def show(request: Request) -> dict[str, Any]:
         await check_named_model(request)
-        return catalog.shown(dispatcher.context)
+        return catalog.show_body(dispatcher.context)
 
     @routes.post("/api/pull")
     async def pull(request: Request) -> dict[str, Any]:

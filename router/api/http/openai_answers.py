@@ -15,7 +15,7 @@ from router.api.http.errors import openai_error
 Json = dict[str, Any]
 
 
-class _OpenAiWriter(ABC):
+class _OpenAiFormatter(ABC):
     stream_type = b"text/event-stream; charset=utf-8"
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -28,7 +28,7 @@ class _OpenAiWriter(ABC):
         self._head: Json = {}
         self._begun: set[int] = set()
 
-    def piece(self, chunk: Chunk) -> bytes:
+    def format_chunk(self, chunk: Chunk) -> bytes:
         is_first = chunk.choice not in self._begun
         if is_first:
             self._begun.add(chunk.choice)
@@ -47,10 +47,10 @@ class _OpenAiWriter(ABC):
             last = _event(event | timings)
         return last + b"data: [DONE]\n\n"
 
-    def failure(self, error: KvbatonError) -> bytes:
+    def format_error(self, error: KvbatonError) -> bytes:
         return _event(openai_error(error))
 
-    def whole(self, chunks: list[Chunk]) -> Json:
+    def format_whole(self, chunks: list[Chunk]) -> Json:
         last = chunks[-1]
         assert last.usage and last.timings
         choices = [self._choice(choice) for choice in join_choices(chunks)]
@@ -72,7 +72,7 @@ class _OpenAiWriter(ABC):
     def _choice(self, choice: Choice) -> Json: ...
 
 
-class ChatWriter(_OpenAiWriter):
+class ChatFormatter(_OpenAiFormatter):
     id_prefix, chunk_object, whole_object = "chatcmpl", "chat.completion.chunk", "chat.completion"
 
     def _delta(self, chunk: Chunk, is_first: bool) -> Json:
@@ -96,7 +96,7 @@ class ChatWriter(_OpenAiWriter):
         return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
 
-class CompletionWriter(_OpenAiWriter):
+class CompletionFormatter(_OpenAiFormatter):
     id_prefix, chunk_object, whole_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, model: str, include_usage: bool, echoes: list[str], choices_per_prompt: Any) -> None:

@@ -19,13 +19,13 @@ _PASSED_ON = (
 
 
 class _StreamOptions(Fields):
-    harmless = frozenset({"include_obfuscation", "continuous_usage_stats"})
+    ignored = frozenset({"include_obfuscation", "continuous_usage_stats"})
 
     include_usage: bool = False
 
 
 class _NamedSchema(Fields):
-    harmless = frozenset({"name", "description", "strict"})
+    ignored = frozenset({"name", "description", "strict"})
 
     definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
@@ -43,7 +43,7 @@ class _ResponseFormat(Fields):
 
 
 class GenerationFields(SamplingFields):
-    harmless = frozenset(
+    ignored = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "keep_alive", "cache_prompt"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "timings_per_token"}
     )
@@ -81,13 +81,13 @@ class GenerationFields(SamplingFields):
 
 
 class _TextPart(Fields):
-    harmless = frozenset({"type", "cache_control", "prompt_cache_breakpoint"})
+    ignored = frozenset({"type", "cache_control", "prompt_cache_breakpoint"})
 
     text: str
 
 
 class _Message(Fields):
-    harmless = frozenset({"refusal", "annotations", "parsed", "cache_control", "provider_specific_fields"})
+    ignored = frozenset({"refusal", "annotations", "parsed", "cache_control", "provider_specific_fields"})
 
     role: str
     content: Annotated[
@@ -108,7 +108,7 @@ class _Message(Fields):
         )
 
 
-class Conversation(Fields):
+class ChatFields(Fields):
     """The fields that decide a chat's prompt."""
 
     messages: Many[_Message] = Field([], max_length=MAX_MESSAGES)
@@ -139,7 +139,7 @@ class Conversation(Fields):
         )
 
 
-class ChatBody(GenerationFields, Conversation):
+class ChatBody(GenerationFields, ChatFields):
     neutral = GenerationFields.neutral | {"echo": (False,)}
 
     logprobs: bool = False

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from router.api.http.body import read
-from router.api.http.openai_answers import ChatWriter, CompletionWriter
+from router.api.http.openai_answers import ChatFormatter, CompletionFormatter
 from router.api.http.openai_requests import ChatBody, CompletionBody
 from router.api.http.reply import Reply
 from router.lifecycle.dispatcher import Dispatcher
@@ -21,7 +21,7 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
     async def chat(request: Request) -> Response:
         body, raw_requests = await read(request, ChatBody, ChatBody.raw_requests)
         return Reply(
-            dispatcher, raw_requests, ChatWriter(dispatcher.model, body.stream_options.include_usage), body.stream
+            dispatcher, raw_requests, ChatFormatter(dispatcher.model, body.stream_options.include_usage), body.stream
         )
 
     @routes.post("/completions")
@@ -30,8 +30,8 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
         echoes = (
             await off_loop(raw_requests[0].size_bytes, lambda: [echo(raw) for raw in raw_requests]) if body.echo else []
         )
-        writer = CompletionWriter(dispatcher.model, body.stream_options.include_usage, echoes, body.n or 1)
-        return Reply(dispatcher, raw_requests, writer, body.stream)
+        formatter = CompletionFormatter(dispatcher.model, body.stream_options.include_usage, echoes, body.n or 1)
+        return Reply(dispatcher, raw_requests, formatter, body.stream)
 
     def echo(raw: RawRequest) -> str:
         return raw.text or dispatcher.validator.tokenizer.decode(raw.token_ids or [])

@@ -24,27 +24,29 @@ _CHUNK_BYTES = 100  # a rough weight, to decide where an answer is put together
 _REFUSAL_SECONDS = 5
 
 
-class Writer(Protocol):
+class Formatter(Protocol):
     """One answer in one API's shape."""
 
     stream_type: bytes
 
-    def piece(self, chunk: Chunk) -> bytes:
+    def format_chunk(self, chunk: Chunk) -> bytes:
         """May be empty. For the chunk that has `usage`, it includes whatever ends the stream."""
 
-    def failure(self, error: KvbatonError) -> bytes: ...
+    def format_error(self, error: KvbatonError) -> bytes: ...
 
-    def whole(self, chunks: list[Chunk]) -> dict[str, Any]: ...
+    def format_whole(self, chunks: list[Chunk]) -> dict[str, Any]: ...
 
 
 class Reply(Response):
     """Sends nothing before the first token, so that any refusal has its status. A closed socket stops the work."""
 
-    def __init__(self, dispatcher: Dispatcher, raw_requests: list[RawRequest], writer: Writer, stream: bool) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, raw_requests: list[RawRequest], formatter: Formatter, stream: bool
+    ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._raw_requests = raw_requests
-        self._writer = writer
+        self._formatter = formatter
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,17 +64,19 @@ class Reply(Response):
                 await self._write_stream(chunks, send)
                 return
             answer = [chunk async for chunk in chunks]
-        body = await off_loop_if_large(len(answer) * _CHUNK_BYTES, lambda: to_json(self._writer.whole(answer)))
+        body = await off_loop_if_large(
+            len(answer) * _CHUNK_BYTES, lambda: to_json(self._formatter.format_whole(answer))
+        )
         headers = {"x-request-id": answer[0].request_id}
         await Response(body, headers=headers, media_type="application/json")(scope, receive, send)
 
     async def _write_stream(self, chunks: AsyncGenerator[Chunk, None], send: Send) -> None:
-        piece, ending = self._writer.piece, b""
+        format_chunk, ending = self._formatter.format_chunk, b""
         opening = await anext(chunks)
-        first = piece(opening)
+        first = format_chunk(opening)
         # The last header keeps nginx from holding the stream back.
         headers = {
-            b"content-type": self._writer.stream_type,
+            b"content-type": self._formatter.stream_type,
             b"x-request-id": opening.request_id.encode(),
             b"cache-control": b"no-cache",
             b"x-accel-buffering": b"no",
@@ -81,13 +85,13 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": first, "more_body": True})
         try:
             async for chunk in chunks:
-                if body := piece(chunk):
+                if body := format_chunk(chunk):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
         except KvbatonError as error:
-            ending = self._writer.failure(error)
+            ending = self._formatter.format_error(error)
         except Exception:
             logger.exception("request %s failed as it was written out", opening.request_id)
-            ending = self._writer.failure(router_failure())
+            ending = self._formatter.format_error(router_failure())
         await send({"type": "http.response.body", "body": ending})
 
 

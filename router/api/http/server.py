@@ -45,11 +45,11 @@ def create_app(dispatcher: Dispatcher, decider: Decider, read_status: ReadStatus
     app.include_router(decision_routes(decider))
     app.include_router(insight_routes(dispatcher.history, read_status))
     for kind in (KvbatonError, HTTPException, Exception):
-        app.add_exception_handler(kind, _explain)
+        app.add_exception_handler(kind, _handle_error)
     return app
 
 
-async def _explain(request: Request, error: Exception) -> JSONResponse:
+async def _handle_error(request: Request, error: Exception) -> JSONResponse:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
         response = error_response(path, HttpError(error.status_code, f"{request.method} {path[:200]} is not supported"))

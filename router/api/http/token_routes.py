@@ -6,13 +6,13 @@ from pydantic_core import to_json
 from kvbaton_core.errors import invalid
 from router.api.http.body import read
 from router.api.http.fields import Fields, Many
-from router.api.http.openai_requests import Conversation
+from router.api.http.openai_requests import ChatFields
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing import token_lookup
 from router.processing.request import RawRequest, TokenId
 
 
-class _TokenizeBody(Conversation):
+class _TokenizeBody(ChatFields):
     model: str = ""
     prompt: str | None = None
     add_special_tokens: bool | None = None

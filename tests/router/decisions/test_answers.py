@@ -29,9 +29,9 @@ async def cluster(start_cluster):
 def note_prompts(cluster):
     prompts, validate = [], cluster.dispatcher.validator.validate
 
-    async def noting(ask, *arguments):
-        prompts.append(ask.token_ids)
-        return await validate(ask, *arguments)
+    async def noting(raw, *arguments):
+        prompts.append(raw.token_ids)
+        return await validate(raw, *arguments)
 
     cluster.dispatcher.validator.validate = noting
     return prompts
@@ -109,7 +109,7 @@ async def test_a_question_is_computed_once_for_all_of_one_tenants_states(start_c
         await cluster.client_with("c").decide("x", questions)
 
 
-async def test_decisions_overtake_long_prompts_that_fill_the_worker_and_the_routers_queue(cluster):
+async def test_decisions_have_priority_over_long_prompts_that_fill_the_worker_and_the_routers_queue(cluster):
     gate = cluster.workers[0].gate
     gate.allow(0)
     streams = [cluster.client.generate(prompt_of(1000, seed), max_tokens=2) for seed in range(6)]

@@ -14,8 +14,8 @@ ORIGINS = ["http://localhost:3000", "app://obsidian.md", "https://example.org", 
 
 
 async def allowed_origins(apis):
-    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization, x-sdk"}
-    replies = [await apis.http.options(CHAT, headers=asking | {"origin": origin}) for origin in ORIGINS]
+    preflight = {"access-control-request-method": "POST", "access-control-request-headers": "authorization, x-sdk"}
+    replies = [await apis.http.options(CHAT, headers=preflight | {"origin": origin}) for origin in ORIGINS]
     return [reply.headers.get("access-control-allow-origin") for reply in replies]
 
 

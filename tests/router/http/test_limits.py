@@ -69,7 +69,7 @@ def test_a_prompt_far_past_the_context_is_never_tokenized_whole(tiny_model, monk
     encode = tokenizer._encode
     monkeypatch.setattr(tokenizer, "_encode", lambda text, **kind: sizes.append(len(text)) or encode(text, **kind))
     with pytest.raises(ContextError, match="far more than the context of 65536 tokens"):
-        tokenizer.encode_text("a" * MIB, context=1 << 16)
+        tokenizer.encode_text("a" * MIB, context_len=1 << 16)
     assert (max(sizes), sum(sizes)) == (1 << 15, 5 << 15)
 
 

@@ -15,7 +15,7 @@ HI = [{"role": "user", "content": "hi"}]
 LONG = {"ignore_eos": True}
 
 
-async def test_one_conversation_gives_the_same_tokens_through_every_door(apis, reference):
+async def test_one_conversation_gives_the_same_tokens_through_every_api(apis, reference):
     messages = [{"role": "system", "content": "Be brief."}, *HI]
     ids = [BOS, *b"system: Be brief.", EOS, *b"user: hi", EOS, *b"assistant: "]
     expected = (len(ids), [bytes([token]) for token in reference.greedy(ids, 12)])
@@ -107,16 +107,16 @@ async def test_cached_tokens_are_zero_and_then_the_real_hit(apis):
 
 
 async def test_three_seeded_choices_share_one_prefill_ten_at_once(apis):
-    def ask(seed):
+    def send(seed):
         prompt = prompt_of(40, seed)
         return apis.openai.completions.create(model="tiny", prompt=prompt, n=3, seed=1, max_tokens=8, extra_body=LONG)
 
-    answers = await asyncio.gather(*map(ask, range(10)))
+    answers = await asyncio.gather(*map(send, range(10)))
     assert [worker.loop.stats.prompt_tokens_computed for worker in apis.cluster.workers] == [400, 0]
     for answer in answers:
         assert [choice.index for choice in answer.choices] == [0, 1, 2]
         assert (len({choice.text for choice in answer.choices}), answer.usage.completion_tokens) == (3, 24)
-    assert (await ask(0)).choices == answers[0].choices
+    assert (await send(0)).choices == answers[0].choices
 
 
 async def test_a_list_of_prompts_is_numbered_prompt_by_prompt_and_can_be_echoed(apis):

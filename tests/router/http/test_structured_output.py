@@ -30,7 +30,7 @@ class River(pydantic.BaseModel):
 SCHEMA = River.model_json_schema()
 
 
-async def test_every_door_enforces_a_schema_across_the_handoff(apis):
+async def test_every_api_enforces_a_schema_across_the_handoff(apis):
     grpc = await apis.grpc.chat(HI, json_schema=SCHEMA, seed=1, temperature=1, n=3).result()
     rivers = [River.model_validate_json(choice.text, extra="forbid") for choice in grpc.choices]
     assert (len({river.name for river in rivers}), grpc.timings.placement, grpc.timings.migrations) == (3, "split", 0)

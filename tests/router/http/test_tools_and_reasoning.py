@@ -1,4 +1,4 @@
-"""Calls and thinking through each door of a split cluster."""
+"""Calls and thinking through each API of a split cluster."""
 
 import json
 
@@ -20,7 +20,7 @@ def calls_of(choice):
     return [(call.name, call.arguments) for call in choice.tool_calls]
 
 
-async def test_thinking_text_and_calls_come_apart_at_every_door(start_apis, qwen):
+async def test_thinking_text_and_calls_come_apart_at_every_api(start_apis, qwen):
     apis = await start_apis(model=qwen)
     apis.recite(ANSWER)
     grpc = await apis.grpc.chat(HI, tools=TOOLS).result()

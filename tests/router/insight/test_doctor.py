@@ -155,8 +155,8 @@ async def test_a_cluster_with_no_worker_fails(start):
 
 async def test_the_link_is_held_against_the_rate_at_which_kv_is_made(start):
     cluster = await start(("prefill", {}), ("decode", {}))
-    reader, writer = cluster.workers
-    reader.loop.engine.pace.rates = StepRates(base=1e-3, per_token=1e-6)  # a GB of KV a second
+    prefill, decode = cluster.workers
+    prefill.loop.engine.pace.rates = StepRates(base=1e-3, per_token=1e-6)  # a GB of KV a second
 
     async def link():
         checks = json.loads(await kvbaton("doctor", "--json", at=cluster.router))["checks"]
@@ -165,9 +165,9 @@ async def test_the_link_is_held_against_the_rate_at_which_kv_is_made(start):
     for rate, expected in ((2e6, "warn"), (5e9, "ok")):
 
         async def graded(rate=rate, expected=expected):
-            writer._announcer.amend(link_bytes_per_second=rate)
+            decode._announcer.amend(link_bytes_per_second=rate)
             grade, detail = await link()
-            return grade == expected and f"{rate / 1e6:,.1f} MB/s into {writer.id}" in detail
+            return grade == expected and f"{rate / 1e6:,.1f} MB/s into {decode.id}" in detail
 
         await eventually(graded)
 

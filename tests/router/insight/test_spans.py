@@ -55,8 +55,8 @@ async def test_a_split_request_has_a_span_for_each_phase(collector, start_cluste
 
     root = spans.pop("request")
     places = {name: attributes(span)["kvbaton.process"] for name, span in spans.items()}
-    reader, writer = (worker.id for worker in cluster.workers)
-    assert places == {"queue": cluster.router.record.id, "prefill": reader, "transfer": writer, "decode": writer}
+    prefill, decode = (worker.id for worker in cluster.workers)
+    assert places == {"queue": cluster.router.record.id, "prefill": prefill, "transfer": decode, "decode": decode}
     for span in spans.values():
         assert (span.trace_id, span.parent_span_id) == (root.trace_id, root.span_id)
         assert root.start_time_unix_nano <= span.start_time_unix_nano <= span.end_time_unix_nano
@@ -67,7 +67,7 @@ async def test_a_split_request_has_a_span_for_each_phase(collector, start_cluste
     assert "secret" not in str(collector.spans)
 
 
-async def test_both_doors_join_the_trace_of_their_caller(collector, start_cluster):
+async def test_grpc_and_http_join_the_trace_of_their_caller(collector, start_cluster):
     cluster = await start_cluster("decode", otlp_endpoint=f"{collector.url}/v1/traces")
     async with httpx.AsyncClient(base_url=f"http://{cluster.router.record.http}", trust_env=False) as http:
 

@@ -40,10 +40,10 @@ async def test_watch_follows_the_cluster_and_gives_the_terminal_back(start_clust
         await eventually(lambda: b"No request has ended" in screen, 60)
         await cluster.client.generate("Hello", max_tokens=4, ignore_eos=True).result()
         await eventually(lambda: all(words in screen for words in (b"Healthy", b"first token", b"per token")))
-        reader = cluster.workers[0]
-        assert f"decode  {reader.id}".encode() not in screen
-        reader.set_role("decode")
-        await eventually(lambda: f"decode  {reader.id}".encode() in screen.replace(b"decode   ", b"decode  "))
+        prefill = cluster.workers[0]
+        assert f"decode  {prefill.id}".encode() not in screen
+        prefill.set_role("decode")
+        await eventually(lambda: f"decode  {prefill.id}".encode() in screen.replace(b"decode   ", b"decode  "))
         watch.send_signal(signal.SIGINT)
         assert await watch.wait() == 0
         await eventually(lambda: b"\x1b[?1049l" in screen)

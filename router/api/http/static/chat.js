@@ -12,7 +12,7 @@ export function startChat() {
   byId("chat-form").addEventListener("submit", (event) => {
     event.preventDefault();
     const question = byId("prompt").value;
-    if (question.trim() && !running) ask(question);
+    if (question.trim() && !running) send(question);
   });
   byId("prompt").addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -29,9 +29,9 @@ export function newChat() {
   byId("messages").replaceChildren();
 }
 
-async function ask(question) {
+async function send(question) {
   const turns = conversation;
-  const asked = { role: "user", content: question };
+  const message = { role: "user", content: question };
   const reasoning = element("p", "reasoning dim");
   const text = element("p", "text");
   const answer = element("div", "answer", reasoning, text);
@@ -41,7 +41,7 @@ async function ask(question) {
   answer.scrollIntoView({ block: "nearest" });
   setRunning(new AbortController());
   try {
-    for await (const chunk of stream([...turns, asked], running.signal)) {
+    for await (const chunk of stream([...turns, message], running.signal)) {
       following(() => {
         const delta = chunk.choices[0]?.delta ?? {};
         reasoning.append(delta.reasoning ?? delta.reasoning_content ?? "");
@@ -54,7 +54,7 @@ async function ask(question) {
     following(() => answer.append(element("p", stopped ? "dim" : "error", stopped ? "Stopped" : error.message)));
     if (!stopped && !text.textContent) byId("prompt").value ||= question;
   } finally {
-    if (text.textContent) turns.push(asked, { role: "assistant", content: text.textContent });
+    if (text.textContent) turns.push(message, { role: "assistant", content: text.textContent });
     setRunning(null);
   }
 }
@@ -65,7 +65,7 @@ function setRunning(controller) {
   byId("stop").hidden = !controller;
 }
 
-// Keeps the end in view, unless the reader has scrolled away from it.
+// Keeps the end in view, unless the user has scrolled away from it.
 function following(change) {
   const box = byId("messages");
   const atTheEnd = box.scrollHeight - box.scrollTop - box.clientHeight < NEAR_THE_END;

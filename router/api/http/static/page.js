@@ -5,14 +5,14 @@ import { newChat, startChat } from "./chat.js";
 import { apiKey, bar, byId, call, count, element, percent } from "./shared.js";
 
 const REFRESH_MS = 1500;
-const PATIENCE_MS = 10_000;
+const TIMEOUT_MS = 10_000;
 const GRADES = { healthy: "good", long_answers: "good", no_requests: "" };
 const main = document.querySelector("main");
 
 async function refresh() {
   const key = apiKey.get();
   try {
-    const figures = await (await call("ui/live", { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
+    const figures = await (await call("ui/live", { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
     if (key === apiKey.get()) show(figures);
   } catch (error) {
     if (error.status !== 401) {

@@ -44,7 +44,7 @@ def chat(stub, messages, **sampling):
             time.sleep(int(wait_ms) / 1000)
         else:
             timings = chunk.timings  # on the last chunk
-            print(f"\n[first token in {timings.ttft_ms:.0f} ms, {timings.cache_n} tokens cached]")
+            print(f"\n[TTFT {timings.ttft_ms:.0f} ms, {timings.cache_n} tokens cached]")
             return text
 
 

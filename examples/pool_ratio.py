@@ -28,7 +28,7 @@ def measure(prefill: int, decode: int) -> str:
 def main() -> None:
     status = json.loads(kvbaton("status", "--json"))
     pools, workers = status["pools"], sum(status["pools"].values())
-    print("P:D     within targets   first token p90   per token p90")
+    print("P:D     within targets          TTFT p90        TPOT p90")
     try:
         for prefill in range(workers):  # with no prefill pool, each worker runs its requests whole
             print(measure(prefill, workers - prefill), flush=True)

@@ -1,4 +1,4 @@
-"""Python arguments to protobuf requests, for both clients."""
+"""Converts Python arguments to protobuf requests, for both clients."""
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -40,7 +40,7 @@ class SamplingArguments(TypedDict, total=False):
 
 
 class ChatArguments(SamplingArguments, total=False):
-    """With the further fields of `ChatRequest`."""
+    """The sampling arguments, and the further fields of `ChatRequest`."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | None
@@ -53,7 +53,7 @@ class ChatArguments(SamplingArguments, total=False):
 
 
 class DecisionArguments(TypedDict, total=False):
-    """The further fields of `DecideRequest`."""
+    """The optional fields of `DecideRequest`."""
 
     layout: Layout | None
     rotations: int | None
@@ -73,10 +73,9 @@ def tokenize_request(given: Conversation, add_special_tokens: bool | None, chat:
     if isinstance(given, str) and chat:
         raise invalid(f"{next(iter(chat))} needs a list of messages, and a string is a plain prompt here")
     with _checking("prompt"):
-        fields: dict[str, Any] = (
-            {"prompt": given} if isinstance(given, str) else {"chat": chat_request(given, "", chat)}
-        )
-        return pb.TokenizeRequest(**fields, add_special_tokens=add_special_tokens)
+        if isinstance(given, str):
+            return pb.TokenizeRequest(prompt=given, add_special_tokens=add_special_tokens)
+        return pb.TokenizeRequest(chat=chat_request(given, "", chat), add_special_tokens=add_special_tokens)
 
 
 def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
@@ -136,7 +135,7 @@ def _tool(given: Mapping[str, Any]) -> pb.Tool:
 
 
 def _unwrap(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Tools and calls may be in OpenAI's shape, where most fields are one level down."""
+    """Flattens a tool or a call that is in OpenAI's shape, where most fields are one level down."""
     outer = {name: value for name, value in given.items() if name not in ("type", "function")}
     return outer | dict(given.get("function", {}))
 
@@ -170,7 +169,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 
 @contextmanager
 def _checking(argument: str) -> Iterator[None]:
-    """Protobuf's own errors do not say which field they are about."""
+    """Names the argument in protobuf's errors, which do not say which field they are about."""
     try:
         yield
     except (TypeError, ValueError, AttributeError) as error:

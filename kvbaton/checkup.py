@@ -108,17 +108,13 @@ def check_cluster(status: dict[str, Any]) -> Iterator[Check]:
 def _versions(workers: list[dict[str, Any]]) -> _Result:
     if not workers:
         return "fail", "no worker is running"
-    kinds = sorted(
-        {
-            f"{worker['engine']}, kvbaton {worker['version'].rpartition('.')[0] or worker['version']}"
-            for worker in workers
-        }
-    )
+    releases = ((worker["engine"], worker["version"].rpartition(".")[0] or worker["version"]) for worker in workers)
+    kinds = sorted({f"{engine}, kvbaton {release}" for engine, release in releases})
     return ("ok", kinds[0]) if len(kinds) == 1 else ("warn", f"workers differ, as in a rollout: {'; '.join(kinds)}")
 
 
 def _link(status: dict[str, Any]) -> _Result:
-    """A transfer hides behind prefill only if the link carries KV as fast as a worker makes it."""
+    """Grades the KV link. A transfer hides behind prefill only if the link carries KV as fast as a worker makes it."""
     prefill, decode = ([w for w in status["workers"] if w["role"] == role] for role in ("prefill", "decode"))
     if status["placement"] == "colocated" or not (prefill and decode):
         return "note", "no request is split, so none is needed"

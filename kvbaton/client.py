@@ -55,20 +55,16 @@ class Client:
     ) -> Stream:
         """Answers a list of `{"role": ..., "content": ...}`, or a string as the user's one message."""
         request = chat_request(messages, model, options)
-        return Stream(
-            InferenceStub(self._channel).Chat(request, timeout=timeout, metadata=self._connection.metadata),
-            self.address,
-        )
+        call = InferenceStub(self._channel).Chat(request, timeout=timeout, metadata=self._connection.metadata)
+        return Stream(call, self.address)
 
     def generate(
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[SamplingArguments]
     ) -> Stream:
         """Continues text or token ids, with no chat template."""
         request = generate_request(prompt, model, sampling)
-        return Stream(
-            InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata),
-            self.address,
-        )
+        call = InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata)
+        return Stream(call, self.address)
 
     def decide(
         self,
@@ -88,7 +84,7 @@ class Client:
     def tokenize(
         self, prompt: Conversation, *, add_special_tokens: bool | None = None, **options: Unpack[ChatArguments]
     ) -> list[int]:
-        """The tokens that `generate` would give the model for a string, or `chat` for a list of messages."""
+        """Returns the tokens that `generate` would give the model for a string, or `chat` for a list of messages."""
         request = tokenize_request(prompt, add_special_tokens, options)
         with translating_errors(self.address):
             reply = InferenceStub(self._channel).Tokenize(
@@ -104,7 +100,7 @@ class Client:
         return str(reply.text)
 
     def status(self) -> dict[str, Any]:
-        """What `kvbaton status --json` prints."""
+        """Returns what `kvbaton status --json` prints."""
         with translating_errors(self.address):
             reply = AdminStub(self._channel).GetStatus(
                 StatusRequest(), timeout=_STATUS_TIMEOUT_SECONDS, metadata=self._connection.status_metadata
@@ -147,19 +143,15 @@ class AsyncClient:
         **options: Unpack[ChatArguments],
     ) -> AsyncStream:
         request = chat_request(messages, model, options)
-        return AsyncStream(
-            InferenceStub(self._channel).Chat(request, timeout=timeout, metadata=self._connection.metadata),
-            self.address,
-        )
+        call = InferenceStub(self._channel).Chat(request, timeout=timeout, metadata=self._connection.metadata)
+        return AsyncStream(call, self.address)
 
     def generate(
         self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[SamplingArguments]
     ) -> AsyncStream:
         request = generate_request(prompt, model, sampling)
-        return AsyncStream(
-            InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata),
-            self.address,
-        )
+        call = InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata)
+        return AsyncStream(call, self.address)
 
     async def decide(
         self,

@@ -1,4 +1,4 @@
-"""Where a client connects, what it shows to be let in, and what it says when a call fails."""
+"""A client's address, credentials and TLS, and the translation of gRPC errors into `KvbatonError`."""
 
 import os
 import ssl

@@ -1,6 +1,7 @@
 """A cluster's recent requests: fetching them, and writing them out as a trace."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -21,7 +22,7 @@ _TIMEOUT_SECONDS = 15
 class Recent:
     records: list[Record]
     own_only: bool
-    """Whether they are one tenant's."""
+    """Whether the records are only the calling tenant's."""
 
 
 def fetch_recent(connection: Connection, most: int = _ALL) -> Recent:
@@ -37,13 +38,15 @@ def fetch_recent(connection: Connection, most: int = _ALL) -> Recent:
 
 
 def trace_lines(records: Sequence[Record]) -> Iterator[str]:
-    """Prefixes are numbered afresh, so a trace shows which prompts begin alike, and nothing of what they say.
+    """Yields a JSON line for each request, for `kvbaton plan --trace`.
 
+    Prefixes are numbered afresh, so a trace shows which prompts begin alike, and nothing of what they say.
     A request with no token is written with none, which `kvbaton plan` counts and leaves out.
     """
-    numbers, known = count(), dict[str, int]()
+    numbers = count()
+    id_of: dict[str, int] = defaultdict(lambda: next(numbers))
     for record in records:
-        ids = [known[name] if name in known else known.setdefault(name, next(numbers)) for name in record.prefix_names]
+        ids = [id_of[name] for name in record.prefix_names]
         ids += [next(numbers) for _ in range(len(ids) * PREFIX_TOKENS, record.prompt_tokens, PREFIX_TOKENS)]
         row = {
             "timestamp_ms": round((record.arrived_at - records[0].arrived_at) * 1000, 3),

@@ -23,7 +23,7 @@ class Answer:
 
     @property
     def text(self) -> str:
-        """Of the first choice."""
+        """The first choice's text."""
         return self.choices[0].text
 
     @property
@@ -62,7 +62,7 @@ class _BaseStream:
 
 
 class Stream(_BaseStream):
-    """Iterate for chunks. Leaving its `with` block, or dropping it, cancels the request."""
+    """An iterator over an answer's chunks. Leaving its `with` block, or dropping it, cancels the request."""
 
     def __iter__(self) -> Iterator[Chunk]:
         return self

@@ -1,4 +1,4 @@
-"""Kinds of bad request that HTTP clients tell apart."""
+"""The errors that HTTP clients tell apart: a context overflow, a bad field and an overload."""
 
 import math
 
@@ -26,7 +26,7 @@ class FieldError(KvbatonError):
 
     @classmethod
     def first_in(cls, error: ValidationError) -> "FieldError":
-        """A field that is not supported comes first, since it often explains why another is missing."""
+        """Returns the error to report: an unsupported field first, as it often explains why another is missing."""
         faults = error.errors()
         fault = next((each for each in faults if each["type"] == "extra_forbidden"), faults[0])
         field = ".".join(str(part) for part in fault["loc"])

@@ -1,4 +1,4 @@
-"""Settings of the Python process that suit a router, and that only a process of its own may have."""
+"""Tunes the Python interpreter for a router. The effects are global, so the router must own the process."""
 
 import gc
 import os
@@ -10,12 +10,12 @@ _YOUNG_OBJECTS = 10_000  # more than the tokens of a step take, so that those ar
 
 
 def hide_torch() -> None:
-    """`transformers` imports torch if it can, which costs seconds and 250 MB that a tokenizer has no use for."""
+    """Keeps `transformers` from importing torch, which costs seconds and 250 MB that a tokenizer has no use for."""
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     sys.modules.setdefault("torch", cast(ModuleType, None))
 
 
 def calm_collector() -> None:
-    """Call it once everything is imported. A full collection stops every stream, so they must be short and rare."""
+    """Makes full garbage collections short and rare, since each stops every stream. Call it after all imports."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)

@@ -32,7 +32,7 @@ async function chat(messages, sampling) {
         text += chunk.text;
         if (chunk.timings) {
           const { ttftMs, cacheN } = chunk.timings;
-          console.log(`\n[first token in ${ttftMs.toFixed(0)} ms, ${cacheN} tokens cached]`);
+          console.log(`\n[TTFT ${ttftMs.toFixed(0)} ms, ${cacheN} tokens cached]`);
         }
       }
       return text;

@@ -16,8 +16,8 @@ _MOST = 2**32 - 1
 
 
 def scale(
-    prefill: Annotated[int | None, typer.Option(metavar="N", help="Workers that read prompts.")] = None,
-    decode: Annotated[int | None, typer.Option(metavar="N", help="Workers that write answers.")] = None,
+    prefill: Annotated[int | None, typer.Option(metavar="N", help="Prefill workers, which process prompts.")] = None,
+    decode: Annotated[int | None, typer.Option(metavar="N", help="Decode workers, which generate answers.")] = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="In all, in a ratio that follows traffic.")] = None,
     address: Address = None,
     tls: Tls = None,

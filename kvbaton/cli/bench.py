@@ -74,7 +74,7 @@ def _server(flags: dict[str, Any]) -> "Cluster | OpenAiServer":
 
 
 def _levels(flags: dict[str, Any], traffic: Traffic) -> list[tuple[float | None, int | None, int]]:
-    """Each run's rate or its clients, and its requests."""
+    """Returns each run's rate, concurrency and request count. One of the first two is None."""
     for first, second in (
         ("rate", "concurrency"),
         ("requests", "duration"),

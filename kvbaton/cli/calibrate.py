@@ -70,10 +70,8 @@ def calibrate(
 
     with Client(address, api_key=api_key, tls=tls) as client:
         questions = {id_: chosen.as_json()}
-        decide_state = partial(
-            client.decide, questions=questions, layout=layout_name, rotations=rotations, calibrated=False
-        )
-        replies = _replies(decide_state, rows, column)
+        decide = partial(client.decide, questions=questions, layout=layout_name, rotations=rotations, calibrated=False)
+        replies = _replies(decide, rows, column)
     raw = np.array([list(reply.answers[id_].probabilities.values()) for reply in replies])
     setting = replies[0].model, replies[0].model_fingerprint, chosen, layout_name, min(rotations or 1, raw.shape[1])
     calibration = Calibration(id_, *setting, *fit(raw[~held], labels[~held]))
@@ -97,5 +95,5 @@ def _replies(decide_state: Decide, rows: Rows, column: str) -> list[Decisions]:
                 raise SetupError(f"{rows.path}, line {row.line}: {outcome}")
             replies.append(outcome)
     if len({reply.model_fingerprint for reply in replies}) > 1:
-        raise SetupError("the cluster's model changed while the rows were read; run this again")
+        raise SetupError("the cluster's model changed while the rows were decided; run this again")
     return replies

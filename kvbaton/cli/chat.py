@@ -95,7 +95,7 @@ def _describe(answer: Answer) -> str:
             f"{timings.prefill_worker} -> {timings.decode_worker}"
         )
     return (
-        f"first token {timings.ttft_ms:.0f} ms | prompt {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
+        f"TTFT {timings.ttft_ms:.0f} ms | prompt {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
         f" | generated {timings.predicted_n}{rate}{cut_short}\n"
         f"cache hit {timings.cache_n} of {answer.usage.prompt_tokens} tokens | {route}"
     )

@@ -90,9 +90,8 @@ def _decide_file(
     as_json = as_json or (out.suffix.lower() in (".jsonl", ".ndjson", ".json") if out else rows.is_json)
     rows_are_on_show = not out and sys.stdout.isatty()
     failures = []
-    with closing(
-        common.decide_rows(decide_state, rows.rows, rows.column(column, "--column"), not rows_are_on_show)
-    ) as results:
+    column = rows.column(column, "--column")
+    with closing(common.decide_rows(decide_state, rows.rows, column, show_bar=not rows_are_on_show)) as results:
         first = next(results)  # before --out is emptied, since a bad question or address fails here
         with _opened(out) as file:
             clean = sanitize if rows_are_on_show else str

@@ -55,7 +55,7 @@ def doctor(
 
 
 def _status(address: str | None, api_key: str | None, tls: str | None) -> dict[str, Any] | None:
-    """A cluster that was named must answer."""
+    """Returns the cluster's status, or None if none answers. A cluster that was named by address must answer."""
     try:
         with Client(address, api_key=api_key, tls=tls) as client:
             return client.status()

@@ -34,7 +34,7 @@ def within(value: float, least: float, most: float, name: str) -> float:
 
 
 def read_rates(given: list[float], seconds: float) -> list[float]:
-    """Lowest first."""
+    """Checks the rates, and returns them lowest first."""
     if any(within(rate, 1e-4, 1e6, "--rate") * seconds > MOST_REQUESTS for rate in given):
         raise SetupError(f"a run may have {MOST_REQUESTS:,} requests at most; lower --rate or --duration")
     return sorted(set(given))

@@ -126,12 +126,11 @@ def _from_figures(flags: dict[str, Any]) -> tuple[str, str, list["WorkerKind"], 
     if not kinds:
         raise SetupError(
             f"{model.name} does not fit: a worker of {' or '.join(map(str, ranks))} devices must hold its "
-            f"{model.size_bytes / 1e9:,.0f} GB of weights with room for KV, in {devices[0].memory_gb:g} GB each, "
+            f"{model.size_bytes / 1e9:,.0f} GB of weights and a KV cache, in {devices[0].memory_gb:g} GB each, "
             f"and share its {model.heads} heads evenly"
         )
-    notes = [
-        f"The model does not fit on {each.name}." for each in devices if each.name not in {k.device for k in kinds}
-    ]
+    fitting = {kind.device for kind in kinds}
+    notes = [f"The model does not fit on {device.name}." for device in devices if device.name not in fitting]
     return model.name, "device and model figures", kinds, notes
 
 
@@ -186,9 +185,8 @@ def _link(text: str) -> "LinkCost":
     found = re.fullmatch(r"(\d*\.?\d+) ?([MGT])(B/s|b/s|bps|bit/s|bit)", text.strip())
     if not found or not 0 < float(found[1]) < 1e9:
         raise SetupError(f"--link should be a speed in bits or bytes, such as 100Gb/s or 1.5GB/s (got {text[:40]!r})")
-    return LinkCost(
-        float(found[1]) * 1000 ** (2 + "MGT".index(found[2])) / (1 if found[3] == "B/s" else 8), _LINK_LATENCY
-    )
+    multiplier, units_per_byte = 1000 ** (2 + "MGT".index(found[2])), 1 if found[3] == "B/s" else 8
+    return LinkCost(float(found[1]) * multiplier / units_per_byte, _LINK_LATENCY)
 
 
 def _priced(kinds: list["WorkerKind"], given: list[str]) -> list["WorkerKind"]:
@@ -206,6 +204,6 @@ def _priced(kinds: list["WorkerKind"], given: list[str]) -> list["WorkerKind"]:
 
 
 def _remove_old_settings(path: Path) -> None:
-    """An earlier plan's would pass for this one's."""
+    """Deletes an earlier plan's settings file, which would pass for this one's."""
     if path.is_file() and path.read_bytes().startswith(b"# From `kvbaton plan`"):
         path.unlink()

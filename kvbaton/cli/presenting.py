@@ -1,4 +1,4 @@
-"""A command's report, on the screen and in its folder."""
+"""Prints a command's report, and writes it to its folder."""
 
 import sys
 from pathlib import Path

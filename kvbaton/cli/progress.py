@@ -1,4 +1,4 @@
-"""A long command as it runs: its line of progress, and the signals that stop it."""
+"""A long command's line of progress, and the signals that stop it."""
 
 import asyncio
 import math
@@ -22,7 +22,7 @@ _QUIET_SECONDS = 5  # the least between two lines of progress in a log
 
 @contextmanager
 def progress(when_stopped: str = "Stopped.") -> Iterator[Callable[[str], None]]:
-    """One line that keeps changing in a terminal, and a line now and then in a log. Ctrl-C ends the command quietly."""
+    """Yields a function that shows progress: in place on a terminal, now and then in a log. Ctrl-C exits quietly."""
     console, started_at, shown_at = Console(stderr=True), time.monotonic(), -math.inf
 
     def show(text: str) -> None:
@@ -51,7 +51,7 @@ def _is_main_thread() -> bool:
 
 
 def run_until_stopped(work: Coroutine[Any, Any, T]) -> T:
-    """SIGTERM and a closed terminal cancel the work as Ctrl-C does, so that it can clean up."""
+    """Runs `work`. SIGTERM and a closed terminal cancel it as Ctrl-C does, so that it can clean up."""
 
     async def guarded() -> T:
         task = asyncio.ensure_future(work)

@@ -1,4 +1,4 @@
-"""A prompt from a command's arguments, its standard input, or both."""
+"""Reads a prompt from a command's arguments, its standard input, or both."""
 
 import codecs
 import select
@@ -12,7 +12,7 @@ _PIPE_WAIT_SECONDS = 1.0
 
 
 def read_prompt(words: list[str]) -> str:
-    """Piped text follows the words. A `-` among them says to wait for it, however long it takes to start."""
+    """Returns the words, then any piped text. A `-` among them says to wait for the pipe, however long it takes."""
     typed = " ".join(word for word in words if word != "-")
     piped = _read_pipe() if sys.stdin and (not words or "-" in words or _pipe_is_ready()) else ""
     if text := f"{typed}\n\n{piped}".strip():
@@ -21,7 +21,7 @@ def read_prompt(words: list[str]) -> str:
 
 
 def _pipe_is_ready() -> bool:
-    """A parent program may hand on a pipe that it never writes to or closes."""
+    """Waits briefly for piped input, since a parent program may hand on a pipe that it never writes to or closes."""
     if sys.stdin.isatty():
         return False
     ready, _, _ = select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)
@@ -31,7 +31,7 @@ def _pipe_is_ready() -> bool:
 
 
 def _read_pipe() -> str:
-    """Takes text as editors and shells save it, with a byte order mark or Windows line ends."""
+    """Reads standard input as editors and shells save text, with a byte order mark or Windows line ends."""
     data = sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)
     if len(data) > MAX_MESSAGE_BYTES:
         raise invalid(f"the input is larger than the limit of {MAX_MESSAGE_BYTES >> 20} MiB")

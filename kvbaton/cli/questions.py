@@ -48,7 +48,7 @@ def read_questions(
 
 
 def plain_id(text: str) -> str:
-    """Fit to be a column's name or a file's."""
+    """Returns the text reduced to what can be a column's name or a file's."""
     return "_".join(re.findall(r"[\w-]+", text))[:_ID_CHARACTERS] or "answer"
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _LISTED = 20
 _SHORT_ID = 8
 _WATERFALL_WIDTH = 40
-_SHORTAGES = {"prefill": "a prefill worker", "decode_memory": "KV pages", "decode_time": "room in a decode step"}
+_SHORTAGES = {"prefill": "a prefill worker", "decode_memory": "KV pages", "decode_time": "decode capacity"}
 
 
 def requests(
@@ -75,7 +75,7 @@ def requests(
 
 
 def _matching(records: list["Record"], given: str) -> list["Record"]:
-    """Takes the id as an OpenAI answer or a worker's log has it, too."""
+    """Returns the records with this id or id prefix, which may be spelled as in an OpenAI answer or a worker's log."""
     start = given.strip().removeprefix("chatcmpl-").removeprefix("cmpl-").partition(".")[0]
     exact = [record for record in records if record.id == start]
     if not start or not (found := exact or [record for record in records if record.id.startswith(start)]):

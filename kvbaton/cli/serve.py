@@ -25,7 +25,7 @@ _WILDCARDS = ("0.0.0.0", "[::]")
 
 
 def _flag(metavar: str, default: str, text: str) -> Any:
-    """Flags arrive as text: the settings check them, as they check variables and files."""
+    """Declares a flag. Its value stays text: the settings check it, as they check variables and files."""
     return typer.Option(metavar=metavar, show_default=False, help=f"{text} Default: {default}.")
 
 
@@ -36,15 +36,15 @@ def serve(
     ] = None,
     model: Annotated[str | None, _flag("NAME", "SmolLM2-360M-Instruct on a CPU", "A hub name or a folder.")] = None,
     revision: Annotated[str | None, _flag("NAME", "main", "A branch, tag or commit of a hub model.")] = None,
-    prefill: Annotated[str | None, _flag("N", "1", "Workers that read prompts.")] = None,
-    decode: Annotated[str | None, _flag("N", "1", "Workers that write answers.")] = None,
+    prefill: Annotated[str | None, _flag("N", "1", "Prefill workers, which process prompts.")] = None,
+    decode: Annotated[str | None, _flag("N", "1", "Decode workers, which generate answers.")] = None,
     workers: Annotated[str | None, _flag("N", "a fixed ratio", "Workers that change pools as traffic does.")] = None,
     routers: Annotated[str | None, _flag("N", "1", "Routers. Those on one host share its ports.")] = None,
     engine: Annotated[str | None, _flag("NAME", "auto", "auto, builtin or vllm.")] = None,
     transport: Annotated[str | None, _flag("NAME", "auto", "How KV travels: auto, grpc, ray or nixl.")] = None,
     placement: Annotated[str | None, _flag("MODE", "auto", "auto, split or colocated.")] = None,
-    ttft: Annotated[str | None, _flag("TIME", "3s; 2s on GPUs", "The first-token time to aim for.")] = None,
-    tpot: Annotated[str | None, _flag("TIME", "100ms; 50ms on GPUs", "The same, for each token after it.")] = None,
+    ttft: Annotated[str | None, _flag("TIME", "3s; 2s on GPUs", "The target time to first token.")] = None,
+    tpot: Annotated[str | None, _flag("TIME", "100ms; 50ms on GPUs", "The target time per output token.")] = None,
     dtype: Annotated[str | None, _flag("NAME", "auto", "auto, float32, bfloat16 or float16.")] = None,
     kv_cache: Annotated[str | None, _flag("SIZE", "what fits", "KV memory for each worker, such as 2GB.")] = None,
     draft_tokens: Annotated[str | None, _flag("N", "0", "Speculate: the most guessed tokens in a step.")] = None,
@@ -135,9 +135,8 @@ def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
     if not is_loopback(settings.host) and settings.allow_anonymous:
         lines.append("  Anyone who can reach these ports can use the model: there is no authentication.")
     key = "KVBATON_API_KEY=... " if credentials.api_keys else ""
-    options = ("" if grpc[0] == DEFAULT_ADDRESS else f" --address {grpc[0]}") + (
-        " --tls true" if credentials.tls else ""
-    )
+    options = "" if grpc[0] == DEFAULT_ADDRESS else f" --address {grpc[0]}"
+    options += " --tls true" if credentials.tls else ""
     command = "kvbaton" if settings.ray_address else _own_command()
     lines += ["", "Try it from another terminal:", f'  {key}{command} chat{options} "Why is the sky blue?"', ""]
     print("\n".join(lines), flush=True)
@@ -149,7 +148,7 @@ def _reachable(router: dict[str, Any], api: str) -> str:
 
 
 def _own_command() -> str:
-    """How to run this installation from a shell in which its environment may not be active."""
+    """Returns the command that runs this installation from a shell in which its environment may not be active."""
     script = Path(sys.executable).with_name("kvbaton")
     if not script.exists():
         return f"{shlex.quote(sys.executable)} -m kvbaton"

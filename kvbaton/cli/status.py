@@ -12,7 +12,7 @@ from kvbaton_core.errors import invalid
 
 REASONS = {
     "setting": "the placement setting says so",
-    "recovery": "placed again after a setback",
+    "recovery": "placed again on a retry",
     "one_token": "there was nothing to decode",
     "no_pair": "no prefill worker could pair with a decode worker",
     "spares_streams": "the prompt would have held up the decode worker's streams",

@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""The connection flags and terminal output helpers that the commands share."""
 
 import re
 import time
@@ -32,17 +32,17 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def sanitize(text: str) -> str:
-    """Without the control characters through which text could command a terminal."""
+    """Removes the control characters through which text could command a terminal."""
     return _CONTROL_CHARACTERS.sub("", text)
 
 
 def plain_console() -> Console:
-    """One that reads no markup into what it prints."""
+    """Returns a console that reads no markup into what it prints."""
     return Console(markup=False, emoji=False, highlight=False)
 
 
 def note(text: str, style: str = "dim") -> None:
-    """Goes to standard error, so that standard output holds the answer alone."""
+    """Prints to standard error, so that standard output holds the answer alone."""
     Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True).print(sanitize(text), style=style)
 
 
@@ -54,5 +54,5 @@ def size(count: int) -> str:
 
 
 def stamped(text: str, started_at: float) -> str:
-    """A line of progress, after the seconds since that `time.monotonic()`."""
+    """Returns the text, prefixed with the seconds since `started_at`, a `time.monotonic()`."""
     return f"[{time.monotonic() - started_at:5.1f}s] {sanitize(text)}"

@@ -45,15 +45,15 @@ def _flags(
     date_order: Annotated[str | None, _traffic("ORDER", "Of a trace's dates: dmy or mdy.")] = None,
     trace_block: Annotated[int | None, _traffic("TOKENS", "How many each of a trace's hash ids stands for.")] = None,
     seed: Annotated[int, _traffic("N", "Fixes arrivals and lengths. Default: 0.")] = 0,
-    ttft: Annotated[str | None, _target("TIME", "To the first token, such as 2s. Default: the workload's.")] = None,
-    tpot: Annotated[str | None, _target("TIME", "Per token after that, such as 50ms. Default: the workload's.")] = None,
+    ttft: Annotated[str | None, _target("TIME", "Time to first token, such as 2s. Default: the workload's.")] = None,
+    tpot: Annotated[str | None, _target("TIME", "Per output token, such as 50ms. Default: the workload's.")] = None,
     attainment: Annotated[str, _target("SHARE", "Of requests that must meet both. Default: 90%.")] = "90%",
 ) -> None:
-    """Only its signature is used."""
+    """Declares the flags. Only its signature is used."""
 
 
 def with_traffic_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads a command's flags from its signature. The command finds these in its context, for `read_traffic`."""
+    """Adds the traffic flags to the signature that Typer reads. The command finds their values in its context."""
     own, added = inspect.signature(command), inspect.signature(_flags).parameters
 
     @functools.wraps(command)
@@ -73,12 +73,12 @@ class Traffic:
     notes: list[str]
     seed: int
     rows: int | None = None
-    """These two are a trace's own."""
+    """A trace's own request count and, below, its rate. A generated workload has neither."""
     rate: float | None = None
 
 
 def read_traffic(flags: dict[str, Any]) -> Traffic:
-    """`flags` are a command's parameters, by name."""
+    """Returns the workload and targets that a command's parameters describe. `flags` has them by name."""
     for name in _SHAPE_FLAGS if flags["trace"] else _TRACE_FLAGS:
         if flags[name] is not None:
             given = "--" + name.removesuffix("_lengths").replace("_", "-")
@@ -88,9 +88,8 @@ def read_traffic(flags: dict[str, Any]) -> Traffic:
 
 def _from_shape(flags: dict[str, Any]) -> Traffic:
     name = choice(flags["workload"] or "chat", SHAPES, "--workload")
-    shape = replace(
-        SHAPES[name], burstiness=BURSTINESS[choice(flags["arrivals"] or "poisson", BURSTINESS, "--arrivals")]
-    )
+    arrivals = choice(flags["arrivals"] or "poisson", BURSTINESS, "--arrivals")
+    shape = replace(SHAPES[name], burstiness=BURSTINESS[arrivals])
     if flags["input_lengths"] is not None:
         shape = replace(shape, input=Lengths.parse(flags["input_lengths"], "--input"))
     if flags["output_lengths"] is not None:
@@ -113,12 +112,11 @@ def _from_trace(flags: dict[str, Any]) -> Traffic:
         1.0 if flags[f"{side}_scale"] is None else within(flags[f"{side}_scale"], 1e-4, 1e4, f"--{side}-scale")
         for side in ("input", "output")
     ]
+    block = flags["trace_block"]
     hints = Hints(
         time_unit=flags["time_unit"] and choice(flags["time_unit"], TIME_UNITS, "--time-unit"),
         day_first=flags["date_order"] and choice(flags["date_order"], ("dmy", "mdy"), "--date-order") == "dmy",
-        block_tokens=None
-        if flags["trace_block"] is None
-        else int(within(flags["trace_block"], 1, 2**20, "--trace-block")),
+        block_tokens=None if block is None else int(within(block, 1, 2**20, "--trace-block")),
     )
     trace = read_trace(Path(flags["trace"]).expanduser(), hints).scaled(*scales)
     figures = {"name": trace.name, **summary(trace.rows, trace.block_tokens), "rate_rps": trace.rate}

@@ -29,7 +29,7 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 def watch_cluster(address: str | None, api_key: str | None, tls: str | None) -> None:
-    """Only the first look may fail: a cluster that goes away is likely to come back."""
+    """Redraws the status until Ctrl-C. Only the first fetch may fail: a lost cluster is likely to come back."""
     console, connection = plain_console(), Connection.to(address, api_key, tls)
     with contextlib.suppress(KeyboardInterrupt), Client(address, api_key=api_key, tls=tls) as client:
 
@@ -79,17 +79,17 @@ def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> It
 
 
 def _charts(requests: list[dict[str, Any]], targets: dict[str, float], levels: str) -> Table:
-    """A mark for each of the latest requests. Half height is the target."""
+    """Returns the TTFT and TPOT table, with a mark for each of the latest requests. Half height is the target."""
     numbers = (Column(name, justify="right") for name in ("median", "9 in 10", "target"))
     table = Table("", *numbers, "latest requests", box=None, pad_edge=False)
-    for name, kind in (("first token", "ttft"), ("per token", "tpot")):
+    for kind in ("ttft", "tpot"):
         times = [request[f"{kind}_ms"] for request in requests if request[f"{kind}_ms"] is not None]
         target, chart = targets[f"{kind}_seconds"] * 1000, Text()
         for each in times[-_CHART_WIDTH:]:
             level = min(len(levels) - 1, int(each / target * len(levels) / 2))
             chart.append(levels[level], "red" if each > target else "green")
         if times:
-            table.add_row(name, *map(duration, (percentile(times, 50), percentile(times, 90), target)), chart)
+            table.add_row(kind.upper(), *map(duration, (percentile(times, 50), percentile(times, 90), target)), chart)
     return table
 
 

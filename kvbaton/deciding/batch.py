@@ -1,4 +1,4 @@
-"""The same questions about many states, several at a time, with the answers in order."""
+"""Runs the same questions over many states, several at a time, and keeps the answers in order."""
 
 import time
 from collections import deque
@@ -20,7 +20,7 @@ _ANY_STATE = "?"
 
 
 def decide_each(decide: Decide, states: Iterable[Any]) -> Generator[RowResult, None, None]:
-    """Yields an error that is one state's fault, and raises any other."""
+    """Yields each state's decisions, or the error if that state is at fault. Any other error is raised."""
     _retry_while_busy(decide, _ANY_STATE)  # finds a fault in the questions, and puts them in the cache
     pool, running = ThreadPoolExecutor(_AT_ONCE), deque[Future[RowResult]]()
     try:

@@ -1,4 +1,4 @@
-"""The temperature and biases under which labelled rows are likeliest."""
+"""Fits the temperature and biases under which labelled rows are likeliest."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,7 @@ def fit(probabilities: Floats, labels: Labels) -> tuple[float, tuple[float, ...]
 
 
 def _minimize(scores: Floats, labels: Labels, scale: float | None) -> Floats:
-    """The scale of the scores, unless it is given, and then a bias for each option. The loss is convex in these."""
+    """Returns the scale of the scores, fitted unless given, and then each option's bias. The loss is convex."""
     truth = np.eye(scores.shape[1])[labels]
     centre = np.concatenate([[1.0], np.zeros(scores.shape[1])])
     free = slice(0 if scale is None else 1, None)

@@ -1,4 +1,4 @@
-"""The right answers in a labelled file, and which rows are held out."""
+"""Reads the right answers from a labelled file, and picks the rows to hold out."""
 
 import random
 import re
@@ -14,7 +14,7 @@ _SPELLINGS = (("yes", "y", "true", "1"), ("no", "n", "false", "0"))
 
 
 def read_labels(rows: Rows, column: str, question: Question) -> list[int]:
-    """Each row's option, by its place in the question."""
+    """Returns each row's label, as an index into the question's options."""
     exact = {name: index for index, name in enumerate(question.names)}
     loose = {_plain(spelling): index for index, spelling in _spellings(question)}
     labels = []
@@ -28,7 +28,7 @@ def read_labels(rows: Rows, column: str, question: Question) -> list[int]:
 
 
 def hold_out(states: Sequence[Hashable], share: float, seed: int) -> list[bool]:
-    """At random, since files are often sorted by label. Copies of one text stay on one side."""
+    """Marks the rows to hold out: at random, as files are often sorted by label. Copies of a text stay on one side."""
     copies: dict[Hashable, list[int]] = defaultdict(list)
     for index, state in enumerate(states):
         copies[state].append(index)
@@ -40,7 +40,7 @@ def hold_out(states: Sequence[Hashable], share: float, seed: int) -> list[bool]:
 
 
 def _spellings(question: Question) -> list[tuple[int, str]]:
-    """A later one wins, so that a level's number does over a description that is a number."""
+    """Returns (option, spelling) pairs. A later one wins, so a level's number beats a description that is a number."""
     if question.type == "noul":
         return [(index, spelling) for index, spellings in enumerate(_SPELLINGS) for spelling in spellings]
     descriptions = [level.description for level in question.options] if question.type == "score" else []
@@ -48,5 +48,5 @@ def _spellings(question: Question) -> list[tuple[int, str]]:
 
 
 def _plain(label: object) -> str:
-    """Spreadsheets write 2 as 2.0."""
+    """Normalizes a label's case, spaces and trailing zeros: spreadsheets write 2 as 2.0."""
     return "" if label is None else re.sub(r"^(\d+)[.,]0+$", r"\1", str(label).strip().casefold())

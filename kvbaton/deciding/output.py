@@ -1,4 +1,4 @@
-"""Each row of a file with its answers beside it, as CSV or JSON Lines."""
+"""Writes each row of a file with its answers beside it, as CSV or JSON Lines."""
 
 import csv
 import json
@@ -60,7 +60,7 @@ class CsvOutput:
 
 
 def _unused_names(columns: list[str], added: list[str]) -> list[str]:
-    """Names that take no column's place, since a file may have its labels under a question's id."""
+    """Returns `added`, renamed where a column has the name: a file may have its labels under a question's id."""
     taken = set(columns)
     names = []
     for name in added:

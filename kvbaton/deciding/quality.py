@@ -1,4 +1,4 @@
-"""How well probabilities match labels."""
+"""Measures how well probabilities match labels."""
 
 from dataclasses import dataclass
 
@@ -28,7 +28,7 @@ class Quality:
 
 
 def measure(probabilities: Floats, labels: Labels, yes_or_no: bool) -> Quality:
-    """Rows are binned by the probability of yes, or else by that of their likeliest option."""
+    """Scores the probabilities. Rows are binned by that of yes, or else by that of their likeliest option."""
     right = probabilities.argmax(axis=1) == labels
     claimed, happened = (probabilities[:, 0], labels == 0) if yes_or_no else (probabilities.max(axis=1), right)
     places = np.minimum((claimed * BINS).astype(int), BINS - 1)

@@ -1,4 +1,4 @@
-"""What a calibration does for the rows that it was not fitted on."""
+"""Reports how a calibration does on the rows that it was not fitted on."""
 
 from dataclasses import asdict, replace
 
@@ -24,7 +24,7 @@ _COLUMNS = (
 def calibration_report(
     calibration: Calibration, all_raw: Floats, all_labels: Labels, splits: list[HeldOut], label_mass: float
 ) -> Report:
-    """The calibration was fitted on the first of the splits."""
+    """Compares raw, calibrated and majority answers on the first split, which the calibration was fitted on."""
     question, held = calibration.question, splits[0]
     raw, labels, fitted_labels = all_raw[held], all_labels[held], all_labels[~held]
     errors = [_error_after_a_fit(calibration, all_raw, all_labels, split) for split in splits if not split.all()]

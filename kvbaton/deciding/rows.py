@@ -1,4 +1,4 @@
-"""A file of texts, as spreadsheets and scripts save it. Unlike in a trace, every row and every letter counts."""
+"""Reads a file of texts, as spreadsheets and scripts save it. Unlike in a trace, every row and letter counts."""
 
 import codecs
 import csv
@@ -29,7 +29,7 @@ class Rows:
     is_json: bool
 
     def column(self, wanted: str, flag: str) -> str:
-        """Its name as the file spells it."""
+        """Returns the column's name as the file spells it."""
         found = [name for name in self.columns if name.strip().casefold() == wanted.strip().casefold()]
         if not found:
             hint = did_you_mean(wanted, self.columns)
@@ -69,7 +69,7 @@ def read_text(path: Path) -> str:
 
 
 def _json_rows(text: str) -> list[Row]:
-    """Objects one after another, in an array or not."""
+    """Parses JSON objects that follow one another, in an array or not."""
     decoder, between, rows = json.JSONDecoder(), re.compile(r"[\s,\[\]\ufeff]*"), []
     end, counted_to, line = 0, 0, 1
     while (gap := between.match(text, end)) and (start := gap.end()) < len(text):
@@ -109,7 +109,7 @@ def _delimited_rows(text: str, text_column: str) -> list[Row]:
 
 
 def _separator(header: str, text_column: str) -> str:
-    """The one that sets the text's column apart, since another may be part of a name."""
+    """Returns the separator that sets the text's column apart, since another may be part of a name."""
 
     def merit(separator: str) -> tuple[bool, int]:
         names = [name.strip().casefold() for name in next(csv.reader([header], delimiter=separator), [])]
@@ -119,7 +119,7 @@ def _separator(header: str, text_column: str) -> str:
 
 
 def _split(text: str, separator: str, quoting: Any) -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the line on which it starts."""
+    """Returns the rows that are not blank, each with the line on which it starts."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     records, line = [], 1
     try:

@@ -14,7 +14,7 @@ from kvbaton_core.rpc.secret import WHERE_IT_IS, same
 
 @dataclass(frozen=True, slots=True)
 class Tls:
-    """In PEM."""
+    """A certificate chain and its private key, in PEM."""
 
     certificates: bytes
     key: bytes = field(repr=False)
@@ -30,7 +30,7 @@ class Tls:
 
 class Authenticator:
     def __init__(self, api_keys: dict[str, str], admin_token: str) -> None:
-        """With no keys, anyone may ask. A key whose tenant is empty is a tenant of its own."""
+        """`api_keys` maps keys to tenants, and an empty tenant is the key's own. With no keys, anyone may call."""
         self._admin_token = admin_token
         self._tenants = {
             _digest(key): f"group {tenant}" if tenant else f"key {_digest(key)}" for key, tenant in api_keys.items()
@@ -41,7 +41,7 @@ class Authenticator:
         return bool(self._tenants)
 
     def tenant(self, authorization: str) -> str:
-        """From the value of an `authorization` header."""
+        """Returns the tenant for an `authorization` header, or raises if its key is missing or wrong."""
         if not self._tenants:
             return ""
         scheme, _, key = authorization.strip().partition(" ")

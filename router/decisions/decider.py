@@ -30,7 +30,7 @@ _LEAST_LOGPROB = -1e4  # for a label that the model rules out
 
 @dataclass(slots=True)
 class _Pass:
-    """A request, and then its result."""
+    """One forward pass: its prompt and labels, and then its result."""
 
     prompt: list[int]
     label_ids: list[int]
@@ -52,7 +52,7 @@ class Decider:
                 )
 
     async def decide(self, raw: RawDecisionRequest, tenant: str, queue_timeout: float | None = None) -> Decisions:
-        """Raises `KvbatonError`, and for a fault in any question does so before any work."""
+        """Answers every question, or raises `KvbatonError`. A fault in any question is raised before any work."""
         dispatcher = self._dispatcher
         dispatcher.validator.check_model(raw.model)
         plans = plan_questions(raw, self._calibrations)
@@ -61,9 +61,7 @@ class Decider:
             raise error
         context_len = dispatcher.context
         size = character_count(raw.state, plans) + _PROMPT_BYTES * sum(plan.rotations for plan in plans)
-        by_question = await off_loop_if_large(
-            size, lambda: [self._plan_passes(raw.state, p, context_len) for p in plans]
-        )
+        by_question = await off_loop_if_large(size, lambda: [self._prepare(raw.state, p, context_len) for p in plans])
         passes = [each for rotations in by_question for rotation in rotations for each in rotation]
         request_id = secrets.token_hex(12)
         for number, each in enumerate(passes):
@@ -74,8 +72,8 @@ class Decider:
         usage = Usage(tokens, 0, cached, tokens)
         return Decisions(request_id, dispatcher.model, self._prompts.fingerprint, answers, usage)
 
-    def _plan_passes(self, state: str, plan: QuestionPlan, context_len: int) -> list[list[_Pass]]:
-        """The passes of each rotation."""
+    def _prepare(self, state: str, plan: QuestionPlan, context_len: int) -> list[list[_Pass]]:
+        """Returns the forward passes of each of the question's rotations."""
         try:
             prompts = [self._prompts.build(state, plan.question, plan.layout, by, context_len) for by in plan.shifts]
             if (length := max(len(labelled.prompt) for labelled in prompts)) >= context_len:
@@ -83,9 +81,8 @@ class Decider:
                     f"the prompt has {length} tokens, but the context holds {context_len}, answer included"
                 )
         except KvbatonError as error:
-            raise (ContextError if isinstance(error, ContextError) else invalid)(
-                f"question {plan.id}: {error}"
-            ) from None
+            make_error = ContextError if isinstance(error, ContextError) else invalid
+            raise make_error(f"question {plan.id}: {error}") from None
         return [_passes(labelled) for labelled in prompts]
 
     async def _run_all(self, passes: list[_Pass], tenant: str, queue_timeout: float | None) -> None:
@@ -102,10 +99,10 @@ class Decider:
                 await self._run(each, tenant, own_queue_timeout)
                 own_queue_timeout = math.inf  # or finished answers would be thrown away
 
-        lanes = min(len(passes), _PASSES_AT_ONCE, max(1, self._dispatcher.settings.max_requests // 4))
+        concurrency = min(len(passes), _PASSES_AT_ONCE, max(1, self._dispatcher.settings.max_requests // 4))
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(lanes):
+                for _ in range(concurrency):
                     group.create_task(keep_running())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None

@@ -1,4 +1,4 @@
-"""What a request for decisions asks, and how each of its questions will be read."""
+"""Validates a decision request, and chooses each question's layout, rotations and calibration."""
 
 import reprlib
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _MAX_CHARACTERS = 8 << 20  # over all of a request's prompts, which are all toke
 
 @dataclass(frozen=True, slots=True)
 class RawDecisionRequest:
-    """`DecideRequest` in inference.proto says what each field means."""
+    """A decision request as an API received it. `DecideRequest` in inference.proto says what each field means."""
 
     state: str
     questions: dict[str, Question]
@@ -34,7 +34,7 @@ class QuestionPlan:
 
     @property
     def shifts(self) -> list[int]:
-        """Spread evenly over the options."""
+        """The option that each rotation shows first. They are spread evenly over the options."""
         return [turn * len(self.question.options) // self.rotations for turn in range(self.rotations)]
 
 
@@ -76,7 +76,7 @@ def _plan(raw: RawDecisionRequest, question_id: str, calibrations: Sequence[Cali
 
 
 def _calibration_for(question_id: str, question: Question, calibrations: Sequence[Calibration]) -> Calibration | None:
-    """A question that was edited and kept its id must not lose its calibration unnoticed."""
+    """Returns the question's calibration, if any. Raises if it was edited and kept its id, and so lost one."""
     found = next((each for each in calibrations if each.question == question), None)
     if found is None and any(each.id == question_id for each in calibrations):
         raise invalid(

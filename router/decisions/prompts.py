@@ -1,4 +1,4 @@
-"""A state and a question as a prompt, with the one token that stands for each option."""
+"""Builds the prompt for a state and a question, and finds the one token that stands for each option."""
 
 import hashlib
 import re
@@ -23,7 +23,7 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 @dataclass(frozen=True, slots=True)
 class LabelledPrompt:
-    """One forward pass."""
+    """A prompt, with the next token that would pick each option."""
 
     prompt: list[int]
     label_ids: list[int]
@@ -31,7 +31,7 @@ class LabelledPrompt:
 
 
 class DecisionPrompts:
-    """Safe to call from several threads."""
+    """Builds decision prompts for one model. It is safe to call from several threads."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: PromptTokenizer) -> None:
         self._tokenizer = tokenizer
@@ -39,7 +39,7 @@ class DecisionPrompts:
         self.fingerprint = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def build(self, state: str, question: Question, layout: Layout, shift: int, context_len: int) -> LabelledPrompt:
-        """The options are shown from number `shift` on, and round to the start."""
+        """Returns the prompt that shows the options from number `shift` on, and round to the start."""
         shown = question.options[shift:] + question.options[:shift]
         wording, answers = self._phrase(question, shown)
         parts = [wording, f"Text: {state}"]
@@ -56,7 +56,7 @@ class DecisionPrompts:
         return LabelledPrompt(prompt, labels[-shift:] + labels[:-shift])
 
     def _phrase(self, question: Question, shown: Sequence[Option]) -> tuple[str, list[str]]:
-        """The question's text, and the answer that would pick each option."""
+        """Returns the question's text, and the answer that would pick each option."""
         if question.type == "noul":
             answers = [side.name.title() for side in shown]
             lines = [f"{side.name.title()}: {side.description}" for side in shown if side.description]
@@ -94,7 +94,7 @@ class DecisionPrompts:
         return [code for code, ids in zip(codes, spelled, strict=True) if ids[:-1] == spelled[0][:-1]][:MAX_OPTIONS]
 
     def _as_chat(self, content: str) -> str:
-        """A state that spells a special token must not end the user's turn and answer for the model."""
+        """Renders a user's turn. Special tokens are broken up, or a state could end it and answer for the model."""
         content = self._special_tokens.sub(lambda found: found[0][0] + _ZERO_WIDTH_SPACE + found[0][1:], content)
         if not self._tokenizer.template.source:
             return f"{content}\n\n"
@@ -111,13 +111,13 @@ class DecisionPrompts:
 
 
 def shared_length(sequences: Sequence[Sequence[int]]) -> int:
-    """Of the prefix that they all have."""
+    """Returns the length of the sequences' common prefix."""
     pairs = zip(min(sequences, key=list), max(sequences, key=list), strict=False)
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _split_at_divergence(answers: list[list[int]]) -> tuple[list[int], list[int]]:
-    """The tokens that all the answers start with, and the next one of each."""
+    """Returns the tokens that all the answers start with, and the next token of each."""
     length = min(shared_length(answers), min(map(len, answers)) - 1)
     return answers[0][:length], [answer[length] for answer in answers]
 

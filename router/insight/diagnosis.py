@@ -1,7 +1,7 @@
 """Names a cluster's bottleneck: it finds a cause for each recent request that missed a target, and counts them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -14,7 +14,7 @@ _TOLERATED_MISSES = 0.1  # of the requests
 _LEAST_SHARE = 0.2  # of the misses, for a further cause to be named
 _SLOW_WORKER = 2.0  # times as slow as its peers
 _LEAST_SAMPLES = 3
-_LONG_ANSWER = 3  # first-token targets
+_LONG_ANSWER = 3  # times the TTFT target
 _STEPS_IN_A_HANDOFF = 2  # a decode worker reserves pages between steps, and takes KV in between steps
 _PREFILL_CAUSES = ("prefill_queue", "prefill_compute")
 
@@ -28,7 +28,7 @@ class _Straggler:
 
 
 def diagnose(status: dict[str, Any], records: Sequence[Record]) -> list[Finding]:
-    """The main finding first. There is always one. `records` are in order of arrival."""
+    """Returns one finding or more, the main one first. `records` are in order of arrival."""
     facts = Facts(status, [record for record in records if record.error != "invalid_argument"])
     if not status["serving"] and not facts.records:
         return [explain("not_serving", facts, [])]
@@ -69,7 +69,7 @@ def _cause(record: Record, facts: Facts) -> str | None:
         return _recompute_cause(facts) if timings.migrations else "prefill_queue"
     step_ms = phases["decode"] / record.gaps if record.gaps else 0
     link_ms = phases["transfer"] - _STEPS_IN_A_HANDOFF * step_ms
-    # A long answer's mean gap would hide a stall after its first token.
+    # A long answer's TPOT would hide a stall after its first token.
     if timings.ttft_ms + link_ms > facts.ttft_target_ms and link_ms > timings.ttft_ms:
         return "transfer"
     if not record.gaps or (excess := timings.predicted_ms - record.gaps * facts.tpot_target_ms) <= 0:
@@ -80,7 +80,7 @@ def _cause(record: Record, facts: Facts) -> str | None:
 
 
 def _recompute_cause(facts: Facts) -> str:
-    """A record does not say why its work was lost, but the workers count the reasons."""
+    """Returns the likely cause of recomputed KV. A record does not say, but the workers count the reasons."""
     short_of_pages = facts.worker_total("preemptions") + facts.worker_total("reservations_refused")
     if facts.worker_total("transfers_failed") > short_of_pages:
         return "transfer"
@@ -100,7 +100,7 @@ def _root_cause(cause: str, record: Record, facts: Facts, stragglers: list[_Stra
 
 
 def _lost_hits(records: Sequence[Record]) -> Iterator[tuple[str, int]]:
-    """The tokens that a request computed, though an earlier one had computed them before it arrived."""
+    """Yields each request's id, and the tokens that it computed though an earlier one had before it arrived."""
     computed_at: dict[str, float] = {}
     for record in records:
         if not record.timings.predicted_n:
@@ -113,13 +113,9 @@ def _lost_hits(records: Sequence[Record]) -> Iterator[tuple[str, int]]:
 
 
 def _stragglers(facts: Facts) -> Iterator[_Straggler]:
-    """Workers are compared within their pool, where placement evens out the load."""
-    samples: dict[str, Callable[[Record], tuple[str, float] | None]] = {
-        "prefill": _prefill_sample,
-        "decode": _decode_sample,
-    }
+    """Yields the workers that are far slower than the rest of their pool, within which placement evens out load."""
     roles = {worker["id"]: worker["role"] for worker in facts.status["workers"]}
-    for phase, sample in samples.items():
+    for phase, sample in (("prefill", _prefill_sample), ("decode", _decode_sample)):
         times: dict[str, list[float]] = defaultdict(list)
         for worker, milliseconds in filter(None, map(sample, facts.records)):
             times[worker].append(milliseconds)
@@ -133,7 +129,7 @@ def _stragglers(facts: Facts) -> Iterator[_Straggler]:
 
 
 def _matters(phase: str, worker: str, ms_per_token: float, facts: Facts) -> bool:
-    """Far below its target, a difference is noise."""
+    """Returns whether the worker takes over half of its target. Far below that, a difference is noise."""
     if phase == "decode":
         return ms_per_token > facts.tpot_target_ms / 2
     own = [record.timings.ttft_ms for record in facts.records if record.timings.prefill_worker == worker]
@@ -141,7 +137,7 @@ def _matters(phase: str, worker: str, ms_per_token: float, facts: Facts) -> bool
 
 
 def _prefill_sample(record: Record) -> tuple[str, float] | None:
-    """A short prompt's time is mostly that of one step, whatever its length."""
+    """Returns the prefill worker and its ms a token, or None for a short prompt, whose time is mostly one step's."""
     timings = record.timings
     is_sample = timings.predicted_n and timings.prompt_n >= PREFIX_TOKENS
     return (timings.prefill_worker, timings.prompt_ms / timings.prompt_n) if is_sample else None

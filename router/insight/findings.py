@@ -21,7 +21,7 @@ class Finding:
 
 @dataclass
 class Facts:
-    """What is known of a cluster."""
+    """What a diagnosis rests on: the cluster's status, its recent requests, and what was derived from them."""
 
     status: dict[str, Any]
     records: list[Record]
@@ -38,7 +38,7 @@ class Facts:
 
     @cached_property
     def lost_share(self) -> float:
-        """Of the prompt tokens computed."""
+        """The share of the computed prompt tokens that a cache could have supplied."""
         computed = sum(record.timings.prompt_n for record in self.records if record.id in self.lost_tokens)
         return sum(self.lost_tokens.values()) / max(1, computed)
 
@@ -86,11 +86,11 @@ def _no_requests(facts: Facts, _: list[Record]) -> _Explanation:
 
 
 def _against_targets(facts: Facts) -> list[str]:
-    first = percentile((record.timings.ttft_ms for record in facts.records), 90)
-    lines = [f"9 in 10 first tokens came within {duration(first)} (target {duration(facts.ttft_target_ms)})"]
-    if gaps := [gap for record in facts.records if (gap := record.tpot_ms) is not None]:
-        most = duration(percentile(gaps, 90))
-        lines.append(f"9 in 10 answers took at most {most} a token (target {duration(facts.tpot_target_ms)})")
+    ttft = percentile((record.timings.ttft_ms for record in facts.records), 90)
+    lines = [f"9 in 10 requests had a TTFT within {duration(ttft)} (target {duration(facts.ttft_target_ms)})"]
+    if tpots := [tpot for record in facts.records if (tpot := record.tpot_ms) is not None]:
+        most = duration(percentile(tpots, 90))
+        lines.append(f"9 in 10 had a TPOT within {most} (target {duration(facts.tpot_target_ms)})")
     return lines
 
 
@@ -100,7 +100,7 @@ def _healthy(facts: Facts, _: list[Record]) -> _Explanation:
 
 def _long_answers(facts: Facts, _: list[Record]) -> _Explanation:
     tokens = _median(record.timings.predicted_n for record in facts.records)
-    length = f"the usual answer has {tokens:,.0f} tokens, and takes {_phase(facts.records, 'decode')} to write"
+    length = f"the usual answer has {tokens:,.0f} tokens, and takes {_phase(facts.records, 'decode')} to decode"
     advice = "More workers will not help. Stream the answers, ask for shorter ones, or lower max_tokens."
     return "Requests meet their targets, and the answers are long", [length, *_against_targets(facts)], advice
 
@@ -111,17 +111,17 @@ def _refusals(missed: list[Record]) -> list[str]:
 
 
 def _prefill_queue(facts: Facts, missed: list[Record]) -> _Explanation:
-    waits = f"they queued for {_phase(missed, 'queue')}, and their own prompts took {_phase(missed, 'prefill')}"
-    target = f"the first-token target is {duration(facts.ttft_target_ms)}"
-    advice = f"Prompts arrive faster than they are read. Add a prefill worker: {facts.scale_command('prefill')}."
+    waits = f"they queued for {_phase(missed, 'queue')}, and their own prefill took {_phase(missed, 'prefill')}"
+    target = f"the TTFT target is {duration(facts.ttft_target_ms)}"
+    advice = f"Prompts arrive faster than they are prefilled. Add a prefill worker: {facts.scale_command('prefill')}."
     return "Prefill queue", [f"{waits}; {target}", *_refusals(missed)], advice
 
 
 def _prefill_compute(facts: Facts, missed: list[Record]) -> _Explanation:
     tokens = _median(record.timings.prompt_n for record in missed)
     evidence = [
-        f"reading {tokens:,.0f} uncached tokens took {_phase(missed, 'prefill')}, after {_phase(missed, 'queue')} "
-        f"in the queue; the first-token target is {duration(facts.ttft_target_ms)}"
+        f"prefill of {tokens:,.0f} uncached tokens took {_phase(missed, 'prefill')}, after {_phase(missed, 'queue')} "
+        f"in the queue; the TTFT target is {duration(facts.ttft_target_ms)}"
     ]
     advice = (
         "One prompt takes this long, so more workers will not help. Give each prefill worker more (threads, or "
@@ -153,8 +153,8 @@ def _decode_memory(facts: Facts, missed: list[Record]) -> _Explanation:
 
 
 def _decode_step(facts: Facts, missed: list[Record]) -> _Explanation:
-    gap = _median(record.tpot_ms for record in missed if record.tpot_ms)
-    evidence = [f"they took {duration(gap)} a token; the target is {duration(facts.tpot_target_ms)}"] if gap else []
+    tpot = _median(record.tpot_ms for record in missed if record.tpot_ms)
+    evidence = [f"their TPOT was {duration(tpot)}; the target is {duration(facts.tpot_target_ms)}"] if tpot else []
     if waited := sum(record.waited_for == "decode_time" for record in missed):
         evidence.append(f"{waited} waited because the decode workers' steps were too long to take another stream")
     used = {record.timings.decode_worker for record in missed}
@@ -165,7 +165,7 @@ def _decode_step(facts: Facts, missed: list[Record]) -> _Explanation:
     if alone > facts.tpot_target_ms:
         advice = "Even one stream misses the target. Use faster devices or a smaller model, or raise --tpot."
     elif facts.status["placement"] == "colocated":
-        advice = f"Streams share their steps with prompts. Try --placement auto, or {facts.scale_command('decode')}."
+        advice = f"Decode shares its steps with prefill. Try --placement auto, or {facts.scale_command('decode')}."
     else:
         advice = f"Spread the streams over one more worker: {facts.scale_command('decode')}."
     return "Decode step", evidence + _refusals(missed), advice

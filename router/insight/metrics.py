@@ -1,4 +1,4 @@
-"""`/metrics`. Routers on one host share a port, so each answers for the whole cluster, and any may be scraped."""
+"""Prometheus metrics. Routers on one host share a port, so each answers for the whole cluster."""
 
 from collections.abc import Iterator
 from itertools import accumulate, product
@@ -21,8 +21,8 @@ _LABEL_VALUES = {
 }
 _HISTOGRAMS = {
     "phase_seconds": ("Time in each phase. For transfer, the part that prefill did not hide.", "phase"),
-    "first_token_seconds": ("From arrival at a router to the first token.",),
-    "time_per_token_seconds": ("Each answer's mean gap between tokens.",),
+    "first_token_seconds": ("TTFT: from arrival at a router to the first token.",),
+    "time_per_token_seconds": ("TPOT: each answer's mean time between tokens.",),
 }
 _COUNTERS = {
     "requests": ("Requests that passed their checks, by how they ended.", "outcome"),
@@ -103,9 +103,8 @@ def _histograms(counts: dict[str, int]) -> Iterator[Metric]:
         for values in product(*(_LABEL_VALUES[label] for label in labels)):
             series = "|".join([name, *values])
             totals = accumulate(counts.get(f"{series}|{bound}", 0) for bound in BOUND_NAMES)
-            family.add_metric(
-                values, list(zip(BOUND_NAMES, totals, strict=True)), counts.get(f"{series}|sum", 0) / SUM_SCALE
-            )
+            buckets = list(zip(BOUND_NAMES, totals, strict=True))
+            family.add_metric(values, buckets, counts.get(f"{series}|sum", 0) / SUM_SCALE)
         yield family
 
 

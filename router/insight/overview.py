@@ -1,4 +1,4 @@
-"""What the page and `kvbaton status --watch` both show, beside the status."""
+"""The figures that the page and `kvbaton status --watch` both show, beside the status."""
 
 import time
 from collections import Counter
@@ -14,7 +14,7 @@ SHOWN_REQUESTS = 200
 
 
 def overview(status: dict[str, Any], records: Sequence[Record]) -> dict[str, Any]:
-    """Of those records that ended in the last few minutes."""
+    """Returns the findings, cache hit rates and latencies of the requests that ended in the last few minutes."""
     now = time.time()
     records = ended_since(records, now - WINDOW_SECONDS)
     answered = [record for record in records if record.timings.predicted_n]

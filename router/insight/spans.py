@@ -36,6 +36,7 @@ class Spans:
             return round(record.arrived_at * 1e9) + round(min(milliseconds, record.total_ms) * 1e6)
 
         attributes: dict[str, Any] = {
+            **identity,
             **{f"kvbaton.{name}": value for name, value in asdict(timings).items()},
             "kvbaton.outcome": record.outcome,
             "gen_ai.request.model": self._model,
@@ -43,12 +44,10 @@ class Spans:
             "gen_ai.usage.output_tokens": timings.predicted_n,
         }
         caller = TraceContextTextMapPropagator().extract({TRACE_HEADER: trace_parent.get()})
-        root = self._tracer.start_span(
-            "request", caller, SpanKind.SERVER, identity | attributes, start_time=epoch_ns(0)
-        )
+        root = self._tracer.start_span("request", caller, SpanKind.SERVER, attributes, start_time=epoch_ns(0))
         if record.error:
             root.set_status(StatusCode.ERROR, record.error)
-        handed_over = timings.ttft_ms + record.phases_ms["transfer"]
+        parent, handed_over = set_span_in_context(root), timings.ttft_ms + record.phases_ms["transfer"]
         # A transfer begins with the prefill, and ships each chunk while the next is computed.
         for name, happened, start, end, process in (
             ("queue", True, 0, timings.queue_ms, record.router),
@@ -58,11 +57,10 @@ class Spans:
         ):
             if happened:
                 own = identity | {"kvbaton.process": process}
-                self._tracer.start_span(
-                    name, set_span_in_context(root), attributes=own, start_time=epoch_ns(start)
-                ).end(epoch_ns(end))
+                span = self._tracer.start_span(name, parent, attributes=own, start_time=epoch_ns(start))
+                span.end(epoch_ns(end))
         root.end(epoch_ns(record.total_ms))
 
     def close(self) -> None:
-        """Sends what is left, so it may block."""
+        """Exports the spans that are still queued, so it may block."""
         self._provider.shutdown()

@@ -1,4 +1,4 @@
-"""The trace that a client's request belongs to, on its way from a front door to the request's own task."""
+"""Carries a client's `traceparent` header from the gRPC or HTTP server to the request's own task."""
 
 from contextvars import ContextVar
 

@@ -1,4 +1,4 @@
-"""A conversation and its tools, in the one form that every front door gives them."""
+"""A conversation and its tools, in the one form that every API converts them to."""
 
 import re
 import reprlib
@@ -43,7 +43,7 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """`ChatRequest` in inference.proto says what each field means."""
+    """A chat request's messages and options. `ChatRequest` in inference.proto says what each field means."""
 
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Chat:
         return [tool for tool in self.tools if self.required_tool in ("", tool.name)]
 
     def checked(self) -> "Chat":
-        """With each tool's parameters parsed, and with no tools if none may be called."""
+        """Validates the chat. Returns it with the tools' parameters parsed, or with no tools if none may be called."""
         _check_messages(self.messages)
         if len(self.tools) > MAX_TOOLS:
             raise invalid(f"tools has more than the limit of {MAX_TOOLS} entries")

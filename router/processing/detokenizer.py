@@ -1,4 +1,4 @@
-"""Token ids to text, as they come. Half characters and possible stop strings are held back."""
+"""Incremental detokenizing. Half characters and possible stop strings are held back."""
 
 import re
 from bisect import bisect_left
@@ -18,7 +18,7 @@ _MOST_HELD_TOKENS = 16
 
 
 def spell_token(tokenizer: Tokenizer, token: int) -> tuple[str, bytes]:
-    """A token's text alone, and its bytes, which tell more when it is part of a character."""
+    """Returns one token's text, and its bytes, which tell more when it is part of a character."""
     text, piece = tokenizer.decode([token], skip_special_tokens=False), tokenizer.id_to_token(token) or ""
     if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", piece):
         return text, bytes.fromhex(piece[3:5])
@@ -49,7 +49,7 @@ class Detokenizer:
         return self._trim_held() if len(self._held) > _MOST_HELD_TOKENS else ""
 
     def flush(self) -> str:
-        """What is left when the answer ends inside a character."""
+        """Returns the text that is still held when the answer ends inside a character."""
         return self._release(self._tokenizer.decode(self._held))
 
     def _release(self, held_text: str) -> str:
@@ -58,7 +58,10 @@ class Detokenizer:
         return text
 
     def _trim_held(self) -> str:
-        """A stream decodes all that it holds at each step, and would hold any run of special tokens or stray bytes."""
+        """Returns the held tokens' settled text, and keeps only the last few.
+
+        A `DecodeStream` decodes all that it holds at each step, and holds any run of special tokens or stray bytes.
+        """
         decode = self._tokenizer.decode
         held = [token for token in self._held if decode([token])]
         settled: str = decode(held)[self._sent_early : -1]
@@ -128,7 +131,7 @@ class MarkerFinder:
 
 
 def _start_of_partial(text: str, sorted_stops: list[str]) -> int:
-    """Where the longest ending of `text` begins that more text could turn into a stop string.
+    """Returns where the longest ending of `text` begins that more text could turn into a stop string.
 
     What a position costs hardly depends on the number of strings, and one that fails is sent and never tried again.
     """

@@ -1,4 +1,4 @@
-"""A request's schema and tools as one grammar, in llguidance's dialect of Lark."""
+"""Builds one grammar from a request's schema and tools, in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ _TERMINALS = ["TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,4}/", r"PROSE: /\s*[^\s{](?s:.*
 class Grammar:
     text: str
     portable: str
-    """The same with its markers spelled out, which can be compiled without the model's tokenizer."""
+    """The grammar with its markers spelled out, so that it compiles without the model's tokenizer."""
     sources: list[str]
     """Where the schema on each of its first lines came from."""
 
@@ -28,7 +28,7 @@ class Grammar:
 def build_grammar(
     schema: Schema | None, chat: Chat | None, markup: Markup, marker_ids: Mapping[str, int]
 ) -> Grammar | None:
-    """None if the request leaves the model free."""
+    """Returns the grammar that the answer must match, or None if the request leaves the model free."""
     tools = chat.callable_tools if chat else []
     bound_calls = chat and tools and (chat.must_call or not chat.parallel_tool_calls or any(t.strict for t in tools))
     if schema is None and not bound_calls:
@@ -53,7 +53,7 @@ class _Rules:
         self._lines: list[str] = []
 
     def around(self, has_schema: bool, chat: Chat | None, markup: Markup) -> list[str]:
-        """Everything but the schemas. A model that thinks does so freely first."""
+        """Returns every rule but the schemas'. A model that thinks does so freely first."""
         body = self._with_calls(has_schema, chat, markup.calls) if chat and markup.calls else "answer"
         thought = ""
         if markup.thought is Thought.OPEN:
@@ -77,7 +77,7 @@ class _Rules:
         return calls if chat.must_call else f"{calls} | answer" if has_schema else unbound
 
     def _marker(self, marker: str) -> str:
-        """To llguidance, a token that was added to the vocabulary is not text."""
+        """Returns a marker's terminal: by token id if it is an added token, which to llguidance is not text."""
         return f"<[{self._marker_ids[marker]}]>" if marker in self._marker_ids else json.dumps(marker)
 
     def _text_up_to(self, rule: str, marker: str, after: str = "") -> str:
@@ -89,7 +89,7 @@ class _Rules:
 
 
 def _arguments(tool: Tool, must_call: bool) -> Schema:
-    """A tool that the model merely may call is held to its schema only if it asks to be."""
+    """Returns the schema for a tool's arguments: any object, unless the tool is strict or a call is required."""
     return (as_object(tool.parameters, tool.name) if must_call or tool.strict else {}) | {"type": "object"}
 
 
@@ -101,7 +101,7 @@ def _json_rule(given: Schema) -> str:
 
 
 def _close_objects(schemas: list[Schema]) -> None:
-    """The model never sees the schema, so it would invent keys wherever they are not forbidden."""
+    """Forbids undeclared keys where that is safe. The model never sees the schema, so it would invent keys."""
     shape, references = {"properties", "required"}, {"$ref", "anyOf", "oneOf"}
     if any("allOf" in each or (each.keys() & shape and each.keys() & references) for each in schemas):
         return  # one object is described in several places, and none of them has all its keys

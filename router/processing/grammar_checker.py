@@ -1,4 +1,4 @@
-"""Refuses a grammar that does not compile within bounds, and remembers the verdict."""
+"""Refuses a grammar that grammar_subprocess.py cannot compile within its limits, and caches the verdict."""
 
 import asyncio
 import hashlib
@@ -26,7 +26,7 @@ _ERROR_LOCATION = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_SUBPROCESSES_AT_ONCE, thread_name_prefix="grammar-trials")
+        self._threads = ThreadPoolExecutor(_SUBPROCESSES_AT_ONCE, thread_name_prefix="grammar-checks")
         self._faults: dict[bytes, str] = {}  # least recently used first
 
     async def check(self, grammar: Grammar) -> None:
@@ -49,10 +49,10 @@ class GrammarChecker:
         try:
             done = subprocess.run(command, input=grammar.portable.encode(), capture_output=True, timeout=_WALL_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:
-            logger.warning("a grammar could not be tried: %s", error)
+            logger.warning("a grammar could not be checked: %s", error)
             raise KvbatonError(StatusCode.UNAVAILABLE, "the router is too busy to compile the schema") from None
         if done.returncode > 0:
-            logger.error("the grammar trial failed: %s", done.stderr.decode(errors="replace"))
+            logger.error("the grammar subprocess failed: %s", done.stderr.decode(errors="replace"))
             raise KvbatonError(StatusCode.INTERNAL, "the router cannot compile schemas; its log has the details")
         if done.returncode < 0:
             return f"the schema is too complex to compile within {_MEMORY_MIB} MiB and {_CPU_SECONDS} s"
@@ -60,11 +60,10 @@ class GrammarChecker:
 
 
 def _explain(report: str, sources: list[str]) -> str:
-    """The rest of llguidance's report quotes the grammar, which the client has never seen."""
+    """Returns llguidance's error for the client, without the lines that quote a grammar that it has never seen."""
     first, *rest = report.split("\n")
-    error = " ".join(
-        [first[:500], *(line.removeprefix("error: ")[:200] for line in rest if line.startswith("error: "))]
-    )
+    further = (line.removeprefix("error: ")[:200] for line in rest if line.startswith("error: "))
+    error = " ".join([first[:500], *further])
     location = _ERROR_LOCATION.match(error)
     if location and int(location[1]) <= len(sources):
         return f"{sources[int(location[1]) - 1]} cannot be enforced: {error[location.end() :]}"

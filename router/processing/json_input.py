@@ -1,4 +1,4 @@
-"""JSON from outside. The parser holds the GIL, so its work is measured and bounded before it starts."""
+"""Parses untrusted JSON. The parser holds the GIL, so its work is measured and bounded before it starts."""
 
 import json
 from typing import Any
@@ -17,7 +17,7 @@ JsonObject = dict[str, Any] | str
 
 
 def parse_object(data: bytes, what: str) -> dict[str, Any]:
-    """Refuses bytes that are not UTF-8, lone surrogates, NaN and integers of thousands of digits."""
+    """Parses a JSON object. Refuses bad UTF-8, lone surrogates, NaN and integers of thousands of digits."""
     if len(data) > MAX_FIELDS or data.count(b"{") + data.count(b"[") > MAX_DEPTH:
         _check_shape(data, what)
     try:

@@ -1,4 +1,4 @@
-"""Work that grows with a request's size, kept off the event loop and within a share of memory."""
+"""Runs work that grows with a request's size off the event loop, and bounds the memory of unparsed inputs."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ async def off_loop(size_bytes: int, work: Callable[[], T]) -> T:
 
 
 async def off_loop_if_large(size_bytes: int, work: Callable[[], T]) -> T:
-    """For work that on a small input costs less than the change of threads."""
+    """Like `off_loop`, but a small input's work is done inline, as it costs less than the change of threads."""
     return work() if size_bytes <= _SMALL_BYTES else await off_loop(size_bytes, work)
 
 

@@ -1,4 +1,4 @@
-"""A request's answer as it grows: tokens in, chunks for the client out. It outlives any one placement."""
+"""Turns a request's tokens into chunks for the client. It holds the answer so far, so it outlives any placement."""
 
 import math
 from dataclasses import dataclass, field
@@ -43,11 +43,11 @@ class OutputProcessor:
         ]
 
     def unfinished(self) -> dict[int, list[int]]:
-        """What a worker needs to carry on: the tokens so far of each choice that has not ended."""
+        """Returns the tokens so far of each choice that has not ended, from which another worker can carry on."""
         return {index: list(choice.tokens) for index, choice in enumerate(self._choices) if not choice.finished}
 
     def add(self, token: Token) -> Chunk | None:
-        """Returns None for a token that is not the next one due, such as one that was on its way at a stop string."""
+        """Returns the token's chunk, or None if it is not the next one due, as when in flight at a stop string."""
         choice = self._choices[token.choice]
         if choice.finished or token.position != len(choice.tokens):
             return None
@@ -94,7 +94,7 @@ class OutputProcessor:
 
 
 def _split(choice: _ChoiceState, text: str) -> tuple[str, str, list[ToolCall]]:
-    """Into thinking, answer and calls."""
+    """Splits new text into reasoning, content and tool calls."""
     reasoning = ""
     if choice.reasoning:
         reasoning, text = choice.reasoning.push(text)

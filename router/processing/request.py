@@ -1,4 +1,4 @@
-"""The one request type that every front door maps to, and the checks that make it."""
+"""Validates and tokenizes the `RawRequest` from any API into the `Request` that the router runs."""
 
 import secrets
 import time
@@ -33,7 +33,7 @@ TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 def _few_enough(biases: Any) -> Any:
-    """pydantic would go through all of a dictionary before it looked at the length."""
+    """Refuses too many biases up front. pydantic would go through them all before it looked at the length."""
     if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
         raise PydanticCustomError("too_long", f"should have at most {_MAX_BIASES} items")
     return biases
@@ -43,7 +43,7 @@ _Biases = dict[Annotated[TokenId, Strict(False)], Annotated[float, Field(ge=-100
 
 
 class SamplingOptions(BaseModel):
-    """As a client gives them. inference.proto says what each means. The limits hold for every engine."""
+    """A client's sampling options. inference.proto says what each means. The limits hold for every engine."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
 
@@ -68,7 +68,7 @@ class SamplingOptions(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class RawRequest:
-    """What a front door received, unchecked. It has one of `chat`, `text` and `token_ids`."""
+    """A request as an API received it, not yet validated. It has one of `chat`, `text` and `token_ids`."""
 
     options: dict[str, Any]
     model: str = ""
@@ -76,9 +76,9 @@ class RawRequest:
     text: str = ""
     token_ids: list[int] | None = None
     trim_max_tokens: bool = False
-    """Whether a `max_tokens` that the context has no room for is lowered, rather than refused."""
+    """Whether a `max_tokens` that does not fit the context is lowered, rather than refused."""
     size_bytes: int = 0
-    """As it came."""
+    """The size of the body or message that it came in."""
     label_ids: tuple[int, ...] = ()
     """For a decision: the tokens whose log probabilities it needs."""
     id: str = ""
@@ -87,6 +87,8 @@ class RawRequest:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """A validated and tokenized request."""
+
     id: str
     arrived_at: float
     prompt: list[int]
@@ -103,7 +105,7 @@ class Request:
 class Prompt:
     tokens: list[int]
     chat: Chat | None
-    """Checked."""
+    """The validated chat, if the prompt was rendered from one."""
     markup: Markup
 
 
@@ -122,7 +124,7 @@ class RequestValidator:
             raise SetupError(f"in the model's generation_config.json, {describe(error)}") from None
 
     async def validate(self, raw: RawRequest, context_len: int, tenant: str = "") -> Request:
-        """`context_len` is the most tokens that a prompt and its answer may have together."""
+        """Returns the tokenized request, or raises. `context_len` bounds the prompt and its answer together."""
         arrived_at = time.monotonic()
         self.check_model(raw.model)
         try:
@@ -146,7 +148,7 @@ class RequestValidator:
         )
 
     def check_model(self, name: str) -> None:
-        """Ollama's clients add a tag to the name, and take no care over its case."""
+        """Raises unless `name` is the served model. Ollama's clients add a tag, and take no care over case."""
         if name.lower() not in ("", self._name.lower(), f"{self._name.lower()}:latest"):
             raise KvbatonError(StatusCode.NOT_FOUND, f"this cluster serves {self._name}, not {name[:200]!r}")
 
@@ -173,9 +175,8 @@ class RequestValidator:
             return chat_prompt(raw.chat, self.tokenizer, context_len)
         if raw.text and raw.token_ids:
             raise invalid("give prompt or prompt_token_ids, not both")
-        return Prompt(
-            self.tokenizer.encode_text(raw.text, context_len) if raw.text else raw.token_ids or [], None, Markup()
-        )
+        tokens = self.tokenizer.encode_text(raw.text, context_len) if raw.text else raw.token_ids or []
+        return Prompt(tokens, None, Markup())
 
     def _sampling(self, options: SamplingOptions, max_tokens: int) -> Sampling:
         self.check_ids("logit_bias", list(options.logit_bias))
@@ -213,7 +214,7 @@ def chat_prompt(given: Chat, tokenizer: PromptTokenizer, context_len: int) -> Pr
 
 
 def _check_fits_grammar(options: SamplingOptions, sampling: Sampling, chat: Chat | None) -> None:
-    """A grammar says where the answer starts and when it is over."""
+    """Refuses options that clash with a grammar, which alone says where the answer starts and ends."""
     clashes = {
         "ignore_eos": options.ignore_eos,
         "min_tokens": options.min_tokens,

@@ -1,4 +1,4 @@
-"""A conversation as the text that the model reads. What a template can do is found out by trying it."""
+"""Renders a chat with the model's template. What a template supports is found by rendering probe chats."""
 
 import inspect
 import json
@@ -31,7 +31,7 @@ _PROBE_CHAT = [
 
 
 class ChatTemplate:
-    """A template that knows nothing of tools is given them as text, in the Hermes format."""
+    """The model's chat template. One that knows nothing of tools is given them as text, in the Hermes format."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -47,7 +47,7 @@ class ChatTemplate:
         self.call_format = _format_in(history if self._writes_calls else listing) if knows_tools else HERMES
 
     def render(self, chat: Chat) -> tuple[str, Thought]:
-        """`chat` has been checked."""
+        """Returns a validated chat's prompt text, and whether that leaves the model thinking."""
         if not self.source:
             raise invalid("this model has no chat template; send a plain prompt instead")
         if chat.tools and self.call_format is None:
@@ -82,7 +82,7 @@ class ChatTemplate:
         return variables
 
     def _message(self, message: Message, index: int) -> dict[str, Any]:
-        """Templates test whether a key is there, so an empty one is left out."""
+        """Returns the message as a dictionary without empty keys, since templates test whether a key is there."""
         role = "system" if message.role == "developer" and "developer" not in self.source else message.role
         calls = [
             {

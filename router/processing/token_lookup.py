@@ -1,4 +1,4 @@
-"""Text to tokens and back for a client that asks, exactly as a request's prompt is made."""
+"""Serves the tokenize and detokenize calls, exactly as a request's prompt is made."""
 
 from kvbaton_core.errors import invalid
 from router.errors import ContextError

@@ -1,4 +1,4 @@
-"""Text to token ids. Only the router does this, once for each request."""
+"""Tokenizes prompts. Only the router does this, once for each request."""
 
 from itertools import accumulate
 from typing import Any
@@ -23,7 +23,7 @@ def check_length(characters: int, context_len: int) -> None:
 
 
 class PromptTokenizer:
-    """Safe to call from several threads."""
+    """The model's tokenizer and chat template. It is safe to call from several threads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers import AutoTokenizer  # takes seconds, which modules that only name this class should not pay
@@ -35,9 +35,8 @@ class PromptTokenizer:
             raise SetupError(f"cannot load the tokenizer in {checkpoint.folder}: {error}") from None
         self.backend.no_truncation()
         self.backend.no_padding()
-        self._adds_bos = (
-            self._encode("a", True)[:1] == [self._hf_tokenizer.bos_token_id] != self._encode("a", False)[:1]
-        )
+        with_special, bare = self._encode("a", True), self._encode("a", False)
+        self._adds_bos = with_special[:1] == [self._hf_tokenizer.bos_token_id] != bare[:1]
         self.template = ChatTemplate(self._hf_tokenizer)
         added = {
             id_: token for id_, token in self.backend.get_added_tokens_decoder().items() if token.content in MARKERS
@@ -66,7 +65,7 @@ class PromptTokenizer:
         return text
 
     def _is_far_too_long(self, text: str, context_len: int) -> bool:
-        """Tokenizing takes hundreds of bytes for each token, so a suspect is first counted a piece at a time."""
+        """Counts a suspect text's tokens a piece at a time, since tokenizing takes hundreds of bytes for each."""
         if len(text.encode()) <= max(context_len * _USUAL_TOKEN_BYTES, _PIECE_CHARACTERS):
             return False
         pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))

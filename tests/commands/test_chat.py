@@ -51,7 +51,7 @@ async def test_one_answer_goes_to_stdout_and_its_phases_to_stderr(cluster):
     assert (done.returncode, done.stdout) == (0, ANSWER + "\n")
     assert cluster.parrot.prompts == ["system: be brief|user: say hi|assistant: "]
     assert re.fullmatch(
-        r"first token \d+ ms \| prompt 42 at \d+ tokens/s \| generated 24 at [\d.]+ tokens/s\n"
+        r"TTFT \d+ ms \| prompt 42 at \d+ tokens/s \| generated 24 at [\d.]+ tokens/s\n"
         r"cache hit 0 of 42 tokens \| transfer 43.0 kB, \d+ ms not hidden: w0-\w+ -> w1-\w+\n",
         done.stderr,
     )
@@ -106,7 +106,7 @@ async def test_a_terminal_chat_remembers_its_turns_and_shows_text_as_text(cluste
 
     second_turn = f"user: one|assistant: {ANSWER}|user: two|assistant: "
     assert cluster.parrot.prompts == ["user: one|assistant: ", second_turn, "user: three|assistant: "]
-    assert screen.count(b"[bold]hi[/] [2J:smile:") == screen.count(b"first token") == 3
+    assert screen.count(b"[bold]hi[/] [2J:smile:") == screen.count(b"TTFT") == 3
 
 
 async def test_status_shows_each_worker(cluster):

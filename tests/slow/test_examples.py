@@ -55,7 +55,7 @@ def run(*command, env):
 
 def test_a_chat_client_streams_two_turns_cancels_and_is_refused(chat_client, variables):
     printed = run(*chat_client, env=variables)
-    _, second_turn = map(int, re.findall(r"\[first token in \d+ ms, (\d+) tokens cached\]", printed))
+    _, second_turn = map(int, re.findall(r"\[TTFT \d+ ms, (\d+) tokens cached\]", printed))
     assert second_turn > 0
     assert "[refused: the prompt has" in printed
     records = json.loads(run_kvbaton("requests", "--json", "--limit", 3, env=variables).stdout)
@@ -73,7 +73,7 @@ async def test_a_chat_client_waits_as_long_as_a_busy_cluster_asks(chat_client, s
         cluster.dispatcher.settings = cluster.settings.model_copy(update={"max_requests": 8})
         cluster.workers[0].gate.allow()
         await in_the_way.result()
-        assert (await client.communicate())[0].count(b"[first token in") == 2
+        assert (await client.communicate())[0].count(b"[TTFT") == 2
         assert client.returncode == 0
     finally:
         if client.returncode is None:

@@ -89,7 +89,7 @@ class InferenceService:
             await context.abort(error.code, error.message, retry_hint)
 
     def _queue_timeout(self, context: Context) -> float | None:
-        """Work that starts just before its deadline would be thrown away."""
+        """Returns at most half the call's time left, since work begun near its deadline would be thrown away."""
         left = context.time_remaining()
         return None if left is None else min(left / 2, self._dispatcher.settings.max_queue_seconds)
 

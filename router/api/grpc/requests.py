@@ -59,7 +59,7 @@ async def read_decide(data: bytes) -> RawDecisionRequest:
 
 
 async def read_tokenize(data: bytes) -> tuple[RawRequest, bool | None]:
-    """With `add_special_tokens`."""
+    """Returns the raw request, and its `add_special_tokens`."""
 
     def convert(request: pb.TokenizeRequest) -> tuple[RawRequest, bool | None]:
         chat = _chat(request.chat) if request.HasField("chat") else None
@@ -83,7 +83,7 @@ async def _read(data: bytes, kind: type[M], convert: Callable[[M], T]) -> T:
 
 
 def _chat(request: pb.ChatRequest) -> Chat:
-    """One entry past a limit is enough to have the request refused."""
+    """Converts the chat, up to one entry past each limit, which is enough to have it refused."""
     return Chat(
         messages=[_message(message) for message in request.messages[: MAX_MESSAGES + 1]],
         tools=[Tool(t.name, t.description, t.parameters, t.strict) for t in request.tools[: MAX_TOOLS + 1]],
@@ -103,12 +103,12 @@ def _message(message: pb.Message) -> Message:
 
 
 def _options(sampling: pb.Sampling) -> dict[str, Any]:
-    """Only the fields that the client set."""
+    """Returns the sampling fields that the client set."""
     return {field.name: _plain(field.name, value) for field, value in sampling.ListFields()}
 
 
 def _plain(name: str, value: Any) -> Any:
-    """Unlike `dict` and `list`, a comprehension lets go of the GIL on its way through a million entries."""
+    """Copies a repeated field or map into Python. Unlike `dict` and `list`, a comprehension lets go of the GIL."""
     if isinstance(value, str) or not isinstance(value, Collection):
         return value
     if len(value) > MAX_VALUES:
@@ -128,7 +128,7 @@ def parse_message(data: bytes, kind: type[M]) -> M:
 
 
 def _fields(data: memoryview, descriptor: Any) -> Iterator[bool]:
-    """True for each field, those of inner messages included. A packed list is one field."""
+    """Yields True for each field, those of inner messages included. A packed list is one field."""
     offset = 0
     while offset < len(data):
         tag, offset = _varint(data, offset)
@@ -147,7 +147,7 @@ def _fields(data: memoryview, descriptor: Any) -> Iterator[bool]:
 
 
 def _varint(data: memoryview, offset: int) -> tuple[int, int]:
-    """Its value, and the place after it."""
+    """Returns the varint at `offset`, and the offset after it."""
     value = 0
     for index, byte in enumerate(data[offset : offset + _MOST_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * index

@@ -1,1 +1,1 @@
-"""The OpenAI and Ollama APIs: thin layers over the one request type."""
+"""The HTTP server: the OpenAI and Ollama APIs, decisions, metrics and the dashboard."""

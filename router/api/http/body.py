@@ -27,7 +27,7 @@ _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 
 
 async def read(request: Request, kind: type[Body], convert: Callable[[Body, int], T]) -> tuple[Body, T]:
-    """`convert` gets the checked body and its size in bytes, and runs off the event loop if that is large."""
+    """Returns the validated body and `convert(body, size_bytes)`. A large one is parsed off the event loop."""
     encoding = request.headers.get("content-encoding", "").lower()
     if encoding not in ("", "identity", *_ENCODINGS):
         raise HttpError(415, f"Content-Encoding {encoding[:50]} is not supported; gzip, deflate and zstd are")

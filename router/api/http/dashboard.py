@@ -34,8 +34,9 @@ _FILES["/"] = _FILES.pop("/ui/index.html")
 
 
 def page_file(scope: Scope) -> Response | None:
-    """These hold nothing about the cluster, and need no key: the page is where a browser's user gives one.
+    """Returns the dashboard's static file for this request, or None if it is for something else.
 
+    The files hold nothing about the cluster, and need no key: the page is where a browser's user gives one.
     Ollama's clients probe `/` too, and unlike a browser they do not ask for HTML.
     """
     path = scope["path"]

@@ -36,7 +36,7 @@ class _Body(Fields):
 
 
 class _Reply(Response):
-    """A closed socket stops the work."""
+    """Runs a decision request and sends its result. A closed socket cancels the work."""
 
     def __init__(self, decider: Decider, body: _Body, raw: RawDecisionRequest) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A `KvbatonError` in the shape that the API at a path uses."""
+"""Turns a `KvbatonError` into an HTTP status and an OpenAI or Ollama error body."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ class HttpError(KvbatonError):
 
 
 def error_response(path: str, error: KvbatonError) -> JSONResponse:
-    """It is also an ASGI app, so middleware can send it."""
+    """Returns the error in the shape of the API at `path`. The response is an ASGI app, so middleware can send it."""
     status = error.status if isinstance(error, HttpError) else _KINDS.get(error.code, _OTHER_KINDS)[0]
     body = ollama_error(error) if path.startswith("/api/") else openai_error(error)
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}

@@ -1,4 +1,4 @@
-"""What the request bodies of both APIs have in common."""
+"""Pydantic models and field types that the OpenAI and Ollama request bodies share."""
 
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -16,7 +16,7 @@ TopLogprobs = Annotated[Whole, Field(ge=0, le=20)]
 
 
 class Fields(BaseModel):
-    """Null means unset. A field that is not declared is refused by name, unless it would change nothing."""
+    """A JSON object in a request. Null means unset, and an undeclared field is refused unless it changes nothing."""
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
@@ -47,7 +47,7 @@ def _names_in(kind: type[Fields]) -> frozenset[str]:
 
 
 def only(kind: str, what: str) -> BeforeValidator:
-    """For objects that come in several types, of which one is supported."""
+    """Returns a validator that refuses an object whose `type` is not `kind`."""
 
     def check(given: Any) -> Any:
         if isinstance(given, dict) and given.get("type") not in (kind, "", None):
@@ -86,7 +86,7 @@ class _CalledFunction(Fields):
 
 
 class Call(Fields):
-    """One that the assistant made earlier in the chat."""
+    """A tool call that the assistant made earlier in the chat."""
 
     ignored = frozenset({"type", "index"})
 
@@ -98,7 +98,7 @@ class Call(Fields):
 
 
 class SamplingFields(Fields):
-    """Those with one name in both APIs. They pass through, to be checked with gRPC's."""
+    """Sampling fields that have one name in both APIs. `SamplingOptions` validates them later, as it does gRPC's."""
 
     temperature: Any = None
     top_k: Any = None

@@ -1,4 +1,4 @@
-"""Answers in Ollama's shapes."""
+"""Formats answers as Ollama does."""
 
 import json
 import time
@@ -82,7 +82,7 @@ class OllamaFormatter:
 
 
 def _parse_calls(calls: list[ToolCall]) -> tuple[list[Json], str]:
-    """Arguments must be an object here, so a call that is cut off or malformed is given back as text."""
+    """Returns the valid calls, and the cut-off or malformed ones as text, since Ollama's arguments must be objects."""
     sound, broken = list[Json](), ""
     for call in calls:
         try:

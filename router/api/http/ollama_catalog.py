@@ -1,4 +1,4 @@
-"""The served model, as Ollama describes one."""
+"""Describes the served model for Ollama's `/api/tags`, `/api/ps` and `/api/show`."""
 
 import math
 from contextlib import suppress
@@ -27,14 +27,13 @@ class Catalog:
         self._template = template
         self._family = str(config.get("model_type", "unknown"))
         size_bytes, self._parameters = _weight_totals(checkpoint)
+        billions, millions = self._parameters / 1e9, self._parameters / 1e6
         self._details = {
             "parent_model": "",
             "format": "safetensors",
             "family": self._family,
             "families": [self._family],
-            "parameter_size": f"{self._parameters / 1e9:.1f}B"
-            if self._parameters >= 1e9
-            else f"{self._parameters / 1e6:.0f}M",
+            "parameter_size": f"{billions:.1f}B" if billions >= 1 else f"{millions:.0f}M",
             "quantization_level": _PRECISIONS.get(str(stored_dtype(checkpoint.config)), "unknown"),
         }
         self._modified_at = datetime.now(UTC).isoformat()
@@ -49,11 +48,8 @@ class Catalog:
 
     def show_body(self, context_len: int) -> dict[str, Any]:
         template = self._template
-        capabilities = {
-            "completion": True,
-            "tools": template.source and template.call_format,
-            "thinking": template.thinks,
-        }
+        calls_tools = template.source and template.call_format
+        capabilities = {"completion": True, "tools": calls_tools, "thinking": template.thinks}
         shape = {name: self._config[key] for name, key in _SHAPE.items() if key in self._config}
         return {
             "modelfile": "",
@@ -68,7 +64,7 @@ class Catalog:
 
 
 def _weight_totals(checkpoint: Checkpoint) -> tuple[int, int]:
-    """Bytes and parameters, from the files' headers. A router can do without the weights."""
+    """Returns the weights' bytes and parameters, from the files' headers. A router need not have the files."""
     size_bytes = parameters = 0
     for path in checkpoint.weight_files:
         with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:

@@ -1,4 +1,4 @@
-"""Ollama's request bodies as the one request type."""
+"""Ollama's request bodies, and their conversion to `RawRequest`."""
 
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ from router.processing.request import RawRequest, Whole
 
 
 class _Options(SamplingFields):
-    # These say how Ollama loads a model or cuts a prompt short, or tune a sampler that is refused below.
+    # These say how Ollama loads a model or truncates a prompt, or tune a sampler that is refused below.
     ignored = frozenset(
         {"num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "f16_kv"}
         | {"use_mmap", "use_mlock", "logits_all", "mirostat_tau", "mirostat_eta"}
@@ -63,10 +63,8 @@ class GenerationFields(Fields):
         return RawRequest(options, self.model, chat, text, trim_max_tokens=True, size_bytes=size_bytes)
 
     def _chat(self, messages: list[Message], **fields: Any) -> Chat:
-        thinking, effort = (
-            None if self.think is None else bool(self.think),
-            self.think if isinstance(self.think, str) else "",
-        )
+        thinking = None if self.think is None else bool(self.think)
+        effort = self.think if isinstance(self.think, str) else ""
         return Chat(messages, thinking=thinking, reasoning_effort=effort, **fields)
 
 
@@ -92,7 +90,7 @@ class ChatBody(GenerationFields):
     tools: Tools = []
 
     def raw_request(self, size_bytes: int) -> RawRequest | None:
-        """None if the client only wants the model loaded."""
+        """Returns None if the client only wants the model loaded."""
         if not self.messages:
             return None
         messages, tools = [message.as_message() for message in self.messages], [tool.as_tool() for tool in self.tools]
@@ -111,21 +109,20 @@ class GenerateBody(GenerationFields):
     raw: bool = False
 
     def raw_request(self, size_bytes: int, has_template: bool) -> RawRequest | None:
-        """None if the client only wants the model loaded."""
+        """Returns None if the client only wants the model loaded."""
         if not self.prompt:
             return None
         if has_template and not self.raw:
             opening = [Message("system", self.system)] if self.system else []
             return self._raw(size_bytes, self._chat([*opening, Message("user", self.prompt)]))
         if name := "system" if self.system else "think" if self.think else None:
-            raise FieldError(
-                name, f"{name} needs a chat template, and {'raw is set' if self.raw else 'the model has none'}"
-            )
+            cause = "raw is set" if self.raw else "the model has none"
+            raise FieldError(name, f"{name} needs a chat template, and {cause}")
         return self._raw(size_bytes, text=self.prompt)
 
 
 class ModelBody(Fields):
-    """For routes that only name the model."""
+    """The body of a route that only names the model."""
 
     ignored = frozenset({"verbose", "options", "system", "template", "insecure", "username", "password"})
 

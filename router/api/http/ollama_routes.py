@@ -63,7 +63,7 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
 
     @routes.post("/api/pull")
     async def pull(request: Request) -> dict[str, Any]:
-        """Many programs pull their model before they use it. Nothing is downloaded."""
+        """Reports success and downloads nothing. Many programs pull their model before they use it."""
         await check_named_model(request)
         return {"status": "success"}
 

@@ -1,4 +1,4 @@
-"""Answers in OpenAI's shapes."""
+"""Formats answers as OpenAI does."""
 
 import time
 from abc import ABC, abstractmethod
@@ -32,9 +32,8 @@ class _OpenAiFormatter(ABC):
         is_first = chunk.choice not in self._begun
         if is_first:
             self._begun.add(chunk.choice)
-            self._head = self._head or self._heading(chunk, self.chunk_object) | (
-                {"usage": None} if self._include_usage else {}
-            )
+            null_usage = {"usage": None} if self._include_usage else {}
+            self._head = self._head or self._heading(chunk, self.chunk_object) | null_usage
         elif not (chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs or chunk.finish_reason):
             return b""
         event = self._head | {"choices": [self._delta(chunk, is_first)]}
@@ -133,7 +132,7 @@ class CompletionFormatter(_OpenAiFormatter):
 
 
 def logprob_entries(entries: list[TokenLogprobs]) -> list[Json]:
-    """Ollama has the same shape."""
+    """Returns logprobs in OpenAI's chat shape, which is Ollama's too."""
     return [_logprob(entry.chosen) | {"top_logprobs": [_logprob(each) for each in entry.top]} for entry in entries]
 
 
@@ -146,13 +145,13 @@ def _logprob(entry: Logprob) -> Json:
 
 
 def _legacy_name(entry: Logprob) -> str:
-    """Names are keys here, so parts of different characters cannot all be U+FFFD."""
+    """Returns a token's text, or its bytes if it is part of a character: as keys, those cannot all be U+FFFD."""
     whole = entry.text.encode() == entry.utf8
     return entry.text if whole else "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.utf8)
 
 
 def _reasoning(text: str) -> Json:
-    """OpenAI has no such field, and clients are split between these two names."""
+    """Returns the reasoning under both names that clients look for, since OpenAI has no such field."""
     return {"reasoning_content": text, "reasoning": text}
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's request bodies as the one request type."""
+"""OpenAI's request bodies, and their conversion to `RawRequest`."""
 
 from typing import Annotated, Any, Literal
 
@@ -103,9 +103,8 @@ class _Message(Fields):
     def as_message(self) -> Message:
         content = "\n".join(part.text for part in self.content)
         calls = [call.as_past_call() for call in self.tool_calls]
-        return Message(
-            self.role, content, self.reasoning_content or self.reasoning, calls, self.tool_call_id, self.name
-        )
+        reasoning = self.reasoning_content or self.reasoning
+        return Message(self.role, content, reasoning, calls, self.tool_call_id, self.name)
 
 
 class ChatFields(Fields):
@@ -153,7 +152,7 @@ class ChatBody(GenerationFields, ChatFields):
 
 
 def _as_prompts(given: Any) -> Any:
-    """One prompt or several, each as text or as token ids."""
+    """Returns `prompt` as a list. It may be given as one prompt or several, each as text or as token ids."""
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
     prompts = given[: MAX_PROMPTS + 1] if several else [given]
     return [{"text" if isinstance(prompt, str) else "token_ids": prompt} for prompt in prompts]

@@ -20,16 +20,14 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.post("/chat/completions")
     async def chat(request: Request) -> Response:
         body, raw_requests = await read(request, ChatBody, ChatBody.raw_requests)
-        return Reply(
-            dispatcher, raw_requests, ChatFormatter(dispatcher.model, body.stream_options.include_usage), body.stream
-        )
+        formatter = ChatFormatter(dispatcher.model, body.stream_options.include_usage)
+        return Reply(dispatcher, raw_requests, formatter, body.stream)
 
     @routes.post("/completions")
     async def complete(request: Request) -> Response:
         body, raw_requests = await read(request, CompletionBody, CompletionBody.raw_requests)
-        echoes = (
-            await off_loop(raw_requests[0].size_bytes, lambda: [echo(raw) for raw in raw_requests]) if body.echo else []
-        )
+        size_bytes = raw_requests[0].size_bytes
+        echoes = await off_loop(size_bytes, lambda: [echo(raw) for raw in raw_requests]) if body.echo else []
         formatter = CompletionFormatter(dispatcher.model, body.stream_options.include_usage, echoes, body.n or 1)
         return Reply(dispatcher, raw_requests, formatter, body.stream)
 

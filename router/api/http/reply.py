@@ -25,12 +25,12 @@ _REFUSAL_SECONDS = 5
 
 
 class Formatter(Protocol):
-    """One answer in one API's shape."""
+    """Formats one answer for one API."""
 
     stream_type: bytes
 
     def format_chunk(self, chunk: Chunk) -> bytes:
-        """May be empty. For the chunk that has `usage`, it includes whatever ends the stream."""
+        """Returns the bytes to stream, if any. For the chunk that has `usage`, they include the stream's end."""
 
     def format_error(self, error: KvbatonError) -> bytes: ...
 
@@ -38,7 +38,10 @@ class Formatter(Protocol):
 
 
 class Reply(Response):
-    """Sends nothing before the first token, so that any refusal has its status. A closed socket stops the work."""
+    """Runs a request and sends its answer. A closed socket cancels the work.
+
+    Nothing is sent before the first token, so that any refusal has its HTTP status.
+    """
 
     def __init__(
         self, dispatcher: Dispatcher, raw_requests: list[RawRequest], formatter: Formatter, stream: bool
@@ -57,16 +60,13 @@ class Reply(Response):
         tenant, (first, *others) = scope["state"]["tenant"], self._raw_requests
         streams = [self._dispatcher.stream(first, tenant)]
         streams += (self._dispatcher.stream(raw, tenant, queue_timeout=math.inf) for raw in others)
-        async with aclosing(
-            streams[0] if len(streams) == 1 else _merge_batch(streams, self._raw_requests[0])
-        ) as chunks:
+        async with aclosing(streams[0] if len(streams) == 1 else _merge_batch(streams, first)) as chunks:
             if self._stream:
                 await self._write_stream(chunks, send)
                 return
             answer = [chunk async for chunk in chunks]
-        body = await off_loop_if_large(
-            len(answer) * _CHUNK_BYTES, lambda: to_json(self._formatter.format_whole(answer))
-        )
+        size_bytes = len(answer) * _CHUNK_BYTES
+        body = await off_loop_if_large(size_bytes, lambda: to_json(self._formatter.format_whole(answer)))
         headers = {"x-request-id": answer[0].request_id}
         await Response(body, headers=headers, media_type="application/json")(scope, receive, send)
 
@@ -95,9 +95,9 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": ending})
 
 
-async def until_closed(writing: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """Runs it to its end, or cancels it when the client goes away."""
-    work = asyncio.create_task(writing)
+async def until_closed(sending: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Runs `sending` to its end, or cancels it when the client disconnects."""
+    work = asyncio.create_task(sending)
     closed = asyncio.create_task(_disconnection(receive))
     try:
         await asyncio.wait([work, closed], return_when=asyncio.FIRST_COMPLETED)
@@ -115,7 +115,10 @@ async def _disconnection(receive: Receive) -> None:
 
 
 async def _merge_batch(streams: list[AsyncGenerator[Chunk, None]], raw: RawRequest) -> AsyncGenerator[Chunk, None]:
-    """Choices are numbered prompt by prompt. The last chunk has the usage of all, and its own prompt's timings."""
+    """Merges several prompts' streams into one answer, with the choices numbered prompt by prompt.
+
+    The last chunk has the usage of all, and its own prompt's timings.
+    """
     reads = {asyncio.ensure_future(anext(stream)): number for number, stream in enumerate(streams)}
     usages: list[Usage] = []
     try:
@@ -132,7 +135,7 @@ async def _merge_batch(streams: list[AsyncGenerator[Chunk, None]], raw: RawReque
                     usages.append(chunk.usage)
                 else:
                     reads[asyncio.ensure_future(anext(streams[number]))] = number
-                total = None if reads else Usage(*map(sum, zip(*map(astuple, usages), strict=True)))
+                total = None if reads else _total_usage(usages)
                 yield replace(chunk, choice=number * int(raw.options.get("n", 1)) + chunk.choice, usage=total)
     finally:
         for read in reads:
@@ -140,3 +143,7 @@ async def _merge_batch(streams: list[AsyncGenerator[Chunk, None]], raw: RawReque
         await asyncio.gather(*reads, return_exceptions=True)
         for stream in streams:
             await stream.aclose()
+
+
+def _total_usage(usages: list[Usage]) -> Usage:
+    return Usage(*map(sum, zip(*map(astuple, usages), strict=True)))

@@ -1,4 +1,4 @@
-"""Runs the HTTP front door inside the router's own event loop, behind the API keys."""
+"""The HTTP app, and the server that runs it in the router's own event loop, behind the API keys."""
 
 import contextlib
 import socket
@@ -89,12 +89,12 @@ class HttpServer(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are for the process that hosts the router to handle."""
+        """Installs no handlers: signals are for the process that hosts the router."""
         yield
 
 
 class _KeyCheck:
-    """Comes before the body is read."""
+    """ASGI middleware that checks the API key and sets the tenant, before the body is read."""
 
     def __init__(self, app: ASGIApp, auth: Authenticator) -> None:
         self._app = app

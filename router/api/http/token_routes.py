@@ -50,5 +50,5 @@ def token_routes(dispatcher: Dispatcher) -> APIRouter:
 
 
 def _json(content: object) -> Response:
-    """FastAPI would visit each of the tokens in Python."""
+    """Serializes in one call, where FastAPI would visit each token in Python."""
     return Response(to_json(content), media_type="application/json")

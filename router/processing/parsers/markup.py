@@ -7,7 +7,7 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
 class Thought(Enum):
-    """Where the prompt leaves the model."""
+    """Whether the prompt ends inside a thinking block, or the model may still open one."""
 
     NONE = auto()
     MAY_OPEN = auto()
@@ -16,7 +16,7 @@ class Thought(Enum):
 
 @dataclass(frozen=True, slots=True)
 class CallFormat:
-    """A call is `{"name": ..., <arguments_key>: {...}}`. With no markers, calls are the whole answer."""
+    """How a model writes `{"name": ..., <arguments_key>: {...}}`. With no markers, calls are the whole answer."""
 
     arguments_key: str
     open: str = ""
@@ -31,13 +31,13 @@ MARKERS = (THINK_OPEN, THINK_CLOSE, HERMES.open, HERMES.close, LLAMA_CALL_TOKEN)
 
 @dataclass(frozen=True, slots=True)
 class Markup:
-    """What to look for in one request's answer."""
+    """The thinking and tool-call markers to parse in one request's answer."""
 
     thought: Thought = Thought.NONE
     calls: CallFormat | None = None
     tool_names: frozenset[str] = frozenset()
     hidden_markers: dict[int, str] = field(default_factory=dict)
-    """Those that are special tokens, which the detokenizer leaves out."""
+    """The markers that are special tokens, by id. The detokenizer leaves these out."""
 
     @property
     def markers(self) -> list[str]:

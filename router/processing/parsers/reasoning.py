@@ -5,7 +5,7 @@ from router.processing.parsers.markup import THINK_CLOSE, THINK_OPEN, Thought
 
 
 class ReasoningSplitter:
-    """Only a thought that opens the answer counts. White space around the markers is dropped."""
+    """Splits off a thinking block, if it opens the answer. White space around the markers is dropped."""
 
     def __init__(self, thought: Thought) -> None:
         self._state = thought
@@ -14,7 +14,7 @@ class ReasoningSplitter:
         self._after_marker = thought is Thought.OPEN
 
     def push(self, text: str) -> tuple[str, str]:
-        """Returns thinking, and answer."""
+        """Returns the new thinking, and the new text of the answer."""
         if self._state is Thought.MAY_OPEN:
             text = self._look_for_opening(text)
         if self._after_marker:

@@ -16,7 +16,7 @@ _AFTER_ARGUMENTS = "}; \t\r\n"
 
 
 class ToolCallParser:
-    """Each state takes text, and returns whatever part of it is for the next state."""
+    """A state machine. Each state is a method that takes text, and returns the part that is for the next state."""
 
     def __init__(self, form: CallFormat, names: frozenset[str]) -> None:
         self.call_count = 0

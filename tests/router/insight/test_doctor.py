@@ -80,7 +80,7 @@ async def test_prefill_compute(start):
         await send(cluster, [seed], length=200)
     name, words = await verdict(cluster)
     assert name == "prefill_compute"
-    assert "reading 200 uncached tokens" in words
+    assert "prefill of 200 uncached tokens" in words
 
 
 @pytest.mark.parametrize("targets", [{"tpot": 0.05}, {"ttft": 0.4}])
@@ -121,8 +121,8 @@ async def test_one_slow_worker(start, role, other, target):
     for worker in cluster.workers:  # or the quick one would take nearly all
         worker.gate.allow(0)
     sending = asyncio.create_task(send(cluster, range(6), length=64))
-    members = cluster.dispatcher.directory.workers.values()
-    await eventually(lambda: sum(member.prompts for member in members) >= 4 and cluster.dispatcher.active_requests == 6)
+    workers = cluster.dispatcher.directory.workers.values()
+    await eventually(lambda: sum(worker.prompts for worker in workers) >= 4 and cluster.dispatcher.active_requests == 6)
     for worker in cluster.workers:
         worker.gate.allow()
     await sending

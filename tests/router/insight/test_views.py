@@ -39,7 +39,7 @@ async def test_watch_follows_the_cluster_and_gives_the_terminal_back(start_clust
     try:
         await eventually(lambda: b"No request has ended" in screen, 60)
         await cluster.client.generate("Hello", max_tokens=4, ignore_eos=True).result()
-        await eventually(lambda: all(words in screen for words in (b"Healthy", b"first token", b"per token")))
+        await eventually(lambda: all(words in screen for words in (b"Healthy", b"TTFT", b"TPOT")))
         prefill = cluster.workers[0]
         assert f"decode  {prefill.id}".encode() not in screen
         prefill.set_role("decode")

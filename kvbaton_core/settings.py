@@ -23,7 +23,7 @@ ENV_PREFIX = "KVBATON_"
 
 
 def field_name(key: str) -> str:
-    """A key may be spelled as its flag is."""
+    """Returns the field's name for a key, which may be spelled as its flag is."""
     return key.lower().replace("-", "_")
 
 
@@ -73,7 +73,7 @@ WeightBits = Annotated[Literal[8], BeforeValidator(_as_number)]
 KvBits = Annotated[Literal[16], BeforeValidator(_as_number)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_as_words)]
 ApiKeys = Annotated[dict[str, str], NoDecode, BeforeValidator(_as_tenants)]
-"""Given as keys, or as tenants with their keys. Held as each key's tenant, which is empty for a key on its own."""
+"""Each key's tenant, which may be empty. It is written as keys, or as tenants with their keys."""
 
 
 class Speedups(NamedTuple):
@@ -105,7 +105,7 @@ class Settings(BaseSettings):
     engine: EngineName = "auto"
     transport: TransportName = "auto"
     placement: PlacementMode = "auto"
-    ttft: Seconds = 3  # these two suit a CPU; on GPUs, the blueprint replaces each that was not set
+    ttft: Seconds = 3  # these two suit a CPU; on GPUs, each that was not set gets a lower default
     tpot: Seconds = 0.1
     dtype: Dtype = "auto"
     calibrations: Words = []
@@ -168,7 +168,7 @@ class Settings(BaseSettings):
 
     @property
     def paced_growth(self) -> float:
-        """0 leaves the chunks of a prompt at `step_tokens`, as someone who has set that alone expects."""
+        """How far prefill may lengthen a decode step. 0 fixes chunks at `step_tokens`, for a user who set just that."""
         return self.gap_growth or (0 if self.step_tokens else 2)
 
     def speedups(self, role: Role) -> Speedups:
@@ -177,7 +177,7 @@ class Settings(BaseSettings):
         return Speedups(drafts, own_bits or self.weight_bits, self.kv_bits)
 
     def pool_difference(self) -> str | None:
-        """What keeps a worker from changing pools."""
+        """Returns the difference in the pools' settings that keeps a worker from changing pools, or None."""
         for name in ("gpus", "vllm_args", "hosts"):
             if getattr(self, f"prefill_{name}") != getattr(self, f"decode_{name}"):
                 return f"prefill_{name} and decode_{name} differ"
@@ -187,6 +187,6 @@ class Settings(BaseSettings):
         return None
 
     def prefill_bounds(self, workers: int) -> tuple[int, int]:
-        """The least and most of so many workers that may read prompts. Of too few, the decode pool has first call."""
+        """Returns the prefill pool's least and greatest size. With too few workers, `min_decode` is met first."""
         most = max(0, workers - self.min_decode)
         return min(self.min_prefill, most), most

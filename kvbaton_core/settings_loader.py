@@ -16,7 +16,7 @@ _COMMAND_VARIABLES = ("KVBATON_ADDRESS", "KVBATON_CONFIG", "KVBATON_TLS")  # rea
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
-    """A flag that is None was not given."""
+    """Returns the merged and validated settings. A flag that is None was not given."""
     variables = [name for name in os.environ if name.startswith(ENV_PREFIX) and name not in _COMMAND_VARIABLES]
     known_variables = [ENV_PREFIX + name.upper() for name in Settings.model_fields]
     _check_names(variables, [*known_variables, *_COMMAND_VARIABLES], "the environment")
@@ -39,7 +39,7 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
 
 
 def _merge(*sources: dict[str, Any]) -> dict[str, Any]:
-    """`workers` and a fixed ratio are two answers to one question, so either replaces the other."""
+    """Merges the sources, of which later ones win. `workers` and fixed pool sizes each override the other."""
     merged: dict[str, Any] = {}
     for source in sources:
         if fixed := [name for name in ("prefill", "decode") if name in source]:

@@ -1,8 +1,8 @@
-"""Puts a cluster together and keeps it so: checks, the model download, Redis, Ray, the supervisor and the actors."""
+"""Starts a cluster and keeps it running. Imports point down: launch, supervisor, control, actors, release, sizing."""
 
 from collections.abc import Callable
 
 PACKAGE_NAMES = ("kvbaton", "kvbaton_core", "router", "prefill_worker", "decode_worker")
 
 Progress = Callable[[str], None]
-"""Takes one line for the user."""
+"""A callback that shows one line of progress to the user."""

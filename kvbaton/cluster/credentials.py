@@ -1,4 +1,4 @@
-"""What must stay out of logs and command lines. It is read once, where the cluster is deployed from."""
+"""Reads the secrets, which must stay out of logs and command lines, once, where the cluster is deployed from."""
 
 import os
 import re
@@ -41,7 +41,7 @@ def read_credentials(settings: Settings, progress: Progress) -> Credentials:
 
 
 def _read_keys(name: str, progress: Progress) -> dict[str, str]:
-    """Each line has a key, and may go on to name its tenant."""
+    """Returns each key's tenant, from a file that is made if missing. A line has a key, and then maybe its tenant."""
     path = Path(name).expanduser()
     if not path.exists():
         _make_key_file(path)
@@ -83,9 +83,8 @@ def _read_token(source: str | None) -> str | None:
     where = where.strip()
     token = os.environ.get(where, "") if kind == "env" else _read_text(Path(where).expanduser(), "token_source")
     if len(token.split()) != 1 or not token.isascii():
-        raise SetupError(
-            f"token_source names the {'variable' if kind == 'env' else 'file'} {where}, which holds no token"
-        )
+        noun = "variable" if kind == "env" else "file"
+        raise SetupError(f"token_source names the {noun} {where}, which holds no token")
     return token.strip()
 
 

@@ -42,18 +42,18 @@ class ModelSource:
 
 @dataclass(frozen=True, slots=True)
 class Description:
-    """Enough to tell whether the weights are worth downloading."""
+    """A model's config and size, which are enough to tell whether it fits before its weights are downloaded."""
 
     source: ModelSource
     """Pinned to a commit or an absolute path, so that every host gets the same files."""
     config: dict[str, Any]
     weight_bytes: int
     fingerprint: str
-    """It changes when the weights do."""
+    """A value that changes when the weights do."""
 
 
 def describe(source: ModelSource, progress: Progress) -> Description:
-    """Checks access to the weights too."""
+    """Returns the model's description without downloading its weights, and checks that they are accessible."""
     given = _given_folder(source)
     folder = given or _cached(source, with_weights=True) or (source.offline and _cached(source, with_weights=False))
     on_disk = bool(folder)
@@ -74,7 +74,7 @@ def describe(source: ModelSource, progress: Progress) -> Description:
 
 
 def open_checkpoint(source: ModelSource, name: str, progress: Progress, weights_hash: str | None = None) -> Checkpoint:
-    """On this host. Given the weights' hash, it leaves the weights out, which is enough for a router."""
+    """Downloads the model to this host and opens it. Given `weights_hash` it skips the weights, as a router may."""
     folder = _fetch(source, weights_hash is None, progress)
     if weights_hash is None:
         progress(f"Reading {name}")
@@ -144,7 +144,7 @@ def _snapshot(source: ModelSource, patterns: list[str], **options: Any) -> Any:
 
 
 def _limit_wait(request: Any) -> None:
-    """The hub's client limits its waits for a file, but would wait for ever for the list of files."""
+    """Gives the request a timeout. The hub's client has one for a file, but none for the list of files."""
     from huggingface_hub.constants import HF_HUB_DOWNLOAD_TIMEOUT
 
     limits = request.extensions["timeout"]
@@ -157,8 +157,8 @@ def _hub_errors(source: ModelSource) -> Iterator[None]:
 
     name = source.name
     if source.offline:
-        fingerprint = f" at revision {source.revision}" if source.revision else ""
-        raise SetupError(f"offline is set, and {name}{fingerprint} is not whole in {source.cache or 'the usual cache'}")
+        revision = f" at revision {source.revision}" if source.revision else ""
+        raise SetupError(f"offline is set, and {name}{revision} is not whole in {source.cache or 'the usual cache'}")
     try:
         yield
     except Exception as error:  # the hub's client lets the errors of its HTTP and storage libraries through
@@ -181,7 +181,7 @@ def _hub_errors(source: ModelSource) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _reporting_download(blobs: Path, needed: int, progress: Progress) -> Iterator[None]:
-    """In lines rather than bars, which could not travel from another host."""
+    """Reports a download's progress in lines, since a progress bar could not travel from another host."""
     finished = threading.Event()
     known = set(blobs.glob("*"))
 

@@ -1,4 +1,4 @@
-"""How an actor's progress reaches whoever is waiting for it, on another host as it may be."""
+"""Carries an actor's progress lines to its caller, which may be on another host."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.1
 
 
 class Journal:
-    """A base for actors."""
+    """A base class for actors that keeps their latest progress lines."""
 
     def __init__(self) -> None:
         self.entries: deque[tuple[float, str]] = deque(maxlen=_KEPT_LINES)
@@ -30,8 +30,9 @@ class Journal:
         self._count += 1
 
     async def lines_after(self, cursor: int | None) -> tuple[int, list[str]]:
-        """None means from now."""
-        unread = 0 if cursor is None else self._count - cursor if cursor <= self._count else self._count  # a restart
+        """Returns the next cursor and the lines noted since this one. None means from now."""
+        cursor = self._count if cursor is None else cursor
+        unread = self._count if cursor > self._count else self._count - cursor  # it is ahead after a restart
         return self._count, [line for _, line in list(self.entries)[-unread:]] if unread else []
 
 
@@ -51,7 +52,7 @@ class Following:
         try:
             cursor, _ = await self._actor.lines_after.remote(None)
             call, finished = asyncio.ensure_future(self._method.remote(*self._arguments)), False
-            call.add_done_callback(lambda done: done.cancelled() or done.exception())  # if the reader has left
+            call.add_done_callback(lambda done: done.cancelled() or done.exception())  # in case the caller has left
             while not finished:
                 finished = bool((await asyncio.wait([call], timeout=_POLL_SECONDS))[0])
                 cursor, lines = await self._actor.lines_after.remote(cursor)

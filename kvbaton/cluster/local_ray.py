@@ -28,7 +28,7 @@ _ENVIRONMENT = {
 
 @contextlib.contextmanager
 def private_ray(folder: Path, secret: str, gpus: int = 0) -> Iterator[None]:
-    """Keeps Ray's files in `folder`. Call it before anything imports Ray, which reads its variables on import."""
+    """Runs Ray with its files in `folder`. Call it before anything imports Ray, which reads its variables on import."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported too early to be kept on loopback")
     os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secret)
@@ -60,8 +60,9 @@ def private_ray(folder: Path, secret: str, gpus: int = 0) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _temporary_home(folder: Path) -> Iterator[None]:
-    """Even with usage statistics off, Ray asks cloud metadata addresses where it is, unless its home has this file.
+    """Makes `folder` the home and the working directory while Ray starts.
 
+    Even with usage statistics off, Ray asks cloud metadata addresses where it is, unless its home has this file.
     It also has actors import from the working directory, where a user's own `router.py` would shadow ours.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -74,7 +75,7 @@ def _temporary_home(folder: Path) -> Iterator[None]:
 
 
 def restore_home() -> None:
-    """Workers inherit the disguise, and call this so that what they compile is kept for the next start."""
+    """Restores the real home. Actors inherit the temporary one, where what they compile would be lost at exit."""
     if _REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ.pop(_REAL_HOME)
 

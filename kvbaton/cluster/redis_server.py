@@ -1,4 +1,4 @@
-"""Finds a Redis for the cluster: the one given, or a private one."""
+"""Checks the Redis that the settings name, or runs a private one."""
 
 import shutil
 import subprocess
@@ -47,7 +47,7 @@ def check_redis(url: str, cluster: str) -> None:
 
 
 class RedisServer:
-    """A context manager. It saves nothing, and listens on `address` or else on a socket in `folder` alone."""
+    """Runs Redis as a context manager, with no persistence, on `address` or else on a socket in `folder` alone."""
 
     def __init__(self, program: str, folder: Path, address: tuple[str, int] | None = None, password: str = "") -> None:
         self._program = program

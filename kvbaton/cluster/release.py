@@ -43,10 +43,10 @@ class Release:
     on_gpus: bool
     """Whether workers keep to the hosts that have GPUs, unless the settings name hosts."""
     calibrations: tuple[Calibration, ...] = ()
-    """Read once, where the cluster is deployed from, so that no other host needs the files."""
+    """The calibration files' contents, read where the cluster is deployed from, so that no other host needs them."""
 
     def version(self, kind: Role | Literal["router"]) -> str:
-        """Processes of one version are set up alike. So if both pools have the same, a worker can change sides."""
+        """Returns a hash of all that affects this kind of process. Workers can change pools if both have the same."""
         settings, credentials = self.settings, self.credentials
         if kind == "router":
             tls = credentials.tls and (credentials.tls.certificates, credentials.tls.key)

@@ -1,6 +1,6 @@
-"""The detached actor that keeps the wanted workers and routers running.
+"""The detached actor that runs the reconciler, and hands the cluster over from one release to the next.
 
-A supervisor knows one release only: its own code and blueprint. To roll out another, that release's supervisor pauses
+A supervisor knows one release only: its own code and settings. To roll out another, that release's supervisor pauses
 this one and replaces every process that is not of its version. If that fails it hands back, and this one does the same.
 """
 
@@ -46,7 +46,7 @@ class Supervisor(Journal):
             self._recovery = asyncio.create_task(self._recover())
 
     async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:
-        """Returns the routers, once the cluster is all of this release."""
+        """Rolls this release out, and returns the routers' facts once every process runs it."""
         self._reconciler.seed(machines, copies)
         return await self._until_paused(self._take_over())
 
@@ -108,7 +108,7 @@ class Supervisor(Journal):
         return "the cluster is back on the earlier release"
 
     async def _recover(self) -> None:
-        with contextlib.suppress(SetupError):  # the upkeep tries again
+        with contextlib.suppress(SetupError):  # the restart loops try again
             await self.resume()
             self._dismiss_other_supervisors()
 
@@ -125,6 +125,7 @@ class Supervisor(Journal):
         await self._reconciler.step_down(end_processes)
 
     async def _until_paused(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs `work` as a task that `pause` and `stop` can cancel, and returns its result."""
         task = asyncio.create_task(work)
         self._operations.add(task)
         await asyncio.wait([task])

@@ -1,4 +1,4 @@
-"""Keeps the link rate in a worker's record true: from a probe at first, and then from its real transfers."""
+"""Measures and publishes a worker's KV link rate: from a probe at first, and then from its real transfers."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ _FAST_ENOUGH = 4  # times the rate at which KV is made: such a link keeps no req
 
 
 def kv_made_per_second(record: WorkerRecord) -> float:
-    """The bytes that a worker makes as it reads a prompt, or 0 if it has not timed its steps."""
+    """Returns the KV bytes per second that a worker's prefill produces, or 0 if it has not timed its steps."""
     seconds = record.step_cost.per_token * record.kv_format.block_size
     return record.kv_format.page_bytes / seconds if seconds else 0.0
 
@@ -34,7 +34,7 @@ class LinkMonitor:
         self._registry = registry
 
     async def measure(self, peer: WorkerRecord) -> float:
-        """The bytes per second that come from that worker. Raises `TransferError`."""
+        """Probes the link from `peer`, and publishes and returns its bytes per second. Raises `TransferError`."""
         if self._direct:
             await self._direct.probe_link(peer.kv_address)
         else:
@@ -43,7 +43,7 @@ class LinkMonitor:
         return self._meter.bytes_per_second
 
     async def run(self) -> None:
-        """A link that looks slow may get no transfers, so without new probes it could look slow for ever."""
+        """Publishes changes in the rate, and probes an idle slow link again: it may get no transfers to correct it."""
         probed_at = time.monotonic()
         while True:
             await asyncio.sleep(_PUBLISH_SECONDS)

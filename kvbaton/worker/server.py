@@ -1,4 +1,4 @@
-"""A running worker: one engine with both services mounted on it. Its role is only a label."""
+"""A worker's gRPC server. Every worker serves both prefill and decode, and its role is only a label for routers."""
 
 import asyncio
 import logging
@@ -92,11 +92,11 @@ class WorkerServer(services.MonitorServicer):
         self._tasks.start(self._stop_serving_on_failure())
 
     def set_role(self, role: Role) -> None:
-        """Its requests carry on, and its cache stays."""
+        """Moves the worker to another pool. Its requests carry on, and its cache stays."""
         self._announcer.amend(role=role)
 
     async def drain(self, seconds: float) -> None:
-        """Returns when its requests have finished, or after `seconds`. Routers move the rest when it stops."""
+        """Announces the drain, and waits up to `seconds` for its requests. Routers move the rest when it stops."""
         self._announcer.amend(draining=True)
         await asyncio.sleep(_NOTICE_SECONDS)
         with suppress(TimeoutError):
@@ -140,14 +140,14 @@ class WorkerServer(services.MonitorServicer):
                 self._announcer.amend(step_cost=rates)
 
     async def _stop_serving_on_failure(self) -> None:
-        """Routers then place this worker's requests elsewhere, and the supervisor replaces it."""
+        """Stops the server if the engine fails, so that routers move its requests and the supervisor replaces it."""
         self.failure = await self._wait_for_failure()
-        logger.error("worker %s gives up: %s", self.record.id, self.failure)
+        logger.error("worker %s stops serving: %s", self.record.id, self.failure)
         await self._server.stop(grace=None)
         self._tasks.cancel()
 
     async def _wait_for_failure(self) -> str:
-        """A long prompt is many steps, so only a hang reaches the limit."""
+        """Returns the reason once the engine stops or a step times out. Prefill is chunked, so only a hang does."""
         while (remaining := self._step_timeout - self.loop.seconds_in_step) > 0:
             with suppress(TimeoutError):
                 await within(self.loop.stopped.wait(), remaining)

@@ -68,7 +68,7 @@ def probe(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start(tiny_model):
-    """Makes the checks that come before any weights are fetched. Returns the blueprint and what was said."""
+    """Makes the checks that come before any weights are fetched. Returns the release and what was said."""
 
     def start(machine):
         said, settings = [], Settings(model=str(tiny_model), grpc_port=0, http_port=0)

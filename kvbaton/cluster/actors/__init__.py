@@ -18,7 +18,7 @@ _MAX_CONCURRENCY = 100_000  # so that transfers in progress never make a heartbe
 
 
 def spawn(actor_class: type, host_id: str, *arguments: Any, **options: Any) -> Any:
-    """An actor with a name outlives whoever made it."""
+    """Starts an actor on that host and returns its handle. An actor with a `name` outlives its creator."""
     return (
         ray.remote(actor_class)
         .options(
@@ -33,14 +33,14 @@ def spawn(actor_class: type, host_id: str, *arguments: Any, **options: Any) -> A
 
 
 def explain(error: RayError) -> str:
-    """On one line. Ray's own text has a traceback in it."""
+    """Returns the error's cause on one line. Ray's own text has a traceback in it."""
     if isinstance(error, RayTaskError):
         return str(error.cause) if isinstance(error.cause, SetupError) else repr(error.cause)
     return str(error).strip().splitlines()[-1]
 
 
 def set_up_logging(level: int = logging.WARNING) -> None:
-    """The level is for our own messages. From libraries, only errors get through."""
+    """Logs kvbaton's own messages from `level` up, and only errors from libraries."""
     logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
     for package in PACKAGE_NAMES:
         logging.getLogger(package).setLevel(level)

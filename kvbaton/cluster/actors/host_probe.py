@@ -1,4 +1,4 @@
-"""A short-lived actor that looks at one host, or fetches the model to it."""
+"""A short-lived actor that reports one host's hardware, or downloads the model to it."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""What a supervisor needs of every process that it keeps."""
+"""The base class of the supervised actors: workers, routers and Redis."""
 
 import contextlib
 import os
@@ -28,15 +28,15 @@ class MemberActor:
         await self.wind_down(seconds)
 
     def failure(self) -> str | None:
-        """Why it is of no more use, though its process lives."""
+        """Returns why this actor must be replaced although its process is alive, or None."""
         return None
 
     async def wind_down(self, seconds: float) -> None:
-        """Lets its work finish, within about that time if the work can move elsewhere."""
+        """Drains and stops. Work that can move elsewhere gets about `seconds` to finish."""
 
 
 def _resource_usage() -> tuple[float, int, int]:
-    """CPU seconds, resident bytes and bytes read, with those of its children. Loading moves at least one of them."""
+    """Returns CPU seconds, resident bytes and bytes read, children included. Loading changes at least one."""
     seconds, resident, read = 0.0, 0, 0
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with contextlib.suppress(psutil.Error, AttributeError, ValueError):  # not every system counts reads

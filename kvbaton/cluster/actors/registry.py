@@ -1,4 +1,4 @@
-"""The cluster's own Redis, and the way to whichever registry is in use."""
+"""The cluster's own Redis as an actor, and the client for whichever registry is in use."""
 
 import asyncio
 import tempfile
@@ -17,7 +17,7 @@ RegistryLocation = Any
 
 
 class RedisActor(MemberActor):
-    """Redis ends when this process does, so stopping Ray stops it."""
+    """Runs a Redis server that ends with this process, so that stopping Ray stops it."""
 
     async def start(self, host: str, port: int, password: str) -> None:
         from kvbaton.cluster.redis_server import RedisServer, find_redis_program

@@ -35,7 +35,7 @@ class RouterActor(MemberActor):
         workers: dict[str, Role],
         neighbour_ports: tuple[int, int],
     ) -> None:
-        """It opens its ports once it has reached these workers."""
+        """Starts the router, and opens its ports once it has connected to these workers."""
         hide_torch()
         from router.api.auth import Authenticator
         from router.lifecycle.dispatcher import Dispatcher
@@ -76,7 +76,10 @@ class RouterActor(MemberActor):
                     raise SetupError(f"a router cannot reach the worker {worker_id} at {address}") from None
 
     async def inform(self, supervisor: Any, report: dict[str, Any]) -> tuple[float, float, float] | None:
-        """The supervisor tells the router, and is never asked, so that status needs neither it nor Ray's head."""
+        """Stores the supervisor's report, and returns the demand seen since the last call.
+
+        The report is pushed and never fetched, so that status needs neither the supervisor nor Ray's head.
+        """
         self._supervision.update(supervisor, report)
         self._server.dispatcher.starting &= report["starting"]
         view = self._server.dispatcher.directory
@@ -89,6 +92,8 @@ class RouterActor(MemberActor):
 
 
 class _Supervision:
+    """The router's link to the supervisor: it keeps the last report, and forwards admin commands."""
+
     def __init__(self) -> None:
         self.update(None, {"pools": {}, "problems": [], "events": []})
 
@@ -96,24 +101,24 @@ class _Supervision:
         self._supervisor, self._report, self._updated_at = supervisor, report, time.monotonic()
 
     def report(self) -> dict[str, Any]:
-        return self._report | {"problems": [silence]} if (silence := self._silence()) else self._report
+        return self._report | {"problems": [silence]} if (silence := self._silence_problem()) else self._report
 
     def scale(self, prefill: int | None, decode: int | None, workers: int | None) -> AsyncIterator[str]:
-        return self._ask("scale", prefill, decode, *([] if workers is None else [workers]))
+        return self._forward("scale", prefill, decode, *([] if workers is None else [workers]))
 
     def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]:
-        return self._ask("drain", worker_id, replace)
+        return self._forward("drain", worker_id, replace)
 
-    async def _ask(self, method: str, *arguments: Any) -> AsyncIterator[str]:
-        if self._supervisor is None or self._silence():
-            raise KvbatonError(StatusCode.UNAVAILABLE, self._silence() or "the cluster is still starting")
+    async def _forward(self, method: str, *arguments: Any) -> AsyncIterator[str]:
+        if self._supervisor is None or self._silence_problem():
+            raise KvbatonError(StatusCode.UNAVAILABLE, self._silence_problem() or "the cluster is still starting")
         try:
             async for line in Following(self._supervisor, method, *arguments):
                 yield line
         except SetupError as error:
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, str(error)) from None
 
-    def _silence(self) -> str | None:
+    def _silence_problem(self) -> str | None:
         if (seconds := time.monotonic() - self._updated_at) < _SILENCE_SECONDS:
             return None
         return f"the supervisor has been silent for {seconds:.0f} s, so nothing is replaced; is Ray's head up?"

@@ -1,1 +1,1 @@
-"""The supervisor's control loop, which starts, restarts, moves and replaces processes."""
+"""The supervisor's control plane: it starts, health-checks, restarts, moves and replaces processes."""

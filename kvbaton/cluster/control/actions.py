@@ -1,4 +1,4 @@
-"""The moves that bring a cluster into line with one blueprint. The supervisor decides when to make them."""
+"""The steps that the reconciler can take: start, move, swap and retire the processes of one release."""
 
 import asyncio
 import contextlib
@@ -32,19 +32,18 @@ _REACH_SECONDS = 25
 
 class Actions:
     def __init__(self, release: Release, processes: Processes, registry: RegistryLocation, progress: Progress) -> None:
-        """With no registry given, the cluster runs a Redis of its own on the head."""
         self.hosts: list[Host] = []
         self.copies = ModelCopies(release, progress)
         self._release = release
         self._settings = release.settings
         self._processes = processes
         self._progress = progress
-        self._own_redis = registry is None
+        self._own_redis = registry is None  # the cluster then runs a Redis on the head
         self._registry = registry
         self._ports: dict[str, tuple[int, int]] = {}  # by host, so that a router on port 0 returns to the same
 
     def is_current(self, process: Process, kind: Any = None) -> bool:
-        """Whether it is what the blueprint would start, for its own kind or the one given."""
+        """Returns whether the process has this release's version and a suitable host, for its own kind or `kind`."""
         kind = kind or process.kind
         in_place = all(suits(self._release, host, kind) for host in self.hosts if host.id == process.host_id)
         return in_place and process.version == self._release.version(kind)
@@ -52,10 +51,11 @@ class Actions:
     def assignments(
         self, roles: Sequence[Role], leaving: Sequence[Process] = (), gone: Sequence[Process] = ()
     ) -> list[Assignment]:
+        """Returns a host for each new worker. `leaving` workers still hold their memory, and `gone` ones do not."""
         occupants = [
-            Occupant(process.host_id, process.kind, process.gpus, process in leaving or process.state == "draining")
-            for process in self._processes.by_id.values()
-            if process.is_worker and process not in gone
+            Occupant(worker.host_id, worker.kind, worker.gpus, worker in leaving or worker.state == "draining")
+            for worker in self._processes.workers()
+            if worker not in gone
         ]
         return assign_hosts(self._release, self.hosts, occupants, roles)
 
@@ -75,7 +75,7 @@ class Actions:
             raise SetupError(f"{changed} cannot change in a rollout; take the cluster down first")
 
     def retire_unused_redis(self) -> None:
-        """After a rollout to `redis_url`."""
+        """Stops the cluster's own Redis, after a rollout that sets `redis_url`."""
         if not self._own_redis:
             for redis in self._processes.ready("redis"):
                 self._processes.retire(redis)
@@ -95,7 +95,7 @@ class Actions:
         midway: Callable[[], Awaitable[None]] | None = None,
         finish_all: bool = False,
     ) -> None:
-        """Starts workers before it retires those leaving, unless they need the room. `midway` comes between."""
+        """Starts workers for `roles`, calls `midway`, and retires `leaving`: first, if both sets do not fit at once."""
         try:
             assignments = self.assignments(roles, leaving)
         except SetupError:
@@ -116,20 +116,20 @@ class Actions:
             self._progress(f"Stopped the {', the '.join(map(str, workers))}")
 
     async def wait_for_routers(self, gone: tuple[str, ...] = ()) -> None:
-        """Waits until the routers see the pools as they are. Those of another version may never, and are excused."""
+        """Waits until the routers see the pools as they are. Errors from those of another version are ignored."""
 
         async def wait_for(router: Process) -> None:
             with contextlib.suppress(TimeoutError):
                 try:
                     await within(router.actor.reach.remote(self._current_workers(), gone), _REACH_SECONDS)
-                except RayError as error:
+                except RayError as error:  # a router of another version may be unable to use the new workers
                     if isinstance(error, RayTaskError) and self.is_current(router):
                         raise SetupError(explain(error)) from None
 
         await run_all([wait_for(router) for router in self._processes.ready("router")])
 
     async def start_router(self, replacing: Process | None = None) -> None:
-        """The first goes on the head, and the others spread out."""
+        """Starts a router on the host of the one it replaces, or else the one with the fewest, preferring the head."""
         routers = self._processes.ready("router")
         self._ports |= {router.host_id: _ports_of(router) for router in routers}
         count = Counter(router.host_id for router in routers if router is not replacing)
@@ -145,14 +145,13 @@ class Actions:
         self._progress(f"Started the {process}{self._on(host)}")
 
     async def _weights_hash(self) -> str:
-        """From a running worker if there is one, since reading a large model again takes minutes."""
-        workers = [
-            process for process in self._processes.by_id.values() if process.is_worker and self.is_current(process)
-        ]
+        """Returns the weights' hash, from a running worker if possible: hashing a large model takes minutes."""
+        workers = [worker for worker in self._processes.workers() if self.is_current(worker)]
         if running := next((worker for worker in workers if worker.state == "ready"), None):
             return str(running.facts["kv_format"]["checkpoint"])
         hosts = [host for host in self.hosts if any(worker.host_id == host.id for worker in workers)]
-        return await self.copies.weights_hash((hosts or [self.assignments(list(self._settings.pools))[0].host])[0])
+        worker_host = hosts[0] if hosts else self.assignments(list(self._settings.pools))[0].host
+        return await self.copies.weights_hash(worker_host)
 
     def _current_workers(self) -> dict[str, Role]:
         return {worker.id: worker.kind for worker in self._processes.ready(*ROLES) if self.is_current(worker)}
@@ -160,14 +159,11 @@ class Actions:
     async def _start_workers(self, assignments: list[Assignment], finish_all: bool) -> None:
         if not assignments:
             return
-        for (role, where, summary), count in Counter(
-            (s.role, self._on(s.host), s.sizing.summary) for s in assignments
-        ).items():
+        groups = Counter((each.role, self._on(each.host), each.sizing.summary) for each in assignments)
+        for (role, where, summary), count in groups.items():
             self._progress(f"Loading {count} {role} worker{'s' * (count > 1)}{where}: {summary}")
         gpu_locks = {assignment.host.id: asyncio.Lock() for assignment in assignments}
-        await run_all(
-            [self._start_worker(assignment, gpu_locks[assignment.host.id]) for assignment in assignments], finish_all
-        )
+        await run_all([self._start_worker(each, gpu_locks[each.host.id]) for each in assignments], finish_all)
         current = [worker for worker in self._processes.ready(*ROLES) if self.is_current(worker)]
         formats = {worker.kind: KvFormat(**worker.facts["kv_format"]) for worker in current}
         check_pairing(formats, self._settings.placement, self._progress)
@@ -175,20 +171,16 @@ class Actions:
         await check_links(current, self._settings, self._progress)
 
     async def _start_worker(self, assignment: Assignment, gpu_lock: asyncio.Lock) -> None:
-        host, settings, gpus = assignment.host, self._settings, assignment.sizing.gpus_per_worker
+        host, role, sizing, settings = assignment.host, assignment.role, assignment.sizing, self._settings
         kv_host = host.machine.address_on(settings.kv_interface) if settings.kv_interface else host.address
         token = derive(self._release.credentials.secret, "workers")
         peering = Peering(token, host.address, kv_host, settings.hang_seconds)
-        process = self._processes.create(
-            WorkerActor, assignment.role, host, self._release.version(assignment.role), gpus
-        )
+        process = self._processes.create(WorkerActor, role, host, self._release.version(role), sizing.gpus_per_worker)
         try:
             checkpoint = await self.copies.with_weights(host)
             # vLLM sizes its cache by watching the GPU's free memory, so workers that share a GPU take turns.
-            async with gpu_lock if 0 < gpus < 1 else contextlib.nullcontext():
-                await self._processes.start(
-                    process, settings, peering, checkpoint, assignment.sizing.options, self._registry
-                )
+            async with gpu_lock if 0 < sizing.gpus_per_worker < 1 else contextlib.nullcontext():
+                await self._processes.start(process, settings, peering, checkpoint, sizing.options, self._registry)
         finally:
             if process.state != "ready":
                 self._processes.kill(process)
@@ -199,7 +191,7 @@ class Actions:
 
 
 async def run_all(jobs: Sequence[Coroutine[Any, Any, object]], finish_all: bool = False) -> None:
-    """Raises the first failure: at once, having cancelled the rest, or if `finish_all` when they have all ended."""
+    """Runs the jobs concurrently and raises the first failure. It cancels the rest, unless `finish_all` is set."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         if finish_all and tasks:

@@ -1,4 +1,4 @@
-"""Which host each new worker goes to, and how it is sized there: a pure function of the hosts and who is on them."""
+"""Assigns each new worker to a host and sizes it there, as a pure function of the hosts and their workers."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Host:
         return self.address
 
     def matches(self, selector: str) -> bool:
-        """A selector is an address, a host name, `accelerator=TYPE` or `LABEL=VALUE`."""
+        """Returns whether it matches the selector: an address, a host name, `accelerator=TYPE` or `LABEL=VALUE`."""
         label, is_label, value = (part.strip() for part in selector.partition("="))
         if not is_label:
             return selector in (self.address, self.name)
@@ -43,7 +43,7 @@ class Occupant:
     role: Role
     gpus: float
     leaving: bool = False
-    """It takes up room while the newcomers load, but they are sized as if it had gone."""
+    """Whether it is being replaced: it holds memory while the new workers load, but they are sized without it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Assignment:
 
 
 def suits(release: Release, host: Host, kind: str) -> bool:
-    """`kind` is a pool's role, or router."""
+    """Returns whether the host may run this kind of process: prefill, decode or router."""
     if selectors := getattr(release.settings, f"{kind}_hosts"):
         return any(map(host.matches, selectors))
     return kind == "router" or bool(host.machine.gpu_memory) or not release.on_gpus
@@ -72,48 +72,42 @@ def suitable_hosts(release: Release, hosts: Sequence[Host], kind: str) -> list[H
 def assign_hosts(
     release: Release, hosts: Sequence[Host], occupants: Sequence[Occupant], roles: Sequence[Role]
 ) -> list[Assignment]:
-    """Spreads the workers, and spares the head where it can. If one finds no room, the error says what is short."""
+    """Spreads new workers over the hosts, using the head last. If one does not fit, the error says what is short."""
     choices = {role: suitable_hosts(release, hosts, role) for role in roles}
     new_roles: dict[str, list[Role]] = {host.id: [] for host in hosts}
     assignments: dict[str, list[Assignment]] = {}
     staying = Counter(occupant.host_id for occupant in occupants if not occupant.leaving)
 
-    def load_order(host: Host) -> tuple[float, bool, str]:
+    def crowding(host: Host) -> tuple[float, bool, str]:
         workers = staying[host.id] + len(new_roles[host.id]) + 1
         return workers / (len(host.machine.gpu_memory) or 1), host.is_head, host.address
 
-    for role in sorted(roles, key=lambda role: len(choices[role])):  # the choosier pool goes first
+    for role in sorted(roles, key=lambda role: len(choices[role])):  # the pool with fewer hosts goes first
         refusals = []
-        for host in sorted(choices[role], key=load_order):
+        for host in sorted(choices[role], key=crowding):
             present = [occupant for occupant in occupants if occupant.host_id == host.id]
             try:
                 assignments[host.id] = _assign_to(release, host, present, [*new_roles[host.id], role])
             except SetupError as error:
-                refusals.append(
-                    f"no host has room for a {role} worker; on {host}: {error}" if hosts[1:] else str(error)
-                )
+                where = f"no host has room for a {role} worker; on {host}: " if hosts[1:] else ""
+                refusals.append(f"{where}{error}")
             else:
                 new_roles[host.id].append(role)
                 break
         else:
             raise SetupError(refusals[0])
-    return [
-        assignment
-        for role in choices
-        for on_host in assignments.values()
-        for assignment in on_host
-        if assignment.role == role
-    ]
+    by_host = [assignment for on_host in assignments.values() for assignment in on_host]
+    return sorted(by_host, key=lambda assignment: roles.index(assignment.role))
 
 
 def _assign_to(release: Release, host: Host, present: list[Occupant], roles: list[Role]) -> list[Assignment]:
     if host.machine.gpu_error:
         raise SetupError(host.machine.gpu_error)
     if interface := release.settings.kv_interface:
-        host.machine.address_on(interface)
+        host.machine.address_on(interface)  # raises if the host lacks it
     final_roles = [occupant.role for occupant in present if not occupant.leaving] + roles
     assignments = [Assignment(host, role, _size(release, host.machine, role, final_roles)) for role in roles]
-    if not host.machine.gpu_memory:
+    if not host.machine.gpu_memory:  # raises unless the old and the new workers fit in memory together
         _size(release, host.machine, roles[0], [occupant.role for occupant in present] + roles)
     free = len(host.machine.gpu_memory) - sum(occupant.gpus for occupant in present)
     if (needed := sum(assignment.sizing.gpus_per_worker for assignment in assignments)) > free + 1e-6:

@@ -1,4 +1,4 @@
-"""What outlasts a supervisor. It is kept in Ray's head, since Redis may come back empty."""
+"""The pool sizes and the active supervisor. They are stored in Ray's head, since Redis may come back empty."""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
@@ -11,15 +11,15 @@ from kvbaton_core.registry.interface import Role
 @dataclass(slots=True)
 class DesiredState:
     in_charge: str = ""
-    """The name of a supervisor."""
+    """The name of the active supervisor."""
     pools: dict[Role, int] = field(default_factory=dict)
     roles_move: bool = False
     """Whether the supervisor may change the ratio, as opposed to the operator alone."""
     pools_in_settings: dict[Role, int] = field(default_factory=dict)
-    """A rollout undoes `kvbaton scale` only if it changes this or the next."""
+    """The sizes last deployed. A rollout undoes `kvbaton scale` only if it changes this field or the next."""
     roles_move_in_settings: bool = False
     free_memory: dict[str, int] = field(default_factory=dict)
-    """Of each host, before any worker took some."""
+    """Each host's free bytes before any worker started."""
 
     @classmethod
     def load(cls, cluster: str) -> "DesiredState":
@@ -35,4 +35,4 @@ class DesiredState:
 
 
 def _key(cluster: str) -> str:
-    return f"kvbaton:v1:{cluster}:charter"
+    return f"kvbaton:v1:{cluster}:charter"  # every release reads this key and these fields, so neither may change

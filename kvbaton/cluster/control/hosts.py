@@ -1,4 +1,4 @@
-"""The hosts of a Ray cluster: what each has to offer, and its copy of the model."""
+"""Probes the hosts of a Ray cluster for their hardware, and downloads the model to them."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -31,7 +31,7 @@ def head_id() -> str:
 
 
 async def probe_hosts(machines: dict[str, Machine], progress: Progress) -> list[Host]:
-    """Adds to `machines` those that it has not seen. A figure for free memory is from before any worker took some."""
+    """Returns the live hosts. Each is probed once and cached in `machines`, so its free memory predates any worker."""
 
     async def probe_host(node: dict[str, Any]) -> None:
         probe = spawn(HostProbeActor, node["NodeID"])
@@ -78,7 +78,7 @@ class ModelCopies:
 
     async def with_weights(self, host: Host) -> Checkpoint:
         if host.id not in self.checkpoints:
-            self.checkpoints[host.id] = await self._once(host)
+            self.checkpoints[host.id] = await self._shared_fetch(host)
         checkpoint = self.checkpoints[host.id]
         first_host, first = self._first = self._first or (host, checkpoint)
         if (checkpoint.weights_hash, checkpoint.tokenizer_hash) != (first.weights_hash, first.tokenizer_hash):
@@ -87,7 +87,7 @@ class ModelCopies:
         return checkpoint
 
     async def weights_hash(self, worker_host: Host) -> str:
-        """`worker_host` has the weights, or is to get them."""
+        """Returns the weights' hash. If no host has them yet, it downloads them to `worker_host`, which needs them."""
         return (self._first[1] if self._first else await self.with_weights(worker_host)).weights_hash
 
     async def for_router(self, host: Host, weights_hash: str) -> Checkpoint:
@@ -97,7 +97,7 @@ class ModelCopies:
         for task in self._fetching.values():
             task.cancel()
 
-    def _once(self, host: Host) -> Awaitable[Checkpoint]:
+    def _shared_fetch(self, host: Host) -> Awaitable[Checkpoint]:
         if host.id not in self._fetching:
             self._fetching[host.id] = asyncio.create_task(self._fetch(host, None))
             self._fetching[host.id].add_done_callback(lambda _: self._fetching.pop(host.id))

@@ -1,4 +1,4 @@
-"""Start-up's look at the link between the pools."""
+"""Checks that newly started workers can exchange KV: their formats match, and the link is fast enough."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,10 +16,10 @@ from kvbaton_core.settings import PlacementMode, Settings
 
 
 def check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: Progress) -> None:
-    """The one check that has to wait for the workers, since only a loaded engine knows its format."""
+    """Raises if the pools' KV formats differ. It runs after the start, since only a loaded engine knows its format."""
     if mode == "colocated" or len(formats) < 2 or not (reason := formats["prefill"].mismatch(formats["decode"])):
         return
-    if mode == "auto" and formats["prefill"].immovable:  # no mistake in the settings, so there is nothing to mend
+    if mode == "auto" and formats["prefill"].immovable:  # no mistake in the settings, so there is nothing to fix
         progress(f"No request will be split, since {reason}")
     else:
         raise SetupError(f"the prefill and decode pools cannot pair: {reason}; --placement colocated needs no pairs")
@@ -32,12 +32,12 @@ async def check_links(workers: Sequence[Process], settings: Settings, progress: 
         return
     links = []
     for receiver, sender in zip(receivers, itertools.cycle(senders)):
-        with suppress(RayError):  # one has died, which its watcher reports
-            theirs, ours = await sender.actor.record.remote(), await receiver.actor.record.remote()
-            if ours.link_bytes_per_second or ours.kv_format.mismatch(theirs.kv_format):
+        with suppress(RayError):  # one has died, which its health check reports
+            prefill, decode = await sender.actor.record.remote(), await receiver.actor.record.remote()
+            if decode.link_bytes_per_second or decode.kv_format.mismatch(prefill.kv_format):
                 continue
             try:
-                links.append((await receiver.actor.measure_link.remote(theirs), theirs, receiver.id))
+                links.append((await receiver.actor.measure_link.remote(prefill), prefill, receiver.id))
             except RayTaskError as error:
                 progress(
                     f"Warning: KV does not get from {sender.id} to {receiver.id} over {settings.transport}, "
@@ -49,7 +49,7 @@ async def check_links(workers: Sequence[Process], settings: Settings, progress: 
 
 
 def describe_link(bytes_per_second: float, sender: WorkerRecord, receiver_id: str, settings: Settings) -> str:
-    """Below the rate at which prefill makes KV, a decode worker would have it sooner by computing it."""
+    """Returns the link's rate as a line, with a warning if it is below prefill's: recomputing KV is then faster."""
     made = kv_made_per_second(sender)
     figures = f"KV travels from {sender.id} to {receiver_id} at {_rate(bytes_per_second)} over {settings.transport}"
     if made:

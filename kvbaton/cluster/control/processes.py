@@ -1,4 +1,4 @@
-"""The processes of a cluster as its supervisor sees them: started, watched, adopted and retired."""
+"""Starts, adopts, health-checks and retires the cluster's processes. The reconciler replaces those that die."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ _IDLE_USAGE = (0.05, 1 << 20, 1 << 20)
 
 @dataclass(eq=False, slots=True)
 class Process:
-    """Built from the plain values that a `MemberActor` gives."""
+    """The supervisor's record of one actor, built from the plain values that `MemberActor.describe` returns."""
 
     actor: Any
     facts: dict[str, Any]
@@ -40,7 +40,7 @@ class Process:
     version: str
     gpus: float
     state: str = "waiting"
-    """Then starting, ready and draining."""
+    """waiting (for the model or a shared GPU), starting, ready or draining."""
     exit_reason: str = ""
 
     @classmethod
@@ -68,15 +68,18 @@ class Processes:
     def ready(self, *kinds: str) -> list[Process]:
         return [process for process in self.by_id.values() if process.kind in kinds and process.state == "ready"]
 
+    def workers(self) -> list[Process]:
+        return [process for process in self.by_id.values() if process.is_worker]
+
     def create(self, actor_class: type, kind: str, host: Host, version: str, gpus: float = 0) -> Process:
-        """Starts the process. It counts as being on its host from now."""
+        """Spawns an idle actor for `start` to load. It counts against its host's capacity from now."""
         identity = {"id": self._new_id(kind), "kind": kind, "host_id": host.id, "version": version, "gpus": gpus}
         identity["host"] = host.address
         actor = spawn(actor_class, host.id, identity, name=identity["id"], num_gpus=gpus)
         return self._watch(Process.of(actor, identity))
 
     async def start(self, process: Process, *arguments: Any) -> None:
-        """It may take as long as it shows signs of work."""
+        """Calls the actor's `start`, and kills it on failure. There is no time limit while it makes progress."""
         process.state = "starting"
         try:
             await process.actor.start.remote(*arguments)
@@ -101,21 +104,20 @@ class Processes:
         ray.kill(process.actor)
 
     async def adopt(self) -> None:
-        """Takes on every process that an earlier supervisor left."""
+        """Starts monitoring every process that an earlier supervisor left."""
         names: Any = ray.util.list_named_actors()
         await asyncio.gather(*(self._adopt(name) for name in names if not name.startswith(SUPERVISOR_PREFIX)))
 
     async def detach(self) -> None:
-        """The processes carry on, for another supervisor to adopt."""
+        """Stops monitoring. The processes keep running, for another supervisor to adopt."""
         await self._tasks.stop()
         self.by_id.clear()
 
     def _new_id(self, kind: str) -> str:
-        letter = {"router": "r", "redis": "redis"}.get(kind, "w")
-        taken = {member_id.partition("-")[0] for member_id in self.by_id}
-        return (
-            f"{next(name for n in itertools.count() if (name := f'{letter}{n}') not in taken)}-{secrets.token_hex(3)}"
-        )
+        prefix = {"router": "r", "redis": "redis"}.get(kind, "w")
+        taken = {process_id.partition("-")[0] for process_id in self.by_id}
+        lowest_free = next(number for number in itertools.count() if f"{prefix}{number}" not in taken)
+        return f"{prefix}{lowest_free}-{secrets.token_hex(3)}"
 
     async def _adopt(self, name: str) -> None:
         try:
@@ -149,13 +151,14 @@ class Processes:
         try:
             process.exit_reason = await self._wait_for_failure(process)
         except RayError:
-            process.exit_reason = "its process or its host went" if process.state == "ready" else ""
+            process.exit_reason = "its process or its host was lost" if process.state == "ready" else ""
         if process.id in self.by_id:
             self.kill(process)
             if process.state == "ready":
                 self._on_death(process)
 
     async def _wait_for_failure(self, process: Process) -> str:
+        """Polls the process until it fails, hangs or stalls in loading, and returns the reason."""
         alive_at = noted_at = began_at = time.monotonic()
         usage, usage_at = (0, 0, 0), began_at
         while process.id in self.by_id:
@@ -166,28 +169,21 @@ class Processes:
             except TimeoutError:
                 if not loading:
                     return f"it did not answer for {limit:g} s (hang_seconds)"
-                waiting = (
-                    f"; does other work hold the {process.gpus:g} GPUs it needs?"
-                    if process.gpus and not any(usage)
-                    else ""
-                )
-                return f"it showed no sign of work for {limit:g} s (load_stall_seconds){waiting}"
+                waits_for_gpus = process.gpus and not any(usage)
+                hint = f"; does other work hold the {process.gpus:g} GPUs it needs?" if waits_for_gpus else ""
+                return f"it showed no sign of work for {limit:g} s (load_stall_seconds){hint}"
             if facts.get("failure") and process.state == "ready":
                 return str(facts["failure"])
             now = time.monotonic()
-            if (
-                process.state != "starting"
-                or "effort" not in facts
-                or _made_progress(usage, facts["effort"], now - usage_at)
-            ):
+            must_progress = process.state == "starting" and "effort" in facts
+            if not must_progress or _made_progress(usage, facts["effort"], now - usage_at):
                 alive_at = now
             usage, usage_at = facts.get("effort", usage), now
             if process.state == "waiting":  # for the model to download, or for its turn
                 noted_at = began_at = now
             elif loading and now - noted_at > _LOADING_NOTE_SECONDS:
-                self._progress(
-                    f"The {process} is still loading: {now - began_at:.0f} s, {usage[1] / 1e9:.1f} GB in memory"
-                )
+                seconds, resident_gb = now - began_at, usage[1] / 1e9
+                self._progress(f"The {process} is still loading: {seconds:.0f} s, {resident_gb:.1f} GB in memory")
                 noted_at = now
             await asyncio.sleep(_HEARTBEAT_SECONDS)
         return process.exit_reason

@@ -1,4 +1,4 @@
-"""A supervisor's time in charge: it compares the processes with what is wanted, and decides the next move."""
+"""Compares the running processes with the desired state, and restarts, moves or replaces them until the two match."""
 
 import asyncio
 import time
@@ -27,6 +27,8 @@ from kvbaton_core.tasks import Tasks
 
 _INFORM_SECONDS = 0.5
 _EVENTS_SHOWN = 20
+_Differences = tuple[list[tuple[Process, Role]], list[Process], list[Role]]
+"""The workers to move with their new roles, the workers to retire, and the roles of those to start."""
 
 
 class Reconciler:
@@ -40,23 +42,23 @@ class Reconciler:
         self._tasks = Tasks()
         self._starting = False
         self._balancer, self._demand = Balancer(time.monotonic()), Demand()
-        # Routers and Redis have their own upkeep, since they cannot wait for a large model to load.
+        # Routers and Redis have their own loop, since they cannot wait for a large model to load.
         self._pool_loop = RestartLoop(self._reconcile_pools, self._note)
         self._router_loop = RestartLoop(self._reconcile_routers, self._note)
 
     def seed(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> None:
-        """What the deploying command has found out already, by host."""
+        """Records the probes and model copies that the deploying command already has, by host id."""
         self._machines |= machines
         self._actions.copies.checkpoints |= copies
 
     async def take_charge(self, desired: DesiredState) -> list[dict[str, Any]]:
-        """Returns the routers, once the cluster is all of this release. The upkeep goes on even if this fails."""
+        """Returns the routers' facts once every process runs this release. Its loops keep running even if it fails."""
         self._desired = desired
         async with self._pool_loop.lock:
             async with self._router_loop.lock:
                 await self._processes.adopt()
-                for task in (self._pool_loop.run(), self._router_loop.run(), self._keep_routers_informed()):
-                    self._tasks.start(task)
+                for loop in (self._pool_loop.run(), self._router_loop.run(), self._keep_routers_informed()):
+                    self._tasks.start(loop)
                 await self._refresh_hosts()
                 self._plan_resize()  # what cannot fit is refused before anything starts
                 await self._actions.ensure_redis()
@@ -92,7 +94,7 @@ class Reconciler:
     # Pools
 
     async def scale(self, sizes: dict[Role, int | None], workers: int | None = None) -> None:
-        """With `workers` in place of sizes, the ratio starts as it is now, and then follows the traffic."""
+        """Resizes the pools. Given `workers` in place of sizes, the ratio starts as it is and follows the traffic."""
         async with self._pool_loop.lock:
             before = self._desired.pools
             if workers is not None:
@@ -113,9 +115,9 @@ class Reconciler:
             except SetupError:
                 self._desired.pools = before
                 raise
-            moved, self._desired.roles_move = self._desired.roles_move, workers is not None
+            roles_moved, self._desired.roles_move = self._desired.roles_move, workers is not None
             self._desired.save(self._settings.cluster)
-            then = ", and follow the traffic" if workers else ", and stay so" if moved else ""
+            then = ", and follow the traffic" if workers else ", and stay so" if roles_moved else ""
             self._note(f"The pools are {pools['prefill']} prefill and {pools['decode']} decode{then}")
             await self._inform_routers()
 
@@ -130,7 +132,7 @@ class Reconciler:
                 self._desired.pools[worker.kind] -= 1
                 self._desired.save(self._settings.cluster)
             await self._refresh_hosts()
-            # If there are others to take its requests, the upkeep can replace it afterwards.
+            # If there are others to take its requests, the restart loop can replace it afterwards.
             await self._actions.swap([worker], [] if workers else [worker.kind])
             await self._inform_routers()
 
@@ -139,25 +141,25 @@ class Reconciler:
         return min(max(prefill, least), most)
 
     def _rebalance(self) -> None:
-        """Changes only what is wanted. The upkeep then moves workers, which keep their requests."""
+        """Sets the desired ratio from the traffic. The caller then moves workers, which keep their requests."""
         prefill, workers = self._desired.pools["prefill"], sum(self._desired.pools.values())
         wanted = self._balancer.advise(time.monotonic(), prefill, workers, self._settings.prefill_bounds(workers))
         if wanted != prefill:
             self._desired.pools = {"prefill": wanted, "decode": workers - wanted}
             self._desired.save(self._settings.cluster)
-            reading, writing = self._balancer.busy.prefill, max(0, self._balancer.busy.decode)
+            prefilling, decoding = self._balancer.busy.prefill, max(0, self._balancer.busy.decode)
             self._note(
-                f"The traffic keeps {reading:.1f} workers busy with prompts and {writing:.1f} with answers, "
+                f"The traffic keeps {prefilling:.1f} workers busy with prefill and {decoding:.1f} with decode, "
                 f"so the pools become {wanted} prefill and {workers - wanted} decode"
             )
 
-    def _plan_resize(self) -> tuple[list[tuple[Process, Role]], list[Process], list[Role]]:
-        """The workers to move, those to retire, and the roles of those to start. Raises if they would not fit."""
+    def _plan_resize(self) -> _Differences:
+        """Returns `_differences`, or raises if the new workers would not fit."""
         moves, surplus, missing = self._differences()
         self._actions.assignments(missing, gone=surplus)
         return moves, surplus, missing
 
-    def _differences(self) -> tuple[list[tuple[Process, Role]], list[Process], list[Role]]:
+    def _differences(self) -> _Differences:
         surplus: list[Process] = []
         missing: list[Role] = []
         for role, size in self._desired.pools.items():
@@ -182,7 +184,7 @@ class Reconciler:
             await self._actions.swap(surplus, missing)
 
     async def _replace_outdated(self) -> None:
-        """Routers change half-way, so that if the model changes too, each router has workers that run its own."""
+        """Replaces outdated workers one by one, and the routers half-way, so each router has workers of its model."""
         outdated = [worker for worker in self._processes.ready(*ROLES) if not self._actions.is_current(worker)]
         for number, worker in enumerate(outdated):
             if worker.id in self._processes.by_id:

@@ -1,4 +1,4 @@
-"""Mending in a loop, with back-off."""
+"""The loop that restarts dead workers, routers and Redis, with exponential back-off."""
 
 import asyncio
 import logging
@@ -11,15 +11,15 @@ from kvbaton_core.errors import SetupError
 logger = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
 _MAX_DELAY_SECONDS = 60
-_RESET_SECONDS = 300  # after this long with no trouble, the next is mended at once
+_RESET_SECONDS = 300  # after this long with no failure, the next restart is immediate
 
 
 class NoCapacityError(SetupError):
-    """Nothing was started in vain, so there is no cause to back off."""
+    """No host has room for a worker. Nothing was started in vain, so the loop does not back off."""
 
 
 class RestartLoop:
-    """Keeps mending one part of the cluster, and waits longer after each failure or death that follows another."""
+    """Calls `reconcile` on every tick, and waits longer after each failure or death that follows another."""
 
     def __init__(self, reconcile: Callable[[], Awaitable[None]], note: Progress) -> None:
         self.lock = asyncio.Lock()
@@ -31,7 +31,7 @@ class RestartLoop:
 
     def back_off(self) -> None:
         now = time.monotonic()
-        if now >= self._due_at:  # several that go together count as one
+        if now >= self._due_at:  # processes that die together count as one failure
             recent = now - self._failed_at < _RESET_SECONDS
             self._delay = min(_MAX_DELAY_SECONDS, max(1, 2 * self._delay)) if recent else 0
             self._failed_at, self._due_at = now, now + self._delay
@@ -47,7 +47,7 @@ class RestartLoop:
                 self.problem = ""
             except Exception as error:
                 if not isinstance(error, SetupError):
-                    logger.exception("the supervisor failed to mend the cluster")
+                    logger.exception("the supervisor failed to reconcile the cluster")
                 if not isinstance(error, NoCapacityError):
                     self.back_off()
                 if str(error) != self.problem:

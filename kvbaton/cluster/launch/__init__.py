@@ -1,1 +1,1 @@
-"""What `kvbaton serve` runs: the checks, Redis, Ray, and a rollout."""
+"""What `kvbaton serve` runs: the preflight checks, and then a rollout on a private or an existing Ray."""

@@ -1,4 +1,4 @@
-"""A whole cluster on this machine, from the first check to the last process."""
+"""Runs a whole cluster on this machine, with a private Redis and Ray."""
 
 import asyncio
 import tempfile
@@ -19,11 +19,11 @@ from kvbaton_core.settings import Settings
 _STOP_SECONDS = 3
 
 OnReady = Callable[[Release, list[dict[str, Any]]], None]
-"""Takes the routers."""
+"""A callback that gets the release and its routers' facts once the cluster serves."""
 
 
 def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
-    """Ends only by an exception, such as KeyboardInterrupt, and leaves nothing behind when it does."""
+    """Serves until an exception such as KeyboardInterrupt, and then stops every process that it started."""
     machine = Machine.probe()
     release = check_local_cluster(settings, machine, progress)
     checkpoint = hub.open_checkpoint(release.model.source, str(release.settings.model), progress)
@@ -50,13 +50,13 @@ def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady)
 
 
 async def _restart_on_exit(redis: RedisServer, progress: Progress) -> None:
-    async def reconcile() -> None:
+    async def restart() -> None:
         if not redis.running:
             loop.back_off()
             redis.restart()
             progress("Redis died, and was started again")
 
-    loop = RestartLoop(reconcile, progress)
+    loop = RestartLoop(restart, progress)
     await loop.run()
 
 

@@ -21,13 +21,13 @@ def check_settings(settings: Settings, progress: Progress) -> None:
     if not settings.ray_address:
         check_local_cluster(settings, Machine.probe(), progress)
         return
-    # The hosts are not asked, since Ray may not be up yet. So nothing is held against them.
+    # The hosts are not asked, since Ray may not be up yet. So assume that they have everything.
     any_host = Machine(cores=1, free_memory=0, has_vllm=True, has_nixl=True)
     prepare_release(settings, read_credentials(settings, progress), [any_host], progress)
 
 
 def check_local_cluster(settings: Settings, machine: Machine, progress: Progress) -> Release:
-    """All that can be told without starting a process or downloading the weights."""
+    """Returns the release for a cluster on this machine, having checked its ports, its Redis and that it fits."""
     credentials = read_credentials(settings, progress)
     free_port(settings.host, settings.grpc_port, "--grpc-port")
     free_port(settings.host, settings.http_port, "--http-port")

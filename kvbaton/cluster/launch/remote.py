@@ -1,4 +1,4 @@
-"""A cluster on a Ray that exists already. It outlives the command that deploys it."""
+"""Deploys a cluster on an existing Ray, and takes it down. The cluster outlives the command that deploys it."""
 
 import asyncio
 import contextlib
@@ -67,7 +67,7 @@ def take_down(settings: Settings) -> int:
 
 @contextlib.contextmanager
 def _connected(settings: Settings, ship_code: bool) -> Iterator[None]:
-    """Ray carries this copy of the code to the hosts, so two releases can run side by side on each."""
+    """Joins Ray. With `ship_code`, Ray carries this code to the hosts, so two releases can run side by side."""
     address = str(settings.ray_address)
     _check_address(address)
     environment = {
@@ -95,7 +95,7 @@ def _connected(settings: Settings, ship_code: bool) -> Iterator[None]:
 
 
 def _check_address(address: str) -> None:
-    """Ray itself would keep trying a wrong address for minutes, and take `local` as a wish for a new cluster."""
+    """Raises if nothing listens there. Ray would retry for minutes, and would start a new cluster for `local`."""
     if address == "auto":
         return
     if not (host_and_port := split_address(address)):
@@ -123,7 +123,7 @@ def _wait_for_hosts(settings: Settings, progress: Progress) -> None:
 
 
 def _missing_hosts(expected: list[str]) -> str:
-    """`expected` holds addresses and names, or one number."""
+    """Returns the hosts that have not joined, as text. `expected` holds addresses and names, or one number."""
     nodes = live_nodes()
     if len(expected) == 1 and expected[0].isdecimal():
         return f"{lacking} of {expected[0]} hosts" if (lacking := int(expected[0]) - len(nodes)) > 0 else ""

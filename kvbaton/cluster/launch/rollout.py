@@ -1,4 +1,4 @@
-"""What a deploying command does once it is connected to Ray."""
+"""The deploying command's side of a rollout: it starts the release's supervisor and relays its progress."""
 
 import asyncio
 import secrets
@@ -29,7 +29,7 @@ class Rollout:
         self._progress = progress
 
     async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:
-        """Returns the routers. If this is interrupted, the supervisor carries on alone."""
+        """Rolls the release out and returns its routers' facts. If interrupted, the supervisor carries on alone."""
         call = Following(self.supervisor, "take_over", machines, copies)
         try:
             async for line in call:
@@ -42,7 +42,7 @@ class Rollout:
         return routers
 
     async def relay_events(self) -> None:
-        """For ever."""
+        """Shows the supervisor's events as progress, until cancelled."""
         cursor = None
         while True:
             try:

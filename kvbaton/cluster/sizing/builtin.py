@@ -1,14 +1,6 @@
 """Fits built-in workers to the machine: device, dtype, threads and KV budget. It refuses what cannot fit."""
 
-from kvbaton.cluster.sizing.common import (
-    CLUSTER_OVERHEAD,
-    GPU_SHARE,
-    MemoryBudget,
-    Sizing,
-    gpu_fraction,
-    value_bytes,
-    workers_per_gpu,
-)
+from kvbaton.cluster.sizing.common import GPU_SHARE, MemoryBudget, Sizing, gpu_fraction, value_bytes, workers_per_gpu
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, why_not_kernels
@@ -27,11 +19,8 @@ _VLLM_SETTINGS = ("prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args
 def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machine, role: Role = "decode") -> Sizing:
     if given := [name for name in _VLLM_SETTINGS if getattr(settings, name)]:
         raise SetupError(f"{given[0]} is set, but the engine is builtin; add --engine vllm")
-    workers, on_gpu, block_size = (
-        sum(settings.pools.values()),
-        bool(machine.gpu_memory),
-        settings.block_size or _BLOCK_SIZE,
-    )
+    workers, on_gpu = sum(settings.pools.values()), bool(machine.gpu_memory)
+    block_size = settings.block_size or _BLOCK_SIZE
     dtype = settings.dtype if settings.dtype != "auto" else config.weights_dtype if on_gpu else "float32"
     wants_kernels = settings.kernels and not on_gpu and dtype == "float32"
     unavailable_reason = why_not_kernels(config, block_size) if wants_kernels else None
@@ -48,7 +37,7 @@ def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machi
         budget = MemoryBudget("GPU memory", workers_per_gpu(settings, machine), weights, 0, available)
         default_kv = budget.spare
     else:
-        budget = MemoryBudget("memory", workers, weights + _WORKER_OVERHEAD, CLUSTER_OVERHEAD, machine.free_memory)
+        budget = MemoryBudget.of_host(machine, workers, weights + _WORKER_OVERHEAD)
         default_kv = min(_CPU_KV_TOKENS * token_bytes, budget.spare // 2)
     least_kv = max(block_size, min(_LEAST_KV_TOKENS, config.max_context)) * token_bytes
     kv_bytes = settings.kv_cache or max(default_kv, least_kv)
@@ -83,7 +72,7 @@ def _why_not_int8(settings: Settings, config: ModelConfig, on_gpu: bool, dtype: 
 
 
 def _mean_weight_bytes(settings: Settings, config: ModelConfig, dtype: str) -> int:
-    """Over the workers of both pools, since they share one memory."""
+    """Returns the mean size of a worker's weights over both pools, since they share one memory."""
     sizes = [
         size * (GROUP_BYTES / GROUP if settings.speedups(role).weight_bits else value_bytes(dtype))
         for role, size in settings.pools.items()

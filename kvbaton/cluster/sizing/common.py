@@ -1,4 +1,4 @@
-"""What fitting workers to a machine takes, whichever engine they run."""
+"""The memory and GPU arithmetic that sizing shares between the engines."""
 
 import math
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
 
-CLUSTER_OVERHEAD = 1_000_000_000  # Ray, the router and this process
+_CLUSTER_OVERHEAD = 1_000_000_000  # Ray, the router and this process
 GPU_SHARE = 0.85  # the rest is for CUDA itself, and for activations that were not foreseen
 
 
 @dataclass(frozen=True, slots=True)
 class Sizing:
-    """Of each worker in one pool."""
+    """The engine options and GPU share of each worker in one pool."""
 
     options: BuiltinOptions | VllmOptions
     gpus_per_worker: float
@@ -30,7 +30,7 @@ def workers_per_gpu(settings: Settings, machine: Machine) -> int:
 
 
 def gpu_fraction(sharers: int) -> float:
-    """Ray counts in ten-thousandths, and rounding up would leave the last worker without room."""
+    """Returns each worker's share of a GPU, rounded down to Ray's ten-thousandths so that the last one fits."""
     return math.floor(10_000 / sharers) / 10_000
 
 
@@ -44,9 +44,13 @@ class MemoryBudget:
     shared: int
     available: int
 
+    @classmethod
+    def of_host(cls, machine: Machine, workers: int, per_worker: int) -> "MemoryBudget":
+        return cls("memory", workers, per_worker, _CLUSTER_OVERHEAD, machine.free_memory)
+
     @property
     def spare(self) -> int:
-        """What each worker could spend on KV."""
+        """The bytes that each worker could spend on KV."""
         return (self.available - self.shared) // self.workers - self.per_worker
 
     def check(self, weights: int, kv_bytes: int) -> None:

@@ -1,4 +1,4 @@
-"""What this machine has to offer."""
+"""Probes this machine's cores, memory, GPUs, network interfaces and optional packages."""
 
 import ipaddress
 import math
@@ -56,7 +56,7 @@ class Machine:
         return f"{self.cores} cores, {self.free_memory / 1e9:.0f} GB of free memory and {gpus}"
 
     def address_on(self, interface: str) -> str:
-        """`interface` is a name, or a network such as 10.1.0.0/16, since names may differ from host to host."""
+        """Returns the address on an interface, given by name or, since names vary, as a network like 10.1.0.0/16."""
         try:
             network = ipaddress.ip_network(interface, strict=False)
             found = [address for _, address in self.interfaces if ipaddress.ip_address(address) in network]
@@ -70,9 +70,7 @@ class Machine:
 
 def _interfaces() -> tuple[tuple[str, str], ...]:
     every = psutil.net_if_addrs().items()
-    return tuple(
-        (name, entry.address) for name, entries in every for entry in entries if entry.family == socket.AF_INET
-    )
+    return tuple((name, each.address) for name, entries in every for each in entries if each.family == socket.AF_INET)
 
 
 def _cores() -> int:

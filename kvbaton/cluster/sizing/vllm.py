@@ -2,14 +2,7 @@
 
 from typing import Any
 
-from kvbaton.cluster.sizing.common import (
-    CLUSTER_OVERHEAD,
-    GPU_SHARE,
-    MemoryBudget,
-    Sizing,
-    gpu_fraction,
-    workers_per_gpu,
-)
+from kvbaton.cluster.sizing.common import GPU_SHARE, MemoryBudget, Sizing, gpu_fraction, workers_per_gpu
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.errors import SetupError
@@ -47,7 +40,7 @@ _RESERVED_ARGUMENTS = {
 
 
 def check_vllm_settings(settings: Settings) -> None:
-    """All that can be told from the settings alone."""
+    """Raises if the settings set a reserved vLLM argument, or give the pools ranks that cannot pair."""
     for role in settings.pools:
         for reason, names in _RESERVED_ARGUMENTS.items():
             if taken := [name for name in names if name in _user_arguments(settings, role)]:
@@ -89,12 +82,12 @@ def has_several_ranks(settings: Settings) -> bool:
 
 
 def pool_arguments(settings: Settings, role: Role) -> dict[str, Any]:
-    """All that the settings say about one pool's engine and not the other's."""
+    """Returns the vLLM arguments that may differ between the pools."""
     return _user_arguments(settings, role) | {"tensor_parallel_size": _ranks(settings, role)}
 
 
 def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: Machine) -> Sizing:
-    """`weight_bytes` is for 16-bit weights."""
+    """Returns the options and GPUs for each vLLM worker of a pool. `weight_bytes` is for 16-bit weights."""
     ranks, gpus = _ranks(settings, role), 0.0
     if getattr(settings, f"{role}_gpus") and not machine.gpu_memory:
         raise SetupError(f"{role}_gpus is set, but torch finds no GPU")
@@ -117,9 +110,8 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
     arguments = {name: value for name, value in shared.items() if value} | _user_arguments(settings, role)
     if not machine.gpu_memory:
         arguments = _ON_CPU | arguments
-        arguments = {
-            "kv_cache_memory_bytes": _cpu_kv_bytes(settings, arguments, weight_bytes // ranks, machine)
-        } | arguments
+        kv_bytes = _cpu_kv_bytes(settings, arguments, weight_bytes // ranks, machine)
+        arguments = {"kv_cache_memory_bytes": kv_bytes} | arguments
     elif (sharers := workers_per_gpu(settings, machine)) > 1:
         arguments, gpus = {"gpu_memory_utilization": GPU_SHARE / sharers} | arguments, gpu_fraction(sharers)
     else:
@@ -141,7 +133,7 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
 
 
 def _check_gpu_fit(role: Role, arguments: dict[str, Any], weight_bytes: int, ranks: int, machine: Machine) -> None:
-    """Only what is sure to fail is refused. vLLM has the last word, but not until the weights are downloaded."""
+    """Raises if the weights are sure not to fit. vLLM checks exactly, but only after they are downloaded."""
     if arguments.get("cpu_offload_gb"):
         return
     scale = 0.25 if arguments.get("quantization") else 2 if arguments.get("dtype") == "float32" else 1
@@ -178,11 +170,9 @@ def _all_ranks(settings: Settings) -> int:
 
 
 def _cpu_kv_bytes(settings: Settings, arguments: dict[str, Any], shard_bytes: int, machine: Machine) -> int:
-    """For each rank. Left to itself, vLLM would take most of the machine's memory for every one."""
+    """Returns each rank's KV cache size on a CPU. By default, each would take most of the machine's memory."""
     weights = shard_bytes * (2 if arguments["dtype"] == "float32" else 1)
-    budget = MemoryBudget(
-        "memory", _all_ranks(settings), weights + _RANK_OVERHEAD, CLUSTER_OVERHEAD, machine.free_memory
-    )
+    budget = MemoryBudget.of_host(machine, _all_ranks(settings), weights + _RANK_OVERHEAD)
     kv_bytes = arguments.get("kv_cache_memory_bytes") or max(_LEAST_KV_BYTES, min(_CPU_KV_BYTES, budget.spare // 2))
     if not isinstance(kv_bytes, int):
         raise SetupError(f"kv_cache_memory_bytes should be a whole number (got {kv_bytes!r}); kv_cache takes units")

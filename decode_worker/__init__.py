@@ -1,1 +1,1 @@
-"""The Decode service: takes KV in from prefill workers, and streams tokens to routers."""
+"""The Decode service: fetches KV from prefill workers, and streams tokens to routers."""

@@ -1,4 +1,4 @@
-"""A reservation's pages, as the place where a transfer puts its chunks."""
+"""The destination of a KV transfer: the pages that the decode worker has reserved for the prompt."""
 
 from kvbaton_core.jobs import Job
 from kvbaton_core.kv.buffers import KvBytes
@@ -11,7 +11,7 @@ _MOST_TICKET_BYTES = 1 << 20
 
 
 class ReservedPages:
-    """Bytes may reach the pages before they are checked, since the engine reads none until they are committed."""
+    """Checks and stores chunks. Unverified bytes may reach the pages, which the engine reads only once committed."""
 
     def __init__(self, job: Job, table: PageTable, memory: KvMemory) -> None:
         self.size_bytes = 0

@@ -1,4 +1,4 @@
-"""Taking one job over from a prefill worker: reserve pages, fetch the KV, wait for the first token, carry on."""
+"""The decode side of one hand-off: reserve pages, fetch the KV, wait for the first token, then decode."""
 
 import asyncio
 import logging
@@ -54,7 +54,7 @@ class Handoff:
         self._first_token_at = self._last_kv_at = 0.0
 
     def resume(self, first_tokens: dict[int, int]) -> bool:
-        """Returns False if the first tokens have come before."""
+        """Takes each choice's first token, which the router relays from prefill. Returns False for a repeat."""
         if self._first_tokens.done():
             return False
         self._first_token_at = time.monotonic()
@@ -67,7 +67,7 @@ class Handoff:
         table = await self._loop.call(self._reserve)
         if table is None:
             self._receiver.stats.reservations_refused += 1
-            self._loop.report([Refused(self._job.id, "its KV cache has no room")])
+            self._loop.report([Refused(self._job.id, "its KV cache has too few free pages")])
             return
         transfer = asyncio.create_task(self._receive(table))
         self._receiver.transfers.add(transfer)
@@ -106,8 +106,8 @@ class Handoff:
 
     async def _await_transfer(self, transfer: asyncio.Task[None]) -> None:
         while not transfer.done():
-            remaining = max(self._first_token_at, self._last_kv_at) + self._receiver.stall_seconds - time.monotonic()
-            if remaining <= 0:
+            last_progress_at = max(self._first_token_at, self._last_kv_at)
+            if (remaining := last_progress_at + self._receiver.stall_seconds - time.monotonic()) <= 0:
                 raise TransferError(f"nothing came for {self._receiver.stall_seconds:g} s")
             await asyncio.wait([transfer], timeout=remaining)
         transfer.result()

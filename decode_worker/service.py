@@ -25,7 +25,7 @@ class DecodeService(DecodeServicer):
 
     @property
     def handoffs(self) -> int:
-        """Those whose transfer has not ended."""
+        """The number of hand-offs whose transfer has not ended."""
         return len(self._receiver.transfers)
 
     async def Attach(self, commands: AsyncIterator[pb.Command], context: Context) -> AsyncIterator[pb.JobEvents]:
@@ -63,7 +63,7 @@ class _Session:
             self.close()
 
     def _dispatch(self, command: pb.Command) -> bool:
-        """Returns False for a command that is a repeat, or is about a job that is not here."""
+        """Carries out a command. Returns False if it is a repeat, or is about a job that is not here."""
         match command.WhichOneof("kind"):
             case "run" if command.run.id not in self._jobs:
                 self._run(unpack_job(command.run))

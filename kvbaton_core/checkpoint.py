@@ -56,7 +56,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path, name: str | None = None, weights_hash: str | None = None) -> "Checkpoint":
-        """Reads every weight once, to hash it. A router's host is given the hash, and needs no weights."""
+        """Opens a model folder and hashes its weights. A router's host is given the hash, and needs no weights."""
         if lacking := missing_file(folder, with_weights=weights_hash is None):
             raise SetupError(f"the model in {folder} has no {lacking}")
         weights, generation = weight_files(folder), folder / "generation_config.json"
@@ -78,7 +78,7 @@ def stored_dtype(config: dict[str, Any]) -> str | None:
 
 
 def missing_file(folder: Path, with_weights: bool = True) -> str | None:
-    """Names the first thing that the folder needs to be a whole checkpoint."""
+    """Returns the first file that the folder lacks to be a whole checkpoint, or None."""
     if not (folder / "config.json").exists():
         return "config.json"
     if not _tokenizer_files(folder):

@@ -37,7 +37,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def describe(error: "ValidationError", secret_fields: Container[str] = ()) -> str:
-    """The first fault on one line: the field, its limit and the value given."""
+    """Returns the first validation error on one line: the field, its limit and the value given."""
     fault = error.errors()[0]
     field = ".".join(str(part) for part in fault["loc"])
     problem = fault["msg"].removeprefix("Input ").removeprefix("String ")

@@ -1,4 +1,4 @@
-"""Names for blocks of tokens that every process computes alike."""
+"""Block hashes for prefix caching, which every process computes alike."""
 
 import hashlib
 import struct
@@ -12,12 +12,12 @@ def token_bytes(tokens: Sequence[int]) -> bytes:
 
 
 def cache_root(checkpoint: str, tenant: str = "") -> bytes:
-    """The parent of a prompt's first block. Prompts under different roots share nothing."""
+    """Returns the parent hash of a prompt's first block. Prompts under different roots share nothing."""
     return _digest(_digest(checkpoint.encode()) + tenant.encode())
 
 
 def hash_blocks(parent: bytes, tokens: Sequence[int], block_size: int) -> list[bytes]:
-    """One hash for each full block, each covering everything before it too."""
+    """Returns one hash for each full block, each covering everything before it too."""
     if len(tokens) < block_size:
         return []
     packed, width = token_bytes(tokens), 4 * block_size

@@ -7,9 +7,9 @@ from enum import StrEnum
 from kvbaton_core.hashing import hash_blocks
 
 GREEDY_BELOW = 1e-5
-"""Dividing by a smaller temperature could overflow."""
+"""Lower temperatures sample greedily, since dividing by them could overflow."""
 MAX_LABEL_IDS = 128
-"""In one job. It is vLLM's limit."""
+"""The most `label_ids` in one job, which is vLLM's limit."""
 
 
 class FinishReason(StrEnum):
@@ -19,7 +19,7 @@ class FinishReason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Validated by the router, with every default filled in."""
+    """Sampling parameters, validated by the router and with every default filled in."""
 
     max_tokens: int
     temperature: float = 0.0
@@ -58,7 +58,7 @@ class Job:
     choices: dict[int, list[int]] = field(default_factory=lambda: {0: []})
     """The tokens generated so far for each unfinished choice, by its index."""
     priority: bool = False
-    """Its prompt overtakes others between their chunks, for at most every other step."""
+    """Whether its prefill runs ahead of other prompts' chunks, in at most every other step."""
     _hashes: dict[int, list[bytes]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def prompt_hashes(self, block_size: int, end: int | None = None) -> list[bytes]:
@@ -67,9 +67,8 @@ class Job:
         The list is the job's own, and is not to be changed.
         """
         known = self._hashes.setdefault(block_size, [])
-        known += hash_blocks(
-            known[-1] if known else self.cache_root, self.prompt[len(known) * block_size : end], block_size
-        )
+        parent = known[-1] if known else self.cache_root
+        known += hash_blocks(parent, self.prompt[len(known) * block_size : end], block_size)
         return known
 
 
@@ -106,7 +105,7 @@ class Recomputed:
 
 @dataclass(frozen=True, slots=True)
 class Drafted:
-    """A step checked guessed tokens. Those that it accepted follow as tokens like any other."""
+    """A step verified draft tokens. Those that it accepted follow as tokens like any other."""
 
     job_id: str
     tokens: int

@@ -1,4 +1,4 @@
-"""A bounded queue whose writer never waits."""
+"""A bounded queue whose producer never waits."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -8,11 +8,11 @@ T = TypeVar("T")
 
 
 class MailboxFullError(Exception):
-    """The reader fell too far behind."""
+    """The consumer fell too far behind."""
 
 
 class Mailbox(Generic[T]):
-    """One reader takes all that has piled up at once. If it lags past the limit, the mailbox closes with an error."""
+    """Hands one consumer all queued items at once. If that lags past the limit, the mailbox closes with an error."""
 
     def __init__(self, limit: int) -> None:
         self.closed = False
@@ -31,7 +31,7 @@ class Mailbox(Generic[T]):
             self.close(MailboxFullError(f"more than {self._limit} messages were left unread"))
 
     def close(self, error: Exception | None = None) -> None:
-        """The reader gets what was put before, and then the error if there is one."""
+        """Ends the stream. The consumer gets what was put before, and then the error if there is one."""
         if not self.closed:
             self.closed, self._error = True, error
             self._changed.set()

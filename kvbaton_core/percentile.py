@@ -5,6 +5,6 @@ from collections.abc import Iterable
 
 
 def percentile(values: Iterable[float], percent: float) -> float:
-    """The least value that this many percent are at or under, or 0 of nothing."""
+    """Returns the nearest-rank percentile, or 0 if there are no values."""
     ordered = sorted(values)
     return ordered[max(0, math.ceil(len(ordered) * percent / 100 - 1e-9) - 1)] if ordered else 0

@@ -10,13 +10,13 @@ T = TypeVar("T")
 
 
 async def within(work: Awaitable[T], seconds: float) -> T:
-    """Unlike Python 3.11's `asyncio.wait_for`, it never drops a cancellation that arrives as the work ends."""
+    """Awaits work with a timeout. Python 3.11's `asyncio.wait_for` may drop a cancellation that comes as it ends."""
     async with asyncio.timeout(seconds):
         return await work
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
-    """Awaits work that cannot be called back. A cancellation takes effect only once the work has ended."""
+    """Awaits work that cannot be stopped. A cancellation takes effect only once the work has ended."""
     task, cancelled = asyncio.ensure_future(work), False
     while not task.done():
         try:

@@ -1,1 +1,1 @@
-"""The Prefill service: reads prompts, and lends their KV to decode workers."""
+"""The Prefill service: prefills prompts, and holds their KV until decode workers have fetched it."""

@@ -1,4 +1,4 @@
-"""One prompt's KV on its way out."""
+"""A lease: one prefilled prompt's KV pages, held on the prefill worker and served in chunks."""
 
 import asyncio
 import time
@@ -14,10 +14,10 @@ _UNREAD_EVENTS = 4096
 
 
 class Lease:
-    """Holds a job's pages until the router lets go, or nobody fetches for `seconds`.
+    """Holds a job's pages until the router ends its call, or nobody fetches for `seconds`.
 
-    The engine only says which pages are settled. A chunk is read from them when the decode worker asks for it, so it
-    travels while the next is computed, and a decode worker that stalls costs no memory but the pages.
+    The engine only says which pages are settled (fully written). A chunk is read from them when the decode worker asks,
+    so it travels while the next is computed, and a decode worker that stalls costs no memory but the pages.
     """
 
     def __init__(self, job: Job, loop: EngineLoop, seconds: float) -> None:
@@ -33,8 +33,8 @@ class Lease:
         self._table, self._settled = PageTable(job.id), 0
         self._changed = asyncio.Event()
         # The decode worker asks for some chunks before it knows where they begin, so it names them by number.
-        self._bounds: list[int] = []
-        self._number_at: dict[int, int] = {}
+        self._bounds: list[int] = []  # chunk n is the tokens from _bounds[n] to _bounds[n + 1]
+        self._number_at: dict[int, int] = {}  # by a chunk's first token
 
     @property
     def expired(self) -> bool:
@@ -78,7 +78,7 @@ class Lease:
             header.waited_seconds = time.monotonic() - asked_at
             chunk = KvChunk(header, await self._memory.read(span))
             await chunk.seal()
-            # From here on, the checksum shows any change to the pages. Until here, they had to be the job's.
+            # The pages had to be this job's until the checksum was taken. Any later change to them fails the checksum.
             self._check_open()
             if not table.revoked:
                 break
@@ -87,7 +87,7 @@ class Lease:
         return chunk, self._memory.size_bytes(span)
 
     async def _wait_for(self, number: int) -> PageTable:
-        """Returns a table that has that chunk. A prompt that was preempted has to reach it again."""
+        """Returns the page table once that chunk is settled in it. A prompt that was preempted must reach it again."""
         while True:
             self._check_open()
             has_bounds = number + 1 < len(self._bounds)

@@ -49,6 +49,7 @@ class PrefillService(PrefillServicer):
             yield pack_events(events)
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> AsyncIterator[pb.KvFrame]:
+        """Streams a whole prompt's KV, for a decode worker of an older release. Current ones go through `take`."""
         try:
             start, end = request.start, len(self._lease(request.job_id).job.prompt)
             while start < end:
@@ -60,7 +61,7 @@ class PrefillService(PrefillServicer):
             await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
 
     async def take(self, request: pb.ChunkRequest) -> KvChunk:
-        """Where every transport gets its KV."""
+        """Returns the chunk that a decode worker asks for, or filler for a link probe. Every transport calls this."""
         if request.job_id == PROBE:
             return await filler(request, self._loop.engine.kv_memory)
         return await self.next_chunk(request.job_id, request.start, request.skip)

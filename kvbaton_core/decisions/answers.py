@@ -52,7 +52,7 @@ class Decisions:
     usage: Usage
 
     def as_json(self) -> dict[str, Any]:
-        """In the shape of `/v1/systemone`."""
+        """Returns the answers in the shape of `/v1/systemone`."""
         usage = self.usage
         return {
             "model": self.model,

@@ -27,7 +27,7 @@ def logarithms(probabilities: Floats) -> Floats:
 
 
 def softmax(scores: Floats) -> Floats:
-    """Over the last axis."""
+    """Returns the softmax over the last axis."""
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     shares: Floats = weights / weights.sum(axis=-1, keepdims=True)
     return shares
@@ -35,7 +35,7 @@ def softmax(scores: Floats) -> Floats:
 
 @dataclass(frozen=True, slots=True)
 class Calibration:
-    """It holds only for the prompt that it was fitted on, so it says how that was laid out."""
+    """A fitted temperature and bias. They hold only for the prompt they were fitted on, so its layout is kept too."""
 
     id: str
     model: str
@@ -45,7 +45,7 @@ class Calibration:
     rotations: int
     temperature: float
     bias: tuple[float, ...]
-    """For each option."""
+    """One for each option."""
 
     def apply(self, probabilities: Floats) -> Floats:
         return softmax(logarithms(probabilities) / self.temperature + self.bias)
@@ -69,7 +69,7 @@ class _File(BaseModel):
 
 
 def read_calibrations(places: Iterable[str]) -> tuple[Calibration, ...]:
-    """From files, and from the folders that hold them."""
+    """Reads calibrations from files, and from folders that hold them."""
     found: dict[Path, Calibration] = {}
     for path in dict.fromkeys(path for place in places for path in _files_at(Path(place).expanduser().resolve())):
         calibration = _read(path)

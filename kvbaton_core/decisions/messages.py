@@ -29,7 +29,7 @@ def pack_question(question: Question) -> pb.Question:
 
 
 def unpack_question(message: pb.Question) -> dict[str, Any]:
-    """As JSON would give it, unchecked. One option past the limit is enough to have it refused."""
+    """Returns the question as unchecked JSON. It keeps one option past the limit, enough to have it refused."""
     kind, given = _TYPE_NAMES.get(message.type), message.criteria[: MAX_OPTIONS + 1]
     criteria: Any = [criterion.description for criterion in given]
     if kind != "score":
@@ -49,7 +49,7 @@ def pack_decisions(decisions: Decisions) -> pb.DecideResponse:
 
 
 def unpack_decisions(message: pb.DecideResponse, question_ids: Iterable[str]) -> Decisions:
-    """A protobuf map has no order, so the answers take that of the questions."""
+    """Returns the answers in the questions' order, since a protobuf map has none."""
     answers = {question_id: _unpack(message.answers[question_id]) for question_id in question_ids}
     given = message.usage
     usage = Usage(given.prompt_tokens, given.completion_tokens, given.cached_tokens, given.total_tokens)

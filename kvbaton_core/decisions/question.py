@@ -1,4 +1,4 @@
-"""A question, checked, in the one form that every front door and every calibration file gives it."""
+"""A validated question, in the one form that every API and every calibration file is parsed into."""
 
 import json
 import reprlib
@@ -39,7 +39,7 @@ class Question:
         return [option.name for option in self.options]
 
     def as_json(self) -> dict[str, Any]:
-        """What `parse_question` reads."""
+        """Returns the form that `parse_question` reads."""
         criteria: Any = {option.name: option.description or None for option in self.options}
         if self.type == "noul":
             criteria = {_SIDES[name]: description for name, description in criteria.items()}
@@ -49,7 +49,7 @@ class Question:
 
 
 def as_text(content: object, what: str) -> str:
-    """The model reads an object or an array as JSON."""
+    """Returns content as prompt text. An object or an array becomes JSON."""
     if isinstance(content, str):
         return content
     if not isinstance(content, Mapping | list | tuple):

@@ -1,1 +1,1 @@
-"""The engine seam, the loop that drives an engine, and the scheduler."""
+"""The engine interface, the loop that drives an engine, and the scheduler."""

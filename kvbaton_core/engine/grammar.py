@@ -16,7 +16,7 @@ _OWN_END = "<|kvbaton_end_of_grammar|>"
 
 
 class Constraint:
-    """One choice's place in its grammar. Stop tokens are not the grammar's: they are allowed wherever it may end."""
+    """One choice's state in its grammar. Stop tokens are outside the grammar, and allowed wherever it may end."""
 
     def __init__(self, matcher: LLMatcher, stop_token_ids: frozenset[int], vocab_size: int, own_end: int) -> None:
         self._matcher = matcher
@@ -26,17 +26,17 @@ class Constraint:
 
     @property
     def failure(self) -> str:
-        """Empty, unless the grammar has run into one of llguidance's limits or into a dead end."""
+        """The error, if the grammar has run into one of llguidance's limits or into a dead end. Otherwise empty."""
         error = self._matcher.get_error()
         if error.startswith("Parser Error: Current row has"):  # the rest is advice for the grammar's author
             error = "it allows too many things at one point; an object may have about 500 optional properties"
         return error and f"the schema cannot be enforced: {error.splitlines()[0][:300]}"
 
     def allowed(self) -> NDArray[np.bool_]:
-        """For each token id. After a failure it allows the stop tokens, so that a sampler has something to draw."""
+        """Returns a mask over token ids. After a failure it allows the stop tokens, so that a sampler can draw one."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-        allowed[self._own_end : self._own_end + 1] = False  # a padded vocabulary has room for it
+        allowed[self._own_end : self._own_end + 1] = False  # a padded vocabulary includes it
         if self._matcher.is_accepting() or self._matcher.is_stopped():
             allowed[list(self._stops)] = True
         return allowed
@@ -47,7 +47,7 @@ class Constraint:
                 self._matcher.consume_token(token)
 
     def acceptable(self, drafts: list[int]) -> list[int]:
-        """The leading drafts that fit, short of any stop token, which `rewind` could not take back."""
+        """Returns the leading drafts that fit, short of any stop token, which `rewind` could not take back."""
         end = next((index for index, token in enumerate(drafts) if token in self._stops), len(drafts))
         return [] if self._matcher.is_stopped() else drafts[: self._matcher.validate_tokens(drafts[:end])]
 
@@ -60,10 +60,10 @@ Constraints = dict[int, Constraint]
 
 
 class GrammarCompiler:
-    """Safe to call from several threads."""
+    """Compiles and caches grammars. It is safe to call from several threads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        """Indexing the vocabulary holds the GIL for about a second, so it is done now and not beside live streams."""
+        """Indexes the vocabulary now, and not beside live streams, since that holds the GIL for about a second."""
         self.vocab_size = checkpoint.vocab_size
         self.unavailable_reason: str | None = None
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
@@ -73,7 +73,7 @@ class GrammarCompiler:
             self.unavailable_reason = f"structured output does not work with this model's tokenizer: {error}"
 
     def constraints(self, job: Job) -> Constraints:
-        """Each choice's, brought up to the tokens that it has already."""
+        """Returns each choice's constraint, advanced over the tokens that it has generated already."""
         start = self._compiled(job.sampling.grammar)
         stops, constraints = job.sampling.stop_token_ids, {}
         for choice, generated in job.choices.items():

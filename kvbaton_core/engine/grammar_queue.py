@@ -23,7 +23,7 @@ class _Entry:
 
 
 class GrammarQueue:
-    """For the engine's thread only. A job with no grammar passes straight through."""
+    """Starts each job once its grammar is compiled, or at once if it has none. It is for the engine's thread only."""
 
     def __init__(self, compiler: GrammarCompiler, abort: Callable[[str, int | None], None]) -> None:
         self._compiler = compiler
@@ -33,11 +33,11 @@ class GrammarQueue:
 
     @property
     def new_jobs(self) -> int:
-        """Those that the engine does not count yet."""
+        """The number of waiting jobs that the engine does not count yet."""
         return sum(bool(entry.start and not entry.first_tokens) for entry in self._entries.values())
 
     def why_not(self, job: Job) -> str | None:
-        """Any thread may call this one."""
+        """Returns why the job's grammar cannot be enforced, or None. Any thread may call this one."""
         return self._compiler.unavailable_reason if job.sampling.grammar else None
 
     def add(self, job: Job, start: Start) -> None:
@@ -45,7 +45,7 @@ class GrammarQueue:
         self.resume(job.id, {}, start)
 
     def reserve(self, job: Job) -> None:
-        """The grammar is compiled while the KV travels."""
+        """Starts compiling the job's grammar, so that this overlaps the KV transfer."""
         if job.sampling.grammar:
             self._entries[job.id] = _Entry(self._threads.submit(self._compiler.constraints, job))
 
@@ -66,7 +66,7 @@ class GrammarQueue:
         return True
 
     def start_ready(self) -> list[JobEvent]:
-        """Returns a refusal for each job whose grammar failed."""
+        """Starts the jobs whose grammars are compiled. Returns a refusal for each one whose grammar failed."""
         refusals: list[JobEvent] = []
         for job_id, entry in list(self._entries.items()):
             if entry.start and entry.constraints.done():
@@ -80,7 +80,7 @@ class GrammarQueue:
         return Refused(job_id, failure, unsupported=True)
 
     def wait_briefly(self) -> bool:
-        """For an engine with nothing to run. Returns whether it should step again."""
+        """Lets an idle engine wait a moment for a grammar. Returns whether it should step again."""
         awaited = [entry.constraints for entry in self._entries.values() if entry.start]
         if awaited:
             wait(awaited, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)

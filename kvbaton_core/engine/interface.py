@@ -1,4 +1,4 @@
-"""The seam between a worker's services and the thing that runs the model."""
+"""The interface between a worker's services and its engine, which runs the model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,10 +24,10 @@ class EngineStats:
     tokens_recomputed: int = 0
     preemptions: int = 0
     work: tuple[int, int, int, int] = field(default=(0, 0, 0, 0), compare=False)
-    """What steps take their time over: prompt tokens, their pairs in attention, streams' tokens, and their context."""
+    """The totals that step time depends on: prefill tokens, their attention pairs, decode tokens, and their context."""
 
     def count_work(self, start: int, end: int, prompt_length: int, furthest: int) -> int:
-        """Counts a pass over a range of a sequence that had once reached `furthest`. Returns the tokens redone."""
+        """Counts a pass over a token range. Returns how many tokens it recomputed: those below `furthest`."""
         again = max(0, min(end, furthest) - start)
         self.tokens_recomputed += again
         self.prompt_tokens_computed += max(0, min(end, prompt_length) - start)
@@ -40,11 +40,11 @@ class EngineStats:
 
 
 class Engine(Protocol):
-    """Not thread-safe: `EngineLoop` makes every call from its one thread.
+    """Runs jobs on a model. It is not thread-safe: `EngineLoop` makes every call from its one thread.
 
-    A job enters in one of three ways: `add` runs it whole, `prefill` runs its prompt for another worker, and
-    `reserve`, `commit` and `resume` take it over from one. A job with a grammar starts to run at the first step
-    after that is compiled.
+    A job enters in one of three ways: `add` runs prefill and decode, `prefill` runs only the prompt, and
+    `reserve`, `commit` and `resume` take it over for decode. A job with a grammar starts to run at the first step
+    after its grammar is compiled.
     """
 
     kv_format: KvFormat
@@ -56,14 +56,14 @@ class Engine(Protocol):
     step_tokens: int
     """The most prompt tokens in one step."""
     pace: Pace
-    """Lowers `step_tokens` while there are streams. The engine only reads it."""
+    """Shrinks prefill chunks below `step_tokens` while streams are decoding. The engine only reads it."""
 
     @property
     def passes_in_flight(self) -> int:
         """The passes that have been launched, and that a later step will collect."""
 
     def why_not(self, job: Job) -> str | None:
-        """Names a sampling option that this engine cannot honour. Unlike the rest, any thread may call it."""
+        """Returns why this engine cannot honour the job's sampling options, or None. Any thread may call this one."""
 
     def add(self, job: Job) -> None: ...
 
@@ -74,13 +74,13 @@ class Engine(Protocol):
         """Returns the pages of a `prefill` job or of a reservation, if it has any."""
 
     def reserve(self, job: Job) -> int | None:
-        """Sets pages aside for the prompt. Returns how many tokens are cached already, or None if there is no room."""
+        """Reserves pages for the prompt. Returns how many tokens are cached already, or None if too few are free."""
 
     def commit(self, job_id: str, end: int) -> None:
         """Notes that a reservation's pages have the KV up to `end`, and caches them. An unknown id is ignored."""
 
     def resume(self, job_id: str, first_tokens: dict[int, int]) -> None:
-        """Carries on with these choices. Whatever KV has not been committed is recomputed."""
+        """Starts decoding these choices from their first tokens. Whatever KV has not been committed is recomputed."""
 
     def abort(self, job_id: str, choice: int | None = None) -> None:
         """Ends one choice or the whole job, and frees its pages. An unknown id is ignored."""
@@ -93,7 +93,7 @@ class Engine(Protocol):
         """
 
     def take_cache_changes(self) -> dict[bytes, bool]:
-        """The block hashes that were stored (True) or evicted (False) since the last call."""
+        """Returns the block hashes that were stored (True) or evicted (False) since the last call."""
 
     def stats(self) -> EngineStats: ...
 

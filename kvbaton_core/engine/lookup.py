@@ -1,4 +1,4 @@
-"""Guesses how a text goes on, from where its last few tokens occurred before."""
+"""Prompt lookup (n-gram) drafting: proposes the tokens that followed an earlier occurrence of the last few."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ _KIND = {length: max(kind for kind in _FIRST_CHANCES if kind <= length) for leng
 
 
 class PromptLookup:
-    """It checks a guess against every token that follows, drafted or not. So finding that guesses fail is free."""
+    """Drafts for one sequence. It scores a guess for every token, drafted or not, so spotting failure is free."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._text = "".join(map(chr, tokens))  # a character for each token, so that searching is one call into C
@@ -27,7 +27,7 @@ class PromptLookup:
             self._matched, self._source = self._search()
 
     def guesses(self, most: int) -> Iterator[tuple[int, float]]:
-        """The next tokens, each with the chance that it and all before it are right."""
+        """Yields the next tokens, each with the chance that it and all before it are right."""
         chance, period = 1.0, len(self._text) - self._source
         for ahead in range(most if self._matched else 0):
             kind = _KIND[min(self._matched + ahead, len(_KIND))]
@@ -35,7 +35,7 @@ class PromptLookup:
             yield ord(self._text[self._source + ahead % period]), chance
 
     def _search(self) -> tuple[int, int]:
-        """How many of the last tokens occurred before, and where the latest such occurrence ends."""
+        """Returns how many of the last tokens occurred before, and where the latest such occurrence ends."""
         text, found = self._text, (0, 0)
         for length in reversed(_FIRST_CHANCES):
             start = text.rfind(text[-length:], 0, len(text) - 1)

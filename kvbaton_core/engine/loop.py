@@ -23,12 +23,12 @@ _LEAST_IMPORT_SECONDS = 0.0005
 
 
 class EngineLoop:
-    """Commands run on the engine's thread between steps, in the order given. Listeners run on the event loop."""
+    """Steps an engine. Commands run on its thread between steps, in order, and listeners run on the event loop."""
 
     engine: Engine
     """Other threads may read its fixed attributes, and must leave the rest to commands."""
     stats: EngineStats
-    """As of the last step or command."""
+    """The engine's counters, as of the last step or command."""
 
     def __init__(self) -> None:
         self.before_each_step: list[Command] = []
@@ -43,7 +43,7 @@ class EngineLoop:
 
     @classmethod
     async def start(cls, load: Callable[[], Engine], metered: bool = False) -> Self:
-        """The engine is loaded on the thread that will run it, since CUDA keeps its current stream by thread.
+        """Loads the engine on the thread that will run it, since CUDA keeps its current stream by thread.
 
         If `metered`, its steps are timed from a warm-up on, and `engine.pace.rates` follows them.
         """
@@ -64,7 +64,7 @@ class EngineLoop:
         await self.engine.kv_memory.close()
 
     def refusal(self, job: Job, answer_tokens: int) -> Refused | None:
-        """For a job that could not get that far here, even with every page to itself."""
+        """Returns a refusal if the job's options are unsupported, or it would not fit even with every page free."""
         if reason := self.engine.why_not(job):
             return Refused(job.id, reason, unsupported=True)
         if (needed := len(job.prompt) + answer_tokens) > self.engine.context:
@@ -75,7 +75,10 @@ class EngineLoop:
         self._commands.put(command)
 
     def submit_import(self, command: Command) -> None:
-        """Queues a command that may wait for a later step. These keep their order, but others overtake them."""
+        """Queues a command that commits received KV. Imports run in order, within a time budget for each step.
+
+        So one may wait for a later step, and plain commands may run before it.
+        """
         self._imports.append(command)
         self.wake()
 
@@ -84,7 +87,7 @@ class EngineLoop:
         self.submit(lambda engine: None)
 
     def call(self, command: Callable[[Engine], T]) -> asyncio.Future[T]:
-        """Like `submit`, with the result. Cancelling the future does not withdraw the command."""
+        """Submits a command and returns a future of its result. Cancelling the future does not withdraw the command."""
         future: asyncio.Future[T] = self._event_loop.create_future()
 
         def resolve(result: T) -> None:
@@ -95,7 +98,7 @@ class EngineLoop:
         return future
 
     def listen(self, job_id: str, listener: Report) -> None:
-        """A listener gets one call for each step, however many jobs it listens to."""
+        """Sends a job's events to `listener`, which gets one call for each step however many jobs it listens to."""
         self._listeners[job_id] = listener
 
     def release(self, job_id: str) -> None:
@@ -153,7 +156,7 @@ class EngineLoop:
                 self.engine.pace.rates = self._meter.rates
 
     def _run_imports(self) -> None:
-        """Runs at least one, and more while the step's budget lasts."""
+        """Runs at least one queued import, and more while the step's budget lasts."""
         deadline = time.monotonic() + max(_LEAST_IMPORT_SECONDS, _IMPORT_SHARE * self.engine.pace.rates.base)
         while self._imports:
             self._imports.popleft()(self.engine)
@@ -171,7 +174,7 @@ class EngineLoop:
             self.on_event_loop(self.on_cache_changes, changes)
 
     def _run_commands(self, wait: bool) -> bool:
-        """Returns False when it is time to stop. Commands that arrive meanwhile wait, or a step might never come."""
+        """Runs the commands queued so far, and returns False to stop. Later ones wait, or a step might never come."""
         for _ in range(max(self._commands.qsize(), wait)):
             self._busy_since = None
             command = self._commands.get()

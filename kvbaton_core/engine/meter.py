@@ -1,4 +1,4 @@
-"""Keeps a worker's `StepRates` true to its own steps."""
+"""Times a worker's steps, and fits its `StepRates` to them."""
 
 import time
 from collections import deque
@@ -13,7 +13,7 @@ from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.rates import StepRates
 
 _WINDOW_SECONDS = 0.2  # a pass that is collected late makes the next look short, so single passes mislead
-# Spreads, as shares of the figure in question.
+# Standard deviations, as shares of the figure in question.
 _NOISE = 0.1  # of one window
 _FIRST_DEVIATION = (0.3, 0.3, 2.0, 1.0, 1.0)  # of each rate after the warm-up, which hardly shows attention
 _OWN_DRIFT = 0.005  # of each rate, from one window to the next
@@ -52,7 +52,7 @@ class PassTimer:
 
 
 class StepMeter:
-    """A Kalman filter. Traffic may show only one kind of step for hours, and it forgets nothing about the others."""
+    """Fits the rates with a Kalman filter, which keeps what it knows of one kind of step while it sees only others."""
 
     def __init__(self, first: StepRates) -> None:
         self.rates = first
@@ -78,7 +78,7 @@ class StepMeter:
         return cls(StepRates(lone_step - per_stream, per_token, attention[0], per_stream, attention[1]))
 
     def note(self, counted: tuple[int, ...], seconds: float) -> None:
-        """`counted` has what each rate is for, in their order: steps, prompt tokens, pairs, streams and context."""
+        """Records a timing. `counted` is in the rates' order: steps, prompt tokens, pairs, streams and context."""
         self._counted += counted
         self._seconds += seconds
         if self._seconds >= _WINDOW_SECONDS:
@@ -97,7 +97,7 @@ class StepMeter:
 
 
 def _probe(engine: Engine, jobs: int) -> tuple[int, float, float]:
-    """The prompt tokens, the time to read them, and the time of a step of streams. No job fills a page to cache."""
+    """Runs a batch and returns its prompt tokens, prefill time and decode step time. No job fills a page to cache."""
     length = max(1, min(_PROBE_PROMPT, engine.kv_format.block_size - _PROBE_ANSWER, engine.context - _PROBE_ANSWER))
     for number in range(jobs):
         name = f"probe-{jobs}-{number}"

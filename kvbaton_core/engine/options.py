@@ -13,7 +13,7 @@ class BuiltinOptions:
     step_tokens: int = 256
     device: str = "cpu"
     dtype: str = "float32"
-    """Of the arithmetic, and of the KV unless `kv_dtype` is set."""
+    """The dtype of the arithmetic, and of the KV unless `kv_dtype` is set."""
     threads: int = 1
     kernels: bool = False
     """Whether the compiled CPU kernels run the model, rather than PyTorch."""
@@ -21,7 +21,7 @@ class BuiltinOptions:
     int8: bool = False
     """Whether the weights are rounded to 8 bits as they load. It needs the kernels."""
     draft_tokens: int = 0
-    """The most guessed tokens that a step checks for one stream."""
+    """The most draft tokens that a step verifies for one stream."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class VllmOptions:
     arguments: dict[str, Any]
     """For vLLM's `EngineArgs`."""
     threads: int | None = 1
-    """For each rank. None leaves it to vLLM, which on a GPU loads with many and serves with one."""
+    """Per rank. None leaves it to vLLM, which on a GPU loads with many and serves with one."""
     on_gpu: bool = False
     moves_kv: bool = True
     direct: bool = False

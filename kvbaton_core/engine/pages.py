@@ -1,4 +1,4 @@
-"""Who holds which KV page, and the prefix cache over them. Pages are plain integers here."""
+"""The KV block manager: page reference counts, and the prefix cache over them. Pages are plain integers here."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -7,12 +7,12 @@ _RESERVED_SHARE = 0.5
 
 
 def may_reserve(pages: int, reserved_already: int, page_count: int) -> bool:
-    """Pages that wait for KV do no work, so together they get only a share of the pool. One job may take it all."""
+    """Returns whether a reservation is allowed. Reserved pages do no work, so they are capped. A lone job is exempt."""
     return reserved_already == 0 or reserved_already + pages <= _RESERVED_SHARE * page_count
 
 
 class PagePool:
-    """A page is held (by one sequence or several), cached (full, unheld and evictable) or blank."""
+    """Allocates pages. Each is held (by one sequence or several), cached (full, unheld and evictable) or blank."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -36,7 +36,7 @@ class PagePool:
         return len(self._page_of)
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        """The cached pages for as many leading blocks as there are. It does not hold them."""
+        """Returns the pages of the longest cached prefix, without holding them."""
         pages = []
         for block_hash in hashes:
             if block_hash not in self._page_of:
@@ -56,7 +56,7 @@ class PagePool:
         return [*shared, *taken]
 
     def release(self, pages: Sequence[int]) -> None:
-        # The last block goes first in line for eviction: a block is of no use without those before it.
+        # The last block is evicted first: a block is of no use without those before it.
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page] > 0:
@@ -67,7 +67,7 @@ class PagePool:
                 self._blank.append(page)
 
     def publish(self, page: int, block_hash: bytes) -> int:
-        """Caches a page that has filled up. Returns the page to use from now on, which is its twin if it has one."""
+        """Caches a page that has filled up. Returns the page to use from now on: a cached duplicate, if any."""
         duplicate = self._page_of.get(block_hash)
         if duplicate is None:
             self._page_of[block_hash] = page

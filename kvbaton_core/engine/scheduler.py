@@ -22,7 +22,7 @@ class Work:
     sequence: Sequence
     count: int
     drafts: tuple[int, ...] = ()
-    """Guesses at the tokens after those, to be computed along with them."""
+    """Draft tokens that follow those, to be verified in the same pass."""
 
     @property
     def samplers(self) -> list[Sequence]:
@@ -44,11 +44,11 @@ class Sample:
     logprob: float | None = None
     top_logprobs: dict[int, float] = field(default_factory=dict)
     accepted: tuple["Sample", ...] = ()
-    """The drafts that proved right, which come before this token."""
+    """The accepted draft tokens, which come before this token."""
 
 
 class Scheduler:
-    """A sequence is waiting (holds no page), running, or parked (holds pages for a transfer, in or out)."""
+    """Plans each step. A sequence is waiting (holds no page), running, or parked (holds pages for a KV transfer)."""
 
     sequence_type = Sequence
 
@@ -70,7 +70,7 @@ class Scheduler:
         self._running: list[Sequence] = []  # oldest first
         self._reserved: dict[str, Sequence] = {}
         self._jobs: dict[str, list[Sequence]] = {}  # every sequence that is not a follower
-        self._priority: deque[Sequence] = deque()  # prompts that may overtake, running or waiting
+        self._priority: deque[Sequence] = deque()  # prompts with priority, running or waiting
         self._priority_step = False
         self._short_of_pages = False
         self._stats = EngineStats()
@@ -85,7 +85,7 @@ class Scheduler:
         self._stats = EngineStats()
 
     def lead(self, job_id: str) -> Sequence | None:
-        """The sequence that holds the job's prompt."""
+        """Returns the job's lead: the sequence that holds its prompt, and that its other choices fork from."""
         return self._jobs[job_id][0] if job_id in self._jobs else None
 
     def add(self, job: Job, constraints: Constraints | None = None, prefill_only: bool = False) -> None:
@@ -142,14 +142,14 @@ class Scheduler:
         return plan
 
     def budget(self, most: int, streams: int, context: int, running: Iterable[Sequence]) -> int:
-        """A prompt's tokens cost more the deeper they lie, and one that has yet to start may be cached to its end."""
+        """Returns the step's prefill budget. Deeper tokens cost more, and a waiting prompt may be cached to its end."""
         depth = next((each.computed for each in running if each.pending > 1), None)
         if depth is None:
             depth = len(self._waiting[0].tokens) if self._waiting else 0
         return self.pace.budget(most, streams, context, depth, len(self._waiting))
 
     def grow(self, sequence: Sequence) -> list[Sequence]:
-        """Finds a running sequence the page for its next token. Returns those that were preempted for it."""
+        """Allocates the page for a running sequence's next token. Returns the sequences that were preempted for it."""
         preempted = []
         while 0 < len(sequence.pages) < self._pages_for(len(sequence.tokens)):
             if page := self.pool.acquire(new=1):
@@ -161,7 +161,7 @@ class Scheduler:
         return preempted
 
     def plan(self, running: list[Sequence], budget: int) -> StepPlan:
-        """Every stream in `running` gets its next token. Prompts share the budget, in order of arrival."""
+        """Plans a decode token for each stream in `running`, then prefill chunks within `budget`, oldest first."""
         self._short_of_pages = False
         plan = StepPlan([Work(each, 1) for each in running if each.pending == 1])
         # Prompts with priority get a short step of their own, but never two in a row, so the others still move.
@@ -225,21 +225,21 @@ class Scheduler:
         return sequence
 
     def _add_drafts(self, plan: StepPlan) -> None:
-        """A step with a prompt in it is bound by arithmetic already, and gets none."""
+        """Adds draft tokens to a decode-only step. A step with prefill is compute-bound already, and gets none."""
         streams = [work.sequence for work in plan.work]
         if not all(each.pending == 1 and each.generated_count and not each.prefill_only for each in streams):
             return
         drafts = choose_drafts(streams, self._draft_tokens, self.pace.rates)
         for work in plan.work:
             if guessed := drafts.get(sequence := work.sequence):
-                # Guesses take no page that a stream or a prompt may need.
+                # Drafts take no page that a stream or a prompt may need.
                 lacking = self._pages_for(len(sequence.tokens) + len(guessed)) - len(sequence.pages)
                 if lacking > 0 and not self._short_of_pages:
                     sequence.pages += self.pool.acquire(new=lacking, spare=len(streams)) or []
                 work.drafts = tuple(guessed[: len(sequence.pages) * self._block_size - len(sequence.tokens)])
 
     def _accept_drafts(self, work: Work, accepted: tuple[Sample, ...]) -> list[JobEvent]:
-        """The KV of the other drafts lies beyond `computed`, where the next step overwrites it."""
+        """Appends the accepted drafts. The KV of the rest lies beyond `computed`, where the next step overwrites it."""
         sequence = work.sequence
         tokens = [self._append(sequence, sample) for sample in accepted]
         self.advance(sequence, sequence.computed + len(accepted))
@@ -265,7 +265,7 @@ class Scheduler:
         self._waiting.appendleft(sequence)
 
     def _fork(self, lead: Sequence) -> None:
-        """Once the prompt is in, the other choices share its full pages and each gets a copy of the partial one."""
+        """Starts the other choices once the prompt has its KV. They share its full pages, and copy the partial one."""
         prompt_length = len(lead.job.prompt)
         if lead.computed < prompt_length:
             return
@@ -321,7 +321,7 @@ class Scheduler:
 
 
 def _add_prefills(plan: StepPlan, prompts: Iterator[Sequence], budget: int) -> bool:
-    """Takes prompts only while the budget lasts. Returns whether it took any."""
+    """Adds a prefill chunk for each prompt while the budget lasts. Returns whether it added any."""
     left = budget
     while left and (sequence := next(prompts, None)):
         if not sequence.started:

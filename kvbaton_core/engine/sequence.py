@@ -24,7 +24,7 @@ class Sequence:
     """The job's other choices. They hold nothing until this one has the prompt's KV to share."""
     started: bool = False
     constraint: Constraint | None = None
-    """It has seen every generated token."""
+    """The grammar's state, which has seen every generated token."""
     lookup: PromptLookup | None = None
     """Made when the sequence is first drafted for."""
     _hashes: list[bytes] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Which guessed tokens are worth a place in a step."""
+"""Speculative decoding: chooses the draft tokens that are worth verifying in a step."""
 
 from kvbaton_core.engine.lookup import PromptLookup
 from kvbaton_core.engine.sequence import Sequence
@@ -11,9 +11,9 @@ _NEAR_THE_KNEE = 0.5
 
 
 def choose_drafts(streams: list[Sequence], most: int, rates: StepRates) -> dict[Sequence, list[int]]:
-    """Takes the likeliest first, while each raises the tokens that the step is expected to give in a second.
+    """Returns each stream's drafts. It takes the likeliest first, while each raises the expected tokens per second.
 
-    A step that mostly reads weights has room for long shots. One that is bound by arithmetic has room for none.
+    A memory-bound step can afford unlikely drafts, and a compute-bound one can afford none.
     """
     rates = rates if rates.base else _UNMEASURED
     if len(streams) > 1 and len(streams) * max(rates.per_stream, rates.per_token) >= _NEAR_THE_KNEE * rates.base:

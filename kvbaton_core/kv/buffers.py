@@ -1,4 +1,4 @@
-"""Host memory for KV on its way: a fixed ring of buffers, and a cursor over a chunk that lies in several."""
+"""Host memory for KV in transit: a fixed ring of buffers, and a cursor over a chunk that lies in several."""
 
 import weakref
 from collections import deque

@@ -1,4 +1,4 @@
-"""A range of one prompt's KV, with the header that proves what it is."""
+"""A KV chunk: a token range of one prompt's KV, with a header that gives its prompt, format and checksum."""
 
 import asyncio
 from dataclasses import asdict, dataclass, fields
@@ -21,7 +21,7 @@ class TransferError(Exception):
 class KvChunk:
     header: pb.KvHeader
     buffers: list[KvBytes]
-    """Its bytes, in order. Where they are cut means nothing."""
+    """Its bytes, in order. The boundaries between buffers mean nothing."""
 
     async def seal(self) -> None:
         """Writes the size and the checksum into the header."""
@@ -46,7 +46,7 @@ class ChunkFiller:
         for target in self._cursor.take(len(data)):
             piece, data = data[: len(target)], data[len(target) :]
             self._digest.update(piece)
-            np.copyto(target, np.frombuffer(piece, np.uint8))  # which, unlike a memoryview's copy, lets go of the GIL
+            np.copyto(target, np.frombuffer(piece, np.uint8))  # unlike a memoryview's copy, this releases the GIL
 
     def verify(self) -> None:
         if self._cursor.remaining:

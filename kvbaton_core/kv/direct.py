@@ -66,7 +66,7 @@ class DirectMemory(KvMemory, services.PagesServicer):
     def __init__(self, kv_format: KvFormat, puller: Puller, peering: Peering, pull_seconds: float) -> None:
         super().__init__(kv_format)
         self.meter = LinkMeter()
-        """Of the pulls. The transport's own would count the wait for a handshake and for steps."""
+        """Times the pulls alone. The transport's meter would also count the wait for a handshake and for steps."""
         self._puller = puller
         self._metadata = peering.metadata
         self._channels = Channels(peering)
@@ -126,7 +126,7 @@ class DirectMemory(KvMemory, services.PagesServicer):
             raise TransferError(error.details()) from None
 
     async def _finish(self, pull: Future[Pulled]) -> Pulled:
-        """Returns the pull's result, or gives up on it. One that has begun cannot be called back, so polls go on."""
+        """Returns the pull's result, or gives up on it. A started pull cannot be cancelled, so polls go on."""
         await asyncio.wait([self._polls.start(self._poll(pull))], timeout=self._pull_seconds)
         if pull.cancel() or not pull.done():
             raise TransferError(f"NIXL did not finish the pull within {self._pull_seconds:g} s")

@@ -35,7 +35,7 @@ class KvFormat:
     window_page_bytes: int = 0
     """The part of `page_bytes` that is in sliding-window layers, which send only the last `window_tokens`."""
     state_bytes: int = 0
-    """Of the state-space layers, whose state is sent once however long the prompt is."""
+    """The size of the state-space layers' state, which is sent once however long the prompt is."""
 
     @property
     def shards(self) -> int:

@@ -32,7 +32,7 @@ def to_frames(chunk: KvChunk) -> Iterator[bytes]:
 
 
 async def read_chunk(frames: AsyncIterator[bytes], accept: Accept) -> KvChunk:
-    """Reads a call's chunk into the buffers that `accept` gives, and verifies it. One on loan is left to the caller."""
+    """Reads a call's chunk into the buffers that `accept` gives, and verifies it. The caller reads a NIXL loan."""
     header = _header_in(await anext(frames, b""))
     chunk = KvChunk(header, accept(header))
     if not header.HasField("loan"):
@@ -44,14 +44,14 @@ async def read_chunk(frames: AsyncIterator[bytes], accept: Accept) -> KvChunk:
 
 
 def frames_handler(method: Callable[[Any, Context], AsyncIterator[bytes]], request: type[Message]) -> Any:
-    """For a method that yields frames as bytes, which the generated handlers do not take."""
+    """Returns a gRPC handler for a method that yields frames as bytes, which the generated handlers do not take."""
     return grpc.unary_stream_rpc_method_handler(cast("Any", method), request.FromString)
 
 
 async def call_for_frames(
     channel: grpc.aio.Channel, method: str, request: Message, metadata: tuple[tuple[str, str]]
 ) -> AsyncGenerator[bytes, None]:
-    """Closing it ends the call."""
+    """Calls a streaming method and yields its frames as bytes. Closing the generator cancels the call."""
     stream: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(method)
     call = stream(request.SerializeToString(), metadata=metadata)
     try:
@@ -73,7 +73,7 @@ def _header_in(frame: bytes) -> pb.KvHeader:
 
 
 def _data_in(frame: bytes) -> memoryview:
-    """Empty for any other kind of frame."""
+    """Returns a data frame's payload without copying it, or an empty view for any other kind of frame."""
     for offset in range(2, min(len(frame), 6) + 1):
         if frame[:offset] == _DATA_TAG + _varint(len(frame) - offset):
             return memoryview(frame)[offset:]

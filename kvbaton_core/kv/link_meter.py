@@ -1,4 +1,4 @@
-"""How fast KV has been arriving."""
+"""Measures the bandwidth at which KV has been arriving."""
 
 import time
 from collections import deque
@@ -8,14 +8,14 @@ _LEAST_BYTES = 512 << 10  # a smaller chunk's time is mostly that of the call, a
 
 
 class LinkMeter:
-    """The bytes of the last chunks, over the time in which at least one of them was on its way."""
+    """Divides the bytes of the last chunks by the time in which at least one of them was in flight."""
 
     def __init__(self) -> None:
         self._transfers: deque[tuple[float, float, int]] = deque(maxlen=_CHUNKS_KEPT)
 
     @property
     def bytes_per_second(self) -> float:
-        """0 until something has been measured."""
+        """The measured bandwidth, or 0 until there is a measurement."""
         seconds, counted_to = 0.0, float("-inf")
         for began, ended, _ in sorted(self._transfers):
             seconds += max(0.0, ended - max(began, counted_to))
@@ -31,6 +31,6 @@ class LinkMeter:
             self._transfers.append((began, ended, size_bytes))
 
     def restart(self, size_bytes: int, began: float, ended: float) -> None:
-        """Forgets all but this trip."""
+        """Replaces all measurements with this one."""
         self._transfers.clear()
         self._transfers.append((began, ended, size_bytes))

@@ -1,4 +1,4 @@
-"""The seam between an engine and a transfer: the engine names pages, and its `KvMemory` moves their bytes."""
+"""The interface between an engine and a transfer: the engine names pages, and its `KvMemory` moves their bytes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -49,7 +49,7 @@ class KvMemory(ABC):
         self.host_regions = [self.ring.memory]
         """The allocations in which its buffers usually lie."""
         self.wake: Callable[[], None] = lambda: None
-        """Gets a step from an idle engine, for a memory whose copies start and end in steps. The loop sets it."""
+        """Makes an idle engine step, for a memory whose copies start and end in steps. The loop sets it."""
 
     def size_bytes(self, span: PageSpan) -> int:
         """Returns the size of a span's KV."""

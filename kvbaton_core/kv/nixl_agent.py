@@ -28,7 +28,7 @@ _Extent = tuple[int, int]
 
 
 def ucx_environment(kv_host: str, on_gpu: bool = False) -> dict[str, str]:
-    """Left alone, UCX listens on every interface, and it has no way to check the cluster's token."""
+    """Returns variables that confine UCX. By default it listens everywhere, and it cannot check the cluster's token."""
     if is_loopback(kv_host):  # shared memory only, so nothing listens at all
         peer_failures = {"UCX_SYSV_ERROR_HANDLING": "y", "UCX_POSIX_ERROR_HANDLING": "y"}  # which NIXL insists on
         transports = "sm,self,cuda_ipc,cuda_copy" if on_gpu else "sm,self"
@@ -147,7 +147,7 @@ def _extent(buffer: KvBytes) -> _Extent:
 
 
 def _pair_up(loan: pb.Loan, buffers: list[KvBytes]) -> tuple[list[_Extent], list[_Extent]]:
-    """Cuts our buffers and the lender's at the same places, as NIXL needs."""
+    """Returns our extents and the sender's, split at the same offsets, as NIXL needs."""
     cursor, ours, theirs = Cursor(buffers), [], []
     if sum(loan.sizes) != cursor.remaining or len(loan.sizes) != len(loan.addresses):
         raise TransferError("a chunk's loan does not have the size that its header gives")

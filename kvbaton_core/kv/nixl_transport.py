@@ -1,4 +1,4 @@
-"""KV through NIXL: the header comes over gRPC, and the receiver reads the bytes out of the sender's memory.
+"""KV through NIXL: the header comes over gRPC, and the receiver reads the bytes from the sender's memory (a loan).
 
 A sender that has no NIXL answers the same call with the bytes, so any two workers can pair.
 """
@@ -31,5 +31,5 @@ class NixlTransport(GrpcTransport):
         self._agent.close()
 
     async def _borrow(self, chunk: KvChunk) -> None:
-        await uninterrupted(self._agent.read(chunk.header.loan, chunk.buffers))  # a read cannot be called back
+        await uninterrupted(self._agent.read(chunk.header.loan, chunk.buffers))  # a read cannot be cancelled
         await chunk.verify()

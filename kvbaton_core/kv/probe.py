@@ -12,7 +12,7 @@ from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.tasks import discard, within
 
 PROBE = "probe"
-"""In place of a job's id."""
+"""The job id that asks for filler."""
 
 # The first round opens connections, and the last but one touches the memory that the last will use.
 _ROUND_BYTES = (1 << 16, 1 << 18, 1 << 20, 4 << 20, 32 << 20, 32 << 20)
@@ -64,11 +64,11 @@ async def probe_link(transport: Transport, peer: KvSource) -> None:
         # A short round may have been held up by something else, or let through as a burst; two long ones were not.
         if len(rounds) > 2 and all(ended - began > _LONG_ENOUGH_SECONDS for _, began, ended in rounds[-2:]):
             break
-    transport.meter.restart(*max(rounds[-2:], key=lambda trip: trip[0] / (trip[2] - trip[1])))
+    transport.meter.restart(*max(rounds[-2:], key=lambda each: each[0] / (each[2] - each[1])))  # bytes per second
 
 
 async def _fetch(transport: Transport, peer: KvSource, tokens: int) -> int:
-    """Returns the bytes that came. It does not wait for a read that hangs, which holds nothing but its own buffer."""
+    """Fetches filler and returns its size. It abandons a read that hangs, which holds nothing but its own buffer."""
     sink = _Discard(transport.memory)
 
     async def drain() -> None:

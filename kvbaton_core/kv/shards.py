@@ -49,10 +49,8 @@ class ShardedMemory(KvMemory):
         return [np.frombuffer(pb.ShardTickets(tickets=tickets).SerializeToString(), np.uint8)]
 
     async def write(self, span: PageSpan, buffers: list[KvBytes]) -> None:
-        tickets, ranks = (
-            pb.ShardTickets.FromString(b"".join(buffer.data for buffer in buffers)).tickets,
-            self._ranks(span),
-        )
+        tickets = pb.ShardTickets.FromString(b"".join(buffer.data for buffer in buffers)).tickets
+        ranks = self._ranks(span)
         if self.format.replicated:  # one copy crosses the network, and the other ranks take theirs from that
             first, *ranks = ranks
             (pulled,) = await _on_ranks([self._pull(first, tickets[0], span, pass_on=len(ranks))])
@@ -150,7 +148,7 @@ class ShardEndpoint:
         def accept(header: pb.KvHeader) -> list[KvBytes]:
             if header.size_bytes != (expected := self._memory.size_bytes(span)):
                 raise TransferError(f"a shard of {header.size_bytes} bytes came instead of {expected}")
-            header.checksum = ticket.checksum  # which came with the proof of what the chunk is
+            header.checksum = ticket.checksum  # the ticket came in a chunk whose header was checked
             return self._memory.buffers_for(span, expected)
 
         frames = call_for_frames(self._peers.to(ticket.address), f"/{_SERVICE}/Take", ticket, self._metadata)

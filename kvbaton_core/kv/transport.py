@@ -1,4 +1,4 @@
-"""The seam between a decode worker and the way KV reaches it."""
+"""The interface through which a decode worker fetches KV, whether by gRPC, NIXL or Ray."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from kvbaton_core.kv.memory import KvMemory
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.tasks import stop_all
 
-# An event loop handles all that has arrived before it asks for more. With fewer calls, the two ends take turns.
+# An event loop handles all that has arrived before it asks for more. With fewer in flight, the two ends take turns.
 _CHUNKS_IN_FLIGHT = 8
 
 Accept = Callable[[pb.KvHeader], list[KvBytes]]
@@ -48,9 +48,9 @@ class Transport(ABC):
         self.memory = memory
 
     async def fetch(self, source: KvSource, start: int, end: int, into: Destination) -> AsyncGenerator[int, None]:
-        """Yields how far the KV is stored, after each chunk. Raises `TransferError`.
+        """Fetches a token range, and after each chunk yields the token up to which KV is stored.
 
-        Once it has ended or been closed, nothing more is written to the destination's buffers.
+        Raises `TransferError`. Once it has ended or been closed, nothing more is written to the destination's buffers.
         """
         in_flight: deque[asyncio.Task[pb.KvHeader]] = deque()
         try:
@@ -74,7 +74,7 @@ class Transport(ABC):
         """Fills one chunk's buffers and verifies them. If cancelled, it ends only when it has stopped writing."""
 
     def lend(self, buffers: list[KvBytes]) -> pb.Loan | None:
-        """Says where peers can read these buffers, if they can."""
+        """Returns a loan that lets a peer read these buffers in place, or None if this transport cannot lend them."""
         return None
 
     @abstractmethod

@@ -23,7 +23,7 @@ _Options = list[tuple[str, int]]
 
 
 def _both_ends(silence_seconds: float) -> _Options:
-    """gRPC answers pings from threads of its own, so a long forward pass is not taken for a dead peer."""
+    """Returns size and keepalive options. gRPC's own threads answer pings, so a long forward pass trips no timeout."""
     interval_ms = round(silence_seconds * 1000 / 3)
     return [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -35,7 +35,7 @@ def _both_ends(silence_seconds: float) -> _Options:
 
 
 def channel_options(silence_seconds: float = _CLIENT_SILENCE_SECONDS) -> _Options:
-    """A call fails once the other end has been silent for that long."""
+    """Returns channel options under which a call fails once the other end has been silent for that long."""
     return [
         *_both_ends(silence_seconds),
         ("grpc.enable_http_proxy", 0),  # or a user's https_proxy would capture loopback traffic
@@ -57,7 +57,7 @@ def new_server(
     share_port: bool = False,
     silence_seconds: float = _CLIENT_SILENCE_SECONDS,
 ) -> grpc.aio.Server:
-    """gRPC shares ports unless told not to, and a stranger on the port would silently take half of the calls."""
+    """Returns a server that owns its port. gRPC's default is to share, and a stranger would take half of the calls."""
     options = [
         *_both_ends(silence_seconds),
         ("grpc.http2.min_ping_interval_without_data_ms", round(silence_seconds * 1000 / 15)),
@@ -72,7 +72,7 @@ def header(context: Context, name: str) -> str:
 
 
 def when_call_ends(context: Context, action: Callable[[], None]) -> None:
-    """Unlike a `finally` in a streaming handler, this also runs at once if the call is cancelled during a write."""
+    """Runs `action` when the call ends. Unlike a handler's `finally`, it runs at once on a cancel during a write."""
     callback: Any = lambda _: action()  # noqa: E731 - gRPC's type stubs accept no ordinary function here
     context.add_done_callback(callback)
 
@@ -82,7 +82,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def split_address(address: str) -> tuple[str, int] | None:
-    """None unless it is HOST:PORT."""
+    """Returns the host and port, or None unless the address is HOST:PORT."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         return None
@@ -97,19 +97,19 @@ def is_loopback(host: str) -> bool:
 
 
 def rdma_ports() -> list[str]:
-    """This host's active ones, as UCX names them."""
+    """Returns this host's active RDMA ports, as UCX names them."""
     states = sorted(_RDMA_DEVICES.glob("*/ports/*/state"))
     return [f"{state.parents[2].name}:{state.parent.name}" for state in states if "ACTIVE" in state.read_text()]
 
 
 def free_port(host: str, port: int, flag: str) -> int:
-    """The port itself if nothing listens on it, or some free one for 0."""
+    """Returns the port itself, or some free one for 0. Raises if it is in use."""
     with listen(host, port, flag) as probe:
         return int(probe.getsockname()[1])
 
 
 def listen(host: str, port: int, flag: str, share_port: bool = False) -> socket.socket:
-    """`flag` is the one that sets the port, for the error message."""
+    """Returns a listening socket. `flag` is the one that sets the port, for the error message."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=2048, reuse_port=share_port)

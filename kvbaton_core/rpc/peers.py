@@ -28,7 +28,7 @@ class Peering:
     kv_host: str = "127.0.0.1"
     """Where other workers fetch KV from it."""
     hang_seconds: float = 30
-    """The supervisor's patience. Peers have a third of it, so streams move well before a process is replaced."""
+    """The supervisor's timeout for a hung process. Peers wait a third of it, so streams move before it is replaced."""
 
     @property
     def metadata(self) -> tuple[tuple[str, str]]:
@@ -38,7 +38,7 @@ class Peering:
         return new_server(interceptors=[_TokenInterceptor(self.token)], silence_seconds=self.hang_seconds / 3)
 
     def open_channel(self, address: str, bulk: bool = False) -> grpc.aio.Channel:
-        """A bulk channel has a connection of its own, tuned for large messages."""
+        """Opens a channel. A bulk one has a connection of its own, tuned for large messages."""
         options = channel_options(self.hang_seconds / 3) + (BULK_OPTIONS if bulk else [])
         return grpc.aio.insecure_channel(address, options)
 

@@ -15,7 +15,7 @@ WHERE_IT_IS = "~/.ray/auth_token on the machine that deployed the cluster"
 
 
 def find_secret() -> str | None:
-    """Looks where Ray does, in the same order."""
+    """Returns the secret, or None. It looks where Ray does, in the same order."""
     if given := os.environ.get("RAY_AUTH_TOKEN", "").strip():
         return given
     try:
@@ -27,7 +27,7 @@ def find_secret() -> str | None:
 
 
 def find_or_make_secret() -> str:
-    """Where it cannot be saved the cluster still serves, but no other process can administer it."""
+    """Returns the secret, or makes one. If that cannot be saved, no other process can administer the cluster."""
     if found := find_secret():
         return found
     made, path = secrets.token_hex(32), _path()
@@ -40,12 +40,12 @@ def find_or_make_secret() -> str:
 
 
 def derive(secret: str, purpose: Literal["admin", "redis", "workers"]) -> str:
-    """Each use gets its own token, so that overhearing one opens nothing else."""
+    """Returns the token for one purpose. Each has its own, so that overhearing one opens nothing else."""
     return hmac.new(secret.encode(), f"kvbaton {purpose}".encode(), "sha256").hexdigest()
 
 
 def same(given: str, expected: str) -> bool:
-    """In constant time."""
+    """Compares two tokens in constant time."""
     return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
 
 

@@ -46,7 +46,7 @@ def pack_events(events: Iterable[JobEvent]) -> pb.JobEvents:
 
 
 def unpack_events(message: pb.JobEvents) -> list[JobEvent]:
-    """In a rollout, a newer worker may send kinds that this release does not know."""
+    """Returns the events, less any of an unknown kind, which a newer worker may send during a rollout."""
     return [_unpack_event(event) for event in message.events if event.WhichOneof("kind")]
 
 

@@ -61,7 +61,7 @@ class ModelConfig:
 
     @property
     def parameter_count(self) -> int:
-        """Of the matrices alone: norms and biases are too small to matter for memory."""
+        """The parameters in the matrices alone: norms and biases are too small to matter for memory."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
         return self.hidden_size * (self.layers * (attention + 3 * self.mlp_size) + embeddings)

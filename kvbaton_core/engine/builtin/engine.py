@@ -66,7 +66,7 @@ class BuiltinEngine:
         return samples
 
     def _refuse_failed_grammars(self, sampled: list[Sequence], events: list[JobEvent]) -> list[JobEvent]:
-        """A grammar that has failed allows only a stop token, which must not pass for the end of the answer."""
+        """Replaces a job's events with a refusal if its grammar failed, so its stop token is not taken for a finish."""
         failures = {
             each.job.id: each.constraint.failure for each in sampled if each.constraint and each.constraint.failure
         }

@@ -17,7 +17,7 @@ LAYOUT = "keys[layer,head,dim,token] values[layer,head,token,dim]"
 
 
 class KvCache:
-    """`keys` is [page, layer, head, dim, token] and `values` is [page, layer, head, token, dim].
+    """The paged KV cache. `keys` is [page, layer, head, dim, token] and `values` is [page, layer, head, token, dim].
 
     In both, attention then accumulates along the last axis, so the CPU kernels never sum across a vector's lanes.
     A page travels as its keys and then its values, and a partial one leaves out its unused slots.
@@ -89,7 +89,7 @@ def _zeros(shape: tuple[int, ...], device: str) -> Tensor:
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
-    """Zeros that start on a cache line, and cost no memory until they are written to."""
+    """Returns zeros that start on a cache line, and cost no memory until they are written to."""
     memory = np.zeros(size + 64, np.uint8)
     offset = -memory.ctypes.data % 64
     return memory[offset : offset + size]

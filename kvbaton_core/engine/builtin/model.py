@@ -16,7 +16,7 @@ class Span:
     pages: list[int]
     wants_logits: bool
     drafts: int = 0
-    """How many of the last tokens are guesses. Logits are then wanted for each, and for the token before them."""
+    """How many of the last tokens are drafts. Logits are then wanted for each, and for the token before them."""
 
     @property
     def logit_rows(self) -> int:
@@ -25,4 +25,4 @@ class Span:
 
 class Model(Protocol):
     def forward(self, spans: list[Span]) -> NDArray[np.float32]:
-        """Logits for the last `logit_rows` tokens of each span, in order. The caller may write to the rows."""
+        """Returns logits for the last `logit_rows` tokens of each span, in order. The caller may write to the rows."""

@@ -32,7 +32,7 @@ def sample(logits: Scores, sequence: Sequence) -> Sample:
 
 
 def verify(rows: list[Scores], sequence: Sequence, drafts: tuple[int, ...]) -> Sample:
-    """Draws each token just as a step of its own would, for as long as the one before it was the draft.
+    """Verifies drafts: samples each row as a step of its own would, until a token differs from its draft.
 
     A draft only decides whether the next row of logits is of use, so it cannot change the answer.
     """

@@ -15,7 +15,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @dataclass(frozen=True, slots=True)
 class LayerWeights:
-    """Matrices are [outputs, inputs]. Those that read the same input are stacked, to make one product of them."""
+    """One layer's tensors. Matrices are [outputs, inputs], and those with one input are stacked for one product."""
 
     attention_norm: Tensor
     qkv: Tensor
@@ -30,7 +30,7 @@ class LayerWeights:
 
 
 class Weights:
-    """Tensors keep the dtype that they are stored in, unless one is given."""
+    """Loads tensors from safetensors files. They keep the dtype that they are stored in, unless one is given."""
 
     def __init__(
         self, files: list[Path], config: ModelConfig, dtype: torch.dtype | None = None, device: str = "cpu"
@@ -53,7 +53,7 @@ class Weights:
         return self._read("model.norm.weight", self._config.hidden_size)
 
     def head(self) -> Tensor | None:
-        """None when the model uses its embeddings for this."""
+        """Returns the LM head, or None if it is tied to the embeddings."""
         config, name = self._config, "lm_head.weight"
         if config.tied_embeddings and name not in self._file_of:
             return None

@@ -7,7 +7,7 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch, 
 
 
 class CacheEvents(NullEventPublisher):
-    """Requests are hashed by kvbaton's own function, so the hashes in the events are the router's.
+    """Tracks which blocks are cached. kvbaton's own function hashes the requests, so the hashes are the router's.
 
     vLLM reports a block once for each group of layers, and for each copy that a group holds. A block is in the index
     while every one of `groups` holds a copy.

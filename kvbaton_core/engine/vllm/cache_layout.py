@@ -27,7 +27,7 @@ class CacheLayout:
         self.block_sizes: list[int] = [layers[0].block_size for layers in self._groups]
         self.is_state = [isinstance(layers[0], MambaSpec) for layers in self._groups]
         self.page_bytes = [sum(map(_page_bytes, layers)) for layers in self._groups]
-        """Of one page in each group, on one rank."""
+        """The size of one page in each group, on one rank."""
 
     @property
     def is_replicated(self) -> bool:
@@ -74,7 +74,7 @@ class CacheLayout:
         return "" if direct else self._why_not_one_page_table()
 
     def _why_not_one_page_table(self) -> str:
-        """kvbaton's own connector moves a cache in which one list of pages holds every layer of every token."""
+        """Returns why kvbaton's own connector cannot move it: one page table must hold every layer of every token."""
         if MambaSpec in self._kinds:
             return f"its state-space layers keep a state in place of pages ({_USE_NIXL})"
         if self._kinds & _KEEP_THE_LATEST:
@@ -99,7 +99,7 @@ def _layer_specs(group: Any) -> list[Any]:
 
 
 def _page_bytes(spec: Any) -> int:
-    """A state travels without the padding that makes its page as large as an attention layer's."""
+    """Returns the bytes of a page that travel. A state goes without its padding to an attention page's size."""
     return int(spec.state_content_size_bytes if isinstance(spec, MambaSpec) else spec.page_size_bytes)
 
 

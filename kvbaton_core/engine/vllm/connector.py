@@ -36,7 +36,7 @@ class KvbatonConnector(PageHolds, KVConnectorBase_V1, SupportsHMA):
         self.layers = kv_caches
 
     def whole_pages(self) -> WholePages:
-        """vLLM keeps all layers in one allocation, and its config says where each page of each layer is."""
+        """Returns the cache as opaque pages. vLLM keeps all layers in one allocation, and its config says where."""
         cache, regions = self._kv_cache_config, []
         (group,) = cache.kv_cache_groups
         for tensor in cache.kv_cache_tensors:
@@ -58,6 +58,6 @@ class KvbatonConnector(PageHolds, KVConnectorBase_V1, SupportsHMA):
         return _NothingToDo()
 
     def _skip(self, *arguments: Any, **keywords: Any) -> None:
-        """Pages are copied on other threads, whatever the step is doing."""
+        """Does nothing, since pages are copied on other threads whatever the step is doing."""
 
     update_state_after_alloc = start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _skip

@@ -29,7 +29,7 @@ class _Run:
 
     job: Job
     requests: dict[int, Request]
-    """Those that have not finished, by choice."""
+    """The unfinished requests, by choice."""
     started: bool = False
     prefill_only: bool = False
     first_tokens: list[JobEvent] = field(default_factory=list)
@@ -73,7 +73,7 @@ class VllmEngine:
 
     @property
     def passes_in_flight(self) -> int:
-        """While a request waits for pages, vLLM queues empty passes, which do not count."""
+        """The launched passes, less the empty ones that vLLM queues while a request waits for pages."""
         return sum(scheduled.total_num_scheduled_tokens > 0 for _, scheduled, _ in self._core.batch_queue or ())
 
     def warm_up(self) -> None:
@@ -94,7 +94,7 @@ class VllmEngine:
         self._exports.settle(self.passes_in_flight)
         results = [output for batch in (outputs or {}).values() for output in batch.outputs]
         report([event for output in results for event in self._note_output(output)])
-        # A step that only preempted, or only collected the step before it, may have made room for more.
+        # A step that only preempted, or only collected the step before it, may have freed pages for more.
         moved = bool(in_flight or self.passes_in_flight) or self._stats != before
         return moved or self._priority_steps.is_priority_step or self._grammars.wait_briefly()
 

@@ -25,7 +25,7 @@ class Exports:
             self._in_flight[-1].append((table, pages, end))
 
     def settle(self, passes_in_flight: int) -> None:
-        """Counts the tokens of the passes that have ended. Even a cache hit waits, since it may be on one in flight."""
+        """Settles the tokens of finished passes. Even a cache hit waits: a running pass may be writing it."""
         while len(self._in_flight) > passes_in_flight:
             for table, pages, end in self._in_flight.popleft():
                 table.pages, table.tokens = pages, end

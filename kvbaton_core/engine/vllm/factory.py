@@ -32,7 +32,7 @@ _UNLESS_SET = {
 
 
 def load_engine(checkpoint: Checkpoint, options: VllmOptions) -> "VllmEngine":
-    """Call it on the thread that will step the engine: vLLM remembers the CUDA stream of the thread that starts it."""
+    """Starts vLLM. Call it on the thread that will step the engine, since vLLM keeps that thread's CUDA stream."""
     prepare_environment(options)
     gc.disable()  # importing vLLM makes little garbage, and looking for it takes a fifth of the time
     try:

@@ -14,7 +14,7 @@ _WORD_BITS = 32
 
 
 def constrain(request: Request, constraint: Constraint) -> None:
-    """vLLM then asks it for a mask before each draw, and tells it of each token."""
+    """Attaches the constraint to the request. vLLM asks it for a mask before each draw, and feeds it each token."""
     params = StructuredOutputsParams(grammar="kvbaton")  # never compiled, since the request comes with its grammar
     request.structured_output_request = StructuredOutputRequest(params, _Grammar(constraint))
 
@@ -29,7 +29,7 @@ class MaskAllocator:
         return torch.full((rows, self._words), -1, dtype=torch.int32)
 
     def destroy(self) -> None:
-        """It holds nothing."""
+        """Does nothing, since it holds nothing."""
 
 
 class _Grammar:
@@ -47,5 +47,5 @@ class _Grammar:
         target[: len(packed)], target[len(packed) :] = packed, 0
 
     def is_terminated(self) -> bool:
-        """A stop token ends the request, so no mask is ever needed after the grammar's end."""
+        """Returns False: a stop token ends the request, so no mask is ever needed after the grammar's end."""
         return False

@@ -1,6 +1,6 @@
-"""The pages that a connector holds in vLLM's scheduler: leases on their way out, and reservations on their way in.
+"""The pages that a connector holds in vLLM's scheduler: leases on the prefill side, reservations on the decode side.
 
-A decode worker must say at once whether it has room, so pages are reserved straight from the cache manager, and the
+A decode worker must say at once whether a prompt fits, so pages are reserved straight from the cache manager. The
 request joins vLLM's queue only when its KV is in. The scheduler therefore never waits for a load.
 """
 
@@ -26,7 +26,7 @@ def page_ids(blocks: Blocks) -> list[list[int]]:
 
 
 class PageHolds:
-    """A base class of both connectors, and in use only in the one that vLLM makes for its scheduler."""
+    """Holds pages for leases and reservations. Both connectors inherit it, and only the scheduler's copy uses it."""
 
     _kv_cache_manager: Any
     _kv_cache_config: Any
@@ -87,7 +87,7 @@ class PageHolds:
         ]
 
     def _cached_prefix(self, request: Request) -> tuple[Any, int]:
-        """Returns a hit in whole pages. It needs no state of its own, as long as a later state is to arrive."""
+        """Returns the cache hit, in whole pages. It may lack a state-space state, if a later one is to arrive."""
         manager = self._kv_cache_manager
         blocks, hit, _, lacks_state = manager.get_computed_blocks_for_connector(request)
         usable = min(hit, request.num_tokens - 2) if lacks_state else hit
@@ -99,5 +99,5 @@ class PageHolds:
         return blocks
 
     def _release(self, blocks: Blocks) -> None:
-        """The last pages go first, so that they are evicted first."""
+        """Frees the pages in reverse order, so that the last are evicted first."""
         self._kv_cache_manager.block_pool.free_blocks([block for group in blocks for block in reversed(group)])

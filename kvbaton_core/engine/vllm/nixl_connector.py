@@ -38,7 +38,7 @@ class _Pull:
 
 
 class KvbatonNixlConnector(PageHolds, NixlBaseConnector):
-    """In the scheduler, it is the `Puller` of a `DirectMemory`."""
+    """Pulls KV from device to device. In vLLM's scheduler, it is the `Puller` of a `DirectMemory`."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -72,9 +72,8 @@ class KvbatonNixlConnector(PageHolds, NixlBaseConnector):
         )
 
     def pull(self, span: PageSpan, ticket: PageTicket) -> Future[Pulled]:
-        self._asked.put(
-            pull := _Pull(f"pull/{next(self._numbers)}", ticket, lambda: self._reserved_pages(span, ticket))
-        )
+        pull_id = f"pull/{next(self._numbers)}"
+        self._asked.put(pull := _Pull(pull_id, ticket, lambda: self._reserved_pages(span, ticket)))
         return pull.result
 
     def probe(self, shard_bytes: int, ticket: PageTicket) -> Future[Pulled]:
@@ -139,7 +138,7 @@ class KvbatonNixlConnector(PageHolds, NixlBaseConnector):
         pull.result.set_result(Pulled(shard_bytes, began, last.ended, last.well_timed))
 
     def _reserved_pages(self, span: PageSpan, ticket: PageTicket) -> tuple[Blocks, list[list[int]]]:
-        """Both lists end with the prompt's last page, and the peer's may start earlier, with pages cached here."""
+        """Holds the reserved pages and pairs them with the peer's, from the end: its first ones may be cached here."""
         ours, theirs = self.blocks_of(lead_id(span.job_id), span.start, span.end), [g.pages for g in ticket.groups]
         if not any(ours):
             raise TransferError(f"there is no reservation for job {span.job_id}")

@@ -70,7 +70,7 @@ class NixlRank(NixlPullConnectorWorker):
         super()._read_blocks_for_req(req_id, meta)
 
     def _get_new_notifs(self) -> set[str]:
-        """Drops the readers' notices, since a lease ends with the router's call."""
+        """Drops the decode workers' notifications, since a lease ends with the router's call."""
         self.nixl_wrapper.get_new_notifs()
         return set()
 
@@ -82,7 +82,7 @@ class NixlRank(NixlPullConnectorWorker):
         self._seen_running = dict.fromkeys(self._recving_transfers, now)
 
     def _is_timing_a_probe(self) -> bool:
-        """A step waits briefly for a probe, which on a fast link would otherwise measure the time to the next step."""
+        """Returns whether the step waits for a probe, which on a fast link would otherwise time the next step too."""
         since = time.monotonic() - _PROBE_WAIT_SECONDS
         return any(pull.startswith(PROBE_PREFIX) and self._began[pull] > since for pull in self._recving_transfers)
 

@@ -15,18 +15,18 @@ _LEAST_TEMPERATURE = 0.01  # vLLM raises lower ones to this, with a warning for 
 
 
 def mix(*numbers: int) -> int:
-    """A seed that depends on all of the numbers."""
+    """Returns a seed that depends on all of the numbers."""
     return xxhash.xxh3_64_intdigest(repr(numbers).encode()) >> 1
 
 
 class RequestMaker:
     def __init__(self, block_size: int, runner_takes_seeds: bool) -> None:
-        """vLLM's V2 model runner draws its noise from (seed, position). V1 needs the help in `runner_v1.py`."""
         self._block_size = block_size
+        # vLLM's V2 model runner draws its noise from (seed, position). V1 needs the help in `runner_v1.py`.
         self._runner_takes_seeds = runner_takes_seeds
 
     def make(self, request_id: str, job: Job, choice: int, generated: list[int], max_tokens: int) -> Request:
-        """`generated` becomes output and not prompt, since penalties and `min_tokens` tell the two apart."""
+        """Builds the request. `generated` is output, not prompt, since penalties and `min_tokens` tell them apart."""
         params = self._sampling_params(job, choice, generated, max_tokens)
         request = Request(request_id, job.prompt, params, None, block_hasher=partial(self._new_hashes, job))
         request.priority = -1 if job.priority else 0  # to vLLM, less is sooner
@@ -57,7 +57,7 @@ class RequestMaker:
         )
 
     def _new_hashes(self, job: Job, request: Request) -> list[bytes]:
-        """The cache is keyed as the router keys it, tenant included."""
+        """Returns the block hashes that the request lacks, computed as the router computes them, tenant included."""
         known = request.block_hashes or job.prompt_hashes(self._block_size)
         tokens = request.all_token_ids[len(known) * self._block_size :]
         new = hash_blocks(known[-1] if known else job.cache_root, tokens, self._block_size)

@@ -19,7 +19,7 @@ from kvbaton_core.kv.memory import PageTable
 class _Reservation:
     job: Job
     dummy: Request
-    """vLLM files pages under a request's id, so the real request inherits them by taking this one's."""
+    """Owns the pages for now. vLLM files them by request id, so the real request inherits them by taking this id."""
     received: int
 
 
@@ -97,7 +97,7 @@ class Reservations:
             copy.result()
 
     def _fork(self, job_id: str, lead: Request, follower: Request) -> None:
-        """The follower finds the prompt's full pages in the cache, and gets copies of the rest if there is room."""
+        """Gives another choice the prompt's KV: full pages from the cache, and copies of the rest if pages are free."""
         cached = self._connector.reserve(follower, spare_pages=0)
         if cached is not None:
             sources, targets = (

@@ -1,4 +1,4 @@
-"""What vLLM's V1 model runner lacks, above all to carry on another worker's answer. V2 needs none of these."""
+"""What vLLM's V1 model runner lacks, above all to resume another worker's answer. V2 needs none of these."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from kvbaton_core.engine.vllm.requests import HISTORY, SEED, mix
 
 
 def restore_history(runner: Any) -> None:
-    """V1 starts every request with no output, whatever the scheduler's copy of it has."""
+    """Gives a resumed request its earlier output tokens. V1 would start it with none, whatever the scheduler has."""
     add_request = runner.input_batch.add_request
 
     def add_with_history(state: Any) -> Any:
@@ -20,7 +20,7 @@ def restore_history(runner: Any) -> None:
 
 
 def seed_by_position(runner: Any) -> None:
-    """V1 would seed one generator for a request's whole life, which another worker could not pick up midway."""
+    """Seeds each draw by its position. V1 would seed once per request, which another worker could not resume midway."""
     sample, spares = runner._sample, list[torch.Generator]()
 
     def sample_with_seeds(*arguments: Any) -> Any:
@@ -41,7 +41,7 @@ def seed_by_position(runner: Any) -> None:
 
 
 def keep_alternatives_beside_labels(runner: Any) -> None:
-    """If one request names the tokens to report, V1 reports none for the rest of the batch."""
+    """Keeps the rest of a batch's top logprobs, which V1 drops if one request names the tokens to report."""
     gather = runner.sampler.gather_specific_token_logprobs
 
     def gather_for_all(logprobs: torch.Tensor, named: dict[int, list[int]], sampled: torch.Tensor) -> Any:

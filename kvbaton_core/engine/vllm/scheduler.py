@@ -1,4 +1,4 @@
-"""vLLM's schedulers, made to keep the worker's pace, and to say what they scheduled before it runs."""
+"""Additions to vLLM's scheduling: paced chunked prefill, priority, and a report of each step before it runs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,16 +30,16 @@ class ObservedScheduler(Scheduler):
         return output
 
     def make_spec_decoding_stats(self, _stats: None, **counts: Any) -> None:
-        """vLLM's own statistics are off, and this is the one place where it gives them for each request."""
+        """Records a request's draft counts. vLLM's own statistics are off, and only here are they per request."""
         request_id = counts["request_id"]
         drafted = counts["num_draft_tokens"] - (counts["num_invalid_spec_tokens"] or {}).get(request_id, 0)
         self.drafts[request_id] = drafted, counts["num_accepted_tokens"]
 
     def _limit_prompts(self) -> None:
-        """vLLM has one budget for prompts and streams, spent oldest first, so each prompt needs a limit of its own."""
+        """Caps prefill for the step and for each prompt: vLLM spends one budget on prefill and decode, oldest first."""
         holders = (*self.running, *self.kv_holding_waiting)  # a resumed request waits there for its first step
         progress = [(each.num_computed_tokens, each.num_prompt_tokens, each.max_tokens) for each in holders]
-        # On a GPU, a prompt that is read for another worker is still here during its last step. It is no stream.
+        # On a GPU, a prefill-only request is still here during its last step. It is no stream.
         contexts = [computed for computed, prompt, answer in progress if computed >= prompt and answer > 1]
         depths = [computed for computed, prompt, _ in progress if computed < prompt]
         if not (contexts and (depths or self.waiting)):
@@ -56,7 +56,10 @@ class ObservedAsyncScheduler(ObservedScheduler, AsyncScheduler):
 
 
 class PrioritySteps:
-    """Gives the prompts that have priority a step of their own, but never two in a row, so the others still move."""
+    """Gives the prompts that have priority a step of their own, but never two in a row, so the others still move.
+
+    vLLM's own priority policy reorders its queue, but lets a running prompt use up every step.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler

@@ -1,4 +1,4 @@
-"""From options to a running `EngineCore`, and from what that turned out to be to a `KvFormat`."""
+"""Starts vLLM's `EngineCore` from the options, and describes its KV cache as a `KvFormat`."""
 
 import dataclasses
 import json
@@ -58,7 +58,7 @@ def _check_names(arguments: dict[str, Any]) -> None:
 
 
 def _compile_nothing() -> None:
-    """Even in eager mode vLLM compiles a few helpers, and on a CPU each holds up a step while a C++ compiler runs."""
+    """Turns torch.compile off. Even eager vLLM compiles a few helpers, and on a CPU each stalls a step meanwhile."""
     torch.compiler.set_stance("force_eager")
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # for ranks in other processes
 
@@ -87,7 +87,7 @@ def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:
 
 
 def _transfer_config(options: VllmOptions) -> KVTransferConfig:
-    """`kv_both` lets a worker change sides, and turns on the deferred frees that make imports safe."""
+    """Picks the connector. `kv_both` lets a worker change role, and turns on the deferred frees that imports need."""
     if not options.direct:
         return KVTransferConfig(
             kv_connector="KvbatonConnector", kv_connector_module_path=f"{__package__}.connector", kv_role="kv_both"
@@ -106,7 +106,7 @@ def _transfer_config(options: VllmOptions) -> KVTransferConfig:
 
 
 def _exit_on_rank_death() -> None:
-    """The worker is of no more use, and routers notice at once when its process ends."""
+    """Ends the process: the worker is of no more use, and routers notice an exit at once."""
     logger.error("a tensor-parallel rank has died, so its worker stops")
     os._exit(1)
 
@@ -156,7 +156,7 @@ def _describe(core: EngineCore, checkpoint: Checkpoint, options: VllmOptions) ->
 
 
 def _overrides(config: Any) -> str:
-    """The arguments that make one checkpoint give other KV, in pages of the same shape."""
+    """Returns the arguments that make one checkpoint give other KV, in pages of the same shape."""
     model, speculation = config.model_config, config.speculative_config
     found = dict(model.hf_overrides or {})
     if speculation and (speculation.use_eagle() or speculation.uses_draft_model()):

@@ -117,7 +117,7 @@ def _mix(mixed: Floats, weights: Floats, count: int, values: Kv, tables: Ints, s
 
 @kernel
 def _fetch_pages(cache: Kv, tables: Ints, source: Source, block_size: int, strip: int) -> Prefetch:
-    """Pages are read one after another but fetched `STREAMS` side by side. This is a strip's part of that fetch."""
+    """Returns a strip's part of the prefetch. Pages are read one after another but fetched `STREAMS` side by side."""
     table, layer, head = source
     span = STREAMS * block_size
     first, last = table + strip // span * STREAMS, len(tables) - 1

@@ -11,7 +11,7 @@ _ATTENTION_NORM, _QKV, _PLACE, _ATTEND, _OUTPUT, _MLP_NORM, _GATE_UP, _ACTIVATE,
 
 
 def run_pass(model: Parameters, pages: Pages, batch: Batch, work: Workspace, team: Team) -> None:
-    """From the embeddings in `work.hidden` to `batch.logits`. Every thread of the team makes this same call."""
+    """Computes `batch.logits` from the embeddings in `work.hidden`. Every thread of the team makes this same call."""
     layers = len(model.windows)
     while True:
         number, share = take_share(team)

@@ -98,7 +98,7 @@ def _compile(function: Any, signature: Any, folder: Path | None) -> Any:
 
 
 class _FolderAlone(UserProvidedCacheLocator):  # type: ignore[misc]
-    """numba would also go by the source's path and time, and Ray unpacks the same code at a new path for each start."""
+    """Keys numba's cache by folder alone, not by the source's path and time: Ray unpacks it anew for each start."""
 
     @classmethod
     def get_suitable_cache_subpath(cls, py_file: str) -> str:
@@ -109,7 +109,7 @@ class _FolderAlone(UserProvidedCacheLocator):  # type: ignore[misc]
 
 
 def _cache_folder() -> Path:
-    """Named after every source file here, because numba itself watches only the file of the outermost function."""
+    """Returns a folder named by a hash of every source file here, since numba watches only the outermost function's."""
     digest = hashlib.sha256(repr((numba.__version__, cpu_target.target_context.codegen().magic_tuple())).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())

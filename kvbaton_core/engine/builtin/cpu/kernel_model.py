@@ -38,7 +38,7 @@ class KernelModel:
         self._block_tokens = max(1, BLOCK_QUERIES * config.kv_heads // config.heads)
         self._frequencies = np.array(config.rope_frequencies, np.float32)
 
-        # The largest tensors go first, while there is most room to hold one twice.
+        # The largest tensors go first, while there is most memory free to hold one twice.
         packer = Packer(int8)
         self._embeddings = packer.pack(weights.embeddings())
         self._head = self._embeddings if (head := weights.head()) is None else packer.pack(head)
@@ -65,7 +65,7 @@ class KernelModel:
         return batch.logits[:, : self._config.vocab_size]
 
     def _describe(self, spans: list[Span]) -> tuple[Ints, Batch]:
-        """The token of each row, and the rest of what the pass needs to know about the rows."""
+        """Returns the token of each row, and the rest of what the pass needs to know about the rows."""
         tables: list[int] = []
         wanted: list[list[_Row]] = []
         others: list[list[_Row]] = []
@@ -119,7 +119,7 @@ class KernelModel:
 def _load_layers(
     config: ModelConfig, weights: Weights, packer: Packer, head: PackedMatrix
 ) -> tuple[Parameters, dict[str, list[PackedMatrix]]]:
-    """Also returns the matrices that own the memory to which the parameters point."""
+    """Packs every layer. Returns the parameters, and the matrices that own the memory to which they point."""
     matrices: dict[str, list[PackedMatrix]] = defaultdict(list)
     vectors: dict[str, list[Floats]] = defaultdict(list)
     for index in range(config.layers):

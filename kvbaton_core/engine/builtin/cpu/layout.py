@@ -17,7 +17,7 @@ BLOCK_QUERIES = 48
 
 
 class Parameters(NamedTuple):
-    """Each array is indexed by layer first. A bias or norm that the model lacks has rows of length 0."""
+    """The model's weights, each indexed by layer first. A bias or norm that the model lacks has rows of length 0."""
 
     attention_norm: Floats
     """Has one more row than there are layers: the final norm."""

@@ -33,11 +33,11 @@ class PackedMatrix:
 
     @property
     def outputs(self) -> int:
-        """With the zeros that fill the last panel."""
+        """The number of outputs, with the zeros that fill the last panel."""
         return self.values.shape[1] * LANES
 
     def describe(self) -> tuple[int, ...]:
-        """The fields of `MATRIX`. They hold a bare address, so this object must outlive them."""
+        """Returns the fields of `MATRIX`. They hold a bare address, so this object must outlive them."""
         return (self.values.data_ptr(), _ENCODINGS[self.values.dtype], *self.values.shape[:3])
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:

@@ -10,7 +10,7 @@ _BFLOAT16_STEP = 1 << 16  # in the bits of a float32
 
 
 def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers as [output, group, input], and bfloat16 scales as [output, group].
+    """Returns whole numbers as [output, group, input], and bfloat16 scales as [output, group].
 
     A scale has so few bits that its products with them are exact in float32.
     """

@@ -18,7 +18,7 @@ _MACHINES = ("x86_64", "aarch64", "arm64")
 
 
 def why_not_kernels(config: ModelConfig, block_size: int, int8: bool = False) -> str | None:
-    """A short phrase that says what stands in the way, or None if nothing does."""
+    """Returns a short phrase that says why the kernels cannot run the model, or None if they can."""
     sizes = {
         "hidden size": config.hidden_size,
         "MLP size": config.mlp_size,

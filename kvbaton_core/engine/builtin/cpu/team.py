@@ -28,13 +28,13 @@ class Share(NamedTuple):
 
 
 def new_team(size: int) -> Team:
-    """Good for one pass."""
+    """Returns a team with fresh counters, good for one pass."""
     return Team(size, np.zeros(_FINISHED + 1, np.int64))
 
 
 @kernel
 def take_share(team: Team) -> tuple[int, Share]:
-    """The next stage and share that no thread has taken."""
+    """Claims the next stage and share that no thread has taken."""
     ticket = _increment(team.counters, _TAKEN)
     return ticket // team.size, Share(ticket % team.size, team.size)
 
@@ -55,7 +55,7 @@ def finish_share(team: Team) -> None:
 
 @kernel
 def portion(count: int, share: Share) -> tuple[int, int]:
-    """The start and end of this share's part of `count` items."""
+    """Returns the start and end of this share's part of `count` items."""
     return count * share.number // share.of, count * (share.number + 1) // share.of
 
 

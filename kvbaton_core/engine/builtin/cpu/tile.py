@@ -68,7 +68,7 @@ class Tile(NamedTuple):
     left: Strided
     right: Strided
     encoding: int
-    """Of `right`. Weights in 16 bits need an even depth, and those in 8 whole groups."""
+    """The encoding of `right`. Weights in 16 bits need an even depth, and those in 8 whole groups."""
     add: bool
     prefetch: Prefetch
 
@@ -80,7 +80,7 @@ def multiply_tile(call: Call, tile: Value) -> None:
 
 @primitive(types.void)
 def multiply_page_tile(call: Call, cache: Value, tile: Value) -> None:
-    """All that attention needs, at a fraction of the code to compile. The type of `cache` gives the encoding."""
+    """Multiplies only the tiles that attention needs, with far less to compile. `cache`'s type gives the encoding."""
     encoding = FLOAT32 if call.argument_types[0].dtype == types.float32 else FLOAT16
     _emit_variants(call, tile, {encoding: 1}, _NARROW_SHAPES)
 
@@ -157,7 +157,7 @@ def _read_floats(call: Call, tile: Tile, offsets: list[Value], inputs_per_turn: 
 
 
 def _read_groups(call: Call, tile: Tile, offsets: list[Value], inputs_per_turn: int, high_halves: Value) -> Columns:
-    """Weights are scaled before they are multiplied, and not sums after, since a second set of sums would not fit."""
+    """Yields 8-bit weights, already scaled. Scaling the sums would need a second set of them, which would not fit."""
     builder, turns = call.builder, GROUP // inputs_per_turn
     with cgutils.for_range(builder, builder.udiv(tile.depth, INT64(GROUP))) as group:
         first = builder.mul(group.index, INT64(GROUP))

@@ -49,12 +49,12 @@ def emit_splat(call: Call, scalar: Value, lanes: int = LANES) -> Value:
 
 
 def emit_multiply_add(call: Call, left: Value, right: Value, addend: Value) -> Value:
-    """Fused where the processor can. `llvm.fma` would become a library call for each lane where it cannot."""
+    """Emits a multiply-add, fused if the processor can. Where it cannot, `llvm.fma` is a library call for each lane."""
     return call.llvm(f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, addend)
 
 
 def emit_element_pointer(call: Call, array: Value, index: tuple[Value, ...], pointee: Any) -> Value:
-    """For a primitive whose arguments start with an array and an index into it."""
+    """Emits an element's address, for a primitive whose arguments start with an array and an index into it."""
     array_type = call.argument_types[0]
     fields = call.context.make_array(array_type)(call.context, call.builder, array)
     pointer = cgutils.get_item_pointer(call.context, call.builder, array_type, fields, index)
@@ -90,7 +90,7 @@ def scatter(call: Call, array: Value, *index_stride_vector: Value) -> None:
 
 
 def _emit_float16_bits(call: Call, vector: Value) -> Value:
-    """The nearest finite float16, ties to even. Not every processor has an instruction for it."""
+    """Emits the bits of the nearest finite float16, ties to even. Not every processor has an instruction for it."""
     builder = call.builder
     size = call.llvm(f"llvm.fabs.v{LANES}f32", FLOATS, vector)
     size = builder.select(builder.fcmp_ordered("<", size, FLOATS(_LARGEST_FLOAT16)), size, FLOATS(_LARGEST_FLOAT16))

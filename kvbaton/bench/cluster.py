@@ -64,15 +64,14 @@ class Cluster:
         }
 
     def unpredictable(self) -> Self:
-        """The same open cluster, asked for answers so random that speculation finds nothing to guess."""
+        """Returns the same open cluster, asked for answers so random that speculation finds nothing to draft."""
         other = copy(self)
         other._temperature = 2
         return other
 
     async def generate(self, prompt: list[int], output_tokens: int, into: Reply | None = None) -> Reply:
-        request = generate_request(
-            prompt, "", {"max_tokens": output_tokens, "temperature": self._temperature, "ignore_eos": True}
-        )
+        sampling = {"max_tokens": output_tokens, "temperature": self._temperature, "ignore_eos": True}
+        request = generate_request(prompt, "", sampling)
         call, reply = self._inference.Generate(request, metadata=self._connection.metadata), into or Reply()
         try:
             async for chunk in call:
@@ -94,7 +93,7 @@ class Cluster:
     async def pinned(
         self, placement: str, worker_ids: Sequence[str] = (), targets: Targets | None = None, step_tokens: int = 0
     ) -> AsyncIterator[None]:
-        """The router lets go of the pin when the call ends, so even a killed command leaves none behind."""
+        """Pins the router's placement meanwhile. The pin ends with its call, so even a killed command leaves none."""
         request = pb.PinRequest(placement=placement, worker_ids=worker_ids, step_tokens=step_tokens)
         if targets:
             request.ttft_seconds, request.tpot_seconds = targets.ttft, targets.tpot
@@ -109,7 +108,7 @@ class Cluster:
             call.cancel()
 
     async def scale(self, prefill: int, decode: int, show: Callable[[str], None]) -> None:
-        """Returns when this router sees the new pools."""
+        """Resizes the pools, and returns when this router sees the new sizes."""
         await self._scale(pb.ScaleRequest(prefill=prefill, decode=decode), show)
         await self.wait_for_pools(prefill, decode)
 
@@ -131,7 +130,7 @@ class Cluster:
 
 
 def as_running(kind: WorkerKind, status: dict[str, Any]) -> WorkerKind:
-    """A profile may be of a cluster with other settings."""
+    """Returns the kind with the running cluster's step settings, since the profiled one may have had others."""
     worker = status["workers"][0]
     return replace(kind, step_tokens=worker["step_tokens"], gap_growth=worker.get("gap_growth", 0))
 

@@ -1,4 +1,4 @@
-"""A sweep's record on disk, from which it can carry on."""
+"""A sweep's record on disk, from which it can resume."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -6,11 +6,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from kvbaton.reports.files import write_text
+from kvbaton.reports.shared import duration
+from kvbaton.workloads.workload import Targets
 from kvbaton_core.checkpoint import read_json
 from kvbaton_core.errors import SetupError
 
 VERSION = 1
 _NAME = "sweep-journal.json"
+
+
+def stored_targets(targets: Targets) -> str:
+    """Returns the targets as a journal holds them. `--resume` compares this text, so its wording is fixed."""
+    limits = f"a first token in {duration(targets.ttft)} and {duration(targets.tpot)} per token"
+    return f"{limits}, for {100 * targets.attainment:g}% of requests"
 
 
 @dataclass(slots=True)

@@ -35,7 +35,7 @@ class LoadSpec:
     concurrency: int | None = None
     """If set, that many clients each send their next request when their last one ends."""
     skips_idle: bool = False
-    """The clock jumps to the next arrival whenever no request is open, which changes no request's company."""
+    """The clock jumps to the next arrival whenever no request is open, which changes no request's batch."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +98,7 @@ class _Generator:
             await self._send(request, time.monotonic())
 
     async def _send(self, request: Request, due: float) -> None:
-        """Its times count from when it was due, so a generator that is late cannot hide a queue."""
+        """Sends one request. Its times count from when it was due, so a generator that is late cannot hide a queue."""
         outcome, targets = Outcome(due - self._began, request.input_tokens, request.output_tokens), self._load.targets
         self._outcomes.append(outcome)
         prompt = self._prompts.make(request)
@@ -124,7 +124,7 @@ class _Generator:
         self._ended += 1
 
     def _grouped(self, error: str) -> str:
-        """Errors that differ only in their figures count as one, under the first one's words."""
+        """Returns the first error that differs from this one only in its figures, so that they count as one."""
         return self._errors.setdefault((error[:8], re.sub(r"[\d.,]+", "", error)), error)
 
     async def _sleep_until(self, moment: float) -> None:

@@ -138,7 +138,7 @@ async def _check(response: aiohttp.ClientResponse) -> None:
 
 
 def _read_event(event: dict[str, Any], reply: Reply) -> bool:
-    """Returns whether it ends the answer."""
+    """Adds a streamed event to the reply. Returns whether it ends the answer."""
     if event.get("error"):
         raise RequestFailedError(f"in the stream: {event['error']!s:.200}")
     if usage := event.get("usage"):

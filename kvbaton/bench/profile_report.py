@@ -21,7 +21,7 @@ def profile_report(profile: Profile, notes: list[str]) -> Report:
     prefill_rate, decode_rate = (max(row["tokens_per_second"] for row in rows) for rows in (prefills, decodes))
     alone = decodes[0]["tokens_per_second"]
     verdict = [
-        f"One worker reads up to {figure(prefill_rate)} prompt tokens/s, and writes {figure(alone)} "
+        f"One worker prefills up to {figure(prefill_rate)} tokens/s, and decodes {figure(alone)} "
         f"tokens/s for one stream and up to {figure(decode_rate)} in a batch."
     ]
     if profile.transfer:
@@ -33,10 +33,10 @@ def profile_report(profile: Profile, notes: list[str]) -> Report:
         verdict.append("No transfer was timed: that takes a worker in each pool, and KV that can move.")
     notes = [f"It holds {profile.kv_tokens:,} tokens of KV. The router adds {profile.request_ms:.1f} ms.", *notes]
     if any(profile.crowding):
-        prompts, streams = profile.crowding
-        notes.append(f"Beside a busy worker on its host, prompts take {prompts:.0%} longer and streams {streams:.0%}.")
+        prefill, decode = profile.crowding
+        notes.append(f"Beside a busy worker on its host, prefill takes {prefill:.0%} longer and decode {decode:.0%}.")
     if profile.draft_tokens:
-        notes.append("Steps were timed with nothing to guess. `kvbaton plan --acceptance` adds what speculation gains.")
+        notes.append("Steps were timed with no drafts. `kvbaton plan --acceptance` adds what speculation gains.")
     precision = ", 8-bit weights" * bool(profile.weight_bits) + ", 16-bit KV" * bool(profile.kv_bits)
     basis = f"Measured on {profile.model}, with the {profile.kv_format.engine} engine{precision}."
     tables = [table for table in tables if table.rows]

@@ -38,7 +38,7 @@ class Scope:
 
 @dataclass(slots=True)
 class Measurements:
-    """Of one round."""
+    """The timings of one round."""
 
     steps: Round
     transfers: list[Transfer] = field(default_factory=list)
@@ -102,7 +102,7 @@ class Profiler:
         return measured
 
     def profile(self, rounds: Sequence[Measurements]) -> Profile:
-        """Each point is the median of these rounds."""
+        """Returns the profile in which each point is the median of these rounds."""
         steps, transfers = [each.steps for each in rounds], [point for each in rounds for point in each.transfers]
         return Profile(
             model=self._model,
@@ -128,7 +128,7 @@ class Profiler:
         )
 
     async def _time_transfers(self, measured: Measurements) -> None:
-        """With the prompt cached on the sender, none of the transfer is hidden behind prefill."""
+        """Times KV transfers of prompts that the prefill worker has cached, so that prefill hides none of the time."""
         for tokens in list(measured.steps.prefills)[-_TRANSFER_SIZES:]:
             self._show(f"Transfer: {tokens:,} tokens")
             prompt = self._timer.warm[tokens][-1] if self._worker["role"] == "prefill" else new_prompt(tokens)
@@ -138,7 +138,7 @@ class Profiler:
                 measured.transfers.append(Transfer(tokens=tokens, bytes=reply.transfer_bytes, ms=reply.transfer * 1000))
 
     async def _time_crowding(self, measured: Measurements) -> None:
-        """Two workers on one host may slow each other. Each is timed beside the other, and alone before and after."""
+        """Times how two workers on one host slow each other: each beside the other, and alone before and after."""
         self._show("Both workers at once")
         prefills, step = measured.steps.prefills, min(measured.steps.decodes.values(), default=_CROWDED_PROMPT)
         tokens = max((size for size, seconds in prefills.items() if seconds <= _CROWDED_PROMPT), default=1)

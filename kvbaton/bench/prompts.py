@@ -8,7 +8,7 @@ from kvbaton.workloads.workload import Request, names_its_answer
 
 
 class Prompts:
-    """Token ids are below 256, which suits any vocabulary.
+    """Makes prompts of token ids below 256, which suits any vocabulary.
 
     Each instance makes prompts that no server has seen, so its run starts as if every cache had been emptied.
     """
@@ -31,7 +31,7 @@ class Prompts:
         return prompt[: request.input_tokens]
 
     def note_answer(self, request: Request, tokens: list[int]) -> None:
-        """`tokens` are the prompt and its answer, which the next turn then repeats, unless it has been sent."""
+        """Remembers a prompt and its answer for the next turn to repeat, unless that turn has been sent."""
         if names_its_answer(request, self._block_tokens):
             for index, name in enumerate(request.blocks):
                 if self._start(index + 1) <= len(tokens):

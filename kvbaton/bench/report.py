@@ -11,7 +11,7 @@ from kvbaton.workloads.workload import Targets
 Run = dict[str, Any]
 """A run's figures, with its `rate_rps` or `concurrency`, and how its `generator` fared."""
 
-_LATENCIES = {"ttft": "first token", "tpot": "per token", "gap": "token gap"}
+_LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "gap": "ITL"}
 _LOAD_COLUMNS = (
     Column("load", "load"),
     Column("requests", "requests", ","),
@@ -35,7 +35,7 @@ _RATE_COLUMNS = (
 
 
 def bench_report(runs: Sequence[Run], targets: Targets, setup: dict[str, Any], notes: list[str]) -> Report:
-    """`setup` has the `server`, the `trace`, the `seed` and the `price_per_hour`."""
+    """Builds the report. `setup` has the `server`, the `trace`, the `seed` and the `price_per_hour`."""
     passed = [run for run in runs if run["attainment"] >= targets.attainment]
     best = max(passed, key=_served_rate, default=None)
     goodput, price = _served_rate(best) if best else 0.0, setup["price_per_hour"]
@@ -63,9 +63,8 @@ def bench_report(runs: Sequence[Run], targets: Targets, setup: dict[str, Any], n
 def _verdict(runs: Sequence[Run], best: Run | None) -> list[str]:
     if not best:
         nearest = max(runs, key=lambda run: run["attainment"])
-        return [
-            f"The targets were not met: at {_load(nearest)}, {nearest['attainment']:.0%} of requests were within them."
-        ]
+        share = f"{nearest['attainment']:.0%} of requests were within them"
+        return [f"The targets were not met: at {_load(nearest)}, {share}."]
     share = f"{best['attainment']:.0%} of requests were within the targets"
     if best is max(runs, key=_served_rate):
         return [f"Goodput is at least {figure(_served_rate(best))} requests/s: at {_load(best)}, {share}."]

@@ -10,7 +10,7 @@ class RequestFailedError(Exception):
 
 @dataclass(slots=True)
 class Reply:
-    """Times are `time.monotonic()`, and spans are in seconds. None is for what the server does not say."""
+    """One request's response. Times are `time.monotonic()`, spans are in seconds, and None is for what is not told."""
 
     chunk_times: list[float] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
@@ -27,7 +27,7 @@ class Server(Protocol):
     notes: list[str]
 
     async def describe(self) -> dict[str, Any]:
-        """With its `model` and `address`, once it is known to serve."""
+        """Checks that the server serves, and returns a description with its `model` and `address`."""
 
     async def generate(self, prompt: list[int], output_tokens: int, into: Reply | None = None) -> Reply:
-        """Raises `RequestFailedError`. `into` is filled as the answer comes, for a caller that may not wait for all."""
+        """Streams an answer, or raises `RequestFailedError`. `into` fills as it comes, for callers that stop early."""

@@ -42,18 +42,18 @@ class _Batch:
 
 @dataclass(slots=True)
 class Round:
-    """In seconds."""
+    """One round's step times, in seconds."""
 
     prefills: dict[int, float] = field(default_factory=dict)
     decodes: dict[_Batch, float] = field(default_factory=dict)
     overheads: list[float] = field(default_factory=list)
-    """What the way to the engine and back added to each first token."""
+    """What the trip to the engine and back added to each TTFT."""
 
 
 class StepTimer:
     def __init__(self, server: Server, limits: Limits, show: Callable[[str], None]) -> None:
         self.warm: dict[int, list[list[int]]] = {}
-        """Prompts that the engine has read, by length, the latest last."""
+        """Prompts that the engine has prefilled, by length, the latest last."""
         self._server = server
         self._limits = limits
         self._show = show
@@ -61,7 +61,7 @@ class StepTimer:
         self._round = Round()
 
     async def take_round(self) -> Round:
-        """The first finds how far it is worth going, and the others repeat its points."""
+        """Times every point once. The first round finds how far it is worth going, and the others repeat its points."""
         self._round = Round()
         if self._first:
             for tokens in self._first.prefills:
@@ -117,7 +117,7 @@ class StepTimer:
             raise SetupError("no decode step could be timed, since the answers came in one piece")
 
     async def _decode(self, batch: _Batch) -> float | None:
-        """Over the time in which all of them ran. None if they hardly did."""
+        """Returns the batch's decode step time while all its streams ran, or None if they hardly overlapped."""
         self._show(f"Decode: {batch.streams} streams after {batch.context:,} tokens")
         while len(self.warm.get(batch.context, ())) < batch.streams:
             await self.time_prefill(batch.context)
@@ -153,7 +153,7 @@ def step_seconds(reply: Reply, start: float, end: float) -> float | None:
 
 
 def answer_tokens(step: float) -> int:
-    """Enough to time a step of about that many seconds."""
+    """Returns an answer length that is enough to time a step of about that many seconds."""
     return min(max(round(_POINT_SECONDS / step), _ANSWER_TOKENS[0]), _ANSWER_TOKENS[1])
 
 

@@ -23,7 +23,7 @@ _HOPELESS = 0.5  # of the attainment that is wanted; no higher rate is tried aft
 
 
 class Ratio(NamedTuple):
-    """With no prefill workers, it is the colocated baseline."""
+    """The pool sizes of one layout. With no prefill workers, it is the colocated baseline."""
 
     prefill: int
     decode: int
@@ -66,7 +66,7 @@ class Design:
         return summarise(outcomes[-self.count(rate) :], self.targets)
 
     def turns(self) -> Iterator[tuple[int, Ratio]]:
-        """Every other repeat goes backwards, so that a machine that drifts favours no ratio."""
+        """Yields each repeat and ratio. Every other repeat goes backwards, so that a drifting machine favours none."""
         for repeat in range(self.repeats):
             for ratio in self.ratios[:: -1 if repeat % 2 else 1]:
                 yield repeat, ratio
@@ -80,7 +80,7 @@ class Sweep:
         self._folder = folder
 
     async def run(self, show: Callable[[str], None]) -> None:
-        """It fills the journal, and leaves the pools as it found them however it ends."""
+        """Runs the sweep into the journal, and leaves the pools as it found them however it ends."""
         design, journal = self._design, self._journal
         journal.save(self._folder)
         prefill, decode = journal.pools["prefill"], journal.pools["decode"]

@@ -1,4 +1,4 @@
-"""The report of `kvbaton sweep`."""
+"""The report of `kvbaton sweep`: each layout's goodput, and how sure a few repeats make the ranking."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -28,16 +28,16 @@ _RATE_COLUMNS = (
     Column("rate_rps", "req/s", "figure"),
     Column("attainment", "within\ntargets", ".0%"),
     Column("predicted_attainment", "predicted", ".0%"),
-    Column("ttft_p50_ms", "first token\np50 ms", ",.0f"),
+    Column("ttft_p50_ms", "TTFT\np50 ms", ",.0f"),
     Column("predicted_ttft_p50_ms", "predicted", ",.0f"),
-    Column("tpot_p50_ms", "per token\np50 ms", ",.1f"),
+    Column("tpot_p50_ms", "TPOT\np50 ms", ",.1f"),
     Column("predicted_tpot_p50_ms", "predicted", ",.1f"),
     Column("generator", "generator"),
 )
 
 
 def sweep_report(design: Design, runs: list[Row], setup: Row, notes: list[str]) -> Report:
-    """`setup` has the `server`, the `trace`, each ratio's `predicted` goodput and the `price_per_hour`."""
+    """Builds the report. `setup` has `server`, `trace`, each ratio's `predicted` goodput and `price_per_hour`."""
     by_layout = {ratio.name: [run for run in runs if run["layout"] == ratio.name] for ratio in design.ratios}
     repeats = {name: _goodputs(design, own) for name, own in by_layout.items()}
     layouts = [_layout_row(design, ratio, repeats[ratio.name], setup) for ratio in design.ratios]
@@ -73,7 +73,7 @@ def sweep_report(design: Design, runs: list[Row], setup: Row, notes: list[str]) 
 
 
 def goodput(shares: Sequence[tuple[float, float]], goal: float) -> float:
-    """Where attainment, by rising rate, first falls through the goal. It is 0 if the lowest rate misses."""
+    """Returns the interpolated rate at which attainment first falls below the goal, or 0 if the lowest rate misses."""
     reached, share_there = 0.0, 0.0
     for rate, share in shares:
         if share < goal:
@@ -83,7 +83,7 @@ def goodput(shares: Sequence[tuple[float, float]], goal: float) -> float:
 
 
 def margin(values: Sequence[float]) -> float | None:
-    """Half the 95% confidence interval of their mean."""
+    """Returns half the 95% confidence interval of their mean."""
     if (freedom := len(values) - 1) < 1:
         return None
     factor = _T_95[freedom - 1] if freedom <= len(_T_95) else 1.96 + 2.7 / freedom
@@ -91,7 +91,7 @@ def margin(values: Sequence[float]) -> float | None:
 
 
 def clearly_ahead(leader: Sequence[float], other: Sequence[float]) -> bool:
-    """Repeat by repeat, since each repeat gave both the same arrivals. One repeat can show nothing."""
+    """Returns whether the lead is significant. Repeats are paired, as both had the same arrivals; one shows nothing."""
     leads = [ours - theirs for ours, theirs in zip(leader, other, strict=True)]
     return (doubt := margin(leads)) is not None and mean(leads) > max(doubt, _SMALLEST_LEAD * mean(leader))
 
@@ -127,9 +127,8 @@ def _rate_row(runs: list[Row]) -> Row:
     for prefix, side in (("", "measured"), ("predicted_", "predicted")):
         row[f"{prefix}attainment"] = mean(run[side]["attainment"] for run in runs)
         for name in ("ttft", "tpot"):
-            row[f"{prefix}{name}_p50_ms"] = _mean(
-                run[side][f"{name}_ms"]["p50"] for run in runs if run[side][f"{name}_ms"]
-            )
+            spreads = (run[side][f"{name}_ms"] for run in runs)
+            row[f"{prefix}{name}_p50_ms"] = _mean(spread["p50"] for spread in spreads if spread)
     return row | {"generator": "saturated" if any(run["generator"]["saturated"] for run in runs) else None}
 
 
@@ -169,9 +168,8 @@ def _notes(design: Design, runs: list[Row], setup: Row) -> list[str]:
     ]
     shares = [run["measured"]["split_share"] for run in runs if "colocated" not in run["layout"]]
     if (share := _mean(each for each in shares if each is not None)) is not None and share < 0.95:
-        notes.append(
-            f"Only {share:.0%} of the split layouts' requests were split: the rest found no worker to pair with."
-        )
+        reason = "the rest found no worker to pair with"
+        notes.append(f"Only {share:.0%} of the split layouts' requests were split: {reason}.")
     errors = {error: None for run in runs for error in run["measured"]["errors"]}
     return notes + [f"Counted as a miss: {error}" for error in list(errors)[:5]]
 

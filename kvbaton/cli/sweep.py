@@ -15,7 +15,6 @@ from kvbaton.cli.terminal import Address, ApiKey, Tls, note
 from kvbaton.cli.traffic import Traffic, read_traffic, with_traffic_flags
 from kvbaton.connection import Connection
 from kvbaton.reports.report import Report, figure
-from kvbaton.reports.shared import targets_text
 from kvbaton_core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -115,12 +114,14 @@ def _prefill_counts(given: list[str] | None, workers: int) -> list[int]:
 
 
 def _experiment(flags: dict[str, Any], traffic: Traffic, server: dict[str, Any], ratios: list[Any]) -> dict[str, Any]:
+    from kvbaton.bench.journal import stored_targets
+
     sample = traffic.workload.requests(traffic.rows or _FINGERPRINTED_REQUESTS, 1)
     return {
         "model": server["model"],
         "version": server["versions"],
         "traffic": f"{traffic.workload.name} ({hashlib.sha256(repr(sample).encode()).hexdigest()[:8]})",
-        "target": targets_text(traffic.targets),
+        "target": stored_targets(traffic.targets),
         "ratio": ratios,
         **{name: flags[name] for name in ("rate", "duration", "repeats", "seed")},
     }

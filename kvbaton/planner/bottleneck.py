@@ -19,26 +19,25 @@ class Bottleneck:
     name: str
     detail: str
     pool: Role
-    """The one that more workers would help."""
+    """The pool that more workers would help."""
 
 
 def find_bottleneck(layout: Layout, run: Run, targets: Targets) -> Bottleneck:
-    """`run` is just beyond the layout's goodput, where its targets or its queues begin to give way."""
+    """Returns the bottleneck in a run just beyond the layout's goodput, where its targets begin to be missed."""
     too_long = [outcome for outcome in run.outcomes if outcome.error == TOO_LONG]
     late = [outcome for outcome in run.outcomes if outcome.ttft > targets.ttft and outcome.error != TOO_LONG]
     slow = [outcome for outcome in run.outcomes if outcome.tpot > targets.tpot]
     if len(too_long) > (1 - targets.attainment) * len(run.outcomes):
         share, context = len(too_long) / len(run.outcomes), layout.decode_kind.context
-        return Bottleneck(
-            "context", f"{share:.0%} of requests are longer than the {context:,} tokens that fit", "decode"
-        )
+        detail = f"{share:.0%} of requests are longer than the {context:,} tokens that fit"
+        return Bottleneck("context", detail, "decode")
     if len(slow) > len(late):
         return _of_tpot_misses(layout, run, slow, targets)
     return _of_ttft_misses(layout, run, late, targets)
 
 
 def at_capacity(layout: Layout, request: MeanRequest) -> Bottleneck:
-    """For a layout that meets its targets right up to the rate at which its queues would grow for ever."""
+    """Returns the bottleneck of a layout that meets its targets right up to the rate at which it saturates."""
     if not layout.is_split:
         return Bottleneck("compute", "the workers are at the most that they can get through", "decode")
     prefill_capacity = layout.prefill * prefill_rate(layout.prefill_kind, request)
@@ -57,14 +56,14 @@ def _of_tpot_misses(layout: Layout, run: Run, slow: list[Outcome], targets: Targ
     if run.preemptions >= len(slow) / 2:
         return _memory(layout)
     if mean(outcome.held_up for outcome in slow) >= over_by:
-        return Bottleneck("interference", "prompts hold up the streams that share their steps", "decode")
-    return Bottleneck("decode", "a decode step takes longer than the target for a token", "decode")
+        return Bottleneck("interference", "prefill delays the decode streams that share its steps", "decode")
+    return Bottleneck("decode", "a decode step takes longer than the TPOT target", "decode")
 
 
 def _of_ttft_misses(layout: Layout, run: Run, late: list[Outcome], targets: Targets) -> Bottleneck:
     role: Role = "prefill" if layout.is_split else "decode"
     if sum((outcome.prefill or 0) > targets.ttft for outcome in late) > len(late) / 2:
-        return Bottleneck("prompt length", "the long prompts take longer than the target even with no queue", role)
+        return Bottleneck("prompt length", "the long prompts take longer than the TTFT target even with no queue", role)
     if layout.is_split and max(pool.link_busy for pool in run.pools.values()) > max(_FULL, run.pools[role].busy):
         return _link(layout, max(run.pools, key=lambda role: run.pools[role].link_busy))
     if run.pools["decode"].most_pages > _FULL and not (layout.is_split and run.pools["prefill"].busy > _FULL):

@@ -11,7 +11,7 @@ from kvbaton_core.rates import StepRates
 
 @dataclass(frozen=True, slots=True)
 class Curve:
-    """Straight lines between points. It is flat before the first, and carries on as it was going after the last."""
+    """A piecewise linear curve. It is flat before the first point, and keeps its last slope after the last."""
 
     sizes: tuple[float, ...]
     seconds: tuple[float, ...]
@@ -30,16 +30,16 @@ class Curve:
 @dataclass(frozen=True, slots=True)
 class StepCost:
     prompts: Curve
-    """A step that reads this many prompt tokens, attention aside."""
+    """The time of a prefill step, by its tokens, attention aside."""
     per_pair: float
     """A prompt token's attention to one earlier token."""
     streams: Curve
-    """A step that writes one token for each of this many streams, attention aside."""
+    """The time of a decode step, by its streams, attention aside."""
     per_context_token: float
     """A stream's attention to one earlier token."""
 
     def seconds(self, prompt_tokens: float = 0, pairs: float = 0, streams: float = 0, context: float = 0) -> float:
-        """`context` is summed over the streams."""
+        """Returns the time of one step. `context` is summed over the streams."""
         attention = pairs * self.per_pair + context * self.per_context_token
         if not streams:
             return self.prompts(prompt_tokens) + attention
@@ -50,7 +50,7 @@ class StepCost:
         return self.prompts(prompt_tokens + streams) + max(0.0, alone - self.prompts(streams)) + attention
 
     def rates(self, step_tokens: int) -> StepRates:
-        """What a worker with these costs would measure of itself."""
+        """Returns the rates that a worker with these costs would measure of itself."""
         lone, tokens = self.streams(1), max(step_tokens, 2)
         batch = next((size for size in (8, 32, 128, 512) if self.streams(size) >= 2 * lone), 1024)
         per_stream = min(max(self.streams(batch) - lone, lone / 100) / (batch - 1), lone / 2)
@@ -69,7 +69,7 @@ class LinkCost:
 
 
 def attention_pairs(start: float, count: float) -> float:
-    """For `count` tokens that follow `start` others. Each attends to itself too."""
+    """Returns the query-key pairs for `count` tokens that follow `start` others. Each attends to itself too."""
     return count * (start + (count + 1) / 2)
 
 
@@ -87,7 +87,7 @@ def fit_steps(prefills: Sequence[Timing], decodes: Sequence[Timing]) -> StepCost
 
 
 def fit_link(transfers: Sequence[tuple[float, float]]) -> LinkCost:
-    """From bytes and seconds."""
+    """Fits a bandwidth and a latency to pairs of bytes and seconds."""
     sizes, seconds = np.array(transfers, dtype=float).T
     if len(set(sizes)) > 1:
         slope, latency = np.polyfit(sizes, seconds, 1)
@@ -97,7 +97,10 @@ def fit_link(transfers: Sequence[tuple[float, float]]) -> LinkCost:
 
 
 def _fit(timings: Sequence[Timing]) -> tuple[Curve, float]:
-    """Least squares on relative errors. Attention's cost shows only where steps of one size differ in it."""
+    """Fits a curve and attention's cost, by least squares on relative errors.
+
+    Attention's cost shows only where steps of one size differ in it.
+    """
     sizes = sorted({size for timing in timings for size, _ in timing.steps})
     terms = np.zeros((len(timings), len(sizes) + 1))
     for row, timing in zip(terms, timings, strict=True):
@@ -113,7 +116,7 @@ def _fit(timings: Sequence[Timing]) -> tuple[Curve, float]:
 
 
 def _smooth(sizes: list[float], seconds: list[float]) -> Curve:
-    """Cost bends where arithmetic takes over from memory, so points are added along a cubic on logarithmic axes."""
+    """Returns a curve with points added along a log-log cubic, since cost bends where steps become compute-bound."""
     if len(sizes) < 3 or min(seconds) <= 0:
         return Curve(tuple(sizes), tuple(seconds))
     x, y = np.log(sizes), np.log(seconds)

@@ -17,7 +17,7 @@ class Device:
     memory_gb: float
     memory_gb_per_second: float
     peer_gb_per_second: float = _PCIE
-    """To the other devices of one worker, each way."""
+    """The bandwidth to the other devices of one worker, each way."""
     has_fp8: bool = False
     attention: str = "flash-attention"
     """vLLM's usual back end there, which decides the layout of a page."""
@@ -40,7 +40,7 @@ PRESETS = {
 
 
 def find_device(text: str) -> Device:
-    """`text` is a preset, or NAME:TFLOPS:GB:GB/S."""
+    """Returns the device that `text` names: a preset, or NAME:TFLOPS:GB:GB/S."""
     name, *figures = text.strip().lower().split(":")
     if not figures:
         if (preset := re.sub(r"[-_ ](80|80gb|sxm)$", "", name)) not in PRESETS:

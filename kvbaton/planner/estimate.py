@@ -15,13 +15,13 @@ _BATCH_STEP = 1.05
 
 @dataclass(frozen=True, slots=True)
 class MeanRequest:
-    """The mean request, with an unlimited cache."""
+    """The work of a workload's mean request, with an unlimited prefix cache."""
 
     prompt_tokens: float
     pairs: float
     steps: float
     context: float
-    """Of a stream, over all the steps of all streams."""
+    """A stream's context length, averaged over all the decode steps of all streams."""
     own_context: float
     """The part of that which it shares with no other."""
 
@@ -46,7 +46,7 @@ class MeanRequest:
 
 
 def even_rate(layout: Layout, request: MeanRequest, tpot: float = math.inf) -> float:
-    """Without `tpot`, it is the rate beyond which queues grow for ever."""
+    """Returns the requests/s that the layout serves if they come evenly. Without `tpot`, it is the saturation rate."""
     if layout.placement == "colocated":
         return layout.decode * colocated_rate(layout.decode_kind, request, tpot)
     prefill, decode = prefill_rate(layout.prefill_kind, request), decode_rate(layout.decode_kind, request, tpot)
@@ -101,9 +101,8 @@ def _colocated(kind: WorkerKind, request: MeanRequest) -> list[_Point]:
         full = request.prompt_tokens / budget
         steps = max(request.steps / streams, full)
         spread = steps * cost.seconds(request.prompt_tokens / steps, 0, streams, context)
-        bunched = full * cost.seconds(budget, 0, streams, context) + (steps - full) * cost.seconds(
-            0, 0, streams, context
-        )
+        full_step, decode_step = cost.seconds(budget, 0, streams, context), cost.seconds(0, 0, streams, context)
+        bunched = full * full_step + (steps - full) * decode_step
         seconds = min(spread, bunched) + request.pairs * cost.per_pair
         points.append(_Point(streams, seconds / steps, 1 / seconds))
     return points

@@ -16,7 +16,7 @@ RESOLUTION = 1.03  # what long runs can tell apart
 USUAL_SHARE = 0.85  # of the even rate, before anything has been simulated
 _WARM_UP = 0.1  # the share of a run's requests that is not scored
 _LIFETIMES = 5  # a run lasts at least as long as this many requests in a row, so that batches fill
-_HORIZON = 30  # times the first-token target: how long a rate must be kept up
+_HORIZON = 30  # times the TTFT target: how long a rate must be kept up
 _SHORT_RUN = (1000, 2500)  # requests, unless it takes more to fill the batches
 _LONG_RUN = (4000, 20_000)
 _MOST_REQUESTS = 100_000
@@ -54,12 +54,12 @@ class Result:
     layout: Layout
     goodput: float
     long_run: bool
-    """Then a run at exactly this rate met the targets. Otherwise it is read off between two short runs."""
+    """Whether a long run at exactly this goodput met the targets. Otherwise it is interpolated between short runs."""
     bottleneck: Bottleneck
     attainment: list[tuple[float, float]]
-    """By rate."""
+    """Pairs of a rate and the attainment at it."""
     figures: dict[str, Any]
-    """Of the fastest run that met the targets, or else of the slowest run."""
+    """The summary of the fastest run that met the targets, or else of the slowest run."""
     most_streams: int
     most_open: int
 
@@ -72,7 +72,7 @@ class _Trial:
 
 
 def measure(scenario: Scenario, layout: Layout, guess: float, long_run: bool, first: _Trial | None = None) -> Result:
-    """`first` is the run at the guess, if that has been made."""
+    """Finds the layout's goodput by simulating rates around `guess`. `first` is the run at the guess, if made."""
     cell, copies = _cell(scenario, layout, long_run)
     estimate = scenario.estimate(cell)
     ceiling = _ceiling(scenario, cell)
@@ -102,13 +102,14 @@ def measure(scenario: Scenario, layout: Layout, guess: float, long_run: bool, fi
     if long_run and good:  # light loads settle at once, so short runs will do
         far = [goodput * share for share in _FAR_RATES if _is_new(goodput * share, trials)]
         trials += [_try(scenario, cell, rate, min(count, _SHORT_RUN[1])) for rate in far]
+    bottleneck = (
+        find_bottleneck(cell, bad.run, scenario.targets) if bad else at_capacity(cell, scenario.mean_request(cell))
+    )
     return Result(
         layout=layout,
         goodput=goodput * copies,
         long_run=long_run,
-        bottleneck=find_bottleneck(cell, bad.run, scenario.targets)
-        if bad
-        else at_capacity(cell, scenario.mean_request(cell)),
+        bottleneck=bottleneck,
         attainment=sorted((each.rate * copies, attainment(_scored(each.run), scenario.targets)) for each in trials),
         figures=summarise(_scored(shown.run), scenario.targets),
         most_streams=shown.run.most_streams,
@@ -117,7 +118,7 @@ def measure(scenario: Scenario, layout: Layout, guess: float, long_run: bool, fi
 
 
 def challenge(scenario: Scenario, layout: Layout, rate: float, long_run: bool = True) -> Result | None:
-    """A measurement, unless one run shows that the layout does not reach this rate."""
+    """Measures the layout, or returns None if one run shows that it does not reach this rate."""
     cell, copies = _cell(scenario, layout, long_run)
     if rate / copies > _ceiling(scenario, cell):
         return None
@@ -154,7 +155,7 @@ def _try(scenario: Scenario, layout: Layout, rate: float, count: int) -> _Trial:
 
 
 def _final_wait(outcomes: list[Outcome], targets: Targets) -> float:
-    """A run may end before a growing queue reaches the target. This is where the queue would be at the horizon."""
+    """Returns the queue time extrapolated to the horizon, since a run may end before a growing queue misses TTFT."""
     served = [outcome for outcome in outcomes if not outcome.error]
     half = len(served) // 2
     if not half or (left := _HORIZON * targets.ttft - served[-1].at) <= 0:
@@ -171,7 +172,7 @@ def _scored(run: Run) -> list[Outcome]:
 
 
 def _next_rate(good: _Trial, bad: _Trial, tolerance: float) -> float:
-    """Near where the strains say that the goodput is, and so placed that one more run may be the last."""
+    """Returns the next rate to try: near the interpolated goodput, and so placed that this run may be the last."""
     if bad.rate / good.rate <= tolerance**2 or not math.isfinite(bad.strain):
         return math.sqrt(good.rate * bad.rate)
     return min(max(_between(good, bad), good.rate * tolerance), bad.rate / tolerance)

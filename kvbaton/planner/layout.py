@@ -17,20 +17,20 @@ class WorkerKind:
     device: str
     cost: StepCost
     link: LinkCost
-    """In each direction."""
+    """The link's cost in each direction."""
     kv_format: KvFormat
     kv_tokens: int
     max_context: int
     step_tokens: int
     device_price: float | None = None
-    """For an hour."""
+    """Per hour."""
     request_seconds: float = 0.0
-    """What the way through the router adds to a first token."""
+    """What the router adds to TTFT."""
     crowding: tuple[float, float] = (0.0, 0.0)
-    """How much slower steps with and without prompts are while the other workers are busy too, as on a shared CPU."""
+    """How much slower prefill and decode steps are while the other workers are busy too, as on a shared CPU."""
     max_running: int | None = None
     gap_growth: float = 0
-    """As the setting has it, or 0 if chunks are always of `step_tokens`."""
+    """The setting of that name, or 0 if prefill chunks are always of `step_tokens`."""
     speedups: Speedups = _PLAIN
     """The settings that its costs are for."""
 
@@ -48,7 +48,7 @@ class WorkerKind:
 
     @property
     def streams_use_budget(self) -> bool:
-        """vLLM counts the streams' tokens against `step_tokens`, and the built-in engine does not."""
+        """Whether decode tokens count against `step_tokens`, as in vLLM and not in the built-in engine."""
         return self.kv_format.engine == "vllm"
 
     @property
@@ -58,7 +58,7 @@ class WorkerKind:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """Colocated workers count as the decode pool."""
+    """The size and worker kind of each pool. Colocated workers count as the decode pool."""
 
     prefill: int
     decode: int
@@ -66,7 +66,7 @@ class Layout:
     decode_kind: WorkerKind
     placement: PlacementMode = "split"
     moves_roles: bool = False
-    """Then `prefill` and `decode` are the sizes at the start."""
+    """Whether workers change role, in which case `prefill` and `decode` are the sizes at the start."""
 
     @classmethod
     def colocated(cls, workers: int, kind: WorkerKind) -> Self:
@@ -85,15 +85,14 @@ class Layout:
         prefill, decode = self.prefill_kind, self.decode_kind
         if prefill.device_price is None or decode.device_price is None:
             return None
-        return (
-            self.prefill * prefill.devices * prefill.device_price + self.decode * decode.devices * decode.device_price
-        )
+        prefill_price = self.prefill * prefill.devices * prefill.device_price
+        return prefill_price + self.decode * decode.devices * decode.device_price
 
     def resized(self, prefill: int, decode: int) -> Self:
         return replace(self, prefill=prefill, decode=decode)
 
     def cell(self, workers: int = CELL_WORKERS) -> tuple[Self, float]:
-        """A small cluster in the same proportions, and how many of those this one holds.
+        """Returns a small cluster in the same proportions (a cell), and how many of those this one holds.
 
         Placing a request takes time for every worker, and a larger cluster needs more requests to settle. Cells that
         shared their workers would only do better, so the figure errs low.

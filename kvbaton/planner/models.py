@@ -11,13 +11,13 @@ from kvbaton_core.errors import SetupError, did_you_mean
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
     name: str
-    """As `kvbaton serve` takes it."""
+    """The name that `kvbaton serve` takes."""
     layers: int
     hidden: int
     heads: int
     kv_heads: int
     ffn: int
-    """Of each expert, if it has experts."""
+    """The MLP's intermediate size, which in a mixture of experts is each expert's."""
     vocabulary: int
     max_context: int
     head_size: int = 128
@@ -30,7 +30,7 @@ class ModelSpec:
     weight_bytes: float = 2
 
     def layer_parameters(self, experts: float) -> float:
-        """Over all layers, with this many of each layer's experts."""
+        """Returns the parameters of all layers, with this many of each layer's experts."""
         attention = 2 * (self.heads + (0 if self.latent_kv else self.kv_heads)) * self.head_size
         return self.layers * self.hidden * (attention + 3 * (self.ffn * experts + self.shared_ffn))
 
@@ -43,7 +43,7 @@ class ModelSpec:
         return self.layer_parameters(self.experts) * self.weight_bytes + 2 * embeddings
 
     def kv_bytes_per_token(self, ranks: int) -> int:
-        """In 16 bits, over all ranks. With more ranks than KV heads, the heads are copied."""
+        """Returns a token's KV size in 16 bits, over all ranks. With more ranks than KV heads, the heads are copied."""
         values = self.latent_kv * ranks or 2 * max(self.kv_heads, ranks) * self.head_size
         return 2 * self.layers * values
 
@@ -57,7 +57,7 @@ PRESETS = {
 
 
 def find_model(name: str) -> ModelSpec:
-    """`name` is a preset, a config.json, a folder that holds one, or a model on the hub."""
+    """Returns the model that `name` gives: a preset, a config.json, a folder that holds one, or a model on the hub."""
     for key, preset in PRESETS.items():
         if name.lower() in (key, preset.name.lower()):
             return preset

@@ -30,7 +30,7 @@ class Prefill(_Strict):
 class Decode(_Strict):
     streams: PositiveInt
     context_tokens: PositiveFloat
-    """Of each stream."""
+    """The mean context of each stream."""
     ms: PositiveFloat
 
 
@@ -41,7 +41,7 @@ class Transfer(_Strict):
 
 
 class Profile(_Strict):
-    """It holds what was measured, so that a later version can fit it better."""
+    """A worker's raw timings. They are stored unfitted, so that a later version can fit them better."""
 
     version: Literal[1, 2] = 2
     model: str
@@ -57,7 +57,7 @@ class Profile(_Strict):
     transfer: list[Transfer]
     """Empty if the cluster had no two workers that could pair."""
     draft_tokens: int = Field(default=0, ge=0, le=MOST_DRAFT_TOKENS)
-    """Of the cluster's streams. The steps were timed without drafts, whose gain depends on the traffic."""
+    """The cluster's setting. The steps were timed without drafts, whose gain depends on the traffic."""
     weight_bits: Literal[8] | None = None
     kv_bits: Literal[16] | None = None
 
@@ -77,7 +77,7 @@ class Profile(_Strict):
         return profile
 
     def worker_kind(self, link: LinkCost | None = None) -> WorkerKind:
-        """`link` is each device's, and takes the place of the one that was measured."""
+        """Fits a worker kind to the timings. `link` is each device's, and replaces the one that was measured."""
         prefills = [Timing(self._steps(point.tokens), point.ms / 1000) for point in self.prefill]
         decodes = [
             Timing(((each.streams, each.streams * each.context_tokens),), each.ms / 1000) for each in self.decode

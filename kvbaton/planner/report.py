@@ -14,8 +14,8 @@ _COLUMNS = (
     Column("gpus", "devices", ","),
     Column("price_per_hour", "price/h", ",.2f"),
     Column("goodput_rps", "goodput\nreq/s", "figure"),
-    Column("ttft_p90_ms", "first token\np90 ms", ",.0f"),
-    Column("tpot_p90_ms", "per token\np90 ms", ",.1f"),
+    Column("ttft_p90_ms", "TTFT\np90 ms", ",.0f"),
+    Column("tpot_p90_ms", "TPOT\np90 ms", ",.1f"),
     Column("bottleneck", "bottleneck"),
     Column("run", "run"),
 )
@@ -28,10 +28,10 @@ class Plan:
     """Best first."""
     model: str
     costs: str
-    """Where they come from."""
+    """Where the step costs come from."""
     trace: dict[str, Any]
     rate: float | None
-    """What must be served."""
+    """The requests per second that must be served."""
     has_budget: bool
     notes: list[str]
 
@@ -178,7 +178,7 @@ def _details(result: Result) -> dict[str, Any]:
 
 
 def _ratio_plot(plan: Plan) -> Lines | None:
-    """For a rate the layouts differ in size, so it is their size that is plotted."""
+    """Plots goodput by prefill devices. In a plan for a rate the layouts differ in size, so it plots it by size."""
     families: dict[str, list[tuple[float, float]]] = {}
     for result in plan.results:
         layout = result.layout
@@ -190,9 +190,8 @@ def _ratio_plot(plan: Plan) -> Lines | None:
         return Lines("Goodput by size", "devices", "requests/s", series, ("asked for", plan.rate or 0), whole_x=True)
     colocated = plan.leader(split=False)
     level = (describe(colocated.layout), colocated.goodput) if colocated else None
-    return (
-        Lines("Goodput by ratio", "devices for prefill", "requests/s", series, level, whole_x=True) if series else None
-    )
+    plot = Lines("Goodput by ratio", "devices for prefill", "requests/s", series, level, whole_x=True)
+    return plot if series else None
 
 
 def _family(layout: Layout) -> str:

@@ -28,7 +28,7 @@ class Efficiency:
     memory: float = 0.87
     layer_seconds: float = 59e-6
     reduce_seconds: float = 2.6e-6
-    """Of one all-reduce, for each doubling of the ranks."""
+    """The latency of one all-reduce, for each doubling of the ranks."""
     stream_seconds: float = 22e-6
 
 
@@ -61,7 +61,7 @@ def step_cost(model: ModelSpec, device: Device, ranks: int, efficiency: Efficien
 def worker_kind(
     model: ModelSpec, device: Device, ranks: int, link: LinkCost, efficiency: Efficiency | None = None
 ) -> WorkerKind | None:
-    """`link` is each device's. None if the model does not fit, or cannot be cut into that many parts."""
+    """Returns the worker, or None if the model does not fit or shard over that many ranks. `link` is each device's."""
     spare = ranks * (device.memory_gb * 1e9 * _MEMORY_SHARE - _ACTIVATION_BYTES) - model.size_bytes
     token_bytes = model.kv_bytes_per_token(ranks)
     if model.heads % ranks or (model.kv_heads % ranks and ranks % model.kv_heads) or spare < 1024 * token_bytes:

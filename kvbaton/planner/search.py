@@ -21,7 +21,7 @@ _MISLED = 0.6  # a long run that falls below this share of the short one casts d
 def best_for_budget(
     trials: Trials, kinds: Sequence[WorkerKind], budget: space.Budget, on_result: Callable[[Result], None]
 ) -> list[Result]:
-    """Best first."""
+    """Returns the results of the layouts that were tried, best first."""
     search = _Search(trials, on_result)
     families = [ratios for pair in space.pairs(kinds) if (ratios := space.ratios(*pair, budget))]
     colocated = [Layout.colocated(count, kind) for kind in kinds if (count := budget.workers(kind))]
@@ -44,7 +44,7 @@ def best_for_budget(
 
 
 def other_chunks(result: Result, both_ways: bool = False) -> list[Layout]:
-    """Smaller chunks spare the streams, and larger ones get through prompts sooner."""
+    """Returns the neighbouring prefill chunk sizes to try. Smaller chunks lower TPOT, and larger ones lower TTFT."""
     if result.bottleneck.name == "interference":
         return space.next_chunk(result.layout, smaller=True)
     return [other for smaller in (True, False) if both_ways for other in space.next_chunk(result.layout, smaller)]
@@ -71,7 +71,7 @@ class _Search:
             self._results[result.layout] = result
 
     def screen_promising(self, layouts: list[Layout]) -> None:
-        """Leaves out those that would lose to one of their kind even with no queueing at all."""
+        """Screens the layouts, except those that would lose to one of their placement even with no queueing at all."""
         layouts = sorted(layouts, key=self._estimate, reverse=True)
         while layouts := [each for each in layouts if self._estimate(each) >= _HOPEFUL * self._lead(each.is_split)]:
             self.screen(layouts[:WAVE])
@@ -83,7 +83,7 @@ class _Search:
         return [layout for layout in found if layout not in self._results and self._estimate(layout) >= hopeful]
 
     def neighbours(self, families: list[list[Layout]]) -> list[Layout]:
-        """The untried ratios beside each contending family's best."""
+        """Returns the untried ratios beside each contending family's best."""
         found = []
         for ratios in families:
             if best := next((each for each in self.contenders(split=True) if each.layout in ratios), None):
@@ -92,8 +92,8 @@ class _Search:
         return [layout for layout in found if layout not in self._results]
 
     def settle(self) -> None:
-        """The rest of each kind are scaled along with their leader, since the short runs share one bias."""
-        # With prefixes it also has colder caches, which makes up for that.
+        """Gives each placement's leader a long run, and scales the rest with it, since short runs share one bias."""
+        # With prefixes a short run also has colder caches, which makes up for that.
         bias = 1.0 if self._trials.scenario.workload.block_tokens else _SHORT_RUN_BIAS
         while leaders := [each for split in (True, False) for each in self.ranked(split)[:1] if self._is_open(each)]:
             calls = [(leader.layout, bias * leader.goodput, True) for leader in leaders]
@@ -106,7 +106,7 @@ class _Search:
                             self._results[other.layout] = replace(other, goodput=goodput)
 
     def challenge_leaders(self) -> None:
-        """Peaks hurt some layouts more than others, so the next best get one long run, just above the leader's rate."""
+        """Gives the runners-up one long run just above the leader's rate, since peaks hurt some layouts more."""
         calls = [
             (result.layout, RESOLUTION * self._lead(split))
             for split in (True, False)
@@ -124,7 +124,7 @@ class _Search:
         return max((result.goodput for result in self.ranked(split)), default=0.0)
 
     def _guess(self, layout: Layout) -> float:
-        """The nearest ratio, of the same workers if possible, shows how much of the even rate is within reach."""
+        """Guesses a goodput: the share of the even rate that the nearest ratio reached, on like workers if possible."""
 
         def distance(other: Layout) -> tuple[bool, float]:
             shares = [each.prefill / (each.prefill + each.decode) for each in (layout, other)]

@@ -18,7 +18,7 @@ _MOST_MOVES = 12
 def cheapest_for_rate(
     trials: Trials, kinds: Sequence[WorkerKind], rate: float, on_result: Callable[[Result], None]
 ) -> list[Result]:
-    """The layouts that serve the rate, cheapest first, and then those that fall short."""
+    """Returns the layouts that serve the rate, cheapest first, and then those that fall short."""
     results: dict[Layout, Result] = {}
 
     def fit(starts: list[Layout], long_run: bool) -> None:
@@ -70,7 +70,7 @@ def _cost(layout: Layout) -> float:
 
 
 def _least(scenario: Scenario, family: Layout, rate: float) -> Layout:
-    """Enough for traffic that came evenly."""
+    """Returns the smallest layout of the family that would serve the rate if requests came evenly."""
     request, tpot = scenario.mean_request(family), scenario.targets.tpot
 
     def workers(each: float) -> int:

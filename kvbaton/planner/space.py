@@ -15,10 +15,10 @@ _LEAST_STEP, _LEAST_SHARED_STEP, _MOST_STEP = 8, 256, 8192
 class Budget:
     devices: int | None = None
     price: float | None = None
-    """For an hour."""
+    """Per hour."""
 
     def workers(self, kind: WorkerKind, beside: Layout | None = None) -> int:
-        """How many fit."""
+        """Returns how many workers of the kind the budget pays for, after those in `beside`."""
         most: float = MOST_WORKERS
         if self.devices is not None:
             most = min(most, (self.devices - (beside.devices if beside else 0)) / kind.devices)
@@ -43,7 +43,7 @@ def pairs(kinds: Sequence[WorkerKind]) -> list[tuple[WorkerKind, WorkerKind]]:
 
 
 def ratios(prefill_kind: WorkerKind, decode_kind: WorkerKind, budget: Budget) -> list[Layout]:
-    """Every way to spend the budget or, if those are many, as many as a simulated cell can tell apart."""
+    """Returns every way to spend the budget or, if those are many, as many as a simulated cell can tell apart."""
     layouts = []
     for prefill in range(1, budget.workers(prefill_kind) + 1):
         alone = Layout(prefill, 0, prefill_kind, decode_kind)
@@ -60,7 +60,7 @@ def ratios(prefill_kind: WorkerKind, decode_kind: WorkerKind, budget: Budget) ->
 
 
 def next_chunk(layout: Layout, smaller: bool) -> list[Layout]:
-    """The same colocated workers with the next limit on a step's prompt tokens, if there is one."""
+    """Returns the same colocated workers with the next prefill chunk size, if there is one."""
     kind = layout.decode_kind
     size = kind.step_tokens // 2 if smaller else kind.step_tokens * 4
     # vLLM's limit covers the streams too, so it cannot go as low.

@@ -9,11 +9,11 @@ from kvbaton_core.rates import draft_pays
 
 @dataclass(frozen=True, slots=True)
 class SpeculativeCost(StepCost):
-    """A simulated step still gives each stream one token, and takes that token's share of a step with drafts."""
+    """Step costs with drafts. A simulated step still gives each stream one token, in that token's share of the time."""
 
     draft_tokens: int
     acceptance: float
-    """The chance that a guess is right, if those before it were."""
+    """The chance that a draft token is accepted, if those before it were."""
     backs_off: bool
 
     def seconds(self, prompt_tokens: float = 0, pairs: float = 0, streams: float = 0, context: float = 0) -> float:
@@ -31,7 +31,7 @@ class SpeculativeCost(StepCost):
 
 
 def speculating(kind: WorkerKind, draft_tokens: int, acceptance: float | None) -> WorkerKind:
-    """With no `acceptance`, the setting is kept and is taken to make no difference."""
+    """Returns the kind with speculative decoding. With no `acceptance`, it has the setting but unchanged costs."""
     kind, cost = replace(kind, speedups=kind.speedups._replace(draft_tokens=draft_tokens)), kind.cost
     if acceptance is None:
         return kind

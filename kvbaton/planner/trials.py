@@ -28,7 +28,7 @@ class Trials:
     def map(
         self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]], on_done: Callable[[T], None]
     ) -> list[T]:
-        """`function` takes the question first."""
+        """Returns `function(scenario, *call)` for each call, in order."""
         results = []
         try:
             for result in self._each(function, calls):

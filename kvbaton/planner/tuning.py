@@ -9,7 +9,7 @@ from kvbaton.planner.space import next_chunk
 
 
 def best_colocated(scenario: Scenario, workers: int, kinds: Sequence[WorkerKind]) -> Result:
-    """An earlier kind wins a tie."""
+    """Returns the result of the kind with the best colocated goodput. An earlier kind wins a tie."""
     first, *others = (Layout.colocated(workers, kind) for kind in kinds)
     best = measure(scenario, first, 0, long_run=False)
     for layout in others:
@@ -21,7 +21,7 @@ def best_colocated(scenario: Scenario, workers: int, kinds: Sequence[WorkerKind]
 
 
 def pinnable(kind: WorkerKind) -> Iterator[WorkerKind]:
-    """A running worker as it is, and then with each fixed step that a pin can give it."""
+    """Yields a running worker as it is, and then with each fixed step that a pin can give it."""
     if kind.gap_growth:
         yield kind
     layouts = [Layout.colocated(1, replace(kind, gap_growth=0))]
@@ -31,7 +31,7 @@ def pinnable(kind: WorkerKind) -> Iterator[WorkerKind]:
 
 
 def step_to_pin(kind: WorkerKind) -> int:
-    """0 leaves the workers as they are."""
+    """Returns the `step_tokens` for a pin. 0 leaves the workers as they are."""
     return 0 if kind.gap_growth else kind.step_tokens
 
 

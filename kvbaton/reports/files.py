@@ -50,7 +50,7 @@ footer { color: #666; margin-top: 2rem }
 
 
 def prepare_folder(folder: Path) -> None:
-    """Before the work, so that none is lost to a folder that cannot be written."""
+    """Creates the folder and checks that it can be written. Call it first, so that no work is lost to a bad folder."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -64,7 +64,7 @@ def write_report(report: Report, folder: Path) -> list[Path]:
 
 
 def write_text(path: Path, text: str) -> Path:
-    """Whole, or not at all."""
+    """Writes the file atomically."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.write_bytes(text.encode(errors="replace"))

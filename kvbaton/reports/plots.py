@@ -15,7 +15,7 @@ _MARKERS = "osD^vPX*"
 
 
 def draw(plot: Lines | Stacks) -> bytes:
-    """As SVG."""
+    """Returns the plot as SVG."""
     matplotlib.rcParams.update({"text.parse_math": False, "font.size": 10, "svg.hashsalt": "kvbaton"})
     height = 3.8 if isinstance(plot, Lines) else 1.6 + 0.45 * len(plot.bars)
     canvas = Figure(figsize=(8.5, height), layout="constrained")

@@ -9,7 +9,7 @@ VERSION = 1
 
 
 def figure(value: float) -> str:
-    """To three digits or more, and never with an exponent."""
+    """Formats a number to three digits or more, and never with an exponent."""
     return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}" if abs(value) >= 1e-4 else "0"
 
 
@@ -31,9 +31,9 @@ class Table:
     title: str
     columns: Sequence[Column]
     rows: list[dict[str, Any]]
-    """They may have more keys than there are columns. The CSV file gets them all."""
+    """Rows may have more keys than there are columns. The CSV file gets them all."""
     most_shown: int | None = None
-    """In the terminal."""
+    """The most rows to show in the terminal."""
 
     @property
     def filled_columns(self) -> list[Column]:
@@ -47,7 +47,7 @@ class Series:
     margins: Sequence[float] | None = None
     joined: bool = True
     predicted: bool = False
-    """It is drawn dashed, in the colour of the series before it."""
+    """Whether it is drawn dashed, in the colour of the series before it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from typing import Any
 from kvbaton.reports.report import Lines, Series, Stacks, figure
 from kvbaton.workloads.workload import Targets
 
-_PHASE_NAMES = {"held_up": "held up by prompts", "transfer": "KV transfer"}
+_PHASE_NAMES = {"held_up": "prefill interference", "transfer": "KV transfer"}
 
 
 def duration(seconds: float) -> str:
@@ -15,7 +15,7 @@ def duration(seconds: float) -> str:
 
 
 def targets_text(targets: Targets) -> str:
-    limits = f"a first token in {duration(targets.ttft)} and {duration(targets.tpot)} per token"
+    limits = f"TTFT {duration(targets.ttft)} and TPOT {duration(targets.tpot)}"
     return f"{limits}, for {100 * targets.attainment:g}% of requests"
 
 

@@ -41,7 +41,7 @@ def token_counts(column: Column, name: str) -> list[int]:
 
 
 def seconds(column: Column, unit: str | None, usual_unit: str | None, day_first: bool | None) -> list[float]:
-    """`unit` has been stated. `usual_unit` is the format's, and gives way to numbers that are plainly Unix times."""
+    """Returns seconds since the earliest time. A stated `unit` wins, then plain Unix times, then the `usual_unit`."""
     line, first = column[0]
     if isinstance(first, str) and not _digits(first):
         return _dates(column, day_first)
@@ -76,7 +76,7 @@ def _numbers(column: Column) -> list[float]:
 
 
 def _refuse_thousands_points(texts: Column) -> None:
-    """Times such as 950 and 1.020 are in order only if the point marks thousands, but rows may be unsorted too."""
+    """Raises for times such as 950 and 1.020: either the point marks thousands, or the rows are unsorted."""
     pointed = [(line, text) for line, text in texts if not (isinstance(text, str) and text.isdecimal())]
     if pointed and all(isinstance(text, str) and _THOUSANDS.fullmatch(text) for _, text in pointed):
         whole = [int(re.sub("[.,]", "", str(text))) for _, text in texts]
@@ -100,7 +100,7 @@ def _decimal_mark(texts: list[tuple[int, str]]) -> str:
 
 
 def _digits(text: str) -> str | None:
-    """The text without quoting or spacing, if it is a number."""
+    """Returns the text without quoting or spacing, or None if it is not a number."""
     text = _GROUPING.sub("", text.strip().lstrip("='").strip('"'))
     return text if _NUMBER.fullmatch(text) else None
 

@@ -14,7 +14,7 @@ PERCENTILES = (50, 90, 99)
 
 @dataclass(slots=True)
 class Outcome:
-    """Times are in seconds."""
+    """One request's result. Times are in seconds."""
 
     at: float
     input_tokens: int
@@ -30,9 +30,9 @@ class Outcome:
     transfer: float = 0.0
     """The part of `streaming` spent waiting for KV."""
     held_up: float = 0.0
-    """The part of it lost to other requests' prompts, and to preemption. Only a simulation knows."""
+    """The part of it lost to other requests' prefill, and to preemption. Only a simulation knows."""
     gaps: Sequence[float] = field(default=())
-    """Between the chunks of a live stream."""
+    """The inter-token latencies (ITL) between the chunks of a live stream."""
 
     @property
     def tpot(self) -> float:
@@ -47,18 +47,19 @@ def attainment(outcomes: Sequence[Outcome], targets: Targets) -> float:
 
 
 def strain(outcomes: Sequence[Outcome], targets: Targets) -> float:
-    """How far the targets are stretched, at the share of requests that must meet them. A run passes up to 1."""
+    """Returns the worse of TTFT and TPOT over its target, at the attainment percentile. A run passes up to 1."""
     strains = [max(outcome.ttft / targets.ttft, outcome.tpot / targets.tpot) for outcome in outcomes]
     return percentile(strains, 100 * targets.attainment)
 
 
 def summarise(outcomes: Sequence[Outcome], targets: Targets) -> dict[str, Any]:
-    """A request that failed or was refused misses the targets, and counts in no latency or rate."""
+    """Returns a run's figures. A failed or refused request misses the targets, and counts in no latency or rate."""
     served = [outcome for outcome in outcomes if not outcome.error]
     streams = [outcome for outcome in served if outcome.output_tokens > 1]
     end = max([outcome.at for outcome in outcomes] + [each.at + each.ttft + each.streaming for each in served])
     seconds = max(end - min(outcome.at for outcome in outcomes), 1e-9)
     told = [outcome for outcome in served if outcome.cached_tokens is not None]
+    cached, told_tokens = sum(each.cached_tokens or 0 for each in told), sum(each.input_tokens for each in told)
     return {
         "requests": len(outcomes),
         "failed": len(outcomes) - len(served),
@@ -73,16 +74,14 @@ def summarise(outcomes: Sequence[Outcome], targets: Targets) -> dict[str, Any]:
         "output_tokens_per_second": sum(outcome.output_tokens for outcome in served) / seconds,
         "stream_prompt_tokens_per_second": _spread([_computed(each) / (each.prefill or each.ttft) for each in served]),
         "stream_output_tokens_per_second": _spread([1 / outcome.tpot for outcome in streams if outcome.tpot]),
-        "cache_hit_rate": sum(each.cached_tokens or 0 for each in told) / sum(each.input_tokens for each in told)
-        if told
-        else None,
+        "cache_hit_rate": cached / told_tokens if told else None,
         "split_share": sum(outcome.split for outcome in served) / len(served) if served else None,
         "phases_ms": phases_ms(served),
     }
 
 
 def phases_ms(served: Sequence[Outcome]) -> dict[str, float]:
-    """Where a request's time goes, on average."""
+    """Returns the mean milliseconds that a request spends in each phase."""
     totals = {
         "queue": sum(each.ttft - each.prefill for each in served if each.prefill is not None),
         "prefill": sum(each.ttft if each.prefill is None else each.prefill for each in served),
@@ -101,7 +100,5 @@ def _spread(values: list[float]) -> dict[str, float] | None:
     if not values:
         return None
     values.sort()
-    return {f"p{percent}": percentile(values, percent) for percent in PERCENTILES} | {
-        "mean": sum(values) / len(values),
-        "max": values[-1],
-    }
+    percentiles = {f"p{percent}": percentile(values, percent) for percent in PERCENTILES}
+    return percentiles | {"mean": sum(values) / len(values), "max": values[-1]}

@@ -1,4 +1,4 @@
-"""Made-up traffic: lengths drawn from distributions, arriving at random."""
+"""Synthetic traffic: lengths drawn from distributions, arriving at random."""
 
 import math
 import random
@@ -61,7 +61,7 @@ class Lengths:
 class Synthetic:
     name: str
     input: Lengths
-    """Of each message, without the shared prefix or the earlier turns."""
+    """The length of each message, without the shared prefix or the earlier turns."""
     output: Lengths
     shared_tokens: int = 0
     turns: int = 1
@@ -72,7 +72,7 @@ class Synthetic:
         return _BLOCK_TOKENS if self.shared_tokens or self.turns > 1 else None
 
     def requests(self, count: int, rate: float, seed: int = 0) -> list[Request]:
-        """Each arrival continues the conversation that has paused longest, if that was long enough, or starts one."""
+        """Draws requests. Each continues the longest-paused conversation, if it has paused enough, or starts one."""
         source, names = random.Random(f"lengths {seed}"), counter(self.shared_tokens // _BLOCK_TOKENS)
         opening = Request(0, self.shared_tokens, 0, tuple(range(self.shared_tokens // _BLOCK_TOKENS)))
         paused: deque[tuple[Request, int]] = deque()
@@ -89,7 +89,7 @@ class Synthetic:
 
 
 def arrival_times(count: int, rate: float, burstiness: float, seed: int) -> list[float]:
-    """Gamma gaps, stretched so that even a short run has exactly the rate that it claims."""
+    """Returns arrival times with gamma gaps, stretched so that even a short run has exactly the rate that it claims."""
     source = random.Random(f"arrivals {seed}")
     gaps = [source.gammavariate(burstiness**-2, 1) if burstiness else 1.0 for _ in range(count)]
     stretch = count / rate / (sum(gaps) or 1)

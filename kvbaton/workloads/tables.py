@@ -1,4 +1,4 @@
-"""A file of records as spreadsheets, scripts and Windows save it: delimited text or JSON, gzipped or not."""
+"""Reads a table as spreadsheets, scripts and Windows save it: delimited text or JSON, gzipped or not."""
 
 import codecs
 import csv
@@ -34,12 +34,12 @@ class RowError(Exception):
 
 @lru_cache(maxsize=1024)
 def plain_name(column: str) -> str:
-    """Without case, spaces or punctuation."""
+    """Returns a column's name without case, spaces or punctuation."""
     return re.sub("[^a-z0-9]", "", column.lower().replace("\N{MICRO SIGN}", "u"))
 
 
 def read_rows(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[TableRow]:
-    """Yields nothing from delimited text that has no header. Raises `RowError` for a line that cannot be split."""
+    """Yields the file's rows, or none if it is delimited text with no header. Raises `RowError` for a bad line."""
     text = _read_text(path)
     if re.match(r"\s*\[\s*\{", text):
         return _json_array(text)
@@ -133,5 +133,5 @@ def _rows(lines: list[str], start: int, separator: str, names: list[str]) -> Ite
 
 
 def _is_remark(cells: list[str]) -> bool:
-    """A spreadsheet's #REF! starts like one, but has the rest of its row beside it."""
+    """Returns whether a row is a comment. A spreadsheet's #REF! starts like one, but has the rest of its row too."""
     return cells[0].startswith("# ") or (cells[0].startswith(("#", "```")) and not any(cells[1:]))

@@ -21,11 +21,11 @@ class Trace:
 
     @property
     def rate(self) -> float | None:
-        """None if the rows have no times, or all the same one."""
+        """The recorded requests per second, or None if the rows have no times, or all the same one."""
         return (len(self.rows) - 1) / self.rows[-1].at if self.rows[-1].at else None
 
     def scaled(self, input_scale: float, output_scale: float) -> Self:
-        """Blocks grow and shrink with the prompts, so the same shares of them are common."""
+        """Returns the trace with scaled lengths. Blocks scale with the prompts, which keeps the prefix hit rate."""
         rows = [
             Request(at, _scale(prompt, input_scale), _scale(answer, output_scale), blocks)
             for at, prompt, answer, blocks in self.rows
@@ -33,7 +33,7 @@ class Trace:
         return replace(self, rows=rows, block_tokens=self.block_tokens and self.block_tokens * input_scale)
 
     def requests(self, count: int, rate: float, seed: int = 0) -> list[Request]:
-        """Fewer than it has are excerpts from all over it. More repeat it, and the repeats share no prefix."""
+        """Replays the trace at `rate`. A smaller count takes excerpts; a larger one repeats it, with fresh prefixes."""
         numbers = self._row_numbers(count)
         gaps = [self._gap_after(number % len(self.rows)) for number in numbers]
         if any(gaps):
@@ -48,9 +48,8 @@ class Trace:
         for at, number in zip(times, numbers, strict=True):
             lap, index = divmod(number, len(self.rows))
             _, prompt, answer, blocks = self.rows[index]
-            requests.append(
-                Request(at, prompt, answer, tuple(name + lap * names for name in blocks) if lap else blocks)
-            )
+            fresh_blocks = tuple(name + lap * names for name in blocks) if lap else blocks
+            requests.append(Request(at, prompt, answer, fresh_blocks))
         return requests
 
     def _row_numbers(self, count: int) -> list[int]:

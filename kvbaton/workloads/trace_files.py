@@ -39,7 +39,7 @@ _BLOCK_TOKENS = (re.compile("tokensperhash"),)
 
 @dataclass(frozen=True, slots=True)
 class Hints:
-    """For what a file leaves open."""
+    """The user's answers to what a trace file leaves ambiguous."""
 
     time_unit: str | None = None
     day_first: bool | None = None
@@ -91,7 +91,7 @@ def _read(path: Path, hints: Hints) -> Trace:
 
 
 def _spread_ties(rows: list[Request]) -> list[Request]:
-    """A coarse clock gives many rows one time. Left so, they would come as one burst however slow the replay."""
+    """Spreads rows with one timestamp over a tick of the trace's clock, or they would be a burst at any replay rate."""
     tick = min((later.at - row.at for row, later in pairwise(rows) if later.at > row.at), default=0.0)
     groups = (list(group) for _, group in groupby(rows, key=lambda row: row.at))
     return [
@@ -100,7 +100,7 @@ def _spread_ties(rows: list[Request]) -> list[Request]:
 
 
 def _read_columns(path: Path) -> tuple[dict[str, list[tuple[int, object]]], list[str]]:
-    """The columns that matter, and the names of all."""
+    """Returns the columns that matter, and the names of all."""
     kinds = {"input": _INPUT, "output": _OUTPUT, "time": _TIME, "blocks": _BLOCKS, "block_tokens": _BLOCK_TOKENS}
     columns: dict[str, list[tuple[int, object]]] = {kind: [] for kind in kinds}
     names: dict[str, None] = {}
@@ -132,7 +132,7 @@ def _has_lengths(names: Collection[str]) -> bool:
 
 
 def _conventions(names: Collection[str]) -> tuple[str | None, int | None]:
-    """The time unit and block size of the public format that has these columns."""
+    """Returns the time unit and block size of the public format that has these columns."""
     if {"timestamp", "chatid", "inputlength"} <= set(names):  # Bailian
         return "s", 16
     if {"timestamp", "hashids", "inputlength"} <= set(names):  # Mooncake
@@ -157,12 +157,12 @@ def _ids(line: int, cell: object, prompt: int, block_tokens: int | None) -> list
 
 
 def _is_id(value: object) -> bool:
-    """A larger float has lost digits, and could pass for another id."""
+    """Returns whether the value can be a hash id. A float from 2**53 up has lost digits, and could pass for another."""
     return isinstance(value, int | str) or (isinstance(value, float) and value.is_integer() and abs(value) < 2**53)
 
 
 def _name_blocks(ids: list[str], prefixes: dict[tuple[int, str], int]) -> tuple[int, ...]:
-    """The same id after another prefix is another block, since its KV differs."""
+    """Returns a number for each block. The same id after another prefix is another block, since its KV differs."""
     name, names = -1, []
     for each in ids:
         names.append(name := prefixes.setdefault((name, each), len(prefixes)))

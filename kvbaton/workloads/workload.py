@@ -8,6 +8,8 @@ MOST_TOKENS = 10_000_000  # in a prompt or an answer
 
 
 class Request(NamedTuple):
+    """One request of a workload. A sweep's journal hashes its `repr`, so its name and fields are fixed."""
+
     at: float
     """Seconds from the start of the run."""
     input_tokens: int
@@ -25,15 +27,15 @@ class Workload(Protocol):
         """The tokens in a named block, or None if no two requests share a prefix."""
 
     def requests(self, count: int, rate: float, seed: int = 0) -> list[Request]:
-        """In order of arrival, at a mean of `rate` a second. One seed gives the same pattern at every rate."""
+        """Returns requests in order, at a mean of `rate` a second. One seed gives the same pattern at every rate."""
 
 
 @dataclass(frozen=True, slots=True)
 class Targets:
     ttft: float
-    """Seconds to the first token."""
+    """The time to first token, in seconds."""
     tpot: float
-    """Mean seconds for each token after it."""
+    """The mean time per output token after the first, in seconds."""
     attainment: float = 0.9
     """The share of requests that must meet both."""
 
@@ -42,12 +44,12 @@ class Targets:
 
 
 def names_its_answer(request: Request, block_tokens: float) -> bool:
-    """A last block that the prompt fills only in part says nothing about what follows."""
+    """Returns whether the request's blocks cover its answer. One that the prompt fills in part does not count."""
     return (len(request.blocks) - 1) * block_tokens >= request.input_tokens
 
 
 def cached_tokens(requests: Sequence[Request], block_tokens: float | None) -> Iterator[float]:
-    """How much of each prompt an unlimited cache would supply."""
+    """Yields how much of each prompt an unlimited cache would supply."""
     seen: set[int] = set()
     for request in requests:
         yield min(len(seen.intersection(request.blocks)) * (block_tokens or 0), request.input_tokens)

@@ -15,7 +15,7 @@ async def test_what_was_put_before_a_failure_is_read_before_it():
     assert read == [[1, 2, 3]]
 
 
-async def test_a_reader_that_falls_behind_gets_an_error_and_nothing_is_kept():
+async def test_a_consumer_that_falls_behind_gets_an_error_and_nothing_is_kept():
     mailbox = Mailbox(limit=3)
     mailbox.put(range(4))
     assert mailbox.closed

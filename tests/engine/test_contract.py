@@ -86,7 +86,7 @@ def test_greedy_output_equals_transformers(engine, reference):
     assert run_alone(engine, THREE_CHUNKS, max_tokens=40) == [reference.greedy(THREE_CHUNKS, 40)]
 
 
-def test_a_prompt_goes_in_chunks_that_keep_the_pace_of_a_stream_until_that_ends(engine, reference, monkeypatch):
+def test_prefill_is_chunked_to_keep_the_pace_of_a_stream_until_that_ends(engine, reference, monkeypatch):
     monkeypatch.setattr(engine.pace, "rates", StepRates(base=10, per_token=1))
     monkeypatch.setattr(engine.pace, "growth", 2)
     events, chunks = [], []
@@ -170,7 +170,7 @@ def test_generated_tokens_do_not_pass_for_prompt(engine):
     assert recomputed(events) == len(THREE_CHUNKS) + 7
 
 
-def test_a_seeded_answer_carries_on_from_a_cache_hit_that_passes_the_prompt(engine):
+def test_a_seeded_answer_resumes_from_a_cache_hit_that_passes_the_prompt(engine):
     sampling, root = DEMANDING | {"max_tokens": 2 * BLOCK}, b"past the prompt"
     engine.add(job := new_job([1, 2, 3], root=root, **sampling))
     whole = tokens_in(run_to_the_end(engine), job)
@@ -326,7 +326,7 @@ def matches(pattern, tokens):
     return tokens[-1] == EOS and re.fullmatch(pattern, bytes(tokens[:-1]).decode())
 
 
-def test_a_grammar_carries_on_after_a_handoff_and_after_a_move(engine):
+def test_a_grammar_resumes_after_a_handoff_and_after_a_move(engine):
     job, events = hand_off(engine, [1, 2, 3], n=2, **GRAMMAR)
     first, second = (tokens_in(events, job, choice) for choice in (0, 1))
     assert matches(PATTERN, first) and matches(PATTERN, second) and first != second
@@ -396,7 +396,7 @@ def test_labels_are_reported_however_unlikely_and_a_neighbour_keeps_its_alternat
         assert found[job.id] == pytest.approx({token: expected[token].item() for token in tokens}, abs=1e-3)
 
 
-def test_prompts_with_priority_overtake_a_long_one_together_and_do_not_starve_it(engine, reference):
+def test_prompts_with_priority_run_ahead_of_a_long_one_together_and_do_not_starve_it(engine, reference):
     def add_urgent(length):
         engine.add(job := replace(new_job(prompt_of(length, "urgent"), max_tokens=1), priority=True))
         return job

@@ -120,12 +120,12 @@ def running(streams, rates):
 
 
 @pytest.mark.parametrize(("streams", "drafted"), [(1, 4), (5, 0)])
-def test_a_batch_that_is_bound_by_arithmetic_gets_no_drafts(streams, drafted):
+def test_a_compute_bound_batch_gets_no_drafts(streams, drafted):
     plan = running(streams, StepRates(base=10, per_stream=1)).schedule()
     assert (len(plan.work), sum(len(work.drafts) for work in plan.work)) == (streams, drafted)
 
 
-def test_a_step_with_a_prompt_gets_no_drafts():
+def test_a_step_with_prefill_gets_no_drafts():
     scheduler = running(1, ALMOST_FREE)
     scheduler.add(Job("prompt", TEXT, Sampling(1)))
     assert [(work.count, work.drafts) for work in scheduler.schedule().work] == [(1, ()), (len(TEXT), ())]

@@ -90,7 +90,7 @@ async def test_refusals_and_cut_streams_are_misses_and_a_late_generator_is_flagg
     assert measured.generator["saturated"]
 
 
-async def test_bench_measures_a_cluster_through_both_doors(start_cluster):
+async def test_bench_measures_a_cluster_over_grpc_and_http(start_cluster):
     cluster = await start_cluster("prefill", "decode")
     record, flags = cluster.router.record, ("--input", 20, "--output", 4, "--ttft", "60s", "--tpot", "60s")
     found = await command(

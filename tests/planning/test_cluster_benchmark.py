@@ -49,7 +49,7 @@ def test_a_report_claims_no_more_than_its_runs_show_and_results_resume(tmp_path)
 
 
 class OneEngine:
-    """A long prompt stops every stream while it is read."""
+    """A long prompt stops every stream during its prefill."""
 
     def __init__(self):
         self.turn, self.open = asyncio.Lock(), 0
@@ -66,7 +66,7 @@ class OneEngine:
         return reply
 
 
-async def test_the_gap_is_what_the_prompt_holds_the_streams_up_by(tmp_path):
+async def test_the_worst_itl_is_the_delay_that_a_prefill_causes(tmp_path):
     gap = await time_gap(engine := OneEngine(), 2048, quiet_seconds=0.3)
     assert gap.usual < 0.15 < 0.3 <= gap.worst
     assert engine.open == 0

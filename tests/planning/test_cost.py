@@ -11,7 +11,7 @@ def test_a_curve_is_flat_before_its_points_and_never_falls_after_them():
     assert Curve((10,), (1.0,))(30) == 3.0
 
 
-def test_streams_beside_a_prompt_share_its_pass_over_the_weights():
+def test_decode_streams_beside_a_prefill_share_its_pass_over_the_weights():
     prompt, streams = COST.seconds(240), COST.seconds(streams=16, context=1000)
     assert COST.seconds(240, streams=16, context=1000) == pytest.approx(0.26 + 0.03 + 0.01)
     assert prompt < 0.30 < prompt + streams

@@ -64,7 +64,7 @@ def test_the_ratio_follows_the_traffic(prompt, answer, prefill):
     assert [result.goodput for result in results] == sorted((result.goodput for result in results), reverse=True)
 
 
-def test_splitting_wins_under_a_tight_token_target_unless_the_link_is_slow():
+def test_splitting_wins_under_a_tight_tpot_target_unless_the_link_is_slow():
     scenario = ask(200, 30, ttft=0.5, tpot=0.015)
     assert search(scenario, 3)[0].layout.is_split
     assert not search(scenario, 3, link=LinkCost(1e5))[0].layout.is_split
@@ -138,7 +138,7 @@ def test_a_mixture_of_experts_holds_all_its_weights_and_reads_few_for_one_token(
     assert 2.5 < cost.seconds(streams=32) / cost.seconds(streams=1) < 4
 
 
-def test_colocated_steps_are_cut_until_prompts_stop_holding_up_the_streams():
+def test_colocated_prefill_chunks_shrink_until_they_stop_delaying_decode():
     scenario = ask(200, 20, ttft=5, tpot=0.025)
     (best, *others) = search(scenario, 1, step_tokens=128)
     assert best.layout.decode_kind.step_tokens <= 16

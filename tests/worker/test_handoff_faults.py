@@ -199,7 +199,7 @@ def busy_job():
 async def test_a_full_decode_worker_has_the_request_placed_again(start_cluster, reference, monkeypatch):
     monkeypatch.setattr(
         "router.scheduling.placement.added_kv", lambda *_: -10_000
-    )  # as when two routers take the same room
+    )  # as when two routers take the same free pages
     cluster = await start_cluster("prefill")
     decode = await cluster.add_worker("decode", page_count=8)
     held, release = asyncio.Event(), asyncio.Event()

@@ -81,7 +81,7 @@ async def test_a_probe_of_a_dead_link_ends_and_says_so(cluster, monkeypatch):
     assert decode.record.link_bytes_per_second == 0
 
 
-async def test_a_probe_ends_in_time_though_its_read_cannot_be_called_back(cluster, monkeypatch):
+async def test_a_probe_ends_in_time_though_its_read_cannot_be_cancelled(cluster, monkeypatch):
     monkeypatch.setattr("kvbaton_core.kv.probe._ROUND_SECONDS", 0.2)
     (decode, prefill), read_ends = cluster.workers, asyncio.Event()
     decode.transport.tamper = lambda chunk: uninterrupted(read_ends.wait())

@@ -70,8 +70,9 @@ class Cluster:
         return other
 
     async def generate(self, prompt: list[int], output_tokens: int, into: Reply | None = None) -> Reply:
-        sampling = {"max_tokens": output_tokens, "temperature": self._temperature, "ignore_eos": True}
-        request = generate_request(prompt, "", sampling)
+        request = generate_request(
+            prompt, "", {"max_tokens": output_tokens, "temperature": self._temperature, "ignore_eos": True}
+        )
         call, reply = self._inference.Generate(request, metadata=self._connection.metadata), into or Reply()
         try:
             async for chunk in call:

@@ -38,36 +38,36 @@ class RouterSetup:
 
 
 class RouterServer:
-    """It opens its ports in a step of its own, so that a replacement gets no call until it can serve one."""
+    """A router. Opening its ports is a step of its own, so that a replacement gets no call until it can serve."""
 
     def __init__(self, setup: RouterSetup, dispatcher: Dispatcher, registry: Registry) -> None:
         self.dispatcher = dispatcher
         self._decider = Decider(dispatcher, setup.calibrations)
         self._setup = setup
         self._tasks = Tasks()
-        self._tasks.start(dispatcher.directory.run())
-        self._tasks.start(dispatcher.ledger.run())
+        self._tasks.start(dispatcher.model.directory.run())
+        self._tasks.start(dispatcher.model.poll_for_capacity())
         self._tasks.start(dispatcher.history.run())
         self._registry = registry
         dispatcher.history.router_id = setup.id
         if endpoint := dispatcher.settings.otlp_endpoint:
             from router.insight.spans import Spans
 
-            dispatcher.history.spans = Spans(endpoint, dispatcher.model, setup.id)
+            dispatcher.history.spans = Spans(endpoint, dispatcher.model.name, setup.id)
 
     @property
     def record(self) -> RouterRecord:
         return self._routers.own
 
     async def wait_for_workers(self, roles: Mapping[str, Role], gone: tuple[str, ...] = ()) -> None:
-        """Until it is connected to each of these workers in its role, and has forgotten the others named."""
-        members = self.dispatcher.directory.workers
+        """Waits until it is connected to each of these workers in its role, and has forgotten the others named."""
+        workers = self.dispatcher.model.directory.workers
 
         def seen(worker_id: str) -> bool:
-            worker = members.get(worker_id)
+            worker = workers.get(worker_id)
             return worker is not None and worker.connection.connected and worker.record.role == roles[worker_id]
 
-        while not all(map(seen, roles)) or members.keys() & gone:  # noqa: ASYNC110
+        while not all(map(seen, roles)) or workers.keys() & gone:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
 
     async def open(self) -> None:
@@ -76,7 +76,7 @@ class RouterServer:
         http_port = self._port(self.dispatcher.settings.http_port, setup.neighbour_ports[1], "--http-port")
         addresses = join_address(host, grpc_port), join_address(host, http_port)
         record = RouterRecord(setup.id, socket.gethostname(), os.getpid(), setup.version, *addresses)
-        self._routers = PeerRouters(self._registry, self.dispatcher, record)
+        self._routers = PeerRouters(self._registry, self.dispatcher.model.load, record, self._count_requests)
 
         self._grpc = new_server(share_port=True)
         service = InferenceService(self.dispatcher, self._decider, setup.auth, self._grpc)
@@ -109,6 +109,9 @@ class RouterServer:
         await self._serving_http
         await self.dispatcher.history.close()
         await self._tasks.stop()
+
+    def _count_requests(self) -> tuple[int, int]:
+        return self.dispatcher.active_requests, self.dispatcher.model.queue.waiting
 
     def _port(self, wanted: int, neighbours: int, flag: str) -> int:
         if neighbours and wanted in (0, neighbours):

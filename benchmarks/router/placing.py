@@ -12,11 +12,9 @@ import psutil
 from benchmarks.router.rig import Cluster, Rig, Site
 from benchmarks.router.waiting_workers import Pools, conversation
 from router.interpreter import calm_collector
-from router.lifecycle.generation import Generation, RouterContext
+from router.lifecycle.generation import Generation
 from router.lifecycle.outbox import Outbox
-from router.processing.output import OutputProcessor
 from router.processing.request import RawRequest
-from router.scheduling.booking import Booking
 
 _CACHED_BLOCKS = 4096
 _NEW_TOKENS = 256
@@ -33,20 +31,19 @@ async def placement(site: Site) -> dict[str, Any]:
 async def _place_many(cluster: Cluster, reply: Connection) -> None:
     """Each request is the next turn of one worker's conversation. Its load stays booked, so the cluster fills up."""
     dispatcher, chance = cluster.dispatcher("auto"), random.Random(0)
-    view, tokenizer, ids = dispatcher.directory, dispatcher.validator.tokenizer.backend, list(cluster.pools.roles)
-    following = asyncio.create_task(view.run())
-    while not following.done() and sum(member.index_version > 0 for member in view.usable()) < len(ids):  # noqa: ASYNC110
+    directory, ids = dispatcher.model.directory, list(cluster.pools.roles)
+    following = asyncio.create_task(directory.run())
+    while not following.done() and sum(each.index_version > 0 for each in directory.usable()) < len(ids):  # noqa: ASYNC110
         await asyncio.sleep(_POLL_SECONDS)
     calm_collector()
-    surroundings, times = RouterContext(dispatcher.settings, view, dispatcher.ledger), []
+    times = []
     for _ in range(cluster.site.sizes.placements):
         prompt = conversation(chance.choice(ids)) + chance.choices(range(1000, 30_000), k=_NEW_TOKENS)
-        request = await dispatcher.validator.validate(
-            RawRequest({"max_tokens": 256}, token_ids=prompt), dispatcher.context
+        request = await dispatcher.model.validator.validate(
+            RawRequest({"max_tokens": 256}, token_ids=prompt), dispatcher.model.context_len
         )
-        answer, began = OutputProcessor(request, tokenizer), time.perf_counter()
-        room = Generation(request, answer, Outbox(), surroundings).look_for_room(())
-        booking = Booking(view, request, *room.workers)
+        began = time.perf_counter()
+        booking = await Generation(request, dispatcher.model, dispatcher.history, Outbox()).admit("", queue_timeout=0)
         times.append((time.perf_counter() - began) * 1000)
         booking.note_token(0)
     shape = {"workers": len(ids), "blocks": len(ids) * _CACHED_BLOCKS, "prompt_tokens": len(prompt)}

@@ -84,6 +84,19 @@ class PlacementRecord:
     decode_worker: str
 
 
+@dataclass(frozen=True, slots=True)
+class HistoryBatch:
+    """What one router has noted of its requests since its last batch."""
+
+    writer_id: str
+    number: int
+    counts: dict[str, int]
+    placements: dict[str, PlacementRecord]
+    """By request id."""
+    records: dict[tuple[str, int], list[bytes]]
+    """Of requests that have ended, by the name of their list and the length that it is cut to."""
+
+
 class Registry(Protocol):
     """Every method may raise `RegistryError`."""
 
@@ -95,24 +108,20 @@ class Registry(Protocol):
     async def workers(self) -> list[WorkerRecord]: ...
 
     async def index(self, worker_id: str) -> IndexChange | None:
-        """A worker's whole index, or None if the worker is not registered."""
+        """Returns a worker's whole index, or None if the worker is not registered."""
 
     async def changes(self, cursor: str | None, wait_seconds: float) -> tuple[str, list[IndexChange]]:
-        """The changes after `cursor`, waiting for one if there are none, and the next cursor. None means from now."""
+        """Returns the next cursor and the changes after `cursor`, for which it may wait. None means from now."""
 
     async def meet_routers(self, router: RouterRecord) -> list[RouterRecord]:
         """Renews a router's record, and returns those of the others."""
 
-    async def record_placement(self, request_id: str, placement: PlacementRecord) -> None: ...
+    async def add_history(self, batch: HistoryBatch) -> None:
+        """Adds the batch, unless that writer's batch of that number is in already. So sending it again is safe."""
 
     async def placement(self, request_id: str) -> PlacementRecord | None: ...
 
-    async def add_requests(self, list_name: str, records: list[bytes], kept: int) -> None:
-        """Appends to one list of requests that have ended, and drops all but its last `kept`."""
-
     async def recent_requests(self, list_name: str, count: int) -> list[bytes]: ...
-
-    async def add_counts(self, counts: dict[str, int]) -> None: ...
 
     async def counts(self) -> dict[str, int]: ...
 

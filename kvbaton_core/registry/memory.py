@@ -11,6 +11,7 @@ from kvbaton_core.registry.interface import (
     REQUEST_TTL_SECONDS,
     ROUTER_TTL_SECONDS,
     WORKER_TTL_SECONDS,
+    HistoryBatch,
     IndexChange,
     PlacementRecord,
     RouterRecord,
@@ -34,6 +35,7 @@ class MemoryRegistry:
         self._changed = asyncio.Condition()
         self._placements: OrderedDict[str, tuple[float, PlacementRecord]] = OrderedDict()
         self._counts: Counter[str] = Counter()
+        self._last_batches: dict[str, int] = {}
         self._recent: dict[str, deque[bytes]] = {}
 
     async def announce(self, worker: WorkerRecord, change: IndexChange | None) -> bool:
@@ -74,22 +76,23 @@ class MemoryRegistry:
         self._routers[router.id] = (time.monotonic() + ROUTER_TTL_SECONDS, router)
         return [record for _, record in self._routers.values() if record.id != router.id]
 
-    async def record_placement(self, request_id: str, placement: PlacementRecord) -> None:
-        self._placements[request_id] = (time.monotonic() + REQUEST_TTL_SECONDS, placement)
-        self._placements.move_to_end(request_id)
+    async def add_history(self, batch: HistoryBatch) -> None:
+        if self._last_batches.get(batch.writer_id, 0) >= batch.number:
+            return
+        self._last_batches[batch.writer_id] = batch.number
+        self._counts.update(batch.counts)
+        for request_id, placement in batch.placements.items():
+            self._placements[request_id] = (time.monotonic() + REQUEST_TTL_SECONDS, placement)
+            self._placements.move_to_end(request_id)
+        for (list_name, kept), records in batch.records.items():
+            self._recent.setdefault(list_name, deque(maxlen=kept)).extend(records)
 
     async def placement(self, request_id: str) -> PlacementRecord | None:
         self._expire()
         return self._placements[request_id][1] if request_id in self._placements else None
 
-    async def add_requests(self, list_name: str, records: list[bytes], kept: int) -> None:
-        self._recent.setdefault(list_name, deque(maxlen=kept)).extend(records)
-
     async def recent_requests(self, list_name: str, count: int) -> list[bytes]:
         return list(self._recent.get(list_name, ()))[-count:] if count else []
-
-    async def add_counts(self, counts: dict[str, int]) -> None:
-        self._counts.update(counts)
 
     async def counts(self) -> dict[str, int]:
         return dict(self._counts)

@@ -9,8 +9,9 @@ Under `kvbaton:v1:<cluster>:`
     routers           set of router ids
     router:<id>       JSON of the router's record, with the load that it has booked on each worker
     request:<id>      JSON of where the request was placed
-    recent:<shelf>    list of the JSON records of the last requests: `all`, or one tenant's
-    counts            hash of request and cache hit counts, and those behind /metrics
+    recent:<name>     list of the JSON records of the last requests: `all`, or one tenant's
+    counts            hash of the counts behind the status and /metrics
+    batch:<id>        the number of the last batch of history that one router has added
 """
 
 import asyncio
@@ -31,6 +32,7 @@ from kvbaton_core.registry.interface import (
     REQUEST_TTL_SECONDS,
     ROUTER_TTL_SECONDS,
     WORKER_TTL_SECONDS,
+    HistoryBatch,
     IndexChange,
     PlacementRecord,
     RegistryError,
@@ -114,31 +116,31 @@ class RedisRegistry:
         records = map(_ROUTER.validate_json, await self._records("router"))
         return [record for record in records if record.id != router.id]
 
-    async def record_placement(self, request_id: str, placement: PlacementRecord) -> None:
-        async with self._connection() as redis:
-            await redis.set(self._key("request", request_id), _PLACEMENT.dump_json(placement), ex=REQUEST_TTL_SECONDS)
+    async def add_history(self, batch: HistoryBatch) -> None:
+        last_batch, counts = self._key("batch", batch.writer_id), self._key("counts")
+        async with self._connection() as redis, redis.pipeline(transaction=True) as write:
+            await write.watch(last_batch)  # an earlier send of this batch may still be on its way
+            if int(await write.get(last_batch) or 0) >= batch.number:
+                return
+            write.multi()
+            write.set(last_batch, batch.number, ex=RECENT_TTL_SECONDS)
+            for name, amount in batch.counts.items():
+                write.hincrby(counts, name, amount)
+            for request_id, placement in batch.placements.items():
+                write.set(self._key("request", request_id), _PLACEMENT.dump_json(placement), ex=REQUEST_TTL_SECONDS)
+            for (list_name, kept), records in batch.records.items():
+                key = self._key("recent", list_name)
+                write.rpush(key, *records).ltrim(key, -kept, -1).expire(key, RECENT_TTL_SECONDS)
+            await write.expire(counts, _COUNTS_TTL_SECONDS).execute()
 
     async def placement(self, request_id: str) -> PlacementRecord | None:
         async with self._connection() as redis:
             record = await redis.get(self._key("request", request_id))
         return _PLACEMENT.validate_json(record) if record else None
 
-    async def add_requests(self, list_name: str, records: list[bytes], kept: int) -> None:
-        key = self._key("recent", list_name)
-        async with self._connection() as redis:
-            batch = redis.pipeline(transaction=True)
-            await batch.rpush(key, *records).ltrim(key, -kept, -1).expire(key, RECENT_TTL_SECONDS).execute()
-
     async def recent_requests(self, list_name: str, count: int) -> list[bytes]:
         async with self._connection() as redis:
             return list(await redis.lrange(self._key("recent", list_name), -count, -1)) if count else []
-
-    async def add_counts(self, counts: dict[str, int]) -> None:
-        async with self._connection() as redis:
-            batch = redis.pipeline(transaction=True)
-            for name, amount in counts.items():
-                batch.hincrby(self._key("counts"), name, amount)
-            await batch.expire(self._key("counts"), _COUNTS_TTL_SECONDS).execute()
 
     async def counts(self) -> dict[str, int]:
         async with self._connection() as redis:

@@ -1,52 +1,50 @@
 """The document behind `kvbaton status`."""
 
 import asyncio
-from collections import Counter
 from dataclasses import asdict
 from itertools import product
 from typing import Any
 
 from kvbaton_core.registry.interface import RouterRecord
-from router.insight.ledger import COUNT_NAMES
+from router.insight.counts import placement_counts, totals
 from router.lifecycle.dispatcher import Dispatcher
-from router.workers.directory import WorkerState
+from router.workers.state import WorkerState
 
 
 async def cluster_status(
     dispatcher: Dispatcher, routers: list[RouterRecord], supervised: dict[str, Any]
 ) -> dict[str, Any]:
-    members = sorted(dispatcher.directory.workers.values(), key=lambda worker: worker.record.id)
-    totals, *workers = await asyncio.gather(dispatcher.ledger.totals(), *(_worker_status(worker) for worker in members))
-    unavailable_reason = dispatcher.unavailable_reason()
-    problems = [*supervised["problems"], *(worker.refusal for worker in members if worker.refusal)]
+    model = dispatcher.model
+    workers = sorted(model.directory.workers.values(), key=lambda worker: worker.record.id)
+    counts, *worker_statuses = await asyncio.gather(dispatcher.history.counts(), *map(_worker_status, workers))
+    unavailable = dispatcher.unavailable_reason()
+    problems = [*supervised["problems"], *(worker.refusal for worker in workers if worker.refusal)]
     if dispatcher.settings.placement != "colocated":
-        problems += _unpaired(members)
-    if totals is None:
+        problems += _unpaired(workers)
+    if counts is None:
         problems.append("the registry cannot be reached")
     return {
-        "model": dispatcher.model,
+        "model": model.name,
         "cluster": dispatcher.settings.cluster,
-        "serving": unavailable_reason is None,
-        "problems": [unavailable_reason.message, *problems] if unavailable_reason else problems,
-        "placement": dispatcher.directory.pinned_mode or dispatcher.settings.placement,
+        "serving": unavailable is None,
+        "problems": [unavailable.message, *problems] if unavailable else problems,
+        "placement": model.load.mode,
         "transport": dispatcher.settings.transport,
-        "context_tokens": dispatcher.context,
+        "context_tokens": model.context_len,
         "active_requests": dispatcher.active_requests,
-        "queued_requests": dispatcher.admission.waiting,
-        "totals": None if totals is None else {name: totals[name] for name in COUNT_NAMES},
-        "placements": _placements(totals or Counter()),
-        "targets": {"ttft_seconds": dispatcher.directory.ttft, "tpot_seconds": dispatcher.directory.tpot},
+        "queued_requests": model.queue.waiting,
+        "totals": None if counts is None else totals(counts),
+        "placements": [
+            {"placement": kind, "reason": reason, "requests": count}
+            for kind, reason, count in placement_counts(counts or {})
+        ],
+        "targets": {"ttft_seconds": model.load.ttft, "tpot_seconds": model.load.tpot},
         "pools": supervised["pools"],
         "roles_move": supervised.get("roles_move", False),
-        "workers": workers,
+        "workers": worker_statuses,
         "routers": [_router_status(router) for router in routers],
         "events": supervised["events"],
     }
-
-
-def _placements(totals: Counter[str]) -> list[dict[str, Any]]:
-    counts = [(*name.split(":"), count) for name, count in totals.most_common() if ":" in name]
-    return [{"placement": placement, "reason": reason, "requests": count} for placement, reason, count in counts]
 
 
 def _router_status(router: RouterRecord) -> dict[str, Any]:
@@ -78,7 +76,10 @@ async def _worker_status(worker: WorkerState) -> dict[str, Any]:
         "link_bytes_per_second": record.link_bytes_per_second,
         "context_tokens": record.context,
         "kv_format": asdict(record.kv_format),
-        "booked_tokens": sum(worker.loads),
+        "booked_tokens": worker.prefill_load
+        + worker.decode_load
+        + worker.others_prefill_load
+        + worker.others_decode_load,
         "indexed_blocks": len(worker.blocks),
         **(counters or {}),
     }
@@ -88,11 +89,11 @@ def _state(worker: WorkerState) -> str:
     return "refused" if worker.refusal else "draining" if worker.record.draining else "ready"
 
 
-def _unpaired(members: list[WorkerState]) -> list[str]:
+def _unpaired(workers: list[WorkerState]) -> list[str]:
     prefill, decode = (
         {
             worker.record.kv_format: worker.record.id
-            for worker in members
+            for worker in workers
             if worker.record.role == role and worker.usable
         }
         for role in ("prefill", "decode")

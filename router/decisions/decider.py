@@ -42,24 +42,24 @@ class _Pass:
 class Decider:
     def __init__(self, dispatcher: Dispatcher, calibrations: Sequence[Calibration]) -> None:
         self._dispatcher = dispatcher
-        self._prompts = DecisionPrompts(dispatcher.checkpoint, dispatcher.validator.tokenizer)
+        self._prompts = DecisionPrompts(dispatcher.model.checkpoint, dispatcher.model.validator.tokenizer)
         self._calibrations = calibrations
         for calibration in calibrations:
             if calibration.model_fingerprint != self._prompts.fingerprint:
                 raise SetupError(
                     f"the calibration {calibration.id} was made for {calibration.model} with other weights, another "
-                    f"tokenizer or another prompt than this {dispatcher.model} has; run `kvbaton calibrate` again"
+                    f"tokenizer or another prompt than this {dispatcher.model.name} has; run `kvbaton calibrate` again"
                 )
 
     async def decide(self, raw: RawDecisionRequest, tenant: str, queue_timeout: float | None = None) -> Decisions:
         """Answers every question, or raises `KvbatonError`. A fault in any question is raised before any work."""
         dispatcher = self._dispatcher
-        dispatcher.validator.check_model(raw.model)
+        dispatcher.model.validator.check_model(raw.model)
         plans = plan_questions(raw, self._calibrations)
         if error := dispatcher.unavailable_reason():
-            dispatcher.history.turned_away(error)
+            dispatcher.history.note_refusal(error)
             raise error
-        context_len = dispatcher.context
+        context_len = dispatcher.model.context_len
         size = character_count(raw.state, plans) + _PROMPT_BYTES * sum(plan.rotations for plan in plans)
         by_question = await off_loop_if_large(size, lambda: [self._prepare(raw.state, p, context_len) for p in plans])
         passes = [each for rotations in by_question for rotation in rotations for each in rotation]
@@ -70,7 +70,7 @@ class Decider:
         tokens, cached = sum(len(each.prompt) for each in passes), sum(each.cached_tokens for each in passes)
         answers = {plan.id: _decision(plan, rotations) for plan, rotations in zip(plans, by_question, strict=True)}
         usage = Usage(tokens, 0, cached, tokens)
-        return Decisions(request_id, dispatcher.model, self._prompts.fingerprint, answers, usage)
+        return Decisions(request_id, dispatcher.model.name, self._prompts.fingerprint, answers, usage)
 
     def _prepare(self, state: str, plan: QuestionPlan, context_len: int) -> list[list[_Pass]]:
         """Returns the forward passes of each of the question's rotations."""

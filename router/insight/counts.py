@@ -1,4 +1,4 @@
-"""The counts behind the request metrics, as whole numbers that every router can add to in the registry.
+"""The counts behind the metrics and the totals in the status, as whole numbers that every router adds to.
 
 A key is a metric's name and its label values, joined by `|`. A histogram's keys end in a bucket's bound, or in `sum`.
 """
@@ -32,6 +32,7 @@ def count_request(counts: Counter[str], record: Record) -> None:
     counts["cache_hits|"] += timings.cache_n > 0
     counts["prompt_tokens|"] += record.prompt_tokens
     counts["cached_tokens|"] += timings.cache_n
+    counts["fetched_tokens"] += timings.fetched_n  # in the status alone
     counts["generated_tokens|"] += timings.predicted_n
     counts["recomputed_tokens|"] += timings.recomputed_n
     counts["transferred_bytes|"] += timings.transfer_bytes
@@ -45,6 +46,24 @@ def count_request(counts: Counter[str], record: Record) -> None:
         del phases["transfer"]
     for phase, milliseconds in phases.items():
         _observe(counts, f"phase_seconds|{phase}", milliseconds)
+
+
+def placement_counts(counts: dict[str, int]) -> list[tuple[str, str, int]]:
+    """Returns each placement and reason with its number of requests, the most common first."""
+    keys = ((key.split("|"), count) for key, count in Counter(counts).most_common())
+    return [(parts[1], parts[2], count) for parts, count in keys if parts[0] == "placements"]
+
+
+def totals(counts: dict[str, int]) -> dict[str, int]:
+    """Returns the totals of the status, which are over the requests that got a token."""
+    placements = placement_counts(counts)
+    return {
+        "requests": sum(count for _, _, count in placements),
+        "split_requests": sum(count for kind, _, count in placements if kind == "split"),
+        **{name: counts.get(f"{name}|", 0) for name in ("cache_hits", "prompt_tokens", "cached_tokens")},
+        "fetched_tokens": counts.get("fetched_tokens", 0),
+        "completion_tokens": counts.get("generated_tokens|", 0),
+    }
 
 
 def _observe(counts: Counter[str], series: str, milliseconds: float) -> None:

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from router.insight.counts import BOUND_NAMES, SUM_SCALE
 from router.insight.record import PHASES, Outcome
-from router.scheduling.least_loaded import Reason
+from router.scheduling.interface import Reason
 
 # Every series is there from the start, at 0, or `rate` would miss its first events.
 _LABEL_VALUES = {

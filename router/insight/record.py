@@ -1,15 +1,15 @@
 """What is kept of a request once it has ended. It holds no text and no token."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import TypeAdapter
 
 from kvbaton_core.results import Timings
+from router.scheduling.interface import Shortage
 
 Outcome = Literal["ok", "cancelled", "refused", "failed"]
-Shortage = Literal["", "prefill", "decode_memory", "decode_time"]
 
 PHASES = ("queue", "prefill", "transfer", "decode")
 PREFIX_TOKENS = 64
@@ -40,7 +40,7 @@ class Record:
 
     @property
     def gaps(self) -> float:
-        """Between the tokens of one choice."""
+        """The number of intervals between the tokens of one choice."""
         return max(0, self.timings.predicted_n / self.choices - 1)
 
     @property
@@ -49,7 +49,7 @@ class Record:
 
     @property
     def phases_ms(self) -> dict[str, float]:
-        """They follow one another, so the transfer is the part that prefill did not hide."""
+        """The time in each phase. Phases do not overlap, so the transfer is the part that prefill did not hide."""
         timings = self.timings
         transfer = min(timings.transfer_ms, timings.predicted_ms) if self.gaps else timings.transfer_ms
         spans = timings.queue_ms, timings.prompt_ms, transfer, max(0, timings.predicted_ms - transfer)
@@ -63,10 +63,18 @@ class Record:
 _RECORD = TypeAdapter(Record)
 
 
+def name_prefixes(hashes_by_block_size: Mapping[int, list[bytes]]) -> str:
+    """Returns a short name for each `PREFIX_TOKENS` of a prompt and all before, from the hashes that placement made."""
+    size = min((size for size in hashes_by_block_size if PREFIX_TOKENS % size == 0), default=PREFIX_TOKENS)
+    stride = PREFIX_TOKENS // size
+    hashes = hashes_by_block_size[size][stride - 1 :: stride][:MOST_PREFIXES]
+    return b"".join(each[: PREFIX_DIGITS // 2] for each in hashes).hex()
+
+
 def pack_record(record: Record) -> bytes:
     return _RECORD.dump_json(record)
 
 
 def unpack_records(lines: Iterable[bytes | str]) -> list[Record]:
-    """In order of arrival."""
+    """Returns the records in order of arrival."""
     return sorted(map(_RECORD.validate_json, lines), key=lambda record: record.arrived_at)

@@ -1,4 +1,4 @@
-"""One placement of a request: the commands that it takes, and everything that it holds."""
+"""One attempt at a request: the calls and commands that run a job on one placement."""
 
 import asyncio
 from contextlib import aclosing
@@ -8,22 +8,21 @@ from kvbaton_core.jobs import Job, JobEvent, Received, Refused, Started, Token
 from kvbaton_core.mailbox import Mailbox
 from kvbaton_core.rpc.wire import pack_job
 from kvbaton_core.stubs.worker_pb2 import Command
-from router.scheduling.booking import Booking
-from router.scheduling.least_loaded import Placement
-from router.workers.connection import WorkerError, WorkerLostError, WorkerRefusedError
-from router.workers.directory import WorkerState
+from router.scheduling.load import Booking
+from router.scheduling.retries import WorkerError, WorkerLostError, WorkerRefusedError
+from router.workers.state import WorkerState
 
 _UNREAD_EVENTS = 65_536
 
 
 class Attempt:
-    """Leaving it, for whatever reason, releases the job on both workers, and the booking."""
+    """A context manager, which releases the job on both workers however the attempt ends."""
 
-    def __init__(self, job: Job, placement: Placement, booking: Booking[WorkerState]) -> None:
+    def __init__(self, job: Job, booking: Booking[WorkerState]) -> None:
         self.events: Mailbox[JobEvent] = Mailbox(_UNREAD_EVENTS)
-        self.placement = placement
+        self.placement = booking.placement
         self.started = False
-        self.awaiting_resume = placement.is_split
+        self.awaiting_resume = booking.placement.is_split
         self._job = job
         self._booking = booking
         self._prefill = booking.prefill
@@ -40,10 +39,9 @@ class Attempt:
         if self._on_decode_worker:
             self._decode.connection.send(Command(release=Command.Release(job_id=self._job.id)))
         self._end_lease()  # second, or the decode worker would take it for a failed transfer and recompute
-        self._booking.release()
 
     async def check_workers(self) -> None:
-        """Workers often go together, and are noticed one by one. Those that went before must not cost a try each."""
+        """Raises if either worker is dead. Workers on one host die together, and each death must not cost a retry."""
         for worker in {self._prefill, self._decode}:
             if await worker.connection.counters() is None:
                 raise WorkerLostError(worker.record, "it does not answer")
@@ -56,6 +54,7 @@ class Attempt:
             self._hand_to_decode_worker(Command(run=pack_job(self._job)))
 
     def react(self, event: JobEvent) -> None:
+        """Takes the hand-off's next step: reserves pages when prefill starts, and ends the lease when KV is in."""
         match event:
             case Token():
                 self._booking.note_token(event.position)
@@ -71,6 +70,7 @@ class Attempt:
                 raise WorkerRefusedError(self._decode.record, event)
 
     def resume(self, first_tokens: dict[int, int]) -> None:
+        """Gives the decode worker each choice's first token, from which it carries on."""
         self.awaiting_resume = False
         self._decode.connection.send(Command(resume=Command.Resume(job_id=self._job.id, first_tokens=first_tokens)))
 
@@ -88,7 +88,7 @@ class Attempt:
             self._prefill_call = None  # its traceback leads back here, and the cycle would keep the prompt in memory
 
     async def _relay_prefill(self) -> None:
-        """A worker that is lost after the first token may still owe KV, which would be waited for in vain."""
+        """Passes on the prefill worker's events, and its loss even after the first token, since it may owe KV."""
         has_sampled = False
         try:
             async with aclosing(self._prefill.connection.prefill(self._job)) as batches:

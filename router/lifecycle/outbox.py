@@ -18,7 +18,7 @@ _STALL_SECONDS = 60
 
 
 class Outbox:
-    """Putting never waits, so a slow client holds up no worker. One that falls too far behind is cut off."""
+    """A queue that never blocks its producer, so a slow client holds up no worker. One too far behind is cut off."""
 
     def __init__(self) -> None:
         self.closed = False
@@ -41,13 +41,13 @@ class Outbox:
             self._cut_off(f"it fell more than {_MOST_UNREAD} tokens and logprobs behind")
 
     def close(self, error: KvbatonError | None = None) -> None:
-        """The client gets what was put before, and then the error if there is one."""
+        """Ends the stream. The client gets what was put before, and then the error if there is one."""
         if not self.closed:
             self.closed, self._error = True, error
             self._changed.set()
 
     async def wait_until_read(self) -> None:
-        """After closing. It gives up on a client that has stopped."""
+        """Waits for the client to read the rest of a closed stream, and cuts off one that has stopped reading."""
         while before := self._unread:
             with contextlib.suppress(TimeoutError):
                 await within(self._emptied.wait(), _STALL_SECONDS)

@@ -4,24 +4,24 @@ import time
 
 from kvbaton_core.jobs import Drafted, JobEvent, Received, Recomputed, Started, Token
 from kvbaton_core.results import Timings, Usage
-from router.insight.record import Shortage
 from router.processing.request import Request
-from router.scheduling.least_loaded import Placement
+from router.scheduling.interface import Placement, Shortage
 
 
 class Timeline:
-    """Events can reach a busy router in a bunch, so the spans behind rates also rest on the workers' own clocks."""
+    """One request's times. Rates also use the workers' clocks, since events can reach a busy router in a bunch."""
 
     def __init__(self, request: Request) -> None:
         self.admission_ms = 0.0
         self.waited_for: Shortage = ""
+        self.fetched_tokens = 0
         self._request = request
-        self._placement = Placement("", "")
+        self._placement: Placement | None = None
         self._first_started_at = self._first_token_at = self._last_token_at = 0.0  # on the router's clock
         self._prompt_began = self._stream_began = 0.0  # on the clock of the worker concerned
         self._prompt_seconds = self._stream_seconds = self._transfer_ms = 0.0
         self._cached = len(request.prompt)
-        self._recomputed = self._transfer_bytes = self._placements = self._fetched = 0
+        self._recomputed = self._transfer_bytes = self._placements = 0
         self._drafted = self._accepted = 0
 
     def queued(self, seconds: float, shortage: Shortage) -> None:
@@ -31,9 +31,6 @@ class Timeline:
         self._placements += 1
         self._placement = placement
         self._stream_began = 0.0
-
-    def fetched(self, tokens: int) -> None:
-        self._fetched = tokens
 
     def note(self, event: JobEvent) -> None:
         now = time.monotonic()
@@ -47,7 +44,7 @@ class Timeline:
                 if not self._first_token_at:
                     self._first_token_at, self._prompt_seconds = now, event.at - self._prompt_began
                 self._last_token_at = now
-                if event.position > 0 or not self._placement.is_split:
+                if event.position > 0 or not (self._placement and self._placement.is_split):
                     self._stream_began = self._stream_began or event.at
                     self._stream_seconds = event.at - self._stream_began
             case Recomputed():
@@ -64,12 +61,13 @@ class Timeline:
         return Usage(prompt, generated, self._cached, prompt + generated)
 
     def timings(self, generated: int) -> Timings:
-        """Of a request that got no token, the time to the first is the time that it has waited."""
+        """Returns the timings so far. With no token yet, TTFT is the time that the request has waited."""
+        placement = self._placement
         cached = self._cached if self._first_started_at else 0
         computed, first_token_at = len(self._request.prompt) - cached, self._first_token_at or time.monotonic()
         ttft_ms = (first_token_at - self._request.arrived_at) * 1000
-        reading = self._prompt_seconds if generated else first_token_at - (self._first_started_at or first_token_at)
-        prompt_ms = min(ttft_ms, reading * 1000)
+        prefill = self._prompt_seconds if generated else first_token_at - (self._first_started_at or first_token_at)
+        prompt_ms = min(ttft_ms, prefill * 1000)
         predicted_ms = max(self._last_token_at - self._first_token_at, self._stream_seconds) * 1000
         return Timings(
             cache_n=cached,
@@ -85,11 +83,11 @@ class Timeline:
             transfer_bytes=self._transfer_bytes,
             recomputed_n=self._recomputed,
             migrations=max(0, self._placements - 1),
-            placement=self._placement.kind if self._placements else "",
-            prefill_worker=self._placement.prefill,
-            decode_worker=self._placement.decode,
-            placement_reason=self._placement.reason if self._placements else "",
-            fetched_n=self._fetched,
+            placement=placement.kind if placement else "",
+            prefill_worker=placement.prefill.id if placement else "",
+            decode_worker=placement.decode.id if placement else "",
+            placement_reason=placement.reason if placement else "",
+            fetched_n=self.fetched_tokens,
             draft_n=self._drafted,
             draft_n_accepted=self._accepted,
         )

@@ -1,19 +1,20 @@
-"""The load that a router has booked on each worker. A live router and a simulated one both keep it this way."""
+"""The load that a router has booked on each worker, from a request's placement until it ends."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sized
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Generic, Self, TypeVar
 
-from kvbaton_core.balance import Demand
-from kvbaton_core.jobs import Sampling
+from kvbaton_core.balance import Demand, decode_token_seconds, prefill_seconds
 from kvbaton_core.registry.interface import WorkerRecord
+from kvbaton_core.settings import PlacementMode
+from router.scheduling.interface import Candidate, Placement, RequestShape
 
 USUAL_ANSWER_TOKENS = 256  # max_tokens is often the whole context, which says nothing about the load to come
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Load:
+class WorkerLoad:
     record: WorkerRecord
     prefill_load: int = 0
     decode_load: int = 0
@@ -30,34 +31,112 @@ class Load:
     others_streams: int = 0
 
 
-L_co = TypeVar("L_co", bound=Load, covariant=True)
+W_co = TypeVar("W_co", bound=WorkerLoad, covariant=True)
 
 
-class Loads(Protocol[L_co]):
-    """One router's view of the cluster."""
+@dataclass(slots=True)
+class ClusterLoad(Generic[W_co]):
+    """The load on one model's workers, with the mode and the targets by which its requests are placed."""
 
-    router_count: int
+    workers: Mapping[str, W_co]
+    mode: PlacementMode
     ttft: float
     tpot: float
-
-    @property
-    def on_room(self) -> Callable[[], None]: ...
-
-    @property
-    def demand(self) -> Demand | None: ...
-
-    @property
-    def workers(self) -> Mapping[str, L_co]: ...
+    demand: Demand | None = None
+    """What requests have asked of each pool since the supervisor last took this."""
+    router_count: int = 1
+    """This router, and the others that have load booked."""
+    priority_requests: int = 0
+    on_release: Callable[[], None] = lambda: None
 
 
-class Shape(Protocol):
-    """All that placement knows of a request."""
+def answer_tokens(request: RequestShape) -> int:
+    """Returns the tokens that are booked for all of a request's choices before their lengths are known."""
+    return request.choice_count * min(request.sampling.max_tokens, USUAL_ANSWER_TOKENS)
 
-    @property
-    def prompt(self) -> Sized: ...
 
-    @property
-    def sampling(self) -> Sampling: ...
+def prompt_kv(worker: WorkerLoad, request: RequestShape, candidate: Candidate) -> int:
+    """Returns the KV that a prompt adds to a worker. A cached prefix counts, unless another stream has pinned it."""
+    return candidate.uncached_tokens if candidate.prefix in worker.prefixes else len(request.prompt)
 
-    @property
-    def choice_count(self) -> int: ...
+
+class Booking(Generic[W_co]):
+    """A placement whose load is counted on its workers until it is released. Releasing twice is harmless."""
+
+    def __init__(
+        self, cluster: ClusterLoad[W_co], request: RequestShape, placement: Placement, generated: Sequence[int] = ()
+    ) -> None:
+        """`generated` is for a request that carries on elsewhere: the length of each choice that has not ended."""
+        self.placement = placement
+        self.prefill = cluster.workers[placement.prefill.id]
+        self.decode = cluster.workers[placement.decode.id]
+        self._cluster = cluster
+        self._released = False
+        self._priority = request.priority
+        # After a prefix fetch, the prefill worker has what the source had.
+        cache_at_prefill = placement.prefix_source or placement.prefill
+        cache_at_decode = placement.decode if placement.is_split else cache_at_prefill
+        lengths = generated or (0,) * request.choice_count
+        usual, recomputed = min(request.sampling.max_tokens, USUAL_ANSWER_TOKENS), sum(generated)
+        answer = sum(max(usual, length) for length in lengths)
+
+        self._prompt_tokens = cache_at_prefill.uncached_tokens + recomputed
+        self._cached_tokens = len(request.prompt) - cache_at_decode.uncached_tokens
+        self._prefix = cache_at_decode.prefix
+        self._context_tokens = len(request.prompt) + answer
+        self._streams = len(lengths) if request.sampling.max_tokens > 1 else 0
+        self._tokens_due = answer - recomputed
+        self._token_seconds = 0.0
+
+        cluster.priority_requests += self._priority
+        self.prefill.prompts += 1
+        self.prefill.prefill_load += self._prompt_tokens
+        self.decode.streams += self._streams
+        self.decode.decode_load += self._context_tokens
+        self.decode.kv_load += prompt_kv(self.decode, request, cache_at_decode) + answer
+        if self._cached_tokens:
+            self.decode.prefixes[self._prefix] += 1
+        if cluster.demand:  # counted now, so that a shift in traffic shows at once, and corrected at the release
+            self._token_seconds = decode_token_seconds(self.decode.record, cluster.tpot, self._context_tokens)
+            prefill = prefill_seconds(self.prefill.record, len(request.prompt) + recomputed, self._prompt_tokens)
+            cluster.demand.add(prefill, self._token_seconds * (self._tokens_due - len(lengths)), 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def note_token(self, position: int, count: int = 1) -> None:
+        """Counts `count` tokens of one choice, the last at `position`. The first token ends the prefill."""
+        self._release_prompt()
+        self._tokens_due -= count
+        if (unbooked := min(count, position + 1 - USUAL_ANSWER_TOKENS)) > 0:
+            self._context_tokens += unbooked
+            self.decode.decode_load += unbooked
+            self.decode.kv_load += unbooked
+
+    def release(self) -> None:
+        if self._released:
+            return
+        self._released = True
+        self._release_prompt()
+        self._cluster.priority_requests -= self._priority
+        self.decode.streams -= self._streams
+        self.decode.decode_load -= self._context_tokens
+        self.decode.kv_load -= self._context_tokens - self._cached_tokens
+        if self._cached_tokens:
+            self.decode.prefixes[self._prefix] -= 1
+            if not self.decode.prefixes[self._prefix]:
+                del self.decode.prefixes[self._prefix]
+                self.decode.kv_load -= self._cached_tokens
+        if self._cluster.demand:
+            self._cluster.demand.decode -= self._token_seconds * self._tokens_due
+        self._cluster.on_release()
+
+    def _release_prompt(self) -> None:
+        if self._prompt_tokens:  # never 0 while booked, since a prompt's last token is always computed
+            self.prefill.prompts -= 1
+            self.prefill.prefill_load -= self._prompt_tokens
+            self._prompt_tokens = 0
+            self._cluster.on_release()

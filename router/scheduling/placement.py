@@ -1,122 +1,117 @@
-"""Whether a request could start now, and where."""
+"""Places a request on workers that have capacity for it, by `auto`'s forecasts or on the least loaded."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvbaton_core.settings import PlacementMode
-from router.insight.record import Shortage
-from router.scheduling.auto import choose, shortlist, unpaired_as_decode
-from router.scheduling.booking import added_kv
-from router.scheduling.least_loaded import Candidate, Reason, place
-from router.scheduling.load import Load, Loads, Shape
+from router.scheduling.auto import cheapest, shortlist, unpaired_as_decode
+from router.scheduling.interface import Candidate, Placement, RequestShape, Shortage
+from router.scheduling.least_loaded import least_loaded
+from router.scheduling.load import Booking, ClusterLoad, W_co, WorkerLoad, answer_tokens, prompt_kv
 
 # A worker's own queue is first come, first served, so it is kept just long enough that the worker never runs dry.
 _PROMPTS_AHEAD = 4
 _STEPS_AHEAD = 4
-MOST_OVERTAKING = _PROMPTS_AHEAD - 1
-"""While a router has fewer decisions than this on workers, another joins a full queue. So few cannot keep it full."""
-# Past a token gap of both of these, one more stream adds next to no throughput, and makes every other one later.
-_MOST_GAP_IN_TARGETS = 2
-_MOST_GAP_IN_LONE_STEPS = 5
+_PRIORITY_REQUESTS = _PROMPTS_AHEAD - 1  # may join full queues: too few to keep one full by themselves
+# Past a TPOT of both of these, one more stream adds next to no throughput, and makes every other one later.
+_MOST_TPOT_IN_TARGETS = 2
+_MOST_TPOT_IN_BASE_STEPS = 5
 _LEAST_STREAMS = 8
 
 
-class Room(NamedTuple):
-    workers: Sequence[Candidate] = ()
-    """The one that reads the prompt and the one that writes the answer, or none if the request must wait."""
-    awaited: str | None = None
-    """The worker on which it waits for room to write."""
-    reason: Reason = "setting"
-    holder: Candidate | None = None
-    """A worker with a longer cached prefix, which the reader is to fetch."""
-
-    @property
-    def booked_as(self) -> tuple[Candidate, Candidate]:
-        """The workers, with the reader as it will be after its fetch."""
-        reader, writer = self.workers
-        if not self.holder:
-            return reader, writer
-        warm = replace(reader, uncached_tokens=self.holder.uncached_tokens, prefix=self.holder.prefix)
-        return warm, warm if writer is reader else writer
+class NoCapacity(NamedTuple):
+    shortage: Shortage = "prefill"
+    decode_worker: str | None = None
+    """The worker whose decode capacity the request waits for, if that is what it lacks."""
 
 
-def find_room(
-    view: Loads[Load],
-    mode: PlacementMode,
-    request: Shape,
-    candidates: list[Candidate],
-    kept: Collection[str] = (),
-    overtakes: bool = False,
-) -> Room:
-    """The best placement if it has room, or else the best that has. The `kept` workers' pages are for others."""
-    members = view.workers
+def try_place(
+    cluster: ClusterLoad[W_co], request: RequestShape, candidates: list[Candidate], reserved: Collection[str] = ()
+) -> Booking[W_co] | NoCapacity:
+    """Books the best placement that has capacity, or says what is lacking. `reserved` workers take no new stream."""
+    found = _Search(cluster, request, reserved).best(candidates)
+    return Booking(cluster, request, found) if isinstance(found, Placement) else found
 
-    def can_read(candidate: Candidate) -> bool:
-        member = members[candidate.id]
-        is_short = member.prompts < _PROMPTS_AHEAD or member.prefill_load < _STEPS_AHEAD * member.record.step_tokens
-        return is_short or overtakes
 
-    def can_write(candidate: Candidate) -> bool:
-        if not candidate.fits_answer or candidate.id in kept:
+@dataclass(slots=True)
+class _Search:
+    """One request's search for a placement."""
+
+    cluster: ClusterLoad[WorkerLoad]
+    request: RequestShape
+    reserved: Collection[str]
+
+    def best(self, candidates: list[Candidate]) -> Placement | NoCapacity:
+        if not any(each.fits_answer for each in candidates):
+            return NoCapacity()
+        if self.cluster.mode == "auto":
+            listed = shortlist(candidates)
+            if self.request.sampling.max_tokens > 1 and all(map(self._is_metered, listed)):
+                return self._by_forecast(listed, candidates) or self._least_loaded(candidates)
+            candidates = unpaired_as_decode(candidates, candidates)
+        if isinstance(first := self._least_loaded(candidates), Placement):
+            return first
+        return self._least_loaded(free) if (free := self._with_capacity(candidates)) else first
+
+    def _by_forecast(self, listed: list[Candidate], everyone: list[Candidate]) -> Placement | None:
+        def cheapest_of(among: list[Candidate]) -> Placement | None:
+            among = unpaired_as_decode(among, everyone)
+            return cheapest(self.cluster, self.request, among, self._can_prefill, self._can_decode)
+
+        if (placement := cheapest_of(listed)) or listed is everyone:
+            return placement
+        return cheapest_of(list(filter(self._is_metered, everyone)))
+
+    def _least_loaded(self, candidates: list[Candidate]) -> Placement | NoCapacity:
+        placement = least_loaded(self.request.sampling.max_tokens, candidates, self.cluster.mode)
+        if not self._can_decode(decode := placement.decode):
+            has_time = self._has_step_time(self.cluster.workers[decode.id])
+            return NoCapacity("decode_memory" if has_time else "decode_time", decode.id)
+        return placement if self._can_prefill(placement.prefill) else NoCapacity()
+
+    def _with_capacity(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Returns the candidates with capacity for their part, or none if a split would then lack a pool."""
+        if self.cluster.mode != "colocated":
+            if self.request.sampling.max_tokens == 1:  # it needs nothing of the decode pool
+                candidates = [each for each in candidates if each.role == "prefill"] or candidates
+            if _has_both_pools(candidates):
+                has_capacity = {"prefill": self._can_prefill, "decode": self._can_decode}
+                free = [each for each in candidates if has_capacity[each.role](each)]
+                return free if _has_both_pools(free) else []
+        return [each for each in candidates if self._can_prefill(each) and self._can_decode(each)]
+
+    def _is_metered(self, candidate: Candidate) -> bool:
+        return self.cluster.workers[candidate.id].record.step_cost.per_token > 0
+
+    def _can_prefill(self, candidate: Candidate) -> bool:
+        worker = self.cluster.workers[candidate.id]
+        if worker.prompts < _PROMPTS_AHEAD or worker.prefill_load < _STEPS_AHEAD * worker.record.step_tokens:
+            return True
+        return self.request.priority and self.cluster.priority_requests < _PRIORITY_REQUESTS
+
+    def _can_decode(self, candidate: Candidate) -> bool:
+        if not candidate.fits_answer or candidate.id in self.reserved:
             return False
-        member = members[candidate.id]
-        return not member.kv_load or (_has_pages(view, member, request, candidate) and _has_time(view, member))
+        worker = self.cluster.workers[candidate.id]
+        return not worker.kv_load or (self._has_pages(worker, candidate) and self._has_step_time(worker))
 
-    def best(among: list[Candidate]) -> Room:
-        placement = place(request.sampling.max_tokens, among, mode)
-        by_id = {candidate.id: candidate for candidate in among}
-        reader, writer = by_id[placement.prefill], by_id[placement.decode]
-        if not can_write(writer):
-            return Room(awaited=writer.id)
-        return Room((reader, writer), reason=placement.reason) if can_read(reader) else Room()
+    def _has_pages(self, worker: WorkerLoad, candidate: Candidate) -> bool:
+        """Returns whether the KV fits this router's share: what the others leave, but at least an even one."""
+        capacity = worker.record.page_count * worker.record.kv_format.block_size
+        share = max(capacity - worker.others_decode_load, capacity / self.cluster.router_count)
+        return worker.kv_load + prompt_kv(worker, self.request, candidate) + answer_tokens(self.request) <= share
 
-    if not any(candidate.fits_answer for candidate in candidates):
-        return Room()
-    if mode == "auto" and request.sampling.max_tokens > 1:
-        listed = shortlist(candidates)
-        if all(members[each.id].record.step_cost.per_token for each in listed):
-            choice = choose(view, request, unpaired_as_decode(listed, candidates), can_read, can_write)
-            if not choice and listed is not candidates:
-                measured = [each for each in candidates if members[each.id].record.step_cost.per_token]
-                choice = choose(view, request, unpaired_as_decode(measured, candidates), can_read, can_write)
-            if choice:
-                return Room((choice.reader, choice.writer), None, choice.reason, choice.holder)
-            return best(candidates)
-    if mode == "auto":
-        candidates = unpaired_as_decode(candidates, candidates)
-    if (first := best(candidates)).workers:
-        return first
-    if mode != "colocated" and request.sampling.max_tokens == 1:  # it needs nothing of the decode pool
-        candidates = [each for each in candidates if each.role == "prefill"] or candidates
-    if mode != "colocated" and _has_both_pools(candidates):
-        free = [each for each in candidates if (can_read if each.role == "prefill" else can_write)(each)]
-        return best(free) if _has_both_pools(free) else first
-    free = [each for each in candidates if can_read(each) and can_write(each)]
-    return best(free) if free else first
-
-
-def shortage(view: Loads[Load], room: Room) -> Shortage:
-    """What a request that found no room is waiting for."""
-    if not room.awaited:
-        return "prefill"
-    return "decode_memory" if _has_time(view, view.workers[room.awaited]) else "decode_time"
-
-
-def _has_pages(view: Loads[Load], member: Load, request: Shape, candidate: Candidate) -> bool:
-    capacity = member.record.page_count * member.record.kv_format.block_size
-    share = max(capacity - member.others_decode_load, capacity / view.router_count)
-    return member.kv_load + added_kv(member, request, candidate) <= share
-
-
-def _has_time(view: Loads[Load], member: Load) -> bool:
-    """Like pages, a router's share is what the others leave, but never less than an even one."""
-    if member.streams < _LEAST_STREAMS:
-        return True
-    rates, routers = member.record.step_cost, view.router_count
-    together = rates.decode_step(member.streams + member.others_streams, member.decode_load + member.others_decode_load)
-    gap = min(together, rates.decode_step(member.streams * routers, member.decode_load * routers))
-    return gap <= max(_MOST_GAP_IN_TARGETS * view.tpot, _MOST_GAP_IN_LONE_STEPS * rates.base)
+    def _has_step_time(self, worker: WorkerLoad) -> bool:
+        """Returns whether the worker's decode step is short enough for one more stream. Routers share it like pages."""
+        if worker.streams < _LEAST_STREAMS:
+            return True
+        rates, routers = worker.record.step_cost, self.cluster.router_count
+        actual = rates.decode_step(
+            worker.streams + worker.others_streams, worker.decode_load + worker.others_decode_load
+        )
+        at_even_shares = rates.decode_step(worker.streams * routers, worker.decode_load * routers)
+        limit = max(_MOST_TPOT_IN_TARGETS * self.cluster.tpot, _MOST_TPOT_IN_BASE_STEPS * rates.base)
+        return min(actual, at_even_shares) <= limit
 
 
 def _has_both_pools(candidates: list[Candidate]) -> bool:

@@ -1,141 +1,186 @@
-"""The queue in front of the workers. A request is let in or refused here, before any of its prompt is computed.
+"""The queue in front of the workers. A request is booked or refused here, before any of its prompt is computed.
 
 Within a tenant, requests go in order of arrival whatever their size. Among tenants, the next is the one that will then
-have been served the fewest tokens, and a tenant earns no credit by staying away. A request that lacks pages keeps one
-worker from filling up again, and other tenants may pass it on their way to the rest.
+have been served the fewest tokens, and a tenant earns no credit by staying away. A request that lacks decode capacity
+reserves one worker, and other tenants may pass it on their way to the rest.
 """
 
-import asyncio
-import contextlib
 import heapq
-import time
+import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Generic, TypeVar
 
+from kvbaton_core.errors import KvbatonError
 from router.errors import overloaded
-from router.scheduling.placement import Room
+from router.scheduling.interface import Candidate, Clock, RequestShape, Shortage, Timer
+from router.scheduling.load import Booking, ClusterLoad, WorkerLoad, answer_tokens
+from router.scheduling.placement import try_place
 
-_POLL_SECONDS = 0.1  # for room that appears without a release, such as a new worker
-_TURNS_REMEMBERED = 64
-_TURNS_TO_PREDICT = 8
-_PACE_KEEPS_SECONDS = 60
-_HEADS_TRIED = 4
+_RATE_SAMPLES = 64
+_LEAST_RATE_SAMPLES = 8
+_RATE_KEEPS_SECONDS = 60
+_TENANTS_TRIED = 4
 
-Look = Callable[[Collection[str]], Room]
-"""Takes the workers that are being kept for requests further ahead."""
+W = TypeVar("W", bound=WorkerLoad)
+_QueueKey = tuple[str, bool]  # a tenant's priority requests queue apart, so as not to wait behind its long prompts
 
 
 @dataclass(eq=False, slots=True)
-class _Ticket:
-    tokens: int
-    look: Look
-    issued_at: float = field(default_factory=time.monotonic)
-    kept_a_worker: bool = False
-    stirred: asyncio.Event = field(default_factory=asyncio.Event)
+class QueueEntry(Generic[W]):
+    request: RequestShape
+    tenant: str
+    timeout: float
+    candidates: Callable[[], list[Candidate]]
+    on_result: Callable[[Booking[W] | KvbatonError], None]
+    """Called once, with a booking that the callee must release or with the refusal, unless the entry is cancelled."""
+    waited_seconds: float = 0
+    waited_for: Shortage = ""
+    tokens: int = field(init=False)
+    key: _QueueKey = field(init=False)
+    queued_at: float = 0
+    timer: Timer | None = None
+    reserved_a_worker: bool = False
+
+    def __post_init__(self) -> None:
+        self.tokens = len(self.request.prompt) + answer_tokens(self.request)
+        self.key = self.tenant, self.request.priority
 
 
 @dataclass(slots=True)
-class _Line:
-    tickets: deque[_Ticket] = field(default_factory=deque)
+class _TenantQueue(Generic[W]):
+    entries: deque[QueueEntry[W]] = field(default_factory=deque)
     tokens: int = 0
 
 
-class _Pace:
-    """How fast the queue moves, over its latest turns. Time in which nobody waited does not count."""
+class _DrainRate:
+    """How fast the queue has moved lately. Time in which nobody waited does not count."""
 
     def __init__(self) -> None:
-        self._turns: deque[tuple[int, float]] = deque(maxlen=_TURNS_REMEMBERED)
-        self._last_turn_at = 0.0
+        self._samples: deque[tuple[int, float]] = deque(maxlen=_RATE_SAMPLES)
+        self._last_at = -math.inf
 
-    def note_turn(self, ticket: _Ticket) -> None:
-        now = time.monotonic()
-        if ticket.issued_at - self._last_turn_at > _PACE_KEEPS_SECONDS:
-            self._turns.clear()
-        self._turns.append((ticket.tokens, now - max(self._last_turn_at, ticket.issued_at)))
-        self._last_turn_at = now
+    def note(self, tokens: int, queued_at: float, now: float) -> None:
+        if queued_at - self._last_at > _RATE_KEEPS_SECONDS:
+            self._samples.clear()
+        self._samples.append((tokens, now - max(self._last_at, queued_at)))
+        self._last_at = now
 
-    def seconds_for(self, tokens: int) -> float:
-        if len(self._turns) < _TURNS_TO_PREDICT or time.monotonic() - self._last_turn_at > _PACE_KEEPS_SECONDS:
+    def seconds_for(self, tokens: int, now: float) -> float:
+        if len(self._samples) < _LEAST_RATE_SAMPLES or now - self._last_at > _RATE_KEEPS_SECONDS:
             return 0
-        return tokens * sum(seconds for _, seconds in self._turns) / sum(served for served, _ in self._turns)
+        served, seconds = map(sum, zip(*self._samples, strict=True))
+        return float(tokens * seconds / served)
 
 
-class Admission:
-    def __init__(self) -> None:
-        self._lines: dict[str, _Line] = {}  # only tenants that are waiting
-        self._served: dict[str, int] = defaultdict(int)
-        self._served_at_last_turn = 0
-        self._pace = _Pace()
+class RequestQueue(Generic[W]):
+    def __init__(self, cluster: ClusterLoad[W], clock: Clock) -> None:
+        self.waiting = 0
+        self._cluster = cluster
+        self._clock = clock
+        self._queues: dict[_QueueKey, _TenantQueue[W]] = {}  # only those that are not empty
+        self._served: dict[_QueueKey, int] = defaultdict(int)
+        self._served_floor = 0  # what the last tenant to be admitted had been served
+        self._rate = _DrainRate()
+        self._shortage: Shortage = ""  # what last held up the front of the queue, and so those behind it
+        self._woken = False
+        cluster.on_release = self.wake
 
-    @property
-    def waiting(self) -> int:
-        return sum(len(line.tickets) for line in self._lines.values())
+    def submit(self, entry: QueueEntry[W]) -> None:
+        """Books the request now, queues it, or refuses it because the queue is longer than its timeout."""
+        self._served[entry.key] = max(self._served[entry.key], self._served_floor)
+        if not self._queues and (booking := self._try(entry, set())):
+            self._grant(entry, booking)
+        elif (seconds := self._expected_wait(entry)) > entry.timeout:
+            entry.waited_for = self._shortage
+            problem = f"the queue is about {seconds:.1f} s long, and this request may wait {entry.timeout:.3g} s"
+            self._refuse(entry, problem)
+        else:
+            self._enqueue(entry)
 
-    async def wait_for_turn(self, tenant: str, tokens: int, patience: float, look: Look) -> Room:
-        """The caller must book its load before it next awaits, or the room would be given out twice."""
-        self._served[tenant] = max(self._served[tenant], self._served_at_last_turn)
-        if self._lines or not (room := look(())).workers:
-            if (seconds := self._expected_wait(tenant)) > patience:
-                message = f"the cluster is busy: the queue is about {seconds:.1f} s long"
-                raise overloaded(f"{message}, and this request may wait {patience:.3g} s", seconds - patience)
-            try:
-                room = await self._stand_in_line(tenant, _Ticket(tokens, look), patience)
-            except TimeoutError:
-                message = f"the cluster is busy: no worker had room in the {patience:.3g} s that this request may wait"
-                raise overloaded(message, self._expected_wait(tenant) - patience) from None
-        self._served_at_last_turn = max(self._served_at_last_turn, self._served[tenant])
-        self._served[tenant] += tokens
-        return room
+    def cancel(self, entry: QueueEntry[W]) -> None:
+        """Takes out an entry that is still waiting."""
+        if entry.reserved_a_worker:  # or a request that never fits could reserve one for good, for free
+            self._served[entry.key] += entry.tokens
+        self._remove(entry)
+        self.wake()
 
     def wake(self) -> None:
-        """Has the request at the front look for room again, for itself and for those behind it."""
-        for ticket in self._heads()[:1]:
-            ticket.stirred.set()
+        """Has the queue look for capacity again, once the caller is done."""
+        if self._queues and not self._woken:
+            self._woken = True
+            self._clock.call_later(0, self._admit_all)
 
-    async def _stand_in_line(self, tenant: str, ticket: _Ticket, patience: float) -> Room:
-        line, room = self._lines.setdefault(tenant, _Line()), None
-        line.tickets.append(ticket)
-        line.tokens += ticket.tokens
-        try:
-            async with asyncio.timeout(patience):
-                while not (room := self._look_for(ticket)):
-                    ticket.stirred.clear()
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_POLL_SECONDS if ticket in self._heads() else None):
-                            await ticket.stirred.wait()
-            self._pace.note_turn(ticket)
-            return room
-        finally:
-            if ticket.kept_a_worker and not room:  # or a request that never fits could keep one for good, for free
-                self._served[tenant] += ticket.tokens
-            line.tickets.remove(ticket)
-            line.tokens -= ticket.tokens
-            if not line.tickets:
-                del self._lines[tenant]
-            asyncio.get_running_loop().call_soon(self.wake)  # by then this turn has been charged and booked
+    def _enqueue(self, entry: QueueEntry[W]) -> None:
+        queue = self._queues.setdefault(entry.key, _TenantQueue())
+        queue.entries.append(entry)
+        queue.tokens += entry.tokens
+        self.waiting += 1
+        entry.queued_at = self._clock.time()
+        if entry.timeout < math.inf:
+            entry.timer = self._clock.call_later(entry.timeout, partial(self._time_out, entry))
+        if len(queue.entries) == 1 and len(self._queues) > 1:  # it may pass the other tenants
+            self._admit_all()
 
-    def _look_for(self, ticket: _Ticket) -> Room | None:
-        """If it is another's turn, that one is woken."""
-        heads, kept = self._heads(), set[str]()
-        for head in heads if ticket in heads else ():
-            if (room := head.look(kept)).workers:
-                if head is ticket:
-                    return room
-                head.stirred.set()
-                break
-            if room.awaited:
-                kept.add(room.awaited)
-                head.kept_a_worker = True
+    def _remove(self, entry: QueueEntry[W]) -> None:
+        queue = self._queues[entry.key]
+        queue.entries.remove(entry)
+        queue.tokens -= entry.tokens
+        if not queue.entries:
+            del self._queues[entry.key]
+        self.waiting -= 1
+        entry.waited_seconds, entry.waited_for = self._clock.time() - entry.queued_at, self._shortage
+        if entry.timer:
+            entry.timer.cancel()
+
+    def _admit_all(self) -> None:
+        self._woken = False
+        while self._admit_next():
+            pass
+
+    def _admit_next(self) -> bool:
+        """Admits the first request that has capacity, of those at the front. Returns whether there was one."""
+
+        def served_after(key: _QueueKey) -> int:
+            return self._served[key] + self._queues[key].entries[0].tokens
+
+        reserved: set[str] = set()
+        for key in heapq.nsmallest(_TENANTS_TRIED, self._queues, served_after):
+            entry = self._queues[key].entries[0]
+            if booking := self._try(entry, reserved):
+                self._remove(entry)
+                self._rate.note(entry.tokens, entry.queued_at, self._clock.time())
+                self._grant(entry, booking)
+                return True
+        return False
+
+    def _try(self, entry: QueueEntry[W], reserved: set[str]) -> Booking[W] | None:
+        """Returns the entry's booking. Otherwise adds the worker that it waits for to `reserved`."""
+        result = try_place(self._cluster, entry.request, entry.candidates(), reserved)
+        if isinstance(result, Booking):
+            return result
+        self._shortage = result.shortage
+        if result.decode_worker:
+            reserved.add(result.decode_worker)
+            entry.reserved_a_worker = True
         return None
 
-    def _heads(self) -> list[_Ticket]:
-        def served_after(tenant: str) -> int:
-            return self._served[tenant] + self._lines[tenant].tickets[0].tokens
+    def _grant(self, entry: QueueEntry[W], booking: Booking[W]) -> None:
+        self._served_floor = max(self._served_floor, self._served[entry.key])
+        self._served[entry.key] += entry.tokens
+        entry.on_result(booking)
 
-        return [self._lines[tenant].tickets[0] for tenant in heapq.nsmallest(_HEADS_TRIED, self._lines, served_after)]
+    def _time_out(self, entry: QueueEntry[W]) -> None:
+        self.cancel(entry)
+        self._refuse(entry, f"no worker had room in the {entry.timeout:.3g} s that this request may wait")
 
-    def _expected_wait(self, tenant: str) -> float:
-        """It is 0 for a tenant with nobody waiting, so a wrong estimate cannot keep anyone out for good."""
-        ahead = self._lines[tenant].tokens if tenant in self._lines else 0
-        return self._pace.seconds_for(sum(min(line.tokens, ahead) for line in self._lines.values()))
+    def _refuse(self, entry: QueueEntry[W], problem: str) -> None:
+        entry.on_result(overloaded(f"the cluster is busy: {problem}", self._expected_wait(entry) - entry.timeout))
+
+    def _expected_wait(self, entry: QueueEntry[W]) -> float:
+        """Returns the wait behind the tenant's queue. With none it is 0, so a wrong rate keeps nobody out for good."""
+        own_tokens = self._queues[entry.key].tokens if entry.key in self._queues else 0
+        tokens_ahead = sum(min(queue.tokens, own_tokens) for queue in self._queues.values())
+        return self._rate.seconds_for(tokens_ahead, self._clock.time())

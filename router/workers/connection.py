@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from kvbaton_core.jobs import Job, JobEvent, Refused
+from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.mailbox import Mailbox, MailboxFullError
 from kvbaton_core.registry.interface import WorkerRecord
 from kvbaton_core.rpc.peers import Peering
@@ -15,30 +15,12 @@ from kvbaton_core.rpc.wire import pack_job, unpack_events
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub, MonitorStub, PrefillStub
 from kvbaton_core.tasks import within
+from router.scheduling.retries import WorkerLostError
 
 logger = logging.getLogger(__name__)
 _RECONNECT_SECONDS = 0.5
 _UNSENT_COMMANDS = 16_384
 _COUNTERS_TIMEOUT_SECONDS = 2
-
-
-class WorkerError(Exception):
-    """This worker will not finish the job, but another might."""
-
-    def __init__(self, worker: WorkerRecord, reason: str) -> None:
-        super().__init__(f"worker {worker.id} dropped the request: {reason}")
-        self.worker = worker
-        self.reason = reason
-
-
-class WorkerLostError(WorkerError):
-    """It died, hung or was cut off."""
-
-
-class WorkerRefusedError(WorkerError):
-    def __init__(self, worker: WorkerRecord, refusal: Refused) -> None:
-        super().__init__(worker, refusal.reason)
-        self.unsupported = refusal.unsupported
 
 
 class WorkerConnection:
@@ -63,8 +45,10 @@ class WorkerConnection:
             await self._channel.close()
 
     def subscribe(self, job_id: str, inbox: Mailbox[JobEvent]) -> None:
-        """The inbox gets the job's events, and is closed with a `WorkerLostError` if the connection breaks."""
+        """Sends a job's events to the inbox, and closes that with a `WorkerLostError` if the connection is lost."""
         self._inboxes[job_id] = inbox
+        if not self.connected:
+            inbox.close(WorkerLostError(self.record, "it is not connected"))
 
     def unsubscribe(self, job_id: str) -> None:
         self._inboxes.pop(job_id, None)
@@ -73,6 +57,9 @@ class WorkerConnection:
         self._commands.put([command])
 
     async def prefill(self, job: Job) -> AsyncGenerator[list[JobEvent], None]:
+        """Runs a job's prefill, and yields its events. The worker holds the KV until this is closed."""
+        if not self.connected:  # its channel may be closed by now
+            raise WorkerLostError(self.record, "it is not connected")
         call = self._prefill.Run(pack_job(job), metadata=self._metadata)
         try:
             async for message in call:

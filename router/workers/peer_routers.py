@@ -1,19 +1,24 @@
-"""Routers share no state but the load that each has booked, which they trade through the registry."""
+"""The cluster's other routers. They share no state but their booked load, which they exchange through the registry."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 
 from kvbaton_core.registry.interface import Registry, RegistryError, RouterRecord
-from router.lifecycle.dispatcher import Dispatcher
+from router.scheduling.load import ClusterLoad, WorkerLoad
 
-_TRADE_SECONDS = 0.2
+_EXCHANGE_SECONDS = 0.2
 
 
 class PeerRouters:
-    def __init__(self, registry: Registry, dispatcher: Dispatcher, own: RouterRecord) -> None:
+    def __init__(
+        self, registry: Registry, load: ClusterLoad[WorkerLoad], own: RouterRecord, count: Callable[[], tuple[int, int]]
+    ) -> None:
+        """`count` returns this router's open requests, and how many of them are queued."""
         self.own = own
         self._registry = registry
-        self._dispatcher = dispatcher
+        self._load = load
+        self._count = count
         self._others: list[RouterRecord] = []
 
     def everyone(self) -> list[RouterRecord]:
@@ -25,20 +30,17 @@ class PeerRouters:
                 self._others = await self._registry.meet_routers(self._own_now())
             except RegistryError:
                 self._others = []  # no figure is better than one that never goes down
-            self._dispatcher.directory.router_count = 1 + sum(bool(other.loads) for other in self._others)
-            for worker_id, worker in self._dispatcher.directory.workers.items():
+            self._load.router_count = 1 + sum(bool(other.loads) for other in self._others)
+            for worker_id, worker in self._load.workers.items():
                 loads = [other.loads[worker_id] for other in self._others if worker_id in other.loads]
                 worker.others_prefill_load = sum(prefill for prefill, _ in loads)
                 worker.others_decode_load = sum(decode for _, decode in loads)
                 worker.others_streams = sum(other.streams.get(worker_id, 0) for other in self._others)
-            await asyncio.sleep(_TRADE_SECONDS)
+            await asyncio.sleep(_EXCHANGE_SECONDS)
 
     def _own_now(self) -> RouterRecord:
-        loads = {
-            worker_id: (worker.prefill_load, worker.decode_load)
-            for worker_id, worker in self._dispatcher.directory.workers.items()
-            if worker.prefill_load or worker.decode_load
-        }
-        streams = {worker_id: self._dispatcher.directory.workers[worker_id].streams for worker_id in loads}
-        active, queued = self._dispatcher.active_requests, self._dispatcher.admission.waiting
+        busy = [worker for worker in self._load.workers.values() if worker.prefill_load or worker.decode_load]
+        loads = {worker.record.id: (worker.prefill_load, worker.decode_load) for worker in busy}
+        streams = {worker.record.id: worker.streams for worker in busy}
+        active, queued = self._count()
         return replace(self.own, active_requests=active, queued_requests=queued, loads=loads, streams=streams)

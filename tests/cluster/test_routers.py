@@ -32,7 +32,7 @@ async def test_a_router_steers_round_the_load_that_another_has_booked(start_clus
         warm = await worker_for_warm_prompt()
         await cluster.index_catches_up()
         answer, busy = await held_request(cluster.client, cluster.workers, prompt_of(40, "warm") + prompt_of(500, 1))
-        seen = second.dispatcher.directory.workers[warm]
+        seen = second.dispatcher.model.directory.workers[warm]
         await eventually(lambda: sum(seen.loads) > 0)
         assert (busy.id, await worker_for_warm_prompt() == warm) == (warm, False)
         assert sorted(router["active_requests"] for router in (await client.status())["routers"]) == [0, 1]
@@ -49,8 +49,8 @@ async def test_a_draining_worker_gets_nothing_new_and_finishes_or_hands_on_the_r
     busy.gate.allow(5)
     await eventually(lambda: busy.loop.stats.tokens_generated >= 4)
     draining = asyncio.create_task(busy.drain(60 if in_time else 0))
-    await eventually(lambda: cluster.dispatcher.directory.workers[busy.id].record.draining)
-    assert [member.record.id == busy.id for member in cluster.dispatcher.directory.usable()] == [False]
+    await eventually(lambda: cluster.dispatcher.model.directory.workers[busy.id].record.draining)
+    assert [member.record.id == busy.id for member in cluster.dispatcher.model.directory.usable()] == [False]
     if in_time:
         assert not draining.done()
         busy.gate.allow()

@@ -24,8 +24,8 @@ class Parrot:
     def __init__(self, cluster):
         self.prompts = []
         self._cluster = cluster
-        self._validate = cluster.dispatcher.validator.validate
-        cluster.dispatcher.validator.validate = self._note
+        self._validate = cluster.dispatcher.model.validator.validate
+        cluster.dispatcher.model.validator.validate = self._note
 
     async def _note(self, *arguments):
         request = await self._validate(*arguments)

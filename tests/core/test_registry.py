@@ -10,7 +10,7 @@ from redis import Redis
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry import memory, redis
 from kvbaton_core.registry.announcer import Announcer
-from kvbaton_core.registry.interface import IndexChange, PlacementRecord, RouterRecord, WorkerRecord
+from kvbaton_core.registry.interface import HistoryBatch, IndexChange, PlacementRecord, RouterRecord, WorkerRecord
 from tests.support.waiting import eventually
 
 FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", 16, 8192, "layout")
@@ -78,12 +78,22 @@ async def test_a_follower_gets_each_later_change_once(registry):
     assert await registry.changes(cursor, 0) == (cursor, [])
 
 
-async def test_placements_and_counts(registry):
-    await registry.record_placement("request", placement := PlacementRecord("split", "w0", "w1"))
-    await registry.add_counts({"requests": 1})
-    await registry.add_counts({"requests": 2, "cached_tokens": 16})
-    assert (await registry.placement("request"), await registry.placement("other")) == (placement, None)
-    assert await registry.counts() == {"requests": 3, "cached_tokens": 16}
+PLACEMENT = PlacementRecord("split", "w0", "w1")
+BATCH = HistoryBatch("r0", 1, {"requests": 1}, {"request": PLACEMENT}, {("all", 2): [b"first"]})
+
+
+async def test_each_batch_of_history_is_added_once_however_often_and_late_it_is_sent(registry):
+    second = HistoryBatch("r0", 2, {"requests": 2, "cached_tokens": 16}, {}, {("all", 2): [b"second", b"third"]})
+    for batch in (BATCH, BATCH, second, BATCH, second, HistoryBatch("r1", 1, {"requests": 4}, {}, {})):
+        await registry.add_history(batch)
+    assert (await registry.placement("request"), await registry.placement("other")) == (PLACEMENT, None)
+    assert await registry.counts() == {"requests": 7, "cached_tokens": 16}
+    assert await registry.recent_requests("all", 5) == [b"second", b"third"]
+
+
+async def test_sends_of_one_batch_that_overlap_add_it_once(registry):
+    await asyncio.gather(*(registry.add_history(BATCH) for _ in range(8)), return_exceptions=True)
+    assert await registry.counts() == {"requests": 1}
 
 
 async def test_a_worker_rebuilds_an_index_that_was_lost(registry):
@@ -100,13 +110,12 @@ async def test_a_worker_rebuilds_an_index_that_was_lost(registry):
 async def test_every_redis_key_is_under_the_clusters_prefix_and_expires(redis_url):
     registry = redis.RedisRegistry(f"{redis_url}?db=1", "mine")
     await registry.announce(WORKER, IndexChange("w0", 1, [A], []))
-    await registry.record_placement("request", PlacementRecord("split", "w0", "w1"))
-    await registry.add_counts({"requests": 1})
+    await registry.add_history(BATCH)
     await registry.close()
     with Redis.from_url(f"{redis_url}?db=1") as client:
         assert [(key.startswith(b"kvbaton:v1:mine:"), client.ttl(key) > 0) for key in client.scan_iter()] == [
             (True, True)
-        ] * 6
+        ] * 8
 
 
 async def test_a_task_that_uses_the_registry_can_be_cancelled_at_any_moment(registry):

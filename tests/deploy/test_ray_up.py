@@ -164,7 +164,9 @@ def test_a_refused_rollout_leaves_the_head_as_it_was(operator, hosts):
 
 def test_a_rollout_of_new_code_and_settings_fails_no_request(operator, client, hosts, hub, reference):
     before = {process["version"].rpartition(".")[0] for process in processes(client)}
-    operator.edit("router/api/status.py", '"model": dispatcher.model,', '"model": dispatcher.model, "new": True,')
+    operator.edit(
+        "router/api/status.py", '"model": dispatcher.model.name,', '"model": dispatcher.model.name, "new": True,'
+    )
     operator.edit("deploy/settings.yaml", "transport: auto", "transport: ray")
     operator.edit("deploy/settings.yaml", r"# decode_hosts: .*", "decode_hosts: [host3]")
     operator.edit("deploy/settings.yaml", r"# prefill_hosts: .*", f"prefill_hosts: [{hosts[1].address}]")

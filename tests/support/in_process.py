@@ -101,7 +101,7 @@ class InProcessCluster:
             for worker in self.workers:
                 worker.gate.allow()
             await assert_idle(self.client)
-            members = self.dispatcher.directory.workers.values()
+            members = self.dispatcher.model.directory.workers.values()
             await eventually(lambda: not any(m.prompts or m.kv_load or m.prefixes for m in members))
 
     async def add_router(self, neighbour_ports=(0, 0), tls=None):
@@ -139,5 +139,5 @@ class InProcessCluster:
         return client
 
     async def index_catches_up(self):
-        members = self.dispatcher.directory.workers
+        members = self.dispatcher.model.directory.workers
         await eventually(lambda: all(len(members[w.id].blocks) == w.loop.stats.kv_pages_cached for w in self.workers))

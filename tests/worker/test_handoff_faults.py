@@ -50,7 +50,7 @@ async def test_kv_leaves_and_enters_while_both_engines_are_in_a_pass(start_clust
     stream = cluster.client.generate(prompt_of(60 * B, "window"), max_tokens=2, **GREEDY)
     await eventually(lambda: any(lease.has_receiver for lease in prefill.prefill._leases.values()))
     decode.gate.allow(0)
-    cluster.dispatcher.directory.workers[decode.id].connection.send(Command(run=busy_job()))
+    cluster.dispatcher.model.directory.workers[decode.id].connection.send(Command(run=busy_job()))
     await eventually(lambda: decode.gate.waiting)
 
     prefill.gate.allow(1)
@@ -182,7 +182,7 @@ async def test_a_lease_that_runs_out_frees_its_pages_and_is_recomputed(start_clu
     cluster = await start_cluster("prefill", "decode", lease_seconds=0.2)
     prefill, decode = cluster.workers
     decode.gate.allow(0)
-    cluster.dispatcher.directory.workers[decode.id].connection.send(Command(run=busy_job()))
+    cluster.dispatcher.model.directory.workers[decode.id].connection.send(Command(run=busy_job()))
     await eventually(lambda: decode.gate.waiting)  # so it can neither reserve nor fetch
 
     stream = cluster.client.generate(PROMPT, max_tokens=8, **GREEDY)
@@ -198,7 +198,7 @@ def busy_job():
 
 async def test_a_full_decode_worker_has_the_request_placed_again(start_cluster, reference, monkeypatch):
     monkeypatch.setattr(
-        "router.scheduling.placement.added_kv", lambda *_: -10_000
+        "router.scheduling.placement.prompt_kv", lambda *_: -10_000
     )  # as when two routers take the same free pages
     cluster = await start_cluster("prefill")
     decode = await cluster.add_worker("decode", page_count=8)
@@ -236,7 +236,7 @@ async def test_a_small_pool_takes_turns_and_refuses_what_could_never_fit(start_c
 
 async def test_notices_that_are_repeated_late_or_for_unknown_jobs_are_ignored_and_counted(cluster, reference):
     decode = cluster.workers[1]
-    link = cluster.dispatcher.directory.workers[decode.id].connection
+    link = cluster.dispatcher.model.directory.workers[decode.id].connection
 
     def resume(job_id):
         link.send(Command(resume=Command.Resume(job_id=job_id, first_tokens={0: 1})))

@@ -31,7 +31,7 @@ async def cluster(start_cluster):
 
 
 def published(cluster):
-    return cluster.dispatcher.directory.workers[cluster.workers[0].id].record.link_bytes_per_second
+    return cluster.dispatcher.model.directory.workers[cluster.workers[0].id].record.link_bytes_per_second
 
 
 async def test_a_slow_link_is_measured_published_and_warned_of_with_both_figures(cluster):

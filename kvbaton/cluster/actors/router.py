@@ -45,7 +45,7 @@ class RouterActor(MemberActor):
         connection = connect(registry, settings.cluster)
         peering = Peering(derive(credentials.secret, "workers"), hang_seconds=settings.hang_seconds)
         dispatcher = Dispatcher(settings, checkpoint, connection, peering)
-        dispatcher.starting = not workers
+        dispatcher.model.starting = not workers
         access = Authenticator(credentials.api_keys, derive(credentials.secret, "admin"))
         facts = self.facts
         setup = RouterSetup(
@@ -67,7 +67,7 @@ class RouterActor(MemberActor):
         try:
             await within(self._server.wait_for_workers(workers, gone), _REACH_SECONDS)
         except TimeoutError:
-            members = self._server.dispatcher.directory.workers
+            members = self._server.dispatcher.model.directory.workers
             for worker_id in workers:
                 if worker_id not in members:
                     raise SetupError(f"a router does not find the worker {worker_id} in the registry") from None
@@ -81,10 +81,10 @@ class RouterActor(MemberActor):
         The report is pushed and never fetched, so that status needs neither the supervisor nor Ray's head.
         """
         self._supervision.update(supervisor, report)
-        self._server.dispatcher.starting &= report["starting"]
-        view = self._server.dispatcher.directory
-        demand = view.demand.take()
-        return None if view.pinned_mode in ("split", "colocated") else demand
+        model = self._server.dispatcher.model
+        model.starting &= report["starting"]
+        demand = model.demand.take()
+        return None if model.pinned and model.load.mode != "auto" else demand
 
     async def wind_down(self, seconds: float) -> None:
         await self._server.drain()

@@ -1,6 +1,7 @@
 """Simulated time."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any, TypeVar
@@ -8,11 +9,30 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+@dataclass(slots=True)
+class _Timer:
+    callback: Callable[[], object] | None
+
+    def cancel(self) -> None:
+        self.callback = None
+
+    def fire(self) -> None:
+        if self.callback:
+            self.callback()
+
+
 class Clock:
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
         self._order = count()
+
+    def time(self) -> float:
+        return self.now
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> _Timer:
+        self.call_at(self.now + delay, _Timer.fire, timer := _Timer(callback))
+        return timer
 
     def call_at(self, time: float, action: Callable[[T], None], argument: T) -> None:
         heappush(self._events, (time, next(self._order), action, argument))

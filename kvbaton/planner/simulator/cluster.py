@@ -1,33 +1,36 @@
-"""The simulated router and links: a request's life, from the queue to its last token."""
+"""A simulated request's life. The queue, placement and retry rules are the router's own classes."""
 
 import gc
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.clock import Clock
+from kvbaton.planner.simulator.directory import SimulatedState, candidates_for
 from kvbaton.planner.simulator.page_names import PageNamer
 from kvbaton.planner.simulator.scheduler import BlankJob, blank_tokens
 from kvbaton.planner.simulator.supervisor import Supervisor
-from kvbaton.planner.simulator.view import Member, View
 from kvbaton.planner.simulator.worker import Worker
 from kvbaton.workloads.outcome import Outcome
 from kvbaton.workloads.workload import Request, Targets
-from kvbaton_core.jobs import Sampling
+from kvbaton_core.errors import KvbatonError
+from kvbaton_core.jobs import Refused, Sampling
 from kvbaton_core.registry.interface import Role, WorkerRecord
 from kvbaton_core.settings import Settings
-from router.scheduling.booking import Booking
-from router.scheduling.least_loaded import Candidate, place
-from router.scheduling.placement import find_room
+from router.scheduling.interface import Candidate, Placement
+from router.scheduling.least_loaded import least_loaded
+from router.scheduling.load import Booking, ClusterLoad
+from router.scheduling.queue import QueueEntry, RequestQueue
+from router.scheduling.retries import RetryState, WorkerRefusedError
 
 TOO_LONG = "longer than a worker's context"
-_SPLIT_TRIES = 2
 _FETCH_STEPS = 2  # on each side: one to wait for, and one to take part in
 _PAGES_IN_A_REQUEST = 16  # at least, on average
-_USUAL_TARGETS = Targets(Settings.model_fields["ttft"].default, Settings.model_fields["tpot"].default)
+_DEFAULTS = {name: setting.default for name, setting in Settings.model_fields.items()}
+_USUAL_TARGETS = Targets(_DEFAULTS["ttft"], _DEFAULTS["tpot"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,18 +72,17 @@ class Run:
 
 @dataclass(eq=False, slots=True)
 class _Flight:
-    """Its first three fields are the request's `Shape`."""
+    """A request in flight, which is also its `RequestShape`."""
 
     prompt: list[int]
     sampling: Sampling
-    choice_count: int
     outcome: Outcome
     page_names: list[Any]
+    choice_count: int = 1
+    priority: bool = False
     job: BlankJob = field(init=False)
-    booking: Booking[Member] = field(init=False)
-    source: Member = field(init=False)
-    target: Member = field(init=False)
-    refused_by: tuple[str, ...] = ()
+    booking: Booking[SimulatedState] = field(init=False)
+    retries: RetryState | None = None
     started_at: float | None = None
     first_token_at: float = 0.0
     generated: int = 0
@@ -96,7 +98,7 @@ def simulate(layout: Layout, requests: Sequence[Request], options: Options | Non
     mean_tokens = sum(request.input_tokens + request.output_tokens for request in requests) / len(requests)
     if not options.block_tokens:  # with no cache, the size of a page matters only once pages run short
         with suppress(_ShortOfPagesError):
-            return _Cluster(layout, requests, options, _page_tokens(layout, mean_tokens), roomy=True).run()
+            return _Cluster(layout, requests, options, _page_tokens(layout, mean_tokens), unbounded=True).run()
     return _Cluster(layout, requests, options, _page_tokens(layout, mean_tokens / _PAGES_IN_A_REQUEST)).run()
 
 
@@ -106,30 +108,29 @@ class _ShortOfPagesError(Exception):
 
 class _Cluster:
     def __init__(
-        self, layout: Layout, requests: Sequence[Request], options: Options, page_tokens: int, roomy: bool = False
+        self, layout: Layout, requests: Sequence[Request], options: Options, page_tokens: int, unbounded: bool = False
     ) -> None:
-        self._roomy = roomy
+        self._unbounded = unbounded
         self._layout = layout
         self._requests = requests
         self._options = options
         self._clock = Clock()
         self._page_tokens = page_tokens
-        members = [self._member("prefill", number) for number in range(layout.prefill)]
-        members += [self._member("decode", number) for number in range(layout.decode)]
-        by_id, targets = {member.record.id: member for member in members}, options.targets
-        self._supervisor = Supervisor(members, self._clock)
+        states = self._states = [self._state("prefill", number) for number in range(layout.prefill)]
+        states += [self._state("decode", number) for number in range(layout.decode)]
+        by_id, targets = {state.record.id: state for state in states}, options.targets
+        self._supervisor = Supervisor(states, self._clock)
         self._page_namer = PageNamer(options.block_tokens, page_tokens)
         demand = self._supervisor.demand if layout.moves_roles else None
-        self._view = View(by_id, page_tokens, self._on_room, targets.ttft, targets.tpot, demand)
-        self._context = members[-1].record.context
-        self._crowded = len(members) > 1 and any(layout.prefill_kind.crowding + layout.decode_kind.crowding)
+        self._load = ClusterLoad(by_id, layout.placement, targets.ttft, targets.tpot, demand)
+        self._context = states[-1].record.context
+        self._crowded = len(states) > 1 and any(layout.prefill_kind.crowding + layout.decode_kind.crowding)
         self.crowd = 0.0
-        self._queue: deque[_Flight] = deque()
+        self._queue = RequestQueue(self._load, self._clock)
         self._flights: dict[str, _Flight] = {}
         self._outcomes: list[Outcome] = []
         self._samplings: dict[int, Sampling] = {}
         self._busy_workers = self._job_count = self._open = self._most_open = 0
-        self._stirred = False
         self._pools: dict[Role, PoolUse] = {}
 
     def run(self) -> Run:
@@ -145,16 +146,16 @@ class _Cluster:
             if collecting:
                 gc.enable()
         assert not self._open, "requests were left unfinished"
-        workers = [member.worker for member in self._view.usable()]
+        workers = [state.worker for state in self._states]
         preemptions = sum(worker.scheduler.stats().preemptions for worker in workers)
         most_streams = max(each.most_streams for each in workers)
         return Run(self._outcomes, self._pools, preemptions, most_streams, self._most_open, self._supervisor.moves)
 
-    def _member(self, role: Role, number: int) -> Member:
+    def _state(self, role: Role, number: int) -> SimulatedState:
         kind = self._layout.prefill_kind if role == "prefill" else self._layout.decode_kind
-        worker = Worker(kind, self._page_tokens, self._clock, self, self._roomy)
+        worker = Worker(kind, self._page_tokens, self._clock, self, self._unbounded)
         worker.scheduler.pace.tpot = self._options.targets.tpot
-        tokens = kind.kv_tokens if self._roomy else worker.scheduler.pool.size * self._page_tokens
+        tokens = kind.kv_tokens if self._unbounded else worker.scheduler.pool.size * self._page_tokens
         pages, context = tokens // kind.kv_format.block_size, min(kind.max_context, tokens)
         record = WorkerRecord(
             *(f"{role}-{number}", role, "", "", "", 0, "", kind.kv_format, pages, context, kind.step_tokens),
@@ -162,7 +163,7 @@ class _Cluster:
             step_cost=worker.scheduler.pace.rates,
             gap_growth=kind.gap_growth,
         )
-        return Member(worker, record=record)
+        return SimulatedState(worker, record=record)
 
     # The router
 
@@ -183,76 +184,70 @@ class _Cluster:
             return
         if (sampling := self._samplings.get(request.output_tokens)) is None:
             sampling = self._samplings[request.output_tokens] = Sampling(request.output_tokens)
-        page_names = self._page_namer.names(request)
-        self._queue.append(_Flight(blank_tokens(request.input_tokens), sampling, 1, outcome, page_names))
-        if len(self._queue) == 1:
-            self._admit(None)
+        self._admit(_Flight(blank_tokens(request.input_tokens), sampling, outcome, self._page_namer.names(request)))
 
-    def _on_room(self) -> None:
-        if self._queue and not self._stirred:
-            self._stirred = True
-            self._clock.call_at(self._clock.now, self._admit, None)
-
-    def _admit(self, _: None) -> None:
-        self._stirred, patience = False, self._options.queue_seconds
-        while self._queue:
-            flight = self._queue[0]
-            if patience is not None and self._clock.now - flight.outcome.at > patience:
-                self._end(self._queue.popleft().outcome, "refused after waiting in the router's queue")
-            elif self._options.round_robin:
-                self._start(self._queue.popleft(), *self._next_in_turn(flight))
-            elif patience is None:
-                self._place(self._queue.popleft())
-            elif (room := find_room(self._view, self._layout.placement, flight, self._candidates(flight))).workers:
-                self._start(self._queue.popleft(), *room.booked_as, holder=room.holder)
-            else:
-                return
+    def _admit(self, flight: _Flight) -> None:
+        timeout, candidates = self._options.queue_seconds, partial(self._candidates, flight)
+        if self._options.round_robin:
+            self._start(flight, Booking(self._load, flight, self._next_in_turn(flight)))
+        elif timeout is None:
+            placement = least_loaded(flight.sampling.max_tokens, candidates(), self._layout.placement)
+            self._start(flight, Booking(self._load, flight, placement))
+        else:
+            self._queue.submit(QueueEntry(flight, "", timeout, candidates, partial(self._start, flight)))
 
     def _candidates(self, flight: _Flight) -> list[Candidate]:
-        return self._view.candidates(len(flight.prompt), flight.sampling.max_tokens, flight.page_names)
+        length = len(flight.prompt)
+        reusable_pages = flight.page_names[: (length - 1) // self._page_tokens]
+        return candidates_for(length, flight.sampling.max_tokens, reusable_pages, self._states)
 
-    def _next_in_turn(self, flight: _Flight) -> tuple[Candidate, Candidate]:
+    def _next_in_turn(self, flight: _Flight) -> Placement:
         candidates, turn = self._candidates(flight), self._job_count
-        writers = [each for each in candidates if each.role == "decode"]
-        readers = [each for each in candidates if each.role == "prefill"] or writers
-        reader = readers[turn % len(readers)]
-        return reader, writers[turn % len(writers)] if flight.sampling.max_tokens > 1 else reader
+        decode_pool = [each for each in candidates if each.role == "decode"]
+        prefill_pool = [each for each in candidates if each.role == "prefill"] or decode_pool
+        prefill = prefill_pool[turn % len(prefill_pool)]
+        return Placement(prefill, decode_pool[turn % len(decode_pool)] if flight.sampling.max_tokens > 1 else prefill)
 
-    def _place(self, flight: _Flight) -> None:
-        """Without asking for room, as after a refusal."""
-        candidates = self._candidates(flight)
-        untried = [candidate for candidate in candidates if candidate.id not in flight.refused_by]
-        candidates = untried if any(candidate.fits_answer for candidate in untried) else candidates
-        mode = self._layout.placement if len(flight.refused_by) < _SPLIT_TRIES else "colocated"
-        placement, members = place(flight.sampling.max_tokens, candidates, mode), self._view.workers
-        self._start(flight, members[placement.prefill].candidate, members[placement.decode].candidate)
-
-    def _start(self, flight: _Flight, reader: Candidate, writer: Candidate, holder: Candidate | None = None) -> None:
-        flight.booking = Booking(self._view, flight, reader, writer)
-        flight.source, flight.target = self._view.workers[reader.id], self._view.workers[writer.id]
-        flight.outcome.split = reader.id != writer.id
+    def _start(self, flight: _Flight, booking: Booking[SimulatedState] | KvbatonError) -> None:
+        if isinstance(booking, KvbatonError):
+            self._end(flight.outcome, "refused by the router's queue")
+            return
+        flight.booking = booking
+        flight.outcome.split = booking.placement.is_split
         self._job_count += 1
         flight.job = BlankJob(str(self._job_count), flight.prompt, flight.sampling, page_names=flight.page_names)
         self._flights[flight.job.id] = flight
-        if holder:
-            self._fetch_prefix(flight, self._view.workers[holder.id], len(flight.prompt) - holder.uncached_tokens)
+        if source := booking.placement.prefix_source:
+            self._fetch_prefix(flight, self._load.workers[source.id], len(flight.prompt) - source.uncached_tokens)
         else:
-            flight.source.worker.add(flight.job, prefill_only=flight.outcome.split)
+            flight.booking.prefill.worker.add(flight.job, prefill_only=flight.outcome.split)
 
-    def _fetch_prefix(self, flight: _Flight, holder: Member, tokens: int) -> None:
-        reader, now = flight.source, self._clock.now
+    def _retry(self, flight: _Flight) -> None:
+        """Places a request again after its decode worker has refused to reserve pages."""
+        del self._flights[flight.job.id]
+        flight.booking.prefill.worker.release(flight.job.id)
+        flight.booking.release()
+        if not flight.retries:
+            flight.retries = RetryState(_DEFAULTS["max_tries"], _DEFAULTS["recovery_seconds"], self._clock)
+        flight.retries.note_failure(
+            WorkerRefusedError(flight.booking.decode.record, Refused(flight.job.id, "")), had_job=True
+        )
+        self._start(flight, flight.retries.place_again(self._load, flight, self._candidates(flight)))
+
+    def _fetch_prefix(self, flight: _Flight, source: SimulatedState, tokens: int) -> None:
+        target, now = flight.booking.prefill, self._clock.now
         fetch = BlankJob(f"{flight.job.id}.fetch", blank_tokens(tokens), flight.sampling, page_names=flight.page_names)
 
         def start(fetched: bool) -> None:
             if fetched:
-                reader.worker.keep(fetch.id)
-            reader.worker.add(flight.job, prefill_only=flight.outcome.split)
+                target.worker.keep(fetch.id)
+            target.worker.add(flight.job, prefill_only=flight.outcome.split)
 
-        if (held := reader.worker.reserve(fetch)) is None:
+        if (held := target.worker.reserve(fetch)) is None:
             start(fetched=False)
         else:
-            steps = _FETCH_STEPS * (holder.worker.step_seconds + reader.worker.step_seconds)
-            self._clock.call_at(steps + max(each.carry(tokens - held, now) for each in (holder, reader)), start, True)
+            steps = _FETCH_STEPS * (source.worker.step_seconds + target.worker.step_seconds)
+            self._clock.call_at(steps + max(each.carry(tokens - held, now) for each in (source, target)), start, True)
 
     def _end(self, outcome: Outcome, error: str = "") -> None:
         outcome.error = error
@@ -262,11 +257,11 @@ class _Cluster:
 
     def _note_pool_use(self) -> None:
         seconds = max(self._clock.now - self._outcomes[0].at, 1e-9)
-        for role in {member.record.role for member in self._view.usable()}:
-            pool = [member for member in self._view.usable() if member.record.role == role]
+        for role in {state.record.role for state in self._states}:
+            pool = [state for state in self._states if state.record.role == role]
             self._pools[role] = PoolUse(
-                busy=min(1.0, sum(member.worker.busy_seconds for member in pool) / len(pool) / seconds),
-                link_busy=min(1.0, sum(member.link_seconds for member in pool) / len(pool) / seconds),
+                busy=min(1.0, sum(state.worker.busy_seconds for state in pool) / len(pool) / seconds),
+                link_busy=min(1.0, sum(state.link_seconds for state in pool) / len(pool) / seconds),
                 most_pages=sum(each.worker.most_tokens / each.worker.kind.kv_tokens for each in pool) / len(pool),
             )
 
@@ -275,13 +270,13 @@ class _Cluster:
     def on_busy(self, worker: Worker) -> None:
         self._busy_workers += 1 if worker.busy else -1
         if self._crowded:
-            self.crowd = (self._busy_workers - 1) / (len(self._view.workers) - 1)
-            for member in self._view.usable():
-                if member.worker.busy and member.worker is not worker:
-                    member.worker.interrupt()
+            self.crowd = (self._busy_workers - 1) / (len(self._states) - 1)
+            for state in self._states:
+                if state.worker.busy and state.worker is not worker:
+                    state.worker.interrupt()
 
     def on_shortage(self) -> None:
-        if self._roomy:
+        if self._unbounded:
             raise _ShortOfPagesError
 
     def on_started(self, job_id: str, cached_tokens: int) -> None:
@@ -290,24 +285,20 @@ class _Cluster:
             flight.started_at, flight.outcome.cached_tokens = self._clock.now, cached_tokens
         if not flight.outcome.split:
             return
-        if (held := flight.target.worker.reserve(flight.job)) is None:
-            del self._flights[job_id]
-            flight.source.worker.release(job_id)
-            flight.booking.release()
-            flight.refused_by += (flight.target.record.id,)
-            self._place(flight)
+        if (held := flight.booking.decode.worker.reserve(flight.job)) is None:
+            self._retry(flight)
         else:
             flight.shipped = held
             self.on_chunk(job_id, cached_tokens)
 
     def on_chunk(self, job_id: str, computed: int) -> None:
         flight = self._flights[job_id]
-        waits_for_whole_prompt = flight.source.record.kv_format.direct and computed < len(flight.prompt)
+        waits_for_whole_prompt = flight.booking.prefill.record.kv_format.direct and computed < len(flight.prompt)
         if computed <= flight.shipped or waits_for_whole_prompt:
             return
         tokens, flight.shipped = computed - flight.shipped, computed
-        for member in (flight.source, flight.target):
-            flight.kv_arrives_at = max(flight.kv_arrives_at, member.carry(tokens, self._clock.now))
+        for state in (flight.booking.prefill, flight.booking.decode):
+            flight.kv_arrives_at = max(flight.kv_arrives_at, state.carry(tokens, self._clock.now))
 
     def on_tokens(self, job_id: str, generated: int, held_up: float) -> None:
         flight, now = self._flights[job_id], self._clock.now
@@ -317,7 +308,7 @@ class _Cluster:
         outcome.held_up += held_up
         if generated == 1:
             flight.first_token_at = now
-            outcome.ttft = now - outcome.at + flight.source.worker.kind.request_seconds
+            outcome.ttft = now - outcome.at + flight.booking.prefill.worker.kind.request_seconds
             outcome.prefill = now - (flight.started_at or 0.0)
             if outcome.split:
                 self._clock.call_at(max(now, flight.kv_arrives_at), self._hand_over, flight)
@@ -328,9 +319,9 @@ class _Cluster:
             self._end(outcome)
 
     def _hand_over(self, flight: _Flight) -> None:
-        flight.source.worker.release(flight.job.id)
+        flight.booking.prefill.worker.release(flight.job.id)
         flight.outcome.transfer = self._clock.now - flight.first_token_at
-        flight.target.worker.resume(flight.job.id)
+        flight.booking.decode.worker.resume(flight.job.id)
 
 
 def _page_tokens(layout: Layout, most: float) -> int:

@@ -20,7 +20,7 @@ from kvbaton_core.jobs import Job
 from kvbaton_core.rates import Pace
 
 _ENDS, _GROWS = 0, 1  # within a step, pages are freed before any are asked for
-_ROOM = 8
+_SPARE_PAGES = 8
 _SAMPLE = Sample(0)
 
 
@@ -29,18 +29,18 @@ class Listener(Protocol):
     """The share of the other workers that are busy, as a busy worker sees it."""
 
     def on_busy(self, worker: "Worker") -> None:
-        """`worker.busy` has changed."""
+        """Called when `worker.busy` has changed."""
 
     def on_shortage(self) -> None:
-        """A sequence has been preempted, or has to wait for pages."""
+        """Called when a sequence is preempted, or has to wait for pages."""
 
     def on_started(self, job_id: str, cached_tokens: int) -> None: ...
 
     def on_chunk(self, job_id: str, computed: int) -> None:
-        """More of a prompt for another worker is ready."""
+        """Called when more of a prompt's KV is ready for another worker."""
 
     def on_tokens(self, job_id: str, generated: int, held_up: float) -> None:
-        """The answer has reached this length, and lost this much more time to prompts and preemption."""
+        """Called with an answer's new length, and the time that it has lost since to prefill and preemption."""
 
 
 @dataclass(eq=False, slots=True)
@@ -55,22 +55,22 @@ class _Stream:
 
 
 class Worker:
-    def __init__(self, kind: WorkerKind, page_tokens: int, clock: Clock, listener: Listener, roomy: bool) -> None:
-        """A `roomy` worker has pages to spare, and reports a shortage when the tokens in them near its real limit."""
+    def __init__(self, kind: WorkerKind, page_tokens: int, clock: Clock, listener: Listener, unbounded: bool) -> None:
+        """An `unbounded` worker has spare pages, and reports a shortage when their tokens near its real limit."""
         self.kind = kind
-        pages = kind.kv_tokens // page_tokens * (_ROOM if roomy else 1)
-        self._roomy = roomy
+        pages = kind.kv_tokens // page_tokens * (_SPARE_PAGES if unbounded else 1)
+        self._unbounded = unbounded
         self._prompts: dict[str, int] = {}  # the length of each that is here but not yet a stream
         self.scheduler = BlankScheduler(pages, page_tokens, kind.step_tokens, kind.max_running)
         self.scheduler.pace = Pace(kind.cost.rates(kind.step_tokens), kind.gap_growth)
         self.busy = False
         self.busy_seconds = 0.0
         self.most_streams = self.most_tokens = 0
-        self._page_tokens = page_tokens
+        self.page_tokens = page_tokens
         self._clock = clock
         self._listener = listener
         self._ranks = count()
-        self._reading: dict[Sequence, int] = {}  # with their ranks
+        self._prefilling: dict[Sequence, int] = {}  # with their ranks
         self._joining: list[tuple[Sequence, int]] = []
         self._streams: dict[Sequence, _Stream] = {}
         self._due: list[tuple[int, int, int, _Stream]] = []
@@ -96,12 +96,12 @@ class Worker:
             self._listener.on_shortage()
         else:
             self._prompts[job.id] = len(job.prompt)
-            if self._roomy and 2 * sum(self._prompts.values()) > self.kind.kv_tokens:  # the share for reservations
+            if self._unbounded and 2 * sum(self._prompts.values()) > self.kind.kv_tokens:  # the share for reservations
                 self._listener.on_shortage()
         return cached
 
     def resume(self, job_id: str) -> None:
-        """Its KV and its first token have come."""
+        """Starts the stream of a job whose KV and first token have come."""
         sequence = self.scheduler.reservation(job_id)
         assert sequence is not None
         self.scheduler.advance(sequence, len(sequence.job.prompt))
@@ -111,19 +111,19 @@ class Worker:
         self.interrupt()
 
     def keep(self, job_id: str) -> None:
-        """Its KV has come, and is wanted only in the cache."""
+        """Caches the KV of a prefix fetch, and ends its job."""
         sequence = self.scheduler.reservation(job_id)
         assert sequence is not None
         self.scheduler.advance(sequence, len(sequence.job.prompt))
         self.release(job_id)
 
     def release(self, job_id: str) -> None:
-        """Of a job that is not a stream here."""
+        """Ends a job that is not a stream here."""
         sequence = self.scheduler.lead(job_id)
         self.scheduler.abort(job_id)
         del self._prompts[job_id]
-        if sequence in self._reading:
-            del self._reading[sequence]
+        if sequence in self._prefilling:
+            del self._prefilling[sequence]
         if self.scheduler.has_waiting:
             self.interrupt()
 
@@ -170,11 +170,11 @@ class Worker:
         self._begin_next_run()
 
     def _note_use(self) -> None:
-        if self._roomy:  # each stream has a page that is partly empty, and another kept spare
+        if self._unbounded:  # each stream has a page that is partly empty, and another kept spare
             waste = 2 * self.kind.kv_format.block_size * (len(self._streams) + len(self._prompts))
             tokens = self._context + sum(self._prompts.values()) + waste
         else:
-            tokens = self.scheduler.pool.held * self._page_tokens
+            tokens = self.scheduler.pool.held * self.page_tokens
         if tokens > self.most_tokens:
             self.most_tokens = tokens
             if tokens > self.kind.kv_tokens:
@@ -217,7 +217,7 @@ class Worker:
     def _await_next_moment(self, stream: _Stream) -> None:
         sequence = stream.sequence
         to_end = sequence.job.sampling.max_tokens - sequence.generated_count
-        to_page = len(sequence.pages) * self._page_tokens - len(sequence.tokens) + 1
+        to_page = len(sequence.pages) * self.page_tokens - len(sequence.tokens) + 1
         steps, what = (to_end, _ENDS) if to_end <= to_page else (to_page, _GROWS)
         heappush(self._due, (self._step + steps, what, stream.rank, stream))
 
@@ -229,12 +229,12 @@ class Worker:
                 self._end_stream(victim)
                 self._preempted_at[sequence] = self._clock.now
             else:
-                del self._reading[sequence]
+                del self._prefilling[sequence]
         if stream.sequence.pages:
             self._await_next_moment(stream)
 
     def _record(self, plan: StepPlan) -> None:
-        plan.work = [work for work in plan.work if work.sequence in self._reading]
+        plan.work = [work for work in plan.work if work.sequence in self._prefilling]
         done = {work.sequence: _SAMPLE for work in plan.work if work.count == work.sequence.pending}
         self.scheduler.update(plan, done)
         for work in plan.work:
@@ -242,7 +242,7 @@ class Worker:
             if sequence.prefill_only:
                 self._listener.on_chunk(sequence.job.id, sequence.computed)
             if sequence in done:
-                rank = self._reading.pop(sequence)
+                rank = self._prefilling.pop(sequence)
                 if not sequence.prefill_only:
                     self._prompts.pop(sequence.job.id, None)
                 if not sequence.prefill_only and not sequence.finish_reason():
@@ -255,7 +255,7 @@ class Worker:
         streams, cost, crowd = len(self._streams), self.kind.cost, self._listener.crowd
         slowdown = 1 + crowd * self.kind.crowding[1]
         alone = cost.seconds(0, 0, streams, self._context) * slowdown if streams else 0.0
-        self._plan = self._plan_prompts(streams) if self._reading or self.scheduler.has_waiting else None
+        self._plan = self._plan_prompts(streams) if self._prefilling or self.scheduler.has_waiting else None
         if self._plan:
             tokens, pairs = 0, 0.0
             for work in self._plan.work:
@@ -274,13 +274,13 @@ class Worker:
     def _plan_prompts(self, streams: int) -> StepPlan | None:
         budget = self.kind.step_tokens - (streams if self.kind.streams_use_budget else 0)
         if self.kind.gap_growth:
-            budget = self.scheduler.budget(budget, streams, self._context, self._reading)
-        plan = self.scheduler.plan(list(self._reading), max(0, budget))
+            budget = self.scheduler.budget(budget, streams, self._context, self._prefilling)
+        plan = self.scheduler.plan(list(self._prefilling), max(0, budget))
         if self.scheduler.is_short:
             self._listener.on_shortage()
         for work in plan.work:
-            if work.sequence not in self._reading:
-                self._reading[work.sequence] = next(self._ranks)
+            if work.sequence not in self._prefilling:
+                self._prefilling[work.sequence] = next(self._ranks)
         return plan if plan.work else None
 
     def _set_busy(self, busy: bool) -> None:

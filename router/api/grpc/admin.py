@@ -19,7 +19,7 @@ from kvbaton_core.tasks import within
 from router.api.auth import Authenticator
 from router.api.status import cluster_status
 from router.lifecycle.dispatcher import Dispatcher
-from router.workers.connection import WorkerLostError
+from router.scheduling.retries import WorkerLostError
 from router.workers.peer_routers import PeerRouters
 
 _MODES: dict[str, PlacementMode] = {mode: mode for mode in get_args(PlacementMode)}
@@ -28,10 +28,10 @@ _RECORDS_IN_A_MESSAGE = 500
 
 
 class Supervision(Protocol):
-    """The calls yield lines of progress, and raise `KvbatonError`."""
+    """The supervisor, as a router calls it. Commands yield lines of progress, and raise `KvbatonError`."""
 
     def report(self) -> dict[str, Any]:
-        """The `pools` that are wanted, the `problems` in keeping them, and recent `events`."""
+        """Returns the `pools` that are wanted, the `problems` in keeping them, and recent `events`."""
 
     def scale(self, prefill: int | None, decode: int | None, workers: int | None) -> AsyncIterator[str]: ...
 
@@ -83,12 +83,13 @@ class AdminService(AdminServicer):
             await self._relay(lambda: lines, context)
 
     def _viewer(self, context: Context) -> str:
-        """The caller's tenant, which is empty for one who may see everything."""
+        """Returns the caller's tenant, which is empty for one who may see everything."""
         is_admin = self._auth.is_admin(header(context, ADMIN_HEADER))
         return "" if is_admin else self._auth.tenant(header(context, "authorization"))
 
     async def _hold_pin(self, request: pb.PinRequest) -> AsyncGenerator[str, None]:
-        directory = self._dispatcher.directory
+        model = self._dispatcher.model
+        directory, load = model.directory, model.load
         if not (mode := _MODES.get(request.placement)):
             raise invalid(f"the placement should be auto, split or colocated (got {request.placement[:40]!r})")
         if not all(0 <= seconds < math.inf for seconds in (request.ttft_seconds, request.tpot_seconds)):
@@ -99,13 +100,10 @@ class AdminService(AdminServicer):
             await within(self._pin_lock.acquire(), _PIN_HANDOVER_SECONDS)
         except TimeoutError:
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, "another profile or sweep is running") from None
-        targets = directory.ttft, directory.tpot
+        usual = load.mode, load.ttft, load.tpot
         try:
-            directory.pinned_mode, directory.pinned_workers = mode, frozenset(request.worker_ids)
-            directory.ttft, directory.tpot = (
-                request.ttft_seconds or directory.ttft,
-                request.tpot_seconds or directory.tpot,
-            )
+            model.pinned, directory.pinned_workers = True, frozenset(request.worker_ids)
+            load.mode, load.ttft, load.tpot = mode, request.ttft_seconds or load.ttft, request.tpot_seconds or load.tpot
             async with AsyncExitStack() as pins:
                 for worker in directory.usable() if request.step_tokens or request.tpot_seconds else ():
                     await pins.enter_async_context(
@@ -116,8 +114,8 @@ class AdminService(AdminServicer):
         except WorkerLostError as error:
             raise KvbatonError(StatusCode.UNAVAILABLE, f"worker {error.worker.id} did not take the pin") from None
         finally:
-            directory.pinned_mode, directory.pinned_workers = None, frozenset()
-            directory.ttft, directory.tpot = targets
+            model.pinned, directory.pinned_workers = False, frozenset()
+            load.mode, load.ttft, load.tpot = usual
             self._pin_lock.release()
 
     async def _relay(self, work: Callable[[], AsyncIterator[str]], context: Context) -> None:

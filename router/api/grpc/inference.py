@@ -49,14 +49,16 @@ class InferenceService:
 
     async def Tokenize(self, request: bytes, context: Context) -> pb.TokenizeResponse:
         async with self._authenticated(context):
-            limit = self._dispatcher.context
-            tokens = await token_lookup.tokenize(self._dispatcher.validator, *await read_tokenize(request), limit)
+            limit = self._dispatcher.model.context_len
+            tokens = await token_lookup.tokenize(self._dispatcher.model.validator, *await read_tokenize(request), limit)
             return pb.TokenizeResponse(token_ids=tokens, context_tokens=limit)
 
     async def Detokenize(self, request: bytes, context: Context) -> pb.DetokenizeResponse:
         async with self._authenticated(context):
-            raw, limit = await read_detokenize(request), self._dispatcher.context
-            return pb.DetokenizeResponse(text=await token_lookup.detokenize(self._dispatcher.validator, raw, limit))
+            raw, limit = await read_detokenize(request), self._dispatcher.model.context_len
+            return pb.DetokenizeResponse(
+                text=await token_lookup.detokenize(self._dispatcher.model.validator, raw, limit)
+            )
 
     def _add_handlers(self, server: grpc.aio.Server) -> None:
         """Registers the methods to take bytes, so that nothing is parsed before its key and size are checked."""

@@ -20,8 +20,8 @@ _API_VERSION = "0.12.11"  # clients choose features by Ollama's version number, 
 
 
 def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
-    routes, template = APIRouter(), dispatcher.validator.tokenizer.template
-    catalog = Catalog(dispatcher.checkpoint, template)
+    routes, template = APIRouter(), dispatcher.model.validator.tokenizer.template
+    catalog = Catalog(dispatcher.model.checkpoint, template)
 
     @routes.post("/api/chat")
     async def chat(request: Request) -> Response:
@@ -34,8 +34,8 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
         return answer(*await read(request, GenerateBody, convert), began_ns)
 
     def answer(body: GenerationFields, raw: RawRequest | None, began_ns: int) -> Response:
-        dispatcher.validator.check_model(body.model)
-        formatter = OllamaFormatter(body.model or dispatcher.model, isinstance(body, ChatBody), began_ns)
+        dispatcher.model.validator.check_model(body.model)
+        formatter = OllamaFormatter(body.model or dispatcher.model.name, isinstance(body, ChatBody), began_ns)
         if raw is None:
             return Response(to_json(formatter.loaded()) + b"\n", media_type="application/json")
         return Reply(dispatcher, [raw], formatter, body.stream)
@@ -54,12 +54,12 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
 
     @routes.get("/api/ps")
     async def list_running() -> dict[str, Any]:
-        return {"models": [catalog.ps_entry(dispatcher.context)]}
+        return {"models": [catalog.ps_entry(dispatcher.model.context_len)]}
 
     @routes.post("/api/show")
     async def show(request: Request) -> dict[str, Any]:
         await check_named_model(request)
-        return catalog.show_body(dispatcher.context)
+        return catalog.show_body(dispatcher.model.context_len)
 
     @routes.post("/api/pull")
     async def pull(request: Request) -> dict[str, Any]:
@@ -69,6 +69,6 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
 
     async def check_named_model(request: Request) -> None:
         _, name = await read(request, ModelBody, lambda body, _: body.model or body.name)
-        dispatcher.validator.check_model(name)
+        dispatcher.model.validator.check_model(name)
 
     return routes

@@ -20,7 +20,7 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.post("/chat/completions")
     async def chat(request: Request) -> Response:
         body, raw_requests = await read(request, ChatBody, ChatBody.raw_requests)
-        formatter = ChatFormatter(dispatcher.model, body.stream_options.include_usage)
+        formatter = ChatFormatter(dispatcher.model.name, body.stream_options.include_usage)
         return Reply(dispatcher, raw_requests, formatter, body.stream)
 
     @routes.post("/completions")
@@ -28,22 +28,26 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
         body, raw_requests = await read(request, CompletionBody, CompletionBody.raw_requests)
         size_bytes = raw_requests[0].size_bytes
         echoes = await off_loop(size_bytes, lambda: [echo(raw) for raw in raw_requests]) if body.echo else []
-        formatter = CompletionFormatter(dispatcher.model, body.stream_options.include_usage, echoes, body.n or 1)
+        formatter = CompletionFormatter(dispatcher.model.name, body.stream_options.include_usage, echoes, body.n or 1)
         return Reply(dispatcher, raw_requests, formatter, body.stream)
 
     def echo(raw: RawRequest) -> str:
-        return raw.text or dispatcher.validator.tokenizer.decode(raw.token_ids or [])
+        return raw.text or dispatcher.model.validator.tokenizer.decode(raw.token_ids or [])
 
     @routes.get("/models")
     async def list_models() -> dict[str, Any]:
         day = time.strftime("%Y-%m-%d", time.gmtime(started))
-        for_typesafe = {"name": dispatcher.model, "description": "The model that kvbaton serves.", "release_date": day}
-        return {"object": "list", "data": [await describe_model(dispatcher.model)], "models": [for_typesafe]}
+        for_typesafe = {
+            "name": dispatcher.model.name,
+            "description": "The model that kvbaton serves.",
+            "release_date": day,
+        }
+        return {"object": "list", "data": [await describe_model(dispatcher.model.name)], "models": [for_typesafe]}
 
     @routes.get("/models/{name:path}")
     async def describe_model(name: str) -> dict[str, Any]:
-        dispatcher.validator.check_model(name)
-        model = {"id": dispatcher.model, "object": "model", "created": started, "owned_by": "kvbaton"}
-        return model | {"max_model_len": dispatcher.context}
+        dispatcher.model.validator.check_model(name)
+        model = {"id": dispatcher.model.name, "object": "model", "created": started, "owned_by": "kvbaton"}
+        return model | {"max_model_len": dispatcher.model.context_len}
 
     return routes

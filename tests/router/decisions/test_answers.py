@@ -27,13 +27,13 @@ async def cluster(start_cluster):
 
 
 def note_prompts(cluster):
-    prompts, validate = [], cluster.dispatcher.validator.validate
+    prompts, validate = [], cluster.dispatcher.model.validator.validate
 
     async def noting(raw, *arguments):
         prompts.append(raw.token_ids)
         return await validate(raw, *arguments)
 
-    cluster.dispatcher.validator.validate = noting
+    cluster.dispatcher.model.validator.validate = noting
     return prompts
 
 
@@ -115,7 +115,7 @@ async def test_decisions_have_priority_over_long_prompts_that_fill_the_worker_an
     streams = [cluster.client.generate(prompt_of(1000, seed), max_tokens=2) for seed in range(6)]
     answers = [asyncio.create_task(stream.result()) for stream in streams]
     await eventually(
-        lambda: gate.waiting and cluster.dispatcher.active_requests == 6 and cluster.dispatcher.admission.waiting
+        lambda: gate.waiting and cluster.dispatcher.active_requests == 6 and cluster.dispatcher.model.queue.waiting
     )
     decision = asyncio.create_task(cluster.client.decide("x", {"spam": SPAM}))
     await eventually(lambda: cluster.dispatcher.active_requests == 7)

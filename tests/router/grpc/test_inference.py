@@ -22,7 +22,7 @@ from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
 from router.lifecycle.timeline import Timeline
 from router.processing.request import Request, SamplingOptions
-from router.scheduling.least_loaded import Placement
+from router.scheduling.interface import Candidate, Placement
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.models import save_tiny_model
 from tests.support.waiting import assert_idle, eventually
@@ -234,7 +234,8 @@ async def test_a_timed_out_read_and_a_closed_client_are_errors_of_ours(cluster):
 
 def test_rates_hold_when_events_reach_the_router_in_a_bunch():
     timeline = Timeline(Request("id", time.monotonic() - 5, [0] * 100, False, Sampling(3), 1, [], b""))
-    timeline.placed(Placement("w0", "w0"))
+    worker = Candidate("w0", "decode", None, 100, 0, 0)
+    timeline.placed(Placement(worker, worker))
     for event in (Started("job", 0, at=70.0), *(Token("job", 0, i, 1, at=72 + i / 4) for i in range(3))):
         timeline.note(event)
     timings = timeline.timings(generated=3)

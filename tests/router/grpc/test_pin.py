@@ -31,14 +31,14 @@ async def test_a_pin_needs_the_secret_and_holds_for_as_long_as_its_call(start_cl
         assert await route() == ("colocated", chosen)
         assert (await cluster.client.status())["placement"] == "colocated"
         call.cancel()
-        await eventually(lambda: cluster.dispatcher.directory.pinned_mode is None)
+        await eventually(lambda: not cluster.dispatcher.model.pinned)
     assert (await route())[0] == "split"
 
 
 async def test_a_pin_sets_the_targets_and_the_step_and_puts_them_back(start_cluster):
     cluster = await start_cluster("decode")
-    view, loop = cluster.dispatcher.directory, cluster.workers[0].loop
-    (member,) = view.workers.values()
+    load, loop = cluster.dispatcher.model.load, cluster.workers[0].loop
+    (worker,) = load.workers.values()
 
     async def steps_to_read(token):
         before = loop.stats.steps
@@ -46,7 +46,7 @@ async def test_a_pin_sets_the_targets_and_the_step_and_puts_them_back(start_clus
         return loop.stats.steps - before
 
     def settings():
-        return view.ttft, view.tpot, loop.engine.pace.tpot, member.record.step_tokens, member.record.gap_growth
+        return load.ttft, load.tpot, loop.engine.pace.tpot, worker.record.step_tokens, worker.record.gap_growth
 
     usual = settings()
     async with Cluster(Connection.to(cluster.client.address, None, None)) as live:

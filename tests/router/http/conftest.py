@@ -23,8 +23,8 @@ class Apis:
     def recite(self, text):
         """Has the model give this answer to the next prompt."""
         dispatcher = self.cluster.dispatcher
-        tokens = dispatcher.validator.tokenizer.backend.encode(text, add_special_tokens=False).ids
-        model = chat_models.Reciter(tokens, dispatcher.checkpoint.vocab_size)
+        tokens = dispatcher.model.validator.tokenizer.backend.encode(text, add_special_tokens=False).ids
+        model = chat_models.Reciter(tokens, dispatcher.model.checkpoint.vocab_size)
         for worker in self.cluster.workers:
             worker.gate.model = model
 

@@ -74,7 +74,7 @@ def test_a_prompt_far_past_the_context_is_never_tokenized_whole(tiny_model, monk
 
 
 async def test_small_requests_pass_long_prompts_that_take_their_time(apis, monkeypatch):
-    template, released, stuck = apis.cluster.dispatcher.validator.tokenizer.template, threading.Event(), []
+    template, released, stuck = apis.cluster.dispatcher.model.validator.tokenizer.template, threading.Event(), []
     render = template.render
 
     def render_slowly(chat):

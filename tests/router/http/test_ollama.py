@@ -53,7 +53,7 @@ async def test_what_front_ends_ask_before_they_chat(apis):
     assert (await apis.http.get("/api/version")).json()["version"].count(".") == 2
     (listed,), (running,) = (await apis.ollama.list()).models, (await apis.ollama.ps()).models
     assert (listed.model, running.model, running.context_length) == ("tiny:latest", "tiny:latest", 2048)
-    assert listed.size == apis.cluster.dispatcher.checkpoint.weight_files[0].stat().st_size
+    assert listed.size == apis.cluster.dispatcher.model.checkpoint.weight_files[0].stat().st_size
     shown = await apis.ollama.show(listed.model)
     assert (shown.capabilities, shown.modelinfo["llama.context_length"]) == (["completion", "tools"], 2048)
     assert (await apis.ollama.pull("tiny")).status == "success"

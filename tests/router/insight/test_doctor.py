@@ -121,7 +121,7 @@ async def test_one_slow_worker(start, role, other, target):
     for worker in cluster.workers:  # or the quick one would take nearly all
         worker.gate.allow(0)
     sending = asyncio.create_task(send(cluster, range(6), length=64))
-    workers = cluster.dispatcher.directory.workers.values()
+    workers = cluster.dispatcher.model.directory.workers.values()
     await eventually(lambda: sum(worker.prompts for worker in workers) >= 4 and cluster.dispatcher.active_requests == 6)
     for worker in cluster.workers:
         worker.gate.allow()

@@ -15,7 +15,9 @@ from kvbaton_core.rpc.network import open_channel
 from kvbaton_core.rpc.wire import pack_job
 from kvbaton_core.stubs.worker_pb2 import Command
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub
+from router.lifecycle.generation import Generation
 from router.lifecycle.outbox import Outbox
+from router.processing.request import RawRequest
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.in_process import never_arrive
 from tests.support.peering import PEERING
@@ -54,7 +56,7 @@ async def test_cancelling_50_that_are_queued(cluster):
     prefill = cluster.workers[0]
     prefill.gate.allow(0)
     streams = ask(cluster, 54, 200)
-    await eventually(lambda: cluster.dispatcher.admission.waiting == 50 and prefill.gate.waiting)
+    await eventually(lambda: cluster.dispatcher.model.queue.waiting == 50 and prefill.gate.waiting)
     await cancel(cluster, streams)
     assert prefill.loop.stats.prompt_tokens_computed == 64
 
@@ -100,7 +102,7 @@ async def test_cancelling_50_that_are_decoding(cluster):
 
 async def test_cancelling_50_that_are_preempted(start_cluster, monkeypatch):
     monkeypatch.setattr(
-        "router.scheduling.placement.added_kv", lambda *_: -10_000
+        "router.scheduling.placement.prompt_kv", lambda *_: -10_000
     )  # as when answers outgrow the router's guess
     cluster = await start_cluster()
     worker = await cluster.add_worker("decode", page_count=40)
@@ -207,3 +209,38 @@ async def test_a_finished_answer_is_not_kept_for_a_client_that_has_stopped(monke
     await outbox.wait_until_read()
     with pytest.raises(KvbatonError, match="it read nothing for"):
         await anext(aiter(outbox))
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_request_cancelled_just_as_it_is_admitted_leaves_nothing_booked(start_cluster, turns):
+    cluster = await start_cluster("decode")
+    model = cluster.dispatcher.model
+    (worker,) = model.directory.usable()
+    request = await model.validator.validate(RawRequest({"max_tokens": 2}, token_ids=[1, 2, 3]), model.context_len)
+    worker.kv_load += (full := 10**9)
+    task = asyncio.create_task(Generation(request, model, cluster.dispatcher.history, Outbox()).run("", 60))
+    await eventually(lambda: model.queue.waiting)
+    worker.kv_load -= full
+    model.queue.wake()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    assert (task.cancelled(), model.queue.waiting, worker.kv_load, worker.prompts) == (True, 0, 0, 0)
+
+
+async def test_a_moved_stream_is_booked_for_all_that_its_new_worker_holds(start_cluster):
+    cluster = await start_cluster("decode")
+    (first,) = cluster.workers
+    first.gate.allow(400)
+    async with cluster.client.generate(prompt_of(50, "moved"), max_tokens=600, **GREEDY) as stream:
+        chunks = aiter(stream)
+        for _ in range(400):
+            await anext(chunks)
+        second = await cluster.add_worker("decode")
+        second.gate.allow(0)
+        await first.stop()
+        booked = cluster.dispatcher.model.directory.workers[second.id]
+        await eventually(lambda: booked.prompts)
+        assert (booked.prefill_load, booked.kv_load) == (450, 450)
+        second.gate.allow()

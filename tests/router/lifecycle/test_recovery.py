@@ -76,7 +76,7 @@ async def test_a_prefill_worker_lost_in_mid_transfer_holds_up_no_other_stream(st
     else:
         prefill.cable.cut()
 
-    cluster.dispatcher.directory.pinned_workers = frozenset({decode.id})
+    cluster.dispatcher.model.directory.pinned_workers = frozenset({decode.id})
     other = await cluster.client.generate([1, 2], max_tokens=20, **GREEDY).result()
     assert other.choices[0].token_ids == reference.greedy([1, 2], 20)
     assert fault == "killed" or decode.decode.handoffs == 1
@@ -95,7 +95,7 @@ async def test_a_worker_that_was_cut_off_drops_its_streams_and_serves_again(star
     assert (answer.choices[0].token_ids, answer.timings.migrations) == (reference.greedy(PROMPT, 20), 1)
 
     decode.cable.heal()
-    await eventually(lambda: len(cluster.dispatcher.directory.usable()) == 2)
+    await eventually(lambda: len(cluster.dispatcher.model.directory.usable()) == 2)
     assert (await cluster.client.generate(PROMPT, max_tokens=2).result()).timings.decode_worker == decode.id
 
 
@@ -139,7 +139,7 @@ async def test_with_no_worker_left_a_stream_waits_for_the_replacement_but_not_fo
         worker.gate.allow(6)
         stream = await held_after(6, worker, cluster.client.generate(PROMPT, max_tokens=8, **GREEDY))
         await worker.stop()
-        await eventually(lambda: not cluster.dispatcher.directory.usable())
+        await eventually(lambda: not cluster.dispatcher.model.directory.usable())
         return cluster, stream
 
     cluster, stream = await orphan()
@@ -202,9 +202,9 @@ async def test_a_new_worker_at_a_dead_ones_address_gets_no_credit_for_its_cache(
 
     new, other = await cluster.add_worker("prefill"), await cluster.add_worker("prefill")
     old.cable.target = new.record.address
-    await eventually(lambda: old.id in cluster.dispatcher.directory.workers)
+    await eventually(lambda: old.id in cluster.dispatcher.model.directory.workers)
     await asyncio.sleep(1.5)  # for the router to call that address again
-    assert old.id not in {member.record.id for member in cluster.dispatcher.directory.usable()}
+    assert old.id not in {member.record.id for member in cluster.dispatcher.model.directory.usable()}
 
     for worker in (new, other):
         worker.gate.allow(0)

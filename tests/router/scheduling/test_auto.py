@@ -9,9 +9,9 @@ from kvbaton_core.jobs import Sampling
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import StepRates
 from kvbaton_core.registry.interface import WorkerRecord
-from router.scheduling.least_loaded import Candidate
-from router.scheduling.load import Load
-from router.scheduling.placement import find_room
+from router.scheduling.interface import Candidate
+from router.scheduling.load import Booking, ClusterLoad, WorkerLoad
+from router.scheduling.placement import NoCapacity, try_place
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.in_process import never_arrive
 from tests.support.waiting import eventually
@@ -28,24 +28,26 @@ def worker(name, cached=0, streams=0, queued=0, link=1e9, kv_format=FORMAT):
     record = replace(record, step_cost=RATES, gap_growth=2, link_bytes_per_second=link)
     context = 300 * streams
     prompts = -(-queued // 1000)
-    return cached, Load(
+    return cached, WorkerLoad(
         record=record, streams=streams, decode_load=context, kv_load=context, prefill_load=queued, prompts=prompts
     )
 
 
-def room_for(prompt, *workers, mode="auto", ttft=3, tpot=0.1, max_tokens=64):
-    members = {load.record.id: load for _, load in workers}
-    view = SimpleNamespace(members=members, router_count=1, ttft=ttft, tpot=tpot)
-    request = SimpleNamespace(prompt=[0] * prompt, sampling=Sampling(max_tokens), choice_count=1)
+def place(prompt, *workers, mode="auto", ttft=3, tpot=0.1, max_tokens=64):
+    cluster = ClusterLoad({load.record.id: load for _, load in workers}, mode, ttft, tpot)
+    request = SimpleNamespace(prompt=[0] * prompt, sampling=Sampling(max_tokens), choice_count=1, priority=False)
     candidates = [
         Candidate(it.record.id, it.record.role, it.record.kv_format, prompt - cached, it.prefill_load, it.decode_load)
         for cached, it in workers
     ]
-    return find_room(view, mode, request, candidates)
+    if isinstance(result := try_place(cluster, request, candidates), Booking):
+        result.release()
+        return result.placement
+    return result
 
 
-def chosen(room):
-    return " ".join([*(each.id for each in room.workers), room.reason])
+def chosen(placement):
+    return f"{placement.prefill.id} {placement.decode.id} {placement.reason}"
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def chosen(room):
     ],
 )
 def test_each_reason_has_its_case(prompt, workers, expected):
-    assert chosen(room_for(prompt, *workers)) == expected
+    assert chosen(place(prompt, *workers)) == expected
 
 
 @pytest.mark.parametrize("max_tokens", [1, 64])
@@ -74,57 +76,57 @@ def test_each_reason_has_its_case(prompt, workers, expected):
 def test_where_nothing_can_be_split_the_pool_makes_no_difference(idle, busy, formats, pool_size, max_tokens):
     workers = [worker(f"{busy}{n}", streams=1, kv_format=formats[0]) for n in range(pool_size)]
     workers += [worker(f"{idle}{n}", streams=2, kv_format=formats[1]) for n in range(pool_size - 1)]
-    room = room_for(300, *workers, worker(idle, kv_format=formats[1]), max_tokens=max_tokens)
-    assert chosen(room) == f"{idle} {idle} no_pair"
+    placement = place(300, *workers, worker(idle, kv_format=formats[1]), max_tokens=max_tokens)
+    assert chosen(placement) == f"{idle} {idle} no_pair"
 
 
 def test_with_no_decode_pool_streams_spread_over_the_prefill_pool():
-    assert chosen(room_for(1000, worker("p1", streams=1), worker("p2"))) == "p2 p2 no_pair"
+    assert chosen(place(1000, worker("p1", streams=1), worker("p2"))) == "p2 p2 no_pair"
 
 
 def test_only_the_prefill_worker_without_a_partner_takes_whole_requests():
     paired = worker("p"), worker("d", streams=4)
-    assert chosen(room_for(1000, *paired, worker("p-odd", kv_format=OTHER_FORMAT))) == "p-odd p-odd no_pair"
-    assert chosen(room_for(1000, *paired, worker("p-odd", streams=9, kv_format=OTHER_FORMAT))) == "p d spares_streams"
+    assert chosen(place(1000, *paired, worker("p-odd", kv_format=OTHER_FORMAT))) == "p-odd p-odd no_pair"
+    assert chosen(place(1000, *paired, worker("p-odd", streams=9, kv_format=OTHER_FORMAT))) == "p d spares_streams"
 
 
 def test_a_partner_that_is_not_on_the_shortlist_still_counts():
     crowd = [worker(f"d{n}", streams=1) for n in range(20)] + [worker("d-odd", streams=9, kv_format=OTHER_FORMAT)]
-    assert chosen(room_for(300, worker("p", kv_format=OTHER_FORMAT), *crowd)) == "d0 d0 no_pair"
+    assert chosen(place(300, worker("p", kv_format=OTHER_FORMAT), *crowd)) == "d0 d0 no_pair"
 
 
 def test_the_targets_decide_between_a_wait_and_slower_streams():
     workers = worker("p", queued=2000), worker("d", streams=3)
-    assert chosen(room_for(300, *workers, ttft=2, tpot=0.5)) == "d d prefill_busy"
-    assert chosen(room_for(300, *workers, ttft=60, tpot=0.07)) == "p d spares_streams"
+    assert chosen(place(300, *workers, ttft=2, tpot=0.5)) == "d d prefill_busy"
+    assert chosen(place(300, *workers, ttft=60, tpot=0.07)) == "p d spares_streams"
 
 
-@pytest.mark.parametrize(("link", "holder"), [(1e9, "p1"), (1e7, None), (0, None)])
-def test_a_prefix_is_fetched_only_if_that_is_known_to_be_quicker(link, holder):
-    room = room_for(
+@pytest.mark.parametrize(("link", "source"), [(1e9, "p1"), (1e7, None), (0, None)])
+def test_a_prefix_is_fetched_only_if_that_is_known_to_be_quicker(link, source):
+    placement = place(
         1000, worker("p1", cached=960, queued=3000), worker("p2", link=link), worker("d", streams=12, link=0)
     )
-    assert (room.workers[0].id, room.holder and room.holder.id) == ("p2", holder)
+    assert (placement.prefill.id, placement.prefix_source and placement.prefix_source.id) == ("p2", source)
 
 
 def test_among_many_workers_the_warm_one_and_the_idle_one_are_found():
     crowd = [worker(f"p{n}", queued=500, link=0) for n in range(99)] + [worker(f"d{n}", streams=9) for n in range(99)]
-    room = room_for(1000, *crowd, worker("p-warm", cached=960, queued=600), worker("d-idle", streams=1, link=0))
-    assert [each.id for each in room.workers] == ["p-warm", "d-idle"]
+    placement = place(1000, *crowd, worker("p-warm", cached=960, queued=600), worker("d-idle", streams=1, link=0))
+    assert [placement.prefill.id, placement.decode.id] == ["p-warm", "d-idle"]
 
 
 @pytest.mark.parametrize("mode", ["auto", "split", "colocated"])
 def test_a_worker_with_pages_to_spare_takes_no_more_streams_than_it_has_time_for(mode):
-    assert room_for(32, worker("d", streams=45), mode=mode).workers
-    assert room_for(32, worker("d", streams=55), mode=mode).awaited == "d"
-    assert room_for(32, worker("d", streams=55), mode=mode, tpot=1).workers
+    assert place(32, worker("d", streams=45), mode=mode).decode.id == "d"
+    assert place(32, worker("d", streams=55), mode=mode) == NoCapacity("decode_time", "d")
+    assert place(32, worker("d", streams=55), mode=mode, tpot=1).decode.id == "d"
 
 
 @pytest.mark.parametrize("mode", ["auto", "split"])
 @pytest.mark.parametrize("decode_streams", [0, 55])
-def test_one_token_takes_any_prefill_worker_with_room_however_full_the_others_are(mode, decode_streams):
+def test_one_token_takes_any_prefill_worker_with_capacity_however_full_the_others_are(mode, decode_streams):
     workers = worker("p-full", cached=4990, streams=55), worker("p"), worker("d", streams=decode_streams)
-    assert chosen(room_for(5000, *workers, mode=mode, max_tokens=1)) == "p p one_token"
+    assert chosen(place(5000, *workers, mode=mode, max_tokens=1)) == "p p one_token"
 
 
 async def measured_cluster(start_cluster, *roles):
@@ -133,11 +135,13 @@ async def measured_cluster(start_cluster, *roles):
         each.loop.engine.pace.rates = RATES
         each._transport.meter.restart(10**9, began=0, ended=1)
         each._announcer.amend(step_cost=RATES, link_bytes_per_second=1e9)
-    await eventually(lambda: all(each.record.step_cost == RATES for each in cluster.dispatcher.directory.usable()))
+    await eventually(
+        lambda: all(each.record.step_cost == RATES for each in cluster.dispatcher.model.directory.usable())
+    )
     return cluster
 
 
-async def test_a_second_turn_stays_on_the_worker_that_wrote_the_first_and_status_says_why(start_cluster, reference):
+async def test_a_second_turn_stays_on_the_worker_that_decoded_the_first_and_status_says_why(start_cluster, reference):
     cluster = await measured_cluster(start_cluster, "prefill", "decode", "decode")
     prompt = prompt_of(4 * B, "turns")
     first = await cluster.client.generate(prompt, max_tokens=2 * B + 1, **GREEDY).result()
@@ -162,13 +166,13 @@ async def test_a_prefix_on_a_busy_worker_is_fetched_and_not_computed(start_clust
     first = await cluster.client.generate(prefix + prompt_of(3, "first"), max_tokens=2, **GREEDY).result()
     await cluster.index_catches_up()
     warm, cold = sorted(cluster.workers, key=lambda each: each.id != first.timings.decode_worker)
-    cluster.dispatcher.directory.workers[warm.id].streams += 20
+    cluster.dispatcher.model.directory.workers[warm.id].streams += 20
     if not link_works:
         monkeypatch.setattr("router.lifecycle.prefix_fetch._MOST_SECONDS", 0.3)
         cold.transport.tamper = never_arrive
     prompt = prefix + prompt_of(9, "second")
     second = await cluster.client.generate(prompt, max_tokens=8, **GREEDY).result()
-    cluster.dispatcher.directory.workers[warm.id].streams -= 20
+    cluster.dispatcher.model.directory.workers[warm.id].streams -= 20
 
     fetched = len(prefix) * link_works
     assert second.choices[0].token_ids == reference.greedy(prompt, 8)

@@ -8,8 +8,6 @@ import pytest
 from grpc import StatusCode
 
 from kvbaton import KvbatonError
-from router.scheduling.placement import Room
-from router.scheduling.queue import Admission
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.waiting import assert_idle, eventually
 
@@ -23,11 +21,11 @@ def ask(client, seed, length=100, max_tokens=2, **options):
 async def fill(cluster, count=AT_THE_WORKER):
     cluster.workers[0].gate.allow(0)
     tasks = [asyncio.create_task(ask(cluster.client, ("filling", number))) for number in range(count)]
-    await eventually(lambda: cluster.workers[0].prefill.leases + cluster.dispatcher.admission.waiting == count)
+    await eventually(lambda: cluster.workers[0].prefill.leases + cluster.dispatcher.model.queue.waiting == count)
     return tasks
 
 
-async def test_a_refusal_has_a_retry_hint_at_every_door_and_costs_no_prefill(start_cluster):
+async def test_a_refusal_has_a_retry_hint_in_every_api_and_costs_no_prefill(start_cluster):
     cluster = await start_cluster("prefill", "decode", max_queue_seconds=0.1)
     accepted, prefill = await fill(cluster), cluster.workers[0]
 
@@ -64,18 +62,18 @@ async def test_a_batch_that_has_begun_is_not_refused_for_its_own_length(start_cl
     body = {"prompt": [prompt_of(100, number) for number in range(8)], "max_tokens": 2}
     async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
         response = asyncio.create_task(http.post(f"http://{cluster.router.record.http}/v1/completions", json=body))
-        await eventually(lambda: cluster.dispatcher.admission.waiting == 8 - AT_THE_WORKER)
+        await eventually(lambda: cluster.dispatcher.model.queue.waiting == 8 - AT_THE_WORKER)
         await asyncio.sleep(0.1)
         cluster.workers[0].gate.allow()
         assert len((await response).json()["choices"]) == 8
 
 
-async def test_no_prompt_is_read_while_the_decode_pool_has_no_pages_for_its_answer(start_cluster):
+async def test_no_prompt_is_prefilled_while_the_decode_pool_has_no_pages_for_its_answer(start_cluster):
     cluster = await start_cluster("prefill")
     prefill, decode = cluster.workers[0], await cluster.add_worker("decode", page_count=16)
     decode.gate.allow(0)
     tasks = [asyncio.create_task(ask(cluster.client, number, B, 4 * B)) for number in range(10)]
-    await eventually(lambda: cluster.dispatcher.admission.waiting == 7 and prefill.loop.stats.tokens_generated == 3)
+    await eventually(lambda: cluster.dispatcher.model.queue.waiting == 7 and prefill.loop.stats.tokens_generated == 3)
     decode.gate.allow()
     answers = await asyncio.gather(*tasks)
     assert decode.loop.stats.preemptions == 0
@@ -86,7 +84,7 @@ async def test_one_key_cannot_fill_the_queue_ahead_of_another(start_cluster):
     cluster = await start_cluster("prefill", "decode", api_key=["greedy", "modest"])
     flood = await fill(cluster, 40)
     modest = asyncio.create_task(ask(cluster.client_with("modest"), "modest", max_tokens=1))
-    await eventually(lambda: cluster.dispatcher.admission.waiting == 41 - AT_THE_WORKER)
+    await eventually(lambda: cluster.dispatcher.model.queue.waiting == 41 - AT_THE_WORKER)
     cluster.workers[0].gate.allow(12)  # enough for seven of these prompts
     await asyncio.wait_for(modest, 20)
     cluster.workers[0].gate.allow()
@@ -96,15 +94,15 @@ async def test_one_key_cannot_fill_the_queue_ahead_of_another(start_cluster):
 async def test_a_large_request_keeps_one_worker_and_other_keys_pass_it(start_cluster):
     cluster = await start_cluster(api_key=["large", "small"])
     workers = [await cluster.add_worker("decode", page_count=32) for _ in range(2)]
-    small, admission = cluster.client_with("small"), cluster.dispatcher.admission
+    small, queue = cluster.client_with("small"), cluster.dispatcher.model.queue
     for worker in workers:
         worker.gate.allow(0)
     tasks = [asyncio.create_task(ask(small, number, 12 * B)) for number in range(2)]
     await eventually(lambda: all(worker.loop._listeners for worker in workers))
     tasks.append(asyncio.create_task(ask(cluster.client, "large", 21 * B)))
-    await eventually(lambda: admission.waiting == 1)
+    await eventually(lambda: queue.waiting == 1)
     tasks += (asyncio.create_task(ask(small, ("passing", number), 9 * B)) for number in range(3))
-    await eventually(lambda: cluster.dispatcher.active_requests == 6 and admission.waiting == 2)
+    await eventually(lambda: cluster.dispatcher.active_requests == 6 and queue.waiting == 2)
     for worker in workers:
         worker.gate.allow()
     await asyncio.gather(*tasks)
@@ -125,7 +123,7 @@ async def test_requests_go_where_there_are_pages_and_a_pinned_prefix_is_counted_
     large.gate.allow(0)
     tasks = [asyncio.create_task(ask(cluster.client, "shared", 40 * B + 1)) for _ in range(3)]
     await eventually(lambda: len(large.loop._listeners) == 3)
-    assert cluster.dispatcher.directory.workers[large.id].kv_load == 40 * B + 3 * (1 + 2)
+    assert cluster.dispatcher.model.directory.workers[large.id].kv_load == 40 * B + 3 * (1 + 2)
     large.gate.allow()
     await asyncio.gather(*tasks)
 
@@ -155,30 +153,8 @@ async def test_a_stream_of_short_prompts_does_not_starve_a_long_one(start_cluste
     async with asyncio.timeout(60), asyncio.TaskGroup() as clients:
         for number in range(16):
             clients.create_task(keep_asking(number))
-        await eventually(lambda: cluster.dispatcher.admission.waiting)
+        await eventually(lambda: cluster.dispatcher.model.queue.waiting)
         before = len(finished)
         await ask(cluster.client, "long", 30 * B)  # it needs the whole pool
         finished.append("long")
     assert finished.index("long") - before <= 2 * 16
-
-
-async def test_a_queue_that_is_known_to_be_too_long_refuses_at_once():
-    admission, room = Admission(), [0]
-
-    async def enter(patience=600):
-        await admission.wait_for_turn("", 100, patience, lambda kept: Room(["worker"] * room[0]))
-        room[0] -= 1
-
-    waiting = [asyncio.create_task(enter()) for _ in range(1000)]
-    for task in waiting[:10]:
-        await asyncio.sleep(0.01)
-        room[0] += 1
-        admission.stir()
-        await task
-    with pytest.raises(KvbatonError, match="s long, and this request may wait 5 s") as refusal:
-        await enter(patience=5)
-    assert refusal.value.retry_after_seconds >= 4
-    for task in waiting:
-        task.cancel()
-    await asyncio.wait(waiting)
-    assert admission.waiting == 0

@@ -6,7 +6,9 @@ import pytest
 
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import PlacementRecord
-from router.scheduling.least_loaded import Candidate, Placement, place
+from router.insight.counts import totals as totals_of
+from router.scheduling.interface import Candidate
+from router.scheduling.least_loaded import least_loaded
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.models import save_tiny_model
 from tests.support.waiting import eventually
@@ -16,6 +18,11 @@ FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", 16, 8192, "layou
 
 def worker(name, uncached=1000, prefill_load=0, decode_load=0):
     return Candidate(name, "prefill" if name[0] == "p" else "decode", FORMAT, uncached, prefill_load, decode_load)
+
+
+def place(max_tokens, workers, mode):
+    placement = least_loaded(max_tokens, workers, mode)
+    return f"{placement.prefill.id} {placement.decode.id}"
 
 
 @pytest.mark.parametrize(
@@ -33,23 +40,23 @@ def worker(name, uncached=1000, prefill_load=0, decode_load=0):
     ],
 )
 def test_placement_weighs_cache_hits_against_load(mode, workers, expected):
-    assert place(64, workers, mode) == Placement(*expected.split())
+    assert place(64, workers, mode) == expected
 
 
 def test_a_worker_with_room_for_the_prompt_alone_still_prefills():
     small = replace(worker("p1", uncached=0), fits_answer=False)
-    assert place(64, [small, worker("d1")], "split") == Placement("p1", "d1")
-    assert place(64, [small, worker("d1")], "colocated") == Placement("d1", "d1")
+    assert place(64, [small, worker("d1")], "split") == "p1 d1"
+    assert place(64, [small, worker("d1")], "colocated") == "d1 d1"
 
 
 def test_kv_that_cannot_move_is_never_split():
     stuck = [replace(each, kv_format=replace(FORMAT, immovable="why")) for each in (worker("p1"), worker("d1"))]
-    assert not any(place(64, stuck, mode).is_split for mode in ("auto", "split"))
+    assert not any(least_loaded(64, stuck, mode).is_split for mode in ("auto", "split"))
 
 
 @pytest.mark.parametrize("mode", ["auto", "split"])
 def test_a_one_token_answer_needs_the_prefill_pool_alone(mode):
-    assert place(1, [worker("p1"), worker("d1")], mode) == Placement("p1", "p1")
+    assert place(1, [worker("p1"), worker("d1")], mode) == "p1 p1"
 
 
 @pytest.mark.parametrize("mode", ["colocated", "split"])
@@ -68,9 +75,9 @@ async def test_a_shared_prefix_goes_to_the_warm_worker_and_spills_over_when_it_i
     for each in cluster.workers:
         each.gate.allow(0)
     burst = asyncio.gather(*map(ask, range(60)))
-    members, admission = cluster.dispatcher.directory.workers.values(), cluster.dispatcher.admission
-    await eventually(lambda: admission.waiting + sum(member.prompts for member in members) == 60)
-    booked = {member.record.id: member.prompts for member in members if member.prompts}
+    states, queue = cluster.dispatcher.model.directory.workers.values(), cluster.dispatcher.model.queue
+    await eventually(lambda: queue.waiting + sum(state.prompts for state in states) == 60)
+    booked = {state.record.id: state.prompts for state in states if state.prompts}
     for each in cluster.workers:
         each.gate.allow()
     shares = Counter(answer.timings.prefill_worker for answer in await burst)
@@ -95,7 +102,7 @@ async def test_redis_holds_the_workers_placements_index_and_hit_counts(start_clu
     assert placement == PlacementRecord("split", prefill.id, decode.id)
     totals = (await cluster.client.status())["totals"]
     assert (totals["requests"], totals["cache_hits"], totals["cached_tokens"]) == (2, 1, 3 * B)
-    assert Counter(await registry.counts()) == Counter(totals | {"split:setting": 2})
+    assert totals_of(await registry.counts()) == totals
 
 
 async def test_eviction_reaches_the_routers_index(start_cluster):
@@ -103,10 +110,10 @@ async def test_eviction_reaches_the_routers_index(start_cluster):
     await cluster.add_worker("decode", page_count=8)
     for seed in ("old", "new"):
         await cluster.client.generate(prompt_of(7 * B + 1, seed), max_tokens=2, **GREEDY).result()
-    (member,) = cluster.dispatcher.directory.usable()
-    await eventually(lambda: member.index_version > 2)
+    (state,) = cluster.dispatcher.model.directory.usable()
+    await eventually(lambda: state.index_version > 2)
     await cluster.index_catches_up()
-    assert len(member.blocks) == 7
+    assert len(state.blocks) == 7
 
 
 @pytest.mark.parametrize("mode", ["split", "auto"])

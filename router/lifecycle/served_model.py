@@ -1,0 +1,47 @@
+"""One model's part of a router."""
+
+import asyncio
+
+from kvbaton_core.balance import Demand
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.registry.interface import Registry
+from kvbaton_core.rpc.peers import Peering
+from kvbaton_core.settings import Settings
+from router.processing.request import RequestValidator
+from router.processing.tokenizer import PromptTokenizer
+from router.scheduling.load import ClusterLoad
+from router.scheduling.queue import RequestQueue
+from router.workers.directory import WorkerDirectory
+
+_POLL_SECONDS = 0.1
+
+
+class ServedModel:
+    """A model's tokenizer, workers, targets and queue. What is common to all models is the `Dispatcher`'s."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, registry: Registry, peering: Peering) -> None:
+        self.name = checkpoint.name
+        self.settings = settings
+        self.checkpoint = checkpoint
+        self.validator = RequestValidator(checkpoint, PromptTokenizer(checkpoint))
+        self.directory = WorkerDirectory(registry, checkpoint, peering)
+        self.demand = Demand()
+        self.load = ClusterLoad(self.directory.workers, settings.placement, settings.ttft, settings.tpot, self.demand)
+        self.queue = RequestQueue(self.load, asyncio.get_running_loop())
+        self.starting = False
+        """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
+        self.pinned = False
+        """Set while an experiment fixes the placement mode and the targets."""
+        self.last_tries = asyncio.Lock()
+        """Last tries start one at a time, so that a request that kills workers takes no neighbour with it."""
+
+    @property
+    def context_len(self) -> int:
+        """The most tokens that any worker takes in a prompt and its answer."""
+        return max((worker.record.context for worker in self.directory.usable()), default=0)
+
+    async def poll_for_capacity(self) -> None:
+        """Wakes the queue for capacity that no release announces, such as a new worker or another router's load."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            self.queue.wake()

@@ -1,0 +1,105 @@
+"""What scheduling is given, and what it decides."""
+
+from collections.abc import Callable, Hashable, Sized
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from kvbaton_core.jobs import Sampling
+from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.registry.interface import Role
+
+# Costs are in prompt tokens to prefill. These say what other work counts for, beside one of those.
+_DECODE_WEIGHT = 0.25  # a token in the context of a running stream
+_TRANSFER_WEIGHT = 0.25  # a token of KV to transfer
+
+Reason = Literal[
+    "setting",
+    "recovery",
+    "one_token",
+    "no_pair",
+    "spares_streams",
+    "sooner",
+    "short_prompt",
+    "cached",
+    "slow_link",
+    "prefill_busy",
+    "decode_busy",
+]
+"""docs/placement.md explains each."""
+Shortage = Literal["", "prefill", "decode_memory", "decode_time"]
+"""What a queued request waits for."""
+
+
+class RequestShape(Protocol):
+    """All that scheduling knows of a request."""
+
+    @property
+    def prompt(self) -> Sized: ...
+
+    @property
+    def sampling(self) -> Sampling: ...
+
+    @property
+    def choice_count(self) -> int: ...
+
+    @property
+    def priority(self) -> bool: ...
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Clock(Protocol):
+    """A router's event loop, or the simulator's clock."""
+
+    def time(self) -> float: ...
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer: ...
+
+
+@dataclass(slots=True)  # not frozen, which would make it three times slower to build
+class Candidate:
+    """A worker, as seen for one request."""
+
+    id: str
+    role: Role
+    kv_format: KvFormat
+    uncached_tokens: int
+    prefill_load: int
+    """Prompt tokens that it has yet to prefill."""
+    decode_load: int
+    """Tokens in the contexts of its streams."""
+    fits_answer: bool = True
+    """False if its context holds only the prompt, which it can still prefill for another worker."""
+    prefix: Hashable = None
+    """The hash of the last block of the prompt that it has cached."""
+
+    @property
+    def compute_cost(self) -> float:
+        return self.prefill_load + _DECODE_WEIGHT * self.decode_load + self.uncached_tokens
+
+    @property
+    def receive_cost(self) -> float:
+        return self.prefill_load + _DECODE_WEIGHT * self.decode_load + _TRANSFER_WEIGHT * self.uncached_tokens
+
+    def can_send_to(self, other: "Candidate") -> bool:
+        return self.kv_format.mismatch(other.kv_format) is None
+
+
+class Placement(NamedTuple):
+    """Where a request runs, and why. A colocated request has one worker in both places."""
+
+    prefill: Candidate
+    decode: Candidate
+    reason: Reason = "setting"
+    prefix_source: Candidate | None = None
+    """A worker with a longer cached prefix, which the prefill worker fetches first."""
+
+    @property
+    def is_split(self) -> bool:
+        return self.prefill.id != self.decode.id
+
+    @property
+    def kind(self) -> str:
+        return "split" if self.is_split else "colocated"

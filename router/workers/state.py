@@ -1,0 +1,82 @@
+"""One worker as a router sees it: its connection, its booked load, and an index of its prefix cache."""
+
+import asyncio
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kvbaton_core.hashing import hash_blocks
+from kvbaton_core.registry.interface import IndexChange
+from router.scheduling.interface import Candidate
+from router.scheduling.load import WorkerLoad
+from router.workers.connection import WorkerConnection
+
+
+class PromptBlocks(dict[int, list[bytes]]):
+    """The hashes of a prompt's reusable blocks, by block size. A request that waits is looked up many times."""
+
+    def __init__(self, prompt: list[int], cache_root: bytes) -> None:
+        self.prompt = prompt
+        self._cache_root = cache_root
+
+    def __missing__(self, size: int) -> list[bytes]:
+        return self.setdefault(size, hash_blocks(self._cache_root, self.prompt[:-1], size))
+
+
+@dataclass(eq=False, slots=True)
+class WorkerState(WorkerLoad):
+    connection: WorkerConnection
+    connection_task: asyncio.Task[None]
+    refusal: str | None
+    """Why it gets no requests, if it runs another model."""
+    blocks: set[bytes] = field(default_factory=set)
+    index_version: int = 0
+
+    @property
+    def usable(self) -> bool:
+        return self.connection.connected and self.refusal is None
+
+    def apply(self, change: IndexChange) -> None:
+        """Updates the prefix index. A change that follows a missed one is skipped, and the next refresh reloads all."""
+        if change.whole and change.version > self.index_version:
+            self.blocks.clear()
+        elif change.version != self.index_version + 1:
+            return
+        self.blocks.update(change.stored)
+        self.blocks.difference_update(change.evicted)
+        self.index_version = change.version
+
+    def cached_blocks(self, hashes: list[bytes]) -> int:
+        """Counts a prompt's cached blocks, by bisection, since workers evict a prefix from its end."""
+        return bisect_left(hashes, True, key=lambda block_hash: block_hash not in self.blocks)
+
+
+def candidates_for(prompt: PromptBlocks, max_tokens: int, workers: Iterable[WorkerState]) -> list[Candidate]:
+    """Returns the workers whose context holds the prompt, each with its load and the part that it has cached."""
+    length, candidates = len(prompt.prompt), []
+    size = cached = 0
+    hashes: list[bytes] = []
+    for worker in workers:
+        record, index = worker.record, worker.blocks
+        if record.context <= length:
+            continue
+        if record.kv_format.block_size != size:
+            size, cached = record.kv_format.block_size, 0
+            hashes = prompt[size]
+        # Most workers have as much as the one before: nothing, or a system prompt.
+        has_less = cached and hashes[cached - 1] not in index
+        if has_less or (cached < len(hashes) and hashes[cached] in index):
+            cached = worker.cached_blocks(hashes)
+        candidates.append(
+            Candidate(
+                record.id,
+                record.role,
+                record.kv_format,
+                length - size * cached,
+                worker.prefill_load + worker.others_prefill_load,
+                worker.decode_load + worker.others_decode_load,
+                record.context >= length + max_tokens,
+                hashes[cached - 1] if cached else None,
+            )
+        )
+    return candidates

@@ -1,0 +1,153 @@
+"""The queue, bookings and retry rules on their own, on a clock that the test runs."""
+
+from types import SimpleNamespace
+
+import pytest
+from grpc import StatusCode
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvbaton import KvbatonError
+from kvbaton.planner.simulator.clock import Clock
+from kvbaton_core.jobs import Refused, Sampling
+from kvbaton_core.registry.interface import WorkerRecord
+from router.scheduling.interface import Candidate, Placement
+from router.scheduling.load import Booking, ClusterLoad, WorkerLoad
+from router.scheduling.queue import QueueEntry, RequestQueue
+from router.scheduling.retries import RetryState, WorkerLostError, WorkerRefusedError
+from tests.planning.hardware import FORMAT
+
+
+def shape(prompt, max_tokens=2, choices=1, priority=False):
+    return SimpleNamespace(prompt=[0] * prompt, sampling=Sampling(max_tokens), choice_count=choices, priority=priority)
+
+
+class Router:
+    """Each worker is named for its pool, and holds `kv_tokens`."""
+
+    def __init__(self, *names, kv_tokens=120, mode="split"):
+        roles = {name: "prefill" if name[0] == "p" else "decode" for name in names}
+        records = [WorkerRecord(n, role, "", "", "", 0, "", FORMAT, kv_tokens // 4, 10**6) for n, role in roles.items()]
+        self.load = ClusterLoad({record.id: WorkerLoad(record=record) for record in records}, mode, 3, 0.1)
+        self.clock = Clock()
+        self.queue = RequestQueue(self.load, self.clock)
+        self.results = {}
+
+    def candidates(self, request):
+        return [
+            Candidate(name, each.record.role, FORMAT, len(request.prompt), each.prefill_load, each.decode_load)
+            for name, each in self.load.workers.items()
+        ]
+
+    def submit(self, name, request, tenant="", timeout=600, runs_for=None):
+        def on_result(result):
+            assert name not in self.results
+            self.results[name] = self.clock.now, result
+            if runs_for is not None and isinstance(result, Booking):
+                self.clock.call_later(runs_for, result.release)
+
+        self.queue.submit(entry := QueueEntry(request, tenant, timeout, lambda: self.candidates(request), on_result))
+        return entry
+
+    def booked(self):
+        fields = ("prefill_load", "decode_load", "kv_load", "prompts", "streams")
+        return {name: sum(getattr(each, name) for each in self.load.workers.values()) for name in fields}
+
+
+def test_a_request_is_booked_before_anyone_hears_that_it_is_admitted():
+    router = Router("d")
+    for name in ("first", "second"):
+        router.submit(name, shape(100))
+    assert (list(router.results), router.queue.waiting, router.booked()["kv_load"]) == (["first"], 1, 102)
+
+
+def test_a_request_is_refused_at_its_timeout_and_says_what_it_waited_for():
+    router = Router("d")
+    router.submit("running", shape(100), runs_for=10)
+    late, patient = router.submit("late", shape(100), timeout=4), router.submit("patient", shape(100))
+    router.clock.run()
+    assert (router.results["late"][0], router.results["late"][1].code) == (4, StatusCode.RESOURCE_EXHAUSTED)
+    assert (late.waited_seconds, late.waited_for, patient.waited_seconds) == (4, "decode_memory", 10)
+
+
+def test_a_queue_that_is_known_to_be_too_long_refuses_at_once():
+    router = Router("d")
+    for number in range(100):
+        router.submit(number, shape(100), runs_for=1)
+    router.clock.call_later(10.5, lambda: router.submit("hurried", shape(100), timeout=60))
+    router.clock.run()
+    at, refusal = router.results["hurried"]
+    assert (at, refusal.retry_after_seconds) == (10.5, 89 - 60)
+    assert "about 89.0 s long, and this request may wait 60 s" in refusal.message
+
+
+def test_only_a_few_priority_requests_join_a_full_prefill_queue():
+    router = Router("p", kv_tokens=10_000)
+    for number in range(5):
+        router.submit(number, shape(100, 1))
+    for number in range(5):
+        router.submit(f"priority {number}", shape(100, 1, priority=True))
+    assert list(router.results) == [0, 1, 2, 3, "priority 0", "priority 1", "priority 2"]
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 20), st.sampled_from("abc"), st.integers(1, 110), st.integers(0, 9), st.booleans()),
+        max_size=40,
+    )
+)
+def test_every_request_gets_one_result_in_its_tenants_order_and_nothing_stays_booked(rows):
+    router, rows = Router("p", "d1", "d2"), sorted(rows)
+    for number, (at, tenant, prompt, timeout, priority) in enumerate(rows):
+        arguments = number, shape(prompt, priority=priority), tenant, timeout, 3
+        router.clock.call_at(at, lambda arguments: router.submit(*arguments), arguments)
+    router.clock.run()
+
+    assert sorted(router.results) == list(range(len(rows)))
+    assert all(at <= rows[number][0] + rows[number][3] for number, (at, _) in router.results.items())
+    admitted = [number for number, (_, result) in router.results.items() if isinstance(result, Booking)]
+    for key in {(row[1], row[4]) for row in rows}:
+        own = [number for number in admitted if (rows[number][1], rows[number][4]) == key]
+        assert own == sorted(own)
+    assert (router.queue.waiting, router.load.priority_requests, set(router.booked().values())) == (0, 0, {0})
+
+
+@pytest.mark.parametrize(("generated", "booked_answer"), [([5000], 5000), ([10], 256), ([300, 10], 556)])
+def test_a_stream_that_moves_is_booked_with_all_its_tokens_and_their_recompute(generated, booked_answer):
+    router, request = Router("p", "d"), shape(70, 8000, choices=3)
+    with RetryState(3, 1, router.clock).place_again(router.load, request, router.candidates(request), generated) as it:
+        held = 70 + booked_answer
+        expected = {"prefill_load": 70 + sum(generated), "decode_load": held, "kv_load": held}
+        assert router.booked() == expected | {"prompts": 1, "streams": len(generated)}
+        it.note_token(generated[0])
+        assert (router.booked()["prefill_load"], router.booked()["kv_load"]) == (0, held + (generated[0] >= 256))
+    assert set(router.booked().values()) == {0}
+
+
+def test_a_booking_counts_the_prefix_that_its_worker_will_fetch():
+    router, request = Router("d1", "d2"), shape(100)
+    cold, warm = router.candidates(request)
+    warm.uncached_tokens, warm.prefix = 4, b"prefix"
+    Booking(router.load, request, Placement(cold, cold, prefix_source=warm))
+    assert (router.load.workers["d1"].prefill_load, router.load.workers["d1"].prefixes) == (4, {b"prefix": 1})
+
+
+def test_a_refused_request_tries_another_pair_and_then_runs_colocated():
+    router, request = Router("p", "d1", "d2"), shape(100)
+    retries, tried = RetryState(3, 1, router.clock), []
+    for refuser in ("d1", "d2"):
+        retries.note_failure(WorkerRefusedError(router.load.workers[refuser].record, Refused("", "")), had_job=True)
+        with retries.place_again(router.load, request, router.candidates(request)) as booking:
+            tried.append((booking.placement.prefill.id, booking.placement.decode.id, booking.placement.reason))
+    assert tried == [("p", "d2", "recovery"), ("p", "p", "recovery")]
+
+
+def test_a_request_with_no_worker_is_given_up_after_recovery_seconds():
+    router = Router("d")
+    retries = RetryState(3, 120, router.clock)
+    retries.note_failure(WorkerLostError(router.load.workers["d"].record, "it died"), had_job=True)
+    for router.clock.now in (50, 169):
+        assert not retries.can_place([])
+    router.clock.now = 170
+    with pytest.raises(KvbatonError, match=r"for 120 s \(recovery_seconds\); worker d dropped the request: it died"):
+        retries.can_place([])

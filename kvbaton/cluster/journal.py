@@ -43,19 +43,19 @@ class Following:
     refused = False
     """Whether the method raised, as opposed to its process being lost."""
 
-    def __init__(self, actor: Any, method: str, *arguments: Any) -> None:
+    def __init__(self, actor: Any, method: str, **arguments: Any) -> None:
         self._actor = actor
         self._method = getattr(actor, method)
         self._arguments = arguments
 
     async def __aiter__(self) -> AsyncIterator[str]:
         try:
-            cursor, _ = await self._actor.lines_after.remote(None)
-            call, finished = asyncio.ensure_future(self._method.remote(*self._arguments)), False
+            cursor, _ = await self._actor.lines_after.remote(cursor=None)
+            call, finished = asyncio.ensure_future(self._method.remote(**self._arguments)), False
             call.add_done_callback(lambda done: done.cancelled() or done.exception())  # in case the caller has left
             while not finished:
                 finished = bool((await asyncio.wait([call], timeout=_POLL_SECONDS))[0])
-                cursor, lines = await self._actor.lines_after.remote(cursor)
+                cursor, lines = await self._actor.lines_after.remote(cursor=cursor)
                 for line in lines:
                     yield line
             self.result = call.result()

@@ -31,7 +31,9 @@ class RayTransport(Transport):
     async def take(self, source: KvSource, request: pb.ChunkRequest, accept: Accept) -> KvChunk:
         method = await self._method(source.worker_id)
         try:
-            packed, *pieces = await method.remote(request.job_id, request.start, request.skip, request.end)
+            # By keyword, since a handle to an earlier release's actor takes no other arguments.
+            call = method.remote(job_id=request.job_id, start=request.start, skip=request.skip, end=request.end)
+            packed, *pieces = await call
         except RayError as error:
             raise TransferError(str(error.cause if isinstance(error, RayTaskError) else error)) from None
         header = pb.KvHeader.FromString(packed)

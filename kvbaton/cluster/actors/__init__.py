@@ -1,9 +1,12 @@
 """The classes that run as Ray actors. Each is a thin shell around something that knows nothing of Ray.
 
-They import what is heavy only as they start, since whoever holds a handle has to import the class. One release holds
-handles to another's during a rollout, so the classes must stay importable under these names.
+They import what is heavy only as they start, since whoever spawns one has to import the class.
+
+In a rollout, two releases call each other's actors, so methods and their parameters keep their names and order. Such
+calls pass arguments by keyword: where Ray cannot unpickle an older actor's class, its stand-in takes no others.
 """
 
+import inspect
 import logging
 from typing import Any
 
@@ -15,21 +18,36 @@ from kvbaton.cluster import PACKAGE_NAMES
 from kvbaton_core.errors import SetupError
 
 _MAX_CONCURRENCY = 100_000  # so that transfers in progress never make a heartbeat wait
+# Ray logs a traceback each time it makes that stand-in. An actor that really fails to load raises an error as well.
+logging.getLogger("ray._private.function_manager").addFilter(lambda record: "load actor class" not in record.msg)
 
 
 def spawn(actor_class: type, host_id: str, *arguments: Any, **options: Any) -> Any:
     """Starts an actor on that host and returns its handle. An actor with a `name` outlives its creator."""
-    return (
-        ray.remote(actor_class)
-        .options(
-            num_cpus=0,
-            max_concurrency=_MAX_CONCURRENCY,
-            lifetime="detached" if "name" in options else None,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(host_id, soft=False),
-            **options,
-        )
-        .remote(*arguments)
-    )
+    options["lifetime"] = "detached" if "name" in options else None
+    options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(host_id, soft=False)
+    proxy = ray.remote(_proxy_class(actor_class))
+    return proxy.options(num_cpus=0, max_concurrency=_MAX_CONCURRENCY, **options).remote(actor_class, *arguments)
+
+
+def _proxy_class(actor_class: type) -> type:
+    """Returns a class that forwards the same public methods, and whose pickle names no module of kvbaton.
+
+    Whoever gets a handle unpickles the actor's class, and another release lacks some of our modules and methods.
+    """
+
+    def construct(self: Any, target_class: type, *arguments: Any) -> None:
+        self.target = target_class(*arguments)
+
+    def forwarder(name: str) -> Any:
+        async def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = getattr(self.target, name)(*arguments, **keywords)
+            return await result if inspect.isawaitable(result) else result
+
+        return forward
+
+    public = [name for name, _ in inspect.getmembers(actor_class, inspect.isfunction) if not name.startswith("_")]
+    return type(actor_class.__name__, (), {"__init__": construct} | {name: forwarder(name) for name in public})
 
 
 def explain(error: RayError) -> str:

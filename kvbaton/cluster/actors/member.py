@@ -25,13 +25,14 @@ class MemberActor:
 
     async def retire(self, seconds: float) -> None:
         self.facts["state"] = "draining"
-        await self.wind_down(seconds)
+        await self.drain_and_stop(seconds)
 
     def failure(self) -> str | None:
         """Returns why this actor must be replaced although its process is alive, or None."""
         return None
 
-    async def wind_down(self, seconds: float) -> None:
+    # Not `wind_down`, or release b958e3f's classes would unpickle as subclasses of ours, and seem to have our methods.
+    async def drain_and_stop(self, seconds: float) -> None:
         """Drains and stops. Work that can move elsewhere gets about `seconds` to finish."""
 
 

@@ -33,7 +33,7 @@ class RedisActor(MemberActor):
     def failure(self) -> str | None:
         return None if self._server.running else "its process ended"
 
-    async def wind_down(self, seconds: float) -> None:
+    async def drain_and_stop(self, seconds: float) -> None:
         self._stack.close()
 
 

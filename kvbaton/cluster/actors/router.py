@@ -86,7 +86,7 @@ class RouterActor(MemberActor):
         demand = model.demand.take()
         return None if model.pinned and model.load.mode != "auto" else demand
 
-    async def wind_down(self, seconds: float) -> None:
+    async def drain_and_stop(self, seconds: float) -> None:
         await self._server.drain()
         await self._server.stop()
 
@@ -104,16 +104,16 @@ class _Supervision:
         return self._report | {"problems": [silence]} if (silence := self._silence_problem()) else self._report
 
     def scale(self, prefill: int | None, decode: int | None, workers: int | None) -> AsyncIterator[str]:
-        return self._forward("scale", prefill, decode, *([] if workers is None else [workers]))
+        return self._forward("scale", prefill=prefill, decode=decode, workers=workers)
 
     def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]:
-        return self._forward("drain", worker_id, replace)
+        return self._forward("drain", worker_id=worker_id, replace=replace)
 
-    async def _forward(self, method: str, *arguments: Any) -> AsyncIterator[str]:
+    async def _forward(self, method: str, **arguments: Any) -> AsyncIterator[str]:
         if self._supervisor is None or self._silence_problem():
             raise KvbatonError(StatusCode.UNAVAILABLE, self._silence_problem() or "the cluster is still starting")
         try:
-            async for line in Following(self._supervisor, method, *arguments):
+            async for line in Following(self._supervisor, method, **arguments):
                 yield line
         except SetupError as error:
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, str(error)) from None

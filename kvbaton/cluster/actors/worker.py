@@ -62,6 +62,6 @@ class WorkerActor(MemberActor):
     def failure(self) -> str | None:
         return self._server.failure
 
-    async def wind_down(self, seconds: float) -> None:
+    async def drain_and_stop(self, seconds: float) -> None:
         await self._server.drain(seconds)
         await self._server.stop()

@@ -121,7 +121,7 @@ class Actions:
         async def wait_for(router: Process) -> None:
             with contextlib.suppress(TimeoutError):
                 try:
-                    await within(router.actor.reach.remote(self._current_workers(), gone), _REACH_SECONDS)
+                    await within(router.actor.reach.remote(workers=self._current_workers(), gone=gone), _REACH_SECONDS)
                 except RayError as error:  # a router of another version may be unable to use the new workers
                     if isinstance(error, RayTaskError) and self.is_current(router):
                         raise SetupError(explain(error)) from None

@@ -105,7 +105,8 @@ class ModelCopies:
 
     async def _fetch(self, host: Host, weights_hash: str | None) -> Checkpoint:
         probe = spawn(HostProbeActor, host.id)
-        call = Following(probe, "fetch", self._release.model.source, self._release.settings.model, weights_hash)
+        source, name = self._release.model.source, self._release.settings.model
+        call = Following(probe, "fetch", source=source, name=name, weights_hash=weights_hash)
         try:
             async for line in call:
                 self._progress(f"{host}: {line}")

@@ -139,7 +139,7 @@ class Processes:
     async def _retire(self, process: Process) -> None:
         seconds = self._settings.drain_seconds if process.is_worker else self._settings.request_timeout_seconds
         with contextlib.suppress(RayError, TimeoutError):
-            await within(process.actor.retire.remote(seconds), seconds + _STOP_SECONDS)
+            await within(process.actor.retire.remote(seconds=seconds), seconds + _STOP_SECONDS)
         self.kill(process)
 
     def _watch(self, process: Process) -> Process:

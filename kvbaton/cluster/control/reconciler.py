@@ -258,9 +258,8 @@ class Reconciler:
             ],
         }
         myself = ray.get_runtime_context().current_actor
-        calls = [router.actor.inform.remote(myself, report) for router in self._processes.ready("router")]
-        if calls:  # each router answers with the demand that it has seen since
-            replies = [asyncio.ensure_future(call) for call in calls]
+        if routers := self._processes.ready("router"):  # each answers with the demand that it has seen since
+            replies = [asyncio.ensure_future(r.actor.inform.remote(supervisor=myself, report=report)) for r in routers]
             for reply in replies:
                 reply.add_done_callback(self._add_demand)
             await asyncio.wait(replies, timeout=_INFORM_SECONDS)

@@ -30,7 +30,7 @@ class Rollout:
 
     async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:
         """Rolls the release out and returns its routers' facts. If interrupted, the supervisor carries on alone."""
-        call = Following(self.supervisor, "take_over", machines, copies)
+        call = Following(self.supervisor, "take_over", machines=machines, copies=copies)
         try:
             async for line in call:
                 self._progress(line)

@@ -35,6 +35,7 @@ class Lease:
         # The decode worker asks for some chunks before it knows where they begin, so it names them by number.
         self._bounds: list[int] = []  # chunk n is the tokens from _bounds[n] to _bounds[n + 1]
         self._number_at: dict[int, int] = {}  # by a chunk's first token
+        self._chunk_tokens = 0  # set by the first request
 
     @property
     def expired(self) -> bool:
@@ -60,12 +61,13 @@ class Lease:
             self._last_progress = table, table.tokens
             self._loop.on_event_loop(self._settle, *self._last_progress)
 
-    async def take(self, start: int, skip: int) -> tuple[KvChunk, int]:
+    async def take(self, start: int, skip: int, accepts_large: bool) -> tuple[KvChunk, int]:
         """Returns the chunk `skip` after the one at `start`, once it is computed, and the size of its KV.
 
         The first call says where the decode worker's own cache ends.
         """
         if not self.has_receiver and start < len(self.job.prompt) and start % self._format.block_size == 0:
+            self._chunk_tokens = self._format.chunk_tokens_for(accepts_large)
             self._add_bound(start)
             self._extend_bounds()
         if start not in self._number_at:
@@ -110,7 +112,7 @@ class Lease:
 
     def _extend_bounds(self) -> None:
         while self.has_receiver and self._bounds[-1] < self._settled:
-            self._add_bound(min(self._settled, self._bounds[-1] + self._format.chunk_tokens))
+            self._add_bound(min(self._settled, self._bounds[-1] + self._chunk_tokens))
 
     def _add_bound(self, token: int) -> None:
         self._number_at[token] = len(self._bounds)

@@ -53,7 +53,7 @@ class PrefillService(PrefillServicer):
         try:
             start, end = request.start, len(self._lease(request.job_id).job.prompt)
             while start < end:
-                chunk = await self.next_chunk(request.job_id, start)
+                chunk = await self.take(pb.ChunkRequest(job_id=request.job_id, start=start))
                 for frame in to_frames(chunk):
                     yield pb.KvFrame.FromString(frame)
                 start = chunk.header.end
@@ -64,10 +64,7 @@ class PrefillService(PrefillServicer):
         """Returns the chunk that a decode worker asks for, or filler for a link probe. Every transport calls this."""
         if request.job_id == PROBE:
             return await filler(request, self._loop.engine.kv_memory)
-        return await self.next_chunk(request.job_id, request.start, request.skip)
-
-    async def next_chunk(self, job_id: str, start: int, skip: int = 0) -> KvChunk:
-        chunk, size_bytes = await self._lease(job_id).take(start, skip)
+        chunk, size_bytes = await self._lease(request.job_id).take(request.start, request.skip, request.accepts_large)
         self.stats.kv_bytes_sent += size_bytes
         return chunk
 

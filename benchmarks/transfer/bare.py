@@ -19,7 +19,7 @@ from kvbaton_core.rpc.peers import BULK_OPTIONS, listen_on
 from kvbaton_core.stubs.worker_pb2 import Loan
 
 MESSAGE_BYTES = 1 << 20
-PIECE_BYTES = 8 << 20
+PIECE_BYTES = 32 << 20
 _RAY_CALLS = 3
 
 

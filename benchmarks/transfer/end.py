@@ -59,7 +59,8 @@ class End(BareEnd):
         return time.process_time()
 
     async def take_chunk(self, job_id: str, start: int, skip: int, end: int) -> Any:
-        return to_object(await self._prefill.take(ChunkRequest(job_id=job_id, start=start, skip=skip, end=end)))
+        request = ChunkRequest(job_id=job_id, start=start, skip=skip, end=end, accepts_large=True)
+        return to_object(await self._prefill.take(request))
 
     async def digest(self, job: Job) -> tuple[int, int]:
         """How many of the prompt's tokens are in this engine's cache, and a hash of their pages."""

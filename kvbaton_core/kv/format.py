@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, fields
 
-_CHUNK_BYTES = 8 << 20  # for each rank
+_CHUNK_BYTES = 16 << 20  # for each rank; a call to a Ray actor takes as long as copying 10 MiB
+_SMALL_CHUNK_BYTES = 8 << 20  # all that a worker of an earlier release accepts, during a rollout
 _ANY_PROMPT_TOKENS = 1 << 31
 # The sizes count every rank's copy of a head, and a worker with more ranks than KV heads has copies.
 _SET_BY_RANKS = {"ranks", "replicated", "page_bytes", "window_page_bytes", "state_bytes"}
@@ -48,6 +49,11 @@ class KvFormat:
         if self.direct:
             return _ANY_PROMPT_TOKENS
         return max(1, _CHUNK_BYTES * self.shards // max(1, self.page_bytes)) * self.block_size
+
+    def chunk_tokens_for(self, accepts_large: bool) -> int:
+        """Returns the most tokens in a chunk for a given receiver."""
+        small = max(1, _SMALL_CHUNK_BYTES // max(1, self.page_bytes)) * self.block_size
+        return self.chunk_tokens if accepts_large else min(small, self.chunk_tokens)
 
     @property
     def shard_chunk_bytes(self) -> int:

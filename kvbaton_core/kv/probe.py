@@ -23,8 +23,9 @@ _ROUND_SECONDS = 10
 async def filler(request: pb.ChunkRequest, memory: KvMemory) -> KvChunk:
     """Returns zeros in place of one rank's part of a chunk."""
     kv_format = memory.format
-    start = request.start + request.skip * kv_format.chunk_tokens
-    end = min(request.end, start + kv_format.chunk_tokens)
+    chunk_tokens = kv_format.chunk_tokens_for(request.accepts_large)
+    start = request.start + request.skip * chunk_tokens
+    end = min(request.end, start + chunk_tokens)
     if start >= end:
         raise TransferError(f"the probe ends before token {start}")
     data = memory.ring.take(kv_format.size_bytes(end - start) // kv_format.shards)

@@ -58,7 +58,9 @@ class Transport(ABC):
                 # Chunks may be short, so there are at least this many more. None is asked for that may not exist.
                 least_chunks_left = -(-(end - start) // self.memory.format.chunk_tokens)
                 while len(in_flight) < min(_CHUNKS_IN_FLIGHT, least_chunks_left):
-                    request = pb.ChunkRequest(job_id=source.job_id, start=start, skip=len(in_flight), end=end)
+                    request = pb.ChunkRequest(
+                        job_id=source.job_id, start=start, skip=len(in_flight), end=end, accepts_large=True
+                    )
                     in_flight.append(asyncio.create_task(self._move(source, request, into)))
                 header = await in_flight[0]
                 in_flight.popleft()

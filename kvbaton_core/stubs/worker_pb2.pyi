@@ -621,6 +621,7 @@ class ChunkRequest(_message.Message):
     SKIP_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     ACCEPTS_LOAN_FIELD_NUMBER: _builtins.int
+    ACCEPTS_LARGE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     start: _builtins.int
     """The first token that the caller still lacks, on a block boundary."""
@@ -630,6 +631,8 @@ class ChunkRequest(_message.Message):
     """The length of the prompt."""
     accepts_loan: _builtins.bool
     """The caller can read the bytes through NIXL."""
+    accepts_large: _builtins.bool
+    """The caller takes chunks of 16 MiB for each rank. Without this, they are of 8 MiB in all at most."""
     def __init__(
         self,
         *,
@@ -638,10 +641,11 @@ class ChunkRequest(_message.Message):
         skip: _builtins.int = ...,
         end: _builtins.int = ...,
         accepts_loan: _builtins.bool = ...,
+        accepts_large: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_loan", b"accepts_loan", "end", b"end", "job_id", b"job_id", "skip", b"skip", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_large", b"accepts_large", "accepts_loan", b"accepts_loan", "end", b"end", "job_id", b"job_id", "skip", b"skip", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -41,7 +41,8 @@ def new_worker(stack):
 
 def test_a_chunk_has_8_mib_for_each_rank():
     llama_70b = replace(FORMAT, page_bytes=16 * 327_680, ranks=4)
-    assert (llama_70b.chunk_tokens, llama_70b.shard_chunk_bytes) == (96, 6 * 16 * 327_680 // 4)
+    assert (llama_70b.chunk_tokens, llama_70b.shard_chunk_bytes) == (192, 12 * 16 * 327_680 // 4)
+    assert llama_70b.chunk_tokens_for(accepts_large=False) == 16
 
 
 async def test_each_rank_gets_its_own_shard_once(new_worker):

@@ -30,5 +30,5 @@ async def test_blocks_of_8_mib_and_80_mib_in_all_arrive_whole(served, client, wi
     assert answer.choices[0].token_ids == Reference(wide_model).greedy(prompt, 4)
     assert (answer.timings.transfer_bytes, answer.timings.recomputed_n) == (1281 * TOKEN_BYTES, 0)
     lent = (await counters(client))["prefill"]["chunks_lent"]
-    assert lent >= 11 if transport == "nixl" else lent == 0
+    assert lent >= 6 if transport == "nixl" else lent == 0
     served.wait_for(rf"KV travels from \S+ to \S+ at [\d.]+ .B/s over {transport}, and prefill makes it at")

@@ -13,7 +13,7 @@ _LEAST_CHUNK = 4  # so that a prompt ends even where its every token outweighs a
 
 @dataclass(frozen=True, slots=True)
 class StepRates:
-    """A linear model of step time, fitted to the steps that the worker has run lately. All 0 until it has run any."""
+    """A model of step time, fitted to the steps that the worker has run lately. All 0 until it has run any."""
 
     base: float = 0
     """Any step, mostly for reading the weights."""
@@ -25,6 +25,18 @@ class StepRates:
     """A stream's next token, attention aside."""
     per_context_token: float = 0
     """A stream's attention to one earlier token."""
+    overlap: float = 0
+    """The arithmetic that a step does for nothing, while it waits for the weights."""
+
+    def step(self, prompt_tokens: float, pairs: float, streams: float, context: float) -> float:
+        """Returns the time of a step with any mix of prefill and decode."""
+        arithmetic = prompt_tokens * self.per_token
+        prefill = max(0, arithmetic - self.free_prefill(streams)) + pairs * self.per_pair
+        return self.decode_step(streams, context) + prefill
+
+    def free_prefill(self, streams: float) -> float:
+        """Returns the part of the overlap that a step's streams leave to prefill."""
+        return max(0, min(self.overlap, self.base) - streams * self.per_token)
 
     def decode_step(self, streams: float, context: float) -> float:
         """Returns the time of a step with no prefill in it. `context` is summed over the streams."""
@@ -47,9 +59,9 @@ class StepRates:
         allowed = _AIM * (growth - 1) * step
         return min(allowed, max(_TARGET_AIM * self.reachable_tpot(tpot) - step, _LEAST_SHARE * allowed))
 
-    def chunk(self, seconds: float, depth: float) -> int:
-        """Returns how many prompt tokens can be prefilled in `seconds`."""
-        return max(_LEAST_CHUNK, int(seconds / self.prompt_token(depth)))
+    def chunk(self, seconds: float, depth: float, streams: float) -> int:
+        """Returns how many prompt tokens add `seconds` to a step of so many streams."""
+        return max(_LEAST_CHUNK, int((seconds + self.free_prefill(streams)) / self.prompt_token(depth)))
 
 
 def draft_pays(chance: float, cost: float, tokens: float, seconds: float) -> bool:
@@ -83,4 +95,4 @@ class Pace:
         allowance = self.rates.prefill_allowance(step, self.growth, self.tpot)
         if waiting >= _FLOOD:  # small chunks would keep the batch small, and spend the time on reading weights
             allowance = max(allowance, min(_TARGET_AIM * self.tpot - step, most * self.rates.prompt_token(depth)))
-        return min(most, self.rates.chunk(allowance, depth))
+        return min(most, self.rates.chunk(allowance, depth, streams))

@@ -429,8 +429,7 @@ class MatmulEngine:
         prompt_tokens, pairs, streams, context = (
             now - then for now, then in zip(self._stats.work, before, strict=True)
         )
-        rates = self.pace.rates
-        forecast = rates.decode_step(streams, context) + prompt_tokens * rates.per_token + pairs * rates.per_pair
+        forecast = self.pace.rates.step(prompt_tokens, pairs, streams, context)
         began = self._device.mark()
         self._multiply(prompt_tokens + streams, self._products)
         return Pass(began, self._device.mark(), prompt_tokens, forecast, tokens)

@@ -38,7 +38,7 @@ class Device:
         streams, context, rates = len(contexts), sum(contexts), self.pace.rates
         began = max(time.monotonic(), self.free_at)
         self.free_at = began + self.stretch * self.cost.seconds(tokens, pairs, streams, context)
-        forecast = rates.decode_step(streams, context) + tokens * rates.per_token + pairs * rates.per_pair
+        forecast = rates.step(tokens, pairs, streams, context)
         self.passes.append(Pass(began, self.free_at, tokens, forecast))
         return self.free_at
 

@@ -12,11 +12,14 @@ from kvbaton_core.engine.interface import Engine, EngineStats
 from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.rates import StepRates
 
-_WINDOW_SECONDS = 0.2  # a pass that is collected late makes the next look short, so single passes mislead
+# A pass that is collected late makes the next look short, so single passes mislead. But in a long window, short and
+# long prompts would mix, and hide the overlap.
+_WINDOW_SECONDS = 0.05
+_DRIFT_SECONDS = 0.2
 # Standard deviations, as shares of the figure in question.
 _NOISE = 0.1  # of one window
-_FIRST_DEVIATION = (0.3, 0.3, 2.0, 1.0, 1.0)  # of each rate after the warm-up, which hardly shows attention
-_OWN_DRIFT = 0.005  # of each rate, from one window to the next
+_FIRST_DEVIATION = (0.3, 0.3, 2.0, 1.0, 1.0, 4.0)  # of each rate after the warm-up, which hardly shows attention
+_OWN_DRIFT = 0.005  # of each rate, in `_DRIFT_SECONDS` or one longer window
 _COMMON_DRIFT = 0.02  # of all together, as when a neighbour takes the same cores
 _MOST_DEVIATIONS = 2.0  # standard deviations, so that one stall moves little
 _LEAST_SHARE = 0.02  # of its first value, below which no rate falls
@@ -25,6 +28,7 @@ _PROBE_ANSWER = 3
 _PROBE_PROMPT = 64
 _PROBE_GROWTH = 3  # probes grow until their prompts take this many plain steps
 _LEAST_PROBES = 4
+_FIRST_OVERLAP = 0.1  # of a step's base
 # How many earlier tokens it takes for attention to cost as much as the token itself, in models of 1B to 70B.
 _USUAL_PAIRS, _USUAL_CONTEXT = 10_000, 1_000
 
@@ -75,11 +79,14 @@ class StepMeter:
         per_token = max(prefill - lone_step, prefill / 10) / tokens
         per_stream = min(max((batch_step - lone_step) / max(1, jobs - 1), per_token / 2), lone_step / 2)
         attention = per_token / _USUAL_PAIRS, per_token / _USUAL_CONTEXT
-        return cls(StepRates(lone_step - per_stream, per_token, attention[0], per_stream, attention[1]))
+        base = lone_step - per_stream
+        return cls(StepRates(base, per_token, attention[0], per_stream, attention[1], _FIRST_OVERLAP * base))
 
     def note(self, counted: tuple[int, ...], seconds: float) -> None:
         """Records a timing. `counted` is in the rates' order: steps, prompt tokens, pairs, streams and context."""
-        self._counted += counted
+        _, prompt_tokens, _, streams, _ = counted
+        hidden = min(prompt_tokens * self.rates.per_token, self.rates.free_prefill(streams))
+        self._counted += (*counted, -hidden / self.rates.overlap if hidden else 0)
         self._seconds += seconds
         if self._seconds >= _WINDOW_SECONDS:
             self._learn(self._counted * self._unit, self._seconds)
@@ -87,7 +94,8 @@ class StepMeter:
 
     def _learn(self, terms: np.ndarray, seconds: float) -> None:
         state = self._state
-        prior = self._covariance + _COMMON_DRIFT**2 * np.outer(state, state) + np.diag(np.square(_OWN_DRIFT * state))
+        drift = _COMMON_DRIFT**2 * np.outer(state, state) + np.diag(np.square(_OWN_DRIFT * state))
+        prior = self._covariance + drift * min(1, seconds / _DRIFT_SECONDS)
         expected = terms @ state
         variance = terms @ prior @ terms + (_NOISE * expected) ** 2
         gain, most = prior @ terms / variance, _MOST_DEVIATIONS * np.sqrt(variance)

@@ -56,7 +56,8 @@ class Forecast:
     def prefill_cost(self, work: float, delay: float = 0) -> float:
         """Returns the cost of prefilling here. `delay` is a wait that takes none of the worker's time."""
         backlog, step = self._backlog, self._step
-        ttft = max(delay, backlog) + work + self._steps_for(backlog + work) * step
+        overhead = step - self._rates.free_prefill(self.streams)  # of each step, beyond its prefill
+        ttft = max(delay, backlog) + work + self._steps_for(backlog + work) * overhead
         # A decode worker is about to get a stream even if it has none.
         streams = self.streams + (self.candidate.role == "decode")
         harm = streams * (self._stream_cost(step, backlog + work) - self._stream_cost(step, backlog))
@@ -93,7 +94,8 @@ class Forecast:
         record, rates, depth = self._load.record, self._rates, self._length / 2
         tokens = record.step_tokens
         if paced and record.gap_growth:
-            tokens = min(tokens, rates.chunk(rates.prefill_allowance(self._step, record.gap_growth, self._tpot), depth))
+            allowance = rates.prefill_allowance(self._step, record.gap_growth, self._tpot)
+            tokens = min(tokens, rates.chunk(allowance, depth, self.streams))
         return tokens * rates.prompt_token(depth)
 
     def _steps_for(self, work: float) -> float:

@@ -1,15 +1,18 @@
 import random
-from dataclasses import astuple
+from dataclasses import replace
 
-import numpy as np
 import pytest
 
+from kvbaton.planner.cost import attention_pairs
+from kvbaton.planner.devices import find_device
+from kvbaton.planner.models import find_model
+from kvbaton.planner.roofline import Efficiency, step_cost
 from kvbaton_core.engine.interface import EngineStats
 from kvbaton_core.engine.meter import PassTimer, StepMeter
 from kvbaton_core.rates import StepRates
 
 TRUTH = StepRates(0.02, 0.003, 1e-6, 0.004, 3e-6)
-GUESS = StepRates(0.025, 0.0022, 3e-7, 0.003, 2e-6)
+GUESS = StepRates(0.025, 0.0022, 3e-7, 0.003, 2e-6, 0.0025)
 
 
 def prompt_step(source):
@@ -26,7 +29,7 @@ def run(meter, source, make_step, count, slowdown=1.0):
     for _ in range(count):
         step = make_step(source)
         for _ in range(1 if step[1] else 5):
-            meter.note(step, np.dot(step, astuple(TRUTH)) * slowdown * source.gauss(1, 0.08))
+            meter.note(step, TRUTH.step(*step[1:]) * slowdown * source.gauss(1, 0.08))
 
 
 def assert_near_truth(meter, slowdown=1.0):
@@ -53,6 +56,19 @@ def test_it_follows_a_machine_that_slows_down_while_it_sees_one_kind_of_step(met
 def test_one_stall_moves_it_little(meter):
     meter.note((1, 0, 0, 1, 100), 30.0)
     assert_near_truth(meter)
+
+
+@pytest.mark.parametrize(("model", "ranks"), [("llama-3.1-8b", 1), ("llama-3.1-70b", 4)])
+def test_on_a_gpu_it_finds_the_prefill_that_the_weights_read_hides(model, ranks):
+    cost, source = step_cost(find_model(model), find_device("h100"), ranks, Efficiency()), random.Random(0)
+    first = cost.rates(1024)
+    meter = StepMeter(replace(first, overlap=first.base / 10))
+    for _ in range(100):
+        tokens = 2 ** source.randint(8, 13)
+        for step in [(tokens, attention_pairs(0, tokens), 0, 0), *[(0, 0, 1, tokens)] * source.randint(1, 30)]:
+            meter.note((1, *step), cost.seconds(*step) * source.gauss(1, 0.03))
+    steps = [(2**power, attention_pairs(0, 2**power), 0, 0) for power in range(8, 14)]
+    assert [meter.rates.step(*step) / cost.seconds(*step) for step in steps] == pytest.approx([1] * 6, abs=0.1)
 
 
 def test_a_pass_is_timed_to_the_step_that_collects_it_and_from_the_end_of_the_one_before():

@@ -10,10 +10,11 @@ from kvbaton_core.jobs import Job, Sampling
 from kvbaton_core.kv.buffers import fresh_bytes
 from kvbaton_core.kv.chunk import ChunkHeaders, TransferError
 from kvbaton_core.kv.frames import read_chunk
+from kvbaton_core.kv.probe import PROBE
 from kvbaton_core.rates import StepRates
 from kvbaton_core.rpc.network import open_channel
 from kvbaton_core.rpc.wire import pack_job
-from kvbaton_core.stubs.worker_pb2 import FetchRequest
+from kvbaton_core.stubs.worker_pb2 import ChunkRequest, FetchRequest
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 from kvbaton_core.tasks import uninterrupted
 from tests.support.engines import GREEDY, TOKEN_BYTES, B, prompt_of
@@ -94,7 +95,7 @@ async def test_a_probe_ends_in_time_though_its_read_cannot_be_cancelled(cluster,
         await measuring
 
 
-async def test_a_decode_worker_of_the_first_release_can_still_fetch(cluster):
+async def test_a_decode_worker_of_an_earlier_release_can_still_fetch(cluster):
     prefill, job = cluster.workers[1], Job("old", prompt_of(3 * B + 1, "old"), Sampling(2))
     async with open_channel(prefill.record.address) as channel:
         await (run := PrefillStub(channel).Run(pack_job(job), metadata=PEERING.metadata)).read()
@@ -104,3 +105,17 @@ async def test_a_decode_worker_of_the_first_release_can_still_fetch(cluster):
         run.cancel()
     ChunkHeaders(job, prefill.record.kv_format).check(chunk.header)
     assert (chunk.header.start, chunk.header.end) == (B, len(job.prompt))
+
+
+@pytest.mark.parametrize(("accepts_large", "tokens"), [(True, 3 * B), (False, B)])
+async def test_a_decode_worker_of_an_earlier_release_gets_chunks_of_its_size(
+    cluster, monkeypatch, accepts_large, tokens
+):
+    monkeypatch.setattr("kvbaton_core.kv.format._SMALL_CHUNK_BYTES", 1)
+    prefill, job = cluster.workers[1], Job("old", prompt_of(3 * B, "old"), Sampling(2))
+    async with open_channel(prefill.record.address) as channel:
+        await (run := PrefillStub(channel).Run(pack_job(job), metadata=PEERING.metadata)).read()
+        for name in (job.id, PROBE):
+            chunk = await prefill.prefill.take(ChunkRequest(job_id=name, end=3 * B, accepts_large=accepts_large))
+            assert chunk.header.end == tokens
+        run.cancel()

@@ -33,7 +33,8 @@ from tests.support.waiting import eventually
 
 FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", block_size=4, page_bytes=1 << 20, layout="layout")
 CHUNK = FORMAT.chunk_tokens
-TOKENS, PAGES = 3 * CHUNK + 5, 26
+TOKENS = 3 * CHUNK + 5
+PAGES = TOKENS // FORMAT.block_size + 1
 JOB = Job("job", list(range(TOKENS)), Sampling(2))
 SOURCE, TARGET = PageTable(JOB.id, range(PAGES), TOKENS), PageTable(JOB.id, range(PAGES)[::-1])
 

@@ -9,8 +9,7 @@ from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.engine.builtin.cpu import jit, vector
 from kvbaton_core.engine.builtin.cpu.kernel_model import KernelModel
-from kvbaton_core.engine.builtin.cpu.packing import MATRIX, Packer
-from kvbaton_core.engine.builtin.cpu.quantize import quantize
+from kvbaton_core.engine.builtin.cpu.packing import MATRIX, Packer, quantize
 from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
 from kvbaton_core.engine.builtin.kv_cache import KvCache
 from kvbaton_core.engine.builtin.model import Span

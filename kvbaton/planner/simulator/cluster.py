@@ -10,9 +10,8 @@ from typing import Any
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.clock import Clock
 from kvbaton.planner.simulator.directory import SimulatedState, candidates_for
-from kvbaton.planner.simulator.page_names import PageNamer
-from kvbaton.planner.simulator.scheduler import BlankJob, blank_tokens
-from kvbaton.planner.simulator.supervisor import Supervisor
+from kvbaton.planner.simulator.scheduler import BlankJob, PageNamer, blank_tokens
+from kvbaton.planner.simulator.supervisor import SimulatedSupervisor
 from kvbaton.planner.simulator.worker import Worker
 from kvbaton.workloads.outcome import Outcome
 from kvbaton.workloads.workload import Request, Targets
@@ -119,7 +118,7 @@ class _Cluster:
         states = self._states = [self._state("prefill", number) for number in range(layout.prefill)]
         states += [self._state("decode", number) for number in range(layout.decode)]
         by_id, targets = {state.record.id: state for state in states}, options.targets
-        self._supervisor = Supervisor(states, self._clock)
+        self._supervisor = SimulatedSupervisor(states, self._clock)
         self._page_namer = PageNamer(options.block_tokens, page_tokens)
         demand = self._supervisor.demand if layout.moves_roles else None
         self._load = ClusterLoad(by_id, layout.placement, targets.ttft, targets.tpot, demand)

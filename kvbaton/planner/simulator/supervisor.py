@@ -10,7 +10,7 @@ from kvbaton_core.registry.interface import Role
 _TICK_SECONDS = 0.5
 
 
-class Supervisor:
+class SimulatedSupervisor:
     def __init__(self, states: list[SimulatedState], clock: Clock) -> None:
         self.demand = Demand()
         self.moves = 0

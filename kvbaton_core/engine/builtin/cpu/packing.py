@@ -1,4 +1,4 @@
-"""Rearranges weight matrices into the order in which the matrix product reads them."""
+"""Rearranges weight matrices into the order in which the matrix product reads them, at 8 bits if asked."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvbaton_core.engine.builtin.cpu.quantize import quantize
 from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, LANES
 from kvbaton_core.engine.builtin.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8
 from kvbaton_core.engine.builtin.kv_cache import aligned_bytes
@@ -20,6 +19,8 @@ _MAX_DEPTH = 1024  # a tile's rows of this many inputs stay in the first-level c
 _ARENA_BYTES = 64 << 20
 _SCALE_ROWS = GROUP_BYTES - GROUP
 _QUANTIZED_AT_ONCE = 1 << 20  # weights, so that their float32 copies stay small
+_LARGEST = 127
+_BFLOAT16_STEP = 1 << 16  # in the bits of a float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,3 +118,15 @@ def _fill_quantized(values: Tensor, matrix: Tensor) -> None:
 
 def _alternating(lanes: NDArray[np.int64]) -> NDArray[np.int64]:
     return lanes % (LANES // 2) * 2 + lanes // (LANES // 2)
+
+
+def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns whole numbers as [output, group, input], and bfloat16 scales as [output, group].
+
+    A scale has so few bits that its products with them are exact in float32.
+    """
+    groups = matrix.float().view(len(matrix), -1, GROUP)
+    exact = (groups.abs().amax(-1) / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny)
+    # Rounded up, so that the largest weight still fits.
+    scales = ((exact.view(torch.int32) + _BFLOAT16_STEP - 1) & -_BFLOAT16_STEP).view(torch.float32)
+    return (groups / scales[..., None]).round_().to(torch.int8), scales.bfloat16()

@@ -190,3 +190,9 @@ class Settings(BaseSettings):
         """Returns the prefill pool's least and greatest size. With too few workers, `min_decode` is met first."""
         most = max(0, workers - self.min_decode)
         return min(self.min_prefill, most), most
+
+    def divide_workers(self, workers: int, wanted_prefill: int) -> dict[Role, int]:
+        """Returns pool sizes that add up to `workers`, with prefill as near to the wanted size as its bounds allow."""
+        least, most = self.prefill_bounds(workers)
+        prefill = min(max(wanted_prefill, least), most)
+        return {"prefill": prefill, "decode": workers - prefill}

@@ -57,9 +57,7 @@ def _with_initial_pools(settings: Settings, workers: int) -> Settings:
     if has_bounds and settings.min_prefill + settings.min_decode > workers:
         bounds = f"min_prefill ({settings.min_prefill}) and min_decode ({settings.min_decode})"
         raise SetupError(f"bad setting: {bounds} come to more than workers ({workers})")
-    least, most = settings.prefill_bounds(workers)
-    prefill = min(max(workers // 2, least), most)
-    return settings.model_copy(update={"prefill": prefill, "decode": workers - prefill})
+    return settings.model_copy(update=dict(settings.divide_workers(workers, workers // 2).items()))
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -170,9 +170,8 @@ def _hub_errors(source: ModelSource) -> Iterator[None]:
             case errors.RevisionNotFoundError():
                 raise SetupError(f"{name} has no revision {source.revision}") from None
             case errors.RepositoryNotFoundError():
-                raise SetupError(
-                    f"unknown model {name}: no such folder or hub model, or it is private and {token}"
-                ) from None
+                reasons = f"no such folder or hub model, or it is private and {token}"
+                raise SetupError(f"unknown model {name}: {reasons}") from None
             case OSError(filename=path, strerror=problem) if path:
                 raise SetupError(f"cannot keep {name} in {path}: {problem}; set model_cache") from None
         reason = f"the hub answered {cause.response.status_code}" if isinstance(cause, errors.HfHubHTTPError) else cause

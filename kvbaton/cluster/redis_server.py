@@ -1,10 +1,10 @@
 """Checks the Redis that the settings name, or runs a private one."""
 
 import shutil
-import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -69,9 +69,7 @@ class RedisServer:
         config.write_text(f'{self._config}save ""\ndir "{self._folder}"\n')
         command = ["/bin/sh", "-c", _UNTIL_INPUT_CLOSES, "sh", self._program, str(config)]
         with log.open("wb") as output:
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
-            )
+            self._process = Popen(command, stdin=PIPE, stdout=output, stderr=output, start_new_session=True)
         deadline = time.monotonic() + _START_SECONDS
         while self.running and time.monotonic() < deadline:
             with suppress(RedisError), _connect(self.url) as redis:

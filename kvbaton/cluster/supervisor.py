@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class Supervisor(Journal):
-    """Another release's supervisor calls `pause`, `resume` and `lines_after`, so those never change."""
+    """Another release calls `pause`, `resume`, `scale`, `drain` and `lines_after`, so those never change."""
 
     def __init__(self, name: str, release: Release, registry: RegistryLocation) -> None:
         super().__init__()

@@ -26,7 +26,7 @@ def spawn(actor_class: type, host_id: str, *arguments: Any, **options: Any) -> A
     """Starts an actor on that host and returns its handle. An actor with a `name` outlives its creator."""
     options["lifetime"] = "detached" if "name" in options else None
     options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(host_id, soft=False)
-    proxy = ray.remote(_proxy_class(actor_class))
+    proxy: Any = ray.remote(_proxy_class(actor_class))
     return proxy.options(num_cpus=0, max_concurrency=_MAX_CONCURRENCY, **options).remote(actor_class, *arguments)
 
 

@@ -46,17 +46,9 @@ class RouterActor(MemberActor):
         peering = Peering(derive(credentials.secret, "workers"), hang_seconds=settings.hang_seconds)
         dispatcher = Dispatcher(settings, checkpoint, connection, peering)
         dispatcher.model.starting = not workers
-        access = Authenticator(credentials.api_keys, derive(credentials.secret, "admin"))
-        facts = self.facts
-        setup = RouterSetup(
-            facts["id"],
-            facts["version"],
-            access,
-            self._supervision,
-            credentials.tls,
-            neighbour_ports,
-            release.calibrations,
-        )
+        auth = Authenticator(credentials.api_keys, derive(credentials.secret, "admin"))
+        router_id, version, tls = self.facts["id"], self.facts["version"], credentials.tls
+        setup = RouterSetup(router_id, version, auth, self._supervision, tls, neighbour_ports, release.calibrations)
         self._server = RouterServer(setup, dispatcher, connection)
         await self.reach(workers, ())
         calm_collector()

@@ -204,5 +204,4 @@ async def run_all(jobs: Sequence[Coroutine[Any, Any, object]], finish_all: bool 
 
 
 def _ports_of(router: Process) -> tuple[int, int]:
-    grpc, http = (int(router.facts[protocol].rpartition(":")[2]) for protocol in ("grpc", "http"))
-    return grpc, http
+    return int(router.facts["grpc"].rpartition(":")[2]), int(router.facts["http"].rpartition(":")[2])

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import ray
 
@@ -114,5 +114,4 @@ class ModelCopies:
             raise SetupError(f"on {host}: {error}") from None
         finally:
             ray.kill(probe)
-        checkpoint: Checkpoint = call.result
-        return checkpoint
+        return cast(Checkpoint, call.result)

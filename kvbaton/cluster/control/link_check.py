@@ -27,9 +27,9 @@ def check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: 
 
 async def check_links(workers: Sequence[Process], settings: Settings, progress: Progress) -> None:
     """Measures the link to each decode worker that does not know its own, one at a time, and reports the slowest."""
-    senders, receivers = ([worker for worker in workers if worker.kind == role] for role in ("prefill", "decode"))
     if settings.placement == "colocated":
         return
+    senders, receivers = ([worker for worker in workers if worker.kind == role] for role in ("prefill", "decode"))
     links = []
     for receiver, sender in zip(receivers, itertools.cycle(senders)):
         with suppress(RayError):  # one has died, which its health check reports

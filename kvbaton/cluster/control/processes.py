@@ -84,13 +84,12 @@ class Processes:
         try:
             await process.actor.start.remote(*arguments)
             process.facts |= await process.actor.describe.remote()
+            process.state = "ready"
         except RayError as error:
             where = "" if process.facts["host"] == "127.0.0.1" else f" on {process.facts['host']}"
             if isinstance(error, RayTaskError) and isinstance(error.cause, SetupError) and not where:
                 raise SetupError(explain(error)) from None
             raise SetupError(f"the {process}{where} did not start: {process.exit_reason or explain(error)}") from None
-        else:
-            process.state = "ready"
         finally:
             if process.state != "ready":
                 self.kill(process)

@@ -86,10 +86,8 @@ class Reconciler:
         if any(host.id not in first_seen for host in hosts):
             self._desired.free_memory = {host.id: first_seen.get(host.id, host.machine.free_memory) for host in hosts}
             self._desired.save(self._settings.cluster)
-        self._actions.hosts = [
-            replace(host, machine=replace(host.machine, free_memory=self._desired.free_memory[host.id]))
-            for host in hosts
-        ]
+        free = self._desired.free_memory
+        self._actions.hosts = [replace(it, machine=replace(it.machine, free_memory=free[it.id])) for it in hosts]
 
     # Pools
 
@@ -100,8 +98,8 @@ class Reconciler:
             if workers is not None:
                 if difference := self._settings.pool_difference():
                     raise SetupError(f"workers cannot change pools, since {difference}")
-                prefill = self._clamp_prefill(round(workers * before["prefill"] / sum(before.values())), workers)
-                sizes = {"prefill": prefill, "decode": workers - prefill}
+                in_proportion = round(workers * before["prefill"] / sum(before.values()))
+                sizes = dict(self._settings.divide_workers(workers, in_proportion))
             pools = before | {role: size for role, size in sizes.items() if size is not None}
             if not 0 < max(pools.values()) <= MOST_WORKERS or (workers or 0) > MOST_WORKERS:
                 raise SetupError(f"a cluster needs at least one worker, and a pool holds at most {MOST_WORKERS}")
@@ -135,10 +133,6 @@ class Reconciler:
             # If there are others to take its requests, the restart loop can replace it afterwards.
             await self._actions.swap([worker], [] if workers else [worker.kind])
             await self._inform_routers()
-
-    def _clamp_prefill(self, prefill: int, workers: int) -> int:
-        least, most = self._settings.prefill_bounds(workers)
-        return min(max(prefill, least), most)
 
     def _rebalance(self) -> None:
         """Sets the desired ratio from the traffic. The caller then moves workers, which keep their requests."""

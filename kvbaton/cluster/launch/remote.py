@@ -99,9 +99,8 @@ def _check_address(address: str) -> None:
     if address == "auto":
         return
     if not (host_and_port := split_address(address)):
-        raise SetupError(
-            f"--ray-address should be auto or the head's HOST:PORT, run on one of its hosts (got {address})"
-        )
+        expected = "auto or the head's HOST:PORT, run on one of its hosts"
+        raise SetupError(f"--ray-address should be {expected} (got {address})")
     try:
         socket.create_connection(host_and_port, _CONNECT_SECONDS).close()
     except OSError as error:

@@ -38,8 +38,7 @@ class Rollout:
             if call.refused:
                 ray.kill(self.supervisor)
             raise
-        routers: list[dict[str, Any]] = call.result
-        return routers
+        return list(call.result)
 
     async def relay_events(self) -> None:
         """Shows the supervisor's events as progress, until cancelled."""

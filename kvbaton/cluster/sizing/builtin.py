@@ -84,11 +84,7 @@ def _summary(options: BuiltinOptions, why_no_kernels: str | None) -> str:
     runs_on = "CPU kernels" if options.kernels else f"PyTorch on {options.device}"
     if why_no_kernels:
         runs_on += f" (no kernels: {why_no_kernels})"
-    parts = [
-        runs_on,
-        options.dtype,
-        "8-bit weights" * options.int8,
-        f"drafts of up to {options.draft_tokens} tokens" * bool(options.draft_tokens),
-        f"{options.kv_dtype} KV for {options.page_count * options.block_size:,} tokens".lstrip(),
-    ]
-    return ", ".join(filter(None, parts))
+    weights = "8-bit weights" if options.int8 else ""
+    drafts = f"drafts of up to {options.draft_tokens} tokens" if options.draft_tokens else ""
+    kv_cache = f"{options.kv_dtype} KV for {options.page_count * options.block_size:,} tokens".lstrip()
+    return ", ".join(filter(None, [runs_on, options.dtype, weights, drafts, kv_cache]))

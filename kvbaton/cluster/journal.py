@@ -1,4 +1,4 @@
-"""Carries an actor's progress lines to its caller, which may be on another host."""
+"""Carries an actor's progress lines and errors to its caller, which may be on another host."""
 
 import asyncio
 import logging
@@ -9,7 +9,6 @@ from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
 
-from kvbaton.cluster.actors import explain
 from kvbaton_core.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -64,3 +63,10 @@ class Following:
             raise SetupError(explain(error)) from None
         except RayError as error:
             raise SetupError(f"the process that did the work was lost: {explain(error)}") from None
+
+
+def explain(error: RayError) -> str:
+    """Returns the error's cause on one line. Ray's own text has a traceback in it."""
+    if isinstance(error, RayTaskError):
+        return str(error.cause) if isinstance(error.cause, SetupError) else repr(error.cause)
+    return str(error).strip().splitlines()[-1]

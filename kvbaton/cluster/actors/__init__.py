@@ -50,13 +50,6 @@ def _proxy_class(actor_class: type) -> type:
     return type(actor_class.__name__, (), {"__init__": construct} | {name: forwarder(name) for name in public})
 
 
-def explain(error: RayError) -> str:
-    """Returns the error's cause on one line. Ray's own text has a traceback in it."""
-    if isinstance(error, RayTaskError):
-        return str(error.cause) if isinstance(error.cause, SetupError) else repr(error.cause)
-    return str(error).strip().splitlines()[-1]
-
-
 def set_up_logging(level: int = logging.WARNING) -> None:
     """Logs kvbaton's own messages from `level` up, and only errors from libraries."""
     logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")

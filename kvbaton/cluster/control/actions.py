@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 from ray.exceptions import RayError, RayTaskError
 
 from kvbaton.cluster import Progress
-from kvbaton.cluster.actors import explain
 from kvbaton.cluster.actors.registry import RedisActor, RegistryLocation
 from kvbaton.cluster.actors.router import RouterActor
 from kvbaton.cluster.actors.worker import WorkerActor
@@ -18,6 +17,7 @@ from kvbaton.cluster.control.assignment import Assignment, Host, Occupant, assig
 from kvbaton.cluster.control.hosts import ModelCopies
 from kvbaton.cluster.control.link_check import check_links, check_pairing
 from kvbaton.cluster.control.processes import Process, Processes
+from kvbaton.cluster.journal import explain
 from kvbaton.cluster.release import Release
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat

@@ -13,8 +13,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from kvbaton.cluster import Progress
-from kvbaton.cluster.actors import explain, spawn
+from kvbaton.cluster.actors import spawn
 from kvbaton.cluster.control.assignment import Host
+from kvbaton.cluster.journal import explain
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
 from kvbaton_core.tasks import Tasks, within

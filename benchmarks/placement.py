@@ -47,10 +47,10 @@ class _Cluster:
 @dataclass(frozen=True)
 class _Traffic:
     requests: Callable[[float], list[Request]]
-    """At a mean rate."""
+    """Returns the requests for a mean rate."""
     options: Options
     guess: float
-    """Of the goodput, where searches start."""
+    """An estimate of the goodput, where searches start."""
 
     def meets_targets(self, layout: Layout, rate: float, round_robin: bool) -> bool:
         outcomes = simulate(layout, self.requests(rate), replace(self.options, round_robin=round_robin)).outcomes
@@ -58,7 +58,7 @@ class _Traffic:
         return attainment(outcomes[int(len(outcomes) * _WARM_UP) :], targets) >= targets.attainment
 
     def goodput(self, layout: Layout, round_robin: bool = False, to_beat: float = 0) -> float:
-        """0 if it does not beat `to_beat`."""
+        """Returns the layout's goodput, or 0 if it does not beat `to_beat`."""
         good, bad, rate, stride = 0.0, math.inf, to_beat * _RESOLUTION or self.guess, 1.08 if to_beat else 1.17
         while bad > good * _RESOLUTION * 1.001 and rate > self.guess / 10:
             good, bad = (rate, bad) if self.meets_targets(layout, rate, round_robin) else (good, rate)

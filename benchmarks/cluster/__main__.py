@@ -1,4 +1,4 @@
-"""Goodput and token gaps of kvbaton's placements and of `vllm serve`, on the same cores with the same arrivals.
+"""Goodput and ITL of kvbaton's placements and of `vllm serve`, on the same cores with the same arrivals.
 
 The most important cells come first, and the report is written again after every run.
 """
@@ -83,7 +83,7 @@ class Benchmark:
                 )
 
     async def _measure(self, name: str, systems: list[str]) -> None:
-        """The systems take turns, backwards every other time, so that a machine that drifts favours none."""
+        """Runs the systems in turns, backwards every other time, so that a machine that drifts favours none."""
         turns = list(systems)
         while turns:
             for system in list(turns):
@@ -127,7 +127,7 @@ class Benchmark:
         return True
 
     async def _time_gap(self, system: str) -> bool:
-        """Ours are left as they start, and vLLM keeps its best step for chat."""
+        """Times one system's ITL. kvbaton keeps its default settings, and vLLM its best step for chat."""
         if len(gaps := self._results.gaps.setdefault(system, [])) >= self._options.gap_repeats:
             return False
         self._check_time()
@@ -136,7 +136,7 @@ class Benchmark:
         async with self._stage.serving(system, plan) as server:
             gaps.append(gap := await time_gap(server, plan.step_tokens, quiet_seconds))
         self._done(
-            f"gap, {system}: usually {gap.usual * 1000:.0f} ms, at worst {gap.worst * 1000:.0f}", gap.others_cores
+            f"ITL, {system}: usually {gap.usual * 1000:.0f} ms, at worst {gap.worst * 1000:.0f}", gap.others_cores
         )
         return True
 

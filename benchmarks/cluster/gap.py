@@ -1,4 +1,4 @@
-"""How long running streams wait for a token when a long prompt arrives."""
+"""The inter-token latency (ITL) of running streams when a long prompt arrives."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from kvbaton_core.percentile import percentile
 STREAMS = 2
 PROMPT_TOKENS = 1024
 QUIET_SECONDS = 2.5
-"""For which the streams are timed before the prompt comes."""
+"""How long the streams are timed before the prompt comes."""
 _STREAM_PROMPT = 32
 _STREAM_TOKENS = 2000  # more than they get to
 _ANSWER_TOKENS = 4  # so that a hand-off is in what is timed
@@ -32,7 +32,7 @@ async def time_gap(server: Server, step_tokens: int, quiet_seconds: float) -> Ga
         while not all(len(each.chunk_times) > _SETTLING_TOKENS and each.chunk_times[-1] > moment for each in replies):
             if ended := [stream for stream in streams if stream.done()]:
                 await ended[0]
-                raise RequestFailedError("a stream ended before the prompt had been read")
+                raise RequestFailedError("a stream ended before the prompt had been prefilled")
             await asyncio.sleep(_POLL_SECONDS)
 
     try:

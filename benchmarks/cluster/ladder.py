@@ -32,7 +32,7 @@ def goodput(cell: Cell) -> Goodput:
 
 
 def next_rate(cell: Cell, wanted: int, first_share: float = FIRST_SHARE) -> float | None:
-    """After the `wanted` rates, two more may be tried until one has met the targets and one has missed."""
+    """Returns the next rate, or None. Past `wanted` rates, two more are tried until one has met and one has missed."""
     found = goodput(cell)
     if len(cell.runs) >= wanted + (0 if found.between else _FURTHER_RATES):
         return None
@@ -52,7 +52,7 @@ def _stride(run: Run) -> float:
 
 
 def share_interval(share: float, count: int) -> tuple[float, float]:
-    """Wilson's, at 95%. It takes requests to be independent, and misses come in bunches, so it errs narrow."""
+    """Returns Wilson's 95% interval. It errs narrow, since misses come in bunches and are not independent."""
     spread = _Z_95 * math.sqrt(share * (1 - share) / count + _Z_95**2 / (4 * count**2))
     centre, scale = share + _Z_95**2 / (2 * count), 1 + _Z_95**2 / count
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)

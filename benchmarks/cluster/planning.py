@@ -25,7 +25,7 @@ _LEAST_RATE = 0.01  # for a system that the planner has no hope for
 
 
 def load(workload: str, count: int, rate: float, seed: int) -> LoadSpec:
-    """The same arrivals for every system, brought closer or spread out to make the rate."""
+    """Returns the same arrivals for every system, brought closer or spread out to make the rate."""
     shape = SHAPES[workload]
     return LoadSpec(shape.requests(count, rate, seed), shape.block_tokens, USUAL_TARGETS[workload], skips_idle=True)
 
@@ -35,7 +35,7 @@ def scored(outcomes: list[Outcome]) -> list[Outcome]:
 
 
 def plan_workload(results: Results, workload: str, seconds: float, vllm_step: int | None) -> dict[str, Cell]:
-    """Ours all get the requests that keep `auto` busy for `seconds`. So does vLLM on chat, however long it takes."""
+    """Plans a workload's cells. kvbaton's, and vLLM's on chat, get the requests that busy `auto` for `seconds`."""
     cells = results.cells.setdefault(workload, {})
     profiled = [name for name in SYSTEMS if (PEER if name == PEER else "kvbaton") in results.profiles]
     plans = {name: _plan(results, workload, name, vllm_step) for name in profiled if name not in cells}
@@ -50,7 +50,7 @@ def plan_workload(results: Results, workload: str, seconds: float, vllm_step: in
         return _goodput_on(workload, layout, counts[name], seed, max(plan.goodput, _LEAST_RATE))
 
     def oddness(seed: int) -> float:
-        """A short trace may happen to suit one system. The typical one serves each most as a long trace does."""
+        """Returns how far a seed's goodputs are from a long trace's, since a short trace may suit one system."""
         hopeful = {name: plan.goodput for name, (_, plan) in plans.items() if plan.goodput}
         return sum(math.log(predicted(name, seed) / goodput) ** 2 for name, goodput in hopeful.items())
 

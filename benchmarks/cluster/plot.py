@@ -1,4 +1,4 @@
-"""One picture of the results: a panel for each workload, and one for the token gap."""
+"""One picture of the results: a panel for each workload, and one for the ITL."""
 
 import io
 import math
@@ -18,7 +18,7 @@ _LABELS = [*SYSTEMS[:-1], "vllm serve"]
 
 
 def draw(results: Results) -> str:
-    """As SVG."""
+    """Returns the plot as SVG."""
     matplotlib.rcParams.update({"font.size": 10, "svg.hashsalt": "kvbaton", "svg.fonttype": "none"})
     canvas = Figure(figsize=(9, 6), layout="constrained")
     grid = canvas.add_gridspec(3, 2)
@@ -28,10 +28,10 @@ def draw(results: Results) -> str:
         _goodputs(panels[workload], results.cells.get(workload, {}))
         _dress(panels[workload], workload, "goodput, requests/s (higher is better)")
     _gaps(panels["gap"], results.gaps)
-    title = f"Worst gap between a stream's tokens when a {PROMPT_TOKENS:,}-token prompt arrives"
+    title = f"Worst inter-token latency (ITL) when a {PROMPT_TOKENS:,}-token prompt arrives"
     _dress(panels["gap"], title, "ms (lower is better)")
     key = (
-        "Whiskers: the rates that met and missed the targets, or the range of the gaps.  ◇ simulated.  ○ the usual gap."
+        "Whiskers: the rates that met and missed the targets, or the range of the ITLs.  ◇ simulated.  ○ the usual ITL."
     )
     canvas.supxlabel(key, fontsize=9, color="#555")
     if results.setup.smoke:

@@ -29,12 +29,12 @@ def write_report(results: Results, folder: Path) -> str:
             ["Workload", "System", "Step", "Requests", "Seed", "Measured", "Simulated", "Simulated, 1,000 requests"],
             [_goodput_row(*each) for each in cells],
         ),
-        f"Token gaps of {STREAMS} streams when a {PROMPT_TOKENS:,}-token prompt comes, as median (range):": (
-            ["System", "Usual, ms", "Worst, ms", "Over usual", "Its p99", "Before it came", "First token, s", ""],
+        f"ITL of {STREAMS} streams when a {PROMPT_TOKENS:,}-token prompt comes, as median (range):": (
+            ["System", "Usual, ms", "Worst, ms", "Over usual", "Its p99", "Before it came", "TTFT, s", ""],
             [_gap_row(results, system) for system in SYSTEMS if results.gaps.get(system)],
         ),
         "Every run, with the 95% interval of its share:": (
-            ["Workload", "System", "Req/s", "Within targets", "First token p90, ms", "Per token p90, ms", "Split", ""],
+            ["Workload", "System", "Req/s", "Within targets", "TTFT p90, ms", "TPOT p90, ms", "Split", ""],
             [[name, system, *_run_row(run)] for name, system, cell in cells for run in cell.runs],
         ),
     }
@@ -132,7 +132,7 @@ def _gap_verdict(results: Results) -> list[list[str]]:
     if not (ratios := [gap.worst / gap.usual for gap in results.gaps.get("auto", [])]):
         return []
     verdict = "met" if median(ratios) <= _GAP_GROWTH else "missed"
-    return [["gap: auto's worst over its usual", _spread(ratios, ".2f"), "", f"{_GAP_GROWTH:g}x at most", verdict]]
+    return [["ITL: auto's worst over its usual", _spread(ratios, ".2f"), "", f"{_GAP_GROWTH:g}x at most", verdict]]
 
 
 def _spread(values: list[float], style: str) -> str:

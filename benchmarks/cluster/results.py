@@ -33,7 +33,7 @@ class Plan(BaseModel):
     step_tokens: int
     paced: bool
     goodput: float
-    """On a thousand requests."""
+    """Simulated on a thousand requests."""
     busy_seconds: float
     """For each of those: the time for which any request was open."""
 
@@ -44,7 +44,7 @@ class Run(BaseModel):
     """None if more requests failed than may miss."""
     began: str
     server: dict[str, Any]
-    """As it describes itself, with its version."""
+    """The server's description of itself, with its version."""
     figures: dict[str, Any]
     generator: dict[str, float | bool]
     others_cores: float
@@ -65,14 +65,14 @@ class Cell(BaseModel):
 
 
 class Gap(BaseModel):
-    """Between the tokens of running streams, in seconds."""
+    """The ITL of running streams, in seconds."""
 
     usual: float
     worst_before: float
     worst: float
     p99: float
     first_token: float
-    """Of the prompt that came."""
+    """The TTFT of the prompt that came."""
     step_tokens: int
     others_cores: float
 

@@ -15,7 +15,7 @@ _FLOAT32_BYTES = 4
 
 
 async def profile_vllm(server: VllmServer, model: Path, scope: Scope) -> Profile:
-    """Of one replica. Its times include the way through the server, which is not told apart."""
+    """Profiles one replica. The times include the server's own overhead."""
     token_bytes = _FLOAT32_BYTES * parse_config(read_json(model / "config.json")).kv_values_per_token
     limits = Limits(PROFILED_STEP, VLLM_CONTEXT, VLLM_KV_BYTES // token_bytes, scope.most_prompt, scope.most_streams)
     async with server.only_replica(0) as replica:

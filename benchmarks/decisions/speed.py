@@ -102,14 +102,15 @@ async def _compare(client: AsyncClient, case: _Case, options: argparse.Namespace
             timed[name].append((time.perf_counter() - began, usage))
     medians = {name: statistics.median(seconds for seconds, _ in runs) for name, runs in timed.items()}
     for name, runs in timed.items():
-        read = statistics.mean(usage.prompt_tokens - usage.cached_tokens for _, usage in runs)
-        written = statistics.mean(usage.completion_tokens for _, usage in runs)
+        computed = statistics.mean(usage.prompt_tokens - usage.cached_tokens for _, usage in runs)
+        generated = statistics.mean(usage.completion_tokens for _, usage in runs)
         rate = await _per_second(sides[name], options.requests)
         ratio = medians[name] / medians["decision"]
         verdict = f"; {ratio:.1f}x as long, target {TARGET:g}x {'met' if ratio >= TARGET else 'missed'}"
         print(
-            f"{case.question['type']:6} {name:20} {read:2.0f} tokens computed, {written:2.0f} generated; {rate:4.1f}/s "
-            f"with {_CLIENTS} clients; alone {medians[name] * 1000:3.0f} ms{verdict if name != 'decision' else ''}"
+            f"{case.question['type']:6} {name:20} {computed:2.0f} tokens computed, {generated:2.0f} generated; "
+            f"{rate:4.1f}/s with {_CLIENTS} clients; alone {medians[name] * 1000:3.0f} ms"
+            f"{verdict if name != 'decision' else ''}"
         )
 
 

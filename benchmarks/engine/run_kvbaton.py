@@ -4,7 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engine.workload import MAX_STREAMS, ROOM
+from benchmarks.engine.workload import MAX_STREAMS, STREAM_TOKENS
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.engine import BuiltinEngine
 from kvbaton_core.engine.builtin.factory import load_engine
@@ -26,7 +26,7 @@ def load_kernels(model: Path, options: BuiltinOptions) -> BuiltinEngine:
 class Kvbaton:
     def __init__(self, model: Path, **options: Any) -> None:
         self._checkpoint = Checkpoint.open(model)
-        self._options = BuiltinOptions(MAX_STREAMS * ROOM // _BLOCK_SIZE, _BLOCK_SIZE, **options)
+        self._options = BuiltinOptions(MAX_STREAMS * STREAM_TOKENS // _BLOCK_SIZE, _BLOCK_SIZE, **options)
         self._engine = load_kernels(model, self._options)
 
     def start(self, stream: int, prompt: list[int], max_tokens: int) -> None:

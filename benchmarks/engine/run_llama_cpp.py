@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 
 from benchmarks.engine.to_gguf import write_gguf
-from benchmarks.engine.workload import CONTEXT, MAX_STREAMS, ROOM
+from benchmarks.engine.workload import CONTEXT, MAX_STREAMS, STREAM_TOKENS
 
 
 class LlamaCpp:
@@ -18,7 +18,7 @@ class LlamaCpp:
             self._vocab_size = write_gguf(model, path, int8)
             loaded = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         self._settings = {
-            "n_ctx": MAX_STREAMS * ROOM,
+            "n_ctx": MAX_STREAMS * STREAM_TOKENS,
             "n_seq_max": MAX_STREAMS,
             "n_batch": MAX_STREAMS * CONTEXT,
             "n_ubatch": CONTEXT,

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engine.workload import MAX_STREAMS, ROOM
+from benchmarks.engine.workload import MAX_STREAMS, STREAM_TOKENS
 
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -28,7 +28,7 @@ class Vllm:
             "dtype": "float32",  # bfloat16 is several times slower on processors that lack instructions for it
             "enforce_eager": not compiled,
             "block_size": 32,
-            "max_model_len": ROOM,
+            "max_model_len": STREAM_TOKENS,
             "max_num_seqs": MAX_STREAMS,
             "max_num_batched_tokens": 2048,
             "enable_prefix_caching": True,

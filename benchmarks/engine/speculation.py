@@ -62,7 +62,7 @@ class Runner:
         return sorted((each.job_id, each.position, each.token_id) for each in self.events if isinstance(each, Token))
 
     def start(self, work: Workload) -> None:
-        """Reads the prompts, which is not timed."""
+        """Prefills the prompts, which is not timed."""
         self.events = []
         for stream in range(work.streams):
             self._engine.add(Job(str(stream), work.prompt, work.sampling))
@@ -111,14 +111,14 @@ def _workloads(folder: Path) -> dict[str, Workload]:
     edit_text = ask(f"Correct the spelling mistakes in this text, and change nothing else.\n\n{passage}")
     edit_code = ask(f"Rename the variable `totals` to `sums` in this code.\n\n```python\n{_CODE}```")
     story = ask("Write a short story about a lighthouse keeper.")
-    # Every token is drawn from the prompt's own few, at random. So there is always a guess, and it is wrong.
+    # Every token is drawn from the prompt's own few, at random. So there is always a draft, and it is wrong.
     few = range(1000, 1200)
     at_random = Sampling(_ANSWER_TOKENS, temperature=50, logit_bias=dict.fromkeys(few, 1000))
     return {
         "edit a text": Workload(edit_text, greedy, _GAIN),
         "edit code": Workload(edit_code, greedy, _GAIN),
         "write a story": Workload(story, replace(greedy, temperature=0.8), _NO_LOSS),
-        "guesses always fail": Workload(random.Random(0).choices(few, k=256), at_random, _NO_LOSS),
+        "drafts always fail": Workload(random.Random(0).choices(few, k=256), at_random, _NO_LOSS),
         "edit a text, 2 streams": Workload(edit_text, replace(greedy, max_tokens=64), _NO_LOSS, streams=2),
         "edit a text, 4 streams": Workload(edit_text, replace(greedy, max_tokens=64), _NO_LOSS, streams=4),
         "edit a text, 16 streams": Workload(edit_text, replace(greedy, max_tokens=32), _NO_LOSS, streams=16),

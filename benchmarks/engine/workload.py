@@ -8,7 +8,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 512
 DECODE_STEPS = 16
 MAX_STREAMS = 16
-ROOM = CONTEXT + 256
+STREAM_TOKENS = CONTEXT + 256
 """The KV that a system should set aside for each stream."""
 
 WORKLOADS = {"prefill": 0, "decode-1": 1, "decode-8": 8, "decode-16": MAX_STREAMS}
@@ -62,7 +62,7 @@ def time_decode(system: System, streams: int) -> tuple[float, list[int]]:
         return len(produced)
 
     for stream in range(streams):
-        system.start(stream, prompt_for(stream)[: CONTEXT - DECODE_STEPS], max_tokens=ROOM - CONTEXT)
+        system.start(stream, prompt_for(stream)[: CONTEXT - DECODE_STEPS], max_tokens=STREAM_TOKENS - CONTEXT)
     while not all(tokens):
         step()
     count, began = 0, time.perf_counter()

@@ -74,7 +74,7 @@ class Pair:
         }
 
     async def imports(self) -> dict[str, float]:
-        """Times the same hand-off into an idle and a busy decode worker, in turns, and the streams' gaps meanwhile."""
+        """Times the same hand-off into an idle and a busy decode worker, in turns, and the streams' ITL meanwhile."""
         await self._restart_devices(0, self._sizes.stretch)
         idle, busy, usual, gaps = [], [], [], []
         for _ in range(self._sizes.repeats):

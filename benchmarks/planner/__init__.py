@@ -1,1 +1,1 @@
-"""How far the planner is from measurements, and how fast it is. docs/planning.md has the results and the sources."""
+"""How far the planner is from measurements, and how fast it is. docs/performance.md has the results and sources."""

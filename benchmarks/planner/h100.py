@@ -25,7 +25,7 @@ _GUESS = Efficiency(0.5, 0.85, 35e-6, 5e-6, 15e-6)
 
 
 def h100(serving_rows: Path, fit: bool = False) -> None:
-    """Time per token, against llama31_h100_serving.csv from ai-dynamo/aiconfigurator."""
+    """Compares TPOT with llama31_h100_serving.csv from ai-dynamo/aiconfigurator."""
     with serving_rows.open(newline="") as file:
         rows = list(csv.DictReader(file))
     fitting = [row for row in rows if "8B" in row["model_path"] and row["osl"] == "256"]
@@ -51,7 +51,7 @@ def _error(row: Row, efficiency: Efficiency) -> float:
 
 
 def _fit(rows: list[Row]) -> Efficiency:
-    """Gauss-Newton, on the logarithms of the efficiencies and of the errors."""
+    """Fits the efficiencies by Gauss-Newton, on the logarithms of the efficiencies and of the errors."""
 
     def misfit(logs: np.ndarray) -> np.ndarray:
         return np.log1p([_error(row, Efficiency(*map(float, np.exp(logs)))) for row in rows])

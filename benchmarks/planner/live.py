@@ -33,7 +33,7 @@ from kvbaton.workloads.workload import Targets
 from kvbaton_core.settings import PlacementMode
 
 TARGET = 0.1
-_LOADS = (0.35, 0.7)  # of what the prefill worker can read
+_LOADS = (0.35, 0.7)  # of what the prefill worker can prefill
 _PLACEMENTS: tuple[PlacementMode, ...] = ("split", "colocated")
 _LEAST_REQUESTS = 4
 _PROFILED_STREAMS = 8
@@ -51,7 +51,7 @@ def live(
     out: Annotated[Path | None, typer.Option(help="In place of benchmarks/results/planner.")] = None,
     smoke: Annotated[bool, typer.Option("--smoke", help=SMOKE_HELP)] = False,
 ) -> None:
-    """Against `kvbaton serve` with one worker in each pool, split and colocated."""
+    """Compares the simulator with `kvbaton serve`, with one worker in each pool, split and colocated."""
     streams = _PROFILED_STREAMS
     if smoke:
         print(SMOKE_NOTICE, flush=True)
@@ -88,8 +88,8 @@ async def _take_turns(
     scope = Scope(most_prompt=most_prompt, most_streams=streams)
     profiler = Profiler(cluster, status, scope, lambda _: None)
     before = await profiler.take_round()
-    reading = profiler.profile([before]).worker_kind().cost.seconds(shape.input.mean)
-    cells = list(product(rates or [float(f"{share / reading:.2g}") for share in _LOADS], _PLACEMENTS))
+    prefill_seconds = profiler.profile([before]).worker_kind().cost.seconds(shape.input.mean)
+    cells = list(product(rates or [float(f"{share / prefill_seconds:.2g}") for share in _LOADS], _PLACEMENTS))
     for seed in seeds:
         measured, neighbours = [], Neighbours()
         for rate, placement in cells[:: -1 if seed % 2 else 1]:
@@ -120,7 +120,7 @@ def _print(runs: list[dict[str, Any]]) -> None:
         cells[run["placement"], run["rate"]].append(run)
     for (placement, rate), own in sorted(cells.items()):
         parts = [f"{placement:<9} {rate:g} req/s, {sum(len(run['measured']) for run in own)} requests"]
-        for index, name in enumerate(("first token", "per token")):
+        for index, name in enumerate(("TTFT", "TPOT")):
             real, ours = (
                 1000 * median(times[index] for run in own for times in run[side]) for side in ("measured", "simulated")
             )

@@ -27,7 +27,7 @@ def speed(
     part: Annotated[list[str] | None, typer.Option(help=", ".join(_PARTS))] = None,
     smoke: Annotated[bool, typer.Option("--smoke", help=SMOKE_HELP)] = False,
 ) -> None:
-    """With AzureLLMInferenceTrace_conv.csv from Azure/AzurePublicDataset, for Llama 3.1 8B on H100s."""
+    """Times the planner on AzureLLMInferenceTrace_conv.csv from Azure/AzurePublicDataset, for Llama 3.1 8B on H100s."""
     if smoke:
         print(SMOKE_NOTICE, flush=True)
     parts, workload = part or _PARTS, read_trace(trace)

@@ -19,7 +19,7 @@ class Point(NamedTuple):
 
 
 def splitwise(step_times: Path) -> None:
-    """Step times, against llama2_70b_step_times.csv from Mutinifni/splitwise-sim."""
+    """Compares step times with llama2_70b_step_times.csv from Mutinifni/splitwise-sim."""
     setups = _read(step_times)
     rules: dict[str, Leaves] = {
         "one point left out": lambda held, other: held.steps == other.steps,

@@ -18,7 +18,7 @@ from kvbaton_core.percentile import percentile
 
 
 def vllm_run(folder: Path, gpu: str) -> None:
-    """A folder with meta.json and requests.jsonl from casys-kaist/LLMServingSim, and its GPU as `plan` takes it."""
+    """Replays a folder of meta.json and requests.jsonl from casys-kaist/LLMServingSim, on a GPU as `plan` names it."""
     meta = json.loads((folder / "meta.json").read_text())
     rows = sorted(
         map(json.loads, (folder / "requests.jsonl").read_text().splitlines()), key=lambda row: row["queued_ts"]
@@ -37,8 +37,8 @@ def vllm_run(folder: Path, gpu: str) -> None:
     outcomes = simulate(Layout.colocated(1, kind), requests, options).outcomes
     ttfts = [row["first_token_ts"] - row["queued_ts"] for row in rows]
     tpots = [(row["last_token_ts"] - row["first_token_ts"]) / (row["output_toks"] - 1) for row in rows]
-    _compare("time per token", tpots, [outcome.tpot for outcome in outcomes], 0.1)
-    _compare("first token", ttfts, [outcome.ttft for outcome in outcomes], 0.2)
+    _compare("TPOT", tpots, [outcome.tpot for outcome in outcomes], 0.1)
+    _compare("TTFT", ttfts, [outcome.ttft for outcome in outcomes], 0.2)
 
 
 def _compare(name: str, measured: list[float], simulated: list[float], target: float) -> None:

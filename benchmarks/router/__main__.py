@@ -25,8 +25,8 @@ from router.interpreter import calm_collector
 FORMAT_VERSION = 1
 CELLS: dict[str, Callable[[Site], Coroutine[Any, Any, Any]]] = {
     "first-token": short_requests.first_token,
-    "http": partial(streams.climb, door="http"),
-    "grpc": partial(streams.climb, door="grpc"),
+    "http": partial(streams.climb, api="http"),
+    "grpc": partial(streams.climb, api="grpc"),
     "memory": short_requests.memory,
     "scale-out": streams.scale_out,
     "placement": placing.placement,
@@ -59,7 +59,7 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", GRPC_VERBOSITY="ERROR")
-    calm_collector()  # or the clients' own pauses would count as gaps
+    calm_collector()  # or the clients' own pauses would count in the ITL
     checkpoint = hub.open_checkpoint(hub.ModelSource(options.model), options.model, print, weights_hash="none")
     sizes = _SMOKE_SIZES if options.smoke else Sizes()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, RedisServer(redis_program, Path(folder)) as redis:

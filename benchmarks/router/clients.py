@@ -1,4 +1,4 @@
-"""A streamed chat through either front door, read as cheaply as it can be, since the clients have one core too."""
+"""A streamed chat over HTTP or gRPC, read as cheaply as it can be, since the clients have one core too."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -17,7 +17,7 @@ Chat = Callable[[int], AsyncGenerator[int, None]]
 
 
 @asynccontextmanager
-async def start_api(door: str, ports: tuple[int, int]) -> AsyncIterator[Chat]:
+async def start_api(api: str, ports: tuple[int, int]) -> AsyncIterator[Chat]:
     async with (
         open_channel(f"127.0.0.1:{ports[0]}") as channel,
         aiohttp.ClientSession(f"http://127.0.0.1:{ports[1]}", connector=aiohttp.TCPConnector(limit=0)) as session,
@@ -41,4 +41,4 @@ async def start_api(door: str, ports: tuple[int, int]) -> AsyncIterator[Chat]:
                     events, _, unread = (unread + data).rpartition(b"\n\n")
                     yield events.count(b'"content":')  # each token is a word, and so has an event
 
-        yield over_http if door == "http" else over_grpc
+        yield over_http if api == "http" else over_grpc

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.router.rig import Sizes
 from benchmarks.router.streams import TARGET_RATES, kept_up
 
-_FIRST_TOKEN_MS = 10
+_TTFT_MS = 10
 _PLACEMENT_MS = 1
 _FLAT_GROWTH = 0.02
 
@@ -14,9 +14,9 @@ _FLAT_GROWTH = 0.02
 def render(cell: str, figures: Any, sizes: Sizes) -> Iterator[str]:
     match cell:
         case "first-token":
-            for door, waits in figures.items():
-                target = _verdict(f"{_FIRST_TOKEN_MS} ms", waits["median_ms"] <= _FIRST_TOKEN_MS)
-                yield f"First token over {door}: {_spread(waits)}; {target}"
+            for api, waits in figures.items():
+                target = _verdict(f"{_TTFT_MS} ms", waits["median_ms"] <= _TTFT_MS)
+                yield f"TTFT over {api}: {_spread(waits)}; {target}"
         case "http" | "grpc":
             best = max((rung["offered"] for rung in figures if kept_up(rung)), default=0)
             target = _verdict(f"{TARGET_RATES[cell]:,}", best >= TARGET_RATES[cell])
@@ -39,7 +39,7 @@ def render(cell: str, figures: Any, sizes: Sizes) -> Iterator[str]:
 
 
 def _rung(rung: dict[str, Any]) -> str:
-    rates = "{delivered:6,.0f} of {offered:6,.0f} tokens/s, p99 gap {p99_gap_ms:4.0f} ms".format_map(rung)
+    rates = "{delivered:6,.0f} of {offered:6,.0f} tokens/s, p99 ITL {p99_gap_ms:4.0f} ms".format_map(rung)
     routers = " + ".join(f"{share:.0%}" for share in rung["routers_busy"])
     cost = f"{rung['router_us_per_token']:.0f} us of router CPU a token"
     return f"  {rates}, {cost}; busy: router {routers}, clients {rung['clients_busy']:.0%}"

@@ -1,4 +1,4 @@
-"""Short requests: the time that a router adds to the first token, and its memory after many."""
+"""Short requests: the time that a router adds to TTFT, and its memory after many."""
 
 import asyncio
 import time
@@ -21,18 +21,18 @@ _STEP_SECONDS = 0.005
 
 
 async def first_token(site: Site) -> dict[str, Any]:
-    """The prefill worker answers at once, so all of the client's wait is charged to the router."""
+    """Measures TTFT. The prefill worker answers at once, so all of it is charged to the router."""
     results = {}
     with one_router(site, _STEP_SECONDS) as rig:
-        for door in APIS:
-            async with start_api(door, rig.ports) as chat:
+        for api in APIS:
+            async with start_api(api, rig.ports) as chat:
                 waits = [await _ask(chat) * 1000 for _ in range(_WARM_UP + site.sizes.first_tokens)][_WARM_UP:]
-            results[door] = {"median_ms": float(np.median(waits)), "p99_ms": float(np.percentile(waits, 99))}
+            results[api] = {"median_ms": float(np.median(waits)), "p99_ms": float(np.percentile(waits, 99))}
     return results
 
 
 async def memory(site: Site) -> dict[str, Any]:
-    """Half of the clients use each door, and some requests are abandoned at their first token."""
+    """Samples the router's memory. Half of the clients use each API, and some leave at their first token."""
 
     async def keep_asking(chat: Chat, numbers: Iterator[int]) -> None:
         for number in numbers:
@@ -55,7 +55,7 @@ async def memory(site: Site) -> dict[str, Any]:
 
 
 async def _ask(chat: Chat, abandon: bool = False) -> float:
-    """Returns the seconds to the first token."""
+    """Returns the TTFT in seconds."""
     began = time.monotonic()
     async with aclosing(chat(_ANSWER_TOKENS)) as stream:
         tokens, waited = await anext(stream), time.monotonic() - began

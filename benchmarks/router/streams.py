@@ -21,20 +21,20 @@ _ANSWER_TOKENS = 4096  # no stream gets this far
 _OPENING_AT_ONCE = 8
 
 
-async def climb(site: Site, door: str) -> list[dict[str, Any]]:
-    """From the target upwards, until the clients get less than the workers were to send."""
+async def climb(site: Site, api: str) -> list[dict[str, Any]]:
+    """Raises the token rate from the target, until the clients get less than the workers were to send."""
     rungs = []
     with one_router(site, site.sizes.streams / _QUIET_RATE) as rig:
-        async with _open_streams(rig, door) as crowd:
+        async with _open_streams(rig, api) as crowd:
             for multiple in _MULTIPLES:
-                rungs.append(rung := await crowd.measure(TARGET_RATES[door] * multiple))
+                rungs.append(rung := await crowd.measure(TARGET_RATES[api] * multiple))
                 if not kept_up(rung):
                     break
     return rungs
 
 
 async def scale_out(site: Site) -> list[dict[str, Any]]:
-    """The same load on more and more routers. They all run on one core, so only their CPU time tells."""
+    """Puts the same load on more and more routers. They all run on one core, so only their CPU time tells."""
     rungs = []
     with one_router(site, site.sizes.streams / _QUIET_RATE) as rig:
         for count in site.sizes.router_counts:
@@ -91,10 +91,10 @@ class _Crowd:
 
 
 @asynccontextmanager
-async def _open_streams(rig: Rig, door: str) -> AsyncIterator[_Crowd]:
-    """A stream that fails or ends stops the benchmark."""
+async def _open_streams(rig: Rig, api: str) -> AsyncIterator[_Crowd]:
+    """Keeps the streams open. One that fails or ends stops the benchmark."""
     crowd, opened = _Crowd(rig), asyncio.Semaphore(_OPENING_AT_ONCE)
-    async with start_api(door, rig.ports) as chat, asyncio.TaskGroup() as group:
+    async with start_api(api, rig.ports) as chat, asyncio.TaskGroup() as group:
         readers = []
         for _ in range(rig.cluster.site.sizes.streams):
             await opened.acquire()

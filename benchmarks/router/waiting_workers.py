@@ -112,7 +112,7 @@ class _Worker:
             obeying.cancel()
 
     async def _obey(self, commands: AsyncIterator[pb.Command], streams: dict[str, Iterator[pb.JobEvent]]) -> None:
-        """The routers are set to split every request, so none is run whole."""
+        """The routers are set to split every request, so none is colocated."""
         lengths: dict[str, int] = {}
         async for command in commands:
             match command.WhichOneof("kind"):

@@ -86,7 +86,7 @@ async def _measure(checkpoint: Checkpoint, options: argparse.Namespace) -> dict[
 
 
 def _save(cells: dict[str, Cell], path: Path) -> None:
-    """Beside the cells of earlier runs."""
+    """Saves the cells beside those of earlier runs."""
     earlier = json.loads(path.read_text()) if path.exists() else {}
     kept = earlier["cells"] if earlier.get("version") == FORMAT_VERSION else {}
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -94,7 +94,7 @@ def _save(cells: dict[str, Cell], path: Path) -> None:
 
 
 async def _throughput(pair: Pair, transport: str, tokens: int, repeats: int) -> Cell:
-    """The two take turns, since the machine's speed drifts."""
+    """Times the bare library and the hand-off in turns, since the machine's speed drifts."""
     await pair.use(transport, computing=False)
     offer = await getattr(pair.sender, f"serve_{transport}").remote()
     bare, ours, cores = [], [], []

@@ -15,7 +15,7 @@ from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub, PrefillStub
 
 SENDER = "sender"
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +42,11 @@ class Pair:
         await self.on_both("set_computing", computing)
 
     async def hand_off(self, tokens: int, overlap: bool, through: str | None = None) -> HandOff:
-        """Of a new prompt. Without `overlap`, the receiver asks for nothing until the first token is there."""
+        """Times a new prompt's hand-off. Without `overlap`, the receiver asks for nothing before the first token."""
         job = Job(secrets.token_hex(4), random.choices(range(256), k=tokens), Sampling(2), secrets.token_bytes(16))
         reserve = pb.Command.Reserve(job=pack_job(job), source_id=SENDER, source_address=through or self.address)
         async with (
-            asyncio.timeout(_PATIENCE_SECONDS),
+            asyncio.timeout(_TIMEOUT_SECONDS),
             self._peering.open_channel(self.address) as to_sender,
             self._peering.open_channel(self._receiver_address) as to_receiver,
         ):

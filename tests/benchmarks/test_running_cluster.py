@@ -56,4 +56,4 @@ async def test_the_planner_is_set_against_a_live_cluster(run_on_cluster, tmp_pat
     assert results["smoke"]
     assert [run["placement"] for run in results["runs"]] == ["split", "colocated"]
     assert all(len(run["measured"]) == len(run["simulated"]) == 4 for run in results["runs"])
-    assert len(re.findall(r"20 req/s, 4 requests; first token [\d,.]+ ms, simulated", output)) == 2
+    assert len(re.findall(r"20 req/s, 4 requests; TTFT [\d,.]+ ms, simulated", output)) == 2

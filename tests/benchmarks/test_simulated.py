@@ -91,8 +91,8 @@ def test_a_recording_of_vllm_is_replayed(tmp_path):
     ]
     write_lines(tmp_path / "requests.jsonl", rows)
     output = run_benchmark("planner", "vllm-run", tmp_path, "rtx4090:165:24:1008")
-    assert "first token, mean: measured 250.0 ms" in output
-    simulated = re.search(r"time per token, mean: measured 20.0 ms, simulated ([\d.]+) ms", output)[1]
+    assert "TTFT, mean: measured 250.0 ms" in output
+    simulated = re.search(r"TPOT, mean: measured 20.0 ms, simulated ([\d.]+) ms", output)[1]
     assert 15 < float(simulated) < 30  # a step reads 15 GB of weights at 1 TB/s
 
 

@@ -13,7 +13,7 @@ provider:
   cache_stopped_nodes: false
   security_group:
     GroupName: kvbaton
-    IpPermissions:  # the front doors, from inside the default VPC. Ray adds SSH, and traffic between the hosts
+    IpPermissions:  # the gRPC and HTTP ports, from inside the default VPC. Ray adds SSH, and traffic between the hosts
       - {IpProtocol: tcp, FromPort: 50051, ToPort: 50051, IpRanges: [{CidrIp: 172.31.0.0/16}]}
       - {IpProtocol: tcp, FromPort: 8000, ToPort: 8000, IpRanges: [{CidrIp: 172.31.0.0/16}]}
 

@@ -8,8 +8,8 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct  # a hub name, or a folder that every
 # offline: true                      # use only what the cache holds already
 
 engine: auto     # vLLM if the hosts have GPUs, or else the built-in engine
-prefill: 1       # workers that read prompts
-decode: 1        # workers that write answers
+prefill: 1       # prefill workers, which process prompts
+decode: 1        # decode workers, which generate answers
 # workers: 4     # in place of those two, for a ratio that follows the traffic
 routers: 1       # the first runs on the head, and the others spread over the hosts
 placement: auto  # or split, or colocated

@@ -985,7 +985,7 @@ class Usage(_message.Message):
     completion_tokens: _builtins.int
     """Over all choices."""
     cached_tokens: _builtins.int
-    """Prompt tokens found in the prefix cache of the worker that read the prompt. Shipped KV is not a hit."""
+    """Prompt tokens found in the prefix cache of the worker that prefilled the prompt. Shipped KV is not a hit."""
     total_tokens: _builtins.int
     def __init__(
         self,
@@ -1043,9 +1043,9 @@ class Timings(_message.Message):
     predicted_per_second: _builtins.float
     """Leaves out each choice's first token, which is the prefill's work."""
     queue_ms: _builtins.float
-    """The rest of the time to the first token: tokenizing, the worker's queue and the network."""
+    """The rest of the TTFT: tokenizing, the worker's queue and the network."""
     ttft_ms: _builtins.float
-    """From arrival at the router to the first token: queue_ms plus prompt_ms."""
+    """Time to first token, from arrival at the router: queue_ms plus prompt_ms."""
     transfer_ms: _builtins.float
     """The part of the KV transfer that was not hidden behind prefill. It delays the second token."""
     transfer_bytes: _builtins.int
@@ -1063,7 +1063,7 @@ class Timings(_message.Message):
     fetched_n: _builtins.int
     """The part of cache_n that was fetched from another worker's cache."""
     draft_n: _builtins.int
-    """Tokens that speculative decoding guessed and checked, and those of them that were right."""
+    """Draft tokens that speculative decoding checked, and those of them that were accepted."""
     draft_n_accepted: _builtins.int
     def __init__(
         self,

@@ -74,7 +74,7 @@ class Job(_message.Message):
     cache_root: _builtins.bytes
     """The parent hash of the prompt's first block."""
     priority: _builtins.bool
-    """Its prompt overtakes others between their chunks."""
+    """Its prefill runs between the chunks of other prompts, ahead of the queue."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -324,7 +324,7 @@ class Command(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def run(self) -> Global___Job:
-        """Run the job whole on this worker."""
+        """Run the job colocated on this worker."""
 
     @_builtins.property
     def reserve(self) -> Global___Command.Reserve: ...
@@ -482,7 +482,7 @@ class JobEvent(_message.Message):
 
     @_typing.final
     class Drafted(_message.Message):
-        """A step checked guessed tokens."""
+        """A step checked draft tokens."""
 
         DESCRIPTOR: _descriptor.Descriptor
 

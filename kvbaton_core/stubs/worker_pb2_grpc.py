@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class PrefillStub:
-    """Reads prompts for other workers.
+    """Prefills prompts for other workers to decode.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class PrefillStub:
 
 
 class PrefillServicer:
-    """Reads prompts for other workers.
+    """Prefills prompts for other workers to decode.
     """
 
     def Run(self, request, context):
@@ -60,7 +60,7 @@ class PrefillServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """Streams a job's KV as it is computed. Decode workers of the first release call it during a rollout.
+        """Streams a job's KV as it is computed. Only an older release's decode workers call it, during a rollout.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -88,7 +88,7 @@ def add_PrefillServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Prefill:
-    """Reads prompts for other workers.
+    """Prefills prompts for other workers to decode.
     """
 
     @staticmethod
@@ -147,7 +147,7 @@ class Prefill:
 
 
 class DecodeStub:
-    """Writes answers.
+    """Decodes jobs that another worker has prefilled, and runs colocated ones.
     """
 
     def __init__(self, channel):
@@ -164,7 +164,7 @@ class DecodeStub:
 
 
 class DecodeServicer:
-    """Writes answers.
+    """Decodes jobs that another worker has prefilled, and runs colocated ones.
     """
 
     def Attach(self, request_iterator, context):
@@ -192,7 +192,7 @@ def add_DecodeServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Decode:
-    """Writes answers.
+    """Decodes jobs that another worker has prefilled, and runs colocated ones.
     """
 
     @staticmethod

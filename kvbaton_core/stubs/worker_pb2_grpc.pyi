@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class PrefillStub:
-    """Reads prompts for other workers."""
+    """Prefills prompts for other workers to decode."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -38,11 +38,11 @@ class PrefillStub:
     KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
     """
     Fetch: _grpc.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.KvFrame]
-    """Streams a job's KV as it is computed. Decode workers of the first release call it during a rollout."""
+    """Streams a job's KV as it is computed. Only an older release's decode workers call it, during a rollout."""
 
 @_typing.type_check_only
 class PrefillAsyncStub(PrefillStub):
-    """Reads prompts for other workers."""
+    """Prefills prompts for other workers to decode."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Run: _aio.UnaryStreamMultiCallable[_worker_pb2.Job, _worker_pb2.JobEvents]  # type: ignore[assignment]
@@ -50,10 +50,10 @@ class PrefillAsyncStub(PrefillStub):
     KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
     """
     Fetch: _aio.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.KvFrame]  # type: ignore[assignment]
-    """Streams a job's KV as it is computed. Decode workers of the first release call it during a rollout."""
+    """Streams a job's KV as it is computed. Only an older release's decode workers call it, during a rollout."""
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
-    """Reads prompts for other workers."""
+    """Prefills prompts for other workers to decode."""
 
     @_abc_1.abstractmethod
     def Run(
@@ -71,12 +71,12 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.FetchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
-        """Streams a job's KV as it is computed. Decode workers of the first release call it during a rollout."""
+        """Streams a job's KV as it is computed. Only an older release's decode workers call it, during a rollout."""
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class DecodeStub:
-    """Writes answers."""
+    """Decodes jobs that another worker has prefilled, and runs colocated ones."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -89,7 +89,7 @@ class DecodeStub:
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
-    """Writes answers."""
+    """Decodes jobs that another worker has prefilled, and runs colocated ones."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.JobEvents]  # type: ignore[assignment]
@@ -98,7 +98,7 @@ class DecodeAsyncStub(DecodeStub):
     """
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
-    """Writes answers."""
+    """Decodes jobs that another worker has prefilled, and runs colocated ones."""
 
     @_abc_1.abstractmethod
     def Attach(

@@ -36,7 +36,7 @@ test-vllm-engine: .venv-vllm/installed
 test-vllm-clusters: .venv-vllm/installed redis  ## tests/vllm covers Ray's transport
 	.venv-vllm/bin/pytest --engine vllm tests/live/test_handoff.py tests/vllm -k 'not (test_handoff and (ray or nixl))' $(ARGS)
 
-test-vllm-models: .venv-vllm/installed redis  ## Every row of docs/models.md; test-vllm-clusters runs a few
+test-vllm-models: .venv-vllm/installed redis  ## Every model in docs/vllm.md; test-vllm-clusters runs a few
 	.venv-vllm/bin/pytest --engine vllm -m '' --verbose tests/vllm/test_architectures.py $(ARGS)
 
 chaos: .venv/installed-dev redis  ## Needs Linux with iproute2 and nftables

@@ -1,6 +1,6 @@
 """Today's architectures through `kvbaton serve`: split, whole, and against `transformers`.
 
-docs/models.md has the results. Each case starts a cluster, so those marked `models` are left to their own target.
+docs/vllm.md has the results. Each case starts a cluster, so those marked `models` are left to their own target.
 """
 
 import json

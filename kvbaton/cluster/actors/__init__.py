@@ -11,11 +11,9 @@ import logging
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvbaton.cluster import PACKAGE_NAMES
-from kvbaton_core.errors import SetupError
 
 _MAX_CONCURRENCY = 100_000  # so that transfers in progress never make a heartbeat wait
 # Ray logs a traceback each time it makes that stand-in. An actor that really fails to load raises an error as well.

@@ -1,3 +1,4 @@
+import math
 from itertools import pairwise
 
 from kvbaton_core.balance import Balancer
@@ -19,7 +20,13 @@ def moves(sizes):
 def test_the_ratio_follows_a_shift_in_traffic():
     sizes = follow([(4.5, 1.5)] * 60 + [(0.7, 4.9)] * 90)
     assert (sizes[59], sizes[-1]) == (6, 1)
-    assert moves(sizes) <= 6
+    assert moves(sizes) <= 4
+
+    # The last move, from 2 prefill workers to 1, eases the busier pool by only 1/7, and a small gain has to last.
+    memory, least_relief, evidence, relief = 10, 0.08, 0.1, 1 - (4.9 / 7) / (4.9 / 6)
+    until_it_pays = memory * math.log((4.5 - 0.7) / ((1 - least_relief) * 4.9 / 6 - 0.7))  # as the old mean decays
+    until_proven = memory + memory * evidence / (relief - least_relief)  # the rest of that decay costs one memory
+    assert sizes.index(1) + 1 - 60 == round(until_it_pays + until_proven) == 69
 
 
 def test_bounds_hold():

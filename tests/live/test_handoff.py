@@ -180,8 +180,10 @@ async def test_cached_tokens_are_the_real_hit_and_not_shipped_kv(client):
 
 async def test_three_choices_share_one_prefill(client, only_engine, engine_name):
     prompts, sampling = [prompt_of(B + 5, ("n", i)) for i in range(10)], {"seed": 5, "temperature": 1, "max_tokens": 6}
-    before = await counters(client)
-    answers = await asyncio.gather(*(client.generate(p, n=3, ignore_eos=True, **sampling).result() for p in prompts))
+    before, answers = await counters(client), []
+    # A request takes 4 decode pages and keeps 3 spare. Ten at once would pass PAGES, and a refused one is run again.
+    for wave in (prompts[:5], prompts[5:]):
+        answers += await asyncio.gather(*(client.generate(p, n=3, ignore_eos=True, **sampling).result() for p in wave))
     after = await counters(client)
 
     for prompt, answer in zip(prompts, answers, strict=True):
@@ -190,8 +192,8 @@ async def test_three_choices_share_one_prefill(client, only_engine, engine_name)
         assert len(set(map(tuple, tokens_of(answer)))) == 3
         assert answer.usage.completion_tokens == 18
     again = 2 * 5 if engine_name == "vllm" else 0  # vLLM shares whole pages only, so each choice redoes the last 5
-    refused = growth(before, after, "decode", "reservations_refused")  # thirty streams can fill a pool this small
-    assert 10 <= growth(before, after, "prefill", "prompt_tokens_computed") / (B + 5 + again) <= 10 + refused
+    assert growth(before, after, "decode", "reservations_refused") == 0
+    assert growth(before, after, "prefill", "prompt_tokens_computed") == 10 * (B + 5 + again)
     assert growth(before, after, "decode", "prompt_tokens_computed") == 0
 
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import secrets
 import threading
+import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -22,6 +23,8 @@ from tests.support.cable import Cable
 from tests.support.engines import make_engine
 from tests.support.peering import ADMIN_TOKEN, PEERING
 from tests.support.waiting import assert_idle, eventually
+
+_SLOW_TOKEN_SECONDS = 0.0005
 
 
 class GatedModel:
@@ -45,6 +48,17 @@ class GatedModel:
             self.waiting = False
             self._passes = self._passes and self._passes - 1
         return self.model.forward(spans)
+
+
+class SlowPrefill:
+    """Makes prompt tokens cost time, as on a real model. The tiny one alone is too fast for a transfer to pay."""
+
+    def __init__(self, model):
+        self._model = model
+
+    def forward(self, spans):
+        time.sleep(_SLOW_TOKEN_SECONDS * sum(len(span.tokens) - 1 for span in spans))
+        return self._model.forward(spans)
 
 
 class TamperedTransport(GrpcTransport):
@@ -80,12 +94,14 @@ class Unsupervised:
 
 
 class InProcessCluster:
-    def __init__(self, model, **settings):
+    def __init__(self, model, metered=False, **settings):
+        """If `metered`, workers time their steps as served ones do, which `auto` needs for its forecasts."""
         self.settings = Settings(grpc_port=0, http_port=0, transport="grpc", **settings)
         self.workers = []
         self.registry = RedisRegistry(self.settings.redis_url, self.settings.cluster)
         self.peering = replace(PEERING, hang_seconds=self.settings.hang_seconds)
         self._model = model
+        self._metered = metered
         self._numbers = itertools.count()
         self._stack = AsyncExitStack()
 
@@ -119,7 +135,14 @@ class InProcessCluster:
 
     async def add_worker(self, role, model=None, cabled=(), wrap=None, **options):
         """`cabled` names those of its addresses that are reached through `worker.cable`."""
-        loop = await EngineLoop.start(lambda: make_engine(model or self._model, **{"step_tokens": 64} | options))
+
+        def load():
+            engine = make_engine(model or self._model, **{"step_tokens": 64} | options)
+            if self._metered:
+                engine.model = SlowPrefill(engine.model)
+            return engine
+
+        loop = await EngineLoop.start(load, self._metered)
         worker_id = f"w{next(self._numbers)}-{secrets.token_hex(3)}"
         worker = Worker(WorkerSetup(worker_id, role, "test", self.settings, self.peering), loop, self.registry)
         if wrap:

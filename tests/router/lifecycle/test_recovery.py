@@ -14,16 +14,25 @@ from grpc import StatusCode
 from kvbaton import KvbatonError
 from kvbaton.cluster.redis_server import RedisServer
 from tests.support.engines import GREEDY, B, make_engine, prompt_of, run_alone
+from tests.support.in_process import never_arrive
 from tests.support.request_kinds import KINDS
 from tests.support.waiting import eventually
 
 PROMPT = prompt_of(200, "recovery")  # four steps of 64 tokens
 POISON_TOKENS = 60  # longer than its neighbours ever get
+# With a tight TPOT target, a loose TTFT target and chunks of a fixed size, `auto` splits PROMPT by a wide margin.
+AUTO = {"placement": "auto", "metered": True, "ttft": 60, "tpot": 0.02, "step_tokens": 64}
+
+
+@pytest.fixture(params=[{"placement": "split"}, AUTO], ids=["split", "auto"])
+def start(request, start_cluster):
+    """Starts clusters as `start_cluster` does, under each placement mode in turn."""
+    return partial(start_cluster, **request.param)
 
 
 @pytest.fixture
-async def cluster(start_cluster):
-    return await start_cluster("prefill", "decode")
+async def cluster(start):
+    return await start("prefill", "decode")
 
 
 async def held_after(steps, worker, stream):
@@ -32,8 +41,8 @@ async def held_after(steps, worker, stream):
 
 
 @pytest.mark.parametrize(("lost", "steps"), [("prefill", 2), ("decode", 4)])
-async def test_every_kind_of_request_carries_on_when_a_worker_goes(start_cluster, lost, steps):
-    calm, cluster = await start_cluster("decode"), await start_cluster("decode" if lost == "prefill" else "prefill")
+async def test_every_kind_of_request_carries_on_when_a_worker_goes(start, lost, steps):
+    calm, cluster = await start("decode"), await start("decode" if lost == "prefill" else "prefill")
     for name, sampling in KINDS.items():
         prompt = prompt_of(200, name)
         expected = await calm.client.generate(prompt, **sampling).result()
@@ -63,8 +72,8 @@ async def test_in_bfloat16_the_tokens_already_sent_stand(start_cluster, tiny_mod
 
 
 @pytest.mark.parametrize("fault", ["killed", "paused"])
-async def test_a_prefill_worker_lost_in_mid_transfer_holds_up_no_other_stream(start_cluster, reference, fault):
-    cluster = await start_cluster("decode", hang_seconds=12)
+async def test_a_prefill_worker_lost_in_mid_transfer_holds_up_no_other_stream(start, reference, fault):
+    cluster = await start("decode", hang_seconds=12)
     decode, prefill = cluster.workers[0], await cluster.add_worker("prefill", cabled=["address", "kv_address"])
     prefill.gate.allow(0)
     stream = cluster.client.generate(PROMPT, max_tokens=8, **GREEDY)
@@ -84,8 +93,8 @@ async def test_a_prefill_worker_lost_in_mid_transfer_holds_up_no_other_stream(st
     assert (answer.choices[0].token_ids, answer.timings.migrations) == (reference.greedy(PROMPT, 8), 1)
 
 
-async def test_a_worker_that_was_cut_off_drops_its_streams_and_serves_again(start_cluster, reference):
-    cluster = await start_cluster("prefill", hang_seconds=9)
+async def test_a_worker_that_was_cut_off_drops_its_streams_and_serves_again(start, reference):
+    cluster = await start("prefill", hang_seconds=9)
     decode = await cluster.add_worker("decode", cabled=["address"])
     decode.gate.allow(4)
     stream = await held_after(4, decode, cluster.client.generate(PROMPT, max_tokens=20, **GREEDY))
@@ -97,6 +106,58 @@ async def test_a_worker_that_was_cut_off_drops_its_streams_and_serves_again(star
     decode.cable.heal()
     await eventually(lambda: len(cluster.dispatcher.model.directory.usable()) == 2)
     assert (await cluster.client.generate(PROMPT, max_tokens=2).result()).timings.decode_worker == decode.id
+
+
+@pytest.mark.parametrize("lost", [None, "holder", "fetcher"])
+async def test_a_worker_lost_during_a_prefix_fetch_costs_no_token(start_cluster, reference, lost):
+    cluster = await start_cluster("prefill", "decode", **AUTO)
+    holder, fetcher = cluster.workers
+    await fetcher.link.measure(holder.record)
+    await eventually(lambda: cluster.dispatcher.directory.workers[fetcher.id].record.link_bytes_per_second)
+    prefix = prompt_of(20 * B, "fetched")
+    await cluster.client.generate([*prefix, 1], max_tokens=1).result()  # which runs in the prefill pool
+    await cluster.index_catches_up()
+    in_transit = asyncio.Event()
+
+    async def stall(chunk):
+        in_transit.set()
+        await never_arrive(chunk)
+
+    fetcher.transport.tamper = stall if lost else None
+    stream = cluster.client.generate(prompt := [*prefix, 2], max_tokens=8, **GREEDY)
+    if lost:
+        await eventually(in_transit.is_set)
+        await (holder if lost == "holder" else fetcher).stop()
+    answer = await stream.result()
+
+    timings = answer.timings
+    assert answer.choices[0].token_ids == reference.greedy(prompt, 8)
+    assert (timings.decode_worker, timings.fetched_n, timings.prompt_n, timings.migrations) == {
+        None: (fetcher.id, len(prefix), 1, 0),
+        "holder": (fetcher.id, 0, len(prompt), 0),
+        "fetcher": (holder.id, 0, 1, 1),
+    }[lost]
+    assert timings.ttft_ms < 10_000  # the loss ended the fetch, and not its time limit
+
+
+@pytest.mark.parametrize(("held", "steps"), [("prefill", 2), ("decode", 4)])
+async def test_workers_swap_roles_under_a_running_stream(cluster, reference, held, steps):
+    prefill, decode = cluster.workers
+    worker = prefill if held == "prefill" else decode
+    worker.gate.allow(steps)
+    stream = await held_after(steps, worker, cluster.client.generate(PROMPT, max_tokens=20, **GREEDY))
+    prefill.set_role("decode")
+    decode.set_role("prefill")
+    await cluster.router.wait_for_workers({prefill.id: "decode", decode.id: "prefill"})
+    worker.gate.allow()
+    running = await stream.result()
+    later = await cluster.client.generate(later_prompt := prompt_of(200, "later"), max_tokens=20, **GREEDY).result()
+
+    for answer, prompt, pair in ((running, PROMPT, (prefill, decode)), (later, later_prompt, (decode, prefill))):
+        timings = answer.timings
+        assert answer.choices[0].token_ids == reference.greedy(prompt, 20)
+        assert [timings.prefill_worker, timings.decode_worker] == [each.id for each in pair]
+        assert (timings.migrations, timings.recomputed_n) == (0, 0)
 
 
 async def test_an_engine_that_raises_hands_its_requests_on(cluster, reference):
@@ -132,9 +193,9 @@ async def test_a_call_that_is_silent_for_six_keepalive_periods_lives_on(start_cl
     assert (timings.placement, timings.migrations, timings.recomputed_n) == ("split", 0, 0)
 
 
-async def test_with_no_worker_left_a_stream_waits_for_the_replacement_but_not_for_ever(start_cluster, reference):
+async def test_with_no_worker_left_a_stream_waits_for_the_replacement_but_not_for_ever(start, reference):
     async def orphan(**settings):
-        cluster = await start_cluster("decode", **settings)
+        cluster = await start("decode", **settings)
         (worker,) = cluster.workers
         worker.gate.allow(6)
         stream = await held_after(6, worker, cluster.client.generate(PROMPT, max_tokens=8, **GREEDY))
@@ -166,8 +227,8 @@ class Poisoned:
 
 
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
-async def test_a_request_that_kills_workers_is_failed_and_its_neighbours_are_not(start_cluster, reference, phase):
-    cluster = await start_cluster("decode")
+async def test_a_request_that_kills_workers_is_failed_and_its_neighbours_are_not(start, reference, phase):
+    cluster = await start("decode")
     (worker,) = cluster.workers
     worker.gate.model = Poisoned(phase, worker.gate.model)
     worker.gate.allow(0)
@@ -215,28 +276,28 @@ async def test_a_new_worker_at_a_dead_ones_address_gets_no_credit_for_its_cache(
     assert min([(await stream.result()).usage.cached_tokens for stream in streams]) == 0
 
 
-async def test_no_stream_notices_redis_pause_die_and_return_empty(start_cluster, redis_program, reference):
-    expected = reference.greedy(PROMPT, 8)
-
-    async def serves():
-        answer = await cluster.client.generate(PROMPT, max_tokens=8, **GREEDY).result()
-        return (answer.choices[0].token_ids, answer.timings.placement, answer.timings.migrations)
+async def test_no_stream_notices_redis_pause_die_and_return_empty(start, redis_program, reference):
+    async def serves(seed):
+        prompt = prompt_of(200, seed)  # a new one, since `auto` does not split what the decode worker has cached
+        answer = await cluster.client.generate(prompt, max_tokens=8, **GREEDY).result()
+        assert answer.choices[0].token_ids == reference.greedy(prompt, 8)
+        return (answer.timings.placement, answer.timings.migrations)
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, RedisServer(redis_program, Path(folder)) as redis:
-        cluster = await start_cluster("prefill", "decode", redis_url=redis.url)
+        cluster = await start("prefill", "decode", redis_url=redis.url)
         decode = cluster.workers[1]
         (process,) = (each for each in psutil.Process(redis._process.pid).children() if each.name() != "sh")
         decode.gate.allow(2)
-        running = await held_after(2, decode, asyncio.create_task(serves()))
+        running = await held_after(2, decode, asyncio.create_task(serves("running")))
 
         process.suspend()
         try:
             assert (await cluster.client.status())["problems"] == ["the registry cannot be reached"]
             decode.gate.allow()
-            assert await running == await serves() == (expected, "split", 0)
+            assert await running == await serves("paused") == ("split", 0)
         finally:
             process.kill()
-        assert await serves() == (expected, "split", 0)
+        assert await serves("dead") == ("split", 0)
 
         redis.restart()
         await cluster.client.generate(prompt_of(200, "afterwards"), max_tokens=2, **GREEDY).result()

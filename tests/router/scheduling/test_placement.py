@@ -6,7 +6,6 @@ import pytest
 
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import PlacementRecord
-from router.insight.counts import totals as totals_of
 from router.scheduling.interface import Candidate
 from router.scheduling.least_loaded import least_loaded
 from tests.support.engines import GREEDY, B, prompt_of
@@ -102,7 +101,15 @@ async def test_redis_holds_the_workers_placements_index_and_hit_counts(start_clu
     assert placement == PlacementRecord("split", prefill.id, decode.id)
     totals = (await cluster.client.status())["totals"]
     assert (totals["requests"], totals["cache_hits"], totals["cached_tokens"]) == (2, 1, 3 * B)
-    assert totals_of(await registry.counts()) == totals
+
+    other = cluster.client_with(router=await cluster.add_router())  # it knows of these requests only through Redis
+
+    async def other_router_agrees():
+        status = await other.status()
+        placements = [{"placement": "split", "reason": "setting", "requests": 2}]
+        return (status["totals"], status["placements"]) == (totals, placements)
+
+    await eventually(other_router_agrees)
 
 
 async def test_eviction_reaches_the_routers_index(start_cluster):

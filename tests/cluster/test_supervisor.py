@@ -1,9 +1,10 @@
-"""One `kvbaton serve`, whose processes are killed, moved and drained. Each test starts where the last ended."""
+"""One `kvbaton serve`, whose processes are killed, moved and drained. Each test sets the pools that it needs."""
 
 import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -19,9 +20,23 @@ SECONDS = 120
 
 
 @pytest.fixture(scope="module")
-def served(tiny_model, redis_program):
-    with Served(tiny_model, decode=2, placement="split") as served:
-        yield served
+def running_cluster(tiny_model, redis_program):
+    """Returns the shared cluster, and starts another if a test has ended it."""
+    with ExitStack() as stack:
+        started = []
+
+        def running():
+            if not started or started[-1].process.poll() is not None:
+                started.append(stack.enter_context(Served(tiny_model, decode=2)))
+                started[-1].wait_for("kvbaton is ready")
+            return started[-1]
+
+        yield running
+
+
+@pytest.fixture
+def served(running_cluster):
+    return running_cluster()
 
 
 @pytest.fixture
@@ -47,8 +62,14 @@ def admin(served, *arguments):
     return done.stderr or done.returncode
 
 
+def set_pools(served, client, prefill, decode):
+    assert admin(served, "scale", "--prefill", prefill, "--decode", decode) == 0
+    soon(lambda: roles(client) == ["decode"] * decode + ["prefill"] * prefill, SECONDS)
+
+
 def test_a_killed_worker_and_a_killed_router_are_replaced_on_the_same_ports(served, client, reference):
-    *_, worker = ready(client).values()
+    set_pools(served, client, prefill=1, decode=2)
+    worker = next(worker for worker in ready(client).values() if worker["role"] == "decode")
     (router,) = ready(client, "routers").values()
     os.kill(worker["pid"], signal.SIGKILL)
     served.wait_for(f"decode worker {worker['id']} died")
@@ -62,6 +83,7 @@ def test_a_killed_worker_and_a_killed_router_are_replaced_on_the_same_ports(serv
 
 
 def test_workers_follow_the_traffic_until_the_operator_sets_a_ratio(served, client, reference):
+    set_pools(served, client, prefill=1, decode=2)
     before, deadline = ready(client).keys(), time.monotonic() + SECONDS
     assert (admin(served, "scale", "--workers", 3), client.status()["roles_move"]) == (0, True)
 
@@ -77,6 +99,7 @@ def test_workers_follow_the_traffic_until_the_operator_sets_a_ratio(served, clie
 
 
 def test_scaling_moves_a_worker_and_a_restarted_supervisor_remembers(served, client, reference):
+    set_pools(served, client, prefill=1, decode=2)
     before = ready(client).keys()
     (supervisor,) = [process for process in served.descendants() if "ray::Supervisor" in " ".join(process.cmdline())]
     with Traffic(client, reference):
@@ -88,6 +111,7 @@ def test_scaling_moves_a_worker_and_a_restarted_supervisor_remembers(served, cli
 
 
 def test_a_drained_worker_is_replaced_unless_its_pool_is_to_shrink(served, client, reference):
+    set_pools(served, client, prefill=2, decode=1)
     before = sorted(ready(client).values(), key=lambda worker: worker["role"])
     with Traffic(client, reference):
         assert admin(served, "drain", before[0]["id"]) == 0
@@ -99,6 +123,7 @@ def test_a_drained_worker_is_replaced_unless_its_pool_is_to_shrink(served, clien
 
 
 def test_an_impossible_wish_is_refused_and_changes_nothing(served, client):
+    set_pools(served, client, prefill=1, decode=1)
     before = ready(client).keys()
     assert "there is no worker 'w9'; the workers are w" in admin(served, "drain", "w9")
     assert "needs at least one worker" in admin(served, "scale", "--prefill", 0, "--decode", 0)

@@ -22,6 +22,7 @@ KEY = "the-only-key-of-this-cluster"
 class Guest:
     def __init__(self, owner):
         self.owner = owner
+        self.is_deployed = False
         self.address = f"127.0.0.1:{free_port('127.0.0.1', 0, '')}"
         owner.wait_for("is ready")
         self.owners_processes = self.actors()
@@ -38,7 +39,10 @@ class Guest:
         self._env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # all on loopback
 
     def run(self, *arguments, **env):
-        return run_kvbaton(*arguments, "--ray-address", self._ray, env=self._env | env, seconds=400)
+        done = run_kvbaton(*arguments, "--ray-address", self._ray, env=self._env | env, seconds=400)
+        if done.returncode == 0:
+            self.is_deployed = arguments[0] == "serve"
+        return done
 
     def actors(self):
         return {process for process in self.owner.descendants() if re.match("ray::|redis-|valkey-", process.name())}
@@ -51,7 +55,13 @@ def guest(tiny_model, redis_program):
 
 
 @pytest.fixture
-def client(guest):
+def deployed(guest, tiny_model):
+    if not guest.is_deployed:
+        assert guest.run("serve", "--model", tiny_model).returncode == 0
+
+
+@pytest.fixture
+def client(guest, deployed):
     with Client(guest.address, api_key=KEY) as client:
         yield client
 
@@ -61,11 +71,14 @@ def ids(client):
     return {each["id"] for each in status["routers"] + status["workers"] if each["state"] == "ready"}
 
 
-def test_the_cluster_outlives_the_command(guest, client, tiny_model, reference):
+def test_the_cluster_outlives_the_command(guest, tiny_model, reference):
+    if guest.is_deployed:
+        assert guest.run("stop").returncode == 0
     done = guest.run("serve", "--model", tiny_model)
     assert (done.returncode, f"gRPC    {guest.address}" in done.stdout) == (0, True), done.stderr
     prompt = prompt_of(100, "guest")
-    answer = client.generate(prompt, max_tokens=8, **GREEDY).result()
+    with Client(guest.address, api_key=KEY) as client:
+        answer = client.generate(prompt, max_tokens=8, **GREEDY).result()
     assert (answer.choices[0].token_ids, answer.timings.placement) == (reference.greedy(prompt, 8), "split")
 
 
@@ -98,7 +111,7 @@ def test_a_rollout_of_another_model_fails_no_request(guest, client, tiny_model, 
     assert (client.status()["model"], len(ids(client))) == (str(twin), 3)
 
 
-def test_stop_ends_this_cluster_and_no_other(guest):
+def test_stop_ends_this_cluster_and_no_other(guest, deployed):
     assert guest.run("stop").stdout.startswith("Stopped ")
     soon(lambda: guest.actors() <= guest.owners_processes, 60)
     with Client(guest.owner.address) as client:

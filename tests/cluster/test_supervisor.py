@@ -122,6 +122,23 @@ def test_a_drained_worker_is_replaced_unless_its_pool_is_to_shrink(served, clien
     soon(lambda: not {worker["pid"] for worker in before[:2]} & {process.pid for process in served.descendants()})
 
 
+def test_scaling_does_not_wait_for_a_worker_that_dies_meanwhile(served, client):
+    set_pools(served, client, prefill=1, decode=1)
+    worker = next(worker for worker in ready(client).values() if worker["role"] == "prefill")
+    (redis,) = [process for process in served.descendants() if process.name() in ("redis-server", "valkey-server")]
+    logged = len(served.output)
+    with ThreadPoolExecutor() as elsewhere:
+        redis.suspend()  # so the supervisor is still waiting for the router to see the worker's new role
+        try:
+            scaling = elsewhere.submit(admin, served, "scale", "--prefill", 0, "--decode", 2)
+            soon(lambda: f"Moved the prefill worker {worker['id']}" in served.output[logged:], SECONDS)
+            os.kill(worker["pid"], signal.SIGKILL)
+            served.wait_for(f"worker {worker['id']} died")
+        finally:
+            redis.resume()
+    assert (scaling.result(), client.status()["pools"]) == (0, {"prefill": 0, "decode": 2})
+
+
 def test_an_impossible_wish_is_refused_and_changes_nothing(served, client):
     set_pools(served, client, prefill=1, decode=1)
     before = ready(client).keys()

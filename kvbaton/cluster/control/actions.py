@@ -24,10 +24,11 @@ from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.rpc.secret import derive
-from kvbaton_core.tasks import within
+from kvbaton_core.tasks import discard, within
 
 ROLES: tuple[Role, Role] = ("prefill", "decode")
 _REACH_SECONDS = 25
+_POLL_SECONDS = 0.25
 
 
 class Actions:
@@ -116,12 +117,23 @@ class Actions:
             self._progress(f"Stopped the {', the '.join(map(str, workers))}")
 
     async def wait_for_routers(self, gone: tuple[str, ...] = ()) -> None:
-        """Waits until the routers see the pools as they are. Errors from those of another version are ignored."""
+        """Waits until the routers see the pools as they are. If a worker dies meanwhile, the wait starts again."""
+        while True:
+            workers = self._current_workers()
+            waiting = asyncio.create_task(self._until_routers_see(workers, gone))
+            try:
+                while workers.keys() <= self._current_workers().keys():
+                    await asyncio.wait([waiting], timeout=_POLL_SECONDS)
+                    if waiting.done():
+                        return waiting.result()
+            finally:
+                discard(waiting)
 
+    async def _until_routers_see(self, workers: dict[str, Role], gone: tuple[str, ...]) -> None:
         async def wait_for(router: Process) -> None:
             with contextlib.suppress(TimeoutError):
                 try:
-                    await within(router.actor.reach.remote(workers=self._current_workers(), gone=gone), _REACH_SECONDS)
+                    await within(router.actor.reach.remote(workers=workers, gone=gone), _REACH_SECONDS)
                 except RayError as error:  # a router of another version may be unable to use the new workers
                     if isinstance(error, RayTaskError) and self.is_current(router):
                         raise SetupError(explain(error)) from None

@@ -12,6 +12,12 @@ import sys
 parser = argparse.ArgumentParser("make chaos")
 parser.add_argument("--requests", type=int, default=2000, help="a fault comes with each 50")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument(
+    "--placement",
+    choices=["auto", "split"],
+    default="auto",
+    help="auto also has moving roles, prefix fetches, two routers, and scale and drain during the faults",
+)
 parser.add_argument("--engine", choices=["builtin", "vllm"], default="builtin")
 parser.add_argument("--transport", choices=["grpc", "ray", "nixl"], default="grpc")
 parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)

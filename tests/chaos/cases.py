@@ -1,9 +1,9 @@
-"""A seeded mix of requests, and a client for each door."""
+"""A seeded mix of requests, and a client for each API."""
 
 import json
 import random
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import httpx
 
@@ -15,25 +15,28 @@ _WORDS = "the river runs down to a cold grey sea past mills and fields of barley
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    door: str
+    api: str
     stream: bool
     text: str
     sampling: dict
 
 
-def make_cases(count, seed):
+def make_cases(count, seed, long_prefixes=False):
+    """With `long_prefixes`, half of the prompts begin with one of a few documents, which are worth fetching."""
     rng = random.Random(seed)
 
-    def words(most):
-        return " ".join(rng.choices(_WORDS, k=rng.randint(1, most)))
+    def words(most, least=1):
+        return " ".join(rng.choices(_WORDS, k=rng.randint(least, most)))
 
     openings, cases = ["", "", words(40), words(80)], []
+    if long_prefixes:
+        openings += [words(220, least=140) for _ in range(4)]
     for _ in range(count):
         sampling = rng.choice(list(KINDS.values())) | {"seed": rng.randrange(1 << 30)}
         sampling["max_tokens"] = max(sampling.get("min_tokens", 0), rng.choice([1, 8, 40, 80, 160]))
         fits_ollama = not {"n", "min_tokens"} & sampling.keys()
-        door = rng.choice(["grpc", "openai", "ollama"][: 2 + fits_ollama])
-        cases.append(Case(door, door == "grpc" or rng.random() < 0.7, rng.choice(openings) + words(100), sampling))
+        api = rng.choice(["grpc", "openai", "ollama"][: 2 + fits_ollama])
+        cases.append(Case(api, api == "grpc" or rng.random() < 0.7, rng.choice(openings) + words(100), sampling))
     return cases
 
 
@@ -49,7 +52,7 @@ class Clients:
     async def answer(self, case, leave_after=None):
         """Each choice's text and then how it ended, and the timings. It hangs up after `leave_after` pieces."""
         choices, timings, count = {}, None, 0
-        async with aclosing(getattr(self, f"_{case.door}")(case, [{"role": "user", "content": case.text}])) as pieces:
+        async with aclosing(getattr(self, f"_{case.api}")(case, [{"role": "user", "content": case.text}])) as pieces:
             async for choice, text, ending, timings in pieces:  # noqa: B007 - the last has the timings
                 choices[choice] = choices.get(choice, "") + text + (f"<{ending}>" if ending else "")
                 if (count := count + 1) == leave_after:
@@ -59,9 +62,7 @@ class Clients:
     async def _grpc(self, case, messages):
         async with self.grpc.chat(messages, **case.sampling) as stream:
             async for chunk in stream:
-                timings = chunk.timings and {
-                    name: getattr(chunk.timings, name) for name in ("migrations", "recomputed_n")
-                }
+                timings = chunk.timings and asdict(chunk.timings)
                 yield chunk.choice, f"{chunk.token_ids}{chunk.text}", chunk.finish_reason, timings
 
     async def _openai(self, case, messages):

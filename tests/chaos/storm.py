@@ -11,11 +11,13 @@ from pathlib import Path
 
 import psutil
 
+from kvbaton import KvbatonError
 from kvbaton_core.registry.interface import RegistryError
 from kvbaton_core.registry.redis import RedisRegistry
 from tests.chaos import faults
+from tests.chaos.admin import Admin
 from tests.chaos.cases import Clients, make_cases
-from tests.support.engines import BLOCK, TOKEN_BYTES
+from tests.support.engines import BLOCK, TOKEN_BYTES, prompt_of
 from tests.support.models import save_tiny_model
 from tests.support.served import Served
 from tests.support.waiting import eventually, holdings
@@ -36,27 +38,49 @@ NIXL_FAULTS = [
     [(faults.nixl_reads_cut, "prefill"), (faults.killed, "decode")],  # it dies with reads under way
     [(faults.nixl_reads_cut, "decode"), (faults.killed, "prefill")],  # the memory being read goes away
 ]
-FAILURES = ("wrong answers", "errors", "hung streams", "leaked pages", "other things held")
+FAILURES = ("wrong answers", "errors", "hung streams", "failed commands", "leaked pages", "other things held")
+
+WORKERS, ROUTERS = 4, 2
+# With so many query heads a long prompt takes tens of milliseconds, so that a transfer can pay. The KV is no larger.
+AUTO_MODEL = {"num_attention_heads": 32}
+AUTO_SETTINGS = {"workers": WORKERS, "routers": ROUTERS, "kv_cache": 256 * BLOCK * TOKEN_BYTES}
+AUTO_SETTINGS |= {"ttft": 3, "tpot": 0.02, "gap_growth": 2}
+SPLIT_SETTINGS = {"prefill": 2, "decode": 2, "kv_cache": 96 * BLOCK * TOKEN_BYTES}
+COMMANDS = ("skew", "drain", "grow", "shrink")  # under auto, one in each round
+EXERCISED = {  # a run fails if any of these counts is 0
+    "split": ("streams moved", "placed split"),
+    "auto": (
+        *("streams moved", "placed split", "placed whole by forecast", "tokens fetched"),
+        *("role moves for the traffic", "scales", "drains"),
+    ),
+}
+TRAFFIC_MOVE = "The traffic keeps"  # in the supervisor's log
+SURGE_SECONDS = 20
+FORECAST_REASONS = {"short_prompt", "cached", "slow_link", "prefill_busy", "decode_busy"}  # for running whole
 
 
 async def run_storm(options):
     """Returns whether the cluster came through."""
     faults.prepare_network()
-    cases, began = make_cases(-(-options.requests // REPEATS), options.seed), time.monotonic()
+    is_auto, began = options.placement == "auto", time.monotonic()
+    cases = make_cases(-(-options.requests // REPEATS), options.seed, long_prefixes=is_auto)
     with tempfile.TemporaryDirectory() as folder:
-        model = save_tiny_model(Path(folder))
+        model = save_tiny_model(Path(folder), **AUTO_MODEL if is_auto else {})
         shared = {"engine": options.engine, "block_size": BLOCK, "step_tokens": 128, "threads": 1}
         async with _serving(model, prefill=0, kv_cache="64MiB", **shared) as (_, calm):
             expected = {case: (await calm.answer(case))[0] for case in cases}
         print(f"{len(cases)} different requests were answered one at a time by one worker", flush=True)
 
-        settings = {"prefill": 2, "decode": 2, "kv_cache": 96 * BLOCK * TOKEN_BYTES, "transport": options.transport}
-        settings |= {"placement": "split", "hang_seconds": HANG_SECONDS, "lease_seconds": 3}
+        settings = {"placement": options.placement, "transport": options.transport}
+        settings |= AUTO_SETTINGS if is_auto else SPLIT_SETTINGS
+        settings |= {"hang_seconds": HANG_SECONDS, "lease_seconds": 3}
         settings |= {"kv_interface": f"{faults.KV_HOST}/32"} if options.transport != "ray" else {}
-        over_nixl = options.transport == "nixl"
-        env = faults.UCX_OVER_TCP if over_nixl else {}
-        async with _serving(model, env=env, **shared | settings) as (served, clients):
-            storm = _Storm(served, clients, expected, options.seed, over_nixl)
+        env = faults.UCX_OVER_TCP if options.transport == "nixl" else {}
+        async with (
+            _serving(model, env=env, **shared | settings) as (served, clients),
+            contextlib.aclosing(Admin(served.address)) as admin,
+        ):
+            storm = _Storm(served, clients, admin, expected, options)
             try:
                 await storm.blow(options.requests)
             finally:
@@ -74,12 +98,15 @@ async def _serving(model, **settings):
 
 
 class _Storm:
-    def __init__(self, served, clients, expected, seed, over_nixl):
+    def __init__(self, served, clients, admin, expected, options):
         self._served = served
         self._clients = clients
         self._expected = expected
-        self._rng = random.Random(seed)
-        self._over_nixl = over_nixl
+        self._admin = admin
+        self._rng = random.Random(options.seed)
+        self._placement = options.placement
+        self._over_nixl = options.transport == "nixl"
+        self._routers = {}  # by request
         self._counts = Counter()
         self._slowest_notice = 0.0
         self._ended = False
@@ -90,30 +117,40 @@ class _Storm:
         groups = itertools.cycle([NIXL_FAULTS, FAULTS] if self._over_nixl else [FAULTS])  # so a short run has NIXL's
         rounds = itertools.chain.from_iterable(self._rng.sample(group, len(group)) for group in groups)
         at_start = faults.ucx_bytes()  # the test of the link has used it
-        for start, strikes in zip(range(0, requests, ROUND), rounds, strict=False):
-            await self._round(cases[start : start + ROUND], strikes)
+        commands = itertools.cycle(COMMANDS if self._placement == "auto" else [None])
+        for start, strikes, command in zip(range(0, requests, ROUND), rounds, commands, strict=False):
+            await self._round(cases[start : start + ROUND], strikes, command)
         if self._over_nixl:
             self._counts["bytes through UCX"] = faults.ucx_bytes() - at_start
-        await eventually(lambda: self._ready(least=4), HUNG_AFTER_SECONDS)
+        await eventually(lambda: self._ready(least=WORKERS), HUNG_AFTER_SECONDS)
         for name, figure in (await holdings(self._clients.grpc)).items():
             self._counts["leaked pages" if "kv_pages_held" in name else "other things held"] += figure
         self._ended = True
 
     def report(self):
-        counts = self._counts
+        counts, by_router = self._counts, Counter(self._routers.values())
+        counts.update({f"requests on record for router {router}": count for router, count in by_router.items()})
+        counts["role moves"] = self._served.output.count("Moved the")
+        counts["role moves for the traffic"] = self._served.output.count(TRAFFIC_MOVE)
         for name in [*sorted(counts.keys() - FAILURES), *FAILURES]:
             print(f"{counts[name]:8,}  {name}")
         print(f"The router had logged each killed worker within {self._slowest_notice:.2f} s")
         prompt = self._slowest_notice < HANG_SECONDS / 4  # sooner than silence could tell; the log adds its own delay
+        untested = [name for name in EXERCISED[self._placement] if not counts[name]]
+        if len(by_router) < self._served.settings.get("routers", 1):
+            untested.append("requests on every router")
         # A transport that had fallen back to gRPC would pass all else. A page for each request is far less than is due.
-        used_nixl = counts["bytes through UCX"] >= counts["requests"] * BLOCK * TOKEN_BYTES
-        tested = counts["streams moved"] > 0 and (used_nixl or not self._over_nixl)
-        return self._ended and prompt and tested and not any(counts[name] for name in FAILURES)
+        if self._over_nixl and counts["bytes through UCX"] < counts["requests"] * BLOCK * TOKEN_BYTES:
+            untested.append("KV through UCX")
+        if untested:
+            print(f"The run proves too little, since it lacked: {', '.join(untested)}")
+        return self._ended and prompt and not untested and not any(counts[name] for name in FAILURES)
 
-    async def _round(self, cases, strikes):
+    async def _round(self, cases, strikes, command):
         began, rng = time.monotonic(), self._rng
-        workers = await eventually(lambda: self._ready(least=3), HUNG_AFTER_SECONDS)
-        targets = [self._target(whom, workers, rng.random()) for _, whom in strikes]
+        taken = sum(whom != "Redis" for _, whom in strikes) + (command == "drain")
+        untouched = await eventually(lambda: self._ready(least=max(3, taken + 1)), HUNG_AFTER_SECONDS)
+        targets = [self._take_target(whom, untouched, rng.random()) for _, whom in strikes]
         seconds = rng.choice([1, HANG_SECONDS / 2, HANG_SECONDS / 2, HANG_SECONDS + 2])  # unnoticed, moved, replaced
         waiting = [(case, rng.randint(1, 20) if rng.random() < 0.08 else None) for case in cases]
 
@@ -127,15 +164,49 @@ class _Storm:
             for (fault, whom), target in zip(strikes, targets, strict=True):
                 logged = len(self._served.output)
                 in_force.enter_context(fault(target))
-                self._counts[f"faults: {whom} {fault.__name__.replace('_', ' ')}"] += 1
+                self._counts[f"faults: {target.name.split()[0]} {fault.__name__.replace('_', ' ')}"] += 1
                 if fault is faults.killed and whom != "Redis":
                     await self._time_notice(target.name, logged)
-            await asyncio.wait([traffic], timeout=seconds)
+            operating = asyncio.create_task(self._operate(command, untouched[0].id))
+            await asyncio.wait([traffic, operating], timeout=seconds)
             if seconds > HANG_SECONDS and (faults.paused, "decode") in strikes:
                 await eventually(lambda: not targets[0].process.is_running(), HUNG_AFTER_SECONDS)
-        await traffic
-        what = ", ".join(f"{t.name} {fault.__name__}" for (fault, _), t in zip(strikes, targets, strict=True))
+        await asyncio.gather(traffic, operating)
+        with contextlib.suppress(KvbatonError):  # the records are in Redis, which may be down
+            self._routers |= await self._admin.routers_by_request()
+        what = [f"{t.name} {fault.__name__}" for (fault, _), t in zip(strikes, targets, strict=True)]
+        what = ", ".join(filter(None, [*what, command]))
         print(f"{self._counts['requests']:6} requests  {time.monotonic() - began:5.1f} s  {what}", flush=True)
+
+    async def _operate(self, command, healthy_worker_id):
+        scales = {
+            # A ratio that does not suit the traffic, which the cluster is then free to put right.
+            "skew": [{"prefill": 1, "decode": WORKERS - 1}, {"workers": WORKERS}],
+            "grow": [{"workers": WORKERS + 1}],
+            "shrink": [{"workers": WORKERS}],
+        }
+        moves = self._served.output.count(TRAFFIC_MOVE)
+        try:
+            async with asyncio.timeout(HUNG_AFTER_SECONDS):
+                for sizes in scales.get(command, ()):
+                    await self._admin.scale(**sizes)
+                    self._counts["scales"] += 1
+                if command == "skew":
+                    await asyncio.gather(*(self._surge(moves) for _ in range(3)))
+                if command == "drain":
+                    await self._admin.drain(healthy_worker_id)
+                    self._counts["drains"] += 1
+        except (KvbatonError, TimeoutError) as error:
+            self._counts["failed commands"] += 1
+            print(f"{error!r} for {command}")
+
+    async def _surge(self, moves):
+        """Sends new documents until roles move. On a fast machine, one round is too little prefill to move any."""
+        deadline = time.monotonic() + SURGE_SECONDS
+        while self._served.output.count(TRAFFIC_MOVE) == moves and time.monotonic() < deadline:
+            self._counts["extra prompts, sent to move roles"] += 1
+            prompt = prompt_of(1000, self._counts["extra prompts, sent to move roles"])
+            await self._clients.grpc.generate(prompt, max_tokens=1).result()
 
     async def _ask(self, case, leave_after):
         counts, expected = self._counts, self._expected[case]
@@ -154,6 +225,9 @@ class _Storm:
         if timings:
             counts["streams moved"] += bool(timings["migrations"])
             counts["streams that recomputed KV"] += bool(timings["recomputed_n"])
+            counts["placed split" if timings["placement"] == "split" else "placed whole"] += 1
+            counts["placed whole by forecast"] += timings["placement_reason"] in FORECAST_REASONS
+            counts["tokens fetched"] += timings["fetched_n"]
 
     async def _ready(self, least):
         """The workers, when there are that many and Redis knows them."""
@@ -169,13 +243,15 @@ class _Storm:
         await asyncio.sleep(0.3)  # a replacement needs the cores
         return None
 
-    def _target(self, whom, workers, draw):
+    def _take_target(self, whom, workers, draw):
+        """Removes a worker that it picks from `workers`. If the pool has none left, it picks from the other."""
         if whom == "Redis":
             (redis,) = (each for each in self._served.descendants() if _is_redis(each))
             return faults.Target("Redis", redis)
-        pool = [worker for worker in workers if worker.role == whom]
-        worker = pool[int(draw * len(pool))]
-        return faults.Target(f"{whom} {worker.id}", psutil.Process(worker.pid), (worker.address, worker.kv_address))
+        pool = [worker for worker in workers if worker.role == whom] or workers
+        workers.remove(worker := pool[int(draw * len(pool))])
+        addresses = worker.address, worker.kv_address
+        return faults.Target(f"{worker.role} {worker.id}", psutil.Process(worker.pid), addresses)
 
     async def _time_notice(self, name, logged):
         began = time.monotonic()

@@ -43,7 +43,7 @@ class Served:
 
     @property
     def output(self):
-        return os.pread(self._log.fileno(), 1 << 20, 0).decode()
+        return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0).decode(errors="replace")
 
     def wait_for(self, pattern):
         deadline = time.monotonic() + 540

@@ -60,7 +60,13 @@ class Host:
         for folder in (self.home, self.tmp):
             folder.mkdir(parents=True)
 
+    @property
+    def is_on(self):
+        return self._process is not None and self._process.poll() is None
+
     def power_on(self):
+        if self.is_on:
+            return
         # It waits for its cables, and ends when the test's process does. Unlike sh, bash reaps orphans meanwhile.
         unshare = ["unshare", "--net", "--mount", "--uts", "--ipc", "--pid", "--fork", "--mount-proc", "--kill-child"]
         self._process = subprocess.Popen([*unshare, "bash", "-ec", self._boot_script()], stdin=subprocess.PIPE)
@@ -82,7 +88,7 @@ class Host:
 
     def power_off(self):
         """The cables go first, so that no peer is told."""
-        if self._process and self._process.poll() is None:
+        if self.is_on:
             for interface in NETWORKS:
                 run("ip", "link", "delete", self._cable(interface))
             self._init.kill()

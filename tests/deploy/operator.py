@@ -6,8 +6,15 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from contextlib import contextmanager
 from pathlib import Path
 
+import grpc
+
+from kvbaton_core.rpc.network import CHANNEL_OPTIONS
+from kvbaton_core.rpc.secret import ADMIN_HEADER, derive
+from kvbaton_core.stubs.admin_pb2 import PinRequest
+from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
 from tests.support import mock_hub
 from tests.support.checkout import copy_checkout
 from tests.support.programs import run_kvbaton
@@ -21,6 +28,8 @@ class Operator:
         self.address = f"{head.address}:50051"
         self.transcript = ""
         self._head = head
+        self._hosts = [head, *workers]
+        self._serving = None  # the text of the settings that the cluster runs
         self._env = {"HOME": str(self.home), "TMPDIR": str(self.home), "RAY_AUTH_TOKEN": ""}
         self._env["RAY_USAGE_STATS_ENABLED"] = "0"
         self.edit("deploy/cluster.yaml", "YOUR_HEAD_HOST", head.address)
@@ -30,7 +39,8 @@ class Operator:
         self.edit("deploy/cluster.yaml", "YOUR_USER", "root")
         self.edit("deploy/cluster.yaml", "~/.ssh/YOUR_KEY", str(lab.key))
         self.edit("deploy/settings.yaml", r"(?m)^model: \S+", f"model: {mock_hub.NAME}")
-        self.edit("deploy/settings.yaml", "placement: auto", "placement: split")
+        self._settings = self.checkout / "deploy/settings.yaml"
+        self._shipped_settings = self._settings.read_text()
 
     @property
     def secret(self):
@@ -44,6 +54,38 @@ class Operator:
         text, count = re.subn(pattern, replacement, (self.checkout / name).read_text())
         assert count == 1, pattern
         (self.checkout / name).write_text(text)
+
+    def write_settings(self, changes):
+        """Writes the shipped settings, with each pattern in `changes` replaced."""
+        self._settings.write_text(self._shipped_settings)
+        for pattern, replacement in changes.items():
+            self.edit("deploy/settings.yaml", pattern, replacement)
+
+    def ensure_down(self):
+        """Leaves every host on, and no cluster serving."""
+        for host in self._hosts:
+            host.power_on()
+        if self._serving:
+            assert self.ray("down").returncode == 0
+
+    def ensure_up(self, changes=None):
+        """Leaves a cluster serving: any, or with `changes` given, one with just those and with all its hosts."""
+        if self._serving and changes is None:
+            return
+        self.write_settings(changes or {})
+        if self._serving != self._settings.read_text() or not all(host.is_on for host in self._hosts):
+            self.ensure_down()
+            assert self.ray("up").returncode == 0
+
+    @contextmanager
+    def pinned(self, placement, address=None):
+        """Holds one router to a placement mode, as `kvbaton sweep` does."""
+        with grpc.insecure_channel(address or self.address, CHANNEL_OPTIONS) as channel:
+            metadata = [(ADMIN_HEADER, derive(self.secret, "admin"))]
+            call = AdminStub(channel).Pin(PinRequest(placement=placement), metadata=metadata)
+            next(call)
+            yield
+            assert not call.done()
 
     def reboot(self):
         """Which empties /tmp, where Ray keeps its record of the cluster."""
@@ -65,6 +107,8 @@ class Operator:
         )
         print(done.stdout)
         self.transcript += done.stdout
+        if done.returncode == 0 and verb != "exec":
+            self._serving = self._settings.read_text() if verb == "up" else None
         return done
 
     def kvbaton(self, *arguments, env=None):

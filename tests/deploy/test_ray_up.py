@@ -1,6 +1,10 @@
-"""The life of one deployment on three hosts, from `ray up` to `ray down`. Each test starts where the last one ended."""
+"""A deployment on three hosts, from `ray up` to `ray down`. It runs the shipped `placement: auto`, unless pinned.
+
+Each test asks for the state that it needs. In this file's order, none of them costs a restart.
+"""
 
 import os
+import re
 import sys
 
 import grpc
@@ -11,7 +15,7 @@ from redis import AuthenticationError, Redis
 from kvbaton import Client
 from kvbaton_core.rpc.network import CHANNEL_OPTIONS
 from kvbaton_core.rpc.secret import derive
-from tests.deploy.hosts import OUTSIDE, Lab
+from tests.deploy.hosts import NETWORKS, OUTSIDE, Lab
 from tests.deploy.operator import Operator, lend_packages
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.mock_hub import NAME, MockHub
@@ -30,6 +34,13 @@ INTERNAL_CALLS = [  # one for each kind of server on a host
     "/ray.rpc.CoreWorkerService/GetCoreWorkerStats",
     "/ray.rpc.RayletDriver/ClusterInfo",
 ]
+AS_SHIPPED = {}
+ROLLED_OUT = {
+    "routers: 1": "routers: 2",
+    "transport: auto": "transport: ray",
+    r"# prefill_hosts: .*": f"prefill_hosts: [{NETWORKS['eth0']}.2]",
+    r"# decode_hosts: .*": "decode_hosts: [host3]",
+}
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +84,13 @@ def operator(lab, hosts):
 
 
 @pytest.fixture
+def running(operator):
+    operator.ensure_up()
+
+
+@pytest.fixture
 def client(operator):
+    operator.ensure_up(AS_SHIPPED)
     with Client(operator.address, api_key=operator.api_key) as client:
         yield client
 
@@ -81,6 +98,14 @@ def client(operator):
 def processes(client):
     status = client.status()
     return [process for process in status["routers"] + status["workers"] if process["state"] == "ready"]
+
+
+def router_hosts(client):
+    return sorted(router["host"] for router in client.status()["routers"])
+
+
+def reasons(traffic):
+    return {timings.placement_reason for timings in traffic.timings}
 
 
 def assert_split_over_two_hosts(client, reference, transport):
@@ -95,6 +120,7 @@ def assert_split_over_two_hosts(client, reference, transport):
 
 
 def test_a_host_that_is_down_fails_ray_up_by_name(operator, hosts):
+    operator.ensure_down()
     hosts[2].power_off()
     done = operator.ray("up")
     hosts[2].power_on()
@@ -103,20 +129,24 @@ def test_a_host_that_is_down_fails_ray_up_by_name(operator, hosts):
 
 
 def test_ray_up_returns_when_the_cluster_serves(operator, hosts, hub, reference):
+    operator.ensure_down()
+    operator.write_settings(AS_SHIPPED)
     done = operator.ray("up")
     assert done.returncode == 0
     assert f"gRPC    {operator.address}" in done.stdout
     assert sorted(hub.downloads) == [host.address for host in hosts[1:]]  # once each, and the router needs none
 
-    chat = operator.kvbaton(
-        "chat", "--max-tokens", 5, "Why is the sky blue? " * 3, env={"KVBATON_API_KEY": operator.api_key}
-    )
-    assert (chat.returncode, "| transfer " in chat.stderr) == (0, True)
     with Client(operator.address, api_key=operator.api_key) as client:
-        assert_split_over_two_hosts(client, reference, "grpc")
+        assert client.status()["placement"] == "auto"
+        with operator.pinned("split"):
+            chat = operator.kvbaton(
+                "chat", "--max-tokens", 5, "Why is the sky blue? " * 3, env={"KVBATON_API_KEY": operator.api_key}
+            )
+            assert (chat.returncode, "| transfer " in chat.stderr) == (0, True)
+            assert_split_over_two_hosts(client, reference, "grpc")
 
 
-def test_nothing_is_open_without_the_key_or_the_secret(operator, hosts, tmp_path):
+def test_nothing_is_open_without_the_key_or_the_secret(operator, hosts, running, tmp_path):
     stranger = {"HOME": str(tmp_path)}
     assert "needs an API key" in operator.kvbaton("chat", "hi").stderr
     assert "the API key is wrong" in operator.kvbaton("chat", "hi", "--api-key", "guess").stderr
@@ -130,7 +160,7 @@ def test_nothing_is_open_without_the_key_or_the_secret(operator, hosts, tmp_path
         redis.keys()
 
 
-def test_every_other_port_of_every_host_wants_the_secret(hosts):
+def test_every_other_port_of_every_host_wants_the_secret(hosts, running):
     for host in hosts:
         for port, program in host.listeners().items():
             if program == "ray::RuntimeEnv":
@@ -141,20 +171,23 @@ def test_every_other_port_of_every_host_wants_the_secret(hosts):
                 assert codes - {grpc.StatusCode.UNIMPLEMENTED} == {grpc.StatusCode.UNAUTHENTICATED}, (port, program)
 
 
-def test_the_ratio_changes_under_traffic_and_no_model_is_loaded_again(operator, client, reference):
+@pytest.mark.parametrize("placement", ["auto", "split"])
+def test_the_ratio_changes_under_traffic_and_no_model_is_loaded_again(operator, client, reference, placement):
     pids = sorted((process["host"], process["pid"]) for process in processes(client))
-    with Traffic(client, reference):
+    with operator.pinned(placement), Traffic(client, reference) as traffic:
         for prefill, decode in ((0, 2), (1, 1)):
             assert operator.kvbaton("scale", "--prefill", prefill, "--decode", decode).returncode == 0
             roles = sorted(worker["role"] for worker in client.status()["workers"])
             assert roles == ["decode"] * decode + ["prefill"] * prefill
     assert sorted((process["host"], process["pid"]) for process in processes(client)) == pids
+    assert ("setting" in reasons(traffic)) == (placement == "split")  # `auto` had the workers' rates to forecast by
 
 
 def test_a_refused_rollout_leaves_the_head_as_it_was(operator, hosts):
+    operator.ensure_up(AS_SHIPPED)
     files = [hosts[0].home / name for name in (".kvbaton/src/settings.yaml", "ray_bootstrap_config.yaml")]
     before = [file.read_text() for file in files]
-    operator.edit("deploy/settings.yaml", "routers: 1", "routers: 2")
+    operator.write_settings({"routers: 1": "routers: 2"})
     operator.edit("deploy/cluster.yaml", f", {hosts[2].address}]", "]  # one fewer")
     done = operator.ray("up", "--no-restart")
     operator.edit("deploy/cluster.yaml", "]  # one fewer", f", {hosts[2].address}]")
@@ -162,24 +195,22 @@ def test_a_refused_rollout_leaves_the_head_as_it_was(operator, hosts):
     assert [file.read_text() for file in files] == before
 
 
-def test_a_rollout_of_new_code_and_settings_fails_no_request(operator, client, hosts, hub, reference):
+def test_a_rollout_of_new_code_and_settings_fails_no_request(operator, client, hub, reference):
     before = {process["version"].rpartition(".")[0] for process in processes(client)}
-    operator.edit(
-        "router/api/status.py", '"model": dispatcher.model.name,', '"model": dispatcher.model.name, "new": True,'
-    )
-    operator.edit("deploy/settings.yaml", "transport: auto", "transport: ray")
-    operator.edit("deploy/settings.yaml", r"# decode_hosts: .*", "decode_hosts: [host3]")
-    operator.edit("deploy/settings.yaml", r"# prefill_hosts: .*", f"prefill_hosts: [{hosts[1].address}]")
+    operator.edit("router/api/status.py", '"serving":', '"new": True, "serving":')
+    operator.write_settings(ROLLED_OUT)
     operator.reboot()
     with Traffic(client, reference):
         assert operator.ray("up", "--no-restart").returncode == 0
     (after,) = {process["version"].rpartition(".")[0] for process in processes(client)}
     assert (after in before, client.status()["new"], len(hub.downloads)) == (False, True, 2)
-    soon(lambda: sorted(router["host"] for router in client.status()["routers"]) == ["host1", "host2"], 60)
-    assert_split_over_two_hosts(client, reference, "ray")
+    soon(lambda: router_hosts(client) == ["host1", "host2"], 60)
+    with operator.pinned("split"):
+        assert_split_over_two_hosts(client, reference, "ray")
 
 
 def test_a_second_cluster_on_the_same_ray_sends_its_kv_over_the_interface_it_is_given(operator, hosts, reference):
+    operator.ensure_up(ROLLED_OUT)
     settings = f"{{cluster: second, model: {NAME}, kv_interface: kv0, redis_port: 6382, host: 0.0.0.0, "
     settings += "grpc_port: 50052, http_port: 8001, allow_anonymous: true, ray_address: auto, placement: split}"
     (hosts[0].home / "second.yaml").write_text(settings)
@@ -191,14 +222,23 @@ def test_a_second_cluster_on_the_same_ray_sends_its_kv_over_the_interface_it_is_
     assert operator.ray("exec", "kvbaton stop --config second.yaml").returncode == 0
 
 
-def test_the_cluster_serves_on_without_its_only_decode_host(client, hosts, reference):
-    with Traffic(client, reference) as traffic:
-        hosts[2].power_off()
-    assert traffic.timings[-1].placement == "colocated"
-    soon(lambda: any("decode" in event["text"] and "died" in event["text"] for event in client.status()["events"]), 120)
+def test_the_cluster_serves_on_without_its_only_decode_host(operator, hosts, reference):
+    operator.ensure_up(ROLLED_OUT)
+    second_router, key = f"{hosts[1].address}:50051", operator.api_key
+    with Client(operator.address, api_key=key) as client, Client(second_router, api_key=key) as second:
+        soon(lambda: router_hosts(client) == ["host1", "host2"], 60)
+        with (
+            operator.pinned("split", second_router),
+            Traffic(client, reference, streams=1) as auto,
+            Traffic(second, reference, streams=1) as split,
+        ):
+            hosts[2].power_off()
+        assert [traffic.timings[-1].placement for traffic in (auto, split)] == ["colocated"] * 2
+        assert ["setting" in reasons(traffic) for traffic in (auto, split)] == [False, True]
+        soon(lambda: any(re.search("decode .* died", event["text"]) for event in client.status()["events"]), 120)
 
 
-def test_no_secret_is_in_a_log_or_a_command_line(operator, hosts):
+def test_no_secret_is_in_a_log_or_a_command_line(operator, hosts, running):
     secrets = [operator.secret, operator.api_key, HUB_TOKEN]
     secrets += [derive(operator.secret, purpose) for purpose in ("admin", "redis", "workers")]
     logs = [path for host in hosts for path in host.tmp.glob("ray/session_2*/logs/**/*") if path.is_file()]
@@ -208,7 +248,7 @@ def test_no_secret_is_in_a_log_or_a_command_line(operator, hosts):
     assert [secret for secret in secrets if any(secret in text for text in texts)] == []
 
 
-def test_ray_down_leaves_nothing_on_any_host(operator, hosts):
+def test_ray_down_leaves_nothing_on_any_host(operator, hosts, running):
     hosts[2].power_on()
     assert all(any("ray::" in line for line in host.processes()) for host in hosts[:2])
     assert operator.ray("down").returncode == 0

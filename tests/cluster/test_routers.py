@@ -33,13 +33,13 @@ async def test_a_router_steers_round_the_load_that_another_has_booked(start_clus
         await cluster.index_catches_up()
         answer, busy = await held_request(cluster.client, cluster.workers, prompt_of(40, "warm") + prompt_of(500, 1))
         seen = second.dispatcher.model.directory.workers[warm]
-        await eventually(lambda: sum(seen.loads) > 0)
+        await eventually(lambda: seen.others_prefill_load + seen.others_decode_load > 0)
         assert (busy.id, await worker_for_warm_prompt() == warm) == (warm, False)
         assert sorted(router["active_requests"] for router in (await client.status())["routers"]) == [0, 1]
 
         busy.gate.allow()
         await answer
-        await eventually(lambda: sum(seen.loads) == 0)
+        await eventually(lambda: seen.others_prefill_load + seen.others_decode_load == 0)
 
 
 @pytest.mark.parametrize("in_time", [True, False])

@@ -16,7 +16,7 @@ from torch import from_numpy
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.hashing import cache_root
-from router.workers.state import PromptBlocks
+from router.workers.state import PromptBlocks, candidates_for
 from tests.support.decisions import label_shares
 from tests.support.engines import BLOCK, GREEDY, PAGES, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
 from tests.support.models import EOS
@@ -230,8 +230,9 @@ async def test_a_router_with_another_hash_seed_finds_the_cache(served, client, s
     prompt = prompt_of(10 * B + 1, "hash seed")
     cold = await other.client.generate(prompt, max_tokens=2, **GREEDY).result()
 
-    view, root = other.dispatcher.model.directory, cache_root(Checkpoint.open(served.model).weights_hash)
-    await eventually(lambda: {c.uncached_tokens for c in view.candidates(PromptBlocks(prompt, root), 2)} == {1})
+    workers = other.dispatcher.model.directory.usable()
+    blocks = PromptBlocks(prompt, cache_root(Checkpoint.open(served.model).weights_hash))
+    await eventually(lambda: {each.uncached_tokens for each in candidates_for(blocks, 2, workers)} == {1})
     warm = await other.client.generate(prompt, max_tokens=2, **GREEDY).result()
     assert (cold.usage.cached_tokens, warm.usage.cached_tokens) == (0, 10 * B)
 

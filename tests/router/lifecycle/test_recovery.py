@@ -113,7 +113,7 @@ async def test_a_worker_lost_during_a_prefix_fetch_costs_no_token(start_cluster,
     cluster = await start_cluster("prefill", "decode", **AUTO)
     holder, fetcher = cluster.workers
     await fetcher.link.measure(holder.record)
-    await eventually(lambda: cluster.dispatcher.directory.workers[fetcher.id].record.link_bytes_per_second)
+    await eventually(lambda: cluster.dispatcher.model.directory.workers[fetcher.id].record.link_bytes_per_second)
     prefix = prompt_of(20 * B, "fetched")
     await cluster.client.generate([*prefix, 1], max_tokens=1).result()  # which runs in the prefill pool
     await cluster.index_catches_up()

@@ -197,14 +197,14 @@ async def test_three_choices_share_one_prefill(client, only_engine, engine_name)
     assert growth(before, after, "decode", "prompt_tokens_computed") == 0
 
 
-async def test_a_schema_and_a_forced_call_hold_across_the_handoff_at_every_door(client):
+async def test_a_schema_and_a_forced_call_hold_across_the_handoff_in_every_api(served, client):
     schema = {"type": "object", "properties": {"id": {"type": "string", "pattern": "^[a-f]{6}$"}}, "required": ["id"]}
     messages, sampling = [{"role": "user", "content": "hi"}], {"seed": 4, "temperature": 1.5}
     answer = await client.chat(messages, json_schema=schema, **sampling).result()
     jsonschema.validate(json.loads(answer.text), schema)
 
     status = await client.status()
-    url = f"http://{status['routers'][0]['http']}"
+    url = f"http://{served.http_address}"
     with ollama.Client(url, trust_env=False) as theirs:
         assert theirs.chat(status["model"], messages, format=schema, options=sampling).message.content == answer.text
     with openai.OpenAI(

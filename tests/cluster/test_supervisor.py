@@ -53,6 +53,12 @@ def ready(client, kind="workers"):
         return None
 
 
+def only_router(client):
+    """Waits for the record of any killed router to expire."""
+    (router,) = soon(lambda: len(routers := ready(client, "routers") or {}) == 1 and routers, SECONDS).values()
+    return router
+
+
 def roles(client):
     return sorted(worker["role"] for worker in (ready(client) or {}).values())
 
@@ -70,7 +76,7 @@ def set_pools(served, client, prefill, decode):
 def test_a_killed_worker_and_a_killed_router_are_replaced_on_the_same_ports(served, client, reference):
     set_pools(served, client, prefill=1, decode=2)
     worker = next(worker for worker in ready(client).values() if worker["role"] == "decode")
-    (router,) = ready(client, "routers").values()
+    router = only_router(client)
     os.kill(worker["pid"], signal.SIGKILL)
     served.wait_for(f"decode worker {worker['id']} died")
     assert client.generate([1, 2, 3], max_tokens=8, **GREEDY).result().choices[0].token_ids == reference.greedy(
@@ -108,6 +114,11 @@ def test_scaling_moves_a_worker_and_a_restarted_supervisor_remembers(served, cli
         soon(lambda: "The supervisor restarted" in [event["text"] for event in client.status()["events"]], SECONDS)
     assert (ready(client).keys(), roles(client)) == (before, ["decode", "prefill", "prefill"])
     assert client.status()["pools"] == {"prefill": 2, "decode": 1}
+
+    router = only_router(client)  # which this supervisor did not start
+    os.kill(router["pid"], signal.SIGKILL)
+    served.wait_for(rf"(?s)router {router['id']} died.*Started the router")
+    soon(lambda: ready(client), SECONDS)  # on the same port
 
 
 def test_a_drained_worker_is_replaced_unless_its_pool_is_to_shrink(served, client, reference):

@@ -140,10 +140,13 @@ class Actions:
 
         await run_all([wait_for(router) for router in self._processes.ready("router")])
 
+    def remember_router_ports(self) -> None:
+        """Notes the ports of adopted routers, so that their replacements listen on the same."""
+        self._ports |= {router.host_id: _ports_of(router) for router in self._processes.ready("router")}
+
     async def start_router(self, replacing: Process | None = None) -> None:
         """Starts a router on the host of the one it replaces, or else the one with the fewest, preferring the head."""
         routers = self._processes.ready("router")
-        self._ports |= {router.host_id: _ports_of(router) for router in routers}
         count = Counter(router.host_id for router in routers if router is not replacing)
         host = min(
             suitable_hosts(self._release, self.hosts, "router"),

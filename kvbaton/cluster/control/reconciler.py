@@ -57,6 +57,7 @@ class Reconciler:
         async with self._pool_loop.lock:
             async with self._router_loop.lock:
                 await self._processes.adopt()
+                self._actions.remember_router_ports()
                 for loop in (self._pool_loop.run(), self._router_loop.run(), self._keep_routers_informed()):
                     self._tasks.start(loop)
                 await self._refresh_hosts()

@@ -47,7 +47,7 @@ class Attempt:
                 raise WorkerLostError(worker.record, "it does not answer")
 
     def start(self) -> None:
-        self.started = True
+        self.started = not self.events.closed  # the worker may have gone since it was booked
         if self.placement.is_split:
             self._prefill_call = asyncio.create_task(self._relay_prefill())
         else:

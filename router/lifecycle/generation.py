@@ -55,13 +55,14 @@ class Generation:
                     await self._wait_for_workers()  # before the lock, so that those behind it wait for one together
                     await held_until_progress.enter_async_context(self._model.last_tries)
                 candidates = await self._wait_for_workers()
-                generated = [len(tokens) for tokens in self._output.unfinished().values()]
+                unfinished = self._output.unfinished().values()
+                generated = [len(tokens) for tokens in unfinished] if self._output.token_count else []
                 with self._retries.place_again(self._model.load, self.request, candidates, generated) as booking:
                     await self._attempt(booking, held_until_progress)
 
     async def admit(self, tenant: str, queue_timeout: float) -> Booking[WorkerState]:
         """Waits in the queue, and returns the request's booking. Raises `KvbatonError` if it is refused."""
-        result: asyncio.Future[Booking[WorkerState] | KvbatonError] = asyncio.Future()
+        result: asyncio.Future[Booking[WorkerState] | Exception] = asyncio.Future()
         entry = QueueEntry(self.request, tenant, queue_timeout, self._candidates, result.set_result)
         self._model.queue.submit(entry)
         try:
@@ -74,7 +75,7 @@ class Generation:
             raise
         finally:
             self._timeline.queued(entry.waited_seconds, entry.waited_for)
-        if isinstance(admitted, KvbatonError):
+        if isinstance(admitted, Exception):
             raise admitted
         return admitted
 

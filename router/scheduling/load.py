@@ -66,7 +66,7 @@ class Booking(Generic[W_co]):
     def __init__(
         self, cluster: ClusterLoad[W_co], request: RequestShape, placement: Placement, generated: Sequence[int] = ()
     ) -> None:
-        """`generated` is for a request that carries on elsewhere: the length of each choice that has not ended."""
+        """`generated` is for a request that has had a token: the length of each choice that has not ended."""
         self.placement = placement
         self.prefill = cluster.workers[placement.prefill.id]
         self.decode = cluster.workers[placement.decode.id]

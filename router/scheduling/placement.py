@@ -26,10 +26,10 @@ class NoCapacity(NamedTuple):
 
 
 def try_place(
-    cluster: ClusterLoad[W_co], request: RequestShape, candidates: list[Candidate], reserved: Collection[str] = ()
+    cluster: ClusterLoad[W_co], request: RequestShape, candidates: list[Candidate], held: Collection[str] = ()
 ) -> Booking[W_co] | NoCapacity:
-    """Books the best placement that has capacity, or says what is lacking. `reserved` workers take no new stream."""
-    found = _Search(cluster, request, reserved).best(candidates)
+    """Books the best placement that has capacity, or says what is lacking. `held` workers take no new stream."""
+    found = _Search(cluster, request, held).best(candidates)
     return Booking(cluster, request, found) if isinstance(found, Placement) else found
 
 
@@ -39,7 +39,7 @@ class _Search:
 
     cluster: ClusterLoad[WorkerLoad]
     request: RequestShape
-    reserved: Collection[str]
+    held: Collection[str]
 
     def best(self, candidates: list[Candidate]) -> Placement | NoCapacity:
         if not any(each.fits_answer for each in candidates):
@@ -90,7 +90,7 @@ class _Search:
         return self.request.priority and self.cluster.priority_requests < _PRIORITY_REQUESTS
 
     def _can_decode(self, candidate: Candidate) -> bool:
-        if not candidate.fits_answer or candidate.id in self.reserved:
+        if not candidate.fits_answer or candidate.id in self.held:
             return False
         worker = self.cluster.workers[candidate.id]
         return not worker.kv_load or (self._has_pages(worker, candidate) and self._has_step_time(worker))

@@ -2,18 +2,17 @@
 
 Within a tenant, requests go in order of arrival whatever their size. Among tenants, the next is the one that will then
 have been served the fewest tokens, and a tenant earns no credit by staying away. A request that lacks decode capacity
-reserves one worker, and other tenants may pass it on their way to the rest.
+holds one worker, and other tenants may pass it on their way to the rest.
 """
 
 import heapq
 import math
-from collections import defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
 
-from kvbaton_core.errors import KvbatonError
 from router.errors import overloaded
 from router.scheduling.interface import Candidate, Clock, RequestShape, Shortage, Timer
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad, answer_tokens
@@ -34,25 +33,19 @@ class QueueEntry(Generic[W]):
     tenant: str
     timeout: float
     candidates: Callable[[], list[Candidate]]
-    on_result: Callable[[Booking[W] | KvbatonError], None]
-    """Called once, with a booking that the callee must release or with the refusal, unless the entry is cancelled."""
+    on_result: Callable[[Booking[W] | Exception], None]
+    """Called once, with a booking that the callee must release or with an error, unless the entry is cancelled."""
     waited_seconds: float = 0
     waited_for: Shortage = ""
     tokens: int = field(init=False)
     key: _QueueKey = field(init=False)
     queued_at: float = 0
     timer: Timer | None = None
-    reserved_a_worker: bool = False
+    held_a_worker: bool = False
 
     def __post_init__(self) -> None:
         self.tokens = len(self.request.prompt) + answer_tokens(self.request)
         self.key = self.tenant, self.request.priority
-
-
-@dataclass(slots=True)
-class _TenantQueue(Generic[W]):
-    entries: deque[QueueEntry[W]] = field(default_factory=deque)
-    tokens: int = 0
 
 
 class _DrainRate:
@@ -80,9 +73,10 @@ class RequestQueue(Generic[W]):
         self.waiting = 0
         self._cluster = cluster
         self._clock = clock
-        self._queues: dict[_QueueKey, _TenantQueue[W]] = {}  # only those that are not empty
-        self._served: dict[_QueueKey, int] = defaultdict(int)
-        self._served_floor = 0  # what the last tenant to be admitted had been served
+        self._queues: dict[_QueueKey, deque[QueueEntry[W]]] = {}  # only those that are not empty
+        self._queued_tokens: Counter[_QueueKey] = Counter()
+        self._served: Counter[_QueueKey] = Counter()
+        self._virtual_time = 0  # as in start-time fair queueing: no tenant counts as served less
         self._rate = _DrainRate()
         self._shortage: Shortage = ""  # what last held up the front of the queue, and so those behind it
         self._woken = False
@@ -90,9 +84,9 @@ class RequestQueue(Generic[W]):
 
     def submit(self, entry: QueueEntry[W]) -> None:
         """Books the request now, queues it, or refuses it because the queue is longer than its timeout."""
-        self._served[entry.key] = max(self._served[entry.key], self._served_floor)
-        if not self._queues and (booking := self._try(entry, set())):
-            self._grant(entry, booking)
+        self._served[entry.key] = max(self._served[entry.key], self._virtual_time)
+        if not self._queues and (result := self._try(entry, set())):
+            self._grant(entry, result)
         elif (seconds := self._expected_wait(entry)) > entry.timeout:
             entry.waited_for = self._shortage
             problem = f"the queue is about {seconds:.1f} s long, and this request may wait {entry.timeout:.3g} s"
@@ -102,7 +96,7 @@ class RequestQueue(Generic[W]):
 
     def cancel(self, entry: QueueEntry[W]) -> None:
         """Takes out an entry that is still waiting."""
-        if entry.reserved_a_worker:  # or a request that never fits could reserve one for good, for free
+        if entry.held_a_worker:  # or a request that never fits could hold one for good, for free
             self._served[entry.key] += entry.tokens
         self._remove(entry)
         self.wake()
@@ -114,21 +108,20 @@ class RequestQueue(Generic[W]):
             self._clock.call_later(0, self._admit_all)
 
     def _enqueue(self, entry: QueueEntry[W]) -> None:
-        queue = self._queues.setdefault(entry.key, _TenantQueue())
-        queue.entries.append(entry)
-        queue.tokens += entry.tokens
+        queue = self._queues.setdefault(entry.key, deque())
+        queue.append(entry)
+        self._queued_tokens[entry.key] += entry.tokens
         self.waiting += 1
         entry.queued_at = self._clock.time()
         if entry.timeout < math.inf:
             entry.timer = self._clock.call_later(entry.timeout, partial(self._time_out, entry))
-        if len(queue.entries) == 1 and len(self._queues) > 1:  # it may pass the other tenants
+        if len(queue) == 1 and len(self._queues) > 1:  # it may pass the other tenants
             self._admit_all()
 
     def _remove(self, entry: QueueEntry[W]) -> None:
-        queue = self._queues[entry.key]
-        queue.entries.remove(entry)
-        queue.tokens -= entry.tokens
-        if not queue.entries:
+        self._queues[entry.key].remove(entry)
+        self._queued_tokens[entry.key] -= entry.tokens
+        if not self._queues[entry.key]:
             del self._queues[entry.key]
         self.waiting -= 1
         entry.waited_seconds, entry.waited_for = self._clock.time() - entry.queued_at, self._shortage
@@ -141,36 +134,34 @@ class RequestQueue(Generic[W]):
             pass
 
     def _admit_next(self) -> bool:
-        """Admits the first request that has capacity, of those at the front. Returns whether there was one."""
-
-        def served_after(key: _QueueKey) -> int:
-            return self._served[key] + self._queues[key].entries[0].tokens
-
-        reserved: set[str] = set()
-        for key in heapq.nsmallest(_TENANTS_TRIED, self._queues, served_after):
-            entry = self._queues[key].entries[0]
-            if booking := self._try(entry, reserved):
+        """Admits the first request that has capacity, of those at the front. Returns whether one has left."""
+        heads, held = [queue[0] for queue in self._queues.values()], set[str]()
+        for entry in heapq.nsmallest(_TENANTS_TRIED, heads, lambda head: self._served[head.key] + head.tokens):
+            if result := self._try(entry, held):
                 self._remove(entry)
                 self._rate.note(entry.tokens, entry.queued_at, self._clock.time())
-                self._grant(entry, booking)
+                self._grant(entry, result)
                 return True
         return False
 
-    def _try(self, entry: QueueEntry[W], reserved: set[str]) -> Booking[W] | None:
-        """Returns the entry's booking. Otherwise adds the worker that it waits for to `reserved`."""
-        result = try_place(self._cluster, entry.request, entry.candidates(), reserved)
+    def _try(self, entry: QueueEntry[W], held: set[str]) -> Booking[W] | Exception | None:
+        """Returns the entry's booking. Otherwise adds the worker that it waits for to `held`."""
+        try:
+            result = try_place(self._cluster, entry.request, entry.candidates(), held)
+        except Exception as error:  # it fails this request, and not whoever woke the queue
+            return error
         if isinstance(result, Booking):
             return result
         self._shortage = result.shortage
         if result.decode_worker:
-            reserved.add(result.decode_worker)
-            entry.reserved_a_worker = True
+            held.add(result.decode_worker)
+            entry.held_a_worker = True
         return None
 
-    def _grant(self, entry: QueueEntry[W], booking: Booking[W]) -> None:
-        self._served_floor = max(self._served_floor, self._served[entry.key])
+    def _grant(self, entry: QueueEntry[W], result: Booking[W] | Exception) -> None:
+        self._virtual_time = max(self._virtual_time, self._served[entry.key])
         self._served[entry.key] += entry.tokens
-        entry.on_result(booking)
+        entry.on_result(result)
 
     def _time_out(self, entry: QueueEntry[W]) -> None:
         self.cancel(entry)
@@ -181,6 +172,5 @@ class RequestQueue(Generic[W]):
 
     def _expected_wait(self, entry: QueueEntry[W]) -> float:
         """Returns the wait behind the tenant's queue. With none it is 0, so a wrong rate keeps nobody out for good."""
-        own_tokens = self._queues[entry.key].tokens if entry.key in self._queues else 0
-        tokens_ahead = sum(min(queue.tokens, own_tokens) for queue in self._queues.values())
+        tokens_ahead = sum(min(self._queued_tokens[key], self._queued_tokens[entry.key]) for key in self._queues)
         return self._rate.seconds_for(tokens_ahead, self._clock.time())

@@ -88,9 +88,9 @@ class RetryState:
     ) -> Booking[W_co]:
         """Books the least loaded workers that have not failed it yet. Having been admitted, it does not queue again."""
         untried = [each for each in candidates if each.id not in self._failed_workers]
-        may_split = self._failures < _SPLIT_FAILURES and not self.on_last_try and not any(generated)
-        among, mode = untried if _any_fits(untried) else candidates, cluster.mode if may_split else "colocated"
-        placement = least_loaded(request.sampling.max_tokens, among, mode)
+        among = untried if _any_fits(untried) else candidates
+        may_split = self._failures < _SPLIT_FAILURES and not self.on_last_try and not generated
+        placement = least_loaded(request.sampling.max_tokens, among, cluster.mode if may_split else "colocated")
         return Booking(cluster, request, placement._replace(reason="recovery"), generated)
 
     def _note_refusal(self, error: WorkerRefusedError) -> None:

@@ -207,10 +207,12 @@ class _Cluster:
         prefill = prefill_pool[turn % len(prefill_pool)]
         return Placement(prefill, decode_pool[turn % len(decode_pool)] if flight.sampling.max_tokens > 1 else prefill)
 
-    def _start(self, flight: _Flight, booking: Booking[SimulatedState] | KvbatonError) -> None:
+    def _start(self, flight: _Flight, booking: Booking[SimulatedState] | Exception) -> None:
         if isinstance(booking, KvbatonError):
             self._end(flight.outcome, "refused by the router's queue")
             return
+        if isinstance(booking, Exception):
+            raise booking
         flight.booking = booking
         flight.outcome.split = booking.placement.is_split
         self._job_count += 1
@@ -228,9 +230,8 @@ class _Cluster:
         flight.booking.release()
         if not flight.retries:
             flight.retries = RetryState(_DEFAULTS["max_tries"], _DEFAULTS["recovery_seconds"], self._clock)
-        flight.retries.note_failure(
-            WorkerRefusedError(flight.booking.decode.record, Refused(flight.job.id, "")), had_job=True
-        )
+        refusal = WorkerRefusedError(flight.booking.decode.record, Refused(flight.job.id, ""))
+        flight.retries.note_failure(refusal, had_job=True)
         self._start(flight, flight.retries.place_again(self._load, flight, self._candidates(flight)))
 
     def _fetch_prefix(self, flight: _Flight, source: SimulatedState, tokens: int) -> None:

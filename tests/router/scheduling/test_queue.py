@@ -142,6 +142,29 @@ def test_a_refused_request_tries_another_pair_and_then_runs_colocated():
     assert tried == [("p", "d2", "recovery"), ("p", "p", "recovery")]
 
 
+def test_once_any_choice_has_had_a_token_a_retry_is_not_split():
+    router, request = Router("p", "d"), shape(100, choices=2)
+    for generated, is_split in (([], True), ([0], False), ([1, 0], False)):
+        with RetryState(3, 1, router.clock).place_again(
+            router.load, request, router.candidates(request), generated
+        ) as it:
+            assert it.placement.is_split == is_split
+
+
+def test_an_error_in_placing_one_request_fails_that_one_alone():
+    router = Router("d")
+    router.submit("running", shape(100), runs_for=1)
+    router.submit("faulty", shape(100), tenant="a").candidates = lambda: 1 / 0
+    router.submit("other", shape(100), tenant="b", runs_for=1)
+    router.clock.run()
+    assert [(at, type(result)) for at, result in router.results.values()] == [
+        (0, Booking),
+        (0, ZeroDivisionError),
+        (1, Booking),
+    ]
+    assert set(router.booked().values()) == {0}
+
+
 def test_a_request_with_no_worker_is_given_up_after_recovery_seconds():
     router = Router("d")
     retries = RetryState(3, 120, router.clock)

@@ -26,7 +26,7 @@ class StepRates:
     per_context_token: float = 0
     """A stream's attention to one earlier token."""
     overlap: float = 0
-    """The arithmetic that a step does for nothing, while it waits for the weights."""
+    """The compute that is hidden behind a step's read of the weights."""
 
     def step(self, prompt_tokens: float, pairs: float, streams: float, context: float) -> float:
         """Returns the time of a step with any mix of prefill and decode."""
@@ -61,7 +61,9 @@ class StepRates:
 
     def chunk(self, seconds: float, depth: float, streams: float) -> int:
         """Returns how many prompt tokens add `seconds` to a step of so many streams."""
-        return max(_LEAST_CHUNK, int((seconds + self.free_prefill(streams)) / self.prompt_token(depth)))
+        tokens = (seconds + self.free_prefill(streams)) / self.prompt_token(depth)
+        attention = tokens * depth * self.per_pair  # which the overlap does not hide
+        return max(_LEAST_CHUNK, int(tokens * seconds / attention if attention > seconds > 0 else tokens))
 
 
 def draft_pays(chance: float, cost: float, tokens: float, seconds: float) -> bool:

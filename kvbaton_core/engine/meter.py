@@ -84,9 +84,9 @@ class StepMeter:
 
     def note(self, counted: tuple[int, ...], seconds: float) -> None:
         """Records a timing. `counted` is in the rates' order: steps, prompt tokens, pairs, streams and context."""
-        _, prompt_tokens, _, streams, _ = counted
-        hidden = min(prompt_tokens * self.rates.per_token, self.rates.free_prefill(streams))
-        self._counted += (*counted, -hidden / self.rates.overlap if hidden else 0)
+        steps, prompt_tokens, _, streams, _ = counted
+        hidden = min(prompt_tokens * self.rates.per_token, steps * self.rates.free_prefill(streams / steps))
+        self._counted += (*counted, -hidden / self.rates.overlap if hidden else 0)  # the overlaps used, which save time
         self._seconds += seconds
         if self._seconds >= _WINDOW_SECONDS:
             self._learn(self._counted * self._unit, self._seconds)

@@ -55,6 +55,9 @@ def _router_status(router: RouterRecord) -> dict[str, Any]:
 async def _worker_status(worker: WorkerState) -> dict[str, Any]:
     record = worker.record
     counters = await worker.connection.counters() if worker.connection.connected else None
+    step_cost = asdict(record.step_cost)
+    overlap = step_cost.pop("overlap")  # apart, since an earlier release's doctor takes no sixth rate
+    booked = worker.prefill_load + worker.decode_load + worker.others_prefill_load + worker.others_decode_load
     return {
         "id": record.id,
         "role": record.role,
@@ -72,14 +75,12 @@ async def _worker_status(worker: WorkerState) -> dict[str, Any]:
         "draft_tokens": record.draft_tokens,
         "weight_bits": record.weight_bits,
         "kv_bits": record.kv_bits,
-        "step_cost": asdict(record.step_cost),
+        "step_cost": step_cost,
+        "step_overlap": overlap,
         "link_bytes_per_second": record.link_bytes_per_second,
         "context_tokens": record.context,
         "kv_format": asdict(record.kv_format),
-        "booked_tokens": worker.prefill_load
-        + worker.decode_load
-        + worker.others_prefill_load
-        + worker.others_decode_load,
+        "booked_tokens": booked,
         "indexed_blocks": len(worker.blocks),
         **(counters or {}),
     }

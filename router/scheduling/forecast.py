@@ -56,8 +56,9 @@ class Forecast:
     def prefill_cost(self, work: float, delay: float = 0) -> float:
         """Returns the cost of prefilling here. `delay` is a wait that takes none of the worker's time."""
         backlog, step = self._backlog, self._step
-        overhead = step - self._rates.free_prefill(self.streams)  # of each step, beyond its prefill
-        ttft = max(delay, backlog) + work + self._steps_for(backlog + work) * overhead
+        steps = self._steps_for(backlog + work)
+        hidden = min(backlog + work, steps * self._rates.free_prefill(self.streams))
+        ttft = max(delay, backlog) + work + steps * step - hidden
         # A decode worker is about to get a stream even if it has none.
         streams = self.streams + (self.candidate.role == "decode")
         harm = streams * (self._stream_cost(step, backlog + work) - self._stream_cost(step, backlog))

@@ -15,3 +15,12 @@ from kvbaton_core.rates import Pace, StepRates
 def test_the_prefill_budget_of_a_step(streams, waiting, tokens):
     pace = Pace(StepRates(base=10, per_token=1, per_stream=1), growth=2, tpot=100)
     assert pace.budget(500, streams, context=0, depth=0, waiting=waiting) == tokens
+
+
+@pytest.mark.parametrize("depth", [0, 1000, 30_000, 100_000])
+@pytest.mark.parametrize("streams", [1, 64, 512])
+def test_a_paced_chunk_uses_the_overlap_and_adds_no_more_than_its_allowance(depth, streams):
+    rates = StepRates(7e-3, 17e-6, 1e-9, 34e-6, 45e-9, overlap=5e-3)
+    tokens = rates.chunk(6e-3, depth, streams)
+    added = [rates.step(n, n * depth, streams, 0) - rates.decode_step(streams, 0) for n in (tokens - 1, tokens + 2)]
+    assert added[0] < 6e-3 < added[1]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 KvBytes = NDArray[np.uint8]
 
-_SLOTS = 32
+_SLOTS = 16
 
 
 def fresh_bytes(size: int) -> KvBytes:

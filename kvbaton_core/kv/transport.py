@@ -16,7 +16,7 @@ from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.tasks import stop_all
 
 # An event loop handles all that has arrived before it asks for more. With fewer in flight, the two ends take turns.
-_CHUNKS_IN_FLIGHT = 8
+_CHUNKS_IN_FLIGHT = 4
 
 Accept = Callable[[pb.KvHeader], list[KvBytes]]
 """Checks a header, and returns the buffers for its chunk. Raises `TransferError`."""
@@ -58,9 +58,8 @@ class Transport(ABC):
                 # Chunks may be short, so there are at least this many more. None is asked for that may not exist.
                 least_chunks_left = -(-(end - start) // self.memory.format.chunk_tokens)
                 while len(in_flight) < min(_CHUNKS_IN_FLIGHT, least_chunks_left):
-                    request = pb.ChunkRequest(
-                        job_id=source.job_id, start=start, skip=len(in_flight), end=end, accepts_large=True
-                    )
+                    request = pb.ChunkRequest(job_id=source.job_id, start=start, skip=len(in_flight), end=end)
+                    request.accepts_large = True
                     in_flight.append(asyncio.create_task(self._move(source, request, into)))
                 header = await in_flight[0]
                 in_flight.popleft()

@@ -35,7 +35,7 @@ class Receiver:
 
     loop: EngineLoop
     transport: Transport
-    stall_seconds: float
+    stall_seconds: float  # the lease_seconds setting
     stats: DecodeStats
     transfers: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -92,7 +92,7 @@ class Handoff:
         return None if engine.reserve(self._job) is None else engine.page_table(self._job.id)
 
     async def _end_transfer(self, transfer: asyncio.Task[None]) -> bool:
-        """Waits for the transfer, or gives it up. Returns whether it has stopped, so that the pages can be used."""
+        """Waits for the transfer, or gives it up and leaves the rest to be recomputed. Returns whether it stopped."""
         try:
             await self._await_transfer(transfer)
         except Exception as error:
@@ -122,7 +122,7 @@ class Handoff:
                 self._last_kv_at = time.monotonic()
                 self._receiver.stats.kv_bytes_received += pages.size_bytes - self._size_bytes
                 self._size_bytes = pages.size_bytes
-                for _ in range(start, end, self._commit_tokens):
+                for _ in range(start, end, self._commit_tokens):  # one command for each slice
                     self._loop.submit_import(self._commit)
 
     def _commit(self, engine: Engine) -> None:

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-_AIM = 0.8  # of the time that a step may grow by, since no two steps take quite the same
+_SAFETY_FACTOR = 0.8  # of the time that a step may grow by, since no two steps take quite the same
 _TARGET_AIM = 0.95
 _LEAST_SHARE = 0.25  # of what the growth allows, however slow the streams are
 _DRAFT_MARGIN = 1.15  # both the chance and the cost are estimates, so a draft that barely pays is left out
-_FLOOD = 12  # waiting prompts
+_BACKLOG_PROMPTS = 12  # waiting prompts
 _LEAST_CHUNK = 4  # so that a prompt ends even where its every token outweighs a step
 
 
@@ -56,10 +56,10 @@ class StepRates:
 
     def prefill_allowance(self, step: float, growth: float, tpot: float) -> float:
         """Returns the time that prefill may add to a decode step: what `growth` allows, or less near the target."""
-        allowed = _AIM * (growth - 1) * step
+        allowed = _SAFETY_FACTOR * (growth - 1) * step
         return min(allowed, max(_TARGET_AIM * self.reachable_tpot(tpot) - step, _LEAST_SHARE * allowed))
 
-    def chunk(self, seconds: float, depth: float, streams: float) -> int:
+    def tokens_within(self, seconds: float, depth: float, streams: float) -> int:
         """Returns how many prompt tokens add `seconds` to a step of so many streams."""
         tokens = (seconds + self.free_prefill(streams)) / self.prompt_token(depth)
         attention = tokens * depth * self.per_pair  # which the overlap does not hide
@@ -95,6 +95,8 @@ class Pace:
             return most
         step = self.rates.decode_step(streams, context)
         allowance = self.rates.prefill_allowance(step, self.growth, self.tpot)
-        if waiting >= _FLOOD:  # small chunks would keep the batch small, and spend the time on reading weights
+        if (
+            waiting >= _BACKLOG_PROMPTS
+        ):  # small chunks would keep the batch small, and spend the time on reading weights
             allowance = max(allowance, min(_TARGET_AIM * self.tpot - step, most * self.rates.prompt_token(depth)))
-        return min(most, self.rates.chunk(allowance, depth, streams))
+        return min(most, self.rates.tokens_within(allowance, depth, streams))

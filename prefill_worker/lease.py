@@ -33,8 +33,8 @@ class Lease:
         self._table, self._settled = PageTable(job.id), 0
         self._changed = asyncio.Event()
         # The decode worker asks for some chunks before it knows where they begin, so it names them by number.
-        self._bounds: list[int] = []  # chunk n is the tokens from _bounds[n] to _bounds[n + 1]
-        self._number_at: dict[int, int] = {}  # by a chunk's first token
+        self._chunk_starts: list[int] = []  # each chunk ends where the next starts
+        self._chunk_number_at: dict[int, int] = {}
         self._chunk_tokens = 0  # set by the first request
 
     @property
@@ -43,7 +43,7 @@ class Lease:
 
     @property
     def has_receiver(self) -> bool:
-        return bool(self._bounds)
+        return bool(self._chunk_starts)
 
     def report(self, events: list[JobEvent]) -> None:
         if any(isinstance(event, Token) for event in events):
@@ -61,8 +61,8 @@ class Lease:
             self._last_progress = table, table.tokens
             self._loop.on_event_loop(self._settle, *self._last_progress)
 
-    async def take(self, start: int, skip: int, accepts_large: bool) -> tuple[KvChunk, int]:
-        """Returns the chunk `skip` after the one at `start`, once it is computed, and the size of its KV.
+    async def take(self, start: int, chunks_ahead: int, accepts_large: bool) -> tuple[KvChunk, int]:
+        """Returns the chunk `chunks_ahead` of the one at token `start`, once it is computed, and the size of its KV.
 
         The first call says where the decode worker's own cache ends.
         """
@@ -70,13 +70,13 @@ class Lease:
             self._chunk_tokens = self._format.chunk_tokens_for(accepts_large)
             self._add_bound(start)
             self._extend_bounds()
-        if start not in self._number_at:
+        if start not in self._chunk_number_at:
             raise TransferError(f"job {self.job.id} cannot be fetched from token {start}")
-        asked_at, number = time.monotonic(), self._number_at[start] + skip
+        asked_at, number = time.monotonic(), self._chunk_number_at[start] + chunks_ahead
         while True:
             table = await self._wait_for(number)
-            span = table.span(self._bounds[number], self._bounds[number + 1], self._format.block_size)
-            header = self._headers.write(span.start, span.end)
+            span = table.span(self._chunk_starts[number], self._chunk_starts[number + 1], self._format.block_size)
+            header = self._headers.make(span.start, span.end)
             header.waited_seconds = time.monotonic() - asked_at
             chunk = KvChunk(header, await self._memory.read(span))
             await chunk.seal()
@@ -92,10 +92,10 @@ class Lease:
         """Returns the page table once that chunk is settled in it. A prompt that was preempted must reach it again."""
         while True:
             self._check_open()
-            has_bounds = number + 1 < len(self._bounds)
-            if has_bounds and self._bounds[number + 1] <= self._settled and not self._table.revoked:
+            has_bounds = number + 1 < len(self._chunk_starts)
+            if has_bounds and self._chunk_starts[number + 1] <= self._settled and not self._table.revoked:
                 return self._table
-            if not has_bounds and self._bounds[-1] == len(self.job.prompt):
+            if not has_bounds and self._chunk_starts[-1] == len(self.job.prompt):
                 raise TransferError(f"job {self.job.id} has no chunk {number}")
             self._changed.clear()
             await self._changed.wait()
@@ -111,12 +111,12 @@ class Lease:
         self._changed.set()
 
     def _extend_bounds(self) -> None:
-        while self.has_receiver and self._bounds[-1] < self._settled:
-            self._add_bound(min(self._settled, self._bounds[-1] + self._chunk_tokens))
+        while self.has_receiver and self._chunk_starts[-1] < self._settled:
+            self._add_bound(min(self._settled, self._chunk_starts[-1] + self._chunk_tokens))
 
     def _add_bound(self, token: int) -> None:
-        self._number_at[token] = len(self._bounds)
-        self._bounds.append(token)
+        self._chunk_number_at[token] = len(self._chunk_starts)
+        self._chunk_starts.append(token)
 
     def _renew(self) -> None:
         self._expires_at = time.monotonic() + self._seconds

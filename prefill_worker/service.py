@@ -10,7 +10,7 @@ from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.frames import to_frames
-from kvbaton_core.kv.probe import PROBE, filler
+from kvbaton_core.kv.probe import PROBE, probe_chunk
 from kvbaton_core.rpc.network import Context, when_call_ends
 from kvbaton_core.rpc.wire import pack_events, unpack_job
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -63,7 +63,7 @@ class PrefillService(PrefillServicer):
     async def take(self, request: pb.ChunkRequest) -> KvChunk:
         """Returns the chunk that a decode worker asks for, or filler for a link probe. Every transport calls this."""
         if request.job_id == PROBE:
-            return await filler(request, self._loop.engine.kv_memory)
+            return await probe_chunk(request, self._loop.engine.kv_memory)
         chunk, size_bytes = await self._lease(request.job_id).take(request.start, request.skip, request.accepts_large)
         self.stats.kv_bytes_sent += size_bytes
         return chunk

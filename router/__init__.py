@@ -1,1 +1,1 @@
-"""The router: front doors, text in and out, placement, and the life of a request."""
+"""The router: the APIs, input and output processing, scheduling, and the life of a request."""

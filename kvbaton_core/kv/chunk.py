@@ -32,7 +32,7 @@ class KvChunk:
         _compare(self.header, await _checksum(self.buffers))
 
 
-class ChunkFiller:
+class ChunkWriter:
     """Copies a chunk's bytes into its buffers, and hashes each piece while it is still in the processor's cache."""
 
     def __init__(self, chunk: KvChunk) -> None:
@@ -64,7 +64,7 @@ class ChunkHeaders:
         self._root_bytes = len(job.cache_root)
         self._root_and_tokens = memoryview(job.cache_root + token_bytes(job.prompt))
 
-    def write(self, start: int, end: int) -> pb.KvHeader:
+    def make(self, start: int, end: int) -> pb.KvHeader:
         return pb.KvHeader(format=self._packed_format, start=start, end=end, tokens_hash=self._tokens_hash(end))
 
     def check(self, header: pb.KvHeader) -> None:

@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from kvbaton_core.kv.buffers import Cursor
-from kvbaton_core.kv.chunk import ChunkFiller, KvChunk, TransferError
+from kvbaton_core.kv.chunk import ChunkWriter, KvChunk, TransferError
 from kvbaton_core.kv.transport import Accept
 from kvbaton_core.rpc.network import Context
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -36,10 +36,10 @@ async def read_chunk(frames: AsyncIterator[bytes], accept: Accept) -> KvChunk:
     header = _header_in(await anext(frames, b""))
     chunk = KvChunk(header, accept(header))
     if not header.HasField("loan"):
-        filler = ChunkFiller(chunk)
+        writer = ChunkWriter(chunk)
         async for frame in frames:  # to the end, since gRPC logs an error if a call is cancelled as it finishes
-            filler.add(_data_in(frame))
-        filler.verify()
+            writer.add(_data_in(frame))
+        writer.verify()
     return chunk
 
 

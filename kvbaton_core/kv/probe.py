@@ -20,7 +20,7 @@ _LONG_ENOUGH_SECONDS = 0.25
 _ROUND_SECONDS = 10
 
 
-async def filler(request: pb.ChunkRequest, memory: KvMemory) -> KvChunk:
+async def probe_chunk(request: pb.ChunkRequest, memory: KvMemory) -> KvChunk:
     """Returns zeros in place of one rank's part of a chunk."""
     kv_format = memory.format
     chunk_tokens = kv_format.chunk_tokens_for(request.accepts_large)

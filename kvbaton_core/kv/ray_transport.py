@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from kvbaton_core.kv.chunk import ChunkFiller, KvChunk, TransferError
+from kvbaton_core.kv.chunk import ChunkWriter, KvChunk, TransferError
 from kvbaton_core.kv.memory import KvMemory
 from kvbaton_core.kv.transport import Accept, KvSource, Transport
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -37,10 +37,10 @@ class RayTransport(Transport):
         except RayError as error:
             raise TransferError(str(error.cause if isinstance(error, RayTaskError) else error)) from None
         header = pb.KvHeader.FromString(packed)
-        filler = ChunkFiller(chunk := KvChunk(header, accept(header)))
+        writer = ChunkWriter(chunk := KvChunk(header, accept(header)))
         for piece in pieces:
-            filler.add(memoryview(piece).cast("B"))
-        filler.verify()
+            writer.add(memoryview(piece).cast("B"))
+        writer.verify()
         return chunk
 
     async def close(self) -> None:

@@ -18,7 +18,7 @@ async def cluster_status(
     workers = sorted(model.directory.workers.values(), key=lambda worker: worker.record.id)
     counts, *worker_statuses = await asyncio.gather(dispatcher.history.counts(), *map(_worker_status, workers))
     unavailable = dispatcher.unavailable_reason()
-    problems = [*supervised["problems"], *(worker.refusal for worker in workers if worker.refusal)]
+    problems = [*supervised["problems"], *(worker.model_mismatch for worker in workers if worker.model_mismatch)]
     if dispatcher.settings.placement != "colocated":
         problems += _unpaired(workers)
     if counts is None:
@@ -87,7 +87,7 @@ async def _worker_status(worker: WorkerState) -> dict[str, Any]:
 
 
 def _state(worker: WorkerState) -> str:
-    return "refused" if worker.refusal else "draining" if worker.record.draining else "ready"
+    return "refused" if worker.model_mismatch else "draining" if worker.record.draining else "ready"
 
 
 def _unpaired(workers: list[WorkerState]) -> list[str]:

@@ -32,7 +32,7 @@ def count_request(counts: Counter[str], record: Record) -> None:
     counts["cache_hits|"] += timings.cache_n > 0
     counts["prompt_tokens|"] += record.prompt_tokens
     counts["cached_tokens|"] += timings.cache_n
-    counts["fetched_tokens"] += timings.fetched_n  # in the status alone
+    counts["fetched_tokens"] += timings.fetched_n  # no metric, and earlier releases add to this key
     counts["generated_tokens|"] += timings.predicted_n
     counts["recomputed_tokens|"] += timings.recomputed_n
     counts["transferred_bytes|"] += timings.transfer_bytes

@@ -115,4 +115,4 @@ class History:
 
 def _list_name(tenant: str) -> str:
     """Names a tenant's own list of records: there is nothing to filter, and a busy one pushes out no other's."""
-    return hashlib.sha256(f"shelf of {tenant}".encode()).hexdigest()[:32] if tenant else "all"
+    return hashlib.sha256(f"shelf of {tenant}".encode()).hexdigest()[:32] if tenant else "all"  # as stored

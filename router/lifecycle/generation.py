@@ -28,7 +28,7 @@ from router.workers.state import PromptBlocks, WorkerState, candidates_for
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
-_PROGRESS_STEPS = 4  # a request that kills workers as they decode still gains a token from each prefill
+_PROGRESS_TOKENS = 4  # for each choice; more than 1, since even a request that kills workers gets one per prefill
 
 
 class Generation:
@@ -50,15 +50,15 @@ class Generation:
         with await self.admit(tenant, queue_timeout) as booking:
             await self._attempt(booking)
         while not self._ended:
-            async with AsyncExitStack() as held_until_progress:
+            async with AsyncExitStack() as last_try_lock:
                 if self._retries.on_last_try:
                     await self._wait_for_workers()  # before the lock, so that those behind it wait for one together
-                    await held_until_progress.enter_async_context(self._model.last_tries)
+                    await last_try_lock.enter_async_context(self._model.last_tries)
                 candidates = await self._wait_for_workers()
                 unfinished = self._output.unfinished().values()
                 generated = [len(tokens) for tokens in unfinished] if self._output.token_count else []
                 with self._retries.place_again(self._model.load, self.request, candidates, generated) as booking:
-                    await self._attempt(booking, held_until_progress)
+                    await self._attempt(booking, last_try_lock)
 
     async def admit(self, tenant: str, queue_timeout: float) -> Booking[WorkerState]:
         """Waits in the queue, and returns the request's booking. Raises `KvbatonError` if it is refused."""
@@ -66,7 +66,7 @@ class Generation:
         entry = QueueEntry(self.request, tenant, queue_timeout, self._candidates, result.set_result)
         self._model.queue.submit(entry)
         try:
-            admitted = await asyncio.shield(result)
+            outcome = await asyncio.shield(result)  # so that a booking made as this is cancelled can be released
         except asyncio.CancelledError:
             if not result.done():
                 self._model.queue.cancel(entry)
@@ -74,10 +74,10 @@ class Generation:
                 unused.release()
             raise
         finally:
-            self._timeline.queued(entry.waited_seconds, entry.waited_for)
-        if isinstance(admitted, Exception):
-            raise admitted
-        return admitted
+            self._timeline.admission_ms, self._timeline.waited_for = entry.waited_seconds * 1000, entry.waited_for
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def record(self, error: KvbatonError | None) -> Record:
         """Returns what is kept of the request, which has ended."""
@@ -111,16 +111,16 @@ class Generation:
 
     async def _wait_for_workers(self) -> list[Candidate]:
         """Returns the candidates once one fits the request. If the last worker has gone, that is its replacement."""
-        while not self._retries.can_place(candidates := self._candidates()):  # noqa: ASYNC110
+        while not self._retries.check_workers(candidates := self._candidates()):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         return candidates
 
-    async def _attempt(self, booking: Booking[WorkerState], held_until_progress: AsyncExitStack | None = None) -> None:
+    async def _attempt(self, booking: Booking[WorkerState], last_try_lock: AsyncExitStack | None = None) -> None:
         """Runs the request on the booked workers, until it ends or one of them drops it."""
         request, unfinished = self.request, self._output.unfinished()
         job_id, self._job_count = f"{request.id}.{self._job_count}", self._job_count + 1
         job = Job(job_id, request.prompt, request.sampling, request.cache_root, unfinished, request.priority)
-        progress_at = self._output.token_count + _PROGRESS_STEPS * len(unfinished)
+        progress_at = self._output.token_count + _PROGRESS_TOKENS * len(unfinished)
         with Attempt(job, booking) as attempt:
             self._timeline.fetched_tokens += await fetch_prefix(self._model.load, request, booking.placement)
             try:
@@ -129,10 +129,10 @@ class Generation:
                     self._handle(attempt, events)
                     if self._ended:
                         return
-                    if held_until_progress and self._output.token_count >= progress_at:
+                    if self._retries.last_error and self._output.token_count >= progress_at:
                         self._retries.note_progress()
-                        if not self._retries.on_last_try:
-                            await held_until_progress.aclose()
+                        if last_try_lock and not self._retries.on_last_try:
+                            await last_try_lock.aclose()
             except WorkerError as error:
                 if isinstance(error, WorkerLostError):  # a refusal's reason may quote the client
                     logger.warning("request %s: %s", request.id, error)

@@ -24,9 +24,6 @@ class Timeline:
         self._recomputed = self._transfer_bytes = self._placements = 0
         self._drafted = self._accepted = 0
 
-    def queued(self, seconds: float, shortage: Shortage) -> None:
-        self.admission_ms, self.waited_for = seconds * 1000, shortage
-
     def placed(self, placement: Placement) -> None:
         self._placements += 1
         self._placement = placement

@@ -96,16 +96,16 @@ class Forecast:
         tokens = record.step_tokens
         if paced and record.gap_growth:
             allowance = rates.prefill_allowance(self._step, record.gap_growth, self._tpot)
-            tokens = min(tokens, rates.chunk(allowance, depth, self.streams))
+            tokens = min(tokens, rates.tokens_within(allowance, depth, self.streams))
         return tokens * rates.prompt_token(depth)
 
     def _steps_for(self, work: float) -> float:
         """Returns the steps that so much prefill takes. Its chunks are small only for as long as the streams last."""
         steps = 0.0
         if self.streams:
-            chunk = self._most_work_in_a_step(paced=True)
-            steps = min(work / chunk, self._answer * (1 + self._load.prompts))
-            work -= steps * chunk
+            work_per_step = self._most_work_in_a_step(paced=True)
+            steps = min(work / work_per_step, self._answer * (1 + self._load.prompts))
+            work -= steps * work_per_step
         return max(1.0, steps + work / self._most_work_in_a_step(paced=False))
 
     def _stream_cost(self, step: float, work: float) -> float:

@@ -17,7 +17,9 @@ USUAL_ANSWER_TOKENS = 256  # max_tokens is often the whole context, which says n
 class WorkerLoad:
     record: WorkerRecord
     prefill_load: int = 0
+    """Tokens that it has yet to prefill."""
     decode_load: int = 0
+    """Tokens in the contexts of its streams, each with its own count of a shared prefix."""
     prompts: int = 0
     """Requests that it has yet to give a token."""
     streams: int = 0
@@ -77,20 +79,20 @@ class Booking(Generic[W_co]):
         cache_at_prefill = placement.prefix_source or placement.prefill
         cache_at_decode = placement.decode if placement.is_split else cache_at_prefill
         lengths = generated or (0,) * request.choice_count
-        usual, recomputed = min(request.sampling.max_tokens, USUAL_ANSWER_TOKENS), sum(generated)
-        answer = sum(max(usual, length) for length in lengths)
+        assumed_length, recomputed = min(request.sampling.max_tokens, USUAL_ANSWER_TOKENS), sum(generated)
+        answer = sum(max(assumed_length, length) for length in lengths)
 
-        self._prompt_tokens = cache_at_prefill.uncached_tokens + recomputed
+        self._prefill_tokens = cache_at_prefill.uncached_tokens + recomputed
         self._cached_tokens = len(request.prompt) - cache_at_decode.uncached_tokens
         self._prefix = cache_at_decode.prefix
         self._context_tokens = len(request.prompt) + answer
         self._streams = len(lengths) if request.sampling.max_tokens > 1 else 0
-        self._tokens_due = answer - recomputed
+        self._tokens_expected = answer - recomputed
         self._token_seconds = 0.0
 
         cluster.priority_requests += self._priority
         self.prefill.prompts += 1
-        self.prefill.prefill_load += self._prompt_tokens
+        self.prefill.prefill_load += self._prefill_tokens
         self.decode.streams += self._streams
         self.decode.decode_load += self._context_tokens
         self.decode.kv_load += prompt_kv(self.decode, request, cache_at_decode) + answer
@@ -98,8 +100,10 @@ class Booking(Generic[W_co]):
             self.decode.prefixes[self._prefix] += 1
         if cluster.demand:  # counted now, so that a shift in traffic shows at once, and corrected at the release
             self._token_seconds = decode_token_seconds(self.decode.record, cluster.tpot, self._context_tokens)
-            prefill = prefill_seconds(self.prefill.record, len(request.prompt) + recomputed, self._prompt_tokens)
-            cluster.demand.add(prefill, self._token_seconds * (self._tokens_due - len(lengths)), 1)
+            prefill = prefill_seconds(self.prefill.record, len(request.prompt) + recomputed, self._prefill_tokens)
+            cluster.demand.add(
+                prefill, self._token_seconds * (self._tokens_expected - len(lengths)), 1
+            )  # prefill gives one each
 
     def __enter__(self) -> Self:
         return self
@@ -109,8 +113,8 @@ class Booking(Generic[W_co]):
 
     def note_token(self, position: int, count: int = 1) -> None:
         """Counts `count` tokens of one choice, the last at `position`. The first token ends the prefill."""
-        self._release_prompt()
-        self._tokens_due -= count
+        self._release_prefill()
+        self._tokens_expected -= count
         if (unbooked := min(count, position + 1 - USUAL_ANSWER_TOKENS)) > 0:
             self._context_tokens += unbooked
             self.decode.decode_load += unbooked
@@ -120,7 +124,7 @@ class Booking(Generic[W_co]):
         if self._released:
             return
         self._released = True
-        self._release_prompt()
+        self._release_prefill()
         self._cluster.priority_requests -= self._priority
         self.decode.streams -= self._streams
         self.decode.decode_load -= self._context_tokens
@@ -131,12 +135,12 @@ class Booking(Generic[W_co]):
                 del self.decode.prefixes[self._prefix]
                 self.decode.kv_load -= self._cached_tokens
         if self._cluster.demand:
-            self._cluster.demand.decode -= self._token_seconds * self._tokens_due
+            self._cluster.demand.decode -= self._token_seconds * self._tokens_expected
         self._cluster.on_release()
 
-    def _release_prompt(self) -> None:
-        if self._prompt_tokens:  # never 0 while booked, since a prompt's last token is always computed
+    def _release_prefill(self) -> None:
+        if self._prefill_tokens:  # never 0 while booked, since a prompt's last token is always computed
             self.prefill.prompts -= 1
-            self.prefill.prefill_load -= self._prompt_tokens
-            self._prompt_tokens = 0
+            self.prefill.prefill_load -= self._prefill_tokens
+            self._prefill_tokens = 0
             self._cluster.on_release()

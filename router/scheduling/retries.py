@@ -13,7 +13,9 @@ from router.scheduling.load import Booking, ClusterLoad, W_co
 
 _MOST_REFUSALS = 5
 _SPLIT_FAILURES = 2  # then it runs colocated, where it can queue for pages, which a split request cannot
-_TRIES_IN_ALL = 4  # times `max_tries`, for a request that gets a little further on each worker that it brings down
+_TOTAL_TRIES_FACTOR = (
+    4  # times `max_tries`, for a request that gets a little further on each worker that it brings down
+)
 
 
 class WorkerError(Exception):
@@ -49,8 +51,8 @@ class RetryState:
 
     @property
     def on_last_try(self) -> bool:
-        last_in_a_row = 0 < self._losses_in_a_row == self._max_tries - 1
-        return last_in_a_row or self._losses == _TRIES_IN_ALL * self._max_tries - 1
+        last_in_a_row = 0 < self._losses_in_a_row == self._max_tries - 1  # a first try is never a last try
+        return last_in_a_row or self._losses == _TOTAL_TRIES_FACTOR * self._max_tries - 1
 
     def note_progress(self) -> None:
         """Forgives the losses in a row: a few more tokens suggest that they were not this request's doing."""
@@ -68,7 +70,7 @@ class RetryState:
         elif had_job and not error.worker.draining:
             self._note_loss(error)
 
-    def can_place(self, candidates: list[Candidate]) -> bool:
+    def check_workers(self, candidates: list[Candidate]) -> bool:
         """Returns whether any worker fits the request. Raises `KvbatonError` if none has for `recovery_seconds`."""
         if self._give_up_at is None:
             self._give_up_at = self._clock.time() + self._recovery_seconds
@@ -103,7 +105,7 @@ class RetryState:
     def _note_loss(self, error: WorkerError) -> None:
         self._losses += 1
         self._losses_in_a_row += 1
-        if self._losses_in_a_row == self._max_tries or self._losses == _TRIES_IN_ALL * self._max_tries:
+        if self._losses_in_a_row == self._max_tries or self._losses == _TOTAL_TRIES_FACTOR * self._max_tries:
             # Not UNAVAILABLE, which clients retry by themselves.
             message = f"gave up after losing {self._losses} of the workers that ran this request (max_tries)"
             raise KvbatonError(StatusCode.ABORTED, f"{message}; {error}")

@@ -80,19 +80,21 @@ class WorkerDirectory:
             else:
                 connection = WorkerConnection(record, self._peering)
                 self.workers[record.id] = WorkerState(
-                    connection, self._connections.start(connection.run()), self._refusal(record), record=record
+                    connection, self._connections.start(connection.run()), self._model_mismatch(record), record=record
                 )
         for worker_id in self.workers.keys() - {record.id for record in records}:
             if not self.workers[worker_id].connection.connected:
                 self.workers.pop(worker_id).connection_task.cancel()
 
-    def _refusal(self, record: WorkerRecord) -> str | None:
+    def _model_mismatch(self, record: WorkerRecord) -> str | None:
         for name, theirs, ours in (
             ("checkpoint", record.kv_format.checkpoint, self._checkpoint.weights_hash),
             ("tokenizer", record.kv_format.tokenizer, self._checkpoint.tokenizer_hash),
         ):
             if theirs != ours:
-                refusal = f"worker {record.id} is refused: its {name} ({theirs}) differs from the router's ({ours})"
-                logger.warning("%s", refusal)
-                return refusal
+                model_mismatch = (
+                    f"worker {record.id} is refused: its {name} ({theirs}) differs from the router's ({ours})"
+                )
+                logger.warning("%s", model_mismatch)
+                return model_mismatch
         return None

@@ -27,14 +27,14 @@ class PromptBlocks(dict[int, list[bytes]]):
 class WorkerState(WorkerLoad):
     connection: WorkerConnection
     connection_task: asyncio.Task[None]
-    refusal: str | None
+    model_mismatch: str | None
     """Why it gets no requests, if it runs another model."""
     blocks: set[bytes] = field(default_factory=set)
     index_version: int = 0
 
     @property
     def usable(self) -> bool:
-        return self.connection.connected and self.refusal is None
+        return self.connection.connected and self.model_mismatch is None
 
     def apply(self, change: IndexChange) -> None:
         """Updates the prefix index. A change that follows a missed one is skipped, and the next refresh reloads all."""

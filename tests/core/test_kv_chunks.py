@@ -21,7 +21,7 @@ JOB = Job("job", list(range(18)), Sampling(2), b"root")
 
 
 def header(start=8, end=12, job=JOB, kv_format=FORMAT, size_bytes=None):
-    written = ChunkHeaders(job, kv_format).write(start, end)
+    written = ChunkHeaders(job, kv_format).make(start, end)
     written.size_bytes = size_bytes or (end - start) * 8
     return written
 

@@ -21,6 +21,6 @@ def test_the_prefill_budget_of_a_step(streams, waiting, tokens):
 @pytest.mark.parametrize("streams", [1, 64, 512])
 def test_a_paced_chunk_uses_the_overlap_and_adds_no_more_than_its_allowance(depth, streams):
     rates = StepRates(7e-3, 17e-6, 1e-9, 34e-6, 45e-9, overlap=5e-3)
-    tokens = rates.chunk(6e-3, depth, streams)
+    tokens = rates.tokens_within(6e-3, depth, streams)
     added = [rates.step(n, n * depth, streams, 0) - rates.decode_step(streams, 0) for n in (tokens - 1, tokens + 2)]
     assert added[0] < 6e-3 < added[1]

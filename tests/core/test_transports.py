@@ -48,7 +48,7 @@ class Sender:
     async def chunk(self, request):
         self.requests.append(start := request.start + request.skip * CHUNK)
         span = SOURCE.span(start, min(start + CHUNK, TOKENS), FORMAT.block_size)
-        chunk = KvChunk(ChunkHeaders(JOB, FORMAT).write(span.start, span.end), await self.memory.read(span))
+        chunk = KvChunk(ChunkHeaders(JOB, FORMAT).make(span.start, span.end), await self.memory.read(span))
         await chunk.seal()
         return chunk
 

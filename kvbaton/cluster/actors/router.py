@@ -59,12 +59,12 @@ class RouterActor(MemberActor):
         try:
             await within(self._server.wait_for_workers(workers, gone), _REACH_SECONDS)
         except TimeoutError:
-            members = self._server.dispatcher.model.directory.workers
+            known = self._server.dispatcher.model.directory.workers
             for worker_id in workers:
-                if worker_id not in members:
+                if worker_id not in known:
                     raise SetupError(f"a router does not find the worker {worker_id} in the registry") from None
-                if not members[worker_id].connection.connected:
-                    address = members[worker_id].record.address
+                if not known[worker_id].connection.connected:
+                    address = known[worker_id].record.address
                     raise SetupError(f"a router cannot reach the worker {worker_id} at {address}") from None
 
     async def inform(self, supervisor: Any, report: dict[str, Any]) -> tuple[float, float, float] | None:

@@ -21,7 +21,7 @@ from router.processing.request import RawRequest
 
 logger = logging.getLogger(__name__)
 _CHUNK_BYTES = 100  # a rough weight, to decide where an answer is put together
-_REFUSAL_SECONDS = 5
+_EARLY_ERROR_SECONDS = 5
 
 
 class Formatter(Protocol):
@@ -124,7 +124,7 @@ async def _merge_batch(streams: list[AsyncGenerator[Chunk, None]], raw: RawReque
     try:
         # Any prompt's refusal gets its status, but the first answers do not pile up while the last prompts queue.
         await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
-        done, _ = await asyncio.wait(reads, timeout=_REFUSAL_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
+        done, _ = await asyncio.wait(reads, timeout=_EARLY_ERROR_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
         for read in done:
             read.result()
         while reads:

@@ -170,7 +170,7 @@ def test_a_request_with_no_worker_is_given_up_after_recovery_seconds():
     retries = RetryState(3, 120, router.clock)
     retries.note_failure(WorkerLostError(router.load.workers["d"].record, "it died"), had_job=True)
     for router.clock.now in (50, 169):
-        assert not retries.can_place([])
+        assert not retries.check_workers([])
     router.clock.now = 170
     with pytest.raises(KvbatonError, match=r"for 120 s \(recovery_seconds\); worker d dropped the request: it died"):
-        retries.can_place([])
+        retries.check_workers([])

@@ -84,9 +84,8 @@ class History:
                 await self._flush()
 
     async def close(self) -> None:
-        with contextlib.suppress(RegistryError, TimeoutError):
-            async with asyncio.timeout(_READ_SECONDS):
-                await self._flush()
+        if self._counts or self._unconfirmed:
+            await self.counts()
         if self.spans:
             await asyncio.to_thread(self.spans.close)
 
@@ -95,10 +94,10 @@ class History:
         async with self._flushing:
             if self._unconfirmed:
                 await self._registry.add_history(self._unconfirmed)
-            self._unconfirmed = self._take_batch() if self._counts or self._placements else None
-            if self._unconfirmed:
+            if self._counts or self._placements:
+                self._unconfirmed = self._take_batch()
                 await self._registry.add_history(self._unconfirmed)
-                self._unconfirmed = None
+            self._unconfirmed = None
 
     def _take_batch(self) -> HistoryBatch:
         records: dict[tuple[str, int], list[bytes]] = defaultdict(list)

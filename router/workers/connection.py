@@ -29,7 +29,6 @@ class WorkerConnection:
     def __init__(self, record: WorkerRecord, peering: Peering) -> None:
         self.record = record
         self.connected = False
-        self._id = record.id
         self._metadata = peering.metadata
         self._channel = peering.open_channel(record.address)
         self._prefill = PrefillStub(self._channel)
@@ -97,7 +96,7 @@ class WorkerConnection:
         reason = "it closed the connection"
         try:
             async for message in call:
-                if not self.connected and message.worker_id != self._id:
+                if not self.connected and message.worker_id != self.record.id:
                     return
                 self.connected = True
                 for event in unpack_events(message):
@@ -106,7 +105,7 @@ class WorkerConnection:
         except grpc.aio.AioRpcError as error:
             reason = error.details() or error.code().name
             if self.connected and not self.record.draining:
-                logger.warning("lost worker %s: %s", self._id, reason)
+                logger.warning("lost worker %s: %s", self.record.id, reason)
         finally:
             self.connected = False
             call.cancel()

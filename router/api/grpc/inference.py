@@ -56,9 +56,8 @@ class InferenceService:
     async def Detokenize(self, request: bytes, context: Context) -> pb.DetokenizeResponse:
         async with self._authenticated(context):
             raw, limit = await read_detokenize(request), self._dispatcher.model.context_len
-            return pb.DetokenizeResponse(
-                text=await token_lookup.detokenize(self._dispatcher.model.validator, raw, limit)
-            )
+            text = await token_lookup.detokenize(self._dispatcher.model.validator, raw, limit)
+            return pb.DetokenizeResponse(text=text)
 
     def _add_handlers(self, server: grpc.aio.Server) -> None:
         """Registers the methods to take bytes, so that nothing is parsed before its key and size are checked."""

@@ -15,12 +15,12 @@ from router.processing.request import RawRequest
 
 
 def openai_routes(dispatcher: Dispatcher) -> APIRouter:
-    routes, started = APIRouter(prefix="/v1"), int(time.time())
+    routes, model, started = APIRouter(prefix="/v1"), dispatcher.model, int(time.time())
 
     @routes.post("/chat/completions")
     async def chat(request: Request) -> Response:
         body, raw_requests = await read(request, ChatBody, ChatBody.raw_requests)
-        formatter = ChatFormatter(dispatcher.model.name, body.stream_options.include_usage)
+        formatter = ChatFormatter(model.name, body.stream_options.include_usage)
         return Reply(dispatcher, raw_requests, formatter, body.stream)
 
     @routes.post("/completions")
@@ -28,26 +28,22 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
         body, raw_requests = await read(request, CompletionBody, CompletionBody.raw_requests)
         size_bytes = raw_requests[0].size_bytes
         echoes = await off_loop(size_bytes, lambda: [echo(raw) for raw in raw_requests]) if body.echo else []
-        formatter = CompletionFormatter(dispatcher.model.name, body.stream_options.include_usage, echoes, body.n or 1)
+        formatter = CompletionFormatter(model.name, body.stream_options.include_usage, echoes, body.n or 1)
         return Reply(dispatcher, raw_requests, formatter, body.stream)
 
     def echo(raw: RawRequest) -> str:
-        return raw.text or dispatcher.model.validator.tokenizer.decode(raw.token_ids or [])
+        return raw.text or model.validator.tokenizer.decode(raw.token_ids or [])
 
     @routes.get("/models")
     async def list_models() -> dict[str, Any]:
         day = time.strftime("%Y-%m-%d", time.gmtime(started))
-        for_typesafe = {
-            "name": dispatcher.model.name,
-            "description": "The model that kvbaton serves.",
-            "release_date": day,
-        }
-        return {"object": "list", "data": [await describe_model(dispatcher.model.name)], "models": [for_typesafe]}
+        for_typesafe_sdk = {"name": model.name, "description": "The model that kvbaton serves.", "release_date": day}
+        return {"object": "list", "data": [await describe_model(model.name)], "models": [for_typesafe_sdk]}
 
     @routes.get("/models/{name:path}")
     async def describe_model(name: str) -> dict[str, Any]:
-        dispatcher.model.validator.check_model(name)
-        model = {"id": dispatcher.model.name, "object": "model", "created": started, "owned_by": "kvbaton"}
-        return model | {"max_model_len": dispatcher.model.context_len}
+        model.validator.check_model(name)
+        card = {"id": model.name, "object": "model", "created": started, "owned_by": "kvbaton"}
+        return card | {"max_model_len": model.context_len}
 
     return routes

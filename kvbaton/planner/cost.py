@@ -50,7 +50,7 @@ class StepCost:
         return self.prompts(prompt_tokens + streams) + max(0.0, alone - self.prompts(streams)) + attention
 
     def rates(self, step_tokens: int) -> StepRates:
-        """Returns the rates by which a simulated worker is placed and paced. Unlike a real one's, they have no overlap."""
+        """Returns the rates for placing and pacing a simulated worker. Unlike a real one's, they have no overlap."""
         lone, tokens = self.streams(1), max(step_tokens, 2)
         batch = next((size for size in (8, 32, 128, 512) if self.streams(size) >= 2 * lone), 1024)
         per_stream = min(max(self.streams(batch) - lone, lone / 100) / (batch - 1), lone / 2)

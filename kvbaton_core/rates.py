@@ -95,8 +95,6 @@ class Pace:
             return most
         step = self.rates.decode_step(streams, context)
         allowance = self.rates.prefill_allowance(step, self.growth, self.tpot)
-        if (
-            waiting >= _BACKLOG_PROMPTS
-        ):  # small chunks would keep the batch small, and spend the time on reading weights
+        if waiting >= _BACKLOG_PROMPTS:  # small chunks would keep the batch small, and spend the time on weights
             allowance = max(allowance, min(_TARGET_AIM * self.tpot - step, most * self.rates.prompt_token(depth)))
         return min(most, self.rates.tokens_within(allowance, depth, streams))

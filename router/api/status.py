@@ -34,10 +34,7 @@ async def cluster_status(
         "active_requests": dispatcher.active_requests,
         "queued_requests": model.queue.waiting,
         "totals": None if counts is None else totals(counts),
-        "placements": [
-            {"placement": kind, "reason": reason, "requests": count}
-            for kind, reason, count in placement_counts(counts or {})
-        ],
+        "placements": placement_counts(counts or {}),
         "targets": {"ttft_seconds": model.load.ttft, "tpot_seconds": model.load.tpot},
         "pools": supervised["pools"],
         "roles_move": supervised.get("roles_move", False),

@@ -5,6 +5,7 @@ A key is a metric's name and its label values, joined by `|`. A histogram's keys
 
 from bisect import bisect_left
 from collections import Counter
+from typing import Any
 
 from router.insight.record import Record
 
@@ -48,18 +49,18 @@ def count_request(counts: Counter[str], record: Record) -> None:
         _observe(counts, f"phase_seconds|{phase}", milliseconds)
 
 
-def placement_counts(counts: dict[str, int]) -> list[tuple[str, str, int]]:
+def placement_counts(counts: dict[str, int]) -> list[dict[str, Any]]:
     """Returns each placement and reason with its number of requests, the most common first."""
-    keys = ((key.split("|"), count) for key, count in Counter(counts).most_common())
-    return [(parts[1], parts[2], count) for parts, count in keys if parts[0] == "placements"]
+    rows = [(*key.split("|")[1:], n) for key, n in Counter(counts).most_common() if key.startswith("placements|")]
+    return [dict(zip(("placement", "reason", "requests"), row, strict=True)) for row in rows]
 
 
 def totals(counts: dict[str, int]) -> dict[str, int]:
     """Returns the totals of the status, which are over the requests that got a token."""
     placements = placement_counts(counts)
     return {
-        "requests": sum(count for _, _, count in placements),
-        "split_requests": sum(count for kind, _, count in placements if kind == "split"),
+        "requests": sum(each["requests"] for each in placements),
+        "split_requests": sum(each["requests"] for each in placements if each["placement"] == "split"),
         **{name: counts.get(f"{name}|", 0) for name in ("cache_hits", "prompt_tokens", "cached_tokens")},
         "fetched_tokens": counts.get("fetched_tokens", 0),
         "completion_tokens": counts.get("generated_tokens|", 0),

@@ -44,9 +44,8 @@ class History:
         count_refusal(self._counts, error.code.name.lower())
 
     def note_placement(self, request_id: str, placement: Placement) -> None:
-        self._placements.append(
-            (request_id, PlacementRecord(placement.kind, placement.prefill.id, placement.decode.id))
-        )
+        record = PlacementRecord(placement.kind, placement.prefill.id, placement.decode.id)
+        self._placements.append((request_id, record))
 
     def note_end(self, record: Record, tenant: str) -> None:
         self._records.append((tenant, pack_record(record)))

@@ -25,8 +25,7 @@ class Attempt:
         self.awaiting_resume = booking.placement.is_split
         self._job = job
         self._booking = booking
-        self._prefill = booking.prefill
-        self._decode = booking.decode
+        self._prefill, self._decode = booking.prefill, booking.decode
         self._prefill_call: asyncio.Task[None] | None = None
         self._on_decode_worker = False
 

@@ -4,13 +4,11 @@ import asyncio
 import logging
 import time
 from contextlib import AsyncExitStack
-from dataclasses import replace
 
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.jobs import Job, JobEvent, Token
-from kvbaton_core.results import Chunk
 from router.insight.history import History
 from router.insight.record import Outcome, Record, name_prefixes
 from router.lifecycle.attempt import Attempt
@@ -40,9 +38,7 @@ class Generation:
         self._output = OutputProcessor(request, model.validator.tokenizer.backend)
         self._blocks = PromptBlocks(request.prompt, request.cache_root)
         self._timeline = Timeline(request)
-        self._retries = RetryState(
-            model.settings.max_tries, model.settings.recovery_seconds, asyncio.get_running_loop()
-        )
+        self._retries = RetryState(model.settings.max_tries, model.settings.recovery_seconds, model.clock)
         self._job_count = 0
 
     async def run(self, tenant: str, queue_timeout: float) -> None:
@@ -151,16 +147,10 @@ class Generation:
             self._timeline.note(event)
             if isinstance(event, Token) and (chunk := self._output.add(event)):
                 if chunk.finish_reason and self._output.finished:
-                    self._finish(chunk)
+                    self._outbox.put(self._timeline.add_to(chunk, self._output.token_count))
                     return
                 if chunk.finish_reason and not event.finish_reason:  # a stop string, which only the router sees
                     attempt.end_choice(event.choice)
                 self._outbox.put(chunk)
         if attempt.awaiting_resume and self._output.token_count:
             attempt.resume({choice: tokens[0] for choice, tokens in self._output.unfinished().items()})
-
-    def _finish(self, last: Chunk) -> None:
-        generated = self._output.token_count
-        self._outbox.put(
-            replace(last, usage=self._timeline.usage(generated), timings=self._timeline.timings(generated))
-        )

@@ -27,7 +27,8 @@ class ServedModel:
         self.directory = WorkerDirectory(registry, checkpoint, peering)
         self.demand = Demand()
         self.load = ClusterLoad(self.directory.workers, settings.placement, settings.ttft, settings.tpot, self.demand)
-        self.queue = RequestQueue(self.load, asyncio.get_running_loop())
+        self.clock = asyncio.get_running_loop()
+        self.queue = RequestQueue(self.load, self.clock)
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
         self.pinned = False

@@ -1,9 +1,10 @@
 """Turns what happens to a request into its usage and timings."""
 
 import time
+from dataclasses import replace
 
 from kvbaton_core.jobs import Drafted, JobEvent, Received, Recomputed, Started, Token
-from kvbaton_core.results import Timings, Usage
+from kvbaton_core.results import Chunk, Timings, Usage
 from router.processing.request import Request
 from router.scheduling.interface import Placement, Shortage
 
@@ -53,9 +54,11 @@ class Timeline:
                 self._transfer_bytes += event.size_bytes
                 self._transfer_ms += event.wait_ms
 
-    def usage(self, generated: int) -> Usage:
+    def add_to(self, last: Chunk, generated: int) -> Chunk:
+        """Returns an answer's last chunk with the request's usage and timings."""
         prompt = len(self._request.prompt)
-        return Usage(prompt, generated, self._cached, prompt + generated)
+        usage = Usage(prompt, generated, self._cached, prompt + generated)
+        return replace(last, usage=usage, timings=self.timings(generated))
 
     def timings(self, generated: int) -> Timings:
         """Returns the timings so far. With no token yet, TTFT is the time that the request has waited."""

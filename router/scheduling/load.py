@@ -101,9 +101,8 @@ class Booking(Generic[W_co]):
         if cluster.demand:  # counted now, so that a shift in traffic shows at once, and corrected at the release
             self._token_seconds = decode_token_seconds(self.decode.record, cluster.tpot, self._context_tokens)
             prefill = prefill_seconds(self.prefill.record, len(request.prompt) + recomputed, self._prefill_tokens)
-            cluster.demand.add(
-                prefill, self._token_seconds * (self._tokens_expected - len(lengths)), 1
-            )  # prefill gives one each
+            decode_tokens = self._tokens_expected - len(lengths)  # prefill gives each choice one
+            cluster.demand.add(prefill, self._token_seconds * decode_tokens, 1)
 
     def __enter__(self) -> Self:
         return self

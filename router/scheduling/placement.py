@@ -106,12 +106,10 @@ class _Search:
         if worker.streams < _LEAST_STREAMS:
             return True
         rates, routers = worker.record.step_cost, self.cluster.router_count
-        actual = rates.decode_step(
-            worker.streams + worker.others_streams, worker.decode_load + worker.others_decode_load
-        )
+        streams, context = worker.streams + worker.others_streams, worker.decode_load + worker.others_decode_load
         at_even_shares = rates.decode_step(worker.streams * routers, worker.decode_load * routers)
         limit = max(_MOST_TPOT_IN_TARGETS * self.cluster.tpot, _MOST_TPOT_IN_BASE_STEPS * rates.base)
-        return min(actual, at_even_shares) <= limit
+        return min(rates.decode_step(streams, context), at_even_shares) <= limit
 
 
 def _has_both_pools(candidates: list[Candidate]) -> bool:

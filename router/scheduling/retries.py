@@ -1,7 +1,5 @@
 """The retry rules: where a request goes after a worker drops it, and when to give up on it."""
 
-from collections.abc import Sequence
-
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError, invalid
@@ -13,9 +11,7 @@ from router.scheduling.load import Booking, ClusterLoad, W_co
 
 _MOST_REFUSALS = 5
 _SPLIT_FAILURES = 2  # then it runs colocated, where it can queue for pages, which a split request cannot
-_TOTAL_TRIES_FACTOR = (
-    4  # times `max_tries`, for a request that gets a little further on each worker that it brings down
-)
+_TOTAL_TRIES_FACTOR = 4  # of `max_tries`, for a request that gets a little further on each worker that it kills
 
 
 class WorkerError(Exception):
@@ -82,11 +78,7 @@ class RetryState:
         return False
 
     def place_again(
-        self,
-        cluster: ClusterLoad[W_co],
-        request: RequestShape,
-        candidates: list[Candidate],
-        generated: Sequence[int] = (),
+        self, cluster: ClusterLoad[W_co], request: RequestShape, candidates: list[Candidate], generated: list[int]
     ) -> Booking[W_co]:
         """Books the least loaded workers that have not failed it yet. Having been admitted, it does not queue again."""
         untried = [each for each in candidates if each.id not in self._failed_workers]

@@ -79,9 +79,8 @@ class WorkerDirectory:
                 worker.record = worker.connection.record = record
             else:
                 connection = WorkerConnection(record, self._peering)
-                self.workers[record.id] = WorkerState(
-                    connection, self._connections.start(connection.run()), self._model_mismatch(record), record=record
-                )
+                task, mismatch = self._connections.start(connection.run()), self._model_mismatch(record)
+                self.workers[record.id] = WorkerState(connection, task, mismatch, record=record)
         for worker_id in self.workers.keys() - {record.id for record in records}:
             if not self.workers[worker_id].connection.connected:
                 self.workers.pop(worker_id).connection_task.cancel()
@@ -92,9 +91,7 @@ class WorkerDirectory:
             ("tokenizer", record.kv_format.tokenizer, self._checkpoint.tokenizer_hash),
         ):
             if theirs != ours:
-                model_mismatch = (
-                    f"worker {record.id} is refused: its {name} ({theirs}) differs from the router's ({ours})"
-                )
-                logger.warning("%s", model_mismatch)
-                return model_mismatch
+                problem = f"worker {record.id} is refused: its {name} ({theirs}) differs from the router's ({ours})"
+                logger.warning("%s", problem)
+                return problem
         return None

@@ -46,20 +46,18 @@ class WorkerActor(MemberActor):
     async def measure_link(self, peer: WorkerRecord) -> float:
         return await self._server.link.measure(peer)
 
-    async def take_chunk(
-        self, job_id: str, start: int, skip: int, end: int, accepts_large: bool = True
-    ) -> tuple[Any, ...]:
+    async def take_chunk(self, job_id: str, start: int, skip: int, end: int, large: bool = True) -> tuple[Any, ...]:
         from kvbaton_core.kv.ray_transport import to_object
         from kvbaton_core.stubs.worker_pb2 import ChunkRequest
 
-        request = ChunkRequest(job_id=job_id, start=start, skip=skip, end=end, accepts_large=accepts_large)
+        request = ChunkRequest(job_id=job_id, start=start, skip=skip, end=end, accepts_large=large)
         return to_object(await self._server.prefill.take(request))
 
     async def next_chunk(self, job_id: str, start: int, skip: int = 0, end: int = 0) -> tuple[bytes, Any]:
         """Returns a chunk in one array, for the decode workers of an earlier release during a rollout."""
         import numpy as np
 
-        header, *buffers = await self.take_chunk(job_id, start, skip, end, accepts_large=False)
+        header, *buffers = await self.take_chunk(job_id, start, skip, end, large=False)
         return header, np.frombuffer(b"".join(buffers), np.uint8)
 
     def failure(self) -> str | None:

@@ -232,7 +232,7 @@ class _Cluster:
             flight.retries = RetryState(_DEFAULTS["max_tries"], _DEFAULTS["recovery_seconds"], self._clock)
         refusal = WorkerRefusedError(flight.booking.decode.record, Refused(flight.job.id, ""))
         flight.retries.note_failure(refusal, had_job=True)
-        self._start(flight, flight.retries.place_again(self._load, flight, self._candidates(flight)))
+        self._start(flight, flight.retries.place_again(self._load, flight, self._candidates(flight), generated=[]))
 
     def _fetch_prefix(self, flight: _Flight, source: SimulatedState, tokens: int) -> None:
         target, now = flight.booking.prefill, self._clock.now

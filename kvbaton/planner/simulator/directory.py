@@ -34,9 +34,7 @@ class SimulatedState(WorkerLoad):
         return self.link_free_at + kind.link.latency
 
 
-def candidates_for(
-    prompt: int, answer: int, reusable_pages: list[Any], states: list[SimulatedState]
-) -> list[Candidate]:
+def candidates_for(prompt: int, answer: int, prefix: list[Any], states: list[SimulatedState]) -> list[Candidate]:
     """Returns the workers whose context holds the prompt. Unlike a real router's, this prefix index is never behind."""
     candidates = []
     for state in states:
@@ -44,8 +42,8 @@ def candidates_for(
             candidate = state.candidate
             candidate.uncached_tokens, candidate.fits_answer, candidate.prefix = prompt, spare >= answer, None
             candidate.prefill_load, candidate.decode_load = state.prefill_load, state.decode_load
-            if reusable_pages and (cached := len(state.worker.scheduler.pool.find_prefix(reusable_pages))):
+            if prefix and (cached := len(state.worker.scheduler.pool.find_prefix(prefix))):
                 candidate.uncached_tokens -= cached * state.worker.page_tokens
-                candidate.prefix = reusable_pages[cached - 1]
+                candidate.prefix = prefix[cached - 1]
             candidates.append(candidate)
     return candidates

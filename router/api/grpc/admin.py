@@ -100,15 +100,13 @@ class AdminService(AdminServicer):
             await within(self._pin_lock.acquire(), _PIN_HANDOVER_SECONDS)
         except TimeoutError:
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, "another profile or sweep is running") from None
-        usual = load.mode, load.ttft, load.tpot
+        usual, pins_steps = (load.mode, load.ttft, load.tpot), request.step_tokens or request.tpot_seconds
         try:
             model.pinned, directory.pinned_workers = True, frozenset(request.worker_ids)
             load.mode, load.ttft, load.tpot = mode, request.ttft_seconds or load.ttft, request.tpot_seconds or load.tpot
             async with AsyncExitStack() as pins:
-                for worker in directory.usable() if request.step_tokens or request.tpot_seconds else ():
-                    await pins.enter_async_context(
-                        worker.connection.steps_pinned(request.step_tokens, request.tpot_seconds)
-                    )
+                for connection in (each.connection for each in directory.usable() if pins_steps):
+                    await pins.enter_async_context(connection.steps_pinned(request.step_tokens, request.tpot_seconds))
                 yield f"Placement is pinned to {mode}"
                 await asyncio.Event().wait()
         except WorkerLostError as error:

@@ -137,7 +137,7 @@ def test_a_refused_request_tries_another_pair_and_then_runs_colocated():
     retries, tried = RetryState(3, 1, router.clock), []
     for refuser in ("d1", "d2"):
         retries.note_failure(WorkerRefusedError(router.load.workers[refuser].record, Refused("", "")), had_job=True)
-        with retries.place_again(router.load, request, router.candidates(request)) as booking:
+        with retries.place_again(router.load, request, router.candidates(request), []) as booking:
             tried.append((booking.placement.prefill.id, booking.placement.decode.id, booking.placement.reason))
     assert tried == [("p", "d2", "recovery"), ("p", "p", "recovery")]
 

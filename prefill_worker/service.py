@@ -4,12 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-import grpc
-
 from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.chunk import KvChunk, TransferError
-from kvbaton_core.kv.frames import to_frames
 from kvbaton_core.kv.probe import PROBE, probe_chunk
 from kvbaton_core.rpc.network import Context, when_call_ends
 from kvbaton_core.rpc.wire import pack_events, unpack_job
@@ -47,18 +44,6 @@ class PrefillService(PrefillServicer):
         self._loop.submit(lambda engine: engine.prefill(job))
         async for events in lease.events:
             yield pack_events(events)
-
-    async def Fetch(self, request: pb.FetchRequest, context: Context) -> AsyncIterator[pb.KvFrame]:
-        """Streams a whole prompt's KV, for a decode worker of an older release. Current ones go through `take`."""
-        try:
-            start, end = request.start, len(self._lease(request.job_id).job.prompt)
-            while start < end:
-                chunk = await self.take(pb.ChunkRequest(job_id=request.job_id, start=start))
-                for frame in to_frames(chunk):
-                    yield pb.KvFrame.FromString(frame)
-                start = chunk.header.end
-        except TransferError as error:
-            await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
 
     async def take(self, request: pb.ChunkRequest) -> KvChunk:
         """Returns the chunk that a decode worker asks for, or filler for a link probe. Every transport calls this."""

@@ -95,9 +95,6 @@ class _Worker:
         await context.write(pb.JobEvents(events=[self._token(job.id, 0, job.sampling.max_tokens)]))
         await asyncio.Future()  # the lease, which the router ends
 
-    async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
-        raise NotImplementedError("these workers have no KV")
-
     async def Attach(self, commands: AsyncIterator[pb.Command], context: Context) -> None:
         await context.write(pb.JobEvents(worker_id=self._id))
         streams: dict[str, Iterator[pb.JobEvent]] = {}

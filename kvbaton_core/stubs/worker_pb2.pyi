@@ -590,29 +590,6 @@ class JobEvent(_message.Message):
 Global___JobEvent: _TypeAlias = JobEvent  # noqa: Y015
 
 @_typing.final
-class FetchRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    JOB_ID_FIELD_NUMBER: _builtins.int
-    START_FIELD_NUMBER: _builtins.int
-    job_id: _builtins.str
-    start: _builtins.int
-    """The first token that the caller lacks, on a block boundary."""
-    def __init__(
-        self,
-        *,
-        job_id: _builtins.str = ...,
-        start: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "start", b"start"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FetchRequest: _TypeAlias = FetchRequest  # noqa: Y015
-
-@_typing.final
 class ChunkRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -40,11 +40,6 @@ class PrefillStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.Job.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.JobEvents.FromString,
                 _registered_method=True)
-        self.Fetch = channel.unary_stream(
-                '/kvbaton.v1.Prefill/Fetch',
-                request_serializer=kvbaton_dot_v1_dot_worker__pb2.FetchRequest.SerializeToString,
-                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.KvFrame.FromString,
-                _registered_method=True)
 
 
 class PrefillServicer:
@@ -59,13 +54,6 @@ class PrefillServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Fetch(self, request, context):
-        """Streams a job's KV as it is computed. Only an older release's decode workers call it, during a rollout.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
 
 def add_PrefillServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -73,11 +61,6 @@ def add_PrefillServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.Job.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.JobEvents.SerializeToString,
-            ),
-            'Fetch': grpc.unary_stream_rpc_method_handler(
-                    servicer.Fetch,
-                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.FetchRequest.FromString,
-                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.KvFrame.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -108,33 +91,6 @@ class Prefill:
             '/kvbaton.v1.Prefill/Run',
             kvbaton_dot_v1_dot_worker__pb2.Job.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.JobEvents.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Fetch(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
-            target,
-            '/kvbaton.v1.Prefill/Fetch',
-            kvbaton_dot_v1_dot_worker__pb2.FetchRequest.SerializeToString,
-            kvbaton_dot_v1_dot_worker__pb2.KvFrame.FromString,
             options,
             channel_credentials,
             insecure,

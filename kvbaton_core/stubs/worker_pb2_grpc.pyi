@@ -37,8 +37,6 @@ class PrefillStub:
     """Called by a router. Reports Started, then each choice's first token. The call is also the lease on the prompt's
     KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
     """
-    Fetch: _grpc.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.KvFrame]
-    """Streams a job's KV as it is computed. Only an older release's decode workers call it, during a rollout."""
 
 @_typing.type_check_only
 class PrefillAsyncStub(PrefillStub):
@@ -49,8 +47,6 @@ class PrefillAsyncStub(PrefillStub):
     """Called by a router. Reports Started, then each choice's first token. The call is also the lease on the prompt's
     KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
     """
-    Fetch: _aio.UnaryStreamMultiCallable[_worker_pb2.FetchRequest, _worker_pb2.KvFrame]  # type: ignore[assignment]
-    """Streams a job's KV as it is computed. Only an older release's decode workers call it, during a rollout."""
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
     """Prefills prompts for other workers to decode."""
@@ -64,14 +60,6 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         """Called by a router. Reports Started, then each choice's first token. The call is also the lease on the prompt's
         KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
         """
-
-    @_abc_1.abstractmethod
-    def Fetch(
-        self,
-        request: _worker_pb2.FetchRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
-        """Streams a job's KV as it is computed. Only an older release's decode workers call it, during a rollout."""
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

@@ -7,14 +7,12 @@ import pytest
 
 from kvbaton.cluster.control.link_check import describe_link
 from kvbaton_core.jobs import Job, Sampling
-from kvbaton_core.kv.buffers import fresh_bytes
-from kvbaton_core.kv.chunk import ChunkHeaders, TransferError
-from kvbaton_core.kv.frames import read_chunk
+from kvbaton_core.kv.chunk import TransferError
 from kvbaton_core.kv.probe import PROBE
 from kvbaton_core.rates import StepRates
 from kvbaton_core.rpc.network import open_channel
 from kvbaton_core.rpc.wire import pack_job
-from kvbaton_core.stubs.worker_pb2 import ChunkRequest, FetchRequest
+from kvbaton_core.stubs.worker_pb2 import ChunkRequest
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillStub
 from kvbaton_core.tasks import uninterrupted
 from tests.support.engines import GREEDY, TOKEN_BYTES, B, prompt_of
@@ -93,18 +91,6 @@ async def test_a_probe_ends_in_time_though_its_read_cannot_be_cancelled(cluster,
         read_ends.set()
     with pytest.raises(TransferError, match="did not arrive"):
         await measuring
-
-
-async def test_a_decode_worker_of_an_earlier_release_can_still_fetch(cluster):
-    prefill, job = cluster.workers[1], Job("old", prompt_of(3 * B + 1, "old"), Sampling(2))
-    async with open_channel(prefill.record.address) as channel:
-        await (run := PrefillStub(channel).Run(pack_job(job), metadata=PEERING.metadata)).read()
-        frames = PrefillStub(channel).Fetch(FetchRequest(job_id=job.id, start=B), metadata=PEERING.metadata)
-        packed = (frame.SerializeToString() async for frame in frames)
-        chunk = await read_chunk(packed, lambda header: [fresh_bytes(header.size_bytes)])
-        run.cancel()
-    ChunkHeaders(job, prefill.record.kv_format).check(chunk.header)
-    assert (chunk.header.start, chunk.header.end) == (B, len(job.prompt))
 
 
 @pytest.mark.parametrize(("accepts_large", "tokens"), [(True, 3 * B), (False, B)])

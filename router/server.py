@@ -76,7 +76,8 @@ class RouterServer:
         http_port = self._port(self.dispatcher.settings.http_port, setup.neighbour_ports[1], "--http-port")
         addresses = join_address(host, grpc_port), join_address(host, http_port)
         record = RouterRecord(setup.id, socket.gethostname(), os.getpid(), setup.version, *addresses)
-        self._routers = PeerRouters(self._registry, self.dispatcher.model.load, record, self._count_requests)
+        model = self.dispatcher.model
+        self._routers = PeerRouters(self._registry, model.queue, record, lambda: self.dispatcher.active_requests)
 
         self._grpc = new_server(share_port=True)
         service = InferenceService(self.dispatcher, self._decider, setup.auth, self._grpc)
@@ -109,9 +110,6 @@ class RouterServer:
         await self._serving_http
         await self.dispatcher.history.close()
         await self._tasks.stop()
-
-    def _count_requests(self) -> tuple[int, int]:
-        return self.dispatcher.active_requests, self.dispatcher.model.queue.waiting
 
     def _port(self, wanted: int, neighbours: int, flag: str) -> int:
         if neighbours and wanted in (0, neighbours):

@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
+import random
 import re
 import resource
+import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from kvbaton.bench.prompts import Prompts
 from kvbaton.bench.server import RequestFailedError, Server
 from kvbaton.workloads.outcome import Outcome
-from kvbaton.workloads.workload import Request, Targets
+from kvbaton.workloads.workload import Request, Targets, names_its_answer
 from kvbaton_core.percentile import percentile
 
 SATURATED = (
@@ -25,6 +26,40 @@ _MOST_LAG = 0.05  # seconds, at the 99th percentile
 _MOST_CPU = 0.85
 _LEAST_TIMEOUT = 120  # seconds
 _TIMEOUT_FACTOR = 5  # times as long as the targets allow
+
+
+class Prompts:
+    """Makes prompts that share just the prefixes that the workload says, of ids below 256 to suit any vocabulary.
+
+    Each instance makes prompts that no server has seen, so its run starts as if every cache had been emptied.
+    """
+
+    def __init__(self, block_tokens: float | None) -> None:
+        self._block_tokens = block_tokens or 0.0
+        self._salt = secrets.token_hex(8)
+        self._settled: dict[int, Sequence[int] | None] = {}  # None stands for a block's made-up tokens
+
+    def make(self, request: Request) -> list[int]:
+        prompt: list[int] = []
+        for index, name in enumerate(request.blocks):
+            if len(prompt) >= request.input_tokens:
+                break
+            size = self._start(index + 1) - len(prompt)
+            prompt += self._settled.get(name) or random.Random(f"{self._salt} {name}").randbytes(size)
+            if len(prompt) <= request.input_tokens:
+                self._settled.setdefault(name, None)
+        prompt += secrets.token_bytes(max(0, request.input_tokens - len(prompt)))
+        return prompt[: request.input_tokens]
+
+    def note_answer(self, request: Request, tokens: list[int]) -> None:
+        """Remembers a prompt and its answer for the next turn to repeat, unless that turn has been sent."""
+        if names_its_answer(request, self._block_tokens):
+            for index, name in enumerate(request.blocks):
+                if self._start(index + 1) <= len(tokens):
+                    self._settled.setdefault(name, tokens[self._start(index) : self._start(index + 1)])
+
+    def _start(self, index: int) -> int:
+        return int(index * self._block_tokens)
 
 
 @dataclass(frozen=True, slots=True)

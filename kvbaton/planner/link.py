@@ -7,7 +7,7 @@ from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.layout import WorkerKind
 from kvbaton_core.kv.format import KvFormat
 
-_HOST_BYTES_PER_SECOND = 1e9  # for each rank: about what `make bench-transfer` measures on two cores
+_HOST_BYTES_PER_SECOND = 1e9  # for each rank: about what `make bench-handoff` measures on two cores
 _HOST_SPEED = f"only about {_HOST_BYTES_PER_SECOND / 1e9:g} GB/s for each rank, on two cores"
 
 

@@ -52,13 +52,14 @@ def _router_status(router: RouterRecord) -> dict[str, Any]:
 async def _worker_status(worker: WorkerState) -> dict[str, Any]:
     record = worker.record
     counters = await worker.connection.counters() if worker.connection.connected else None
+    state = "refused" if worker.model_mismatch else "draining" if record.draining else "ready"
     step_cost = asdict(record.step_cost)
     overlap = step_cost.pop("overlap")  # apart, since an earlier release's doctor takes no sixth rate
     booked = worker.prefill_load + worker.decode_load + worker.others_prefill_load + worker.others_decode_load
     return {
         "id": record.id,
         "role": record.role,
-        "state": "unreachable" if counters is None else _state(worker),
+        "state": "unreachable" if counters is None else state,
         "version": record.version,
         "engine": record.kv_format.engine,
         "host": record.host,
@@ -81,10 +82,6 @@ async def _worker_status(worker: WorkerState) -> dict[str, Any]:
         "indexed_blocks": len(worker.blocks),
         **(counters or {}),
     }
-
-
-def _state(worker: WorkerState) -> str:
-    return "refused" if worker.model_mismatch else "draining" if worker.record.draining else "ready"
 
 
 def _unpaired(workers: list[WorkerState]) -> list[str]:

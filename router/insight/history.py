@@ -6,7 +6,6 @@ import hashlib
 import logging
 import secrets
 from collections import Counter, defaultdict, deque
-from itertools import count
 from typing import TYPE_CHECKING
 
 from grpc import StatusCode
@@ -32,7 +31,7 @@ class History:
         self.router_id = ""
         self.spans: Spans | None = None
         self._registry = registry
-        self._writer_id, self._batch_numbers = secrets.token_hex(8), count(1)
+        self._writer_id, self._batch_count = secrets.token_hex(8), 0
         self._counts: Counter[str] = Counter()
         self._placements: deque[tuple[str, PlacementRecord]] = deque(maxlen=KEPT)
         self._records: deque[tuple[str, bytes]] = deque(maxlen=KEPT)  # with their tenants
@@ -104,8 +103,8 @@ class History:
             records[_list_name(""), KEPT].append(packed)
             if tenant:
                 records[_list_name(tenant), _KEPT_FOR_A_TENANT].append(packed)
-        number = next(self._batch_numbers)
-        batch = HistoryBatch(self._writer_id, number, dict(self._counts), dict(self._placements), records)
+        self._batch_count += 1
+        batch = HistoryBatch(self._writer_id, self._batch_count, dict(self._counts), dict(self._placements), records)
         for unsent in (self._counts, self._placements, self._records):
             unsent.clear()
         return batch

@@ -120,7 +120,11 @@ class Generation:
         with Attempt(job, booking) as attempt:
             self._timeline.fetched_tokens += await fetch_prefix(self._model.load, request, booking.placement)
             try:
-                await self._start(attempt)
+                if isinstance(self._retries.last_error, WorkerLostError):
+                    await attempt.check_workers()
+                attempt.start()
+                self._timeline.placed(attempt.placement)
+                self._history.note_placement(request.id, attempt.placement)
                 async for events in attempt.events:
                     self._handle(attempt, events)
                     if self._ended:
@@ -133,13 +137,6 @@ class Generation:
                 if isinstance(error, WorkerLostError):  # a refusal's reason may quote the client
                     logger.warning("request %s: %s", request.id, error)
                 self._retries.note_failure(error, had_job=attempt.started)
-
-    async def _start(self, attempt: Attempt) -> None:
-        if isinstance(self._retries.last_error, WorkerLostError):
-            await attempt.check_workers()
-        attempt.start()
-        self._timeline.placed(attempt.placement)
-        self._history.note_placement(self.request.id, attempt.placement)
 
     def _handle(self, attempt: Attempt, events: list[JobEvent]) -> None:
         for event in events:

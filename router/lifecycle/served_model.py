@@ -20,9 +20,7 @@ class ServedModel:
     """A model's tokenizer, workers, targets and queue. What is common to all models is the `Dispatcher`'s."""
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, registry: Registry, peering: Peering) -> None:
-        self.name = checkpoint.name
-        self.settings = settings
-        self.checkpoint = checkpoint
+        self.name, self.settings, self.checkpoint = checkpoint.name, settings, checkpoint
         self.validator = RequestValidator(checkpoint, PromptTokenizer(checkpoint))
         self.directory = WorkerDirectory(registry, checkpoint, peering)
         self.demand = Demand()

@@ -20,11 +20,6 @@ def _latency_cost(share_of_target: float) -> float:
 
 
 class Forecast:
-    __slots__ = (
-        *("_answer", "_backlog", "_length", "_load", "_next_step", "_rates", "_step", "_tpot", "_ttft"),
-        *("candidate", "decode_cost", "streams", "work"),
-    )
-
     def __init__(self, cluster: ClusterLoad[WorkerLoad], request: RequestShape, candidate: Candidate) -> None:
         self.candidate = candidate
         load = self._load = cluster.workers[candidate.id]

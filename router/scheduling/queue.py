@@ -71,7 +71,7 @@ class _DrainRate:
 class RequestQueue(Generic[W]):
     def __init__(self, cluster: ClusterLoad[W], clock: Clock) -> None:
         self.waiting = 0
-        self._cluster = cluster
+        self.cluster = cluster
         self._clock = clock
         self._queues: dict[_QueueKey, deque[QueueEntry[W]]] = {}  # only those that are not empty
         self._queued_tokens: Counter[_QueueKey] = Counter()
@@ -147,7 +147,7 @@ class RequestQueue(Generic[W]):
     def _try(self, entry: QueueEntry[W], held: set[str]) -> Booking[W] | Exception | None:
         """Returns the entry's booking. Otherwise adds the worker that it waits for to `held`."""
         try:
-            result = try_place(self._cluster, entry.request, entry.candidates(), held)
+            result = try_place(self.cluster, entry.request, entry.candidates(), held)
         except Exception as error:  # it fails this request, and not whoever woke the queue
             return error
         if isinstance(result, Booking):

@@ -70,7 +70,7 @@ class RetryState:
         """Returns whether any worker fits the request. Raises `KvbatonError` if none has for `recovery_seconds`."""
         if self._give_up_at is None:
             self._give_up_at = self._clock.time() + self._recovery_seconds
-        if _any_fits(candidates):
+        if any(each.fits_answer for each in candidates):
             return True
         if self._clock.time() >= self._give_up_at:
             message = f"no worker could take the request for {self._recovery_seconds:g} s (recovery_seconds)"
@@ -82,7 +82,7 @@ class RetryState:
     ) -> Booking[W_co]:
         """Books the least loaded workers that have not failed it yet. Having been admitted, it does not queue again."""
         untried = [each for each in candidates if each.id not in self._failed_workers]
-        among = untried if _any_fits(untried) else candidates
+        among = untried if any(each.fits_answer for each in untried) else candidates
         may_split = self._failures < _SPLIT_FAILURES and not self.on_last_try and not generated
         placement = least_loaded(request.sampling.max_tokens, among, cluster.mode if may_split else "colocated")
         return Booking(cluster, request, placement._replace(reason="recovery"), generated)
@@ -101,7 +101,3 @@ class RetryState:
             # Not UNAVAILABLE, which clients retry by themselves.
             message = f"gave up after losing {self._losses} of the workers that ran this request (max_tries)"
             raise KvbatonError(StatusCode.ABORTED, f"{message}; {error}")
-
-
-def _any_fits(candidates: list[Candidate]) -> bool:
-    return any(each.fits_answer for each in candidates)

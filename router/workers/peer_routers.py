@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvbaton_core.registry.interface import Registry, RegistryError, RouterRecord
-from router.scheduling.load import ClusterLoad, WorkerLoad
+from router.scheduling.queue import RequestQueue
+from router.workers.state import WorkerState
 
 _EXCHANGE_SECONDS = 0.2
 
 
 class PeerRouters:
     def __init__(
-        self, registry: Registry, load: ClusterLoad[WorkerLoad], own: RouterRecord, count: Callable[[], tuple[int, int]]
+        self, registry: Registry, queue: RequestQueue[WorkerState], own: RouterRecord, count_open: Callable[[], int]
     ) -> None:
-        """`count` returns this router's open requests, and how many of them are queued."""
         self.own = own
         self._registry = registry
-        self._load = load
-        self._count = count
+        self._queue, self._load = queue, queue.cluster
+        self._count_open = count_open
         self._others: list[RouterRecord] = []
 
     def everyone(self) -> list[RouterRecord]:
@@ -42,5 +42,5 @@ class PeerRouters:
         busy = [worker for worker in self._load.workers.values() if worker.prefill_load or worker.decode_load]
         loads = {worker.record.id: (worker.prefill_load, worker.decode_load) for worker in busy}
         streams = {worker.record.id: worker.streams for worker in busy}
-        active, queued = self._count()
+        active, queued = self._count_open(), self._queue.waiting
         return replace(self.own, active_requests=active, queued_requests=queued, loads=loads, streams=streams)

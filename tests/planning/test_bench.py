@@ -9,9 +9,8 @@ import pytest
 from aiohttp import web
 from typer.testing import CliRunner
 
-from kvbaton.bench.load_generator import LoadSpec, run_load
+from kvbaton.bench.load_generator import LoadSpec, Prompts, run_load
 from kvbaton.bench.openai_server import OpenAiServer
-from kvbaton.bench.prompts import Prompts
 from kvbaton.bench.sweep_report import clearly_ahead, goodput, margin
 from kvbaton.cli import app
 from kvbaton.reports.files import write_report

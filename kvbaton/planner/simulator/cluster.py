@@ -9,9 +9,8 @@ from typing import Any
 
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.clock import Clock
-from kvbaton.planner.simulator.directory import SimulatedState, candidates_for
+from kvbaton.planner.simulator.directory import SimulatedState, SimulatedSupervisor, candidates_for
 from kvbaton.planner.simulator.scheduler import BlankJob, PageNamer, blank_tokens
-from kvbaton.planner.simulator.supervisor import SimulatedSupervisor
 from kvbaton.planner.simulator.worker import Worker
 from kvbaton.workloads.outcome import Outcome
 from kvbaton.workloads.workload import Request, Targets

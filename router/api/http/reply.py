@@ -135,7 +135,7 @@ async def _merge_batch(streams: list[AsyncGenerator[Chunk, None]], raw: RawReque
                     usages.append(chunk.usage)
                 else:
                     reads[asyncio.ensure_future(anext(streams[number]))] = number
-                total = None if reads else _total_usage(usages)
+                total = None if reads else Usage(*map(sum, zip(*map(astuple, usages), strict=True)))
                 yield replace(chunk, choice=number * int(raw.options.get("n", 1)) + chunk.choice, usage=total)
     finally:
         for read in reads:
@@ -143,7 +143,3 @@ async def _merge_batch(streams: list[AsyncGenerator[Chunk, None]], raw: RawReque
         await asyncio.gather(*reads, return_exceptions=True)
         for stream in streams:
             await stream.aclose()
-
-
-def _total_usage(usages: list[Usage]) -> Usage:
-    return Usage(*map(sum, zip(*map(astuple, usages), strict=True)))

@@ -61,7 +61,7 @@ async def test_prompts_answers_and_keys_reach_neither_logs_nor_redis(start_clust
         decode.gate.model = None  # a crash, with its traceback
         decode.gate.allow()
         answer = await stream.result()
-        await eventually(lambda: any("completion_tokens" in command for command in commands))
+        await eventually(lambda: any("generated_tokens" in command for command in commands))
         recording.cancel()
 
     assert (answer.text, answer.timings.migrations) == ('"zebra crossing"', 1)

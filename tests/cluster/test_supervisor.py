@@ -150,6 +150,18 @@ def test_scaling_does_not_wait_for_a_worker_that_dies_meanwhile(served, client):
     assert (scaling.result(), client.status()["pools"]) == (0, {"prefill": 0, "decode": 2})
 
 
+def test_scaling_replaces_a_worker_that_dies_as_it_is_moved(served, client):
+    set_pools(served, client, prefill=1, decode=1)
+    worker = next(worker for worker in ready(client).values() if worker["role"] == "prefill")
+    os.kill(worker["pid"], signal.SIGSTOP)
+    with ThreadPoolExecutor() as elsewhere:
+        scaling = elsewhere.submit(admin, served, "scale", "--prefill", 0, "--decode", 2)
+        time.sleep(2)  # nothing shows that the supervisor has called the frozen worker
+        os.kill(worker["pid"], signal.SIGKILL)
+    assert scaling.result() == 0
+    soon(lambda: roles(client) == ["decode", "decode"], SECONDS)
+
+
 def test_an_impossible_wish_is_refused_and_changes_nothing(served, client):
     set_pools(served, client, prefill=1, decode=1)
     before = ready(client).keys()

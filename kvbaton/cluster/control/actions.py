@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from kvbaton.cluster import Progress
 from kvbaton.cluster.actors.registry import RedisActor, RegistryLocation
@@ -82,10 +82,13 @@ class Actions:
                 self._processes.retire(redis)
 
     async def move(self, worker: Process, role: Role) -> None:
+        """Changes a worker's role. If it dies meanwhile, the control loop starts another in the pool that is short."""
         try:
             await worker.actor.set_role.remote(role)
+        except RayActorError:
+            return
         except RayError as error:
-            raise SetupError(f"the {worker} was lost as it moved: {explain(error)}") from None
+            raise SetupError(f"the {worker} could not be moved: {explain(error)}") from None
         self._progress(f"Moved the {worker} to the {role} pool")
         worker.kind = role
 

@@ -15,7 +15,7 @@ PROBE = "probe"
 """The job id that asks for filler."""
 
 # The first round opens connections, and the last but one touches the memory that the last will use.
-_ROUND_BYTES = (1 << 16, 1 << 18, 1 << 20, 4 << 20, 32 << 20, 32 << 20)
+_ROUND_BYTES = (1 << 16, 1 << 18, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 64 << 20)
 _LONG_ENOUGH_SECONDS = 0.25
 _ROUND_SECONDS = 10
 

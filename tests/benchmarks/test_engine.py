@@ -1,9 +1,11 @@
 """Smoke runs of `make bench-engine` and `make bench-decoding`."""
 
 import json
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from benchmarks.engine.perplexity import TEXT
 from benchmarks.engine.workload import CONTEXT, DECODE_STEPS, WORKLOADS, prompt_for
@@ -29,11 +31,16 @@ def test_the_engine_and_its_peer_are_timed_on_the_same_work(bench_model, tmp_pat
     assert [row[1] for row in table_rows(output) if row[2] == "vllm-eager"] == list(WORKLOADS)
 
 
-def test_speculation_is_timed_on_each_workload(bench_model):
-    _, *rows = table_rows(run_smoke("engine.speculation", "--model", bench_model))
+def test_speculation_is_timed_on_each_workload(bench_model, tmp_path):
+    # With no layer writing to it, the hidden state is the last token's own, and greedy text repeats. Drafts then pay
+    # at any step times, where those of a random text pay only on some machines.
+    weights = load_file(path := shutil.copytree(bench_model, tmp_path / "repeating") / "model.safetensors")
+    silenced = {name: each * 0 for name, each in weights.items() if "o_proj" in name or "down_proj" in name}
+    save_file(weights | silenced | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}, path)
+    _, *rows = table_rows(run_smoke("engine.speculation", "--model", path.parent))
     assert len(rows) == 7
     assert all(float(ratio.removesuffix("x")) > 0 for _, _, _, ratio, *_ in rows)
-    assert any(int(accepted.split(" of ")[1]) for _, _, _, _, accepted, *_ in rows)  # something was drafted
+    assert any(int(accepted.split(" of ")[0]) for _, _, _, _, accepted, *_ in rows)  # some draft was accepted
 
 
 def test_perplexity_is_that_of_transformers(bench_model):

@@ -65,7 +65,9 @@ async def test_a_router_hands_its_ports_to_the_next_and_completes_its_answers(st
     cluster, prompt = await start_cluster("decode"), prompt_of(40, "old router")
     old = cluster.router
     answer, worker = await held_request(cluster.client, cluster.workers, prompt)
-    new = await cluster.add_router(tuple(int(door.rpartition(":")[2]) for door in (old.record.grpc, old.record.http)))
+    new = await cluster.add_router(
+        tuple(int(address.rpartition(":")[2]) for address in (old.record.grpc, old.record.http))
+    )
     draining = asyncio.create_task(old.drain())
     await asyncio.sleep(0.3)
     later = asyncio.create_task(cluster.client.generate(prompt, max_tokens=30, **GREEDY).result())

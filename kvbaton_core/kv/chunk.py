@@ -21,7 +21,7 @@ class TransferError(Exception):
 class KvChunk:
     header: pb.KvHeader
     buffers: list[KvBytes]
-    """Its bytes, in order. The boundaries between buffers mean nothing."""
+    """The chunk's bytes, in order. The boundaries between buffers mean nothing."""
 
     async def seal(self) -> None:
         """Writes the size and the checksum into the header."""

@@ -25,10 +25,11 @@ def served(wide_model, redis_url, transport):
 
 async def test_blocks_of_8_mib_and_80_mib_in_all_arrive_whole(served, client, wide_model, transport):
     prompt = prompt_of(1281, "large")
+    probed = (await counters(client))["prefill"]["chunks_lent"]
     answer = await client.generate(prompt, max_tokens=4, **GREEDY).result()
 
     assert answer.choices[0].token_ids == Reference(wide_model).greedy(prompt, 4)
     assert (answer.timings.transfer_bytes, answer.timings.recomputed_n) == (1281 * TOKEN_BYTES, 0)
     lent = (await counters(client))["prefill"]["chunks_lent"]
-    assert lent >= 6 if transport == "nixl" else lent == 0
+    assert lent - probed == 6 if transport == "nixl" else lent == 0  # eleven pages, two to a chunk
     served.wait_for(rf"KV travels from \S+ to \S+ at [\d.]+ .B/s over {transport}, and prefill makes it at")

@@ -40,6 +40,8 @@ class Sampling:
     """What each choice must match, in llguidance's dialect of Lark. Empty allows anything."""
     label_ids: tuple[int, ...] = ()
     """Tokens to report as the alternatives, likely or not. `logprobs` is then their number."""
+    prompt_logprobs: int | None = None
+    """How many alternatives to report beside each prompt token's log probability. None reports nothing."""
 
     def finish_reason(self, last_token: int, generated_count: int) -> FinishReason | None:
         if last_token in self.stop_token_ids:

@@ -78,6 +78,8 @@ class Chunk:
     timings: Timings | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str = ""
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +91,7 @@ class Choice:
     finish_reason: str
     reasoning: str
     tool_calls: list[ToolCall]
+    stop_string: str = ""
 
 
 def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
@@ -111,6 +114,7 @@ def join_choices(chunks: Iterable[Chunk]) -> list[Choice]:
             finish_reason=parts[-1].finish_reason or "",
             reasoning="".join(chunk.reasoning for chunk in parts),
             tool_calls=join_calls(piece for chunk in parts for piece in chunk.tool_calls),
+            stop_string=parts[-1].stop_string,
         )
         for index, parts in sorted(choices.items())
     ]
@@ -138,6 +142,8 @@ def pack_chunk(chunk: Chunk) -> pb.Chunk:
         timings=pb.Timings(**asdict(chunk.timings)) if chunk.timings else None,
         reasoning=chunk.reasoning,
         tool_calls=[pb.ToolCall(**asdict(call)) for call in chunk.tool_calls],
+        stop_string=chunk.stop_string,
+        prompt_logprobs=[pb.TokenLogprobs(**asdict(entry)) for entry in chunk.prompt_logprobs],
     )
 
 
@@ -147,16 +153,19 @@ def unpack_chunk(message: pb.Chunk) -> Chunk:
         choice=message.choice,
         text=message.text,
         token_ids=list(message.token_ids),
-        logprobs=[
-            TokenLogprobs(_unpack(Logprob, entry.chosen), [_unpack(Logprob, other) for other in entry.top])
-            for entry in message.logprobs
-        ],
+        logprobs=[_unpack_logprobs(entry) for entry in message.logprobs],
         finish_reason=_REASON_NAMES.get(message.finish_reason, "stop"),  # a newer server may know more reasons
         usage=_unpack(Usage, message.usage) if message.HasField("usage") else None,
         timings=_unpack(Timings, message.timings) if message.HasField("timings") else None,
         reasoning=message.reasoning,
         tool_calls=[_unpack(ToolCall, call) for call in message.tool_calls],
+        stop_string=message.stop_string,
+        prompt_logprobs=[_unpack_logprobs(entry) for entry in message.prompt_logprobs],
     )
+
+
+def _unpack_logprobs(entry: pb.TokenLogprobs) -> TokenLogprobs:
+    return TokenLogprobs(_unpack(Logprob, entry.chosen), [_unpack(Logprob, other) for other in entry.top])
 
 
 def _unpack(kind: type[_Flat], message: Any) -> _Flat:

@@ -118,6 +118,9 @@ class Settings(BaseSettings):
     allow_anonymous: bool = False
     tls_cert: str | None = Field(None, min_length=1)
     tls_key: str | None = Field(None, min_length=1)
+    cors_origins: Words = []
+    stored_responses: ByteSize | None = Field(None, gt=0)
+    stored_response_seconds: Seconds = 86_400
     otlp_endpoint: str | None = Field(None, pattern=r"^https?://[^\s/]+\S*$", repr=False)
 
     ray_address: str | None = Field(None, min_length=1)

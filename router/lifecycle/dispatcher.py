@@ -27,6 +27,7 @@ _TENANT_SHARE = 0.8  # of the open requests that other tenants leave free
 class Dispatcher:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, registry: Registry, peering: Peering) -> None:
         self.settings = settings
+        self.registry = registry
         self.model = ServedModel(settings, checkpoint, registry, peering)
         self.history = History(registry)
         self._open: Counter[str] = Counter()  # by tenant

@@ -114,7 +114,7 @@ class Generation:
     async def _attempt(self, booking: Booking[WorkerState], last_try_lock: AsyncExitStack | None = None) -> None:
         """Runs the request on the booked workers, until it ends or one of them drops it."""
         request, unfinished = self.request, self._output.unfinished()
-        job_id, self._job_count = f"{request.id}.{self._job_count}", self._job_count + 1
+        job_id, self._job_count = f"{request.job_prefix}.{self._job_count}", self._job_count + 1
         job = Job(job_id, request.prompt, request.sampling, request.cache_root, unfinished, request.priority)
         progress_at = self._output.token_count + _PROGRESS_TOKENS * len(unfinished)
         with Attempt(job, booking) as attempt:

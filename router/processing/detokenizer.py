@@ -83,7 +83,8 @@ class StopFilter:
     """Passes text on up to the first stop string, as if it had been read one character at a time."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.matched = ""
+        """The stop string that ended the text, if one has."""
         self._stops = sorted(stops)
         self._held = ""
 
@@ -92,10 +93,11 @@ class StopFilter:
             return text
         searched, text = len(self._held), self._held + text
         starts = ((text.find(stop, max(0, searched - len(stop))), stop) for stop in self._stops)
-        found = [(start + len(stop), start) for start, stop in starts if start >= 0]
+        found = [(start + len(stop), start, stop) for start, stop in starts if start >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            _, start, self.matched = min(found)
+            self._held = ""
+            return text[:start]
         cut = _start_of_partial(text, self._stops)
         self._held = text[cut:]
         return text[:cut]

@@ -54,7 +54,7 @@ class OutputProcessor:
         choice.tokens.append(token.token_id)
         self.token_count += 1
         text = self._text(choice, token)
-        reason = FinishReason.STOP if choice.stop_filter.stopped else token.finish_reason
+        reason = FinishReason.STOP if choice.stop_filter.matched else token.finish_reason
         if reason:
             choice.finished = True
             self.finished = all(each.finished for each in self._choices)
@@ -69,6 +69,7 @@ class OutputProcessor:
             finish_reason="tool_calls" if called else reason.value if reason else None,
             reasoning=reasoning,
             tool_calls=calls,
+            stop_string=choice.stop_filter.matched,
         )
 
     def _text(self, choice: _ChoiceState, token: Token) -> str:

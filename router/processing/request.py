@@ -1,7 +1,10 @@
 """Validates and tokenizes the `RawRequest` from any API into the `Request` that the router runs."""
 
+import re
+import reprlib
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
@@ -24,6 +27,7 @@ from router.processing.tokenizer import PromptTokenizer, check_length
 
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _MAX_BIASES = 1024
+_CLIENT_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 
 # JSON has one kind of number, so some clients write 40 as 40.0.
 Whole = Annotated[
@@ -62,6 +66,7 @@ class SamplingOptions(BaseModel):
     min_tokens: Whole = Field(0, ge=0, lt=2**31)
     ignore_eos: bool = False
     logprobs: Whole | None = Field(None, ge=0, le=20)
+    prompt_logprobs: Whole | None = Field(None, ge=0, le=20)
     n: Whole = Field(1, ge=1, le=128)
     json_schema: JsonObject | None = None
 
@@ -82,7 +87,9 @@ class RawRequest:
     label_ids: tuple[int, ...] = ()
     """For a decision: the tokens whose log probabilities it needs."""
     id: str = ""
-    """For a part of a decision, whose id it extends. Never the client's choice."""
+    """A unique id, if the router has made one already. Never the client's choice."""
+    client_id: str = ""
+    """The client's own id for the request, which answers and records then carry."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +106,8 @@ class Request:
     cache_root: bytes
     markup: Markup = field(default_factory=Markup)
     priority: bool = False
+    job_prefix: str = ""
+    """What its jobs' ids start with. Unlike `id`, which a client may choose, it is unique."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,8 +119,9 @@ class Prompt:
 
 
 class RequestValidator:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: PromptTokenizer) -> None:
-        self._name = checkpoint.name
+    def __init__(self, checkpoint: Checkpoint, tokenizer: PromptTokenizer, names: Sequence[str] = ()) -> None:
+        """`names` are those by which clients may ask for the model, in place of the checkpoint's."""
+        self._names = names or [checkpoint.name]
         self.tokenizer = tokenizer
         self._grammars = GrammarChecker()
         self._vocab_size = checkpoint.vocab_size
@@ -127,6 +137,9 @@ class RequestValidator:
         """Returns the tokenized request, or raises. `context_len` bounds the prompt and its answer together."""
         arrived_at = time.monotonic()
         self.check_model(raw.model)
+        if raw.client_id and not _CLIENT_ID.fullmatch(raw.client_id):
+            given = reprlib.repr(raw.client_id)
+            raise invalid(f"a request's id needs from 1 to 128 letters, digits or _-.:/=+ (got {given})")
         try:
             options = SamplingOptions(**self._defaults | raw.options)
         except ValidationError as error:
@@ -134,8 +147,10 @@ class RequestValidator:
         prompt, sampling, grammar = await off_loop(raw.size_bytes, lambda: self._prepare(raw, options, context_len))
         if grammar:
             await self._grammars.check(grammar)
+        unique_id = raw.id or secrets.token_hex(12)
         return Request(
-            id=raw.id or secrets.token_hex(12),
+            id=raw.client_id or unique_id,
+            job_prefix=unique_id,
             arrived_at=arrived_at,
             prompt=prompt.tokens,
             markup=prompt.markup,
@@ -149,8 +164,8 @@ class RequestValidator:
 
     def check_model(self, name: str) -> None:
         """Raises unless `name` is the served model. Ollama's clients add a tag, and take no care over case."""
-        if name.lower() not in ("", self._name.lower(), f"{self._name.lower()}:latest"):
-            raise KvbatonError(StatusCode.NOT_FOUND, f"this cluster serves {self._name}, not {name[:200]!r}")
+        if name and not any(name.lower() in (own.lower(), f"{own.lower()}:latest") for own in self._names):
+            raise KvbatonError(StatusCode.NOT_FOUND, f"this cluster serves {self._names[0]}, not {name[:200]!r}")
 
     def _prepare(
         self, raw: RawRequest, options: SamplingOptions, context_len: int

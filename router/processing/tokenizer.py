@@ -25,7 +25,8 @@ def check_length(characters: int, context_len: int) -> None:
 class PromptTokenizer:
     """The model's tokenizer and chat template. It is safe to call from several threads."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+        """`chat_template` is Jinja text to use in place of the checkpoint's own."""
         from transformers import AutoTokenizer  # takes seconds, which modules that only name this class should not pay
 
         try:
@@ -37,6 +38,8 @@ class PromptTokenizer:
         self.backend.no_padding()
         with_special, bare = self._encode("a", True), self._encode("a", False)
         self._adds_bos = with_special[:1] == [self._hf_tokenizer.bos_token_id] != bare[:1]
+        if chat_template is not None:
+            self._hf_tokenizer.chat_template = chat_template
         self.template = ChatTemplate(self._hf_tokenizer)
         added = {
             id_: token for id_, token in self.backend.get_added_tokens_decoder().items() if token.content in MARKERS

@@ -7,11 +7,8 @@ from pydantic import BeforeValidator, Field
 from router.api.http.fields import Call, Fields, Many, SamplingFields, Tools, TopLogprobs, only
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, Chat, Message, ToolChoice
-from router.processing.request import RawRequest, TokenId, Whole
+from router.processing.request import RawRequest, Whole
 
-MAX_PROMPTS = 128
-_MAX_CHOICES = 1024
-_COMPLETION_TOKENS = 16  # OpenAI's default
 _PASSED_ON = (
     *SamplingFields.model_fields,
     *("max_tokens", "repetition_penalty", "logit_bias", "stop_token_ids", "min_tokens", "ignore_eos", "n"),
@@ -149,46 +146,6 @@ class ChatBody(GenerationFields, ChatFields):
             raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")
         options = self.options(self.top_logprobs if self.logprobs else None)
         return [RawRequest(options, self.model, self.as_chat(), size_bytes=size_bytes)]
-
-
-def _as_prompts(given: Any) -> Any:
-    """Returns `prompt` as a list. It may be given as one prompt or several, each as text or as token ids."""
-    several = isinstance(given, list) and given and isinstance(given[0], str | list)
-    prompts = given[: MAX_PROMPTS + 1] if several else [given]
-    return [{"text" if isinstance(prompt, str) else "token_ids": prompt} for prompt in prompts]
-
-
-class _Prompt(Fields):
-    text: str = ""
-    token_ids: Many[TokenId] = []
-
-
-class CompletionBody(GenerationFields):
-    prompt: Annotated[Many[_Prompt], BeforeValidator(_as_prompts)]
-    echo: bool = False
-    logprobs: Whole | None = None
-
-    def raw_requests(self, size_bytes: int) -> list[RawRequest]:
-        if len(self.prompt) > MAX_PROMPTS:
-            raise FieldError("prompt", f"prompt has more than the limit of {MAX_PROMPTS} prompts")
-        if len(self.prompt) > 1 and isinstance(self.n, int | float) and len(self.prompt) * self.n > _MAX_CHOICES:
-            raise FieldError("n", f"n times the number of prompts is more than the limit of {_MAX_CHOICES} choices")
-        if self.echo and self.logprobs is not None:
-            raise FieldError("echo", "echo is not supported together with logprobs: a prompt's are not computed")
-        options = self.options(self.logprobs)
-        by_default = "max_tokens" not in options
-        options = {"max_tokens": _COMPLETION_TOKENS} | options
-        return [
-            RawRequest(
-                options,
-                self.model,
-                text=each.text,
-                token_ids=each.token_ids,
-                trim_max_tokens=by_default,
-                size_bytes=size_bytes,
-            )
-            for each in self.prompt
-        ]
 
 
 def _read_tool_choice(given: Any) -> tuple[ToolChoice, str]:

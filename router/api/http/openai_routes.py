@@ -6,8 +6,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from router.api.http.body import read
+from router.api.http.completion_requests import CompletionBody
 from router.api.http.openai_answers import ChatFormatter, CompletionFormatter
-from router.api.http.openai_requests import ChatBody, CompletionBody
+from router.api.http.openai_requests import ChatBody
 from router.api.http.reply import Reply
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop

@@ -20,6 +20,7 @@ from router.api.http.decision_routes import decision_routes
 from router.api.http.errors import HttpError, error_response, router_failure
 from router.api.http.ollama_routes import ollama_routes
 from router.api.http.openai_routes import openai_routes
+from router.api.http.responses_routes import responses_routes
 from router.api.http.token_routes import token_routes
 from router.decisions.decider import Decider
 from router.insight.trace_context import TRACE_HEADER, trace_parent
@@ -40,7 +41,7 @@ def create_app(dispatcher: Dispatcher, decider: Decider, read_status: ReadStatus
             return JSONResponse({"status": "unavailable", "reason": unavailable_reason.message}, status_code=503)
         return JSONResponse({"status": "ok"})
 
-    for routes in (openai_routes, ollama_routes, token_routes):
+    for routes in (openai_routes, responses_routes, ollama_routes, token_routes):
         app.include_router(routes(dispatcher))
     app.include_router(decision_routes(decider))
     app.include_router(insight_routes(dispatcher.history, read_status))

@@ -76,9 +76,9 @@ def test_the_cut_does_not_depend_on_how_the_text_is_divided(pieces, stops):
 
     stop_filter, sent = StopFilter(stops), ""
     for piece in pieces:
-        sent += "" if stop_filter.stopped else stop_filter.push(piece)
+        sent += "" if stop_filter.matched else stop_filter.push(piece)
     assert sent + stop_filter.flush() == expected
-    assert stop_filter.stopped == any(stop in text for stop in stops)
+    assert bool(stop_filter.matched) == any(stop in text for stop in stops)
 
 
 def test_only_what_could_begin_a_stop_string_is_held_back():

@@ -54,6 +54,7 @@ class Chat:
     reasoning_effort: str = ""
     template_kwargs: JsonObject = ""
     continue_final_message: bool = False
+    thinking_budget: int | None = None
 
     @property
     def must_call(self) -> bool:

@@ -9,7 +9,7 @@ from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.mailbox import Mailbox
 from kvbaton_core.rpc.network import Context, when_call_ends
-from kvbaton_core.rpc.wire import pack_events, unpack_job
+from kvbaton_core.rpc.wire import pack_batches, unpack_job
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeServicer
 from kvbaton_core.tasks import Tasks
@@ -31,9 +31,10 @@ class DecodeService(DecodeServicer):
     async def Attach(self, commands: AsyncIterator[pb.Command], context: Context) -> AsyncIterator[pb.JobEvents]:
         session = _Session(self._receiver, commands)
         when_call_ends(context, session.close)
-        yield pb.JobEvents(worker_id=self._worker_id)  # tells the router that the call is up
+        yield pb.JobEvents(worker_id=self._worker_id, scores_prompts=True)  # tells the router that the call is up
         async for events in session.events:
-            yield pack_events(events)
+            for message in pack_batches(events):
+                yield message
 
 
 class _Session:

@@ -1,6 +1,7 @@
 """What a worker is asked to do, and what it reports back. Workers see token ids, never text."""
 
 import time
+from array import array
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -10,6 +11,8 @@ GREEDY_BELOW = 1e-5
 """Lower temperatures sample greedily, since dividing by them could overflow."""
 MAX_LABEL_IDS = 128
 """The most `label_ids` in one job, which is vLLM's limit."""
+MAX_SCORED_ROWS = 128
+"""The most prompt tokens whose logits exist at once, for `prompt_logprobs`. Each has one for the whole vocabulary."""
 
 
 class FinishReason(StrEnum):
@@ -98,6 +101,28 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptLogprobs:
+    """The log probabilities of consecutive prompt tokens. A job reports each once, in order, and before any `Token`."""
+
+    job_id: str
+    start: int
+    """The first row's position in the prompt. The token at 0 has no row, since nothing predicts it."""
+    width: int
+    """The length of a row, which has the prompt's own token and then the likeliest ones."""
+    token_ids: "array[int]"
+    logprobs: "array[float]"
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids) // self.width
+
+    def between(self, start: int, end: int) -> "PromptLogprobs":
+        """Returns the rows from position `start`, which is not before its own, and up to `end`."""
+        part = slice((start - self.start) * self.width, (end - self.start) * self.width)
+        return PromptLogprobs(self.job_id, start, self.width, self.token_ids[part], self.logprobs[part])
+
+
+@dataclass(frozen=True, slots=True)
 class Recomputed:
     """KV that had been computed before was lost, to preemption, a failed transfer or a move, and computed again."""
 
@@ -134,4 +159,4 @@ class Refused:
     """The fault is in the request: no worker set up like this one would run it."""
 
 
-JobEvent = Started | Token | Recomputed | Drafted | Received | Refused
+JobEvent = Started | Token | PromptLogprobs | Recomputed | Drafted | Received | Refused

@@ -9,7 +9,7 @@ from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.probe import PROBE, probe_chunk
 from kvbaton_core.rpc.network import Context, when_call_ends
-from kvbaton_core.rpc.wire import pack_events, unpack_job
+from kvbaton_core.rpc.wire import pack_batches, pack_events, unpack_job
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillServicer
 from prefill_worker.lease import Lease
@@ -43,7 +43,8 @@ class PrefillService(PrefillServicer):
         self._loop.listen(job.id, lease.report)
         self._loop.submit(lambda engine: engine.prefill(job))
         async for events in lease.events:
-            yield pack_events(events)
+            for message in pack_batches(events):
+                yield message
 
     async def take(self, request: pb.ChunkRequest) -> KvChunk:
         """Returns the chunk that a decode worker asks for, or filler for a link probe. Every transport calls this."""

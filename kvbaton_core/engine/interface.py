@@ -44,7 +44,8 @@ class Engine(Protocol):
 
     A job enters in one of three ways: `add` runs prefill and decode, `prefill` runs only the prompt, and
     `reserve`, `commit` and `resume` take it over for decode. A job with a grammar starts to run at the first step
-    after its grammar is compiled.
+    after its grammar is compiled. One that asks for `prompt_logprobs` gets them from `add` or `prefill`, which then
+    compute the whole prompt, cached or not. `reserve` ignores that option.
     """
 
     kv_format: KvFormat

@@ -10,7 +10,7 @@ from kvbaton_core.engine.interface import EngineStats
 from kvbaton_core.engine.pages import PagePool, may_reserve
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.engine.speculation import choose_drafts
-from kvbaton_core.jobs import Drafted, Job, JobEvent, Recomputed, Started, Token
+from kvbaton_core.jobs import MAX_SCORED_ROWS, Drafted, Job, JobEvent, Recomputed, Started, Token
 from kvbaton_core.kv.format import pages_for
 from kvbaton_core.rates import Pace
 
@@ -30,6 +30,12 @@ class Work:
         if self.count < self.sequence.pending:
             return []
         return [self.sequence] if self.sequence.generated_count else [self.sequence, *self.sequence.followers]
+
+    @property
+    def scored_rows(self) -> int:
+        """How many of its last tokens need logits because the prompt's log probabilities are asked for."""
+        sequence = self.sequence
+        return max(0, sequence.computed + self.count - sequence.logits_from) if sequence.unscored else 0
 
 
 @dataclass(slots=True)
@@ -92,6 +98,8 @@ class Scheduler:
         make = self.sequence_type.of
         lead, *followers = [make(job, choice, tokens, prefill_only) for choice, tokens in job.choices.items()]
         lead.followers = followers
+        if job.sampling.prompt_logprobs is not None:
+            lead.unscored = len(job.prompt) - 1
         _constrain(lead, constraints)
         self._jobs[job.id] = [lead]
         self._waiting.append(lead)
@@ -204,8 +212,9 @@ class Scheduler:
         return pages_for(tokens, self._block_size)
 
     def _allocate(self, sequence: Sequence, length: int, spare: int) -> bool:
-        # The last token is never taken from the cache: its logits are needed.
-        reusable = sequence.block_hashes(self._block_size)[: (length - 1) // self._block_size]
+        # A token whose logits are needed is never taken from the cache, and the last one's always are.
+        reusable_tokens = sequence.logits_from if sequence.unscored else length - 1
+        reusable = sequence.block_hashes(self._block_size)[: reusable_tokens // self._block_size]
         prefix = self.pool.find_prefix(reusable)
         pages = self.pool.acquire(prefix, self._pages_for(length) - len(prefix), spare)
         if pages is None:
@@ -313,7 +322,7 @@ class Scheduler:
         self._jobs[job_id].remove(sequence)
         if sequence.followers:
             new_lead, *rest = sequence.followers
-            new_lead.followers, new_lead.started = rest, sequence.started
+            new_lead.followers, new_lead.started, new_lead.unscored = rest, sequence.started, sequence.unscored
             self._jobs[job_id].append(new_lead)
             self._waiting.appendleft(new_lead)
         if not self._jobs[job_id]:
@@ -327,6 +336,8 @@ def _add_prefills(plan: StepPlan, prompts: Iterator[Sequence], budget: int) -> b
         if not sequence.started:
             sequence.started = True
             plan.started.append(Started(sequence.job.id, sequence.computed))
+        if sequence.unscored:
+            left = min(left, MAX_SCORED_ROWS)
         plan.work.append(Work(sequence, min(sequence.pending, left)))
         left -= plan.work[-1].count
     return left < budget

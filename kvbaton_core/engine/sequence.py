@@ -23,6 +23,8 @@ class Sequence:
     followers: list["Sequence"] = field(default_factory=list)
     """The job's other choices. They hold nothing until this one has the prompt's KV to share."""
     started: bool = False
+    unscored: int = 0
+    """How many tokens at the prompt's end still need their log probabilities reported. Only a lead has any."""
     constraint: Constraint | None = None
     """The grammar's state, which has seen every generated token."""
     lookup: PromptLookup | None = None
@@ -42,6 +44,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def logits_from(self) -> int:
+        """The position whose logits predict the first of the unscored tokens."""
+        return len(self.job.prompt) - self.unscored - 1
 
     def resume_from(self, generated: list[int]) -> None:
         """Takes over tokens that another worker sampled, having computed everything before the last of them."""

@@ -1,6 +1,7 @@
 """Jobs and their events to and from the internal protobuf messages."""
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -9,6 +10,7 @@ from kvbaton_core.jobs import (
     FinishReason,
     Job,
     JobEvent,
+    PromptLogprobs,
     Received,
     Recomputed,
     Refused,
@@ -17,6 +19,8 @@ from kvbaton_core.jobs import (
     Token,
 )
 from kvbaton_core.stubs import worker_pb2 as pb
+
+_MESSAGE_LOGPROBS = 1 << 16  # about half a megabyte
 
 
 def pack_job(job: Job) -> pb.Job:
@@ -35,14 +39,26 @@ def unpack_job(message: pb.Job) -> Job:
         "logit_bias": dict(message.sampling.logit_bias),
         "stop_token_ids": frozenset(message.sampling.stop_token_ids),
         "label_ids": tuple(message.sampling.label_ids),
-        "logprobs": message.sampling.logprobs if message.sampling.HasField("logprobs") else None,
     }
+    sampling |= {name: None for name in ("logprobs", "prompt_logprobs") if not message.sampling.HasField(name)}
     choices = {choice.index: list(choice.generated) for choice in message.choices}
     return Job(message.id, list(message.prompt), Sampling(**sampling), message.cache_root, choices, message.priority)
 
 
 def pack_events(events: Iterable[JobEvent]) -> pb.JobEvents:
     return pb.JobEvents(events=[_pack_event(event) for event in events])
+
+
+def pack_batches(events: list[JobEvent]) -> Iterator[pb.JobEvents]:
+    """Packs the events in one message, or in several if prompts' log probabilities could take it past gRPC's limit."""
+    first = logprobs = 0
+    for index, event in enumerate(events):
+        if isinstance(event, PromptLogprobs):
+            if logprobs >= _MESSAGE_LOGPROBS:
+                yield pack_events(events[first:index])
+                first, logprobs = index, 0
+            logprobs += len(event.logprobs)
+    yield pack_events(events[first:])
 
 
 def unpack_events(message: pb.JobEvents) -> list[JobEvent]:
@@ -65,6 +81,9 @@ def _pack_event(event: JobEvent) -> pb.JobEvent:
             return pb.JobEvent(job_id=event.job_id, token=token)
         case Started(job_id, cached_tokens, at):
             return pb.JobEvent(job_id=job_id, started=pb.JobEvent.Started(cached_tokens=cached_tokens, at_seconds=at))
+        case PromptLogprobs(job_id, start, width, token_ids, logprobs):
+            rows = pb.JobEvent.PromptLogprobs(start=start, width=width, token_ids=token_ids, logprobs=logprobs)
+            return pb.JobEvent(job_id=job_id, prompt_logprobs=rows)
         case Recomputed(job_id, tokens):
             return pb.JobEvent(job_id=job_id, recomputed=pb.JobEvent.Recomputed(tokens=tokens))
         case Drafted(job_id, tokens, accepted):
@@ -91,6 +110,10 @@ def _unpack_event(message: pb.JobEvent) -> JobEvent:
             )
         case "started":
             return Started(message.job_id, message.started.cached_tokens, message.started.at_seconds)
+        case "prompt_logprobs":
+            rows = message.prompt_logprobs
+            token_ids, logprobs = array("I", rows.token_ids), array("f", rows.logprobs)
+            return PromptLogprobs(message.job_id, rows.start, rows.width, token_ids, logprobs)
         case "recomputed":
             return Recomputed(message.job_id, message.recomputed.tokens)
         case "drafted":

@@ -167,6 +167,7 @@ class JobSampling(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     LABEL_IDS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     temperature: _builtins.float
     top_k: _builtins.int
@@ -180,6 +181,8 @@ class JobSampling(_message.Message):
     logprobs: _builtins.int
     grammar: _builtins.str
     """In llguidance's dialect of Lark. A worker replays each choice's tokens through it. Empty allows anything."""
+    prompt_logprobs: _builtins.int
+    """The worker that prefills the job reports PromptLogprobs, with this many alternatives, before any Token."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
@@ -208,14 +211,20 @@ class JobSampling(_message.Message):
         logprobs: _builtins.int | None = ...,
         grammar: _builtins.str = ...,
         label_ids: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "label_ids", b"label_ids", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "label_ids", b"label_ids", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___JobSampling: _TypeAlias = JobSampling  # noqa: Y015
 
@@ -356,8 +365,11 @@ class JobEvents(_message.Message):
 
     EVENTS_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
+    SCORES_PROMPTS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """In the first message of an Attach call, since another worker may have taken over the address."""
+    scores_prompts: _builtins.bool
+    """Also in that message. A worker from before JobSampling.prompt_logprobs would ignore that field."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobEvent]: ...
     def __init__(
@@ -365,10 +377,11 @@ class JobEvents(_message.Message):
         *,
         events: _abc.Iterable[Global___JobEvent] | None = ...,
         worker_id: _builtins.str = ...,
+        scores_prompts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "scores_prompts", b"scores_prompts", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -460,6 +473,38 @@ class JobEvent(_message.Message):
         _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
         _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015
         def WhichOneof(self, oneof_group: _WhichOneofArgType__logprob) -> _WhichOneofReturnType__logprob | None: ...
+
+    @_typing.final
+    class PromptLogprobs(_message.Message):
+        """The log probabilities of consecutive prompt tokens, in a row for each: the token itself, then the likeliest."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        START_FIELD_NUMBER: _builtins.int
+        WIDTH_FIELD_NUMBER: _builtins.int
+        TOKEN_IDS_FIELD_NUMBER: _builtins.int
+        LOGPROBS_FIELD_NUMBER: _builtins.int
+        start: _builtins.int
+        """The first row's position in the prompt, from 1."""
+        width: _builtins.int
+        """The length of a row."""
+        @_builtins.property
+        def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        @_builtins.property
+        def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+        def __init__(
+            self,
+            *,
+            start: _builtins.int = ...,
+            width: _builtins.int = ...,
+            token_ids: _abc.Iterable[_builtins.int] | None = ...,
+            logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "start", b"start", "token_ids", b"token_ids", "width", b"width"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class Recomputed(_message.Message):
@@ -555,6 +600,7 @@ class JobEvent(_message.Message):
     RECEIVED_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
     DRAFTED_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     @_builtins.property
     def started(self) -> Global___JobEvent.Started: ...
@@ -568,6 +614,8 @@ class JobEvent(_message.Message):
     def refused(self) -> Global___JobEvent.Refused: ...
     @_builtins.property
     def drafted(self) -> Global___JobEvent.Drafted: ...
+    @_builtins.property
+    def prompt_logprobs(self) -> Global___JobEvent.PromptLogprobs: ...
     def __init__(
         self,
         *,
@@ -578,12 +626,13 @@ class JobEvent(_message.Message):
         received: Global___JobEvent.Received | None = ...,
         refused: Global___JobEvent.Refused | None = ...,
         drafted: Global___JobEvent.Drafted | None = ...,
+        prompt_logprobs: Global___JobEvent.PromptLogprobs | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["drafted", b"drafted", "kind", b"kind", "received", b"received", "recomputed", b"recomputed", "refused", b"refused", "started", b"started", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drafted", b"drafted", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "received", b"received", "recomputed", b"recomputed", "refused", b"refused", "started", b"started", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafted", b"drafted", "job_id", b"job_id", "kind", b"kind", "received", b"received", "recomputed", b"recomputed", "refused", b"refused", "started", b"started", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafted", b"drafted", "job_id", b"job_id", "kind", b"kind", "prompt_logprobs", b"prompt_logprobs", "received", b"received", "recomputed", b"recomputed", "refused", b"refused", "started", b"started", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "token", "recomputed", "received", "refused", "drafted"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["started", "token", "recomputed", "received", "refused", "drafted", "prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import time
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.jobs import Job, JobEvent, Token
+from kvbaton_core.jobs import Job, JobEvent, PromptLogprobs, Token
 from router.insight.history import History
 from router.insight.record import Outcome, Record, name_prefixes
 from router.lifecycle.attempt import Attempt
@@ -22,7 +23,7 @@ from router.scheduling.interface import Candidate
 from router.scheduling.load import Booking
 from router.scheduling.queue import QueueEntry
 from router.scheduling.retries import RetryState, WorkerError, WorkerLostError
-from router.workers.state import PromptBlocks, WorkerState, candidates_for
+from router.workers.state import PromptBlocks, WorkerState, candidates_for, scoring_candidates
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -43,6 +44,8 @@ class Generation:
 
     async def run(self, tenant: str, queue_timeout: float) -> None:
         """Makes attempts until the answer is complete, or its client has fallen too far behind."""
+        if self._output.unscored:
+            self._check_scoring()
         with await self.admit(tenant, queue_timeout) as booking:
             await self._attempt(booking)
         while not self._ended:
@@ -103,7 +106,14 @@ class Generation:
         return self._output.finished or self._outbox.closed
 
     def _candidates(self) -> list[Candidate]:
-        return candidates_for(self._blocks, self.request.sampling.max_tokens, self._model.directory.usable())
+        find = scoring_candidates if self._output.unscored else candidates_for
+        return find(self._blocks, self.request.sampling.max_tokens, self._model.directory.usable())
+
+    def _check_scoring(self) -> None:
+        workers = self._model.directory.usable()
+        if workers and not any(worker.connection.scores_prompts for worker in workers):
+            message = "the workers run an older release, which gives no prompt log probabilities; finish the rollout"
+            raise KvbatonError(StatusCode.UNAVAILABLE, message)
 
     async def _wait_for_workers(self) -> list[Candidate]:
         """Returns the candidates once one fits the request. If the last worker has gone, that is its replacement."""
@@ -115,7 +125,10 @@ class Generation:
         """Runs the request on the booked workers, until it ends or one of them drops it."""
         request, unfinished = self.request, self._output.unfinished()
         job_id, self._job_count = f"{request.job_prefix}.{self._job_count}", self._job_count + 1
-        job = Job(job_id, request.prompt, request.sampling, request.cache_root, unfinished, request.priority)
+        sampling = request.sampling
+        if sampling.prompt_logprobs is not None and not self._output.unscored:  # it may use the cache again
+            sampling = replace(sampling, prompt_logprobs=None)
+        job = Job(job_id, request.prompt, sampling, request.cache_root, unfinished, request.priority)
         progress_at = self._output.token_count + _PROGRESS_TOKENS * len(unfinished)
         with Attempt(job, booking) as attempt:
             self._timeline.fetched_tokens += await fetch_prefix(self._model.load, request, booking.placement)
@@ -142,7 +155,10 @@ class Generation:
         for event in events:
             attempt.react(event)
             self._timeline.note(event)
-            if isinstance(event, Token) and (chunk := self._output.add(event)):
+            if isinstance(event, PromptLogprobs):
+                for part in self._output.add_prompt_logprobs(event):
+                    self._outbox.put(part)
+            elif isinstance(event, Token) and (chunk := self._output.add(event)):
                 if chunk.finish_reason and self._output.finished:
                     self._outbox.put(self._timeline.add_to(chunk, self._output.token_count))
                     return

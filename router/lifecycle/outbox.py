@@ -62,6 +62,13 @@ class Outbox:
                 if self.closed and not self._chunks:
                     self._emptied.set()
                 yield chunk
+                if (
+                    chunk.prompt_logprobs
+                ):  # thousands may be ready, and a write that need not wait lets nothing else run
+                    self._kept_up_at = (
+                        time.monotonic()
+                    )  # the tokens behind them are late through no fault of the client
+                    await asyncio.sleep(0)
             else:
                 self._changed.clear()
                 await self._changed.wait()

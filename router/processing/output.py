@@ -1,13 +1,13 @@
 """Turns a request's tokens into chunks for the client. It holds the answer so far, so it outlives any placement."""
 
-import math
 from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
-from kvbaton_core.jobs import FinishReason, Token
-from kvbaton_core.results import Chunk, Logprob, TokenLogprobs, ToolCall, join_calls
-from router.processing.detokenizer import Detokenizer, StopFilter, spell_token
+from kvbaton_core.jobs import FinishReason, PromptLogprobs, Token
+from kvbaton_core.results import Chunk, ToolCall, join_calls
+from router.processing.detokenizer import Detokenizer, StopFilter
+from router.processing.logprobs import Spellings, prompt_chunks, token_logprobs
 from router.processing.parsers.markup import Thought
 from router.processing.parsers.reasoning import ReasoningSplitter
 from router.processing.parsers.tool_calls import ToolCallParser
@@ -28,8 +28,10 @@ class OutputProcessor:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.token_count = 0
         self.finished = False
+        self.unscored = 0 if request.sampling.prompt_logprobs is None else len(request.prompt) - 1
+        """How many tokens at the prompt's end still lack the log probabilities that were asked for."""
         self._request = request
-        self._tokenizer = tokenizer
+        self._spellings = Spellings(tokenizer)
         preceding = () if request.is_chat else request.prompt  # a chat's answer is a text of its own
         markup = request.markup
         self._choices = [
@@ -46,11 +48,21 @@ class OutputProcessor:
         """Returns the tokens so far of each choice that has not ended, from which another worker can carry on."""
         return {index: list(choice.tokens) for index, choice in enumerate(self._choices) if not choice.finished}
 
+    def add_prompt_logprobs(self, scored: PromptLogprobs) -> list[Chunk]:
+        """Returns chunks for the rows that are new. A worker that takes over starts the prompt again."""
+        length = len(self._request.prompt)
+        if not scored.start <= (start := length - self.unscored) < scored.end:
+            return []
+        self.unscored = length - scored.end
+        return list(prompt_chunks(self._request.id, scored.between(start, scored.end), self._spellings))
+
     def add(self, token: Token) -> Chunk | None:
         """Returns the token's chunk, or None if it is not the next one due, as when in flight at a stop string."""
         choice = self._choices[token.choice]
         if choice.finished or token.position != len(choice.tokens):
             return None
+        if self.unscored:
+            raise RuntimeError(f"a worker left out the log probabilities of {self.unscored} prompt tokens")
         choice.tokens.append(token.token_id)
         self.token_count += 1
         text = self._text(choice, token)
@@ -65,7 +77,7 @@ class OutputProcessor:
             choice=token.choice,
             text=text,
             token_ids=[token.token_id],
-            logprobs=self._logprobs(token),
+            logprobs=token_logprobs(token, self._spellings),
             finish_reason="tool_calls" if called else reason.value if reason else None,
             reasoning=reasoning,
             tool_calls=calls,
@@ -81,17 +93,6 @@ class OutputProcessor:
         if len(choice.tokens) > self._request.sampling.min_tokens:
             text = choice.stop_filter.push(text)
         return text + choice.stop_filter.flush() if token.finish_reason else text
-
-    def _logprobs(self, token: Token) -> list[TokenLogprobs]:
-        if token.logprob is None:
-            return []
-        possible = (item for item in token.top_logprobs.items() if math.isfinite(item[1]))  # vLLM lists masked tokens
-        top = sorted(possible, key=lambda item: (-item[1], item[0]))
-        return [TokenLogprobs(self._logprob(token.token_id, token.logprob), [self._logprob(*item) for item in top])]
-
-    def _logprob(self, token_id: int, logprob: float) -> Logprob:
-        text, utf8 = spell_token(self._tokenizer, token_id)
-        return Logprob(token_id, text, logprob, utf8)
 
 
 def _split(choice: _ChoiceState, text: str) -> tuple[str, str, list[ToolCall]]:

@@ -29,6 +29,8 @@ class WorkerConnection:
     def __init__(self, record: WorkerRecord, peering: Peering) -> None:
         self.record = record
         self.connected = False
+        self.scores_prompts = False
+        """Whether the worker gives prompt log probabilities. One of an older release ignores the option."""
         self._metadata = peering.metadata
         self._channel = peering.open_channel(record.address)
         self._prefill = PrefillStub(self._channel)
@@ -96,9 +98,10 @@ class WorkerConnection:
         reason = "it closed the connection"
         try:
             async for message in call:
-                if not self.connected and message.worker_id != self.record.id:
-                    return
-                self.connected = True
+                if not self.connected:
+                    if message.worker_id != self.record.id:
+                        return
+                    self.connected, self.scores_prompts = True, message.scores_prompts
                 for event in unpack_events(message):
                     if inbox := self._inboxes.get(event.job_id):  # none for an attempt that was given up
                         inbox.put([event])

@@ -3,7 +3,7 @@
 import asyncio
 from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.registry.interface import IndexChange
@@ -49,6 +49,12 @@ class WorkerState(WorkerLoad):
     def cached_blocks(self, hashes: list[bytes]) -> int:
         """Counts a prompt's cached blocks, by bisection, since workers evict a prefix from its end."""
         return bisect_left(hashes, True, key=lambda block_hash: block_hash not in self.blocks)
+
+
+def scoring_candidates(prompt: PromptBlocks, max_tokens: int, workers: Iterable[WorkerState]) -> list[Candidate]:
+    """Returns the candidates that give prompt log probabilities. They compute all of the prompt, cached or not."""
+    able = candidates_for(prompt, max_tokens, (worker for worker in workers if worker.connection.scores_prompts))
+    return [replace(each, uncached_tokens=len(prompt.prompt), prefix=None) for each in able]
 
 
 def candidates_for(prompt: PromptBlocks, max_tokens: int, workers: Iterable[WorkerState]) -> list[Candidate]:

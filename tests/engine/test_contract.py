@@ -15,12 +15,13 @@ import torch
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.meter import StepMeter
 from kvbaton_core.hashing import cache_root, hash_blocks
-from kvbaton_core.jobs import MAX_LABEL_IDS, FinishReason, Recomputed, Refused, Started, Token
+from kvbaton_core.jobs import MAX_LABEL_IDS, FinishReason, PromptLogprobs, Recomputed, Refused, Started, Token
 from kvbaton_core.rates import StepRates
 from tests.support.engines import (
     BLOCK,
     PAGES,
     STEP_TOKENS,
+    assert_scored,
     new_job,
     prompt_of,
     read_kv,
@@ -320,6 +321,60 @@ def test_preempted_streams_finish_with_the_same_tokens(engine):
     assert [event.job_id for event in events if isinstance(event, Started)] == [job.id for job in jobs]
     assert [event.finish_reason for event in events if isinstance(event, Token)].count(FinishReason.LENGTH) == 2
     assert [[tokens_in(events, job)] for job in jobs] == [run_alone(engine, job.prompt, **sampling) for job in jobs]
+
+
+@pytest.mark.parametrize("length", [1, 2, STEP_TOKENS + 1, len(THREE_CHUNKS)])
+def test_prompt_logprobs_equal_transformers_whether_the_prompt_is_cached_or_not(engine, reference, length):
+    prompt, root = THREE_CHUNKS[:length], f"scored {length}".encode()
+    for start, alternatives in ((engine.add, 0), (engine.add, 20), (engine.prefill, 2)):
+        start(job := new_job(prompt, {0: [], 1: []}, root, max_tokens=2, prompt_logprobs=alternatives))
+        events = run_to_the_end(engine)
+        engine.abort(job.id)
+        assert_scored(events, job, reference)
+        assert [event.cached_tokens for event in events if isinstance(event, Started)] == [0]
+        assert [tokens_in(events, job, choice)[0] for choice in (0, 1)] == reference.greedy(prompt, 1) * 2
+
+
+def test_prompt_logprobs_come_pass_by_pass_and_only_for_the_jobs_that_ask(engine, reference):
+    engine.add(stream := new_job([1, 2], max_tokens=12))
+    jobs = [new_job(prompt_of(45 + 20 * count, count), max_tokens=2, prompt_logprobs=count) for count in (3, 1)]
+    for job in jobs:
+        engine.add(job)
+    steps = [[]]
+    while engine.step(steps[-1].extend):
+        steps.append([])
+
+    events = [event for step in steps for event in step]
+    for job in jobs:
+        assert_scored(events, job, reference)
+    scored = [{event.job_id for event in step if isinstance(event, PromptLogprobs)} for step in steps]
+    assert [sum(job.id in step for step in scored) for job in (stream, jobs[0])] == [0, 3]
+    assert tokens_in(events, stream) == reference.greedy([1, 2], 12)
+
+
+@pytest.mark.parametrize("chunk", [3, STEP_TOKENS], ids=["in the prompt", "in the answer"])
+def test_prompt_logprobs_survive_preemption(engine, reference, monkeypatch, chunk):
+    monkeypatch.setattr(engine.pace, "pinned_tokens", chunk)
+    engine.reserve(hog := new_job(prompt_of((PAGES - 6) * BLOCK - 1, "hog"), max_tokens=2))  # leaves six pages
+    preemptions, events = engine.stats().preemptions, []
+    engine.add(stream := new_job(prompt_of(BLOCK - 8, "grows"), max_tokens=BLOCK + 12))
+    while not tokens_in(events, stream):
+        engine.step(events.extend)
+    engine.add(job := new_job(prompt_of(4 * BLOCK - 1, "preempted"), max_tokens=8, prompt_logprobs=2))
+    while engine.stats().preemptions == preemptions:
+        assert engine.step(events.extend)
+    assert bool(tokens_in(events, job)) == (chunk == STEP_TOKENS)
+    events += run_to_the_end(engine)
+    engine.abort(hog.id)
+    assert_scored(events, job, reference)
+    assert tokens_in(events, job) == reference.greedy(job.prompt, 8)
+
+
+def test_a_reservation_uses_its_cache_and_scores_no_prompt(engine):
+    job, events = hand_off(engine, THREE_CHUNKS, max_tokens=3, prompt_logprobs=1)
+    assert not any(isinstance(event, PromptLogprobs) for event in events)
+    assert engine.reserve(replace(job, id="again")) == 3 * BLOCK
+    engine.abort("again")
 
 
 def matches(pattern, tokens):

@@ -3,13 +3,14 @@
 import asyncio
 import random
 import secrets
+from itertools import takewhile
 
 import numpy as np
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.factory import load_engine
 from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
-from kvbaton_core.jobs import Job, Sampling, Token
+from kvbaton_core.jobs import Job, PromptLogprobs, Sampling, Token
 from tests.support.models import EOS, VOCAB_SIZE
 
 B = 16  # the built-in engine's usual block size
@@ -68,6 +69,21 @@ def write_kv(engine, job, start, end, data):
 
 def tokens_in(events, job, choice=0):
     return [e.token_id for e in events if isinstance(e, Token) and (e.job_id, e.choice) == (job.id, choice)]
+
+
+def assert_scored(events, job, reference):
+    """Each prompt token but the first is reported once, in order and before any token, as transformers scores it."""
+    own = [event for event in events if event.job_id == job.id and isinstance(event, PromptLogprobs | Token)]
+    scored = list(takewhile(lambda event: isinstance(event, PromptLogprobs), own))
+    assert {type(event) for event in own[len(scored) :]} == {Token}
+    assert [position for rows in scored for position in range(rows.start, rows.end)] == [*range(1, len(job.prompt))]
+
+    expected, width = reference.logprobs(job.prompt), 1 + job.sampling.prompt_logprobs
+    ids = np.array([each for rows in scored for each in rows.token_ids], int).reshape(-1, width)
+    values = np.array([each for rows in scored for each in rows.logprobs]).reshape(-1, width)
+    assert ids[:, 0].tolist() == job.prompt[1:]
+    np.testing.assert_allclose(values, np.take_along_axis(expected, ids, axis=1), atol=1e-3)
+    np.testing.assert_allclose(values[:, 1:], -np.sort(-expected)[:, : width - 1], atol=1e-3)
 
 
 def run_alone(engine, prompt, n=1, **sampling):

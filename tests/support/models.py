@@ -65,6 +65,10 @@ class Reference:
     def logits(self, tokens):
         return self.model(torch.tensor([tokens])).logits[0].numpy()
 
+    def logprobs(self, prompt):
+        """A row over the vocabulary for each of the prompt's tokens but the first."""
+        return torch.from_numpy(self.logits(prompt)[:-1]).log_softmax(-1).numpy()
+
     @torch.no_grad()
     def greedy(self, prompt, count):
         """Exactly `count` tokens, whether or not end-of-text is among them."""

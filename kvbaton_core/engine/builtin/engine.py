@@ -1,18 +1,20 @@
 """The built-in engine: the scheduler, a model and the sampler behind the `Engine` interface."""
 
 from functools import partial
-from itertools import islice
+
+import torch
 
 from kvbaton_core.engine.builtin.kv_cache import CpuMemory, KvCache
 from kvbaton_core.engine.builtin.model import Model, Span
-from kvbaton_core.engine.builtin.sampler import sample, verify
+from kvbaton_core.engine.builtin.sampler import Scores, sample, verify
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
 from kvbaton_core.engine.interface import EngineStats, Report
 from kvbaton_core.engine.options import BuiltinOptions
+from kvbaton_core.engine.prompt_scoring import score_prompt
 from kvbaton_core.engine.scheduler import Sample, Scheduler, StepPlan, Work
 from kvbaton_core.engine.sequence import Sequence
-from kvbaton_core.jobs import Job, JobEvent
+from kvbaton_core.jobs import Job, JobEvent, PromptLogprobs
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.memory import KvMemory, PageTable
 from kvbaton_core.kv.staging import StagedMemory
@@ -50,20 +52,23 @@ class BuiltinEngine:
         if not plan.work:
             return self._grammars.wait_briefly()
         report([*plan.started])  # ahead of the pass, so that a decode worker can get ready while it runs
-        samples = self._run(plan)
-        report(self._refuse_failed_grammars(list(samples), self._scheduler.update(plan, samples)))
+        scored, samples = self._run(plan)
+        report(self._refuse_failed_grammars(list(samples), [*scored, *self._scheduler.update(plan, samples)]))
         return True
 
-    def _run(self, plan: StepPlan) -> dict[Sequence, Sample]:
-        rows = iter(self.model.forward([_span(work) for work in plan.work]))
-        samples = {}
-        for work in plan.work:
+    def _run(self, plan: StepPlan) -> tuple[list[PromptLogprobs], dict[Sequence, Sample]]:
+        spans = [_span(work) for work in plan.work]
+        logits, end = self.model.forward(spans), 0
+        scored, samples = [], {}
+        for work, span in zip(plan.work, spans, strict=True):
+            start, end = end, end + span.logit_rows
+            if span.scored:
+                scored.append(_score(work.sequence, logits[start:end]))
             if work.drafts:
-                samples[work.sequence] = verify(list(islice(rows, len(work.drafts) + 1)), work.sequence, work.drafts)
-            elif samplers := work.samplers:
-                row = next(rows)
-                samples |= {sequence: sample(row, sequence) for sequence in samplers}
-        return samples
+                samples[work.sequence] = verify(list(logits[start:end]), work.sequence, work.drafts)
+            else:
+                samples |= {sequence: sample(logits[end - 1], sequence) for sequence in work.samplers}
+        return scored, samples
 
     def _refuse_failed_grammars(self, sampled: list[Sequence], events: list[JobEvent]) -> list[JobEvent]:
         """Replaces a job's events with a refusal if its grammar failed, so its stop token is not taken for a finish."""
@@ -123,4 +128,13 @@ class BuiltinEngine:
 def _span(work: Work) -> Span:
     sequence, start = work.sequence, work.sequence.computed
     tokens = [*sequence.tokens[start : start + work.count], *work.drafts]
-    return Span(tokens, start, sequence.pages, bool(work.samplers), len(work.drafts))
+    return Span(tokens, start, sequence.pages, bool(work.samplers), len(work.drafts), work.scored_rows)
+
+
+def _score(sequence: Sequence, logits: Scores) -> PromptLogprobs:
+    """Scores as many of the sequence's unscored tokens as the rows predict, and counts them as done."""
+    job, start = sequence.job, sequence.logits_from + 1
+    tokens = job.prompt[start : start + len(logits)]
+    sequence.unscored -= len(tokens)
+    rows = torch.from_numpy(logits[: len(tokens)])
+    return score_prompt(job.id, start, rows, torch.tensor(tokens), job.sampling.prompt_logprobs or 0)

@@ -17,10 +17,12 @@ class Span:
     wants_logits: bool
     drafts: int = 0
     """How many of the last tokens are drafts. Logits are then wanted for each, and for the token before them."""
+    scored: int = 0
+    """How many of the last tokens need logits for the sake of a prompt's log probabilities."""
 
     @property
     def logit_rows(self) -> int:
-        return self.drafts + 1 if self.wants_logits else 0
+        return self.scored or (self.drafts + 1 if self.wants_logits else 0)
 
 
 class Model(Protocol):

@@ -18,7 +18,7 @@ from kvbaton_core.engine.vllm.grammar import MaskAllocator, constrain
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.engine.vllm.reservations import Reservations
 from kvbaton_core.engine.vllm.scheduler import PrioritySteps
-from kvbaton_core.jobs import Drafted, Job, JobEvent, Recomputed, Refused, Sampling, Started, Token
+from kvbaton_core.jobs import Drafted, Job, JobEvent, PromptLogprobs, Recomputed, Refused, Sampling, Started, Token
 from kvbaton_core.kv.memory import KvMemory, PageTable
 from kvbaton_core.rates import Pace
 
@@ -32,8 +32,10 @@ class _Run:
     """The unfinished requests, by choice."""
     started: bool = False
     prefill_only: bool = False
-    first_tokens: list[JobEvent] = field(default_factory=list)
-    """A prefill job reports these together, since the router hands them on together."""
+    unscored: int = 0
+    """How many tokens at the prompt's end still need their log probabilities reported."""
+    held: list[JobEvent] = field(default_factory=list)
+    """Tokens that wait for those. A prefill job's also wait for each other, since the router hands them on together."""
 
 
 @dataclass(slots=True)
@@ -87,13 +89,14 @@ class VllmEngine:
             report(refusals)
         before, in_flight = replace(self._stats), self.passes_in_flight
         self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
-        self._scheduler.drafts = {}
+        self._scheduler.drafts, self._scheduler.scored = {}, {}
         with self._priority_steps.step():
             outputs, executed = self._core.step_fn()
         self._core.post_step(executed)
         self._exports.settle(self.passes_in_flight)
         results = [output for batch in (outputs or {}).values() for output in batch.outputs]
-        report([event for output in results for event in self._note_output(output)])
+        scored = [event for each in self._scheduler.scored.items() for event in self._note_scored(*each)]
+        report(scored + [event for output in results for event in self._note_output(output)])
         # A step that only preempted, or only collected the step before it, may have freed pages for more.
         moved = bool(in_flight or self.passes_in_flight) or self._stats != before
         return moved or self._priority_steps.is_priority_step or self._grammars.wait_briefly()
@@ -104,13 +107,15 @@ class VllmEngine:
             return "vLLM supports neither min_p nor logit_bias with speculative decoding"
         if self._core.use_spec_decode and sampling.label_ids:
             return "vLLM cannot read a decision's labels with speculative decoding"
+        if sampling.prompt_logprobs is not None and self._core.vllm_config.cache_config.kv_sharing_fast_prefill:
+            return "vLLM cannot give a prompt's log probabilities with kv_sharing_fast_prefill"
         return self._grammars.why_not(job)
 
     def add(self, job: Job) -> None:
-        self._grammars.add(job, partial(self._start, _Run(job, self._requests(job, job.sampling.max_tokens))))
+        self._grammars.add(job, partial(self._start, self._new_run(job, prefill_only=False)))
 
     def prefill(self, job: Job) -> None:
-        self._grammars.add(job, partial(self._start, _Run(job, self._requests(job, max_tokens=1), prefill_only=True)))
+        self._grammars.add(job, partial(self._start, self._new_run(job, prefill_only=True)))
 
     def page_table(self, job_id: str) -> PageTable | None:
         if self.kv_format.direct and self._connector.leased_pages(job_id) is not None:
@@ -161,11 +166,14 @@ class VllmEngine:
         self._grammars.close()
         self._core.shutdown()
 
-    def _requests(self, job: Job, max_tokens: int) -> dict[int, Request]:
-        return {
-            choice: self._maker.make(f"{job.id}/{choice}", job, choice, generated, max_tokens)
-            for choice, generated in job.choices.items()
-        }
+    def _new_run(self, job: Job, prefill_only: bool) -> _Run:
+        run, max_tokens = _Run(job, {}, prefill_only=prefill_only), 1 if prefill_only else job.sampling.max_tokens
+        if job.sampling.prompt_logprobs is not None:
+            run.unscored = len(job.prompt) - 1
+        for choice, generated in job.choices.items():
+            scores = bool(run.unscored) and not run.requests  # the first choice does so for all
+            run.requests[choice] = self._maker.make(f"{job.id}/{choice}", job, choice, generated, max_tokens, scores)
+        return run
 
     def _resume_reservation(self, job_id: str, first_tokens: dict[int, int], constraints: Constraints) -> None:
         if resumed := self._reservations.resume(job_id, first_tokens):
@@ -219,6 +227,18 @@ class VllmEngine:
                 for job, it in prompts
             )
 
+    def _note_scored(self, request_id: str, results: list[PromptLogprobs]) -> list[JobEvent]:
+        """Returns the rows that are new. After a preemption, vLLM starts the prompt again."""
+        events: list[JobEvent] = []
+        if choice := self._choices.get(request_id):
+            run, length = choice.run, len(choice.run.job.prompt)
+            for rows in results:
+                if rows.end > (start := length - run.unscored):
+                    events.append(replace(rows.between(start, rows.end), job_id=run.job.id))
+                    run.unscored = length - rows.end
+            run.requests[choice.index].skip_reading_prefix_cache = bool(run.unscored)
+        return events
+
     def _note_output(self, output: EngineCoreOutput) -> list[JobEvent]:
         choice = self._choices.get(output.request_id)
         if choice is None:
@@ -234,12 +254,15 @@ class VllmEngine:
         if output.finished:
             self._forget(run, [output.request_id])
         if not run.prefill_only:
-            drafts = self._scheduler.drafts.get(output.request_id)
-            return [Drafted(run.job.id, *drafts), *tokens] if drafts else tokens
-        if output.finished and run.requests:  # only the last choice to finish keeps its pages
+            if drafts := self._scheduler.drafts.get(output.request_id):
+                run.held.append(Drafted(run.job.id, *drafts))
+        elif output.finished and run.requests:  # only the last choice to finish keeps its pages
             self._exports.revoke(run.job.id, output.request_id)
-        run.first_tokens += tokens
-        return [] if run.requests else run.first_tokens
+        run.held += tokens
+        if run.unscored or (run.prefill_only and run.requests):
+            return []
+        events, run.held = run.held, []
+        return events
 
     def _token(self, choice: _Choice, output: EngineCoreOutput, offset: int) -> JobEvent:
         job, token_id = choice.run.job, output.new_token_ids[offset]

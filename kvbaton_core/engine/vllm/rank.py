@@ -6,7 +6,7 @@ import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
-from kvbaton_core.engine.vllm import runner_v1
+from kvbaton_core.engine.vllm import prompt_logprobs, runner_v1
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.shards import ShardEndpoint
 from kvbaton_core.kv.staging import StagedMemory
@@ -19,7 +19,10 @@ class RankExtension:
     _kvbaton_endpoint: ShardEndpoint
 
     def kvbaton_prepare(self) -> None:
-        if not self.vllm_config.use_v2_model_runner:
+        if self.vllm_config.use_v2_model_runner:
+            prompt_logprobs.score_in_v2(self.model_runner)
+        else:
+            prompt_logprobs.score_in_v1(self.model_runner)
             runner_v1.restore_history(self.model_runner)
             runner_v1.seed_by_position(self.model_runner)
             runner_v1.keep_alternatives_beside_labels(self.model_runner)

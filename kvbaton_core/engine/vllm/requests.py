@@ -25,9 +25,16 @@ class RequestMaker:
         # vLLM's V2 model runner draws its noise from (seed, position). V1 needs the help in `runner_v1.py`.
         self._runner_takes_seeds = runner_takes_seeds
 
-    def make(self, request_id: str, job: Job, choice: int, generated: list[int], max_tokens: int) -> Request:
-        """Builds the request. `generated` is output, not prompt, since penalties and `min_tokens` tell them apart."""
+    def make(
+        self, request_id: str, job: Job, choice: int, generated: list[int], max_tokens: int, scores: bool = False
+    ) -> Request:
+        """Builds the request. `generated` is output, not prompt, since penalties and `min_tokens` tell them apart.
+
+        If it `scores`, it computes the prompt log probabilities that the job asks for.
+        """
         params = self._sampling_params(job, choice, generated, max_tokens)
+        if scores:
+            params.prompt_logprobs, params.skip_reading_prefix_cache = job.sampling.prompt_logprobs, True
         request = Request(request_id, job.prompt, params, None, block_hasher=partial(self._new_hashes, job))
         request.priority = -1 if job.priority else 0  # to vLLM, less is sooner
         request.append_output_token_ids(generated)

@@ -9,6 +9,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from kvbaton_core.jobs import PromptLogprobs
 from kvbaton_core.rates import Pace
 
 
@@ -16,6 +17,8 @@ class ObservedScheduler(Scheduler):
     on_scheduled: Callable[[SchedulerOutput], None]
     drafts: dict[str, tuple[int, int]]
     """By request, the tokens that this step drafted and accepted."""
+    scored: dict[str, list[PromptLogprobs]]
+    """By request, the prompt log probabilities from the pass that this step collected."""
     pace: Pace
     max_num_scheduled_tokens: int
 
@@ -28,6 +31,12 @@ class ObservedScheduler(Scheduler):
         self.max_num_scheduled_tokens, config.long_prefill_token_threshold = usual, usual_for_one
         self.on_scheduled(output)
         return output
+
+    def update_from_output(self, scheduled: SchedulerOutput, output: Any) -> Any:
+        """Takes the prompt log probabilities out first, since vLLM allows none before a prompt's end."""
+        if output.prompt_logprobs_dict:
+            self.scored, output.prompt_logprobs_dict = output.prompt_logprobs_dict, {}
+        return super().update_from_output(scheduled, output)
 
     def make_spec_decoding_stats(self, _stats: None, **counts: Any) -> None:
         """Records a request's draft counts. vLLM's own statistics are off, and only here are they per request."""

@@ -4,13 +4,14 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from router.api.http.fields import Fields, Many
+from router.api.http.fields import Fields, Many, TopLogprobs
 from router.api.http.openai_requests import GenerationFields
 from router.errors import FieldError
 from router.processing.request import RawRequest, TokenId, Whole
 
 MAX_PROMPTS = 128
 _MAX_CHOICES = 1024
+_MAX_WHOLE_LOGPROBS = 4_000_000  # about 100 MB of JSON
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
@@ -30,15 +31,42 @@ class CompletionBody(GenerationFields):
     prompt: Annotated[Many[_Prompt], BeforeValidator(_as_prompts)]
     echo: bool = False
     logprobs: Whole | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    """vLLM's field."""
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """How many alternatives each prompt token needs, or None if it needs no log probability."""
+        asked = (self.logprobs if self.echo else None, self.prompt_logprobs)
+        return max((count for count in asked if count is not None), default=None)
+
+    @property
+    def prompt_only(self) -> bool:
+        """Whether it asks only about the prompt. The answer leaves out the one that prefill samples."""
+        about_prompt = self.echo or self.prompt_logprobs is not None
+        no_tokens = self.max_tokens == 0 and self.max_tokens is not False and not self.max_completion_tokens
+        return about_prompt and no_tokens and not self.min_tokens
+
+    def check_answer_size(self, prompt_tokens: int) -> None:
+        """Refuses an answer whose prompt log probabilities are too many to put together in memory."""
+        choices = self.n if isinstance(self.n, int | float) else 1
+        count = prompt_tokens * choices * (1 + (self.prompt_alternatives or 0))
+        if count > _MAX_WHOLE_LOGPROBS and not self.stream:
+            message = (
+                f"the answer would have {count:.0f} prompt log probabilities, and the limit is {_MAX_WHOLE_LOGPROBS}"
+            )
+            raise FieldError("prompt", f"{message}; stream it, or ask for fewer prompts, choices or alternatives")
 
     def raw_requests(self, size_bytes: int) -> list[RawRequest]:
         if len(self.prompt) > MAX_PROMPTS:
             raise FieldError("prompt", f"prompt has more than the limit of {MAX_PROMPTS} prompts")
         if len(self.prompt) > 1 and isinstance(self.n, int | float) and len(self.prompt) * self.n > _MAX_CHOICES:
             raise FieldError("n", f"n times the number of prompts is more than the limit of {_MAX_CHOICES} choices")
-        if self.echo and self.logprobs is not None:
-            raise FieldError("echo", "echo is not supported together with logprobs: a prompt's are not computed")
-        options = self.options(self.logprobs)
+        if self.stream and self.prompt_logprobs is not None:
+            raise FieldError("prompt_logprobs", "prompt_logprobs cannot be streamed; use echo with logprobs")
+        options = self.options(self.logprobs) | {"prompt_logprobs": self.prompt_alternatives}
+        if self.prompt_only:
+            options["max_tokens"] = 1
         by_default = "max_tokens" not in options
         options = {"max_tokens": _COMPLETION_TOKENS} | options
         return [

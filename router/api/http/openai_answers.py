@@ -2,14 +2,18 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
-from dataclasses import asdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from itertools import chain
 from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Choice, Chunk, Logprob, TokenLogprobs, ToolCall, Usage, join_choices
+from router.api.http.completion_requests import CompletionBody
+from router.api.http.echo import Echo, TextOffset
 from router.api.http.errors import openai_error
 
 Json = dict[str, Any]
@@ -29,12 +33,12 @@ class _OpenAiFormatter(ABC):
         self._begun: set[int] = set()
 
     def format_chunk(self, chunk: Chunk) -> bytes:
-        is_first = chunk.choice not in self._begun
+        is_first, has_logprobs = chunk.choice not in self._begun, chunk.logprobs or chunk.prompt_logprobs
         if is_first:
             self._begun.add(chunk.choice)
             null_usage = {"usage": None} if self._include_usage else {}
             self._head = self._head or self._heading(chunk, self.chunk_object) | null_usage
-        elif not (chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs or chunk.finish_reason):
+        elif not (chunk.text or chunk.reasoning or chunk.tool_calls or chunk.finish_reason or has_logprobs):
             return b""
         event = self._head | {"choices": [self._delta(chunk, is_first)]}
         if chunk.usage is None or chunk.timings is None:
@@ -83,7 +87,7 @@ class ChatFormatter(_OpenAiFormatter):
         if chunk.tool_calls:
             delta["tool_calls"] = [{"index": call.index} | _call(call) for call in chunk.tool_calls]
         logprobs = _chat_logprobs(chunk.logprobs)
-        return {"index": chunk.choice, "delta": delta, "logprobs": logprobs, "finish_reason": chunk.finish_reason}
+        return {"index": chunk.choice, "delta": delta, "logprobs": logprobs} | _ending(chunk)
 
     def _choice(self, choice: Choice) -> Json:
         message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
@@ -92,43 +96,120 @@ class ChatFormatter(_OpenAiFormatter):
         if choice.tool_calls:
             message |= {"content": choice.text or None, "tool_calls": [_call(call) for call in choice.tool_calls]}
         logprobs = _chat_logprobs(choice.logprobs)
-        return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish_reason}
+        return {"index": choice.index, "message": message, "logprobs": logprobs} | _ending(choice)
 
 
 class CompletionFormatter(_OpenAiFormatter):
     id_prefix, chunk_object, whole_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, include_usage: bool, echoes: list[str], choices_per_prompt: Any) -> None:
-        """`echoes` has each prompt's text, or is empty."""
-        super().__init__(model, include_usage)
+    def __init__(self, model: str, body: CompletionBody, echoes: list[Echo]) -> None:
+        """`echoes` has one for each prompt, or is empty."""
+        super().__init__(model, body.stream_options.include_usage)
+        self._body = body
         self._echoes = echoes
-        self._choices_per_prompt = choices_per_prompt  # checked by the time that there is an answer
-        self._offsets = Counter[int]()
+        self._echoed = Counter[int]()  # prompt tokens, by choice
+        self._offsets: dict[int, TextOffset] = {}
+        self._scored: dict[int, list[list[TokenLogprobs]]] = defaultdict(list)  # of a whole answer, by prompt
+
+    @property
+    def _choices_per_prompt(self) -> int:
+        return int(self._body.n or 1)  # checked by the time that there is an answer
+
+    def format_chunk(self, chunk: Chunk) -> bytes:
+        if not chunk.prompt_logprobs:
+            return super().format_chunk(self._as_asked(chunk))
+        # They come once, under the prompt's first choice, and every choice echoes them.
+        entries, choices = list(chunk.prompt_logprobs), range(chunk.choice, chunk.choice + self._choices_per_prompt)
+        copies = (replace(chunk, choice=choice, prompt_logprobs=entries) for choice in choices)
+        return b"".join(map(super().format_chunk, copies))
+
+    def format_whole(self, chunks: list[Chunk]) -> Json:
+        for chunk in chunks:
+            if chunk.prompt_logprobs:
+                self._scored[chunk.choice // self._choices_per_prompt].append(chunk.prompt_logprobs)
+        return super().format_whole([self._as_asked(chunk) for chunk in chunks])
+
+    def _as_asked(self, chunk: Chunk) -> Chunk:
+        """Returns the chunk, less its token if the request was for none."""
+        if not self._body.prompt_only:
+            return chunk
+        usage = chunk.usage and replace(chunk.usage, completion_tokens=0, total_tokens=chunk.usage.prompt_tokens)
+        return Chunk(chunk.request_id, chunk.choice, "", [], [], "length", usage, chunk.timings)
 
     def _delta(self, chunk: Chunk, is_first: bool) -> Json:
-        return self._part(chunk.choice, chunk, is_first)
+        return self._part(chunk.choice, chunk, is_first, chunk.prompt_logprobs)
 
     def _choice(self, choice: Choice) -> Json:
-        return self._part(choice.index, choice, is_first=True)
+        scored = self._scored[choice.index // self._choices_per_prompt]
+        part = self._part(choice.index, choice, is_first=True, scored=chain(*scored))
+        if part["logprobs"]:  # the JSON encoder holds the GIL throughout a list, but not a generator
+            part["logprobs"]["top_logprobs"] = (each for each in part["logprobs"]["top_logprobs"])
+        if (alternatives := self._body.prompt_logprobs) is not None:
+            part["prompt_logprobs"] = _vllm_prompt_logprobs(chain(*scored), alternatives)
+        return part
 
-    def _part(self, index: int, part: Chunk | Choice, is_first: bool) -> Json:
-        echo = self._echoes[index // int(self._choices_per_prompt)] if self._echoes and is_first else ""
-        logprobs = self._logprobs(index, part.logprobs) if part.logprobs else None
-        return {"index": index, "text": echo + part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
+    def _part(self, index: int, part: Chunk | Choice, is_first: bool, scored: Iterable[TokenLogprobs]) -> Json:
+        """Returns a choice's next part: the echo of the prompt's first token and of those `scored`, then `part`."""
+        logprobs, echoed, answer_start = _LegacyLogprobs(self._body.logprobs or 0), "", 0
+        if self._echoes:
+            echo, start = self._echoes[index // self._choices_per_prompt], self._echoed[index]
+            if echo.first_token:
+                if is_first:
+                    logprobs.add_first(echo.first_token)
+                for position, entry in enumerate(scored, start + is_first):
+                    logprobs.add(entry, echo.bounds[position])
+            end = self._echoed[index] = start + (len(logprobs.tokens) or is_first)
+            echoed, answer_start = echo.text[echo.bounds[start] : echo.bounds[end]], len(echo.text)
+        if part.logprobs and index not in self._offsets:
+            self._offsets[index] = TextOffset(answer_start)
+        for entry in part.logprobs:
+            logprobs.add(entry, self._offsets[index].advance(entry.chosen.utf8))
+        return {"index": index, "text": echoed + part.text, "logprobs": logprobs.as_json()} | _ending(part)
 
-    def _logprobs(self, index: int, entries: list[TokenLogprobs]) -> Json:
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.chosen.utf8)  # characters that it begins
-        return {
-            "tokens": [_legacy_name(entry.chosen) for entry in entries],
-            "token_logprobs": [entry.chosen.logprob for entry in entries],
-            "top_logprobs": [
-                {_legacy_name(each): each.logprob for each in (*entry.top, entry.chosen)} for entry in entries
-            ],
-            "text_offset": offsets,
+
+class _LegacyLogprobs:
+    """Log probabilities in the shape of a text completion's, which has one list for each field."""
+
+    def __init__(self, alternatives: int) -> None:
+        self.tokens: list[str] = []
+        self._alternatives = alternatives
+        self._chosen: list[float | None] = []
+        self._top: list[dict[str, float] | None] = []
+        self._offsets: list[int] = []
+
+    def add_first(self, token: Logprob) -> None:
+        self.tokens, self._chosen, self._top, self._offsets = [_legacy_name(token)], [None], [None], [0]
+
+    def add(self, entry: TokenLogprobs, offset: int) -> None:
+        self.tokens.append(_legacy_name(entry.chosen))
+        self._chosen.append(entry.chosen.logprob)
+        top: dict[str, float] = {}
+        for each in (*entry.top[: self._alternatives], entry.chosen):
+            top.setdefault(_legacy_name(each), each.logprob)  # of two tokens that read the same, the likelier
+        self._top.append(top)
+        self._offsets.append(offset)
+
+    def as_json(self) -> Json | None:
+        lists = {"token_logprobs": self._chosen, "top_logprobs": self._top, "text_offset": self._offsets}
+        return {"tokens": self.tokens} | lists if self.tokens else None
+
+
+def _vllm_prompt_logprobs(entries: Iterable[TokenLogprobs], alternatives: int) -> Iterator[Json | None]:
+    """Yields vLLM's shape. The prompt's own token comes first, and has a rank only if it is among the alternatives."""
+    yield None
+    for entry in entries:
+        ranked = [(None, entry.chosen), *enumerate(entry.top[:alternatives], 1)]
+        yield {
+            str(each.token_id): {"logprob": each.logprob, "rank": rank, "decoded_token": each.text}
+            for rank, each in ranked
         }
+
+
+def _ending(part: Chunk | Choice) -> Json:
+    """Returns `finish_reason`, and once there is one, vLLM's `stop_reason`: the stop string that matched, if any."""
+    if not part.finish_reason:
+        return {"finish_reason": None}
+    return {"finish_reason": part.finish_reason, "stop_reason": part.stop_string or None}
 
 
 def logprob_entries(entries: list[TokenLogprobs]) -> list[Json]:

@@ -7,10 +7,12 @@ from fastapi import APIRouter, Request, Response
 
 from router.api.http.body import read
 from router.api.http.completion_requests import CompletionBody
+from router.api.http.echo import Echo, echo_by_token, plain_echo
 from router.api.http.openai_answers import ChatFormatter, CompletionFormatter
 from router.api.http.openai_requests import ChatBody
 from router.api.http.reply import Reply
 from router.lifecycle.dispatcher import Dispatcher
+from router.processing.logprobs import Spellings
 from router.processing.offload import off_loop
 from router.processing.request import RawRequest
 
@@ -27,13 +29,20 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.post("/completions")
     async def complete(request: Request) -> Response:
         body, raw_requests = await read(request, CompletionBody, CompletionBody.raw_requests)
-        size_bytes = raw_requests[0].size_bytes
-        echoes = await off_loop(size_bytes, lambda: [echo(raw) for raw in raw_requests]) if body.echo else []
-        formatter = CompletionFormatter(model.name, body.stream_options.include_usage, echoes, body.n or 1)
-        return Reply(dispatcher, raw_requests, formatter, body.stream)
+        echoes = []
+        if body.echo or body.prompt_logprobs is not None:
+            echoes = await off_loop(raw_requests[0].size_bytes, lambda: echo(body, raw_requests))
+        return Reply(dispatcher, raw_requests, CompletionFormatter(model.name, body, echoes), body.stream)
 
-    def echo(raw: RawRequest) -> str:
-        return raw.text or model.validator.tokenizer.decode(raw.token_ids or [])
+    def echo(body: CompletionBody, raw_requests: list[RawRequest]) -> list[Echo]:
+        tokenizer, by_token = model.validator.tokenizer, []
+        if body.prompt_alternatives is not None:
+            spellings = Spellings(tokenizer.backend)
+            by_token = [echo_by_token(raw, tokenizer, spellings, model.context_len) for raw in raw_requests]
+            body.check_answer_size(sum(len(each.bounds) - 1 for each in by_token))
+        if not body.echo:
+            return []
+        return by_token if body.logprobs is not None else [plain_echo(raw, tokenizer) for raw in raw_requests]
 
     @routes.get("/models")
     async def list_models() -> dict[str, Any]:

@@ -77,7 +77,7 @@ BAD_OTHERS = [
     (COMPLETE, {"prompt": " " * 40_000}, "16 for each of the context's 2048 tokens"),
     (COMPLETE, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
     (COMPLETE, {"prompt": "a", "best_of": 2}, "best_of is not supported"),
-    (COMPLETE, {"prompt": "a", "echo": True, "logprobs": 0}, "echo is not supported together"),
+    (COMPLETE, {"prompt": "a", "prompt_logprobs": 0, "stream": True}, "prompt_logprobs cannot be streamed"),
     (COMPLETE, {"prompt": [[999999], [1]], "echo": True, "n": "x"}, "n should be"),
     ("/tokenize", {}, "either prompt or messages"),
     ("/tokenize", {"prompt": "a" * 270_000}, "limit of 262144 tokens"),

@@ -9,9 +9,10 @@ import torch
 
 from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.engine.vllm.factory import prepare_environment
+from kvbaton_core.jobs import Token
 from kvbaton_core.rates import StepRates
 from kvbaton_core.rpc.peers import Peering
-from tests.support.engines import BLOCK, STEP_TOKENS, new_job, prompt_of, run_to_the_end, tokens_in
+from tests.support.engines import BLOCK, STEP_TOKENS, assert_scored, new_job, prompt_of, run_to_the_end, tokens_in
 
 
 @pytest.fixture
@@ -48,6 +49,27 @@ def resume_two_choices(engine):
     engine.commit(job.id, 5)
     engine.resume(job.id, {0: 1, 1: 2})
     return job
+
+
+def test_a_choice_that_the_cache_lets_go_first_waits_for_the_prompt_logprobs(engine, reference, monkeypatch):
+    prompt = prompt_of(3 * BLOCK + 1, "overtaken")
+    engine.add(new_job(prompt, root=b"overtaken", max_tokens=1))
+    run_to_the_end(engine)
+    monkeypatch.setattr(engine._scheduler.scheduler_config, "long_prefill_token_threshold", 10)
+    engine.add(job := new_job(prompt, {0: [], 1: []}, b"overtaken", max_tokens=4, prompt_logprobs=1))
+    events = run_to_the_end(engine)
+    assert_scored(events, job, reference)
+    assert [event.choice for event in events if isinstance(event, Token)] == [1] * 4 + [0] * 4
+
+
+def test_logits_are_made_for_a_few_prompt_tokens_at_a_time(engine, reference, monkeypatch):
+    model, rows = engine._core.model_executor.driver_worker.model_runner.model, []
+    monkeypatch.setattr("kvbaton_core.engine.vllm.prompt_logprobs.MAX_SCORED_ROWS", 7)
+    head = model.compute_logits
+    monkeypatch.setattr(model, "compute_logits", lambda hidden: rows.append(len(hidden)) or head(hidden))
+    engine.add(job := new_job(prompt_of(2 * STEP_TOKENS, "rows"), max_tokens=1, prompt_logprobs=1))
+    assert_scored(run_to_the_end(engine), job, reference)
+    assert max(rows) == 7
 
 
 def test_a_failed_copy_for_a_choice_fails_the_engine_before_any_token(engine, monkeypatch):

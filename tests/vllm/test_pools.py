@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import httpx
 import jsonschema
 import psutil
 import pytest
@@ -38,6 +39,17 @@ async def assert_streams_outlive(process, client):
         assert (answer.choices, answer.timings.migrations) == (expected.choices, 1)
 
 
+async def assert_echo_is_scored(served, reference):
+    request = {"prompt": PROMPT, "echo": True, "logprobs": 1, "max_tokens": 4, "n": 2} | GREEDY
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
+        answer = (await http.post(f"http://{served.http_address}/v1/completions", json=request)).json()
+    tokens = PROMPT + reference.greedy(PROMPT, 4)
+    expected = reference.logprobs(tokens)[range(len(tokens) - 1), tokens[1:]]
+    for choice in answer["choices"]:
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx([None, *expected], abs=1e-3)
+    assert (answer["timings"]["placement"], answer["timings"]["cache_n"]) == ("split", 0)
+
+
 async def test_two_ranks_each_move_their_own_shard_and_streams_outlive_one(tiny_model, reference, only_engine):
     sampling = {"seed": 11, "temperature": 0.9, "presence_penalty": 1, "max_tokens": 16, "n": 2}
     with Served(tiny_model, vllm_args=json.dumps({"tensor_parallel_size": 2}), **SMALL) as served:
@@ -45,6 +57,7 @@ async def test_two_ranks_each_move_their_own_shard_and_streams_outlive_one(tiny_
             greedy = await client.generate(PROMPT, max_tokens=16, **GREEDY).result()
             seeded = await client.generate(PROMPT[:-1], ignore_eos=True, **sampling).result()
             pools = await counters(client)
+            await assert_echo_is_scored(served, reference)
             processes = served.descendants()
             ranks = {role: psutil.Process(pools[role]["pid"]).children() for role in pools}
             sockets = {role: [rank.net_connections() for rank in ranks[role]] for role in pools}

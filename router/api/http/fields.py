@@ -31,14 +31,32 @@ class Fields(BaseModel):
             raise PydanticCustomError("object", "should be an object")
         kept, declared = {}, _names_in(cls)
         for name, value in given.items():
-            if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ()):
+            if value is None or name in cls.ignored or value in cls.neutral.get(name, ()):
+                continue
+            if name in declared:
                 kept[name] = value
-                if name not in declared:
-                    break  # one refusal is enough, and there may be a million
+            elif cls._refuses(name, value):
+                return kept | {name: value}  # one refusal is enough, and there may be a million
         return kept
+
+    @classmethod
+    def _refuses(cls, name: str, value: Any) -> bool:
+        """Returns whether an undeclared field is refused."""
+        return True
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
+
+class OpenFields(Fields):
+    """An object to which clients add keys of their own, such as a message or a tool. Undeclared keys are ignored."""
+
+    unsupported: ClassVar[frozenset[str]] = frozenset()
+    """Undeclared keys that would change the answer, and so are refused unless they are empty."""
+
+    @classmethod
+    def _refuses(cls, name: str, value: Any) -> bool:
+        return name in cls.neutral or (name in cls.unsupported and bool(value))
 
 
 @cache
@@ -59,16 +77,16 @@ def only(kind: str, what: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-class _Function(Fields):
+class _Function(OpenFields):
+    unsupported = frozenset({"input_schema", "inputSchema"})  # other APIs' names for `parameters`
+
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = False
 
 
-class _Tool(Fields):
-    ignored = frozenset({"type", "cache_control"})
-
+class _Tool(OpenFields):
     function: _Function
 
     def as_tool(self) -> Tool:
@@ -78,17 +96,13 @@ class _Tool(Fields):
 Tools = Annotated[Many[Annotated[_Tool, only("function", "tools")]], Field(max_length=MAX_TOOLS)]
 
 
-class _CalledFunction(Fields):
-    ignored = frozenset({"index", "parsed_arguments"})
-
+class _CalledFunction(OpenFields):
     name: str
     arguments: JsonObject = ""
 
 
-class Call(Fields):
+class Call(OpenFields):
     """A tool call that the assistant made earlier in the chat."""
-
-    ignored = frozenset({"type", "index"})
 
     id: str = ""
     function: _CalledFunction

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from router.api.http.fields import Call, Fields, Many, SamplingFields, Tools, TopLogprobs
+from router.api.http.fields import Call, Fields, Many, OpenFields, SamplingFields, Tools, TopLogprobs
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, Chat, Message
 from router.processing.request import RawRequest, Whole
@@ -68,8 +68,8 @@ class GenerationFields(Fields):
         return Chat(messages, thinking=thinking, reasoning_effort=effort, **fields)
 
 
-class _Message(Fields):
-    neutral = {"images": ([],)}
+class _Message(OpenFields):
+    unsupported = frozenset({"images"})
 
     role: str
     content: str = ""

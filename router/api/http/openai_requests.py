@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from router.api.http.fields import Call, Fields, Many, SamplingFields, Tools, TopLogprobs, only
+from router.api.http.fields import Call, Fields, Many, OpenFields, SamplingFields, Tools, TopLogprobs, only
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, Chat, Message, ToolChoice
 from router.processing.request import RawRequest, Whole
@@ -77,14 +77,12 @@ class GenerationFields(SamplingFields):
         return self.given(*_PASSED_ON) | length | {"logprobs": logprobs, "json_schema": schema}
 
 
-class _TextPart(Fields):
-    ignored = frozenset({"type", "cache_control", "prompt_cache_breakpoint"})
-
+class _TextPart(OpenFields):
     text: str
 
 
-class _Message(Fields):
-    ignored = frozenset({"refusal", "annotations", "parsed", "cache_control", "provider_specific_fields"})
+class _Message(OpenFields):
+    unsupported = frozenset({"audio", "images", "function_call"})
 
     role: str
     content: Annotated[

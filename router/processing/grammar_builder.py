@@ -1,15 +1,13 @@
 """Builds one grammar from a request's schema and tools, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from router.processing.chat import Chat, Tool
 from router.processing.json_input import as_object
 from router.processing.parsers.markup import LLAMA_CALL_TOKEN, THINK_CLOSE, THINK_OPEN, CallFormat, Markup, Thought
-
-Schema = dict[str, Any]
+from router.processing.schemas import Schema, enforceable
 
 # Given free rein over white space, a model can write it until it runs out of tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -94,32 +92,6 @@ def _arguments(tool: Tool, must_call: bool) -> Schema:
 
 
 def _json_rule(given: Schema) -> str:
-    schema = json.loads(json.dumps(given))
-    _close_objects(list(_subschemas(schema)))
+    schema = enforceable(given)
     own = schema.get("x-guidance", {})
     return f"%json {json.dumps(schema | {'x-guidance': _SPACING | own if isinstance(own, dict) else own})}"
-
-
-def _close_objects(schemas: list[Schema]) -> None:
-    """Forbids undeclared keys where that is safe. The model never sees the schema, so it would invent keys."""
-    shape, references = {"properties", "required"}, {"$ref", "anyOf", "oneOf"}
-    if any("allOf" in each or (each.keys() & shape and each.keys() & references) for each in schemas):
-        return  # one object is described in several places, and none of them has all its keys
-    for schema in schemas:
-        named, required = schema.get("properties"), schema.get("required", [])
-        needs_more = not isinstance(required, list) or schema.keys() & {"patternProperties", "minProperties"}
-        if isinstance(named, dict) and not needs_more and all(str(key) in named for key in required):
-            schema.setdefault("additionalProperties", False)
-
-
-def _subschemas(schema: Any) -> Iterator[Schema]:
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _subschemas(each)
-    elif isinstance(schema, dict):
-        yield schema
-        for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
-            yield from _subschemas(schema.get(key))
-        for key in ("properties", "patternProperties", "$defs", "definitions"):
-            if isinstance(named := schema.get(key), dict):
-                yield from _subschemas(list(named.values()))

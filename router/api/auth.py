@@ -40,16 +40,20 @@ class Authenticator:
     def has_keys(self) -> bool:
         return bool(self._tenants)
 
-    def tenant(self, authorization: str) -> str:
-        """Returns the tenant for an `authorization` header, or raises if its key is missing or wrong."""
+    def tenant(self, authorization: str, api_key: str = "") -> str:
+        """Returns the tenant for the `authorization` and `x-api-key` headers, or raises if neither has a right key.
+
+        Anthropic's clients may send both, with a placeholder in one.
+        """
         if not self._tenants:
             return ""
-        scheme, _, key = authorization.strip().partition(" ")
-        if scheme.lower() != "bearer" or not key:
+        scheme, _, bearer = authorization.strip().partition(" ")
+        keys = [key.strip() for key in (bearer if scheme.lower() == "bearer" else "", api_key) if key]
+        if not keys:
             message = "this cluster needs an API key: --api-key, KVBATON_API_KEY, or `Authorization: Bearer KEY`"
             raise KvbatonError(StatusCode.UNAUTHENTICATED, message)
-        given = _digest(key.strip())  # digests are of one length, and all are compared, so timing tells nothing
-        found = [tenant for digest, tenant in self._tenants.items() if same(given, digest)]
+        # Digests are of one length, and all are compared, so timing tells nothing.
+        found = [tenant for key in map(_digest, keys) for known, tenant in self._tenants.items() if same(key, known)]
         if not found:
             raise KvbatonError(StatusCode.UNAUTHENTICATED, "the API key is wrong")
         return found[0]

@@ -1,4 +1,4 @@
-"""Turns a `KvbatonError` into an HTTP status and an OpenAI or Ollama error body."""
+"""Turns a `KvbatonError` into an HTTP status and an error body in the shape of each API."""
 
 from typing import Any
 
@@ -21,6 +21,19 @@ _KINDS = {
     StatusCode.DEADLINE_EXCEEDED: (504, "server_error", "timeout"),
 }
 _OTHER_KINDS = (500, "server_error", None)
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    504: "timeout_error",
+    529: "overloaded_error",
+}
+# Clients tell a full context from other bad requests by these words, and then shorten the conversation.
+_FULL_CONTEXT = "This model's maximum context length is exceeded"
+_ANTHROPIC_FULL_CONTEXT = "prompt is too long"
 
 
 class HttpError(KvbatonError):
@@ -31,14 +44,18 @@ class HttpError(KvbatonError):
         self.status = status
 
 
-def error_response(path: str, error: KvbatonError) -> JSONResponse:
+def error_response(path: str, error: KvbatonError, request_id: str = "", anthropic: bool = False) -> JSONResponse:
     """Returns the error in the shape of the API at `path`. The response is an ASGI app, so middleware can send it."""
-    status = error.status if isinstance(error, HttpError) else _KINDS.get(error.code, _OTHER_KINDS)[0]
-    body = ollama_error(error) if path.startswith("/api/") else openai_error(error)
-    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    if anthropic:
+        status, body = _anthropic_status(error), anthropic_error(error, request_id)
+    else:
+        status, body = _status(error), ollama_error(error) if path.startswith("/api/") else openai_error(error)
+    headers = id_headers(request_id) if request_id else {}
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
     if error.retry_after_seconds:
         headers["Retry-After"] = f"{error.retry_after_seconds:.0f}"
-    if error.code is StatusCode.ABORTED:  # OpenAI's clients would send it again, to bring down more workers
+    if error.code is StatusCode.ABORTED:  # the official clients would send it again, to bring down more workers
         headers["x-should-retry"] = "false"
     return JSONResponse(body, status, headers)
 
@@ -47,7 +64,7 @@ def openai_error(error: KvbatonError) -> dict[str, Any]:
     _, kind, code = _KINDS.get(error.code, _OTHER_KINDS)
     return {
         "error": {
-            "message": error.message,
+            "message": _message(error, _FULL_CONTEXT),
             "type": kind,
             "param": error.field if isinstance(error, FieldError) else None,
             "code": "context_length_exceeded" if isinstance(error, ContextError) else code,
@@ -56,8 +73,31 @@ def openai_error(error: KvbatonError) -> dict[str, Any]:
 
 
 def ollama_error(error: KvbatonError) -> dict[str, Any]:
-    return {"error": error.message}
+    return {"error": _message(error, _FULL_CONTEXT)}
+
+
+def anthropic_error(error: KvbatonError, request_id: str) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(_anthropic_status(error), "invalid_request_error")
+    message = _message(error, _ANTHROPIC_FULL_CONTEXT)
+    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": request_id}
+
+
+def id_headers(request_id: str) -> dict[str, str]:
+    """Returns the headers that carry a request's id, under OpenAI's name and under Anthropic's."""
+    return {"x-request-id": request_id, "request-id": request_id}
 
 
 def router_failure() -> KvbatonError:
     return KvbatonError(StatusCode.INTERNAL, "the router failed; its log has the details")
+
+
+def _status(error: KvbatonError) -> int:
+    return error.status if isinstance(error, HttpError) else _KINDS.get(error.code, _OTHER_KINDS)[0]
+
+
+def _anthropic_status(error: KvbatonError) -> int:
+    return 529 if (status := _status(error)) == 503 else status
+
+
+def _message(error: KvbatonError, full_context: str) -> str:
+    return f"{full_context}: {error.message}" if isinstance(error, ContextError) else error.message

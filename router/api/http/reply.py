@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import math
+import time
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
 from dataclasses import astuple, replace
 from typing import Any, Protocol
 
 from pydantic_core import to_json
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, Usage
-from router.api.http.errors import router_failure
+from kvbaton_core.tasks import discard
+from router.api.http.errors import id_headers, router_failure
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
@@ -22,17 +25,19 @@ from router.processing.request import RawRequest
 logger = logging.getLogger(__name__)
 _CHUNK_BYTES = 100  # a rough weight, to decide where an answer is put together
 _EARLY_ERROR_SECONDS = 5
+KEEP_ALIVE_SECONDS = 8
 
 
 class Formatter(Protocol):
-    """Formats one answer for one API."""
+    """Formats one answer for one API. It may have `keep_alive`: the bytes for a stream that has nothing to say."""
 
     stream_type: bytes
 
     def format_chunk(self, chunk: Chunk) -> bytes:
         """Returns the bytes to stream, if any. For the chunk that has `usage`, they include the stream's end."""
 
-    def format_error(self, error: KvbatonError) -> bytes: ...
+    def format_error(self, error: KvbatonError) -> bytes:
+        """Returns a failed stream's last bytes. There may have been no chunk."""
 
     def format_whole(self, chunks: list[Chunk]) -> dict[str, Any]: ...
 
@@ -40,7 +45,7 @@ class Formatter(Protocol):
 class Reply(Response):
     """Runs a request and sends its answer. A closed socket cancels the work.
 
-    Nothing is sent before the first token, so that any refusal has its HTTP status.
+    A stream starts with its first token or keep-alive, so that a refusal before those has its HTTP status.
     """
 
     def __init__(
@@ -56,43 +61,69 @@ class Reply(Response):
         await until_closed(self._write(scope, receive, send), receive)
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state = scope["state"]
+        first, *others = (replace(raw, client_id=state["client_id"]) for raw in self._raw_requests)
+        first = replace(first, id=first.id or state["id"])
+        request_id = first.client_id or first.id
         # Only a batch's first prompt can be refused for its wait, or finished answers would be thrown away.
-        tenant, (first, *others) = scope["state"]["tenant"], self._raw_requests
-        streams = [self._dispatcher.stream(first, tenant)]
-        streams += (self._dispatcher.stream(raw, tenant, queue_timeout=math.inf) for raw in others)
+        streams = [self._dispatcher.stream(first, state["tenant"])]
+        streams += (self._dispatcher.stream(raw, state["tenant"], queue_timeout=math.inf) for raw in others)
         async with aclosing(streams[0] if len(streams) == 1 else _merge_batch(streams, first)) as chunks:
             if self._stream:
-                await self._write_stream(chunks, send)
+                await _Stream(self._formatter, request_id, send).write(chunks)
                 return
             answer = [chunk async for chunk in chunks]
         size_bytes = len(answer) * _CHUNK_BYTES
         body = await off_loop_if_large(size_bytes, lambda: to_json(self._formatter.format_whole(answer)))
-        headers = {"x-request-id": answer[0].request_id}
-        await Response(body, headers=headers, media_type="application/json")(scope, receive, send)
+        await Response(body, headers=id_headers(request_id), media_type="application/json")(scope, receive, send)
 
-    async def _write_stream(self, chunks: AsyncGenerator[Chunk, None], send: Send) -> None:
+
+class _Stream:
+    """A streamed response, which is never silent for long enough that a proxy or a client would cut it off."""
+
+    def __init__(self, formatter: Formatter, request_id: str, send: Send) -> None:
+        self._formatter = formatter
+        self._request_id = request_id
+        self._send = send
+        self._started = False
+        self._sent_at = time.monotonic()
+
+    async def write(self, chunks: AsyncGenerator[Chunk, None]) -> None:
+        """Sends the whole stream. An error is raised if it can still have its status, and is else the last event."""
         format_chunk, ending = self._formatter.format_chunk, b""
-        opening = await anext(chunks)
-        first = format_chunk(opening)
-        # The last header keeps nginx from holding the stream back.
-        headers = {
-            b"content-type": self._formatter.stream_type,
-            b"x-request-id": opening.request_id.encode(),
-            b"cache-control": b"no-cache",
-            b"x-accel-buffering": b"no",
-        }
-        await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
-        await send({"type": "http.response.body", "body": first, "more_body": True})
+        keeping_alive = asyncio.create_task(self._keep_alive())
         try:
             async for chunk in chunks:
-                if body := format_chunk(chunk):
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-        except KvbatonError as error:
-            ending = self._formatter.format_error(error)
-        except Exception:
-            logger.exception("request %s failed as it was written out", opening.request_id)
-            ending = self._formatter.format_error(router_failure())
-        await send({"type": "http.response.body", "body": ending})
+                if (body := format_chunk(chunk)) or not self._started:
+                    await self._send_part(body)
+        except Exception as error:
+            if not self._started:
+                raise
+            if not isinstance(error, KvbatonError):
+                logger.exception("request %s failed as it was written out", self._request_id)
+            ending = self._formatter.format_error(error if isinstance(error, KvbatonError) else router_failure())
+        finally:
+            discard(keeping_alive)
+        await self._send({"type": "http.response.body", "body": ending})
+
+    async def _keep_alive(self) -> None:
+        # A blank line would break readers of JSON lines, but the next line may start with a space.
+        is_events = self._formatter.stream_type.startswith(b"text/event-stream")
+        filler = getattr(self._formatter, "keep_alive", b": keep-alive\n\n" if is_events else b" ")
+        while True:
+            await asyncio.sleep(self._sent_at + KEEP_ALIVE_SECONDS - time.monotonic())
+            if time.monotonic() - self._sent_at >= KEEP_ALIVE_SECONDS:
+                await self._send_part(filler)
+
+    async def _send_part(self, body: bytes) -> None:
+        self._sent_at = time.monotonic()
+        if not self._started:
+            self._started = True
+            # The last header keeps nginx from holding the stream back.
+            headers = id_headers(self._request_id) | {"cache-control": "no-cache", "x-accel-buffering": "no"}
+            raw_headers = [(b"content-type", self._formatter.stream_type), *Headers(headers).raw]
+            await self._send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
 
 async def until_closed(sending: Coroutine[Any, Any, None], receive: Receive) -> None:
@@ -136,7 +167,8 @@ async def _merge_batch(streams: list[AsyncGenerator[Chunk, None]], raw: RawReque
                 else:
                     reads[asyncio.ensure_future(anext(streams[number]))] = number
                 total = None if reads else Usage(*map(sum, zip(*map(astuple, usages), strict=True)))
-                yield replace(chunk, choice=number * int(raw.options.get("n", 1)) + chunk.choice, usage=total)
+                choice = number * int(raw.options.get("n", 1)) + chunk.choice
+                yield replace(chunk, request_id=raw.client_id or raw.id, choice=choice, usage=total)
     finally:
         for read in reads:
             read.cancel()

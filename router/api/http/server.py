@@ -1,8 +1,9 @@
 """The HTTP app, and the server that runs it in the router's own event loop, behind the API keys."""
 
 import contextlib
+import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import uvicorn
 from fastapi import FastAPI, Request
@@ -15,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.rpc.network import is_loopback
 from router.api.auth import Authenticator, Tls
+from router.api.http.anthropic_routes import anthropic_routes, is_anthropic
 from router.api.http.dashboard import ReadStatus, insight_routes, page_file
 from router.api.http.decision_routes import decision_routes
 from router.api.http.errors import HttpError, error_response, router_failure
@@ -25,6 +27,7 @@ from router.api.http.token_routes import token_routes
 from router.decisions.decider import Decider
 from router.insight.trace_context import TRACE_HEADER, trace_parent
 from router.lifecycle.dispatcher import Dispatcher
+from router.processing.request import _CLIENT_ID
 
 _OPEN_PATHS = ("/health",)  # a load balancer has no key
 _IDLE_SECONDS = 120  # longer than clients and load balancers keep a connection, or they would reuse one as it closes
@@ -41,7 +44,8 @@ def create_app(dispatcher: Dispatcher, decider: Decider, read_status: ReadStatus
             return JSONResponse({"status": "unavailable", "reason": unavailable_reason.message}, status_code=503)
         return JSONResponse({"status": "ok"})
 
-    for routes in (openai_routes, responses_routes, ollama_routes, token_routes):
+    # Anthropic's come first, since some share their paths with OpenAI's.
+    for routes in (anthropic_routes, openai_routes, responses_routes, ollama_routes, token_routes):
         app.include_router(routes(dispatcher))
     app.include_router(decision_routes(decider))
     app.include_router(insight_routes(dispatcher.history, read_status))
@@ -51,24 +55,34 @@ def create_app(dispatcher: Dispatcher, decider: Decider, read_status: ReadStatus
 
 
 async def _handle_error(request: Request, error: Exception) -> JSONResponse:
-    path = request.scope["path"]
+    scope = request.scope
     if isinstance(error, HTTPException):
-        response = error_response(path, HttpError(error.status_code, f"{request.method} {path[:200]} is not supported"))
+        message = f"{request.method} {scope['path'][:200]} is not supported"
+        response = _refusal(scope, HttpError(error.status_code, message))
         response.headers.update(error.headers or {})
         return response
-    return error_response(path, error if isinstance(error, KvbatonError) else router_failure())
+    return _refusal(scope, error if isinstance(error, KvbatonError) else router_failure())
+
+
+def _refusal(scope: Scope, error: KvbatonError) -> JSONResponse:
+    state = scope["state"]
+    return error_response(scope["path"], error, state["client_id"] or state["id"], is_anthropic(scope))
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, listener: socket.socket, auth: Authenticator, tls: Tls | None) -> None:
+    def __init__(
+        self, app: ASGIApp, listener: socket.socket, auth: Authenticator, tls: Tls | None, origins: Sequence[str] = ()
+    ) -> None:
+        """`origins` are the only ones whose pages may read answers, if any are given."""
         # Where only loopback keeps strangers out, a page from the web must not get in through the user's browser.
         local_only = not auth.has_keys and is_loopback(listener.getsockname()[0])
         for_browsers = CORSMiddleware(
             _KeyCheck(app, auth),
-            allow_origin_regex=_LOCAL_ORIGINS if local_only else ".*",
-            allow_methods=["GET", "HEAD", "POST"],
+            allow_origins=[origin.lower().rstrip("/") for origin in origins],  # as a browser writes them
+            allow_origin_regex=None if origins else _LOCAL_ORIGINS if local_only else ".*",
+            allow_methods=["DELETE", "GET", "HEAD", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-Id"],
+            expose_headers=["Retry-After", "Request-Id", "X-Request-Id", "X-Should-Retry"],
         )
         config = uvicorn.Config(
             for_browsers,
@@ -95,21 +109,23 @@ class HttpServer(uvicorn.Server):
 
 
 class _KeyCheck:
-    """ASGI middleware that checks the API key and sets the tenant, before the body is read."""
+    """ASGI middleware that checks the API key, and sets the tenant and the request's ids, before the body is read."""
 
     def __init__(self, app: ASGIApp, auth: Authenticator) -> None:
         self._app = app
         self._auth = auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
+        app, state, headers = self._app, scope["state"], Headers(scope=scope)
+        client_id = headers.get("x-request-id", "")
+        state["id"] = secrets.token_hex(12)
+        state["client_id"] = client_id if _CLIENT_ID.fullmatch(client_id) else ""  # a proxy may have set it
         if file := page_file(scope):
             app = file
         elif scope["path"] not in _OPEN_PATHS:
-            headers = Headers(scope=scope)
             trace_parent.set(headers.get(TRACE_HEADER, ""))
             try:
-                scope["state"]["tenant"] = self._auth.tenant(headers.get("authorization", ""))
+                state["tenant"] = self._auth.tenant(headers.get("authorization", ""), headers.get("x-api-key", ""))
             except KvbatonError as error:
-                app = error_response(scope["path"], error)
+                app = _refusal(scope, error)
         await app(scope, receive, send)

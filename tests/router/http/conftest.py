@@ -2,6 +2,7 @@
 
 from contextlib import AsyncExitStack
 
+import anthropic
 import httpx
 import ollama
 import openai
@@ -19,6 +20,8 @@ class Apis:
         self.ollama = ollama.AsyncClient(url, trust_env=False)
         direct = openai.DefaultAsyncHttpxClient(trust_env=False)
         self.openai = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=direct)
+        direct = anthropic.DefaultAsyncHttpxClient(trust_env=False)
+        self.anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="none", max_retries=0, http_client=direct)
 
     def recite(self, text):
         """Has the model give this answer to the next prompt."""
@@ -32,6 +35,7 @@ class Apis:
         await self.http.aclose()
         await self.ollama.close()
         await self.openai.close()
+        await self.anthropic.close()
 
 
 @pytest.fixture

@@ -81,6 +81,7 @@ class Generation:
     def record(self, error: KvbatonError | None) -> Record:
         """Returns what is kept of the request, which has ended."""
         seconds = time.monotonic() - self.request.arrived_at
+        could_use_cache = self.request.sampling.prompt_logprobs is None
         return Record(
             id=self.request.id,
             arrived_at=time.time() - seconds,
@@ -92,7 +93,7 @@ class Generation:
             admission_ms=self._timeline.admission_ms,
             waited_for=self._timeline.waited_for,
             timings=self._timeline.timings(self._output.token_count),
-            prefixes=name_prefixes(self._blocks),
+            prefixes=name_prefixes(self._blocks) if could_use_cache else "",  # or the doctor would see lost hits
         )
 
     def _outcome(self, error: KvbatonError | None) -> Outcome:

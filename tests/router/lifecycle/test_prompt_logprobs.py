@@ -13,6 +13,7 @@ from kvbaton import KvbatonError
 from kvbaton_core.jobs import MAX_SCORED_ROWS, PromptLogprobs, Token
 from kvbaton_core.rpc.network import MAX_MESSAGE_BYTES
 from kvbaton_core.rpc.wire import pack_batches, pack_events, unpack_events
+from router.insight.record import PREFIX_TOKENS
 from router.lifecycle.outbox import Outbox
 from router.processing.logprobs import Spellings, prompt_chunks
 from router.processing.request import RawRequest
@@ -78,6 +79,16 @@ async def test_placement_counts_on_no_cached_prefix(start_cluster, reference):
     assert decode.decode.stats.kv_bytes_received - received < received / 10  # the decode worker's cache still counts
 
 
+async def test_its_record_names_no_prefix_that_the_doctor_could_take_for_a_lost_hit(start_cluster, monkeypatch):
+    cluster, records = await start_cluster("decode"), []
+    monkeypatch.setattr(cluster.dispatcher.history, "note_end", lambda record, tenant: records.append(record))
+    for options in ({}, OPTIONS):
+        raw = RawRequest({"max_tokens": 1} | options, token_ids=prompt_of(PREFIX_TOKENS + 1, "doctor"))
+        await rest_of(cluster.dispatcher.stream(raw, tenant=""))
+    await eventually(lambda: len(records) == 2)
+    assert [len(record.prefix_names) for record in records] == [1, 0]
+
+
 async def test_workers_of_an_older_release_are_passed_over(start_cluster, reference, monkeypatch):
     attach = DecodeService.Attach
 
@@ -127,14 +138,13 @@ def test_a_step_has_logits_for_a_few_prompt_tokens_however_large_its_budget(
 
 
 def test_a_backlog_of_them_is_sent_in_messages_that_grpc_takes():
-    rows = long_prompt_rows(110_000)
+    rows = long_prompt_rows(120_000)
     events = [rows.between(start, start + MAX_SCORED_ROWS) for start in range(1, rows.end, MAX_SCORED_ROWS)]
     events += [Token("job", choice, 0, 5) for choice in range(2)]
     messages = list(pack_batches(events))
 
-    assert (
-        max(message.ByteSize() for message in messages) < MAX_MESSAGE_BYTES / 16 < pack_events(events).ByteSize() / 16
-    )
+    together, largest = pack_events(events).ByteSize(), max(message.ByteSize() for message in messages)
+    assert 16 * largest < MAX_MESSAGE_BYTES < together
     assert [event for message in messages for event in unpack_events(message)] == events
     assert unpack_events(messages[-1])[-2:] == events[-2:]  # the router hands on first tokens together
 

@@ -49,12 +49,11 @@ class CompletionBody(GenerationFields):
 
     def check_answer_size(self, prompt_tokens: int) -> None:
         """Refuses an answer whose prompt log probabilities are too many to put together in memory."""
-        choices = self.n if isinstance(self.n, int | float) else 1
-        count = prompt_tokens * choices * (1 + (self.prompt_alternatives or 0))
-        if count > _MAX_WHOLE_LOGPROBS and not self.stream:
-            message = (
-                f"the answer would have {count:.0f} prompt log probabilities, and the limit is {_MAX_WHOLE_LOGPROBS}"
-            )
+        choices, alternatives = self.n or 1, self.prompt_alternatives or 0
+        if self.stream or choices not in range(1, 129) or alternatives > 20:  # the validator names a bad option
+            return
+        if (count := prompt_tokens * int(choices) * (1 + alternatives)) > _MAX_WHOLE_LOGPROBS:
+            message = f"the answer would have {count} prompt log probabilities, and the limit is {_MAX_WHOLE_LOGPROBS}"
             raise FieldError("prompt", f"{message}; stream it, or ask for fewer prompts, choices or alternatives")
 
     def raw_requests(self, size_bytes: int) -> list[RawRequest]:

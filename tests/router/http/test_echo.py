@@ -121,6 +121,19 @@ async def test_a_whole_answer_too_large_to_put_together_is_refused_before_any_wo
     assert [worker.loop.stats.steps for worker in apis.cluster.workers] == [0, 0]
 
 
+async def test_bad_options_beside_echo_are_named(apis):
+    for given, named in (
+        ({"n": 10**400}, "n should be"),
+        ({"n": "two"}, "n should be"),
+        ({"logprobs": 10**9}, "logprobs should be"),
+        ({"max_tokens": 0, "min_tokens": 1}, "_tokens"),
+        ({"prompt": ""}, "the prompt is empty"),
+        ({"prompt": [2**32 - 1, 1]}, "ids go from 0"),
+    ):
+        answer = await apis.http.post("/v1/completions", json={"prompt": "a", "echo": True, "logprobs": 1} | given)
+        assert (answer.status_code, named in answer.text) == (400, True), answer.text
+
+
 async def test_a_choice_names_the_stop_string_that_ended_it(apis):
     apis.recite("one, two. three")
     request = {"model": "tiny", "stop": ["!", ". t"], "max_tokens": 20}

@@ -11,6 +11,8 @@ import xxhash
 from kvbaton_core.errors import SetupError
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
+WEIGHT_INDEX = "model.safetensors.index.json"
+SINGLE_WEIGHTS = "model.safetensors"
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,14 +85,28 @@ def missing_file(folder: Path, with_weights: bool = True) -> str | None:
         return "config.json"
     if not _tokenizer_files(folder):
         return "tokenizer.json"
-    return next((path.name for path in weight_files(folder) if with_weights and not path.exists()), None)
+    lacking = (path for path in weight_files(folder) if with_weights and not path.exists())
+    return next((str(path.relative_to(folder)) for path in lacking), None)
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists() or (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    """Returns the files that the index names. Beside a `model.safetensors` that it does not name, it is a leftover."""
+    names = indexed_weights(folder)
+    if not names or (SINGLE_WEIGHTS not in names and (folder / SINGLE_WEIGHTS).exists()):
+        names = [SINGLE_WEIGHTS]
+    return [folder / name for name in names]
+
+
+def indexed_weights(folder: Path) -> list[str]:
+    """Returns the names of the weight files in the folder's index, if it has one."""
+    index = folder / WEIGHT_INDEX
+    files = read_json(index).get("weight_map", {}) if index.exists() else {}
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise SetupError(f"the weight_map in {index} should give a file's name for each tensor")
+    paths = {Path(name) for name in set(files.values())}
+    if outside := [path for path in paths if path.is_absolute() or ".." in path.parts]:
+        raise SetupError(f"{index} names {str(min(outside))!r}, which is outside the model's folder")
+    return sorted(map(str, paths))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import is_loopback
 from kvbaton_core.rpc.secret import find_or_make_secret
 from kvbaton_core.settings import Settings
+from kvbaton_core.text_files import read_text
 from router.api.auth import Tls
 
 # Strict, or a heading, a bullet or the `sales:` of `sales: KEY` would become a key that anyone could guess.
@@ -47,7 +48,7 @@ def _read_keys(name: str, progress: Progress) -> dict[str, str]:
         _make_key_file(path)
         progress(f"Made an API key in {path}")
     keys: dict[str, str] = {}
-    for number, line in enumerate(_read_text(path, "api_key_file").splitlines(), 1):
+    for number, line in enumerate(read_text(path, "api_key_file").splitlines(), 1):
         if not (words := line.partition("#")[0].split()):
             continue
         key, tenant = words[0], " ".join(words[1:])
@@ -81,7 +82,7 @@ def _read_token(source: str | None) -> str | None:
     if kind not in ("env", "file") or not where.strip():  # not quoted, since it may be the token itself
         raise SetupError("token_source should be env:NAME or file:PATH")
     where = where.strip()
-    token = os.environ.get(where, "") if kind == "env" else _read_text(Path(where).expanduser(), "token_source")
+    token = os.environ.get(where, "") if kind == "env" else read_text(Path(where).expanduser(), "token_source")
     if len(token.split()) != 1 or not token.isascii():
         noun = "variable" if kind == "env" else "file"
         raise SetupError(f"token_source names the {noun} {where}, which holds no token")
@@ -94,20 +95,10 @@ def _read_tls(settings: Settings) -> Tls | None:
             raise SetupError("TLS needs both tls_cert and tls_key")
         return None
     files = {"tls_cert": settings.tls_cert, "tls_key": settings.tls_key}
-    tls = Tls(*(_read_text(Path(path).expanduser(), name).encode() for name, path in files.items()))
+    tls = Tls(*(read_text(Path(path).expanduser(), name).encode() for name, path in files.items()))
     try:
         tls.context()
     except ssl.SSLError as error:
         reason = "they do not match" if "MISMATCH" in str(error) else "both must be PEM, and the key not encrypted"
         raise SetupError(f"cannot use tls_cert and tls_key: {reason}") from None
     return tls
-
-
-def _read_text(path: Path, setting: str) -> str:
-    try:
-        content = path.read_bytes()
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"cannot read {setting} {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise SetupError(f"{setting} {path} is not text") from None

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub. A model that is cached needs no network."""
 
 import contextlib
+import glob
 import shutil
 import threading
 import time
@@ -10,13 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from kvbaton.cluster import Progress
-from kvbaton_core.checkpoint import TOKENIZER_FILES, Checkpoint, missing_file, read_json, weight_files
+from kvbaton_core.checkpoint import (
+    SINGLE_WEIGHTS,
+    TOKENIZER_FILES,
+    WEIGHT_INDEX,
+    Checkpoint,
+    indexed_weights,
+    missing_file,
+    read_json,
+    weight_files,
+)
 from kvbaton_core.errors import SetupError
 
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
-    "model.safetensors.index.json",
+    WEIGHT_INDEX,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -27,7 +37,8 @@ _SMALL_FILES = [
     "processor_config.json",
     *TOKENIZER_FILES,
 ]
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # some repositories hold a second copy under other names
+# A cached model counts as whole without these, which an earlier release did not download.
+_OTHER_TEMPLATES = ["chat_template.json", "additional_chat_templates/*.jinja"]
 _QUIET_SECONDS = 15  # the longest between two lines of a download's progress
 
 
@@ -59,7 +70,7 @@ def describe(source: ModelSource, progress: Progress) -> Description:
     on_disk = bool(folder)
     if not folder:
         progress(f"Looking for {source.name} on the hub")
-        folder = _download(source, _SMALL_FILES)
+        folder = _download(source, _SMALL_FILES + _OTHER_TEMPLATES)
     if not (folder / "config.json").exists():
         raise SetupError(f"{source.name} has no config.json, so it is not a model in the transformers format")
     config, present = read_json(folder / "config.json"), [path.stat() for path in weight_files(folder) if path.exists()]
@@ -69,7 +80,7 @@ def describe(source: ModelSource, progress: Progress) -> Description:
         return Description(replace(source, name=str(given)), config, size_bytes, fingerprint)
     source = replace(source, revision=folder.name)
     if not on_disk:
-        size_bytes = sum(file.file_size or 0 for file in _weights_on_hub(source))
+        size_bytes = sum(file.file_size or 0 for file in _weights_on_hub(source, folder))
     return Description(source, config, size_bytes, folder.name)
 
 
@@ -82,18 +93,37 @@ def open_checkpoint(source: ModelSource, name: str, progress: Progress, weights_
 
 
 def _fetch(source: ModelSource, with_weights: bool, progress: Progress) -> Path:
-    if folder := _given_folder(source) or _cached(source, with_weights):
+    if folder := _given_folder(source):
         return folder
-    folder = _download(source, _SMALL_FILES)
+    if folder := _cached(source, with_weights):
+        _add_templates(replace(source, revision=folder.name), progress)
+        return folder
+    folder = _download(source, _SMALL_FILES + _OTHER_TEMPLATES)
     if not with_weights:
         return folder
-    needed = sum(file.file_size or 0 for file in _weights_on_hub(source) if file.will_download)
+    needed = sum(file.file_size or 0 for file in _weights_on_hub(source, folder) if file.will_download)
     if (free := shutil.disk_usage(folder).free) < needed:
         sizes = f"{needed / 1e9:.1f} GB of disk and {free / 1e9:.1f} GB is free"
         raise SetupError(f"{source.name} needs {sizes}; set model_cache to use another disk")
     progress(f"Downloading {needed / 1e9:.2f} GB of weights")
     with _reporting_download(folder.parents[1] / "blobs", needed, progress):
-        return _download(source, _SMALL_FILES + _WEIGHT_FILES)
+        return _download(source, _SMALL_FILES + _weight_patterns(folder))
+
+
+def _add_templates(source: ModelSource, progress: Progress) -> None:
+    """Downloads the templates that a cached model lacks. It may well have another, so a failure is only a warning."""
+    try:
+        _snapshot(source, _OTHER_TEMPLATES, local_files_only=True)  # checks them against the cached list of files
+    except OSError:
+        try:
+            _download(source, _OTHER_TEMPLATES)
+        except SetupError as error:
+            progress(f"Warning: a chat template of {source.name} is not in the cache: {error}")
+
+
+def _weight_patterns(folder: Path) -> list[str]:
+    """Returns patterns for just the weights that are used. Some repositories hold a second copy under other names."""
+    return [glob.escape(name) for name in (SINGLE_WEIGHTS, *indexed_weights(folder))]
 
 
 def _given_folder(source: ModelSource) -> Path | None:
@@ -111,7 +141,7 @@ def _cached(source: ModelSource, with_weights: bool) -> Path | None:
     from huggingface_hub.errors import HFValidationError
 
     try:
-        folder = Path(_snapshot(source, _SMALL_FILES + _WEIGHT_FILES * with_weights, local_files_only=True))
+        folder = Path(_snapshot(source, _SMALL_FILES, local_files_only=True))
     except HFValidationError:
         raise SetupError(f"{source.name!r} is neither a folder nor a hub name of the form owner/model") from None
     except OSError:
@@ -124,11 +154,17 @@ def _download(source: ModelSource, patterns: list[str]) -> Path:
         return Path(_snapshot(source, patterns))
 
 
-def _weights_on_hub(source: ModelSource) -> list[Any]:
+def _weights_on_hub(source: ModelSource, folder: Path) -> list[Any]:
+    """Returns the hub's entries for the weights. `folder` holds the model's small files, and so its index."""
+    patterns, indexed = _weight_patterns(folder), indexed_weights(folder)
     with _hub_errors(source):
-        files: list[Any] = _snapshot(source, _WEIGHT_FILES, dry_run=True)
-    if not files:
-        raise SetupError(f"{source.name} has no weights in model.safetensors or model-*.safetensors")
+        files: list[Any] = _snapshot(source, patterns, dry_run=True)
+    present = {file.filename for file in files}
+    if not indexed and not present:
+        raise SetupError(f"{source.name} has no weights: neither {SINGLE_WEIGHTS} nor a {WEIGHT_INDEX} that names some")
+    is_leftover = SINGLE_WEIGHTS in present and SINGLE_WEIGHTS not in indexed
+    if not is_leftover and (lacking := set(indexed) - present):
+        raise SetupError(f"{source.name} has no {min(lacking)}, which its {WEIGHT_INDEX} names")
     return files
 
 

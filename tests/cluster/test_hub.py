@@ -1,14 +1,18 @@
 """Finding and fetching a model, against a hub that is gated, slow, silent or down."""
 
+import json
 import re
 from dataclasses import replace
 
 import pytest
 from huggingface_hub import constants
+from safetensors.torch import load, save
 
 from kvbaton.cluster.hub import ModelSource, describe, open_checkpoint
-from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.chat_templates import find_chat_templates
+from kvbaton_core.checkpoint import WEIGHT_INDEX, Checkpoint
 from kvbaton_core.errors import SetupError
+from tests.support.engines import GREEDY, prompt_of
 from tests.support.mock_hub import COMMIT, NAME, WEIGHTS, MockHub
 from tests.support.served import refusal
 
@@ -109,3 +113,71 @@ def test_a_router_gets_no_weights(hub, source):
 def test_a_folder_has_no_revision(tiny_model):
     with pytest.raises(SetupError, match="is a folder and has none"):
         describe(ModelSource(str(tiny_model), revision="v1"), print)
+
+
+def shard(hub, names):
+    """Spreads the hub's weights over files of these names, beside a second copy that the index leaves out."""
+    hub.files["consolidated.safetensors"] = whole = hub.files.pop(WEIGHTS)
+    tensors = load(whole)
+    files = {tensor: names[number % len(names)] for number, tensor in enumerate(sorted(tensors))}
+    hub.files |= {name: save({key: tensors[key] for key in files if files[key] == name}) for name in names}
+    hub.files[WEIGHT_INDEX] = json.dumps({"weight_map": files}).encode()
+    hub.weights_size = len(hub.files.get(WEIGHTS, b""))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["model.safetensors-00001-of-00002.safetensors", "model.safetensors-00002-of-00002.safetensors"],
+        ["layers [0].safetensors", "parts/outside.safetensors"],
+        [WEIGHTS, "mtp.safetensors"],
+    ],
+)
+async def test_the_weights_are_the_files_that_the_index_names(hub, source, start_cluster, reference, names):
+    shard(hub, names)
+    assert describe(source, print).weight_bytes == sum(len(hub.files[name]) for name in names)
+    folder = fetch(source).folder
+    assert {str(path.relative_to(folder)) for path in folder.rglob("*.safetensors")} == set(names)
+    assert fetch(replace(source, offline=True)).weight_files == [folder / name for name in names]
+    client, prompt = (await start_cluster("decode", model=folder)).client, prompt_of(20, "shards")
+    answer = await client.generate(prompt, max_tokens=4, **GREEDY).result()
+    assert answer.choices[0].token_ids == reference.greedy(prompt, 4)
+
+    (folder / names[1]).unlink()  # as after an interrupted download
+    with pytest.raises(SetupError, match=f"has no {names[1]}"):
+        Checkpoint.open(folder)
+    assert all(path.exists() for path in fetch(source).weight_files)
+
+
+def test_an_index_that_is_left_over_beside_merged_weights_is_passed_over(hub, source):
+    hub.files[WEIGHT_INDEX] = json.dumps({"weight_map": {"a": "model-00001-of-00002.safetensors"}}).encode()
+    assert [path.name for path in fetch(source).weight_files] == [WEIGHTS]
+
+
+@pytest.mark.parametrize(
+    ("weight_map", "message"),
+    [
+        ({}, "has no weights: neither model.safetensors nor"),
+        ({"a": "gone.safetensors"}, "has no gone.safetensors, which its model.safetensors.index.json names"),
+        ({"a": "../other.safetensors"}, "outside the model's folder"),
+        (["a"], "should give a file's name for each tensor"),
+    ],
+)
+def test_an_index_that_leads_to_no_weights_is_refused_before_the_download(hub, source, weight_map, message):
+    del hub.files[WEIGHTS]
+    hub.files[WEIGHT_INDEX] = json.dumps({"weight_map": weight_map}).encode()
+    with pytest.raises(SetupError, match=message):
+        describe(source, print)
+
+
+def test_every_template_is_downloaded_and_a_cache_that_lacks_one_still_serves(hub, source):
+    del hub.files["chat_template.jinja"]
+    hub.files["chat_template.json"] = b'{"chat_template": "plain"}'
+    hub.files["additional_chat_templates/tool_use.jinja"] = b"tools"
+    folder, templates, said = fetch(source).folder, {"default": "plain", "tool_use": "tools"}, []
+    assert find_chat_templates(folder) == templates
+
+    (folder / "chat_template.json").unlink()  # as the last release left its cache
+    assert fetch(replace(source, offline=True), said.append).folder == folder
+    assert f"Warning: a chat template of {NAME} is not in the cache" in said[0]
+    assert find_chat_templates(fetch(source).folder) == templates

@@ -6,7 +6,7 @@ import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 NAME = "someone/tiny"
 COMMIT = "c0ffee" + "0" * 34
@@ -17,13 +17,13 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self, folder, host="127.0.0.1", token=None):
         super().__init__((host, 0), _Handler)
         self.url = f"http://{host}:{self.server_port}"
-        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         self.token = token
         self.status = None  # to answer everything with
         self.answering = threading.Event()
         self.answering.set()
         self.weights_seconds = 0
-        self.weights_size = len(self.files[WEIGHTS])  # as claimed
+        self.weights_size = len(self.files.get(WEIGHTS, b""))  # as claimed
         self.downloads = []  # the address of each host that got the weights
 
     def __enter__(self):
@@ -38,7 +38,7 @@ class MockHub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
+        hub, path = self.server, unquote(urlsplit(self.path).path)
         if not hub.answering.is_set():
             return hub.answering.wait()
         if hub.status:
@@ -55,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, body=json.dumps(tree).encode())
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._send(403, {"X-Error-Code": "GatedRepo"})
-        return self._send_file(*name)
+        return self._send_file("/".join(name))
 
     do_HEAD = do_GET
 

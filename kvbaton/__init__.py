@@ -4,7 +4,7 @@ from kvbaton.client import AsyncClient, Client
 from kvbaton.streams import Answer, AsyncStream, Stream
 from kvbaton_core.decisions.answers import Decision, Decisions
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.results import Choice, Chunk, Logprob, Timings, TokenLogprobs, ToolCall, Usage
+from kvbaton_core.results import Choice, Chunk, Logprob, Model, Timings, TokenLogprobs, ToolCall, Usage
 
 __all__ = [
     "Answer",
@@ -17,6 +17,7 @@ __all__ = [
     "Decisions",
     "KvbatonError",
     "Logprob",
+    "Model",
     "Stream",
     "Timings",
     "TokenLogprobs",

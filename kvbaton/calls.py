@@ -35,18 +35,26 @@ class SamplingArguments(TypedDict, total=False):
     min_tokens: int | None
     ignore_eos: bool | None
     logprobs: int | None
+    prompt_logprobs: int | None
     n: int | None
     json_schema: Mapping[str, Any] | str | None
 
 
-class ChatArguments(SamplingArguments, total=False):
-    """The sampling arguments, and the further fields of `ChatRequest`."""
+class GenerateArguments(SamplingArguments, total=False):
+    """The sampling arguments, and the further fields of `GenerateRequest`."""
+
+    request_id: str | None
+
+
+class ChatArguments(GenerateArguments, total=False):
+    """Those arguments, and the further fields of `ChatRequest`."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | None
     required_tool: str | None
     parallel_tool_calls: bool | None
     thinking: bool | None
+    thinking_budget: int | None
     reasoning_effort: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
@@ -58,6 +66,7 @@ class DecisionArguments(TypedDict, total=False):
     layout: Layout | None
     rotations: int | None
     calibrated: bool | None
+    request_id: str | None
 
 
 def chat_request(messages: Conversation, model: str, options: ChatArguments) -> pb.ChatRequest:
@@ -83,11 +92,11 @@ def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
         return pb.DetokenizeRequest(token_ids=token_ids)
 
 
-def generate_request(prompt: Prompt, model: str, sampling: SamplingArguments) -> pb.GenerateRequest:
+def generate_request(prompt: Prompt, model: str, sampling: GenerateArguments) -> pb.GenerateRequest:
     given: dict[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": prompt}
     with _checking("prompt"):
         request = pb.GenerateRequest(**given, model=model)
-    _fill(request, sampling, SamplingArguments.__annotations__)
+    _fill(request, sampling, GenerateArguments.__annotations__)
     return request
 
 
@@ -173,4 +182,5 @@ def _checking(argument: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, AttributeError) as error:
-        raise invalid(f"{argument} cannot be sent: {error}") from None
+        parent = "sampling." if argument in SamplingArguments.__annotations__ else ""
+        raise invalid(f"{argument} cannot be sent: {error}", parent + argument) from None

@@ -10,9 +10,9 @@ from kvbaton.calls import (
     ChatArguments,
     Conversation,
     DecisionArguments,
+    GenerateArguments,
     Prompt,
     Questions,
-    SamplingArguments,
     chat_request,
     decide_request,
     detokenize_request,
@@ -25,8 +25,10 @@ from kvbaton_core.decisions.answers import Decisions
 from kvbaton_core.decisions.messages import unpack_decisions
 from kvbaton_core.decisions.question import Content
 from kvbaton_core.errors import KvbatonError
+from kvbaton_core.results import Model, unpack_models
 from kvbaton_core.stubs.admin_pb2 import StatusRequest
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
+from kvbaton_core.stubs.inference_pb2 import ListModelsRequest
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
 
 _STATUS_TIMEOUT_SECONDS = 10.0
@@ -59,7 +61,7 @@ class Client:
         return Stream(call, self.address)
 
     def generate(
-        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[SamplingArguments]
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[GenerateArguments]
     ) -> Stream:
         """Continues text or token ids, with no chat template."""
         request = generate_request(prompt, model, sampling)
@@ -98,6 +100,13 @@ class Client:
                 detokenize_request(token_ids), timeout=_LOOKUP_TIMEOUT_SECONDS, metadata=self._connection.metadata
             )
         return str(reply.text)
+
+    def list_models(self) -> list[Model]:
+        with translating_errors(self.address):
+            reply = InferenceStub(self._channel).ListModels(
+                ListModelsRequest(), timeout=_STATUS_TIMEOUT_SECONDS, metadata=self._connection.metadata
+            )
+        return unpack_models(reply)
 
     def status(self) -> dict[str, Any]:
         """Returns what `kvbaton status --json` prints."""
@@ -147,7 +156,7 @@ class AsyncClient:
         return AsyncStream(call, self.address)
 
     def generate(
-        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[SamplingArguments]
+        self, prompt: Prompt, *, model: str = "", timeout: float | None = None, **sampling: Unpack[GenerateArguments]
     ) -> AsyncStream:
         request = generate_request(prompt, model, sampling)
         call = InferenceStub(self._channel).Generate(request, timeout=timeout, metadata=self._connection.metadata)
@@ -185,6 +194,13 @@ class AsyncClient:
                 detokenize_request(token_ids), timeout=_LOOKUP_TIMEOUT_SECONDS, metadata=self._connection.metadata
             )
         return str(reply.text)
+
+    async def list_models(self) -> list[Model]:
+        with translating_errors(self.address):
+            reply = await InferenceStub(self._channel).ListModels(
+                ListModelsRequest(), timeout=_STATUS_TIMEOUT_SECONDS, metadata=self._connection.metadata
+            )
+        return unpack_models(reply)
 
     async def status(self) -> dict[str, Any]:
         with translating_errors(self.address):

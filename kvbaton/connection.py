@@ -10,8 +10,9 @@ from typing import Any
 
 import grpc
 
-from kvbaton_core.errors import KvbatonError, SetupError, invalid
-from kvbaton_core.rpc.network import CHANNEL_OPTIONS, RETRY_TRAILER, split_address
+from kvbaton_core.errors import SetupError, invalid
+from kvbaton_core.rpc.error_details import unpack_error
+from kvbaton_core.rpc.network import CHANNEL_OPTIONS, split_address
 from kvbaton_core.rpc.secret import ADMIN_HEADER, derive, find_secret
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -73,8 +74,7 @@ def translating_errors(address: str) -> Iterator[None]:
         elif code is grpc.StatusCode.UNAVAILABLE:
             details = f"the cluster at {address} is not available: {details}"
         trailers: Any = error.trailing_metadata() or ()  # pairs, though gRPC's type stubs say otherwise
-        hints = [int(value) / 1000 for key, value in trailers if key == RETRY_TRAILER and value.isdecimal()]
-        raise KvbatonError(code, details, *hints[:1]) from None
+        raise unpack_error(code, details, trailers) from None
 
 
 def _resolve_address(address: str | None) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from grpc import StatusCode
@@ -11,7 +11,7 @@ from grpc.aio import EOF
 
 from kvbaton.connection import translating_errors
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.results import Choice, Chunk, Timings, Usage, join_choices, unpack_chunk
+from kvbaton_core.results import Choice, Chunk, Timings, TokenLogprobs, Usage, join_choices, unpack_chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,8 @@ class Answer:
     choices: list[Choice]
     usage: Usage
     timings: Timings
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    """If asked for, one for each prompt token but the first."""
 
     @property
     def text(self) -> str:
@@ -58,7 +60,8 @@ class _BaseStream:
         last = self._chunks[-1] if self._chunks else None
         if last is None or last.usage is None or last.timings is None:
             raise KvbatonError(StatusCode.CANCELLED, "the stream was cancelled before the answer was complete")
-        return Answer(last.request_id, join_choices(self._chunks), last.usage, last.timings)
+        prompt_logprobs = [entry for chunk in self._chunks for entry in chunk.prompt_logprobs]
+        return Answer(last.request_id, join_choices(self._chunks), last.usage, last.timings, prompt_logprobs)
 
 
 class Stream(_BaseStream):

@@ -16,20 +16,34 @@ class SetupError(Exception):
 
 
 class KvbatonError(Exception):
-    """A request failed. `code` is the gRPC status that says how. A busy cluster also says when to try again."""
+    """A request failed. `code` is the gRPC status that says how. A busy cluster also says when to try again.
 
-    def __init__(self, code: StatusCode, message: str, retry_after_seconds: float | None = None) -> None:
+    `reason` is a stable name for the cause, and `field` the part of the request that is at fault.
+    """
+
+    def __init__(
+        self,
+        code: StatusCode,
+        message: str,
+        retry_after_seconds: float | None = None,
+        *,
+        reason: str | None = None,
+        field: str | None = None,
+    ) -> None:
         super().__init__(code, message)
         self.code = code
         self.message = message
         self.retry_after_seconds = retry_after_seconds
+        self.reason = reason
+        self.field = field
 
     def __str__(self) -> str:
         return self.message
 
 
-def invalid(message: str) -> KvbatonError:
-    return KvbatonError(StatusCode.INVALID_ARGUMENT, message)
+def invalid(message: str, field: str | None = None) -> KvbatonError:
+    reason = "INVALID_FIELD" if field else "INVALID_REQUEST"
+    return KvbatonError(StatusCode.INVALID_ARGUMENT, message, reason=reason, field=field)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

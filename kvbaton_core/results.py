@@ -94,6 +94,13 @@ class Choice:
     stop_string: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    aliases: list[str]
+    context_tokens: int
+
+
 def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
     calls: dict[int, list[ToolCall]] = {}
     for piece in pieces:
@@ -162,6 +169,10 @@ def unpack_chunk(message: pb.Chunk) -> Chunk:
         stop_string=message.stop_string,
         prompt_logprobs=[_unpack_logprobs(entry) for entry in message.prompt_logprobs],
     )
+
+
+def unpack_models(message: pb.ListModelsResponse) -> list[Model]:
+    return [Model(model.name, list(model.aliases), model.context_tokens) for model in message.models]
 
 
 def _unpack_logprobs(entry: pb.TokenLogprobs) -> TokenLogprobs:

@@ -1,11 +1,12 @@
 """The schema of a cluster's settings. `settings_loader` reads them from flags, variables and a file."""
 
 import contextlib
+import re
 import secrets
 from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
-from pydantic import BeforeValidator, ByteSize, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 from pydantic_core import PydanticCustomError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -20,6 +21,9 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 MOST_WORKERS = 4096  # in a pool
 MOST_DRAFT_TOKENS = 16
 ENV_PREFIX = "KVBATON_"
+_LONGEST_NAME = 256
+_ORIGIN = re.compile(r"([a-z][a-z\d+.-]*)://([\w.-]+|\[[\da-f:]+\])(?::(\d{1,5}))?/?", re.ASCII)
+_USUAL_PORTS = {"http": 80, "https": 443}
 
 
 def field_name(key: str) -> str:
@@ -51,6 +55,31 @@ def _as_words(given: object) -> list[str]:
     return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
 
 
+def _as_names(given: object) -> list[str]:
+    names = _as_words(given)
+    if not names and given != []:  # such as a shell variable that was not set
+        raise PydanticCustomError("names", "should not be empty")
+    if not all(name.isprintable() and len(name) <= _LONGEST_NAME for name in names):
+        raise PydanticCustomError("names", f"should be names of at most {_LONGEST_NAME} printable characters")
+    return list(dict.fromkeys(names))
+
+
+def _as_origin(given: str) -> str:
+    """Returns the origin as a browser sends it: in lower case, with no closing slash and no default port."""
+    if given == "*":
+        return given
+    if not (found := _ORIGIN.fullmatch(given.lower())) or int(found[3] or 0) > 65535:
+        raise PydanticCustomError("origin", "should be * or an origin with no path, such as https://chat.example.com")
+    scheme, host, port = found.groups()
+    return f"{scheme}://{host}" + (f":{int(port)}" if port and int(port) != _USUAL_PORTS.get(scheme) else "")
+
+
+def _as_size(given: object) -> object:
+    if isinstance(given, bool):  # which would pass for a byte
+        raise PydanticCustomError("size", "should be a size, such as 64MB, or be left out")
+    return given
+
+
 def _as_number(given: object) -> object:
     return int(given) if isinstance(given, str) and given.strip().isdecimal() else given
 
@@ -72,6 +101,9 @@ Seconds = Annotated[float, Field(ge=1e-6, le=1e7), BeforeValidator(_as_seconds)]
 WeightBits = Annotated[Literal[8], BeforeValidator(_as_number)]
 KvBits = Annotated[Literal[16], BeforeValidator(_as_number)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_as_words)]
+Names = Annotated[list[str], NoDecode, BeforeValidator(_as_names)]
+Origins = Annotated[list[Annotated[str, AfterValidator(_as_origin)]], NoDecode, BeforeValidator(_as_words)]
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_as_size)]
 ApiKeys = Annotated[dict[str, str], NoDecode, BeforeValidator(_as_tenants)]
 """Each key's tenant, which may be empty. It is written as keys, or as tenants with their keys."""
 
@@ -95,6 +127,8 @@ class Settings(BaseSettings):
     token_source: str | None = Field(None, repr=False)
     model_cache: str | None = Field(None, min_length=1)
     offline: bool = False
+    served_model_name: Names = []
+    chat_template: str | None = Field(None, min_length=1)
 
     prefill: int = Field(1, ge=0, le=MOST_WORKERS)
     decode: int = Field(1, ge=0, le=MOST_WORKERS)
@@ -118,8 +152,8 @@ class Settings(BaseSettings):
     allow_anonymous: bool = False
     tls_cert: str | None = Field(None, min_length=1)
     tls_key: str | None = Field(None, min_length=1)
-    cors_origins: Words = []
-    stored_responses: ByteSize | None = Field(None, gt=0)
+    cors_origins: Origins = []
+    stored_responses: Size | None = None
     stored_response_seconds: Seconds = 86_400
     otlp_endpoint: str | None = Field(None, pattern=r"^https?://[^\s/]+\S*$", repr=False)
 
@@ -133,7 +167,7 @@ class Settings(BaseSettings):
     redis_port: int = Field(6381, ge=1, le=65535)
     cluster: str = Field(default_factory=lambda: f"local-{secrets.token_hex(4)}", pattern=r"^[\w.-]+$")
 
-    kv_cache: ByteSize | None = Field(None, gt=0)
+    kv_cache: Size | None = None
     block_size: int | None = Field(None, ge=1, le=4096)
     step_tokens: int | None = Field(None, ge=1)
     gap_growth: float | None = Field(None, gt=1, le=1e6)

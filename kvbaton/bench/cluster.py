@@ -139,3 +139,8 @@ def as_running(kind: WorkerKind, status: dict[str, Any]) -> WorkerKind:
 def ready_pools(status: dict[str, Any]) -> dict[str, int]:
     roles = Counter(worker["role"] for worker in status["workers"] if worker["state"] == "ready")
     return {"prefill": roles["prefill"], "decode": roles["decode"]}
+
+
+def checkpoint_name(status: dict[str, Any]) -> str:
+    """Returns the model's own name, whatever it is served as. An earlier release has only the one."""
+    return str(status.get("checkpoint", status["model"]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from kvbaton.bench.cluster import Cluster
+from kvbaton.bench.cluster import Cluster, checkpoint_name
 from kvbaton.bench.server import RequestFailedError
 from kvbaton.bench.step_timer import (
     Limits,
@@ -84,7 +84,7 @@ class Profiler:
             )
         self._timer = StepTimer(cluster, self._limits, show)
         self._cluster = cluster
-        self._model = status["model"]
+        self._model = checkpoint_name(status)
         self._device = scope.device or "device"
         self._show = show
 

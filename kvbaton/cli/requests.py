@@ -1,6 +1,7 @@
 """`kvbaton requests`."""
 
 import json
+import re
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -68,17 +69,24 @@ def requests(
         print(json.dumps([asdict(record) for record in records], indent=2))
     elif not records:
         print("No request has ended yet")
-    elif request_id is not None and len(records) == 1:
-        _show(records[0])
+    elif request_id is not None and len({record.id for record in records}) == 1:
+        for record in records:  # clients may give one id to several
+            _show(record)
     else:
         plain_console().print(_table(records))
 
 
 def _matching(records: list["Record"], given: str) -> list["Record"]:
     """Returns the records with this id or id prefix, which may be spelled as in an OpenAI answer or a worker's log."""
-    start = given.strip().removeprefix("chatcmpl-").removeprefix("cmpl-").partition(".")[0]
-    exact = [record for record in records if record.id == start]
-    if not start or not (found := exact or [record for record in records if record.id.startswith(start)]):
+    typed = given.strip()
+    bare = re.sub(r"^(chatcmpl-|cmpl-|resp_|msg_)", "", typed)
+    start = re.sub(r"\.(\d+|prefix)$", "", bare)  # a worker adds the attempt
+    # A client's own id may look like any of these, so what was typed comes first.
+    searches = (
+        *([record for record in records if id_ in (record.id, record.unique_id)] for id_ in (typed, bare, start)),
+        *([r for r in records if r.id.startswith(id_) or r.unique_id.startswith(id_)] for id_ in (typed, start) if id_),
+    )
+    if not (found := next(filter(None, searches), None)):
         message = f"no request {given[:100]!r} is among the last {len(records):,}; one appears when it has ended"
         raise KvbatonError(StatusCode.NOT_FOUND, message)
     return found
@@ -105,9 +113,10 @@ def _table(records: list["Record"]) -> Table:
 
     shown = ("queue", "prefill", "transfer", "decode", "total")
     numbers = (Column(name, justify="right", no_wrap=True) for name in ("in", "out", *shown))
-    table = Table(Column("request", no_wrap=True), *numbers, "", box=None, pad_edge=False, collapse_padding=True)
+    ids, endings = Column("request", overflow="fold"), Column(no_wrap=True)
+    table = Table(ids, *numbers, endings, box=None, pad_edge=False, collapse_padding=True)
     for record in records:
-        name, times = record.id[:_SHORT_ID] if "-" not in record.id else record.id, _times(record)
+        name, times = record.id if record.server_id or "-" in record.id else record.id[:_SHORT_ID], _times(record)
         tokens = f"{record.prompt_tokens:,}", f"{record.timings.predicted_n:,}"
         ending = record.timings.placement if record.outcome == "ok" else record.outcome
         table.add_row(name, *tokens, *(duration(times[each]) if times[each] else "-" for each in shown), ending)
@@ -121,7 +130,7 @@ def _show(record: "Record") -> None:
     arrived = datetime.fromtimestamp(record.arrived_at).astimezone().isoformat(" ", "seconds")
     ending = f"{record.outcome} ({record.error})" if record.error else record.outcome
     console.print(f"{record.id}: {ending} after {duration(record.total_ms)}", style="bold")
-    console.print(f"arrived {arrived} at {record.router}")
+    console.print(f"arrived {arrived} at {record.router}" + (f", as {record.server_id}" if record.server_id else ""))
     if timings.placement:
         console.print(f"{timings.placement}: {REASONS.get(timings.placement_reason, timings.placement_reason)}")
     waited = f"{duration(record.admission_ms)} for {_SHORTAGES[record.waited_for]}" if record.waited_for else ""

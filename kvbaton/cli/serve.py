@@ -36,6 +36,10 @@ def serve(
     ] = None,
     model: Annotated[str | None, _flag("NAME", "SmolLM2-360M-Instruct on a CPU", "A hub name or a folder.")] = None,
     revision: Annotated[str | None, _flag("NAME", "main", "A branch, tag or commit of a hub model.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, _flag("NAME", "--model", "A name that clients may use. Repeatable; the first is listed.")
+    ] = None,
+    chat_template: Annotated[str | None, _flag("FILE", "the model's own", "A Jinja chat template.")] = None,
     prefill: Annotated[str | None, _flag("N", "1", "Prefill workers, which process prompts.")] = None,
     decode: Annotated[str | None, _flag("N", "1", "Decode workers, which generate answers.")] = None,
     workers: Annotated[str | None, _flag("N", "a fixed ratio", "Workers that change pools as traffic does.")] = None,
@@ -70,6 +74,16 @@ def serve(
     ] = False,
     tls_cert: Annotated[str | None, _flag("FILE", "no TLS", "A PEM certificate chain for both ports.")] = None,
     tls_key: Annotated[str | None, _flag("FILE", "no TLS", "Its private key.")] = None,
+    cors_origins: Annotated[
+        list[str] | None,
+        _flag(
+            "ORIGIN", "any; local ones on loopback with no key", "A web origin that may call the API, or *. Repeatable."
+        ),
+    ] = None,
+    stored_responses: Annotated[
+        str | None, _flag("SIZE", "off", "Keep /v1/responses for previous_response_id, up to this for each tenant.")
+    ] = None,
+    stored_response_seconds: Annotated[str | None, _flag("TIME", "24h", "How long a response is kept.")] = None,
     ray_address: Annotated[
         str | None, _flag("ADDRESS", "a private Ray", "Deploy on this Ray (auto or HOST:PORT), and return.")
     ] = None,

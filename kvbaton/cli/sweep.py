@@ -62,7 +62,7 @@ def sweep(
 async def _sweep(
     cluster: "Cluster", flags: dict[str, Any], traffic: Traffic, folder: Path, show: Callable[[str], None]
 ) -> Report:
-    from kvbaton.bench.cluster import as_running
+    from kvbaton.bench.cluster import as_running, checkpoint_name
     from kvbaton.bench.journal import SweepJournal
     from kvbaton.bench.sweep import Design, Ratio, Sweep
     from kvbaton.bench.sweep_report import sweep_report
@@ -77,7 +77,7 @@ async def _sweep(
             Ratio(0, workers),
         ]
         journal = SweepJournal.open(folder, _experiment(flags, traffic, server, ratios), status, flags["resume"])
-        kind = (await _profile(cluster, flags["profile"], journal, server["model"], show)).worker_kind()
+        kind = (await _profile(cluster, flags["profile"], journal, checkpoint_name(status), show)).worker_kind()
         kind = as_running(kind, status)
         if reason := kind.kv_format.immovable:
             raise SetupError(f"nothing can be split, since {reason}; profile a cluster with a worker in each pool")

@@ -9,6 +9,7 @@ from typing import Literal
 from kvbaton.cluster import PACKAGE_NAMES, hub
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.sizing.vllm import pool_arguments
+from kvbaton_core.chat_templates import ChatTemplates
 from kvbaton_core.decisions.calibration import Calibration
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.settings import Settings
@@ -21,12 +22,14 @@ _FOR_THE_SUPERVISOR = {
     *("workers", "min_prefill", "min_decode"),
     *("ray_address", "expect_hosts", "join_seconds", "load_stall_seconds", "drain_seconds", "redis_port"),
     *("revision", "token_source", "model_cache", "offline"),
+    "chat_template",  # routers go by the file's text, and not by its path
 }
 _FOR_ROUTERS = {
     *("host", "grpc_port", "http_port", "api_key", "api_key_file", "allow_anonymous", "tls_cert", "tls_key"),
     "ttft",
     *("placement", "max_requests", "max_queue_seconds", "max_tries", "recovery_seconds", "request_timeout_seconds"),
-    *("calibrations", "otlp_endpoint"),
+    *("calibrations", "otlp_endpoint", "served_model_name"),
+    *("cors_origins", "stored_responses", "stored_response_seconds"),
 }
 _FOR_ONE_POOL = {
     *("prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args"),
@@ -44,6 +47,8 @@ class Release:
     """Whether workers keep to the hosts that have GPUs, unless the settings name hosts."""
     calibrations: tuple[Calibration, ...] = ()
     """The calibration files' contents, read where the cluster is deployed from, so that no other host needs them."""
+    chat_template: ChatTemplates | None = None
+    """The text of the `chat_template` file, which travels in the same way."""
 
     def version(self, kind: Role | Literal["router"]) -> str:
         """Returns a hash of all that affects this kind of process. Workers can change pools if both have the same."""
@@ -51,7 +56,7 @@ class Release:
         if kind == "router":
             tls = credentials.tls and (credentials.tls.certificates, credentials.tls.key)
             parts: list[object] = [settings.model_dump(exclude=_FOR_THE_SUPERVISOR), credentials.api_keys, tls]
-            parts.append(self.calibrations)
+            parts += [self.calibrations, self.chat_template]
         else:
             moves_kv = settings.engine == "builtin" or settings.placement != "colocated"
             shared = settings.model_dump(exclude=_FOR_THE_SUPERVISOR | _FOR_ROUTERS | _FOR_ONE_POOL)

@@ -131,8 +131,10 @@ class ChatRequest(_message.Message):
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """If set, it must name the model that the cluster serves."""
+    """If set, it must be a name or an alias that ListModels gives."""
     tool_choice: Global___ToolChoice.ValueType
     required_tool: _builtins.str
     """If set, the answer is one call of the tool with this name, enforced by grammar."""
@@ -146,6 +148,12 @@ class ChatRequest(_message.Message):
     """A JSON object of further variables for the chat template."""
     continue_final_message: _builtins.bool
     """The answer carries on from the end of the last message, which must be the assistant's."""
+    thinking_budget: _builtins.int
+    """The most tokens of thinking, after which the model has to answer. They count towards max_tokens. Default: no limit."""
+    request_id: _builtins.str
+    """The client's own id, for the answer and the request's record: up to 128 letters, digits or _-.:/=+
+    It need not be unique, and a repeat is run again. Default: one made by the server.
+    """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The whole conversation so far, oldest first. The server keeps no session, only a prefix cache."""
@@ -170,19 +178,25 @@ class ChatRequest(_message.Message):
         reasoning_effort: _builtins.str = ...,
         chat_template_kwargs: _builtins.str = ...,
         continue_final_message: _builtins.bool = ...,
+        thinking_budget: _builtins.int | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "thinking", b"thinking"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "required_tool", b"required_tool", "sampling", b"sampling", "thinking", b"thinking", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "required_tool", b"required_tool", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
     _WhichOneofReturnType__thinking: _TypeAlias = _typing.Literal["thinking"]  # noqa: Y015
     _WhichOneofArgType__thinking: _TypeAlias = _typing.Literal["_thinking", b"_thinking"]  # noqa: Y015
+    _WhichOneofReturnType__thinking_budget: _TypeAlias = _typing.Literal["thinking_budget"]  # noqa: Y015
+    _WhichOneofArgType__thinking_budget: _TypeAlias = _typing.Literal["_thinking_budget", b"_thinking_budget"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel_tool_calls) -> _WhichOneofReturnType__parallel_tool_calls | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking) -> _WhichOneofReturnType__thinking | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_budget) -> _WhichOneofReturnType__thinking_budget | None: ...
 
 Global___ChatRequest: _TypeAlias = ChatRequest  # noqa: Y015
 
@@ -299,10 +313,13 @@ class GenerateRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Give this or prompt_token_ids. It gets the tokenizer's usual special tokens, but never a second BOS."""
     model: _builtins.str
-    """If set, it must name the model that the cluster serves."""
+    """If set, it must be a name or an alias that ListModels gives."""
+    request_id: _builtins.str
+    """As in ChatRequest."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -316,10 +333,11 @@ class GenerateRequest(_message.Message):
         sampling: Global___Sampling | None = ...,
         model: _builtins.str = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -356,10 +374,11 @@ class DecideRequest(_message.Message):
     LAYOUT_FIELD_NUMBER: _builtins.int
     ROTATIONS_FIELD_NUMBER: _builtins.int
     CALIBRATED_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """What the questions are about: any text, JSON included."""
     model: _builtins.str
-    """If set, it must name the model that the cluster serves."""
+    """If set, it must be a name or an alias that ListModels gives."""
     layout: Global___Layout.ValueType
     rotations: _builtins.int
     """Averages over this many orders of the options, or over as many as there are options. Each costs a prompt.
@@ -367,6 +386,8 @@ class DecideRequest(_message.Message):
     """
     calibrated: _builtins.bool
     """True refuses a question that has no calibration, and false uses none. Default: use those that there are."""
+    request_id: _builtins.str
+    """As in ChatRequest."""
     @_builtins.property
     def questions(self) -> _containers.MessageMap[_builtins.str, Global___Question]:
         """From 1 to 64, by ids of the client's choice. The model does not see the ids."""
@@ -380,10 +401,11 @@ class DecideRequest(_message.Message):
         layout: Global___Layout.ValueType = ...,
         rotations: _builtins.int | None = ...,
         calibrated: _builtins.bool | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated", "_rotations", b"_rotations", "calibrated", b"calibrated", "rotations", b"rotations"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated", "_rotations", b"_rotations", "calibrated", b"calibrated", "layout", b"layout", "model", b"model", "questions", b"questions", "rotations", b"rotations", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated", "_rotations", b"_rotations", "calibrated", b"calibrated", "layout", b"layout", "model", b"model", "questions", b"questions", "request_id", b"request_id", "rotations", b"rotations", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__calibrated: _TypeAlias = _typing.Literal["calibrated"]  # noqa: Y015
     _WhichOneofArgType__calibrated: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated"]  # noqa: Y015
@@ -477,7 +499,7 @@ class DecideResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Made by the server."""
+    """The request's own, or else made by the server."""
     model: _builtins.str
     model_fingerprint: _builtins.str
     """Changes with the weights, the tokenizer, the chat template or the prompts' wording. A calibration names one."""
@@ -594,7 +616,7 @@ class TokenizeRequest(_message.Message):
     """False leaves out the special tokens, such as BOS, that Generate would add to a prompt."""
     @_builtins.property
     def chat(self) -> Global___ChatRequest:
-        """Its sampling is not read."""
+        """Its sampling and request_id are not read."""
 
     def __init__(
         self,
@@ -681,6 +703,71 @@ class DetokenizeResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DetokenizeResponse: _TypeAlias = DetokenizeResponse  # noqa: Y015
+
+@_typing.final
+class ListModelsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListModelsRequest: _TypeAlias = ListModelsRequest  # noqa: Y015
+
+@_typing.final
+class ListModelsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
+    def __init__(
+        self,
+        *,
+        models: _abc.Iterable[Global___Model] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListModelsResponse: _TypeAlias = ListModelsResponse  # noqa: Y015
+
+@_typing.final
+class Model(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The name that answers carry."""
+    context_tokens: _builtins.int
+    """As in TokenizeResponse."""
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Further names that a request may use for it."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        context_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "context_tokens", b"context_tokens", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Model: _TypeAlias = Model  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
@@ -874,7 +961,7 @@ class Chunk(_message.Message):
     STOP_STRING_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Made by the server, and the same on every chunk of the call."""
+    """The request's own, or else made by the server. It is the same on every chunk of the call."""
     choice: _builtins.int
     """From 0 to n - 1."""
     text: _builtins.str

@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class InferenceStub:
     """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
     """
 
     def __init__(self, channel):
@@ -60,10 +61,16 @@ class InferenceStub:
                 request_serializer=kvbaton_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/kvbaton.v1.Inference/ListModels',
+                request_serializer=kvbaton_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
     """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
     """
 
     def Chat(self, request, context):
@@ -100,6 +107,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListModels(self, request, context):
+        """Gives the names that a request's model may have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -128,6 +142,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=kvbaton_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=kvbaton_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'kvbaton.v1.Inference', rpc_method_handlers)
@@ -138,6 +157,7 @@ def add_InferenceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Inference:
     """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
     """
 
     @staticmethod
@@ -265,6 +285,33 @@ class Inference:
             '/kvbaton.v1.Inference/Detokenize',
             kvbaton_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
             kvbaton_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Inference/ListModels',
+            kvbaton_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+            kvbaton_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceStub:
-    """Streams text from the cluster's model. Cancelling a call stops its work in both pools."""
+    """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -42,10 +44,14 @@ class InferenceStub:
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Gives the tokens that the model would read for a prompt or a conversation."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
+    ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
+    """Gives the names that a request's model may have."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
-    """Streams text from the cluster's model. Cancelling a call stops its work in both pools."""
+    """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Chat: _aio.UnaryStreamMultiCallable[_inference_pb2.ChatRequest, _inference_pb2.Chunk]  # type: ignore[assignment]
@@ -57,9 +63,13 @@ class InferenceAsyncStub(InferenceStub):
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Gives the tokens that the model would read for a prompt or a conversation."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
+    """Gives the names that a request's model may have."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
-    """Streams text from the cluster's model. Cancelling a call stops its work in both pools."""
+    """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
+    """
 
     @_abc_1.abstractmethod
     def Chat(
@@ -99,5 +109,13 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.DetokenizeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ListModels(
+        self,
+        request: _inference_pb2.ListModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ListModelsResponse, _abc.Awaitable[_inference_pb2.ListModelsResponse]]:
+        """Gives the names that a request's model may have."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

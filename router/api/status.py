@@ -25,6 +25,7 @@ async def cluster_status(
         problems.append("the registry cannot be reached")
     return {
         "model": model.name,
+        "checkpoint": model.checkpoint_name,
         "cluster": dispatcher.settings.cluster,
         "serving": unavailable is None,
         "problems": [unavailable.message, *problems] if unavailable else problems,

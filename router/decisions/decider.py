@@ -37,6 +37,7 @@ class _Pass:
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
     id: str = ""
+    client_id: str = ""
 
 
 class Decider:
@@ -65,12 +66,12 @@ class Decider:
         passes = [each for rotations in by_question for rotation in rotations for each in rotation]
         request_id = secrets.token_hex(12)
         for number, each in enumerate(passes):
-            each.id = f"{request_id}-{number}"
+            each.id, each.client_id = f"{request_id}-{number}", raw.client_id
         await self._run_all(passes, tenant, queue_timeout)
         tokens, cached = sum(len(each.prompt) for each in passes), sum(each.cached_tokens for each in passes)
         answers = {plan.id: _decision(plan, rotations) for plan, rotations in zip(plans, by_question, strict=True)}
         usage = Usage(tokens, 0, cached, tokens)
-        return Decisions(request_id, dispatcher.model.name, self._prompts.fingerprint, answers, usage)
+        return Decisions(raw.client_id or request_id, dispatcher.model.name, self._prompts.fingerprint, answers, usage)
 
     def _prepare(self, state: str, plan: QuestionPlan, context_len: int) -> list[list[_Pass]]:
         """Returns the forward passes of each of the question's rotations."""
@@ -109,7 +110,9 @@ class Decider:
 
     async def _run(self, work: _Pass, tenant: str, queue_timeout: float | None) -> None:
         options = {"max_tokens": 1, "temperature": 0.0}
-        raw = RawRequest(options, token_ids=work.prompt, label_ids=tuple(work.label_ids), id=work.id)
+        raw = RawRequest(
+            options, token_ids=work.prompt, label_ids=tuple(work.label_ids), id=work.id, client_id=work.client_id
+        )
         async with aclosing(self._dispatcher.stream(raw, tenant, queue_timeout)) as stream:
             (chunk,) = [chunk async for chunk in stream]
         found = {label.token_id: label.logprob for label in chunk.logprobs[0].top}

@@ -22,6 +22,7 @@ class RawDecisionRequest:
     layout: Layout | None = None
     rotations: int | None = None
     calibrated: bool | None = None
+    client_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +41,9 @@ class QuestionPlan:
 
 def plan_questions(raw: RawDecisionRequest, calibrations: Sequence[Calibration]) -> list[QuestionPlan]:
     if not raw.state.strip():
-        raise invalid("the state is empty")
+        raise invalid("the state is empty", "state")
     if raw.rotations is not None and not 1 <= raw.rotations <= MAX_OPTIONS:
-        raise invalid(f"rotations should be from 1 to {MAX_OPTIONS} (got {reprlib.repr(raw.rotations)})")
+        raise invalid(f"rotations should be from 1 to {MAX_OPTIONS} (got {reprlib.repr(raw.rotations)})", "rotations")
     plans = [_plan(raw, question_id, calibrations) for question_id in raw.questions]
     if (prompts := sum(plan.rotations for plan in plans)) > _MAX_PROMPTS:
         raise invalid(f"the questions and their rotations make {prompts} prompts, and the limit is {_MAX_PROMPTS}")

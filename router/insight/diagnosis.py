@@ -94,7 +94,7 @@ def _root_cause(cause: str, record: Record, facts: Facts, stragglers: list[_Stra
         return "slow_worker"
     if cause in _PREFILL_CAUSES and ("prefill", timings.prefill_worker) in slow:
         return "slow_worker"
-    if cause == "prefill_compute" and facts.lost_tokens.get(record.id, 0) > timings.prompt_n / 2:
+    if cause == "prefill_compute" and facts.lost_tokens.get(record.unique_id, 0) > timings.prompt_n / 2:
         return "lost_cache_hits"
     return "lost_cache_hits" if cause == "prefill_queue" and facts.lost_share > 0.5 else cause
 
@@ -107,7 +107,7 @@ def _lost_hits(records: Sequence[Record]) -> Iterator[tuple[str, int]]:
             continue
         names, done_at = record.prefix_names, record.arrived_at + record.timings.ttft_ms / 1000
         known = sum(computed_at.get(name, done_at) < record.arrived_at for name in names)
-        yield record.id, max(0, known * PREFIX_TOKENS - record.timings.cache_n)
+        yield record.unique_id, max(0, known * PREFIX_TOKENS - record.timings.cache_n)
         for name in names:
             computed_at[name] = min(done_at, computed_at.get(name, done_at))
 

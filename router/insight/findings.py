@@ -39,7 +39,7 @@ class Facts:
     @cached_property
     def lost_share(self) -> float:
         """The share of the computed prompt tokens that a cache could have supplied."""
-        computed = sum(record.timings.prompt_n for record in self.records if record.id in self.lost_tokens)
+        computed = sum(record.timings.prompt_n for record in self.records if record.unique_id in self.lost_tokens)
         return sum(self.lost_tokens.values()) / max(1, computed)
 
     def worker_total(self, counter: str) -> int:

@@ -52,7 +52,8 @@ class History:
         if self.spans:
             self.spans.add(record)
         if record.outcome == "failed":  # without the message, which may quote the client
-            logger.warning("request %s failed with %s after %.1f s", record.id, record.error, record.total_ms / 1000)
+            name = f"{record.id} ({record.server_id})" if record.server_id else record.id
+            logger.warning("request %s failed with %s after %.1f s", name, record.error, record.total_ms / 1000)
 
     async def recent(self, tenant: str, count: int) -> list[bytes]:
         """Returns the tenant's last packed records, or everyone's for an empty tenant. Raises `KvbatonError`."""

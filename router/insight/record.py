@@ -33,6 +33,13 @@ class Record:
     timings: Timings
     prefixes: str
     version: int = 1
+    server_id: str = ""
+    """The router's own id for a request whose client chose `id`."""
+
+    @property
+    def unique_id(self) -> str:
+        """The id that workers know the request by. Unlike `id`, no other request has it."""
+        return self.server_id or self.id
 
     @property
     def prompt_tokens(self) -> int:

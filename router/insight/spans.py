@@ -31,6 +31,8 @@ class Spans:
 
     def add(self, record: Record) -> None:
         timings, identity = record.timings, {"kvbaton.request_id": record.id}
+        if record.server_id:
+            identity["kvbaton.server_id"] = record.server_id
 
         def epoch_ns(milliseconds: float) -> int:
             return round(record.arrived_at * 1e9) + round(min(milliseconds, record.total_ms) * 1e6)

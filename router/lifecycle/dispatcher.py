@@ -4,9 +4,11 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 
 from grpc import StatusCode
 
+from kvbaton_core.chat_templates import ChatTemplates
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.registry.interface import Registry
@@ -25,10 +27,17 @@ _TENANT_SHARE = 0.8  # of the open requests that other tenants leave free
 
 
 class Dispatcher:
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, registry: Registry, peering: Peering) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        registry: Registry,
+        peering: Peering,
+        chat_template: ChatTemplates | None = None,
+    ) -> None:
         self.settings = settings
         self.registry = registry
-        self.model = ServedModel(settings, checkpoint, registry, peering)
+        self.model = ServedModel(settings, checkpoint, registry, peering, chat_template)
         self.history = History(registry)
         self._open: Counter[str] = Counter()  # by tenant
 
@@ -90,7 +99,8 @@ class Dispatcher:
         finally:
             outbox.close(failure)
             if generation:
-                self.history.note_end(generation.record(failure), tenant)
+                server_id = generation.request.job_prefix if raw.client_id else ""
+                self.history.note_end(replace(generation.record(failure), server_id=server_id), tenant)
             elif failure:
                 self.history.note_refusal(failure)
         await outbox.wait_until_read()

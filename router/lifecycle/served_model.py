@@ -1,8 +1,11 @@
 """One model's part of a router."""
 
 import asyncio
+from dataclasses import replace
+from typing import Any
 
 from kvbaton_core.balance import Demand
+from kvbaton_core.chat_templates import ChatTemplates, find_chat_templates
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.registry.interface import Registry
 from kvbaton_core.rpc.peers import Peering
@@ -19,9 +22,21 @@ _POLL_SECONDS = 0.1
 class ServedModel:
     """A model's tokenizer, workers, targets and queue. What is common to all models is the `Dispatcher`'s."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, registry: Registry, peering: Peering) -> None:
-        self.name, self.settings, self.checkpoint = checkpoint.name, settings, checkpoint
-        self.validator = RequestValidator(checkpoint, PromptTokenizer(checkpoint))
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        registry: Registry,
+        peering: Peering,
+        chat_template: ChatTemplates | None = None,
+    ) -> None:
+        self.name, *self.aliases = names = settings.served_model_name or [checkpoint.name]
+        self.settings, self.checkpoint = settings, replace(checkpoint, name=self.name)
+        self.checkpoint_name = checkpoint.name
+        """The hub name or the folder, which a profile goes by."""
+        templates: Any = chat_template or find_chat_templates(checkpoint.folder)
+        untagged = [name.removesuffix(":latest") for name in names]  # Ollama's clients may leave that tag out
+        self.validator = RequestValidator(checkpoint, PromptTokenizer(checkpoint, templates), names + untagged)
         self.directory = WorkerDirectory(registry, checkpoint, peering)
         self.demand = Demand()
         self.load = ClusterLoad(self.directory.workers, settings.placement, settings.ttft, settings.tpot, self.demand)

@@ -95,6 +95,8 @@ def test_the_interface_for_kv_is_a_name_or_a_network(interface):
     [
         ({"prefill": 3, "routers": 2, "drain_seconds": 5}, set()),
         ({"api_key": "new", "http_port": 9000, "placement": "split"}, {"router"}),
+        ({"served_model_name": "other"}, {"router"}),
+        ({"cors_origins": "*", "stored_responses": "1MB", "stored_response_seconds": 60}, {"router"}),
         ({"decode_vllm_args": {"max_num_seqs": 8}}, {"decode", "router"}),
         ({"decode_draft_tokens": 4}, {"decode", "router"}),
         ({"decode_weight_bits": 8}, {"decode", "router"}),

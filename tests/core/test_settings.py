@@ -52,6 +52,18 @@ def test_targets_take_units_and_a_set_step_turns_pacing_off(load):
     assert (load("step_tokens: 64").paced_growth, load("step_tokens: 64\ngap_growth: 3").paced_growth) == (0, 3)
 
 
+def test_origins_become_what_a_browser_sends(load, monkeypatch):
+    monkeypatch.setenv("KVBATON_CORS_ORIGINS", "HTTPS://Chat.Test:443/, http://[::1]:3000,tauri://localhost,*")
+    assert load("").cors_origins == ["https://chat.test", "http://[::1]:3000", "tauri://localhost", "*"]
+
+
+def test_names_keep_their_order_from_a_file_a_variable_or_flags(load, monkeypatch):
+    assert load("served_model_name: one").served_model_name == ["one"]
+    monkeypatch.setenv("KVBATON_SERVED_MODEL_NAME", "b, a,b")
+    assert load("served_model_name: one").served_model_name == ["b", "a"]
+    assert load("", served_model_name=("z", "y:8b")).served_model_name == ["z", "y:8b"]
+
+
 def test_an_empty_file_gives_the_defaults(load):
     assert load("# nothing yet\n") == Settings(cluster="same")
 
@@ -70,6 +82,22 @@ def test_an_empty_file_gives_the_defaults(load):
         ("tpot: soon", "tpot should be a time"),
         ("ttft: 0ms", "ttft should be greater"),
         ("gap_growth: 1", "gap_growth should be greater than 1"),
+        ("served_model_name: ' '", "served_model_name should not be empty"),
+        ('served_model_name: "a\\nb"', "at most 256 printable characters"),
+        *(
+            (f"cors_origins: ['{origin}']", r"cors_origins.0 should be \* or an origin with no path")
+            for origin in (
+                "a.test",
+                "https://a.test/chat",
+                "https://*.a.test",
+                "null",
+                "http://me@a.test",
+                "http://a:99999",
+            )
+        ),
+        ("stored_responses: true", "stored_responses should be a size"),
+        ("stored_responses: 0", "stored_responses should be greater than 0"),
+        ("stored_response_seconds: never", "stored_response_seconds should be a time"),
         ("version: 2", "version should be less than or equal to 1"),
         ("vllm_args: --enforce-eager", "vllm_args should be names with values"),
         ("- prefill", "name: value"),

@@ -9,10 +9,13 @@ import sys
 import psutil
 import pytest
 from google.protobuf.json_format import ParseDict
+from google.rpc.error_details_pb2 import ErrorInfo
 
 from kvbaton import Client
 from kvbaton.cluster import hub
-from kvbaton_core.stubs.inference_pb2 import FINISH_REASON_LENGTH, Chunk
+from kvbaton_core.rpc.network import open_channel
+from kvbaton_core.stubs.inference_pb2 import FINISH_REASON_LENGTH, Chunk, GenerateRequest
+from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
 from tests.support.models import REAL_MODEL
 from tests.support.programs import KVBATON, need_program
 from tests.support.served import Served
@@ -26,13 +29,31 @@ async def test_grpcurl_needs_no_proto_file(start_cluster):
 
     async def call(method, request):
         command = [grpcurl, "-plaintext", "-d", json.dumps(request), cluster.router.record.grpc, method]
-        output = await asyncio.to_thread(subprocess.check_output, command, text=True)
+        output = await asyncio.to_thread(subprocess.check_output, command, stderr=subprocess.PIPE, text=True)
         return json.loads("[" + output.replace("}\n{", "},{") + "]")
 
     assert await call("grpc.health.v1.Health/Check", {}) == [{"status": "SERVING"}]
     request = {"messages": [{"role": "user", "content": "hi"}], "sampling": {"max_tokens": 3, "ignore_eos": True}}
     *_, last = chunks = [ParseDict(chunk, Chunk()) for chunk in await call("kvbaton.v1.Inference/Chat", request)]
     assert (len(chunks), last.finish_reason, last.usage.completion_tokens) == (3, FINISH_REASON_LENGTH, 3)
+    assert await call("kvbaton.v1.Inference/ListModels", {}) == [{"models": [{"name": "tiny", "contextTokens": 2048}]}]
+    with pytest.raises(subprocess.CalledProcessError) as refusal:
+        await call("kvbaton.v1.Inference/Chat", request | {"sampling": {"top_p": 2}})
+    assert '"reason": "INVALID_FIELD"' in refusal.value.stderr
+    assert '"field": "sampling.top_p"' in refusal.value.stderr
+
+
+async def test_grpcio_status_reads_an_errors_details(start_cluster):
+    from grpc_status import rpc_status
+
+    cluster, info = await start_cluster("decode"), ErrorInfo()
+    async with open_channel(cluster.client.address) as channel:
+        for request, reason in (
+            (GenerateRequest(prompt_token_ids=[1] * 2048), "CONTEXT_LENGTH_EXCEEDED"),
+            (GenerateRequest(prompt="hi", model="\U0001f600 %41" * 200), "MODEL_NOT_FOUND"),
+        ):
+            status = await rpc_status.aio.from_call(InferenceStub(channel).Generate(request))
+            assert (status.details[0].Unpack(info), info.reason, info.domain) == (True, reason, "kvbaton")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="strace is for Linux")

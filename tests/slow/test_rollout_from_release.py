@@ -114,7 +114,7 @@ def assert_serves_split_with_the_scaled_pools(client, traffic):
 
 
 @pytest.mark.parametrize("transport", ["grpc"])
-def test_a_rollout_fails_no_stream_and_keeps_the_pool_sizes(cluster, client, reference):
+def test_a_rollout_fails_no_stream_and_keeps_the_pool_sizes(cluster, client, reference, tmp_path):
     (old,) = set(code_versions(client))
     with Traffic(client, reference) as traffic:
         done = cluster.run(ROOT, "serve")
@@ -123,6 +123,17 @@ def test_a_rollout_fails_no_stream_and_keeps_the_pool_sizes(cluster, client, ref
     assert (len(code_versions(client)), len(set(code_versions(client)))) == (3, 1)
     assert_serves_split_with_the_scaled_pools(client, traffic)
     assert_kv_crossed_releases(traffic)
+
+    workers = {worker["id"] for worker in client.status()["workers"]}
+    (template := tmp_path / "bare.jinja").write_text("{{ messages[0].content }}")
+    with Traffic(client, reference):
+        names = ["--served-model-name", "first", "--served-model-name", "second"]
+        done = cluster.run(ROOT, "serve", *names, "--chat-template", template)
+    assert (done.returncode, done.stderr) == (0, "")
+    soon(lambda: len(client.status()["routers"]) == 1)
+    assert [(model.name, model.aliases) for model in client.list_models()] == [("first", ["second"])]
+    assert client.tokenize([{"role": "user", "content": "Hi"}]) == list(b"Hi")
+    assert {worker["id"] for worker in client.status()["workers"]} == workers
 
 
 @pytest.mark.parametrize("transport", ["ray"])  # over which workers, too, hold handles to the other release's actors

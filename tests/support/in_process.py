@@ -7,9 +7,11 @@ import threading
 import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from pathlib import Path
 
 from kvbaton import AsyncClient
 from kvbaton.worker.server import WorkerServer, WorkerSetup
+from kvbaton_core.chat_templates import read_chat_templates
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.decisions.calibration import read_calibrations
 from kvbaton_core.engine.loop import EngineLoop
@@ -121,7 +123,9 @@ class InProcessCluster:
             await eventually(lambda: not any(m.prompts or m.kv_load or m.prefixes for m in members))
 
     async def add_router(self, neighbour_ports=(0, 0), tls=None):
-        dispatcher = Dispatcher(self.settings, Checkpoint.open(self._model, "tiny"), self.registry, self.peering)
+        template = self.settings.chat_template and read_chat_templates(Path(self.settings.chat_template))
+        checkpoint = Checkpoint.open(self._model, "tiny")
+        dispatcher = Dispatcher(self.settings, checkpoint, self.registry, self.peering, template)
         access = Authenticator(self.settings.api_key, ADMIN_TOKEN)
         calibrations = read_calibrations(self.settings.calibrations)
         setup = RouterSetup(

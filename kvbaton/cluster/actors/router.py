@@ -44,7 +44,7 @@ class RouterActor(MemberActor):
         settings, credentials = release.settings, release.credentials
         connection = connect(registry, settings.cluster)
         peering = Peering(derive(credentials.secret, "workers"), hang_seconds=settings.hang_seconds)
-        dispatcher = Dispatcher(settings, checkpoint, connection, peering)
+        dispatcher = Dispatcher(settings, checkpoint, connection, peering, release.chat_template)
         dispatcher.model.starting = not workers
         auth = Authenticator(credentials.api_keys, derive(credentials.secret, "admin"))
         router_id, version, tls = self.facts["id"], self.facts["version"], credentials.tls

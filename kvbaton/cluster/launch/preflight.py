@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 from kvbaton.cluster import Progress, hub
 from kvbaton.cluster.control.assignment import Host, assign_hosts, suitable_hosts
@@ -11,6 +12,7 @@ from kvbaton.cluster.release import Release, code_version
 from kvbaton.cluster.sizing.defaults import check_transport, choose_transport, resolve_defaults
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.vllm import check_vllm_settings
+from kvbaton_core.chat_templates import read_chat_templates
 from kvbaton_core.decisions.calibration import read_calibrations
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import free_port
@@ -56,9 +58,10 @@ def prepare_release(
     name = str(settings.model)
     source = hub.ModelSource(name, settings.revision, settings.model_cache, settings.offline, credentials.hub_token)
     calibrations = read_calibrations(settings.calibrations)
+    template = read_chat_templates(Path(settings.chat_template).expanduser()) if settings.chat_template else None
     model = hub.describe(source, progress)
     transport = choose_transport(settings, with_gpus or machines, model.config, progress)
     settings = settings.model_copy(update={"transport": transport})
     if settings.engine == "vllm":
         check_vllm_settings(settings)  # again, since some layouts suit only one transport
-    return Release(settings, credentials, model, code_version(), bool(with_gpus), calibrations)
+    return Release(settings, credentials, model, code_version(), bool(with_gpus), calibrations, template)

@@ -17,6 +17,7 @@ from kvbaton_core.stubs import admin_pb2 as pb
 from kvbaton_core.stubs.admin_pb2_grpc import AdminServicer
 from kvbaton_core.tasks import within
 from router.api.auth import Authenticator
+from router.api.grpc.errors import abort
 from router.api.status import cluster_status
 from router.lifecycle.dispatcher import Dispatcher
 from router.scheduling.retries import WorkerLostError
@@ -55,7 +56,7 @@ class AdminService(AdminServicer):
         try:
             self._viewer(context)
         except KvbatonError as error:
-            await context.abort(error.code, error.message)
+            await abort(context, error)
         return pb.Status(json=json.dumps(await self.status()))
 
     async def ListRequests(self, request: pb.RequestsQuery, context: Context) -> None:  # type: ignore[override]
@@ -63,7 +64,7 @@ class AdminService(AdminServicer):
             tenant = self._viewer(context)
             records = await self._dispatcher.history.recent(tenant, request.count)
         except KvbatonError as error:
-            await context.abort(error.code, error.message)
+            await abort(context, error)
         for start in range(0, len(records) or 1, _RECORDS_IN_A_MESSAGE):
             await context.write(
                 pb.Requests(records=records[start : start + _RECORDS_IN_A_MESSAGE], own_only=bool(tenant))
@@ -122,4 +123,4 @@ class AdminService(AdminServicer):
             async for line in work():
                 await context.write(pb.Progress(line=line))
         except KvbatonError as error:
-            await context.abort(error.code, error.message)
+            await abort(context, error)

@@ -12,9 +12,10 @@ from grpc_reflection.v1alpha import reflection
 from kvbaton_core.decisions.messages import pack_decisions
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import pack_chunk
-from kvbaton_core.rpc.network import RETRY_TRAILER, Context, header
+from kvbaton_core.rpc.network import Context, header
 from kvbaton_core.stubs import inference_pb2 as pb
 from router.api.auth import Authenticator
+from router.api.grpc.errors import abort
 from router.api.grpc.requests import read_chat, read_decide, read_detokenize, read_generate, read_tokenize
 from router.decisions.decider import Decider
 from router.insight.trace_context import TRACE_HEADER, trace_parent
@@ -59,6 +60,12 @@ class InferenceService:
             text = await token_lookup.detokenize(self._dispatcher.model.validator, raw, limit)
             return pb.DetokenizeResponse(text=text)
 
+    async def ListModels(self, request: bytes, context: Context) -> pb.ListModelsResponse:
+        async with self._authenticated(context):
+            model = self._dispatcher.model
+            listed = pb.Model(name=model.name, aliases=model.aliases, context_tokens=model.context_len)
+            return pb.ListModelsResponse(models=[listed])
+
     def _add_handlers(self, server: grpc.aio.Server) -> None:
         """Registers the methods to take bytes, so that nothing is parsed before its key and size are checked."""
         streaming, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
@@ -68,6 +75,7 @@ class InferenceService:
             "Decide": unary(self.Decide, None, pb.DecideResponse.SerializeToString),
             "Tokenize": unary(self.Tokenize, None, pb.TokenizeResponse.SerializeToString),
             "Detokenize": unary(self.Detokenize, None, pb.DetokenizeResponse.SerializeToString),
+            "ListModels": unary(self.ListModels, None, pb.ListModelsResponse.SerializeToString),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_INFERENCE, handlers)])
 
@@ -86,8 +94,7 @@ class InferenceService:
         try:
             yield self._auth.tenant(header(context, "authorization"))
         except KvbatonError as error:
-            retry_hint = ((RETRY_TRAILER, f"{seconds * 1000:.0f}"),) if (seconds := error.retry_after_seconds) else ()
-            await context.abort(error.code, error.message, retry_hint)
+            await abort(context, error)
 
     def _queue_timeout(self, context: Context) -> float | None:
         """Returns at most half the call's time left, since work begun near its deadline would be thrown away."""

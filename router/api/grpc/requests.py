@@ -30,7 +30,8 @@ _MOST_VARINT_BYTES = 10
 
 async def read_chat(data: bytes) -> RawRequest:
     def convert(request: pb.ChatRequest) -> RawRequest:
-        return RawRequest(_options(request.sampling), request.model, _chat(request), size_bytes=len(data))
+        options, chat = _options(request.sampling), _chat(request)
+        return RawRequest(options, request.model, chat, size_bytes=len(data), client_id=request.request_id)
 
     return await _read(data, pb.ChatRequest, convert)
 
@@ -38,7 +39,14 @@ async def read_chat(data: bytes) -> RawRequest:
 async def read_generate(data: bytes) -> RawRequest:
     def convert(request: pb.GenerateRequest) -> RawRequest:
         options, ids = _options(request.sampling), _plain("prompt_token_ids", request.prompt_token_ids)
-        return RawRequest(options, request.model, text=request.prompt, token_ids=ids, size_bytes=len(data))
+        return RawRequest(
+            options,
+            request.model,
+            text=request.prompt,
+            token_ids=ids,
+            size_bytes=len(data),
+            client_id=request.request_id,
+        )
 
     return await _read(data, pb.GenerateRequest, convert)
 
@@ -53,6 +61,7 @@ async def read_decide(data: bytes) -> RawDecisionRequest:
             layout=_LAYOUTS.get(request.layout),
             rotations=request.rotations if request.HasField("rotations") else None,
             calibrated=request.calibrated if request.HasField("calibrated") else None,
+            client_id=request.request_id,
         )
 
     return await _read(data, pb.DecideRequest, convert)
@@ -91,6 +100,7 @@ def _chat(request: pb.ChatRequest) -> Chat:
         required_tool=request.required_tool,
         parallel_tool_calls=request.parallel_tool_calls or not request.HasField("parallel_tool_calls"),
         thinking=request.thinking if request.HasField("thinking") else None,
+        thinking_budget=request.thinking_budget if request.HasField("thinking_budget") else None,
         reasoning_effort=request.reasoning_effort,
         template_kwargs=request.chat_template_kwargs,
         continue_final_message=request.continue_final_message,
@@ -112,7 +122,7 @@ def _plain(name: str, value: Any) -> Any:
     if isinstance(value, str) or not isinstance(value, Collection):
         return value
     if len(value) > MAX_VALUES:
-        raise invalid(f"{name} has more than the limit of {MAX_VALUES} values")
+        raise invalid(f"{name} has more than the limit of {MAX_VALUES} values", name)
     return {key: value[key] for key in value} if isinstance(value, Mapping) else [each for each in value]  # noqa: C416
 
 

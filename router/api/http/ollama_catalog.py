@@ -37,7 +37,8 @@ class Catalog:
             "quantization_level": _PRECISIONS.get(str(stored_dtype(checkpoint.config)), "unknown"),
         }
         self._modified_at = datetime.now(UTC).isoformat()
-        name, digest = f"{checkpoint.name}:latest", checkpoint.weights_hash + checkpoint.tokenizer_hash
+        name, digest = checkpoint.name, checkpoint.weights_hash + checkpoint.tokenizer_hash
+        name = name if ":" in name.rpartition("/")[2] else f"{name}:latest"
         self._entry = {"name": name, "model": name, "size": size_bytes, "digest": digest, "details": self._details}
 
     def tags_entry(self) -> dict[str, Any]:

@@ -15,11 +15,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from kvbaton import AsyncClient, Client, KvbatonError
-from kvbaton.calls import SamplingArguments
+from kvbaton.calls import SamplingArguments, chat_request
 from kvbaton_core.jobs import Sampling, Started, Token
 from kvbaton_core.rpc.network import listen, open_channel
 from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
+from router.api.grpc.requests import read_chat
 from router.lifecycle.timeline import Timeline
 from router.processing.request import Request, SamplingOptions
 from router.scheduling.interface import Candidate, Placement
@@ -114,6 +115,30 @@ async def test_unset_sampling_comes_from_the_models_generation_config(start_clus
 def test_the_proto_the_router_and_the_clients_know_the_same_sampling_options():
     assert set(pb.Sampling.DESCRIPTOR.fields_by_name) == set(SamplingOptions.model_fields)
     assert set(pb.Sampling.DESCRIPTOR.fields_by_name) == set(SamplingArguments.__annotations__)
+
+
+async def test_a_choice_says_which_stop_string_ended_it(cluster):
+    forced = {"logit_bias": {ord("a"): 100}, "max_tokens": 4}
+    stopped = await cluster.client.generate("hi", stop=["b", "aa"], n=2, **forced).result()
+    assert [(choice.finish_reason, choice.stop_string) for choice in stopped.choices] == [("stop", "aa")] * 2
+    for options in ({"stop": "b"}, {"stop_token_ids": [ord("a")]}):
+        assert (await cluster.client.generate("hi", **forced, **options).result()).choices[0].stop_string == ""
+
+
+async def test_each_call_takes_the_clients_own_id(cluster):
+    client, question = cluster.client, {"q": {"type": "noul", "instructions": "Is it?"}}
+    assert {chunk.request_id async for chunk in client.chat("hi", max_tokens=3, request_id="a:1")} == {"a:1"}
+    assert (await client.decide("hi", question, rotations=2, request_id="d" * 128)).request_id == "d" * 128
+    for bad in ("two\nlines", "x" * 129):
+        assert "from 1 to 128" in (await first_error(lambda id_=bad: client.generate("hi", request_id=id_))).message
+        with pytest.raises(KvbatonError, match="from 1 to 128"):
+            await client.decide("hi", question, request_id=bad)
+
+
+@pytest.mark.parametrize("budget", [None, 0, 7])
+async def test_a_thinking_budget_of_zero_differs_from_none(budget):
+    raw = await read_chat(chat_request("hi", "", {"thinking_budget": budget}).SerializeToString())
+    assert raw.chat.thinking_budget == budget
 
 
 async def test_timings_add_up(cluster):

@@ -143,3 +143,28 @@ async def test_one_id_is_in_the_answer_the_record_and_the_logs(start_cluster, ca
     decided = await cluster.client.decide("It rains.", {name: {"type": "noul", "instructions": name} for name in "ab"})
     parts = sorted(record["id"] for record in await listed(cluster.router, decided.request_id))
     assert parts == [f"{decided.request_id}-0", f"{decided.request_id}-1"]
+
+
+async def test_requests_that_share_an_id_stay_apart_and_so_do_their_tenants(start_cluster, reference):
+    cluster, shared = await start_cluster("prefill", "decode", api_key=["ann", "bob"]), "cmpl-order_12345.1"
+    keys, prompts = ["ann", "ann", "bob"], [prompt_of(40 + number, number) for number in range(3)]
+    cluster.workers[1].gate.allow(0)
+    streams = [
+        cluster.client_with(key).generate(prompt, max_tokens=6, request_id=shared, **GREEDY)
+        for key, prompt in zip(keys, prompts, strict=True)
+    ]
+    await eventually(lambda: cluster.dispatcher.active_requests == 3)
+    cluster.workers[1].gate.allow()
+    for stream, prompt in zip(streams, prompts, strict=True):
+        answer = await stream.result()
+        assert (answer.request_id, answer.choices[0].token_ids) == (shared, reference.greedy(prompt, 6))
+
+    ann, (bob,) = [await listed(cluster.router, shared, "--api-key", key) for key in ("ann", "bob")]
+    assert (sorted(record["timings"]["prompt_n"] for record in ann), bob["timings"]["prompt_n"]) == ([40, 41], 42)
+    assert shared in await kvbaton("requests", "--api-key", "ann", at=cluster.router)
+    shown = await kvbaton("requests", shared, "--api-key", "ann", at=cluster.router)
+    assert [record["server_id"] in shown for record in (*ann, bob)] == [True, True, False]
+    as_in_a_workers_log = f"{ann[0]['server_id']}.0"
+    assert await listed(cluster.router, as_in_a_workers_log, "--api-key", "ann") == ann[:1]
+    with pytest.raises(KvbatonError, match="no request"):
+        await listed(cluster.router, as_in_a_workers_log, "--api-key", "bob")

@@ -67,6 +67,15 @@ async def test_a_split_request_has_a_span_for_each_phase(collector, start_cluste
     assert "secret" not in str(collector.spans)
 
 
+async def test_requests_that_share_an_id_have_traces_of_their_own(collector, start_cluster):
+    cluster = await start_cluster("decode", otlp_endpoint=collector.url)
+    for _ in range(2):
+        await cluster.client.generate("Hi", max_tokens=1, request_id="mine").result()
+    await eventually(lambda: sum(span.name == "request" for span in collector.spans) == 2)
+    assert {attributes(span)["kvbaton.request_id"] for span in collector.spans} == {"mine"}
+    assert len({(span.trace_id, attributes(span)["kvbaton.server_id"]) for span in collector.spans}) == 2
+
+
 async def test_grpc_and_http_join_the_trace_of_their_caller(collector, start_cluster):
     cluster = await start_cluster("decode", otlp_endpoint=f"{collector.url}/v1/traces")
     async with httpx.AsyncClient(base_url=f"http://{cluster.router.record.http}", trust_env=False) as http:

@@ -10,6 +10,7 @@ import urllib.error
 import urllib.request
 
 import pytest
+import torch
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
@@ -123,6 +124,15 @@ async def test_a_choice_says_which_stop_string_ended_it(cluster):
     assert [(choice.finish_reason, choice.stop_string) for choice in stopped.choices] == [("stop", "aa")] * 2
     for options in ({"stop": "b"}, {"stop_token_ids": [ord("a")]}):
         assert (await cluster.client.generate("hi", **forced, **options).result()).choices[0].stop_string == ""
+
+
+async def test_an_answer_joins_the_prompts_log_probabilities_once_for_all_choices(cluster, reference):
+    prompt = prompt_of(150, "scored")
+    answer = await cluster.client.generate(prompt, max_tokens=2, n=2, prompt_logprobs=1).result()
+    expected = torch.tensor(reference.logits(prompt)).log_softmax(-1)[range(149), prompt[1:]].tolist()
+    assert [entry.chosen.token_id for entry in answer.prompt_logprobs] == prompt[1:]
+    assert [entry.chosen.logprob for entry in answer.prompt_logprobs] == pytest.approx(expected, abs=1e-3)
+    assert (await cluster.client.generate(prompt, max_tokens=1).result()).prompt_logprobs == []
 
 
 async def test_each_call_takes_the_clients_own_id(cluster):

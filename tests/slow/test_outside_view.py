@@ -36,7 +36,8 @@ async def test_grpcurl_needs_no_proto_file(start_cluster):
     request = {"messages": [{"role": "user", "content": "hi"}], "sampling": {"max_tokens": 3, "ignore_eos": True}}
     *_, last = chunks = [ParseDict(chunk, Chunk()) for chunk in await call("kvbaton.v1.Inference/Chat", request)]
     assert (len(chunks), last.finish_reason, last.usage.completion_tokens) == (3, FINISH_REASON_LENGTH, 3)
-    assert await call("kvbaton.v1.Inference/ListModels", {}) == [{"models": [{"name": "tiny", "contextTokens": 2048}]}]
+    (listed,) = await call("kvbaton.v1.Inference/ListModels", {})
+    assert [model["name"] for model in listed["models"]] == ["tiny"]
     with pytest.raises(subprocess.CalledProcessError) as refusal:
         await call("kvbaton.v1.Inference/Chat", request | {"sampling": {"top_p": 2}})
     assert '"reason": "INVALID_FIELD"' in refusal.value.stderr

@@ -97,6 +97,14 @@ class HistoryBatch:
     """Of requests that have ended, by the name of their list and the length that it is cut to."""
 
 
+@dataclass(frozen=True, slots=True)
+class StoredResponse:
+    id: str
+    data: bytes
+    continues: list[str]
+    """The ids of the earlier responses in its conversation, which are kept for as long as it is."""
+
+
 class Registry(Protocol):
     """Every method may raise `RegistryError`."""
 
@@ -124,5 +132,13 @@ class Registry(Protocol):
     async def recent_requests(self, list_name: str, count: int) -> list[bytes]: ...
 
     async def counts(self) -> dict[str, int]: ...
+
+    async def store_response(self, owner: str, response: StoredResponse, limit_bytes: int, seconds: float) -> None:
+        """Keeps a response for `seconds`, and drops its owner's oldest ones until they fit in `limit_bytes`."""
+
+    async def responses(self, owner: str, ids: list[str]) -> list[bytes | None]: ...
+
+    async def delete_response(self, owner: str, response_id: str) -> bool:
+        """Returns whether there was such a response."""
 
     async def close(self) -> None: ...

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 
 from kvbaton_core.registry.interface import (
@@ -15,6 +15,7 @@ from kvbaton_core.registry.interface import (
     IndexChange,
     PlacementRecord,
     RouterRecord,
+    StoredResponse,
     WorkerRecord,
 )
 
@@ -37,6 +38,8 @@ class MemoryRegistry:
         self._counts: Counter[str] = Counter()
         self._last_batches: dict[str, int] = {}
         self._recent: dict[str, deque[bytes]] = {}
+        self._responses: dict[str, OrderedDict[str, tuple[float, bytes]]] = defaultdict(OrderedDict)  # by owner
+        self._response_bytes: Counter[str] = Counter()
 
     async def announce(self, worker: WorkerRecord, change: IndexChange | None) -> bool:
         self._expire()
@@ -97,8 +100,32 @@ class MemoryRegistry:
     async def counts(self) -> dict[str, int]:
         return dict(self._counts)
 
+    async def store_response(self, owner: str, response: StoredResponse, limit_bytes: int, seconds: float) -> None:
+        self._expire()
+        kept, expires_at = self._responses[owner], time.monotonic() + seconds
+        for earlier in filter(kept.__contains__, response.continues):
+            kept[earlier] = (expires_at, kept.pop(earlier)[1])
+        kept[response.id] = (expires_at, response.data)
+        self._response_bytes[owner] += len(response.data)
+        while self._response_bytes[owner] > limit_bytes:
+            self._drop_response(owner, next(iter(kept)))
+
+    async def responses(self, owner: str, ids: list[str]) -> list[bytes | None]:
+        self._expire()
+        kept = self._responses[owner]
+        return [kept[id_][1] if id_ in kept else None for id_ in ids]
+
+    async def delete_response(self, owner: str, response_id: str) -> bool:
+        self._expire()
+        if found := response_id in self._responses[owner]:
+            self._drop_response(owner, response_id)
+        return found
+
     async def close(self) -> None:
         """There is no connection to close."""
+
+    def _drop_response(self, owner: str, response_id: str) -> None:
+        self._response_bytes[owner] -= len(self._responses[owner].pop(response_id)[1])
 
     def _expire(self) -> None:
         now = time.monotonic()
@@ -106,3 +133,6 @@ class MemoryRegistry:
         self._routers = {router_id: entry for router_id, entry in self._routers.items() if entry[0] > now}
         while self._placements and next(iter(self._placements.values()))[0] <= now:
             self._placements.popitem(last=False)
+        for owner, kept in self._responses.items():
+            while kept and next(iter(kept.values()))[0] <= now:
+                self._drop_response(owner, next(iter(kept)))

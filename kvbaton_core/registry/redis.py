@@ -12,9 +12,14 @@ Under `kvbaton:v1:<cluster>:`
     recent:<name>     list of the JSON records of the last requests: `all`, or one tenant's
     counts            hash of the counts behind the status and /metrics
     batch:<id>        the number of the last batch of history that one router has added
+    responses:<owner>:
+      data:<id>       a stored response
+      order           sorted set of their ids, oldest first
+      sizes           hash of their sizes by id, with the `total`, and the `clock` that orders them
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -37,6 +42,7 @@ from kvbaton_core.registry.interface import (
     PlacementRecord,
     RegistryError,
     RouterRecord,
+    StoredResponse,
     WorkerRecord,
 )
 
@@ -45,6 +51,35 @@ _COUNTS_TTL_SECONDS = 7 * 24 * 3600
 _WORKER = TypeAdapter(WorkerRecord)
 _ROUTER = TypeAdapter(RouterRecord)
 _PLACEMENT = TypeAdapter(PlacementRecord)
+# Scripts, since several routers write at once. A response that has expired counts until it is dropped, which does no
+# harm: it is older than any that has not.
+_DROP_RESPONSE = """
+local order, sizes, data = KEYS[1], KEYS[2], ARGV[1]
+local function drop(id)
+    local size = redis.call('HGET', sizes, id)
+    if size then redis.call('HINCRBY', sizes, 'total', -size) end
+    redis.call('HDEL', sizes, id)
+    redis.call('ZREM', order, id)
+    return redis.call('DEL', data .. id)
+end
+"""
+_DELETE_RESPONSE = _DROP_RESPONSE + "return drop(ARGV[2])"
+_STORE_RESPONSE = f"""{_DROP_RESPONSE}
+local limit, ttl, bytes, id = tonumber(ARGV[2]), ARGV[3], ARGV[4], ARGV[#ARGV]
+redis.call('SET', data .. id, bytes)
+redis.call('HSET', sizes, id, #bytes)
+redis.call('HINCRBY', sizes, 'total', #bytes)
+for i = 5, #ARGV do
+    if redis.call('PEXPIRE', data .. ARGV[i], ttl) == 1 then
+        redis.call('ZADD', order, redis.call('HINCRBY', sizes, 'clock', 1), ARGV[i])
+    end
+end
+redis.call('PEXPIRE', order, ttl)
+redis.call('PEXPIRE', sizes, ttl)
+while tonumber(redis.call('HGET', sizes, 'total')) > limit do
+    drop(redis.call('ZRANGE', order, 0, 0)[1])
+end
+"""
 
 
 def key_prefix(cluster: str) -> str:
@@ -146,6 +181,17 @@ class RedisRegistry:
         async with self._connection() as redis:
             return {name.decode(): int(value) for name, value in (await redis.hgetall(self._key("counts"))).items()}
 
+    async def store_response(self, owner: str, response: StoredResponse, limit_bytes: int, seconds: float) -> None:
+        ids = [*response.continues, response.id]
+        await self._on_responses(_STORE_RESPONSE, owner, limit_bytes, math.ceil(seconds * 1000), response.data, *ids)
+
+    async def responses(self, owner: str, ids: list[str]) -> list[bytes | None]:
+        async with self._connection() as redis:
+            return list(await redis.mget([self._key("responses", owner, "data", id_) for id_ in ids]))
+
+    async def delete_response(self, owner: str, response_id: str) -> bool:
+        return bool(await self._on_responses(_DELETE_RESPONSE, owner, response_id))
+
     async def close(self) -> None:
         await self._redis.aclose()
 
@@ -156,6 +202,11 @@ class RedisRegistry:
             if expired := [id_ for id_, record in zip(ids, records, strict=True) if record is None]:
                 await redis.srem(self._key(f"{kind}s"), *expired)
         return [record for record in records if record]
+
+    async def _on_responses(self, script: str, owner: str, *arguments: str | int | bytes) -> Any:
+        order, sizes, data = (self._key("responses", owner, name) for name in ("order", "sizes", "data:"))
+        async with self._connection() as redis:
+            return await redis.eval(script, 2, order, sizes, data, *arguments)
 
     def _key(self, *parts: str) -> str:
         return self._prefix + ":".join(parts)

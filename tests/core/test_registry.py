@@ -10,7 +10,14 @@ from redis import Redis
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry import memory, redis
 from kvbaton_core.registry.announcer import Announcer
-from kvbaton_core.registry.interface import HistoryBatch, IndexChange, PlacementRecord, RouterRecord, WorkerRecord
+from kvbaton_core.registry.interface import (
+    HistoryBatch,
+    IndexChange,
+    PlacementRecord,
+    RouterRecord,
+    StoredResponse,
+    WorkerRecord,
+)
 from tests.support.waiting import eventually
 
 FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", 16, 8192, "layout")
@@ -131,3 +138,35 @@ async def test_a_task_that_uses_the_registry_can_be_cancelled_at_any_moment(regi
         task.cancel()
         await asyncio.wait([task], timeout=2)
         assert task.cancelled(), f"after {turns} turns of the event loop"
+
+
+async def test_an_owner_s_oldest_responses_make_room_unless_a_newer_one_continues_them(registry):
+    async def store(id_, *continues, owner="me"):
+        await registry.store_response(owner, StoredResponse(id_, id_.encode() * 10, list(continues)), 30, 600)
+
+    async def kept(owner="me"):
+        return "".join(data[:1].decode() for data in await registry.responses(owner, list("abcdefz")) if data)
+
+    await store("z", owner="you")
+    for id_ in "abc":
+        await store(id_)
+    await store("d", "a", "gone")
+    assert (await kept(), await kept("you")) == ("acd", "z")
+    assert [await registry.delete_response("me", id_) for id_ in "ddz"] == [True, False, False]
+    await store("e")
+    assert await kept() == "ace"
+    await store("f")
+    assert await kept() == "aef"
+
+
+async def test_a_response_expires_unless_a_newer_one_continues_it(registry):
+    await registry.store_response("me", StoredResponse("a", b"a", []), 3, 1)
+    await registry.store_response("me", StoredResponse("b", b"b", []), 3, 1)
+    await registry.store_response("me", StoredResponse("c", b"c", ["a"]), 3, 600)
+
+    async def expired():
+        return await registry.responses("me", ["b"]) == [None]
+
+    await eventually(expired)
+    await registry.store_response("me", StoredResponse("d", b"d", []), 3, 600)
+    assert await registry.responses("me", list("acd")) == [b"a", b"c", b"d"]

@@ -1,0 +1,202 @@
+"""The items of a conversation in the Responses API, and the chat messages that they make."""
+
+# ruff: noqa: RUF012 - these are pydantic models, which ruff cannot tell from here
+
+import base64
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, TypeAdapter
+
+from router.api.http.fields import Many, OpenFields
+from router.api.http.responses_tools import TOOL_SEARCH, OfferedTool, ToolList, by_type, flat_name, offered_by
+from router.processing.chat import Message, PastCall
+from router.processing.json_input import JsonObject, to_text
+
+Json = dict[str, Any]
+
+_THOUGHT_PREFIX = "kvbaton-1:"
+_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
+
+
+def item_id(kind: str, response_id: str, place: str | int) -> str:
+    """Returns an id that has its response's in it, so that a reference to the item needs no index."""
+    return f"{_ID_PREFIXES.get(kind, 'item')}_{response_id.removeprefix('resp_')}_{place}"
+
+
+def response_id_in(item_id: str) -> str:
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
+
+
+def pack_thought(text: str) -> str:
+    """Returns `encrypted_content`. It is only encoded, since the same item has the thought as plain text."""
+    return _THOUGHT_PREFIX + base64.b64encode(text.encode()).decode()
+
+
+def _unpack_thought(packed: str) -> str:
+    """Returns the thought in `encrypted_content`, or nothing if another provider wrote it."""
+    if packed.startswith(_THOUGHT_PREFIX):
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(packed.removeprefix(_THOUGHT_PREFIX)).decode()
+    return ""
+
+
+class _Text(OpenFields):
+    type: str
+    text: str
+
+
+class _Refusal(_Text):
+    text: str = Field(alias="refusal")
+
+
+_PARTS = dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), _Text)
+_Part = Annotated[SerializeAsAny[_Text], by_type("content parts", _PARTS | {"refusal": _Refusal}, "input_text")]
+_Content = Annotated[Many[_Part], BeforeValidator(lambda given: [{"text": given}] if isinstance(given, str) else given)]
+
+
+def _joined(parts: list[_Text]) -> str:
+    return "\n".join(part.text for part in parts)
+
+
+class Item(OpenFields):
+    type: str
+    id: Any = None
+
+    def as_message(self) -> Message | None:
+        """Returns the item as a message, or as its piece of the assistant's."""
+        return None
+
+    def added_tools(self) -> list[OfferedTool]:
+        return []
+
+    def as_json(self) -> Json:
+        return self.model_dump(by_alias=True, exclude_none=True) | {"status": "completed"}
+
+
+class _Message(Item):
+    unsupported = frozenset({"tool_calls", "tool_call_id"})  # of chat completions
+
+    role: Literal["user", "assistant", "system", "developer"]
+    content: _Content = []
+
+    def as_message(self) -> Message:
+        return Message(self.role, _joined(self.content))
+
+    def as_json(self) -> Json:
+        shape = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
+        return super().as_json() | {"content": [shape | {"text": part.text} for part in self.content]}
+
+
+class _Reasoning(Item):
+    content: _Content = []
+    summary: _Content = []
+    encrypted_content: str | None = None
+
+    def as_message(self) -> Message | None:
+        thought = _joined(self.content) or _unpack_thought(self.encrypted_content or "") or _joined(self.summary)
+        return Message("assistant", reasoning=thought) if thought else None
+
+
+class _FunctionCall(Item):
+    call_id: str = ""
+    namespace: str | None = None
+    name: str
+    arguments: JsonObject = ""
+
+    def as_message(self) -> Message:
+        call = PastCall(flat_name(self.namespace, self.name), self.arguments, self.call_id)
+        return Message("assistant", tool_calls=[call])
+
+
+class _SearchCall(_FunctionCall):
+    name: str = TOOL_SEARCH
+
+
+class _CustomCall(Item):
+    call_id: str = ""
+    namespace: str | None = None
+    name: str
+    input: str = ""
+
+    def as_message(self) -> Message:
+        call = PastCall(flat_name(self.namespace, self.name), {"input": self.input}, self.call_id)
+        return Message("assistant", tool_calls=[call])
+
+
+class _CallOutput(Item):
+    call_id: str = ""
+    output: _Content
+
+    def as_message(self) -> Message:
+        return Message("tool", _joined(self.output), tool_call_id=self.call_id)
+
+    def as_json(self) -> Json:
+        return super().as_json() | {"output": _joined(self.output)}
+
+
+class _AddedTools(Item):
+    role: str | None = None
+    tools: ToolList
+
+    def added_tools(self) -> list[OfferedTool]:
+        return offered_by(self.tools)
+
+
+class _SearchOutput(_AddedTools):
+    call_id: str = ""
+    execution: str = "client"
+
+    def as_message(self) -> Message:
+        found = {"tools_now_available": [tool.function.name for tool in self.added_tools()]}
+        return Message("tool", to_text(found, "the tools found"), tool_call_id=self.call_id)
+
+
+class Reference(Item):
+    id: str
+
+
+_KINDS: dict[str, type[Item]] = {
+    "message": _Message,
+    "reasoning": _Reasoning,
+    "function_call": _FunctionCall,
+    "function_call_output": _CallOutput,
+    "custom_tool_call": _CustomCall,
+    "custom_tool_call_output": _CallOutput,
+    "tool_search_call": _SearchCall,
+    "tool_search_output": _SearchOutput,
+    "additional_tools": _AddedTools,
+    "item_reference": Reference,
+}
+
+
+def _mark_reference(given: Any) -> Any:
+    """Gives its type to a reference that has only an id. Any other item with no type is a message."""
+    is_reference = isinstance(given, dict) and "id" in given and not given.get("type") and "role" not in given
+    return given | {"type": "item_reference"} if is_reference else given
+
+
+Items = Annotated[
+    Many[Annotated[Item, by_type("items", _KINDS, "message"), BeforeValidator(_mark_reference)]],
+    BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
+]
+read_items = TypeAdapter[list[Item]](Items).validate_python
+
+
+def as_messages(items: Iterable[Item]) -> Iterator[Message]:
+    """Yields the items' messages. The assistant's thinking, text and calls in a row make one."""
+    tool_names: dict[str, str] = {}  # by call id
+    for role, run in groupby(filter(None, (item.as_message() for item in items)), lambda message: message.role):
+        if role == "assistant":
+            pieces = list(run)
+            calls = [call for piece in pieces for call in piece.tool_calls]
+            tool_names |= {call.id: call.name for call in calls}
+            text = "\n".join(piece.content for piece in pieces if piece.content)
+            yield Message(role, text, "\n".join(piece.reasoning for piece in pieces if piece.reasoning), calls)
+        elif role == "tool":
+            yield from (replace(result, name=tool_names.get(result.tool_call_id, "")) for result in run)
+        else:
+            yield from run

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from typing import Literal
+from decimal import Decimal
+from typing import Annotated, Literal
 
 import jsonschema
 import openai
@@ -12,9 +13,11 @@ from grpc import StatusCode
 
 from kvbaton import KvbatonError
 from router.processing import grammar_checker
+from tests.router.processing.test_schemas import ZOD_3_EMAIL
 from tests.support.waiting import eventually
 
 HI = [{"role": "user", "content": "hi"}]
+DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"  # as pydantic 2.12 writes it
 
 
 class Depth(pydantic.BaseModel):
@@ -41,6 +44,23 @@ async def test_every_api_enforces_a_schema_across_the_handoff(apis):
     ollama = await apis.ollama.chat("tiny", HI, format=SCHEMA, options={"seed": 1})
     assert ollama.message.content == grpc.text
     River.model_validate_json((await apis.grpc.generate("x", json_schema=SCHEMA).result()).text)
+
+
+async def test_patterns_with_look_aheads_give_a_valid_price_and_a_call(apis):
+    class Item(pydantic.BaseModel):
+        price: Annotated[Decimal, pydantic.WithJsonSchema({"type": "string", "pattern": DECIMAL})]
+
+    sampling = {"seed": 0, "n": 16, "logit_bias": {ord('"'): 8}}  # which would end the string before its first digit
+    answer = await apis.openai.chat.completions.parse(model="tiny", messages=HI, response_format=Item, **sampling)
+    assert len({choice.message.parsed.price for choice in answer.choices}) > 1
+
+    to = {"type": "string", "format": "email", "pattern": ZOD_3_EMAIL, "maxLength": 12}
+    mail = {"type": "object", "properties": {"to": to}, "required": ["to"]}
+    tools = [{"type": "function", "function": {"name": name, "parameters": mail}} for name in ("mail", "post")]
+    answer = await apis.openai.chat.completions.create(
+        model="tiny", messages=HI, tools=tools, tool_choice="required", parallel_tool_calls=False, seed=0
+    )
+    jsonschema.validate(json.loads(answer.choices[0].message.tool_calls[0].function.arguments), mail)
 
 
 async def test_json_mode_takes_any_object_and_nothing_else(apis):
@@ -70,10 +90,7 @@ async def test_a_schema_that_cannot_be_enforced_never_reaches_a_worker(apis, mon
     monkeypatch.setattr(grammar_checker, "_MEMORY_MIB", 96)
     chain = {f"{link}": {"type": "array", "items": {"$ref": f"#/$defs/{link + 1}"}} for link in range(3)}
     bad = [
-        (
-            {"type": "array", "uniqueItems": True},
-            'the JSON schema cannot be enforced: Unimplemented keys: ["uniqueItems"]',
-        ),
+        ({"type": "colour"}, "the JSON schema cannot be enforced: Invalid type: colour"),
         ({"type": "string", "pattern": "("}, "unclosed group"),
         ({"$ref": "#/$defs/0", "$defs": chain}, "/$defs/3"),
         ({"$ref": "#"}, "no JSON value matches it"),

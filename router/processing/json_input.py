@@ -1,6 +1,7 @@
 """Parses untrusted JSON. The parser holds the GIL, so its work is measured and bounded before it starts."""
 
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,19 @@ MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
 MAX_FIELDS = 250_000  # each costs many times what a number in a list does
 
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(b"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+
 JsonObject = dict[str, Any] | str
 """An object, or JSON text that should hold one."""
 
 
 def parse_object(data: bytes, what: str) -> dict[str, Any]:
-    """Parses a JSON object. Refuses bad UTF-8, lone surrogates, NaN and integers of thousands of digits."""
+    """Parses a JSON object. Half a character becomes U+FFFD. NaN and integers of thousands of digits are refused."""
     if len(data) > MAX_FIELDS or data.count(b"{") + data.count(b"[") > MAX_DEPTH:
         _check_shape(data, what)
     try:
-        value = from_json(data, allow_inf_nan=False)
+        value = _parse(data)
     except ValueError as error:
         raise invalid(f"{what} is not valid JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):
@@ -38,6 +42,17 @@ def to_text(value: Any, what: str) -> str:
         return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except ValueError:
         raise invalid(f"{what} has a number too large for a float") from None
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return from_json(data, allow_inf_nan=False)
+    except ValueError:
+        # Clients cut text at a count of bytes or of UTF-16 units. An escaped backslash starts no escape, so it hides
+        # meanwhile as bytes that UTF-8 never has.
+        hidden = data.decode(errors="replace").encode().replace(b"\\\\", b"\xff\xff")
+        mended = _LONE_SURROGATE.sub(rb"\\ufffd", hidden).replace(b"\xff\xff", b"\\\\")
+        return from_json(mended, allow_inf_nan=False)
 
 
 def _check_shape(data: bytes, what: str) -> None:

@@ -6,69 +6,27 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from typing import Any
 
 from grpc import StatusCode
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError
-from pydantic_core import PydanticCustomError
 
 from kvbaton_core.checkpoint import Checkpoint
-from kvbaton_core.errors import KvbatonError, SetupError, describe, invalid
+from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.hashing import cache_root
 from kvbaton_core.jobs import Sampling
-from router.errors import ContextError, FieldError
+from router.errors import ContextError
 from router.processing.chat import Chat, check_schema_size
 from router.processing.grammar_builder import Grammar, build_grammar
 from router.processing.grammar_checker import GrammarChecker
-from router.processing.json_input import JsonObject, as_object
+from router.processing.json_input import as_object
 from router.processing.offload import off_loop
+from router.processing.options import ModelDefaults, SamplingOptions
+from router.processing.options import TokenId as TokenId
+from router.processing.options import Whole as Whole
 from router.processing.parsers.markup import Markup
 from router.processing.tokenizer import PromptTokenizer, check_length
 
-_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_MAX_BIASES = 1024
 _CLIENT_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
-
-# JSON has one kind of number, so some clients write 40 as 40.0.
-Whole = Annotated[
-    int, BeforeValidator(lambda given: int(given) if isinstance(given, float) and given.is_integer() else given)
-]
-TokenId = Annotated[int, Field(ge=0, lt=2**32)]
-
-
-def _few_enough(biases: Any) -> Any:
-    """Refuses too many biases up front. pydantic would go through them all before it looked at the length."""
-    if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
-        raise PydanticCustomError("too_long", f"should have at most {_MAX_BIASES} items")
-    return biases
-
-
-_Biases = dict[Annotated[TokenId, Strict(False)], Annotated[float, Field(ge=-100, le=100)]]  # JSON's keys are strings
-
-
-class SamplingOptions(BaseModel):
-    """A client's sampling options. inference.proto says what each means. The limits hold for every engine."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
-
-    max_tokens: Whole | None = Field(None, ge=1, lt=2**63)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_k: Whole = Field(0, ge=-1, lt=2**31)
-    top_p: float = Field(1.0, ge=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    seed: Whole = Field(default_factory=lambda: secrets.randbits(63), ge=-(2**63), lt=2**63)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: Annotated[_Biases, BeforeValidator(_few_enough)] = {}
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64, fail_fast=True)
-    stop_token_ids: list[TokenId] = Field([], max_length=64, fail_fast=True)
-    min_tokens: Whole = Field(0, ge=0, lt=2**31)
-    ignore_eos: bool = False
-    logprobs: Whole | None = Field(None, ge=0, le=20)
-    prompt_logprobs: Whole | None = Field(None, ge=0, le=20)
-    n: Whole = Field(1, ge=1, le=128)
-    json_schema: JsonObject | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,19 +77,16 @@ class Prompt:
 
 
 class RequestValidator:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: PromptTokenizer, names: Sequence[str] = ()) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: PromptTokenizer, names: Sequence[str] = (), takes_biases: bool = True
+    ) -> None:
         """`names` are those by which clients may ask for the model, in place of the checkpoint's."""
         self._names = names or [checkpoint.name]
         self.tokenizer = tokenizer
         self._grammars = GrammarChecker()
         self._vocab_size = checkpoint.vocab_size
         self._weights_hash = checkpoint.weights_hash
-        given = checkpoint.generation_config
-        self._defaults = {name: given[name] for name in _MODEL_DEFAULTS if given.get(name) is not None}
-        try:
-            SamplingOptions(**self._defaults)
-        except ValidationError as error:
-            raise SetupError(f"in the model's generation_config.json, {describe(error)}") from None
+        self._defaults = ModelDefaults(checkpoint.generation_config, checkpoint.vocab_size, takes_biases)
 
     async def validate(self, raw: RawRequest, context_len: int, tenant: str = "") -> Request:
         """Returns the tokenized request, or raises. `context_len` bounds the prompt and its answer together."""
@@ -140,10 +95,7 @@ class RequestValidator:
         if raw.client_id and not _CLIENT_ID.fullmatch(raw.client_id):
             given = reprlib.repr(raw.client_id)
             raise invalid(f"a request's id needs from 1 to 128 letters, digits or _-.:/=+ (got {given})")
-        try:
-            options = SamplingOptions(**self._defaults | raw.options)
-        except ValidationError as error:
-            raise FieldError.first_in(error) from None
+        options = self._defaults.under(raw.options)
         prompt, sampling, grammar = await off_loop(raw.size_bytes, lambda: self._prepare(raw, options, context_len))
         if grammar:
             await self._grammars.check(grammar)
@@ -157,7 +109,7 @@ class RequestValidator:
             is_chat=raw.chat is not None,
             sampling=sampling,
             choice_count=options.n,
-            stop=options.stop,
+            stop=options.stop if grammar or options.ignore_eos else options.stop + self._defaults.stop,
             cache_root=cache_root(self._weights_hash, tenant),
             priority=bool(raw.label_ids),
         )
@@ -175,7 +127,8 @@ class RequestValidator:
         prompt = self._prompt(raw, context_len)
         if not prompt.tokens:
             raise invalid("the prompt is empty")
-        sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context_len, raw.trim_max_tokens))
+        trim = raw.trim_max_tokens or raw.options.get("max_tokens") is None
+        sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context_len, trim))
         self.check_ids("the prompt", prompt.tokens)
         if raw.label_ids:
             self.check_ids("a label", list(raw.label_ids))
@@ -183,6 +136,8 @@ class RequestValidator:
         if grammar := build_grammar(schema, prompt.chat, prompt.markup, self.tokenizer.marker_ids):
             _check_fits_grammar(options, sampling, prompt.chat)
             sampling = replace(sampling, grammar=grammar.text)
+        elif "min_tokens" not in raw.options:  # the model's own minimum gives way to a grammar and to max_tokens
+            sampling = replace(sampling, min_tokens=min(self._defaults.min_tokens, sampling.max_tokens))
         return prompt, sampling, grammar
 
     def _prompt(self, raw: RawRequest, context_len: int) -> Prompt:

@@ -9,7 +9,8 @@ from router.api.http.fields import Fields, Many, OpenFields, only
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Tool
 from router.processing.json_input import to_text
-from router.processing.request import RawRequest, Whole
+from router.processing.options import Whole
+from router.processing.request import RawRequest
 
 # Tools that Anthropic's servers run. Clients offer them by default, and a model may always answer without them.
 _SERVER_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_")

@@ -7,7 +7,8 @@ from pydantic import BeforeValidator
 from router.api.http.fields import Fields, Many, TopLogprobs
 from router.api.http.openai_requests import GenerationFields
 from router.errors import FieldError
-from router.processing.request import RawRequest, TokenId, Whole
+from router.processing.options import TokenId, Whole
+from router.processing.request import RawRequest
 
 MAX_PROMPTS = 128
 _MAX_CHOICES = 1024

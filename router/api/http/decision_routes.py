@@ -15,7 +15,7 @@ from router.api.http.fields import Fields
 from router.api.http.reply import until_closed
 from router.decisions.decider import Decider
 from router.decisions.plan import RawDecisionRequest
-from router.processing.request import Whole
+from router.processing.options import Whole
 
 _REQUEST_ID = "x-typesafe-request-id"
 _SDK_DEFAULT_MODEL = "jev-latest"  # taken for the cluster's own, so that the SDK needs only a new address

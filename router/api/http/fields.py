@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from router.processing.chat import MAX_TOOLS, PastCall, Tool
 from router.processing.json_input import JsonObject
-from router.processing.request import Whole
+from router.processing.options import Whole
 
 T = TypeVar("T")
 Many = Annotated[list[T], FailFast()]
@@ -31,7 +31,7 @@ class Fields(BaseModel):
             raise PydanticCustomError("object", "should be an object")
         kept, declared = {}, _names_in(cls)
         for name, value in given.items():
-            if value is None or name in cls.ignored or value in cls.neutral.get(name, ()):
+            if value is None or name in cls.ignored or _is_among(value, cls.neutral.get(name, ())):
                 continue
             if name in declared:
                 kept[name] = value
@@ -57,6 +57,29 @@ class OpenFields(Fields):
     @classmethod
     def _refuses(cls, name: str, value: Any) -> bool:
         return name in cls.neutral or (name in cls.unsupported and bool(value))
+
+
+class MessageFields(OpenFields):
+    """A message of a chat."""
+
+    unsupported = frozenset(
+        {"audio", "images", "image_url", "attachments", "experimental_attachments", "function_call"}
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced_content(cls, given: Any) -> Any:
+        """Refuses text under another name, which would be lost. Beside `content`, it is only a client's copy."""
+        if isinstance(given, dict) and not given.get("content") and not given.get("tool_calls"):
+            for name in ("parts", "text", "contents", "Content", "message"):
+                if given.get(name):
+                    raise PydanticCustomError("content", f"should have its text in content, not in {name}")
+        return given
+
+
+def _is_among(value: Any, others: tuple[Any, ...]) -> bool:
+    """Like `in`, but false is not 0 and true is not 1."""
+    return any(value == other and isinstance(value, bool) == isinstance(other, bool) for other in others)
 
 
 @cache
@@ -88,9 +111,11 @@ class _Function(OpenFields):
 
 class _Tool(OpenFields):
     function: _Function
+    strict: bool = False
 
     def as_tool(self) -> Tool:
-        return Tool(self.function.name, self.function.description, self.function.parameters, self.function.strict)
+        function = self.function
+        return Tool(function.name, function.description, function.parameters, function.strict or self.strict)
 
 
 Tools = Annotated[Many[Annotated[_Tool, only("function", "tools")]], Field(max_length=MAX_TOOLS)]
@@ -111,8 +136,15 @@ class Call(OpenFields):
         return PastCall(self.function.name, self.function.arguments, self.id)
 
 
+def _stop_strings(given: Any) -> Any:
+    listed = [given] if isinstance(given, str) else given
+    return [each for each in listed if each not in ("", None)] if isinstance(listed, list) else given
+
+
 class SamplingFields(Fields):
     """Sampling fields that have one name in both APIs. `SamplingOptions` validates them later, as it does gRPC's."""
+
+    neutral = {"seed": (-1,)}  # random, to llama.cpp, Ollama and vLLM
 
     temperature: Any = None
     top_k: Any = None
@@ -121,4 +153,4 @@ class SamplingFields(Fields):
     seed: Any = None
     presence_penalty: Any = None
     frequency_penalty: Any = None
-    stop: Any = None
+    stop: Annotated[Any, BeforeValidator(_stop_strings)] = None

@@ -4,48 +4,40 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from router.api.http.fields import Call, Fields, Many, OpenFields, SamplingFields, Tools, TopLogprobs
+from router.api.http.fields import Call, Many, MessageFields, OpenFields, SamplingFields, Tools, TopLogprobs
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, Chat, Message
-from router.processing.request import RawRequest, Whole
+from router.processing.options import Whole
+from router.processing.request import RawRequest
 
 
-class _Options(SamplingFields):
-    # These say how Ollama loads a model or truncates a prompt, or tune a sampler that is refused below.
-    ignored = frozenset(
-        {"num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "f16_kv"}
-        | {"use_mmap", "use_mlock", "logits_all", "mirostat_tau", "mirostat_eta"}
-    )
-    neutral = {
-        "seed": (-1,),
-        "num_predict": (-1, -2),
+class _Options(SamplingFields, OpenFields):
+    """As in Ollama, unknown options are ignored. So are those that say how it loads a model or truncates a prompt."""
+
+    neutral = SamplingFields.neutral | {
+        "num_predict": (0, -1, -2),
+        "repeat_penalty": (0,),
         "mirostat": (0,),
-        "tfs_z": (1,),
-        "typical_p": (1,),
-        "penalize_newline": (True,),
-        "vocab_only": (False,),
-        "embedding_only": (False,),
+        "tfs_z": (0, 1),
+        "typical_p": (0, 1),
     }
 
     num_predict: Whole | None = Field(None, ge=1)
     repeat_penalty: float | None = Field(None, ge=0.01, le=100)
     repeat_last_n: Whole = -1
+    """0 turns the penalties off. The engines have no window, so any other value is the whole context."""
 
     def as_sampling(self) -> dict[str, Any]:
-        penalties = self.given("presence_penalty", "frequency_penalty")
-        if self.repeat_last_n > 0 and (self.repeat_penalty not in (None, 1) or any(penalties.values())):
-            raise FieldError("options.repeat_last_n", "options.repeat_last_n must be -1 or 0: penalties have no window")
-        if self.repeat_last_n == 0:
-            penalties = {"repetition_penalty": 1}
-        elif self.repeat_penalty is not None:
-            penalties["repetition_penalty"] = self.repeat_penalty
-        others = self.given("temperature", "top_k", "top_p", "min_p", "seed", "stop")
-        return others | penalties | {"max_tokens": self.num_predict}
+        options = self.given(*SamplingFields.model_fields)
+        options |= {"max_tokens": self.num_predict, "repetition_penalty": self.repeat_penalty}
+        no_penalties = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+        return options | no_penalties if self.repeat_last_n == 0 else options
 
 
-class GenerationFields(Fields):
-    ignored = frozenset({"keep_alive", "truncate", "shift", "user", "metadata"})
-    neutral = {"format": ("",), "think": ("",)}
+class GenerationFields(OpenFields):
+    """As in Ollama, unknown keys are ignored, even sampling options that belong in `options`."""
+
+    neutral = {"format": ("",), "think": ("",), "options": ([],)}
 
     model: str = ""
     stream: bool = True
@@ -68,9 +60,7 @@ class GenerationFields(Fields):
         return Chat(messages, thinking=thinking, reasoning_effort=effort, **fields)
 
 
-class _Message(OpenFields):
-    unsupported = frozenset({"images"})
-
+class _Message(MessageFields):
     role: str
     content: str = ""
     thinking: str = ""
@@ -102,7 +92,7 @@ class ChatBody(GenerationFields):
 
 
 class GenerateBody(GenerationFields):
-    neutral = GenerationFields.neutral | {"suffix": ("",), "template": ("",), "context": ([],), "images": ([],)}
+    unsupported = frozenset({"suffix", "template", "context", "images"})
 
     prompt: str = ""
     system: str = ""
@@ -121,10 +111,8 @@ class GenerateBody(GenerationFields):
         return self._raw(size_bytes, text=self.prompt)
 
 
-class ModelBody(Fields):
+class ModelBody(OpenFields):
     """The body of a route that only names the model."""
-
-    ignored = frozenset({"verbose", "options", "system", "template", "insecure", "username", "password"})
 
     model: str = ""
     name: str = ""

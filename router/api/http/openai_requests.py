@@ -1,13 +1,27 @@
 """OpenAI's request bodies, and their conversion to `RawRequest`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from router.api.http.fields import Call, Fields, Many, OpenFields, SamplingFields, Tools, TopLogprobs, only
+from router.api.http.fields import (
+    Call,
+    Fields,
+    Many,
+    MessageFields,
+    OpenFields,
+    SamplingFields,
+    Tools,
+    TopLogprobs,
+    only,
+)
 from router.errors import FieldError
-from router.processing.chat import MAX_MESSAGES, Chat, Message, ToolChoice
-from router.processing.request import RawRequest, Whole
+from router.processing.chat import MAX_MESSAGES, Chat, Message, Tool, ToolChoice
+from router.processing.json_input import JsonObject
+from router.processing.options import Whole
+from router.processing.request import RawRequest
+
+T = TypeVar("T")
 
 _PASSED_ON = (
     *SamplingFields.model_fields,
@@ -15,9 +29,33 @@ _PASSED_ON = (
 )
 
 
-class _StreamOptions(Fields):
-    ignored = frozenset({"include_obfuscation", "continuous_usage_stats"})
+# Bookkeeping and hints of OpenAI, OpenRouter, vLLM, llama.cpp, Ollama and front ends, which cannot change an answer.
+_IGNORED = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "keep_alive", "priority"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "cache_control"}
+    | {"id", "request_id", "session_id", "chat_id", "conversation_id", "user_id", "litellm_session_id", "tags"}
+    | {"usage", "provider", "route", "transforms", "include_reasoning", "stream_usage", "timeout", "max_retries"}
+    | {"timings_per_token", "return_progress", "id_slot", "n_keep", "num_ctx", "guided_decoding_backend"}
+    # These only tune a sampler or a beam search, which is refused unless it is off.
+    | {"mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "dry_base", "dry_allowed_length"}
+    | {"dry_penalty_last_n", "dry_sequence_breakers", "length_penalty", "early_stopping"}
+)
+_OFF_AT: list[tuple[tuple[Any, ...], tuple[str, ...]]] = [
+    ((0,), ("mirostat", "mirostat_mode", "top_a", "dynatemp_range", "xtc_probability", "dry_multiplier", "n_probs")),
+    ((1,), ("best_of", "typical_p", "tfs", "tfs_z")),
+    ((0, -1), ("top_n_sigma", "min_keep", "no_repeat_ngram_size", "n_predict")),
+    ((False,), ("include_stop_str_in_output", "use_beam_search", "return_token_ids", "return_tokens_as_token_ids")),
+    ((True,), ("skip_special_tokens", "spaces_between_special_tokens")),
+]
+_EMPTY: tuple[Any, ...] = ("", [], {})
+_MAY_BE_EMPTY = (
+    *("suffix", "functions", "grammar", "guided_regex", "guided_choice", "guided_grammar", "bad_words", "plugins"),
+    *("logit_bias", "stop_token_ids", "response_format", "stream_options", "extra_body", "options"),
+)
+_OTHER_NAMES = {"repeat_penalty": "repetition_penalty", "json_schema": "guided_json"}  # llama.cpp's
 
+
+class _StreamOptions(OpenFields):
     include_usage: bool = False
 
 
@@ -27,130 +65,231 @@ class _NamedSchema(Fields):
     definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
-class _ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
+class _ResponseFormat(_NamedSchema):
+    """OpenAI has the schema inside `json_schema`. llama.cpp's clients put it beside `type`."""
+
+    neutral = {"type": ("",)}
+
+    type: Literal["text", "json_object", "json_schema"] | None = None
     json_schema: _NamedSchema | None = None
 
     def to_enforce(self) -> dict[str, Any] | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise FieldError("response_format", "response_format needs json_schema if, and only if, that is its type")
-        if self.json_schema:
-            return self.json_schema.definition
-        return {"type": "object"} if self.type == "json_object" else None
+        named = self.json_schema or self
+        has_schema = "definition" in named.model_fields_set
+        if self.type == "json_schema" and not (has_schema or self.json_schema):
+            raise FieldError("response_format", "response_format needs json_schema if that is its type")
+        if self.type == "text" and has_schema:
+            raise FieldError("response_format", "response_format cannot have a schema if its type is text")
+        return named.definition if has_schema or self.type in ("json_object", "json_schema") else None
 
 
 class GenerationFields(SamplingFields):
-    ignored = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "keep_alive", "cache_prompt"}
-        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "timings_per_token"}
-    )
+    ignored = _IGNORED
     neutral = {
-        "best_of": (1,),
-        "suffix": ("",),
-        "stop": ("",),
-        "modalities": (["text"],),
-        "verbosity": ("medium",),
-        "functions": ([],),
-        "function_call": ("none",),
-        "skip_special_tokens": (True,),
-        "include_stop_str_in_output": (False,),
-        "use_beam_search": (False,),
+        **SamplingFields.neutral,
+        **{name: values for values, names in _OFF_AT for name in names},
+        **dict.fromkeys(_MAY_BE_EMPTY, _EMPTY),
+        "n": (0,),
+        "repetition_penalty": (0,),
+        "repeat_last_n": (-1, 64),  # the whole context, and llama.cpp's default
+        "max_completion_tokens": (-1,),
+        "logprobs": (False,),
+        "modalities": (["text"], []),
+        "verbosity": ("medium", ""),
+        "function_call": ("none", "auto", ""),
+        "reasoning_format": ("auto", "deepseek"),
     }
 
     model: str = ""
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _ResponseFormat | None = None
+    guided_json: JsonObject | None = None
     max_completion_tokens: Whole | None = Field(None, ge=1)
     max_tokens: Any = None
     repetition_penalty: Any = None
     logit_bias: Any = None
-    stop: Annotated[Any, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = None
     stop_token_ids: Any = None
     min_tokens: Any = None
     ignore_eos: Any = None
     n: Any = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_other_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.keys().isdisjoint(_OTHER_NAMES):
+            return given
+        renamed = {own: given[other] for other, own in _OTHER_NAMES.items() if given.get(other) and not given.get(own)}
+        return given | dict.fromkeys(_OTHER_NAMES) | renamed
+
     def options(self, logprobs: int | None) -> dict[str, Any]:
         schema = self.response_format.to_enforce() if self.response_format else None
-        length = {"max_tokens": self.max_completion_tokens} if self.max_completion_tokens else {}
-        return self.given(*_PASSED_ON) | length | {"logprobs": logprobs, "json_schema": schema}
+        if schema is not None and self.guided_json:
+            raise FieldError("response_format", "give a schema in response_format or beside it, not both")
+        options = self.given(*_PASSED_ON) | {"logprobs": logprobs, "json_schema": self.guided_json or schema}
+        if self.max_completion_tokens or self.max_tokens == -1:  # -1 is no limit, to llama.cpp and LM Studio
+            options["max_tokens"] = self.max_completion_tokens
+        return options
 
 
-class _TextPart(OpenFields):
+def _as_part(given: Any) -> Any:
+    """Returns a content part as `_Part` takes it. Clients send an answer back with its refusal or thinking as parts."""
+    match given:
+        case str():
+            return {"text": given}
+        case {"type": "input_text" | "output_text"}:
+            return given | {"type": "text"}
+        case {"type": "refusal", "refusal": text}:
+            return {"text": text}
+        case {"type": "thinking" | "reasoning" as kind}:
+            return {"text": given.get(kind) or given.get("text") or "", "is_thought": True}
+    return given
+
+
+class _Part(OpenFields):
     text: str
+    is_thought: bool = False
 
 
-class _Message(OpenFields):
-    unsupported = frozenset({"audio", "images", "function_call"})
-
+class _Message(MessageFields):
     role: str
     content: Annotated[
-        Many[Annotated[_TextPart, only("text", "content parts")]],
-        BeforeValidator(lambda given: [{"text": given}] if isinstance(given, str) else given),
+        Many[Annotated[_Part, only("text", "content parts"), BeforeValidator(_as_part)]],
+        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
     ] = []
+    refusal: Any = None
     name: str = ""
-    reasoning: str = ""
+    reasoning: Any = None
     reasoning_content: str = ""
+    thinking: Any = None
     tool_calls: Many[Annotated[Call, only("function", "tool calls")]] = []
     tool_call_id: str = ""
+    prefix: Any = None
+    partial: Any = None
+    """Kimi's name for what Mistral and DeepSeek call `prefix`: that the answer carries this message on."""
 
     def as_message(self) -> Message:
-        content = "\n".join(part.text for part in self.content)
+        content = "\n".join(part.text for part in self.content if not part.is_thought)
+        thought = "\n".join(part.text for part in self.content if part.is_thought)
         calls = [call.as_past_call() for call in self.tool_calls]
-        reasoning = self.reasoning_content or self.reasoning
-        return Message(self.role, content, reasoning, calls, self.tool_call_id, self.name)
+        reasoning = _first_text(self.reasoning_content, self.reasoning, self.thinking, thought)
+        return Message(self.role, _first_text(content, self.refusal), reasoning, calls, self.tool_call_id, self.name)
+
+
+def _first_text(*given: Any) -> str:
+    return next((each for each in given if isinstance(each, str) and each), "")
+
+
+_Budget = Annotated[Whole, Field(ge=-1)]  # -1 is no limit
+
+
+class _Reasoning(Fields):
+    """OpenRouter's `reasoning`, or the `thinking` of DeepSeek, GLM and Kimi."""
+
+    ignored = frozenset({"exclude", "summary"})
+
+    type: Literal["enabled", "disabled", "adaptive"] | None = None
+    enabled: bool | None = None
+    effort: str = ""
+    max_tokens: _Budget | None = None
+    budget_tokens: _Budget | None = None
+
+    @property
+    def switch(self) -> bool | None:
+        return self.type == "enabled" if self.type in ("enabled", "disabled") else self.enabled
+
+
+_Switch = Annotated[_Reasoning, BeforeValidator(lambda given: {"enabled": given} if isinstance(given, bool) else given)]
 
 
 class ChatFields(Fields):
     """The fields that decide a chat's prompt."""
+
+    neutral = dict.fromkeys(("tool_choice", "tools", "chat_template_kwargs", "chat_template", "documents"), _EMPTY)
 
     messages: Many[_Message] = Field([], max_length=MAX_MESSAGES)
     tools: Tools = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""
+    reasoning: _Switch = _Reasoning()
+    thinking: _Switch = _Reasoning()
+    enable_thinking: bool | None = None
+    think: bool | None = None
+    thinking_token_budget: _Budget | None = None
+    thinking_budget: _Budget | None = None
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
     def as_chat(self) -> Chat:
-        if self.add_generation_prompt is self.continue_final_message:
+        is_prefix = any(last.prefix is True or last.partial is True for last in self.messages[-1:])
+        carry_on = self.continue_final_message or is_prefix
+        if self.add_generation_prompt is carry_on:
             message = "add_generation_prompt must be false with continue_final_message, and true without it"
             raise FieldError("add_generation_prompt", message)
-        tool_choice, required_tool = _read_tool_choice(self.tool_choice)
-        no_thinking = self.reasoning_effort == "none"
+        tools, tool_choice, required_tool = _read_tool_choice(self.tool_choice, [tool.as_tool() for tool in self.tools])
+        effort = self.reasoning_effort or self.reasoning.effort
+        thinking = _first_set(self.enable_thinking, self.think, self.thinking.switch, self.reasoning.switch)
+        if effort == "none" or thinking is False:
+            thinking, effort = False, ""
+        budgets = (
+            self.thinking_token_budget,
+            self.thinking_budget,
+            self.thinking.budget_tokens,
+            self.reasoning.max_tokens,
+        )
         return Chat(
             messages=[message.as_message() for message in self.messages],
-            tools=[tool.as_tool() for tool in self.tools],
+            tools=tools,
             tool_choice=tool_choice,
             required_tool=required_tool,
             parallel_tool_calls=self.parallel_tool_calls,
-            thinking=False if no_thinking else None,
-            reasoning_effort="" if no_thinking else self.reasoning_effort,
+            thinking=thinking,
+            reasoning_effort=effort,
+            thinking_budget=_first_set(*(each for each in budgets if each != -1)),
             template_kwargs=self.chat_template_kwargs,
-            continue_final_message=self.continue_final_message,
+            continue_final_message=carry_on,
         )
 
 
-class ChatBody(GenerationFields, ChatFields):
-    neutral = GenerationFields.neutral | {"echo": (False,)}
+def _first_set(*given: T | None) -> T | None:
+    return next((each for each in given if each is not None), None)
 
-    logprobs: bool = False
+
+class ChatBody(GenerationFields, ChatFields):
+    neutral = GenerationFields.neutral | ChatFields.neutral | {"echo": (False,), "max_tokens": (0,), "logprobs": (0,)}
+
+    logprobs: bool | TopLogprobs = False
+    """Some clients give the number of alternatives here, as for a text completion."""
     top_logprobs: TopLogprobs = 0
 
     def raw_requests(self, size_bytes: int) -> list[RawRequest]:
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")
-        options = self.options(self.top_logprobs if self.logprobs else None)
+        alternatives = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
+        options = self.options(alternatives if self.logprobs else None)
         return [RawRequest(options, self.model, self.as_chat(), size_bytes=size_bytes)]
 
 
-def _read_tool_choice(given: Any) -> tuple[ToolChoice, str]:
+def _read_tool_choice(given: Any, tools: list[Tool]) -> tuple[list[Tool], ToolChoice, str]:
+    """Returns the tools that the model is shown, whether it must call one, and which."""
     match given:
-        case "auto" | "none" | "required":
-            return given, ""
-        case {"type": "function", "function": {"name": str(name)}} if name:
-            return "required", name
+        case ("auto" | "none" | "required" as mode) | {"type": "auto" | "none" | "required" as mode}:
+            return tools, mode, ""
+        case "any" | {"type": "any"}:
+            return tools, "required", ""
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}}:
+            allowed = {_named_tool(each) for each in listed}
+            if unknown := allowed - {tool.name for tool in tools}:
+                raise FieldError("tool_choice", f"tool_choice allows {min(unknown)!r}, which is not among the tools")
+            return [tool for tool in tools if tool.name in allowed], mode, ""
+    return tools, "required", _named_tool(given)
+
+
+def _named_tool(given: Any) -> str:
+    match given:
+        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)} if name:
+            return name
     named = '{"type": "function", "function": {"name": ...}}'
-    raise FieldError("tool_choice", f"tool_choice must be auto, none, required or {named}")
+    raise FieldError("tool_choice", f"tool_choice must be auto, none, required, allowed_tools or {named}")

@@ -9,10 +9,13 @@ from router.api.http.fields import Fields, Many
 from router.api.http.openai_requests import ChatFields
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing import token_lookup
-from router.processing.request import RawRequest, TokenId
+from router.processing.options import TokenId
+from router.processing.request import RawRequest
 
 
 class _TokenizeBody(ChatFields):
+    neutral = ChatFields.neutral | {"return_token_strs": (False,)}
+
     model: str = ""
     prompt: str | None = None
     add_special_tokens: bool | None = None

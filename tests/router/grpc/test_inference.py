@@ -23,7 +23,8 @@ from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
 from router.api.grpc.requests import read_chat
 from router.lifecycle.timeline import Timeline
-from router.processing.request import Request, SamplingOptions
+from router.processing.options import SamplingOptions
+from router.processing.request import Request
 from router.scheduling.interface import Candidate, Placement
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.models import save_tiny_model

@@ -34,16 +34,16 @@ _MOST_LISTED = 512
 _MOST_ALTERNATIVES = 16
 
 _OWN_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_NO_LEAP_SECOND = r"^[^:]*:\d\d:[0-5]"
+_USUAL_TIME = r"^[^:t]*:\d\d:[0-5][^z]*$"  # no leap second, and T and Z in capitals
 _BASE64 = "^(?:{0}{{4}})*(?:{0}{{2}}==|{0}{{3}}=)?$"
 _BYTE = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_BYTE}(?:\.{_BYTE}){{3}}"
 _UUID = "^{0}{{8}}-{0}{{4}}-{1}{0}{{3}}-[89abAB]{0}{{3}}-{0}{{12}}$"
 # For formats that llguidance does not know, or reads more widely than pydantic and zod do.
 _FORMAT_PATTERNS = {
-    "date-time": _NO_LEAP_SECOND,
-    "time": _NO_LEAP_SECOND,
-    "email": r"^[^@]+@[^@]+\.[A-Za-z]{2,}$",
+    "date-time": _USUAL_TIME,
+    "time": _USUAL_TIME,
+    "email": r"^[\w.'+-]*[\w+-]@[^@]+\.[A-Za-z]{2,}$",
     "base64": _BASE64.format("[A-Za-z0-9+/]"),
     "base64url": _BASE64.format("[A-Za-z0-9_-]"),
     "fraction": r"^-?\d+(?:/[1-9]\d*)?$",

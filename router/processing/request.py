@@ -21,8 +21,6 @@ from router.processing.grammar_checker import GrammarChecker
 from router.processing.json_input import as_object
 from router.processing.offload import off_loop
 from router.processing.options import ModelDefaults, SamplingOptions
-from router.processing.options import TokenId as TokenId
-from router.processing.options import Whole as Whole
 from router.processing.parsers.markup import Markup
 from router.processing.tokenizer import PromptTokenizer, check_length
 

@@ -13,7 +13,8 @@ from router.lifecycle.served_model import ServedModel
 from router.processing import token_lookup
 from router.processing.chat import Chat, Message
 from router.processing.json_input import to_text
-from router.processing.request import RawRequest, Whole
+from router.processing.options import Whole
+from router.processing.request import RawRequest
 
 _PASSED_ON = (*SamplingFields.model_fields, "repetition_penalty", "logit_bias", "min_tokens", "ignore_eos")
 _INSTRUCTING_ROLES = ("system", "developer")

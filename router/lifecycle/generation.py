@@ -41,6 +41,8 @@ class Generation:
         self._timeline = Timeline(request)
         self._retries = RetryState(model.settings.max_tries, model.settings.recovery_seconds, model.clock)
         self._job_count = 0
+        self._carry_on_at = ""
+        """The worker that has the request's KV, if the router ended its job to write the end of its thinking."""
 
     async def run(self, tenant: str, queue_timeout: float) -> None:
         """Makes attempts until the answer is complete, or its client has fallen too far behind."""
@@ -54,6 +56,9 @@ class Generation:
                     await self._wait_for_workers()  # before the lock, so that those behind it wait for one together
                     await last_try_lock.enter_async_context(self._model.last_tries)
                 candidates = await self._wait_for_workers()
+                candidates = [
+                    each for each in candidates if each.id == self._carry_on_at and each.fits_answer
+                ] or candidates
                 unfinished = self._output.unfinished().values()
                 generated = [len(tokens) for tokens in unfinished] if self._output.token_count else []
                 with self._retries.place_again(self._model.load, self.request, candidates, generated) as booking:
@@ -131,17 +136,19 @@ class Generation:
             sampling = replace(sampling, prompt_logprobs=None)
         job = Job(job_id, request.prompt, sampling, request.cache_root, unfinished, request.priority)
         progress_at = self._output.token_count + _PROGRESS_TOKENS * len(unfinished)
+        has_moved, self._carry_on_at = booking.placement.decode.id != self._carry_on_at, ""
         with Attempt(job, booking) as attempt:
             self._timeline.fetched_tokens += await fetch_prefix(self._model.load, request, booking.placement)
             try:
                 if isinstance(self._retries.last_error, WorkerLostError):
                     await attempt.check_workers()
                 attempt.start()
-                self._timeline.placed(attempt.placement)
-                self._history.note_placement(request.id, attempt.placement)
+                if has_moved:
+                    self._timeline.placed(attempt.placement)
+                    self._history.note_placement(request.id, attempt.placement)
                 async for events in attempt.events:
                     self._handle(attempt, events)
-                    if self._ended:
+                    if self._ended or self._carry_on_at:
                         return
                     if self._retries.last_error and self._output.token_count >= progress_at:
                         self._retries.note_progress()
@@ -160,11 +167,17 @@ class Generation:
                 for part in self._output.add_prompt_logprobs(event):
                     self._outbox.put(part)
             elif isinstance(event, Token) and (chunk := self._output.add(event)):
-                if chunk.finish_reason and self._output.finished:
-                    self._outbox.put(self._timeline.add_to(chunk, self._output.token_count))
+                if chunk.finish_reason and not (event.finish_reason or self._output.finished):
+                    attempt.end_choice(event.choice)  # at a stop string, which only the router sees
+                chunks = [chunk]
+                if self.request.markup.thinking_budget and (written := self._output.end_thinking(event.choice)):
+                    # A new job from these tokens costs one step, where a grammar that counted would slow every step.
+                    chunks, self._carry_on_at = [chunk, *written], attempt.placement.decode.id
+                if self._output.finished:
+                    chunks[-1] = self._timeline.add_to(chunks[-1], self._output.token_count)
+                for each in chunks:
+                    self._outbox.put(each)
+                if self._output.finished or self._carry_on_at:
                     return
-                if chunk.finish_reason and not event.finish_reason:  # a stop string, which only the router sees
-                    attempt.end_choice(event.choice)
-                self._outbox.put(chunk)
         if attempt.awaiting_resume and self._output.token_count:
             attempt.resume({choice: tokens[0] for choice, tokens in self._output.unfinished().items()})

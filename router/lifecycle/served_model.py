@@ -1,6 +1,7 @@
 """One model's part of a router."""
 
 import asyncio
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from router.scheduling.load import ClusterLoad
 from router.scheduling.queue import RequestQueue
 from router.workers.directory import WorkerDirectory
 
+logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 
 
@@ -37,6 +39,8 @@ class ServedModel:
         templates: Any = chat_template or find_chat_templates(checkpoint.folder)
         untagged = [name.removesuffix(":latest") for name in names]  # Ollama's clients may leave that tag out
         self.validator = RequestValidator(checkpoint, PromptTokenizer(checkpoint, templates), names + untagged)
+        for problem in self.validator.tokenizer.template.problems():
+            logger.warning("%s; --chat-template can give the model another", problem)
         self.directory = WorkerDirectory(registry, checkpoint, peering)
         self.demand = Demand()
         self.load = ClusterLoad(self.directory.workers, settings.placement, settings.ttft, settings.tpot, self.demand)

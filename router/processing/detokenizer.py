@@ -36,6 +36,11 @@ class Detokenizer:
         self._held: list[int] = []
         self._sent_early = 0  # characters of the held tokens' text
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether the last tokens have given no text yet, as when they are part of a character."""
+        return bool(self._held)
+
     def push(self, token: int) -> str:
         self._held.append(token)
         try:
@@ -101,31 +106,6 @@ class StopFilter:
         cut = _start_of_partial(text, self._stops)
         self._held = text[cut:]
         return text[:cut]
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
-
-
-class MarkerFinder:
-    """Passes text on up to a marker. White space before the marker counts as part of it."""
-
-    def __init__(self, marker: str) -> None:
-        self.found = ""
-        """The last marker, with its white space."""
-        self._marker = marker
-        self._held = ""
-
-    def push(self, text: str) -> tuple[str, str | None]:
-        """Returns the text before the marker and, once that has come, the text after it."""
-        text = self._held + text
-        before, marker, after = text.partition(self._marker)
-        sent = (before if marker else text[: _start_of_partial(text, [self._marker])]).rstrip()
-        if not marker:
-            self._held = text[len(sent) :]
-            return sent, None
-        self._held, self.found = "", before[len(sent) :] + marker
-        return sent, after
 
     def flush(self) -> str:
         held, self._held = self._held, ""

@@ -1,17 +1,17 @@
-"""Builds one grammar from a request's schema and tools, in llguidance's dialect of Lark."""
+"""Builds one grammar from a request's schema and tools, in the model's own format."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from kvbaton_core.errors import invalid
 from router.processing.chat import Chat, Tool
 from router.processing.json_input import as_object
-from router.processing.parsers.markup import LLAMA_CALL_TOKEN, THINK_CLOSE, THINK_OPEN, CallFormat, Markup, Thought
+from router.processing.lark import ANY, Rules, as_regex, one_of
+from router.processing.parameter_grammar import ParameterGrammar
+from router.processing.parsers.markup import NAME, CallFormat, Markup, Start, can_follow_text
 from router.processing.schemas import Schema, enforceable
 
-# Given free rein over white space, a model can write it until it runs out of tokens.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_TERMINALS = ["TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,4}/", r"PROSE: /\s*[^\s{](?s:.*)/"]
+_GAP = r"/[ \n]{1,8}/?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +20,7 @@ class Grammar:
     portable: str
     """The grammar with its markers spelled out, so that it compiles without the model's tokenizer."""
     sources: list[str]
-    """Where the schema on each of its first lines came from."""
+    """Where each of that one's lines came from."""
 
 
 def build_grammar(
@@ -28,70 +28,102 @@ def build_grammar(
 ) -> Grammar | None:
     """Returns the grammar that the answer must match, or None if the request leaves the model free."""
     tools = chat.callable_tools if chat else []
-    bound_calls = chat and tools and (chat.must_call or not chat.parallel_tool_calls or any(t.strict for t in tools))
-    if schema is None and not bound_calls:
-        return None
     must_call = bool(chat and chat.must_call)
-    schemas = {
-        f"the parameters of tool {tool.name}": f"arguments_{index}: {_json_rule(_arguments(tool, must_call))}"
-        for index, tool in enumerate(tools)
-    }
-    if schema is not None:
-        schemas["the JSON schema"] = f"answer: {_json_rule(schema)}"
-    text, portable = (
-        "\n".join([*schemas.values(), *_Rules(ids).around(schema is not None, chat, markup), *_TERMINALS])
-        for ids in (marker_ids, {})
-    )
-    return Grammar(text, portable, list(schemas))
-
-
-class _Rules:
-    def __init__(self, marker_ids: Mapping[str, int]) -> None:
-        self._marker_ids = marker_ids
-        self._lines: list[str] = []
-
-    def around(self, has_schema: bool, chat: Chat | None, markup: Markup) -> list[str]:
-        """Returns every rule but the schemas'. A model that thinks does so freely first."""
-        body = self._with_calls(has_schema, chat, markup.calls) if chat and markup.calls else "answer"
-        thought = ""
-        if markup.thought is Thought.OPEN:
-            thought = f"{self._text_up_to('thought', THINK_CLOSE)} GAP?"
-        elif markup.thought is Thought.MAY_OPEN:
-            thought = f"({self._text_up_to('thought', THINK_CLOSE, after=THINK_OPEN)} GAP?)?"
-        return [*self._lines, f"start: {thought} ({body})"]
-
-    def _with_calls(self, has_schema: bool, chat: Chat, form: CallFormat) -> str:
-        heads = (f'{{"name": "{tool.name}", "{form.arguments_key}": ' for tool in chat.callable_tools)
-        self._lines.append("call: " + " | ".join(f'{json.dumps(h)} arguments_{i} "}}"' for i, h in enumerate(heads)))
-        if not form.open:  # such templates take one call to a message
-            calls = f"{self._marker(LLAMA_CALL_TOKEN)}? call" if LLAMA_CALL_TOKEN in self._marker_ids else "call"
-            unbound = f"{calls} | PROSE"
-        else:
-            rest = f'"\\n" call "\\n" {self._marker(form.close)}'
-            if chat.parallel_tool_calls and not chat.required_tool:
-                rest += f' ("\\n" {self._marker(form.open)} {rest})*'
-            calls = f"{self._marker(form.open)} {rest}"
-            unbound = f"{self._text_up_to('preamble', form.open)} {rest} | TEXT"
-        return calls if chat.must_call else f"{calls} | answer" if has_schema else unbound
-
-    def _marker(self, marker: str) -> str:
-        """Returns a marker's terminal: by token id if it is an added token, which to llguidance is not text."""
-        return f"<[{self._marker_ids[marker]}]>" if marker in self._marker_ids else json.dumps(marker)
-
-    def _text_up_to(self, rule: str, marker: str, after: str = "") -> str:
-        opening = self._marker(after) if after else ""
-        if marker in self._marker_ids:
-            return f"{opening} TEXT {self._marker(marker)}"
-        self._lines.append(f"{rule}[lazy]: TEXT {json.dumps(marker)}")
-        return f"{opening} {rule}"
+    one_call = bool(chat and (chat.required_tool or not chat.parallel_tool_calls))
+    if schema is None and not (tools and (must_call or one_call or any(tool.strict for tool in tools))):
+        return None
+    if markup.response_template:
+        raise invalid("a schema or a tool call cannot be enforced: only the response_template has this model's format")
+    answer = None if schema is None else enforceable(schema)
+    arguments = {tool.name: _arguments(tool, must_call) for tool in tools}
+    own, portable = Rules(marker_ids), Rules({})
+    for rules in (own, portable):
+        _Builder(rules, markup, arguments, one_call).define_start(answer, must_call)
+    return Grammar("\n".join(own.lines), "\n".join(portable.lines), portable.sources)
 
 
 def _arguments(tool: Tool, must_call: bool) -> Schema:
     """Returns the schema for a tool's arguments: any object, unless the tool is strict or a call is required."""
-    return (as_object(tool.parameters, tool.name) if must_call or tool.strict else {}) | {"type": "object"}
+    return enforceable((as_object(tool.parameters, tool.name) if must_call or tool.strict else {}) | {"type": "object"})
 
 
-def _json_rule(given: Schema) -> str:
-    schema = enforceable(given)
-    own = schema.get("x-guidance", {})
-    return f"%json {json.dumps(schema | {'x-guidance': _SPACING | own if isinstance(own, dict) else own})}"
+class _Builder:
+    def __init__(self, rules: Rules, markup: Markup, arguments: Mapping[str, Schema], one_call: bool) -> None:
+        self._rules = rules
+        self._format = markup.format
+        self._start = markup.start
+        self._calls: dict[str, str] = {}
+        """The rule for all of the calls from the first one's name on, by the marker before that name."""
+        if markup.format.calls and arguments:
+            self._calls = self._define_calls(markup.format.calls, arguments, one_call)
+
+    def define_start(self, schema: Schema | None, must_call: bool) -> None:
+        """Defines the whole answer. A model that thinks does so freely first."""
+        rules, form = self._rules, self._format
+        options = [f"{_GAP} {rules.literal(lead.lstrip())} {rest}" for lead, rest in self._calls.items()]
+        if not must_call:
+            options += self._free_text() if schema is None else [self._json_text(schema)]
+        rules.source = "the model's format"
+        start = body = rules.rule(one_of(options))
+        if form.thinking and self._start in (Start.THINKING, Start.MAY_THINK):
+            start = one_of([f"{rules.text_until(form.thinking.close.strip())} {_GAP} {body}", *self._text_then_calls()])
+            if self._start is Start.MAY_THINK:
+                start = f"{_GAP} {rules.literal(form.thinking.open.strip())} {start} | {body}"
+        rules.define("start", start)
+
+    def _json_text(self, schema: Schema) -> str:
+        self._rules.source = "the JSON schema"
+        return f"{self._text_open()} {self._rules.json(schema)} {self._text_close()}"
+
+    def _free_text(self) -> list[str]:
+        rules, form = self._rules, self._format
+        text, opening = f"/{ANY}/", self._text_open()
+        bare_starts = {lead.lstrip()[:1] for lead in self._calls if not can_follow_text(lead)}
+        if bare_starts and not opening:  # text that started like a call would be read as one
+            text = rf"/\s*[^\s{as_regex(''.join(sorted(bare_starts)))}]{ANY}/"
+        if form.part_break:
+            after_break = [f"{_GAP} {rules.literal(lead.lstrip())} {rest}" for lead, rest in self._calls.items()]
+            then_calls = [f"{rules.text_until(form.part_break.strip())} {one_of(after_break)}"]
+        else:
+            then_calls = [] if bare_starts else self._text_then_calls()
+        closed = [rules.text_until(form.text_close.strip())] if form.text_close else []
+        return [f"{opening} {each}" for each in (text, *closed, *then_calls)]
+
+    def _text_then_calls(self) -> list[str]:
+        leads = (lead for lead in self._calls if can_follow_text(lead) and not self._format.part_break)
+        return [f"{self._rules.text_until(lead.lstrip())} {self._calls[lead]}" for lead in leads]
+
+    def _text_open(self) -> str:
+        opens = self._format.text_opens if self._start is not Start.IN_TEXT else ()
+        return f"{_GAP} {one_of([self._rules.literal(each.lstrip()) for each in opens])}" if opens else ""
+
+    def _text_close(self) -> str:
+        close = self._format.text_close.rstrip()
+        return f"({self._rules.literal(close)})?" if close else ""
+
+    def _define_calls(self, form: CallFormat, arguments: Mapping[str, Schema], one_call: bool) -> dict[str, str]:
+        rules, written = self._rules, {}
+        blank_line = form.tail.startswith("\n")  # which some models write in the place of no arguments
+        for name, schema in arguments.items():
+            rules.source = f"the parameters of tool {name}"
+            own = ParameterGrammar(rules, form.parameters, schema).arguments() if form.parameters else None
+            written[name] = rules.rule(f'{own} "\\n"?' if own and blank_line else own) if own else rules.json(schema)
+        rules.source = "the model's format"
+        endings: dict[str, list[str]] = {}
+        for head in form.heads:
+            lead, _, after_name = head.partition(NAME)
+            endings.setdefault(lead, []).append(NAME + after_name)
+        named = {}
+        for lead, texts in endings.items():
+            options = [
+                f"{one_of([rules.literal(text.replace(NAME, name)) for text in texts])} {rule}"
+                for name, rule in written.items()
+            ]
+            named[lead] = rules.rule(one_of(options))
+        ending = f"{rules.literal(form.tail.rstrip())} {_GAP}"
+        rest = f"{ending} {rules.literal(form.section.close.strip())}"
+        if form.separator is not None and not one_call:
+            further = one_of([f"{rules.literal(lead.lstrip())} {rule}" for lead, rule in named.items()])
+            separator = f"{rules.literal(form.separator.strip())} {_GAP}" if form.separator.strip() else ""
+            rest = f"({ending} {separator} {further})* {rest}"
+        return {form.section.open + lead: rules.rule(f"{rule} {rest}") for lead, rule in named.items()}

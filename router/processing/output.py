@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from tokenizers import Tokenizer
 
 from kvbaton_core.jobs import FinishReason, PromptLogprobs, Token
-from kvbaton_core.results import Chunk, ToolCall, join_calls
+from kvbaton_core.results import Chunk, join_calls
 from router.processing.detokenizer import Detokenizer, StopFilter
 from router.processing.logprobs import Spellings, prompt_chunks, token_logprobs
-from router.processing.parsers.markup import Thought
-from router.processing.parsers.reasoning import ReasoningSplitter
-from router.processing.parsers.tool_calls import ToolCallParser
+from router.processing.parsers.answer import AnswerParser, Parsed
+from router.processing.parsers.markup import AnswerFormat, Markup
+from router.processing.parsers.response_template import ResponseTemplateParser
 from router.processing.request import Request
 
 
@@ -18,8 +18,7 @@ from router.processing.request import Request
 class _ChoiceState:
     detokenizer: Detokenizer
     stop_filter: StopFilter
-    reasoning: ReasoningSplitter | None
-    calls: ToolCallParser | None
+    parser: AnswerParser | ResponseTemplateParser | None
     tokens: list[int] = field(default_factory=list)
     finished: bool = False
 
@@ -33,13 +32,11 @@ class OutputProcessor:
         self._request = request
         self._spellings = Spellings(tokenizer)
         preceding = () if request.is_chat else request.prompt  # a chat's answer is a text of its own
-        markup = request.markup
         self._choices = [
             _ChoiceState(
                 Detokenizer(tokenizer, preceding),
                 StopFilter(request.stop),
-                None if markup.thought is Thought.NONE else ReasoningSplitter(markup.thought),
-                ToolCallParser(markup.calls, markup.tool_names) if markup.calls else None,
+                _parser_for(request.markup),
             )
             for _ in range(request.choice_count)
         ]
@@ -70,8 +67,8 @@ class OutputProcessor:
         if reason:
             choice.finished = True
             self.finished = all(each.finished for each in self._choices)
-        reasoning, text, calls = _split(choice, text)
-        called = reason is FinishReason.STOP and choice.calls and choice.calls.call_count
+        reasoning, text, calls = _parse(choice, text, reason)
+        called = reason is FinishReason.STOP and choice.parser and choice.parser.call_count
         return Chunk(
             request_id=self._request.id,
             choice=token.choice,
@@ -84,6 +81,20 @@ class OutputProcessor:
             stop_string=choice.stop_filter.matched,
         )
 
+    def end_thinking(self, index: int) -> list[Chunk]:
+        """Writes the end of a choice's thinking for the model, if it has used its budget. Returns the chunks."""
+        choice, markup, sampling = self._choices[index], self._request.markup, self._request.sampling
+        start = len(choice.tokens)
+        if not (
+            markup.thinking_budget and markup.thinking_budget <= start < sampling.max_tokens - len(markup.thinking_end)
+        ):
+            return []
+        if choice.finished or choice.detokenizer.is_holding or not (choice.parser and choice.parser.can_end_thinking):
+            return []
+        logprob = None if sampling.logprobs is None else 0.0
+        tokens = (Token("", index, start + at, id_, logprob=logprob) for at, id_ in enumerate(markup.thinking_end))
+        return [chunk for token in tokens if (chunk := self.add(token))]
+
     def _text(self, choice: _ChoiceState, token: Token) -> str:
         text = ""
         if token.finish_reason is not FinishReason.STOP:
@@ -95,17 +106,18 @@ class OutputProcessor:
         return text + choice.stop_filter.flush() if token.finish_reason else text
 
 
-def _split(choice: _ChoiceState, text: str) -> tuple[str, str, list[ToolCall]]:
+def _parser_for(markup: Markup) -> AnswerParser | ResponseTemplateParser | None:
+    if markup.response_template:
+        return ResponseTemplateParser(markup)
+    return None if markup.format == AnswerFormat() else AnswerParser(markup)
+
+
+def _parse(choice: _ChoiceState, text: str, reason: FinishReason | None) -> Parsed:
     """Splits new text into reasoning, content and tool calls."""
-    reasoning = ""
-    if choice.reasoning:
-        reasoning, text = choice.reasoning.push(text)
-        if choice.finished:
-            held_reasoning, held_text = choice.reasoning.flush()
-            reasoning, text = reasoning + held_reasoning, text + held_text
-    if not choice.calls:
-        return reasoning, text, []
-    text, calls = choice.calls.push(text)
-    if choice.finished:
-        text += choice.calls.flush()
-    return reasoning, text, join_calls(calls)
+    if not choice.parser:
+        return Parsed("", text, [])
+    parsed = choice.parser.push(text)
+    if not reason:
+        return parsed
+    held = choice.parser.finish(cut_off=reason is FinishReason.LENGTH or bool(choice.stop_filter.matched))
+    return Parsed(parsed.reasoning + held.reasoning, parsed.text + held.text, join_calls(parsed.calls + held.calls))

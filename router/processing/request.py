@@ -173,12 +173,8 @@ def chat_prompt(given: Chat, tokenizer: PromptTokenizer, context_len: int) -> Pr
         raise invalid("tool_choice cannot require a call while the last message is being continued")
     arguments = (call.arguments for message in chat.messages for call in message.tool_calls)
     check_length(sum(len(each) for each in arguments if isinstance(each, str)), context_len)  # before they are parsed
-    text, thought = tokenizer.template.render(chat)
-    calls = tokenizer.template.call_format if chat.tools else None
-    markup = Markup(thought, calls, frozenset(tool.name for tool in chat.callable_tools))
-    hidden = {id_: marker for marker, id_ in tokenizer.special_marker_ids.items() if marker in markup.markers}
-    tokens = tokenizer.encode(text, context_len, add_special_tokens=False)  # a template writes its own
-    return Prompt(tokens, chat, replace(markup, hidden_markers=hidden))
+    tokens, markup = tokenizer.encode_chat(chat, context_len)
+    return Prompt(tokens, chat, markup)
 
 
 def _check_fits_grammar(options: SamplingOptions, sampling: Sampling, chat: Chat | None) -> None:

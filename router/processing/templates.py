@@ -1,115 +1,195 @@
-"""Renders a chat with the model's template. What a template supports is found by rendering probe chats."""
+"""Renders a chat with the model's template, and knows from that template how the model marks its answer."""
 
 import inspect
 import json
-import re
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from kvbaton_core.errors import KvbatonError, invalid
-from router.processing.chat import Chat, Message, PastCall, Tool
+from router.processing.chat import Chat, Message, Tool
+from router.processing.dialect import Dialect, Json
 from router.processing.json_input import as_object
-from router.processing.parsers.markup import HERMES, LLAMA, THINK_CLOSE, THINK_OPEN, CallFormat, Thought
+from router.processing.parsers import known
+from router.processing.parsers.inference import (
+    QUESTION,
+    SAMPLE_TOOLS,
+    TEXT,
+    NotUnderstoodError,
+    Samples,
+    infer_calls,
+    infer_parts,
+)
+from router.processing.parsers.markup import AnswerFormat, CallFormat, Markup, Start
+from router.processing.parsers.response_template import load_response_template
+from router.processing.thinking import ThinkingControls, Variables, start_after, with_empty_thinking
 
 _TOOL_INSTRUCTIONS = """You can call these functions:
 <tools>
 {tools}
 </tools>
 
-To call one, write its name and its arguments as JSON, like this:
-<tool_call>
-{{"name": <the function's name>, "arguments": <a JSON object>}}
-</tool_call>"""
-
-_PROBE_TOOL = Tool(
-    "trial_tool", "A trial.", {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
-)
-_PROBE_CHAT = [
-    Message("user", "Hello"),
-    Message("assistant", tool_calls=[PastCall("trial_call", {"x": "y"}, "trial0001")]),
-    Message("tool", "Done", tool_call_id="trial0001", name="trial_call"),
-]
+To call one, write its name and its arguments{as_json}, like this:
+{example}"""
+_HERMES_EXAMPLE = """<tool_call>\n{"name": <the function's name>, "arguments": <a JSON object>}\n</tool_call>"""
+_PROMPT_ENDING_CHARACTERS = 4096
+_ASKED = Message("user", QUESTION)
 
 
 class ChatTemplate:
-    """The model's chat template. One that knows nothing of tools is given them as text, in the Hermes format."""
+    """The model's chat template. One that does not list tools is given them as text."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, stops: Collection[str] = ()) -> None:
+        """`stops` are the texts of the model's end-of-text tokens."""
         self._tokenizer = tokenizer
         given = tokenizer.chat_template or ""
         self.source: str = "\n".join(given.values()) if isinstance(given, dict) else given
-        self.thinks = THINK_OPEN in self.source or THINK_CLOSE in self.source
         # These would steer `transformers` and not the template; `chat_template` would run a client's program.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "self", "messages"}
-        listing, history = self._probe(_PROBE_CHAT[:1]), self._probe(_PROBE_CHAT)
-        self._lists_tools, self._writes_calls = "trial_tool" in listing, "trial_call" in history
-        self._has_system_role = "trial_system" in self._probe([Message("system", "trial_system"), _PROBE_CHAT[0]])
-        knows_tools = self._lists_tools or self._writes_calls
-        self.call_format = _format_in(history if self._writes_calls else listing) if knows_tools else HERMES
+        self._no_tools: list[Any] | None = None
+        self._probe_tools: list[Tool] = []
+        if self._probe([{"role": "user", "content": QUESTION}]) is None:
+            self._no_tools = []  # it goes through the tools without asking whether there are any
+        self._probe_tools = SAMPLE_TOOLS
+        if self._probe([{"role": "user", "content": QUESTION}]) is None:
+            self._probe_tools = []
+        self._dialect = Dialect(self._probe, self.source)
+        asked = self._dialect.fields.of_all([_ASKED])
+        self.controls = ThinkingControls(lambda variables: self._probe(asked, True, variables), self.source)
 
-    def render(self, chat: Chat) -> tuple[str, Thought]:
-        """Returns a validated chat's prompt text, and whether that leaves the model thinking."""
+        self.format = AnswerFormat()
+        self.thinking_problem = self.calls_problem = ""
+        """Why the model's thinking, or its calls, cannot be told from its text."""
+        self.response_template: Any = None
+        """The checkpoint's own description of its answers, where the chat template's is not understood."""
+        self._has_own_calls = True
+        if self.source:
+            self._work_out_format({*stops, tokenizer.eos_token} - {None, ""})
+        self.thinks = bool(self.format.thinking or self.thinking_problem)
+        # A few models think, though their templates have no word of it.
+        self._unannounced_thinking = known.thinking_named_in(tokenizer.get_added_vocab().__contains__)
+        if self.thinking_problem or self.calls_problem:
+            self.response_template = load_response_template(getattr(tokenizer, "response_template", None))
+
+    @property
+    def calls_tools(self) -> bool:
+        return bool(self.format.calls or self.response_template)
+
+    def problems(self) -> list[str]:
+        """Returns what will be refused because the model's format is not understood."""
+        if self.response_template:
+            return []
+        if self.thinking_problem:
+            return [f"chats cannot be served: the chat template is not understood, as {self.thinking_problem}"]
+        if self.calls_problem:
+            return [f"tools cannot be used: the chat template is not understood, as {self.calls_problem}"]
+        return []
+
+    def render(self, chat: Chat) -> tuple[str, Markup]:
+        """Returns a validated chat's prompt text, and what to parse in its answer."""
         if not self.source:
             raise invalid("this model has no chat template; send a plain prompt instead")
-        if chat.tools and self.call_format is None:
-            raise invalid("tools cannot be used: this model writes calls in neither the Hermes nor the Llama 3 format")
-        messages = [self._message(message, index) for index, message in enumerate(chat.messages)]
-        tools = [_tool(tool) for tool in chat.tools]
-        if not self._writes_calls:
-            messages = _with_calls_as_text(messages)
-        if tools and not self._lists_tools:
-            messages, tools = _with_tools_as_text(messages, tools, self._has_system_role), []
-        variables = self._variables(chat)
-        text = self._apply(messages, tools, chat.continue_final_message, variables)
-        if not self.thinks:
-            return text, Thought.NONE
+        if (chat.tools or self.thinking_problem) and self.problems():
+            raise invalid(f"{self.problems()[0]}; --chat-template can give the model another")
+        variables, wants_thinking = self._variables(chat)
+        try:
+            text = self._render(chat, variables, tools_as_text=not self._dialect.lists_tools)
+        except KvbatonError:
+            if not (chat.tools and self._dialect.lists_tools and self.format.calls):
+                raise
+            text = self._render(chat, variables, tools_as_text=True)  # many templates fail on a schema with a union
+        form = replace(self.format, calls=self.format.calls if chat.tools else None)
+        text, start = self._settle_start(text, form, chat, wants_thinking)
+        form = replace(form, thinking=form.thinking or self._unannounced_thinking)
+        markup = Markup(form, start, {tool.name: as_object(tool.parameters, tool.name) for tool in chat.callable_tools})
+        if self.response_template and (chat.tools or self.thinking_problem):
+            ending = text[-_PROMPT_ENDING_CHARACTERS:]
+            markup = replace(markup, response_template=self.response_template, prompt_ending=ending)
+        return text, markup
+
+    def _render(self, chat: Chat, variables: Variables, tools_as_text: bool) -> str:
+        messages, calls = chat.messages, self.format.calls or known.HERMES
+        if chat.tools and tools_as_text:
+            messages = _with_tools_as_text(messages, chat.tools, calls, self._dialect.has_system_role)
+        writes_calls = self._dialect.writes_calls
+        shaped = self._dialect.shape(messages, None if writes_calls else calls, not self._has_own_calls)
+        tools = [] if tools_as_text else chat.tools
+        return self._apply(shaped, tools, not chat.continue_final_message, chat.continue_final_message, variables)
+
+    def _variables(self, chat: Chat) -> tuple[Variables, bool | None]:
+        """Returns the template's variables, and whether thinking is wanted."""
+        given = dict(as_object(chat.template_kwargs or {}, "chat_template_kwargs"))
+        if reserved := self._reserved & given.keys():
+            raise invalid(f"chat_template_kwargs cannot set {min(reserved)}")
+        wanted = chat.thinking
+        if wanted is None and isinstance(given.get("enable_thinking"), bool):
+            return self.controls.variables(given["enable_thinking"], chat.reasoning_effort) | given, given[
+                "enable_thinking"
+            ]
+        if wanted is None and chat.reasoning_effort:
+            wanted = chat.reasoning_effort != "none"
+        if chat.thinking_budget == 0:
+            wanted = False
+        return given | self.controls.variables(wanted, chat.reasoning_effort), wanted
+
+    def _settle_start(
+        self, text: str, form: AnswerFormat, chat: Chat, wants_thinking: bool | None
+    ) -> tuple[str, Start]:
         if chat.continue_final_message:
             written = chat.messages[-1].content
-            return text, Thought.OPEN if THINK_OPEN in written and THINK_CLOSE not in written else Thought.NONE
-        return _settle_thought(text, wanted=variables.get("enable_thinking") is not False)
+            is_open = (
+                form.thinking and form.thinking.open.strip() in written and form.thinking.close.strip() not in written
+            )
+            return text, Start.THINKING if is_open else Start.IN_TEXT
+        start = start_after(text, form)
+        if wants_thinking is not False:
+            return text, start
+        if start is Start.THINKING or (start is Start.MAY_THINK and not self.controls.off):
+            text, start = with_empty_thinking(text, form, is_open=start is Start.THINKING), Start.AFTER_THINKING
+        if start is not Start.IN_TEXT and form.text_opens and all(form.text_opens) and not form.calls:
+            return text + form.text_opens[
+                0
+            ], Start.IN_TEXT  # so that the answer's first token is a word, as decisions need
+        return text, start
 
-    def _variables(self, chat: Chat) -> dict[str, Any]:
-        variables = dict(as_object(chat.template_kwargs or {}, "chat_template_kwargs"))
-        if reserved := self._reserved & variables.keys():
-            raise invalid(f"chat_template_kwargs cannot set {min(reserved)}")
-        if chat.thinking and not self.thinks:
-            raise invalid("this model does not support thinking")
-        if chat.reasoning_effort and "reasoning_effort" not in self.source:
-            raise invalid("this model has no levels of reasoning_effort; thinking can only be on or off")
-        if chat.reasoning_effort:
-            variables["reasoning_effort"] = chat.reasoning_effort
-        if chat.thinking is not None:
-            variables["enable_thinking"] = chat.thinking
-        return variables
+    def _work_out_format(self, stops: Collection[str]) -> None:
+        dialect, controls = self._dialect, self.controls
 
-    def _message(self, message: Message, index: int) -> dict[str, Any]:
-        """Returns the message as a dictionary without empty keys, since templates test whether a key is there."""
-        role = "system" if message.role == "developer" and "developer" not in self.source else message.role
-        calls = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {
-                    "name": call.name,
-                    "arguments": as_object(call.arguments or {}, f"the arguments of a tool call in message {index}"),
-                },
-            }
-            for call in message.tool_calls
-        ]
-        optional = {
-            "reasoning_content": message.reasoning,
-            "tool_calls": calls,
-            "tool_call_id": message.tool_call_id,
-            "name": message.name,
-        }
-        return {"role": role, "content": message.content} | {key: value for key, value in optional.items() if value}
+        def after_question(messages: list[Message], prompts: bool = False, variables: Variables = controls.on) -> str:
+            return (self._probe(dialect.fields.of_all([_ASKED, *messages]), prompts, variables) or "").partition(
+                QUESTION
+            )[2]
 
-    def _apply(self, messages: list[Any], tools: list[Any], continue_final: bool, variables: dict[str, Any]) -> str:
+        openings = [after_question([], True, variables) for variables in (controls.on, controls.off)]
+        openings.append(after_question([Message("assistant", TEXT), _ASKED]))
+        samples = Samples(lambda message: after_question([message]), openings, stops)
+        try:
+            self.format = infer_parts(samples, known.thinking_named_in(self.source.__contains__))
+        except NotUnderstoodError as error:
+            self.thinking_problem = str(error)
+            return
+        if dialect.writes_calls:
+            try:
+                self.format = infer_calls(samples, self.format, dialect.writes_parallel_calls)
+            except NotUnderstoodError as error:
+                self.calls_problem = str(error)
+        elif dialect.lists_tools:
+            self.format = replace(self.format, calls=known.calls_named_in(self.source))
+            self.calls_problem = "" if self.format.calls else "it lists tools, but shows no call"
+            self._has_own_calls = self.format.calls not in (None, known.HERMES)
+        else:
+            self.format, self._has_own_calls = replace(self.format, calls=known.HERMES), False
+        self.format = known.with_variants(self.format, self.source)
+
+    def _apply(
+        self, messages: list[Json], tools: list[Tool], prompts: bool, continues: bool, variables: Variables
+    ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
-                tools=tools or None,
-                add_generation_prompt=not continue_final,
-                continue_final_message=continue_final,
+                tools=[_tool(tool) for tool in tools] or self._no_tools,
+                add_generation_prompt=prompts,
+                continue_final_message=continues,
                 tokenize=False,
                 **variables,
             )
@@ -117,56 +197,28 @@ class ChatTemplate:
             raise invalid(f"the model's chat template refused the messages: {str(error)[:500]}") from None
         return text
 
-    def _probe(self, messages: list[Message]) -> str:
+    def _probe(self, messages: list[Json], prompts: bool = False, variables: Variables | None = None) -> str | None:
         try:
-            return self._apply([self._message(message, 0) for message in messages], [_tool(_PROBE_TOOL)], False, {})
+            return self._apply(messages, self._probe_tools, prompts, False, variables or {})
         except KvbatonError:
-            return ""
+            return None
 
 
-def _format_in(text: str) -> CallFormat | None:
-    if re.search(HERMES.open + r'\s*\{\s*"', text):  # some models put XML between the same markers
-        return HERMES
-    return LLAMA if '{"name": "trial_call", "parameters":' in text else None
-
-
-def _settle_thought(text: str, wanted: bool) -> tuple[str, Thought]:
-    ending = text.rstrip()
-    if ending.endswith(THINK_CLOSE):
-        return text, Thought.NONE
-    if wanted:
-        return text, Thought.OPEN if ending.endswith(THINK_OPEN) else Thought.MAY_OPEN
-    # The template has no switch, so the model is shown an empty thought.
-    opened = ending if ending.endswith(THINK_OPEN) else text + THINK_OPEN
-    return f"{opened}\n\n{THINK_CLOSE}\n\n", Thought.NONE
-
-
-def _tool(tool: Tool) -> dict[str, Any]:
+def _tool(tool: Tool) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
 
 def _with_tools_as_text(
-    messages: list[dict[str, Any]], tools: list[dict[str, Any]], has_system_role: bool
-) -> list[dict[str, Any]]:
-    instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
+    messages: list[Message], tools: list[Tool], form: CallFormat, has_system: bool
+) -> list[Message]:
+    example = form.write([("function_name", form.write_arguments({"argument_name": "value"}))])
+    instructions = _TOOL_INSTRUCTIONS.format(
+        tools="\n".join(json.dumps(_tool(tool), ensure_ascii=False) for tool in tools),
+        as_json="" if form.parameters else " as JSON",
+        example=_HERMES_EXAMPLE if form == known.HERMES else example,
+    )
     first, *rest = messages
-    if first["role"] == "system" or not has_system_role:
-        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
-    return [{"role": "system", "content": instructions}, *messages]
-
-
-def _with_calls_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    written: list[tuple[dict[str, Any], list[str]]] = []
-    after_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if not is_result:
-            calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ()))
-            written.append((message, [message["content"], *(f"{HERMES.open}\n{c}\n{HERMES.close}" for c in calls)]))
-        else:
-            if not after_result:  # results share one turn, since many templates insist that roles alternate
-                written.append(({"role": "user"}, []))
-            written[-1][1].append(f"<tool_response>\n{message['content']}\n</tool_response>")
-        after_result = is_result
-    return [message | {"content": "\n".join(filter(None, parts))} for message, parts in written]
+    if first.role in ("system", "developer") or not has_system:
+        return [replace(first, content=f"{first.content}\n\n{instructions}"), *rest]
+    return [Message("system", instructions), *messages]

@@ -1,5 +1,7 @@
 """Tokenizes prompts. Only the router does this, once for each request."""
 
+from dataclasses import replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -8,7 +10,8 @@ from tokenizers import Tokenizer
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from router.errors import ContextError
-from router.processing.parsers.markup import MARKERS
+from router.processing.chat import Chat
+from router.processing.parsers.markup import AnswerFormat, Markup
 from router.processing.templates import ChatTemplate
 
 CHARACTERS_PER_TOKEN = 16  # the most on average, which only runs of white space or punctuation come near
@@ -40,14 +43,32 @@ class PromptTokenizer:
         self._adds_bos = with_special[:1] == [self._hf_tokenizer.bos_token_id] != bare[:1]
         if chat_template is not None:
             self._hf_tokenizer.chat_template = chat_template
-        self.template = ChatTemplate(self._hf_tokenizer)
-        added = {
-            id_: token for id_, token in self.backend.get_added_tokens_decoder().items() if token.content in MARKERS
-        }
-        self.marker_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
-        self.special_marker_ids: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
         own_eos = self._hf_tokenizer.eos_token_id
         self.eos_ids = checkpoint.eos_token_ids | (set() if own_eos is None else {own_eos})
+        added = self.backend.get_added_tokens_decoder()
+        self.template = ChatTemplate(self._hf_tokenizer, [added[id_].content for id_ in self.eos_ids if id_ in added])
+        self._special = {id_: token.content for id_, token in added.items() if token.special}
+        markers = "\0".join(self.template.format.markers())
+        self.marker_ids: dict[str, int] = {
+            token.content: id_
+            for id_, token in added.items()
+            if token.content in markers and (token.special or token.content[0] + token.content[-1] == "<>")
+        }
+        """The tokens in the model's markers that llguidance does not take for text."""
+        self._hidden_markers = lru_cache(self._find_hidden_markers)
+
+    def encode_chat(self, chat: Chat, context_len: int) -> tuple[list[int], Markup]:
+        text, markup = self.template.render(chat)
+        hidden = self._special if markup.response_template else self._hidden_markers(markup.format)
+        tokens = self.encode(text, context_len, add_special_tokens=False)  # a template writes its own
+        if chat.thinking_budget and markup.format.thinking:
+            end = tuple(self._encode(markup.format.thinking.close.rstrip(), add_special_tokens=False))
+            markup = replace(markup, thinking_budget=chat.thinking_budget, thinking_end=end)
+        return tokens, replace(markup, hidden_markers=hidden)
+
+    def _find_hidden_markers(self, form: AnswerFormat) -> dict[int, str]:
+        markers = "\0".join(form.markers())
+        return {id_: token for id_, token in self._special.items() if token in markers}
 
     def encode_text(self, text: str, context_len: int) -> list[int]:
         tokens = self.encode(text, context_len, add_special_tokens=True)

@@ -3,9 +3,12 @@
 import numpy as np
 from tokenizers import AddedToken
 
+from benchmarks.checkout import ROOT
 from tests.support.models import EOS, byte_tokenizer, save_tiny_model
+from tests.support.programs import missing
 
 PADDED_VOCAB_SIZE = 288
+REAL_TEMPLATES = ROOT / ".templates"
 _TURNS = "{{ bos_token }}{% if tools %}tools: {{ tools | tojson }}{% endif %}{% for message in messages %}"
 _TURNS += "{{ message.role }}: {{ message.content }}{% for call in message.tool_calls %}CALL{% endfor %}{{ eos_token }}"
 _TURNS += "{% endfor %}{% if add_generation_prompt %}assistant: ENDING{% endif %}"
@@ -18,18 +21,25 @@ LLAMA = _TURNS.replace("CALL", f'{_NAME}"parameters": {_ARGUMENTS}').replace("EN
 ALWAYS_THINKS = _TURNS.replace("CALL", "<tool_call><function={{ call.function.name }}>").replace("ENDING", "<think>")
 
 
-def chat_tokenizer(template):
+def real_template(name):
+    if not (REAL_TEMPLATES / "fetched").exists():
+        missing("there are no real chat templates; `make .templates/fetched` downloads them")
+    return (REAL_TEMPLATES / f"{name}.jinja").read_text()
+
+
+def chat_tokenizer(template, special=()):
     """One marker of each pair is a special token, as with some real models."""
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<think>", "</tool_call>"])
     tokenizer.add_tokens([AddedToken(marker, special=True) for marker in ("</think>", "<tool_call>", "<|python_tag|>")])
+    tokenizer.add_tokens([AddedToken(marker, special=True) for marker in special])
     tokenizer.chat_template = template
     return tokenizer
 
 
-def save_chat_model(folder, template):
-    save_tiny_model(folder, vocab_size=PADDED_VOCAB_SIZE)
-    chat_tokenizer(template).save_pretrained(folder)
+def save_chat_model(folder, template, special=(), **config):
+    save_tiny_model(folder, vocab_size=PADDED_VOCAB_SIZE, **config)
+    chat_tokenizer(template, special).save_pretrained(folder)
     return folder
 
 

@@ -49,7 +49,7 @@ class Catalog:
 
     def show_body(self, context_len: int) -> dict[str, Any]:
         template = self._template
-        calls_tools = template.source and template.call_format
+        calls_tools = template.calls_tools
         capabilities = {"completion": True, "tools": calls_tools, "thinking": template.thinks}
         shape = {name: self._config[key] for name, key in _SHAPE.items() if key in self._config}
         return {

@@ -13,6 +13,7 @@ from router.api.http.ollama_answers import OllamaFormatter
 from router.api.http.ollama_catalog import Catalog
 from router.api.http.ollama_requests import ChatBody, GenerateBody, GenerationFields, ModelBody
 from router.api.http.reply import Reply
+from router.errors import FieldError
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.request import RawRequest
 
@@ -35,6 +36,8 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
 
     def answer(body: GenerationFields, raw: RawRequest | None, began_ns: int) -> Response:
         dispatcher.model.validator.check_model(body.model)
+        if raw and raw.chat and raw.chat.thinking and not template.thinks:  # as Ollama does; to other APIs it is a hint
+            raise FieldError("think", "this model does not support thinking")
         formatter = OllamaFormatter(body.model or dispatcher.model.name, isinstance(body, ChatBody), began_ns)
         if raw is None:
             return Response(to_json(formatter.loaded()) + b"\n", media_type="application/json")

@@ -58,7 +58,6 @@ BAD_CHATS = [
     ({"tools": [tool(input_schema={"type": "object"})]}, "input_schema is not supported"),
     ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool()]}}}, "allows 'f'"),
     ({"guided_json": {"type": "null"}} | schema({}), "not both"),
-    ({"reasoning_effort": "high"}, "no levels of reasoning_effort"),
     ({"add_generation_prompt": False}, "add_generation_prompt must be"),
     ({"continue_final_message": True}, "the assistant's"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),

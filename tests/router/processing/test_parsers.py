@@ -6,16 +6,16 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from kvbaton import KvbatonError
-from kvbaton_core.results import join_calls
 from router.processing.chat import Chat, Message, PastCall, Tool
 from router.processing.grammar_builder import build_grammar
-from router.processing.parsers.markup import HERMES, LLAMA, Markup, Thought
-from router.processing.parsers.reasoning import ReasoningSplitter
-from router.processing.parsers.tool_calls import ToolCallParser
+from router.processing.parsers.answer import parse_whole
+from router.processing.parsers.known import HERMES, THINK
+from router.processing.parsers.markup import AnswerFormat, Markup, Start
 from router.processing.templates import ChatTemplate
 from tests.support import chat_models
 from tests.support.models import CHAT_TEMPLATE
 
+LLAMA = ChatTemplate(chat_models.chat_tokenizer(chat_models.LLAMA)).format.calls
 TRICKY = r'{"a": "}\"</tool_call>\\", "b": {}}'
 F = '{"name": "f", "arguments": {}}'
 HI = [Message("user", "hi")]
@@ -27,10 +27,8 @@ def cuts(text):
 
 
 def read_calls(form, pieces):
-    parser = ToolCallParser(form, frozenset("fg"))
-    parts = [parser.push(piece) for piece in pieces]
-    calls = join_calls(call for _, calls in parts for call in calls)
-    return "".join(text for text, _ in parts) + parser.flush(), [(call.name, call.arguments) for call in calls]
+    parsed = parse_whole(Markup(AnswerFormat(calls=form), Start.AFTER_THINKING, {"f": {}, "g": {}}), pieces)
+    return parsed.text, [(call.name, call.arguments) for call in parsed.calls]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +61,9 @@ def test_calls_are_found_and_other_text_is_untouched(form, text, content, calls)
 
 
 @given(
-    st.lists(st.sampled_from([HERMES.open, HERMES.close, F, F[:14], "{", "}", '"', "\\", " ", "<", "x"]), max_size=9)
+    st.lists(
+        st.sampled_from(["<tool_call>", "</tool_call>", F, F[:14], "{", "}", '"', "\\", " ", "<", "x"]), max_size=9
+    )
 )
 def test_any_jumble_is_read_the_same_in_any_pieces(pieces):
     for form in (HERMES, LLAMA):
@@ -72,40 +72,42 @@ def test_any_jumble_is_read_the_same_in_any_pieces(pieces):
 
 
 @pytest.mark.parametrize(
-    ("thought", "text", "expected"),
+    ("start", "text", "expected"),
     [
-        (Thought.MAY_OPEN, "\n<think>\na </b>\n c\n</think>\n\nd </think> ", ("a </b>\n c", "d </think> ")),
-        (Thought.MAY_OPEN, " <thing> <think>a</think>", ("", " <thing> <think>a</think>")),
-        (Thought.MAY_OPEN, "<think>cut </thi", ("cut </thi", "")),
-        (Thought.MAY_OPEN, "<thi", ("", "<thi")),
-        (Thought.OPEN, "\na</think>b", ("a", "b")),
+        (Start.MAY_THINK, "\n<think>\na </b>\n c\n</think>\n\nd </think> ", ("a </b>\n c", "d </think> ")),
+        (Start.MAY_THINK, " <thing> <think>a</think>", ("", " <thing> <think>a</think>")),
+        (Start.MAY_THINK, "<think>cut </thi", ("cut </thi", "")),
+        (Start.MAY_THINK, "<thi", ("", "<thi")),
+        (Start.THINKING, "\na</think>b", ("a", "b")),
     ],
 )
-def test_thinking_is_told_from_the_answer(thought, text, expected):
+def test_thinking_is_told_from_the_answer(start, text, expected):
     for pieces in cuts(text):
-        splitter = ReasoningSplitter(thought)
-        parts = [*map(splitter.push, pieces), splitter.flush()]
-        assert tuple(map("".join, zip(*parts, strict=True))) == expected
+        assert parse_whole(Markup(AnswerFormat(THINK), start), pieces)[:2] == expected
 
 
 def render(template, messages=HI, **fields):
-    return ChatTemplate(chat_models.chat_tokenizer(template)).render(Chat(messages, **fields).checked())
+    text, markup = ChatTemplate(chat_models.chat_tokenizer(template)).render(Chat(messages, **fields).checked())
+    return text, markup.start
 
 
 def test_thinking_follows_the_prompt_and_can_be_turned_off_without_the_templates_help():
     start = "<s>user: hi</s>assistant: "
-    assert render(chat_models.QWEN) == (start, Thought.MAY_OPEN)
+    assert render(chat_models.QWEN) == (start, Start.MAY_THINK)
     assert render(chat_models.QWEN, template_kwargs={"enable_thinking": False}) == (
         f"{start}<think></think>",
-        Thought.NONE,
+        Start.AFTER_THINKING,
     )
-    assert render(chat_models.ALWAYS_THINKS) == (f"{start}<think>", Thought.OPEN)
-    assert render(chat_models.ALWAYS_THINKS, thinking=False) == (f"{start}<think>\n\n</think>\n\n", Thought.NONE)
+    assert render(chat_models.ALWAYS_THINKS) == (f"{start}<think>", Start.THINKING)
+    assert render(chat_models.ALWAYS_THINKS, thinking=False) == (
+        f"{start}<think>\n\n</think>\n\n",
+        Start.AFTER_THINKING,
+    )
     assert render(chat_models.QWEN + "{{ reasoning_effort }}", reasoning_effort="low")[0] == f"{start}low"
 
 
 def test_a_format_that_cannot_be_read_is_refused_rather_than_sent_as_text():
-    with pytest.raises(KvbatonError, match="neither the Hermes nor the Llama 3 format"):
+    with pytest.raises(KvbatonError, match="tools cannot be used: the chat template is not understood"):
         render(chat_models.ALWAYS_THINKS, tools=[Tool("f")])
 
 
@@ -142,9 +144,10 @@ def test_an_object_gets_no_keys_beyond_its_properties_unless_the_schema_needs_th
 
 def test_markers_that_are_plain_text_end_free_text_too():
     chat = Chat(HI, [Tool("f", strict=True)]).checked()
-    markup, call = Markup(Thought.MAY_OPEN, HERMES), f"<tool_call>\n{F}\n</tool_call>"
+    markup, call = Markup(AnswerFormat(THINK, calls=HERMES), Start.MAY_THINK), f"<tool_call>\n{F}\n</tool_call>"
     for text in ("words", call, f"<think>a</think>\nSo {call}\n{call}", "<think>a</think> words"):
         assert accepts(text, chat=chat, markup=markup), text
     assert not accepts("So <tool_call>\nno", chat=chat, markup=markup)
-    assert accepts("a</think>\n\n1", {"const": 1}, markup=Markup(Thought.OPEN))
-    assert not accepts("a</think>b</think>1", {"const": 1}, markup=Markup(Thought.OPEN))
+    thinking = Markup(AnswerFormat(THINK), Start.THINKING)
+    assert accepts("a</think>\n\n1", {"const": 1}, markup=thinking)
+    assert not accepts("a</think>b</think>1", {"const": 1}, markup=thinking)

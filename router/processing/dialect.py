@@ -1,0 +1,277 @@
+"""Puts messages in the shape that one chat template takes, so that it drops none and refuses none that it could show.
+
+What a template takes is found by having it render small chats.
+"""
+
+import hashlib
+import re
+import reprlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+from kvbaton_core.errors import KvbatonError, invalid
+from router.processing.chat import Message, PastCall
+from router.processing.json_input import JsonObject, as_object, to_text
+from router.processing.parsers.inference import QUESTION, SAMPLE_CALLS, SAMPLE_TOOLS, TEXT, THOUGHT, VALUE
+from router.processing.parsers.markup import CallFormat
+
+Json = dict[str, Any]
+Render = Callable[[list[Json]], str | None]
+"""Returns the text of a chat with the sample tools, or None if the template refuses it."""
+
+IdKind = Literal["any", "short", "named"]
+
+_ID_KINDS: tuple[IdKind, ...] = ("any", "short", "named")
+_SYSTEM_ROLES = ("system", "developer")
+_THINKING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan", "content")
+_SHORT_ID = 9  # characters, which Mistral's templates insist on
+_MOST_REPAIRED = 1 << 20
+_ASKED = Message("user", QUESTION)
+_CALLED = Message("assistant", tool_calls=SAMPLE_CALLS[:1])
+
+
+@dataclass(frozen=True, slots=True)
+class Fields:
+    """How a template wants the fields of one message."""
+
+    content_in_parts: bool = False
+    null_content: bool = False
+    """Whether a message with calls and no text has None as its content."""
+    arguments_as_text: bool = False
+    ids: IdKind = "any"
+    """A `named` id is all that the template shows of a tool's name."""
+    thinking_key: str = _THINKING_KEYS[0]
+    """`content` stands for a part of the content."""
+    needs_thinking: bool = False
+    """Whether each of the assistant's messages must have that key."""
+
+    def of_all(self, messages: list[Message]) -> list[Json]:
+        return [self._of(message) for message in _with_ids(messages, self._id)]
+
+    def _of(self, message: Message) -> Json:
+        """Returns the message as a dictionary without empty keys, since templates test whether a key is there."""
+        content: Any = message.content
+        optional: Json = {self.thinking_key: message.reasoning}
+        if self.thinking_key == "content" and message.reasoning:
+            thought = {"type": "thinking", "thinking": message.reasoning}
+            content, optional = [thought, {"type": "text", "text": content}], {}
+        elif self.content_in_parts:
+            content = [{"type": "text", "text": content}]
+        elif self.null_content and message.tool_calls and not content:
+            content = None
+        calls = [self._call(call) for call in message.tool_calls]
+        optional |= {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
+        needed = {self.thinking_key: ""} if self.needs_thinking and message.role == "assistant" else {}
+        return (
+            needed
+            | {"role": message.role, "content": content}
+            | {key: value for key, value in optional.items() if value}
+        )
+
+    def _call(self, call: PastCall) -> Json:
+        arguments = past_arguments(call.arguments)
+        written = to_text(arguments, "a tool call") if self.arguments_as_text else arguments
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": written}}
+
+    def _id(self, call: PastCall, number: int) -> str:
+        if self.ids == "named":
+            return f"functions.{call.name}:{number}"
+        if call.id and (self.ids == "any" or (len(call.id) == _SHORT_ID and call.id.isalnum())):
+            return call.id
+        return hashlib.sha256((call.id or str(number)).encode()).hexdigest()[:_SHORT_ID]
+
+
+class Dialect:
+    def __init__(self, render: Render, source: str) -> None:
+        self._render = render
+        self._can_follow = lru_cache(256)(self._probe_order)
+        self.fields = Fields()
+        self._adopt([_ASKED], QUESTION, content_in_parts=[False, True])
+        self._adopt([_ASKED, Message("assistant", TEXT)], TEXT, needs_thinking=[False, True])
+        self.has_system_role = bool(self._can_follow("", "system"))
+        self.lists_tools = self._shows([_ASKED], SAMPLE_TOOLS[0].name)
+        self.writes_calls = self._probe_calls()
+        thinks_and_answers = Message("assistant", TEXT, THOUGHT)
+        if not self._adopt([_ASKED, thinks_and_answers], THOUGHT, thinking_key=_THINKING_KEYS):
+            self._adopt([_ASKED, replace(_CALLED, reasoning=THOUGHT)], THOUGHT, thinking_key=_THINKING_KEYS)
+        both_calls = self.write([_ASKED, replace(_CALLED, tool_calls=SAMPLE_CALLS)]) or ""
+        self.writes_parallel_calls = both_calls.count(VALUE) == len(SAMPLE_CALLS)
+        self._writes_text_with_calls = self._shows(
+            [_ASKED, replace(_CALLED, content=TEXT, reasoning=THOUGHT)], TEXT, VALUE
+        )
+        ends_in_result = self.write([Message("system", TEXT), _ASKED, _CALLED, Message("tool", VALUE)])
+        self._keeps_system = ends_in_result is None or TEXT in ends_in_result
+        """False if it writes the system message only beside a user's message that is the last."""
+        self._knows_developer = "developer" in source and self._can_follow("", "developer")
+
+    def write(self, messages: list[Message]) -> str | None:
+        return self._render(self.fields.of_all(messages))
+
+    def shape(self, messages: list[Message], calls_as_text: CallFormat | None, results_as_text: bool) -> list[Json]:
+        """Returns the messages for the template. With `calls_as_text`, calls are put in the content in that format."""
+        messages = _with_ids(messages, lambda call, number: call.id or f"call{number:05}")
+        if calls_as_text:
+            messages = [_with_calls_as_text(message, calls_as_text) for message in messages]
+        elif not self.writes_parallel_calls:
+            messages = list(_one_call_a_turn(messages))
+        if not self._writes_text_with_calls and self._can_follow("assistant", "assistant"):
+            messages = [part for message in messages for part in _text_then_calls(message)]
+        shaped = self._in_order(messages, results_as_text)
+        if not self._keeps_system and shaped[0].role == "system" and shaped[-1].role != "user":
+            shaped = self._in_order([replace(shaped[0], role="user"), *shaped[1:]], results_as_text)
+        return self.fields.of_all(shaped)
+
+    def _in_order(self, messages: list[Message], results_as_text: bool) -> list[Message]:
+        shaped: list[Message] = []
+        for message in messages:
+            self._append(shaped, message, results_as_text)
+        return shaped
+
+    def _append(self, shaped: list[Message], message: Message, results_as_text: bool) -> None:
+        """Adds a message. One that the template cannot show there gets a role that it can, or joins the one before."""
+        before = "" if not shaped else "call" if shaped[-1].tool_calls else shaped[-1].role
+        role = "system" if message.role == "developer" and not self._knows_developer else message.role
+        if role == "tool":
+            if not results_as_text and (before in ("call", "tool") or self._can_follow(before, role)):
+                shaped.append(message)
+                return
+            result = f"<tool_response>\n{message.content}\n</tool_response>"
+            if before == "user" and shaped[-1].content.endswith("</tool_response>"):  # results share one turn
+                shaped[-1] = Message("user", f"{shaped[-1].content}\n{result}")
+                return
+            role, message = "user", Message("user", result)
+        if role in _SYSTEM_ROLES and before not in _SYSTEM_ROLES:
+            role = role if self.has_system_role and self._can_follow(before, role) else "user"
+        can_follow = self._can_follow(before, role)
+        same_speaker = role == before or {role, before} <= set(_SYSTEM_ROLES) or (before, role) == ("tool", "user")
+        if not can_follow and same_speaker:
+            shaped[-1] = _joined(shaped[-1], message)
+        elif can_follow is False:  # where the template raises, its own error says more
+            place = f"after the role {reprlib.repr(before.replace('call', 'assistant'))}" if before else "first"
+            raise invalid(f"the model's chat template has no place for the role {reprlib.repr(role)} {place}")
+        else:
+            shaped.append(replace(message, role=role))
+
+    def _probe_order(self, before: str, role: str) -> bool | None:
+        """Returns whether the template shows a message after one of the role `before`, or None if it raises."""
+        earlier = {
+            "": [],
+            "assistant": [_ASKED, Message("assistant", VALUE)],
+            "call": [_ASKED, _CALLED],
+            "tool": [_ASKED, _CALLED, Message("tool", VALUE)],
+        }.get(before, [Message(before, VALUE)])
+        if before not in ("", *_SYSTEM_ROLES) and role in _SYSTEM_ROLES and self.has_system_role:
+            earlier = [Message("system", THOUGHT), *earlier]  # which a later one must not replace
+        messages = [*earlier, Message(role, TEXT)]
+        text = self.write(messages if role == "user" else [*messages, _ASKED])
+        if text is None and role not in ("user", *_SYSTEM_ROLES):
+            text = self.write(messages)
+        return None if text is None else all(message.content in text for message in messages)
+
+    def _probe_calls(self) -> bool:
+        called = [_ASKED, replace(_CALLED, tool_calls=[replace(SAMPLE_CALLS[0], id="call_with_a_long_id")])]
+        unchanged = self.fields
+        for ids, as_text in product(_ID_KINDS, (False, True)):
+            lengths = {}
+            for null_content in (False, True):
+                self.fields = replace(unchanged, ids=ids, arguments_as_text=as_text, null_content=null_content)
+                turn = (self.write(called) or "").rpartition(QUESTION)[2]
+                if SAMPLE_CALLS[0].name in turn and VALUE in turn and f"': '{VALUE}'" not in turn:
+                    lengths[self.fields] = len(turn)
+            if lengths:
+                self.fields = min(lengths, key=lengths.__getitem__)  # the other has an empty text, or the word None
+                return True
+        self.fields = unchanged
+        return False
+
+    def _adopt(self, messages: list[Message], word: str, **choices: Any) -> bool:
+        """Gives one of `fields` the first of its values with which the template shows `word`."""
+        ((name, values),), unchanged = choices.items(), self.fields
+        for value in values:
+            self.fields = replace(unchanged, **{name: value})
+            text = self.write(messages) or ""
+            if word in text and not re.search(f"['\"]{word}['\"]", text):  # in quotes, it is part of a printed list
+                return True
+        self.fields = unchanged
+        return False
+
+    def _shows(self, messages: list[Message], *words: str) -> bool:
+        text = self.write(messages) or ""
+        return all(word in text for word in words)
+
+
+def past_arguments(given: JsonObject) -> Json:
+    """Returns an earlier call's arguments as an object, even if the model left them cut off or malformed."""
+    try:
+        return as_object(given or {}, "the arguments")
+    except KvbatonError:
+        assert isinstance(given, str)
+    try:
+        start = from_json(given[:_MOST_REPAIRED], allow_inf_nan=False, allow_partial="trailing-strings")
+    except ValueError:
+        start = None
+    return start if start and isinstance(start, dict) and len(given) <= _MOST_REPAIRED else {"arguments": given}
+
+
+def _with_ids(messages: list[Message], make_id: Callable[[PastCall, int], str]) -> list[Message]:
+    """Gives each call an id, and each result the id and name of its call: the one that it names, or else the next."""
+    linked: list[Message] = []
+    unanswered: dict[str, list[PastCall]] = {}  # by the id that the client gave
+    count = 0
+    for message in messages:
+        if message.tool_calls:
+            calls = [replace(call, id=make_id(call, count + index)) for index, call in enumerate(message.tool_calls)]
+            unanswered, count = {}, count + len(calls)
+            for given, call in zip(message.tool_calls, calls, strict=True):
+                unanswered.setdefault(given.id, []).append(call)
+            message = replace(message, tool_calls=calls)
+        elif message.role == "tool" and unanswered:
+            given_id = message.tool_call_id if message.tool_call_id in unanswered else next(iter(unanswered))
+            call = unanswered[given_id].pop(0)
+            if not unanswered[given_id]:
+                del unanswered[given_id]
+            message = replace(message, tool_call_id=call.id, name=message.name or call.name)
+        linked.append(message)
+    return linked
+
+
+def _with_calls_as_text(message: Message, form: CallFormat) -> Message:
+    if not message.tool_calls:
+        return message
+    calls = form.write(
+        [(call.name, form.write_arguments(past_arguments(call.arguments))) for call in message.tool_calls]
+    )
+    return replace(message, content="\n".join(filter(None, [message.content, calls])), tool_calls=[])
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Yields the messages with each call in a turn of its own, just before its result."""
+    waiting: dict[str, Message] = {}
+    for message in messages:
+        if message.role != "tool":
+            yield from waiting.values()
+            waiting = {}
+        elif message.tool_call_id in waiting:
+            yield waiting.pop(message.tool_call_id)
+        if len(message.tool_calls) > 1:
+            waiting = {call.id: Message("assistant", tool_calls=[call]) for call in message.tool_calls[1:]}
+            message = replace(message, tool_calls=message.tool_calls[:1])
+        yield message
+    yield from waiting.values()
+
+
+def _text_then_calls(message: Message) -> list[Message]:
+    if not (message.content.strip() and message.tool_calls):
+        return [replace(message, content="") if message.tool_calls else message]
+    return [replace(message, tool_calls=[]), replace(message, content="", reasoning="")]
+
+
+def _joined(first: Message, second: Message) -> Message:
+    content = "\n\n".join(filter(None, [first.content, second.content]))
+    reasoning = "\n\n".join(filter(None, [first.reasoning, second.reasoning]))
+    return replace(first, content=content, reasoning=reasoning, tool_calls=second.tool_calls)

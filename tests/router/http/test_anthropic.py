@@ -107,6 +107,14 @@ async def test_thinking_text_and_calls_are_blocks_that_can_be_sent_back(start_ap
     assert chat_of(messages=[*HI, turn, *HI]).messages[1] == Message("assistant", "Yes", "Hmm ☃")
 
 
+async def test_thinking_stays_within_its_budget(start_apis, qwen):
+    apis = await start_apis(model=qwen)
+    apis.recite("<think>" + "a" * 100 + "</think>Yes")
+    message = await apis.anthropic.messages.create(**ASK, thinking={"type": "enabled", "budget_tokens": 20}, **GREEDY)
+    assert 0 < len(message.content[0].thinking) <= 20
+    assert message.content[1].type == "text"
+
+
 async def test_a_cut_or_malformed_call_is_not_passed_off_as_sound_and_can_be_sent_back(start_apis, qwen):
     apis = await start_apis(model=qwen)
     cases = [
@@ -219,6 +227,8 @@ async def test_what_an_agent_sends_by_default_changes_nothing(apis):
         context_management={"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         tools=[{"type": "web_search_20250305", "name": "web_search"}],
         service_tier="auto",
+        thinking={"type": "adaptive"},
+        output_config={"effort": "high"},
     )
     assert (blocks(dressed), dressed.context_management.applied_edits) == (blocks(plain), [])
 

@@ -96,6 +96,10 @@ async def test_the_official_clients_read_past_keep_alives_to_an_answer_or_an_err
         stream = await apis.openai.chat.completions.create(**ASK, stream=True)
         return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
 
+    async def through_responses(apis):
+        async with apis.openai.responses.stream(model="tiny", input="hi") as stream:
+            return (await stream.get_final_response()).output_text
+
     async def through_anthropic(apis):
         async with apis.anthropic.messages.stream(**ASK) as stream:
             return await stream.get_final_text()
@@ -106,15 +110,15 @@ async def test_the_official_clients_read_past_keep_alives_to_an_answer_or_an_err
     async def read_all(apis):
         apis.recite("abc")
         apis.cluster.workers[0].gate.allow(0)
-        readers = (through_openai, through_anthropic, through_ollama)
+        readers = (through_openai, through_responses, through_anthropic, through_ollama)
         return await asyncio.gather(*(read(apis) for read in readers), return_exceptions=True)
 
     apis = await start_apis()
     reading = asyncio.create_task(read_all(apis))
-    await eventually(lambda: apis.cluster.dispatcher.active_requests == 3)
+    await eventually(lambda: apis.cluster.dispatcher.active_requests == 4)
     await asyncio.sleep(0.1)
     apis.cluster.workers[0].gate.allow()
-    assert await reading == ["abc"] * 3
+    assert await reading == ["abc"] * 4
     for error in await read_all(await start_apis(request_timeout_seconds=0.3)):
         assert "request_timeout_seconds" in str(error)
         assert getattr(error, "status_code", None) != 504
@@ -126,6 +130,7 @@ async def test_a_full_context_is_named_in_the_words_that_clients_look_for(apis):
         for path, body in [
             (CHAT, {"messages": messages}),
             ("/v1/completions", {"prompt": "a", "max_tokens": size}),
+            ("/v1/responses", {"input": messages}),
             ("/api/chat", {"messages": messages}),
         ]:
             reply = await apis.http.post(path, json=body)

@@ -1,6 +1,6 @@
 """The parts of an answer, as the router makes them and as clients return them. inference.proto explains each field."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
@@ -79,7 +79,7 @@ class Chunk:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_string: str = ""
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: Collection[TokenLogprobs] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,15 +143,23 @@ def pack_chunk(chunk: Chunk) -> pb.Chunk:
         choice=chunk.choice,
         text=chunk.text,
         token_ids=chunk.token_ids,
-        logprobs=[pb.TokenLogprobs(**asdict(entry)) for entry in chunk.logprobs],
+        logprobs=map(_pack_logprobs, chunk.logprobs),
         finish_reason=_REASON_CODES[chunk.finish_reason],
         usage=pb.Usage(**asdict(chunk.usage)) if chunk.usage else None,
         timings=pb.Timings(**asdict(chunk.timings)) if chunk.timings else None,
         reasoning=chunk.reasoning,
         tool_calls=[pb.ToolCall(**asdict(call)) for call in chunk.tool_calls],
         stop_string=chunk.stop_string,
-        prompt_logprobs=[pb.TokenLogprobs(**asdict(entry)) for entry in chunk.prompt_logprobs],
+        prompt_logprobs=map(_pack_logprobs, chunk.prompt_logprobs),
     )
+
+
+def _pack_logprobs(entry: TokenLogprobs) -> pb.TokenLogprobs:
+    chosen, *top = (
+        pb.Logprob(token_id=each.token_id, text=each.text, logprob=each.logprob, utf8=each.utf8)
+        for each in (entry.chosen, *entry.top)
+    )
+    return pb.TokenLogprobs(chosen=chosen, top=top)
 
 
 def unpack_chunk(message: pb.Chunk) -> Chunk:

@@ -141,9 +141,9 @@ class ChatRequest(_message.Message):
     parallel_tool_calls: _builtins.bool
     """False allows at most one call in an answer. Default true."""
     thinking: _builtins.bool
-    """Turns a reasoning model's thinking on or off. Default: as its template has it."""
+    """Turns a reasoning model's thinking on or off, and does nothing to another model. Default: as its template has it."""
     reasoning_effort: _builtins.str
-    """Such as "low" or "high", for a model whose template has levels."""
+    """Such as "low" or "high". It turns thinking on, at the nearest level that the model's template has."""
     chat_template_kwargs: _builtins.str
     """A JSON object of further variables for the chat template."""
     continue_final_message: _builtins.bool
@@ -771,8 +771,8 @@ Global___Model: _TypeAlias = Model  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
-    """How tokens are chosen. A field set to 0 differs from one left unset. Unset temperature, top_k, top_p, min_p and
-    repetition_penalty come from the model's generation_config.json, or else have the default given here.
+    """How tokens are chosen. A field set to 0 differs from one left unset. An unset field comes from the model's
+    generation_config.json, as docs/api.md describes, or else has the default given here.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -38,8 +38,9 @@ class ServedModel:
         """The hub name or the folder, which a profile goes by."""
         templates: Any = chat_template or find_chat_templates(checkpoint.folder)
         untagged = [name.removesuffix(":latest") for name in names]  # Ollama's clients may leave that tag out
-        self.validator = RequestValidator(checkpoint, PromptTokenizer(checkpoint, templates), names + untagged)
-        for problem in self.validator.tokenizer.template.problems():
+        tokenizer = PromptTokenizer(checkpoint, templates)
+        self.validator = RequestValidator(checkpoint, tokenizer, names + untagged, _takes_biases(settings))
+        for problem in tokenizer.template.problems():
             logger.warning("%s; --chat-template can give the model another", problem)
         self.directory = WorkerDirectory(registry, checkpoint, peering)
         self.demand = Demand()
@@ -63,3 +64,10 @@ class ServedModel:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             self.queue.wake()
+
+
+def _takes_biases(settings: Settings) -> bool:
+    """Whether every worker takes a `logit_bias`, which vLLM does not while it speculates."""
+    arguments = settings.vllm_args | settings.prefill_vllm_args | settings.decode_vllm_args
+    speculates = settings.draft_tokens or settings.decode_draft_tokens or arguments.get("speculative_config")
+    return settings.engine == "builtin" or not speculates

@@ -18,7 +18,7 @@ from kvbaton_core.errors import KvbatonError, invalid
 from router.processing.chat import Message, PastCall
 from router.processing.json_input import JsonObject, as_object, to_text
 from router.processing.parsers.inference import QUESTION, SAMPLE_CALLS, SAMPLE_TOOLS, TEXT, THOUGHT, VALUE
-from router.processing.parsers.markup import CallFormat
+from router.processing.parsers.markup import CallFormat, Wrap
 
 Json = dict[str, Any]
 Render = Callable[[list[Json]], str | None]
@@ -31,6 +31,7 @@ _SYSTEM_ROLES = ("system", "developer")
 _THINKING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan", "content")
 _SHORT_ID = 9  # characters, which Mistral's templates insist on
 _MOST_REPAIRED = 1 << 20
+_RESULT = Wrap("<tool_response>\n", "\n</tool_response>")
 _ASKED = Message("user", QUESTION)
 _CALLED = Message("assistant", tool_calls=SAMPLE_CALLS[:1])
 
@@ -127,35 +128,34 @@ class Dialect:
         return self.fields.of_all(shaped)
 
     def _in_order(self, messages: list[Message], results_as_text: bool) -> list[Message]:
-        shaped: list[Message] = []
+        turns: list[list[Message]] = []
         for message in messages:
-            self._append(shaped, message, results_as_text)
-        return shaped
+            self._add(turns, message, results_as_text)
+        return [_joined(turn) if len(turn) > 1 else turn[0] for turn in turns]
 
-    def _append(self, shaped: list[Message], message: Message, results_as_text: bool) -> None:
-        """Adds a message. One that the template cannot show there gets a role that it can, or joins the one before."""
-        before = "" if not shaped else "call" if shaped[-1].tool_calls else shaped[-1].role
+    def _add(self, turns: list[list[Message]], message: Message, results_as_text: bool) -> None:
+        """Adds a message. One that the template cannot show there gets a role that it can, or joins the turn before."""
+        before = "" if not turns else "call" if turns[-1][-1].tool_calls else turns[-1][0].role
         role = "system" if message.role == "developer" and not self._knows_developer else message.role
         if role == "tool":
             if not results_as_text and (before in ("call", "tool") or self._can_follow(before, role)):
-                shaped.append(message)
+                turns.append([message])
                 return
-            result = f"<tool_response>\n{message.content}\n</tool_response>"
-            if before == "user" and shaped[-1].content.endswith("</tool_response>"):  # results share one turn
-                shaped[-1] = Message("user", f"{shaped[-1].content}\n{result}")
+            role, message = "user", Message("user", f"{_RESULT.open}{message.content}{_RESULT.close}")
+            if before == "user" and turns[-1][-1].content.endswith(_RESULT.close):  # results share one turn
+                turns[-1].append(message)
                 return
-            role, message = "user", Message("user", result)
         if role in _SYSTEM_ROLES and before not in _SYSTEM_ROLES:
             role = role if self.has_system_role and self._can_follow(before, role) else "user"
         can_follow = self._can_follow(before, role)
         same_speaker = role == before or {role, before} <= set(_SYSTEM_ROLES) or (before, role) == ("tool", "user")
         if not can_follow and same_speaker:
-            shaped[-1] = _joined(shaped[-1], message)
+            turns[-1].append(message)
         elif can_follow is False:  # where the template raises, its own error says more
             place = f"after the role {reprlib.repr(before.replace('call', 'assistant'))}" if before else "first"
             raise invalid(f"the model's chat template has no place for the role {reprlib.repr(role)} {place}")
         else:
-            shaped.append(replace(message, role=role))
+            turns.append([replace(message, role=role)])
 
     def _probe_order(self, before: str, role: str) -> bool | None:
         """Returns whether the template shows a message after one of the role `before`, or None if it raises."""
@@ -271,7 +271,8 @@ def _text_then_calls(message: Message) -> list[Message]:
     return [replace(message, tool_calls=[]), replace(message, content="", reasoning="")]
 
 
-def _joined(first: Message, second: Message) -> Message:
-    content = "\n\n".join(filter(None, [first.content, second.content]))
-    reasoning = "\n\n".join(filter(None, [first.reasoning, second.reasoning]))
-    return replace(first, content=content, reasoning=reasoning, tool_calls=second.tool_calls)
+def _joined(turn: list[Message]) -> Message:
+    only_results = all(message.content.startswith(_RESULT.open) for message in turn)
+    content = ("\n" if only_results else "\n\n").join(message.content for message in turn if message.content)
+    reasoning = "\n\n".join(message.reasoning for message in turn if message.reasoning)
+    return replace(turn[0], content=content, reasoning=reasoning, tool_calls=turn[-1].tool_calls)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
 
 from tokenizers import Tokenizer
 
@@ -44,7 +43,7 @@ def prompt_chunks(request_id: str, scored: PromptLogprobs, spellings: Spellings)
     rows = _CHUNK_LOGPROBS // scored.width
     for start in range(scored.start, scored.end, rows):
         entries = _PromptEntries(scored.between(start, start + rows), spellings)
-        yield Chunk(request_id, 0, "", [], prompt_logprobs=cast("list[TokenLogprobs]", entries))
+        yield Chunk(request_id, 0, "", [], prompt_logprobs=entries)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +55,9 @@ class _PromptEntries:
 
     def __len__(self) -> int:
         return self.scored.end - self.scored.start
+
+    def __contains__(self, entry: object) -> bool:
+        return entry in iter(self)
 
     def __iter__(self) -> Iterator[TokenLogprobs]:
         flat, width = list(map(self.spellings.logprob, self.scored.token_ids, self.scored.logprobs)), self.scored.width

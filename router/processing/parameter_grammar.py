@@ -8,19 +8,21 @@ from typing import Any
 from kvbaton_core.errors import invalid
 from router.processing.lark import ANY, Rules, as_regex, one_of
 from router.processing.parsers.markup import ITEM_KEY, KEY, TYPE, Parameters, json_type
-from router.processing.schema_types import SchemaNode, types_in
+from router.processing.schema_types import MORE_PATTERNS, SchemaNode, types_in
 from router.processing.schemas import Schema
 
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _MOST_NESTED = 32
 _MOST_RULES = 50_000
 _MOST_COUNTED_ITEMS = 256
+_ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}  # as in JavaScript, whose patterns schemas have
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
+    "duration": r"P(\d+W|\d+D|(\d+D)?T(\d+H(\d+M)?(\d+S)?|\d+M(\d+S)?|\d+S))",
     "uuid": r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
     "email": r"[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)+[A-Za-z]{2,}",
 }
@@ -109,9 +111,8 @@ class ParameterGrammar:
 
     def _string(self, schema: Schema, closing: str) -> str:
         """Returns a string's text and its closing marker."""
-        limits = []
-        if isinstance(pattern := schema.get("pattern"), str):
-            limits.append(_searching(pattern))
+        patterns = [schema.get("pattern"), *schema.get(MORE_PATTERNS, ())]
+        limits = [_searching(pattern) for pattern in patterns if isinstance(pattern, str)]
         if isinstance(name := schema.get("format"), str) and name in _FORMATS:
             limits.append(_FORMATS[name].replace(r"\d", "[0-9]"))
         if "minLength" in schema or "maxLength" in schema:
@@ -141,7 +142,7 @@ class ParameterGrammar:
 
     def _items(self, schema: Schema) -> str:
         rules, key = self._rules, ITEM_KEY if self._form.nesting == "tags" else None
-        separator, leading = rules.literal(self._form.separator), schema.get("prefixItems")
+        separator, leading = rules.literal(self._form.separator), schema.get("prefixItems", schema.get("items"))
         if leading and isinstance(leading, list):
             return f" {separator} ".join(self._parameter(key, each) for each in leading)
         least, most = schema.get("minItems", 0), schema.get("maxItems", _MOST_COUNTED_ITEMS + 1)
@@ -151,7 +152,8 @@ class ParameterGrammar:
             return ""
         item = rules.rule(self._parameter(key, schema.get("items", True)))
         count = f"{{{max(0, least - 1)},{most - 1 if most <= _MOST_COUNTED_ITEMS else ''}}}"
-        return f"({item} ({separator} {item}){count})" + "?" * (not least)
+        further = f"({separator} {item}){count}" if most > 1 else ""
+        return f"({item} {further})" + "?" * (not least)
 
     def _standalone(self, schema: Schema) -> Schema:
         """Returns a part of the tool's schema with the whole under it, if it refers to anything there."""
@@ -176,13 +178,20 @@ def _only(value: Any) -> Schema:
 
 def _searching(pattern: str) -> str:
     """Returns the expression for the texts in which a schema's pattern finds a match."""
-    start, end = "" if pattern.startswith("^") else ANY, "" if pattern.endswith("$") else ANY
-    pieces = re.findall(r"\\.|\[\^?(?:\\.|[^]\\])*\]|.", pattern, re.DOTALL)
-    unanchored = "".join(piece for piece in pieces if piece not in "^$")
-    ascii_only = re.sub(
-        r"\\.", lambda escape: {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}.get(escape[0], escape[0]), unanchored
+    flags = found[0] if (found := re.match(r"\(\?[a-z-]+\)", pattern)) else ""
+    ascii_only = re.sub(r"\\.", lambda escape: _ASCII.get(escape[0], escape[0]), pattern.removeprefix(flags))
+    alternatives: list[list[str]] = [[]]
+    depth = 0
+    for piece in re.findall(r"\\.|\[\^?(?:\\.|\[[^]]*\]|[^]\\])*\]|.", ascii_only, re.DOTALL):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(piece)
+    return flags + "|".join(
+        ANY * ("^" not in pieces) + "".join(each for each in pieces if each not in "^$") + ANY * ("$" not in pieces)
+        for pieces in alternatives
     )
-    return f"{start}(?:{ascii_only}){end}"
 
 
 def _all_of(expressions: list[str]) -> str:

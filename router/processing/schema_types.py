@@ -6,9 +6,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from router.processing.parsers.markup import json_type
+from router.processing.schemas import Schema
 
-Schema = dict[str, Any]
-
+MORE_PATTERNS = "x-more-patterns"
+"""In a branch, the patterns of `allOf` that `pattern` has no room for."""
 _MOST_BRANCHES = 256
 _UNIONS = ("anyOf", "oneOf")
 
@@ -83,6 +84,8 @@ def _merged(schema: Schema, keyword: str, parts: list[Any]) -> Schema:
     merged = {key: value for key, value in schema.items() if key != keyword}
     for part in parts:
         for key, value in part.items() if isinstance(part, dict) else ():
+            if key == "pattern" and key in merged:  # all of them hold
+                merged[MORE_PATTERNS] = [*merged.get(MORE_PATTERNS, ()), merged[key]]
             both = key in ("properties", "required") and type(merged.get(key)) is type(value)
             if both and isinstance(value, dict | list):
                 value = merged[key] | value if isinstance(value, dict) else merged[key] + value

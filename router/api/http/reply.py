@@ -73,7 +73,7 @@ class Reply(Response):
                 await _Stream(self._formatter, request_id, send).write(chunks)
                 return
             answer = [chunk async for chunk in chunks]
-        size_bytes = len(answer) * _CHUNK_BYTES
+        size_bytes = sum(1 + len(chunk.prompt_logprobs) for chunk in answer) * _CHUNK_BYTES
         body = await off_loop_if_large(size_bytes, lambda: to_json(self._formatter.format_whole(answer)))
         await Response(body, headers=id_headers(request_id), media_type="application/json")(scope, receive, send)
 

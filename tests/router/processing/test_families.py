@@ -4,7 +4,7 @@ import json
 import random
 from dataclasses import replace
 from functools import cache
-from typing import Literal
+from typing import Annotated, Literal
 
 import jsonschema
 import numpy as np
@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, WithJsonSchema
 
 from benchmarks.templates import round_trip
 from kvbaton import KvbatonError
@@ -76,22 +76,36 @@ NEXT = "<|end|><|start|>assistant"
         (QWEN, "</think>So <function=f>\n<parameter=n>1</parameter></function></tool_call>", "", "So", {"n": 1}),
         (QWEN, "</think><tool_call><function=f><parameter=s>\na\n</function>\n</tool_call>", "", "", {"s": "a"}),
         (QWEN, "</think><tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n", "", "", {"s": "a"}),
-        (QWEN, "</think>" + qwen_call(s="a\n</parameter> b\n"), "", "", {"s": "a\n</parameter> b\n"}),
-        (QWEN, "</think>" + qwen_call(s="12", n="x", maybe="None"), "", "", {"s": "12", "n": "x", "maybe": None}),
-        (QWEN, "</think>" + qwen_call(maybe="null ok", r="['a', True]"), "", "", {"maybe": "null ok", "r": ["a", True]}),
-        (QWEN, "</think>" + qwen_call(new="[1]", other='"q"', s=""), "", "", {"new": [1], "other": '"q"', "s": ""}),
-        (QWEN, "</think>" + qwen_call(n="1e999", r="[" * 300), "", "", {"n": "1e999", "r": "[" * 300}),
-        (GEMMA, '<|tool_call>call:f{n:<|"|>1<|"|>,s:12,r:[{a-b:<|"|>}<|"|>}]}', "", "", {"n": 1, "s": "12", "r": [{"a-b": "}"}]}),
-        (PYTHON, r"""<|tool_call_start|>[f(s='a\'\x41\d', maybe="b,)", r=[None])]""", "", "", {"s": "a'A\\d", "maybe": "b,)", "r": [None]}),
-        ("MiniMax-M3", "@<tool_call>@<invoke name=\"f\">@<r>@</r>@</invoke>".replace("@", "]<]minimax[>["), "", "", {"r": []}),
     ],
-)  # fmt: skip
+)
 def test_what_models_write_beyond_their_templates_is_read_too(name, text, reasoning, content, arguments):
     _, markup = render(name, tools=[F], thinking=True)
     for pieces in cuts(text):
         *words, calls = read(markup, pieces)
         assert words == [reasoning, content], pieces
         assert [json.loads(given) for _, given in calls] == ([] if arguments is None else [arguments]), pieces
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments"),
+    [
+        (QWEN, qwen_call(s="a\n</parameter> b\n"), {"s": "a\n</parameter> b\n"}),
+        (QWEN, qwen_call(s="12", n="x", maybe="None"), {"s": "12", "n": "x", "maybe": None}),
+        (QWEN, qwen_call(maybe="null ok", r="['a', True]"), {"maybe": "null ok", "r": ["a", True]}),
+        (QWEN, qwen_call(new="[1]", other='"q"', s=""), {"new": [1], "other": '"q"', "s": ""}),
+        (QWEN, qwen_call(n="1e999", r="[" * 300), {"n": "1e999", "r": "[" * 300}),
+        (GEMMA, '<|tool_call>call:f{n:<|"|>1<|"|>,s:12}', {"n": 1, "s": "12"}),
+        (GEMMA, '<|tool_call>call:f{r:[{a-b:<|"|>}<|"|>}]}', {"r": [{"a-b": "}"}]}),
+        (PYTHON, r"<|tool_call_start|>[f(s='a\'\x41\d', r=[None])]", {"s": "a'A\\d", "r": [None]}),
+        (PYTHON, '<|tool_call_start|>[f(maybe="b,)")]', {"maybe": "b,)"}),
+        ("MiniMax-M3", '@<tool_call>@<invoke name="f">@<r>@</r>@</invoke>'.replace("@", "]<]minimax[>["), {"r": []}),
+    ],
+)
+def test_arguments_get_the_types_of_their_schema(name, text, arguments):
+    _, markup = render(name, tools=[F], thinking=False)
+    for pieces in cuts(text):
+        (call,) = parse_whole(markup, pieces).calls
+        assert json.dumps(json.loads(call.arguments)) == json.dumps(arguments), pieces
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -125,6 +139,9 @@ class Order(BaseModel):
     count: int = Field(ge=3, le=20)
     urgent: bool
     part: Part
+    spare: list[Part] = Field([], max_length=1)
+    mail: Annotated[str, WithJsonSchema({"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)[a.]{1,4}@b$"})]
+    pair: Annotated[list, WithJsonSchema({"type": "array", "items": [{"const": 1}, {"type": "null"}]})]
     size: tuple[int, Literal["m"]] | None = None
 
 
@@ -145,7 +162,9 @@ def test_whatever_a_grammar_allows_is_read_as_a_valid_call(name):
         assert calls and not text, written
         for call in calls:
             names.add(call.name)
-            jsonschema.validate(json.loads(call.arguments), schema if call.name == "order" else {"const": {}})
+            arguments = json.loads(call.arguments)
+            assert Order(**arguments) if call.name == "order" else arguments == {}
+            jsonschema.Draft7Validator(schema if arguments else {}).validate(arguments)
     assert names == {"order", "order_2"}
 
 

@@ -32,7 +32,7 @@ async def fetch_prefix(cluster: ClusterLoad[WorkerState], request: Request, plac
     # vLLM caches what it has received only when it takes a step on it, which the second token is for.
     fetch = replace(request, prompt=request.prompt[: -left_out or None], sampling=Sampling(2), choice_count=1)
     source, target = (replace(each, uncached_tokens=each.uncached_tokens - left_out) for each in (source, target))
-    job = Job(f"{request.id}.prefix", fetch.prompt, fetch.sampling, request.cache_root, priority=True)
+    job = Job(f"{request.job_prefix}.prefix", fetch.prompt, fetch.sampling, request.cache_root, priority=True)
     try:
         with Booking(cluster, fetch, Placement(source, target)) as booking, Attempt(job, booking) as attempt:
             async with asyncio.timeout(_MOST_SECONDS):

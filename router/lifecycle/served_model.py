@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from dataclasses import replace
-from typing import Any
 
 from kvbaton_core.balance import Demand
 from kvbaton_core.chat_templates import ChatTemplates, find_chat_templates
@@ -36,7 +35,7 @@ class ServedModel:
         self.settings, self.checkpoint = settings, replace(checkpoint, name=self.name)
         self.checkpoint_name = checkpoint.name
         """The hub name or the folder, which a profile goes by."""
-        templates: Any = chat_template or find_chat_templates(checkpoint.folder)
+        templates = chat_template or find_chat_templates(checkpoint.folder)
         untagged = [name.removesuffix(":latest") for name in names]  # Ollama's clients may leave that tag out
         tokenizer = PromptTokenizer(checkpoint, templates)
         self.validator = RequestValidator(checkpoint, tokenizer, names + untagged, _takes_biases(settings))

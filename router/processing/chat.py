@@ -80,7 +80,9 @@ class Chat:
         if self.must_call and (not tools or self.tool_choice == "none"):
             raise invalid("tool_choice requires a call, but there are no tools that may be called")
         if self.thinking_budget is not None and self.thinking_budget < 0:
-            raise invalid(f"the budget for thinking must be 0 tokens or more (got {self.thinking_budget})")
+            raise invalid(
+                f"the budget for thinking must be 0 tokens or more (got {self.thinking_budget})", "thinking_budget"
+            )
         if self.continue_final_message and self.messages[-1].role != "assistant":
             raise invalid("continue_final_message needs the last message to be the assistant's")
         return replace(self, tools=[] if self.tool_choice == "none" else tools)

@@ -92,7 +92,7 @@ class RequestValidator:
         self.check_model(raw.model)
         if raw.client_id and not _CLIENT_ID.fullmatch(raw.client_id):
             given = reprlib.repr(raw.client_id)
-            raise invalid(f"a request's id needs from 1 to 128 letters, digits or _-.:/=+ (got {given})")
+            raise invalid(f"a request's id needs from 1 to 128 letters, digits or _-.:/=+ (got {given})", "request_id")
         options = self._defaults.under(raw.options)
         prompt, sampling, grammar = await off_loop(raw.size_bytes, lambda: self._prepare(raw, options, context_len))
         if grammar:
@@ -150,7 +150,8 @@ class RequestValidator:
         self.check_ids("logit_bias", list(options.logit_bias))
         self.check_ids("stop_token_ids", options.stop_token_ids)
         if options.min_tokens > max_tokens:
-            raise invalid(f"min_tokens is {options.min_tokens}, but at most {max_tokens} tokens may be generated")
+            message = f"min_tokens is {options.min_tokens}, but at most {max_tokens} tokens may be generated"
+            raise invalid(message, "min_tokens")
         eos_ids = [] if options.ignore_eos else [id_ for id_ in self.tokenizer.eos_ids if 0 <= id_ < self._vocab_size]
         return Sampling(
             max_tokens=max_tokens,
@@ -164,7 +165,8 @@ class RequestValidator:
     def check_ids(self, what: str, token_ids: list[int]) -> None:
         for token in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token < self._vocab_size:
-                raise invalid(f"{what} has token id {token}, but ids go from 0 to {self._vocab_size - 1}")
+                field = what if what in SamplingOptions.model_fields else ""
+                raise invalid(f"{what} has token id {token}, but ids go from 0 to {self._vocab_size - 1}", field)
 
 
 def chat_prompt(given: Chat, tokenizer: PromptTokenizer, context_len: int) -> Prompt:
@@ -185,7 +187,7 @@ def _check_fits_grammar(options: SamplingOptions, sampling: Sampling, chat: Chat
         "continue_final_message": chat and chat.continue_final_message,
     }
     if name := next((name for name, given in clashes.items() if given), None):
-        raise invalid(f"{name} cannot be used with a JSON schema or an enforced tool call")
+        raise invalid(f"{name} cannot be used with a JSON schema or an enforced tool call", name)
     if not sampling.stop_token_ids:
         raise invalid("this model has no end-of-text token, so a JSON schema needs stop_token_ids")
 

@@ -54,8 +54,10 @@ class SchemaNode:
         named = [branch["properties"][key] for branch in objects if key in branch["properties"]]
         return SchemaNode(self.root, tuple(named) or self._under("additionalProperties"))
 
-    def item(self) -> "SchemaNode":
-        return SchemaNode(self.root, self._under("items"))
+    def item(self, index: int) -> "SchemaNode":
+        given = self._under("prefixItems") or self._under("items")
+        options = (each[min(index, len(each) - 1)] if each and isinstance(each, list) else each for each in given)
+        return SchemaNode(self.root, tuple(options))
 
     def _under(self, keyword: str) -> tuple[Any, ...]:
         return tuple(branch[keyword] for branch in self.branches() if keyword in branch)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from kvbaton_core.chat_templates import ChatTemplates
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from router.errors import ContextError
@@ -28,8 +29,8 @@ def check_length(characters: int, context_len: int) -> None:
 class PromptTokenizer:
     """The model's tokenizer and chat template. It is safe to call from several threads."""
 
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
-        """`chat_template` is Jinja text to use in place of the checkpoint's own."""
+    def __init__(self, checkpoint: Checkpoint, chat_template: ChatTemplates | None = None) -> None:
+        """`chat_template` is used in place of the checkpoint's own."""
         from transformers import AutoTokenizer  # takes seconds, which modules that only name this class should not pay
 
         try:

@@ -26,12 +26,12 @@ class ParameterReader:
 
     def read(self, schema: SchemaNode, brackets: str = "{}", depth: int = 0) -> Reader[None]:
         self._emit(brackets[0])
-        comma = ""
+        count = 0
         while found := (yield from self._next_parameter()):
-            key = found.match["key"].strip()
+            key, comma = found.match["key"].strip(), ", " if count else ""
             self._emit(f"{comma}{_to_json(key)}: " if brackets == "{}" else comma)
-            yield from self._value(found.meaning, schema.member(key) if brackets == "{}" else schema.item(), depth)
-            comma = ", "
+            yield from self._value(found.meaning, schema.member(key) if brackets == "{}" else schema.item(count), depth)
+            count += 1
         self._close(brackets[1])
 
     def _next_parameter(self) -> Reader[Found[Wrap] | None]:

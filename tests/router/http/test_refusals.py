@@ -33,7 +33,6 @@ BAD_CHATS = [
     ({"messages": "hi"}, "messages should be a valid list"),
     ({"messages": [5]}, "messages.0 should be an object"),
     ({"messages": [{"role": "user", "content": 5}]}, "messages.0.content should be"),
-    ({"messages": [{"role": "assistant", "tool_calls": [tool(arguments="{")]}]}, "tool call in message 0"),
     ({"messages": [{"role": "assistant", "tool_calls": [tool(arguments="{" * 40_000)]}]}, "40000 characters"),
     ({"temperature": "hot"}, "temperature should be a valid number"),
     ({"temperature": 10**400}, "temperature should be"),

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, TypeAdapter
 
-from router.api.http.fields import Many, OpenFields
+from router.api.http.fields import Many, MessageFields, OpenFields
 from router.api.http.responses_tools import TOOL_SEARCH, OfferedTool, ToolList, by_type, flat_name, offered_by
 from router.processing.chat import Message, PastCall
 from router.processing.json_input import JsonObject, to_text
@@ -77,8 +77,8 @@ class Item(OpenFields):
         return self.model_dump(by_alias=True, exclude_none=True) | {"status": "completed"}
 
 
-class _Message(Item):
-    unsupported = frozenset({"tool_calls", "tool_call_id"})  # of chat completions
+class _Message(Item, MessageFields):
+    unsupported = MessageFields.unsupported | {"tool_calls", "tool_call_id"}  # of chat completions
 
     role: Literal["user", "assistant", "system", "developer"]
     content: _Content = []

@@ -55,7 +55,13 @@ class ResponsesBody(SamplingFields):
         {"user", "safety_identifier", "service_tier", "client_metadata", "stream_options", "storage_routing"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "access_programs"}
     )
-    neutral = {"background": (False,), "context_management": ([],), "conversation": ("",), "n": (1,)}
+    neutral = SamplingFields.neutral | {
+        "background": (False,),
+        "context_management": ([],),
+        "conversation": ("",),
+        "max_output_tokens": (-1,),
+        "n": (1,),
+    }
 
     model: str = ""
     instructions: str = ""

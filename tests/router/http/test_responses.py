@@ -206,6 +206,7 @@ def test_bookkeeping_changes_nothing_and_verbosity_is_put_in_words():
     extras |= {"background": False, "truncation": "disabled", "text": {"verbosity": "medium"}, "metadata": {"a": "b"}}
     tools = [CLOCK | {"defer_loading": True}, {"type": "web_search", "external_web_access": False}]
     assert chat_of(input=[message, from_elsewhere], tools=tools, **extras) == plain
+    assert not ResponsesBody.model_validate({"seed": -1, "max_output_tokens": -1}).model_fields_set
     assert "brief" in chat_of(input="hi", text={"verbosity": "low"}).messages[0].content
 
 
@@ -222,6 +223,8 @@ async def test_what_cannot_be_honoured_is_refused_by_name(apis):
         ({"input": [{"role": "human", "content": "hi"}]}, "input.0.role", "human"),
         ({"input": [{"role": "user", "content": [image]}]}, "input.0.content.0", "input_image"),
         ({"input": [{"type": "function_call_output", "output": [image]}]}, "input.0.output.0", "input_image"),
+        ({"input": [{"role": "user", "parts": ["hi"]}]}, "input.0", "parts"),
+        ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input.0.tool_calls", "tool_calls"),
         ({"input": [{"type": "compaction"}]}, "input.0", "compaction"),
         ({"input": [{"id": "msg_1"}]}, "input", "stored_responses"),
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stored_responses"),

@@ -14,9 +14,9 @@ def main() -> int:
     if not (paths := sorted(folder.glob("*.jinja"))):
         parser.error(f"there is no *.jinja file in {folder}")
     print("| Template | Thinking | Calls | Result | Why |\n|---|---|---|---|---|")
-    counts = Counter[str]()
+    counts, already_cut = Counter[str](), set[object]()
     for path in paths:
-        verdict = check(path.read_text("utf-8-sig", errors="replace"))
+        verdict = check(path.read_text("utf-8-sig", errors="replace"), already_cut)
         counts[verdict.result] += 1
         cells = (" ".join(cell.split()).replace("|", "\\|") for cell in (path.stem, *verdict))
         print(f"| {' | '.join(cells)} |", flush=True)

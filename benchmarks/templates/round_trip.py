@@ -39,6 +39,7 @@ TOOLS = [
     Tool("write_file", "Writes.", {"type": "object", "properties": _PROPERTIES, "required": ["body"]}, strict=True),
     Tool("get-time", "Tells.", {"type": "object", "properties": {}, "required": []}, strict=True),
 ]
+_KEYS = (*_PROPERTIES, "city", "item")  # which one format writes as tags
 _PLAIN = {"body": "Two words", "code": "007", "count": 7, "force": True, "ratio": -0.5, "sizes": [1, 2]}
 _AWKWARD = {"body": '  He said "no" and didn\'t stay.\n\n<i>é 🙂</i> C:\\new {x]\n', "code": "true"}
 _NESTED = {"where": {"city": "Bern, {CH}"}}
@@ -76,8 +77,12 @@ class _WrongError(Exception):
     pass
 
 
-def check(source: str) -> Verdict:
-    """Returns the verdict over two vocabularies: one that spells out every tag, and one where each is special."""
+def check(source: str, already_cut: set[object] | None = None) -> Verdict:
+    """Returns the verdict over two vocabularies: one that spells out every tag, and one where each is special.
+
+    `already_cut` has the answers that passed at every cut, which many templates of one family share.
+    """
+    already_cut = set() if already_cut is None else already_cut
     origins: dict[str, str] = {}
     try:
         plain = ByteModel(source)
@@ -86,7 +91,10 @@ def check(source: str) -> Verdict:
         whole_tags = {tag for tag in re.findall(TAG, written) if not re.search(r"[\s=]|^</?i>", tag)}
         special = ByteModel(source, sorted(whole_tags - {f"<{end}{key}>" for end in ("", "/") for key in _KEYS}))
         for case, (answer, expected) in zip(CASES, answers, strict=True):
-            _check_cuts(plain.markup(case), answer, expected)
+            markup = plain.markup(case)
+            if (checked := (markup.format, markup.start, answer, repr(expected))) not in already_cut:
+                _check_cuts(markup, answer, expected)
+                already_cut.add(checked)
             for model in (plain, special):
                 model.check_tokens(case, answer, expected)
         plain.check_history()
@@ -95,9 +103,6 @@ def check(source: str) -> Verdict:
     except _WrongError as error:
         return Verdict(origins.get("thinking", "none"), origins.get("calls", ""), "wrong", str(error))
     return Verdict(origins.get("thinking", "none"), origins["calls"], "round trip")
-
-
-_KEYS = (*_PROPERTIES, "city", "item")  # which one format writes as tags
 
 
 class ByteModel:

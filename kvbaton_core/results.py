@@ -80,6 +80,8 @@ class Chunk:
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_string: str = ""
     prompt_logprobs: Collection[TokenLogprobs] = field(default_factory=list)
+    prompt_usage: Usage | None = field(default=None, compare=False, repr=False)
+    """Only within the router, on the first token's chunk: the usage before any answer."""
 
 
 @dataclass(frozen=True, slots=True)

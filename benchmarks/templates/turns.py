@@ -36,9 +36,8 @@ class TurnWriter:
         if shared != prompt:
             shared = re.sub(r"(<[^<>]*|\[[A-Z]*)\Z", "", shared)
         plain_ending = self._write(Turn("", "Plain.", [])).partition("Plain.")[2]
-        next_turn = re.findall(TAG, prompt)[:3]
-        if len(next_turn) == 3 and "".join(next_turn) in "".join(re.findall(TAG, plain_ending)):  # written unasked
-            plain_ending = next_turn[0]
+        if len(re.findall(TAG, prompt)) > 1 and plain_ending.endswith(prompt):  # the next turn's start, written unasked
+            plain_ending = re.findall(TAG, prompt)[0]
         stop = (["</s>"] if "</s>" in plain_ending else re.findall(TAG, plain_ending) or plain_ending.split() or [""])[
             -1
         ]

@@ -169,6 +169,8 @@ class Generation:
             elif isinstance(event, Token) and (chunk := self._output.add(event)):
                 if chunk.finish_reason and not (event.finish_reason or self._output.finished):
                     attempt.end_choice(event.choice)  # at a stop string, which only the router sees
+                if self._output.token_count == 1:
+                    chunk = self._timeline.add_to_first(chunk)
                 chunks = [chunk]
                 if self.request.markup.thinking_budget and (written := self._output.end_thinking(event.choice)):
                     # A new job from these tokens costs one step, where a grammar that counted would slow every step.

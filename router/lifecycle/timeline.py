@@ -54,6 +54,11 @@ class Timeline:
                 self._transfer_bytes += event.size_bytes
                 self._transfer_ms += event.wait_ms
 
+    def add_to_first(self, first: Chunk) -> Chunk:
+        """Returns the first token's chunk with the prompt's usage, which Anthropic's streams start with."""
+        prompt = len(self._request.prompt)
+        return replace(first, prompt_usage=Usage(prompt, 0, self._cached, prompt))
+
     def add_to(self, last: Chunk, generated: int) -> Chunk:
         """Returns an answer's last chunk with the request's usage and timings."""
         prompt = len(self._request.prompt)

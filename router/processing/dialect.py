@@ -171,7 +171,11 @@ class Dialect:
         text = self.write(messages if role == "user" else [*messages, _ASKED])
         if text is None and role not in ("user", *_SYSTEM_ROLES):
             text = self.write(messages)
-        return None if text is None else all(message.content in text for message in messages)
+        if text is None:
+            return None
+        # A message that is moved ahead of the conversation would change its start, and lose the cached prefix.
+        places = [text.find(message.content) for message in messages if message.content]
+        return min(places) >= 0 and places[-1] == max(places)
 
     def _probe_calls(self) -> bool:
         called = [_ASKED, replace(_CALLED, tool_calls=[replace(SAMPLE_CALLS[0], id="call_with_a_long_id")])]

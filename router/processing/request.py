@@ -24,7 +24,7 @@ from router.processing.options import ModelDefaults, SamplingOptions
 from router.processing.parsers.markup import Markup
 from router.processing.tokenizer import PromptTokenizer, check_length
 
-_CLIENT_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
+CLIENT_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +90,7 @@ class RequestValidator:
         """Returns the tokenized request, or raises. `context_len` bounds the prompt and its answer together."""
         arrived_at = time.monotonic()
         self.check_model(raw.model)
-        if raw.client_id and not _CLIENT_ID.fullmatch(raw.client_id):
+        if raw.client_id and not CLIENT_ID.fullmatch(raw.client_id):
             given = reprlib.repr(raw.client_id)
             raise invalid(f"a request's id needs from 1 to 128 letters, digits or _-.:/=+ (got {given})", "request_id")
         options = self._defaults.under(raw.options)

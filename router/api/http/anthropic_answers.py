@@ -33,7 +33,8 @@ class MessagesFormatter:
         if not self._begun:
             self._begun = True
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-            usage = _usage(chunk.usage or Usage(0, 0, 0, 0), output_tokens=0)
+            assert chunk.prompt_usage
+            usage = _usage(chunk.prompt_usage, output_tokens=0)
             events.insert(0, {"type": "message_start", "message": self._head | empty | {"usage": usage}})
         if chunk.usage:
             events.append({"type": "message_delta", "delta": self._stop(chunk)} | self._figures(chunk))

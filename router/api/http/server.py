@@ -27,7 +27,7 @@ from router.api.http.token_routes import token_routes
 from router.decisions.decider import Decider
 from router.insight.trace_context import TRACE_HEADER, trace_parent
 from router.lifecycle.dispatcher import Dispatcher
-from router.processing.request import _CLIENT_ID
+from router.processing.request import CLIENT_ID
 
 _OPEN_PATHS = ("/health",)  # a load balancer has no key
 _IDLE_SECONDS = 120  # longer than clients and load balancers keep a connection, or they would reuse one as it closes
@@ -119,7 +119,7 @@ class _KeyCheck:
         app, state, headers = self._app, scope["state"], Headers(scope=scope)
         client_id = headers.get("x-request-id", "")
         state["id"] = secrets.token_hex(12)
-        state["client_id"] = client_id if _CLIENT_ID.fullmatch(client_id) else ""  # a proxy may have set it
+        state["client_id"] = client_id if CLIENT_ID.fullmatch(client_id) else ""  # a proxy may have set it
         if file := page_file(scope):
             app = file
         elif scope["path"] not in _OPEN_PATHS:

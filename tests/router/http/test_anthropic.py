@@ -74,7 +74,9 @@ async def test_the_answer_is_that_of_the_other_apis_and_usage_adds_up_to_the_pro
 
     billed = [text("x-anthropic-billing-header: cc_version=2; cch=fa690;"), text(system)]
     async with apis.anthropic.beta.messages.stream(**ask, system=billed, **GREEDY) as stream:
+        at_start = (await anext(stream)).message.usage
         usage = (await stream.get_final_message()).usage
+    assert at_start == usage.model_copy(update={"output_tokens": 0})
     assert usage.cache_read_input_tokens >= 96
     assert (usage.input_tokens + usage.cache_read_input_tokens, usage.output_tokens) == (count.input_tokens, 5)
 

@@ -203,6 +203,14 @@ def test_no_message_is_dropped_in_silence():
     assert "Orphan" in render(GEMMA, [*HI, Message("tool", "Orphan", tool_call_id="gone")])[0]
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_later_system_message_leaves_the_start_of_the_prompt_as_it_was(name):
+    earlier = [Message("system", "Be brief."), Message("user", "First"), Message("assistant", "Answer")]
+    before, _ = render(name, [*earlier, Message("user", "Next")])
+    after, _ = render(name, [*earlier, Message("user", "Next"), Message("system", "Reminder")])
+    assert after.startswith(before[: before.index("Next")]) and "Reminder" in after
+
+
 @pytest.mark.parametrize("name", ["llama3_1", GPT_OSS])
 def test_a_template_that_takes_one_call_a_turn_gets_each_before_its_result(name):
     calls = [PastCall("f", {"s": "First"}, "a"), PastCall("f", {"s": "Second"}, "b")]

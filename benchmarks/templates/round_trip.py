@@ -66,6 +66,7 @@ _TWO_CALLS = [("write_file", _PLAIN), ("get-time", {})]
 CASES = [
     Case(Turn(_THOUGHT, _TEXT, [("write_file", _PLAIN | _AWKWARD | _NESTED), ("get-time", {})]), _WITH_TOOLS),
     Case(Turn(_THOUGHT, _TEXT, []), _WITH_TOOLS, enforced=True),
+    Case(Turn(_THOUGHT, _TEXT, _TWO_CALLS), _WITH_TOOLS, enforced=True),
     Case(Turn(_THOUGHT, _JSON, []), _ASKED, _ANSWER_SCHEMA, enforced=True),
     Case(Turn("", _TEXT, []), replace(_ASKED, thinking=False)),
     Case(Turn(_THOUGHT, "", _TWO_CALLS), replace(_WITH_TOOLS, tool_choice="required"), enforced=True),
@@ -171,7 +172,11 @@ class ByteModel:
         chunks = map(output.add, [*events, Token("", 0, len(tokens), end, FinishReason.STOP)])
         _compare(join_choices(filter(None, chunks))[0], expected, "token by token")
         grammar = build_grammar(case.schema, case.chat.checked(), markup, self._tokenizer.marker_ids)
-        if case.enforced and grammar:
+        # Some templates move an earlier turn's text behind its calls, where no model writes it.
+        text_is_last = (
+            expected.text and expected.calls and answer.find(expected.text) > answer.find(expected.calls[0][0])
+        )
+        if case.enforced and grammar and not text_is_last:
             matcher = LLMatcher(self._vocabulary, grammar.text, log_level=0)
             taken = matcher.try_consume_tokens(tokens)
             if taken < len(tokens) or not matcher.is_accepting():
@@ -217,8 +222,9 @@ def _cuts(text: str) -> Iterator[list[str]]:
 
 def _compare(parsed: Parsed | Choice, expected: Turn, how: str) -> None:
     calls = parsed.calls if isinstance(parsed, Parsed) else parsed.tool_calls
+    text = parsed.text.rstrip() if expected.reasoning else parsed.text.strip()  # a template's own space around a turn
     try:
-        got = Turn(parsed.reasoning, parsed.text.strip(), [(call.name, json.loads(call.arguments)) for call in calls])
+        got = Turn(parsed.reasoning, text, [(call.name, json.loads(call.arguments)) for call in calls])
     except ValueError:
         raise _WrongError(f"{how}, arguments are not JSON: {[call.arguments for call in calls]}") from None
     for field, mine, theirs in zip(Turn._fields, got, expected, strict=True):

@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import product
+from itertools import groupby, product
 from typing import Any, Literal
 
 from pydantic_core import from_json
@@ -17,7 +17,16 @@ from pydantic_core import from_json
 from kvbaton_core.errors import KvbatonError, invalid
 from router.processing.chat import Message, PastCall
 from router.processing.json_input import JsonObject, as_object, to_text
-from router.processing.parsers.inference import QUESTION, SAMPLE_CALLS, SAMPLE_TOOLS, TEXT, THOUGHT, VALUE
+from router.processing.parsers.inference import (
+    ASKED,
+    NUMBER,
+    QUESTION,
+    SAMPLE_CALLS,
+    SAMPLE_TOOLS,
+    TEXT,
+    THOUGHT,
+    VALUE,
+)
 from router.processing.parsers.markup import CallFormat, Wrap
 
 Json = dict[str, Any]
@@ -32,7 +41,6 @@ _THINKING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan", "co
 _SHORT_ID = 9  # characters, which Mistral's templates insist on
 _MOST_REPAIRED = 1 << 20
 _RESULT = Wrap("<tool_response>\n", "\n</tool_response>")
-_ASKED = Message("user", QUESTION)
 _CALLED = Message("assistant", tool_calls=SAMPLE_CALLS[:1])
 
 
@@ -92,20 +100,19 @@ class Dialect:
         self._render = render
         self._can_follow = lru_cache(256)(self._probe_order)
         self.fields = Fields()
-        self._adopt([_ASKED], QUESTION, content_in_parts=[False, True])
-        self._adopt([_ASKED, Message("assistant", TEXT)], TEXT, needs_thinking=[False, True])
+        self._adopt([ASKED], QUESTION, content_in_parts=[False, True])
+        self._adopt([ASKED, Message("assistant", TEXT)], TEXT, needs_thinking=[False, True])
         self.has_system_role = bool(self._can_follow("", "system"))
-        self.lists_tools = self._shows([_ASKED], SAMPLE_TOOLS[0].name)
+        self.lists_tools = self._shows([ASKED], SAMPLE_TOOLS[0].name)
         self.writes_calls = self._probe_calls()
         thinks_and_answers = Message("assistant", TEXT, THOUGHT)
-        if not self._adopt([_ASKED, thinks_and_answers], THOUGHT, thinking_key=_THINKING_KEYS):
-            self._adopt([_ASKED, replace(_CALLED, reasoning=THOUGHT)], THOUGHT, thinking_key=_THINKING_KEYS)
-        both_calls = self.write([_ASKED, replace(_CALLED, tool_calls=SAMPLE_CALLS)]) or ""
+        if not self._adopt([ASKED, thinks_and_answers], THOUGHT, thinking_key=_THINKING_KEYS):
+            self._adopt([ASKED, replace(_CALLED, reasoning=THOUGHT)], THOUGHT, thinking_key=_THINKING_KEYS)
+        both_calls = self.write([ASKED, replace(_CALLED, tool_calls=SAMPLE_CALLS)]) or ""
         self.writes_parallel_calls = both_calls.count(VALUE) == len(SAMPLE_CALLS)
-        self._writes_text_with_calls = self._shows(
-            [_ASKED, replace(_CALLED, content=TEXT, reasoning=THOUGHT)], TEXT, VALUE
-        )
-        ends_in_result = self.write([Message("system", TEXT), _ASKED, _CALLED, Message("tool", VALUE)])
+        self._place_text = self._probe_text_with_calls()
+        self._takes_empty_answers = self.write([ASKED, Message("assistant"), ASKED]) is not None
+        ends_in_result = self.write([Message("system", TEXT), ASKED, _CALLED, Message("tool", VALUE)])
         self._keeps_system = ends_in_result is None or TEXT in ends_in_result
         """False if it writes the system message only beside a user's message that is the last."""
         self._knows_developer = "developer" in source and self._can_follow("", "developer")
@@ -116,14 +123,14 @@ class Dialect:
     def shape(self, messages: list[Message], calls_as_text: CallFormat | None, results_as_text: bool) -> list[Json]:
         """Returns the messages for the template. With `calls_as_text`, calls are put in the content in that format."""
         messages = _with_ids(messages, lambda call, number: call.id or f"call{number:05}")
+        messages = [each for each in _results_in_order(messages) if self._takes_empty_answers or not _is_empty(each)]
         if calls_as_text:
             messages = [_with_calls_as_text(message, calls_as_text) for message in messages]
         elif not self.writes_parallel_calls:
             messages = list(_one_call_a_turn(messages))
-        if not self._writes_text_with_calls and self._can_follow("assistant", "assistant"):
-            messages = [part for message in messages for part in _text_then_calls(message)]
+        messages = [part for each in messages for part in (self._place_text(each) if each.tool_calls else [each])]
         shaped = self._in_order(messages, results_as_text)
-        if not self._keeps_system and shaped[0].role == "system" and shaped[-1].role != "user":
+        if not self._keeps_system and shaped and shaped[0].role == "system" and shaped[-1].role != "user":
             shaped = self._in_order([replace(shaped[0], role="user"), *shaped[1:]], results_as_text)
         return self.fields.of_all(shaped)
 
@@ -161,14 +168,14 @@ class Dialect:
         """Returns whether the template shows a message after one of the role `before`, or None if it raises."""
         earlier = {
             "": [],
-            "assistant": [_ASKED, Message("assistant", VALUE)],
-            "call": [_ASKED, _CALLED],
-            "tool": [_ASKED, _CALLED, Message("tool", VALUE)],
+            "assistant": [ASKED, Message("assistant", VALUE)],
+            "call": [ASKED, _CALLED],
+            "tool": [ASKED, _CALLED, Message("tool", VALUE)],
         }.get(before, [Message(before, VALUE)])
         if before not in ("", *_SYSTEM_ROLES) and role in _SYSTEM_ROLES and self.has_system_role:
             earlier = [Message("system", THOUGHT), *earlier]  # which a later one must not replace
         messages = [*earlier, Message(role, TEXT)]
-        text = self.write(messages if role == "user" else [*messages, _ASKED])
+        text = self.write(messages if role == "user" else [*messages, ASKED])
         if text is None and role not in ("user", *_SYSTEM_ROLES):
             text = self.write(messages)
         if text is None:
@@ -177,8 +184,19 @@ class Dialect:
         places = [text.find(message.content) for message in messages if message.content]
         return min(places) >= 0 and places[-1] == max(places)
 
+    def _probe_text_with_calls(self) -> Callable[[Message], list[Message]]:
+        """Returns the way to give a message with text and calls, by which its text and thinking precede the result."""
+        result = Message("tool", str(NUMBER))
+        keeps_thinking = self._shows([ASKED, replace(_CALLED, reasoning=THOUGHT), result], THOUGHT)
+        words = (TEXT, VALUE, THOUGHT) if keeps_thinking else (TEXT, VALUE)
+        for place in (_text_beside_calls, _text_before_calls, _text_in_thinking):
+            text = self.write([ASKED, *place(replace(_CALLED, content=TEXT, reasoning=THOUGHT)), result]) or ""
+            if all(word in text.rpartition(str(NUMBER))[0] for word in words):
+                return place
+        return _text_beside_calls
+
     def _probe_calls(self) -> bool:
-        called = [_ASKED, replace(_CALLED, tool_calls=[replace(SAMPLE_CALLS[0], id="call_with_a_long_id")])]
+        called = [ASKED, replace(_CALLED, tool_calls=[replace(SAMPLE_CALLS[0], id="call_with_a_long_id")])]
         unchanged = self.fields
         for ids, as_text in product(_ID_KINDS, (False, True)):
             lengths = {}
@@ -269,10 +287,31 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     yield from waiting.values()
 
 
-def _text_then_calls(message: Message) -> list[Message]:
-    if not (message.content.strip() and message.tool_calls):
-        return [replace(message, content="") if message.tool_calls else message]
+def _results_in_order(messages: list[Message]) -> Iterator[Message]:
+    """Yields the messages with results in the order of their calls, since many templates show no ids."""
+    places: dict[str, int] = {}
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        for message in sorted(run, key=lambda each: places.get(each.tool_call_id, len(places))) if are_results else run:
+            places = places if are_results else {call.id: index for index, call in enumerate(message.tool_calls)}
+            yield message
+
+
+def _is_empty(message: Message) -> bool:
+    return message.role == "assistant" and not (message.content or message.tool_calls)
+
+
+def _text_beside_calls(message: Message) -> list[Message]:
+    return [message]
+
+
+def _text_before_calls(message: Message) -> list[Message]:
+    if not message.content.strip():
+        return [replace(message, content="")]
     return [replace(message, tool_calls=[]), replace(message, content="", reasoning="")]
+
+
+def _text_in_thinking(message: Message) -> list[Message]:
+    return [replace(message, content="", reasoning="\n\n".join(filter(None, [message.reasoning, message.content])))]
 
 
 def _joined(turn: list[Message]) -> Message:

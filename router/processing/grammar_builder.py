@@ -1,14 +1,14 @@
 """Builds one grammar from a request's schema and tools, in the model's own format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvbaton_core.errors import invalid
 from router.processing.chat import Chat, Tool
 from router.processing.json_input import as_object
 from router.processing.lark import ANY, Rules, as_regex, one_of
 from router.processing.parameter_grammar import ParameterGrammar
-from router.processing.parsers.markup import NAME, CallFormat, Markup, Start, can_follow_text
+from router.processing.parsers.markup import NAME, REST, CallFormat, Markup, Start, can_follow_text
 from router.processing.schemas import Schema, enforceable
 
 _GAP = r"/[ \n]{1,8}/?"
@@ -54,13 +54,18 @@ class _Builder:
         self._start = markup.start
         self._calls: dict[str, str] = {}
         """The rule for all of the calls from the first one's name on, by the marker before that name."""
-        if markup.format.calls and arguments:
-            self._calls = self._define_calls(markup.format.calls, arguments, one_call)
+        self._may_follow_text: list[str] = []
+        """Those of the markers that the parser looks for in text."""
+        if (form := markup.format.calls) and arguments:
+            form = replace(form, heads=tuple(head for head in form.heads if REST not in head))
+            self._calls = self._define_calls(form, arguments, one_call)
+            starts = (form.section.open + head for head in form.heads)
+            self._may_follow_text = [start.partition(NAME)[0] for start in starts if can_follow_text(start)]
 
     def define_start(self, schema: Schema | None, must_call: bool) -> None:
         """Defines the whole answer. A model that thinks does so freely first."""
         rules, form = self._rules, self._format
-        options = [f"{_GAP} {rules.literal(lead.lstrip())} {rest}" for lead, rest in self._calls.items()]
+        options = self._calls_at_once()
         if not must_call:
             options += self._free_text() if schema is None else [self._json_text(schema)]
         rules.source = "the model's format"
@@ -78,23 +83,25 @@ class _Builder:
     def _free_text(self) -> list[str]:
         rules, form = self._rules, self._format
         text, opening = f"/{ANY}/", self._text_open()
-        bare_starts = {lead.lstrip()[:1] for lead in self._calls if not can_follow_text(lead)}
+        bare_starts = {lead.lstrip()[:1] for lead in self._calls if lead not in self._may_follow_text}
         if bare_starts and not opening:  # text that started like a call would be read as one
             text = rf"/\s*[^\s{as_regex(''.join(sorted(bare_starts)))}]{ANY}/"
         if form.part_break:
-            after_break = [f"{_GAP} {rules.literal(lead.lstrip())} {rest}" for lead, rest in self._calls.items()]
-            then_calls = [f"{rules.text_until(form.part_break.strip())} {one_of(after_break)}"]
+            then_calls = [f"{rules.text_until(form.part_break.strip())} {one_of(self._calls_at_once())}"]
         else:
             then_calls = [] if bare_starts else self._text_then_calls()
         closed = [rules.text_until(form.text_close.strip())] if form.text_close else []
         return [f"{opening} {each}" for each in (text, *closed, *then_calls)]
 
+    def _calls_at_once(self) -> list[str]:
+        return [f"{_GAP} {self._rules.literal(lead.lstrip())} {rest}" for lead, rest in self._calls.items()]
+
     def _text_then_calls(self) -> list[str]:
-        leads = (lead for lead in self._calls if can_follow_text(lead) and not self._format.part_break)
+        leads = [] if self._format.part_break else self._may_follow_text
         return [f"{self._rules.text_until(lead.lstrip())} {self._calls[lead]}" for lead in leads]
 
     def _text_open(self) -> str:
-        opens = self._format.text_opens if self._start is not Start.IN_TEXT else ()
+        opens = [each for each in self._format.text_opens if REST not in each and self._start is not Start.IN_TEXT]
         return f"{_GAP} {one_of([self._rules.literal(each.lstrip()) for each in opens])}" if opens else ""
 
     def _text_close(self) -> str:

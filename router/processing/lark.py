@@ -5,14 +5,16 @@ import re
 from collections.abc import Mapping
 from itertools import count
 
+from kvbaton_core.errors import invalid
 from router.processing.parsers.markup import HOLE, ID, INDEX, KEY, TYPE, atoms, tags
 from router.processing.schemas import Schema
 
 ANY = "(?s:.*)"
+_MOST_CHARACTERS = 4 << 20
 _EMPTY = '""'
 # Given free rein over white space, a model can write it until it runs out of tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_HOLES = {ID: "[A-Za-z0-9_-]{1,40}", INDEX: "[0-9]{1,4}", KEY: "[A-Za-z_$][A-Za-z0-9_.-]{0,63}", TYPE: "[a-z]{4,7}"}
+_HOLES = {ID: "[A-Za-z0-9_-]{1,40}", INDEX: "[0-9]{1,4}", KEY: r"[\p{L}\p{N}_$@.-]{1,64}", TYPE: "[a-z]{4,7}"}
 
 
 class Rules:
@@ -25,6 +27,7 @@ class Rules:
         self._marker_ids = marker_ids
         longest_first = sorted(marker_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._size = 0
         self._numbers = count()
         self._names: dict[tuple[str, str], str] = {}
 
@@ -32,6 +35,9 @@ class Rules:
         return f"{kind}_{next(self._numbers)}"
 
     def define(self, name: str, body: str) -> str:
+        self._size += len(body)
+        if self._size > _MOST_CHARACTERS:
+            raise invalid(f"{self.source} cannot be enforced: the grammar would take over {_MOST_CHARACTERS >> 20} MiB")
         self.lines.append(f"{name}: {body}")
         self.sources.append(self.source)
         return name
@@ -64,6 +70,7 @@ class Rules:
 
         `text` is a terminal that the text must match.
         """
+        marker = marker if text else marker.lstrip()  # the parser takes it without its white space too
         before, *special = self._special.split(marker, maxsplit=1)
         if special and not tags(before):
             free = f"{text or f'/{ANY}/'} /{as_regex(before)}/" if before else text or f"/{ANY}/"

@@ -68,7 +68,8 @@ class OutputProcessor:
             choice.finished = True
             self.finished = all(each.finished for each in self._choices)
         reasoning, text, calls = _parse(choice, text, reason)
-        called = reason is FinishReason.STOP and choice.parser and choice.parser.call_count
+        parser = choice.parser
+        called = reason is FinishReason.STOP and parser and parser.call_count and not parser.left_call_open
         return Chunk(
             request_id=self._request.id,
             choice=token.choice,
@@ -85,9 +86,9 @@ class OutputProcessor:
         """Writes the end of a choice's thinking for the model, if it has used its budget. Returns the chunks."""
         choice, markup, sampling = self._choices[index], self._request.markup, self._request.sampling
         start = len(choice.tokens)
-        if not (
-            markup.thinking_budget and markup.thinking_budget <= start < sampling.max_tokens - len(markup.thinking_end)
-        ):
+        is_due = markup.thinking_budget and start >= markup.thinking_budget
+        has_room = start + len(markup.thinking_end) < sampling.max_tokens
+        if not (is_due and has_room and all(each.tokens for each in self._choices)):  # a new job starts all or none
             return []
         if choice.finished or choice.detokenizer.is_holding or not (choice.parser and choice.parser.can_end_thinking):
             return []

@@ -7,13 +7,11 @@ from typing import Any
 
 from kvbaton_core.errors import invalid
 from router.processing.lark import ANY, Rules, as_regex, one_of
-from router.processing.parsers.markup import ITEM_KEY, KEY, TYPE, Parameters, json_type
+from router.processing.parsers.markup import ITEM_KEY, KEY, MOST_NESTED, TYPE, Parameters, json_type
 from router.processing.schema_types import MORE_PATTERNS, SchemaNode, types_in
 from router.processing.schemas import Schema
 
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
-_MOST_NESTED = 32
-_MOST_RULES = 50_000
 _MOST_COUNTED_ITEMS = 256
 _ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}  # as in JavaScript, whose patterns schemas have
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
@@ -67,8 +65,6 @@ class ParameterGrammar:
 
     def _parameter(self, key: str | None, schema: Any) -> str:
         """Returns one parameter with its markers. With no key, it is an item between brackets."""
-        if len(self._rules.lines) > _MOST_RULES:
-            raise invalid(f"{self._rules.source} cannot be enforced: it takes more than {_MOST_RULES} rules")
         options = []
         for branch in SchemaNode(self._root, (schema,)).branches():
             values = [branch["const"]] if "const" in branch else branch.get("enum")
@@ -130,8 +126,8 @@ class ParameterGrammar:
         """Returns an object or array whose members are written like parameters. Its schema may refer to itself."""
         identity = json.dumps([kind, schema])
         if identity not in self._containers:
-            if self._depth == _MOST_NESTED:
-                raise invalid(f"{self._rules.source} cannot be enforced: it is nested over {_MOST_NESTED} levels deep")
+            if self._depth == MOST_NESTED:
+                raise invalid(f"{self._rules.source} cannot be enforced: it is nested over {MOST_NESTED} levels deep")
             self._containers[identity] = name = self._rules.new_name()
             self._depth += 1
             inside, brackets = (self._members(schema), "{}") if kind == "object" else (self._items(schema), "[]")
@@ -156,12 +152,14 @@ class ParameterGrammar:
         return f"({item} {further})" + "?" * (not least)
 
     def _standalone(self, schema: Schema) -> Schema:
-        """Returns a part of the tool's schema with the whole under it, if it refers to anything there."""
-        text = json.dumps(schema)
-        if '"$ref"' not in text:
-            return schema
-        rooted = json.dumps({"part": schema, "root": self._root}).replace('"$ref": "#', '"$ref": "#/$defs/root')
-        return {"$ref": "#/$defs/part", "$defs": json.loads(rooted)}
+        """Returns a part of the tool's schema with the definitions that it refers to, directly or through others."""
+        definitions, used, unread = self._root.get("$defs", {}), {}, [schema]
+        while unread:
+            for name in re.findall(r'"\$ref": "#/\$defs/(\w+)"', json.dumps(unread.pop())):
+                if name in definitions and name not in used:
+                    used[name] = definitions[name]
+                    unread.append(used[name])
+        return schema | {"$defs": used} if used else schema
 
 
 def _only(value: Any) -> Schema:

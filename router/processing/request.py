@@ -103,7 +103,7 @@ class RequestValidator:
             job_prefix=unique_id,
             arrived_at=arrived_at,
             prompt=prompt.tokens,
-            markup=prompt.markup,
+            markup=replace(prompt.markup, enforced=True) if grammar else prompt.markup,
             is_chat=raw.chat is not None,
             sampling=sampling,
             choice_count=options.n,

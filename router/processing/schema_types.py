@@ -10,7 +10,7 @@ from router.processing.schemas import Schema
 
 MORE_PATTERNS = "x-more-patterns"
 """In a branch, the patterns of `allOf` that `pattern` has no room for."""
-_MOST_BRANCHES = 256
+_MOST_BRANCHES = 4096
 _UNIONS = ("anyOf", "oneOf")
 
 
@@ -48,6 +48,16 @@ class SchemaNode:
         found = [types_in(branch) for branch in self.branches()]
         names = {"number" if name == "integer" else name for names in found for name in names}
         return frozenset(names if all(found) else ())
+
+    def keys(self) -> set[str]:
+        return {
+            key for branch in self.branches() if isinstance(named := branch.get("properties"), dict) for key in named
+        }
+
+    def lists(self, text: str) -> bool:
+        """Whether this string is among the values that the schema lists."""
+        listed = (branch.get("enum", [branch.get("const")]) for branch in self.branches())
+        return any(isinstance(values, list) and text in values for values in listed)
 
     def member(self, key: str) -> "SchemaNode":
         objects = [branch for branch in self.branches() if isinstance(branch.get("properties"), dict)]

@@ -12,6 +12,7 @@ from router.processing.dialect import Dialect, Json
 from router.processing.json_input import as_object
 from router.processing.parsers import known
 from router.processing.parsers.inference import (
+    ASKED,
     QUESTION,
     SAMPLE_TOOLS,
     TEXT,
@@ -20,7 +21,7 @@ from router.processing.parsers.inference import (
     infer_calls,
     infer_parts,
 )
-from router.processing.parsers.markup import AnswerFormat, CallFormat, Markup, Start
+from router.processing.parsers.markup import AnswerFormat, CallFormat, Markup, Start, Wrap
 from router.processing.parsers.response_template import load_response_template
 from router.processing.thinking import ThinkingControls, Variables, start_after, with_empty_thinking
 
@@ -33,7 +34,6 @@ To call one, write its name and its arguments{as_json}, like this:
 {example}"""
 _HERMES_EXAMPLE = """<tool_call>\n{"name": <the function's name>, "arguments": <a JSON object>}\n</tool_call>"""
 _PROMPT_ENDING_CHARACTERS = 4096
-_ASKED = Message("user", QUESTION)
 
 
 class ChatTemplate:
@@ -54,7 +54,7 @@ class ChatTemplate:
         if self._probe([{"role": "user", "content": QUESTION}]) is None:
             self._probe_tools = []
         self._dialect = Dialect(self._probe, self.source)
-        asked = self._dialect.fields.of_all([_ASKED])
+        asked = self._dialect.fields.of_all([ASKED])
         self.controls = ThinkingControls(lambda variables: self._probe(asked, True, variables), self.source)
 
         self.format = AnswerFormat()
@@ -67,7 +67,7 @@ class ChatTemplate:
             self._work_out_format({*stops, tokenizer.eos_token} - {None, ""})
         self.thinks = bool(self.format.thinking or self.thinking_problem)
         # A few models think, though their templates have no word of it.
-        self._unannounced_thinking = known.thinking_named_in(tokenizer.get_added_vocab().__contains__)
+        self._unannounced_thinking = known.thinking_among(tokenizer.get_added_vocab())
         if self.thinking_problem or self.calls_problem:
             self.response_template = load_response_template(getattr(tokenizer, "response_template", None))
 
@@ -121,50 +121,43 @@ class ChatTemplate:
         given = dict(as_object(chat.template_kwargs or {}, "chat_template_kwargs"))
         if reserved := self._reserved & given.keys():
             raise invalid(f"chat_template_kwargs cannot set {min(reserved)}")
-        wanted = chat.thinking
-        if wanted is None and isinstance(given.get("enable_thinking"), bool):
-            return self.controls.variables(given["enable_thinking"], chat.reasoning_effort) | given, given[
-                "enable_thinking"
-            ]
-        if wanted is None and chat.reasoning_effort:
+        wanted = False if chat.thinking_budget == 0 else chat.thinking
+        if wanted is not None:
+            given.pop("enable_thinking", None)
+        elif isinstance(given.get("enable_thinking"), bool):
+            wanted = given["enable_thinking"]
+        elif chat.reasoning_effort:
             wanted = chat.reasoning_effort != "none"
-        if chat.thinking_budget == 0:
-            wanted = False
-        return given | self.controls.variables(wanted, chat.reasoning_effort), wanted
+        return self.controls.variables(wanted, chat.reasoning_effort) | given, wanted
 
-    def _settle_start(
-        self, text: str, form: AnswerFormat, chat: Chat, wants_thinking: bool | None
-    ) -> tuple[str, Start]:
+    def _settle_start(self, text: str, form: AnswerFormat, chat: Chat, thinks: bool | None) -> tuple[str, Start]:
+        """Returns the prompt, with what turns thinking off if that is wanted, and where it leaves the model."""
         if chat.continue_final_message:
             written = chat.messages[-1].content
-            is_open = (
-                form.thinking and form.thinking.open.strip() in written and form.thinking.close.strip() not in written
-            )
-            return text, Start.THINKING if is_open else Start.IN_TEXT
+            opened, closed = (marker.strip() in written for marker in form.thinking or Wrap())
+            return text, Start.THINKING if opened and not closed else Start.IN_TEXT
         start = start_after(text, form)
-        if wants_thinking is not False:
+        if thinks is not False:
             return text, start
         if start is Start.THINKING or (start is Start.MAY_THINK and not self.controls.off):
             text, start = with_empty_thinking(text, form, is_open=start is Start.THINKING), Start.AFTER_THINKING
+        # The answer's first token is then a word, as decisions need.
         if start is not Start.IN_TEXT and form.text_opens and all(form.text_opens) and not form.calls:
-            return text + form.text_opens[
-                0
-            ], Start.IN_TEXT  # so that the answer's first token is a word, as decisions need
+            return text + form.text_opens[0], Start.IN_TEXT
         return text, start
 
     def _work_out_format(self, stops: Collection[str]) -> None:
         dialect, controls = self._dialect, self.controls
 
         def after_question(messages: list[Message], prompts: bool = False, variables: Variables = controls.on) -> str:
-            return (self._probe(dialect.fields.of_all([_ASKED, *messages]), prompts, variables) or "").partition(
-                QUESTION
-            )[2]
+            text = self._probe(dialect.fields.of_all([ASKED, *messages]), prompts, variables) or ""
+            return text.partition(QUESTION)[2]
 
         openings = [after_question([], True, variables) for variables in (controls.on, controls.off)]
-        openings.append(after_question([Message("assistant", TEXT), _ASKED]))
+        openings.append(after_question([Message("assistant", TEXT), ASKED]))
         samples = Samples(lambda message: after_question([message]), openings, stops)
         try:
-            self.format = infer_parts(samples, known.thinking_named_in(self.source.__contains__))
+            self.format = infer_parts(samples, known.thinking_named_in(self.source))
         except NotUnderstoodError as error:
             self.thinking_problem = str(error)
             return

@@ -47,6 +47,8 @@ class ThinkingControls:
         variables = {"enable_thinking": wanted} | (self.on if wanted else self.off)
         if wanted and effort and self._efforts:
             variables[self._effort_variable] = self._nearest(effort)
+        elif not wanted and not self.off and self._efforts:
+            variables[self._effort_variable] = self._efforts[0]
         return variables
 
     def _nearest(self, effort: str) -> str:

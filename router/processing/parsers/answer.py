@@ -13,7 +13,7 @@ from router.processing.json_input import as_object, to_text
 from router.processing.parsers.literals import copy_value
 from router.processing.parsers.markup import NAME, AnswerFormat, CallFormat, Markup, Start, atoms, can_follow_text, tags
 from router.processing.parsers.parameters import ParameterReader
-from router.processing.parsers.scanner import SPACE, Found, Marker, Markers, Reader, Scanner
+from router.processing.parsers.scanner import SPACE, Found, Marker, Markers, Reader, Scanner, discard, pattern_of
 from router.processing.schema_types import SchemaNode
 
 # A head like this starts a JSON object that holds both the name and the arguments, which may come in any order.
@@ -33,6 +33,7 @@ class _Part(Enum):
     THINKING = auto()
     TEXT = auto()
     ARGUMENTS = auto()
+    CALL_IN_THINKING = auto()
     CALL_OBJECT = auto()
     AFTER_CALL = auto()
 
@@ -42,6 +43,7 @@ class AnswerParser:
 
     def __init__(self, markup: Markup) -> None:
         self.call_count = 0
+        self.left_call_open = False
         self._markup = markup
         self._markers = _compile(markup.format)
         self._scanner = Scanner()
@@ -63,6 +65,7 @@ class AnswerParser:
 
     def finish(self, cut_off: bool = False) -> Parsed:
         """Returns all that was held back. `cut_off` says that the answer ran out of tokens."""
+        self.left_call_open = cut_off and self._part is _Part.ARGUMENTS
         self._scanner.ended, self._scanner.cut_off = True, cut_off
         reasoning, text, calls = self.push("")
         return Parsed(reasoning + self._reasoning.space, text + self._text.space, calls)
@@ -84,37 +87,56 @@ class AnswerParser:
                 expects_marker = part is _Part.AFTER_CALL or self._markup.format.text_opens
                 if not found and expects_marker and scanner.ends_inside(markers):
                     return
-            if found:
-                self._part = yield from self._follow(found, out)
-            elif part is not _Part.THINKING:
-                self._part = _Part.TEXT
+            if not found:
+                self._part = _Part.THINKING if part is _Part.THINKING else _Part.TEXT
+            elif found.meaning in (_Part.ARGUMENTS, _Part.CALL_OBJECT):
+                self._part = yield from self._call(found)
+            elif found.meaning is _Part.CALL_IN_THINKING:
+                self._part = yield from self._draft_or_call(found.match[0])
+            else:
+                self._part = self._after_marker(found.meaning)
 
-    def _follow(self, found: Found[_Part], out: "_Trimmed") -> Reader[_Part]:
-        """Reads the call that a marker starts, if it starts one, and returns the part that comes next."""
-        if found.meaning not in (_Part.ARGUMENTS, _Part.CALL_OBJECT):
-            out.trim()
-            self._reasoning.trim()
-            return found.meaning
-        form, read = self._markup.format.calls, [found.match[0]]
+    def _after_marker(self, part: _Part) -> _Part:
+        self._reasoning.trim()
+        self._text.trim()
+        return part
+
+    def _draft_or_call(self, head: str) -> Reader[_Part]:
+        """Reads on from a call's head in the thinking. It is a call only if the thinking is never closed."""
+        held, self._part = [head], _Part.CALL_IN_THINKING
+        closed = yield from self._scanner.until(self._markers[_Part.CALL_IN_THINKING], held.append)
+        if closed or self._scanner.cut_off:
+            self._reasoning.add("".join(held))
+        else:
+            self._scanner.text = "".join(held)
+        return self._after_marker(_Part.BETWEEN)
+
+    def _call(self, found: Found[_Part]) -> Reader[_Part]:
+        """Reads the call that a marker starts, if it is one, and returns the part that comes next."""
+        scanner, form, read = self._scanner, self._markup.format.calls, [found.match[0]]
         assert form
         if found.meaning is _Part.CALL_OBJECT:
-            yield from copy_value(self._scanner, read.append)
+            yield from copy_value(scanner, read.append)
             name, arguments = _call_in("".join(read[1:]), form)
         else:
             name, arguments = found.match["name"], ""
         if name not in self._markup.tools:
-            out.add("".join(read))
-            return _Part.THINKING if self._part is _Part.THINKING else _Part.TEXT
-        out.trim()
-        self._text.trim()
-        self._part = _Part.ARGUMENTS
+            if self._markup.format.other_opens:
+                return self._after_marker(_Part.THINKING)
+            self._text.add("".join(read))
+            return _Part.TEXT
+        self._part = self._after_marker(_Part.ARGUMENTS)
         self._calls.append(ToolCall(self.call_count, new_call_id(), name, arguments))
         self.call_count += 1
         if form.parameters:
-            reader = ParameterReader(form.parameters, form.tail, self._scanner, self._add_arguments)
+            reader = ParameterReader(form.parameters, form.tail, self._markup.enforced, scanner, self._add_arguments)
             yield from reader.read(SchemaNode.of(self._markup.tools[name]))
         elif not arguments:
-            yield from copy_value(self._scanner, self._add_arguments)
+            yield from copy_value(scanner, self._add_arguments)
+            self._part = _Part.AFTER_CALL
+            if _OBJECT_HEAD.fullmatch(form.heads[0]) and (yield from scanner.skip(",")):  # further keys, such as an id
+                scanner.text = "{" + scanner.text
+                yield from copy_value(scanner, discard)
         return _Part.AFTER_CALL
 
     def _add_arguments(self, text: str) -> None:
@@ -186,6 +208,7 @@ def _compile(form: AnswerFormat) -> dict[_Part, Markers[_Part]]:
         *markers(_Part.THINKING, thinking_open),
         *markers(_Part.TEXT, *form.text_opens),
         *first_calls.values(),
+        *markers(_Part.THINKING, *form.other_opens),
         *markers(_Part.BETWEEN, thinking_close, *breaks),
     ]
     after_call = []
@@ -194,9 +217,11 @@ def _compile(form: AnswerFormat) -> dict[_Part, Markers[_Part]]:
         pieces = [*"}]),;", *(tag for text in closing for tag in tags(text))]
         further = _call_starts(calls, "").values()
         after_call = [*further, *between, *markers(_Part.AFTER_CALL, *closing, *pieces)]
+    thinking_ends = markers(_Part.BETWEEN, thinking_close, *tags(form.part_break)[:1])
     return {
         _Part.BETWEEN: Markers(between),
-        _Part.THINKING: Markers([*markers(_Part.BETWEEN, thinking_close, *tags(form.part_break)[:1]), *in_text]),
+        _Part.THINKING: Markers([*thinking_ends, *((marker, _Part.CALL_IN_THINKING) for marker, _ in in_text)]),
+        _Part.CALL_IN_THINKING: Markers(thinking_ends),
         _Part.TEXT: Markers([*in_text, *markers(_Part.BETWEEN, *breaks)]),
         _Part.AFTER_CALL: Markers(after_call),
     }
@@ -206,8 +231,11 @@ def _call_starts(form: CallFormat, before: str) -> dict[str, tuple[Marker, _Part
     """Returns the markers that start a call after `before`, by their text."""
     starts = {}
     for head in form.heads:
-        ends_in_name = atoms(head.strip())[-1] == NAME
-        then = rf"{SPACE}(?=\{{)" if not form.parameters else r"(?=[^A-Za-z0-9_.:/-])" if ends_in_name else ""
+        then = rf"{SPACE}(?=\{{)"
+        if form.parameters:  # where nothing closes the name, only what follows tells it from a word in a sentence
+            following = (form.parameters.other.open, form.tail)
+            next_atoms = "|".join(pattern_of(atoms(text.strip())[0]) for text in following if text.strip())
+            then = f"(?={SPACE}(?:{next_atoms}))" if atoms(head.strip())[-1] == NAME else ""
         starts[before + head] = Marker.of(before + head, then), _Part.ARGUMENTS
     for head in form.heads:
         if not form.parameters and (match := _OBJECT_HEAD.fullmatch(head)) and NAME not in match["lead"]:

@@ -33,6 +33,7 @@ _PROPERTIES = {key: {"type": kind, "description": "A value."} for key, kind in _
 SAMPLE_TOOLS = [
     Tool(name, "A sample.", {"type": "object", "properties": _PROPERTIES, "required": []}) for name in _NAMES
 ]
+ASKED = Message("user", QUESTION)
 SAMPLE_CALLS = [PastCall(name, {_KEYS[0]: VALUE}, id_) for name, id_ in zip(_NAMES, _IDS, strict=True)]
 _LONGEST_CLOSE = 100  # characters; more is the template's own text for after the last message
 _AWKWARD = "qzStart\"'\\<\nqzEnd"
@@ -77,20 +78,17 @@ class Samples:
 
     def _without_next_prompt(self, ending: str) -> str:
         """Drops the start of a further turn, which a few templates write unasked."""
-        return (
-            ending.removesuffix(self._prompt) + "".join(tags(self._prompt)[:1])
-            if self._prompt and ending.endswith(self._prompt)
-            else ending
-        )
+        if not (self._prompt and ending.endswith(self._prompt)):
+            return ending
+        return ending.removesuffix(self._prompt) + "".join(tags(self._prompt)[:1])
 
 
 def infer_parts(samples: Samples, named: Wrap | None) -> AnswerFormat:
     """Returns how thinking and text are marked. `named` is the thinking to go by if the template writes none."""
     text_open, _, text_close = samples.turn(TEXT).partition(TEXT)
     opening, thought, rest = samples.turn(TEXT, THOUGHT).partition(THOUGHT)
-    opening_with_call, thought_with_call, rest_with_call = samples.turn("", THOUGHT, SAMPLE_CALLS[:1]).partition(
-        THOUGHT
-    )
+    thinks_and_calls = samples.turn("", THOUGHT, SAMPLE_CALLS[:1])
+    opening_with_call, thought_with_call, rest_with_call = thinks_and_calls.partition(THOUGHT)
     before_text, before_call = rest.partition(TEXT)[0], rest_with_call.partition(NAME)[0]
     thinking = named
     if thought:
@@ -109,6 +107,7 @@ def infer_parts(samples: Samples, named: Wrap | None) -> AnswerFormat:
     ends_parts = thinking and tags(_common_end(samples.header.rstrip(), thinking.close.rstrip()))
     if thinking and not thought:
         text_open = _after_thinking(text_open, thinking).replace(thinking.open.strip(), "")
+    text_open = text_open if re.search(r"\w", text_open) else ""  # punctuation alone is no marker
     return AnswerFormat(
         thinking=thinking,
         text_opens=(text_open,) if text_open.strip() else (),
@@ -148,9 +147,8 @@ def infer_calls(samples: Samples, parts: AnswerFormat, parallel: bool) -> Answer
 def _check_reads_back(samples: Samples, form: AnswerFormat, parallel: bool) -> None:
     """Raises unless calls that the format was not worked out from are parsed as they were given."""
     arguments = [{_KEYS[0]: _AWKWARD, _KEYS[2]: NUMBER, "qzlist": [VALUE, {"qzinner": VALUE}]}, {}]
-    calls = [replace(call, arguments=given) for call, given in zip(SAMPLE_CALLS, arguments, strict=True)][
-        : 1 + parallel
-    ]
+    written = SAMPLE_CALLS if parallel else SAMPLE_CALLS[:1]
+    calls = [replace(call, arguments=given) for call, given in zip(written, arguments, strict=False)]
     tools = {tool.name: {"properties": _PROPERTIES} for tool in SAMPLE_TOOLS}
     parsed = parse_whole(Markup(form, Start.MAY_THINK, tools), [samples.written(calls=calls)])
     try:

@@ -1,8 +1,9 @@
 """What models are known to write, where their templates do not show it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Container
 from dataclasses import replace
+from itertools import chain
 
 from router.processing.parsers.markup import AnswerFormat, CallFormat, Parameters, Wrap
 
@@ -30,16 +31,24 @@ _CALLS = {
         section=Wrap("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
     ),
 }
-_HARMONY_HEADS = tuple(
-    address.format(channel) + content_type + "<|message|>"
-    for channel in ("commentary", "analysis")
-    for address in ("<|channel|>{} to=functions.«name»", " to=functions.«name»<|channel|>{}")
-    for content_type in (" <|constrain|>json", " json", " code", "")
+_HARMONY_HEADS = (
+    "<|channel|>commentary to=functions.«name» <|constrain|>json<|message|>",
+    "<|channel|>commentary to=functions.«name» json<|message|>",
+    " to=functions.«name»<|channel|>commentary <|constrain|>json<|message|>",
+    "<|channel|>«rest»to=functions.«name»«rest»<|message|>",
+    " to=functions.«name»«rest»<|message|>",
 )
 
 
-def thinking_named_in(has: Callable[[str], bool]) -> Wrap | None:
-    return next((wrap for wrap in _THINKING if has(wrap.open.strip()) or has(wrap.close)), None)
+def thinking_named_in(source: str) -> Wrap | None:
+    """Returns the markers of thinking that a template mentions, as when it cuts them out of earlier turns."""
+    listed = (wrap for wrap in _THINKING if wrap.open.strip() in source or wrap.close in source)
+    closing_tags = re.findall(r"</([\w:]*(?:think|thought|reasoning)[\w:]*)>", source)
+    return next(chain(listed, (Wrap(f"<{name}>", f"</{name}>") for name in closing_tags)), None)
+
+
+def thinking_among(tokens: Container[str]) -> Wrap | None:
+    return next((wrap for wrap in _THINKING if wrap.close in tokens), None)
 
 
 def calls_named_in(source: str) -> CallFormat | None:
@@ -57,7 +66,10 @@ def with_variants(form: AnswerFormat, source: str) -> AnswerFormat:
     heads = calls.heads
     if heads[0].startswith(" to=functions.«name»<|channel|>"):  # gpt-oss
         heads = tuple(dict.fromkeys(_HARMONY_HEADS + heads))
-        form = replace(form, text_opens=(*form.text_opens, "<|channel|>commentary<|message|>"))
+        text_opens = (*form.text_opens, "<|channel|>commentary<|message|>", "<|channel|>final«rest»<|message|>")
+        form = replace(
+            form, text_opens=text_opens, other_opens=("<|channel|>«rest»<|message|>", " to=«rest»<|message|>")
+        )
     elif heads[0].startswith('{"name": "«name»", "parameters"') and not calls.section.open:  # Llama 3
         heads += ("<|python_tag|>" + heads[0],)
     elif heads[0] == "<tool_call>\n<function=«name»>":  # Qwen3-Coder often leaves out the first tag

@@ -11,8 +11,11 @@ from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 NAME, ID, INDEX, KEY, TYPE = "«name»", "«id»", "«index»", "«key»", "«type»"
+BARE_KEY, REST = "«barekey»", "«rest»"
+"""A key with no markers around it, and whatever else a model puts in a header. The second is never enforced."""
 HOLE = re.compile("(«[a-z]+»)")
 ITEM_KEY = "item"
+MOST_NESTED = 32
 _TAG = r"<[^<>\n]+>|\[/?[A-Z_ ]{3,}\]"
 _ATOM = re.compile(rf"{_TAG}|{HOLE.pattern}|\w+|.", re.DOTALL)
 
@@ -121,6 +124,8 @@ class AnswerFormat:
     part_break: str = ""
     """What stands between text and a further part."""
     calls: CallFormat | None = None
+    other_opens: tuple[str, ...] = ()
+    """What starts a part that is not for the client, such as a call of a built-in tool. It counts as thinking."""
 
     def markers(self) -> Iterator[str]:
         def strings_in(value: object) -> Iterator[str]:
@@ -152,6 +157,8 @@ class Markup:
     """The schema of each tool that may be called."""
     hidden_markers: Mapping[int, str] = field(default_factory=dict)
     """The special tokens in the format's markers, by id. The detokenizer leaves these out."""
+    enforced: bool = False
+    """Whether a grammar holds the answer to the format. Then nothing is taken for a mistake of the model's."""
     thinking_budget: int | None = None
     thinking_end: tuple[int, ...] = ()
     """The tokens that are written for the model when it has thought for `thinking_budget` tokens."""

@@ -8,27 +8,37 @@ from typing import Any
 import regex
 
 from router.processing.parsers.literals import ESCAPE, copy_value, json_escaped, parse_value
-from router.processing.parsers.markup import ITEM_KEY, Parameters, Wrap, atoms, json_type, tags
+from router.processing.parsers.markup import (
+    BARE_KEY,
+    ITEM_KEY,
+    KEY,
+    MOST_NESTED,
+    Parameters,
+    Wrap,
+    atoms,
+    json_type,
+    tags,
+)
 from router.processing.parsers.scanner import SPACE, Found, Marker, Markers, Reader, Scanner, Sink, pattern_of
 from router.processing.schema_types import SchemaNode
-
-_MOST_NESTED = 32
 
 
 class ParameterReader:
     """Reads one call's arguments. Strings are sent on as they are written, and other values when they are whole."""
 
-    def __init__(self, form: Parameters, tail: str, scanner: Scanner, emit: Sink) -> None:
+    def __init__(self, form: Parameters, tail: str, enforced: bool, scanner: Scanner, emit: Sink) -> None:
         self._form = form
-        self._markers = _compile(form, tail)
+        self._markers = _compile(form, tail, enforced)
         self._scanner = scanner
         self._emit = emit
+        self._unused_keys: set[str] = set()
 
     def read(self, schema: SchemaNode, brackets: str = "{}", depth: int = 0) -> Reader[None]:
         self._emit(brackets[0])
-        count = 0
+        count, self._unused_keys = 0, schema.keys()
         while found := (yield from self._next_parameter()):
             key, comma = found.match["key"].strip(), ", " if count else ""
+            self._unused_keys.discard(key)
             self._emit(f"{comma}{_to_json(key)}: " if brackets == "{}" else comma)
             yield from self._value(found.meaning, schema.member(key) if brackets == "{}" else schema.item(count), depth)
             count += 1
@@ -45,7 +55,7 @@ class ParameterReader:
         marked_string = wrap == form.string != form.other
         marked_other = wrap != form.string
         yield from self._scanner.skip(wrap.open[len(wrap.open.rstrip()) :])
-        if form.nesting == "tags" and depth < _MOST_NESTED and (brackets := (yield from self._brackets(types))):
+        if form.nesting == "tags" and depth < MOST_NESTED and (brackets := (yield from self._brackets(types))):
             yield from self.read(schema, brackets, depth + 1)
             yield from self._scanner.match(self._markers.ends[wrap])
         elif (yield from self._scanner.skip(form.verbatim.open)):
@@ -58,7 +68,7 @@ class ParameterReader:
             else:
                 yield from self._string(wrap)
         else:
-            yield from self._whole_value(wrap, types, marked_other)
+            yield from self._whole_value(wrap, schema, marked_other)
 
     def _brackets(self, types: frozenset[str]) -> Reader[str]:
         """Returns the brackets of the object or array whose members come next, or nothing for any other value."""
@@ -72,25 +82,32 @@ class ParameterReader:
 
     def _string(self, wrap: Wrap) -> Reader[None]:
         self._emit('"')
-        ends = self._markers.ends[wrap]
-        while found := (yield from self._scanner.until(ends, lambda text: self._emit(_to_json(text)[1:-1]))):
-            if found.meaning == "end":
-                self._emit('"')
-                return
-            self._emit(json_escaped(found.match[0]))
-        self._close('"')
+        if (yield from self._up_to_end(wrap, lambda text: self._emit(_to_json(text)[1:-1]), self._emit)):
+            self._emit('"')
+        else:
+            self._close('"')
 
-    def _whole_value(self, wrap: Wrap, types: frozenset[str], marked_other: bool) -> Reader[None]:
+    def _whole_value(self, wrap: Wrap, schema: SchemaNode, marked_other: bool) -> Reader[None]:
         pieces: list[str] = []
         quote = self._form.string.close if self._form.is_inline else ""
         if marked_other and self._form.is_inline:
             yield from copy_value(self._scanner, pieces.append, quote)
         else:
-            while (found := (yield from self._scanner.until(self._markers.ends[wrap], pieces.append))) is not None:
-                if found.meaning == "end":
-                    break
-                pieces.append(found.match[0])
-        self._close(_typed("".join(pieces), types, quote, marked_other))
+            yield from self._up_to_end(wrap, pieces.append, pieces.append)
+        text = "".join(pieces)
+        is_listed = not marked_other and schema.lists(text)
+        self._close(_to_json(text) if is_listed else _typed(text, schema.types(), quote, marked_other))
+
+    def _up_to_end(self, wrap: Wrap, sink: Sink, escape_sink: Sink) -> Reader[bool]:
+        """Reads a value's text, with its escapes as JSON has them. Returns whether it ended before the answer did."""
+        while found := (yield from self._scanner.until(self._markers.ends[wrap], sink)):
+            if found.meaning == "escape":
+                escape_sink(json_escaped(found.match[0]))
+            elif found.meaning == "end" or found.match["key"] in self._unused_keys:
+                return True
+            else:
+                sink(found.match[0])
+        return False
 
     def _close(self, text: str) -> None:
         """Sends the end of a value, unless the answer was cut off: half of a file to write must not look whole."""
@@ -120,9 +137,12 @@ class _Markers:
 
 
 @cache
-def _compile(form: Parameters, tail: str) -> _Markers:
+def _compile(form: Parameters, tail: str, enforced: bool) -> _Markers:
     """Returns the patterns. A closing marker ends a value only if a parameter or the call's end follows it."""
-    following = [form.separator + wrap.open for wrap in (form.string, form.other)]
+    opens = {
+        wrap: wrap.open.replace(KEY, BARE_KEY) if form.is_inline else wrap.open for wrap in (form.string, form.other)
+    }
+    following = [form.separator + opening for opening in opens.values()]
     following += [*atoms(tail.strip())[:1], *tags(tail), *([form.string.close] if form.nesting == "tags" else [])]
     follows = "|".join(map(pattern_of, following))
 
@@ -136,14 +156,14 @@ def _compile(form: Parameters, tail: str) -> _Markers:
             for after in (follows, rf"{follows}|\Z")
         )
         entries = [(Marker(closed, first, closed_at_end), "end")]
-        if len(tags(tail)) > 1 and not form.is_inline:  # models sometimes forget to close the last parameter
-            entries.append((Marker(regex.compile(f"{padding}(?={pattern_of(tail)})"), first), "end"))
+        if len(tags(tail)) > 1 and space and not enforced:  # models sometimes forget to close a parameter
+            for meaning, text in (("end", tail), ("next", form.string.open)):
+                entries.append((Marker(regex.compile(f"{regex.escape(space)}(?={pattern_of(text)})"), first), meaning))
         return Markers(entries)
 
-    wraps = dict.fromkeys([form.string, form.other])
     verbatim = Wrap(close=form.verbatim.close + form.string.close)
     return _Markers(
-        opens=Markers((Marker.of(wrap.open), wrap) for wrap in wraps),
-        ends={wrap: ends(wrap.close) for wrap in (*wraps, verbatim)},
+        opens=Markers((Marker.of(opening), wrap) for wrap, opening in opens.items()),
+        ends={wrap: ends(wrap.close) for wrap in (*opens, verbatim)},
         null=Markers([(Marker(regex.compile(f"(?:null|None){SPACE}{pattern_of(form.string.close)}"), "nN"), None)]),
     )

@@ -27,7 +27,7 @@ def load_response_template(given: Any) -> Any:
 
 
 class ResponseTemplateParser:
-    can_end_thinking = False
+    can_end_thinking = left_call_open = False
 
     def __init__(self, markup: Markup) -> None:
         from transformers.utils.chat_parsing import ResponseParser

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import regex
 
-from router.processing.parsers.markup import HOLE, ID, INDEX, KEY, NAME, TYPE, atoms
+from router.processing.parsers.markup import BARE_KEY, HOLE, ID, INDEX, KEY, NAME, REST, TYPE, atoms
 
 T = TypeVar("T")
 Reader = Generator[None, None, T]
@@ -17,7 +17,9 @@ Sink = Callable[[str], object]
 SPACE = r"\s{0,16}"
 _HOLES = {
     NAME: r"(?P<name>[A-Za-z0-9_.:/-]{1,128})",
-    KEY: r"""(?P<key>(?!/)[^<>"'\n,=(){}]{1,128}?)""",
+    KEY: r'(?P<key>(?!/)[^<>"\n]{1,128}?)',
+    BARE_KEY: r"""["]?(?P<key>[^<>"'\n,=(){}]{1,128}?)["]?""",
+    REST: r"[^\n{]{0,160}?",
     ID: r"[\w.:-]{1,160}",
     INDEX: r"\d{1,9}",
     TYPE: r"[a-z]{1,8}",
@@ -62,6 +64,10 @@ class Found(Generic[T]):
     match: regex.Match[str]
 
 
+def discard(text: str) -> None:
+    """A sink that keeps nothing."""
+
+
 class Scanner:
     def __init__(self) -> None:
         self.text = ""
@@ -70,7 +76,7 @@ class Scanner:
         self.cut_off = False
         """Whether the text ended because the answer ran out of tokens."""
 
-    def skip_space(self, sink: Sink = len) -> Reader[None]:
+    def skip_space(self, sink: Sink = discard) -> Reader[None]:
         while True:
             sink(self._take(len(self.text) - len(self.text.lstrip())))
             if self.text or self.ended:

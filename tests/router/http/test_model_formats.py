@@ -84,6 +84,19 @@ async def test_thinking_is_ended_at_its_budget_on_the_same_worker(start_apis, qw
     assert (answer.timings.migrations, answer.timings.placement) == (0, "split")
 
 
+async def test_every_choice_gets_past_a_budget_that_its_first_token_uses_up(start_apis, qwen_3_5):
+    apis = await start_apis(model=qwen_3_5)
+    answer = await apis.grpc.chat(HI, thinking_budget=1, n=3, max_tokens=30, ignore_eos=True, seed=0).result()
+    assert all(len(choice.token_ids) == 30 and choice.text for choice in answer.choices)
+
+
+async def test_a_stop_string_inside_a_call_is_not_reported_as_a_call(start_apis, qwen_3_5):
+    apis = await start_apis(model=qwen_3_5)
+    apis.recite(f"</think>{OSLO}")
+    (choice,) = (await apis.grpc.chat(HI, tools=TOOLS, stop=["slo"]).result()).choices
+    assert (calls_of(choice), choice.finish_reason) == ([("weather", '{"city": "O')], "stop")
+
+
 _NAME = '"name": "{{ call.function.name }}"'
 UNKNOWN = chat_models.QWEN.replace(f"{_NAME}, ", "").replace("}}}\n", f"}}}}, {_NAME}}}\n")  # the name comes last
 RESPONSE_TEMPLATE = {

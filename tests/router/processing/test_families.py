@@ -4,6 +4,7 @@ import json
 import random
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Annotated, Literal
 
 import jsonschema
@@ -21,7 +22,7 @@ from router.processing.grammar_builder import build_grammar
 from router.processing.parsers.answer import AnswerParser, parse_whole
 from router.processing.parsers.markup import Start
 from router.processing.templates import ChatTemplate
-from tests.router.processing.test_parsers import HI, cuts
+from tests.router.processing.test_parsers import HI, accepts, cuts
 from tests.support.chat_models import real_template
 from tests.support.models import byte_tokenizer
 
@@ -72,7 +73,15 @@ NEXT = "<|end|><|start|>assistant"
         ("Mistral-Small-3.2-24B-Instruct-2506", '[TOOL_CALLS]f{"n": 1}', "", "", {"n": 1}),
         ("ibm-granite-granite-3.3-2B-Instruct", "<think>Hm.</think><response>Four.</response>", "Hm.", "Four.", None),
         (QWEN, f"Hm.\n{qwen_call(n=1)}", "Hm.", "", {"n": 1}),  # it never closed its thinking
-        (QWEN, "<think>\nHm.</think>Four.", "Hm.", "Four.", None),
+        (QWEN, "<think>\nHm.\n</think>\n\nFour.", "Hm.", "Four.", None),
+        (QWEN, f"Say {qwen_call(n=2)}?\n</think>\n\n{qwen_call(n=1)}", f"Say {qwen_call(n=2)}?", "", {"n": 1}),
+        ("qwen3", '<think>As <tool_call>{"name": ...</think>Four.', 'As <tool_call>{"name": ...', "Four.", None),
+        ("qwen3", '<tool_call>{"name": "f", "arguments": {}, "id": 1}\n</tool_call>', "", "", {}),
+        (GLM, "</think>Write <tool_call>f and so on", "", "Write <tool_call>f and so on", None),
+        (GPT_OSS, "<|channel|>final <|constrain|>json<|message|>{}", "", "{}", None),
+        (GPT_OSS, "<|channel|>analysis to=python code<|message|>1 + 1", "1 + 1", "", None),
+        (GPT_OSS, HARMONY_CALL.replace(".f ", ".other "), '{"n": 1}', "", None),
+        (GPT_OSS, f"<|channel|>commentary{HARMONY_CALL}", "", "", {"n": 1}),
         (QWEN, "</think>So <function=f>\n<parameter=n>1</parameter></function></tool_call>", "", "So", {"n": 1}),
         (QWEN, "</think><tool_call><function=f><parameter=s>\na\n</function>\n</tool_call>", "", "", {"s": "a"}),
         (QWEN, "</think><tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n", "", "", {"s": "a"}),
@@ -94,6 +103,9 @@ def test_what_models_write_beyond_their_templates_is_read_too(name, text, reason
         (QWEN, qwen_call(maybe="null ok", r="['a', True]"), {"maybe": "null ok", "r": ["a", True]}),
         (QWEN, qwen_call(new="[1]", other='"q"', s=""), {"new": [1], "other": '"q"', "s": ""}),
         (QWEN, qwen_call(n="1e999", r="[" * 300), {"n": "1e999", "r": "[" * 300}),
+        (QWEN, qwen_call(s="a", n=1).replace("</parameter>\n", "", 1), {"s": "a", "n": 1}),
+        (QWEN, qwen_call(s="a\n<parameter=s>\nb", **{"f(x)": 1}), {"s": "a\n<parameter=s>\nb", "f(x)": 1}),
+        (GEMMA, '<|tool_call>call:f{"s": "a"}', {"s": "a"}),
         (GEMMA, '<|tool_call>call:f{n:<|"|>1<|"|>,s:12}', {"n": 1, "s": "12"}),
         (GEMMA, '<|tool_call>call:f{r:[{a-b:<|"|>}<|"|>}]}', {"r": [{"a-b": "}"}]}),
         (PYTHON, r"<|tool_call_start|>[f(s='a\'\x41\d', r=[None])]", {"s": "a'A\\d", "r": [None]}),
@@ -149,7 +161,7 @@ class Order(BaseModel):
 def test_whatever_a_grammar_allows_is_read_as_a_valid_call(name):
     schema = Order.model_json_schema()
     chat = Chat(HI, [Tool("order", parameters=schema), Tool("order_2")], "required", thinking=False).checked()
-    markup = replace(template(name).render(chat)[1], start=Start.AFTER_THINKING)
+    markup = replace(template(name).render(chat)[1], start=Start.AFTER_THINKING, enforced=True)
     start = LLMatcher(LLTokenizer("byte"), build_grammar(None, chat, markup, {}).text, log_level=0)
     names, draw = set(), random.Random(0)
     for _ in range(12):
@@ -214,10 +226,42 @@ def test_a_later_system_message_leaves_the_start_of_the_prompt_as_it_was(name):
 @pytest.mark.parametrize("name", ["llama3_1", GPT_OSS])
 def test_a_template_that_takes_one_call_a_turn_gets_each_before_its_result(name):
     calls = [PastCall("f", {"s": "First"}, "a"), PastCall("f", {"s": "Second"}, "b")]
-    results = [Message("tool", "One", tool_call_id="a"), Message("tool", "Two", tool_call_id="b")]
+    results = [Message("tool", "Two", tool_call_id="b"), Message("tool", "One", tool_call_id="a")]
     text, _ = render(name, [*HI, Message("assistant", "Words", "Hm", calls), *results], tools=[F])
     places = [text.index(word) for word in ("Words", "First", "One", "Second", "Two")]
     assert places == sorted(places)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_text_beside_a_call_is_kept_and_changes_nothing_else(name):
+    called = Message("assistant", "", "Thought", [PastCall("f", "")])
+    without, with_text = (
+        render(name, [*HI, replace(called, content=text), Message("tool", "Result")], tools=[F], thinking=True)[0]
+        for text in ("", "Words")
+    )
+    assert "Words" in with_text and ("Thought" in with_text) == ("Thought" in without)
+    assert with_text.partition("Result")[2] == without.partition("Result")[2]
+
+
+def test_an_empty_answer_can_be_sent_back():
+    assert "Again" in render("mistral_medium_3_5", [*HI, Message("assistant"), Message("user", "Again")])[0]
+
+
+def test_a_strict_call_is_enforced_in_each_form_and_place_in_which_it_would_be_read():
+    chat = Chat(HI, [replace(F, strict=True)]).checked()
+    _, markup = template(QWEN).render(chat)
+    for before, call in product(("Hm ", "</think>So "), (qwen_call(n=1), qwen_call(n=1).removeprefix("<tool_call>"))):
+        assert accepts(before + call, chat=chat, markup=markup)
+        assert not accepts(before + call.replace("1", "x"), chat=chat, markup=markup)
+    assert accepts("</think>" + qwen_call(s="").replace("\n\n", "\n"), chat=chat, markup=markup)
+    assert not accepts("</think>" + qwen_call(s="a</parameter>\n<parameter=y>\nb"), chat=chat, markup=markup)
+
+
+def test_thinking_that_a_template_only_cuts_out_is_told_from_the_answer():
+    tokenizer = byte_tokenizer()
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content.split('</thought>')[-1] }}</s>{% endfor %}"
+    tokenizer.chat_template = turns + "{% if add_generation_prompt %}assistant: <thought>\n{% endif %}"
+    assert read(ChatTemplate(tokenizer).render(Chat(HI))[1], "Hm</thought>Four") == ("Hm", "Four", [])
 
 
 @pytest.mark.parametrize("arguments", ['{"s": "Buy mi', "Buy mi", '["Buy mi"]', '{"s": "Buy mi", "n": NaN}'])

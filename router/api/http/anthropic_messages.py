@@ -1,5 +1,4 @@
 """Anthropic's messages and content blocks, and their conversion to a chat's `Message`s."""
-# ruff: noqa: RUF012 - these are pydantic models, which ruff cannot tell from here
 
 import re
 from base64 import b64decode, b64encode

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
 from dataclasses import astuple, replace
 from typing import Any, Protocol
@@ -23,9 +23,12 @@ from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
 
 logger = logging.getLogger(__name__)
-_CHUNK_BYTES = 100  # a rough weight, to decide where an answer is put together
+CHUNK_BYTES = 100  # a rough weight, to decide where an answer is put together
 _EARLY_ERROR_SECONDS = 5
 KEEP_ALIVE_SECONDS = 8
+
+BeforeEnd = Callable[[list[Chunk]], Awaitable[None]]
+"""Is given a whole answer before the client gets its last chunk."""
 
 
 class Formatter(Protocol):
@@ -49,13 +52,19 @@ class Reply(Response):
     """
 
     def __init__(
-        self, dispatcher: Dispatcher, raw_requests: list[RawRequest], formatter: Formatter, stream: bool
+        self,
+        dispatcher: Dispatcher,
+        raw_requests: list[RawRequest],
+        formatter: Formatter,
+        stream: bool,
+        before_end: BeforeEnd | None = None,
     ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._raw_requests = raw_requests
         self._formatter = formatter
         self._stream = stream
+        self._before_end = before_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await until_closed(self._write(scope, receive, send), receive)
@@ -68,12 +77,13 @@ class Reply(Response):
         # Only a batch's first prompt can be refused for its wait, or finished answers would be thrown away.
         streams = [self._dispatcher.stream(first, state["tenant"])]
         streams += (self._dispatcher.stream(raw, state["tenant"], queue_timeout=math.inf) for raw in others)
-        async with aclosing(streams[0] if len(streams) == 1 else _merge_batch(streams, first)) as chunks:
+        merged = streams[0] if len(streams) == 1 else _merge_batch(streams, first)
+        async with aclosing(_holding_end(merged, self._before_end) if self._before_end else merged) as chunks:
             if self._stream:
                 await _Stream(self._formatter, request_id, send).write(chunks)
                 return
             answer = [chunk async for chunk in chunks]
-        size_bytes = sum(1 + len(chunk.prompt_logprobs) for chunk in answer) * _CHUNK_BYTES
+        size_bytes = sum(1 + len(chunk.prompt_logprobs) for chunk in answer) * CHUNK_BYTES
         body = await off_loop_if_large(size_bytes, lambda: to_json(self._formatter.format_whole(answer)))
         await Response(body, headers=id_headers(request_id), media_type="application/json")(scope, receive, send)
 
@@ -143,6 +153,16 @@ async def until_closed(sending: Coroutine[Any, Any, None], receive: Receive) -> 
 async def _disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def _holding_end(chunks: AsyncGenerator[Chunk, None], before_end: BeforeEnd) -> AsyncGenerator[Chunk, None]:
+    answer = []
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            answer.append(chunk)
+            if chunk.usage:
+                await before_end(answer)
+            yield chunk
 
 
 async def _merge_batch(streams: list[AsyncGenerator[Chunk, None]], raw: RawRequest) -> AsyncGenerator[Chunk, None]:

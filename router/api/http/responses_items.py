@@ -1,7 +1,5 @@
 """The items of a conversation in the Responses API, and the chat messages that they make."""
 
-# ruff: noqa: RUF012 - these are pydantic models, which ruff cannot tell from here
-
 import base64
 import contextlib
 from collections.abc import Iterable, Iterator

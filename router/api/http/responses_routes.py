@@ -1,10 +1,10 @@
 """The routes of OpenAI's Responses API."""
 
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal, cast
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from kvbaton_core.results import Chunk
 from router.api.http.body import read
 from router.api.http.errors import HttpError, id_headers, openai_error
-from router.api.http.reply import Reply
+from router.api.http.reply import CHUNK_BYTES, Reply
 from router.api.http.responses_answers import ResponsesFormatter
 from router.api.http.responses_items import Item, Json, read_items
 from router.api.http.responses_requests import ResponsesBody, count_tokens, truncated
@@ -24,8 +24,6 @@ from router.errors import FieldError
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
-
-_CHUNK_BYTES = 100  # a rough weight, to decide where a response is put together
 
 
 class _Page(BaseModel):
@@ -43,23 +41,6 @@ class _Turn:
     own_items: list[Item]
     raw: RawRequest
     toolbox: Toolbox
-
-
-@dataclass(frozen=True, slots=True)
-class _BeforeEnd:
-    """Stands in for the dispatcher in a `Reply`, and holds an answer's last chunk back until `finish` has run."""
-
-    dispatcher: Dispatcher
-    finish: Callable[[list[Chunk]], Awaitable[None]]
-
-    async def stream(self, raw: RawRequest, tenant: str) -> AsyncGenerator[Chunk, None]:
-        answer = []
-        async with aclosing(self.dispatcher.stream(raw, tenant)) as chunks:
-            async for chunk in chunks:
-                answer.append(chunk)
-                if chunk.usage:
-                    await self.finish(answer)
-                yield chunk
 
 
 def responses_routes(dispatcher: Dispatcher) -> APIRouter:
@@ -93,12 +74,11 @@ def responses_routes(dispatcher: Dispatcher) -> APIRouter:
         formatter = ResponsesFormatter(head, turn.toolbox, "reasoning.encrypted_content" in body.include)
 
         async def save(chunks: list[Chunk]) -> None:
-            answer_bytes = len(chunks) * _CHUNK_BYTES
+            answer_bytes = len(chunks) * CHUNK_BYTES
             response = await off_loop_if_large(answer_bytes, lambda: formatter.format_whole(chunks))
             head["store"] = await store.save(response, turn.own_items, turn.before, raw.size_bytes + answer_bytes)
 
-        source = cast(Dispatcher, _BeforeEnd(dispatcher, save)) if head["store"] else dispatcher
-        return Reply(source, [raw], formatter, body.stream)
+        return Reply(dispatcher, [raw], formatter, body.stream, before_end=save if head["store"] else None)
 
     @routes.post("/input_tokens")
     async def count(request: Request) -> Response:

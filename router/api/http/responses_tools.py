@@ -1,7 +1,5 @@
 """The tools of the Responses API. The model sees each kind as a plain function, and `Toolbox` maps its calls back."""
 
-# ruff: noqa: RUF012 - these are pydantic models, which ruff cannot tell from here
-
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass

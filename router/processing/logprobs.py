@@ -57,7 +57,7 @@ class _PromptEntries:
         return self.scored.end - self.scored.start
 
     def __contains__(self, entry: object) -> bool:
-        return entry in iter(self)
+        return any(entry == own for own in self)
 
     def __iter__(self) -> Iterator[TokenLogprobs]:
         flat, width = list(map(self.spellings.logprob, self.scored.token_ids, self.scored.logprobs)), self.scored.width

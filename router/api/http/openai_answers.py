@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any, ClassVar
@@ -109,7 +109,7 @@ class CompletionFormatter(_OpenAiFormatter):
         self._echoes = echoes
         self._echoed = Counter[int]()  # prompt tokens, by choice
         self._offsets: dict[int, TextOffset] = {}
-        self._scored: dict[int, list[list[TokenLogprobs]]] = defaultdict(list)  # of a whole answer, by prompt
+        self._scored: dict[int, list[Collection[TokenLogprobs]]] = defaultdict(list)  # of a whole answer, by prompt
 
     @property
     def _choices_per_prompt(self) -> int:

@@ -146,18 +146,14 @@ class ByteModel:
             if markup.start is Start.THINKING:
                 answer = answer[answer.index(expected.reasoning) :]
         elif thinking:
-            opening, close = (re.escape(marker.strip()) for marker in thinking)
-            answer = (
-                re.sub(rf"^\s*({opening})?\s*({close})?", "", answer)
-                if thinking.close != markup.format.part_break
-                else answer
-            )
+            if thinking.close != markup.format.part_break:  # drop the empty thinking that the template wrote
+                opening, close = (re.escape(marker.strip()) for marker in thinking)
+                answer = re.sub(rf"^\s*({opening})?\s*({close})?", "", answer)
             if case.turn.reasoning and markup.start in (Start.THINKING, Start.MAY_THINK):
                 origins.setdefault("thinking", "kvbaton's")
                 expected = expected._replace(reasoning=case.turn.reasoning)
-                answer = (
-                    thinking.open * (markup.start is Start.MAY_THINK) + expected.reasoning + thinking.close + answer
-                )
+                opening = thinking.open if markup.start is Start.MAY_THINK else ""
+                answer = opening + expected.reasoning + thinking.close + answer
         if not (expected.text or expected.calls):
             raise invalid("the template does not write the turn")
         return answer, expected
@@ -173,8 +169,8 @@ class ByteModel:
         _compare(join_choices(filter(None, chunks))[0], expected, "token by token")
         grammar = build_grammar(case.schema, case.chat.checked(), markup, self._tokenizer.marker_ids)
         # Some templates move an earlier turn's text behind its calls, where no model writes it.
-        text_is_last = (
-            expected.text and expected.calls and answer.find(expected.text) > answer.find(expected.calls[0][0])
+        text_is_last = expected.text and any(
+            answer.find(name) < answer.find(expected.text) for name, _ in expected.calls
         )
         if case.enforced and grammar and not text_is_last:
             matcher = LLMatcher(self._vocabulary, grammar.text, log_level=0)

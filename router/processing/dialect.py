@@ -6,17 +6,16 @@ What a template takes is found by having it render small chats.
 import hashlib
 import re
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import groupby, product
+from itertools import product
 from typing import Any, Literal
 
-from pydantic_core import from_json
-
-from kvbaton_core.errors import KvbatonError, invalid
+from kvbaton_core.errors import invalid
+from router.processing import rewrites
 from router.processing.chat import Message, PastCall
-from router.processing.json_input import JsonObject, as_object, to_text
+from router.processing.json_input import to_text
 from router.processing.parsers.inference import (
     ASKED,
     NUMBER,
@@ -27,7 +26,7 @@ from router.processing.parsers.inference import (
     THOUGHT,
     VALUE,
 )
-from router.processing.parsers.markup import CallFormat, Wrap
+from router.processing.parsers.markup import CallFormat
 
 Json = dict[str, Any]
 Render = Callable[[list[Json]], str | None]
@@ -39,8 +38,6 @@ _ID_KINDS: tuple[IdKind, ...] = ("any", "short", "named")
 _SYSTEM_ROLES = ("system", "developer")
 _THINKING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan", "content")
 _SHORT_ID = 9  # characters, which Mistral's templates insist on
-_MOST_REPAIRED = 1 << 20
-_RESULT = Wrap("<tool_response>\n", "\n</tool_response>")
 _CALLED = Message("assistant", tool_calls=SAMPLE_CALLS[:1])
 
 
@@ -60,7 +57,7 @@ class Fields:
     """Whether each of the assistant's messages must have that key."""
 
     def of_all(self, messages: list[Message]) -> list[Json]:
-        return [self._of(message) for message in _with_ids(messages, self._id)]
+        return [self._of(message) for message in rewrites.with_ids(messages, self._id)]
 
     def _of(self, message: Message) -> Json:
         """Returns the message as a dictionary without empty keys, since templates test whether a key is there."""
@@ -83,7 +80,7 @@ class Fields:
         )
 
     def _call(self, call: PastCall) -> Json:
-        arguments = past_arguments(call.arguments)
+        arguments = rewrites.past_arguments(call.arguments)
         written = to_text(arguments, "a tool call") if self.arguments_as_text else arguments
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": written}}
 
@@ -122,12 +119,16 @@ class Dialect:
 
     def shape(self, messages: list[Message], calls_as_text: CallFormat | None, results_as_text: bool) -> list[Json]:
         """Returns the messages for the template. With `calls_as_text`, calls are put in the content in that format."""
-        messages = _with_ids(messages, lambda call, number: call.id or f"call{number:05}")
-        messages = [each for each in _results_in_order(messages) if self._takes_empty_answers or not _is_empty(each)]
+        messages = rewrites.with_ids(messages, lambda call, number: call.id or f"call{number:05}")
+        messages = [
+            each
+            for each in rewrites.results_in_order(messages)
+            if self._takes_empty_answers or not rewrites.is_empty(each)
+        ]
         if calls_as_text:
-            messages = [_with_calls_as_text(message, calls_as_text) for message in messages]
+            messages = [rewrites.with_calls_as_text(message, calls_as_text) for message in messages]
         elif not self.writes_parallel_calls:
-            messages = list(_one_call_a_turn(messages))
+            messages = list(rewrites.one_call_a_turn(messages))
         messages = [part for each in messages for part in (self._place_text(each) if each.tool_calls else [each])]
         shaped = self._in_order(messages, results_as_text)
         if not self._keeps_system and shaped and shaped[0].role == "system" and shaped[-1].role != "user":
@@ -138,7 +139,7 @@ class Dialect:
         turns: list[list[Message]] = []
         for message in messages:
             self._add(turns, message, results_as_text)
-        return [_joined(turn) if len(turn) > 1 else turn[0] for turn in turns]
+        return [rewrites.joined(turn) if len(turn) > 1 else turn[0] for turn in turns]
 
     def _add(self, turns: list[list[Message]], message: Message, results_as_text: bool) -> None:
         """Adds a message. One that the template cannot show there gets a role that it can, or joins the turn before."""
@@ -148,8 +149,8 @@ class Dialect:
             if not results_as_text and (before in ("call", "tool") or self._can_follow(before, role)):
                 turns.append([message])
                 return
-            role, message = "user", Message("user", f"{_RESULT.open}{message.content}{_RESULT.close}")
-            if before == "user" and turns[-1][-1].content.endswith(_RESULT.close):  # results share one turn
+            role, message = "user", Message("user", f"{rewrites.RESULT.open}{message.content}{rewrites.RESULT.close}")
+            if before == "user" and turns[-1][-1].content.endswith(rewrites.RESULT.close):  # results share one turn
                 turns[-1].append(message)
                 return
         if role in _SYSTEM_ROLES and before not in _SYSTEM_ROLES:
@@ -189,11 +190,11 @@ class Dialect:
         result = Message("tool", str(NUMBER))
         keeps_thinking = self._shows([ASKED, replace(_CALLED, reasoning=THOUGHT), result], THOUGHT)
         words = (TEXT, VALUE, THOUGHT) if keeps_thinking else (TEXT, VALUE)
-        for place in (_text_beside_calls, _text_before_calls, _text_in_thinking):
+        for place in (rewrites.text_beside_calls, rewrites.text_before_calls, rewrites.text_in_thinking):
             text = self.write([ASKED, *place(replace(_CALLED, content=TEXT, reasoning=THOUGHT)), result]) or ""
             if all(word in text.rpartition(str(NUMBER))[0] for word in words):
                 return place
-        return _text_beside_calls
+        return rewrites.text_beside_calls
 
     def _probe_calls(self) -> bool:
         called = [ASKED, replace(_CALLED, tool_calls=[replace(SAMPLE_CALLS[0], id="call_with_a_long_id")])]
@@ -225,97 +226,3 @@ class Dialect:
     def _shows(self, messages: list[Message], *words: str) -> bool:
         text = self.write(messages) or ""
         return all(word in text for word in words)
-
-
-def past_arguments(given: JsonObject) -> Json:
-    """Returns an earlier call's arguments as an object, even if the model left them cut off or malformed."""
-    try:
-        return as_object(given or {}, "the arguments")
-    except KvbatonError:
-        assert isinstance(given, str)
-    try:
-        start = from_json(given[:_MOST_REPAIRED], allow_inf_nan=False, allow_partial="trailing-strings")
-    except ValueError:
-        start = None
-    return start if start and isinstance(start, dict) and len(given) <= _MOST_REPAIRED else {"arguments": given}
-
-
-def _with_ids(messages: list[Message], make_id: Callable[[PastCall, int], str]) -> list[Message]:
-    """Gives each call an id, and each result the id and name of its call: the one that it names, or else the next."""
-    linked: list[Message] = []
-    unanswered: dict[str, list[PastCall]] = {}  # by the id that the client gave
-    count = 0
-    for message in messages:
-        if message.tool_calls:
-            calls = [replace(call, id=make_id(call, count + index)) for index, call in enumerate(message.tool_calls)]
-            unanswered, count = {}, count + len(calls)
-            for given, call in zip(message.tool_calls, calls, strict=True):
-                unanswered.setdefault(given.id, []).append(call)
-            message = replace(message, tool_calls=calls)
-        elif message.role == "tool" and unanswered:
-            given_id = message.tool_call_id if message.tool_call_id in unanswered else next(iter(unanswered))
-            call = unanswered[given_id].pop(0)
-            if not unanswered[given_id]:
-                del unanswered[given_id]
-            message = replace(message, tool_call_id=call.id, name=message.name or call.name)
-        linked.append(message)
-    return linked
-
-
-def _with_calls_as_text(message: Message, form: CallFormat) -> Message:
-    if not message.tool_calls:
-        return message
-    calls = form.write(
-        [(call.name, form.write_arguments(past_arguments(call.arguments))) for call in message.tool_calls]
-    )
-    return replace(message, content="\n".join(filter(None, [message.content, calls])), tool_calls=[])
-
-
-def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Yields the messages with each call in a turn of its own, just before its result."""
-    waiting: dict[str, Message] = {}
-    for message in messages:
-        if message.role != "tool":
-            yield from waiting.values()
-            waiting = {}
-        elif message.tool_call_id in waiting:
-            yield waiting.pop(message.tool_call_id)
-        if len(message.tool_calls) > 1:
-            waiting = {call.id: Message("assistant", tool_calls=[call]) for call in message.tool_calls[1:]}
-            message = replace(message, tool_calls=message.tool_calls[:1])
-        yield message
-    yield from waiting.values()
-
-
-def _results_in_order(messages: list[Message]) -> Iterator[Message]:
-    """Yields the messages with results in the order of their calls, since many templates show no ids."""
-    places: dict[str, int] = {}
-    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
-        for message in sorted(run, key=lambda each: places.get(each.tool_call_id, len(places))) if are_results else run:
-            places = places if are_results else {call.id: index for index, call in enumerate(message.tool_calls)}
-            yield message
-
-
-def _is_empty(message: Message) -> bool:
-    return message.role == "assistant" and not (message.content or message.tool_calls)
-
-
-def _text_beside_calls(message: Message) -> list[Message]:
-    return [message]
-
-
-def _text_before_calls(message: Message) -> list[Message]:
-    if not message.content.strip():
-        return [replace(message, content="")]
-    return [replace(message, tool_calls=[]), replace(message, content="", reasoning="")]
-
-
-def _text_in_thinking(message: Message) -> list[Message]:
-    return [replace(message, content="", reasoning="\n\n".join(filter(None, [message.reasoning, message.content])))]
-
-
-def _joined(turn: list[Message]) -> Message:
-    only_results = all(message.content.startswith(_RESULT.open) for message in turn)
-    content = ("\n" if only_results else "\n\n").join(message.content for message in turn if message.content)
-    reasoning = "\n\n".join(message.reasoning for message in turn if message.reasoning)
-    return replace(turn[0], content=content, reasoning=reasoning, tool_calls=turn[-1].tool_calls)

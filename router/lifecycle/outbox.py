@@ -62,12 +62,10 @@ class Outbox:
                 if self.closed and not self._chunks:
                     self._emptied.set()
                 yield chunk
-                if (
-                    chunk.prompt_logprobs
-                ):  # thousands may be ready, and a write that need not wait lets nothing else run
-                    self._kept_up_at = (
-                        time.monotonic()
-                    )  # the tokens behind them are late through no fault of the client
+                if chunk.prompt_logprobs:
+                    # Thousands may be ready. The tokens behind them are late through no fault of the client, and a
+                    # write that need not wait would let nothing else run.
+                    self._kept_up_at = time.monotonic()
                     await asyncio.sleep(0)
             else:
                 self._changed.clear()

@@ -7,10 +7,14 @@ from typing import Any, Literal
 
 from kvbaton_core.errors import invalid
 from router.processing.json_input import JsonObject, as_object, to_text
+from router.processing.thinking import _EFFORTS
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 1 << 20
+NO_EFFORT = ("none", "off", "false", "no", "disabled", "disable", "no_think", "nothink")
+_SOME_EFFORT = ("on", "true", "yes", "enabled", "enable")
+_DEFAULT_EFFORT = ("", "auto", "default")
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
 ToolChoice = Literal["auto", "none", "required"]
@@ -64,8 +68,11 @@ class Chat:
     def callable_tools(self) -> list[Tool]:
         return [tool for tool in self.tools if self.required_tool in ("", tool.name)]
 
-    def checked(self) -> "Chat":
-        """Validates the chat. Returns it with the tools' parameters parsed, or with no tools if none may be called."""
+    def checked(self, template_source: str = "") -> "Chat":
+        """Validates the chat. Returns it with the tools' parameters parsed, or with no tools if none may be called.
+
+        Its effort is then a level, a word of the template's own, or empty.
+        """
         _check_messages(self.messages)
         if len(self.tools) > MAX_TOOLS:
             raise invalid(f"tools has more than the limit of {MAX_TOOLS} entries")
@@ -76,16 +83,38 @@ class Chat:
         if repeated := [name for name in names if names.count(name) > 1]:
             raise invalid(f"tools has more than one tool called {repeated[0]}")
         if self.required_tool and self.required_tool not in names:
-            raise invalid(f"tool_choice names {reprlib.repr(self.required_tool)}, which is not among the tools")
+            raise invalid(
+                f"tool_choice names {reprlib.repr(self.required_tool)}, which is not among the tools", "required_tool"
+            )
         if self.must_call and (not tools or self.tool_choice == "none"):
-            raise invalid("tool_choice requires a call, but there are no tools that may be called")
+            raise invalid("tool_choice requires a call, but there are no tools that may be called", "tool_choice")
         if self.thinking_budget is not None and self.thinking_budget < 0:
             raise invalid(
                 f"the budget for thinking must be 0 tokens or more (got {self.thinking_budget})", "thinking_budget"
             )
         if self.continue_final_message and self.messages[-1].role != "assistant":
-            raise invalid("continue_final_message needs the last message to be the assistant's")
-        return replace(self, tools=[] if self.tool_choice == "none" else tools)
+            raise invalid(
+                "continue_final_message needs the last message to be the assistant's", "continue_final_message"
+            )
+        thinking, effort = self._thinking_and_effort(template_source)
+        tools = [] if self.tool_choice == "none" else tools
+        return replace(self, tools=tools, thinking=thinking, reasoning_effort="" if thinking is False else effort)
+
+    def _thinking_and_effort(self, template_source: str) -> tuple[bool | None, str]:
+        given = self.reasoning_effort
+        word = given.strip().lower()
+        if word in NO_EFFORT:
+            return False, ""
+        if word in _EFFORTS:
+            return self.thinking, word
+        if word in _SOME_EFFORT:
+            return self.thinking is not False, ""
+        if word in _DEFAULT_EFFORT:
+            return self.thinking, ""
+        if "reasoning_effort" in template_source and any(quote + given + quote in template_source for quote in "'\""):
+            return self.thinking, given
+        levels = ", ".join(("none", *_EFFORTS))
+        raise invalid(f"the reasoning effort must be one of {levels} (got {reprlib.repr(given)})", "reasoning_effort")
 
 
 def check_schema_size(schema: Any, what: str) -> None:

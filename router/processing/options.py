@@ -12,6 +12,8 @@ from router.errors import FieldError
 from router.processing.json_input import JsonObject
 
 logger = logging.getLogger(__name__)
+NO_LIMIT = 2**63 - 1
+"""The `max_tokens` that stands for the rest of the context, whatever the model's default is."""
 _MAX_BIASES = 1024
 _BANNED = -100.0
 
@@ -39,6 +41,9 @@ Whole = Annotated[
     int, BeforeValidator(lambda given: int(given) if isinstance(given, float) and given.is_integer() else given)
 ]
 TokenId = Annotated[int, Field(ge=0, lt=2**32)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=64, fail_fast=True)
+]
 
 
 def _few_enough(biases: Any) -> Any:
@@ -68,7 +73,7 @@ class SamplingOptions(BaseModel):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     logit_bias: Annotated[_Biases, BeforeValidator(_few_enough)] = {}
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64, fail_fast=True)
+    stop: StopStrings = []
     stop_token_ids: list[Annotated[Whole, Field(ge=0, lt=2**32)]] = Field([], max_length=64, fail_fast=True)
     min_tokens: Whole = Field(0, ge=0, lt=2**31)
     ignore_eos: bool = False
@@ -116,6 +121,8 @@ class ModelDefaults:
             )
         except ValidationError as error:
             raise FieldError.first_in(error) from None
+        if options.max_tokens and given.get("max_tokens") is None:
+            options.max_tokens = max(options.max_tokens, options.min_tokens)
         options.logit_bias = self._biases | options.logit_bias
         if len(options.logit_bias) > _MAX_BIASES:
             room = _MAX_BIASES - len(self._biases)

@@ -4,7 +4,8 @@ import re
 import reprlib
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +21,7 @@ from router.processing.grammar_builder import Grammar, build_grammar
 from router.processing.grammar_checker import GrammarChecker
 from router.processing.json_input import as_object
 from router.processing.offload import off_loop
-from router.processing.options import ModelDefaults, SamplingOptions
+from router.processing.options import NO_LIMIT, ModelDefaults, SamplingOptions
 from router.processing.parsers.markup import Markup
 from router.processing.tokenizer import PromptTokenizer, check_length
 
@@ -96,7 +97,8 @@ class RequestValidator:
         options = self._defaults.under(raw.options)
         prompt, sampling, grammar = await off_loop(raw.size_bytes, lambda: self._prepare(raw, options, context_len))
         if grammar:
-            await self._grammars.check(grammar)
+            with _blaming(_grammar_field(options, prompt.chat)):
+                await self._grammars.check(grammar)
         unique_id = raw.id or secrets.token_hex(12)
         return Request(
             id=raw.client_id or unique_id,
@@ -120,18 +122,21 @@ class RequestValidator:
     def _prepare(
         self, raw: RawRequest, options: SamplingOptions, context_len: int
     ) -> tuple[Prompt, Sampling, Grammar | None]:
-        schema = None if options.json_schema is None else as_object(options.json_schema, "the JSON schema")
-        check_schema_size(schema, "the JSON schema")
+        with _blaming("json_schema"):
+            schema = None if options.json_schema is None else as_object(options.json_schema, "the JSON schema")
+            check_schema_size(schema, "the JSON schema")
         prompt = self._prompt(raw, context_len)
         if not prompt.tokens:
             raise invalid("the prompt is empty")
-        trim = raw.trim_max_tokens or raw.options.get("max_tokens") is None
+        trim = raw.trim_max_tokens or raw.options.get("max_tokens") in (None, NO_LIMIT)
         sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context_len, trim))
         self.check_ids("the prompt", prompt.tokens)
         if raw.label_ids:
             self.check_ids("a label", list(raw.label_ids))
             sampling = replace(sampling, label_ids=raw.label_ids, logprobs=len(raw.label_ids))
-        if grammar := build_grammar(schema, prompt.chat, prompt.markup, self.tokenizer.marker_ids):
+        with _blaming(_grammar_field(options, prompt.chat)):
+            grammar = build_grammar(schema, prompt.chat, prompt.markup, self.tokenizer.marker_ids)
+        if grammar:
             _check_fits_grammar(options, sampling, prompt.chat)
             sampling = replace(sampling, grammar=grammar.text)
         elif "min_tokens" not in raw.options:  # the model's own minimum gives way to a grammar and to max_tokens
@@ -170,13 +175,31 @@ class RequestValidator:
 
 
 def chat_prompt(given: Chat, tokenizer: PromptTokenizer, context_len: int) -> Prompt:
-    chat = given.checked()
+    chat = given.checked(tokenizer.template.source)
     if chat.continue_final_message and chat.must_call:
         raise invalid("tool_choice cannot require a call while the last message is being continued")
     arguments = (call.arguments for message in chat.messages for call in message.tool_calls)
     check_length(sum(len(each) for each in arguments if isinstance(each, str)), context_len)  # before they are parsed
     tokens, markup = tokenizer.encode_chat(chat, context_len)
     return Prompt(tokens, chat, markup)
+
+
+@contextmanager
+def _blaming(field: str | None) -> Iterator[None]:
+    """Names the field in a refusal that names none."""
+    try:
+        yield
+    except KvbatonError as error:
+        if field and error.code is StatusCode.INVALID_ARGUMENT and not error.field:
+            raise invalid(error.message, field) from None
+        raise
+
+
+def _grammar_field(options: SamplingOptions, chat: Chat | None) -> str | None:
+    """Returns the field that a request's grammar comes from, or None if it comes from two."""
+    if options.json_schema is None:
+        return "tools"
+    return None if chat and chat.tools else "json_schema"
 
 
 def _check_fits_grammar(options: SamplingOptions, sampling: Sampling, chat: Chat | None) -> None:

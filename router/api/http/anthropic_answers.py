@@ -1,19 +1,22 @@
 """Formats answers as Anthropic does."""
 
+import json
+import re
 from dataclasses import asdict
-from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, Usage
-from router.api.http.anthropic_messages import signature_for
 from router.api.http.anthropic_requests import MessagesBody
 from router.api.http.errors import anthropic_error
+from router.api.http.fields import Json, pack_thought
 from router.processing.json_input import to_text
 
-Json = dict[str, Any]
 _CHECK_GROWTH = 1.02  # arguments are parsed again only when this much longer, so that the cost stays linear
+_OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+')
+_KEY = re.compile(rf'\s*[{{,]\s*{_OPEN_STRING.pattern}"\s*:\s*')
+_VALUE_END = re.compile(r"\s*[,}]")
 
 
 class MessagesFormatter:
@@ -24,6 +27,7 @@ class MessagesFormatter:
         self._head = {"id": f"msg_{unique_id}", "type": "message", "role": "assistant", "model": model}
         self._request_id = request_id
         self._max_tokens = body.max_tokens
+        self._stop_sequences = body.stop_sequences
         self._edits: Json = {"context_management": {"applied_edits": []}} if body.context_management else {}
         self._blocks = _Blocks(omit_thoughts=bool(body.thinking and body.thinking.display == "omitted"))
         self._begun = False
@@ -42,7 +46,7 @@ class MessagesFormatter:
         return b"".join(map(_event, events))
 
     def format_error(self, error: KvbatonError) -> bytes:
-        return _event(anthropic_error(error, self._request_id))
+        return _event(anthropic_error(error, self._request_id, in_stream=True))
 
     def format_whole(self, chunks: list[Chunk]) -> Json:
         events = [event for chunk in chunks for event in self._blocks.add(chunk)] if self._max_tokens else []
@@ -53,13 +57,11 @@ class MessagesFormatter:
         if last.finish_reason == "length" or not self._max_tokens:
             had_room = last.usage.completion_tokens >= self._max_tokens
             return {"stop_reason": "max_tokens" if had_room else "model_context_window_exceeded", "stop_sequence": None}
-        if last.stop_string:
+        if self._blocks.broken_call:
+            return {"stop_reason": "schema_enforcement_failed", "stop_sequence": None}
+        if last.stop_string in self._stop_sequences:  # any other is the model's own way to end its turn
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
-        sound = "tool_use" if last.finish_reason == "tool_calls" else "end_turn"
-        return {
-            "stop_reason": "schema_enforcement_failed" if self._blocks.broken_call else sound,
-            "stop_sequence": None,
-        }
+        return {"stop_reason": "tool_use" if last.finish_reason == "tool_calls" else "end_turn", "stop_sequence": None}
 
     def _figures(self, last: Chunk) -> Json:
         assert last.usage and last.timings
@@ -71,6 +73,7 @@ class _Blocks:
     """Cuts an answer into content blocks, as the events that stream them.
 
     A call's arguments are sent only as far as they are the start of a JSON object: the SDK raises on anything else.
+    A value that may be unfinished is held back, or the SDK would take a part of it for the whole.
     """
 
     def __init__(self, omit_thoughts: bool) -> None:
@@ -124,9 +127,10 @@ class _Blocks:
 
     def _send_arguments(self) -> None:
         self._checked_length = len(self._written)
-        if self._sent_length < len(self._written) and _is_object(self._written, partial=True):
-            self._delta({"type": "input_json_delta", "partial_json": self._written[self._sent_length :]})
-            self._sent_length = len(self._written)
+        settled = _settled(self._written)
+        if self._sent_length < len(settled) and _is_object(settled, partial=True):
+            self._delta({"type": "input_json_delta", "partial_json": settled[self._sent_length :]})
+            self._sent_length = len(settled)
 
     def _open(self, block: Json) -> None:
         self._close()
@@ -137,10 +141,10 @@ class _Blocks:
 
     def _close(self) -> None:
         if self._kind == "thinking":
-            self._delta({"type": "signature_delta", "signature": signature_for(self._written)})
+            self._delta({"type": "signature_delta", "signature": pack_thought(self._written)})
         elif self._kind == "tool_use":
             self._send_arguments()
-            self.broken_call |= not _is_object(self._written or "{}", partial=False)
+            self.broken_call |= not _is_object(self._written, partial=False)
         if self._kind:
             self._events.append({"type": "content_block_stop", "index": self._index})
 
@@ -164,6 +168,23 @@ def _join_blocks(events: list[Json]) -> list[Json]:
         else:
             blocks[-1] |= {name: "".join(parts) for name, parts in pieces.items()}
     return blocks
+
+
+def _settled(arguments: str) -> str:
+    """Returns the arguments up to their last finished value, and a string after it unclosed, which clients drop."""
+    if _is_object(arguments, partial=False):
+        return arguments
+    end, decoder = 0, json.JSONDecoder()
+    while key := _KEY.match(arguments, end):
+        try:
+            _, value_end = decoder.raw_decode(arguments, key.end())
+        except (ValueError, RecursionError):
+            value_end = len(arguments)
+        if not _VALUE_END.match(arguments, value_end):
+            string = _OPEN_STRING.match(arguments, key.end())
+            return arguments[: string.end() if string else end]
+        end = value_end
+    return arguments[:end]
 
 
 def _is_object(text: str, partial: bool) -> bool:

@@ -1,7 +1,6 @@
 """Anthropic's messages and content blocks, and their conversion to a chat's `Message`s."""
 
 import re
-from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
@@ -9,18 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
-from kvbaton_core.errors import invalid
-from router.api.http.fields import Fields, Many, OpenFields
+from router.api.http.fields import Fields, Many, OpenFields, unpack_thought
 from router.processing.chat import Message, PastCall
 
-_SIGNATURE = "kvbaton.1."
 # Claude Code puts this first in its system prompt. It can differ in each request, so no prefix would ever be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-
-
-def signature_for(omitted_thought: str) -> str:
-    """Returns a thinking block's signature. It proves nothing, and carries a thought that the block leaves out."""
-    return _SIGNATURE + b64encode(omitted_thought.encode()).decode()
 
 
 def _blocks(*kinds: str) -> BeforeValidator:
@@ -119,12 +111,7 @@ class _Thinking(OpenFields):
 
     @property
     def thought(self) -> str:
-        if self.thinking or not self.signature.startswith(_SIGNATURE):
-            return self.thinking
-        try:
-            return b64decode(self.signature.removeprefix(_SIGNATURE), validate=True).decode()
-        except ValueError:
-            raise invalid("a thinking block's signature has been changed; send it back as it came") from None
+        return self.thinking or unpack_thought(self.signature, "a thinking block's signature")
 
 
 class _UserTurn(OpenFields):

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from router.api.http.anthropic_messages import Effort, TextBlocks, Turn, chat_messages
-from router.api.http.fields import Fields, Many, OpenFields, only
+from router.api.http.fields import EMPTY, UNSET, Fields, Many, OpenFields, only, without_empty_strings
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Tool
 from router.processing.json_input import to_text
-from router.processing.options import Whole
+from router.processing.options import StopStrings, Whole
 from router.processing.request import RawRequest
 
 # Tools that Anthropic's servers run. Clients offer them by default, and a model may always answer without them.
@@ -55,6 +55,8 @@ class _Format(Fields):
 
 
 class _OutputConfig(Effort):
+    neutral = {"format": EMPTY}
+
     format: _Format | None = None
 
 
@@ -66,7 +68,7 @@ class CountBody(Fields):
         | {"fallbacks", "fallback_credit_token", "server_timeout_minutes", "user_profile_id", "workspace_id"}
         | {"anthropic_version", "anthropic_beta", "betas"}
     )
-    neutral = {"mcp_servers": ([],), "resumption": ({"type": "disabled"},)}
+    neutral = UNSET | {"output_format": EMPTY, "mcp_servers": ([],), "resumption": ({"type": "disabled"},)}
 
     model: str = ""
     messages: Many[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -80,7 +82,7 @@ class CountBody(Fields):
     context_management: dict[str, Any] | None = None
     """Edits that the server may make to shorten a prompt. It makes none, and the answer says so."""
     max_tokens: Whole = Field(1, ge=0)
-    stop_sequences: Any = []
+    stop_sequences: Annotated[StopStrings, BeforeValidator(without_empty_strings)] = []
     temperature: Any = None
     top_k: Any = None
     top_p: Any = None

@@ -13,7 +13,6 @@ from starlette.types import Scope
 from router.api.http.anthropic_answers import MessagesFormatter
 from router.api.http.anthropic_requests import CountBody, MessagesBody
 from router.api.http.body import read
-from router.api.http.errors import id_headers
 from router.api.http.reply import Reply
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing import token_lookup
@@ -43,23 +42,23 @@ def anthropic_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.post("/messages")
     async def create_message(request: Request) -> Response:
         body, raw = await read(request, MessagesBody, MessagesBody.raw_request)
-        formatter = MessagesFormatter(model.name, body, request.state.id, _request_id(request))
+        formatter = MessagesFormatter(model.name, body, request.state.id, request.state.client_id or request.state.id)
         return Reply(dispatcher, [raw], formatter, body.stream)
 
     @routes.post("/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         _, raw = await read(request, CountBody, CountBody.raw_request)
         tokens = await token_lookup.tokenize(model.validator, raw, None, model.context_len)
-        return _json(request, {"input_tokens": len(tokens)})
+        return JSONResponse({"input_tokens": len(tokens)})
 
     @routes.get("/models")
-    async def list_models(request: Request) -> Response:
-        return _json(request, {"data": [card()], "has_more": False, "first_id": model.name, "last_id": model.name})
+    async def list_models() -> Response:
+        return JSONResponse({"data": [card()], "has_more": False, "first_id": model.name, "last_id": model.name})
 
     @routes.get("/models/{name:path}")
-    async def describe_model(request: Request, name: str) -> Response:
+    async def describe_model(name: str) -> Response:
         model.validator.check_model(name)
-        return _json(request, card())
+        return JSONResponse(card())
 
     def card() -> dict[str, Any]:
         names = {"type": "model", "id": model.name, "display_name": model.name}
@@ -67,11 +66,3 @@ def anthropic_routes(dispatcher: Dispatcher) -> APIRouter:
         return names | {"created_at": started, "lifecycle": "active"} | limits
 
     return routes
-
-
-def _request_id(request: Request) -> str:
-    return str(request.state.client_id or request.state.id)
-
-
-def _json(request: Request, content: dict[str, Any]) -> Response:
-    return JSONResponse(content, headers=id_headers(_request_id(request)))

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator
 from router.api.http.fields import Fields, Many, TopLogprobs
 from router.api.http.openai_requests import GenerationFields
 from router.errors import FieldError
-from router.processing.options import TokenId, Whole
+from router.processing.options import NO_LIMIT, TokenId, Whole
 from router.processing.request import RawRequest
 
 MAX_PROMPTS = 128
@@ -43,9 +43,11 @@ class CompletionBody(GenerationFields):
 
     @property
     def prompt_only(self) -> bool:
-        """Whether it asks only about the prompt. The answer leaves out the one that prefill samples."""
+        """Whether the request is for no new tokens. Prefill still samples one, which the answer leaves out."""
         about_prompt = self.echo or self.prompt_logprobs is not None
-        no_tokens = self.max_tokens == 0 and self.max_tokens is not False and not self.max_completion_tokens
+        no_tokens = (
+            self.max_tokens == 0 and self.max_tokens is not False and self.max_completion_tokens in (None, NO_LIMIT)
+        )
         return about_prompt and no_tokens and not self.min_tokens
 
     def check_answer_size(self, prompt_tokens: int) -> None:
@@ -68,7 +70,8 @@ class CompletionBody(GenerationFields):
         if self.prompt_only:
             options["max_tokens"] = 1
         by_default = "max_tokens" not in options
-        options = {"max_tokens": _COMPLETION_TOKENS} | options
+        least = self.min_tokens if isinstance(self.min_tokens, int | float) and 0 < self.min_tokens < NO_LIMIT else 0
+        options = {"max_tokens": max(_COMPLETION_TOKENS, int(least))} | options
         return [
             RawRequest(
                 options,

@@ -6,7 +6,7 @@ from grpc import StatusCode
 from starlette.responses import JSONResponse
 
 from kvbaton_core.errors import KvbatonError
-from router.errors import ContextError, FieldError
+from router.errors import ContextError
 
 # The HTTP status, and OpenAI's `type` and `code`.
 _KINDS = {
@@ -50,7 +50,7 @@ def error_response(path: str, error: KvbatonError, request_id: str = "", anthrop
         status, body = _anthropic_status(error), anthropic_error(error, request_id)
     else:
         status, body = _status(error), ollama_error(error) if path.startswith("/api/") else openai_error(error)
-    headers = id_headers(request_id) if request_id else {}
+    headers = {}
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     if error.retry_after_seconds:
@@ -66,25 +66,22 @@ def openai_error(error: KvbatonError) -> dict[str, Any]:
         "error": {
             "message": _message(error, _FULL_CONTEXT),
             "type": kind,
-            "param": error.field if isinstance(error, FieldError) else None,
+            "param": "tool_choice" if error.field == "required_tool" else error.field or None,
             "code": "context_length_exceeded" if isinstance(error, ContextError) else code,
         }
+        | _retry(error)
     }
 
 
 def ollama_error(error: KvbatonError) -> dict[str, Any]:
-    return {"error": _message(error, _FULL_CONTEXT)}
+    return {"error": _message(error, _FULL_CONTEXT)} | _retry(error)
 
 
-def anthropic_error(error: KvbatonError, request_id: str) -> dict[str, Any]:
-    kind = _ANTHROPIC_TYPES.get(_anthropic_status(error), "invalid_request_error")
+def anthropic_error(error: KvbatonError, request_id: str, in_stream: bool = False) -> dict[str, Any]:
+    status = 529 if in_stream and _is_overload(error) else _anthropic_status(error)  # as Anthropic ends a stream
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
     message = _message(error, _ANTHROPIC_FULL_CONTEXT)
-    return {"type": "error", "error": {"type": kind, "message": message}, "request_id": request_id}
-
-
-def id_headers(request_id: str) -> dict[str, str]:
-    """Returns the headers that carry a request's id, under OpenAI's name and under Anthropic's."""
-    return {"x-request-id": request_id, "request-id": request_id}
+    return {"type": "error", "error": {"type": kind, "message": message} | _retry(error), "request_id": request_id}
 
 
 def router_failure() -> KvbatonError:
@@ -99,5 +96,16 @@ def _anthropic_status(error: KvbatonError) -> int:
     return 529 if (status := _status(error)) == 503 else status
 
 
+def _is_overload(error: KvbatonError) -> bool:
+    return error.code is StatusCode.RESOURCE_EXHAUSTED and bool(error.retry_after_seconds)
+
+
+def _retry(error: KvbatonError) -> dict[str, Any]:
+    """Returns `Retry-After` as a field, since a stream that has started can send no header."""
+    return {"retry_after_seconds": round(error.retry_after_seconds)} if error.retry_after_seconds else {}
+
+
 def _message(error: KvbatonError, full_context: str) -> str:
+    if _is_overload(error):
+        return f"overloaded: {error.message}"
     return f"{full_context}: {error.message}" if isinstance(error, ContextError) else error.message

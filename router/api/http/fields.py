@@ -1,18 +1,34 @@
-"""Pydantic models and field types that the OpenAI and Ollama request bodies share."""
+"""The Pydantic models, field types and unset values that the HTTP APIs share."""
 
+from base64 import b64decode, b64encode
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from kvbaton_core.errors import invalid
 from router.processing.chat import MAX_TOOLS, PastCall, Tool
 from router.processing.json_input import JsonObject
-from router.processing.options import Whole
+from router.processing.options import NO_LIMIT, Whole
 
 T = TypeVar("T")
+Json = dict[str, Any]
 Many = Annotated[list[T], FailFast()]
 TopLogprobs = Annotated[Whole, Field(ge=0, le=20)]
+# -1 is the rest of the context, to llama.cpp, LM Studio and Ollama.
+TokenLimit = Annotated[Whole, Field(ge=1), BeforeValidator(lambda given: NO_LIMIT if given == -1 else given)]
+
+EMPTY: tuple[Any, ...] = ("", [], {})
+UNSET: dict[str, tuple[Any, ...]] = {
+    "seed": (-1,),  # random, to llama.cpp, Ollama and vLLM
+    **dict.fromkeys(("n", "repetition_penalty", "repeat_penalty"), (0,)),
+    **dict.fromkeys(("tools", "tool_choice", "response_format", "logit_bias", "stop_token_ids"), EMPTY),
+    "chat_template_kwargs": EMPTY,
+}
+"""The values that clients send for a field that they leave unset."""
+
+_THOUGHT_PREFIX = "kvbaton.1."
 
 
 class Fields(BaseModel):
@@ -136,15 +152,33 @@ class Call(OpenFields):
         return PastCall(self.function.name, self.function.arguments, self.id)
 
 
+def pack_thought(thought: str) -> str:
+    """Returns a thought as a value that clients send back unread. It is only encoded, and proves nothing."""
+    return _THOUGHT_PREFIX + b64encode(thought.encode()).decode()
+
+
+def unpack_thought(packed: str, what: str) -> str:
+    """Returns the thought in a packed value, or nothing if another provider wrote it."""
+    if not packed.startswith(_THOUGHT_PREFIX):
+        return ""
+    try:
+        return b64decode(packed.removeprefix(_THOUGHT_PREFIX), validate=True).decode()
+    except ValueError:
+        raise invalid(f"{what} has been changed; send it back as it came") from None
+
+
+def without_empty_strings(given: Any) -> Any:
+    return [each for each in given if each not in ("", None)] if isinstance(given, list) else given
+
+
 def _stop_strings(given: Any) -> Any:
-    listed = [given] if isinstance(given, str) else given
-    return [each for each in listed if each not in ("", None)] if isinstance(listed, list) else given
+    return without_empty_strings([given] if isinstance(given, str) else given)
 
 
 class SamplingFields(Fields):
-    """Sampling fields that have one name in both APIs. `SamplingOptions` validates them later, as it does gRPC's."""
+    """Sampling fields that OpenAI and Ollama name alike. `SamplingOptions` validates them later, as it does gRPC's."""
 
-    neutral = {"seed": (-1,)}  # random, to llama.cpp, Ollama and vLLM
+    neutral = {"seed": UNSET["seed"]}
 
     temperature: Any = None
     top_k: Any = None

@@ -4,21 +4,20 @@ import json
 import time
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Any
 
 from pydantic_core import to_json
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, TokenLogprobs, ToolCall, join_calls, join_choices
 from router.api.http.errors import ollama_error
+from router.api.http.fields import Json
 from router.api.http.openai_answers import logprob_entries
 from router.processing.json_input import as_object, to_text
-
-Json = dict[str, Any]
 
 
 class OllamaFormatter:
     stream_type = b"application/x-ndjson"
+    keep_alive = b" "  # a blank line would break readers of JSON lines, but the next line may start with a space
 
     def __init__(self, model: str, is_chat: bool, began_ns: int) -> None:
         self._model = model

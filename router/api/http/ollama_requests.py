@@ -4,9 +4,19 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from router.api.http.fields import Call, Many, MessageFields, OpenFields, SamplingFields, Tools, TopLogprobs
+from router.api.http.fields import (
+    UNSET,
+    Call,
+    Many,
+    MessageFields,
+    OpenFields,
+    SamplingFields,
+    TokenLimit,
+    Tools,
+    TopLogprobs,
+)
 from router.errors import FieldError
-from router.processing.chat import MAX_MESSAGES, Chat, Message
+from router.processing.chat import MAX_MESSAGES, NO_EFFORT, Chat, Message
 from router.processing.options import Whole
 from router.processing.request import RawRequest
 
@@ -15,14 +25,14 @@ class _Options(SamplingFields, OpenFields):
     """As in Ollama, unknown options are ignored. So are those that say how it loads a model or truncates a prompt."""
 
     neutral = SamplingFields.neutral | {
-        "num_predict": (0, -1, -2),
-        "repeat_penalty": (0,),
+        "num_predict": (0,),
+        "repeat_penalty": UNSET["repeat_penalty"],
         "mirostat": (0,),
         "tfs_z": (0, 1),
         "typical_p": (0, 1),
     }
 
-    num_predict: Whole | None = Field(None, ge=1)
+    num_predict: Annotated[TokenLimit | None, BeforeValidator(lambda given: -1 if given == -2 else given)] = None
     repeat_penalty: float | None = Field(None, ge=0.01, le=100)
     repeat_last_n: Whole = -1
     """0 turns the penalties off. The engines have no window, so any other value is the whole context."""
@@ -32,6 +42,10 @@ class _Options(SamplingFields, OpenFields):
         options |= {"max_tokens": self.num_predict, "repetition_penalty": self.repeat_penalty}
         no_penalties = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
         return options | no_penalties if self.repeat_last_n == 0 else options
+
+
+def _false_if_off(think: Any) -> Any:
+    return False if isinstance(think, str) and think.strip().lower() in NO_EFFORT else think
 
 
 class GenerationFields(OpenFields):
@@ -45,7 +59,7 @@ class GenerationFields(OpenFields):
     format: Annotated[
         dict[str, Any] | None, BeforeValidator(lambda given: {"type": "object"} if given == "json" else given)
     ] = None
-    think: bool | str | None = None
+    think: Annotated[bool | str | None, BeforeValidator(_false_if_off)] = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 

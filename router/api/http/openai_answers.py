@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, replace
 from itertools import chain
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic_core import to_json
 
@@ -15,12 +15,12 @@ from kvbaton_core.results import Choice, Chunk, Logprob, TokenLogprobs, ToolCall
 from router.api.http.completion_requests import CompletionBody
 from router.api.http.echo import Echo, TextOffset
 from router.api.http.errors import openai_error
-
-Json = dict[str, Any]
+from router.api.http.fields import Json
 
 
 class _OpenAiFormatter(ABC):
     stream_type = b"text/event-stream; charset=utf-8"
+    keep_alive = b": keep-alive\n\n"
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
     whole_object: ClassVar[str]

@@ -1,16 +1,19 @@
 """OpenAI's request bodies, and their conversion to `RawRequest`."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from router.api.http.fields import (
+    EMPTY,
+    UNSET,
     Call,
     Fields,
     Many,
     MessageFields,
     OpenFields,
     SamplingFields,
+    TokenLimit,
     Tools,
     TopLogprobs,
     only,
@@ -18,16 +21,10 @@ from router.api.http.fields import (
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, Chat, Message, Tool, ToolChoice
 from router.processing.json_input import JsonObject
-from router.processing.options import Whole
+from router.processing.options import NO_LIMIT, Whole
 from router.processing.request import RawRequest
 
 T = TypeVar("T")
-
-_PASSED_ON = (
-    *SamplingFields.model_fields,
-    *("max_tokens", "repetition_penalty", "logit_bias", "stop_token_ids", "min_tokens", "ignore_eos", "n"),
-)
-
 
 # Bookkeeping and hints of OpenAI, OpenRouter, vLLM, llama.cpp, Ollama and front ends, which cannot change an answer.
 _IGNORED = frozenset(
@@ -47,12 +44,10 @@ _OFF_AT: list[tuple[tuple[Any, ...], tuple[str, ...]]] = [
     ((False,), ("include_stop_str_in_output", "use_beam_search", "return_token_ids", "return_tokens_as_token_ids")),
     ((True,), ("skip_special_tokens", "spaces_between_special_tokens")),
 ]
-_EMPTY: tuple[Any, ...] = ("", [], {})
 _MAY_BE_EMPTY = (
     *("suffix", "functions", "grammar", "guided_regex", "guided_choice", "guided_grammar", "bad_words", "plugins"),
-    *("logit_bias", "stop_token_ids", "response_format", "stream_options", "extra_body", "options"),
+    *("stream_options", "extra_body", "options"),
 )
-_OTHER_NAMES = {"repeat_penalty": "repetition_penalty", "json_schema": "guided_json"}  # llama.cpp's
 
 
 class _StreamOptions(OpenFields):
@@ -74,25 +69,54 @@ class _ResponseFormat(_NamedSchema):
     json_schema: _NamedSchema | None = None
 
     def to_enforce(self) -> dict[str, Any] | None:
-        named = self.json_schema or self
-        has_schema = "definition" in named.model_fields_set
+        schemas = [each.definition for each in (self.json_schema, self) if each and each.given("definition")]
+        if schemas[1:] and schemas[0] != schemas[1]:
+            raise FieldError("response_format", "response_format has one schema in json_schema and another beside it")
+        has_schema = bool(schemas)
         if self.type == "json_schema" and not (has_schema or self.json_schema):
             raise FieldError("response_format", "response_format needs json_schema if that is its type")
         if self.type == "text" and has_schema:
             raise FieldError("response_format", "response_format cannot have a schema if its type is text")
-        return named.definition if has_schema or self.type in ("json_object", "json_schema") else None
+        if has_schema:
+            return schemas[0]
+        return self.definition if self.type in ("json_object", "json_schema") else None
 
 
-class GenerationFields(SamplingFields):
-    ignored = _IGNORED
+class OpenAiSamplingFields(SamplingFields):
+    """The sampling fields of all of OpenAI's routes."""
+
     neutral = {
-        **SamplingFields.neutral,
+        **UNSET,
         **{name: values for values, names in _OFF_AT for name in names},
-        **dict.fromkeys(_MAY_BE_EMPTY, _EMPTY),
-        "n": (0,),
-        "repetition_penalty": (0,),
         "repeat_last_n": (-1, 64),  # the whole context, and llama.cpp's default
-        "max_completion_tokens": (-1,),
+    }
+    other_names: ClassVar[dict[str, str]] = {"repeat_penalty": "repetition_penalty"}  # llama.cpp's
+
+    repetition_penalty: Any = None
+    logit_bias: Any = None
+    stop_token_ids: Any = None
+    min_tokens: Any = None
+    ignore_eos: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_other_names(cls, given: Any) -> Any:
+        names = cls.other_names
+        if not isinstance(given, dict) or given.keys().isdisjoint(names):
+            return given
+        renamed = {own: given[other] for other, own in names.items() if given.get(other) and not given.get(own)}
+        return given | dict.fromkeys(names) | renamed
+
+    def sampling(self) -> dict[str, Any]:
+        return self.given(*OpenAiSamplingFields.model_fields)
+
+
+class GenerationFields(OpenAiSamplingFields):
+    ignored = _IGNORED
+    other_names = OpenAiSamplingFields.other_names | {"json_schema": "guided_json"}
+    neutral = {
+        **OpenAiSamplingFields.neutral,
+        **dict.fromkeys(_MAY_BE_EMPTY, EMPTY),
         "logprobs": (False,),
         "modalities": (["text"], []),
         "verbosity": ("medium", ""),
@@ -105,29 +129,17 @@ class GenerationFields(SamplingFields):
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _ResponseFormat | None = None
     guided_json: JsonObject | None = None
-    max_completion_tokens: Whole | None = Field(None, ge=1)
-    max_tokens: Any = None
-    repetition_penalty: Any = None
-    logit_bias: Any = None
-    stop_token_ids: Any = None
-    min_tokens: Any = None
-    ignore_eos: Any = None
+    max_completion_tokens: TokenLimit | None = None
+    max_tokens: Annotated[Any, BeforeValidator(lambda given: NO_LIMIT if given == -1 else given)] = None
     n: Any = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_other_names(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or given.keys().isdisjoint(_OTHER_NAMES):
-            return given
-        renamed = {own: given[other] for other, own in _OTHER_NAMES.items() if given.get(other) and not given.get(own)}
-        return given | dict.fromkeys(_OTHER_NAMES) | renamed
 
     def options(self, logprobs: int | None) -> dict[str, Any]:
         schema = self.response_format.to_enforce() if self.response_format else None
         if schema is not None and self.guided_json:
             raise FieldError("response_format", "give a schema in response_format or beside it, not both")
-        options = self.given(*_PASSED_ON) | {"logprobs": logprobs, "json_schema": self.guided_json or schema}
-        if self.max_completion_tokens or self.max_tokens == -1:  # -1 is no limit, to llama.cpp and LM Studio
+        options = self.sampling() | self.given("max_tokens", "n")
+        options |= {"logprobs": logprobs, "json_schema": self.guided_json or schema}
+        if self.max_completion_tokens and (self.max_completion_tokens != NO_LIMIT or self.max_tokens is None):
             options["max_tokens"] = self.max_completion_tokens
         return options
 
@@ -138,11 +150,13 @@ def _as_part(given: Any) -> Any:
         case str():
             return {"text": given}
         case {"type": "input_text" | "output_text"}:
-            return given | {"type": "text"}
+            return {"text": given.get("text")}
         case {"type": "refusal", "refusal": text}:
             return {"text": text}
         case {"type": "thinking" | "reasoning" as kind}:
             return {"text": given.get(kind) or given.get("text") or "", "is_thought": True}
+        case {"is_thought": _}:  # not the client's to set
+            return given | {"is_thought": False}
     return given
 
 
@@ -169,8 +183,9 @@ class _Message(MessageFields):
     """Kimi's name for what Mistral and DeepSeek call `prefix`: that the answer carries this message on."""
 
     def as_message(self) -> Message:
-        content = "\n".join(part.text for part in self.content if not part.is_thought)
-        thought = "\n".join(part.text for part in self.content if part.is_thought)
+        thinks = self.role == "assistant"  # templates show no other role's thinking
+        content = "\n".join(part.text for part in self.content if not (thinks and part.is_thought))
+        thought = "\n".join(part.text for part in self.content if thinks and part.is_thought)
         calls = [call.as_past_call() for call in self.tool_calls]
         reasoning = _first_text(self.reasoning_content, self.reasoning, self.thinking, thought)
         return Message(self.role, _first_text(content, self.refusal), reasoning, calls, self.tool_call_id, self.name)
@@ -205,7 +220,7 @@ _Switch = Annotated[_Reasoning, BeforeValidator(lambda given: {"enabled": given}
 class ChatFields(Fields):
     """The fields that decide a chat's prompt."""
 
-    neutral = dict.fromkeys(("tool_choice", "tools", "chat_template_kwargs", "chat_template", "documents"), _EMPTY)
+    neutral = UNSET | dict.fromkeys(("chat_template", "documents"), EMPTY)
 
     messages: Many[_Message] = Field([], max_length=MAX_MESSAGES)
     tools: Tools = []
@@ -229,22 +244,19 @@ class ChatFields(Fields):
             message = "add_generation_prompt must be false with continue_final_message, and true without it"
             raise FieldError("add_generation_prompt", message)
         tools, tool_choice, required_tool = _read_tool_choice(self.tool_choice, [tool.as_tool() for tool in self.tools])
-        effort = self.reasoning_effort or self.reasoning.effort
+        effort = self.reasoning_effort or self.reasoning.effort or self.thinking.effort
         thinking = _first_set(self.enable_thinking, self.think, self.thinking.switch, self.reasoning.switch)
-        if effort == "none" or thinking is False:
-            thinking, effort = False, ""
-        budgets = (
-            self.thinking_token_budget,
-            self.thinking_budget,
-            self.thinking.budget_tokens,
-            self.reasoning.max_tokens,
+        nested = (
+            budget for each in (self.thinking, self.reasoning) for budget in (each.budget_tokens, each.max_tokens)
         )
+        budgets = (self.thinking_token_budget, self.thinking_budget, *nested)
+        one_call = isinstance(self.tool_choice, dict) and self.tool_choice.get("disable_parallel_tool_use")
         return Chat(
             messages=[message.as_message() for message in self.messages],
             tools=tools,
             tool_choice=tool_choice,
             required_tool=required_tool,
-            parallel_tool_calls=self.parallel_tool_calls,
+            parallel_tool_calls=self.parallel_tool_calls and not one_call,
             thinking=thinking,
             reasoning_effort=effort,
             thinking_budget=_first_set(*(each for each in budgets if each != -1)),

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, Usage
 from kvbaton_core.tasks import discard
-from router.api.http.errors import id_headers, router_failure
+from router.api.http.errors import router_failure
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
@@ -32,9 +32,11 @@ BeforeEnd = Callable[[list[Chunk]], Awaitable[None]]
 
 
 class Formatter(Protocol):
-    """Formats one answer for one API. It may have `keep_alive`: the bytes for a stream that has nothing to say."""
+    """Formats one answer for one API."""
 
     stream_type: bytes
+    keep_alive: bytes
+    """What a stream sends while it has nothing to say."""
 
     def format_chunk(self, chunk: Chunk) -> bytes:
         """Returns the bytes to stream, if any. For the chunk that has `usage`, they include the stream's end."""
@@ -85,7 +87,7 @@ class Reply(Response):
             answer = [chunk async for chunk in chunks]
         size_bytes = sum(1 + len(chunk.prompt_logprobs) for chunk in answer) * CHUNK_BYTES
         body = await off_loop_if_large(size_bytes, lambda: to_json(self._formatter.format_whole(answer)))
-        await Response(body, headers=id_headers(request_id), media_type="application/json")(scope, receive, send)
+        await Response(body, media_type="application/json")(scope, receive, send)
 
 
 class _Stream:
@@ -117,20 +119,17 @@ class _Stream:
         await self._send({"type": "http.response.body", "body": ending})
 
     async def _keep_alive(self) -> None:
-        # A blank line would break readers of JSON lines, but the next line may start with a space.
-        is_events = self._formatter.stream_type.startswith(b"text/event-stream")
-        filler = getattr(self._formatter, "keep_alive", b": keep-alive\n\n" if is_events else b" ")
         while True:
             await asyncio.sleep(self._sent_at + KEEP_ALIVE_SECONDS - time.monotonic())
             if time.monotonic() - self._sent_at >= KEEP_ALIVE_SECONDS:
-                await self._send_part(filler)
+                await self._send_part(self._formatter.keep_alive)
 
     async def _send_part(self, body: bytes) -> None:
         self._sent_at = time.monotonic()
         if not self._started:
             self._started = True
             # The last header keeps nginx from holding the stream back.
-            headers = id_headers(self._request_id) | {"cache-control": "no-cache", "x-accel-buffering": "no"}
+            headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
             raw_headers = [(b"content-type", self._formatter.stream_type), *Headers(headers).raw]
             await self._send({"type": "http.response.start", "status": 200, "headers": raw_headers})
         await self._send({"type": "http.response.body", "body": body, "more_body": True})

@@ -13,10 +13,11 @@ from pydantic_core import to_json
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, TokenLogprobs, ToolCall
 from router.api.http.errors import openai_error
+from router.api.http.fields import Json, pack_thought
 from router.api.http.openai_answers import logprob_entries
-from router.api.http.responses_items import Json, item_id, pack_thought
+from router.api.http.responses_items import item_id
 from router.api.http.responses_tools import Toolbox
-from router.processing.json_input import as_object
+from router.processing.json_input import as_object, to_text
 
 Event = tuple[str, Json]
 
@@ -41,9 +42,20 @@ class _Output(ABC):
     def add(self, text: str) -> Iterator[Event]: ...
 
     def finish(self, status: str) -> Iterator[Event]:
-        yield from self._fill("".join(self._pieces))
-        self.item["status"] = status
-        yield "output_item.done", {"output_index": self._index, "item": self.item}
+        """Ends the item. A call that must not run is left `incomplete`, with none of the events that would run it."""
+        text = "".join(self._pieces)
+        events, is_usable = list(self._fill(text)), self._is_usable(text, status)
+        self.item["status"] = status if is_usable else "incomplete"
+        if is_usable:
+            yield from events
+            yield "output_item.done", {"output_index": self._index, "item": self.item}
+
+    def _is_usable(self, text: str, status: str) -> bool:
+        return True
+
+    def is_cut_call(self) -> bool:
+        """Returns whether this is a call whose arguments are not a whole object so far."""
+        return False
 
     @abstractmethod
     def _fill(self, text: str) -> Iterator[Event]:
@@ -94,49 +106,71 @@ class _Text(_Output):
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
 
 
-class _FunctionCall(_Output):
+class _Call(_Output):
+    def is_cut_call(self) -> bool:
+        return _object_in("".join(self._pieces)) is None
+
+
+class _FunctionCall(_Call):
     def add(self, text: str) -> Iterator[Event]:
         self._pieces.append(text)
         yield self._event("function_call_arguments.delta", delta=text)
+
+    def _is_usable(self, text: str, status: str) -> bool:
+        """The client gets malformed arguments as they were written, and can tell the model what is wrong with them."""
+        return status == "completed" or not self.is_cut_call()
 
     def _fill(self, text: str) -> Iterator[Event]:
         self.item["arguments"] = text
         yield self._event("function_call_arguments.done", name=self.item["name"], arguments=text)
 
 
-class _SearchCall(_Output):
+class _SearchCall(_Call):
     def add(self, text: str) -> Iterator[Event]:
         self._pieces.append(text)
         return iter(())
 
+    def _is_usable(self, text: str, status: str) -> bool:
+        return not self.is_cut_call()
+
     def _fill(self, text: str) -> Iterator[Event]:
-        self.item["arguments"] = _object_in(text)
+        self.item["arguments"] = _object_in(text) or {}
         return iter(())
 
 
-class _CustomCall(_Output):
-    """A custom tool's call, whose input is the string in the arguments `{"input": "..."}`."""
+class _CustomCall(_Call):
+    """A custom tool's call, whose input is the string in the arguments `{"input": "..."}`.
+
+    If the arguments are cut or malformed it has no input, since a client cannot tell a part of a text from the whole.
+    """
 
     _unread = ""
     _in_string = False
 
     def add(self, text: str) -> Iterator[Event]:
+        self._pieces.append(text)
         self._unread += text
         if not self._in_string and (opening := _INPUT_OPENING.match(self._unread)):
             self._in_string, self._unread = True, self._unread[opening.end() :]
         if self._in_string and (whole := _WHOLE_TEXT.match(self._unread)):
             self._unread = self._unread[whole.end() :]
-            self._pieces.append(_ESCAPES.sub(_unescape, whole[0]))
-            yield self._event("custom_tool_call_input.delta", delta=self._pieces[-1])
+            yield self._event("custom_tool_call_input.delta", delta=_ESCAPES.sub(_unescape, whole[0]))
+
+    def _is_usable(self, text: str, status: str) -> bool:
+        return _input_in(text) is not None
 
     def _fill(self, text: str) -> Iterator[Event]:
-        if not self._in_string:  # the model named the argument otherwise, or wrote no JSON
-            arguments = _object_in(self._unread)
-            given = arguments.get("input", next(iter(arguments.values()), None))
-            text = given if isinstance(given, str) else self._unread
-            yield self._event("custom_tool_call_input.delta", delta=text)
-        self.item["input"] = text
-        yield self._event("custom_tool_call_input.done", input=text)
+        self.item["input"] = given = _input_in(text) or ""
+        if not self._in_string:
+            yield self._event("custom_tool_call_input.delta", delta=given)
+        yield self._event("custom_tool_call_input.done", input=given)
+
+
+def _input_in(arguments: str) -> str | None:
+    """Returns the argument `input`, or the only one if the model has named it otherwise."""
+    found = _object_in(arguments) or {}
+    text = next(iter(found.values())) if len(found) == 1 else found.get("input")
+    return text if isinstance(text, str) else None
 
 
 def _unescape(escapes: re.Match[str]) -> str:
@@ -144,15 +178,18 @@ def _unescape(escapes: re.Match[str]) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _object_in(arguments: str) -> Json:
+def _object_in(arguments: str) -> Json | None:
     try:
-        return as_object(arguments, "the arguments")
+        found = as_object(arguments, "the arguments")
+        to_text(found, "the arguments")
     except KvbatonError:
-        return {}
+        return None
+    return found
 
 
 class ResponsesFormatter:
     stream_type = b"text/event-stream; charset=utf-8"
+    keep_alive = b": keep-alive\n\n"
 
     def __init__(self, head: Json, toolbox: Toolbox, packs_thoughts: bool) -> None:
         """`head` has the response's fields that do not depend on the answer."""
@@ -254,15 +291,20 @@ class ResponsesFormatter:
 
     def _end(self, last: Chunk) -> Iterator[Event]:
         assert last.usage and last.timings
-        status = "incomplete" if last.finish_reason == "length" else "completed"
+        out_of_tokens = last.finish_reason == "length"
+        stopped_in_call = last.stop_string and self._open and self._open.is_cut_call()
+        status = "incomplete" if out_of_tokens or stopped_in_call else "completed"
         only_thought = all(item["type"] == "reasoning" for item in self._output)
         if not self._output or (only_thought and status == "completed"):  # clients take a message for the turn's end
             yield from self._add_text("", even_if_blank=True)
         yield from self._close(status)
+        if any(item["status"] == "incomplete" for item in self._output):
+            status = "incomplete"
+        details = {"reason": "max_output_tokens" if out_of_tokens else None}  # OpenAI has no word for a broken call
         seconds = (last.timings.ttft_ms + last.timings.predicted_ms) / 1000
         ending = {
             "completed_at": self._head["created_at"] + round(seconds) if status == "completed" else None,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "incomplete_details": details if status == "incomplete" else None,
             "usage": {
                 "input_tokens": last.usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": last.usage.cached_tokens, "cache_write_tokens": 0},

@@ -1,22 +1,16 @@
 """The items of a conversation in the Responses API, and the chat messages that they make."""
 
-import base64
-import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, TypeAdapter
 
-from router.api.http.fields import Many, MessageFields, OpenFields
+from router.api.http.fields import Json, Many, MessageFields, OpenFields, unpack_thought
 from router.api.http.responses_tools import TOOL_SEARCH, OfferedTool, ToolList, by_type, flat_name, offered_by
 from router.processing.chat import Message, PastCall
 from router.processing.json_input import JsonObject, to_text
 
-Json = dict[str, Any]
-
-_THOUGHT_PREFIX = "kvbaton-1:"
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 
 
@@ -27,19 +21,6 @@ def item_id(kind: str, response_id: str, place: str | int) -> str:
 
 def response_id_in(item_id: str) -> str:
     return "resp_" + item_id.partition("_")[2].partition("_")[0]
-
-
-def pack_thought(text: str) -> str:
-    """Returns `encrypted_content`. It is only encoded, since the same item has the thought as plain text."""
-    return _THOUGHT_PREFIX + base64.b64encode(text.encode()).decode()
-
-
-def _unpack_thought(packed: str) -> str:
-    """Returns the thought in `encrypted_content`, or nothing if another provider wrote it."""
-    if packed.startswith(_THOUGHT_PREFIX):
-        with contextlib.suppress(ValueError):
-            return base64.b64decode(packed.removeprefix(_THOUGHT_PREFIX)).decode()
-    return ""
 
 
 class _Text(OpenFields):
@@ -95,7 +76,8 @@ class _Reasoning(Item):
     encrypted_content: str | None = None
 
     def as_message(self) -> Message | None:
-        thought = _joined(self.content) or _unpack_thought(self.encrypted_content or "") or _joined(self.summary)
+        packed, what = self.encrypted_content or "", "a reasoning item's encrypted_content"
+        thought = _joined(self.content) or unpack_thought(packed, what) or _joined(self.summary)
         return Message("assistant", reasoning=thought) if thought else None
 
 
@@ -186,15 +168,11 @@ read_items = TypeAdapter[list[Item]](Items).validate_python
 
 def as_messages(items: Iterable[Item]) -> Iterator[Message]:
     """Yields the items' messages. The assistant's thinking, text and calls in a row make one."""
-    tool_names: dict[str, str] = {}  # by call id
     for role, run in groupby(filter(None, (item.as_message() for item in items)), lambda message: message.role):
         if role == "assistant":
             pieces = list(run)
             calls = [call for piece in pieces for call in piece.tool_calls]
-            tool_names |= {call.id: call.name for call in calls}
             text = "\n".join(piece.content for piece in pieces if piece.content)
             yield Message(role, text, "\n".join(piece.reasoning for piece in pieces if piece.reasoning), calls)
-        elif role == "tool":
-            yield from (replace(result, name=tool_names.get(result.tool_call_id, "")) for result in run)
         else:
             yield from run

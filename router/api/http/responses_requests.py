@@ -5,18 +5,18 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from router.api.http.fields import Fields, Many, OpenFields, SamplingFields, TopLogprobs
-from router.api.http.responses_items import Item, Items, Json, as_messages
+from router.api.http.fields import Fields, Json, Many, OpenFields, TokenLimit, TopLogprobs
+from router.api.http.openai_requests import OpenAiSamplingFields
+from router.api.http.responses_items import Item, Items, as_messages
 from router.api.http.responses_tools import Toolbox, ToolList, offered_by
 from router.errors import ContextError, FieldError
 from router.lifecycle.served_model import ServedModel
 from router.processing import token_lookup
 from router.processing.chat import Chat, Message
 from router.processing.json_input import to_text
-from router.processing.options import Whole
+from router.processing.options import NO_LIMIT
 from router.processing.request import RawRequest
 
-_PASSED_ON = (*SamplingFields.model_fields, "repetition_penalty", "logit_bias", "min_tokens", "ignore_eos")
 _INSTRUCTING_ROLES = ("system", "developer")
 # OpenAI's models are trained on this setting. Others have to be told in words.
 _VERBOSITY = {"low": "Keep your answers brief.", "medium": "", "high": "Give full and detailed answers."}
@@ -38,6 +38,8 @@ class _Format(OpenFields):
 
 
 class _TextOptions(Fields):
+    neutral = {"verbosity": ("",)}
+
     format: _Format = _Format()
     verbosity: Literal["low", "medium", "high"] = "medium"
 
@@ -50,17 +52,16 @@ class _ReasoningOptions(Fields):
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
-class ResponsesBody(SamplingFields):
+class ResponsesBody(OpenAiSamplingFields):
     ignored = frozenset(
         {"user", "safety_identifier", "service_tier", "client_metadata", "stream_options", "storage_routing"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "access_programs"}
     )
-    neutral = SamplingFields.neutral | {
+    neutral = OpenAiSamplingFields.neutral | {
         "background": (False,),
         "context_management": ([],),
         "conversation": ("",),
-        "max_output_tokens": (-1,),
-        "n": (1,),
+        "n": (0, 1),
     }
 
     model: str = ""
@@ -73,35 +74,31 @@ class ResponsesBody(SamplingFields):
     reasoning: _ReasoningOptions = _ReasoningOptions()
     text: _TextOptions = _TextOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
-    max_output_tokens: Whole | None = Field(None, ge=1)
+    max_output_tokens: TokenLimit | None = None
     top_logprobs: TopLogprobs = 0
     include: Many[str] = []
     stream: bool = False
     store: bool = True
     metadata: dict[str, Any] = {}
     chat_template_kwargs: dict[str, Any] = {}
-    repetition_penalty: Any = None
-    logit_bias: Any = None
-    min_tokens: Any = None
-    ignore_eos: Any = None
 
     def convert(self, items: list[Item], size_bytes: int) -> tuple[RawRequest, Toolbox]:
         """Returns the request and its tools. `items` is the whole conversation, with what was stored of it."""
-        to_text([self.metadata, self.tool_choice], "metadata or tool_choice")  # they are sent back
+        for name, value in self.echo().items():
+            to_text(value, name)  # refuses what could not be sent back as JSON
         added = [tool for item in items for tool in item.added_tools()]
-        toolbox, no_thinking = Toolbox(offered_by(self.tools), added, self.tool_choice), self.reasoning.effort == "none"
+        toolbox = Toolbox(offered_by(self.tools), added, self.tool_choice)
         chat = Chat(
             messages=self._messages(items),
             tools=toolbox.functions,
             tool_choice=toolbox.choice,
             required_tool=toolbox.required_tool,
             parallel_tool_calls=self.parallel_tool_calls,
-            thinking=False if no_thinking else None,
-            reasoning_effort="" if no_thinking else self.reasoning.effort,
+            reasoning_effort=self.reasoning.effort,
             template_kwargs=self.chat_template_kwargs,
         )
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        options = self.given(*_PASSED_ON) | {
+        options = self.sampling() | {
             "max_tokens": self.max_output_tokens,
             "logprobs": self.top_logprobs if wants_logprobs else None,
             "json_schema": self.text.format.to_enforce(),
@@ -110,8 +107,9 @@ class ResponsesBody(SamplingFields):
 
     def echo(self) -> Json:
         """Returns the fields that a response repeats from its request. Tools that the model is not shown are absent."""
-        as_sent = {"parallel_tool_calls", "tool_choice", "temperature", "top_p", "top_logprobs", "max_output_tokens"}
+        as_sent = {"parallel_tool_calls", "tool_choice", "temperature", "top_p", "top_logprobs"}
         return {name: getattr(self, name) for name in sorted(as_sent | {"truncation", "metadata"})} | {
+            "max_output_tokens": None if self.max_output_tokens == NO_LIMIT else self.max_output_tokens,
             "instructions": self.instructions or None,
             "previous_response_id": self.previous_response_id or None,
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools if any(tool.offered())],
@@ -142,7 +140,8 @@ async def truncated(model: ServedModel, raw: RawRequest) -> RawRequest:
     """
     chat = raw.chat
     assert chat
-    answer_tokens = min(raw.options["max_tokens"] or model.context_len // 8, model.context_len // 2)
+    limit = raw.options["max_tokens"]
+    answer_tokens = model.context_len // 8 if limit in (None, NO_LIMIT) else min(limit, model.context_len // 2)
     starts = _cut_points(chat.messages, model.context_len // 2)
 
     def starting_at(start: int) -> RawRequest:

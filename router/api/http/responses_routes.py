@@ -13,10 +13,11 @@ from pydantic_core import to_json
 
 from kvbaton_core.results import Chunk
 from router.api.http.body import read
-from router.api.http.errors import HttpError, id_headers, openai_error
+from router.api.http.errors import HttpError, openai_error
+from router.api.http.fields import Json
 from router.api.http.reply import CHUNK_BYTES, Reply
 from router.api.http.responses_answers import ResponsesFormatter
-from router.api.http.responses_items import Item, Json, read_items
+from router.api.http.responses_items import Item, read_items
 from router.api.http.responses_requests import ResponsesBody, count_tokens, truncated
 from router.api.http.responses_store import Conversation, NotStoredError, ResponseStore
 from router.api.http.responses_tools import Toolbox
@@ -67,7 +68,7 @@ def responses_routes(dispatcher: Dispatcher) -> APIRouter:
         try:
             turn, store = await read_turn(request), store_for(request)
         except NotStoredError as error:
-            return _no_previous_response(request, error)
+            return _no_previous_response(error)
         body, raw = turn.body, turn.raw
         head: Json = {"id": f"resp_{raw.id}", "object": "response", "created_at": int(time.time()), "model": model.name}
         head |= body.echo() | {"store": body.store and store.enabled}
@@ -85,7 +86,7 @@ def responses_routes(dispatcher: Dispatcher) -> APIRouter:
         try:
             turn = await read_turn(request)
         except NotStoredError as error:
-            return _no_previous_response(request, error)
+            return _no_previous_response(error)
         return _json({"object": "response.input_tokens", "input_tokens": await count_tokens(model, turn.raw)})
 
     @routes.get("/{response_id}")
@@ -132,11 +133,10 @@ def _or_404() -> Iterator[None]:
         raise HttpError(404, str(error)) from None
 
 
-def _no_previous_response(request: Request, error: NotStoredError) -> Response:
+def _no_previous_response(error: NotStoredError) -> Response:
     """Returns the error with OpenAI's own code, at which clients send the whole conversation again."""
     fault = openai_error(FieldError("previous_response_id", f"previous_response_id: {error}"))["error"]
-    headers = id_headers(request.state.client_id or request.state.id)
-    return JSONResponse({"error": fault | {"code": "previous_response_not_found"}}, 400, headers)
+    return JSONResponse({"error": fault | {"code": "previous_response_not_found"}}, 400)
 
 
 def _json(content: Json) -> Response:

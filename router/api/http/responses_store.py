@@ -1,6 +1,7 @@
 """One tenant's stored responses, kept in the registry so that every router finds them.
 
 A record has only its own turn's items and names the turns before it, so a conversation's size grows as its text does.
+A large field that responses repeat from their requests, such as `tools`, is stored apart, and once for a conversation.
 """
 
 import hashlib
@@ -14,23 +15,34 @@ from typing import Literal
 
 from grpc import StatusCode
 from pydantic import BaseModel, ValidationError
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.registry.interface import Registry, RegistryError, StoredResponse
 from kvbaton_core.rpc.network import MAX_MESSAGE_BYTES
 from kvbaton_core.settings import Settings
-from router.api.http.responses_items import Item, Json, Reference, item_id, read_items, response_id_in
+from router.api.http.fields import Json
+from router.api.http.responses_items import Item, Reference, item_id, read_items, response_id_in
 from router.errors import FieldError
 from router.processing.offload import off_loop_if_large
 
 logger = logging.getLogger(__name__)
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{24}")
 _READ_AT_ONCE = 32
+_REPEATED = ("instructions", "tools", "tool_choice", "text", "metadata")
+_MOST_INLINE_BYTES = 256
 
 
 class NotStoredError(Exception):
     """A response is not in the store. The message says why that may be."""
+
+
+class _Apart(BaseModel):
+    """Where a field's value is stored."""
+
+    id: str
+    digest: str
+    size_bytes: int
 
 
 class _Record(BaseModel):
@@ -39,6 +51,8 @@ class _Record(BaseModel):
     """The ids of the last few responses before it, oldest first. The oldest of those names the ones before that."""
     input: list[Json]
     response: Json
+    apart: dict[str, _Apart] = {}
+    """The fields that `response` lacks."""
 
 
 @dataclass(slots=True)
@@ -68,28 +82,49 @@ class ResponseStore:
     async def save(self, response: Json, given: list[Item], before: Conversation, size_bytes: int) -> bool:
         """Stores a response with the input items of its own turn. Returns False if it could not."""
 
+        known = {each.digest: each for record in before.records for each in record.apart.values()}
+        new_values: dict[str, bytes] = {}  # by id
+
         def pack() -> bytes:
             items = [item.as_json() for item in given]
             for index, item in enumerate(items):
                 if not (item.get("id") and isinstance(item["id"], str)):
                     item["id"] = item_id(item["type"], response["id"], f"in{index}")
-            record = _Record(earlier=before.ids[-_READ_AT_ONCE:], input=items, response=response)
+            record = _Record(earlier=before.ids[-_READ_AT_ONCE:], input=items, response=dict(response))
+            for name in _REPEATED:
+                if len(value := to_json(response[name])) > _MOST_INLINE_BYTES:
+                    if (digest := hashlib.sha256(value).hexdigest()[:32]) not in known:
+                        known[digest] = _Apart(id=f"{response['id']}.{name}", digest=digest, size_bytes=len(value))
+                        new_values[known[digest].id] = value
+                    record.apart[name] = known[digest]
+                    del record.response[name]
             return record.model_dump_json().encode()
 
-        stored = StoredResponse(response["id"], await off_loop_if_large(size_bytes, pack), before.ids)
-        if before.size_bytes + len(stored.data) > self._limit_bytes:
-            logger.warning("%s is not stored: its conversation is larger than stored_responses", stored.id)
+        data = await off_loop_if_large(size_bytes, pack)
+        if before.size_bytes + len(data) + sum(each.size_bytes for each in known.values()) > self._limit_bytes:
+            logger.warning("%s is not stored: its conversation is larger than stored_responses", response["id"])
             return False
+        # A value comes after the record that brought it, so that it is not dropped while its conversation can go on.
+        kept = before.ids + [each.id for each in known.values() if each.id not in new_values]
         try:
-            await self._registry.store_response(self._owner, stored, self._limit_bytes, self._seconds)
+            for id_, packed in ({response["id"]: data} | new_values).items():
+                stored = StoredResponse(id_, packed, kept)
+                await self._registry.store_response(self._owner, stored, self._limit_bytes, self._seconds)
+                kept = [*kept, id_]
         except RegistryError as error:
-            logger.warning("%s is not stored: %s", stored.id, error)
+            logger.warning("%s is not stored: %s", response["id"], error)
             return False
         return True
 
     async def response(self, response_id: str) -> Json:
         (record,), _ = await self._read([response_id])
-        return record.response
+        with _reaching_registry():
+            ids = [each.id for each in record.apart.values()]
+            values = [value for value in await self._registry.responses(self._owner, ids) if value] if ids else []
+        if len(values) < len(ids):
+            raise self._missing(response_id)
+        parsed = await off_loop_if_large(sum(map(len, values)), lambda: [*map(from_json, values)])
+        return record.response | dict(zip(record.apart, parsed, strict=True))
 
     async def conversation(self, response_id: str) -> Conversation:
         found, wanted = Conversation(), [response_id]

@@ -1,5 +1,6 @@
 """The tools of the Responses API. The model sees each kind as a plain function, and `Toolbox` maps its calls back."""
 
+import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from router.processing.chat import MAX_TOOLS, Tool, ToolChoice
 CallKind = Literal["function_call", "custom_tool_call", "tool_search_call"]
 TOOL_SEARCH = "tool_search"
 # OpenAI runs these itself. Codex offers them unasked, so they are left out and not refused.
-_HOSTED = ("web_search", "web_search_preview", "image_generation")
+_HOSTED = re.compile(r"(web_search(_preview)?|image_generation)(_\d{4}_\d\d_\d\d)?")
 
 
 def by_type(what: str, kinds: Mapping[str, type[Fields]], default: str) -> BeforeValidator:
@@ -119,8 +120,13 @@ class _Search(_Tool):
             yield OfferedTool("tool_search_call", TOOL_SEARCH, None, function)
 
 
-_KINDS = _CALLABLE | {"namespace": _Namespace, TOOL_SEARCH: _Search} | dict.fromkeys(_HOSTED, _Tool)
-_AnyTool = Annotated[SerializeAsAny[_Tool], by_type("tools", _KINDS, "function")]
+def _merge_hosted(given: Any) -> Any:
+    """Returns any hosted tool as the one that `_KINDS` has, since none of them is shown."""
+    return {"type": "web_search"} if isinstance(given, dict) and _HOSTED.fullmatch(str(given.get("type"))) else given
+
+
+_KINDS = _CALLABLE | {"namespace": _Namespace, TOOL_SEARCH: _Search, "web_search": _Tool}
+_AnyTool = Annotated[SerializeAsAny[_Tool], by_type("tools", _KINDS, "function"), BeforeValidator(_merge_hosted)]
 ToolList = Annotated[Many[_AnyTool], Field(max_length=MAX_TOOLS)]
 
 
@@ -168,7 +174,7 @@ class Toolbox:
             case {"name": str(name)}:  # the Agents SDK puts a dot between a namespace and a name
                 spellings = (flat_name(entry.get("namespace"), name), name.replace(".", "__", 1))
                 found = [flat for flat in spellings if flat in self._by_name][:1]
-            case {"type": str(kind)} if kind in (*_HOSTED, TOOL_SEARCH):
+            case {"type": str(kind)} if kind == TOOL_SEARCH or _HOSTED.fullmatch(kind):
                 return [kind]
             case _:
                 found = []

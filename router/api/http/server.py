@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.rpc.network import is_loopback
@@ -128,4 +128,11 @@ class _KeyCheck:
                 state["tenant"] = self._auth.tenant(headers.get("authorization", ""), headers.get("x-api-key", ""))
             except KvbatonError as error:
                 app = _refusal(scope, error)
-        await app(scope, receive, send)
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":  # under OpenAI's name and under Anthropic's
+                ids = dict.fromkeys(("x-request-id", "request-id"), state["client_id"] or state["id"])
+                MutableHeaders(scope=message).update(ids)
+            await send(message)
+
+        await app(scope, receive, send_with_id)

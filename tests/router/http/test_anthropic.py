@@ -132,6 +132,21 @@ async def test_a_cut_or_malformed_call_is_not_passed_off_as_sound_and_can_be_sen
     assert (message.stop_reason, message.content[0].input) == ("tool_use", long)
 
 
+async def test_a_call_has_no_value_that_the_model_did_not_finish(start_apis, qwen):
+    apis = await start_apis(model=qwen)
+    for value in ("12345", "1.2345e9", '"12345"', "[1, 2, 345]", '{"a": 12, "b": "345"}'):
+        recited = call(f'{{"days": 2, "n": {value}}}')
+        cut_at = recited.index("345") - len("<tool_call>") + 1
+        for fields, reason in [
+            ({"stop_sequences": ["345"]}, "schema_enforcement_failed"),
+            ({"max_tokens": cut_at}, "max_tokens"),
+        ]:
+            message = await answer(apis, recited, tools=TOOLS, **fields)
+            assert (message.stop_reason, message.content[0].input) == (reason, {"days": 2})
+    message = await answer(apis, call('{"days": 2, "run": "echo "hi" > f"}'), tools=TOOLS)
+    assert (message.stop_reason, message.content[0].input) == ("schema_enforcement_failed", {"days": 2})
+
+
 async def test_tool_choice_strict_tools_and_output_formats_are_enforced(start_apis, qwen):
     apis, off = await start_apis(model=qwen), {"thinking": {"type": "disabled"}}
     two = call('{"city": "Oslo"}') + "\n" + call('{"city": "Bern"}')
@@ -246,7 +261,7 @@ BAD = [
     ({"max_tokens": None}, "max_tokens: Field required"),
     ({"max_tokens": -1}, "max_tokens should be greater"),
     ({"temperature": 9}, "temperature should be less"),
-    ({"stop_sequences": "x"}, "should be a valid list"),
+    ({"stop_sequences": "x"}, "stop_sequences should be a valid list"),
     ({"messages": []}, "at least 1"),
     ({"messages": [5]}, "messages.0"),
     ({"messages": [{"role": "tool", "content": "x"}]}, "'tool'"),

@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.errors import KvbatonError
 from router.api.http.openai_requests import ChatBody
 from router.processing.json_input import parse_object
 from router.processing.options import ModelDefaults
 from router.processing.request import RawRequest, RequestValidator
 from router.processing.tokenizer import PromptTokenizer
 from tests.router.http.test_refusals import CHAT, COMPLETE, HI, tool
+from tests.support.chat_models import QWEN, save_chat_model
 from tests.support.models import save_tiny_model
 
 SAMPLED = {"seed": 5, "max_tokens": 8}
@@ -73,6 +75,7 @@ async def test_other_servers_ways_to_ask_for_a_schema_and_log_probabilities(apis
         {"guided_json": one},
         {"json_schema": one},
         {"response_format": {"type": "json_object", "schema": one}},
+        {"response_format": {"type": "json_object", "schema": one, "json_schema": {"name": "x"}}},
     ):
         assert (await choices(apis, **asked))[0]["message"]["content"] == "1"
     assert len((await choices(apis, logprobs=3))[0]["logprobs"]["content"][0]["top_logprobs"]) == 3
@@ -151,12 +154,80 @@ def test_each_form_of_a_past_answer_keeps_its_text(message):
         ({"enable_thinking": False, "reasoning_effort": "low"}, (False, "", None)),
         ({"thinking": {"type": "disabled"}}, (False, "", None)),
         ({"think": True, "thinking_token_budget": 0}, (True, "", 0)),
+        ({"reasoning": {"budget_tokens": 3}}, (None, "", 3)),
+        ({"thinking": {"max_tokens": 3, "effort": "HIGH"}}, (None, "high", 3)),
+        ({"thinking": {"effort": "none"}}, (False, "", None)),
+        *(({"reasoning_effort": word}, (False, "", None)) for word in ("off", "None", "no_think")),
+        ({"reasoning_effort": "default"}, (None, "", None)),
         ({"thinking_budget": -1}, (None, "", None)),
     ],
 )
 def test_each_way_to_steer_thinking(body, expected):
-    given = chat(**body)
+    given = chat(**body).checked()
     assert (given.thinking, given.reasoning_effort, given.thinking_budget) == expected
+
+
+def test_an_unknown_effort_is_refused_unless_the_template_has_it():
+    own = chat(reasoning_effort="ultra")
+    assert own.checked("{% if reasoning_effort == 'ultra' %}").reasoning_effort == "ultra"
+    with pytest.raises(KvbatonError, match=r"medium.*'ultra'"):
+        own.checked("{{ reasoning_effort }}")
+
+
+async def test_ollama_takes_words_for_not_thinking(apis):
+    for word in ("none", "False"):  # were it read as on, a model that cannot think would refuse it
+        await post(apis, "/api/chat", {"messages": HI, "stream": False, "think": word, "options": {"num_predict": 1}})
+
+
+def test_one_call_can_be_asked_for_as_anthropic_does():
+    assert not chat(tool_choice={"type": "auto", "disable_parallel_tool_use": True}).parallel_tool_calls
+
+
+def test_only_the_assistant_has_thoughts():
+    parts = [{"type": "text", "text": "a", "is_thought": True}, {"type": "thinking", "thinking": "b"}]
+    asked, said = chat(messages=[{"role": role, "content": parts} for role in ("user", "assistant")]).messages
+    assert (asked.content, asked.reasoning, said.content, said.reasoning) == ("a\nb", "", "a", "b")
+
+
+async def test_every_api_takes_the_unset_values(apis):
+    unset = {"tool_choice": {}, "n": 0, "repetition_penalty": 0, "logit_bias": [], "seed": -1, "response_format": {}}
+    only_responses = {"tool_choice": "", "text": {"verbosity": ""}, "repeat_penalty": 1.1, "stop_token_ids": [ord("c")]}
+    apis.recite("abc")
+    answer = await post(apis, "/v1/responses", unset | only_responses | {"input": "hi"})
+    assert answer["output"][0]["content"][0]["text"] == "ab"
+    apis.recite("abc")
+    answer = await post(apis, "/v1/messages", unset | {"messages": HI, "max_tokens": 9, "stop_sequences": ["", "c"]})
+    assert answer["content"][0]["text"] == "ab"
+
+
+async def test_the_models_own_limit_gives_way_and_its_stop_string_ends_a_turn(start_apis, tmp_path):
+    config = {"max_new_tokens": 4, "stop_strings": ["Z"]}
+    (save_chat_model(tmp_path, QWEN) / "generation_config.json").write_text(json.dumps(config))
+    apis, text = await start_apis(model=tmp_path), "abcdefghijklmnopqrst"
+    for path, body in (
+        (CHAT, {"messages": HI, "max_tokens": -1}),
+        (CHAT, {"messages": HI, "max_completion_tokens": -1}),
+        (CHAT, {"messages": HI, "min_tokens": 20}),
+        (COMPLETE, {"prompt": "a", "max_tokens": -1}),
+        (COMPLETE, {"prompt": "a", "min_tokens": 20}),
+        ("/v1/responses", {"input": "hi", "max_output_tokens": -1}),
+        *(("/api/chat", {"messages": HI, "stream": False, "options": {"num_predict": n}}) for n in (-1, -2)),
+        ("/v1/messages", {"messages": HI, "max_tokens": 50}),
+    ):
+        apis.recite(text + "Z!")
+        assert f'"{text}"' in json.dumps(answer := await post(apis, path, body))
+    assert (answer["stop_reason"], answer["stop_sequence"]) == ("end_turn", None)
+
+
+async def test_grpc_names_a_bad_schema_or_tool(apis):
+    for fields, field in [
+        ({"json_schema": "{"}, "sampling.json_schema"),
+        ({"json_schema": {"type": "banana"}}, "sampling.json_schema"),
+        ({"required_tool": "f"}, "required_tool"),
+    ]:
+        with pytest.raises(KvbatonError) as refusal:
+            await apis.grpc.chat(HI, **fields).result()
+        assert (refusal.value.reason, refusal.value.field) == ("INVALID_FIELD", field)
 
 
 def test_allowed_tools_and_prefix_messages():

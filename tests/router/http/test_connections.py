@@ -1,6 +1,7 @@
 """What surrounds a request: browsers, keys and the socket."""
 
 import asyncio
+import re
 import socket
 
 import openai
@@ -67,6 +68,8 @@ async def test_a_request_keeps_its_clients_id_if_that_is_usable(apis):
             reply = await apis.http.post(path, json=body, headers={"x-request-id": unusable})
             assert reply.status_code == 200
             assert reply.headers["x-request-id"] in reply.text
+    for path in ("/health", "/v1/models", "/api/tags", "/unknown"):
+        assert (await apis.http.get(path, headers={"x-request-id": "job-9"})).headers["x-request-id"] == "job-9"
     refused = await apis.http.post(CHAT, json={}, headers={"x-request-id": "job-8"})
     assert (refused.status_code, refused.headers["x-request-id"]) == (400, "job-8")
 
@@ -122,6 +125,27 @@ async def test_the_official_clients_read_past_keep_alives_to_an_answer_or_an_err
     for error in await read_all(await start_apis(request_timeout_seconds=0.3)):
         assert "request_timeout_seconds" in str(error)
         assert getattr(error, "status_code", None) != 504
+
+
+async def test_a_stream_that_is_refused_after_it_started_says_why_and_when_to_retry(start_apis, monkeypatch):
+    monkeypatch.setattr(reply_module, "KEEP_ALIVE_SECONDS", 0.02)
+    apis = await start_apis(max_queue_seconds=0.5)
+    apis.cluster.workers[0].gate.allow(0)
+    prompts = ({"prompt": str(number) * 300, "max_tokens": 1} for number in range(4))
+    held = [asyncio.create_task(apis.http.post("/v1/completions", json=body)) for body in prompts]
+    await eventually(lambda: apis.cluster.dispatcher.active_requests == 4)
+    await asyncio.sleep(0.1)
+    for path, body, kind in [
+        (CHAT, ASK, "rate_limit_exceeded"),
+        ("/v1/responses", {"input": "hi"}, "rate_limit_exceeded"),
+        ("/v1/messages", ASK, "overloaded_error"),
+        ("/api/chat", {"messages": HI}, "error"),
+    ]:
+        reply = await apis.http.post(path, json=body | {"stream": True})
+        assert (reply.status_code, f'"{kind}"' in reply.text) == (200, True)
+        assert re.search(r'"overloaded: .*try again in (\d+) s".*"retry_after_seconds":\1\b', reply.text)
+    apis.cluster.workers[0].gate.allow()
+    await asyncio.gather(*held)
 
 
 async def test_a_full_context_is_named_in_the_words_that_clients_look_for(apis):

@@ -114,8 +114,9 @@ async def test_a_stream_builds_the_whole_response_and_it_can_be_sent_back(start_
     assert (said.reasoning, said.content, [each.name for each in said.tool_calls]) == (
         "Hmm.",
         "Un café.",
-        [first.name, second.name],
+        ["weather", "clock"],
     )
+    assert [each.id for each in said.tool_calls] == [first.tool_call_id, second.tool_call_id]
     history[1] = {"type": "reasoning", "summary": [], "encrypted_content": final.output[0].encrypted_content}
     assert chat_of(input=history).messages[1] == said
     assert chat_of(input=[*history, history[0]], reasoning={"context": "current_turn"}).messages[1].reasoning == ""
@@ -156,13 +157,39 @@ def test_a_custom_tool_gets_its_text_however_the_arguments_are_cut(text, ascii_o
     assert chat_of(input=[made]).messages[0].tool_calls[0].arguments == {"input": text}
 
 
-@pytest.mark.parametrize(
-    ("arguments", "text"),
-    [('{"patch": "a"}', "a"), ("*** a", "*** a"), ('{"input": "\\d\n\\ud83d!', "\\d\n\ufffd!"), ("", "")],
-)
-def test_a_custom_tool_gets_what_can_be_read_of_malformed_arguments(arguments, text):
+@pytest.mark.parametrize("arguments", ['{"patch": "a"}', '{"why": "b", "input": "a"}'])
+def test_a_custom_tool_gets_its_text_under_another_name_or_beside_others(arguments):
     events = formatted([{"tool_calls": [ToolCall(0, "c", "patch", arguments)]}], tools=[PATCH])
-    assert events[-1]["response"]["output"][0]["input"] == text
+    assert (events[-1]["response"]["output"][0]["input"], events[-1]["type"]) == ("a", "response.completed")
+
+
+async def test_a_cut_or_malformed_call_is_incomplete_and_never_done(start_apis, qwen):
+    apis = await start_apis(model=qwen)
+    search = {"type": "tool_search", "execution": "client"}
+    command, opening = call("patch", input="list /tmp/x/build"), '<tool_call>\n{"name": "patch", "arguments": '
+    for recited, fields in [
+        (opening + '{"input": "echo "hi" > f"}}\n</tool_call>', {}),
+        (opening + '{"input": "list /tmp/', {}),
+        (call("patch", input=5), {}),
+        (call("patch", verb="list", path="/tmp"), {}),
+        (command, {"stop": "x/b"}),
+        (command, {"max_output_tokens": 52}),
+        (call("weather", days=12345), {"stop": "345"}),
+        (call("weather", days=12345), {"max_output_tokens": 46}),
+        (call("tool_search", query="sky"), {"stop": "ky"}),
+    ]:
+        apis.recite(recited)
+        asked = {"input": "hi", "tools": [PATCH, WEATHER, search], "stream": True} | fields
+        events = events_in((await apis.http.post("/v1/responses", json=asked)).text)
+        response = Response.model_validate(events[-1]["response"] | {"tools": []})
+        (made,) = response.output
+        assert (response.status, made.status, made.type.endswith("_call")) == ("incomplete", "incomplete", True)
+        assert not getattr(made, "input", "")
+        assert not [kind for kind in kinds_of(events) if kind.endswith(".done")]
+        assert bool(response.incomplete_details.reason) == ("max_output_tokens" in fields)
+    apis.recite(command + "END")
+    stopped = await apis.openai.responses.create(input="hi", tools=[PATCH], extra_body={"stop": "END"})
+    assert (stopped.status, stopped.output[0].input) == ("completed", "list /tmp/x/build")
 
 
 def test_tools_that_a_client_finds_or_adds_can_be_called():
@@ -205,8 +232,9 @@ def test_bookkeeping_changes_nothing_and_verbosity_is_put_in_words():
     extras = {"client_metadata": {"a": "b"}, "prompt_cache_key": "k", "reasoning": {"summary": "auto"}, "top_p": None}
     extras |= {"background": False, "truncation": "disabled", "text": {"verbosity": "medium"}, "metadata": {"a": "b"}}
     tools = [CLOCK | {"defer_loading": True}, {"type": "web_search", "external_web_access": False}]
+    tools += [{"type": "web_search_2025_08_26"}, {"type": "web_search_preview_2025_03_11"}]
     assert chat_of(input=[message, from_elsewhere], tools=tools, **extras) == plain
-    assert not ResponsesBody.model_validate({"seed": -1, "max_output_tokens": -1}).model_fields_set
+    assert not ResponsesBody.model_validate({"seed": -1}).model_fields_set
     assert "brief" in chat_of(input="hi", text={"verbosity": "low"}).messages[0].content
 
 
@@ -226,6 +254,9 @@ async def test_what_cannot_be_honoured_is_refused_by_name(apis):
         ({"input": [{"role": "user", "parts": ["hi"]}]}, "input.0", "parts"),
         ({"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input.0.tool_calls", "tool_calls"),
         ({"input": [{"type": "compaction"}]}, "input.0", "compaction"),
+        ({"input": [{"type": "reasoning", "encrypted_content": "kvbaton.1.é"}]}, None, "encrypted_content"),
+        ({"reasoning": {"effort": "banana"}}, "reasoning_effort", "banana"),
+        ({"min_tokens": 9, "max_output_tokens": 1}, "min_tokens", "9"),
         ({"input": [{"id": "msg_1"}]}, "input", "stored_responses"),
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stored_responses"),
         ({"tools": [{"type": "file_search"}]}, "tools.0", "file_search"),
@@ -239,6 +270,10 @@ async def test_what_cannot_be_honoured_is_refused_by_name(apis):
         answer = await apis.http.post("/v1/responses", json={"input": "hi", "stream": True} | fields)
         error = answer.json()["error"]
         assert (answer.status_code, error["param"], named in error["message"]) == (400, param, True), error
+    none_allowed = {"type": "allowed_tools", "tools": []}
+    hidden = json.dumps({"input": "hi", "tool_choice": none_allowed, "tools": [CLOCK | {"parameters": {"a": 1.5}}]})
+    answer = await apis.http.post("/v1/responses", content=hidden.replace("1.5", "1e999"))
+    assert (answer.status_code, "tools has a number too large" in answer.text) == (400, True)
     with pytest.raises(openai.NotFoundError, match="stored_responses"):
         await apis.openai.responses.retrieve("resp_" + "0" * 24)
 

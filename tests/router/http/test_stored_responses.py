@@ -55,6 +55,28 @@ async def test_a_conversation_goes_on_at_any_router_and_is_stored_once(start_api
     assert refusal.value.code == "previous_response_not_found"
 
 
+async def test_tools_and_instructions_are_stored_once_and_not_read_to_go_on(start_apis, monkeypatch):
+    apis = await start_apis(stored_responses="40KiB", cluster="stored-once")
+    registry, read = apis.cluster.dispatcher.registry, []
+    real_read = registry.responses
+
+    async def watched_read(owner, ids):
+        read.extend(found := await real_read(owner, ids))
+        return found
+
+    monkeypatch.setattr(registry, "responses", watched_read)
+    asked = {"input": "hi", "tools": [{"name": "f", "description": "d" * 10_000}], "tool_choice": "none"} | SHORT
+    answers = []
+    for turn in range(8):
+        asked |= {"instructions": "ab"[turn % 2] * 300, "previous_response_id": answers[-1].id if answers else None}
+        answers.append(await apis.openai.responses.create(**asked))
+    assert all(answer.store for answer in answers)
+    assert max(map(len, read)) < 2000
+    assert len(stored_keys(apis.cluster.settings)) == len(answers) + len(["tools", "a", "b"])
+    await apis.openai.responses.delete(answers[0].id)
+    assert [await apis.openai.responses.retrieve(answer.id) for answer in answers[1:]] == answers[1:]
+
+
 async def test_every_kind_of_item_means_the_same_once_stored(start_apis, qwen):
     apis = await start_apis(model=qwen, stored_responses="1MiB")
     responses, sky = apis.openai.responses, {"type": "namespace", "name": "sky", "tools": [{"name": "weather"}]}

@@ -71,7 +71,7 @@ async def test_tools_and_instructions_are_stored_once_and_not_read_to_go_on(star
         asked |= {"instructions": "ab"[turn % 2] * 300, "previous_response_id": answers[-1].id if answers else None}
         answers.append(await apis.openai.responses.create(**asked))
     assert all(answer.store for answer in answers)
-    assert max(map(len, read)) < 2000
+    assert max(map(len, read)) < len(asked["tools"][0]["description"])
     assert len(stored_keys(apis.cluster.settings)) == len(answers) + len(["tools", "a", "b"])
     await apis.openai.responses.delete(answers[0].id)
     assert [await apis.openai.responses.retrieve(answer.id) for answer in answers[1:]] == answers[1:]

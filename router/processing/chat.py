@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from kvbaton_core.errors import invalid
 from router.processing.json_input import JsonObject, as_object, to_text
-from router.processing.thinking import _EFFORTS
+from router.processing.thinking import EFFORTS
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -105,7 +105,7 @@ class Chat:
         word = given.strip().lower()
         if word in NO_EFFORT:
             return False, ""
-        if word in _EFFORTS:
+        if word in EFFORTS:
             return self.thinking, word
         if word in _SOME_EFFORT:
             return self.thinking is not False, ""
@@ -113,7 +113,7 @@ class Chat:
             return self.thinking, ""
         if "reasoning_effort" in template_source and any(quote + given + quote in template_source for quote in "'\""):
             return self.thinking, given
-        levels = ", ".join(("none", *_EFFORTS))
+        levels = ", ".join(("none", *EFFORTS))
         raise invalid(f"the reasoning effort must be one of {levels} (got {reprlib.repr(given)})", "reasoning_effort")
 
 

@@ -20,7 +20,7 @@ _SWITCHES = (
     ("thinking_budget", -1, 0),
 )
 _EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
-_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _USUAL_EFFORTS = ("low", "medium", "high")
 
 
@@ -38,7 +38,7 @@ class ThinkingControls:
                 self.on, self.off = {name: on}, {name: off}
                 break
         self._effort_variable = next((name for name in _EFFORT_VARIABLES if name in source), "")
-        named = (effort for effort in _EFFORTS if self._effort_variable and (effort in _USUAL_EFFORTS or has(effort)))
+        named = (effort for effort in EFFORTS if self._effort_variable and (effort in _USUAL_EFFORTS or has(effort)))
         self._efforts = [effort for effort in named if prompt(self.on | {self._effort_variable: effort}) is not None]
 
     def variables(self, wanted: bool | None, effort: str) -> Variables:
@@ -53,9 +53,9 @@ class ThinkingControls:
 
     def _nearest(self, effort: str) -> str:
         """Returns the template's level that is nearest to `effort`, and of two the higher."""
-        if effort not in _EFFORTS:
+        if effort not in EFFORTS:
             return effort
-        return min(reversed(self._efforts), key=lambda own: abs(_EFFORTS.index(own) - _EFFORTS.index(effort)))
+        return min(reversed(self._efforts), key=lambda own: abs(EFFORTS.index(own) - EFFORTS.index(effort)))
 
 
 def start_after(prompt: str, form: AnswerFormat) -> Start:

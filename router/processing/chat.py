@@ -111,7 +111,7 @@ class Chat:
             return self.thinking is not False, ""
         if word in _DEFAULT_EFFORT:
             return self.thinking, ""
-        if "reasoning_effort" in template_source and any(quote + given + quote in template_source for quote in "'\""):
+        if "reasoning_effort" in template_source:  # which may take words or numbers of its own
             return self.thinking, given
         levels = ", ".join(("none", *EFFORTS))
         raise invalid(f"the reasoning effort must be one of {levels} (got {reprlib.repr(given)})", "reasoning_effort")

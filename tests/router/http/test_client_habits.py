@@ -167,11 +167,11 @@ def test_each_way_to_steer_thinking(body, expected):
     assert (given.thinking, given.reasoning_effort, given.thinking_budget) == expected
 
 
-def test_an_unknown_effort_is_refused_unless_the_template_has_it():
+def test_an_unknown_effort_is_refused_unless_the_template_takes_one():
     own = chat(reasoning_effort="ultra")
-    assert own.checked("{% if reasoning_effort == 'ultra' %}").reasoning_effort == "ultra"
+    assert own.checked("{{ reasoning_effort }}").reasoning_effort == "ultra"
     with pytest.raises(KvbatonError, match=r"medium.*'ultra'"):
-        own.checked("{{ reasoning_effort }}")
+        own.checked("{{ messages }}")
 
 
 async def test_ollama_takes_words_for_not_thinking(apis):

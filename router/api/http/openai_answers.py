@@ -78,11 +78,15 @@ class _OpenAiFormatter(ABC):
 class ChatFormatter(_OpenAiFormatter):
     id_prefix, chunk_object, whole_object = "chatcmpl", "chat.completion.chunk", "chat.completion"
 
+    def __init__(self, model: str, include_usage: bool, shows_reasoning: bool) -> None:
+        super().__init__(model, include_usage)
+        self._shows_reasoning = shows_reasoning
+
     def _delta(self, chunk: Chunk, is_first: bool) -> Json:
         delta: Json = {"role": "assistant", "content": ""} if is_first else {}
         if chunk.text:
             delta["content"] = chunk.text
-        if chunk.reasoning:
+        if chunk.reasoning and self._shows_reasoning:
             delta |= _reasoning(chunk.reasoning)
         if chunk.tool_calls:
             delta["tool_calls"] = [{"index": call.index} | _call(call) for call in chunk.tool_calls]
@@ -91,7 +95,7 @@ class ChatFormatter(_OpenAiFormatter):
 
     def _choice(self, choice: Choice) -> Json:
         message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
-        if choice.reasoning:
+        if choice.reasoning and self._shows_reasoning:
             message |= _reasoning(choice.reasoning)
         if choice.tool_calls:
             message |= {"content": choice.text or None, "tool_calls": [_call(call) for call in choice.tool_calls]}

@@ -31,7 +31,7 @@ _IGNORED = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "keep_alive", "priority"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "cache_control"}
     | {"id", "request_id", "session_id", "chat_id", "conversation_id", "user_id", "litellm_session_id", "tags"}
-    | {"usage", "provider", "route", "transforms", "include_reasoning", "stream_usage", "timeout", "max_retries"}
+    | {"usage", "provider", "route", "transforms", "stream_usage", "timeout", "max_retries"}
     | {"timings_per_token", "return_progress", "id_slot", "n_keep", "num_ctx", "guided_decoding_backend"}
     # These only tune a sampler or a beam search, which is refused unless it is off.
     | {"mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "dry_base", "dry_allowed_length"}
@@ -201,8 +201,9 @@ _Budget = Annotated[Whole, Field(ge=-1)]  # -1 is no limit
 class _Reasoning(Fields):
     """OpenRouter's `reasoning`, or the `thinking` of DeepSeek, GLM and Kimi."""
 
-    ignored = frozenset({"exclude", "summary"})
+    ignored = frozenset({"summary"})
 
+    exclude: bool = False
     type: Literal["enabled", "disabled", "adaptive"] | None = None
     enabled: bool | None = None
     effort: str = ""
@@ -275,6 +276,11 @@ class ChatBody(GenerationFields, ChatFields):
     logprobs: bool | TopLogprobs = False
     """Some clients give the number of alternatives here, as for a text completion."""
     top_logprobs: TopLogprobs = 0
+    include_reasoning: bool = True
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.include_reasoning and not (self.reasoning.exclude or self.thinking.exclude)
 
     def raw_requests(self, size_bytes: int) -> list[RawRequest]:
         if self.top_logprobs and not self.logprobs:

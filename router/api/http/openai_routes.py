@@ -23,7 +23,7 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.post("/chat/completions")
     async def chat(request: Request) -> Response:
         body, raw_requests = await read(request, ChatBody, ChatBody.raw_requests)
-        formatter = ChatFormatter(model.name, body.stream_options.include_usage)
+        formatter = ChatFormatter(model.name, body.stream_options.include_usage, body.shows_reasoning)
         return Reply(dispatcher, raw_requests, formatter, body.stream)
 
     @routes.post("/completions")

@@ -120,3 +120,11 @@ async def test_a_llama_call_is_the_whole_answer_and_a_cut_one_is_not_lost(start_
     cut = await apis.ollama.chat("tiny", HI, tools=TOOLS, options={"num_predict": 41})
     assert (cut.message.content, cut.message.tool_calls) == ('{"name": "weather", "arguments": {"city', None)
     assert cut.done_reason == "length"
+
+
+async def test_a_client_can_have_the_thinking_left_out(start_apis, qwen):
+    apis = await start_apis(model=qwen)
+    apis.recite("<think>Hm</think>4")
+    for options in ({"include_reasoning": False}, {"reasoning": {"exclude": True}, "stream": True}, {}):
+        body = (await apis.http.post("/v1/chat/completions", json={"messages": HI} | options)).text
+        assert '"content":"4"' in body and ('"reasoning' in body) == (not options)

@@ -1,4 +1,4 @@
-"""What 8-bit weights and 16-bit KV cost in perplexity, on the opening of Newton's Opticks (1730, public domain)."""
+"""What the lower precisions cost in perplexity, on the opening of Newton's Opticks (1730, public domain)."""
 
 import argparse
 from dataclasses import replace
@@ -17,13 +17,16 @@ from kvbaton_core.engine.builtin.model import Model, Span
 from kvbaton_core.engine.options import BuiltinOptions
 
 TEXT = Path(__file__).with_name("opticks.txt")
-TARGET = 0.01
+TARGETS = {16: 0.003, 8: 0.015}
+"""The most that perplexity may change, by the bits of the weights."""
 _FULL = BuiltinOptions(page_count=CONTEXT // 16, kernels=True)
 _VARIANTS: dict[str, dict[str, Any]] = {
     "as stored": {},
     "8-bit weights": {"int8": True},
     "16-bit KV": {"kv_dtype": "float16"},
     "both": {"int8": True, "kv_dtype": "float16"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "bfloat16, 8-bit weights and activations": {"dtype": "bfloat16", "int8": True},
 }
 
 
@@ -45,9 +48,10 @@ def main() -> None:
         extra = losses - full_losses
         rise, doubt = np.expm1(extra.mean()), 2 * extra.std() / np.sqrt(len(extra))
         cells = f"{np.exp(losses.mean()):.3f}", f"{rise:+.2%} ± {doubt:.2%}", f"{np.mean(choices == full_choices):.1%}"
-        rows.append([name, *cells, "met" if abs(rise) <= TARGET else "missed"])
+        target = TARGETS[8 if _VARIANTS[name].get("int8") else 16]
+        rows.append([name, *cells, f"{target:.1%}: {'met' if abs(rise) <= target else 'missed'}"])
     print(f"{options.model}, {len(full_losses)} tokens in windows of {CONTEXT}. The range is two standard errors.\n")
-    print(table(["Precision", "Perplexity", "Change", "Same likeliest token", f"Within {TARGET:.0%}"], rows))
+    print(table(["Precision", "Perplexity", "Change", "Same likeliest token", "Target"], rows))
 
 
 def _score(model: Model, window: list[int]) -> NDArray[np.float64]:

@@ -29,6 +29,10 @@ SYSTEMS = {
     "kvbaton-int8-kv16": Entry(
         "run_kvbaton:Kvbaton", {"kernels": True, "int8": True, "kv_dtype": "float16"}, is_peer=False, bar_for=None
     ),
+    "kvbaton-bf16": Entry("run_kvbaton:Kvbaton", {"kernels": True, "dtype": "bfloat16"}, is_peer=False, bar_for=None),
+    "kvbaton-bf16-int8": Entry(
+        "run_kvbaton:Kvbaton", {"kernels": True, "dtype": "bfloat16", "int8": True}, is_peer=False, bar_for=None
+    ),
     "kvbaton-pytorch": Entry("run_kvbaton:Kvbaton", {"kernels": False}, is_peer=False, bar_for=None),
     "vllm-eager": Entry("run_vllm:Vllm", {"compiled": False}, by_default=False),
     "vllm-compiled": Entry("run_vllm:Vllm", {"compiled": True}),

@@ -50,4 +50,4 @@ def test_perplexity_is_that_of_transformers(bench_model):
     logits = torch.from_numpy(Reference(bench_model).logits(window[:-1]))
     expected = torch.nn.functional.cross_entropy(logits, torch.tensor(window[1:])).exp().item()
     assert perplexities["as stored"] == pytest.approx(expected, rel=1e-3)
-    assert len(set(perplexities.values())) == 4  # so each precision was really used
+    assert len(set(perplexities.values())) == 6  # so each precision was really used

@@ -157,6 +157,12 @@ def test_the_decode_pool_alone_can_speculate_and_round_its_weights():
     assert (decode["quantization"], decode["speculative_config"]["num_speculative_tokens"]) == ("fp8", 6)
 
 
+def test_the_kernels_run_bfloat16_with_or_without_8_bit_weights():
+    for bits, weights in ((None, ""), (8, "8-bit weights, ")):
+        sizing = size_builtin_workers(Settings(dtype="bfloat16", weight_bits=bits), LLAMA_8B, Machine(16, 200 * GB))
+        assert sizing.summary == f"CPU kernels, bfloat16, {weights}KV for 32,768 tokens"
+
+
 def test_8_bit_weights_and_16_bit_kv_fit_where_full_ones_do_not():
     machine = Machine(16, 22 * GB)
     with pytest.raises(SetupError, match="too little memory"):

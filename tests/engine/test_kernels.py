@@ -291,7 +291,7 @@ def test_the_support_check_says_what_is_in_the_way(monkeypatch):
     assert "s390x" in why_not_kernels(CONFIG, 16)
 
 
-@pytest.mark.parametrize("trouble", ["import", "compile", "block size", "bfloat16"])
+@pytest.mark.parametrize("trouble", ["import", "compile", "block size", "float16"])
 def test_pytorch_takes_over_with_one_warning(tiny, monkeypatch, caplog, trouble):
     def fail(*_):
         raise RuntimeError("cannot compile")

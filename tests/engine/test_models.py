@@ -140,6 +140,13 @@ def test_pytorch_path_in_each_dtype(tmp_path, name, dtype, tolerance, device):
     assert worst_error(save_tiny_model(tmp_path, **MODELS[name]), dtype=dtype, device=device) < tolerance
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_in_bfloat16_the_kernels_err_no_more_than_pytorch(tmp_path, name):
+    folder = save_tiny_model(tmp_path, **MODELS[name])
+    ours, theirs = (worst_error(folder, dtype="bfloat16", kernels=kernels) for kernels in (True, False))
+    assert ours < 1.25 * theirs  # the worst of many roundings is itself a matter of chance
+
+
 @pytest.fixture(scope="module")
 def real_case():
     folder = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))

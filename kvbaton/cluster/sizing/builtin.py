@@ -3,7 +3,7 @@
 from kvbaton.cluster.sizing.common import GPU_SHARE, MemoryBudget, Sizing, gpu_fraction, value_bytes, workers_per_gpu
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.engine.builtin.config import ModelConfig
-from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, why_not_kernels
+from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, KV_DTYPES, why_not_kernels
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
@@ -22,13 +22,13 @@ def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machi
     workers, on_gpu = sum(settings.pools.values()), bool(machine.gpu_memory)
     block_size = settings.block_size or _BLOCK_SIZE
     dtype = settings.dtype if settings.dtype != "auto" else config.weights_dtype if on_gpu else "float32"
-    wants_kernels = settings.kernels and not on_gpu and dtype == "float32"
+    wants_kernels = settings.kernels and not on_gpu and dtype in KV_DTYPES
     unavailable_reason = why_not_kernels(config, block_size) if wants_kernels else None
     kernels = wants_kernels and unavailable_reason is None
     speedups = settings.speedups(role)
     if speedups.weight_bits and (reason := _why_not_int8(settings, config, on_gpu, dtype, block_size)):
         raise SetupError(f"the built-in engine has 8-bit weights only in its CPU kernels, but {reason}")
-    weights = _mean_weight_bytes(settings, config, config.weights_dtype if kernels else dtype)
+    weights = _mean_weight_bytes(settings, config, config.weights_dtype if kernels and dtype == "float32" else dtype)
     kv_dtype = "float16" if speedups.kv_bits and dtype == "float32" else ""
     token_bytes = config.kv_values_per_token * value_bytes(kv_dtype or dtype)
 
@@ -66,8 +66,8 @@ def _why_not_int8(settings: Settings, config: ModelConfig, on_gpu: bool, dtype: 
         return "this machine has a GPU; use --engine vllm"
     if not settings.kernels:
         return "kernels is false"
-    if dtype != "float32":
-        return f"those need the dtype float32, not {dtype}"
+    if dtype not in KV_DTYPES:
+        return f"those need the dtype {' or '.join(KV_DTYPES)}, not {dtype}"
     return why_not_kernels(config, block_size, int8=True)
 
 

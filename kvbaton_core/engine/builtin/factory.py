@@ -6,7 +6,7 @@ import torch
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.config import ModelConfig, parse_config
-from kvbaton_core.engine.builtin.cpu.support import why_not_kernels
+from kvbaton_core.engine.builtin.cpu.support import KV_DTYPES, why_not_kernels
 from kvbaton_core.engine.builtin.engine import BuiltinEngine
 from kvbaton_core.engine.builtin.kv_cache import LAYOUT, KvCache
 from kvbaton_core.engine.builtin.model import Model, Span
@@ -54,10 +54,12 @@ def _load_model(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, opt
 
 
 def _load_kernels(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: BuiltinOptions) -> Model:
-    if (options.device, options.dtype) != ("cpu", "float32"):
-        raise ValueError(f"they compute in float32 on a CPU, not in {options.dtype} on {options.device}")
-    if options.kv_dtype == "bfloat16":
-        raise ValueError("they keep KV in float32 or float16, not in bfloat16")
+    if options.device != "cpu" or options.dtype not in KV_DTYPES:
+        raise ValueError(
+            f"they compute in {' or '.join(KV_DTYPES)} on a CPU, not in {options.dtype} on {options.device}"
+        )
+    if (options.kv_dtype or options.dtype) not in KV_DTYPES[options.dtype]:
+        raise ValueError(f"they keep no KV in {options.kv_dtype} beside {options.dtype} arithmetic")
     if reason := why_not_kernels(config, options.block_size, options.int8):
         raise ValueError(reason)
     from kvbaton_core.engine.builtin.cpu.kernel_model import KernelModel  # numba may fail to import

@@ -18,7 +18,17 @@ from kvbaton_core.engine.builtin.cpu.tile import (
     Tile,
     multiply_page_tile,
 )
-from kvbaton_core.engine.builtin.cpu.vector import address, exp, lane_maximum, lane_sum, load, maximum, splat, store
+from kvbaton_core.engine.builtin.cpu.vector import (
+    Value,
+    address,
+    exp,
+    lane_maximum,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
 
 _AS_CACHED = -1  # in place of an encoding, which follows from the type of the pages
 
@@ -66,9 +76,9 @@ def _score(
         page, slot = tables[table + strip // block_size], strip % block_size
         right = Strided(address(keys, page, layer, head, 0, slot), keys.strides[3])
         if (strip // span + 1) * span < seen[1]:
-            prefetch = _fetch_pages(keys, tables, source, block_size, strip + span)
+            prefetch = fetch_pages(keys, tables, source, block_size, strip + span)
         else:  # the first values come next
-            prefetch = _fetch_pages(pages.values, tables, source, block_size, seen[0] // span * span + strip % span)
+            prefetch = fetch_pages(pages.values, tables, source, block_size, seen[0] // span * span + strip % span)
         for query in range(0, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - query)
             out = Strided(address(scores, query, strip), scores.strides[0])
@@ -77,17 +87,23 @@ def _score(
 
 
 @kernel
-def _softmax(scores: Floats, seen: Positions, visible: Positions) -> None:
+def largest_visible(scores: Floats, seen: Positions, visible: Positions) -> Value:
+    """Masks the scores that are not visible, and returns the largest of the rest, in every lane."""
     # Masked scores are overwritten and not added to, because a page's unused slots may hold anything, even NaN.
     for position in range(seen[0], visible[0]):
         scores[position] = -math.inf
     for position in range(visible[1], (seen[1] + LANES - 1) // LANES * LANES):
         scores[position] = -math.inf
 
-    largest, total = splat(-math.inf), splat(0)
+    largest = splat(-math.inf)
     for strip in range(seen[0], seen[1], LANES):
         largest = maximum(largest, load(scores, strip))
-    largest = lane_maximum(largest)
+    return lane_maximum(largest)
+
+
+@kernel
+def _softmax(scores: Floats, seen: Positions, visible: Positions) -> None:
+    largest, total = largest_visible(scores, seen, visible), splat(0)
     for strip in range(seen[0], seen[1], LANES):
         weights = exp(load(scores, strip) - largest)
         store(scores, strip, weights)
@@ -104,7 +120,7 @@ def _mix(mixed: Floats, weights: Floats, count: int, values: Kv, tables: Ints, s
     for strip in range(seen[0], seen[1], LANES):
         page, slot = tables[table + strip // block_size], strip % block_size
         filled, add = min(LANES, seen[1] - strip), strip > seen[0]
-        streams, offset, step = _fetch_pages(values, tables, source, block_size, strip + STREAMS * block_size)
+        streams, offset, step = fetch_pages(values, tables, source, block_size, strip + STREAMS * block_size)
         for dim in range(0, head_dim, LANES):
             right = Strided(address(values, page, layer, head, slot, dim), values.strides[3])
             prefetch = Prefetch(streams, offset + dim * step, step)
@@ -116,7 +132,7 @@ def _mix(mixed: Floats, weights: Floats, count: int, values: Kv, tables: Ints, s
 
 
 @kernel
-def _fetch_pages(cache: Kv, tables: Ints, source: Source, block_size: int, strip: int) -> Prefetch:
+def fetch_pages(cache: Kv, tables: Ints, source: Source, block_size: int, strip: int) -> Prefetch:
     """Returns a strip's part of the prefetch. Pages are read one after another but fetched `STREAMS` side by side."""
     table, layer, head = source
     span = STREAMS * block_size

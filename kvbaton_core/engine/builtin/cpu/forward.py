@@ -1,18 +1,27 @@
 """The whole forward pass as one compiled call, so that a step pays Python's overhead once."""
 
 from kvbaton_core.engine.builtin.cpu.attention import attend
+from kvbaton_core.engine.builtin.cpu.dot_attention import attend_by_dots
+from kvbaton_core.engine.builtin.cpu.jit import optional
 from kvbaton_core.engine.builtin.cpu.layout import Batch, Pages, Parameters, Workspace
-from kvbaton_core.engine.builtin.cpu.matmul import multiply
+from kvbaton_core.engine.builtin.cpu.matmul import multiply, multiply_by_dots
+from kvbaton_core.engine.builtin.cpu.rounding import round_row
 from kvbaton_core.engine.builtin.cpu.rowwise import activate, add_bias, normalize, place_heads
 from kvbaton_core.engine.builtin.cpu.team import Team, finish_share, portion, take_share, wait_for_stages_before
 
-_STAGES_PER_LAYER = 9
-_ATTENTION_NORM, _QKV, _PLACE, _ATTEND, _OUTPUT, _MLP_NORM, _GATE_UP, _ACTIVATE, _DOWN = range(_STAGES_PER_LAYER)
+_STAGES_PER_LAYER = 10
+_ATTENTION_NORM, _QKV, _PLACE, _ATTEND, _ROUND, _OUTPUT, _MLP_NORM, _GATE_UP, _ACTIVATE, _DOWN = range(
+    _STAGES_PER_LAYER
+)
+
+_attend = optional(attend_by_dots, attend)
+_multiply = optional(multiply_by_dots, multiply)
+_round_row = optional(round_row)
 
 
 def run_pass(model: Parameters, pages: Pages, batch: Batch, work: Workspace, team: Team) -> None:
     """Computes `batch.logits` from the embeddings in `work.hidden`. Every thread of the team makes this same call."""
-    layers = len(model.windows)
+    layers, rounded = len(model.windows), work.rounded
     while True:
         number, share = take_share(team)
         # The final norm and the head run as the first two stages of one more layer.
@@ -28,24 +37,31 @@ def run_pass(model: Parameters, pages: Pages, batch: Batch, work: Workspace, tea
         if stage == _ATTENTION_NORM:
             for row in range(first, end):
                 normalize(work.normed[row], work.hidden[row], 0, model.attention_norm[layer], model.norm_eps)
+                _round_row(rounded, work.normed, row, model.qkv[layer])
         elif stage == _QKV:
-            multiply(work.qkv if layer < layers else batch.logits, work.normed, rows, model.qkv[layer], False, share)
+            out = work.qkv if layer < layers else batch.logits
+            _multiply(rounded, out, work.normed, rows, model.qkv[layer], False, share)
         elif stage == _PLACE:
             for row in range(first, end):
                 place_heads(model, pages, batch, work, layer, row)
         elif stage == _ATTEND:
-            attend(pages, batch, work, layer, model.windows[layer], blocks, share)
+            _attend(rounded, pages, batch, work, layer, model.windows[layer], blocks, share)
+        elif stage == _ROUND:  # a stage of its own, since a group of 8-bit values may span heads
+            for row in range(first, end):
+                _round_row(rounded, work.attended, row, model.output[layer])
         elif stage == _OUTPUT:
-            multiply(work.hidden, work.attended, rows, model.output[layer], True, share)
+            _multiply(rounded, work.hidden, work.attended, rows, model.output[layer], True, share)
         elif stage == _MLP_NORM:
             for row in range(first, end):
                 add_bias(work.hidden[row], model.output_bias[layer])
                 normalize(work.normed[row], work.hidden[row], 0, model.mlp_norm[layer], model.norm_eps)
+                _round_row(rounded, work.normed, row, model.gate_up[layer])
         elif stage == _GATE_UP:
-            multiply(work.gate_up, work.normed, rows, model.gate_up[layer], False, share)
+            _multiply(rounded, work.gate_up, work.normed, rows, model.gate_up[layer], False, share)
         elif stage == _ACTIVATE:
             for row in range(first, end):
                 activate(work.gate_up[row])
+                _round_row(rounded, work.gate_up, row, model.down[layer])
         elif stage == _DOWN:
-            multiply(work.hidden, work.gate_up, rows, model.down[layer], True, share)
+            _multiply(rounded, work.hidden, work.gate_up, rows, model.down[layer], True, share)
         finish_share(team)

@@ -15,7 +15,7 @@ import numba
 from numba.core import cgutils, types
 from numba.core.caching import UserProvidedCacheLocator
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,24 @@ _compiling = threading.Lock()
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Marks a function that only compiled code calls."""
     return cast(Callable[P, R], numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+
+
+def optional(present: Callable[..., None], absent: Callable[..., None] | None = None) -> Callable[..., None]:
+    """Returns a kernel that calls `present`, or, if its first argument is None, calls `absent` with the others.
+
+    The choice is made while compiling, so the one that is not chosen costs no time.
+    """
+
+    def either(*arguments: Any) -> None:
+        raise TypeError("only compiled code can call a kernel")
+
+    def choose(first: Any, *_: Any) -> Callable[..., None]:
+        if first != types.none:
+            return cast(Callable[..., None], cast(Any, present).py_func)
+        return (lambda _, *others: absent(*others)) if absent else (lambda *_: None)
+
+    overload(either, jit_options=_OPTIONS, strict=False)(choose)
+    return either
 
 
 class Call:

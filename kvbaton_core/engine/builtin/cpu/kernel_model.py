@@ -7,12 +7,25 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.engine.builtin.cpu.forward import run_pass
 from kvbaton_core.engine.builtin.cpu.jit import compile_entry
-from kvbaton_core.engine.builtin.cpu.layout import BLOCK_QUERIES, Batch, Floats, Ints, Kv, Pages, Parameters, Workspace
+from kvbaton_core.engine.builtin.cpu.layout import (
+    BLOCK_QUERIES,
+    CHUNK,
+    Batch,
+    Floats,
+    Ints,
+    Kv,
+    Pages,
+    Parameters,
+    Rounded,
+    Shorts,
+    Workspace,
+)
 from kvbaton_core.engine.builtin.cpu.packing import MATRIX, PackedMatrix, Packer
 from kvbaton_core.engine.builtin.cpu.support import LANES
 from kvbaton_core.engine.builtin.cpu.team import new_team
@@ -25,13 +38,17 @@ _Row = tuple[int, int, int]
 
 
 class KernelModel:
-    """Runs one `forward` at a time. Separate instances share nothing but their machine code."""
+    """Runs one `forward` at a time. Separate instances share nothing but their machine code.
+
+    If the cache is in bfloat16, so are the operands of every product, or in 8 bits where the weights are.
+    """
 
     def __init__(
         self, config: ModelConfig, weights: Weights, cache: KvCache, threads: int = 1, int8: bool = False
     ) -> None:
         self._config = config
         self._threads = threads
+        self._dots = cache.keys.dtype == torch.bfloat16
         self._helpers = ThreadPoolExecutor(threads, "kvbaton-kernels")  # starts no thread until it is given work
         self._pages = Pages(_as_kv(cache.keys), _as_kv(cache.values))
         self._block_size = cache.block_size
@@ -39,7 +56,7 @@ class KernelModel:
         self._frequencies = np.array(config.rope_frequencies, np.float32)
 
         # The largest tensors go first, while there is most memory free to hold one twice.
-        packer = Packer(int8)
+        packer = Packer(int8, self._dots)
         self._embeddings = packer.pack(weights.embeddings())
         self._head = self._embeddings if (head := weights.head()) is None else packer.pack(head)
         del head
@@ -103,7 +120,14 @@ class KernelModel:
         config = self._config
         group = config.heads // config.kv_heads
         # Rounded up so that it seldom grows, then lengthened so that its rows do not compete for one set of the cache.
-        positions = max(LANES, 1 << (context - 1).bit_length()) + LANES
+        positions = max(CHUNK, 1 << (context - 1).bit_length()) + LANES
+        queries, dims = self._block_tokens * group, -(-config.head_dim // CHUNK) * CHUNK
+        inputs = max(config.hidden_size, config.heads * config.head_dim, config.mlp_size)
+        shapes = (
+            (rows, inputs + 2 * LANES),
+            (self._threads, queries, positions + dims + LANES),
+            (self._threads, CHUNK * dims),
+        )
         return Workspace(
             hidden=_floats(rows, config.hidden_size),
             normed=_floats(rows, config.hidden_size),
@@ -111,8 +135,9 @@ class KernelModel:
             queries=_floats(config.kv_heads, rows, group, config.head_dim),
             attended=_floats(rows, config.heads * config.head_dim),
             gate_up=_floats(rows, 2 * config.mlp_size),
-            scores=_floats(self._threads, self._block_tokens * group, positions),
-            mixed=_floats(self._threads, self._block_tokens * group, config.head_dim),
+            scores=_floats(self._threads, queries, positions),
+            mixed=_floats(self._threads, queries, dims),
+            rounded=Rounded(*map(_shorts, shapes)) if self._dots else None,
         )
 
 
@@ -140,7 +165,7 @@ def _load_layers(
 
 
 def _as_kv(cache: Tensor) -> Kv:
-    array = cache.numpy()
+    array = (cache.view(torch.int16) if cache.dtype == torch.bfloat16 else cache).numpy()
     return array.view(np.uint16) if array.dtype == np.float16 else array
 
 
@@ -150,6 +175,10 @@ def _widened(vector: Tensor | None) -> Floats:
 
 def _floats(*shape: int) -> Floats:
     return aligned_bytes(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
+
+
+def _shorts(shape: tuple[int, ...]) -> Shorts:
+    return aligned_bytes(2 * int(np.prod(shape))).view(np.int16).reshape(shape)
 
 
 def _check_range(name: str, values: list[int], limit: int) -> None:

@@ -7,13 +7,17 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
-Kv = NDArray[np.float32] | NDArray[np.uint16]
-"""The second holds the bits of float16, a type that numba lacks. Each has a compilation of its own."""
+Shorts = NDArray[np.int16]
+"""The bits of bfloat16, a type that numba lacks."""
+Kv = NDArray[np.float32] | NDArray[np.uint16] | Shorts
+"""The second holds the bits of float16. Each has a compilation of its own."""
 Matrices = NDArray[np.void]
 """Records of the type `packing.MATRIX`."""
 
 BLOCK_QUERIES = 48
 """Attention reads each page once for about this many queries."""
+CHUNK = 64
+"""The positions, or dims, in one tile of attention by dot products."""
 
 
 class Parameters(NamedTuple):
@@ -58,6 +62,17 @@ class Batch(NamedTuple):
     logits: Floats
 
 
+class Rounded(NamedTuple):
+    """The operands of dot products."""
+
+    rows: Shorts
+    """The inputs of the next matrix product, from `round_row`."""
+    attending: Shorts
+    """[share, query of a block, dim or position]: the queries, and later their weights."""
+    panels: Shorts
+    """[share, value]: a chunk of keys or values."""
+
+
 class Workspace(NamedTuple):
     hidden: Floats
     normed: Floats
@@ -70,3 +85,5 @@ class Workspace(NamedTuple):
     """[share, query of a block, position]"""
     mixed: Floats
     """[share, query of a block, dim]"""
+    rounded: Rounded | None
+    """None for float32 arithmetic, which has a compilation of its own."""

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from kvbaton_core.engine.builtin.cpu.dot_tile import multiply_dot_tile
 from kvbaton_core.engine.builtin.cpu.jit import kernel
-from kvbaton_core.engine.builtin.cpu.layout import Floats
-from kvbaton_core.engine.builtin.cpu.support import LANES
+from kvbaton_core.engine.builtin.cpu.layout import Floats, Rounded
+from kvbaton_core.engine.builtin.cpu.rounding import ROUNDED_GROUP_BYTES
+from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
 from kvbaton_core.engine.builtin.cpu.team import Share, portion
 from kvbaton_core.engine.builtin.cpu.tile import (
     CACHE_LINE,
@@ -21,6 +23,7 @@ from kvbaton_core.engine.builtin.cpu.vector import address
 
 _LONE_ROW_LOOKAHEAD = 6 * CACHE_LINE
 _LONE_INT8_ROW_LOOKAHEAD = 48 * CACHE_LINE  # a line takes more instructions, so the core itself sees less far ahead
+_LONE_DOT_ROW_LOOKAHEAD = 32 * CACHE_LINE
 
 
 @kernel
@@ -59,3 +62,36 @@ def multiply(out: Floats, x: Floats, rows: int, matrix: np.void, add: bool, shar
                     adds, prefetch = add or slab > 0, Prefetch(streams, fetched, fetch_step)
                     multiply_tile(Tile(height, width, spacing, depth, target, left, right, encoding, adds, prefetch))
                     fetched += fetch_bytes
+
+
+@kernel
+def multiply_by_dots(
+    rounded: Rounded, out: Floats, _: Floats, rows: int, matrix: np.void, add: bool, share: Share
+) -> None:
+    """Does what `multiply` does, with `rounded.rows` in place of the rows that they were rounded from."""
+    x, depth, encoding, panels = rounded.rows, matrix["depth"], matrix["encoding"], matrix["panels"]
+    input_bytes, is_int8 = INPUT_BYTES[encoding], encoding == INT8
+    panel_bytes, slab_bytes = depth * input_bytes, depth // GROUP * ROUNDED_GROUP_BYTES if is_int8 else 2 * depth
+    line_bytes = input_bytes * (4 if is_int8 else 2)  # with its part of the scales
+    first, end = portion(panels // STREAMS, share)
+    groups, spare = end - first, panels % STREAMS if share.number == 0 else 0
+    group_step, spacing = (1, groups) if rows == 1 else (STREAMS, 1)
+    lookahead = _LONE_DOT_ROW_LOOKAHEAD if rows == 1 else STREAMS * panel_bytes
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    fetch_step, fetch_bytes = (line_bytes + tiles - 1) // tiles, panel_bytes // tiles
+
+    for slab in range(matrix["slabs"]):
+        for index in range(groups + spare):
+            panel, width, apart = first * STREAMS + index * group_step, STREAMS, spacing
+            if index >= groups:
+                panel, width, apart = panels - spare + index - groups, 1, 0
+            start, gap = matrix["address"] + (slab * panels + panel) * panel_bytes, apart * panel_bytes
+            streams, right = (start, start + gap, start + 2 * gap, start + 3 * gap), Strided(start, input_bytes)
+            row = 0
+            for tile in range(tiles):
+                height = rows // tiles + (tile < rows % tiles)  # even heights, since a low tile waits on its own sums
+                left = Strided(address(x, row, 0) + slab * slab_bytes, x.strides[0])
+                target = Strided(address(out, row, panel * LANES), out.strides[0])
+                adds, prefetch = add or slab > 0, Prefetch(streams, lookahead + tile * fetch_bytes, fetch_step)
+                multiply_dot_tile(Tile(height, width, apart, depth, target, left, right, encoding, adds, prefetch))
+                row += height

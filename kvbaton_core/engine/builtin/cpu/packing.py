@@ -18,8 +18,9 @@ _ENCODINGS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: F
 _MAX_DEPTH = 1024  # a tile's rows of this many inputs stay in the first-level cache
 _ARENA_BYTES = 64 << 20
 _SCALE_ROWS = GROUP_BYTES - GROUP
-_QUANTIZED_AT_ONCE = 1 << 20  # weights, so that their float32 copies stay small
+_PACKED_AT_ONCE = 1 << 20  # weights, so that their float32 copies stay small
 _LARGEST = 127
+_BIAS = 128  # x86's dot product takes one operand unsigned
 _BFLOAT16_STEP = 1 << 16  # in the bits of a float32
 
 
@@ -64,31 +65,73 @@ class QuantizedMatrix(PackedMatrix):
         panels, lanes = np.divmod(rows, LANES)
         values = self.values.numpy()
         bits = values.reshape(*values.shape[:3], -1).view(np.uint16)[:, panels, :, _alternating(lanes)]
-        scales = (bits.astype(np.uint32) << 16).view(np.float32)
-        out[:] = (values[:, panels, :, _SCALE_ROWS:, lanes] * scales[..., None]).reshape(out.shape)
+        out[:] = (values[:, panels, :, _SCALE_ROWS:, lanes] * _widened(bits)[..., None]).reshape(out.shape)
+
+
+class PairedMatrix(PackedMatrix):
+    """`values` is [slab, panel, pair of inputs, lane, 2] in bfloat16, for dot products."""
+
+    __slots__ = ()
+
+    def describe(self) -> tuple[int, ...]:
+        slabs, panels, pairs = self.values.shape[:3]
+        return (self.values.data_ptr(), BFLOAT16, slabs, panels, 2 * pairs)
+
+    def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
+        panels, lanes = np.divmod(rows, LANES)
+        out[:] = _widened(self.values.view(torch.uint16).numpy()[:, panels, :, lanes]).reshape(out.shape)
+
+
+class QuantizedDotMatrix(PackedMatrix):
+    """`values` is [slab, panel, byte], for dot products.
+
+    A panel has its scales as [group, lane], and then its numbers, with 128 added, as [four inputs, lane, 4].
+    """
+
+    __slots__ = ()
+
+    def describe(self) -> tuple[int, ...]:
+        slabs, panels, size = self.values.shape
+        return (self.values.data_ptr(), INT8, slabs, panels, size // (LANES * GROUP_BYTES) * GROUP)
+
+    def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
+        panels, lanes = np.divmod(rows, LANES)
+        scales, quads = _scales_and_quads(self.values)
+        factors = _widened(scales.view(torch.uint16).numpy()[:, panels, :, lanes]).reshape(len(rows), -1, 1)
+        numbers = np.ascontiguousarray(quads.numpy()[:, panels, :, lanes]).view(np.int8) ^ -_BIAS
+        out[:] = (numbers.reshape(len(rows), -1, GROUP) * factors).reshape(out.shape)
 
 
 class Packer:
     """Lays matrices end to end in large allocations, for which NumPy asks the system for huge pages.
 
-    It rounds no value, unless `int8` is set.
+    It rounds no value, unless `int8` is set, or `dots`, which packs for dot products and so in bfloat16 at most.
     """
 
-    def __init__(self, int8: bool = False) -> None:
+    def __init__(self, int8: bool = False, dots: bool = False) -> None:
+        self._dots = dots
         self._int8 = int8
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, matrix: Tensor) -> PackedMatrix:
         outputs, inputs = matrix.shape
-        unit, fill = (GROUP, _fill_quantized) if self._int8 else (LANES, _fill)
+        unit = GROUP if self._int8 else LANES
         depth = max(size for size in range(unit, _MAX_DEPTH + 1, unit) if inputs % size == 0)
+        kind, fill, dtype, panel = {
+            (False, False): (PackedMatrix, _fill, matrix.dtype, [depth, LANES]),
+            (False, True): (QuantizedMatrix, _fill_quantized, torch.int8, [depth // GROUP, GROUP_BYTES, LANES]),
+            (True, False): (PairedMatrix, _fill_pairs, torch.bfloat16, [depth // 2, LANES, 2]),
+            (True, True): (QuantizedDotMatrix, _fill_quads, torch.int8, [depth // GROUP * GROUP_BYTES * LANES]),
+        }[self._dots, self._int8]
         whole, rest = divmod(outputs, LANES)
-        dtype, panel = (torch.int8, (depth // GROUP, GROUP_BYTES)) if self._int8 else (matrix.dtype, (depth,))
-        values = self._allocate(dtype, inputs // depth, whole + bool(rest), *panel, LANES)
-        fill(values[:, :whole], matrix[: whole * LANES])
+        values = self._allocate(dtype, inputs // depth, whole + bool(rest), *panel)
+        step = max(1, _PACKED_AT_ONCE // (LANES * inputs))
+        for start in range(0, whole, step):
+            end = min(start + step, whole)
+            fill(values[:, start:end], matrix[start * LANES : end * LANES])
         if rest:
             fill(values[:, whole:], torch.cat([matrix[-rest:], matrix.new_zeros(LANES - rest, inputs)]))
-        return QuantizedMatrix(values) if self._int8 else PackedMatrix(values)
+        return kind(values)
 
     def _allocate(self, dtype: torch.dtype, *shape: int) -> Tensor:
         size = int(np.prod(shape)) * dtype.itemsize
@@ -107,13 +150,31 @@ def _fill(values: Tensor, matrix: Tensor) -> None:
 
 
 def _fill_quantized(values: Tensor, matrix: Tensor) -> None:
-    slabs, panels, groups = values.shape[:3]
-    step = max(1, _QUANTIZED_AT_ONCE // (LANES * matrix.shape[1]))
-    for start in range(0, panels, step):
-        part = values[:, start : start + step]
-        numbers, scales = quantize(matrix[start * LANES : (start + step) * LANES])
-        _fill(part.flatten(3).view(torch.bfloat16)[..., :LANES], scales)
-        part[..., _SCALE_ROWS:, :] = numbers.view(-1, LANES, slabs, groups, GROUP).permute(2, 0, 3, 4, 1)
+    slabs, _, groups = values.shape[:3]
+    numbers, scales = quantize(matrix)
+    _fill(values.flatten(3).view(torch.bfloat16)[..., :LANES], scales)
+    values[..., _SCALE_ROWS:, :] = numbers.view(-1, LANES, slabs, groups, GROUP).permute(2, 0, 3, 4, 1)
+
+
+def _fill_pairs(values: Tensor, matrix: Tensor) -> None:
+    _fill(values.view(torch.int32)[..., 0], matrix.bfloat16().view(torch.int32))
+
+
+def _fill_quads(values: Tensor, matrix: Tensor) -> None:
+    (numbers, scales), (packed_scales, quads) = quantize(matrix), _scales_and_quads(values)
+    _fill(packed_scales, scales.view(torch.int16))
+    _fill(quads, (numbers ^ -_BIAS).view(torch.int32))
+
+
+def _scales_and_quads(values: Tensor) -> list[Tensor]:
+    """Returns views of a `QuantizedDotMatrix`: the bits of its scales, and its numbers four to an element."""
+    cut = values.shape[2] // GROUP_BYTES * _SCALE_ROWS
+    parts = values[..., :cut].view(torch.int16), values[..., cut:].view(torch.int32)
+    return [part.view(*values.shape[:2], -1, LANES) for part in parts]
+
+
+def _widened(bfloat16_bits: NDArray[np.uint16]) -> NDArray[np.float32]:
+    return (bfloat16_bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def _alternating(lanes: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -12,6 +12,8 @@ LANES = 16
 GROUP = 32
 """The 8-bit weights that share a scale."""
 GROUP_BYTES = GROUP + 2
+KV_DTYPES = {"float32": ("float32", "float16"), "bfloat16": ("bfloat16",)}
+"""The dtypes that the kernels compute in, each with those in which it can keep KV."""
 
 _SYSTEMS = ("linux", "darwin")
 _MACHINES = ("x86_64", "aarch64", "arm64")

@@ -4,7 +4,7 @@ Each output is one chain of multiply-adds over the inputs, in order, whatever th
 result does not depend on the tokens beside it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -90,26 +90,34 @@ def _emit_variants(call: Call, packed: Value, encodings: dict[int, int], shapes:
 
     `encodings` gives the inputs that one turn of the loop takes in each.
     """
+    builder, tile = call.builder, unpack_tile(call, packed)
+    by_key = {panels * TILE_ROWS + rows: (rows, panels) for rows, panels in shapes}
+    shape = builder.add(builder.mul(tile.panels, INT64(TILE_ROWS)), tile.rows)
+    for encoding in each_case(call, tile.encoding if len(encodings) > 1 else INT64(*encodings), encodings):
+        for key in each_case(call, shape, by_key):
+            rows, panels = by_key[key]
+            _emit_loop(call, tile._replace(rows=rows, panels=panels, encoding=encoding), encodings[encoding])
+
+
+def unpack_tile(call: Call, packed: Value) -> Tile:
+    """Returns a tile of LLVM values. Its streams are in memory, so that a loop can index them."""
+    tile = Tile(*cgutils.unpack_tuple(call.builder, packed))
+    streams, offset, step = cgutils.unpack_tuple(call.builder, tile.prefetch)
+    return tile._replace(prefetch=Prefetch(cgutils.alloca_once_value(call.builder, streams), offset, step))
+
+
+def each_case(call: Call, selector: Value, keys: Iterable[int]) -> Iterator[int]:
+    """Yields each key. What the caller writes meanwhile runs only if the selector equals it."""
     builder = call.builder
-    tile = Tile(*cgutils.unpack_tuple(builder, packed))
-    streams, offset, step = cgutils.unpack_tuple(builder, tile.prefetch)
-    tile = tile._replace(prefetch=Prefetch(cgutils.alloca_once_value(builder, streams), offset, step))
     done = builder.append_basic_block()
-    by_encoding = builder.switch(tile.encoding if len(encodings) > 1 else INT64(*encodings), done)
-    for encoding, inputs_per_turn in encodings.items():
-        _begin_case(call, by_encoding, encoding)
-        by_shape = builder.switch(builder.add(builder.mul(tile.panels, INT64(TILE_ROWS)), tile.rows), done)
-        for rows, panels in shapes:
-            _begin_case(call, by_shape, panels * TILE_ROWS + rows)
-            _emit_loop(call, tile._replace(rows=rows, panels=panels, encoding=encoding), inputs_per_turn)
-            builder.branch(done)
+    switch = builder.switch(selector, done)
+    for key in keys:
+        block = builder.append_basic_block()
+        switch.add_case(INT64(key), block)
+        builder.position_at_end(block)
+        yield key
+        builder.branch(done)
     builder.position_at_end(done)
-
-
-def _begin_case(call: Call, switch: Value, key: int) -> None:
-    block = call.builder.append_basic_block()
-    switch.add_case(INT64(key), block)
-    call.builder.position_at_end(block)
 
 
 def _emit_loop(call: Call, tile: Tile, inputs_per_turn: int) -> None:
@@ -125,19 +133,24 @@ def _emit_loop(call: Call, tile: Tile, inputs_per_turn: int) -> None:
     read = _read_groups if tile.encoding == INT8 else _read_floats
     for index, columns in read(call, tile, offsets, inputs_per_turn, high_halves):
         for row, row_sums in enumerate(sums):
-            source = _pointer(call, tile.left, INT64(row), builder.mul(index, INT64(4)))
-            factor = emit_splat(call, _load(call, source, FLOAT))
+            source = emit_pointer(call, tile.left, INT64(row), builder.mul(index, INT64(4)))
+            factor = emit_splat(call, emit_load(call, source, FLOAT))
             for column, total in zip(columns, row_sums, strict=True):
                 builder.store(emit_multiply_add(call, factor, column, builder.load(total)), total)
+    emit_results(call, tile, panels, sums)
 
+
+def emit_results(call: Call, tile: Tile, panels: list[Value], sums: list[list[Value]]) -> None:
+    """Writes each row's sums to these panels of `tile.out`."""
+    builder = call.builder
     targets = [
-        (total, _pointer(call, tile.out, INT64(row), builder.mul(panel, INT64(LANES * 4))))
+        (total, emit_pointer(call, tile.out, INT64(row), builder.mul(panel, INT64(LANES * 4))))
         for row, row_sums in enumerate(sums)
         for panel, total in zip(panels, row_sums, strict=True)
     ]
     with builder.if_then(tile.add):
         for total, target in targets:
-            builder.store(builder.fadd(builder.load(total), _load(call, target, FLOATS)), total)
+            builder.store(builder.fadd(builder.load(total), emit_load(call, target, FLOATS)), total)
     for total, target in targets:
         builder.store(builder.load(total), builder.bitcast(target, FLOATS.as_pointer()), align=4)
 
@@ -151,8 +164,8 @@ def _read_floats(call: Call, tile: Tile, offsets: list[Value], inputs_per_turn: 
     with cgutils.for_range(builder, builder.udiv(tile.depth, INT64(inputs_per_turn))) as turn:
         _emit_prefetches(call, tile, turn.index)
         for step in range(inputs_per_turn):
-            index = _affine(call, turn.index, inputs_per_turn, INT64(step))
-            sources = [_pointer(call, tile.right, index, offset) for offset in offsets]
+            index = emit_affine(call, turn.index, inputs_per_turn, INT64(step))
+            sources = [emit_pointer(call, tile.right, index, offset) for offset in offsets]
             yield index, [_widen(call, source, tile.encoding, high_halves) for source in sources]
 
 
@@ -161,57 +174,63 @@ def _read_groups(call: Call, tile: Tile, offsets: list[Value], inputs_per_turn: 
     builder, turns = call.builder, GROUP // inputs_per_turn
     with cgutils.for_range(builder, builder.udiv(tile.depth, INT64(GROUP))) as group:
         first = builder.mul(group.index, INT64(GROUP))
-        starts = [_pointer(call, tile.right, first, offset) for offset in offsets]
+        starts = [emit_pointer(call, tile.right, first, offset) for offset in offsets]
         scales = [_widen(call, start, BFLOAT16, high_halves) for start in starts]
         _emit_prefetches(call, tile, builder.mul(group.index, INT64(turns + 1)))
         with cgutils.for_range(builder, INT64(turns)) as turn:
-            _emit_prefetches(call, tile, _affine(call, group.index, turns + 1, builder.add(turn.index, INT64(1))))
+            _emit_prefetches(call, tile, emit_affine(call, group.index, turns + 1, builder.add(turn.index, INT64(1))))
             for step in range(inputs_per_turn):
-                within = _affine(call, turn.index, inputs_per_turn, INT64(step))
-                place = _affine(call, within, LANES, INT64(LANES * (GROUP_BYTES - GROUP)))
-                numbers = [builder.sitofp(_load(call, builder.gep(start, [place]), _BYTES), FLOATS) for start in starts]
+                within = emit_affine(call, turn.index, inputs_per_turn, INT64(step))
+                place = emit_affine(call, within, LANES, INT64(LANES * (GROUP_BYTES - GROUP)))
+                numbers = [
+                    builder.sitofp(emit_load(call, builder.gep(start, [place]), _BYTES), FLOATS) for start in starts
+                ]
                 yield builder.add(first, within), list(map(builder.fmul, numbers, scales))
 
 
-def _affine(call: Call, value: Value, factor: int, addend: Value) -> Value:
+def emit_affine(call: Call, value: Value, factor: int, addend: Value) -> Value:
     return call.builder.add(call.builder.mul(value, INT64(factor)), addend)
 
 
 def _widen(call: Call, source: Value, encoding: int, high_halves: Value) -> Value:
     builder = call.builder
     if encoding == FLOAT32:
-        return _load(call, source, FLOATS)
+        return emit_load(call, source, FLOATS)
     if encoding == BFLOAT16:
-        pairs = _load(call, source, ir.VectorType(INT32, LANES // 2))
+        pairs = emit_load(call, source, ir.VectorType(INT32, LANES // 2))
         low, high = builder.shl(pairs, pairs.type(16)), builder.and_(pairs, high_halves)
         return builder.bitcast(emit_shuffle(call, low, high, list(range(LANES))), FLOATS)
     triple, _, features = call.context.codegen().magic_tuple()
     if not triple.startswith("x86") or "+f16c" in features:
-        return builder.fpext(_load(call, source, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+        return builder.fpext(emit_load(call, source, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     # Without that instruction LLVM would call a library that may be absent. So move the bits, then fix the exponent.
-    bits = builder.sext(_load(call, source, ir.VectorType(ir.IntType(16), LANES)), INTS)
+    bits = builder.sext(emit_load(call, source, ir.VectorType(ir.IntType(16), LANES)), INTS)
     moved = builder.and_(builder.shl(bits, INTS(13)), INTS(~(0b111 << 28)))
     return builder.fmul(builder.bitcast(moved, FLOATS), FLOATS(2.0 ** (127 - 15)))
 
 
-def _pointer(call: Call, strided: Value, row: Value, offset: Value) -> Value:
+def emit_pointer(call: Call, strided: Value, row: Value, offset: Value) -> Value:
     builder = call.builder
     start, stride = cgutils.unpack_tuple(builder, strided)
     return builder.gep(builder.inttoptr(start, cgutils.voidptr_t), [builder.add(builder.mul(row, stride), offset)])
 
 
-def _load(call: Call, pointer: Value, pointee: Value) -> Value:
+def emit_load(call: Call, pointer: Value, pointee: Value) -> Value:
     return call.builder.load(call.builder.bitcast(pointer, pointee.as_pointer()), align=4)
 
 
 def _emit_prefetches(call: Call, tile: Tile, turn: Value) -> None:
     builder, prefetch = call.builder, tile.prefetch
     for panel in range(tile.panels):
-        count = _affine(call, turn, tile.panels, INT64(panel))
+        count = emit_affine(call, turn, tile.panels, INT64(panel))
         stream = builder.load(builder.gep(prefetch.streams, [INT32(0), builder.urem(count, INT64(STREAMS))]))
         distance = builder.mul(count, prefetch.step)
         if tile.encoding == INT8:
             distance = builder.lshr(builder.mul(distance, INT64(round(256 * _FULLNESS))), INT64(8))
-        pointer = builder.inttoptr(builder.add(stream, builder.add(prefetch.offset, distance)), cgutils.voidptr_t)
-        for_reading, into_second_level, of_data = INT32(0), INT32(2), INT32(1)
-        call.llvm("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_second_level, of_data)
+        emit_prefetch(call, builder.add(stream, builder.add(prefetch.offset, distance)))
+
+
+def emit_prefetch(call: Call, address: Value) -> None:
+    pointer = call.builder.inttoptr(address, cgutils.voidptr_t)
+    for_reading, into_second_level, of_data = INT32(0), INT32(2), INT32(1)
+    call.llvm("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_second_level, of_data)

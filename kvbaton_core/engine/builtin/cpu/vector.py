@@ -17,6 +17,7 @@ Value = Any
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _LARGEST_FLOAT16 = 65504.0
 
 
@@ -73,20 +74,36 @@ def load(call: Call, array: Value, *index: Value) -> Value:
 
 @primitive(types.void)
 def store(call: Call, array: Value, *index_then_vector: Value) -> None:
-    pointer = emit_element_pointer(call, array, index_then_vector[:-1], FLOATS)
-    call.builder.store(index_then_vector[-1], pointer, align=4)
+    """Stores the lanes in the array's own type."""
+    vector = _emit_narrowed(call, index_then_vector[-1])
+    call.builder.store(vector, emit_element_pointer(call, array, index_then_vector[:-1], vector.type), align=4)
 
 
 @primitive(types.void)
 def scatter(call: Call, array: Value, *index_stride_vector: Value) -> None:
-    """Stores the lanes so many elements apart, as float32 or as the bits of float16, whichever the array holds."""
+    """Stores the lanes so many elements apart, in the array's own type."""
     builder, (*index, stride, vector) = call.builder, index_stride_vector
-    if call.argument_types[0].dtype != types.float32:
-        vector = _emit_float16_bits(call, vector)
+    vector = _emit_narrowed(call, vector)
     first = emit_element_pointer(call, array, tuple(index), vector.type.element)
     for lane in range(LANES):
         target = builder.gep(first, [builder.mul(stride, INT64(lane))])
         builder.store(builder.extract_element(vector, INT32(lane)), target)
+
+
+def _emit_narrowed(call: Call, vector: Value) -> Value:
+    """Emits the vector as the first argument holds it: uint16 stands for float16, and int16 for bfloat16."""
+    dtype = call.argument_types[0].dtype
+    if dtype == types.float32:
+        return vector
+    return _emit_float16_bits(call, vector) if dtype == types.uint16 else _emit_bfloat16_bits(call, vector)
+
+
+def _emit_bfloat16_bits(call: Call, vector: Value) -> Value:
+    """Emits the bits of the nearest bfloat16, ties to even."""
+    builder = call.builder
+    bits = builder.bitcast(vector, INTS)
+    is_odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
+    return builder.trunc(builder.lshr(builder.add(builder.add(bits, INTS((1 << 15) - 1)), is_odd), INTS(16)), SHORTS)
 
 
 def _emit_float16_bits(call: Call, vector: Value) -> Value:
@@ -101,7 +118,7 @@ def _emit_float16_bits(call: Call, vector: Value) -> Value:
     subnormal = builder.and_(builder.bitcast(builder.fadd(size, FLOATS(0.5)), INTS), INTS(0xFFFF))
     unsigned = builder.select(builder.fcmp_ordered("<", size, FLOATS(2.0**-14)), subnormal, normal)
     sign = builder.and_(builder.lshr(builder.bitcast(vector, INTS), INTS(16)), INTS(0x8000))
-    return builder.trunc(builder.or_(unsigned, sign), ir.VectorType(ir.IntType(16), LANES))
+    return builder.trunc(builder.or_(unsigned, sign), SHORTS)
 
 
 @primitive(_vector)

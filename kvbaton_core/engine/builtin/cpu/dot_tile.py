@@ -1,0 +1,133 @@
+"""The inner loop of bfloat16 arithmetic: a few rounded rows times `STREAMS` panels, by dot products.
+
+As in `tile`, each output is one chain over the inputs, in order, whatever the tile's shape.
+"""
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from kvbaton_core.engine.builtin.cpu.dots import Features, emit_byte_dot, emit_pair_dot, keeps_bias, target_features
+from kvbaton_core.engine.builtin.cpu.jit import Call, kernel, primitive
+from kvbaton_core.engine.builtin.cpu.rounding import OFFSET_AT, ROUNDED_GROUP_BYTES, SCALE_AT
+from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
+from kvbaton_core.engine.builtin.cpu.tile import (
+    BFLOAT16,
+    CACHE_LINE,
+    INT8,
+    STREAMS,
+    TILE_ROWS,
+    Tile,
+    each_case,
+    emit_affine,
+    emit_load,
+    emit_pointer,
+    emit_prefetch,
+    emit_results,
+    unpack_tile,
+)
+from kvbaton_core.engine.builtin.cpu.vector import (
+    FLOAT,
+    FLOATS,
+    INT32,
+    INT64,
+    INTS,
+    Value,
+    emit_multiply_add,
+    emit_splat,
+)
+
+_Sums = list[list[Value]]
+"""A variable for each row and panel."""
+_SCALES = ir.VectorType(ir.IntType(16), LANES)
+_LINES_PER_GROUP = GROUP * LANES // CACHE_LINE
+
+
+@kernel
+def multiply_dot_tile(tile: Tile) -> None:
+    """`left` is from `rounding`, and `right` is in the same encoding, as `packing` lays it out for dot products.
+
+    The tile has `STREAMS` panels, or one with a spacing of 0. Each panel prefetches a stream of its own, and moves on
+    by the step for each line that it reads.
+    """
+    _multiply(tile)
+
+
+@primitive(types.void)
+def _multiply(call: Call, tile: Value) -> None:
+    emit_dot_tile(call, tile, target_features(call))
+
+
+def emit_dot_tile(call: Call, packed: Value, features: Features) -> None:
+    """Writes a loop for each encoding and height, which takes as many panels at once as the registers have room for."""
+    builder, tile = call.builder, unpack_tile(call, packed)
+    for encoding in each_case(call, tile.encoding, (BFLOAT16, INT8)):
+        # With AVX-512 a vector is one of 32 registers. Bytes need two sums for each output: the group's and the total.
+        room = TILE_ROWS if "avx512f" not in features else 12 if encoding == INT8 else 24
+        for rows in each_case(call, tile.rows, range(1, TILE_ROWS + 1)):
+            width = max(width for width in (1, 2, STREAMS) if rows * width <= room)
+            with cgutils.for_range_slice(builder, INT64(0), tile.panels, INT64(width)) as (first, _):
+                panels = [builder.add(first, INT64(panel)) for panel in range(width)]
+                sums = [[cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in panels] for _ in range(rows)]
+                (_sum_bytes if encoding == INT8 else _sum_pairs)(call, features, tile, panels, sums)
+                emit_results(call, tile, [builder.mul(panel, tile.spacing) for panel in panels], sums)
+
+
+def _sum_pairs(call: Call, features: Features, tile: Tile, panels: list[Value], sums: _Sums) -> None:
+    builder, starts, streams = call.builder, _starts(call, tile, panels), _streams(call, tile, panels)
+    with cgutils.for_range(builder, builder.udiv(tile.depth, INT64(2))) as pair:
+        columns = _read_lines(call, tile, starts, streams, pair.index)
+        for row, row_sums in enumerate(sums):
+            inputs = _broadcast(call, tile, row, builder.mul(pair.index, INT64(4)), INT32)
+            for column, total in zip(columns, row_sums, strict=True):
+                builder.store(emit_pair_dot(call, features, builder.load(total), column, inputs), total)
+
+
+def _sum_bytes(call: Call, features: Features, tile: Tile, panels: list[Value], sums: _Sums) -> None:
+    """Sums each group exactly, in whole numbers, and then scales that sum into the total."""
+    builder, starts, streams = call.builder, _starts(call, tile, panels), _streams(call, tile, panels)
+    groups = builder.udiv(tile.depth, INT64(GROUP))
+    numbers = [builder.gep(start, [builder.mul(groups, INT64(2 * LANES))]) for start in starts]
+    with cgutils.for_range(builder, groups) as group:
+
+        def read(row: int, offset: Value, scalar: ir.Type) -> Value:
+            return _broadcast(call, tile, row, emit_affine(call, group.index, ROUNDED_GROUP_BYTES, offset), scalar)
+
+        firsts = [read(row, INT64(OFFSET_AT), INT32) if keeps_bias(features) else INTS(0) for row in range(len(sums))]
+        wholes = [[cgutils.alloca_once_value(builder, first) for _ in panels] for first in firsts]
+        with cgutils.for_range(builder, INT64(_LINES_PER_GROUP)) as quad:
+            line = emit_affine(call, group.index, _LINES_PER_GROUP, quad.index)
+            columns = _read_lines(call, tile, numbers, streams, line)
+            for row, row_wholes in enumerate(wholes):
+                inputs = read(row, builder.mul(quad.index, INT64(4)), INT32)
+                for column, whole in zip(columns, row_wholes, strict=True):
+                    builder.store(emit_byte_dot(call, features, builder.load(whole), column, inputs), whole)
+
+        place = builder.mul(group.index, INT64(2 * LANES))
+        bits = [builder.zext(emit_load(call, builder.gep(start, [place]), _SCALES), INTS) for start in starts]
+        scales = [builder.bitcast(builder.shl(each, INTS(16)), FLOATS) for each in bits]
+        for row, (row_sums, row_wholes) in enumerate(zip(sums, wholes, strict=True)):
+            row_scale = read(row, INT64(SCALE_AT), FLOAT)
+            for scale, total, whole in zip(scales, row_sums, row_wholes, strict=True):
+                factors = builder.sitofp(builder.load(whole), FLOATS), builder.fmul(scale, row_scale)
+                builder.store(emit_multiply_add(call, *factors, builder.load(total)), total)
+
+
+def _starts(call: Call, tile: Tile, panels: list[Value]) -> list[Value]:
+    inputs_apart = call.builder.mul(tile.spacing, tile.depth)
+    return [emit_pointer(call, tile.right, call.builder.mul(panel, inputs_apart), INT64(0)) for panel in panels]
+
+
+def _streams(call: Call, tile: Tile, panels: list[Value]) -> list[Value]:
+    builder, (streams, offset, _) = call.builder, tile.prefetch
+    return [builder.add(builder.load(builder.gep(streams, [INT32(0), panel])), offset) for panel in panels]
+
+
+def _read_lines(call: Call, tile: Tile, starts: list[Value], streams: list[Value], line: Value) -> list[Value]:
+    builder = call.builder
+    for stream in streams:
+        emit_prefetch(call, builder.add(stream, builder.mul(line, tile.prefetch.step)))
+    return [emit_load(call, builder.gep(start, [builder.mul(line, INT64(CACHE_LINE))]), INTS) for start in starts]
+
+
+def _broadcast(call: Call, tile: Tile, row: int, offset: Value, scalar: ir.Type) -> Value:
+    return emit_splat(call, emit_load(call, emit_pointer(call, tile.left, INT64(row), offset), scalar))

@@ -22,6 +22,7 @@ from kvbaton_core.engine.builtin.cpu.tile import (
     Strided,
     Tile,
     emit_load,
+    emit_prefetch,
 )
 from kvbaton_core.engine.builtin.cpu.vector import (
     SHORTS,
@@ -36,6 +37,8 @@ from kvbaton_core.engine.builtin.cpu.vector import (
 )
 
 _INPUT_BYTES = 2 * LANES
+_FETCH_STEP = 32  # pairing up fetches half of the next chunk and multiplying the rest, so that memory is never idle
+_Sources = tuple[int, int, int, int]
 
 
 @kernel
@@ -79,21 +82,30 @@ def _score(
     source: Source,
     seen: Positions,
 ) -> None:
-    table, layer, head = source
     keys, head_dim, block_size = pages.keys, pages.keys.shape[3], pages.keys.shape[4]
-    span, apart = STREAMS * block_size, keys.strides[3]
+    span, apart, last = STREAMS * block_size, keys.strides[3], (seen[1] - 1) // LANES * LANES
     for chunk in range(seen[0], seen[1], CHUNK):
-        for strip in range(chunk, min(chunk + CHUNK, seen[1]), LANES):
-            first = address(keys, tables[table + strip // block_size], layer, head, 0, strip % block_size)
-            panel = panels + (strip - chunk) // LANES * head_dim * _INPUT_BYTES
-            for pair in range(head_dim // 2):
-                _pair_up(panel + pair * CACHE_LINE, first + 2 * pair * apart, first + (2 * pair + 1) * apart)
         if (chunk // span + 1) * span < seen[1]:
             ahead = fetch_pages(keys, tables, source, block_size, chunk + span)
         else:  # the first values come next
             ahead = fetch_pages(pages.values, tables, source, block_size, seen[0] // span * span + chunk % span)
+        strips = (
+            _keys_at(keys, tables, source, chunk),
+            _keys_at(keys, tables, source, min(chunk + LANES, last)),
+            _keys_at(keys, tables, source, min(chunk + 2 * LANES, last)),
+            _keys_at(keys, tables, source, min(chunk + 3 * LANES, last)),
+        )
+        fetched = _pair_up(Strided(panels, head_dim * _INPUT_BYTES), strips, apart, head_dim // 2, ahead, ahead.offset)
+        ahead = Prefetch(ahead.streams, fetched, ahead.step)
         out = Strided(address(scores, 0, chunk), scores.strides[0])
         _multiply(out, Strided(address(queries, 0, 0), queries.strides[0]), count, panels, head_dim, False, ahead)
+
+
+@kernel
+def _keys_at(keys: Kv, tables: Ints, source: Source, position: int) -> int:
+    table, layer, head = source
+    start: int = address(keys, tables[table + position // keys.shape[4]], layer, head, 0, position % keys.shape[4])
+    return start
 
 
 @kernel
@@ -116,26 +128,46 @@ def _mix(
     for chunk in range(seen[0], seen[1], CHUNK):
         end = min(chunk + CHUNK, seen[1])
         depth = end - chunk + end % 2
-        streams, offset, step = fetch_pages(values, tables, source, block_size, chunk + STREAMS * block_size)
+        ahead = fetch_pages(values, tables, source, block_size, chunk + STREAMS * block_size)
         left = Strided(address(weights, 0, chunk), weights.strides[0])
         for dim in range(0, head_dim, CHUNK):
+            fetched, last = ahead.offset + dim * _INPUT_BYTES, 2 * (head_dim - dim - LANES)
             for strip in range(chunk, end, LANES):
-                first = address(values, tables[table + strip // block_size], layer, head, strip % block_size, dim)
-                for token in range(0, min(LANES, end - strip), 2):
-                    # An unused slot may hold NaN, which a weight of zero would not cancel. So the last token repeats.
-                    even, line = first + token * apart, panels + (strip - chunk + token) * _INPUT_BYTES
-                    odd = even + apart if strip + token + 1 < end else even
-                    for at in range(0, min(STREAMS * _INPUT_BYTES, 2 * (head_dim - dim)), _INPUT_BYTES):
-                        _pair_up(line + at * depth, even + at, odd + at)
-            out, ahead = Strided(address(mixed, 0, dim), mixed.strides[0]), offset + dim * _INPUT_BYTES
-            _multiply(out, left, count, panels, depth, chunk > seen[0], Prefetch(streams, ahead, step))
+                start = address(values, tables[table + strip // block_size], layer, head, strip % block_size, dim)
+                target = Strided(panels + (strip - chunk) * _INPUT_BYTES, depth * _INPUT_BYTES)
+                pairs = min(LANES, end - strip) // 2
+                fetched = _pair_up(target, _dims_at(start, last), apart, pairs, ahead, fetched)
+                # An unused slot may hold NaN, which a weight of zero would not cancel. So the last token repeats.
+                if strip + 2 * pairs + 1 == end:
+                    target = Strided(target.address + pairs * CACHE_LINE, target.stride)
+                    fetched = _pair_up(target, _dims_at(start + 2 * pairs * apart, last), 0, 1, ahead, fetched)
+            out = Strided(address(mixed, 0, dim), mixed.strides[0])
+            _multiply(out, left, count, panels, depth, chunk > seen[0], Prefetch(ahead.streams, fetched, ahead.step))
+
+
+@kernel
+def _dims_at(start: int, last: int) -> _Sources:
+    """Returns where each panel's part of a value starts, which is no more than `last` bytes on."""
+    step = _INPUT_BYTES
+    return start, start + min(step, last), start + min(2 * step, last), start + min(3 * step, last)
+
+
+@kernel
+def _pair_up(panels: Strided, sources: _Sources, apart: int, lines: int, ahead: Prefetch, fetched: int) -> int:
+    """Fills each panel's lines from two rows of its source at a time. Returns how far it has prefetched."""
+    for line in range(lines):
+        for panel in range(STREAMS):
+            even = sources[panel] + 2 * line * apart
+            _interleave(panels.address + panel * panels.stride + line * CACHE_LINE, even, even + apart)
+            _prefetch(ahead.streams[panel] + fetched + line * _FETCH_STEP)
+    return fetched + lines * _FETCH_STEP
 
 
 @kernel
 def _multiply(out: Strided, left: Strided, count: int, panels: int, depth: int, add: bool, ahead: Prefetch) -> None:
-    """Multiplies every query by the panels. What a panel that was not filled adds to `out` is never used."""
+    """Multiplies every query by the panels. Past the last position or dim, a panel repeats another."""
     tiles = (count + TILE_ROWS - 1) // TILE_ROWS
-    step = (CACHE_LINE + tiles - 1) // tiles
+    step = (CACHE_LINE - _FETCH_STEP + tiles - 1) // tiles
     for index in range(tiles):
         query = index * TILE_ROWS
         target = Strided(out.address + query * out.stride, out.stride)
@@ -146,7 +178,12 @@ def _multiply(out: Strided, left: Strided, count: int, panels: int, depth: int, 
 
 
 @primitive(types.void)
-def _pair_up(call: Call, *addresses: Value) -> None:
+def _prefetch(call: Call, place: Value) -> None:
+    emit_prefetch(call, place)
+
+
+@primitive(types.void)
+def _interleave(call: Call, *addresses: Value) -> None:
     """Writes a line at the first address, with the 16-bit values at the other two in turn."""
     target, *sources = (call.builder.inttoptr(each, cgutils.voidptr_t) for each in addresses)
     even, odd = (emit_load(call, source, SHORTS) for source in sources)

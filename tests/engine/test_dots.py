@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 import torch
 from llvmlite import ir
-from numba.core.registry import cpu_target
 
 from kvbaton_core.engine.builtin.cpu import jit
 from kvbaton_core.engine.builtin.cpu.dot_tile import emit_dot_tile
-from kvbaton_core.engine.builtin.cpu.dots import target_features
 from kvbaton_core.engine.builtin.cpu.kernel_model import KernelModel
 from kvbaton_core.engine.builtin.cpu.layout import Rounded
 from kvbaton_core.engine.builtin.cpu.packing import MATRIX, Packer
@@ -25,7 +23,7 @@ from tests.engine.test_precision import build, rounded
 from tests.support.engines import make_engine
 from tests.support.models import save_tiny_model
 
-HOST = target_features(jit.Call(cpu_target.target_context, None, None))
+HOST = jit.target_features()
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 FORMS = {
     "avx512": (X86, {"avx512f", "avx512bf16", "avx512vnni"}, ["vdpbf16ps", "vpdpbusd"]),

@@ -25,6 +25,7 @@ from kvbaton_core.engine.builtin.cpu.matmul import multiply
 from kvbaton_core.engine.builtin.cpu.packing import MATRIX, Packer
 from kvbaton_core.engine.builtin.cpu.support import LANES, why_not_kernels
 from kvbaton_core.engine.builtin.cpu.team import Share
+from kvbaton_core.engine.builtin.cpu.tile import STREAMS
 from kvbaton_core.engine.builtin.factory import load_engine
 from kvbaton_core.engine.builtin.kv_cache import KvCache
 from kvbaton_core.engine.builtin.model import Span
@@ -189,6 +190,18 @@ def check_every_value_survives(dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_packing_loses_nothing(dtype):
     check_every_value_survives(dtype)
+
+
+@pytest.mark.parametrize("rows", [3, 4, 5, 14])
+def test_the_tiles_for_32_registers_change_no_bit(rows):
+    generator = torch.Generator().manual_seed(0)
+    packed = Packer().pack(torch.randn(9 * LANES, 1040, generator=generator).bfloat16())
+    x, matrices = torch.randn(rows, 1040, generator=generator).numpy(), np.array([packed.describe()], MATRIX)
+    narrow, wide = np.full((2, rows, packed.outputs), np.nan, np.float32)
+    for out, width in ((narrow, 1), (wide, STREAMS)):
+        matrices["width"] = width
+        jit.compile_entry(product, (out, x, matrices))(out, x, matrices)
+    assert np.array_equal(narrow, wide)
 
 
 def test_packing_loses_nothing_on_a_processor_with_only_the_baseline_instructions():

@@ -6,8 +6,8 @@ As in `tile`, each output is one chain over the inputs, in order, whatever the t
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from kvbaton_core.engine.builtin.cpu.dots import Features, emit_byte_dot, emit_pair_dot, keeps_bias, target_features
-from kvbaton_core.engine.builtin.cpu.jit import Call, kernel, primitive
+from kvbaton_core.engine.builtin.cpu.dots import emit_byte_dot, emit_pair_dot, keeps_bias
+from kvbaton_core.engine.builtin.cpu.jit import Call, Features, kernel, primitive, target_features
 from kvbaton_core.engine.builtin.cpu.rounding import OFFSET_AT, ROUNDED_GROUP_BYTES, SCALE_AT
 from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
 from kvbaton_core.engine.builtin.cpu.tile import (
@@ -54,7 +54,7 @@ def multiply_dot_tile(tile: Tile) -> None:
 
 @primitive(types.void)
 def _multiply(call: Call, tile: Value) -> None:
-    emit_dot_tile(call, tile, target_features(call))
+    emit_dot_tile(call, tile, target_features())
 
 
 def emit_dot_tile(call: Call, packed: Value, features: Features) -> None:

@@ -7,12 +7,9 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from kvbaton_core.engine.builtin.cpu.jit import Call
+from kvbaton_core.engine.builtin.cpu.jit import Call, Features
 from kvbaton_core.engine.builtin.cpu.support import LANES
 from kvbaton_core.engine.builtin.cpu.vector import FLOATS, INT32, INTS, Value, emit_multiply_add, emit_shuffle
-
-Features = frozenset[str]
-"""LLVM's names for what a processor has."""
 
 _BYTE, _SHORT = ir.IntType(8), ir.IntType(16)
 _VNNI = {"avx512vnni": 512, "avxvnni": 256}
@@ -26,12 +23,6 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 
 _BFLOAT = _BFloat()
-
-
-def target_features(call: Call) -> Features:
-    """Returns what the code is compiled for. The cache's folder is named after the same list."""
-    *_, features = call.context.codegen().magic_tuple()
-    return frozenset(name[1:] for name in features.split(",") if name.startswith("+"))
 
 
 def emit_pair_dot(call: Call, features: Features, sums: Value, weights: Value, inputs: Value) -> Value:

@@ -21,11 +21,19 @@ logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Features = frozenset[str]
+"""LLVM's names for what a processor has."""
 
 # Kernels allocate nothing, so they need no reference counts. There is no `fastmath`: it would let LLVM reorder sums
 # differently in each variant of a loop, and a token's result would then depend on its batch.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _compiling = threading.Lock()
+
+
+def target_features() -> Features:
+    """Returns what the code is compiled for. The cache's folder is named after the same list."""
+    *_, features = cpu_target.target_context.codegen().magic_tuple()
+    return frozenset(name[1:] for name in features.split(",") if name.startswith("+"))
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:

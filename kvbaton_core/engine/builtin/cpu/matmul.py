@@ -52,7 +52,7 @@ def multiply(out: Floats, x: Floats, rows: int, matrix: np.void, add: bool, shar
             streams, fetched = (start, start + gap, start + 2 * gap, start + 3 * gap), lookahead
             for row in range(0, rows, TILE_ROWS):
                 height = min(rows - row, TILE_ROWS)
-                width = STREAMS // height if height <= 2 and whole else 1
+                width = (STREAMS // height if height <= 2 else matrix["width"]) if whole else 1
                 fetch_step = (CACHE_LINE * height - 1) // (rows * STREAMS) + 1
                 fetch_bytes = panel_bytes * height * width // (rows * STREAMS)
                 left = Strided(address(x, row, slab * depth), x.strides[0])

@@ -7,12 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvbaton_core.engine.builtin.cpu.jit import target_features
 from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, LANES
-from kvbaton_core.engine.builtin.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8
+from kvbaton_core.engine.builtin.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, STREAMS
 from kvbaton_core.engine.builtin.kv_cache import aligned_bytes
 
-MATRIX = np.dtype([(field, np.int64) for field in ("address", "encoding", "slabs", "panels", "depth")])
-"""A packed matrix as the kernels see it."""
+MATRIX = np.dtype([(field, np.int64) for field in ("address", "encoding", "slabs", "panels", "depth", "width")])
+"""A packed matrix as the kernels see it. `width` is how many panels `multiply` takes in a tile of over two rows."""
 
 _ENCODINGS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 _MAX_DEPTH = 1024  # a tile's rows of this many inputs stay in the first-level cache
@@ -40,7 +41,9 @@ class PackedMatrix:
 
     def describe(self) -> tuple[int, ...]:
         """Returns the fields of `MATRIX`. They hold a bare address, so this object must outlive them."""
-        return (self.values.data_ptr(), _ENCODINGS[self.values.dtype], *self.values.shape[:3])
+        encoding = _ENCODINGS[self.values.dtype]
+        width = STREAMS if encoding == BFLOAT16 and "avx512f" in target_features() else 1
+        return (self.values.data_ptr(), encoding, *self.values.shape[:3], width)
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         """Reads rows of the original matrix, which lets tied embeddings share the head's copy."""
@@ -59,7 +62,7 @@ class QuantizedMatrix(PackedMatrix):
 
     def describe(self) -> tuple[int, ...]:
         slabs, panels, groups = self.values.shape[:3]
-        return (self.values.data_ptr(), INT8, slabs, panels, groups * GROUP)
+        return (self.values.data_ptr(), INT8, slabs, panels, groups * GROUP, 1)
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         panels, lanes = np.divmod(rows, LANES)
@@ -75,7 +78,7 @@ class PairedMatrix(PackedMatrix):
 
     def describe(self) -> tuple[int, ...]:
         slabs, panels, pairs = self.values.shape[:3]
-        return (self.values.data_ptr(), BFLOAT16, slabs, panels, 2 * pairs)
+        return (self.values.data_ptr(), BFLOAT16, slabs, panels, 2 * pairs, 1)
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         panels, lanes = np.divmod(rows, LANES)
@@ -92,7 +95,7 @@ class QuantizedDotMatrix(PackedMatrix):
 
     def describe(self) -> tuple[int, ...]:
         slabs, panels, size = self.values.shape
-        return (self.values.data_ptr(), INT8, slabs, panels, size // (LANES * GROUP_BYTES) * GROUP)
+        return (self.values.data_ptr(), INT8, slabs, panels, size // (LANES * GROUP_BYTES) * GROUP, 1)
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         panels, lanes = np.divmod(rows, LANES)

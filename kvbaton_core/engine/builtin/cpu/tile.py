@@ -36,6 +36,8 @@ STREAMS = 4
 # Rows and panels. One or two rows take several panels, or each multiply-add would wait for the one before it.
 _NARROW_SHAPES = [(rows, 1) for rows in range(1, TILE_ROWS + 1)]
 _WIDE_SHAPES = [(1, STREAMS), (2, STREAMS // 2)]
+_LARGE_SHAPES = [(rows, STREAMS) for rows in range(3, TILE_ROWS + 1)]
+"""For 32 registers. They take long to compile, so only bfloat16, the usual encoding, has them."""
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
 _FULLNESS = 8.5 / 9  # a panel's group of 8-bit weights takes nine turns to fetch, and its scales fill half a line
 
@@ -91,9 +93,10 @@ def _emit_variants(call: Call, packed: Value, encodings: dict[int, int], shapes:
     `encodings` gives the inputs that one turn of the loop takes in each.
     """
     builder, tile = call.builder, unpack_tile(call, packed)
-    by_key = {panels * TILE_ROWS + rows: (rows, panels) for rows, panels in shapes}
     shape = builder.add(builder.mul(tile.panels, INT64(TILE_ROWS)), tile.rows)
     for encoding in each_case(call, tile.encoding if len(encodings) > 1 else INT64(*encodings), encodings):
+        large = _LARGE_SHAPES if encoding == BFLOAT16 else []
+        by_key = {panels * TILE_ROWS + rows: (rows, panels) for rows, panels in shapes + large}
         for key in each_case(call, shape, by_key):
             rows, panels = by_key[key]
             _emit_loop(call, tile._replace(rows=rows, panels=panels, encoding=encoding), encodings[encoding])

@@ -19,13 +19,13 @@ _ENVIRONMENT = {
 
 
 class Vllm:
-    def __init__(self, model: Path, compiled: bool) -> None:
+    def __init__(self, model: Path, compiled: bool, dtype: str = "float32") -> None:
         os.environ.update(_ENVIRONMENT)
         import vllm  # it reads the environment as it is imported
 
         self._vllm: Any = vllm
         self._settings = {
-            "dtype": "float32",  # bfloat16 is several times slower on processors that lack instructions for it
+            "dtype": dtype,  # bfloat16 is several times slower on processors that lack instructions for it
             "enforce_eager": not compiled,
             "block_size": 32,
             "max_model_len": STREAM_TOKENS,

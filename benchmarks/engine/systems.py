@@ -36,6 +36,7 @@ SYSTEMS = {
     "kvbaton-pytorch": Entry("run_kvbaton:Kvbaton", {"kernels": False}, is_peer=False, bar_for=None),
     "vllm-eager": Entry("run_vllm:Vllm", {"compiled": False}, by_default=False),
     "vllm-compiled": Entry("run_vllm:Vllm", {"compiled": True}),
+    "vllm-eager-bf16": Entry("run_vllm:Vllm", {"compiled": False, "dtype": "bfloat16"}, by_default=False),
     "llama.cpp-f16": Entry("run_llama_cpp:LlamaCpp", {"int8": False, "flash_attention": False}),
     "llama.cpp-f16-flash": Entry("run_llama_cpp:LlamaCpp", {"int8": False, "flash_attention": True}),
     "llama.cpp-q8_0": Entry("run_llama_cpp:LlamaCpp", {"int8": True, "flash_attention": False}, bar_for=OURS_INT8),

@@ -6,7 +6,7 @@ As in `tile`, each output is one chain over the inputs, in order, whatever the t
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from kvbaton_core.engine.builtin.cpu.dots import emit_byte_dot, emit_pair_dot, keeps_bias
+from kvbaton_core.engine.builtin.cpu.dots import emit_byte_dot, keeps_bias, pair_dot_steps
 from kvbaton_core.engine.builtin.cpu.jit import Call, Features, kernel, primitive, target_features
 from kvbaton_core.engine.builtin.cpu.rounding import OFFSET_AT, ROUNDED_GROUP_BYTES, SCALE_AT
 from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
@@ -75,11 +75,15 @@ def emit_dot_tile(call: Call, packed: Value, features: Features) -> None:
 def _sum_pairs(call: Call, features: Features, tile: Tile, panels: list[Value], sums: _Sums) -> None:
     builder, starts, streams = call.builder, _starts(call, tile, panels), _streams(call, tile, panels)
     with cgutils.for_range(builder, builder.udiv(tile.depth, INT64(2))) as pair:
-        columns = _read_lines(call, tile, starts, streams, pair.index)
-        for row, row_sums in enumerate(sums):
-            inputs = _broadcast(call, tile, row, builder.mul(pair.index, INT64(4)), INT32)
-            for column, total in zip(columns, row_sums, strict=True):
-                builder.store(emit_pair_dot(call, features, builder.load(total), column, inputs), total)
+        _fetch_lines(call, tile, streams, pair.index)
+        for step in pair_dot_steps(call, features):
+            # Has LLVM read the operands again, where it would keep them from the step before and spill the sums.
+            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+            columns = _read_lines(call, starts, pair.index)
+            for row, row_sums in enumerate(sums):
+                inputs = _broadcast(call, tile, row, builder.mul(pair.index, INT64(4)), INT32)
+                for column, total in zip(columns, row_sums, strict=True):
+                    builder.store(step(builder.load(total), column, inputs), total)
 
 
 def _sum_bytes(call: Call, features: Features, tile: Tile, panels: list[Value], sums: _Sums) -> None:
@@ -96,7 +100,8 @@ def _sum_bytes(call: Call, features: Features, tile: Tile, panels: list[Value], 
         wholes = [[cgutils.alloca_once_value(builder, first) for _ in panels] for first in firsts]
         with cgutils.for_range(builder, INT64(_LINES_PER_GROUP)) as quad:
             line = emit_affine(call, group.index, _LINES_PER_GROUP, quad.index)
-            columns = _read_lines(call, tile, numbers, streams, line)
+            _fetch_lines(call, tile, streams, line)
+            columns = _read_lines(call, numbers, line)
             for row, row_wholes in enumerate(wholes):
                 inputs = read(row, builder.mul(quad.index, INT64(4)), INT32)
                 for column, whole in zip(columns, row_wholes, strict=True):
@@ -122,10 +127,14 @@ def _streams(call: Call, tile: Tile, panels: list[Value]) -> list[Value]:
     return [builder.add(builder.load(builder.gep(streams, [INT32(0), panel])), offset) for panel in panels]
 
 
-def _read_lines(call: Call, tile: Tile, starts: list[Value], streams: list[Value], line: Value) -> list[Value]:
+def _fetch_lines(call: Call, tile: Tile, streams: list[Value], line: Value) -> None:
     builder = call.builder
     for stream in streams:
         emit_prefetch(call, builder.add(stream, builder.mul(line, tile.prefetch.step)))
+
+
+def _read_lines(call: Call, starts: list[Value], line: Value) -> list[Value]:
+    builder = call.builder
     return [emit_load(call, builder.gep(start, [builder.mul(line, INT64(CACHE_LINE))]), INTS) for start in starts]
 
 

@@ -4,6 +4,7 @@ An operand is a vector of 32-bit lanes, each of which holds two bfloat16 values 
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from llvmlite import ir
 
@@ -25,27 +26,29 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 _BFLOAT = _BFloat()
 
 
-def emit_pair_dot(call: Call, features: Features, sums: Value, weights: Value, inputs: Value) -> Value:
-    """Emits `sums` plus the products of each lane's two bfloat16 values.
+def pair_dot_steps(call: Call, features: Features) -> list[Callable[[Value, Value, Value], Value]]:
+    """Returns functions of sums, weights and inputs which, in turn, add the products of each lane's two bfloat16s.
 
-    The portable form rounds as x86's instruction does, except that it keeps subnormal numbers. Arm's rounds to odd.
+    The portable form takes a step for each value, so that a tile needs only one of them widened at a time. It rounds
+    as x86's instruction does, except that it keeps subnormal numbers. Arm's rounds to odd.
     """
     builder = call.builder
 
-    def native(name: str, bits: int) -> Value:
+    def native(name: str, bits: int) -> Callable[..., Value]:
         def emit(total: Value, *pairs: Value) -> Value:
             return call.llvm(name, total.type, total, *(_view(call, each, _BFLOAT) for each in pairs))
 
-        return _by_register(call, bits, emit, sums, weights, inputs)
+        return partial(_by_register, call, bits, emit)
+
+    def portable(widen: Callable[[Value, Value], Value], operand: Value, sums: Value, *pairs: Value) -> Value:
+        left, right = (builder.bitcast(widen(each, operand), FLOATS) for each in pairs)
+        return emit_multiply_add(call, left, right, sums)
 
     if "avx512bf16" in features:
-        return native("llvm.x86.avx512bf16.dpbf16ps.512", 512)
+        return [native("llvm.x86.avx512bf16.dpbf16ps.512", 512)]
     if "bf16" in features:
-        return native("llvm.aarch64.neon.bfdot.v4f32.v8bf16", 128)
-    for widen, operand in ((builder.and_, INTS(-1 << 16)), (builder.shl, INTS(16))):
-        left, right = (builder.bitcast(widen(each, operand), FLOATS) for each in (weights, inputs))
-        sums = emit_multiply_add(call, left, right, sums)
-    return sums
+        return [native("llvm.aarch64.neon.bfdot.v4f32.v8bf16", 128)]
+    return [partial(portable, builder.and_, INTS(-1 << 16)), partial(portable, builder.shl, INTS(16))]
 
 
 def keeps_bias(features: Features) -> bool:

@@ -39,3 +39,15 @@ async def test_full_precision_weights_feed_8_bit_ones_with_16_bit_kv(start_clust
     timings = (await cluster.client.generate(PROMPT, max_tokens=8, **GREEDY).result()).timings
     assert (timings.placement, timings.predicted_n, timings.recomputed_n) == ("split", 8, 0)
     assert timings.transfer_bytes == len(PROMPT) * TOKEN_BYTES // 2
+
+
+@pytest.mark.parametrize("int8", [False, True])
+async def test_in_bfloat16_a_seed_gives_one_answer_when_split_and_speculating(start_cluster, int8):
+    alone, split = await start_cluster(), await start_cluster()
+    await alone.add_worker("decode", dtype="bfloat16", int8=int8)
+    await split.add_worker("prefill", dtype="bfloat16", int8=int8)
+    await split.add_worker("decode", dtype="bfloat16", int8=int8, draft_tokens=3)
+    expected, answer = [
+        await each.client.generate(PROMPT, logprobs=2, **REPETITIVE).result() for each in (alone, split)
+    ]
+    assert (answer.choices, answer.timings.placement) == (expected.choices, "split")

@@ -39,7 +39,7 @@ def read(tmp_path):
 
 SAME_TRACE = {
     "azure": AZURE,
-    "gzipped": gzip.compress(AZURE.encode()),
+    "gzipped": gzip.compress(AZURE.encode(), mtime=0),
     "windows": AZURE.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16 with tabs": AZURE.replace(",", "\t").encode("utf-16"),
     "title and empty rows": f"sep=,\nCafé traffic,,\n\n{AZURE.lower()},,\n".encode("cp1252"),
@@ -99,7 +99,7 @@ def test_what_is_ambiguous_is_refused_until_a_hint_settles_it(read, content, mes
         ('{"isl": 5, "osl": 1, "hash_ids": [1]}', "line 1: the file does not say how many tokens a hash id"),
         (HEADER, "has no requests"),
         (b"", "has no requests"),
-        (gzip.compress(AZURE.encode())[:40], "cannot read"),
+        (gzip.compress(AZURE.encode(), mtime=0)[:40], "cannot read"),
         (b"PK\x03\x04", "save it as CSV"),
     ],
 )

@@ -40,7 +40,7 @@ CASES = [
     case("deepseek_v3-two_ranks", DEEPSEEK_V3, "grpc", **TWO_RANKS),
     case("gemma3", GEMMA_3, "nixl", in_ci=True),
     case("gpt_oss", GPT_OSS, "nixl"),
-    case("qwen3_5", QWEN3_5, "nixl", in_ci=True),
+    case("qwen3_5", QWEN3_5, "nixl", in_ci=True, worker_cls="plain_convolution.Worker"),
     case("nemotron_h", NEMOTRON_H, "nixl"),
 ]
 

@@ -66,7 +66,7 @@ async def run_storm(options):
     cases = make_cases(-(-options.requests // REPEATS), options.seed, long_prefixes=is_auto)
     with tempfile.TemporaryDirectory() as folder:
         model = save_tiny_model(Path(folder), **AUTO_MODEL if is_auto else {})
-        shared = {"engine": options.engine, "block_size": BLOCK, "step_tokens": 128, "threads": 1}
+        shared = {"engine": options.engine, "dtype": "auto", "block_size": BLOCK, "step_tokens": 128, "threads": 1}
         async with _serving(model, prefill=0, kv_cache="64MiB", **shared) as (_, calm):
             expected = {case: (await calm.answer(case))[0] for case in cases}
         print(f"{len(cases)} different requests were answered one at a time by one worker", flush=True)

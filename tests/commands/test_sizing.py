@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from kvbaton.cluster.control.link_check import check_pairing
-from kvbaton.cluster.sizing.builtin import size_builtin_workers
+from kvbaton.cluster.sizing.builtin import choose_dtype, size_builtin_workers
 from kvbaton.cluster.sizing.defaults import choose_engine
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.vllm import check_vllm_settings, size_vllm_pool
@@ -11,19 +13,19 @@ from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.settings import Settings
 
 GB = 10**9
-LLAMA_8B = parse_config(
-    {
-        "architectures": ["LlamaForCausalLM"],
-        "vocab_size": 128256,
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 8192,
-        "torch_dtype": "bfloat16",
-    }
-)
+RAW_LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "torch_dtype": "bfloat16",
+}
+LLAMA_8B = parse_config(RAW_LLAMA_8B)
+ZEN_3, ZEN_4 = Machine(16, 200 * GB), Machine(16, 200 * GB, has_bfloat16=True)
 
 
 def test_cpu_workers_share_the_cores_and_the_spare_memory():
@@ -161,6 +163,27 @@ def test_the_kernels_run_bfloat16_with_or_without_8_bit_weights():
     for bits, weights in ((None, ""), (8, "8-bit weights, ")):
         sizing = size_builtin_workers(Settings(dtype="bfloat16", weight_bits=bits), LLAMA_8B, Machine(16, 200 * GB))
         assert sizing.summary == f"CPU kernels, bfloat16, {weights}KV for 32,768 tokens"
+
+
+@pytest.mark.parametrize(
+    ("settings", "machines", "config", "expected"),
+    [
+        ({}, [ZEN_4, ZEN_4], {}, "bfloat16"),
+        ({"weight_bits": 8, "kv_bits": 16}, [ZEN_4], {}, "bfloat16"),
+        ({}, [ZEN_4, ZEN_3], {}, "float32"),
+        ({"dtype": "float32"}, [ZEN_4], {}, "float32"),
+        ({"kernels": False}, [ZEN_4], {}, "float32"),
+        ({"block_size": 8}, [ZEN_4], {}, "float32"),
+        ({}, [ZEN_4], {"torch_dtype": "float16"}, "float32"),
+        ({}, [ZEN_4], {"torch_dtype": "float32"}, "float32"),
+        ({}, [replace(ZEN_4, gpu_memory=(80 * GB,))], {"torch_dtype": "float16"}, "float16"),
+    ],
+)
+def test_auto_is_bfloat16_if_every_host_gains_and_no_weight_is_rounded(settings, machines, config, expected):
+    settings, config = Settings(engine="builtin", **settings), RAW_LLAMA_8B | config
+    settings = settings.model_copy(update={"dtype": choose_dtype(settings, machines, config)})
+    for machine in machines:
+        assert size_builtin_workers(settings, parse_config(config), machine).options.dtype == expected
 
 
 def test_8_bit_weights_and_16_bit_kv_fit_where_full_ones_do_not():

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -63,11 +64,13 @@ def test_with_the_model_cached_nothing_leaves_the_machine(tmp_path):
     hub.open_checkpoint(hub.ModelSource(REAL_MODEL), REAL_MODEL, print)  # downloads the model if need be
     command = [strace, "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", trace, KVBATON]
     with (
-        Served(REAL_MODEL, command=command, transport="ray", placement="split") as served,
+        Served(REAL_MODEL, command=command, transport="ray", placement="split", dtype="auto") as served,
         Client(served.address) as client,
     ):
         assert client.chat("Why is the sky blue?", max_tokens=4).result().timings.transfer_bytes > 0
         sockets = [socket for process in served.descendants() for socket in process.net_connections()]
+        has_bfloat16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+        assert f"CPU kernels, {'bfloat16' if has_bfloat16 else 'float32'}" in served.output
 
     listening = {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}
     contacted = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))

@@ -9,6 +9,7 @@ from kvbaton.cluster.control.assignment import Host, assign_hosts, suitable_host
 from kvbaton.cluster.credentials import Credentials, read_credentials
 from kvbaton.cluster.redis_server import check_redis
 from kvbaton.cluster.release import Release, code_version
+from kvbaton.cluster.sizing.builtin import choose_dtype
 from kvbaton.cluster.sizing.defaults import check_transport, choose_transport, resolve_defaults
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.vllm import check_vllm_settings
@@ -61,7 +62,8 @@ def prepare_release(
     template = read_chat_templates(Path(settings.chat_template).expanduser()) if settings.chat_template else None
     model = hub.describe(source, progress)
     transport = choose_transport(settings, with_gpus or machines, model.config, progress)
-    settings = settings.model_copy(update={"transport": transport})
+    dtype = choose_dtype(settings, machines, model.config)
+    settings = settings.model_copy(update={"transport": transport, "dtype": dtype})
     if settings.engine == "vllm":
         check_vllm_settings(settings)  # again, since some layouts suit only one transport
     return Release(settings, credentials, model, code_version(), bool(with_gpus), calibrations, template)

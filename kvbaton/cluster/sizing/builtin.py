@@ -1,19 +1,36 @@
 """Fits built-in workers to the machine: device, dtype, threads and KV budget. It refuses what cannot fit."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from kvbaton.cluster.sizing.common import GPU_SHARE, MemoryBudget, Sizing, gpu_fraction, value_bytes, workers_per_gpu
 from kvbaton.cluster.sizing.machine import Machine
-from kvbaton_core.engine.builtin.config import ModelConfig
+from kvbaton_core.engine.builtin.config import ModelConfig, parse_config
 from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, KV_DTYPES, why_not_kernels
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
-from kvbaton_core.settings import Settings
+from kvbaton_core.settings import Dtype, Settings
 
 _WORKER_OVERHEAD = 500_000_000  # Python, torch and a step's activations
 _BLOCK_SIZE = 16
 _CPU_KV_TOKENS = 32_768
 _LEAST_KV_TOKENS = 1_024
 _VLLM_SETTINGS = ("prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args")
+
+
+def choose_dtype(settings: Settings, machines: Sequence[Machine], raw_config: dict[str, Any]) -> Dtype:
+    """Returns bfloat16 for `auto` where the CPU kernels gain by it, and otherwise the setting as it is.
+
+    The choice holds for the whole cluster, since workers pair only if their KV has one dtype. Weights that were stored
+    more finely are not rounded unless the user asks.
+    """
+    on_kernels = settings.engine == "builtin" and settings.kernels and not any(each.gpu_memory for each in machines)
+    if settings.dtype != "auto" or not on_kernels or not all(each.has_bfloat16 for each in machines):
+        return settings.dtype
+    config = parse_config(raw_config)
+    suits = config.weights_dtype == "bfloat16" and not why_not_kernels(config, settings.block_size or _BLOCK_SIZE)
+    return "bfloat16" if suits else "auto"
 
 
 def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machine, role: Role = "decode") -> Sizing:

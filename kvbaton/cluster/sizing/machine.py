@@ -3,6 +3,7 @@
 import ipaddress
 import math
 import os
+import platform
 import socket
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -34,6 +35,8 @@ class Machine:
     """Why nvidia-smi is here and lists no GPU."""
     triton_problem: str = ""
     """What vLLM lacks for compiling its GPU kernels."""
+    has_bfloat16: bool = False
+    """Whether the processor has AVX-512 BF16. Arm's instruction does not count, since it has never been timed."""
 
     @classmethod
     def probe(cls) -> "Machine":
@@ -49,6 +52,7 @@ class Machine:
             gpu_error=gpus.error,
             gpu_warning=gpus.warning,
             triton_problem=triton_problem() if gpus.memory else "",
+            has_bfloat16=_has_bfloat16(),
         )
 
     def __str__(self) -> str:
@@ -66,6 +70,12 @@ class Machine:
             known = ", ".join(f"{name} ({address})" for name, address in self.interfaces)
             raise SetupError(f"kv_interface is {interface}, but the interfaces are {known}")
         return found[0]
+
+
+def _has_bfloat16() -> bool:
+    from llvmlite.binding import get_host_cpu_features  # large, and most processes only read a `Machine`
+
+    return platform.machine() == "x86_64" and bool(get_host_cpu_features().get("avx512bf16"))
 
 
 def _interfaces() -> tuple[tuple[str, str], ...]:

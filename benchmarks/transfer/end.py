@@ -37,7 +37,7 @@ class End(BareEnd):
         self._model, self._no_model = self._engine.model, _NoModel(checkpoint.config["vocab_size"])
         self._servers: list[object] = []
         for memory in (self._engine._cache.keys, self._engine._cache.values):
-            np.random.default_rng().random(dtype=np.float32, out=memory.numpy())
+            np.random.default_rng().random(dtype=np.float32, out=memory)
 
     async def open(self, name: TransportName) -> str:
         """Returns the address of a worker that uses this transport."""
@@ -68,8 +68,8 @@ class End(BareEnd):
         def digest(engine: Any) -> tuple[int, int]:
             tokens, total = engine.reserve(job), xxhash.xxh3_64()
             for page in engine._scheduler.reservation(job.id).pages[: tokens // engine.kv_format.block_size]:
-                total.update(engine._cache.keys[page].numpy().data)
-                total.update(engine._cache.values[page].numpy().data)
+                total.update(engine._cache.keys[page].data)
+                total.update(engine._cache.values[page].data)
             engine.abort(job.id)
             return tokens, total.intdigest()
 

@@ -5,10 +5,11 @@ import ctypes
 import os
 import secrets
 import socket
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import psutil
 
@@ -53,7 +54,8 @@ class NixlAgent:
         for name, value in (ucx_environment(kv_host) | {"NIXL_LOG_LEVEL": "ERROR"}).items():
             os.environ.setdefault(name, value)
         try:
-            import nixl
+            with _without_torch():
+                import nixl
         except ImportError as error:
             raise SetupError(f"NIXL cannot be imported ({error}); {INSTALL_NIXL}") from None
         self._nixl: Any = nixl
@@ -139,6 +141,17 @@ class NixlAgent:
         self._peers.discard(agent)
         with suppress(Exception):  # NIXL drops a peer by itself when it sees it die
             self._agent.invalidateRemoteMD(agent)
+
+
+@contextmanager
+def _without_torch() -> Iterator[None]:
+    """Keeps NIXL from importing torch, for seconds, to learn its CUDA version. Any build of NIXL moves host memory."""
+    sys.modules.setdefault("torch", cast(Any, None))
+    try:
+        yield
+    finally:
+        if sys.modules["torch"] is None:
+            del sys.modules["torch"]
 
 
 def _extent(buffer: KvBytes) -> _Extent:

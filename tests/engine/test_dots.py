@@ -66,7 +66,7 @@ def operands(int8):
     generator = torch.Generator().manual_seed(0)
     matrix, x = torch.randn(OUTPUTS, DEPTH, generator=generator), torch.randn(TILE_ROWS, DEPTH, generator=generator)
     matrix[0], matrix[1], x[1], x[2], x[3, :GROUP], x[4, 7] = 3, -3, 5, -5, 0, 1e3
-    packed, rows = Packer(int8, dots=True).pack(matrix), np.zeros(x.shape, np.int16)
+    packed, rows = Packer(int8, dots=True).pack(matrix.numpy()), np.zeros(x.shape, np.int16)
     arguments = Rounded(rows, rows, rows), x.numpy(), np.array([packed.describe()], MATRIX)
     jit.compile_entry(round_rows, arguments)(*arguments)
     return matrix, x, packed, rows
@@ -129,8 +129,15 @@ def test_a_form_compiles_to_its_instructions_and_agrees_with_the_portable_one_wh
 def test_rows_are_read_back_as_they_were_rounded(int8):
     matrix = torch.randn(2 * LANES + 3, 33 * GROUP, generator=torch.Generator().manual_seed(0))
     rows = np.empty(matrix.shape, np.float32)
-    Packer(int8, dots=True).pack(matrix).copy_rows(np.arange(len(matrix)), rows)
+    Packer(int8, dots=True).pack(matrix.numpy()).copy_rows(np.arange(len(matrix)), rows)
     assert np.array_equal(rows, rounded(matrix) if int8 else matrix.bfloat16().float())
+
+
+def test_weights_are_rounded_to_bfloat16_as_pytorch_rounds_them():
+    upper = np.arange(1 << 16, dtype=np.uint32)[:, None] << 16
+    matrix = (upper | np.array([0, 0x7FFF, 0x8000, 0xFFFF], np.uint32)).view(np.float32).reshape(-1, 4 * LANES)
+    Packer(dots=True).pack(matrix).copy_rows(np.arange(len(matrix)), rows := np.empty_like(matrix))
+    assert np.array_equal(rows, torch.from_numpy(matrix).bfloat16().float(), equal_nan=True)
 
 
 @pytest.fixture(scope="module", params=SHAPES)
@@ -164,6 +171,6 @@ def test_pytorch_can_go_on_from_the_pages_of_the_kernels(tiny_model):
     assert isinstance(ours.model, KernelModel)
     assert ours.kv_format == theirs.kv_format
     ours.model.forward([Span(PROMPTS[2], 0, [0, 1, 2], False)])
-    theirs._cache.halves.copy_(ours._cache.halves)
+    theirs._cache.host.halves[:] = ours._cache.halves
     mine, other = (engine.model.forward([Span([7], len(PROMPTS[2]), [0, 1, 2], True)]) for engine in (ours, theirs))
     assert np.linalg.norm(mine - other) / np.linalg.norm(mine) < 0.05

@@ -30,9 +30,10 @@ from kvbaton_core.engine.builtin.factory import load_engine
 from kvbaton_core.engine.builtin.kv_cache import KvCache
 from kvbaton_core.engine.builtin.model import Span
 from kvbaton_core.engine.builtin.torch_model import TorchModel
-from kvbaton_core.engine.builtin.weights import Weights
+from kvbaton_core.engine.builtin.weights import StoredWeights
 from kvbaton_core.engine.options import BuiltinOptions
 from tests.support.models import TINY, VOCAB_SIZE, save_tiny_model
+from tests.support.programs import need_nixl
 
 PAGES = 32
 PROMPTS = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (101, 64, 37, 1)]
@@ -58,7 +59,11 @@ def tiny(tmp_path_factory):
 def build(checkpoint, threads=1, block_size=16):
     config = parse_config(checkpoint.config)
     cache = KvCache(config, PAGES, block_size, torch.float32, "cpu")
-    return KernelModel(config, Weights(checkpoint.weight_files, config), cache, threads), cache
+    return KernelModel(config, StoredWeights(checkpoint.weight_files, config), cache.host, threads), cache
+
+
+def stored(tensor):
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def run(model, cache, seed=0, largest_chunk=40):
@@ -175,8 +180,8 @@ def check_every_value_survives(dtype):
     else:
         patterns = (torch.arange(65 * 1040) % 2**16).to(torch.int16)
         matrix = patterns.view(dtype).nan_to_num(0, 0, 0).view(65, 1040)
-    packed, expected = Packer().pack(matrix), matrix.float().numpy()
-    assert packed.values.dtype == dtype
+    packed, expected = Packer().pack(stored(matrix)), matrix.float().numpy()
+    assert packed.values.dtype == stored(matrix).dtype
 
     out = np.empty((1040, packed.outputs), np.float32)
     arguments = (out, np.eye(1040, dtype=np.float32), np.array([packed.describe()], MATRIX))
@@ -195,7 +200,7 @@ def test_packing_loses_nothing(dtype):
 @pytest.mark.parametrize("rows", [3, 4, 5, 14])
 def test_the_tiles_for_32_registers_change_no_bit(rows):
     generator = torch.Generator().manual_seed(0)
-    packed = Packer().pack(torch.randn(9 * LANES, 1040, generator=generator).bfloat16())
+    packed = Packer().pack(stored(torch.randn(9 * LANES, 1040, generator=generator).bfloat16()))
     x, matrices = torch.randn(rows, 1040, generator=generator).numpy(), np.array([packed.describe()], MATRIX)
     narrow, wide = np.full((2, rows, packed.outputs), np.nan, np.float32)
     for out, width in ((narrow, 1), (wide, STREAMS)):
@@ -288,6 +293,25 @@ def test_a_cache_that_cannot_be_written_is_done_without(compile_afresh, tmp_path
 def test_the_support_check_imports_nothing_heavy():
     code = f"import sys, {support.__name__}; print(sorted({{'torch', 'numba'}} & set(sys.modules)))"
     assert python(code) == "[]"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_worker_on_cached_kernels_loads_neither_torch_nor_the_compiler(tiny, dtype):
+    need_nixl()
+    load_engine(tiny, BuiltinOptions(PAGES, kernels=True, dtype=dtype))
+    code = f"""
+import sys, pathlib, kvbaton.worker.server, kvbaton_core.kv.factory
+from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.engine.factory import BuiltinOptions, load_engine
+from kvbaton_core.jobs import Job, Sampling
+from kvbaton_core.kv.nixl_agent import NixlAgent
+engine = load_engine(Checkpoint.open(pathlib.Path("{tiny.folder}")), BuiltinOptions(8, kernels=True, dtype="{dtype}"))
+NixlAgent("127.0.0.1", engine.kv_memory.host_regions).close()
+engine.add(Job("job", [1, 2, 3], Sampling(2, prompt_logprobs=2), b""))
+while engine.step(lambda events: None): pass
+print(engine.stats().tokens_generated, {{"torch", "transformers", "numba.np.linalg"}} & set(sys.modules))
+"""
+    assert python(code) == "2 set()"
 
 
 def test_the_support_check_says_what_is_in_the_way(monkeypatch):

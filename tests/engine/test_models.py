@@ -198,7 +198,7 @@ def test_an_unsupported_config_is_refused_by_name(changes, named):
     [
         (None, "lacks the tensor {}"),
         (torch.zeros(96, 48), r"{} has shape \(96, 48\), but config.json implies \(96, 64\)"),
-        (torch.zeros(96, 64, dtype=torch.int8), "torch.int8 of the tensor {}"),
+        (torch.zeros(96, 64, dtype=torch.int8), "I8 of the tensor {}"),
     ],
     ids=["missing", "shape", "dtype"],
 )

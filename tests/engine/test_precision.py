@@ -13,23 +13,23 @@ from kvbaton_core.engine.builtin.cpu.packing import MATRIX, Packer, quantize
 from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
 from kvbaton_core.engine.builtin.kv_cache import KvCache
 from kvbaton_core.engine.builtin.model import Span
-from kvbaton_core.engine.builtin.weights import Weights
+from kvbaton_core.engine.builtin.weights import StoredWeights, widen
 from kvbaton_core.errors import SetupError
-from tests.engine.test_kernels import PAGES, product, run
+from tests.engine.test_kernels import PAGES, product, run, stored
 from tests.support.engines import make_engine, prompt_of
 from tests.support.models import save_tiny_model
 
 
 def rounded(matrix):
-    numbers, scales = quantize(matrix)
-    return (numbers * scales.float()[..., None]).flatten(1)
+    numbers, scales = quantize(stored(matrix))
+    return torch.from_numpy(numbers * widen(scales)[..., None]).flatten(1)
 
 
 def build(folder, kv_dtype=torch.float32, **options):
     checkpoint = Checkpoint.open(folder)
     config = parse_config(checkpoint.config)
     cache = KvCache(config, PAGES, 16, kv_dtype, "cpu")
-    return KernelModel(config, Weights(checkpoint.weight_files, config), cache, **options), cache
+    return KernelModel(config, StoredWeights(checkpoint.weight_files, config), cache.host, **options), cache
 
 
 def test_a_weight_moves_by_half_a_step_of_its_own_group_at_most():
@@ -42,7 +42,7 @@ def test_a_weight_moves_by_half_a_step_of_its_own_group_at_most():
 def check_the_product_reads_8_bits_exactly():
     """Several slabs, a last panel that is not full, and every height of tile."""
     matrix = torch.randn(5 * LANES + 3, 33 * GROUP, generator=torch.Generator().manual_seed(0))
-    packed, expected = Packer(int8=True).pack(matrix), rounded(matrix).numpy()
+    packed, expected = Packer(int8=True).pack(stored(matrix)), rounded(matrix).numpy()
     assert packed.values.nbytes == packed.outputs * matrix.shape[1] * 17 // 16
     identity = np.eye(matrix.shape[1], dtype=np.float32)
     for rows in (1, 2, 3, 4, 5, len(identity)):

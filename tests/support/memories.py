@@ -2,7 +2,7 @@
 
 import torch
 
-from kvbaton_core.engine.builtin.kv_cache import CpuMemory, KvCache
+from kvbaton_core.engine.builtin.kv_cache import KvCache
 from kvbaton_core.kv.staging import StagedMemory, WholePages
 
 
@@ -20,7 +20,7 @@ def builtin_memory(kv_format, page_count, seed, staged=False, device="cpu"):
     """The built-in engine's memory over random pages, with its cache as `cache`."""
     cache = KvCache(_Shape(kv_format), page_count, kv_format.block_size, torch.float32, device)
     cache.halves.view(torch.int32).random_(1 << 30, generator=torch.Generator(device).manual_seed(seed))
-    memory = (StagedMemory if staged else CpuMemory)(kv_format, cache)
+    memory = StagedMemory(kv_format, cache) if staged else cache.new_memory(kv_format)
     memory.cache = cache
     return memory
 

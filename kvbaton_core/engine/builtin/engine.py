@@ -1,23 +1,24 @@
 """The built-in engine: the scheduler, a model and the sampler behind the `Engine` interface."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
-import torch
-
-from kvbaton_core.engine.builtin.kv_cache import CpuMemory, KvCache
+from kvbaton_core.engine.builtin.host_cache import HostCache
 from kvbaton_core.engine.builtin.model import Model, Span
 from kvbaton_core.engine.builtin.sampler import Scores, sample, verify
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
 from kvbaton_core.engine.interface import EngineStats, Report
 from kvbaton_core.engine.options import BuiltinOptions
-from kvbaton_core.engine.prompt_scoring import score_prompt
+from kvbaton_core.engine.prompt_scoring import score_on_host
 from kvbaton_core.engine.scheduler import Sample, Scheduler, StepPlan, Work
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job, JobEvent, PromptLogprobs
 from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.kv.memory import KvMemory, PageTable
-from kvbaton_core.kv.staging import StagedMemory
+from kvbaton_core.kv.memory import PageTable
+
+if TYPE_CHECKING:
+    from kvbaton_core.engine.builtin.kv_cache import KvCache
 
 
 class BuiltinEngine:
@@ -26,7 +27,7 @@ class BuiltinEngine:
     def __init__(
         self,
         model: Model,
-        cache: KvCache,
+        cache: "HostCache | KvCache",
         kv_format: KvFormat,
         max_context: int,
         options: BuiltinOptions,
@@ -37,7 +38,7 @@ class BuiltinEngine:
         self.page_count = len(cache.keys)
         self.context = min(max_context, self.page_count * cache.block_size)
         self.step_tokens = options.step_tokens
-        self.kv_memory: KvMemory = (CpuMemory if cache.keys.is_cpu else StagedMemory)(kv_format, cache)
+        self.kv_memory = cache.new_memory(kv_format)
         self._cache = cache
         self._scheduler = Scheduler(
             self.page_count, cache.block_size, options.step_tokens, cache.copy_page, options.draft_tokens
@@ -136,5 +137,4 @@ def _score(sequence: Sequence, logits: Scores) -> PromptLogprobs:
     job, start = sequence.job, sequence.logits_from + 1
     tokens = job.prompt[start : start + len(logits)]
     sequence.unscored -= len(tokens)
-    rows = torch.from_numpy(logits[: len(tokens)])
-    return score_prompt(job.id, start, rows, torch.tensor(tokens), job.sampling.prompt_logprobs or 0)
+    return score_on_host(job.id, start, logits[: len(tokens)], tokens, job.sampling.prompt_logprobs or 0)

@@ -1,21 +1,22 @@
 """Builds a warmed-up built-in engine from a checkpoint."""
 
 import logging
-
-import torch
+from typing import TYPE_CHECKING
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.config import ModelConfig, parse_config
 from kvbaton_core.engine.builtin.cpu.support import KV_DTYPES, why_not_kernels
 from kvbaton_core.engine.builtin.engine import BuiltinEngine
-from kvbaton_core.engine.builtin.kv_cache import LAYOUT, KvCache
+from kvbaton_core.engine.builtin.host_cache import LAYOUT, HostCache
 from kvbaton_core.engine.builtin.model import Model, Span
-from kvbaton_core.engine.builtin.torch_model import TorchModel
-from kvbaton_core.engine.builtin.weights import Weights
+from kvbaton_core.engine.builtin.weights import StoredWeights, Weights
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
+
+if TYPE_CHECKING:
+    from kvbaton_core.engine.builtin.kv_cache import KvCache
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +24,7 @@ logger = logging.getLogger(__name__)
 def load_engine(checkpoint: Checkpoint, options: BuiltinOptions) -> BuiltinEngine:
     config = parse_config(checkpoint.config)
     kv_dtype = options.kv_dtype or options.dtype
-    cache = KvCache(config, options.page_count, options.block_size, getattr(torch, kv_dtype), options.device)
-    model = _load_model(checkpoint, config, cache, options)
+    model, cache = _load_model(checkpoint, config, options)
     model.forward([Span([0], start=0, pages=[0], wants_logits=True)])  # the first request should not pay for set-up
     kv_format = KvFormat(
         checkpoint=checkpoint.weights_hash,
@@ -38,22 +38,35 @@ def load_engine(checkpoint: Checkpoint, options: BuiltinOptions) -> BuiltinEngin
     return BuiltinEngine(model, cache, kv_format, config.max_context, options, GrammarCompiler(checkpoint))
 
 
-def _load_model(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: BuiltinOptions) -> Model:
+def _load_model(
+    checkpoint: Checkpoint, config: ModelConfig, options: BuiltinOptions
+) -> "tuple[Model, HostCache | KvCache]":
     if options.kernels or options.int8:
         try:
-            return _load_kernels(checkpoint, config, cache, options)
+            return _load_kernels(checkpoint, config, options)
         except (SetupError, MemoryError):
             raise  # PyTorch would fare no better
         except Exception as error:
             if options.int8:
                 raise SetupError(f"8-bit weights need the CPU kernels, which cannot be used: {error}") from error
             logger.warning("the CPU kernels cannot be used, so the slower PyTorch path runs the model: %s", error)
+    return _load_torch(checkpoint, config, options)
+
+
+def _load_torch(checkpoint: Checkpoint, config: ModelConfig, options: BuiltinOptions) -> "tuple[Model, KvCache]":
+    import torch  # takes seconds, and the CPU kernels do without it
+
+    from kvbaton_core.engine.builtin.kv_cache import KvCache
+    from kvbaton_core.engine.builtin.torch_model import TorchModel
+
     torch.set_num_threads(options.threads)
+    kv_dtype = getattr(torch, options.kv_dtype or options.dtype)
+    cache = KvCache(config, options.page_count, options.block_size, kv_dtype, options.device)
     weights = Weights(checkpoint.weight_files, config, getattr(torch, options.dtype), options.device)
-    return TorchModel(config, weights, cache)
+    return TorchModel(config, weights, cache), cache
 
 
-def _load_kernels(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, options: BuiltinOptions) -> Model:
+def _load_kernels(checkpoint: Checkpoint, config: ModelConfig, options: BuiltinOptions) -> tuple[Model, HostCache]:
     if options.device != "cpu" or options.dtype not in KV_DTYPES:
         raise ValueError(
             f"they compute in {' or '.join(KV_DTYPES)} on a CPU, not in {options.dtype} on {options.device}"
@@ -64,5 +77,6 @@ def _load_kernels(checkpoint: Checkpoint, config: ModelConfig, cache: KvCache, o
         raise ValueError(reason)
     from kvbaton_core.engine.builtin.cpu.kernel_model import KernelModel  # numba may fail to import
 
-    torch.set_num_threads(1)  # PyTorch only copies pages now, and its idle threads would spin on the kernels' cores
-    return KernelModel(config, Weights(checkpoint.weight_files, config), cache, options.threads, options.int8)
+    cache = HostCache(config, options.page_count, options.block_size, options.kv_dtype or options.dtype)
+    weights = StoredWeights(checkpoint.weight_files, config)
+    return KernelModel(config, weights, cache, options.threads, options.int8), cache

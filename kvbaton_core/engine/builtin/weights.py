@@ -1,76 +1,90 @@
 """Reads a checkpoint's tensors one layer at a time, so that loading never holds the model twice."""
 
+import json
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.errors import SetupError
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+if TYPE_CHECKING:
+    import torch
+    import typing_extensions
+
+    Array = typing_extensions.TypeVar("Array", default=torch.Tensor)
+else:
+    Array = TypeVar("Array")
+
+Stored = NDArray[Any]
+"""A tensor as a checkpoint has it: in float32, in float16, or as `BFLOAT16_BITS`."""
+BFLOAT16_BITS = np.dtype(np.uint16)  # NumPy has no bfloat16
+_DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16_BITS}
 
 
 @dataclass(frozen=True, slots=True)
-class LayerWeights:
+class LayerWeights(Generic[Array]):
     """One layer's tensors. Matrices are [outputs, inputs], and those with one input are stacked for one product."""
 
-    attention_norm: Tensor
-    qkv: Tensor
-    qkv_bias: Tensor | None
-    query_norm: Tensor | None
-    key_norm: Tensor | None
-    output: Tensor
-    output_bias: Tensor | None
-    mlp_norm: Tensor
-    gate_up: Tensor
-    down: Tensor
+    attention_norm: Array
+    qkv: Array
+    qkv_bias: Array | None
+    query_norm: Array | None
+    key_norm: Array | None
+    output: Array
+    output_bias: Array | None
+    mlp_norm: Array
+    gate_up: Array
+    down: Array
 
 
-class Weights:
-    """Loads tensors from safetensors files. They keep the dtype that they are stored in, unless one is given."""
+class _Reader(ABC, Generic[Array]):
+    """Loads tensors from safetensors files, and checks them against the config."""
 
-    def __init__(
-        self, files: list[Path], config: ModelConfig, dtype: torch.dtype | None = None, device: str = "cpu"
-    ) -> None:
+    def __init__(self, files: list[Path], config: ModelConfig) -> None:
         self._config = config
-        self._dtype = dtype
-        self._device = device
-        self._file_of: dict[str, Path] = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as tensors:
-                    self._file_of |= dict.fromkeys(tensors.keys(), path)
-            except (SafetensorError, OSError) as error:
-                raise SetupError(f"cannot read {path}: {error}") from None
+        self._entries = {name: entry for path in files for name, entry in _read_header(path).items()}
 
-    def embeddings(self) -> Tensor:
-        return self._read("model.embed_tokens.weight", self._config.vocab_size, self._config.hidden_size)
+    @abstractmethod
+    def _convert(self, stored: Stored) -> Array: ...
 
-    def final_norm(self) -> Tensor:
-        return self._read("model.norm.weight", self._config.hidden_size)
+    def embeddings(self) -> Array:
+        return self._convert(self._read_table("model.embed_tokens.weight"))
 
-    def head(self) -> Tensor | None:
+    def final_norm(self) -> Array:
+        return self._convert(self._read("model.norm.weight", self._config.hidden_size))
+
+    def head(self) -> Array | None:
         """Returns the LM head, or None if it is tied to the embeddings."""
-        config, name = self._config, "lm_head.weight"
-        if config.tied_embeddings and name not in self._file_of:
+        tied, name = self._config.tied_embeddings, "lm_head.weight"
+        if tied and name not in self._entries:
             return None
-        head = self._read(name, config.vocab_size, config.hidden_size)
+        head = self._read_table(name)
         # As in `transformers`, a stored head that differs from the embeddings overrules config.json.
-        return None if config.tied_embeddings and torch.equal(head, self.embeddings()) else head
+        if tied and np.array_equal(*_in_one_dtype([head, self._read_table("model.embed_tokens.weight")])):
+            return None
+        return self._convert(head)
 
-    def layer(self, index: int) -> LayerWeights:
+    def layer(self, index: int) -> LayerWeights[Array]:
         config, hidden = self._config, self._config.hidden_size
         query_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
         projections = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
 
-        def read(name: str, *shape: int) -> Tensor:
-            return self._read(f"model.layers.{index}.{name}", *shape)
+        def stack(shapes: dict[str, tuple[int, ...]]) -> Array:
+            parts = [self._read(f"model.layers.{index}.{name}", *shape) for name, shape in shapes.items()]
+            return self._convert(np.concatenate(_in_one_dtype(parts)) if parts[1:] else parts[0])
 
-        def stack_qkv(part: str, *inputs: int) -> Tensor:
-            return torch.cat([read(f"self_attn.{name}.{part}", size, *inputs) for name, size in projections.items()])
+        def read(name: str, *shape: int) -> Array:
+            return stack({name: shape})
+
+        def stack_qkv(part: str, *inputs: int) -> Array:
+            return stack({f"self_attn.{name}.{part}": (size, *inputs) for name, size in projections.items()})
 
         return LayerWeights(
             attention_norm=read("input_layernorm.weight", hidden),
@@ -81,18 +95,68 @@ class Weights:
             output=read("self_attn.o_proj.weight", hidden, query_size),
             output_bias=read("self_attn.o_proj.bias", hidden) if config.output_bias else None,
             mlp_norm=read("post_attention_layernorm.weight", hidden),
-            gate_up=torch.cat([read(f"mlp.{name}_proj.weight", config.mlp_size, hidden) for name in ("gate", "up")]),
+            gate_up=stack({f"mlp.{name}_proj.weight": (config.mlp_size, hidden) for name in ("gate", "up")}),
             down=read("mlp.down_proj.weight", hidden, config.mlp_size),
         )
 
-    def _read(self, name: str, *shape: int) -> Tensor:
-        if name not in self._file_of:
+    def _read_table(self, name: str) -> Stored:
+        return self._read(name, self._config.vocab_size, self._config.hidden_size)
+
+    def _read(self, name: str, *shape: int) -> Stored:
+        if name not in self._entries:
             raise SetupError(f"the checkpoint lacks the tensor {name}")
-        # Opened for each tensor: a file that stayed mapped would count as a second copy of the weights.
-        with safe_open(self._file_of[name], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
-        if tensor.shape != shape:
-            raise SetupError(f"the tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
-        if tensor.dtype not in _DTYPES:
-            raise SetupError(f"the built-in engine does not support the dtype {tensor.dtype} of the tensor {name}")
-        return tensor.to(self._device, self._dtype)
+        path, offset, dtype, stored_shape = self._entries[name]
+        if stored_shape != shape:
+            raise SetupError(f"the tensor {name} has shape {stored_shape}, but config.json implies {shape}")
+        if dtype not in _DTYPES:
+            raise SetupError(f"the built-in engine does not support the dtype {dtype} of the tensor {name}")
+        return np.fromfile(path, _DTYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
+
+
+class StoredWeights(_Reader[Stored]):
+    """Gives NumPy arrays, in the dtype that they are stored in."""
+
+    def _convert(self, stored: Stored) -> Stored:
+        return stored
+
+
+class Weights(_Reader["torch.Tensor"]):
+    """Gives PyTorch tensors. They keep the dtype that they are stored in, unless one is given."""
+
+    def __init__(
+        self, files: list[Path], config: ModelConfig, dtype: "torch.dtype | None" = None, device: str = "cpu"
+    ) -> None:
+        super().__init__(files, config)
+        self._dtype = dtype
+        self._device = device
+
+    def _convert(self, stored: Stored) -> "torch.Tensor":
+        import torch  # takes seconds, and the CPU kernels do without it
+
+        tensor = torch.from_numpy(stored)
+        return (tensor.view(torch.bfloat16) if stored.dtype == BFLOAT16_BITS else tensor).to(self._device, self._dtype)
+
+
+def widen(stored: Stored) -> NDArray[np.float32]:
+    """Returns the same values in float32."""
+    if stored.dtype == BFLOAT16_BITS:
+        return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+    return stored.astype(np.float32, copy=False)
+
+
+def _in_one_dtype(parts: list[Stored]) -> list[Stored]:
+    return parts if len({part.dtype for part in parts}) == 1 else [widen(part) for part in parts]
+
+
+def _read_header(path: Path) -> dict[str, tuple[Path, int, str, tuple[int, ...]]]:
+    """Returns each tensor's file, offset, dtype and shape. `safetensors` checks them, but gives NumPy no bfloat16."""
+    try:
+        with safe_open(path, "numpy") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            return {
+                name: (path, file.tell() + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+                for name in checked.offset_keys()
+                for entry in [header[name]]
+            }
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None

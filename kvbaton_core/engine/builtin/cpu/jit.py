@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numba
 from numba.core import cgutils, types
-from numba.core.caching import UserProvidedCacheLocator
+from numba.core.caching import FunctionCache, UserProvidedCacheLocator
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
@@ -115,12 +115,21 @@ def _compile(function: Any, signature: Any, folder: Path | None) -> Any:
     usual = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
     config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = str(folder or ""), f"{__name__}.{_FolderAlone.__name__}"
     try:
-        dispatcher = numba.njit(function, nogil=True, cache=folder is not None, **_OPTIONS)
+        dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
+        if folder:
+            dispatcher._cache = _QuickCache(function)
     finally:
         config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = usual
     dispatcher.compile(signature)
     dispatcher.disable_compile()
     return dispatcher
+
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Loads machine code without first setting up the compiler and its runtime, which takes ten times as long."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        return self._load_overload(sig, target_context)
 
 
 class _FolderAlone(UserProvidedCacheLocator):  # type: ignore[misc]

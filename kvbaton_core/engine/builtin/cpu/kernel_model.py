@@ -7,8 +7,6 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.engine.builtin.cpu.forward import run_pass
@@ -19,7 +17,6 @@ from kvbaton_core.engine.builtin.cpu.layout import (
     Batch,
     Floats,
     Ints,
-    Kv,
     Pages,
     Parameters,
     Rounded,
@@ -29,9 +26,9 @@ from kvbaton_core.engine.builtin.cpu.layout import (
 from kvbaton_core.engine.builtin.cpu.packing import MATRIX, PackedMatrix, Packer
 from kvbaton_core.engine.builtin.cpu.support import LANES
 from kvbaton_core.engine.builtin.cpu.team import new_team
-from kvbaton_core.engine.builtin.kv_cache import KvCache, aligned_bytes
+from kvbaton_core.engine.builtin.host_cache import HostCache, aligned_bytes
 from kvbaton_core.engine.builtin.model import Span
-from kvbaton_core.engine.builtin.weights import Weights
+from kvbaton_core.engine.builtin.weights import Stored, StoredWeights, widen
 
 _Row = tuple[int, int, int]
 """A token, its position, and the start of its page table."""
@@ -44,13 +41,13 @@ class KernelModel:
     """
 
     def __init__(
-        self, config: ModelConfig, weights: Weights, cache: KvCache, threads: int = 1, int8: bool = False
+        self, config: ModelConfig, weights: StoredWeights, cache: HostCache, threads: int = 1, int8: bool = False
     ) -> None:
         self._config = config
         self._threads = threads
-        self._dots = cache.keys.dtype == torch.bfloat16
+        self._dots = cache.dtype == "bfloat16"
         self._helpers = ThreadPoolExecutor(threads, "kvbaton-kernels")  # starts no thread until it is given work
-        self._pages = Pages(_as_kv(cache.keys), _as_kv(cache.values))
+        self._pages = Pages(cache.keys, cache.values)
         self._block_size = cache.block_size
         self._block_tokens = max(1, BLOCK_QUERIES * config.kv_heads // config.heads)
         self._frequencies = np.array(config.rope_frequencies, np.float32)
@@ -142,7 +139,7 @@ class KernelModel:
 
 
 def _load_layers(
-    config: ModelConfig, weights: Weights, packer: Packer, head: PackedMatrix
+    config: ModelConfig, weights: StoredWeights, packer: Packer, head: PackedMatrix
 ) -> tuple[Parameters, dict[str, list[PackedMatrix]]]:
     """Packs every layer. Returns the parameters, and the matrices that own the memory to which they point."""
     matrices: dict[str, list[PackedMatrix]] = defaultdict(list)
@@ -150,8 +147,8 @@ def _load_layers(
     for index in range(config.layers):
         layer = weights.layer(index)
         for field in fields(layer):
-            tensor: Tensor | None = getattr(layer, field.name)
-            if tensor is not None and tensor.dim() == 2:
+            tensor: Stored | None = getattr(layer, field.name)
+            if tensor is not None and tensor.ndim == 2:
                 matrices[field.name].append(packer.pack(tensor))
             else:
                 vectors[field.name].append(_widened(tensor))
@@ -164,13 +161,8 @@ def _load_layers(
     return Parameters(windows=np.array(config.windows, np.int64), norm_eps=config.norm_eps, **arrays), matrices
 
 
-def _as_kv(cache: Tensor) -> Kv:
-    array = (cache.view(torch.int16) if cache.dtype == torch.bfloat16 else cache).numpy()
-    return array.view(np.uint16) if array.dtype == np.float16 else array
-
-
-def _widened(vector: Tensor | None) -> Floats:
-    return np.empty(0, np.float32) if vector is None else vector.float().numpy().copy()
+def _widened(vector: Stored | None) -> Floats:
+    return np.empty(0, np.float32) if vector is None else widen(vector)
 
 
 def _floats(*shape: int) -> Floats:

@@ -40,7 +40,7 @@ class Parameters(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """The arrays of `KvCache`."""
+    """The arrays of `HostCache`."""
 
     keys: Kv
     values: Kv

@@ -3,19 +3,18 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from kvbaton_core.engine.builtin.cpu.jit import target_features
 from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, LANES
 from kvbaton_core.engine.builtin.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, STREAMS
-from kvbaton_core.engine.builtin.kv_cache import aligned_bytes
+from kvbaton_core.engine.builtin.host_cache import aligned_bytes
+from kvbaton_core.engine.builtin.weights import BFLOAT16_BITS, Stored, widen
 
 MATRIX = np.dtype([(field, np.int64) for field in ("address", "encoding", "slabs", "panels", "depth", "width")])
 """A packed matrix as the kernels see it. `width` is how many panels `multiply` takes in a tile of over two rows."""
 
-_ENCODINGS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+_ENCODINGS = {np.dtype(np.float32): FLOAT32, BFLOAT16_BITS: BFLOAT16, np.dtype(np.float16): FLOAT16}
 _MAX_DEPTH = 1024  # a tile's rows of this many inputs stay in the first-level cache
 _ARENA_BYTES = 64 << 20
 _SCALE_ROWS = GROUP_BYTES - GROUP
@@ -23,6 +22,7 @@ _PACKED_AT_ONCE = 1 << 20  # weights, so that their float32 copies stay small
 _LARGEST = 127
 _BIAS = 128  # x86's dot product takes one operand unsigned
 _BFLOAT16_STEP = 1 << 16  # in the bits of a float32
+_NAN = 0x7FC00000
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class PackedMatrix:
     In bfloat16 the two halves of a panel alternate, so that a shift widens one half and a mask the other.
     """
 
-    values: Tensor
+    values: Stored
 
     @property
     def outputs(self) -> int:
@@ -43,16 +43,16 @@ class PackedMatrix:
         """Returns the fields of `MATRIX`. They hold a bare address, so this object must outlive them."""
         encoding = _ENCODINGS[self.values.dtype]
         width = STREAMS if encoding == BFLOAT16 and "avx512f" in target_features() else 1
-        return (self.values.data_ptr(), encoding, *self.values.shape[:3], width)
+        return (self.values.ctypes.data, encoding, *self.values.shape[:3], width)
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         """Reads rows of the original matrix, which lets tied embeddings share the head's copy."""
         panels, lanes = np.divmod(rows, LANES)
-        if self.values.dtype == torch.bfloat16:
-            bits = self.values.view(torch.uint16).numpy()[:, panels, :, _alternating(lanes)]
+        if self.values.dtype == BFLOAT16_BITS:
+            bits = self.values[:, panels, :, _alternating(lanes)]
             np.left_shift(bits.reshape(out.shape), 16, out=out.view(np.uint32), dtype=np.uint32)
         else:
-            out[:] = self.values.numpy()[:, panels, :, lanes].reshape(out.shape)
+            out[:] = self.values[:, panels, :, lanes].reshape(out.shape)
 
 
 class QuantizedMatrix(PackedMatrix):
@@ -62,13 +62,12 @@ class QuantizedMatrix(PackedMatrix):
 
     def describe(self) -> tuple[int, ...]:
         slabs, panels, groups = self.values.shape[:3]
-        return (self.values.data_ptr(), INT8, slabs, panels, groups * GROUP, 1)
+        return (self.values.ctypes.data, INT8, slabs, panels, groups * GROUP, 1)
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         panels, lanes = np.divmod(rows, LANES)
-        values = self.values.numpy()
-        bits = values.reshape(*values.shape[:3], -1).view(np.uint16)[:, panels, :, _alternating(lanes)]
-        out[:] = (values[:, panels, :, _SCALE_ROWS:, lanes] * _widened(bits)[..., None]).reshape(out.shape)
+        bits = _group_scales(self.values)[:, panels, :, _alternating(lanes)]
+        out[:] = (self.values[:, panels, :, _SCALE_ROWS:, lanes] * widen(bits)[..., None]).reshape(out.shape)
 
 
 class PairedMatrix(PackedMatrix):
@@ -78,11 +77,11 @@ class PairedMatrix(PackedMatrix):
 
     def describe(self) -> tuple[int, ...]:
         slabs, panels, pairs = self.values.shape[:3]
-        return (self.values.data_ptr(), BFLOAT16, slabs, panels, 2 * pairs, 1)
+        return (self.values.ctypes.data, BFLOAT16, slabs, panels, 2 * pairs, 1)
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         panels, lanes = np.divmod(rows, LANES)
-        out[:] = _widened(self.values.view(torch.uint16).numpy()[:, panels, :, lanes]).reshape(out.shape)
+        out[:] = widen(self.values[:, panels, :, lanes]).reshape(out.shape)
 
 
 class QuantizedDotMatrix(PackedMatrix):
@@ -95,13 +94,13 @@ class QuantizedDotMatrix(PackedMatrix):
 
     def describe(self) -> tuple[int, ...]:
         slabs, panels, size = self.values.shape
-        return (self.values.data_ptr(), INT8, slabs, panels, size // (LANES * GROUP_BYTES) * GROUP, 1)
+        return (self.values.ctypes.data, INT8, slabs, panels, size // (LANES * GROUP_BYTES) * GROUP, 1)
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         panels, lanes = np.divmod(rows, LANES)
         scales, quads = _scales_and_quads(self.values)
-        factors = _widened(scales.view(torch.uint16).numpy()[:, panels, :, lanes]).reshape(len(rows), -1, 1)
-        numbers = np.ascontiguousarray(quads.numpy()[:, panels, :, lanes]).view(np.int8) ^ -_BIAS
+        factors = widen(scales.view(BFLOAT16_BITS)[:, panels, :, lanes]).reshape(len(rows), -1, 1)
+        numbers = np.ascontiguousarray(quads[:, panels, :, lanes]).view(np.int8) ^ -_BIAS
         out[:] = (numbers.reshape(len(rows), -1, GROUP) * factors).reshape(out.shape)
 
 
@@ -114,17 +113,17 @@ class Packer:
     def __init__(self, int8: bool = False, dots: bool = False) -> None:
         self._dots = dots
         self._int8 = int8
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._free = aligned_bytes(0)
 
-    def pack(self, matrix: Tensor) -> PackedMatrix:
+    def pack(self, matrix: Stored) -> PackedMatrix:
         outputs, inputs = matrix.shape
         unit = GROUP if self._int8 else LANES
         depth = max(size for size in range(unit, _MAX_DEPTH + 1, unit) if inputs % size == 0)
         kind, fill, dtype, panel = {
             (False, False): (PackedMatrix, _fill, matrix.dtype, [depth, LANES]),
-            (False, True): (QuantizedMatrix, _fill_quantized, torch.int8, [depth // GROUP, GROUP_BYTES, LANES]),
-            (True, False): (PairedMatrix, _fill_pairs, torch.bfloat16, [depth // 2, LANES, 2]),
-            (True, True): (QuantizedDotMatrix, _fill_quads, torch.int8, [depth // GROUP * GROUP_BYTES * LANES]),
+            (False, True): (QuantizedMatrix, _fill_quantized, np.dtype(np.int8), [depth // GROUP, GROUP_BYTES, LANES]),
+            (True, False): (PairedMatrix, _fill_pairs, BFLOAT16_BITS, [depth // 2, LANES, 2]),
+            (True, True): (QuantizedDotMatrix, _fill_quads, np.dtype(np.int8), [depth // GROUP * GROUP_BYTES * LANES]),
         }[self._dots, self._int8]
         whole, rest = divmod(outputs, LANES)
         values = self._allocate(dtype, inputs // depth, whole + bool(rest), *panel)
@@ -133,64 +132,74 @@ class Packer:
             end = min(start + step, whole)
             fill(values[:, start:end], matrix[start * LANES : end * LANES])
         if rest:
-            fill(values[:, whole:], torch.cat([matrix[-rest:], matrix.new_zeros(LANES - rest, inputs)]))
+            fill(values[:, whole:], np.pad(matrix[-rest:], [(0, LANES - rest), (0, 0)]))
         return kind(values)
 
-    def _allocate(self, dtype: torch.dtype, *shape: int) -> Tensor:
+    def _allocate(self, dtype: np.dtype, *shape: int) -> Stored:
         size = int(np.prod(shape)) * dtype.itemsize
         if size > len(self._free):
-            self._free = torch.from_numpy(aligned_bytes(max(size, _ARENA_BYTES)))
+            self._free = aligned_bytes(max(size, _ARENA_BYTES))
         taken, self._free = self._free[:size], self._free[size:]
-        return taken.view(dtype).view(shape)
+        return taken.view(dtype).reshape(shape)
 
 
-def _fill(values: Tensor, matrix: Tensor) -> None:
+def _fill(values: Stored, matrix: Stored) -> None:
     slabs, panels, depth, _ = values.shape
-    parts = 2 if values.dtype == torch.bfloat16 else 1
+    parts = 2 if values.dtype == BFLOAT16_BITS else 1
     source = matrix.reshape(panels, parts, LANES // parts, slabs, depth)
     for part in range(parts):
-        values[..., part::parts] = source[:, part].permute(2, 0, 3, 1)
+        values[..., part::parts] = source[:, part].transpose(2, 0, 3, 1)
 
 
-def _fill_quantized(values: Tensor, matrix: Tensor) -> None:
+def _fill_quantized(values: Stored, matrix: Stored) -> None:
     slabs, _, groups = values.shape[:3]
     numbers, scales = quantize(matrix)
-    _fill(values.flatten(3).view(torch.bfloat16)[..., :LANES], scales)
-    values[..., _SCALE_ROWS:, :] = numbers.view(-1, LANES, slabs, groups, GROUP).permute(2, 0, 3, 4, 1)
+    _fill(_group_scales(values), scales)
+    values[..., _SCALE_ROWS:, :] = numbers.reshape(-1, LANES, slabs, groups, GROUP).transpose(2, 0, 3, 4, 1)
 
 
-def _fill_pairs(values: Tensor, matrix: Tensor) -> None:
-    _fill(values.view(torch.int32)[..., 0], matrix.bfloat16().view(torch.int32))
+def _fill_pairs(values: Stored, matrix: Stored) -> None:
+    _fill(values.view(np.int32)[..., 0], _to_bfloat16(matrix).view(np.int32))
 
 
-def _fill_quads(values: Tensor, matrix: Tensor) -> None:
+def _fill_quads(values: Stored, matrix: Stored) -> None:
     (numbers, scales), (packed_scales, quads) = quantize(matrix), _scales_and_quads(values)
-    _fill(packed_scales, scales.view(torch.int16))
-    _fill(quads, (numbers ^ -_BIAS).view(torch.int32))
+    _fill(packed_scales, scales.view(np.int16))
+    _fill(quads, (numbers ^ -_BIAS).view(np.int32))
 
 
-def _scales_and_quads(values: Tensor) -> list[Tensor]:
+def _scales_and_quads(values: Stored) -> list[Stored]:
     """Returns views of a `QuantizedDotMatrix`: the bits of its scales, and its numbers four to an element."""
     cut = values.shape[2] // GROUP_BYTES * _SCALE_ROWS
-    parts = values[..., :cut].view(torch.int16), values[..., cut:].view(torch.int32)
-    return [part.view(*values.shape[:2], -1, LANES) for part in parts]
+    parts = values[..., :cut].view(np.int16), values[..., cut:].view(np.int32)
+    return [part.reshape(*values.shape[:2], -1, LANES) for part in parts]
 
 
-def _widened(bfloat16_bits: NDArray[np.uint16]) -> NDArray[np.float32]:
-    return (bfloat16_bits.astype(np.uint32) << 16).view(np.float32)
+def _group_scales(values: Stored) -> Stored:
+    """Returns a view of a `QuantizedMatrix`'s scales, as [slab, panel, group, lane]."""
+    return values.reshape(*values.shape[:3], -1).view(BFLOAT16_BITS)[..., :LANES]
+
+
+def _to_bfloat16(matrix: Stored) -> Stored:
+    """Rounds to the nearest, and a tie to the even one."""
+    if matrix.dtype == BFLOAT16_BITS:
+        return matrix
+    bits = (values := widen(matrix)).view(np.uint32)
+    rounded = np.where(np.isnan(values), _NAN, bits + (_BFLOAT16_STEP // 2 - 1) + (bits >> 16 & 1))
+    return (rounded >> 16).astype(BFLOAT16_BITS)
 
 
 def _alternating(lanes: NDArray[np.int64]) -> NDArray[np.int64]:
     return lanes % (LANES // 2) * 2 + lanes // (LANES // 2)
 
 
-def quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(matrix: Stored) -> tuple[Stored, Stored]:
     """Returns whole numbers as [output, group, input], and bfloat16 scales as [output, group].
 
     A scale has so few bits that its products with them are exact in float32.
     """
-    groups = matrix.float().view(len(matrix), -1, GROUP)
-    exact = (groups.abs().amax(-1) / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny)
+    groups = widen(matrix).reshape(len(matrix), -1, GROUP)
+    exact = np.maximum(np.abs(groups).max(-1) / _LARGEST, np.finfo(np.float32).tiny)
     # Rounded up, so that the largest weight still fits.
-    scales = ((exact.view(torch.int32) + _BFLOAT16_STEP - 1) & -_BFLOAT16_STEP).view(torch.float32)
-    return (groups / scales[..., None]).round_().to(torch.int8), scales.bfloat16()
+    scales = ((exact.view(np.int32) + _BFLOAT16_STEP - 1) >> 16).astype(BFLOAT16_BITS)
+    return np.rint(groups / widen(scales)[..., None]).astype(np.int8), scales

@@ -22,6 +22,8 @@ _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what keeps Ray on loopback
     "RAY_worker_niceness": "0",  # by default every actor yields the CPU to any other program
     "RAY_DEDUP_LOGS": "0",
+    "RAY_enable_metrics_collection": "0",  # these two are for Ray's dashboard
+    "RAY_task_events_report_interval_ms": "0",
     **ACTOR_ENVIRONMENT,
 }
 
@@ -33,7 +35,10 @@ def private_ray(folder: Path, secret: str, gpus: int = 0) -> Iterator[None]:
         raise RuntimeError("Ray was imported too early to be kept on loopback")
     os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secret)
     import ray
+    from ray._private.node import Node
 
+    # Ray has no switch for its autoscaler or its API server. Neither has work here, and it would wait for the second.
+    Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
     others = set(psutil.Process().children(recursive=True))
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
@@ -62,8 +67,9 @@ def private_ray(folder: Path, secret: str, gpus: int = 0) -> Iterator[None]:
 def _temporary_home(folder: Path) -> Iterator[None]:
     """Makes `folder` the home and the working directory while Ray starts.
 
-    Even with usage statistics off, Ray asks cloud metadata addresses where it is, unless its home has this file.
-    It also has actors import from the working directory, where a user's own `router.py` would shadow ours.
+    Even with usage statistics off, Ray's API server asks cloud metadata addresses where it is, unless its home has this
+    file, which guards against a version of Ray that starts it by other means.
+    Ray also has actors import from the working directory, where a user's own `router.py` would shadow ours.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     os.environ.update({_REAL_HOME: str(Path.home()), "HOME": str(folder)})

@@ -1,16 +1,18 @@
 """Goodput and ITL of kvbaton's placements and of `vllm serve`, on the same cores with the same arrivals.
 
-The most important cells come first, and the report is written again after every run.
+vLLM runs first, then kvbaton's most important cells, and the report is written again after every run.
 """
 
 import argparse
 import os
 import sys
 import time
+from collections.abc import Awaitable
 from contextlib import aclosing
 from datetime import UTC, datetime
 from math import inf, isfinite
 from pathlib import Path
+from typing import Any
 
 from benchmarks.checkout import ROOT, export_python_path
 from benchmarks.cluster import ladder, planning
@@ -20,8 +22,8 @@ from benchmarks.cluster.report import write_report
 from benchmarks.cluster.results import OURS, PEER, SYSTEMS, WORKLOADS, Cell, Results, Run, Setup
 from benchmarks.cluster.stage import Stage
 from benchmarks.cluster.vllm_profile import PROFILED_STEP, profile_vllm
-from benchmarks.engine.__main__ import cpu_name
 from benchmarks.options import add_model_flag, choose_output, fetch_model, parse_options
+from benchmarks.processor import cpu_name, has_bfloat16, instructions
 from kvbaton.bench.load_generator import run_load
 from kvbaton.bench.profiler import Scope, take_profile
 from kvbaton.bench.server import RequestFailedError
@@ -30,9 +32,16 @@ from kvbaton.workloads.outcome import strain, summarise
 from kvbaton_core.errors import KvbatonError, SetupError
 
 CELLS = ("chat", "gap", *WORKLOADS[1:])
+_PEER_CELLS = CELLS[:3]
+"""Those in which a target is set against vLLM."""
 _SCOPE = Scope(device="cpu", most_prompt=1024, most_streams=32)
 _SMOKE_SCOPE = Scope(device="cpu", most_prompt=256, most_streams=2, rounds=1)
 _SMOKE_QUIET_SECONDS = 0.3
+_BEST_VLLM: dict[str, Any] = {
+    "vllm_dtype": "bfloat16" if has_bfloat16() else "float32",  # without the instructions it is several times slower
+    "vllm_replicas": 1,
+    "vllm_compiled": False,
+}
 
 
 class _OutOfTimeError(Exception):
@@ -56,21 +65,24 @@ class Benchmark:
                 await self._stage.aclose()
                 self._print_plans(ours + peer)
                 return
-            for cells in (CELLS[:2], CELLS[2:]):
-                for systems in (ours, peer):
-                    for name in (name for name in cells if name in options.cells):
-                        await self._measure(name, systems)
+            # vLLM is still up from its profile, and takes longest to start. It also sets a rate for `auto`.
+            for name in options.peer_cells:
+                await self._measure(name, peer)
+            for name in options.cells:
+                await self._measure(name, ours)
+                if name in _PEER_CELLS and "auto" in ours:
+                    await self._attempt(f"{name}, auto at vLLM's rate", self._match_the_peer(name))
 
     async def _take_profiles(self, ours: bool, peer: bool) -> None:
         results, scope = self._results, _SMOKE_SCOPE if self._options.smoke else _SCOPE
-        if peer and PEER not in results.profiles:
-            server, neighbours = await self._stage.vllm(PROFILED_STEP), Neighbours()
-            results.profiles[PEER] = await profile_vllm(server, self._stage.model, scope)
-            self._done("profiled vLLM", neighbours.cores)
         if ours and "kvbaton" not in results.profiles:
             cluster, neighbours = await self._stage.cluster(), Neighbours()
             results.profiles["kvbaton"] = await take_profile(cluster, scope, lambda _: None)
             self._done("profiled kvbaton", neighbours.cores)
+        if peer and PEER not in results.profiles:
+            server, neighbours = await self._stage.vllm(PROFILED_STEP), Neighbours()
+            results.profiles[PEER] = await profile_vllm(server, self._stage.model, results.setup.vllm_dtype, scope)
+            self._done("profiled vLLM", neighbours.cores)
 
     def _print_plans(self, systems: list[str]) -> None:
         for workload in (name for name in WORKLOADS if name in self._options.cells):
@@ -87,24 +99,47 @@ class Benchmark:
         turns = list(systems)
         while turns:
             for system in list(turns):
-                try:
-                    ran = await (self._time_gap(system) if name == "gap" else self._try_a_rate(name, system))
-                except (SetupError, KvbatonError, RequestFailedError) as error:
-                    self.failures.append(f"{name}, {system}: {error}")
-                    self._done(f"{self.failures[-1]}; going on with the other cells")
-                    await self._stage.aclose()
-                    ran = False
-                if not ran:
+                turn = self._time_gap(system) if name == "gap" else self._try_a_rate(name, system)
+                if not await self._attempt(f"{name}, {system}", turn):
                     turns.remove(system)
             turns.reverse()
+
+    async def _attempt(self, name: str, turn: Awaitable[bool]) -> bool:
+        """Returns whether there was a run to make, and it did not fail."""
+        try:
+            return await turn
+        except (SetupError, KvbatonError, RequestFailedError) as error:
+            self.failures.append(f"{name}: {error}")
+            self._done(f"{self.failures[-1]}; going on with the other cells")
+            await self._stage.aclose()
+            return False
 
     async def _try_a_rate(self, workload: str, system: str) -> bool:
         cell = self._cell(workload, system)
         if (rate := ladder.next_rate(cell, self._options.rates, self._options.first_share)) is None:
             return False
+        cell.runs.append(run := await self._run(workload, system, cell, rate))
+        outcome = f"{run.figures['attainment']:.0%} within the targets, strain {run.strain or inf:.2f}"
+        self._done(f"{workload}, {system} at {rate:g} req/s: {outcome}", run.others_cores)
+        return True
+
+    async def _match_the_peer(self, workload: str) -> bool:
+        """Sends `auto` the arrivals of vLLM's best run, so that their TTFTs can be compared."""
+        cell, matched = self._results.cells.get(workload, {}).get(PEER), self._results.at_peer_rate
+        if not (cell and (best := ladder.best_run(cell))) or (
+            workload in matched and matched[workload].rate == best.rate
+        ):
+            return False
+        matched[workload] = run = await self._run(workload, "auto", cell, best.rate)
+        ttft = run.figures["ttft_ms"]["p90"]
+        self._done(f"{workload}, auto at vLLM's {run.rate:g} req/s: p90 TTFT {ttft:,.0f} ms", run.others_cores)
+        return True
+
+    async def _run(self, workload: str, system: str, cell: Cell, rate: float) -> Run:
+        """Sends a cell's requests to a system, which need not be the cell's own."""
         self._check_time()
         load = planning.load(workload, cell.requests, rate, cell.seed)
-        async with self._stage.serving(system, cell.plan, load.targets) as server:
+        async with self._stage.serving(system, self._cell(workload, system).plan, load.targets) as server:
             about, began = await server.describe(), datetime.now(UTC).isoformat(timespec="seconds")
             neighbours = Neighbours()
             measured = await run_load(server, load, lambda _: None)
@@ -112,7 +147,7 @@ class Benchmark:
         figures, stretched = summarise(outcomes, load.targets), strain(outcomes, load.targets)
         if figures["failed"] == len(outcomes):
             raise RequestFailedError(f"every request failed: {next(iter(figures['errors']))}")
-        run = Run(
+        return Run(
             rate=rate,
             strain=stretched if isfinite(stretched) else None,
             began=began,
@@ -121,10 +156,6 @@ class Benchmark:
             generator=measured.generator,
             others_cores=neighbours.cores,
         )
-        cell.runs.append(run)
-        outcome = f"{figures['attainment']:.0%} within the targets, strain {stretched:.2f}"
-        self._done(f"{workload}, {system} at {rate:g} req/s: {outcome}", run.others_cores)
-        return True
 
     async def _time_gap(self, system: str) -> bool:
         """Times one system's ITL. kvbaton keeps its default settings, and vLLM its best step for chat."""
@@ -158,22 +189,24 @@ def main() -> None:
     options = _parse_arguments()
     export_python_path()
     options.out.mkdir(parents=True, exist_ok=True)
+    asked = {name: value for name in _BEST_VLLM if (value := getattr(options, name)) is not None}
     setup = Setup(
         model=options.model,
         cpu=cpu_name(),
+        instructions=instructions(),
         cores=len(os.sched_getaffinity(0)),
         seed=options.seed,
-        vllm_replicas=options.vllm_replicas,
-        vllm_compiled=options.vllm_compiled,
         smoke=options.smoke,
+        **_BEST_VLLM | asked,
     )
     try:
-        results = Results.open(options.out / "results.json", setup, options.resume or options.again)
+        resume = options.resume or options.again
+        results = Results.open(options.out / "results.json", setup, resume, _BEST_VLLM.keys() - asked)
         if options.again:
             results.forget(options.cells, options.systems)
         model = fetch_model(options.model)
         benchmark = Benchmark(
-            options, results, Stage(setup, model, options.vllm.absolute() / "bin/python", options.out)
+            options, results, Stage(results.setup, model, options.vllm.absolute() / "bin/python", options.out)
         )
         run_until_stopped(benchmark.run())
     except (_OutOfTimeError, KeyboardInterrupt):
@@ -190,7 +223,7 @@ def _parse_arguments() -> argparse.Namespace:
     if not hasattr(os, "sched_getaffinity"):
         parser.error("this benchmark needs Linux")
     add = parser.add_argument
-    add("--cells", nargs="+", choices=CELLS, default=CELLS)
+    add("--cells", nargs="+", choices=CELLS, help=f"by default all, and for vLLM {', '.join(_PEER_CELLS)}")
     add("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     add("--seconds", type=float, default=45, help="about how long each run of a cell that is not yet planned lasts")
     add("--rates", type=int, default=2, help="to try in each cell, at least; more of them narrow its interval")
@@ -200,8 +233,9 @@ def _parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, help="of the arrivals; by default the planner picks a typical one for each workload")
     add("--vllm", type=Path, default=ROOT / ".venv-vllm", help="vLLM's Python environment")
     add("--vllm-step", type=int, help="in place of the planner's choice")
-    add("--vllm-replicas", type=int, default=1, help="its --data-parallel-size")
-    add("--vllm-compiled", action="store_true")
+    add("--vllm-replicas", type=int, help="its --data-parallel-size")
+    add("--vllm-compiled", action=argparse.BooleanOptionalAction)
+    add("--vllm-dtype", choices=("bfloat16", "float32"), help="by default, the faster on this processor")
     add("--out", type=Path, help="in place of benchmarks/results/cluster")
     add("--plan-only", action="store_true", help="take the profiles, and say what would be run")
     add("--resume", action="store_true", help="measure only what the results lack")
@@ -210,6 +244,8 @@ def _parse_arguments() -> argparse.Namespace:
     options = parse_options(
         parser, cells=CELLS[:2], seconds=0.2, rates=1, gap_repeats=1, seed=0, vllm_step=PROFILED_STEP
     )
+    options.peer_cells = [name for name in CELLS if name in (options.cells or _PEER_CELLS)]
+    options.cells = [name for name in CELLS if name in (options.cells or CELLS)]
     options.out = choose_output(options.out, "cluster", options.smoke, options.model)
     for name in ("seconds", "rates", "first_share", "gap_repeats", "minutes", "vllm_step", "vllm_replicas"):
         if (value := getattr(options, name)) is not None and not value > 0:

@@ -31,6 +31,12 @@ def goodput(cell: Cell) -> Goodput:
     return Goodput(good.rate, bad.rate, good.rate * (bad.rate / good.rate) ** share)
 
 
+def best_run(cell: Cell) -> Run | None:
+    """Returns the run at the highest rate that met the targets, below any that missed."""
+    met = goodput(cell).met
+    return next((run for run in cell.runs if run.rate == met), None)
+
+
 def next_rate(cell: Cell, wanted: int, first_share: float = FIRST_SHARE) -> float | None:
     """Returns the next rate, or None. Past `wanted` rates, two more are tried until one has met and one has missed."""
     found = goodput(cell)

@@ -5,16 +5,17 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.cluster.gap import PROMPT_TOKENS, STREAMS
-from benchmarks.cluster.ladder import Goodput, goodput, share_interval
+from benchmarks.cluster.ladder import Goodput, best_run, goodput, share_interval
 from benchmarks.cluster.neighbours import noise_remarks
 from benchmarks.cluster.plot import draw
-from benchmarks.cluster.results import PEER, SYSTEMS, WORKLOADS, Cell, Results, Run
+from benchmarks.cluster.results import PEER, SYSTEMS, WORKLOADS, Cell, Results, Run, Setup
 from benchmarks.engine.report import table
 from benchmarks.options import SMOKE_NOTICE
+from benchmarks.processor import describe_cpu
 from kvbaton.reports.files import write_text
 
-_OVER_VLLM = 2.0
-_OF_THE_BETTER = 0.95
+_OVER_VLLM = {"chat": 3.0, "documents": 3.0}
+_OF_THE_BETTER = 0.97
 _GAP_GROWTH = 2.0
 
 
@@ -23,7 +24,8 @@ def write_report(results: Results, folder: Path) -> str:
     sections = {
         "Targets. A ratio's interval divides each end of one interval by the far end of the other:": (
             ["Measure", "Measured", "Simulated", "Target", "Result"],
-            [row for name in WORKLOADS for row in _ratio_rows(results, name)] + _gap_verdict(results),
+            [row for name in WORKLOADS for row in _ratio_rows(results, name) + _ttft_rows(results, name)]
+            + _gap_verdict(results),
         ),
         "Goodput in requests/s, between the rate that met the targets and the one that missed:": (
             ["Workload", "System", "Step", "Requests", "Seed", "Measured", "Simulated", "Simulated, 1,000 requests"],
@@ -35,14 +37,23 @@ def write_report(results: Results, folder: Path) -> str:
         ),
         "Every run, with the 95% interval of its share:": (
             ["Workload", "System", "Req/s", "Within targets", "TTFT p90, ms", "TPOT p90, ms", "Split", ""],
-            [[name, system, *_run_row(run)] for name, system, cell in cells for run in cell.runs],
+            [[name, system, *_run_row(run)] for name, system, cell in cells for run in cell.runs]
+            + [[name, "auto, at vLLM's rate", *_run_row(run)] for name, run in results.at_peer_rate.items()],
         ),
     }
-    parts = [SMOKE_NOTICE] * setup.smoke + [f"{setup.model} on {setup.cores} cores of {setup.cpu}."]
+    parts = [SMOKE_NOTICE] * setup.smoke + [_describe(setup)]
     parts += [f"{title}\n\n{table(header, rows)}" for title, (header, rows) in sections.items() if rows]
     write_text(folder / "results.md", text := "\n\n".join(parts) + "\n")
     write_text(folder / "results.svg", draw(results))
     return text
+
+
+def _describe(setup: Setup) -> str:
+    return (
+        f"{setup.model} on {setup.cores} cores of {describe_cpu(setup.cpu, setup.instructions)}. "
+        f"vLLM runs in {setup.vllm_dtype}, {'compiled' if setup.vllm_compiled else 'eager'}, "
+        f"with the cores shared among {setup.vllm_replicas} replica{'s' * (setup.vllm_replicas > 1)}."
+    )
 
 
 def _cells(results: Results, workload: str) -> list[tuple[str, str, Cell]]:
@@ -53,7 +64,7 @@ def _cells(results: Results, workload: str) -> list[tuple[str, str, Cell]]:
 def _ratio_rows(results: Results, workload: str) -> list[list[str]]:
     cells, rows = {system: cell for _, system, cell in _cells(results, workload) if cell.runs}, []
     for rivals, target in (
-        ([PEER], _OVER_VLLM if workload == "chat" else None),
+        ([PEER], _OVER_VLLM.get(workload)),
         (["colocated", "split"], _OF_THE_BETTER),
     ):
         if cells.keys() >= {"auto", *rivals}:
@@ -63,6 +74,17 @@ def _ratio_rows(results: Results, workload: str) -> list[list[str]]:
             verdict = [f"{target:g}x", _verdict(ratio, target)] if target else ["", ""]
             rows.append([name, _interval(ratio, ".2f"), f"{planned:.2f}", *verdict])
     return rows
+
+
+def _ttft_rows(results: Results, workload: str) -> list[list[str]]:
+    ours, cell = results.at_peer_rate.get(workload), results.cells.get(workload, {}).get(PEER)
+    if not (ours and cell and (theirs := best_run(cell)) and theirs.rate == ours.rate):
+        return []
+    one, other = (run.figures["ttft_ms"]["p90"] for run in (ours, theirs))
+    name = f"{workload}: auto's p90 TTFT over vllm's, at {ours.rate:g} req/s"
+    # Only served requests have a TTFT, so failing the slow ones must not pass for speed.
+    verdict = "met" if one < other and ours.figures["failed"] <= theirs.figures["failed"] else "missed"
+    return [[name, f"{one / other:.2f} ({one:,.0f} and {other:,.0f} ms)", "", "under 1x", verdict]]
 
 
 def _ratio(ours: Goodput, rivals: list[Goodput]) -> Goodput:

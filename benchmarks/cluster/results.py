@@ -1,6 +1,6 @@
 """What has been measured so far. It is saved after every run, so that the benchmark can stop anywhere."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -24,6 +24,8 @@ class Setup(BaseModel):
     seed: int | None
     vllm_replicas: int
     vllm_compiled: bool
+    vllm_dtype: str = "float32"
+    instructions: list[str] = []
     smoke: bool = False
 
 
@@ -84,9 +86,12 @@ class Results(BaseModel):
     cells: dict[str, dict[str, Cell]] = {}
     """By workload, and then by system."""
     gaps: dict[str, list[Gap]] = {}
+    at_peer_rate: dict[str, Run] = {}
+    """By workload: `auto` on vLLM's requests, at the highest rate at which vLLM met the targets."""
 
     @classmethod
-    def open(cls, path: Path, setup: Setup, resume: bool) -> Self:
+    def open(cls, path: Path, setup: Setup, resume: bool, unasked: Collection[str] = ()) -> Self:
+        """Resumed results must have the same setup, except that they keep their own for the `unasked` fields."""
         if not (resume and path.exists()):
             return cls(setup=setup)
         try:
@@ -96,13 +101,15 @@ class Results(BaseModel):
                 f"cannot resume {path}: it is damaged, or from another version of this benchmark"
             ) from None
         for name, then in results.setup:
-            if then != (now := getattr(setup, name)):
+            if then != (now := getattr(setup, name)) and name not in unasked and then != []:
                 raise SetupError(f"cannot resume {path}: its {name} was {then}, and is now {now}")
         return results
 
     def forget(self, cells: Sequence[str], systems: Sequence[str]) -> None:
         for name, system in product(cells, systems):
             (self.gaps if name == "gap" else self.cells.get(name, {})).pop(system, None)
+            if system in ("auto", PEER):
+                self.at_peer_rate.pop(name, None)
 
     def save(self, path: Path) -> None:
         write_text(path, self.model_dump_json(indent=1))

@@ -44,6 +44,7 @@ class VllmSetting:
     replicas: int
     """They share the cores evenly."""
     compiled: bool = False
+    dtype: str = "float32"
 
     @property
     def most_streams(self) -> int:
@@ -52,7 +53,7 @@ class VllmSetting:
     @property
     def flags(self) -> list[str]:
         return [
-            "--dtype=float32",  # bfloat16 is several times slower on processors that lack instructions for it
+            f"--dtype={self.dtype}",
             f"--block-size={VLLM_BLOCK}",
             f"--max-model-len={VLLM_CONTEXT}",
             f"--kv-cache-memory-bytes={VLLM_KV_BYTES}",

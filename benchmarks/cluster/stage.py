@@ -44,7 +44,8 @@ class Stage:
         if step_tokens not in self._vllm:
             await self.aclose()
             print(f"starting vLLM with steps of {step_tokens}", file=sys.stderr)
-            setting = VllmSetting(step_tokens, self._setup.vllm_replicas, self._setup.vllm_compiled)
+            setup = self._setup
+            setting = VllmSetting(step_tokens, setup.vllm_replicas, setup.vllm_compiled, setup.vllm_dtype)
             self._vllm[step_tokens] = await self._stack.enter_async_context(
                 vllm_serve(self._vllm_python, self.model, setting, self._folder / "vllm.log")
             )

@@ -5,18 +5,18 @@ from pathlib import Path
 from benchmarks.cluster.servers import VLLM_BLOCK, VLLM_CONTEXT, VLLM_KV_BYTES, VllmServer
 from kvbaton.bench.profiler import Scope
 from kvbaton.bench.step_timer import Limits, StepTimer, decode_points, prefill_points
+from kvbaton.cluster.sizing.common import value_bytes
 from kvbaton.planner.profile import Profile
 from kvbaton_core.checkpoint import read_json
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.kv.format import KvFormat
 
 PROFILED_STEP = 256
-_FLOAT32_BYTES = 4
 
 
-async def profile_vllm(server: VllmServer, model: Path, scope: Scope) -> Profile:
+async def profile_vllm(server: VllmServer, model: Path, dtype: str, scope: Scope) -> Profile:
     """Profiles one replica. The times include the server's own overhead."""
-    token_bytes = _FLOAT32_BYTES * parse_config(read_json(model / "config.json")).kv_values_per_token
+    token_bytes = value_bytes(dtype) * parse_config(read_json(model / "config.json")).kv_values_per_token
     limits = Limits(PROFILED_STEP, VLLM_CONTEXT, VLLM_KV_BYTES // token_bytes, scope.most_prompt, scope.most_streams)
     async with server.only_replica(0) as replica:
         await replica.describe()
@@ -25,7 +25,7 @@ async def profile_vllm(server: VllmServer, model: Path, scope: Scope) -> Profile
     return Profile(
         model=model.name,
         device="cpu",
-        kv_format=KvFormat("", "", "vllm", "float32", VLLM_BLOCK, VLLM_BLOCK * token_bytes, ""),
+        kv_format=KvFormat("", "", "vllm", dtype, VLLM_BLOCK, VLLM_BLOCK * token_bytes, ""),
         kv_tokens=limits.kv_tokens,
         context_tokens=VLLM_CONTEXT,
         step_tokens=PROFILED_STEP,

@@ -18,6 +18,8 @@ class SystemProcess:
     """It inherits this process's core."""
 
     def __init__(self, name: str, python: Path, model: Path, log: Path) -> None:
+        self.about: dict[str, Any] = {}
+        """Its versions, settings and peak memory, as of the last measurement."""
         self._name, self._log = name, log
         with log.open("w") as output:
             self._process = subprocess.Popen(
@@ -28,21 +30,27 @@ class SystemProcess:
                 stderr=output,
                 text=True,
             )
+        try:
+            self._receive()  # the first message says that the system has loaded
+        except BaseException:
+            self.close()
+            raise
 
-    def receive(self) -> Any:
-        """The first message says that the system has loaded."""
-        assert self._process.stdout
-        if not (line := self._process.stdout.readline()):
-            raise SystemExit(f"{self._name} stopped; its output is in {self._log}")
-        return json.loads(line)
-
-    def measure(self, workload: str, repeat: int) -> Any:
-        print(workload, repeat, file=self._process.stdin, flush=True)
-        return self.receive()
+    def measure(self, workload: str, repeat: int, decode_steps: int) -> Any:
+        print(workload, repeat, decode_steps, file=self._process.stdin, flush=True)
+        reply = self._receive()
+        self.about = reply["about"]
+        return reply
 
     def close(self) -> None:
         self._process.terminate()
         self._process.wait()
+
+    def _receive(self) -> Any:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            raise SystemExit(f"{self._name} stopped; its output is in {self._log}")
+        return json.loads(line)
 
 
 def _serve(name: str, model: Path) -> None:
@@ -50,9 +58,9 @@ def _serve(name: str, model: Path) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the peers print their logs to standard output
     system = SYSTEMS[name].load(model)
     print(json.dumps("loaded"), file=replies, flush=True)
-    for workload, repeat in map(str.split, sys.stdin):
+    for workload, repeat, steps in map(str.split, sys.stdin):
         streams = WORKLOADS[workload]
-        rate, tokens = time_decode(system, streams) if streams else time_prefill(system, int(repeat))
+        rate, tokens = time_decode(system, streams, int(steps)) if streams else time_prefill(system, int(repeat))
         about = system.describe() | {"peak_rss_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
         print(json.dumps({"rate": rate, "tokens": tokens, "about": about}), file=replies, flush=True)
 

@@ -3,31 +3,23 @@
 from statistics import median
 from typing import Any
 
-from benchmarks.engine.systems import OURS, OURS_INT8, SYSTEMS
+from benchmarks.engine.comparison import TARGETS, Cells, best_peer, rivals
+from benchmarks.engine.systems import OURS, SYSTEMS
 from benchmarks.engine.workload import WORKLOADS
-
-TARGETS = {"prefill": 1.15, "decode-1": 1.4, "decode-8": 1.7, "decode-16": 1.7}
-"""How many times faster than the best 16- or 32-bit peer the kernels should be."""
-INT8_TARGET = 1.4
-"""Likewise with 8-bit weights, for one stream, against the best 8-bit peer."""
-
-Cells = dict[str, dict[str, Any]]
-"""By system, then by workload."""
+from benchmarks.processor import describe_cpu
 
 
 def render(results: dict[str, Any]) -> str:
     cells: Cells = {name: results["cells"][name] for name in SYSTEMS if results["cells"].get(name)}
     setup = results["setup"]
+    cpu = describe_cpu(setup["cpu"], setup.get("instructions", []))
     parts = [
-        f"{setup['model']}, {setup['context']} tokens of context, one core of {setup['cpu']}.",
-        "Tokens per second, as median (range):",
+        f"{setup['model']}, {setup['context']} tokens of context, one core of {cpu}.",
+        "Tokens per second, as median (range). A peer that was plainly slower than the best stopped early:",
         _speeds(cells),
     ]
-    targets = [
-        *((OURS, workload, target) for workload, target in TARGETS.items()),
-        (OURS_INT8, "decode-1", INT8_TARGET),
-    ]
-    if verdicts := [row for target in targets if (row := _verdict(cells, *target))]:
+    if verdicts := [row for ours in TARGETS for workload in TARGETS[ours] if (row := _verdict(cells, ours, workload))]:
+        parts.append("Ratios of rates in the same turns, as geometric mean (95% interval):")
         parts.append(table(["System", "Workload", "Best peer", "Ratio", "Target", "Result"], verdicts))
     if about := results["systems"].get(OURS):
         peak, weights, kv = (about[f"{key}_bytes"] / 1e6 for key in ("peak_rss", "weight_file", "kv_used"))
@@ -64,17 +56,16 @@ def _agreement(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
     return f"{sum(same)} of {len(same)}" if same else ""
 
 
-def _verdict(cells: Cells, ours: str, workload: str, target: float) -> list[str] | None:
-    measured = {name: row[workload] for name, row in cells.items() if workload in row}
-    peers = [name for name in measured if SYSTEMS[name].bar_for == ours]
-    if ours not in measured or not peers:
+def _verdict(cells: Cells, ours: str, workload: str) -> list[str] | None:
+    if not (best := best_peer(cells, rivals(ours, workload), workload)):
         return None
-    best = max(peers, key=lambda name: median(measured[name]["rates"]))
-    ratio = median(measured[ours]["rates"]) / median(measured[best]["rates"])
-    result = "met" if ratio >= target else "missed"
-    if measured[ours]["run"] != measured[best]["run"]:
-        result += " (timed in separate runs)"
-    return [ours, workload, best, f"{ratio:.2f}x", f"{target}x", result]
+    (peer, ratio), target = best, TARGETS[ours][workload]
+    shown, result = f"{ratio.value:.2f}x", "met" if ratio.value >= target else "missed"
+    if ratio.interval:
+        low, high = ratio.interval
+        shown += f" ({low:.2f}-{high:.2f})"
+        result += ", but the target is inside the interval" * (low < target <= high)
+    return [ours, workload, peer, shown, f"{target:g}x", result + " (timed in separate runs)" * (not ratio.paired)]
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

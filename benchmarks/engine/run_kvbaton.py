@@ -1,16 +1,20 @@
 """kvbaton's built-in engine, driven as a worker drives it."""
 
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from benchmarks.engine.workload import MAX_STREAMS, STREAM_TOKENS
+from kvbaton.cluster.sizing.builtin import choose_dtype
+from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.engine import BuiltinEngine
 from kvbaton_core.engine.builtin.factory import load_engine
 from kvbaton_core.engine.builtin.torch_model import TorchModel
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.jobs import Job, JobEvent, Sampling, Token
+from kvbaton_core.settings import Settings
 
 _BLOCK_SIZE = 16
 
@@ -23,9 +27,17 @@ def load_kernels(model: Path, options: BuiltinOptions) -> BuiltinEngine:
     return engine
 
 
+def _auto_dtype(checkpoint: Checkpoint) -> str:
+    """Returns what `dtype: auto` comes to on this machine's processor."""
+    machine = replace(Machine.probe(), gpu_memory=())
+    chosen = choose_dtype(Settings.model_construct(engine="builtin"), [machine], checkpoint.config)
+    return "float32" if chosen == "auto" else chosen
+
+
 class Kvbaton:
     def __init__(self, model: Path, **options: Any) -> None:
         self._checkpoint = Checkpoint.open(model)
+        options.setdefault("dtype", _auto_dtype(self._checkpoint))
         self._options = BuiltinOptions(MAX_STREAMS * STREAM_TOKENS // _BLOCK_SIZE, _BLOCK_SIZE, **options)
         self._engine = load_kernels(model, self._options)
 

@@ -1,24 +1,25 @@
 """llama.cpp through its C interface, with no server or scheduler to pay for."""
 
-import tempfile
+import json
+from functools import partial
 from pathlib import Path
 
 import llama_cpp
 import numpy as np
 
+from benchmarks.engine.conversions import converted
 from benchmarks.engine.to_gguf import write_gguf
-from benchmarks.engine.workload import CONTEXT, MAX_STREAMS, STREAM_TOKENS
+from benchmarks.engine.workload import CONTEXT, MAX_STREAMS
 
 
 class LlamaCpp:
-    def __init__(self, model: Path, int8: bool, flash_attention: bool) -> None:
+    def __init__(self, model: Path, weights: str, flash_attention: bool, **settings: int) -> None:
         llama_cpp.llama_backend_init()
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "model.gguf"
-            self._vocab_size = write_gguf(model, path, int8)
-            loaded = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        path = converted(model, f"{weights}.gguf", partial(write_gguf, model, weights=weights))
+        loaded = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        self._vocab_size = json.loads((model / "config.json").read_bytes())["vocab_size"]
         self._settings = {
-            "n_ctx": MAX_STREAMS * STREAM_TOKENS,
+            "n_ctx": MAX_STREAMS * CONTEXT,  # streams start together, so none runs on past it
             "n_seq_max": MAX_STREAMS,
             "n_batch": MAX_STREAMS * CONTEXT,
             "n_ubatch": CONTEXT,
@@ -26,7 +27,7 @@ class LlamaCpp:
             "n_threads_batch": 1,
             "flash_attn_type": int(flash_attention),
             "kv_unified": False,  # or every stream would attend over the masked KV of all the others
-        }
+        } | settings
         parameters = llama_cpp.llama_context_default_params()
         for name, value in self._settings.items():
             setattr(parameters, name, value)
@@ -38,6 +39,10 @@ class LlamaCpp:
         self._pending: dict[int, list[int]] = {}
 
     def start(self, stream: int, prompt: list[int], max_tokens: int) -> None:
+        if max_tokens > 1 and not self._computed[stream] and len(self._computed[0]) >= len(prompt) - 1:
+            # A decode step takes as long whatever its KV holds, so a copy spares this stream an untimed prefill.
+            llama_cpp.llama_memory_seq_cp(llama_cpp.llama_get_memory(self._context), 0, stream, -1, -1)
+            self._computed[stream] = prompt[:-1]
         computed, kept = self._computed[stream], 0
         while kept < min(len(computed), len(prompt) - 1) and computed[kept] == prompt[kept]:
             kept += 1

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.engine.conversions import converted
 from benchmarks.engine.to_openvino import write_openvino
-from benchmarks.engine.workload import CONTEXT, MAX_STREAMS
+from benchmarks.engine.workload import KV_TOKENS, MAX_STREAMS
 
 _BLOCK_SIZE = 32  # fixed, on a CPU
 
@@ -20,13 +20,13 @@ class OpenVino:
     def __init__(self, model: Path, weights: str, **properties: object) -> None:
         if find_spec("openvino_telemetry"):
             raise RuntimeError("importing OpenVINO would send usage statistics; uninstall openvino-telemetry")
-        import openvino
-        import openvino_genai
+        import openvino  # type: ignore[import-not-found]
+        import openvino_genai  # type: ignore[import-not-found]
 
         self._tensor, self._genai = openvino.Tensor, openvino_genai
         folder = converted(model, f"openvino-{weights}", partial(write_openvino, model, weights=weights))
         scheduling = {
-            "num_kv_blocks": MAX_STREAMS * (CONTEXT // _BLOCK_SIZE + 4),
+            "num_kv_blocks": KV_TOKENS // _BLOCK_SIZE,
             "max_num_seqs": MAX_STREAMS,
             "max_num_batched_tokens": 2048,
             "enable_prefix_caching": True,

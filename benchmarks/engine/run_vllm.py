@@ -6,12 +6,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks.engine.workload import MAX_STREAMS, STREAM_TOKENS
+from benchmarks.engine.workload import KV_TOKENS, MAX_STREAMS, STREAM_TOKENS, kv_values_per_token
 
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -19,15 +18,16 @@ _ENVIRONMENT = {
 
 
 class Vllm:
-    def __init__(self, model: Path, compiled: bool, dtype: str = "float32") -> None:
+    def __init__(self, model: Path, compiled: bool, dtype: str = "float32", block_size: int = 32) -> None:
         os.environ.update(_ENVIRONMENT)
         import vllm  # it reads the environment as it is imported
 
         self._vllm: Any = vllm
         self._settings = {
-            "dtype": dtype,  # bfloat16 is several times slower on processors that lack instructions for it
+            "dtype": dtype,
             "enforce_eager": not compiled,
-            "block_size": 32,
+            "block_size": block_size,
+            "kv_cache_memory_bytes": KV_TOKENS * kv_values_per_token(model) * (4 if dtype == "float32" else 2),
             "max_model_len": STREAM_TOKENS,
             "max_num_seqs": MAX_STREAMS,
             "max_num_batched_tokens": 2048,

@@ -4,41 +4,79 @@ from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 
-from benchmarks.engine.workload import System
+from benchmarks.engine.workload import KV_TOKENS, System, kv_values_per_token, weight_file_bytes
+from benchmarks.processor import has_bfloat16
 
 OURS, OURS_INT8 = "kvbaton", "kvbaton-int8"
+LLAMA_CPP = "llama.cpp"
+
+_DRIVERS = {
+    OURS: "run_kvbaton:Kvbaton",
+    "openvino": "run_openvino:OpenVino",
+    "vllm": "run_vllm:Vllm",
+    LLAMA_CPP: "run_llama_cpp:LlamaCpp",
+}
+_PROCESS_BYTES = 600_000_000
+_BF16 = has_bfloat16()
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    driver: str
+    """One setting of one engine."""
+
+    engine: str
     options: dict[str, object]
-    is_peer: bool = True
-    bar_for: str | None = OURS
-    """The system whose targets are measured against this one."""
     by_default: bool = True
+    """Whether it may be that engine's best on this processor."""
+
+    @property
+    def is_peer(self) -> bool:
+        return self.engine != OURS
+
+    @property
+    def int8(self) -> bool:
+        return bool(self.options.get("int8")) or self.options.get("weights") in ("int8", "Q8_0")
+
+    @property
+    def ours(self) -> str:
+        """The system that it takes turns with."""
+        return OURS_INT8 if self.int8 else OURS
 
     def load(self, model: Path) -> System:
-        system: System = resolve_name(f"{__package__}.{self.driver}")(model, **self.options)
+        system: System = resolve_name(f"{__package__}.{_DRIVERS[self.engine]}")(model, **self.options)
         return system
 
+    def memory(self, model: Path) -> float:
+        """Returns about how many bytes it takes, for a checkpoint that is stored in 16 bits."""
+        wide = self.options.get("dtype") == "float32"
+        weights = weight_file_bytes(model) * (0.6 if self.int8 else 2 if wide else 1)
+        return weights + KV_TOKENS * kv_values_per_token(model) * (4 if wide or not _BF16 else 2) + _PROCESS_BYTES
 
+
+_KV16 = {"KV_CACHE_PRECISION": "bf16" if _BF16 else "f16"}
+
+# Where the processor lacks bfloat16 it is several times slower than float32, and where it has it, twice as fast.
+# OpenVINO chooses between them by itself, and keeps KV in 8 bits unless it is told otherwise.
 SYSTEMS = {
-    OURS: Entry("run_kvbaton:Kvbaton", {"kernels": True}, is_peer=False, bar_for=None),
-    OURS_INT8: Entry("run_kvbaton:Kvbaton", {"kernels": True, "int8": True}, is_peer=False, bar_for=None),
-    "kvbaton-int8-kv16": Entry(
-        "run_kvbaton:Kvbaton", {"kernels": True, "int8": True, "kv_dtype": "float16"}, is_peer=False, bar_for=None
-    ),
-    "kvbaton-bf16": Entry("run_kvbaton:Kvbaton", {"kernels": True, "dtype": "bfloat16"}, is_peer=False, bar_for=None),
-    "kvbaton-bf16-int8": Entry(
-        "run_kvbaton:Kvbaton", {"kernels": True, "dtype": "bfloat16", "int8": True}, is_peer=False, bar_for=None
-    ),
-    "kvbaton-pytorch": Entry("run_kvbaton:Kvbaton", {"kernels": False}, is_peer=False, bar_for=None),
-    "vllm-eager": Entry("run_vllm:Vllm", {"compiled": False}, by_default=False),
-    "vllm-compiled": Entry("run_vllm:Vllm", {"compiled": True}),
-    "vllm-eager-bf16": Entry("run_vllm:Vllm", {"compiled": False, "dtype": "bfloat16"}, by_default=False),
-    "llama.cpp-f16": Entry("run_llama_cpp:LlamaCpp", {"int8": False, "flash_attention": False}),
-    "llama.cpp-f16-flash": Entry("run_llama_cpp:LlamaCpp", {"int8": False, "flash_attention": True}),
-    "llama.cpp-q8_0": Entry("run_llama_cpp:LlamaCpp", {"int8": True, "flash_attention": False}, bar_for=OURS_INT8),
-    "llama.cpp-q8_0-flash": Entry("run_llama_cpp:LlamaCpp", {"int8": True, "flash_attention": True}, bar_for=OURS_INT8),
+    OURS: Entry(OURS, {"kernels": True}),
+    OURS_INT8: Entry(OURS, {"kernels": True, "int8": True}),
+    "kvbaton-float32": Entry(OURS, {"kernels": True, "dtype": "float32"}, False),
+    "kvbaton-int8-kv16": Entry(OURS, {"kernels": True, "dtype": "float32", "int8": True, "kv_dtype": "float16"}, False),
+    "kvbaton-bf16": Entry(OURS, {"kernels": True, "dtype": "bfloat16"}, False),
+    "kvbaton-bf16-int8": Entry(OURS, {"kernels": True, "dtype": "bfloat16", "int8": True}, False),
+    "kvbaton-pytorch": Entry(OURS, {"kernels": False, "dtype": "float32"}, False),
+    "openvino-16": Entry("openvino", {"weights": "fp16", **_KV16}),
+    "openvino-16-kv8": Entry("openvino", {"weights": "fp16"}),
+    "openvino-int8": Entry("openvino", {"weights": "int8", **_KV16}),
+    "openvino-int8-kv8": Entry("openvino", {"weights": "int8"}),
+    "vllm-eager": Entry("vllm", {"compiled": False, "dtype": "float32"}, not _BF16),
+    "vllm-compiled": Entry("vllm", {"compiled": True, "dtype": "float32"}, not _BF16),
+    "vllm-eager-bf16": Entry("vllm", {"compiled": False, "dtype": "bfloat16"}, _BF16),
+    "vllm-compiled-bf16": Entry("vllm", {"compiled": True, "dtype": "bfloat16"}, _BF16),
+    "llama.cpp-bf16": Entry(LLAMA_CPP, {"weights": "BF16", "flash_attention": False}, _BF16),
+    "llama.cpp-bf16-flash": Entry(LLAMA_CPP, {"weights": "BF16", "flash_attention": True}, _BF16),
+    "llama.cpp-f16": Entry(LLAMA_CPP, {"weights": "F16", "flash_attention": False}),
+    "llama.cpp-f16-flash": Entry(LLAMA_CPP, {"weights": "F16", "flash_attention": True}),
+    "llama.cpp-q8_0": Entry(LLAMA_CPP, {"weights": "Q8_0", "flash_attention": False}),
+    "llama.cpp-q8_0-flash": Entry(LLAMA_CPP, {"weights": "Q8_0", "flash_attention": True}),
 }

@@ -33,11 +33,11 @@ _SETTINGS = {
 }
 
 
-def write_gguf(model: Path, target: Path, int8: bool) -> int:
-    """Stores matrices as Q8_0 or as F16. Returns the size of the vocabulary."""
+def write_gguf(model: Path, target: Path, weights: str) -> None:
+    """`weights` is the type of the matrices: "BF16", "F16" or "Q8_0"."""
     config = json.loads((model / "config.json").read_bytes())
     head_dim = config["hidden_size"] // config["num_attention_heads"]
-    matrix_type = gguf.GGMLQuantizationType.Q8_0 if int8 else gguf.GGMLQuantizationType.F16
+    matrix_type = gguf.GGMLQuantizationType[weights]
 
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_string("tokenizer.ggml.model", "none")
@@ -58,7 +58,6 @@ def write_gguf(model: Path, target: Path, int8: bool) -> int:
     for finish in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
         finish()
     writer.close()
-    return int(config["vocab_size"])
 
 
 def _partners_adjacent(rows: int, head_dim: int) -> NDArray[np.int64]:

@@ -1,7 +1,9 @@
 """What is timed. Every system goes through these same functions."""
 
+import json
 import random
 import time
+from pathlib import Path
 from typing import Protocol
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -9,7 +11,9 @@ CONTEXT = 512
 DECODE_STEPS = 16
 MAX_STREAMS = 16
 STREAM_TOKENS = CONTEXT + 256
-"""The KV that a system should set aside for each stream."""
+"""The longest that a stream may become."""
+KV_TOKENS = MAX_STREAMS * (CONTEXT + 64)
+"""The KV that a system sets aside. Early streams run on past `CONTEXT` while later prompts are computed."""
 
 WORKLOADS = {"prefill": 0, "decode-1": 1, "decode-8": 8, "decode-16": MAX_STREAMS}
 """How many streams each one decodes."""
@@ -27,6 +31,16 @@ class System(Protocol):
 
     def describe(self) -> dict[str, object]:
         """Versions and settings, for the results file."""
+
+
+def weight_file_bytes(model: Path) -> int:
+    return sum(path.stat().st_size for path in model.glob("*.safetensors"))
+
+
+def kv_values_per_token(model: Path) -> int:
+    config = json.loads((model / "config.json").read_bytes())
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    return int(2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim)
 
 
 def prompt_for(stream: int) -> list[int]:
@@ -47,10 +61,10 @@ def time_prefill(system: System, stream: int) -> tuple[float, list[int]]:
     return CONTEXT / seconds, [token for _, token in produced]
 
 
-def time_decode(system: System, streams: int) -> tuple[float, list[int]]:
+def time_decode(system: System, streams: int, steps: int = DECODE_STEPS) -> tuple[float, list[int]]:
     """Tokens per second over all streams, once each has its first token; and the tokens of the first stream.
 
-    The steps end at `CONTEXT` rather than start there: llama.cpp rounds a context up to a multiple of 256, and would
+    The steps end by `CONTEXT` rather than start there: llama.cpp rounds a context up to a multiple of 256, and would
     be charged for 768.
     """
     tokens: list[list[int]] = [[] for _ in range(streams)]
@@ -66,8 +80,8 @@ def time_decode(system: System, streams: int) -> tuple[float, list[int]]:
     while not all(tokens):
         step()
     count, began = 0, time.perf_counter()
-    while count < streams * DECODE_STEPS:
+    while count < streams * steps:
         count += step()
     seconds = time.perf_counter() - began
     system.stop_all()
-    return count / seconds, tokens[0][: DECODE_STEPS + 1]
+    return count / seconds, tokens[0][: steps + 1]

@@ -16,7 +16,7 @@ class BuiltinOptions:
     """The dtype of the arithmetic, and of the KV unless `kv_dtype` is set."""
     threads: int = 1
     kernels: bool = False
-    """Whether the compiled CPU kernels run the model, rather than PyTorch."""
+    """Whether compiled kernels, for the CPU or the GPU, run the model, rather than plain PyTorch."""
     kv_dtype: str = ""
     int8: bool = False
     """Whether the weights are rounded to 8 bits as they load. It needs the kernels."""

@@ -8,6 +8,7 @@ from kvbaton.cluster.sizing.defaults import choose_engine
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.vllm import check_vllm_settings, size_vllm_pool
 from kvbaton_core.engine.builtin.config import parse_config
+from kvbaton_core.engine.builtin.cuda.memory import working_bytes
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.settings import Settings
@@ -51,6 +52,22 @@ def test_pytorch_takes_over_where_the_kernels_cannot_run(monkeypatch):
 def test_workers_share_gpus_only_when_there_are_too_few(gpus, share):
     sizing = size_builtin_workers(Settings(prefill=1, decode=2), LLAMA_8B, Machine(16, 60 * GB, (80 * GB,) * gpus))
     assert (sizing.options.device, sizing.options.dtype, sizing.gpus_per_worker) == ("cuda", "bfloat16", share)
+
+
+def test_a_gpu_gets_the_kernels_unless_they_are_turned_off_or_triton_cannot_work():
+    machine = Machine(16, 60 * GB, (80 * GB,) * 2)
+    assert size_builtin_workers(Settings(), LLAMA_8B, machine).summary.startswith("GPU kernels, bfloat16")
+    assert not size_builtin_workers(Settings(kernels=False), LLAMA_8B, machine).options.kernels
+    lacking = size_builtin_workers(Settings(), LLAMA_8B, replace(machine, triton_problem="vLLM needs a C compiler"))
+    assert not lacking.options.kernels and "no kernels: the engine needs a C compiler" in lacking.summary
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_workers_that_share_a_gpu_each_keep_room_for_graphs_and_sampling(dtype):
+    small, size = replace(LLAMA_8B, layers=2), 4 if dtype == "float32" else 2
+    options = size_builtin_workers(Settings(dtype=dtype), small, Machine(16, 60 * GB, (20 * GB,))).options
+    held = size * (small.parameter_count + options.page_count * options.block_size * small.kv_values_per_token)
+    assert 2 * (held + working_bytes(small, size, options.step_tokens)) == pytest.approx(20 * GB, abs=GB / 1000)
 
 
 def test_a_kv_cache_with_no_unit_is_caught():

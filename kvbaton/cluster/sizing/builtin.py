@@ -7,6 +7,7 @@ from kvbaton.cluster.sizing.common import GPU_SHARE, MemoryBudget, Sizing, gpu_f
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.engine.builtin.config import ModelConfig, parse_config
 from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, KV_DTYPES, why_not_kernels
+from kvbaton_core.engine.builtin.cuda.memory import working_bytes
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
@@ -39,19 +40,24 @@ def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machi
     workers, on_gpu = sum(settings.pools.values()), bool(machine.gpu_memory)
     block_size = settings.block_size or _BLOCK_SIZE
     dtype = settings.dtype if settings.dtype != "auto" else config.weights_dtype if on_gpu else "float32"
-    wants_kernels = settings.kernels and not on_gpu and dtype in KV_DTYPES
-    unavailable_reason = why_not_kernels(config, block_size) if wants_kernels else None
-    kernels = wants_kernels and unavailable_reason is None
+    wants_kernels = settings.kernels and (on_gpu or dtype in KV_DTYPES)
+    problem = machine.triton_problem.replace("vLLM", "the engine") if on_gpu else why_not_kernels(config, block_size)
+    unavailable_reason = problem if wants_kernels else None
+    kernels = wants_kernels and not unavailable_reason
     speedups = settings.speedups(role)
     if speedups.weight_bits and (reason := _why_not_int8(settings, config, on_gpu, dtype, block_size)):
         raise SetupError(f"the built-in engine has 8-bit weights only in its CPU kernels, but {reason}")
-    weights = _mean_weight_bytes(settings, config, config.weights_dtype if kernels and dtype == "float32" else dtype)
+    as_stored = kernels and not on_gpu and dtype == "float32"
+    weights = _mean_weight_bytes(settings, config, config.weights_dtype if as_stored else dtype)
     kv_dtype = "float16" if speedups.kv_bits and dtype == "float32" else ""
     token_bytes = config.kv_values_per_token * value_bytes(kv_dtype or dtype)
+    step_tokens = settings.step_tokens or (2048 if on_gpu else 256)
 
     if on_gpu:
-        available = int(min(machine.gpu_memory) * GPU_SHARE)
-        budget = MemoryBudget("GPU memory", workers_per_gpu(settings, machine), weights, 0, available)
+        sharers, memory = workers_per_gpu(settings, machine), min(machine.gpu_memory)
+        working = working_bytes(config, value_bytes(dtype), step_tokens) if kernels else 0
+        available = min(int(memory * GPU_SHARE), memory - sharers * working)
+        budget = MemoryBudget("GPU memory", sharers, weights, 0, available)
         default_kv = budget.spare
     else:
         budget = MemoryBudget.of_host(machine, workers, weights + _WORKER_OVERHEAD)
@@ -66,7 +72,7 @@ def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machi
     options = BuiltinOptions(
         page_count=kv_bytes // page_bytes,
         block_size=block_size,
-        step_tokens=settings.step_tokens or (2048 if on_gpu else 256),
+        step_tokens=step_tokens,
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
         threads=settings.threads or max(1, machine.cores // workers),
@@ -98,7 +104,8 @@ def _mean_weight_bytes(settings: Settings, config: ModelConfig, dtype: str) -> i
 
 
 def _summary(options: BuiltinOptions, why_no_kernels: str | None) -> str:
-    runs_on = "CPU kernels" if options.kernels else f"PyTorch on {options.device}"
+    kernels = "CPU kernels" if options.device == "cpu" else "GPU kernels"
+    runs_on = kernels if options.kernels else f"PyTorch on {options.device}"
     if why_no_kernels:
         runs_on += f" (no kernels: {why_no_kernels})"
     weights = "8-bit weights" if options.int8 else ""

@@ -4,13 +4,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kvbaton_core.engine.builtin.host_cache import HostCache
-from kvbaton_core.engine.builtin.model import Model, Span
-from kvbaton_core.engine.builtin.sampler import Scores, sample, verify
+from kvbaton_core.engine.builtin.model import Logits, Model, Span
+from kvbaton_core.engine.builtin.picks import Pick, Sampler
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
 from kvbaton_core.engine.interface import EngineStats, Report
 from kvbaton_core.engine.options import BuiltinOptions
-from kvbaton_core.engine.prompt_scoring import score_on_host
 from kvbaton_core.engine.scheduler import Sample, Scheduler, StepPlan, Work
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job, JobEvent, PromptLogprobs
@@ -32,8 +31,10 @@ class BuiltinEngine:
         max_context: int,
         options: BuiltinOptions,
         compiler: GrammarCompiler,
+        sampler: Sampler,
     ) -> None:
         self.model = model
+        self.sampler = sampler
         self.kv_format = kv_format
         self.page_count = len(cache.keys)
         self.context = min(max_context, self.page_count * cache.block_size)
@@ -60,16 +61,21 @@ class BuiltinEngine:
     def _run(self, plan: StepPlan) -> tuple[list[PromptLogprobs], dict[Sequence, Sample]]:
         spans = [_span(work) for work in plan.work]
         logits, end = self.model.forward(spans), 0
-        scored, samples = [], {}
+        scored, picks = [], list[Pick]()
         for work, span in zip(plan.work, spans, strict=True):
             start, end = end, end + span.logit_rows
             if span.scored:
-                scored.append(_score(work.sequence, logits[start:end]))
-            if work.drafts:
-                samples[work.sequence] = verify(list(logits[start:end]), work.sequence, work.drafts)
-            else:
-                samples |= {sequence: sample(logits[end - 1], sequence) for sequence in work.samplers}
-        return scored, samples
+                scored.append(self._score(work.sequence, logits[start:end]))
+            picks += (Pick(sequence, end - 1 - len(work.drafts), work.drafts) for sequence in work.samplers)
+        samples = self.sampler.sample(logits, picks)
+        return scored, {pick.sequence: sample for pick, sample in zip(picks, samples, strict=True)}
+
+    def _score(self, sequence: Sequence, logits: Logits) -> PromptLogprobs:
+        """Scores as many of the sequence's unscored tokens as the rows predict, and counts them as done."""
+        job, start = sequence.job, sequence.logits_from + 1
+        tokens = job.prompt[start : start + len(logits)]
+        sequence.unscored -= len(tokens)
+        return self.sampler.score(job.id, start, logits[: len(tokens)], tokens, job.sampling.prompt_logprobs or 0)
 
     def _refuse_failed_grammars(self, sampled: list[Sequence], events: list[JobEvent]) -> list[JobEvent]:
         """Replaces a job's events with a refusal if its grammar failed, so its stop token is not taken for a finish."""
@@ -130,11 +136,3 @@ def _span(work: Work) -> Span:
     sequence, start = work.sequence, work.sequence.computed
     tokens = [*sequence.tokens[start : start + work.count], *work.drafts]
     return Span(tokens, start, sequence.pages, bool(work.samplers), len(work.drafts), work.scored_rows)
-
-
-def _score(sequence: Sequence, logits: Scores) -> PromptLogprobs:
-    """Scores as many of the sequence's unscored tokens as the rows predict, and counts them as done."""
-    job, start = sequence.job, sequence.logits_from + 1
-    tokens = job.prompt[start : start + len(logits)]
-    sequence.unscored -= len(tokens)
-    return score_on_host(job.id, start, logits[: len(tokens)], tokens, job.sampling.prompt_logprobs or 0)

@@ -1,5 +1,6 @@
 """Builds a warmed-up built-in engine from a checkpoint."""
 
+import gc
 import logging
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from kvbaton_core.engine.builtin.cpu.support import KV_DTYPES, why_not_kernels
 from kvbaton_core.engine.builtin.engine import BuiltinEngine
 from kvbaton_core.engine.builtin.host_cache import LAYOUT, HostCache
 from kvbaton_core.engine.builtin.model import Model, Span
+from kvbaton_core.engine.builtin.picks import HostSampler, Sampler
 from kvbaton_core.engine.builtin.weights import StoredWeights, Weights
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.options import BuiltinOptions
@@ -24,8 +26,9 @@ logger = logging.getLogger(__name__)
 def load_engine(checkpoint: Checkpoint, options: BuiltinOptions) -> BuiltinEngine:
     config = parse_config(checkpoint.config)
     kv_dtype = options.kv_dtype or options.dtype
-    model, cache = _load_model(checkpoint, config, options)
-    model.forward([Span([0], start=0, pages=[0], wants_logits=True)])  # the first request should not pay for set-up
+    model, cache, sampler = _load_model(checkpoint, config, options)
+    # The first request should not pay for set-up.
+    sampler.sample(model.forward([Span([0], start=0, pages=[0], wants_logits=True)]), [])
     kv_format = KvFormat(
         checkpoint=checkpoint.weights_hash,
         tokenizer=checkpoint.tokenizer_hash,
@@ -35,22 +38,32 @@ def load_engine(checkpoint: Checkpoint, options: BuiltinOptions) -> BuiltinEngin
         block_size=options.block_size,
         page_bytes=cache.token_bytes * options.block_size,
     )
-    return BuiltinEngine(model, cache, kv_format, config.max_context, options, GrammarCompiler(checkpoint))
+    return BuiltinEngine(model, cache, kv_format, config.max_context, options, GrammarCompiler(checkpoint), sampler)
 
 
 def _load_model(
     checkpoint: Checkpoint, config: ModelConfig, options: BuiltinOptions
-) -> "tuple[Model, HostCache | KvCache]":
-    if options.kernels or options.int8:
+) -> "tuple[Model, HostCache | KvCache, Sampler]":
+    if options.kernels and options.device != "cpu" and not options.int8:
         try:
-            return _load_kernels(checkpoint, config, options)
+            from kvbaton_core.engine.builtin.cuda.factory import load_gpu_kernels  # Triton may fail to import
+
+            return load_gpu_kernels(checkpoint, config, options)
+        except SetupError:
+            raise
+        except Exception as error:
+            logger.warning("the GPU kernels cannot be used, so the slower PyTorch path runs the model: %s", str(error))
+        gc.collect()  # the GPU has no room for two caches
+    elif options.kernels or options.int8:
+        try:
+            return *_load_kernels(checkpoint, config, options), HostSampler()
         except (SetupError, MemoryError):
             raise  # PyTorch would fare no better
         except Exception as error:
             if options.int8:
                 raise SetupError(f"8-bit weights need the CPU kernels, which cannot be used: {error}") from error
             logger.warning("the CPU kernels cannot be used, so the slower PyTorch path runs the model: %s", error)
-    return _load_torch(checkpoint, config, options)
+    return *_load_torch(checkpoint, config, options), HostSampler()
 
 
 def _load_torch(checkpoint: Checkpoint, config: ModelConfig, options: BuiltinOptions) -> "tuple[Model, KvCache]":

@@ -1,10 +1,10 @@
-"""What the engine asks of a model. `TorchModel` and `KernelModel` both answer it."""
+"""What the engine asks of a model. `TorchModel`, `KernelModel` and `CudaModel` all answer it."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+Logits: TypeAlias = Any
+"""[row, token]: a float32 array, or a tensor on a GPU. Only the sampler that goes with the model reads them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,5 +26,5 @@ class Span:
 
 
 class Model(Protocol):
-    def forward(self, spans: list[Span]) -> NDArray[np.float32]:
+    def forward(self, spans: list[Span]) -> Logits:
         """Returns logits for the last `logit_rows` tokens of each span, in order. The caller may write to the rows."""

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 SITE_PACKAGES := import site; print(site.getsitepackages()[0])
 
-.PHONY: serve vllm test test-slow test-clients test-deploy test-bench test-vllm test-vllm-engine test-vllm-clusters test-vllm-models chaos lint format stubs redis
+.PHONY: serve vllm test test-slow test-clients test-deploy test-bench test-cuda test-vllm test-vllm-engine test-vllm-clusters test-vllm-models chaos lint format stubs redis
 .PHONY: bench bench-decoding bench-engine bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-vllm bench-templates
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
@@ -31,6 +31,9 @@ test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with iproute2, r
 test-bench: .venv/installed-dev .templates/fetched .venv-vllm/installed redis  ## A smoke run of each benchmark, on Linux with two cores
 	$(BIN)/pytest -m bench --numprocesses 2 --dist worksteal tests/benchmarks $(ARGS)
 
+test-cuda: .venv-vllm/installed  ## The GPU's kernels in Triton's interpreter, which vLLM's environment has
+	CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 .venv-vllm/bin/pytest tests/cuda $(ARGS)
+
 test-vllm: test-vllm-engine test-vllm-clusters  ## On vLLM's CPU build, for Linux on x86-64
 
 test-vllm-engine: .venv-vllm/installed
@@ -48,7 +51,7 @@ chaos: .venv/installed-dev redis  ## Needs Linux with iproute2 and nftables
 
 .PHONY: gpu-check
 gpu-check:  ## Installs nothing: any Python with torch and numpy will do
-	@$(or $(wildcard $(BIN)/python),python3) scripts/gpu_check.py $(ARGS)
+	@$(or $(wildcard $(BIN)/python),python3) scripts/gpu_check $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

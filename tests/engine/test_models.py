@@ -18,6 +18,7 @@ from kvbaton_core.engine.builtin.model import Span
 from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.jobs import Job, Sampling, Token
+from tests.support.gpus import needs_gpu
 from tests.support.models import REAL_MODEL, TINY, Reference, save_tiny_model
 
 PAGES = 24
@@ -59,7 +60,6 @@ OLD_STYLE_CONFIGS = {
     "tied-but-with-a-head": ("Llama", {"tie_word_embeddings": True}),
 }
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 on_cpu_paths = pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "pytorch"])
 
 

@@ -1,7 +1,7 @@
 """A stand-in for `torch.cuda` that runs queued work on CPU tensors, as late as CUDA's rules allow.
 
 An operation runs only when some thread waits for it, so a missing wait gives wrong bytes every time. It has types and
-needs torch alone, because `scripts/gpu_check.py --device cpu` runs on it too.
+needs torch alone, because `scripts/gpu_check --device cpu` runs on it too.
 """
 
 import threading

@@ -1,0 +1,1 @@
+"""Scripts for building and checking kvbaton. They are not installed."""

@@ -1,6 +1,8 @@
 """OpenVINO GenAI's continuous batching pipeline, stepped from this process."""
 
 import itertools
+import json
+import math
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -35,6 +37,8 @@ class OpenVino:
         for name, value in scheduling.items():
             setattr(scheduler, name, value)
         properties |= {"INFERENCE_NUM_THREADS": 1}
+        if weights == "int8":
+            properties.setdefault("DYNAMIC_QUANTIZATION_GROUP_SIZE", _largest_group(model))
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
         self._settings = {"weights": weights} | scheduling | properties
         self._numbers = itertools.count()
@@ -64,3 +68,9 @@ class OpenVino:
 
     def describe(self) -> dict[str, object]:
         return {"versions": {"openvino-genai": version("openvino-genai")}, "settings": self._settings}
+
+
+def _largest_group(model: Path) -> int:
+    """Returns how many 8-bit activations can share a scale. That is faster than the default of 32."""
+    config = json.loads((model / "config.json").read_bytes())
+    return math.gcd(config["hidden_size"], config["intermediate_size"])

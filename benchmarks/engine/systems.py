@@ -69,6 +69,9 @@ SYSTEMS = {
     "openvino-16-kv8": Entry("openvino", {"weights": "fp16"}),
     "openvino-int8": Entry("openvino", {"weights": "int8", **_KV16}),
     "openvino-int8-kv8": Entry("openvino", {"weights": "int8"}),
+    "openvino-int8-f32": Entry(
+        "openvino", {"weights": "int8", "INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}, _BF16
+    ),
     "vllm-eager": Entry("vllm", {"compiled": False, "dtype": "float32"}, not _BF16),
     "vllm-compiled": Entry("vllm", {"compiled": True, "dtype": "float32"}, not _BF16),
     "vllm-eager-bf16": Entry("vllm", {"compiled": False, "dtype": "bfloat16"}, _BF16),

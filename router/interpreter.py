@@ -1,4 +1,4 @@
-"""Tunes the Python interpreter for a router. The effects are global, so the router must own the process."""
+"""Tunes the Python interpreter for a server. The effects are global, so the server must own the process."""
 
 import gc
 import os
@@ -16,6 +16,6 @@ def hide_torch() -> None:
 
 
 def calm_collector() -> None:
-    """Makes full garbage collections short and rare, since each stops every stream. Call it after all imports."""
+    """Makes full garbage collections short and rare, since each stops every stream. It also makes imports quicker."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)

@@ -15,6 +15,7 @@ from kvbaton.cluster import Progress
 from kvbaton.connection import DEFAULT_ADDRESS
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import is_loopback, join_address
+from router.interpreter import calm_collector
 
 if TYPE_CHECKING:
     from kvbaton.cluster.release import Release
@@ -93,6 +94,7 @@ def serve(
 ) -> None:
     """Start routers and both pools: on this machine until Ctrl-C, or on a Ray cluster for good."""
     started_at = time.monotonic()
+    calm_collector()
 
     def progress(message: str) -> None:
         print(stamped(message, started_at), flush=True)

@@ -29,8 +29,11 @@ _ENVIRONMENT = {
 
 
 @contextlib.contextmanager
-def private_ray(folder: Path, secret: str, gpus: int = 0) -> Iterator[None]:
-    """Runs Ray with its files in `folder`. Call it before anything imports Ray, which reads its variables on import."""
+def private_ray(folder: Path, secret: str, gpus: int = 0, actors: int = 0) -> Iterator[None]:
+    """Runs Ray with its files in `folder`. Call it before anything imports Ray, which reads its variables on import.
+
+    Processes for the first `actors` are started at once, side by side.
+    """
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported too early to be kept on loopback")
     os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secret)
@@ -46,7 +49,7 @@ def private_ray(folder: Path, secret: str, gpus: int = 0) -> Iterator[None]:
             ray.init(
                 address="local",
                 namespace="kvbaton",
-                num_cpus=0,  # or Ray would start an idle process for each core
+                num_cpus=actors,  # no actor reserves one, but Ray starts a process for each
                 num_gpus=gpus,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 include_dashboard=False,

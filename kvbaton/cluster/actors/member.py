@@ -8,6 +8,7 @@ import psutil
 
 from kvbaton.cluster.actors import set_up_logging
 from kvbaton.cluster.local_ray import restore_home
+from router.interpreter import calm_collector
 
 
 class MemberActor:
@@ -16,6 +17,7 @@ class MemberActor:
     def __init__(self, identity: dict[str, Any]) -> None:
         set_up_logging()
         restore_home()
+        calm_collector()  # or a tenth of the start would go on looking for garbage among imports
         self.facts: dict[str, Any] = identity | {"state": "starting", "pid": os.getpid()}
 
     async def describe(self) -> dict[str, Any]:

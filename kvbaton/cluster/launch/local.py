@@ -33,7 +33,8 @@ def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady)
         redis = _start_redis(settings, folder, stack, progress)
         registry = redis.url if redis else settings.redis_url
         progress("Starting Ray")
-        stack.enter_context(private_ray(folder, release.credentials.secret, len(machine.gpu_memory)))
+        actors = 1 + settings.routers + sum(settings.pools.values())  # the first is the supervisor
+        stack.enter_context(private_ray(folder, release.credentials.secret, len(machine.gpu_memory), actors))
         import ray  # which `private_ray` must be the first to do
 
         from kvbaton.cluster.actors import spawn

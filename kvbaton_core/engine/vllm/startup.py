@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import operator
 import os
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import vllm
 from vllm.config import KVEventsConfig, KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
@@ -36,8 +38,11 @@ def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
     _check_names(options.arguments)
     if not current_platform.device_type:
         raise SetupError("this build of vLLM needs a GPU, and finds none; use --engine builtin")
-    if current_platform.is_cpu() and options.arguments.get("enforce_eager"):
-        _compile_nothing()
+    if current_platform.is_cpu():
+        # To keep CUDA out of this process, vLLM inspects a new architecture in another, which imports all of it again.
+        registry._run_in_subprocess = operator.call
+        if options.arguments.get("enforce_eager"):
+            _compile_nothing()
     try:
         core = _start_core(checkpoint, options)
     except Exception as error:  # vLLM has no one class for a model or an argument that it refuses

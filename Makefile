@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constrain
 SITE_PACKAGES := import site; print(site.getsitepackages()[0])
 
 .PHONY: serve vllm test test-slow test-clients test-deploy test-bench test-cuda test-vllm test-vllm-engine test-vllm-clusters test-vllm-models chaos lint format stubs redis
-.PHONY: bench bench-decoding bench-engine bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-vllm bench-templates
+.PHONY: bench bench-decoding bench-engine bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-vllm bench-templates bench-startup
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 	@SUDO="$(SUDO)" scripts/install_vllm.sh .venv --if-gpu
@@ -67,7 +67,7 @@ format: .venv/installed-dev
 stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
 
-bench: bench-engine $(if $(ARGS),,bench-transfer bench-handoff bench-router bench-cluster bench-placement)  ## ARGS are the engine's
+bench: bench-engine $(if $(ARGS),,bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-startup)  ## ARGS are the engine's
 
 bench-engine: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.engine $(ARGS)
@@ -91,6 +91,9 @@ bench-cluster: .venv/installed .venv-vllm/installed redis
 
 bench-placement: .venv/installed
 	$(BIN)/python -m benchmarks.placement $(ARGS)
+
+bench-startup: .venv/installed redis
+	$(BIN)/python -m benchmarks.startup $(ARGS)
 
 bench-vllm: .venv-vllm/installed redis
 	.venv-vllm/bin/python -m benchmarks.vllm_overhead $(ARGS)

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -77,6 +79,12 @@ def test_a_redis_that_refuses_writes(redis_url):
     with Redis.from_url(redis_url) as redis:
         redis.execute_command("ACL", "SETUSER", "reader", "on", ">secret", "~*", "+@read", "+@connection")
     assert "cannot use Redis at" in refusal("--redis-url", redis_url.replace("//", "//reader:secret@"))
+
+
+def test_the_launcher_and_the_supervisor_import_no_engine():
+    modules = "kvbaton.cli, kvbaton.cluster.launch.local, kvbaton.cluster.launch.rollout"
+    code = f"import sys, {modules}; print({{'torch', 'transformers', 'numba', 'fastapi'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_damaged_weights_are_one_line_even_though_a_worker_finds_them(tiny_model, tmp_path):

@@ -1,4 +1,4 @@
-"""The examples, run as their README says, on one `kvbaton serve`."""
+"""The examples, run as their README says, on one `kvbaton serve` that was installed from a wheel."""
 
 import asyncio
 import json
@@ -22,8 +22,9 @@ KEY = "key-of-the-examples"
 
 
 @pytest.fixture(scope="module")
-def served(tiny_model):
-    with Served(tiny_model, placement="split", api_key=KEY) as served:
+def served(tiny_model, from_wheel):
+    programs, _ = from_wheel
+    with Served(tiny_model, [programs / "kvbaton"], cwd=programs.parent, placement="split", api_key=KEY) as served:
         yield served
 
 
@@ -51,6 +52,13 @@ def run(*command, env):
     done = subprocess.run(list(map(str, command)), env=os.environ | env, capture_output=True, timeout=300)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout.decode()
+
+
+def test_the_command_that_start_up_suggests_works(served, from_wheel):
+    suggested = served.wait_for(r"another terminal:\n +(.+)\n")[1]
+    assert suggested.startswith(f"KVBATON_API_KEY=... {from_wheel[0] / 'kvbaton'} ")
+    command = f"{suggested.replace('...', KEY)} --max-tokens 4"
+    assert b"| transfer " in subprocess.run(command, shell=True, input=b"", capture_output=True, check=True).stderr
 
 
 def test_a_chat_client_streams_two_turns_cancels_and_is_refused(chat_client, variables):

@@ -28,7 +28,7 @@ class Guest:
         self.owners_processes = self.actors()
         commands = " ".join(" ".join(process.cmdline()) for process in owner.descendants())
         self._ray = re.search(r"--gcs-address=(\S+)", commands)[1]
-        settings = {"grpc_port": self.address.partition(":")[2], "http_port": 0, "api_key": KEY, "kernels": False}
+        settings = {"grpc_port": self.address.partition(":")[2], "http_port": 0, "api_key": KEY}
         settings |= {
             "placement": "split",
             "engine": "builtin",
@@ -50,7 +50,7 @@ class Guest:
 
 @pytest.fixture(scope="module")
 def guest(tiny_model, redis_program):
-    with Served(tiny_model, prefill=0, kernels=False) as owner:
+    with Served(tiny_model, prefill=0) as owner:
         yield Guest(owner)
 
 

@@ -1,7 +1,10 @@
-"""A copy of the checkout that a test may change."""
+"""A copy of the checkout that a test may change or install."""
 
 import shutil
 import subprocess
+import sys
+import sysconfig
+import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -14,3 +17,16 @@ def copy_checkout(target):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, target / name)
     return target
+
+
+def install(requirement, environment):
+    """Makes an environment with this one's dependencies, and returns the files that the requirement added to it."""
+    venv.create(environment, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin" / "python"]
+    subprocess.run([*pip, "install", "--no-deps", "--no-compile", requirement], check=True)
+    (packages,) = environment.glob("lib/*/site-packages")
+    paths = [path for path in packages.rglob("*") if path.is_file() and path.name not in ("RECORD", "direct_url.json")]
+    files = {path.relative_to(packages): path.read_bytes() for path in paths}
+    # The hook that points at the checkout is not borrowed: nested .pth files are not read.
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return files

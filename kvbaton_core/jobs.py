@@ -65,6 +65,13 @@ class Job:
     priority: bool = False
     """Whether its prefill runs ahead of other prompts' chunks, in at most every other step."""
     _hashes: dict[int, list[bytes]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _distinct: "array[int]" = field(default_factory=lambda: array("i"), init=False, compare=False, repr=False)
+
+    def distinct_tokens(self) -> "array[int]":
+        """Returns each token that is in the prompt, once. The array is the job's own, and is not to be changed."""
+        if not self._distinct:
+            self._distinct.extend(set(self.prompt))
+        return self._distinct
 
     def prompt_hashes(self, block_size: int, end: int | None = None) -> list[bytes]:
         """Returns the hashes of the prompt's full blocks, at least up to `end`. Each is worked out only once.

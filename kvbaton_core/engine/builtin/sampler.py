@@ -1,5 +1,6 @@
 """From logits to a token. The result depends on the logits, the history and (seed, choice, position) alone."""
 
+from array import array
 from dataclasses import replace
 
 import numpy as np
@@ -18,9 +19,7 @@ def sample(logits: Scores, sequence: Sequence) -> Sample:
     if sampling.temperature < GREEDY_BELOW:
         token = int(scores.argmax())
     else:
-        # An exponential race. Unlike a walk along cumulative sums, rounding changes its winner only in a near tie.
-        weights = _truncate(np.exp((scores - scores.max()) / np.float32(sampling.temperature)), sampling)
-        token = int((weights / _noise(sampling.seed, sequence.choice, sequence.generated_count, len(weights))).argmax())
+        token = _draw(np.exp((scores - scores.max()) / np.float32(sampling.temperature)), sequence)
     if sequence.constraint:
         sequence.constraint.advance([token])
     if sampling.logprobs is None:
@@ -51,7 +50,7 @@ def _adjust(scores: Scores, sequence: Sequence) -> Scores:
     if sampling.logit_bias:
         scores[list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.unique(sequence.tokens)
+        seen = np.array(sequence.job.distinct_tokens() + array("i", sequence.tokens[len(sequence.job.prompt) :]))
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     if (sampling.presence_penalty or sampling.frequency_penalty) and sequence.generated_count:
         generated, counts = np.unique(sequence.tokens[len(sequence.job.prompt) :], return_counts=True)
@@ -63,21 +62,36 @@ def _adjust(scores: Scores, sequence: Sequence) -> Scores:
     return scores
 
 
-def _truncate(weights: Scores, sampling: Sampling) -> Scores:
-    """Applies top-k, then top-p, then min-p. The largest weight is 1, and is always kept."""
-    floor = np.float32(sampling.min_p)
-    if sampling.top_k or sampling.top_p < 1:
-        best = np.sort(weights)[::-1][: sampling.top_k or None]
-        if sampling.top_p < 1:
-            mass = np.cumsum(best, dtype=np.float64)
-            best = best[: np.searchsorted(mass, sampling.top_p * mass[-1]) + 1]
-        floor = max(floor, best[-1])
-    return weights * (weights >= floor) if floor else weights
+def _draw(weights: Scores, sequence: Sequence) -> int:
+    """Runs an exponential race. Unlike a walk along cumulative sums, rounding changes its winner only in a near tie."""
+    sampling = sequence.job.sampling
+    generator = np.random.default_rng([sequence.generated_count, sequence.choice, sampling.seed % 2**64])
+    if not (floor := _least_kept(weights, sampling)):
+        return _winner(weights, generator.standard_exponential(len(weights), np.float32))
+    kept = np.flatnonzero(weights >= floor)
+    if len(kept) == 1:
+        return int(kept[0])
+    # A token's noise is the one at its own index, whichever others are kept.
+    return int(kept[_winner(weights[kept], generator.standard_exponential(kept[-1] + 1, np.float32)[kept])])
 
 
-def _noise(seed: int, choice: int, position: int, size: int) -> Scores:
-    generator = np.random.Generator(np.random.PCG64([position, choice, seed % 2**64]))
-    return np.maximum(generator.standard_exponential(size, np.float32), np.float32(1e-10))
+def _winner(weights: Scores, noise: Scores) -> int:
+    return int((weights / np.maximum(noise, np.float32(1e-10))).argmax())
+
+
+def _least_kept(weights: Scores, sampling: Sampling) -> np.float32:
+    """Returns the least weight that top-k, then top-p, then min-p keep. The largest weight is 1, and is always kept."""
+    floor, best = np.float32(sampling.min_p), weights
+    if 0 < sampling.top_k < len(weights):
+        best = np.partition(weights, -sampling.top_k)[-sampling.top_k :]
+        floor = max(floor, best[0])
+    if sampling.top_p < 1:
+        total = best.sum(dtype=np.float64)
+        # All that are lighter than this add up to less than top-p leaves out, so they need no sorting.
+        best = np.sort(best[best >= np.float32((1 - sampling.top_p) * total / len(best) / 2)])[::-1]
+        last = np.searchsorted(np.cumsum(best.astype(np.float64)), sampling.top_p * total)
+        floor = max(floor, best[min(last, len(best) - 1)])
+    return floor
 
 
 def _largest(logprobs: Scores, count: int) -> dict[int, float]:

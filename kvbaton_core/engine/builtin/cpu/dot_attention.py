@@ -29,9 +29,9 @@ from kvbaton_core.engine.builtin.cpu.vector import (
     Value,
     address,
     emit_shuffle,
-    exp,
     lane_sum,
     load,
+    rough_exp,
     splat,
     store,
 )
@@ -113,7 +113,7 @@ def _exponentiate(weights: Shorts, scores: Floats, seen: Positions, visible: Pos
     """Writes the numerators of the softmax, and leaves their sum in the first `LANES` scores."""
     largest, total = largest_visible(scores, seen, visible), splat(0)
     for strip in range(seen[0], seen[1], LANES):
-        numerators = exp(load(scores, strip) - largest)
+        numerators = rough_exp(load(scores, strip) - largest)
         store(weights, strip, numerators)
         total = total + numerators
     store(scores, 0, lane_sum(total))

@@ -68,6 +68,7 @@ def emit_dot_tile(call: Call, packed: Value, features: Features) -> None:
             with cgutils.for_range_slice(builder, INT64(0), tile.panels, INT64(width)) as (first, _):
                 panels = [builder.add(first, INT64(panel)) for panel in range(width)]
                 sums = [[cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in panels] for _ in range(rows)]
+                _fetch_outputs(call, tile, panels, rows)
                 (_sum_bytes if encoding == INT8 else _sum_pairs)(call, features, tile, panels, sums)
                 emit_results(call, tile, [builder.mul(panel, tile.spacing) for panel in panels], sums)
 
@@ -117,14 +118,30 @@ def _sum_bytes(call: Call, features: Features, tile: Tile, panels: list[Value], 
                 builder.store(emit_multiply_add(call, *factors, builder.load(total)), total)
 
 
+def _fetch_outputs(call: Call, tile: Tile, panels: list[Value], rows: int) -> None:
+    """Asks for the lines that the sums will go to, or the stores would hold up the next tile."""
+    builder = call.builder
+    for row in range(rows):
+        for panel in panels:
+            offset = builder.mul(builder.mul(panel, tile.spacing), INT64(CACHE_LINE))
+            emit_prefetch(call, builder.ptrtoint(emit_pointer(call, tile.out, INT64(row), offset), INT64))
+
+
 def _starts(call: Call, tile: Tile, panels: list[Value]) -> list[Value]:
     inputs_apart = call.builder.mul(tile.spacing, tile.depth)
     return [emit_pointer(call, tile.right, call.builder.mul(panel, inputs_apart), INT64(0)) for panel in panels]
 
 
 def _streams(call: Call, tile: Tile, panels: list[Value]) -> list[Value]:
+    """Selects each panel's stream. To index them, LLVM would copy them in one load, which waits for their stores."""
     builder, (streams, offset, _) = call.builder, tile.prefetch
-    return [builder.add(builder.load(builder.gep(streams, [INT32(0), panel])), offset) for panel in panels]
+    every, chosen = cgutils.unpack_tuple(builder, builder.load(streams)), []
+    for panel in panels:
+        stream = every[0]
+        for index in range(1, STREAMS):
+            stream = builder.select(builder.icmp_signed("==", panel, INT64(index)), every[index], stream)
+        chosen.append(builder.add(stream, offset))
+    return chosen
 
 
 def _fetch_lines(call: Call, tile: Tile, streams: list[Value], line: Value) -> None:

@@ -19,6 +19,7 @@ FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _LARGEST_FLOAT16 = 65504.0
+_EXP_LIMIT = 87.0
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -159,19 +160,30 @@ def sqrt(call: Call, vector: Value) -> Value:
 
 @primitive(_vector)
 def exp(call: Call, x: Value) -> Value:
-    """e^x as 2^n * e^r with a small r. It is exactly 0 below -87, so masked scores vanish, and level above 87."""
-    builder, limit = call.builder, 87.0
-    vanishes = builder.fcmp_ordered("<", x, FLOATS(-limit))
-    x = builder.select(builder.fcmp_ordered(">", x, FLOATS(limit)), FLOATS(limit), x)
+    """e^x. It is exactly 0 below -87, so masked scores vanish, and level above 87."""
+    x = call.builder.select(call.builder.fcmp_ordered(">", x, FLOATS(_EXP_LIMIT)), FLOATS(_EXP_LIMIT), x)
+    coarse_log2 = round(math.log(2) * 2**12) / 2**12  # so few bits that its product with n is exact
+    return _emit_exp(call, x, (coarse_log2, math.log(2) - coarse_log2), degree=7)
+
+
+@primitive(_vector)
+def rough_exp(call: Call, x: Value) -> Value:
+    """`exp` of an x that is not positive, to one part in 15,000, for a result that is rounded to bfloat16."""
+    return _emit_exp(call, x, (math.log(2),), degree=4)
+
+
+def _emit_exp(call: Call, x: Value, log2_parts: tuple[float, ...], degree: int) -> Value:
+    """Emits e^x as 2^n * e^r with a small r."""
+    builder = call.builder
     # Adding this rounds to a whole number, and leaves n plus the exponent's bias in the low bits.
     rounder = FLOATS(1.5 * 2**23 + 127)
     biased = emit_multiply_add(call, x, FLOATS(1 / math.log(2)), rounder)
-    n = builder.fsub(biased, rounder)
-    coarse_log2 = round(math.log(2) * 2**12) / 2**12  # so few bits that its product with n is exact
-    r = emit_multiply_add(call, n, FLOATS(-coarse_log2), x)
-    r = emit_multiply_add(call, n, FLOATS(coarse_log2 - math.log(2)), r)
-    series = FLOATS(1 / math.factorial(7))
-    for power in reversed(range(7)):
+    n, r = builder.fsub(biased, rounder), x
+    for part in log2_parts:
+        r = emit_multiply_add(call, n, FLOATS(-part), r)
+    series = FLOATS(1 / math.factorial(degree))
+    for power in reversed(range(degree)):
         series = emit_multiply_add(call, series, r, FLOATS(1 / math.factorial(power)))
     two_to_n = builder.bitcast(builder.shl(builder.bitcast(biased, INTS), INTS(23)), FLOATS)
+    vanishes = builder.fcmp_ordered("<", x, FLOATS(-_EXP_LIMIT))
     return builder.select(vanishes, FLOATS(0.0), builder.fmul(series, two_to_n))

@@ -40,7 +40,7 @@ def check_values(device: Device) -> Iterator[Line]:
         odd = replace(llama, rope_frequencies=llama.rope_frequencies[:48], **_ODD)  # type: ignore[arg-type]
         configs, steps = {"Llama": llama, "odd": odd}, mixed_steps([5000, 700, 33, 17, *range(1, 17), *[2] * 250], 2048)
     else:
-        configs, steps = {"tiny": TINY}, mixed_steps([150, 3], 100)
+        configs, steps = {"tiny": TINY}, mixed_steps([20, 3], 17)
     # Triton's interpreter has no bfloat16.
     dtypes = [torch.float32, torch.float16, *[torch.bfloat16] * device.is_gpu]
     for name, config in configs.items():

@@ -10,7 +10,7 @@ from tests.support.checkout import ROOT
 SHARED_BYTES = {89: 99 << 10, 90: 227 << 10}
 CASES = [
     {"capability": 90, "dtype": "bfloat16", "kv_dtype": "bfloat16"},
-    {"capability": 89, "dtype": "float32", "kv_dtype": "float16", "heads": 14, "kv_heads": 2, "head_dim": 96},
+    {"capability": 89, "dtype": "float32", "kv_dtype": "float32", "heads": 14, "kv_heads": 2, "head_dim": 96},
 ]
 
 

@@ -138,6 +138,20 @@ def test_a_step_never_waits_for_the_device_and_its_work_does_not_grow_with_the_b
     assert counts[0][1] == (0 if graphs else 2 * 3)
 
 
+def test_no_step_needs_a_kernel_that_the_start_did_not_compile(tiny_model, monkeypatch):
+    def launcher(kernel, grid):
+        return lambda *args, **constants: variants.add((kernel, *(each is None for each in args), *constants.items()))
+
+    variants = set()
+    monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
+    ours, _, _ = load(tiny_model, graphs=(1,), device="meta")
+    ours.warm_up()
+    compiled = variants.copy()
+    for count in (2, 17, 100, 2000):
+        ours.forward([Span([0] * count, 40, [0] * 128, True), Span([0], 9, [1], True)])
+    assert variants == compiled and len(compiled) == 5
+
+
 @given(st.lists(st.tuples(st.integers(1, 16), st.integers(0, 130_000)), max_size=20), st.sampled_from([1, 2, 16]))
 def test_any_plan_of_short_spans_fits_a_graphs_buffers(spans, tile_rows):
     plan = Plan([Span([0] * count, start, [0], True) for count, start in spans], 16, tile_rows, 32)

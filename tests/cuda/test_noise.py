@@ -18,7 +18,7 @@ def test_it_is_numpys(size, rows):
 
 @pytest.mark.skipif(HAS_GPU, reason="a GPU's many rows have such runs")
 def test_a_run_of_tested_words_may_cross_lanes_and_rounds(monkeypatch):
-    """Such runs are rare, so it looks for keys that have them: four words that end a lane's pair or a round."""
+    """Such runs are rare, so it looks for keys that have three tested words in a row, at each place in a round."""
     monkeypatch.setattr(noise, "_LANES", 2)
     sure, keys = noise._ziggurat()[1], {}
     for key in range(10**6):
@@ -28,5 +28,6 @@ def test_a_run_of_tested_words_may_cross_lanes_and_rounds(monkeypatch):
             keys[start] = [key]
         if len(keys) == 3:
             break
+    assert len(keys) == 3
     found = noise.DeviceNoise(8, torch.device("cpu"))(list(keys.values()))
     np.testing.assert_allclose(found, numpy_noise(list(keys.values()), 8), rtol=1e-6)

@@ -23,6 +23,7 @@ class TorchModel:
         self._config = config
         self._cache = cache
         self._transformer = Transformer(config, weights)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would build a plan for each new length
 
     @torch.no_grad()
     def forward(self, spans: list[Span]) -> NDArray[np.float32]:

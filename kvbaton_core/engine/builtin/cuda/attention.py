@@ -21,6 +21,8 @@ _POSITION, _TABLE, _FIRST_PARTIAL, _PARTIALS = (
     tl.constexpr(Row._fields.index(name)) for name in ("position", "table", "first_partial", "partials")
 )
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet subtracts no infinities
+# Nearly float32's own precision, on the tensor cores. "ieee" spills kilobytes of registers, which take GPU memory.
+_FLOAT32 = tl.constexpr("tf32x3")
 _LEAST_SIDE = 16  # of a product on the tensor cores
 _KEY_TILE_BYTES = 16 << 10  # with this, a program fits the 99 KB of shared memory that the smaller GPUs have
 
@@ -33,10 +35,12 @@ class PagedAttention:
         self._cache = cache
         self._group = config.heads // config.kv_heads
         self._width = max(_LEAST_SIDE, triton.next_power_of_2(config.head_dim))
-        self._keys_in_tile = max(_LEAST_SIDE, min(64, _KEY_TILE_BYTES // (self._width * dtype.itemsize)))
+        fitting_keys = _KEY_TILE_BYTES // (self._width * dtype.itemsize)
+        most_keys, queries_per_key = (32, 1) if dtype == torch.float32 else (64, 2)  # float32 takes three products
+        self._keys_in_tile = max(_LEAST_SIDE, min(most_keys, fitting_keys))
         # A tile's queries are its rows times the heads that share a KV head, so each key is read once for them all.
         self._short_queries = max(_LEAST_SIDE, triton.next_power_of_2(self._group))
-        self._long_queries = max(self._short_queries, 2 * self._keys_in_tile)
+        self._long_queries = max(self._short_queries, queries_per_key * self._keys_in_tile)
         self.short_tile_rows = self._short_queries // self._group
         self.long_tile_rows = self._long_queries // self._group
         self._shape = {"KV_HEADS": config.kv_heads, "GROUP": self._group, "DIM": config.head_dim, "WIDTH": self._width}
@@ -190,13 +194,13 @@ def _attend(
         is_stored = (position < end)[:, None] & in_head[None, :]
         value = tl.load(values + (in_cache + slot * DIM)[:, None] + dim[None, :], is_stored, 0.0)
 
-        scores = tl.dot(query, key.to(query.dtype), input_precision="ieee") * SCALE
+        scores = tl.dot(query, key.to(query.dtype), input_precision=_FLOAT32) * SCALE
         distance = (start + offset)[:, None] - position[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
         total = total * kept + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(query.dtype), value.to(query.dtype), mixed * kept[:, None], input_precision="ieee")
+        mixed = tl.dot(weights.to(query.dtype), value.to(query.dtype), mixed * kept[:, None], input_precision=_FLOAT32)
         best = new_best
 
     total = tl.maximum(total, 1.0)  # it is less only if the row saw no key in this piece

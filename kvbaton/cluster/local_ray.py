@@ -41,7 +41,7 @@ def private_ray(folder: Path, secret: str, gpus: int = 0, actors: int = 0) -> It
     from ray._private.node import Node
 
     # Ray has no switch for its autoscaler or its API server. Neither has work here, and it would wait for the second.
-    Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign, assignment]
     others = set(psutil.Process().children(recursive=True))
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
@@ -70,9 +70,9 @@ def private_ray(folder: Path, secret: str, gpus: int = 0, actors: int = 0) -> It
 def _temporary_home(folder: Path) -> Iterator[None]:
     """Makes `folder` the home and the working directory while Ray starts.
 
-    Even with usage statistics off, Ray's API server asks cloud metadata addresses where it is, unless its home has this
-    file, which guards against a version of Ray that starts it by other means.
-    Ray also has actors import from the working directory, where a user's own `router.py` would shadow ours.
+    Ray has actors import from the working directory, where a user's own `router.py` would shadow ours. And its API
+    server, should a later Ray start it by other means, asks cloud metadata addresses where it is, even with usage
+    statistics off, unless its home has this file.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     os.environ.update({_REAL_HOME: str(Path.home()), "HOME": str(folder)})

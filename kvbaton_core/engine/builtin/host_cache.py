@@ -10,7 +10,7 @@ from kvbaton_core.kv.memory import KvMemory, PageSpan
 
 LAYOUT = "keys[layer,head,dim,token] values[layer,head,token,dim]"
 # numba has neither 16-bit type, so the kernels take their bits, and tell them apart by the integer's sign.
-_ELEMENTS = {"float32": np.dtype(np.float32), "float16": np.dtype(np.uint16), "bfloat16": np.dtype(np.int16)}
+_ELEMENTS = {"float32": "float32", "float16": "uint16", "bfloat16": "int16"}
 
 
 class HostCache:
@@ -23,7 +23,7 @@ class HostCache:
     def __init__(self, config: ModelConfig, page_count: int, block_size: int, dtype: str) -> None:
         self.dtype = dtype
         self.block_size = block_size
-        self.token_bytes = config.kv_values_per_token * _ELEMENTS[dtype].itemsize
+        self.token_bytes = config.kv_values_per_token * np.dtype(_ELEMENTS[dtype]).itemsize
         self.halves = aligned_bytes(page_count * block_size * self.token_bytes).reshape(2, page_count, -1)
         """The same memory as bytes: [keys or values, page, byte]."""
         heads = (page_count, config.layers, config.kv_heads)

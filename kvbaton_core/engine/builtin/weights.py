@@ -25,7 +25,7 @@ else:
 Stored = NDArray[Any]
 """A tensor as a checkpoint has it: in float32, in float16, or as `BFLOAT16_BITS`."""
 BFLOAT16_BITS = np.dtype(np.uint16)  # NumPy has no bfloat16
-_DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16_BITS}
+_DTYPES: dict[str, np.dtype] = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16_BITS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +67,10 @@ class _Reader(ABC, Generic[Array]):
             return None
         head = self._read_table(name)
         # As in `transformers`, a stored head that differs from the embeddings overrules config.json.
-        if tied and np.array_equal(*_in_one_dtype([head, self._read_table("model.embed_tokens.weight")])):
-            return None
+        if tied:
+            own, embeddings = _in_one_dtype([head, self._read_table("model.embed_tokens.weight")])
+            if np.array_equal(own, embeddings):
+                return None
         return self._convert(head)
 
     def layer(self, index: int) -> LayerWeights[Array]:

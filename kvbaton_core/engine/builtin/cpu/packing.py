@@ -37,7 +37,7 @@ class PackedMatrix:
     @property
     def outputs(self) -> int:
         """The number of outputs, with the zeros that fill the last panel."""
-        return self.values.shape[1] * LANES
+        return int(self.values.shape[1]) * LANES
 
     def describe(self) -> tuple[int, ...]:
         """Returns the fields of `MATRIX`. They hold a bare address, so this object must outlive them."""
@@ -185,7 +185,7 @@ def _to_bfloat16(matrix: Stored) -> Stored:
     if matrix.dtype == BFLOAT16_BITS:
         return matrix
     bits = (values := widen(matrix)).view(np.uint32)
-    rounded = np.where(np.isnan(values), _NAN, bits + (_BFLOAT16_STEP // 2 - 1) + (bits >> 16 & 1))
+    rounded: Stored = np.where(np.isnan(values), _NAN, bits + (_BFLOAT16_STEP // 2 - 1) + (bits >> 16 & 1))
     return (rounded >> 16).astype(BFLOAT16_BITS)
 
 

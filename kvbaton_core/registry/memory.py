@@ -105,6 +105,8 @@ class MemoryRegistry:
         kept, expires_at = self._responses[owner], time.monotonic() + seconds
         for earlier in filter(kept.__contains__, response.continues):
             kept[earlier] = (expires_at, kept.pop(earlier)[1])
+        if response.id in kept:
+            self._drop_response(owner, response.id)
         kept[response.id] = (expires_at, response.data)
         self._response_bytes[owner] += len(response.data)
         while self._response_bytes[owner] > limit_bytes:

@@ -66,6 +66,7 @@ end
 _DELETE_RESPONSE = _DROP_RESPONSE + "return drop(ARGV[2])"
 _STORE_RESPONSE = f"""{_DROP_RESPONSE}
 local limit, ttl, bytes, id = tonumber(ARGV[2]), ARGV[3], ARGV[4], ARGV[#ARGV]
+drop(id)
 redis.call('SET', data .. id, bytes)
 redis.call('HSET', sizes, id, #bytes)
 redis.call('HINCRBY', sizes, 'total', #bytes)

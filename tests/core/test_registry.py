@@ -148,7 +148,7 @@ async def test_an_owner_s_oldest_responses_make_room_unless_a_newer_one_continue
         return "".join(data[:1].decode() for data in await registry.responses(owner, list("abcdefz")) if data)
 
     await store("z", owner="you")
-    for id_ in "abc":
+    for id_ in "abbc":
         await store(id_)
     await store("d", "a", "gone")
     assert (await kept(), await kept("you")) == ("acd", "z")

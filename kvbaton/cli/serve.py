@@ -143,11 +143,11 @@ def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
     settings, credentials = release.settings, release.credentials
     grpc, http = (list(dict.fromkeys(_reachable(router, api) for router in routers)) for api in ("grpc", "http"))
     scheme = "https" if credentials.tls else "http"
-    lines = ["", "kvbaton is ready", f"  gRPC    {', '.join(grpc)}"]
-    for name, path in (("Page", "/"), ("OpenAI", "/v1"), ("Ollama", ""), ("Health", "/health")):
-        lines.append(f"  {name:6}  {', '.join(f'{scheme}://{address}{path}' for address in http)}")
+    lines = ["", "kvbaton is ready", f"  gRPC       {', '.join(grpc)}"]
+    for name, path in (("Page", "/"), ("OpenAI", "/v1"), ("Anthropic", ""), ("Ollama", ""), ("Health", "/health")):
+        lines.append(f"  {name:9}  {', '.join(f'{scheme}://{address}{path}' for address in http)}")
     if settings.api_key_file:
-        lines.append(f"  Keys    in {Path(settings.api_key_file).expanduser()} on {socket.gethostname()}")
+        lines.append(f"  Keys       in {Path(settings.api_key_file).expanduser()} on {socket.gethostname()}")
     if not is_loopback(settings.host) and settings.allow_anonymous:
         lines.append("  Anyone who can reach these ports can use the model: there is no authentication.")
     key = "KVBATON_API_KEY=... " if credentials.api_keys else ""

@@ -47,7 +47,7 @@ class GenerateArguments(SamplingArguments, total=False):
 
 
 class ChatArguments(GenerateArguments, total=False):
-    """Those arguments, and the further fields of `ChatRequest`."""
+    """The arguments of `generate`, with the further fields of `ChatRequest`."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | None

@@ -21,7 +21,7 @@ class Answer:
     usage: Usage
     timings: Timings
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    """If asked for, one for each prompt token but the first."""
+    """An entry for each prompt token but the first, if they were asked for."""
 
     @property
     def text(self) -> str:

@@ -55,7 +55,7 @@ class _Builder:
         self._calls: dict[str, str] = {}
         """The rule for all of the calls from the first one's name on, by the marker before that name."""
         self._may_follow_text: list[str] = []
-        """Those of the markers that the parser looks for in text."""
+        """The markers that the parser looks for in text."""
         if (form := markup.format.calls) and arguments:
             form = replace(form, heads=tuple(head for head in form.heads if REST not in head))
             self._calls = self._define_calls(form, arguments, one_call)

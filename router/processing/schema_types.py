@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 from router.processing.parsers.markup import json_type
-from router.processing.schemas import Schema
+from router.processing.schemas import Schema, follow_pointer
 
 MORE_PATTERNS = "x-more-patterns"
 """In a branch, the patterns of `allOf` that `pattern` has no room for."""
@@ -35,7 +34,7 @@ class SchemaNode:
                 yield from [] if schema is False else [{}]
                 continue
             if isinstance(schema.get("$ref"), str):
-                pending.append(_merged(schema, "$ref", [self._target(schema["$ref"])]))
+                pending.append(_merged(schema, "$ref", [follow_pointer(self.root, schema["$ref"])]))
             elif isinstance(schema.get("allOf"), list):
                 pending.append(_merged(schema, "allOf", schema["allOf"]))
             elif union := next((key for key in _UNIONS if isinstance(schema.get(key), list)), None):
@@ -71,14 +70,6 @@ class SchemaNode:
 
     def _under(self, keyword: str) -> tuple[Any, ...]:
         return tuple(branch[keyword] for branch in self.branches() if keyword in branch)
-
-    def _target(self, reference: str) -> Any:
-        target: Any = self.root
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): each for index, each in enumerate(target)}
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        return target
 
 
 def types_in(branch: Schema) -> list[str]:

@@ -96,13 +96,7 @@ class _Rewriter:
         if reference in self._by_id and not reference.startswith("#/"):
             return self._by_id[reference]
         base, _, pointer = reference.partition("#")
-        found: Any = self._by_id.get(base) if base else self._root
-        for step in unquote(pointer).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(found, list):
-                found = found[int(key)] if key.isdecimal() and len(key) < 9 and int(key) < len(found) else None
-            else:
-                found = found.get(key) if isinstance(found, dict) else None
+        found = follow_pointer(self._by_id.get(base) if base else self._root, pointer)
         return found if isinstance(found, dict | bool) and pointer[:1] in ("", "/") else None
 
     def _inner(self, given: Any) -> Any:
@@ -181,6 +175,15 @@ class _Rewriter:
         else:
             return
         schema["additionalProperties"] = False
+
+
+def follow_pointer(target: Any, pointer: str) -> Any:
+    """Returns what the JSON pointer in a reference's fragment names, or None."""
+    for step in unquote(pointer).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): each for index, each in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
 
 
 def _objects(root: Any) -> Iterator[Schema]:

@@ -48,7 +48,7 @@ def _engine(settings: Settings, machine: Machine) -> _Result:
     except PackageNotFoundError as error:
         return "fail", f"{error.name} is not installed; install kvbaton again, with its dependencies"
     if machine.gpu_memory and not machine.has_vllm:
-        return "warn", f"there is a GPU but no vLLM, so the plain built-in engine would run; {INSTALL_VLLM}"
+        return "warn", f"there is a GPU but no vLLM, so the built-in engine would run; {INSTALL_VLLM}"
     if engine == "vllm" and machine.triton_problem:
         return "fail", machine.triton_problem
     return "ok", f"{engine}, on Python {platform.python_version()} with {found}"

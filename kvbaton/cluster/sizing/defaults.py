@@ -43,7 +43,7 @@ def choose_engine(wanted: EngineName, machine: Machine, progress: Progress) -> E
     if wanted != "auto":
         return wanted
     if machine.gpu_memory and not machine.has_vllm:
-        progress(f"There is a GPU but no vLLM, so the plain built-in engine runs. To get vLLM, {INSTALL_VLLM}")
+        progress(f"There is a GPU but no vLLM, so the built-in engine runs. To get vLLM, {INSTALL_VLLM}")
     return "vllm" if machine.gpu_memory and machine.has_vllm else "builtin"
 
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kvbaton_core.engine.builtin.cuda.batch import upload
@@ -16,22 +15,13 @@ from kvbaton_core.engine.scheduler import Sample
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import PromptLogprobs
 
-_NO_TOKENS = np.empty(0, np.int64)
-
 
 class DeviceSampler:
     def __init__(self, noise: Noise) -> None:
         self._noise = noise
-        self._prompts: dict[str, NDArray[np.int64]] = {}
-        """The distinct tokens of each prompt that has a repetition penalty, kept for as long as its job samples."""
 
     def sample(self, logits: Tensor, picks: list[Pick]) -> list[Sample]:
         """Draws in rounds. A sequence goes on to its next row for as long as it draws its drafts."""
-        self._prompts = {
-            job.id: self._prompts[job.id] if job.id in self._prompts else np.unique(job.prompt)
-            for job in {pick.sequence.job.id: pick.sequence.job for pick in picks}.values()
-            if job.sampling.repetition_penalty != 1
-        }
         drawn: dict[Sequence, list[Sample]] = {pick.sequence: [] for pick in picks}
         waiting = picks
         while waiting:
@@ -60,7 +50,7 @@ class DeviceSampler:
             sampling,
             sequence.choice,
             sequence.generated_count + accepted,
-            self._prompts.get(job.id, _NO_TOKENS),
+            np.asarray(job.distinct_tokens() if sampling.repetition_penalty != 1 else (), np.int64),
             [*sequence.tokens[len(job.prompt) :], *pick.drafts[:accepted]] if has_penalty else [],
             sequence.constraint.allowed() if sequence.constraint else None,
         )

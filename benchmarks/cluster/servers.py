@@ -30,6 +30,8 @@ _VLLM_ENVIRONMENT = {
     "VLLM_DP_MASTER_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Or its worker gets a process of its own, and the scheduler's spins on the same cores while it waits.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     # Planning blocks the event loop for longer than the usual 5 s, so the client would miss that a connection closed.
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
     "HF_HUB_OFFLINE": "1",
@@ -60,6 +62,7 @@ class VllmSetting:
             f"--max-num-batched-tokens={self.step_tokens}",
             f"--max-num-seqs={self.most_streams}",
             f"--data-parallel-size={self.replicas}",
+            "--distributed-executor-backend=uni",
             "--enable-prompt-tokens-details",
             "--disable-uvicorn-access-log",
             *["--enforce-eager"] * (not self.compiled),

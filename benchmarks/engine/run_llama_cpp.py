@@ -13,7 +13,7 @@ from benchmarks.engine.workload import CONTEXT, MAX_STREAMS
 
 
 class LlamaCpp:
-    def __init__(self, model: Path, weights: str, flash_attention: bool, **settings: int) -> None:
+    def __init__(self, model: Path, weights: str, flash_attention: bool) -> None:
         llama_cpp.llama_backend_init()
         path = converted(model, f"{weights}.gguf", partial(write_gguf, model, weights=weights))
         loaded = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
@@ -22,12 +22,12 @@ class LlamaCpp:
             "n_ctx": MAX_STREAMS * CONTEXT,  # streams start together, so none runs on past it
             "n_seq_max": MAX_STREAMS,
             "n_batch": MAX_STREAMS * CONTEXT,
-            "n_ubatch": CONTEXT,
+            "n_ubatch": CONTEXT if flash_attention else 128,  # plain attention computes the masked half too
             "n_threads": 1,
             "n_threads_batch": 1,
             "flash_attn_type": int(flash_attention),
             "kv_unified": False,  # or every stream would attend over the masked KV of all the others
-        } | settings
+        }
         parameters = llama_cpp.llama_context_default_params()
         for name, value in self._settings.items():
             setattr(parameters, name, value)

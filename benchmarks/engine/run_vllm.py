@@ -18,7 +18,7 @@ _ENVIRONMENT = {
 
 
 class Vllm:
-    def __init__(self, model: Path, compiled: bool, dtype: str = "float32", block_size: int = 32) -> None:
+    def __init__(self, model: Path, compiled: bool, dtype: str = "float32") -> None:
         os.environ.update(_ENVIRONMENT)
         import vllm  # it reads the environment as it is imported
 
@@ -26,7 +26,7 @@ class Vllm:
         self._settings = {
             "dtype": dtype,
             "enforce_eager": not compiled,
-            "block_size": block_size,
+            "block_size": 32,
             "kv_cache_memory_bytes": KV_TOKENS * kv_values_per_token(model) * (4 if dtype == "float32" else 2),
             "max_model_len": STREAM_TOKENS,
             "max_num_seqs": MAX_STREAMS,

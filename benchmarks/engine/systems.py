@@ -78,8 +78,8 @@ SYSTEMS = {
     "vllm-compiled-bf16": Entry("vllm", {"compiled": True, "dtype": "bfloat16"}, _BF16),
     "llama.cpp-bf16": Entry(LLAMA_CPP, {"weights": "BF16", "flash_attention": False}, _BF16),
     "llama.cpp-bf16-flash": Entry(LLAMA_CPP, {"weights": "BF16", "flash_attention": True}, _BF16),
-    "llama.cpp-f16": Entry(LLAMA_CPP, {"weights": "F16", "flash_attention": False}),
-    "llama.cpp-f16-flash": Entry(LLAMA_CPP, {"weights": "F16", "flash_attention": True}),
+    "llama.cpp-f16": Entry(LLAMA_CPP, {"weights": "F16", "flash_attention": False}, not _BF16),
+    "llama.cpp-f16-flash": Entry(LLAMA_CPP, {"weights": "F16", "flash_attention": True}, not _BF16),
     "llama.cpp-q8_0": Entry(LLAMA_CPP, {"weights": "Q8_0", "flash_attention": False}),
     "llama.cpp-q8_0-flash": Entry(LLAMA_CPP, {"weights": "Q8_0", "flash_attention": True}),
 }

@@ -59,10 +59,14 @@ class Dispatcher:
         self, raw: RawRequest, tenant: str, queue_timeout: float | None = None
     ) -> AsyncGenerator[Chunk, None]:
         """Yields the answer's chunks, or raises `KvbatonError`. Closing it cancels the request."""
-        if error := self.unavailable_reason() or self._over_share(tenant):
+        queue_timeout = self.settings.max_queue_seconds if queue_timeout is None else queue_timeout
+        if error := (
+            self.unavailable_reason()
+            or self._over_share(tenant)
+            or self.model.queue.early_refusal(tenant, bool(raw.label_ids), queue_timeout)
+        ):
             self.history.note_refusal(error)
             raise error
-        queue_timeout = self.settings.max_queue_seconds if queue_timeout is None else queue_timeout
         outbox = Outbox()
         work = asyncio.create_task(self._serve(raw, tenant, queue_timeout, outbox))  # so that it waits for no client
         self._open[tenant] += 1

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
 
+from kvbaton_core.errors import KvbatonError
 from router.errors import overloaded
 from router.scheduling.interface import Candidate, Clock, RequestShape, Shortage, Timer
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad, answer_tokens
@@ -22,6 +23,7 @@ _RATE_SAMPLES = 64
 _LEAST_RATE_SAMPLES = 8
 _RATE_KEEPS_SECONDS = 60
 _TENANTS_TRIED = 4
+_RECORDED_REFUSAL_SECONDS = 1
 
 W = TypeVar("W", bound=WorkerLoad)
 _QueueKey = tuple[str, bool]  # a tenant's priority requests queue apart, so as not to wait behind its long prompts
@@ -80,6 +82,7 @@ class RequestQueue(Generic[W]):
         self._rate = _DrainRate()
         self._shortage: Shortage = ""  # what last held up the front of the queue, and so those behind it
         self._woken = False
+        self._refused_at = -math.inf
         cluster.on_release = self.wake
 
     def submit(self, entry: QueueEntry[W]) -> None:
@@ -87,12 +90,19 @@ class RequestQueue(Generic[W]):
         self._served[entry.key] = max(self._served[entry.key], self._virtual_time)
         if not self._queues and (result := self._try(entry, set())):
             self._grant(entry, result)
-        elif (seconds := self._expected_wait(entry)) > entry.timeout:
+        elif error := self._too_long(entry.key, entry.timeout):
             entry.waited_for = self._shortage
-            problem = f"the queue is about {seconds:.1f} s long, and this request may wait {entry.timeout:.3g} s"
-            self._refuse(entry, problem)
+            self._refuse(entry, error)
         else:
             self._enqueue(entry)
+
+    def early_refusal(self, tenant: str, priority: bool, timeout: float) -> KvbatonError | None:
+        """Returns the refusal that `submit` would give, so that no time goes on tokenizing the request.
+
+        One refusal a second is left to `submit`, since only those leave the records that the doctor reads.
+        """
+        is_recent = self._clock.time() - self._refused_at < _RECORDED_REFUSAL_SECONDS
+        return self._too_long((tenant, priority), timeout) if is_recent else None
 
     def cancel(self, entry: QueueEntry[W]) -> None:
         """Takes out an entry that is still waiting."""
@@ -165,12 +175,24 @@ class RequestQueue(Generic[W]):
 
     def _time_out(self, entry: QueueEntry[W]) -> None:
         self.cancel(entry)
-        self._refuse(entry, f"no worker had room in the {entry.timeout:.3g} s that this request may wait")
+        problem = f"no worker had room in the {entry.timeout:.3g} s that this request may wait"
+        self._refuse(entry, _busy(problem, self._expected_wait(entry.key) - entry.timeout))
 
-    def _refuse(self, entry: QueueEntry[W], problem: str) -> None:
-        entry.on_result(overloaded(f"the cluster is busy: {problem}", self._expected_wait(entry) - entry.timeout))
+    def _refuse(self, entry: QueueEntry[W], error: KvbatonError) -> None:
+        self._refused_at = self._clock.time()
+        entry.on_result(error)
 
-    def _expected_wait(self, entry: QueueEntry[W]) -> float:
+    def _too_long(self, key: _QueueKey, timeout: float) -> KvbatonError | None:
+        if (seconds := self._expected_wait(key)) <= timeout:
+            return None
+        problem = f"the queue is about {seconds:.1f} s long, and this request may wait {timeout:.3g} s"
+        return _busy(problem, seconds - timeout)
+
+    def _expected_wait(self, key: _QueueKey) -> float:
         """Returns the wait behind the tenant's queue. With none it is 0, so a wrong rate keeps nobody out for good."""
-        tokens_ahead = sum(min(self._queued_tokens[key], self._queued_tokens[entry.key]) for key in self._queues)
+        tokens_ahead = sum(min(self._queued_tokens[other], self._queued_tokens[key]) for other in self._queues)
         return self._rate.seconds_for(tokens_ahead, self._clock.time())
+
+
+def _busy(problem: str, retry_after_seconds: float) -> KvbatonError:
+    return overloaded(f"the cluster is busy: {problem}", retry_after_seconds)

@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 
 _SAFETY_FACTOR = 0.8  # of the time that a step may grow by, since no two steps take quite the same
-_TARGET_AIM = 0.95
+_TARGET_AIM = 0.97
 _LEAST_SHARE = 0.25  # of what the growth allows, however slow the streams are
 _DRAFT_MARGIN = 1.15  # both the chance and the cost are estimates, so a draft that barely pays is left out
-_BACKLOG_PROMPTS = 12  # waiting prompts
 _LEAST_CHUNK = 4  # so that a prompt ends even where its every token outweighs a step
 
 
@@ -54,10 +53,13 @@ class StepRates:
         """Returns the TPOT target, raised if even an idle worker would be at or near it."""
         return max(tpot, 2 * self.base)
 
-    def prefill_allowance(self, step: float, growth: float, tpot: float) -> float:
-        """Returns the time that prefill may add to a decode step: what `growth` allows, or less near the target."""
+    def prefill_allowance(self, step: float, growth: float, tpot: float, prompts: int = 1) -> float:
+        """Returns the time that prefill may add to a decode step: what `growth` allows each prompt, within the target.
+
+        Were a queue to share one prompt's allowance, the batch would stay small and the time would go on the weights.
+        """
         allowed = _SAFETY_FACTOR * (growth - 1) * step
-        return min(allowed, max(_TARGET_AIM * self.reachable_tpot(tpot) - step, _LEAST_SHARE * allowed))
+        return min(prompts * allowed, max(_TARGET_AIM * self.reachable_tpot(tpot) - step, _LEAST_SHARE * allowed))
 
     def tokens_within(self, seconds: float, depth: float, streams: float) -> int:
         """Returns how many prompt tokens add `seconds` to a step of so many streams."""
@@ -77,7 +79,7 @@ class Pace:
 
     rates: StepRates = StepRates()
     growth: float = 0
-    """The most that prefill may multiply the inter-token latency (ITL) by, or 0 for no limit."""
+    """The most that one prompt may multiply the inter-token latency (ITL) by, or 0 for no limit."""
     tpot: float = math.inf
     """The TPOT target."""
     pinned_tokens: int = 0
@@ -88,13 +90,11 @@ class Pace:
         return bool(self.pinned_tokens or (self.growth and self.rates.per_token))
 
     def budget(self, most: int, streams: int, context: int, depth: int, waiting: int) -> int:
-        """Returns how many prompt tokens the next step may prefill."""
+        """Returns how many prompt tokens the next step may prefill. `waiting` counts the prompts, begun or not."""
         if self.pinned_tokens:
             return min(most, self.pinned_tokens)
         if not (streams and self.applies):
             return most
         step = self.rates.decode_step(streams, context)
-        allowance = self.rates.prefill_allowance(step, self.growth, self.tpot)
-        if waiting >= _BACKLOG_PROMPTS:  # small chunks would keep the batch small, and spend the time on weights
-            allowance = max(allowance, min(_TARGET_AIM * self.tpot - step, most * self.rates.prompt_token(depth)))
+        allowance = self.rates.prefill_allowance(step, self.growth, self.tpot, max(1, waiting))
         return min(most, self.rates.tokens_within(allowance, depth, streams))

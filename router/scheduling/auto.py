@@ -12,6 +12,7 @@ from router.scheduling.load import ClusterLoad, WorkerLoad
 _SHORTLIST = 3  # of each pool, by each measure
 _FEW = 4 * _SHORTLIST
 _CROWDED = 0.7  # of the TPOT target
+_LEAST_PREFILL_SHARE = 0.3  # of a request's time; with less, no worker is worth keeping free for prefill
 _FETCH_GAIN = 2  # a fetch uses a second worker and a link, so it must be this much quicker than computing
 
 
@@ -66,7 +67,12 @@ def cheapest(
     forecasts = [Forecast(cluster, request, candidate) for candidate in candidates]
     warmest = min(forecasts, key=attrgetter("candidate.uncached_tokens"))
     prefills = {each: _prefill_on(each, warmest) for each in forecasts if can_prefill(each.candidate)}
-    decodes = _decode_tier([each for each in forecasts if can_decode(each.candidate)])
+    decodes = [each for each in forecasts if can_decode(each.candidate)]
+    if (
+        warmest.prefill_share(max(cluster.usual_prefill_tokens, warmest.candidate.uncached_tokens))
+        > _LEAST_PREFILL_SHARE
+    ):
+        decodes = _sparing_prefill_pool(decodes)
     prefill_pool = [each for each in prefills.values() if each.worker.candidate.role == "prefill"]
     prefill_pool.sort(key=attrgetter("cost"))
 
@@ -74,12 +80,20 @@ def cheapest(
     for decode in filter(_is_decoding, decodes):
         partners = (each for each in prefill_pool if each.worker.candidate.can_send_to(decode.candidate))
         if (prefill := next(partners, None)) and prefill.worker is not decode:
-            options.append((prefill.cost + decode.decode_cost + decode.handoff_cost(prefill.worker), prefill, decode))
+            handoff_cost = decode.handoff_cost(prefill.worker) + decode.copy_cost(warmest)
+            options.append((prefill.cost + decode.decode_cost + handoff_cost, prefill, decode))
     if not options:
         return None
     _, prefill, decode = min(options, key=itemgetter(0))
     reason = _reason(len(request.prompt), prefill.worker, decode, forecasts)
     return Placement(prefill.worker.candidate, decode.candidate, reason, prefill.prefix_source)
+
+
+def _sparing_prefill_pool(able: list[Forecast]) -> list[Forecast]:
+    """Returns the workers that may decode: those of the tier, and any that has far more of the prompt cached."""
+    tier = _decode_tier(able)
+    uncached = min((each.candidate.uncached_tokens for each in tier), default=0)
+    return tier + [each for each in able if each.candidate.is_far_warmer(uncached)]
 
 
 def _decode_tier(able: list[Forecast]) -> list[Forecast]:
@@ -102,7 +116,7 @@ def _prefill_on(worker: Forecast, warmest: Forecast) -> _Prefill:
     if source.uncached_tokens < worker.candidate.uncached_tokens:
         rest, fetching = worker.work_for(source.uncached_tokens), worker.seconds_to_fetch(warmest)
         if _FETCH_GAIN * fetching < worker.work - rest and source.can_send_to(worker.candidate):
-            return _Prefill(worker.prefill_cost(rest, delay=fetching), worker, source)
+            return _Prefill(worker.prefill_cost(rest, delay=fetching) + worker.copy_cost(warmest), worker, source)
     return _Prefill(worker.prefill_cost(worker.work), worker, None)
 
 

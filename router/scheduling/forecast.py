@@ -13,10 +13,15 @@ _LEAST_ANSWER_TOKENS = 16
 _WORK_WEIGHT = 8  # those that come later wait for this work too
 _HANDOFF_STEPS = 4  # a reservation, the last import and the first token each wait for a step to end
 _HANDOFF_SECONDS = 0.005
+_COPY_WEIGHT = 0.5  # of the work of a prefix: a second copy pushes another prefix out of the cache, which may be missed
 
 
 def _latency_cost(share_of_target: float) -> float:
     return share_of_target + share_of_target**3
+
+
+def _latency_slope(share_of_target: float) -> float:
+    return 1 + 3 * share_of_target**2
 
 
 class Forecast:
@@ -45,7 +50,12 @@ class Forecast:
         """The worker's TPOT with this request's streams, as a share of the target."""
         return self._next_step / self._tpot
 
-    def work_for(self, uncached_tokens: int) -> float:
+    def prefill_share(self, tokens: float) -> float:
+        """Returns the share of a request's time on this worker that goes to prefill, if that has so many tokens."""
+        prefill = tokens * self._rates.prompt_token(self._length / 2)
+        return prefill / (prefill + self._answer * (self._next_step - self._step))
+
+    def work_for(self, uncached_tokens: float) -> float:
         return uncached_tokens * self._rates.prompt_token(self._length - uncached_tokens / 2)
 
     def prefill_cost(self, work: float, delay: float = 0) -> float:
@@ -57,7 +67,13 @@ class Forecast:
         # A decode worker is about to get a stream even if it has none.
         streams = self.streams + (self.candidate.role == "decode")
         harm = streams * (self._stream_cost(step, backlog + work) - self._stream_cost(step, backlog))
-        return _latency_cost(ttft / self._ttft) + _WORK_WEIGHT * work / self._ttft + harm
+        later_prompts = _WORK_WEIGHT * work / self._ttft * _latency_slope(backlog / self._ttft)
+        return _latency_cost(ttft / self._ttft) + later_prompts + harm
+
+    def copy_cost(self, warmest: "Forecast") -> float:
+        """Returns the cost of receiving the part of the prompt that `warmest` has cached and this worker lacks."""
+        copied_work = self.work - self.work_for(warmest.candidate.uncached_tokens)
+        return _COPY_WEIGHT * _WORK_WEIGHT * copied_work / self._ttft
 
     def transfer_seconds(self, tokens: int) -> float:
         """Returns the time for KV to reach this worker. A link that is not measured yet is taken to be fast."""
@@ -86,12 +102,15 @@ class Forecast:
         steps = _HANDOFF_STEPS / 2 * (source._step + self._step)
         return step_under_way + self.transfer_seconds(tokens) + steps + _HANDOFF_SECONDS
 
+    def _allowance(self, step: float) -> float:
+        """Returns the time that prefill may add to a step, once this request's prompt has joined the queue."""
+        return self._rates.prefill_allowance(step, self._load.record.gap_growth, self._tpot, self._load.prompts + 1)
+
     def _most_work_in_a_step(self, paced: bool) -> float:
         record, rates, depth = self._load.record, self._rates, self._length / 2
         tokens = record.step_tokens
         if paced and record.gap_growth:
-            allowance = rates.prefill_allowance(self._step, record.gap_growth, self._tpot)
-            tokens = min(tokens, rates.tokens_within(allowance, depth, self.streams))
+            tokens = min(tokens, rates.tokens_within(self._allowance(self._step), depth, self.streams))
         return tokens * rates.prompt_token(depth)
 
     def _steps_for(self, work: float) -> float:
@@ -106,6 +125,6 @@ class Forecast:
     def _stream_cost(self, step: float, work: float) -> float:
         """Returns the cost of one stream that shares the worker with so much prefill, whose chunks are paced."""
         added = work / self._answer
-        if growth := self._load.record.gap_growth:
-            added /= 1 + added / self._rates.prefill_allowance(step, growth, self._tpot)
+        if self._load.record.gap_growth:
+            added /= 1 + added / self._allowance(step)
         return _latency_cost((step + added) / self._tpot)

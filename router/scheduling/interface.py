@@ -83,6 +83,10 @@ class Candidate:
     def receive_cost(self) -> float:
         return self.prefill_load + _DECODE_WEIGHT * self.decode_load + _TRANSFER_WEIGHT * self.uncached_tokens
 
+    def is_far_warmer(self, uncached_tokens: int) -> bool:
+        """Returns whether it has less than half as much to compute as a worker that lacks so many tokens."""
+        return 2 * self.uncached_tokens < uncached_tokens
+
     def can_send_to(self, other: "Candidate") -> bool:
         return self.kv_format.mismatch(other.kv_format) is None
 

@@ -11,6 +11,7 @@ from kvbaton_core.settings import PlacementMode
 from router.scheduling.interface import Candidate, Placement, RequestShape
 
 USUAL_ANSWER_TOKENS = 256  # max_tokens is often the whole context, which says nothing about the load to come
+_USUAL_OVER_REQUESTS = 32
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -49,6 +50,8 @@ class ClusterLoad(Generic[W_co]):
     router_count: int = 1
     """This router, and the others that have load booked."""
     priority_requests: int = 0
+    usual_prefill_tokens: float = 0
+    """The moving average of the prompt tokens that a request leaves to compute."""
     on_release: Callable[[], None] = lambda: None
 
 
@@ -91,6 +94,7 @@ class Booking(Generic[W_co]):
         self._token_seconds = 0.0
 
         cluster.priority_requests += self._priority
+        cluster.usual_prefill_tokens += (self._prefill_tokens - cluster.usual_prefill_tokens) / _USUAL_OVER_REQUESTS
         self.prefill.prompts += 1
         self.prefill.prefill_load += self._prefill_tokens
         self.decode.streams += self._streams

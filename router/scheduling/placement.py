@@ -12,6 +12,7 @@ from router.scheduling.load import Booking, ClusterLoad, W_co, WorkerLoad, answe
 # A worker's own queue is first come, first served, so it is kept just long enough that the worker never runs dry.
 _PROMPTS_AHEAD = 4
 _STEPS_AHEAD = 4
+_WARM_QUEUES = 4  # times as long for a prompt that it has cached, or a busy spell would copy every prefix everywhere
 _PRIORITY_REQUESTS = _PROMPTS_AHEAD - 1  # may join full queues: too few to keep one full by themselves
 # Past a TPOT of both of these, one more stream adds next to no throughput, and makes every other one later.
 _MOST_TPOT_IN_TARGETS = 2
@@ -56,7 +57,12 @@ class _Search:
     def _by_forecast(self, listed: list[Candidate], everyone: list[Candidate]) -> Placement | None:
         def cheapest_of(among: list[Candidate]) -> Placement | None:
             among = unpaired_as_decode(among, everyone)
-            return cheapest(self.cluster, self.request, among, self._can_prefill, self._can_decode)
+            coldest = max(each.uncached_tokens for each in among)
+
+            def can_prefill(each: Candidate) -> bool:
+                return self._can_prefill(each, _WARM_QUEUES if each.is_far_warmer(coldest) else 1)
+
+            return cheapest(self.cluster, self.request, among, can_prefill, self._can_decode)
 
         if (placement := cheapest_of(listed)) or listed is everyone:
             return placement
@@ -83,9 +89,10 @@ class _Search:
     def _is_metered(self, candidate: Candidate) -> bool:
         return self.cluster.workers[candidate.id].record.step_cost.per_token > 0
 
-    def _can_prefill(self, candidate: Candidate) -> bool:
+    def _can_prefill(self, candidate: Candidate, queues: int = 1) -> bool:
         worker = self.cluster.workers[candidate.id]
-        if worker.prompts < _PROMPTS_AHEAD or worker.prefill_load < _STEPS_AHEAD * worker.record.step_tokens:
+        most_prompts, most_tokens = queues * _PROMPTS_AHEAD, queues * _STEPS_AHEAD * worker.record.step_tokens
+        if worker.prompts < most_prompts or worker.prefill_load < most_tokens:
             return True
         return self.request.priority and self.cluster.priority_requests < _PRIORITY_REQUESTS
 

@@ -17,7 +17,7 @@ from kvbaton.planner.simulator.scheduler import BlankScheduler
 from kvbaton_core.engine.scheduler import Sample, StepPlan
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job
-from kvbaton_core.rates import Pace
+from kvbaton_core.rates import Pace, StepRates
 
 _ENDS, _GROWS = 0, 1  # within a step, pages are freed before any are asked for
 _SPARE_PAGES = 8
@@ -62,7 +62,7 @@ class Worker:
         self._unbounded = unbounded
         self._prompts: dict[str, int] = {}  # the length of each that is here but not yet a stream
         self.scheduler = BlankScheduler(pages, page_tokens, kind.step_tokens, kind.max_running)
-        self.scheduler.pace = Pace(kind.cost.rates(kind.step_tokens), kind.gap_growth)
+        self.scheduler.pace = Pace(_metered_rates(kind), kind.gap_growth)
         self.busy = False
         self.busy_seconds = 0.0
         self.most_streams = self.most_tokens = 0
@@ -286,3 +286,20 @@ class Worker:
     def _set_busy(self, busy: bool) -> None:
         self.busy = busy
         self._listener.on_busy(self)
+
+
+def _metered_rates(kind: WorkerKind) -> StepRates:
+    """Returns the rates that a worker's meter would learn in a busy cluster, which is when they decide something."""
+    rates, (prefill, decode) = kind.cost.rates(kind.step_tokens), (1 + each for each in kind.crowding)
+    size = max(kind.step_tokens, 2)  # the line through a full step and half of one starts below the base by the overlap
+    full = kind.cost.prompts(size)
+    per_token = max(rates.per_token, (full - kind.cost.prompts(size / 2)) / (size / 2))
+    overlap = min(max(0.0, rates.base + size * per_token - full), rates.base)
+    return StepRates(
+        base=rates.base * decode,
+        per_token=per_token * prefill,
+        per_pair=rates.per_pair * prefill,
+        per_stream=rates.per_stream * decode,
+        per_context_token=rates.per_context_token * decode,
+        overlap=overlap * prefill,
+    )

@@ -55,7 +55,8 @@ class ObservedScheduler(Scheduler):
             return
         depth = depths[0] if depths else self.waiting.peek_request().num_tokens
         config, most, stream_tokens = self.scheduler_config, self.max_num_scheduled_tokens, 1 + self.num_spec_tokens
-        chunk = max(stream_tokens, self.pace.budget(most, len(contexts), sum(contexts), depth, len(self.waiting)))
+        prompts = len(depths) + len(self.waiting)
+        chunk = max(stream_tokens, self.pace.budget(most, len(contexts), sum(contexts), depth, prompts))
         self.max_num_scheduled_tokens = min(most, chunk + len(contexts) * stream_tokens)
         config.long_prefill_token_threshold = min(config.long_prefill_token_threshold or chunk, chunk)
 

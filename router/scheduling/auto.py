@@ -125,7 +125,7 @@ def _reason(prompt_tokens: int, prefill: Forecast, decode: Forecast, everyone: l
     if prefill is not decode:
         return "spares_streams" if chosen.decode_load or prefill.work >= decode.work else "sooner"
     if chosen.role == "prefill":
-        return "decode_busy"
+        return "cached" if chosen.uncached_tokens <= prompt_tokens / 2 else "decode_busy"
     candidates = (each.candidate for each in everyone)
     partners = [each for each in candidates if each.role == "prefill" and each.can_send_to(chosen)]
     if not partners:

@@ -33,10 +33,11 @@ def biases(output):
     return [float(percent) / 100 for percent in re.findall(r"bias +([-+][\d.]+)%", output)]
 
 
-def test_placement_compares_fixed_and_moving_roles():
-    rates = goodputs(run_smoke("placement", *TWO_WORKERS))
+def test_placement_compares_fixed_and_moving_roles_and_then_the_modes():
+    rates = goodputs(output := run_smoke("placement", *TWO_WORKERS))
     assert len(rates) == 4
     assert min(rates) > 0
+    assert float(re.findall(r"The least is ([\d.]+)x", output)[0]) > 0
 
 
 def test_placement_compares_modes_on_a_trace_with_prefixes(tmp_path):

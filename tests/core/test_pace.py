@@ -8,8 +8,11 @@ from kvbaton_core.rates import Pace, StepRates
     [
         pytest.param(0, 0, 500, id="no stream to spare"),
         pytest.param(10, 0, 16, id="under twice the ITL"),
-        pytest.param(70, 0, 16, id="near the target, a quarter of that"),
-        pytest.param(10, 12, 75, id="flooded, up to the target"),
+        pytest.param(70, 0, 17, id="near the target, what is left of it"),
+        pytest.param(10, 1, 16, id="the same for one prompt"),
+        pytest.param(10, 3, 48, id="as much again for each prompt"),
+        pytest.param(10, 12, 77, id="flooded, up to the target"),
+        pytest.param(90, 12, 20, id="flooded and past the target, still a quarter"),
     ],
 )
 def test_the_prefill_budget_of_a_step(streams, waiting, tokens):

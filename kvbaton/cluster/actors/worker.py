@@ -1,5 +1,6 @@
 """A worker as an actor."""
 
+import gc
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -33,6 +34,7 @@ class WorkerActor(MemberActor):
         transport = load_transport(settings.transport, loop.engine.kv_memory, peering)
         setup = WorkerSetup(self.facts["id"], self.facts["kind"], self.facts["version"], settings, peering)
         self._server = WorkerServer(setup, loop, transport, connect(registry, settings.cluster))
+        gc.freeze()  # or each full collection would stop every stream while it looks through all that was imported
         await self._server.start()
         self.facts |= {"state": "ready", "kv_format": asdict(kv_format)}
 

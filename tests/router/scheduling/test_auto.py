@@ -33,8 +33,8 @@ def worker(name, cached=0, streams=0, queued=0, link=1e9, kv_format=FORMAT):
     )
 
 
-def place(prompt, *workers, mode="auto", ttft=3, tpot=0.1, max_tokens=64):
-    cluster = ClusterLoad({load.record.id: load for _, load in workers}, mode, ttft, tpot)
+def place(prompt, *workers, mode="auto", ttft=3, tpot=0.1, max_tokens=64, usual=1000):
+    cluster = ClusterLoad({load.record.id: load for _, load in workers}, mode, ttft, tpot, usual_prefill_tokens=usual)
     request = SimpleNamespace(prompt=[0] * prompt, sampling=Sampling(max_tokens), choice_count=1, priority=False)
     candidates = [
         Candidate(it.record.id, it.record.role, it.record.kv_format, prompt - cached, it.prefill_load, it.decode_load)
@@ -55,7 +55,7 @@ def chosen(placement):
     [
         (1000, [worker("p"), worker("d", streams=4)], "p d spares_streams"),
         (1000, [worker("p"), worker("d")], "p d spares_streams"),
-        (1000, [worker("p", cached=800), worker("d", link=0)], "p d sooner"),
+        (1000, [worker("p", cached=480), worker("d", link=0)], "p d sooner"),
         (8, [worker("p"), worker("d")], "d d short_prompt"),
         (1000, [worker("p", link=0), worker("d", cached=960, streams=2)], "d d cached"),
         (1000, [worker("p", link=1e6), worker("d", streams=2, link=1e6)], "d d slow_link"),
@@ -101,6 +101,26 @@ def test_the_targets_decide_between_a_wait_and_slower_streams():
     assert chosen(place(300, *workers, ttft=60, tpot=0.07)) == "p d spares_streams"
 
 
+def test_a_prefill_worker_is_kept_free_of_streams_only_while_prompts_are_much_of_the_work():
+    workers = worker("p"), worker("d", streams=6)
+    assert chosen(place(32, *workers, max_tokens=256, usual=32)) == "p p decode_busy"
+    assert place(32, *workers, max_tokens=256, usual=1000).decode.id == "d"
+    assert chosen(place(1000, *workers, max_tokens=256, usual=32)) == "p d spares_streams"
+
+
+def test_a_request_stays_on_the_only_worker_that_has_its_prefix_even_in_the_prefill_pool():
+    assert chosen(place(1000, worker("p", cached=960), worker("d", streams=2))) == "p p cached"
+    assert place(1000, worker("p", cached=960), worker("d", cached=960, streams=2)).decode.id == "d"
+
+
+def test_a_warm_worker_gets_a_longer_queue_but_not_an_endless_one():
+    def prefills_on(queued, cached_elsewhere=0):
+        workers = worker("d1", cached=7000, queued=queued), worker("d2", cached=cached_elsewhere, link=0)
+        return place(7100, *workers, ttft=60).prefill.id
+
+    assert [prefills_on(5000), prefills_on(17_000), prefills_on(5000, cached_elsewhere=7000)] == ["d1", "d2", "d2"]
+
+
 @pytest.mark.parametrize(("link", "source"), [(1e9, "p1"), (1e7, None), (0, None)])
 def test_a_prefix_is_fetched_only_if_that_is_known_to_be_quicker(link, source):
     placement = place(
@@ -111,7 +131,7 @@ def test_a_prefix_is_fetched_only_if_that_is_known_to_be_quicker(link, source):
 
 def test_among_many_workers_the_warm_one_and_the_idle_one_are_found():
     crowd = [worker(f"p{n}", queued=500, link=0) for n in range(99)] + [worker(f"d{n}", streams=9) for n in range(99)]
-    placement = place(1000, *crowd, worker("p-warm", cached=960, queued=600), worker("d-idle", streams=1, link=0))
+    placement = place(1000, *crowd, worker("p-warm", cached=480, queued=600), worker("d-idle", streams=1, link=0))
     assert [placement.prefill.id, placement.decode.id] == ["p-warm", "d-idle"]
 
 

@@ -174,3 +174,24 @@ def test_a_request_with_no_worker_is_given_up_after_recovery_seconds():
     router.clock.now = 170
     with pytest.raises(KvbatonError, match=r"for 120 s \(recovery_seconds\); worker d dropped the request: it died"):
         retries.check_workers([])
+
+
+def test_a_long_queue_refuses_before_tokenizing_but_leaves_one_refusal_a_second_to_be_recorded():
+    router, seen = Router("d"), []
+    for number in range(40):
+        router.submit(number, shape(100), runs_for=1)
+
+    def ask():
+        if error := router.queue.early_refusal("", False, timeout=5):
+            seen.append(("early", error.code))
+            assert not router.queue.early_refusal("another tenant", False, timeout=5)
+            assert not router.queue.early_refusal("", True, timeout=5)
+            assert not router.queue.early_refusal("", False, timeout=100)
+        else:
+            router.submit(name := router.clock.now, shape(100), timeout=5)
+            seen.append(("recorded", router.results[name][1].code))
+
+    for at in (10.1, 10.4, 10.7, 11.2, 11.5):
+        router.clock.call_later(at, ask)
+    router.clock.run()
+    assert seen == [(how, StatusCode.RESOURCE_EXHAUSTED) for how in ("recorded", "early", "early", "recorded", "early")]

@@ -291,10 +291,11 @@ class Worker:
 def _metered_rates(kind: WorkerKind) -> StepRates:
     """Returns the rates that a worker's meter would learn in a busy cluster, which is when they decide something."""
     rates, (prefill, decode) = kind.cost.rates(kind.step_tokens), (1 + each for each in kind.crowding)
-    size = max(kind.step_tokens, 2)  # the line through a full step and half of one starts below the base by the overlap
-    full = kind.cost.prompts(size)
-    per_token = max(rates.per_token, (full - kind.cost.prompts(size / 2)) / (size / 2))
-    overlap = min(max(0.0, rates.base + size * per_token - full), rates.base)
+    # The line through a full step and half of one meets the axis below a plain step, by the overlap.
+    size = kind.step_tokens
+    plain, half, full = (kind.cost.seconds(tokens, streams=1) for tokens in (0, size / 2, size))
+    per_token = max(rates.per_token, (full - half) / (size / 2))
+    overlap = min(max(0.0, plain + size * per_token - full), rates.base)
     return StepRates(
         base=rates.base * decode,
         per_token=per_token * prefill,

@@ -11,7 +11,6 @@ from router.scheduling.load import ClusterLoad, WorkerLoad
 
 _SHORTLIST = 3  # of each pool, by each measure
 _FEW = 4 * _SHORTLIST
-_CROWDED = 0.7  # of the TPOT target
 _LEAST_PREFILL_SHARE = 0.3  # of a request's time; with less, no worker is worth keeping free for prefill
 _FETCH_GAIN = 2  # a fetch uses a second worker and a link, so it must be this much quicker than computing
 
@@ -102,7 +101,7 @@ def _decode_tier(able: list[Forecast]) -> list[Forecast]:
     A stream slows every later prompt on its worker, so prefill workers start to decode one by one.
     """
     for tier in ([each for each in able if each.candidate.role == "decode"], list(filter(_is_decoding, able))):
-        if any(each.crowding < _CROWDED for each in tier):
+        if not all(each.is_crowded for each in tier):
             return tier
     return able
 

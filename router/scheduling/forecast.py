@@ -11,6 +11,7 @@ from router.scheduling.load import USUAL_ANSWER_TOKENS, ClusterLoad, WorkerLoad
 
 _LEAST_ANSWER_TOKENS = 16
 _WORK_WEIGHT = 8  # those that come later wait for this work too
+_CROWDED_TPOT, _CROWDED_PAGES = 0.7, 0.55  # the rest is for prefill and for bursts
 _HANDOFF_STEPS = 4  # a reservation, the last import and the first token each wait for a step to end
 _HANDOFF_SECONDS = 0.005
 _COPY_WEIGHT = 0.5  # of the work of a prefix: a second copy pushes another prefix out of the cache, which may be missed
@@ -46,7 +47,14 @@ class Forecast:
         self.decode_cost -= streams * self._stream_cost(self._step, self._backlog)
 
     @property
-    def crowding(self) -> float:
+    def is_crowded(self) -> bool:
+        """Whether the request would take the worker near its TPOT target, or near the end of its pages."""
+        record = self._load.record
+        pages_share = (self._load.kv_load + self._length) / (record.page_count * record.kv_format.block_size)
+        return self._tpot_share >= _CROWDED_TPOT or pages_share >= _CROWDED_PAGES
+
+    @property
+    def _tpot_share(self) -> float:
         """The worker's TPOT with this request's streams, as a share of the target."""
         return self._next_step / self._tpot
 
@@ -90,7 +98,10 @@ class Forecast:
         # On a link slower than prefill, each prompt ahead of this one falls as far behind.
         link_lag = (self.transfer_seconds(tokens) - prefill.work) * (1 + prefill._load.prompts)
         pause = max(self.transfer_seconds(last_chunk), link_lag) + _HANDOFF_STEPS * self._rates.base + _HANDOFF_SECONDS
-        return _latency_cost((self._next_step + pause / self._answer) / self._tpot) - _latency_cost(self.crowding)
+        own = _latency_cost((self._next_step + pause / self._answer) / self._tpot) - _latency_cost(self._tpot_share)
+        return (
+            own + _WORK_WEIGHT * self.transfer_seconds(tokens) / self._ttft
+        )  # it holds the link, and pages at both ends
 
     def seconds_to_fetch(self, source: "Forecast") -> float:
         """Returns the time to fetch the part of the prompt that `source` has cached and this worker lacks."""

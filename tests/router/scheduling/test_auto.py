@@ -108,6 +108,13 @@ def test_a_prefill_worker_is_kept_free_of_streams_only_while_prompts_are_much_of
     assert chosen(place(1000, *workers, max_tokens=256, usual=32)) == "p d spares_streams"
 
 
+def test_a_prefill_worker_lends_its_pages_before_the_decode_pool_runs_out():
+    idle, (_, decode) = worker("p"), worker("d", streams=4)
+    assert place(32, idle, (0, decode)).decode.id == "d"
+    decode.kv_load = 100_000
+    assert chosen(place(32, idle, (0, decode))) == "p p decode_busy"
+
+
 def test_a_request_stays_on_the_only_worker_that_has_its_prefix_even_in_the_prefill_pool():
     assert chosen(place(1000, worker("p", cached=960), worker("d", streams=2))) == "p p cached"
     assert place(1000, worker("p", cached=960), worker("d", cached=960, streams=2)).decode.id == "d"

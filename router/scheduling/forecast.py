@@ -99,9 +99,8 @@ class Forecast:
         link_lag = (self.transfer_seconds(tokens) - prefill.work) * (1 + prefill._load.prompts)
         pause = max(self.transfer_seconds(last_chunk), link_lag) + _HANDOFF_STEPS * self._rates.base + _HANDOFF_SECONDS
         own = _latency_cost((self._next_step + pause / self._answer) / self._tpot) - _latency_cost(self._tpot_share)
-        return (
-            own + _WORK_WEIGHT * self.transfer_seconds(tokens) / self._ttft
-        )  # it holds the link, and pages at both ends
+        # It also holds the link, and pages at both ends, which matters once prompts queue.
+        return own + (_WORK_WEIGHT * self.transfer_seconds(tokens) / self._ttft if prefill._load.prompts else 0)
 
     def seconds_to_fetch(self, source: "Forecast") -> float:
         """Returns the time to fetch the part of the prompt that `source` has cached and this worker lacks."""

@@ -40,7 +40,7 @@ _SMOKE_QUIET_SECONDS = 0.3
 _BEST_VLLM: dict[str, Any] = {
     "vllm_dtype": "bfloat16" if has_bfloat16() else "float32",  # without the instructions it is several times slower
     "vllm_replicas": 1,
-    "vllm_compiled": False,
+    "vllm_compiled": True,
 }
 
 
@@ -80,8 +80,9 @@ class Benchmark:
             results.profiles["kvbaton"] = await take_profile(cluster, scope, lambda _: None)
             self._done("profiled kvbaton", neighbours.cores)
         if peer and PEER not in results.profiles:
-            server, neighbours = await self._stage.vllm(PROFILED_STEP), Neighbours()
-            results.profiles[PEER] = await profile_vllm(server, self._stage.model, results.setup.vllm_dtype, scope)
+            step, dtype = self._options.vllm_step or PROFILED_STEP, results.setup.vllm_dtype
+            server, neighbours = await self._stage.vllm(step), Neighbours()
+            results.profiles[PEER] = await profile_vllm(server, self._stage.model, dtype, step, scope)
             self._done("profiled vLLM", neighbours.cores)
 
     def _print_plans(self, systems: list[str]) -> None:
@@ -232,7 +233,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--minutes", type=float, default=inf, help="after which no run starts")
     add("--seed", type=int, help="of the arrivals; by default the planner picks a typical one for each workload")
     add("--vllm", type=Path, default=ROOT / ".venv-vllm", help="vLLM's Python environment")
-    add("--vllm-step", type=int, help="in place of the planner's choice")
+    add("--vllm-step", type=int, help="in place of the planner's choices, each of which costs a start")
     add("--vllm-replicas", type=int, help="its --data-parallel-size")
     add("--vllm-compiled", action=argparse.BooleanOptionalAction)
     add("--vllm-dtype", choices=("bfloat16", "float32"), help="by default, the faster on this processor")
@@ -242,7 +243,14 @@ def _parse_arguments() -> argparse.Namespace:
     add("--again", action="store_true", help="plan and measure these cells anew, and keep the others")
     add_model_flag(parser)
     options = parse_options(
-        parser, cells=CELLS[:2], seconds=0.2, rates=1, gap_repeats=1, seed=0, vllm_step=PROFILED_STEP
+        parser,
+        cells=CELLS[:2],
+        seconds=0.2,
+        rates=1,
+        gap_repeats=1,
+        seed=0,
+        vllm_step=PROFILED_STEP,
+        vllm_compiled=False,
     )
     options.peer_cells = [name for name in CELLS if name in (options.cells or _PEER_CELLS)]
     options.cells = [name for name in CELLS if name in (options.cells or CELLS)]

@@ -14,10 +14,10 @@ from kvbaton_core.kv.format import KvFormat
 PROFILED_STEP = 256
 
 
-async def profile_vllm(server: VllmServer, model: Path, dtype: str, scope: Scope) -> Profile:
+async def profile_vllm(server: VllmServer, model: Path, dtype: str, step_tokens: int, scope: Scope) -> Profile:
     """Profiles one replica. The times include the server's own overhead."""
     token_bytes = value_bytes(dtype) * parse_config(read_json(model / "config.json")).kv_values_per_token
-    limits = Limits(PROFILED_STEP, VLLM_CONTEXT, VLLM_KV_BYTES // token_bytes, scope.most_prompt, scope.most_streams)
+    limits = Limits(step_tokens, VLLM_CONTEXT, VLLM_KV_BYTES // token_bytes, scope.most_prompt, scope.most_streams)
     async with server.only_replica(0) as replica:
         await replica.describe()
         timer = StepTimer(replica, limits, lambda _: None)
@@ -28,7 +28,7 @@ async def profile_vllm(server: VllmServer, model: Path, dtype: str, scope: Scope
         kv_format=KvFormat("", "", "vllm", dtype, VLLM_BLOCK, VLLM_BLOCK * token_bytes, ""),
         kv_tokens=limits.kv_tokens,
         context_tokens=VLLM_CONTEXT,
-        step_tokens=PROFILED_STEP,
+        step_tokens=step_tokens,
         request_ms=0,
         crowding=(0, 0),
         prefill=prefill_points(rounds),

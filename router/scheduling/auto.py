@@ -67,10 +67,9 @@ def cheapest(
     warmest = min(forecasts, key=attrgetter("candidate.uncached_tokens"))
     prefills = {each: _prefill_on(each, warmest) for each in forecasts if can_prefill(each.candidate)}
     decodes = [each for each in forecasts if can_decode(each.candidate)]
-    if (
-        warmest.prefill_share(max(cluster.usual_prefill_tokens, warmest.candidate.uncached_tokens))
-        > _LEAST_PREFILL_SHARE
-    ):
+    prefill_share = warmest.prefill_share(max(cluster.usual_prefill_tokens, warmest.candidate.uncached_tokens))
+    decode_pool_idles = any(each.is_nearly_idle for each in decodes if each.candidate.role == "decode")
+    if prefill_share > _LEAST_PREFILL_SHARE or decode_pool_idles:
         decodes = _sparing_prefill_pool(decodes)
     prefill_pool = [each for each in prefills.values() if each.worker.candidate.role == "prefill"]
     prefill_pool.sort(key=attrgetter("cost"))

@@ -12,6 +12,7 @@ from router.scheduling.load import USUAL_ANSWER_TOKENS, ClusterLoad, WorkerLoad
 _LEAST_ANSWER_TOKENS = 16
 _WORK_WEIGHT = 8  # those that come later wait for this work too
 _CROWDED_TPOT, _CROWDED_PAGES = 0.7, 0.55  # the rest is for prefill and for bursts
+_NEARLY_IDLE_STEP = 1.6  # times an empty step
 _HANDOFF_STEPS = 4  # a reservation, the last import and the first token each wait for a step to end
 _HANDOFF_SECONDS = 0.005
 _COPY_WEIGHT = 0.5  # of the work of a prefix: a second copy pushes another prefix out of the cache, which may be missed
@@ -52,6 +53,11 @@ class Forecast:
         record = self._load.record
         pages_share = (self._load.kv_load + self._length) / (record.page_count * record.kv_format.block_size)
         return self._tpot_share >= _CROWDED_TPOT or pages_share >= _CROWDED_PAGES
+
+    @property
+    def is_nearly_idle(self) -> bool:
+        """Whether its steps, with this request's streams, are still mostly a read of the weights."""
+        return self._next_step < _NEARLY_IDLE_STEP * self._rates.base
 
     @property
     def _tpot_share(self) -> float:

@@ -108,6 +108,10 @@ def test_a_prefill_worker_is_kept_free_of_streams_only_while_prompts_are_much_of
     assert chosen(place(1000, *workers, max_tokens=256, usual=32)) == "p d spares_streams"
 
 
+def test_the_first_few_streams_leave_the_prefill_worker_free_for_a_long_prompt():
+    assert place(32, worker("p"), worker("d", streams=1), max_tokens=2000, usual=32).decode.id == "d"
+
+
 def test_a_prefill_worker_lends_its_pages_before_the_decode_pool_runs_out():
     idle, (_, decode) = worker("p"), worker("d", streams=4)
     assert place(32, idle, (0, decode)).decode.id == "d"

@@ -13,13 +13,14 @@ from kvbaton_core.engine.builtin.cpu import jit
 from kvbaton_core.engine.builtin.cpu.dot_tile import emit_dot_tile
 from kvbaton_core.engine.builtin.cpu.kernel_model import KernelModel
 from kvbaton_core.engine.builtin.cpu.layout import Rounded
-from kvbaton_core.engine.builtin.cpu.packing import MATRIX, Packer
+from kvbaton_core.engine.builtin.cpu.packing import MATRIX, Packer, quantize
 from kvbaton_core.engine.builtin.cpu.rounding import round_row
-from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
-from kvbaton_core.engine.builtin.cpu.tile import INPUT_BYTES, STREAMS, TILE_ROWS
+from kvbaton_core.engine.builtin.cpu.support import DOT_GROUP, GROUP, LANES
+from kvbaton_core.engine.builtin.cpu.tile import STREAMS, TILE_ROWS
 from kvbaton_core.engine.builtin.model import Span
+from kvbaton_core.engine.builtin.weights import widen
 from tests.engine.test_kernels import MODELS, PROMPTS, run
-from tests.engine.test_precision import build, rounded
+from tests.engine.test_precision import build
 from tests.support.engines import make_engine
 from tests.support.models import save_tiny_model
 
@@ -61,11 +62,18 @@ def round_rows(operands, x, matrices):
         round_row(operands, x, row, matrices[0])
 
 
+def rounded(matrix, depth):
+    """The weights in 8 bits, each group by itself. Groups start again with each slab of `depth` inputs."""
+    groups = [group.numpy() for slab in matrix.split(depth, 1) for group in slab.split(DOT_GROUP, 1)]
+    parts = [quantize(group, group.shape[1]) for group in groups]
+    return torch.from_numpy(np.hstack([numbers[:, 0] * widen(scales) for numbers, scales in parts]))
+
+
 def operands(int8):
     """Random weights and rows, as they are and as a tile reads them. Some have the extreme values throughout."""
     generator = torch.Generator().manual_seed(0)
     matrix, x = torch.randn(OUTPUTS, DEPTH, generator=generator), torch.randn(TILE_ROWS, DEPTH, generator=generator)
-    matrix[0], matrix[1], x[1], x[2], x[3, :GROUP], x[4, 7] = 3, -3, 5, -5, 0, 1e3
+    matrix[0], matrix[1], x[1], x[2], x[3, :DOT_GROUP], x[4, 7] = 3, -3, 5, -5, 0, 1e3
     packed, rows = Packer(int8, dots=True).pack(matrix.numpy()), np.zeros(x.shape, np.int16)
     arguments = Rounded(rows, rows, rows), x.numpy(), np.array([packed.describe()], MATRIX)
     jit.compile_entry(round_rows, arguments)(*arguments)
@@ -79,10 +87,11 @@ def products(features):
     multiply, results = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("tile")), []
     for int8 in (False, True):
         *_, packed, rows = operands(int8)
-        (start, encoding, *_), out = packed.describe(), np.zeros((TILE_ROWS, TILE_ROWS, OUTPUTS), np.float32)
+        start, _, _, panel_bytes, encoding, *_ = packed.describe()
+        out = np.zeros((TILE_ROWS, TILE_ROWS, OUTPUTS), np.float32)
         for height, target in enumerate(out, 1):
             places = target.ctypes.data, target.strides[0], rows.ctypes.data, rows.strides[0]
-            tile = np.array([height, STREAMS, 1, DEPTH, *places, start, INPUT_BYTES[encoding], encoding, *[0] * 7])
+            tile = np.array([height, STREAMS, 1, DEPTH, *places, start, panel_bytes, encoding, *[0] * 7])
             multiply(tile.ctypes.data)
         results.append(out)
     return np.stack(results)
@@ -97,9 +106,10 @@ def portable():
 def test_the_portable_form_multiplies_the_rounded_operands(portable, int8):
     matrix, x, *_ = operands(int8)
     if int8:
-        groups = x.view(TILE_ROWS, -1, GROUP)
-        scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
-        matrix, x = rounded(matrix), ((groups / scales).round() * scales).flatten(1)
+        groups = x.split(DOT_GROUP, 1)
+        scales = [(group.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30) for group in groups]
+        x = torch.cat([(group / scale).round() * scale for group, scale in zip(groups, scales, strict=True)], 1)
+        matrix = rounded(matrix, DEPTH)
     else:
         matrix, x = matrix.bfloat16(), x.bfloat16()
     tallest = portable[int(int8), -1]
@@ -130,7 +140,7 @@ def test_rows_are_read_back_as_they_were_rounded(int8):
     matrix = torch.randn(2 * LANES + 3, 33 * GROUP, generator=torch.Generator().manual_seed(0))
     rows = np.empty(matrix.shape, np.float32)
     Packer(int8, dots=True).pack(matrix.numpy()).copy_rows(np.arange(len(matrix)), rows)
-    assert np.array_equal(rows, rounded(matrix) if int8 else matrix.bfloat16().float())
+    assert np.array_equal(rows, rounded(matrix, 11 * GROUP) if int8 else matrix.bfloat16().float())
 
 
 def test_weights_are_rounded_to_bfloat16_as_pytorch_rounds_them():

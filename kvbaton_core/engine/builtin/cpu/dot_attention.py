@@ -171,7 +171,7 @@ def _multiply(out: Strided, left: Strided, count: int, panels: int, depth: int, 
     for index in range(tiles):
         query = index * TILE_ROWS
         target = Strided(out.address + query * out.stride, out.stride)
-        rows, right = Strided(left.address + query * left.stride, left.stride), Strided(panels, _INPUT_BYTES)
+        rows, right = Strided(left.address + query * left.stride, left.stride), Strided(panels, depth * _INPUT_BYTES)
         prefetch = Prefetch(ahead.streams, ahead.offset + index * step * depth // 2, step)
         height = min(TILE_ROWS, count - query)
         multiply_dot_tile(Tile(height, STREAMS, 1, depth, target, rows, right, BFLOAT16, add, prefetch))

@@ -8,8 +8,8 @@ from numba.core import cgutils, types
 
 from kvbaton_core.engine.builtin.cpu.dots import emit_byte_dot, keeps_bias, pair_dot_steps
 from kvbaton_core.engine.builtin.cpu.jit import Call, Features, kernel, primitive, target_features
-from kvbaton_core.engine.builtin.cpu.rounding import OFFSET_AT, ROUNDED_GROUP_BYTES, SCALE_AT
-from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
+from kvbaton_core.engine.builtin.cpu.rounding import NUMBERS_AT, OFFSET_AT, SCALE_AT
+from kvbaton_core.engine.builtin.cpu.support import DOT_GROUP, LANES
 from kvbaton_core.engine.builtin.cpu.tile import (
     BFLOAT16,
     CACHE_LINE,
@@ -39,15 +39,15 @@ from kvbaton_core.engine.builtin.cpu.vector import (
 _Sums = list[list[Value]]
 """A variable for each row and panel."""
 _SCALES = ir.VectorType(ir.IntType(16), LANES)
-_LINES_PER_GROUP = GROUP * LANES // CACHE_LINE
+_LINES_PER_GROUP = DOT_GROUP * LANES // CACHE_LINE
 
 
 @kernel
 def multiply_dot_tile(tile: Tile) -> None:
     """`left` is from `rounding`, and `right` is in the same encoding, as `packing` lays it out for dot products.
 
-    The tile has `STREAMS` panels, or one with a spacing of 0. Each panel prefetches a stream of its own, and moves on
-    by the step for each line that it reads.
+    The tile has `STREAMS` panels, or one with a spacing of 0, and `right`'s stride is the size of one. Each prefetches
+    a stream of its own, and moves on by the step for each line that it reads.
     """
     _multiply(tile)
 
@@ -60,9 +60,8 @@ def _multiply(call: Call, tile: Value) -> None:
 def emit_dot_tile(call: Call, packed: Value, features: Features) -> None:
     """Writes a loop for each encoding and height, which takes as many panels at once as the registers have room for."""
     builder, tile = call.builder, unpack_tile(call, packed)
+    room = TILE_ROWS * (STREAMS if "avx512f" in features else 1)  # there, a vector is one of 32 registers
     for encoding in each_case(call, tile.encoding, (BFLOAT16, INT8)):
-        # With AVX-512 a vector is one of 32 registers. Bytes need two sums for each output: the group's and the total.
-        room = TILE_ROWS if "avx512f" not in features else 12 if encoding == INT8 else 24
         for rows in each_case(call, tile.rows, range(1, TILE_ROWS + 1)):
             width = max(width for width in (1, 2, STREAMS) if rows * width <= room)
             with cgutils.for_range_slice(builder, INT64(0), tile.panels, INT64(width)) as (first, _):
@@ -90,21 +89,24 @@ def _sum_pairs(call: Call, features: Features, tile: Tile, panels: list[Value], 
 def _sum_bytes(call: Call, features: Features, tile: Tile, panels: list[Value], sums: _Sums) -> None:
     """Sums each group exactly, in whole numbers, and then scales that sum into the total."""
     builder, starts, streams = call.builder, _starts(call, tile, panels), _streams(call, tile, panels)
-    groups = builder.udiv(tile.depth, INT64(GROUP))
-    numbers = [builder.gep(start, [builder.mul(groups, INT64(2 * LANES))]) for start in starts]
+    lines = builder.udiv(tile.depth, INT64(4))
+    scale_bytes = builder.sub(builder.extract_value(tile.right, 1), builder.mul(lines, INT64(CACHE_LINE)))
+    numbers = [builder.gep(start, [scale_bytes]) for start in starts]
+    groups = builder.udiv(builder.add(tile.depth, INT64(DOT_GROUP - 1)), INT64(DOT_GROUP))
     with cgutils.for_range(builder, groups) as group:
 
         def read(row: int, offset: Value, scalar: ir.Type) -> Value:
-            return _broadcast(call, tile, row, emit_affine(call, group.index, ROUNDED_GROUP_BYTES, offset), scalar)
+            return _broadcast(call, tile, row, emit_affine(call, group.index, NUMBERS_AT + DOT_GROUP, offset), scalar)
 
         firsts = [read(row, INT64(OFFSET_AT), INT32) if keeps_bias(features) else INTS(0) for row in range(len(sums))]
         wholes = [[cgutils.alloca_once_value(builder, first) for _ in panels] for first in firsts]
-        with cgutils.for_range(builder, INT64(_LINES_PER_GROUP)) as quad:
+        left = builder.sub(lines, builder.mul(group.index, INT64(_LINES_PER_GROUP)))
+        with cgutils.for_range(builder, call.llvm("llvm.smin.i64", INT64, left, INT64(_LINES_PER_GROUP))) as quad:
             line = emit_affine(call, group.index, _LINES_PER_GROUP, quad.index)
             _fetch_lines(call, tile, streams, line)
             columns = _read_lines(call, numbers, line)
             for row, row_wholes in enumerate(wholes):
-                inputs = read(row, builder.mul(quad.index, INT64(4)), INT32)
+                inputs = read(row, emit_affine(call, quad.index, 4, INT64(NUMBERS_AT)), INT32)
                 for column, whole in zip(columns, row_wholes, strict=True):
                     builder.store(emit_byte_dot(call, features, builder.load(whole), column, inputs), whole)
 
@@ -128,8 +130,7 @@ def _fetch_outputs(call: Call, tile: Tile, panels: list[Value], rows: int) -> No
 
 
 def _starts(call: Call, tile: Tile, panels: list[Value]) -> list[Value]:
-    inputs_apart = call.builder.mul(tile.spacing, tile.depth)
-    return [emit_pointer(call, tile.right, call.builder.mul(panel, inputs_apart), INT64(0)) for panel in panels]
+    return [emit_pointer(call, tile.right, call.builder.mul(panel, tile.spacing), INT64(0)) for panel in panels]
 
 
 def _streams(call: Call, tile: Tile, panels: list[Value]) -> list[Value]:

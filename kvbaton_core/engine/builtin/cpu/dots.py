@@ -10,20 +10,10 @@ from llvmlite import ir
 
 from kvbaton_core.engine.builtin.cpu.jit import Call, Features
 from kvbaton_core.engine.builtin.cpu.support import LANES
-from kvbaton_core.engine.builtin.cpu.vector import FLOATS, INT32, INTS, Value, emit_multiply_add, emit_shuffle
+from kvbaton_core.engine.builtin.cpu.vector import BFLOAT, FLOATS, INT32, INTS, Value, emit_multiply_add, emit_shuffle
 
 _BYTE, _SHORT = ir.IntType(8), ir.IntType(16)
 _VNNI = {"avx512vnni": 512, "avxvnni": 256}
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    """LLVM's type for bfloat16, which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT = _BFloat()
 
 
 def pair_dot_steps(call: Call, features: Features) -> list[Callable[[Value, Value, Value], Value]]:
@@ -36,7 +26,7 @@ def pair_dot_steps(call: Call, features: Features) -> list[Callable[[Value, Valu
 
     def native(name: str, bits: int) -> Callable[..., Value]:
         def emit(total: Value, *pairs: Value) -> Value:
-            return call.llvm(name, total.type, total, *(_view(call, each, _BFLOAT) for each in pairs))
+            return call.llvm(name, total.type, total, *(_view(call, each, BFLOAT) for each in pairs))
 
         return partial(_by_register, call, bits, emit)
 
@@ -88,7 +78,7 @@ def emit_byte_dot(call: Call, features: Features, sums: Value, weights: Value, i
 
 
 def _view(call: Call, lanes: Value, element: ir.Type) -> Value:
-    width = 16 if element is _BFLOAT else element.width
+    width = 16 if element is BFLOAT else element.width
     return call.builder.bitcast(lanes, ir.VectorType(element, lanes.type.count * 32 // width))
 
 

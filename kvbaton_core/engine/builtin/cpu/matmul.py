@@ -5,8 +5,8 @@ import numpy as np
 from kvbaton_core.engine.builtin.cpu.dot_tile import multiply_dot_tile
 from kvbaton_core.engine.builtin.cpu.jit import kernel
 from kvbaton_core.engine.builtin.cpu.layout import Floats, Rounded
-from kvbaton_core.engine.builtin.cpu.rounding import ROUNDED_GROUP_BYTES
-from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
+from kvbaton_core.engine.builtin.cpu.rounding import slab_bytes
+from kvbaton_core.engine.builtin.cpu.support import LANES
 from kvbaton_core.engine.builtin.cpu.team import Share, portion
 from kvbaton_core.engine.builtin.cpu.tile import (
     CACHE_LINE,
@@ -35,7 +35,7 @@ def multiply(out: Floats, x: Floats, rows: int, matrix: np.void, add: bool, shar
     """
     depth, encoding = matrix["depth"], matrix["encoding"]
     input_bytes = INPUT_BYTES[encoding]
-    panel_bytes = depth * input_bytes
+    panel_bytes = matrix["panel_bytes"]
     first, end = portion(matrix["panels"], share)
     whole_groups, spare_panels = (end - first) // STREAMS, (end - first) % STREAMS
     # A lone row reads a whole group in one tile, as fast as memory allows. Memory is fastest in long runs, so there a
@@ -70,9 +70,8 @@ def multiply_by_dots(
 ) -> None:
     """Does what `multiply` does, with `rounded.rows` in place of the rows that they were rounded from."""
     x, depth, encoding, panels = rounded.rows, matrix["depth"], matrix["encoding"], matrix["panels"]
-    input_bytes, is_int8 = INPUT_BYTES[encoding], encoding == INT8
-    panel_bytes, slab_bytes = depth * input_bytes, depth // GROUP * ROUNDED_GROUP_BYTES if is_int8 else 2 * depth
-    line_bytes = input_bytes * (4 if is_int8 else 2)  # with its part of the scales
+    panel_bytes, left_bytes = matrix["panel_bytes"], slab_bytes(matrix)
+    line_bytes = CACHE_LINE + (encoding == INT8)  # with its part of the scales
     first, end = portion(panels // STREAMS, share)
     groups, spare = end - first, panels % STREAMS if share.number == 0 else 0
     group_step, spacing = (1, groups) if rows == 1 else (STREAMS, 1)
@@ -86,11 +85,11 @@ def multiply_by_dots(
             if index >= groups:
                 panel, width, apart = panels - spare + index - groups, 1, 0
             start, gap = matrix["address"] + (slab * panels + panel) * panel_bytes, apart * panel_bytes
-            streams, right = (start, start + gap, start + 2 * gap, start + 3 * gap), Strided(start, input_bytes)
+            streams, right = (start, start + gap, start + 2 * gap, start + 3 * gap), Strided(start, panel_bytes)
             row = 0
             for tile in range(tiles):
                 height = rows // tiles + (tile < rows % tiles)  # even heights, since a low tile waits on its own sums
-                left = Strided(address(x, row, 0) + slab * slab_bytes, x.strides[0])
+                left = Strided(address(x, row, 0) + slab * left_bytes, x.strides[0])
                 target = Strided(address(out, row, panel * LANES), out.strides[0])
                 adds, prefetch = add or slab > 0, Prefetch(streams, lookahead + tile * fetch_bytes, fetch_step)
                 multiply_dot_tile(Tile(height, width, apart, depth, target, left, right, encoding, adds, prefetch))

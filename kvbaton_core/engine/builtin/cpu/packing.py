@@ -6,12 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton_core.engine.builtin.cpu.jit import target_features
-from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, LANES
-from kvbaton_core.engine.builtin.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, STREAMS
+from kvbaton_core.engine.builtin.cpu.rounding import WEIGHT_BIAS
+from kvbaton_core.engine.builtin.cpu.support import DOT_GROUP, GROUP, GROUP_BYTES, LANES
+from kvbaton_core.engine.builtin.cpu.tile import BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32, INT8, STREAMS
 from kvbaton_core.engine.builtin.host_cache import aligned_bytes
 from kvbaton_core.engine.builtin.weights import BFLOAT16_BITS, Stored, widen
+from kvbaton_core.kv.format import pages_for
 
-MATRIX = np.dtype([(field, np.int64) for field in ("address", "encoding", "slabs", "panels", "depth", "width")])
+_FIELDS = ("address", "slabs", "panels", "panel_bytes", "encoding", "depth", "width")
+MATRIX = np.dtype([(field, np.int64) for field in _FIELDS])
 """A packed matrix as the kernels see it. `width` is how many panels `multiply` takes in a tile of over two rows."""
 
 _ENCODINGS = {np.dtype(np.float32): FLOAT32, BFLOAT16_BITS: BFLOAT16, np.dtype(np.float16): FLOAT16}
@@ -20,7 +23,6 @@ _ARENA_BYTES = 64 << 20
 _SCALE_ROWS = GROUP_BYTES - GROUP
 _PACKED_AT_ONCE = 1 << 20  # weights, so that their float32 copies stay small
 _LARGEST = 127
-_BIAS = 128  # x86's dot product takes one operand unsigned
 _BFLOAT16_STEP = 1 << 16  # in the bits of a float32
 _NAN = 0x7FC00000
 
@@ -41,9 +43,13 @@ class PackedMatrix:
 
     def describe(self) -> tuple[int, ...]:
         """Returns the fields of `MATRIX`. They hold a bare address, so this object must outlive them."""
+        return (self.values.ctypes.data, *self.values.shape[:2], self.values[0, 0].nbytes, *self._arithmetic())
+
+    def _arithmetic(self) -> tuple[int, int, int]:
+        """Returns the encoding, the depth and the width."""
         encoding = _ENCODINGS[self.values.dtype]
         width = STREAMS if encoding == BFLOAT16 and "avx512f" in target_features() else 1
-        return (self.values.ctypes.data, encoding, *self.values.shape[:3], width)
+        return encoding, self.values.shape[2], width
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         """Reads rows of the original matrix, which lets tied embeddings share the head's copy."""
@@ -60,9 +66,8 @@ class QuantizedMatrix(PackedMatrix):
 
     __slots__ = ()
 
-    def describe(self) -> tuple[int, ...]:
-        slabs, panels, groups = self.values.shape[:3]
-        return (self.values.ctypes.data, INT8, slabs, panels, groups * GROUP, 1)
+    def _arithmetic(self) -> tuple[int, int, int]:
+        return INT8, self.values.shape[2] * GROUP, 1
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         panels, lanes = np.divmod(rows, LANES)
@@ -75,9 +80,8 @@ class PairedMatrix(PackedMatrix):
 
     __slots__ = ()
 
-    def describe(self) -> tuple[int, ...]:
-        slabs, panels, pairs = self.values.shape[:3]
-        return (self.values.ctypes.data, BFLOAT16, slabs, panels, 2 * pairs, 1)
+    def _arithmetic(self) -> tuple[int, int, int]:
+        return BFLOAT16, 2 * self.values.shape[2], 1
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         panels, lanes = np.divmod(rows, LANES)
@@ -85,23 +89,22 @@ class PairedMatrix(PackedMatrix):
 
 
 class QuantizedDotMatrix(PackedMatrix):
-    """`values` is [slab, panel, byte], for dot products.
+    """`values` is [slab, panel, line, byte], for dot products. A slab's last group may be short.
 
     A panel has its scales as [group, lane], and then its numbers, with 128 added, as [four inputs, lane, 4].
     """
 
     __slots__ = ()
 
-    def describe(self) -> tuple[int, ...]:
-        slabs, panels, size = self.values.shape
-        return (self.values.ctypes.data, INT8, slabs, panels, size // (LANES * GROUP_BYTES) * GROUP, 1)
+    def _arithmetic(self) -> tuple[int, int, int]:
+        return INT8, 4 * _scales_and_quads(self.values)[1].shape[2], 1
 
     def copy_rows(self, rows: NDArray[np.int64], out: NDArray[np.float32]) -> None:
         panels, lanes = np.divmod(rows, LANES)
         scales, quads = _scales_and_quads(self.values)
-        factors = widen(scales.view(BFLOAT16_BITS)[:, panels, :, lanes]).reshape(len(rows), -1, 1)
-        numbers = np.ascontiguousarray(quads[:, panels, :, lanes]).view(np.int8) ^ -_BIAS
-        out[:] = (numbers.reshape(len(rows), -1, GROUP) * factors).reshape(out.shape)
+        numbers = np.ascontiguousarray(quads[:, panels, :, lanes]).view(np.int8) ^ -WEIGHT_BIAS
+        factors = widen(scales.view(BFLOAT16_BITS)[:, panels, :, lanes]).repeat(DOT_GROUP, -1)
+        out[:] = (numbers * factors[..., : numbers.shape[2]]).reshape(out.shape)
 
 
 class Packer:
@@ -123,7 +126,7 @@ class Packer:
             (False, False): (PackedMatrix, _fill, matrix.dtype, [depth, LANES]),
             (False, True): (QuantizedMatrix, _fill_quantized, np.dtype(np.int8), [depth // GROUP, GROUP_BYTES, LANES]),
             (True, False): (PairedMatrix, _fill_pairs, BFLOAT16_BITS, [depth // 2, LANES, 2]),
-            (True, True): (QuantizedDotMatrix, _fill_quads, np.dtype(np.int8), [depth // GROUP * GROUP_BYTES * LANES]),
+            (True, True): (QuantizedDotMatrix, _fill_quads, np.dtype(np.int8), [_dot_lines(depth), CACHE_LINE]),
         }[self._dots, self._int8]
         whole, rest = divmod(outputs, LANES)
         values = self._allocate(dtype, inputs // depth, whole + bool(rest), *panel)
@@ -163,16 +166,25 @@ def _fill_pairs(values: Stored, matrix: Stored) -> None:
 
 
 def _fill_quads(values: Stored, matrix: Stored) -> None:
-    (numbers, scales), (packed_scales, quads) = quantize(matrix), _scales_and_quads(values)
+    packed_scales, quads = _scales_and_quads(values)
+    slabs = matrix.reshape(len(matrix) * len(values), -1)
+    depth = slabs.shape[1]
+    numbers, scales = quantize(np.pad(slabs, [(0, 0), (0, -depth % DOT_GROUP)]), DOT_GROUP)
     _fill(packed_scales, scales.view(np.int16))
-    _fill(quads, (numbers ^ -_BIAS).view(np.int32))
+    _fill(quads, (numbers.reshape(len(slabs), -1)[:, :depth] ^ -WEIGHT_BIAS).view(np.int32))
 
 
-def _scales_and_quads(values: Stored) -> list[Stored]:
+def _dot_lines(depth: int) -> int:
+    """Returns the cache lines in a panel of a `QuantizedDotMatrix`. One holds the scales of two groups."""
+    return pages_for(depth, 2 * DOT_GROUP) + depth // 4
+
+
+def _scales_and_quads(values: Stored) -> tuple[Stored, Stored]:
     """Returns views of a `QuantizedDotMatrix`: the bits of its scales, and its numbers four to an element."""
-    cut = values.shape[2] // GROUP_BYTES * _SCALE_ROWS
-    parts = values[..., :cut].view(np.int16), values[..., cut:].view(np.int32)
-    return [part.reshape(*values.shape[:2], -1, LANES) for part in parts]
+    cut = values.shape[2] % (GROUP // 4)  # the numbers take a multiple of this many lines, and the scales fewer
+    quads = values[:, :, cut:].view(np.int32)
+    scales = values[:, :, :cut].view(np.int16).reshape(*values.shape[:2], -1, LANES)
+    return scales[:, :, : pages_for(4 * quads.shape[2], DOT_GROUP)], quads
 
 
 def _group_scales(values: Stored) -> Stored:
@@ -193,12 +205,12 @@ def _alternating(lanes: NDArray[np.int64]) -> NDArray[np.int64]:
     return lanes % (LANES // 2) * 2 + lanes // (LANES // 2)
 
 
-def quantize(matrix: Stored) -> tuple[Stored, Stored]:
+def quantize(matrix: Stored, group: int = GROUP) -> tuple[Stored, Stored]:
     """Returns whole numbers as [output, group, input], and bfloat16 scales as [output, group].
 
     A scale has so few bits that its products with them are exact in float32.
     """
-    groups = widen(matrix).reshape(len(matrix), -1, GROUP)
+    groups = widen(matrix).reshape(len(matrix), -1, group)
     exact = np.maximum(np.abs(groups).max(-1) / _LARGEST, np.finfo(np.float32).tiny)
     # Rounded up, so that the largest weight still fits.
     scales = ((exact.view(np.int32) + _BFLOAT16_STEP - 1) >> 16).astype(BFLOAT16_BITS)

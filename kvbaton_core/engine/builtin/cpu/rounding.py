@@ -6,58 +6,74 @@ from numba.core import types
 
 from kvbaton_core.engine.builtin.cpu.jit import Call, kernel, primitive
 from kvbaton_core.engine.builtin.cpu.layout import Floats, Rounded
-from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
+from kvbaton_core.engine.builtin.cpu.support import DOT_GROUP, LANES
 from kvbaton_core.engine.builtin.cpu.tile import INT8
 from kvbaton_core.engine.builtin.cpu.vector import (
-    FLOAT,
-    FLOATS,
     INT32,
     INT64,
     INTS,
     Value,
-    emit_element_pointer,
+    address,
     lane_maximum,
+    lane_sum,
     load,
     maximum,
     splat,
     store,
 )
 
-SCALE_AT, OFFSET_AT, ROUNDED_GROUP_BYTES = GROUP, GROUP + 4, GROUP + 8
-"""A group in 8 bits is its numbers, their float32 scale, and an int32 that cancels the bias of the weights."""
+SCALE_AT, OFFSET_AT, NUMBERS_AT = 0, 4, 8
+"""A group in 8 bits is a float32 scale, an int32 that cancels the bias of the weights, and then its numbers."""
+WEIGHT_BIAS = 128  # x86's dot product takes one operand unsigned
 
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
+_ROUNDER = 1.5 * 2**23  # adding this rounds to a whole number, and leaves it in the low bits
 _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
 
 
 @kernel
 def round_row(rounded: Rounded, source: Floats, row: int, matrix: np.void) -> None:
-    """Rounds as many of a row's values as the matrix has inputs, to its encoding."""
-    out, x, inputs = rounded.rows[row], source[row], matrix["slabs"] * matrix["depth"]
+    """Rounds as many of a row's values as the matrix has inputs, to its encoding. A slab's last group may be short."""
+    out, x, depth = rounded.rows[row], source[row], matrix["depth"]
     if matrix["encoding"] != INT8:
-        for index in range(0, inputs, LANES):
+        for index in range(0, matrix["slabs"] * depth, LANES):
             store(out, index, load(x, index))
         return
-    for group in range(inputs // GROUP):
-        low, high = load(x, group * GROUP), load(x, group * GROUP + LANES)
-        largest = lane_maximum(maximum(maximum(low, high), maximum(splat(0) - low, splat(0) - high)))
-        scale = maximum(largest * splat(1 / 127), splat(_SMALLEST_SCALE))
-        inverse = splat(1) / scale
-        _store_group(out, group * ROUNDED_GROUP_BYTES // out.itemsize, low * inverse, high * inverse, scale)
+    place = address(out, 0)
+    for slab in range(0, matrix["slabs"] * depth, depth):
+        for start in range(slab, slab + depth, DOT_GROUP):
+            end, largest, total = min(start + DOT_GROUP, slab + depth), splat(0), splat(0)
+            for index in range(start, end, LANES):
+                largest = maximum(largest, maximum(load(x, index), splat(0) - load(x, index)))
+            scale = maximum(lane_maximum(largest) * splat(1 / 127), splat(_SMALLEST_SCALE))
+            inverse = splat(1) / scale
+            for index in range(start, end, LANES):
+                biased = load(x, index) * inverse + splat(_ROUNDER)
+                _store_numbers(place + NUMBERS_AT + index - start, biased)
+                total = total + (biased - splat(_ROUNDER))
+            _store_head(place, scale, lane_sum(total) * splat(-WEIGHT_BIAS))
+            place += NUMBERS_AT + end - start
+
+
+@kernel
+def slab_bytes(matrix: np.void) -> int:
+    """Returns what `round_row` writes for each of the matrix's slabs."""
+    depth: int = matrix["depth"]
+    return depth + NUMBERS_AT * -(-depth // DOT_GROUP) if matrix["encoding"] == INT8 else 2 * depth
 
 
 @primitive(types.void)
-def _store_group(call: Call, out: Value, index: Value, low: Value, high: Value, scale: Value) -> None:
-    builder, start = call.builder, emit_element_pointer(call, out, (index,), _BYTES.element)
+def _store_numbers(call: Call, place: Value, biased: Value) -> None:
+    _emit_store(call, call.builder.trunc(call.builder.bitcast(biased, INTS), _BYTES), place, 0)
 
-    def put(value: Value, offset: int, kind: ir.Type) -> None:
-        builder.store(value, builder.bitcast(builder.gep(start, [INT64(offset)]), kind.as_pointer()), align=4)
 
-    # Adding this rounds to a whole number, and leaves it in the low bits.
-    biased = [builder.bitcast(builder.fadd(half, FLOATS(1.5 * 2**23)), INTS) for half in (low, high)]
-    for half, bits in enumerate(biased):
-        put(builder.trunc(bits, _BYTES), half * LANES, _BYTES)
-    put(builder.extract_element(scale, INT32(0)), SCALE_AT, FLOAT)
-    # The bits that the addition set are so high that they overflow here, and drop out.
-    total = call.llvm(f"llvm.vector.reduce.add.v{LANES}i32", INT32, builder.add(*biased))
-    put(builder.mul(total, INT32(-128)), OFFSET_AT, INT32)
+@primitive(types.void)
+def _store_head(call: Call, place: Value, scale: Value, offset: Value) -> None:
+    builder = call.builder
+    _emit_store(call, builder.extract_element(scale, INT32(0)), place, SCALE_AT)
+    _emit_store(call, builder.fptosi(builder.extract_element(offset, INT32(0)), INT32), place, OFFSET_AT)
+
+
+def _emit_store(call: Call, value: Value, place: Value, offset: int) -> None:
+    builder = call.builder
+    builder.store(value, builder.inttoptr(builder.add(place, INT64(offset)), value.type.as_pointer()), align=4)

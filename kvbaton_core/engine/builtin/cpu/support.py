@@ -12,6 +12,8 @@ LANES = 16
 GROUP = 32
 """The 8-bit weights that share a scale."""
 GROUP_BYTES = GROUP + 2
+DOT_GROUP = 128
+"""The same for dot products, and for their activations, since a sum must be scaled where its group ends."""
 KV_DTYPES = {"float32": ("float32", "float16"), "bfloat16": ("bfloat16",)}
 """The dtypes that the kernels compute in, each with those in which it can keep KV."""
 

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from kvbaton_core.engine.builtin.cpu.jit import Call, primitive
+from kvbaton_core.engine.builtin.cpu.jit import Call, primitive, target_features
 from kvbaton_core.engine.builtin.cpu.support import LANES
 
 Value = Any
@@ -20,6 +20,16 @@ FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
 _LARGEST_FLOAT16 = 65504.0
 _EXP_LIMIT = 87.0
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """LLVM's type for bfloat16, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT = _BFloat()
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -100,8 +110,11 @@ def _emit_narrowed(call: Call, vector: Value) -> Value:
 
 
 def _emit_bfloat16_bits(call: Call, vector: Value) -> Value:
-    """Emits the bits of the nearest bfloat16, ties to even."""
+    """Emits the bits of the nearest bfloat16, ties to even. x86's instruction gives zero for a subnormal number."""
     builder = call.builder
+    if "avx512bf16" in target_features():
+        narrowed = call.llvm("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, LANES), vector)
+        return builder.bitcast(narrowed, SHORTS)
     bits = builder.bitcast(vector, INTS)
     is_odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
     return builder.trunc(builder.lshr(builder.add(builder.add(bits, INTS((1 << 15) - 1)), is_odd), INTS(16)), SHORTS)

@@ -26,12 +26,15 @@ from kvbaton_core.engine.builtin.cpu.layout import (
 from kvbaton_core.engine.builtin.cpu.packing import MATRIX, PackedMatrix, Packer
 from kvbaton_core.engine.builtin.cpu.support import LANES
 from kvbaton_core.engine.builtin.cpu.team import new_team
+from kvbaton_core.engine.builtin.cpu.tile import STREAMS
 from kvbaton_core.engine.builtin.host_cache import HostCache, aligned_bytes
 from kvbaton_core.engine.builtin.model import Span
 from kvbaton_core.engine.builtin.weights import Stored, StoredWeights, widen
 
 _Row = tuple[int, int, int]
 """A token, its position, and the start of its page table."""
+_STAGGER = STREAMS * LANES
+"""Added to wide rows of outputs, or a tile's columns would fall in the same few sets of the cache in every row."""
 
 
 class KernelModel:
@@ -128,10 +131,10 @@ class KernelModel:
         return Workspace(
             hidden=_floats(rows, config.hidden_size),
             normed=_floats(rows, config.hidden_size),
-            qkv=_floats(rows, (config.heads + 2 * config.kv_heads) * config.head_dim),
+            qkv=_floats(rows, (config.heads + 2 * config.kv_heads) * config.head_dim + _STAGGER),
             queries=_floats(config.kv_heads, rows, group, config.head_dim),
             attended=_floats(rows, config.heads * config.head_dim),
-            gate_up=_floats(rows, 2 * config.mlp_size),
+            gate_up=_floats(rows, 2 * config.mlp_size + _STAGGER),
             scores=_floats(self._threads, queries, positions),
             mixed=_floats(self._threads, queries, dims),
             rounded=Rounded(*map(_shorts, shapes)) if self._dots else None,

@@ -28,9 +28,8 @@ def add_bias(x: Floats, bias: Floats) -> None:
 
 
 @kernel
-def activate(gate_up: Floats) -> None:
+def activate(gate_up: Floats, size: int) -> None:
     """Replaces the gate with silu(gate) * up."""
-    size = len(gate_up) // 2
     for index in range(0, size, LANES):
         gate = load(gate_up, index)
         store(gate_up, index, gate / (splat(1) + exp(splat(0) - gate)) * load(gate_up, size + index))

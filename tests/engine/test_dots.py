@@ -2,10 +2,13 @@
 
 import ctypes
 import platform
+import shutil
 
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+import safetensors.numpy
+import safetensors.torch
 import torch
 from llvmlite import ir
 
@@ -165,10 +168,20 @@ def test_neither_chunks_nor_threads_nor_stale_pages_change_a_bit(folder, int8):
         assert run(model, cache, seed, largest_chunk) == token_by_token
 
 
+def with_8_bit_weights(folder, copy):
+    """A float32 checkpoint of the weights as the dot products round them, so that only the arithmetic differs."""
+    for path in shutil.copytree(folder, copy).glob("*.safetensors"):
+        tensors = {name: tensor.float().numpy() for name, tensor in safetensors.torch.load_file(path).items()}
+        for matrix in (each for each in tensors.values() if each.ndim == 2):
+            Packer(int8=True, dots=True).pack(matrix).copy_rows(np.arange(len(matrix)), matrix)
+        safetensors.numpy.save_file(tensors, path)
+    return copy
+
+
 @pytest.mark.parametrize(("int8", "tolerance"), [(False, 0.02), (True, 0.06)])
-def test_logits_stay_near_those_of_float32_at_any_block_size(folder, int8, tolerance):
+def test_logits_stay_near_those_of_float32_at_any_block_size(folder, int8, tolerance, tmp_path):
     span = Span(PROMPTS[0], 0, [5, 0, 3, 1, 6, 2, 4], True, drafts=100)
-    exact = make_engine(folder, int8=int8).model.forward([span])
+    exact = make_engine(with_8_bit_weights(folder, tmp_path / "copy") if int8 else folder).model.forward([span])
     small, large = (make_engine(folder, dtype="bfloat16", int8=int8, block_size=size).model for size in (16, 48))
     logits = small.forward([span])
     assert 0 < np.linalg.norm(logits - exact) / np.linalg.norm(exact) < tolerance

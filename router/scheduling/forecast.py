@@ -51,7 +51,8 @@ class Forecast:
     def is_crowded(self) -> bool:
         """Whether the request would take the worker near its TPOT target, or near the end of its pages."""
         record = self._load.record
-        pages_share = (self._load.kv_load + self._length) / (record.page_count * record.kv_format.block_size)
+        kv_tokens = self._load.kv_load + self._load.others_decode_load + self._length
+        pages_share = kv_tokens / (record.page_count * record.kv_format.block_size)
         return self._tpot_share >= _CROWDED_TPOT or pages_share >= _CROWDED_PAGES
 
     @property

@@ -27,10 +27,17 @@ class NoCapacity(NamedTuple):
 
 
 def try_place(
-    cluster: ClusterLoad[W_co], request: RequestShape, candidates: list[Candidate], held: Collection[str] = ()
+    cluster: ClusterLoad[W_co],
+    request: RequestShape,
+    candidates: list[Candidate],
+    held: Collection[str] = (),
+    long_queues: bool = True,
 ) -> Booking[W_co] | NoCapacity:
-    """Books the best placement that has capacity, or says what is lacking. `held` workers take no new stream."""
-    found = _Search(cluster, request, held).best(candidates)
+    """Books the best placement that has capacity, or says what is lacking. `held` workers take no new stream.
+
+    With `long_queues`, a worker that has the prompt cached may take it on top of its usual queue.
+    """
+    found = _Search(cluster, request, held, long_queues).best(candidates)
     return Booking(cluster, request, found) if isinstance(found, Placement) else found
 
 
@@ -41,6 +48,7 @@ class _Search:
     cluster: ClusterLoad[WorkerLoad]
     request: RequestShape
     held: Collection[str]
+    long_queues: bool
 
     def best(self, candidates: list[Candidate]) -> Placement | NoCapacity:
         if not any(each.fits_answer for each in candidates):
@@ -60,7 +68,7 @@ class _Search:
             coldest = max(each.uncached_tokens for each in among)
 
             def can_prefill(each: Candidate) -> bool:
-                return self._can_prefill(each, _WARM_QUEUES if each.is_far_warmer(coldest) else 1)
+                return self._can_prefill(each, _WARM_QUEUES if self.long_queues and each.is_far_warmer(coldest) else 1)
 
             return cheapest(self.cluster, self.request, among, can_prefill, self._can_decode)
 

@@ -24,6 +24,7 @@ _LEAST_RATE_SAMPLES = 8
 _RATE_KEEPS_SECONDS = 60
 _TENANTS_TRIED = 4
 _RECORDED_REFUSAL_SECONDS = 1
+_MOST_REFUSALS_DUE = 16
 
 W = TypeVar("W", bound=WorkerLoad)
 _QueueKey = tuple[str, bool]  # a tenant's priority requests queue apart, so as not to wait behind its long prompts
@@ -83,6 +84,7 @@ class RequestQueue(Generic[W]):
         self._shortage: Shortage = ""  # what last held up the front of the queue, and so those behind it
         self._woken = False
         self._refused_at = -math.inf
+        self._refusals_due = 0  # admissions that no recorded refusal has yet matched
         cluster.on_release = self.wake
 
     def submit(self, entry: QueueEntry[W]) -> None:
@@ -99,10 +101,11 @@ class RequestQueue(Generic[W]):
     def early_refusal(self, tenant: str, priority: bool, timeout: float) -> KvbatonError | None:
         """Returns the refusal that `submit` would give, so that no time goes on tokenizing the request.
 
-        One refusal a second is left to `submit`, since only those leave the records that the doctor reads.
+        Only those of `submit` leave the records that the doctor reads. So one is left to it for each admission, which
+        lets refusals be up to half of the records, and at least one a second.
         """
         is_recent = self._clock.time() - self._refused_at < _RECORDED_REFUSAL_SECONDS
-        return self._too_long((tenant, priority), timeout) if is_recent else None
+        return self._too_long((tenant, priority), timeout) if is_recent and not self._refusals_due else None
 
     def cancel(self, entry: QueueEntry[W]) -> None:
         """Takes out an entry that is still waiting."""
@@ -145,19 +148,20 @@ class RequestQueue(Generic[W]):
 
     def _admit_next(self) -> bool:
         """Admits the first request that has capacity, of those at the front. Returns whether one has left."""
-        heads, held = [queue[0] for queue in self._queues.values()], set[str]()
+        heads, held, long_queues = [queue[0] for queue in self._queues.values()], set[str](), True
         for entry in heapq.nsmallest(_TENANTS_TRIED, heads, lambda head: self._served[head.key] + head.tokens):
-            if result := self._try(entry, held):
+            if result := self._try(entry, held, long_queues):
                 self._remove(entry)
                 self._rate.note(entry.tokens, entry.queued_at, self._clock.time())
                 self._grant(entry, result)
                 return True
+            long_queues &= self._shortage != "prefill"  # or cached prompts could keep the workers full for good
         return False
 
-    def _try(self, entry: QueueEntry[W], held: set[str]) -> Booking[W] | Exception | None:
+    def _try(self, entry: QueueEntry[W], held: set[str], long_queues: bool = True) -> Booking[W] | Exception | None:
         """Returns the entry's booking. Otherwise adds the worker that it waits for to `held`."""
         try:
-            result = try_place(self.cluster, entry.request, entry.candidates(), held)
+            result = try_place(self.cluster, entry.request, entry.candidates(), held, long_queues)
         except Exception as error:  # it fails this request, and not whoever woke the queue
             return error
         if isinstance(result, Booking):
@@ -171,6 +175,7 @@ class RequestQueue(Generic[W]):
     def _grant(self, entry: QueueEntry[W], result: Booking[W] | Exception) -> None:
         self._virtual_time = max(self._virtual_time, self._served[entry.key])
         self._served[entry.key] += entry.tokens
+        self._refusals_due = min(self._refusals_due + 1, _MOST_REFUSALS_DUE)
         entry.on_result(result)
 
     def _time_out(self, entry: QueueEntry[W]) -> None:
@@ -179,7 +184,7 @@ class RequestQueue(Generic[W]):
         self._refuse(entry, _busy(problem, self._expected_wait(entry.key) - entry.timeout))
 
     def _refuse(self, entry: QueueEntry[W], error: KvbatonError) -> None:
-        self._refused_at = self._clock.time()
+        self._refused_at, self._refusals_due = self._clock.time(), max(0, self._refusals_due - 1)
         entry.on_result(error)
 
     def _too_long(self, key: _QueueKey, timeout: float) -> KvbatonError | None:

@@ -1,5 +1,7 @@
 """The queue, bookings and retry rules on their own, on a clock that the test runs."""
 
+from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from kvbaton import KvbatonError
 from kvbaton.planner.simulator.clock import Clock
 from kvbaton_core.jobs import Refused, Sampling
+from kvbaton_core.rates import StepRates
 from kvbaton_core.registry.interface import WorkerRecord
 from router.scheduling.interface import Candidate, Placement
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad
@@ -176,10 +179,10 @@ def test_a_request_with_no_worker_is_given_up_after_recovery_seconds():
         retries.check_workers([])
 
 
-def test_a_long_queue_refuses_before_tokenizing_but_leaves_one_refusal_a_second_to_be_recorded():
+def test_a_long_queue_refuses_before_tokenizing_but_leaves_a_refusal_to_be_recorded_for_each_admission():
     router, seen = Router("d"), []
-    for number in range(40):
-        router.submit(number, shape(100), runs_for=1)
+    for number in range(400):
+        router.submit(number, shape(100), runs_for=0.1)
 
     def ask():
         if error := router.queue.early_refusal("", False, timeout=5):
@@ -188,10 +191,31 @@ def test_a_long_queue_refuses_before_tokenizing_but_leaves_one_refusal_a_second_
             assert not router.queue.early_refusal("", True, timeout=5)
             assert not router.queue.early_refusal("", False, timeout=100)
         else:
-            router.submit(name := router.clock.now, shape(100), timeout=5)
+            router.submit(name := f"at {router.clock.now}", shape(100), timeout=5)
             seen.append(("recorded", router.results[name][1].code))
 
-    for at in (10.1, 10.4, 10.7, 11.2, 11.5):
-        router.clock.call_later(at, ask)
+    for tick in range(600):
+        router.clock.call_later(10.005 + tick / 100, ask)
     router.clock.run()
-    assert seen == [(how, StatusCode.RESOURCE_EXHAUSTED) for how in ("recorded", "early", "early", "recorded", "early")]
+    code = StatusCode.RESOURCE_EXHAUSTED
+    assert Counter(seen[100:]) == {("recorded", code): 50, ("early", code): 450}
+
+
+def test_prompts_that_a_worker_has_cached_do_not_keep_another_tenant_out():
+    router = Router("d1", "d2", kv_tokens=10**6, mode="auto")
+    for worker in router.load.workers.values():
+        worker.record = replace(worker.record, step_cost=StepRates(0.01, 1e-4, 0, 1e-5, 0))
+    cold = router.candidates
+
+    def candidates(request):
+        return [replace(each, uncached_tokens=100) if each.id == request.warm else each for each in cold(request)]
+
+    router.candidates = candidates
+    for number in range(400):
+        request = SimpleNamespace(**vars(shape(1000)), warm=f"d{number % 2 + 1}")
+        router.submit(number, request, "busy", runs_for=1 + number / 100)
+    late = SimpleNamespace(**vars(shape(1000)), warm=None)
+    router.clock.call_later(3, lambda: router.submit("late", late, "another", timeout=10, runs_for=1))
+    router.clock.run()
+    assert isinstance(router.results["late"][1], Booking)
+    assert router.results[399][0] > 13

@@ -125,6 +125,10 @@ class _Cluster:
         sizes = _CPU_STEP_TOKENS if self.kind is _CPU else _STEP_TOKENS
         return [Layout.colocated(self.workers, replace(self.kind, step_tokens=size)) for size in sizes]
 
+    def paced(self) -> Layout:
+        """Returns colocated serving as it is by default, with chunks that follow the step's time."""
+        return Layout.colocated(self.workers, replace(self.kind, gap_growth=2))
+
     def even_ratio(self, workload: Workload, targets: Targets) -> int:
         """Returns the size of the prefill pool that would serve most if requests came evenly."""
         demand = MeanRequest.of(workload.requests(2000, 1), workload.block_tokens, self.kind.context)
@@ -169,6 +173,11 @@ class _Traffic:
                 leader, most = layout, rate
         return most, leader
 
+    def best_colocated(self, cluster: _Cluster) -> tuple[float, Layout]:
+        most, leader = self.best(chunked := cluster.chunked(), len(chunked) // 2)
+        paced = replace(self, guess=most or self.guess).goodput(cluster.paced())
+        return (paced, cluster.paced()) if paced > most else (most, leader)
+
     def best_ratio(self, cluster: _Cluster, placement: PlacementMode, near: int = 0) -> tuple[float, Layout]:
         layouts = [cluster.pools(size, placement) for size in range(1, cluster.workers)]
         return self.best(layouts, near - 1 if near else len(layouts) // 2)
@@ -179,9 +188,9 @@ def _show(what: str, rate: float, baseline: float = 0, of: str = "") -> None:
 
 
 def _compare_modes(cluster: _Cluster, traffic: _Traffic) -> None:
-    chunked = cluster.chunked()
-    colocated, tuned = traffic.best(chunked, len(chunked) // 2)
-    _show(f"colocated, best step ({tuned.decode_kind.step_tokens})", colocated)
+    colocated, tuned = traffic.best_colocated(cluster)
+    kind = tuned.decode_kind
+    _show(f"colocated, best step ({'paced' if kind.gap_growth else kind.step_tokens})", colocated)
     traffic = replace(traffic, guess=colocated or traffic.guess)
     split, ratio = traffic.best_ratio(cluster, "split")
     _show(f"split, best ratio ({ratio.prefill}P + {ratio.decode}D)", split, colocated, "colocated")
@@ -200,11 +209,11 @@ def _compare_cases(cases: Sequence[_Case]) -> None:
     for model, workers, workload, targets, count in cases:
         cluster, options = _Cluster(kind_of(model), workers), Options(workload.block_tokens, targets=targets)
         traffic = _Traffic(partial(workload.requests, count), options, 0.8 * cluster.even_rate(workload, targets))
-        colocated, _ = traffic.best(chunked := cluster.chunked(), len(chunked) // 2)
+        colocated, _ = traffic.best_colocated(cluster)
         traffic = replace(traffic, guess=colocated or traffic.guess)
         split, _ = traffic.best_ratio(cluster, "split", near=cluster.even_ratio(workload, targets))
         auto = traffic.goodput(cluster.pools(workers // 2, "auto", moves_roles=True))
-        ratios.append(auto / better if (better := max(colocated, split)) else math.inf)
+        ratios.append(auto / better if (better := max(colocated, split)) else math.inf if auto else 0)
         rates = f"{colocated:9.2f} {split:8.2f} {auto:8.2f}"
         print(f"  {model:14} {workers:7}  {workload.name:32} {rates}  {ratios[-1]:.2f}x", flush=True)
     print(f"The least is {min(ratios):.2f}x; target {TARGET}x {'met' if min(ratios) >= TARGET else 'missed'}")

@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path)
     options = parse_options(parser, repeats=1)
     output = choose_output(options.output, "startup.json", options.smoke, options.model)
+    output.parent.mkdir(parents=True, exist_ok=True)
     model = fetch_model(options.model)
     checkouts = {"this checkout": ROOT} | ({"the other": options.against.resolve()} if options.against else {})
     if not options.smoke:

@@ -43,6 +43,7 @@ _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # with `uni`, as in kvbaton's worker, or a scheduler spins on a core
     "HF_HUB_OFFLINE": "1",
 }
 _START_SECONDS = 300
@@ -94,6 +95,7 @@ async def _measure(options: argparse.Namespace) -> dict[str, dict[str, list[floa
         "127.0.0.1",
         "--port",
         their_port,
+        "--distributed-executor-backend=uni",
         *flags,
     ]
     ours = ["kvbaton", "serve", "--model", folder, "--engine", "vllm", "--placement", "colocated", "--prefill", "0"]

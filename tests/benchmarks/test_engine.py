@@ -16,6 +16,10 @@ pytestmark = pytest.mark.bench
 
 
 def test_the_engine_and_its_peer_are_timed_on_the_same_work(bench_model, tmp_path):
+    # Said to be in float32, so that `auto` is too on any processor, and the tokens can be held to transformers'.
+    bench_model = shutil.copytree(bench_model, tmp_path / "model")
+    config = bench_model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": "float32"}))
     systems, path = ["kvbaton", "vllm-eager"], tmp_path / "engine.json"
     output = run_smoke(
         "engine", "--model", bench_model, "--systems", *systems, "--peers", need_vllm(), "--output", path

@@ -73,6 +73,12 @@ def test_penalties_bias_and_limits(history, sampling, token):
     assert draw(**history, **sampling).token_id == token
 
 
+@pytest.mark.parametrize("row", [[0, np.nan, 1], [0, np.inf, 1], [-np.inf] * 3])
+@pytest.mark.parametrize("sampling", [{"top_p": 0.9}, {"min_p": 0.1}, {"top_k": 2}])
+def test_a_row_that_has_overflowed_still_gives_a_token(row, sampling):
+    assert draw(row, temperature=1.0, **sampling).token_id == np.argmax(row)
+
+
 def test_logprobs_are_the_models_own():
     result, expected = draw(logit_bias={5: 50.0}, logprobs=2), torch.tensor(LOGITS).log_softmax(-1).tolist()
     assert (result.token_id, result.logprob) == (5, pytest.approx(expected[5]))

@@ -16,10 +16,11 @@ Scores = NDArray[np.float32]
 def sample(logits: Scores, sequence: Sequence) -> Sample:
     sampling = sequence.job.sampling
     scores = _adjust(logits.copy(), sequence)
-    if sampling.temperature < GREEDY_BELOW:
+    # A row that has overflowed has no weights to draw by, and must not stop the other streams.
+    if sampling.temperature < GREEDY_BELOW or not np.isfinite(largest := scores.max()):
         token = int(scores.argmax())
     else:
-        token = _draw(np.exp((scores - scores.max()) / np.float32(sampling.temperature)), sequence)
+        token = _draw(np.exp((scores - largest) / np.float32(sampling.temperature)), sequence)
     if sequence.constraint:
         sequence.constraint.advance([token])
     if sampling.logprobs is None:

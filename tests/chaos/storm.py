@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from kvbaton import KvbatonError
+from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.registry.interface import RegistryError
 from kvbaton_core.registry.redis import RedisRegistry
 from tests.chaos import faults
@@ -43,9 +44,10 @@ FAILURES = ("wrong answers", "errors", "hung streams", "failed commands", "leake
 WORKERS, ROUTERS = 4, 2
 # With so many query heads a long prompt takes tens of milliseconds, so that a transfer can pay. The KV is no larger.
 AUTO_MODEL = {"num_attention_heads": 32}
-AUTO_SETTINGS = {"workers": WORKERS, "routers": ROUTERS, "kv_cache": 256 * BLOCK * TOKEN_BYTES}
+AUTO_SETTINGS = {"workers": WORKERS, "routers": ROUTERS}
 AUTO_SETTINGS |= {"ttft": 3, "tpot": 0.02, "gap_growth": 2}
-SPLIT_SETTINGS = {"prefill": 2, "decode": 2, "kv_cache": 96 * BLOCK * TOKEN_BYTES}
+SPLIT_SETTINGS = {"prefill": 2, "decode": 2}
+AUTO_PAGES, SPLIT_PAGES = 256, 96
 COMMANDS = ("skew", "drain", "grow", "shrink")  # under auto, one in each round
 EXERCISED = {  # a run fails if any of these counts is 0
     "split": ("streams moved", "placed split"),
@@ -73,6 +75,8 @@ async def run_storm(options):
 
         settings = {"placement": options.placement, "transport": options.transport}
         settings |= AUTO_SETTINGS if is_auto else SPLIT_SETTINGS
+        in_bfloat16 = options.engine == "builtin" and Machine.probe().has_bfloat16
+        settings["kv_cache"] = (AUTO_PAGES if is_auto else SPLIT_PAGES) * BLOCK * TOKEN_BYTES // (1 + in_bfloat16)
         settings |= {"hang_seconds": HANG_SECONDS, "lease_seconds": 3}
         settings |= {"kv_interface": f"{faults.KV_HOST}/32"} if options.transport != "ray" else {}
         env = faults.UCX_OVER_TCP if options.transport == "nixl" else {}

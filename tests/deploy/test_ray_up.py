@@ -133,7 +133,7 @@ def test_ray_up_returns_when_the_cluster_serves(operator, hosts, hub, reference)
     operator.write_settings(AS_SHIPPED)
     done = operator.ray("up")
     assert done.returncode == 0
-    assert f"gRPC    {operator.address}" in done.stdout
+    assert f"gRPC       {operator.address}" in done.stdout
     assert sorted(hub.downloads) == [host.address for host in hosts[1:]]  # once each, and the router needs none
 
     with Client(operator.address, api_key=operator.api_key) as client:

@@ -69,7 +69,7 @@ def test_with_the_model_cached_nothing_leaves_the_machine(tmp_path):
     ):
         assert client.chat("Why is the sky blue?", max_tokens=4).result().timings.transfer_bytes > 0
         sockets = [socket for process in served.descendants() for socket in process.net_connections()]
-        has_bfloat16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+        has_bfloat16 = {"avx512_bf16", "AuthenticAMD"} <= set(Path("/proc/cpuinfo").read_text().split())
         assert f"CPU kernels, {'bfloat16' if has_bfloat16 else 'float32'}" in served.output
 
     listening = {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}

@@ -75,7 +75,7 @@ def test_the_cluster_outlives_the_command(guest, tiny_model, reference):
     if guest.is_deployed:
         assert guest.run("stop").returncode == 0
     done = guest.run("serve", "--model", tiny_model)
-    assert (done.returncode, f"gRPC    {guest.address}" in done.stdout) == (0, True), done.stderr
+    assert (done.returncode, f"gRPC       {guest.address}" in done.stdout) == (0, True), done.stderr
     prompt = prompt_of(100, "guest")
     with Client(guest.address, api_key=KEY) as client:
         answer = client.generate(prompt, max_tokens=8, **GREEDY).result()

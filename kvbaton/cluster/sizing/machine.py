@@ -36,7 +36,7 @@ class Machine:
     triton_problem: str = ""
     """What vLLM lacks for compiling its GPU kernels."""
     has_bfloat16: bool = False
-    """Whether the processor has AVX-512 BF16. Arm's instruction does not count, since it has never been timed."""
+    """Whether the processor has AMD's AVX-512 BF16. Intel's has a lower peak than its float32, and Arm's is untimed."""
 
     @classmethod
     def probe(cls) -> "Machine":
@@ -73,9 +73,12 @@ class Machine:
 
 
 def _has_bfloat16() -> bool:
+    if platform.machine() != "x86_64" or not find_spec("llvmlite"):
+        return False
     from llvmlite.binding import get_host_cpu_features  # large, and most processes only read a `Machine`
 
-    return platform.machine() == "x86_64" and bool(get_host_cpu_features().get("avx512bf16"))
+    features = get_host_cpu_features()
+    return bool(features.get("avx512bf16") and features.get("sse4a"))  # only AMD has the second
 
 
 def _interfaces() -> tuple[tuple[str, str], ...]:

@@ -111,6 +111,8 @@ def with_device_sampler(engine):
 def test_an_engine_with_drafts_and_choices_gives_the_hosts_answers(tiny_model, kind, monkeypatch):
     monkeypatch.setattr(device_sampler, "SAMPLED_ROWS", 3)
     jobs = [new_job(prompt_of(length, kind), {0: [], 1: []}, max_tokens=40, **KINDS[kind]) for length in (5, 32)]
+    if kind == "grammar":  # two would join the batch whenever each was compiled, and drafts depend on the batch
+        jobs = [new_job(jobs[1].prompt, {choice: [] for choice in range(4)}, max_tokens=40, **KINDS[kind])]
     found, drafted, accepted = answers(with_device_sampler(speculating(tiny_model)), jobs)
     wanted, *counts = answers(speculating(tiny_model), jobs)
 

@@ -124,11 +124,14 @@ async def test_a_worker_lost_during_a_prefix_fetch_costs_no_token(start_cluster,
         await never_arrive(chunk)
 
     fetcher.transport.tamper = stall if lost else None
+    busy = cluster.dispatcher.model.directory.workers[holder.id]
+    busy.kv_load += 10**6  # with pages to spare, the holder would answer by itself
     stream = cluster.client.generate(prompt := [*prefix, 2], max_tokens=8, **GREEDY)
     if lost:
         await eventually(in_transit.is_set)
         await (holder if lost == "holder" else fetcher).stop()
     answer = await stream.result()
+    busy.kv_load -= 10**6
 
     timings = answer.timings
     assert answer.choices[0].token_ids == reference.greedy(prompt, 8)

@@ -33,7 +33,7 @@ from kvbaton_core.errors import KvbatonError, SetupError
 
 CELLS = ("chat", "gap", *WORKLOADS[1:])
 _PEER_CELLS = CELLS[:3]
-"""Those in which a target is set against vLLM."""
+"""The cells in which a target is set against vLLM."""
 _SCOPE = Scope(device="cpu", most_prompt=1024, most_streams=32)
 _SMOKE_SCOPE = Scope(device="cpu", most_prompt=256, most_streams=2, rounds=1)
 _SMOKE_QUIET_SECONDS = 0.3

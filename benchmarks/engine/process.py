@@ -19,7 +19,7 @@ class SystemProcess:
 
     def __init__(self, name: str, python: Path, model: Path, log: Path) -> None:
         self.about: dict[str, Any] = {}
-        """Its versions, settings and peak memory, as of the last measurement."""
+        """The system's versions, settings and peak memory, as of the last measurement."""
         self._name, self._log = name, log
         with log.open("w") as output:
             self._process = subprocess.Popen(

@@ -46,6 +46,11 @@ def verify(rows: list[Scores], sequence: Sequence, drafts: tuple[int, ...]) -> S
     return replace(drawn, accepted=tuple(accepted))
 
 
+def noise_key(sampling: Sampling, choice: int, position: int) -> list[int]:
+    """Returns what seeds PCG64 for one token, on the host and on a GPU alike."""
+    return [position, choice, sampling.seed % 2**64]
+
+
 def _adjust(scores: Scores, sequence: Sequence) -> Scores:
     sampling = sequence.job.sampling
     if sampling.logit_bias:
@@ -66,7 +71,7 @@ def _adjust(scores: Scores, sequence: Sequence) -> Scores:
 def _draw(weights: Scores, sequence: Sequence) -> int:
     """Runs an exponential race. Unlike a walk along cumulative sums, rounding changes its winner only in a near tie."""
     sampling = sequence.job.sampling
-    generator = np.random.default_rng([sequence.generated_count, sequence.choice, sampling.seed % 2**64])
+    generator = np.random.Generator(np.random.PCG64(noise_key(sampling, sequence.choice, sequence.generated_count)))
     if not (floor := _least_kept(weights, sampling)):
         return _winner(weights, generator.standard_exponential(len(weights), np.float32))
     kept = np.flatnonzero(weights >= floor)

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
 
 from kvbaton_core.engine.builtin.cuda.batch import upload
+from kvbaton_core.engine.builtin.sampler import noise_key
 from kvbaton_core.jobs import GREEDY_BELOW, Sampling
 
 Noise = Callable[[list[list[int]]], Tensor]
@@ -105,7 +106,7 @@ def _race(scores: Tensor, draws: list[Draw], noise: Noise) -> Tensor:
     if cut := [row for row, each in enumerate(samplings) if each.top_k or each.top_p < 1]:
         least = _least_kept(_rows(weights, cut), [samplings[row] for row in cut])
         floor.index_copy_(0, upload(cut, scores.device), torch.maximum(_rows(floor, cut), least))
-    keys = [[draw.position, draw.choice, draw.sampling.seed % 2**64] for draw in draws]
+    keys = [noise_key(draw.sampling, draw.choice, draw.position) for draw in draws]
     return weights.masked_fill_(weights < floor, 0).div_(noise(keys).clamp_min_(1e-10)).argmax(-1)
 
 

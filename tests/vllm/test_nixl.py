@@ -112,13 +112,16 @@ async def assert_a_stalled_pull_is_a_counted_recompute(client, rank):
     start, two = prompt_of(2 * WINDOW + 1, "stalled"), KINDS["two choices"]
     prompt = start + prompt_of(3 * WINDOW, "rest")
     await client.generate(start, **two).result()
+    # This comes between the two, since vLLM ends a request with one more call to its ranks. A rank that was paused
+    # during that call would hold up the reservation, and no pull would begin.
+    async with whole_on(client, (await counters(client))["prefill"]):
+        expected = await client.generate(prompt, **two).result()
     stream = client.generate(prompt, **two)
     with paused(rank):
         await anext(stream)
         await eventually(has_failed, 3 * LEASE_SECONDS)
     answer = await stream.result()
-    async with whole_on(client, (await counters(client))["prefill"]):
-        assert answer.choices == (await client.generate(prompt, **two).result()).choices
+    assert answer.choices == expected.choices
     assert (answer.timings.migrations, answer.timings.transfer_bytes) == (0, 0)
     assert 0 <= answer.timings.recomputed_n - (len(prompt) - 2 * WINDOW) < WINDOW
 

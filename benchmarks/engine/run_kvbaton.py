@@ -52,6 +52,8 @@ class Kvbaton:
     def stop_all(self) -> None:
         for stream in range(MAX_STREAMS):
             self._engine.abort(str(stream))
+        while self._engine.touch_pages():  # as a worker does between requests
+            pass
 
     def describe(self) -> dict[str, object]:
         stats = self._engine.stats()

@@ -93,6 +93,12 @@ class Engine(Protocol):
         Returns False if nothing can run until one of the other methods is called.
         """
 
+    def touch_pages(self) -> bool:
+        """Writes to a page that later jobs will use, if there is no job now. Returns whether to call again.
+
+        The system finds memory for a page at its first write, which in a virtual machine can take as long as a step.
+        """
+
     def take_cache_changes(self) -> dict[bytes, bool]:
         """Returns the block hashes that were stored (True) or evicted (False) since the last call."""
 

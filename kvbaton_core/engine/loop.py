@@ -154,6 +154,7 @@ class EngineLoop:
             if (ended := timer.collect(self.engine.passes_in_flight, time.monotonic())) and self._meter:
                 self._meter.note(*ended)
                 self.engine.pace.rates = self._meter.rates
+            busy = busy or self.engine.touch_pages()
 
     def _run_imports(self) -> None:
         """Runs at least one queued import, and more while the step's budget lasts."""

@@ -35,6 +35,9 @@ class PagePool:
     def cached(self) -> int:
         return len(self._page_of)
 
+    def is_blank(self, page: int) -> bool:
+        return not self._holders[page] and page not in self._hash_of
+
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """Returns the pages of the longest cached prefix, without holding them."""
         pages = []

@@ -78,6 +78,9 @@ class MatmulEngine:
         report(tokens)
         return bool(self._in_flight or tokens)
 
+    def touch_pages(self) -> bool:
+        return False
+
     def take_cache_changes(self) -> dict[bytes, bool]:
         return {}
 

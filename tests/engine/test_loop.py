@@ -5,7 +5,9 @@ import threading
 import time
 
 from kvbaton_core.engine.loop import EngineLoop
-from tests.support.engines import make_engine, new_job
+from kvbaton_core.jobs import Started
+from tests.support.engines import B, make_engine, new_job, prompt_of, tokens_in
+from tests.support.waiting import eventually
 
 
 async def test_imports_over_the_budget_wait_for_later_steps_and_all_run_when_there_is_no_step(tiny_model):
@@ -25,3 +27,24 @@ async def test_imports_over_the_budget_wait_for_later_steps_and_all_run_when_the
     await done.wait()
     await loop.stop()
     assert steps[-5:] in ([1, 2, 3, 3, 3], [0, 1, 2, 3, 3])  # the job may have come one turn after the first import
+
+
+async def test_an_idle_worker_writes_to_the_pages_that_come_next_and_to_none_that_it_has_cached(tiny_model):
+    loop = await EngineLoop.start(lambda: make_engine(tiny_model, page_count=2000))
+    pages = loop.engine.kv_memory.host_regions[-1].reshape(2, 2000, -1)
+    pages[:] = 0xFF
+    first, again = (new_job(prompt_of(3 * B + 1, "idle"), root=b"shared", max_tokens=4, temperature=0) for _ in "12")
+    loop.listen(first.id, (events := []).extend)
+    loop.submit(lambda engine: engine.add(first))
+    last = 3 + 8192 // B - 1
+    await eventually(lambda: not pages[:, last].any())
+    assert not await loop.call(lambda engine: engine.touch_pages())
+    assert not pages[:, 3:last].any()
+    assert (pages[:, last + 1 :] == 0xFF).all()
+
+    loop.listen(again.id, events.extend)
+    loop.submit(lambda engine: engine.add(again))
+    await eventually(lambda: len(tokens_in(events, again)) == 4)
+    await loop.stop()
+    assert [event.cached_tokens for event in events if isinstance(event, Started)] == [0, 3 * B]
+    assert tokens_in(events, again) == tokens_in(events, first)

@@ -147,6 +147,9 @@ class VllmEngine:
             self._core.abort_requests(aborted)
             self._forget(run, aborted)
 
+    def touch_pages(self) -> bool:
+        return False  # vLLM fills its cache with zeros as it starts
+
     def take_cache_changes(self) -> dict[bytes, bool]:
         self._cache_events.note(self._scheduler.kv_cache_manager.take_events())  # those from between steps
         return self._cache_events.take_changes()

@@ -18,7 +18,7 @@ from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.jobs import FinishReason, Sampling, Token
 from kvbaton_core.results import Choice, join_choices
 from router.processing.chat import Chat, Message, PastCall, Tool
-from router.processing.grammar_builder import build_grammar
+from router.processing.grammars.builder import build_grammar
 from router.processing.output import OutputProcessor
 from router.processing.parsers.answer import Parsed, parse_whole
 from router.processing.parsers.markup import Markup, Start

@@ -17,8 +17,8 @@ from kvbaton_core.hashing import cache_root
 from kvbaton_core.jobs import Sampling
 from router.errors import ContextError
 from router.processing.chat import Chat, check_schema_size
-from router.processing.grammar_builder import Grammar, build_grammar
-from router.processing.grammar_checker import GrammarChecker
+from router.processing.grammars.builder import Grammar, build_grammar
+from router.processing.grammars.checker import GrammarChecker
 from router.processing.json_input import as_object
 from router.processing.offload import off_loop
 from router.processing.options import NO_LIMIT, ModelDefaults, SamplingOptions

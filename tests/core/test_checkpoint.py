@@ -10,7 +10,7 @@ import transformers
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.errors import SetupError
-from router.api.http.ollama_catalog import Catalog
+from router.api.http.ollama.catalog import Catalog
 from router.processing.tokenizer import PromptTokenizer
 from tests.support.architectures import GEMMA_3, QWEN3_5
 from tests.support.checkout import ROOT

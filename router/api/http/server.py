@@ -16,13 +16,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.rpc.network import is_loopback
 from router.api.auth import Authenticator, Tls
-from router.api.http.anthropic_routes import anthropic_routes, is_anthropic
+from router.api.http.anthropic.routes import anthropic_routes, is_anthropic
 from router.api.http.dashboard import ReadStatus, insight_routes, page_file
 from router.api.http.decision_routes import decision_routes
 from router.api.http.errors import HttpError, error_response, router_failure
-from router.api.http.ollama_routes import ollama_routes
-from router.api.http.openai_routes import openai_routes
-from router.api.http.responses_routes import responses_routes
+from router.api.http.ollama.routes import ollama_routes
+from router.api.http.openai.routes import openai_routes
+from router.api.http.responses.routes import responses_routes
 from router.api.http.token_routes import token_routes
 from router.decisions.decider import Decider
 from router.insight.trace_context import TRACE_HEADER, trace_parent

@@ -6,7 +6,7 @@ from pydantic_core import to_json
 from kvbaton_core.errors import invalid
 from router.api.http.body import read
 from router.api.http.fields import Fields, Many
-from router.api.http.openai_requests import ChatFields
+from router.api.http.openai.requests import ChatFields
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing import token_lookup
 from router.processing.options import TokenId

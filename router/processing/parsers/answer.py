@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import ToolCall, join_calls
+from router.processing.grammars.schema_types import SchemaNode
 from router.processing.json_input import as_object, to_text
 from router.processing.parsers.literals import copy_value
 from router.processing.parsers.markup import NAME, AnswerFormat, CallFormat, Markup, Start, atoms, can_follow_text, tags
 from router.processing.parsers.parameters import ParameterReader
 from router.processing.parsers.scanner import SPACE, Found, Marker, Markers, Reader, Scanner, discard, pattern_of
-from router.processing.schema_types import SchemaNode
 
 # A head like this starts a JSON object that holds both the name and the arguments, which may come in any order.
 _OBJECT_HEAD = re.compile(rf'(?P<lead>[^{{]*)\{{.*"(?P<name>\w+)": ?"{NAME}", ?"(?P<arguments>\w+)": ?', re.DOTALL)

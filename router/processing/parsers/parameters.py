@@ -7,6 +7,7 @@ from typing import Any
 
 import regex
 
+from router.processing.grammars.schema_types import SchemaNode
 from router.processing.parsers.literals import ESCAPE, copy_value, json_escaped, parse_value
 from router.processing.parsers.markup import (
     BARE_KEY,
@@ -20,7 +21,6 @@ from router.processing.parsers.markup import (
     tags,
 )
 from router.processing.parsers.scanner import SPACE, Found, Marker, Markers, Reader, Scanner, Sink, pattern_of
-from router.processing.schema_types import SchemaNode
 
 
 class ParameterReader:

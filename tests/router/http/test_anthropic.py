@@ -8,7 +8,7 @@ from grpc import StatusCode
 from pydantic import BaseModel
 
 from kvbaton import KvbatonError
-from router.api.http.anthropic_requests import MessagesBody
+from router.api.http.anthropic.requests import MessagesBody
 from router.api.http.errors import error_response
 from router.processing.chat import Message, PastCall
 

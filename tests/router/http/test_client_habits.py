@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError
-from router.api.http.openai_requests import ChatBody
+from router.api.http.openai.requests import ChatBody
 from router.processing.json_input import parse_object
 from router.processing.options import ModelDefaults
 from router.processing.request import RawRequest, RequestValidator

@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from kvbaton_core.errors import invalid
 from kvbaton_core.results import Chunk, Timings, ToolCall, Usage
-from router.api.http.responses_answers import ResponsesFormatter
-from router.api.http.responses_requests import ResponsesBody
+from router.api.http.responses.answers import ResponsesFormatter
+from router.api.http.responses.requests import ResponsesBody
 from router.errors import ContextError
 from tests.support.waiting import eventually
 

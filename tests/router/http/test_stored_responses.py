@@ -18,7 +18,7 @@ def stored_keys(settings):
 
 
 async def test_a_conversation_goes_on_at_any_router_and_is_stored_once(start_apis, monkeypatch):
-    monkeypatch.setattr("router.api.http.responses_store._READ_AT_ONCE", 2)
+    monkeypatch.setattr("router.api.http.responses.store._READ_AT_ONCE", 2)
     apis = await start_apis(stored_responses="1MiB", cluster="stored-chain")
     other = await apis.cluster.add_router()
     clients = [apis.openai.responses, apis.openai.with_options(base_url=f"http://{other.record.http}/v1").responses]

@@ -12,7 +12,7 @@ import pytest
 from grpc import StatusCode
 
 from kvbaton import KvbatonError
-from router.processing import grammar_checker
+from router.processing.grammars import checker
 from tests.router.processing.test_schemas import ZOD_3_EMAIL
 from tests.support.waiting import eventually
 
@@ -87,7 +87,7 @@ async def test_a_schema_holds_when_the_decode_worker_dies(apis):
 
 
 async def test_a_schema_that_cannot_be_enforced_never_reaches_a_worker(apis, monkeypatch):
-    monkeypatch.setattr(grammar_checker, "_MEMORY_MIB", 96)
+    monkeypatch.setattr(checker, "_MEMORY_MIB", 96)
     chain = {f"{link}": {"type": "array", "items": {"$ref": f"#/$defs/{link + 1}"}} for link in range(3)}
     bad = [
         ({"type": "colour"}, "the JSON schema cannot be enforced: Invalid type: colour"),

@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field, WithJsonSchema
 from benchmarks.templates import round_trip
 from kvbaton import KvbatonError
 from router.processing.chat import Chat, Message, PastCall, Tool
-from router.processing.grammar_builder import build_grammar
+from router.processing.grammars.builder import build_grammar
 from router.processing.parsers.answer import AnswerParser, parse_whole
 from router.processing.parsers.markup import Start
 from router.processing.templates import ChatTemplate

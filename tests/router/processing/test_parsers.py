@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from kvbaton import KvbatonError
 from router.processing.chat import Chat, Message, PastCall, Tool
-from router.processing.grammar_builder import build_grammar
+from router.processing.grammars.builder import build_grammar
 from router.processing.parsers.answer import parse_whole
 from router.processing.parsers.known import HERMES, THINK
 from router.processing.parsers.markup import AnswerFormat, Markup, Start

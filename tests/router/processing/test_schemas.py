@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from pydantic import BaseModel, Field, WithJsonSchema
 
-from router.processing.schemas import enforceable
+from router.processing.grammars.schemas import enforceable
 
 BYTES = LLTokenizer("byte")
 # Written by zod 4.6's toJSONSchema and by zod-to-json-schema 3.25, for each of their targets.

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from router.api.http.fields import Fields, Json, Many, OpenFields, TokenLimit, TopLogprobs
-from router.api.http.openai_requests import OpenAiSamplingFields
-from router.api.http.responses_items import Item, Items, as_messages
-from router.api.http.responses_tools import Toolbox, ToolList, offered_by
+from router.api.http.openai.requests import OpenAiSamplingFields
+from router.api.http.responses.items import Item, Items, as_messages
+from router.api.http.responses.tools import Toolbox, ToolList, offered_by
 from router.errors import ContextError, FieldError
 from router.lifecycle.served_model import ServedModel
 from router.processing import token_lookup

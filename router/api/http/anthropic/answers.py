@@ -8,7 +8,7 @@ from pydantic_core import from_json, to_json
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, Usage
-from router.api.http.anthropic_requests import MessagesBody
+from router.api.http.anthropic.requests import MessagesBody
 from router.api.http.errors import anthropic_error
 from router.api.http.fields import Json, pack_thought
 from router.processing.json_input import to_text

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from router.api.http.anthropic_messages import Effort, TextBlocks, Turn, chat_messages
+from router.api.http.anthropic.messages import Effort, TextBlocks, Turn, chat_messages
 from router.api.http.fields import EMPTY, UNSET, Fields, Many, OpenFields, only, without_empty_strings
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Tool

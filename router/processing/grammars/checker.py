@@ -1,4 +1,4 @@
-"""Refuses a grammar that grammar_subprocess.py cannot compile within its limits, and caches the verdict."""
+"""Refuses a grammar that compile_one.py cannot compile within its limits, and caches the verdict."""
 
 import asyncio
 import hashlib
@@ -12,7 +12,7 @@ from pathlib import Path
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError, invalid
-from router.processing.grammar_builder import Grammar
+from router.processing.grammars.builder import Grammar
 
 logger = logging.getLogger(__name__)
 _MEMORY_MIB = 256
@@ -20,7 +20,7 @@ _CPU_SECONDS = 5
 _WALL_SECONDS = 30
 _SUBPROCESSES_AT_ONCE = 4
 _CACHED_VERDICTS = 4096
-_PROGRAM = Path(__file__).with_name("grammar_subprocess.py")
+_PROGRAM = Path(__file__).with_name("compile_one.py")
 _ERROR_LOCATION = re.compile(r"at (\d+)\(\d+\): (?:failed to compile JSON schema: )?")
 
 

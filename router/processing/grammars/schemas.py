@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
-from router.processing.patterns import plain_patterns
+from router.processing.grammars.patterns import plain_patterns
 
 Schema = dict[str, Any]
 

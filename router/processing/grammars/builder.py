@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from kvbaton_core.errors import invalid
 from router.processing.chat import Chat, Tool
+from router.processing.grammars.lark import ANY, Rules, as_regex, one_of
+from router.processing.grammars.parameters import ParameterGrammar
+from router.processing.grammars.schemas import Schema, enforceable
 from router.processing.json_input import as_object
-from router.processing.lark import ANY, Rules, as_regex, one_of
-from router.processing.parameter_grammar import ParameterGrammar
 from router.processing.parsers.markup import NAME, REST, CallFormat, Markup, Start, can_follow_text
-from router.processing.schemas import Schema, enforceable
 
 _GAP = r"/[ \n]{1,8}/?"
 

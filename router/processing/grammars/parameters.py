@@ -6,10 +6,10 @@ from itertools import product
 from typing import Any
 
 from kvbaton_core.errors import invalid
-from router.processing.lark import ANY, Rules, as_regex, one_of
+from router.processing.grammars.lark import ANY, Rules, as_regex, one_of
+from router.processing.grammars.schema_types import MORE_PATTERNS, SchemaNode, types_in
+from router.processing.grammars.schemas import Schema
 from router.processing.parsers.markup import ITEM_KEY, KEY, MOST_NESTED, TYPE, Parameters, json_type
-from router.processing.schema_types import MORE_PATTERNS, SchemaNode, types_in
-from router.processing.schemas import Schema
 
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _MOST_COUNTED_ITEMS = 256

@@ -22,7 +22,7 @@ from kvbaton_core.registry.interface import Registry, RegistryError, StoredRespo
 from kvbaton_core.rpc.network import MAX_MESSAGE_BYTES
 from kvbaton_core.settings import Settings
 from router.api.http.fields import Json
-from router.api.http.responses_items import Item, Reference, item_id, read_items, response_id_in
+from router.api.http.responses.items import Item, Reference, item_id, read_items, response_id_in
 from router.errors import FieldError
 from router.processing.offload import off_loop_if_large
 

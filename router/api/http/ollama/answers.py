@@ -11,7 +11,7 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, TokenLogprobs, ToolCall, join_calls, join_choices
 from router.api.http.errors import ollama_error
 from router.api.http.fields import Json
-from router.api.http.openai_answers import logprob_entries
+from router.api.http.openai.answers import logprob_entries
 from router.processing.json_input import as_object, to_text
 
 

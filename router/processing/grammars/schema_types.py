@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from router.processing.grammars.schemas import Schema, follow_pointer
 from router.processing.parsers.markup import json_type
-from router.processing.schemas import Schema, follow_pointer
 
 MORE_PATTERNS = "x-more-patterns"
 """In a branch, the patterns of `allOf` that `pattern` has no room for."""

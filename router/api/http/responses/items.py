@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SerializeAsAny, TypeAdapter
 
 from router.api.http.fields import Json, Many, MessageFields, OpenFields, unpack_thought
-from router.api.http.responses_tools import TOOL_SEARCH, OfferedTool, ToolList, by_type, flat_name, offered_by
+from router.api.http.responses.tools import TOOL_SEARCH, OfferedTool, ToolList, by_type, flat_name, offered_by
 from router.processing.chat import Message, PastCall
 from router.processing.json_input import JsonObject, to_text
 

@@ -14,9 +14,9 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, TokenLogprobs, ToolCall
 from router.api.http.errors import openai_error
 from router.api.http.fields import Json, pack_thought
-from router.api.http.openai_answers import logprob_entries
-from router.api.http.responses_items import item_id
-from router.api.http.responses_tools import Toolbox
+from router.api.http.openai.answers import logprob_entries
+from router.api.http.responses.items import item_id
+from router.api.http.responses.tools import Toolbox
 from router.processing.json_input import as_object, to_text
 
 Event = tuple[str, Json]

@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 from starlette.routing import Match
 from starlette.types import Scope
 
-from router.api.http.anthropic_answers import MessagesFormatter
-from router.api.http.anthropic_requests import CountBody, MessagesBody
+from router.api.http.anthropic.answers import MessagesFormatter
+from router.api.http.anthropic.requests import CountBody, MessagesBody
 from router.api.http.body import read
 from router.api.http.reply import Reply
 from router.lifecycle.dispatcher import Dispatcher

@@ -9,9 +9,9 @@ from fastapi.responses import PlainTextResponse
 from pydantic_core import to_json
 
 from router.api.http.body import read
-from router.api.http.ollama_answers import OllamaFormatter
-from router.api.http.ollama_catalog import Catalog
-from router.api.http.ollama_requests import ChatBody, GenerateBody, GenerationFields, ModelBody
+from router.api.http.ollama.answers import OllamaFormatter
+from router.api.http.ollama.catalog import Catalog
+from router.api.http.ollama.requests import ChatBody, GenerateBody, GenerationFields, ModelBody
 from router.api.http.reply import Reply
 from router.errors import FieldError
 from router.lifecycle.dispatcher import Dispatcher

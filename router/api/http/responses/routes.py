@@ -16,11 +16,11 @@ from router.api.http.body import read
 from router.api.http.errors import HttpError, openai_error
 from router.api.http.fields import Json
 from router.api.http.reply import CHUNK_BYTES, Reply
-from router.api.http.responses_answers import ResponsesFormatter
-from router.api.http.responses_items import Item, read_items
-from router.api.http.responses_requests import ResponsesBody, count_tokens, truncated
-from router.api.http.responses_store import Conversation, NotStoredError, ResponseStore
-from router.api.http.responses_tools import Toolbox
+from router.api.http.responses.answers import ResponsesFormatter
+from router.api.http.responses.items import Item, read_items
+from router.api.http.responses.requests import ResponsesBody, count_tokens, truncated
+from router.api.http.responses.store import Conversation, NotStoredError, ResponseStore
+from router.api.http.responses.tools import Toolbox
 from router.errors import FieldError
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large

@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from router.api.http.body import read
-from router.api.http.completion_requests import CompletionBody
-from router.api.http.echo import Echo, echo_by_token, plain_echo
-from router.api.http.openai_answers import ChatFormatter, CompletionFormatter
-from router.api.http.openai_requests import ChatBody
+from router.api.http.openai.answers import ChatFormatter, CompletionFormatter
+from router.api.http.openai.completion_requests import CompletionBody
+from router.api.http.openai.echo import Echo, echo_by_token, plain_echo
+from router.api.http.openai.requests import ChatBody
 from router.api.http.reply import Reply
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.logprobs import Spellings

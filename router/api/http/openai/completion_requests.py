@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from router.api.http.fields import Fields, Many, TopLogprobs
-from router.api.http.openai_requests import GenerationFields
+from router.api.http.openai.requests import GenerationFields
 from router.errors import FieldError
 from router.processing.options import NO_LIMIT, TokenId, Whole
 from router.processing.request import RawRequest

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from itertools import count
 
 from kvbaton_core.errors import invalid
+from router.processing.grammars.schemas import Schema
 from router.processing.parsers.markup import HOLE, ID, INDEX, KEY, TYPE, atoms, tags
-from router.processing.schemas import Schema
 
 ANY = "(?s:.*)"
 _MOST_CHARACTERS = 4 << 20

@@ -1,12 +1,13 @@
 """`kvbaton serve`."""
 
+import asyncio
 import shlex
 import signal
 import socket
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -134,6 +135,15 @@ def _run(settings: "Settings", check: bool, progress: Progress) -> None:
 
 
 def _stop(*_: object) -> None:
+    """Interrupts the command. In an event loop it does so between tasks, since asyncio would log a task that failed."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        _interrupt()
+    loop.call_soon_threadsafe(_interrupt)
+
+
+def _interrupt() -> NoReturn:
     for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
         signal.signal(number, signal.SIG_IGN)
     raise KeyboardInterrupt

@@ -2,12 +2,15 @@
 
 import asyncio
 import itertools
+import signal
 import time
 from types import SimpleNamespace
 
 import pytest
 
+from kvbaton.cli.serve import _STOP_SIGNALS, _stop
 from kvbaton.cluster.control import processes, restart_loop
+from kvbaton.cluster.control.actions import run_all
 from kvbaton.cluster.control.assignment import Host
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
@@ -96,3 +99,21 @@ async def test_failures_back_off_but_a_lack_of_hosts_does_not(monkeypatch, error
     running.cancel()
     assert [after - before for before, after in itertools.pairwise(tries)][: len(waits)] == waits
     assert (said, loop.problem) == (["Will try again: no luck"], "")
+
+
+def test_a_stop_signal_cancels_the_launchers_tasks_and_fails_none():
+    tasks, before = [], {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+
+    async def report_a_restart():
+        tasks.append(asyncio.current_task())
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.Event().wait()
+
+    signal.signal(signal.SIGTERM, _stop)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            asyncio.run(run_all([report_a_restart()]))
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    assert [task.cancelled() for task in tasks] == [True]

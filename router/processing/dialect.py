@@ -15,7 +15,7 @@ from typing import Any, Literal
 from kvbaton_core.errors import invalid
 from router.processing import rewrites
 from router.processing.chat import Message, PastCall
-from router.processing.json_input import to_text
+from router.processing.json_input import Json, to_text
 from router.processing.parsers.inference import (
     ASKED,
     NUMBER,
@@ -28,7 +28,6 @@ from router.processing.parsers.inference import (
 )
 from router.processing.parsers.markup import CallFormat
 
-Json = dict[str, Any]
 Render = Callable[[list[Json]], str | None]
 """Returns the text of a chat with the sample tools, or None if the template refuses it."""
 

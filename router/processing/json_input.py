@@ -16,7 +16,8 @@ MAX_FIELDS = 250_000  # each costs many times what a number in a list does
 _HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(b"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
 
-JsonObject = dict[str, Any] | str
+Json = dict[str, Any]
+JsonObject = Json | str
 """An object, or JSON text that should hold one."""
 
 

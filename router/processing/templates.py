@@ -8,8 +8,8 @@ from typing import Any
 
 from kvbaton_core.errors import KvbatonError, invalid
 from router.processing.chat import Chat, Message, Tool
-from router.processing.dialect import Dialect, Json
-from router.processing.json_input import as_object
+from router.processing.dialect import Dialect
+from router.processing.json_input import Json, as_object
 from router.processing.parsers import known
 from router.processing.parsers.inference import (
     ASKED,

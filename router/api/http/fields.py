@@ -13,7 +13,6 @@ from router.processing.json_input import JsonObject
 from router.processing.options import NO_LIMIT, Whole
 
 T = TypeVar("T")
-Json = dict[str, Any]
 Many = Annotated[list[T], FailFast()]
 TopLogprobs = Annotated[Whole, Field(ge=0, le=20)]
 # -1 is the rest of the context, to llama.cpp, LM Studio and Ollama.

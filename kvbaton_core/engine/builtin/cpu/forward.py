@@ -60,7 +60,7 @@ def run_pass(model: Parameters, pages: Pages, batch: Batch, work: Workspace, tea
             _multiply(rounded, work.gate_up, work.normed, rows, model.gate_up[layer], False, share)
         elif stage == _ACTIVATE:
             for row in range(first, end):
-                activate(work.gate_up[row], model.down[layer]["slabs"] * model.down[layer]["depth"])
+                activate(work.gate_up[row], model.down[layer]["inputs"])
                 _round_row(rounded, work.gate_up, row, model.down[layer])
         elif stage == _DOWN:
             _multiply(rounded, work.hidden, work.gate_up, rows, model.down[layer], True, share)

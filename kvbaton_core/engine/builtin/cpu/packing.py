@@ -13,7 +13,7 @@ from kvbaton_core.engine.builtin.host_cache import aligned_bytes
 from kvbaton_core.engine.builtin.weights import BFLOAT16_BITS, Stored, widen
 from kvbaton_core.kv.format import pages_for
 
-_FIELDS = ("address", "slabs", "panels", "panel_bytes", "encoding", "depth", "width")
+_FIELDS = ("address", "slabs", "panels", "panel_bytes", "encoding", "depth", "width", "inputs")
 MATRIX = np.dtype([(field, np.int64) for field in _FIELDS])
 """A packed matrix as the kernels see it. `width` is how many panels `multiply` takes in a tile of over two rows."""
 
@@ -43,7 +43,8 @@ class PackedMatrix:
 
     def describe(self) -> tuple[int, ...]:
         """Returns the fields of `MATRIX`. They hold a bare address, so this object must outlive them."""
-        return (self.values.ctypes.data, *self.values.shape[:2], self.values[0, 0].nbytes, *self._arithmetic())
+        (slabs, panels), (encoding, depth, width) = self.values.shape[:2], self._arithmetic()
+        return self.values.ctypes.data, slabs, panels, self.values[0, 0].nbytes, encoding, depth, width, slabs * depth
 
     def _arithmetic(self) -> tuple[int, int, int]:
         """Returns the encoding, the depth and the width."""

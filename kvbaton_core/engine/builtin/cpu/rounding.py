@@ -36,11 +36,11 @@ def round_row(rounded: Rounded, source: Floats, row: int, matrix: np.void) -> No
     """Rounds as many of a row's values as the matrix has inputs, to its encoding. A slab's last group may be short."""
     out, x, depth = rounded.rows[row], source[row], matrix["depth"]
     if matrix["encoding"] != INT8:
-        for index in range(0, matrix["slabs"] * depth, LANES):
+        for index in range(0, matrix["inputs"], LANES):
             store(out, index, load(x, index))
         return
     place = address(out, 0)
-    for slab in range(0, matrix["slabs"] * depth, depth):
+    for slab in range(0, matrix["inputs"], depth):
         for start in range(slab, slab + depth, DOT_GROUP):
             end, largest, total = min(start + DOT_GROUP, slab + depth), splat(0), splat(0)
             for index in range(start, end, LANES):

@@ -10,8 +10,8 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, Usage
 from router.api.http.anthropic.requests import MessagesBody
 from router.api.http.errors import anthropic_error
-from router.api.http.fields import Json, pack_thought
-from router.processing.json_input import to_text
+from router.api.http.fields import pack_thought
+from router.processing.json_input import Json, to_text
 
 _CHECK_GROWTH = 1.02  # arguments are parsed again only when this much longer, so that the cost stays linear
 _OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+')

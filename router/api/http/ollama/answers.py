@@ -10,9 +10,8 @@ from pydantic_core import to_json
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, TokenLogprobs, ToolCall, join_calls, join_choices
 from router.api.http.errors import ollama_error
-from router.api.http.fields import Json
 from router.api.http.openai.answers import logprob_entries
-from router.processing.json_input import as_object, to_text
+from router.processing.json_input import Json, as_object, to_text
 
 
 class OllamaFormatter:

@@ -13,9 +13,9 @@ from pydantic_core import to_json
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Choice, Chunk, Logprob, TokenLogprobs, ToolCall, Usage, join_choices
 from router.api.http.errors import openai_error
-from router.api.http.fields import Json
 from router.api.http.openai.completion_requests import CompletionBody
 from router.api.http.openai.echo import Echo, TextOffset
+from router.processing.json_input import Json
 
 
 class _OpenAiFormatter(ABC):

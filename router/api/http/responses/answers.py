@@ -13,11 +13,11 @@ from pydantic_core import to_json
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, TokenLogprobs, ToolCall
 from router.api.http.errors import openai_error
-from router.api.http.fields import Json, pack_thought
+from router.api.http.fields import pack_thought
 from router.api.http.openai.answers import logprob_entries
 from router.api.http.responses.items import item_id
 from router.api.http.responses.tools import Toolbox
-from router.processing.json_input import as_object, to_text
+from router.processing.json_input import Json, as_object, to_text
 
 Event = tuple[str, Json]
 

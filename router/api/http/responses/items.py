@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, TypeAdapter
 
-from router.api.http.fields import Json, Many, MessageFields, OpenFields, unpack_thought
+from router.api.http.fields import Many, MessageFields, OpenFields, unpack_thought
 from router.api.http.responses.tools import TOOL_SEARCH, OfferedTool, ToolList, by_type, flat_name, offered_by
 from router.processing.chat import Message, PastCall
-from router.processing.json_input import JsonObject, to_text
+from router.processing.json_input import Json, JsonObject, to_text
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 

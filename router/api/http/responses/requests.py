@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from router.api.http.fields import Fields, Json, Many, OpenFields, TokenLimit, TopLogprobs
+from router.api.http.fields import Fields, Many, OpenFields, TokenLimit, TopLogprobs
 from router.api.http.openai.requests import OpenAiSamplingFields
 from router.api.http.responses.items import Item, Items, as_messages
 from router.api.http.responses.tools import Toolbox, ToolList, offered_by
@@ -13,7 +13,7 @@ from router.errors import ContextError, FieldError
 from router.lifecycle.served_model import ServedModel
 from router.processing import token_lookup
 from router.processing.chat import Chat, Message
-from router.processing.json_input import to_text
+from router.processing.json_input import Json, to_text
 from router.processing.options import NO_LIMIT
 from router.processing.request import RawRequest
 

@@ -14,7 +14,6 @@ from pydantic_core import to_json
 from kvbaton_core.results import Chunk
 from router.api.http.body import read
 from router.api.http.errors import HttpError, openai_error
-from router.api.http.fields import Json
 from router.api.http.reply import CHUNK_BYTES, Reply
 from router.api.http.responses.answers import ResponsesFormatter
 from router.api.http.responses.items import Item, read_items
@@ -23,6 +22,7 @@ from router.api.http.responses.store import Conversation, NotStoredError, Respon
 from router.api.http.responses.tools import Toolbox
 from router.errors import FieldError
 from router.lifecycle.dispatcher import Dispatcher
+from router.processing.json_input import Json
 from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
 

@@ -21,9 +21,9 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.registry.interface import Registry, RegistryError, StoredResponse
 from kvbaton_core.rpc.network import MAX_MESSAGE_BYTES
 from kvbaton_core.settings import Settings
-from router.api.http.fields import Json
 from router.api.http.responses.items import Item, Reference, item_id, read_items, response_id_in
 from router.errors import FieldError
+from router.processing.json_input import Json
 from router.processing.offload import off_loop_if_large
 
 logger = logging.getLogger(__name__)

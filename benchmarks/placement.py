@@ -15,6 +15,7 @@ from kvbaton.planner import devices, models
 from kvbaton.planner.cost import Curve, LinkCost, StepCost
 from kvbaton.planner.estimate import MeanRequest, colocated_rate, decode_rate, prefill_rate
 from kvbaton.planner.layout import Layout, WorkerKind
+from kvbaton.planner.profile import Profile
 from kvbaton.planner.roofline import worker_kind
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.outcome import attainment
@@ -33,9 +34,8 @@ _PHASES = ("documents", "writing", "documents")
 _PHASE_SECONDS = 60
 _SMOKE_PHASE_SECONDS, _SMOKE_REQUESTS = 2, 100
 
-
-# Round figures for SmolLM2-135M in bfloat16 on one Zen 5 core.
-_CPU = WorkerKind(
+# SmolLM2-135M in bfloat16 on one Zen 5 core: in round figures, and as one run profiled it on a host whose speed drifted.
+_ROUND_CPU = WorkerKind(
     device="cpu",
     cost=StepCost(
         prompts=Curve((1, 8, 16, 32, 64, 256), (0.015, 0.017, 0.022, 0.034, 0.058, 0.208)),
@@ -50,6 +50,15 @@ _CPU = WorkerKind(
     step_tokens=256,
     crowding=(0.15, 0.2),
 )
+_MEASURED_CPU = Profile.load(Path(__file__).with_name("cpu_profile.json")).worker_kind()
+# The drift left a dip at 32 tokens in that profile's prefill curve. These times of the same engine were taken in turns.
+_RETIMED_PROMPTS = Curve((1, 4, 8, 16, 32, 64, 128, 256), (0.0152, 0.0157, 0.0185, 0.0171, 0.026, 0.0487, 0.0974, 0.2069))
+_CPUS = {
+    "cpu": _ROUND_CPU,
+    "cpu, uncrowded": replace(_ROUND_CPU, link=LinkCost(3e9, 0.001), crowding=(0, 0)),
+    "cpu, measured": _MEASURED_CPU,
+    "cpu, retimed": replace(_MEASURED_CPU, cost=replace(_MEASURED_CPU.cost, prompts=_RETIMED_PROMPTS)),
+}
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,11 @@ class _Case(NamedTuple):
 
 _8B, _70B = "llama-3.1-8b", "llama-3.1-70b"
 _CASES = (
-    *(_Case("cpu", 2, SHAPES[name], USUAL_TARGETS[name], 1000) for name in ("chat", "documents", "writing", "turns")),
+    *(
+        _Case(cpu, 2, SHAPES[name], USUAL_TARGETS[name], 1000)
+        for cpu in _CPUS
+        for name in ("chat", "documents", "writing", "turns")
+    ),
     _Case("cpu", 2, Prefixed(1, 4096, Lengths(32), Lengths(32)), Targets(2, 0.1), 1000),
     _Case("cpu", 4, Prefixed(4, 2048, Lengths(64), Lengths(64)), Targets(3, 0.1), 1000),
     _Case(_8B, 3, Synthetic("1000 / 200", _about(1000), _about(200)), Targets(0.5, 0.02), 2000),
@@ -106,8 +119,8 @@ _CASES = (
 
 def kind_of(model: str) -> WorkerKind:
     """Returns a CPU worker, or the model on the fewest H100s that hold it."""
-    if model == "cpu":
-        return _CPU
+    if model in _CPUS:
+        return _CPUS[model]
     kinds = (worker_kind(models.PRESETS[model], devices.PRESETS["h100"], ranks, _LINK) for ranks in (1, 4, 8))
     return next(filter(None, kinds))
 
@@ -122,7 +135,7 @@ class _Cluster:
         return Layout(prefill, self.workers - prefill, kind, kind, placement, moves_roles)
 
     def chunked(self) -> list[Layout]:
-        sizes = _CPU_STEP_TOKENS if self.kind is _CPU else _STEP_TOKENS
+        sizes = _CPU_STEP_TOKENS if self.kind.device == "cpu" else _STEP_TOKENS
         return [Layout.colocated(self.workers, replace(self.kind, step_tokens=size)) for size in sizes]
 
     def paced(self) -> Layout:

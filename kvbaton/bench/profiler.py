@@ -102,7 +102,7 @@ class Profiler:
         return measured
 
     def profile(self, rounds: Sequence[Measurements]) -> Profile:
-        """Returns the profile in which each point is the median of these rounds."""
+        """Returns the profile that these rounds make together."""
         steps, transfers = [each.steps for each in rounds], [point for each in rounds for point in each.transfers]
         return Profile(
             model=self._model,

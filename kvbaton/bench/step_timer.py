@@ -1,14 +1,17 @@
 """Times one engine's prefill and decode steps through ordinary requests, in rounds.
 
-A round visits every point once, so that a slow spell of the machine falls on all of them and bends no curve.
+A machine's speed drifts within a round, so sizes are timed in turns, and each is compared with the one just before it.
 """
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import median
+from typing import TypeVar
 
 from kvbaton.bench.server import Reply, Server
 from kvbaton.planner.profile import Decode, Prefill
@@ -22,6 +25,8 @@ _SHORT_CONTEXT = 33  # one more than whole pages, so that all but a token of it 
 _ANSWER_TOKENS = (12, 128)
 _LEAST_STEPS = 4
 _KV_SHARE = 0.7
+
+_Point = TypeVar("_Point")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,8 @@ class Round:
     """One round's step times, in seconds."""
 
     prefills: dict[int, float] = field(default_factory=dict)
+    repeats: list[dict[int, float]] = field(default_factory=list)
+    """Further turns through the prefills that are quick."""
     decodes: dict[_Batch, float] = field(default_factory=dict)
     overheads: list[float] = field(default_factory=list)
     """What the trip to the engine and back added to each TTFT."""
@@ -61,16 +68,18 @@ class StepTimer:
         self._round = Round()
 
     async def take_round(self) -> Round:
-        """Times every point once. The first round finds how far it is worth going, and the others repeat its points."""
+        """Times every point. The first round finds how far it is worth going, and the others repeat its points."""
         self._round = Round()
         if self._first:
             for tokens in self._first.prefills:
                 await self._prefill(tokens)
+            await self._repeat_prefills()
             for batch in self._first.decodes:
                 await self._decode(batch)
         else:
             await self._server.generate(new_prompt(min(_SHORT_CONTEXT, self._limits.context_tokens // 2)), 4)
             await self._explore_prefills()
+            await self._repeat_prefills()
             await self._explore_decodes()
             self._first = self._round
         return self._round
@@ -94,10 +103,12 @@ class StepTimer:
 
     async def _prefill(self, tokens: int) -> float:
         self._show(f"Prefill: {tokens:,} tokens")
-        times = [await self.time_prefill(tokens)]
-        while len(times) < _MOST_PREFILLS and sum(times) + times[-1] < _POINT_SECONDS:
-            times.append(await self.time_prefill(tokens))
-        return self._round.prefills.setdefault(tokens, median(times))
+        return self._round.prefills.setdefault(tokens, await self.time_prefill(tokens))
+
+    async def _repeat_prefills(self) -> None:
+        for turn in range(2, _MOST_PREFILLS + 1):
+            quick = [tokens for tokens, seconds in self._round.prefills.items() if turn * seconds < _POINT_SECONDS]
+            self._round.repeats.append({tokens: await self.time_prefill(tokens) for tokens in quick})
 
     async def _explore_decodes(self) -> None:
         limits, (longest, longest_seconds) = self._limits, max(self._round.prefills.items())
@@ -129,21 +140,31 @@ class StepTimer:
 
 
 def prefill_points(rounds: Sequence[Round]) -> list[Prefill]:
-    return [
-        Prefill(tokens=tokens, ms=1000 * median(each.prefills[tokens] for each in rounds))
-        for tokens in rounds[0].prefills
-    ]
+    turns = [turn for each in rounds for turn in (each.prefills, *each.repeats)]
+    return [Prefill(tokens=tokens, ms=1000 * seconds) for tokens, seconds in _without_drift(turns).items()]
 
 
 def decode_points(rounds: Sequence[Round]) -> list[Decode]:
     return [
-        Decode(
-            streams=batch.streams,
-            context_tokens=batch.context + batch.answer / 2,
-            ms=1000 * median(each.decodes[batch] for each in rounds if batch in each.decodes),
-        )
-        for batch in {batch: None for each in rounds for batch in each.decodes}
+        Decode(streams=batch.streams, context_tokens=batch.context + batch.answer / 2, ms=1000 * seconds)
+        for batch, seconds in _without_drift([each.decodes for each in rounds]).items()
     ]
+
+
+def _without_drift(turns: Sequence[dict[_Point, float]]) -> dict[_Point, float]:
+    """Returns each point's time at the machine's usual speed, within the range of its own timings.
+
+    Points that were timed in a row met much the same speed, so the curve's shape comes from their median ratios. Each
+    point's own median would be from a slow spell for some points and not for others.
+    """
+    logs = [{point: math.log(seconds) for point, seconds in turn.items()} for turn in turns]
+    timings = {point: [turn[point] for turn in logs if point in turn] for turn in logs for point in turn}
+    shape = dict.fromkeys(timings, 0.0)
+    for before, point in pairwise(timings):
+        rises = [turn[point] - turn[before] for turn in logs if before in turn and point in turn]
+        shape[point] = shape[before] + median(rises or [median(timings[point]) - median(timings[before])])
+    level = median(timing - shape[point] for point, own in timings.items() for timing in own)
+    return {point: math.exp(min(max(level + shape[point], min(own)), max(own))) for point, own in timings.items()}
 
 
 def step_seconds(reply: Reply, start: float, end: float) -> float | None:

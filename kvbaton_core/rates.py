@@ -89,12 +89,20 @@ class Pace:
     def applies(self) -> bool:
         return bool(self.pinned_tokens or (self.growth and self.rates.per_token))
 
-    def budget(self, most: int, streams: int, context: int, depth: int, waiting: int) -> int:
-        """Returns how many prompt tokens the next step may prefill. `waiting` counts the prompts, begun or not."""
+    def budget(self, most: int, streams: int, context: int, depth: int, waiting: int, left: float = math.inf) -> int:
+        """Returns how many prompt tokens the next step may prefill.
+
+        `waiting` counts the prompts, begun or not, and `left` is what the first of them has yet to prefill.
+        """
         if self.pinned_tokens:
             return min(most, self.pinned_tokens)
         if not (streams and self.applies):
             return most
         step = self.rates.decode_step(streams, context)
         allowance = self.rates.prefill_allowance(step, self.growth, self.tpot, max(1, waiting))
-        return min(most, self.rates.tokens_within(allowance, depth, streams))
+        tokens = self.rates.tokens_within(allowance, depth, streams)
+        # TPOT is a mean over an answer, so to cut up what `growth` allows in one step would only delay its first token.
+        whole = self.rates.prefill_allowance(step, self.growth, math.inf)
+        if waiting <= 1 and tokens < left <= self.rates.tokens_within(whole, depth, streams):
+            tokens = int(left)
+        return min(most, tokens)

@@ -151,9 +151,10 @@ class Scheduler:
 
     def budget(self, most: int, streams: int, context: int, running: Iterable[Sequence]) -> int:
         """Returns the step's prefill budget. Deeper tokens cost more, and a waiting prompt may be cached to its end."""
-        depths = [each.computed for each in running if each.pending > 1]
-        depth = depths[0] if depths else len(self._waiting[0].tokens) if self._waiting else 0
-        return self.pace.budget(most, streams, context, depth, len(depths) + len(self._waiting))
+        begun = [each for each in running if each.pending > 1]
+        waiting_tokens = len(self._waiting[0].tokens) if self._waiting else 0
+        depth, left = (begun[0].computed, begun[0].pending) if begun else (waiting_tokens, waiting_tokens)
+        return self.pace.budget(most, streams, context, depth, len(begun) + len(self._waiting), left)
 
     def grow(self, sequence: Sequence) -> list[Sequence]:
         """Allocates the page for a running sequence's next token. Returns the sequences that were preempted for it."""

@@ -27,3 +27,17 @@ def test_a_paced_chunk_uses_the_overlap_and_adds_no_more_than_its_allowance(dept
     tokens = rates.tokens_within(6e-3, depth, streams)
     added = [rates.step(n, n * depth, streams, 0) - rates.decode_step(streams, 0) for n in (tokens - 1, tokens + 2)]
     assert added[0] < 6e-3 < added[1]
+
+
+@pytest.mark.parametrize(
+    ("left", "waiting", "tokens"),
+    [
+        pytest.param(64, 1, 64, id="within twice the ITL"),
+        pytest.param(65, 1, 17, id="any longer"),
+        pytest.param(100_000, 1, 17, id="a long prompt"),
+        pytest.param(30, 2, 17, id="not in a queue, which would do so at every step"),
+    ],
+)
+def test_near_the_target_a_lone_short_prompt_is_not_cut_up(left, waiting, tokens):
+    pace = Pace(StepRates(base=10, per_token=1, per_stream=1), growth=2, tpot=100)
+    assert pace.budget(500, streams=70, context=0, depth=0, waiting=waiting, left=left) == tokens

@@ -50,13 +50,13 @@ class ObservedScheduler(Scheduler):
         progress = [(each.num_computed_tokens, each.num_prompt_tokens, each.max_tokens) for each in holders]
         # On a GPU, a prefill-only request is still here during its last step. It is no stream.
         contexts = [computed for computed, prompt, answer in progress if computed >= prompt and answer > 1]
-        depths = [computed for computed, prompt, _ in progress if computed < prompt]
-        if not (contexts and (depths or self.waiting)):
+        begun = [(computed, prompt - computed) for computed, prompt, _ in progress if computed < prompt]
+        if not (contexts and (begun or self.waiting)):
             return
-        depth = depths[0] if depths else self.waiting.peek_request().num_tokens
+        depth, left = begun[0] if begun else (self.waiting.peek_request().num_tokens,) * 2
         config, most, stream_tokens = self.scheduler_config, self.max_num_scheduled_tokens, 1 + self.num_spec_tokens
-        prompts = len(depths) + len(self.waiting)
-        chunk = max(stream_tokens, self.pace.budget(most, len(contexts), sum(contexts), depth, prompts))
+        prompts = len(begun) + len(self.waiting)
+        chunk = max(stream_tokens, self.pace.budget(most, len(contexts), sum(contexts), depth, prompts, left))
         self.max_num_scheduled_tokens = min(most, chunk + len(contexts) * stream_tokens)
         config.long_prefill_token_threshold = min(config.long_prefill_token_threshold or chunk, chunk)
 

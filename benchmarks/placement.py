@@ -34,7 +34,7 @@ _PHASES = ("documents", "writing", "documents")
 _PHASE_SECONDS = 60
 _SMOKE_PHASE_SECONDS, _SMOKE_REQUESTS = 2, 100
 
-# SmolLM2-135M in bfloat16 on one Zen 5 core: in round figures, and as one run profiled it on a host whose speed drifted.
+# Round figures for SmolLM2-135M in bfloat16 on one Zen 5 core.
 _ROUND_CPU = WorkerKind(
     device="cpu",
     cost=StepCost(
@@ -50,9 +50,12 @@ _ROUND_CPU = WorkerKind(
     step_tokens=256,
     crowding=(0.15, 0.2),
 )
+# The same as one run profiled it, on a host whose speed drifted.
 _MEASURED_CPU = Profile.load(Path(__file__).with_name("cpu_profile.json")).worker_kind()
-# The drift left a dip at 32 tokens in that profile's prefill curve. These times of the same engine were taken in turns.
-_RETIMED_PROMPTS = Curve((1, 4, 8, 16, 32, 64, 128, 256), (0.0152, 0.0157, 0.0185, 0.0171, 0.026, 0.0487, 0.0974, 0.2069))
+# The drift left dips at 32 and 128 tokens in its prefill curve. These are medians of 11 turns through the sizes.
+_RETIMED_PROMPTS = Curve(
+    (1, 4, 8, 16, 32, 64, 128, 256), (0.0152, 0.0157, 0.0185, 0.0171, 0.026, 0.0487, 0.0974, 0.2069)
+)
 _CPUS = {
     "cpu": _ROUND_CPU,
     "cpu, uncrowded": replace(_ROUND_CPU, link=LinkCost(3e9, 0.001), crowding=(0, 0)),
@@ -115,6 +118,7 @@ _CASES = (
     _Case(_70B, 4, Prefixed(1, 8192, Lengths(1000), Lengths(256)), Targets(2, 0.05), 1200),
     _Case(_70B, 4, Synthetic("8192 shared + 6 turns", _about(1500), _about(200), 8192, 6), Targets(3, 0.05), 1200),
 )
+_SMOKE_CASES = [each for each in _CASES if each.model == "cpu"][3:5]
 
 
 def kind_of(model: str) -> WorkerKind:
@@ -283,7 +287,7 @@ def main(
     else:
         _compare_ratios(cluster, targets, phase_seconds)
         if cases:
-            _compare_cases([each._replace(requests=requests) for each in _CASES[3:5]] if smoke else _CASES)
+            _compare_cases([each._replace(requests=requests) for each in _SMOKE_CASES] if smoke else _CASES)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from router.scheduling.load import ClusterLoad, WorkerLoad
 _SHORTLIST = 3  # of each pool, by each measure
 _FEW = 4 * _SHORTLIST
 _LEAST_PREFILL_SHARE = 0.3  # of a request's time; with less, no worker is worth keeping free for prefill
+_MOST_MIXED_SHARE = 0.9  # with more, the decode pool's few streams leave it time enough for prompts
 _FETCH_GAIN = 2  # a fetch uses a second worker and a link, so it must be this much quicker than computing
 
 
@@ -69,7 +70,7 @@ def cheapest(
     decodes = [each for each in forecasts if can_decode(each.candidate)]
     prefill_share = warmest.prefill_share(max(cluster.usual_prefill_tokens, warmest.candidate.uncached_tokens))
     decode_pool_idles = any(each.is_nearly_idle for each in decodes if each.candidate.role == "decode")
-    if prefill_share > _LEAST_PREFILL_SHARE or decode_pool_idles:
+    if (prefill_share > _LEAST_PREFILL_SHARE or decode_pool_idles) and not _is_better_mixed(forecasts, prefill_share):
         decodes = _sparing_prefill_pool(decodes)
     prefill_pool = [each for each in prefills.values() if each.worker.candidate.role == "prefill"]
     prefill_pool.sort(key=attrgetter("cost"))
@@ -85,6 +86,15 @@ def cheapest(
     _, prefill, decode = min(options, key=itemgetter(0))
     reason = _reason(len(request.prompt), prefill.worker, decode, forecasts)
     return Placement(prefill.worker.candidate, decode.candidate, reason, prefill.prefix_source)
+
+
+def _is_better_mixed(workers: list[Forecast], prefill_share: float) -> bool:
+    """Returns whether every prefill worker is busy, and would get through about as much with its share of the streams.
+
+    Prompts then spill onto the decode pool, where all the streams together leave them little time within the target.
+    """
+    pool = (each for each in workers if each.candidate.role == "prefill")
+    return prefill_share < _MOST_MIXED_SHARE and all(each.candidate.prefill_load and each.mixes_freely for each in pool)
 
 
 def _sparing_prefill_pool(able: list[Forecast]) -> list[Forecast]:

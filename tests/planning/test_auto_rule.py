@@ -12,8 +12,8 @@ from kvbaton.workloads.shapes import SHAPES, USUAL_TARGETS, Lengths
 from kvbaton.workloads.workload import Targets
 
 
-def figures(layout, workload, targets, count, rate):
-    run = simulate(layout, workload.requests(count, rate), Options(workload.block_tokens, targets=targets))
+def figures(layout, workload, targets, count, rate, seed=0):
+    run = simulate(layout, workload.requests(count, rate, seed), Options(workload.block_tokens, targets=targets))
     return summarise(run.outcomes[count // 2 :], targets)
 
 
@@ -28,6 +28,13 @@ def test_two_cores_hold_a_rate_near_the_most_that_tuned_colocated_does(name, rat
     tuned = Layout.colocated(2, replace(kind, step_tokens=64))
     assert figures(tuned, *traffic, 1.2 * rate)["attainment"] < 0.9
     assert figures(auto(kind, 2), *traffic, rate)["attainment"] >= 0.9
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(("name", "rate"), [("chat", 3.55), ("writing", 3.95)])
+def test_crowded_cores_with_a_slow_link_hold_such_a_rate_too(name, rate, seed):
+    traffic = SHAPES[name], USUAL_TARGETS[name], 600, rate, seed
+    assert figures(auto(kind_of("cpu, measured"), 2), *traffic)["attainment"] >= 0.9
 
 
 def test_prefixes_that_only_all_the_caches_together_can_hold_stay_cached():

@@ -63,7 +63,7 @@ class Worker:
         self._unbounded = unbounded
         self._prompts: dict[str, int] = {}  # the length of each that is here but not yet a stream
         self.scheduler = BlankScheduler(pages, page_tokens, kind.step_tokens, kind.max_running)
-        self.scheduler.pace = Pace(_metered_rates(kind), kind.gap_growth)
+        self.scheduler.pace = Pace(metered_rates(kind), kind.gap_growth)
         self.busy = False
         self.busy_seconds = 0.0
         self.most_streams = self.most_tokens = 0
@@ -290,7 +290,7 @@ class Worker:
         self._listener.on_busy(self)
 
 
-def _metered_rates(kind: WorkerKind) -> StepRates:
+def metered_rates(kind: WorkerKind) -> StepRates:
     """Returns the rates that a worker's meter would learn in a busy cluster, which is when they decide something."""
     rates, (prefill, decode) = kind.cost.rates(kind.step_tokens), (1 + each for each in kind.crowding)
     # The line through a full step and half of one meets the axis below a plain step, by the overlap.

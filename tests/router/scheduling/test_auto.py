@@ -22,10 +22,10 @@ OTHER_FORMAT = replace(FORMAT, kv_dtype="float16")
 RATES = StepRates(base=0.02, per_token=0.003, per_pair=1e-6, per_stream=0.003, per_context_token=2e-6)
 
 
-def worker(name, cached=0, streams=0, queued=0, link=1e9, kv_format=FORMAT):
+def worker(name, cached=0, streams=0, queued=0, link=1e9, kv_format=FORMAT, rates=RATES):
     role = "prefill" if name[0] == "p" else "decode"
     record = WorkerRecord(name, role, "", "", "", 0, "", kv_format, 10_000, 8192, 256)
-    record = replace(record, step_cost=RATES, gap_growth=2, link_bytes_per_second=link)
+    record = replace(record, step_cost=rates, gap_growth=2, link_bytes_per_second=link)
     context = 300 * streams
     prompts = -(-queued // 1000)
     return cached, WorkerLoad(
@@ -106,6 +106,19 @@ def test_a_prefill_worker_is_kept_free_of_streams_only_while_prompts_are_much_of
     assert chosen(place(32, *workers, max_tokens=256, usual=32)) == "p p decode_busy"
     assert place(32, *workers, max_tokens=256, usual=1000).decode.id == "d"
     assert chosen(place(1000, *workers, max_tokens=256, usual=32)) == "p d spares_streams"
+
+
+@pytest.mark.parametrize(("overlap", "queued", "decodes_on"), [(0.02, 100, "p"), (0.02, 0, "d"), (0, 100, "d")])
+def test_a_busy_prefill_worker_takes_streams_if_they_cost_its_prompts_no_throughput(overlap, queued, decodes_on):
+    rates = replace(RATES, overlap=overlap)
+    workers = worker("p", queued=queued, rates=rates), worker("d", streams=8, rates=rates)
+    assert place(256, *workers, usual=256).decode.id == decodes_on
+
+
+def test_a_busy_prefill_worker_keeps_its_full_steps_where_nearly_all_the_work_is_prefill():
+    rates = replace(RATES, overlap=0.02)
+    workers = worker("p", queued=100, rates=rates), worker("d", streams=8, rates=rates)
+    assert place(256, *workers, usual=4000).decode.id == "d"
 
 
 def test_the_first_few_streams_leave_the_prefill_worker_free_for_a_long_prompt():

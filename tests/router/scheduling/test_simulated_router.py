@@ -10,9 +10,10 @@ from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.clock import Clock
 from kvbaton.planner.simulator.cluster import Options, simulate
+from kvbaton.planner.simulator.worker import metered_rates
 from kvbaton.workloads.workload import Request
 from router.scheduling.load import Booking
-from tests.planning.hardware import COST, kind
+from tests.planning.hardware import kind
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.waiting import assert_idle, eventually
 
@@ -36,7 +37,8 @@ def bookings(monkeypatch):
 
 @pytest.mark.parametrize("mode", ["auto", "split", "colocated"])
 async def test_a_burst_and_its_follow_ups_are_placed_queued_and_refused_alike(start_cluster, bookings, mode):
-    cluster, rates = await start_cluster(placement=mode, max_queue_seconds=TIMEOUT), COST.rates(STEP_TOKENS)
+    cluster = await start_cluster(placement=mode, max_queue_seconds=TIMEOUT)
+    rates = metered_rates(kind(step_tokens=STEP_TOKENS))
     for role in ROLES:
         worker = await cluster.add_worker(role, page_count=PAGES, step_tokens=STEP_TOKENS)
         worker._transport.meter.restart(int(LINK), began=0, ended=1)

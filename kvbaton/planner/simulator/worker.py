@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
-from statistics import fmean
 from typing import Protocol
 
 from kvbaton.planner.cost import attention_pairs
@@ -262,8 +261,7 @@ class Worker:
             for work in self._plan.work:
                 tokens += work.count
                 pairs += attention_pairs(work.sequence.computed, work.count)
-            crowding = fmean(self.kind.crowding, weights=(tokens, streams))
-            seconds = cost.seconds(tokens, pairs, streams, self._context) * (1 + crowd * crowding)
+            seconds = cost.seconds(tokens, pairs, streams, self._context) * (1 + crowd * self.kind.crowding[0])
             self._held_up += max(0.0, seconds - alone)
             self._start_run(1, seconds, 0.0)
             for started in self._plan.started:

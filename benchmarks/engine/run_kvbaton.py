@@ -56,11 +56,11 @@ class Kvbaton:
             pass
 
     def describe(self) -> dict[str, object]:
-        stats = self._engine.stats()
+        written_pages = max(self._engine.stats().kv_pages_cached, self._engine.touched_pages)
         return {
             "versions": {name: version(name) for name in ("kvbaton", "numba", "torch")},
             "settings": repr(self._options),
             "weight_file_bytes": sum(path.stat().st_size for path in self._checkpoint.weight_files),
             # A page takes no memory until it is first written to.
-            "kv_used_bytes": stats.kv_pages_cached * self._engine.kv_format.page_bytes,
+            "kv_used_bytes": written_pages * self._engine.kv_format.page_bytes,
         }

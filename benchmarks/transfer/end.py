@@ -36,6 +36,7 @@ class End(BareEnd):
         self._engine = cast(Any, self._loop.engine)  # the benchmark reaches into the built-in engine
         self._model, self._no_model = self._engine.model, _NoModel(checkpoint.config["vocab_size"])
         self._servers: list[object] = []
+        self._engine.touched_pages = options.page_count  # or it would write zeros over these values
         for memory in (self._engine._cache.keys, self._engine._cache.values):
             np.random.default_rng().random(dtype=np.float32, out=memory)
 

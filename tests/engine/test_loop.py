@@ -6,7 +6,7 @@ import time
 
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.jobs import Started
-from tests.support.engines import B, make_engine, new_job, prompt_of, tokens_in
+from tests.support.engines import B, TOKEN_BYTES, make_engine, new_job, prompt_of, tokens_in
 from tests.support.waiting import eventually
 
 
@@ -29,14 +29,15 @@ async def test_imports_over_the_budget_wait_for_later_steps_and_all_run_when_the
     assert steps[-5:] in ([1, 2, 3, 3, 3], [0, 1, 2, 3, 3])  # the job may have come one turn after the first import
 
 
-async def test_an_idle_worker_writes_to_the_pages_that_come_next_and_to_none_that_it_has_cached(tiny_model):
-    loop = await EngineLoop.start(lambda: make_engine(tiny_model, page_count=2000))
-    pages = loop.engine.kv_memory.host_regions[-1].reshape(2, 2000, -1)
+async def test_an_idle_worker_writes_to_its_next_pages_and_to_none_that_it_has_cached(tiny_model, monkeypatch):
+    monkeypatch.setattr("kvbaton_core.engine.builtin.engine._TOUCHED_AHEAD_BYTES", 100 * B * TOKEN_BYTES)
+    loop = await EngineLoop.start(lambda: make_engine(tiny_model, page_count=200))
+    pages = loop.engine.kv_memory.host_regions[-1].reshape(2, 200, -1)
     pages[:] = 0xFF
     first, again = (new_job(prompt_of(3 * B + 1, "idle"), root=b"shared", max_tokens=4, temperature=0) for _ in "12")
     loop.listen(first.id, (events := []).extend)
     loop.submit(lambda engine: engine.add(first))
-    last = 3 + 8192 // B - 1
+    last = 3 + 100 - 1
     await eventually(lambda: not pages[:, last].any())
     assert not await loop.call(lambda engine: engine.touch_pages())
     assert not pages[:, 3:last].any()
@@ -48,3 +49,11 @@ async def test_an_idle_worker_writes_to_the_pages_that_come_next_and_to_none_tha
     await loop.stop()
     assert [event.cached_tokens for event in events if isinstance(event, Started)] == [0, 3 * B]
     assert tokens_in(events, again) == tokens_in(events, first)
+
+
+def test_no_page_is_touched_while_a_hand_off_waits(tiny_model):
+    engine = make_engine(tiny_model)
+    engine.reserve(job := new_job(prompt_of(B, "waits"), max_tokens=4))
+    assert not engine.touch_pages()
+    engine.abort(job.id)
+    assert engine.touch_pages()

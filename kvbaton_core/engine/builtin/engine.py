@@ -19,7 +19,7 @@ from kvbaton_core.kv.memory import PageTable
 if TYPE_CHECKING:
     from kvbaton_core.engine.builtin.kv_cache import KvCache
 
-_TOUCHED_AHEAD_TOKENS = 8192  # not the whole cache, so that a laptop that serves one chat keeps its memory
+_TOUCHED_AHEAD_BYTES = 256 << 20  # not the whole cache, so that a laptop that serves one chat keeps its memory
 
 
 class BuiltinEngine:
@@ -43,7 +43,7 @@ class BuiltinEngine:
         self.step_tokens = options.step_tokens
         self.kv_memory = cache.new_memory(kv_format)
         self._cache = cache
-        self._touched_pages = 0 if isinstance(cache, HostCache) or cache.host else self.page_count
+        self.touched_pages = 0 if isinstance(cache, HostCache) or cache.host else self.page_count
         self._scheduler = Scheduler(
             self.page_count, cache.block_size, options.step_tokens, cache.copy_page, options.draft_tokens
         )
@@ -122,11 +122,11 @@ class BuiltinEngine:
 
     def touch_pages(self) -> bool:
         pool = self._scheduler.pool  # it gives out unused pages in order
-        end = min(pool.size, pool.cached + _TOUCHED_AHEAD_TOKENS // self._cache.block_size)
-        if pool.held or (page := next(filter(pool.is_blank, range(self._touched_pages, end)), None)) is None:
+        end = min(pool.size, pool.cached + _TOUCHED_AHEAD_BYTES // self.kv_format.page_bytes)
+        if pool.held or (page := next(filter(pool.is_blank, range(self.touched_pages, end)), None)) is None:
             return False
         self._cache.halves[:, page] = 0
-        self._touched_pages = page + 1
+        self.touched_pages = page + 1
         return True
 
     def take_cache_changes(self) -> dict[bytes, bool]:

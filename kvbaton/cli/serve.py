@@ -6,8 +6,9 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -100,9 +101,7 @@ def serve(
     def progress(message: str) -> None:
         print(stamped(message, started_at), flush=True)
 
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _stop)
+    _on_stop_signals(_stop)
     flags = {name: value for name, value in context.params.items() if name != "check" and value is not False}
     settings = None
     try:
@@ -134,19 +133,28 @@ def _run(settings: "Settings", check: bool, progress: Progress) -> None:
         run_local_cluster(settings, progress, _announce)
 
 
+def _on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, handler)
+
+
 def _stop(*_: object) -> None:
     """Interrupts the command. In an event loop it does so between tasks, since asyncio would log a task that failed."""
+    _on_stop_signals(_interrupt)  # a second signal does not wait for a loop that is blocked
     try:
         loop = asyncio.get_running_loop()
     except RuntimeError:
         _interrupt()
-    loop.call_soon_threadsafe(_interrupt)
+    else:
+        loop.call_soon_threadsafe(_interrupt)
 
 
-def _interrupt() -> NoReturn:
-    for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
-        signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt
+def _interrupt(*_: object) -> None:
+    """Raises `KeyboardInterrupt`, but only once: a second must not cut the clean-up short."""
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        _on_stop_signals(signal.SIG_IGN)
+        raise KeyboardInterrupt
 
 
 def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:

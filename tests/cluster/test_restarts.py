@@ -101,13 +101,18 @@ async def test_failures_back_off_but_a_lack_of_hosts_does_not(monkeypatch, error
     assert (said, loop.problem) == (["Will try again: no luck"], "")
 
 
-def test_a_stop_signal_cancels_the_launchers_tasks_and_fails_none():
-    tasks, before = [], {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+@pytest.mark.parametrize("signals", [1, 2])
+def test_one_stop_signal_cancels_the_launchers_tasks_and_a_second_breaks_into_a_blocked_one(signals):
+    ended, before = [], {number: signal.getsignal(number) for number in _STOP_SIGNALS}
 
     async def report_a_restart():
-        tasks.append(asyncio.current_task())
-        signal.raise_signal(signal.SIGTERM)
-        await asyncio.Event().wait()
+        try:
+            for _ in range(signals):
+                signal.raise_signal(signal.SIGTERM)
+            await asyncio.Event().wait()
+        except BaseException as error:
+            ended.append(type(error))
+            raise
 
     signal.signal(signal.SIGTERM, _stop)
     try:
@@ -116,4 +121,4 @@ def test_a_stop_signal_cancels_the_launchers_tasks_and_fails_none():
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-    assert [task.cancelled() for task in tasks] == [True]
+    assert ended == [asyncio.CancelledError if signals == 1 else KeyboardInterrupt]

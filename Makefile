@@ -4,7 +4,8 @@ INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constrain
 SITE_PACKAGES := import site; print(site.getsitepackages()[0])
 
 .PHONY: serve vllm test test-slow test-clients test-deploy test-bench test-cuda test-vllm test-vllm-engine test-vllm-clusters test-vllm-models chaos lint format stubs redis
-.PHONY: bench bench-decoding bench-engine bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-vllm bench-templates bench-startup
+.PHONY: bench bench-decoding bench-engine bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-vllm bench-templates
+.PHONY: bench-engine-large bench-overload bench-startup
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 	@SUDO="$(SUDO)" scripts/install_vllm.sh .venv --if-gpu
@@ -67,11 +68,14 @@ format: .venv/installed-dev
 stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
 
-bench: bench-engine $(if $(ARGS),,bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-startup)  ## ARGS are the engine's
+bench: bench-engine $(if $(ARGS),,bench-engine-large bench-transfer bench-handoff bench-router bench-cluster bench-overload bench-placement bench-startup)  ## ARGS are the engine's
 
 bench-engine: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.engine $(ARGS)
 	$(if $(ARGS),,$(MAKE) bench-decoding)
+
+bench-engine-large: .venv/installed .venv-peers/installed  ## After bench-engine, which finds each peer's best settings
+	$(BIN)/python -m benchmarks.engine --model HuggingFaceTB/SmolLM2-1.7B-Instruct --output benchmarks/results/engine-1.7b.json --settings-from benchmarks/results/engine.json $(ARGS)
 
 bench-decoding: .venv/installed
 	$(BIN)/python -m benchmarks.engine.speculation
@@ -88,6 +92,9 @@ bench-router: .venv/installed redis
 
 bench-cluster: .venv/installed .venv-vllm/installed redis
 	$(BIN)/python -m benchmarks.cluster $(ARGS)
+
+bench-overload: .venv/installed redis
+	$(BIN)/python -m benchmarks.overload $(ARGS)
 
 bench-placement: .venv/installed
 	$(BIN)/python -m benchmarks.placement $(ARGS)

@@ -1,6 +1,6 @@
 """Whether a cluster keeps completing requests when it is sent far more than it can take.
 
-Start `kvbaton serve` first. A closed loop finds its capacity, and then Poisson arrivals come at multiples of that.
+A closed loop finds the cluster's capacity, and then Poisson arrivals come at multiples of that.
 Like a real client, each request gives up at a deadline, so work on one that is too late counts for nothing.
 """
 
@@ -11,7 +11,9 @@ import random
 import time
 from collections import Counter
 
-from benchmarks.options import parse_options
+from benchmarks.checkout import RESULTS
+from benchmarks.cluster.servers import kvbaton_serve
+from benchmarks.options import add_model_flag, fetch_model, parse_options
 from kvbaton import AsyncClient, KvbatonError
 
 TARGET = 0.9
@@ -60,7 +62,12 @@ class _Run:
 
 
 async def _measure(options: argparse.Namespace) -> None:
-    async with AsyncClient(options.address) as client:
+    async with contextlib.AsyncExitStack() as stack:
+        if not (address := options.address):
+            RESULTS.mkdir(exist_ok=True)
+            cluster = await stack.enter_async_context(kvbaton_serve(fetch_model(options.model), RESULTS / "overload.log"))
+            address = (await cluster.describe())["address"]
+        client = await stack.enter_async_context(AsyncClient(address))
         capacity = await _Run(client, options).completed_per_second(None)
         print(f"{_CLOSED_LOOP_CLIENTS} clients in a closed loop: {capacity:.2f} completed/s")
         if not capacity:
@@ -76,12 +83,13 @@ async def _measure(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overload", description=__doc__)
-    parser.add_argument("--address", help="the router's gRPC HOST:PORT")
+    parser.add_argument("--address", help="a router's gRPC HOST:PORT; without one, it starts a cluster")
+    add_model_flag(parser)
     parser.add_argument("--multiples", type=float, nargs="+", default=[1.5, 5])
-    parser.add_argument("--seconds", type=float, default=80, help="for each rate")
+    parser.add_argument("--seconds", type=float, default=50, help="for each rate")
     parser.add_argument("--deadline", type=float, default=20, help="for each request, in seconds")
-    parser.add_argument("--prompt-tokens", type=int, default=128)
-    parser.add_argument("--answer-tokens", type=int, default=32)
+    parser.add_argument("--prompt-tokens", type=int, default=32)
+    parser.add_argument("--answer-tokens", type=int, default=16)
     asyncio.run(_measure(parse_options(parser, multiples=[1.5], seconds=2, prompt_tokens=16, answer_tokens=4)))
 
 

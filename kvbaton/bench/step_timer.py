@@ -163,7 +163,7 @@ def _without_drift(turns: Sequence[dict[_Point, float]]) -> dict[_Point, float]:
     for before, point in pairwise(timings):
         rises = [turn[point] - turn[before] for turn in logs if before in turn and point in turn]
         shape[point] = shape[before] + median(rises or [median(timings[point]) - median(timings[before])])
-    level = median(timing - shape[point] for point, own in timings.items() for timing in own)
+    level = median([timing - shape[point] for point, own in timings.items() for timing in own] or [0])
     return {point: math.exp(min(max(level + shape[point], min(own)), max(own))) for point, own in timings.items()}
 
 

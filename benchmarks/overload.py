@@ -65,7 +65,9 @@ async def _measure(options: argparse.Namespace) -> None:
     async with contextlib.AsyncExitStack() as stack:
         if not (address := options.address):
             RESULTS.mkdir(exist_ok=True)
-            cluster = await stack.enter_async_context(kvbaton_serve(fetch_model(options.model), RESULTS / "overload.log"))
+            cluster = await stack.enter_async_context(
+                kvbaton_serve(fetch_model(options.model), RESULTS / "overload.log")
+            )
             address = (await cluster.describe())["address"]
         client = await stack.enter_async_context(AsyncClient(address))
         capacity = await _Run(client, options).completed_per_second(None)

@@ -6,7 +6,7 @@ import time
 
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.jobs import Started
-from tests.support.engines import B, TOKEN_BYTES, make_engine, new_job, prompt_of, tokens_in
+from tests.support.engines import TOKEN_BYTES, B, make_engine, new_job, prompt_of, tokens_in
 from tests.support.waiting import eventually
 
 

@@ -50,17 +50,13 @@ _ROUND_CPU = WorkerKind(
     step_tokens=256,
     crowding=(0.15, 0.2),
 )
-# The same as one run profiled it, on a host whose speed drifted.
-_MEASURED_CPU = Profile.load(Path(__file__).with_name("cpu_profile.json")).worker_kind()
-# The drift left dips at 32 and 128 tokens in its prefill curve. These are medians of 11 turns through the sizes.
-_RETIMED_PROMPTS = Curve(
-    (1, 4, 8, 16, 32, 64, 128, 256), (0.0152, 0.0157, 0.0185, 0.0171, 0.026, 0.0487, 0.0974, 0.2069)
-)
+_PROFILES = Path(__file__).with_name("profiles")
 _CPUS = {
     "cpu": _ROUND_CPU,
     "cpu, uncrowded": replace(_ROUND_CPU, link=LinkCost(3e9, 0.001), crowding=(0, 0)),
-    "cpu, measured": _MEASURED_CPU,
-    "cpu, retimed": replace(_MEASURED_CPU, cost=replace(_MEASURED_CPU.cost, prompts=_RETIMED_PROMPTS)),
+    "cpu, measured": Profile.load(_PROFILES / "steady.json").worker_kind(),
+    # Drift in the host's speed left dips at 32 and 128 tokens in this one's prefill curve, and its link is slow.
+    "cpu, drifting": Profile.load(_PROFILES / "drifting.json").worker_kind(),
 }
 
 

@@ -12,7 +12,7 @@ from router.scheduling.load import ClusterLoad, WorkerLoad
 _SHORTLIST = 3  # of each pool, by each measure
 _FEW = 4 * _SHORTLIST
 _LEAST_PREFILL_SHARE = 0.3  # of a request's time; with less, no worker is worth keeping free for prefill
-_MOST_MIXED_SHARE = 0.9  # with more, the decode pool's few streams leave it time enough for prompts
+_MOST_COLOCATED_SHARE = 0.8  # with more, the decode pool's few streams leave it time enough for prompts
 _FETCH_GAIN = 2  # a fetch uses a second worker and a link, so it must be this much quicker than computing
 
 
@@ -70,13 +70,14 @@ def cheapest(
     decodes = [each for each in forecasts if can_decode(each.candidate)]
     prefill_share = warmest.prefill_share(max(cluster.usual_prefill_tokens, warmest.candidate.uncached_tokens))
     decode_pool_idles = any(each.is_nearly_idle for each in decodes if each.candidate.role == "decode")
-    if (prefill_share > _LEAST_PREFILL_SHARE or decode_pool_idles) and not _is_better_mixed(forecasts, prefill_share):
+    colocate = _is_better_colocated(candidates, prefill_share)
+    if (prefill_share > _LEAST_PREFILL_SHARE or decode_pool_idles) and not colocate:
         decodes = _sparing_prefill_pool(decodes)
     prefill_pool = [each for each in prefills.values() if each.worker.candidate.role == "prefill"]
     prefill_pool.sort(key=attrgetter("cost"))
 
     options = [(prefills[each].cost + each.decode_cost, prefills[each], each) for each in decodes if each in prefills]
-    for decode in filter(_is_decoding, decodes):
+    for decode in () if colocate and options else filter(_is_decoding, decodes):
         partners = (each for each in prefill_pool if each.worker.candidate.can_send_to(decode.candidate))
         if (prefill := next(partners, None)) and prefill.worker is not decode:
             handoff_cost = decode.handoff_cost(prefill.worker) + decode.copy_cost(warmest)
@@ -88,13 +89,14 @@ def cheapest(
     return Placement(prefill.worker.candidate, decode.candidate, reason, prefill.prefix_source)
 
 
-def _is_better_mixed(workers: list[Forecast], prefill_share: float) -> bool:
-    """Returns whether every prefill worker is busy, and would get through about as much with its share of the streams.
+def _is_better_colocated(candidates: list[Candidate], prefill_share: float) -> bool:
+    """Returns whether every prefill worker is busy, in traffic that has a good deal to decode too.
 
-    Prompts then spill onto the decode pool, where all the streams together leave them little time within the target.
+    Prompts then spill onto the decode pool, where all the streams together would leave them little time within the
+    target. So hand-offs stop, and every worker takes its share of both.
     """
-    pool = (each for each in workers if each.candidate.role == "prefill")
-    return prefill_share < _MOST_MIXED_SHARE and all(each.candidate.prefill_load and each.mixes_freely for each in pool)
+    pool = (each for each in candidates if each.role == "prefill")
+    return prefill_share < _MOST_COLOCATED_SHARE and all(each.prefill_load for each in pool)
 
 
 def _sparing_prefill_pool(able: list[Forecast]) -> list[Forecast]:

@@ -13,7 +13,6 @@ _LEAST_ANSWER_TOKENS = 16
 _WORK_WEIGHT = 8  # those that come later wait for this work too
 _CROWDED_TPOT, _CROWDED_PAGES = 0.7, 0.55  # the rest is for prefill and for bursts
 _NEARLY_IDLE_STEP = 1.6  # times an empty step
-_FREE_MIXING = 0.11  # of the TPOT target; with a larger fixed cost in each step, full steps are worth keeping
 _HANDOFF_STEPS = 4  # a reservation, the last import and the first token each wait for a step to end
 _HANDOFF_SECONDS = 0.005
 _COPY_WEIGHT = 0.5  # of the work of a prefix: a second copy pushes another prefix out of the cache, which may be missed
@@ -60,11 +59,6 @@ class Forecast:
     def is_nearly_idle(self) -> bool:
         """Whether its steps, with this request's streams, are still mostly a read of the weights."""
         return self._next_step < _NEARLY_IDLE_STEP * self._rates.base
-
-    @property
-    def mixes_freely(self) -> bool:
-        """Whether prefill hides enough of its read of the weights for paced chunks to do about as well."""
-        return self._rates.base - self._rates.overlap < _FREE_MIXING * self._tpot
 
     @property
     def _tpot_share(self) -> float:

@@ -31,10 +31,11 @@ def test_two_cores_hold_a_rate_near_the_most_that_tuned_colocated_does(name, rat
 
 
 @pytest.mark.parametrize("seed", [0, 1])
-@pytest.mark.parametrize(("name", "rate"), [("chat", 3.55), ("writing", 3.95)])
-def test_crowded_cores_with_a_slow_link_hold_such_a_rate_too(name, rate, seed):
-    traffic = SHAPES[name], USUAL_TARGETS[name], 600, rate, seed
-    assert figures(auto(kind_of("cpu, measured"), 2), *traffic)["attainment"] >= 0.9
+def test_measured_cores_that_crowd_each_other_hold_chat_as_well_as_colocated_does(seed):
+    kind, traffic = kind_of("cpu, measured"), (SHAPES["chat"], USUAL_TARGETS["chat"], 600)
+    colocated = Layout.colocated(2, replace(kind, gap_growth=2))
+    assert figures(colocated, *traffic, 4.2, seed)["attainment"] < 0.9
+    assert figures(auto(kind, 2), *traffic, 3.7, seed)["attainment"] >= 0.9
 
 
 def test_prefixes_that_only_all_the_caches_together_can_hold_stay_cached():

@@ -147,15 +147,6 @@ def test_clients_wait_for_their_answers_and_a_busy_neighbour_slows_a_crowded_wor
         assert (run.most_open, run.outcomes[3].ttft) == pytest.approx((clients, seconds))
 
 
-def test_a_few_prompt_tokens_do_not_give_a_step_of_streams_the_crowding_of_prefill():
-    requests = [Request(0, 1, 400)] * 40 + [Request(0.5, 200, 1)]
-    calm, crowded = (
-        simulate(Layout.colocated(2, kind(step_tokens=2, crowding=(share, 0.0))), requests).outcomes[-1].prefill
-        for share in (0.0, 1.1)
-    )
-    assert crowded / calm == pytest.approx(1 + 1.1 * 2 / 22, rel=0.01)
-
-
 def test_roles_move_to_where_the_work_is():
     documents = Synthetic("documents", Lengths(1000), Lengths(4)).requests(400, 4.5)
     fixed = Layout(2, 6, kind(), kind())

@@ -108,17 +108,16 @@ def test_a_prefill_worker_is_kept_free_of_streams_only_while_prompts_are_much_of
     assert chosen(place(1000, *workers, max_tokens=256, usual=32)) == "p d spares_streams"
 
 
-@pytest.mark.parametrize(("overlap", "queued", "decodes_on"), [(0.02, 100, "p"), (0.02, 0, "d"), (0, 100, "d")])
-def test_a_busy_prefill_worker_takes_streams_if_they_cost_its_prompts_no_throughput(overlap, queued, decodes_on):
+@pytest.mark.parametrize("overlap", [0, 0.02])  # a live meter's estimate of it swings between these
+@pytest.mark.parametrize(("queued", "workers_used"), [(100, 1), (0, 2)])
+def test_hand_offs_stop_while_the_prefill_pool_is_busy(overlap, queued, workers_used):
     rates = replace(RATES, overlap=overlap)
-    workers = worker("p", queued=queued, rates=rates), worker("d", streams=8, rates=rates)
-    assert place(256, *workers, usual=256).decode.id == decodes_on
+    placed = place(256, worker("p", queued=queued, rates=rates), worker("d", streams=8, rates=rates), usual=256)
+    assert (placed.prefill.id, len({placed.prefill.id, placed.decode.id})) == ("p", workers_used)
 
 
 def test_a_busy_prefill_worker_keeps_its_full_steps_where_nearly_all_the_work_is_prefill():
-    rates = replace(RATES, overlap=0.02)
-    workers = worker("p", queued=100, rates=rates), worker("d", streams=8, rates=rates)
-    assert place(256, *workers, usual=4000).decode.id == "d"
+    assert place(256, worker("p", queued=100), worker("d", streams=8), usual=4000).decode.id == "d"
 
 
 def test_the_first_few_streams_leave_the_prefill_worker_free_for_a_long_prompt():

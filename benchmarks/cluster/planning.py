@@ -35,13 +35,13 @@ def scored(outcomes: list[Outcome]) -> list[Outcome]:
 
 
 def plan_workload(results: Results, workload: str, seconds: float, vllm_step: int | None) -> dict[str, Cell]:
-    """Plans a workload's cells. kvbaton's, and vLLM's on chat, get the requests that busy `auto` for `seconds`."""
+    """Plans a workload's cells. Every system gets the requests that busy `auto` for `seconds`."""
     cells = results.cells.setdefault(workload, {})
     profiled = [name for name in SYSTEMS if (PEER if name == PEER else "kvbaton") in results.profiles]
     plans = {name: _plan(results, workload, name, vllm_step) for name in profiled if name not in cells}
     counts = {name: cell.requests for name, cell in cells.items()}
     for name, (_, plan) in plans.items():
-        shared = next((counts[each] for each in OURS if each in counts and (name != PEER or workload == "chat")), 0)
+        shared = next((counts[each] for each in OURS if each in counts), 0)
         counts[name] = shared or max(_LEAST_REQUESTS, round(seconds / plan.busy_seconds))
 
     @cache

@@ -80,7 +80,8 @@ async def test_cancelling_50_that_are_shipping(cluster):
     await cancel(cluster, streams)
 
 
-async def test_cancelling_50_that_are_decoding(cluster):
+async def test_cancelling_50_that_are_decoding(cluster, monkeypatch):
+    monkeypatch.setattr("kvbaton_core.engine.loop._LEAST_IMPORT_SECONDS", 60)  # so all 50 start on a slow machine too
     decode, go = cluster.workers[1], asyncio.Event()
 
     async def until_all_are_reserved(chunk):

@@ -90,13 +90,13 @@ def cheapest(
 
 
 def _is_better_colocated(candidates: list[Candidate], prefill_share: float) -> bool:
-    """Returns whether every prefill worker is busy, in traffic that has a good deal to decode too.
+    """Returns whether the only prefill worker is busy, in traffic that has a good deal to decode too.
 
     Prompts then spill onto the decode pool, where all the streams together would leave them little time within the
-    target. So hand-offs stop, and every worker takes its share of both.
+    target. So hand-offs stop, and every worker takes its share of both. A larger pool is often all busy, but briefly.
     """
-    pool = (each for each in candidates if each.role == "prefill")
-    return prefill_share < _MOST_COLOCATED_SHARE and all(each.prefill_load for each in pool)
+    pool = [each for each in candidates if each.role == "prefill"]
+    return prefill_share < _MOST_COLOCATED_SHARE and len(pool) == 1 and pool[0].prefill_load > 0
 
 
 def _sparing_prefill_pool(able: list[Forecast]) -> list[Forecast]:

@@ -116,6 +116,11 @@ def test_hand_offs_stop_while_the_prefill_pool_is_busy(overlap, queued, workers_
     assert (placed.prefill.id, len({placed.prefill.id, placed.decode.id})) == ("p", workers_used)
 
 
+def test_a_busy_pool_of_two_goes_on_handing_off():
+    workers = worker("p1", queued=100), worker("p2", queued=100), worker("d", streams=8)
+    assert place(256, *workers, usual=256).decode.id == "d"
+
+
 def test_a_busy_prefill_worker_keeps_its_full_steps_where_nearly_all_the_work_is_prefill():
     assert place(256, worker("p", queued=100), worker("d", streams=8), usual=4000).decode.id == "d"
 

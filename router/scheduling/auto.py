@@ -77,7 +77,8 @@ def cheapest(
     prefill_pool.sort(key=attrgetter("cost"))
 
     options = [(prefills[each].cost + each.decode_cost, prefills[each], each) for each in decodes if each in prefills]
-    for decode in () if colocate and options else filter(_is_decoding, decodes):
+    may_split = not (colocate and options)
+    for decode in filter(_is_decoding, decodes if may_split else ()):
         partners = (each for each in prefill_pool if each.worker.candidate.can_send_to(decode.candidate))
         if (prefill := next(partners, None)) and prefill.worker is not decode:
             handoff_cost = decode.handoff_cost(prefill.worker) + decode.copy_cost(warmest)

@@ -17,7 +17,7 @@ from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.tasks import stop_all
 
 logger = logging.getLogger(__name__)
-_SLICE_TOKENS = 2048  # that are hashed or committed at a time
+_SLICE_TOKENS = 2048  # that are committed at a time
 _STOP_SECONDS = 2  # for the copies of a transfer that has been given up
 
 
@@ -42,7 +42,7 @@ class Receiver:
 
 class Handoff:
     def __init__(self, job: Job, source: KvSource, receiver: Receiver) -> None:
-        self._job = job
+        self.job = job
         self._source = source
         self._receiver = receiver
         self._loop = receiver.loop
@@ -63,11 +63,11 @@ class Handoff:
 
     async def run(self) -> None:
         """Takes the job over. Even if cancelled, it ends only when nothing more can be written to the job's pages."""
-        await self._hash_prompt()
+        await self.job.hash_in_slices(self._loop.engine.kv_format.block_size)
         table = await self._loop.call(self._reserve)
         if table is None:
             self._receiver.stats.reservations_refused += 1
-            self._loop.report([Refused(self._job.id, "its KV cache has too few free pages")])
+            self._loop.report([Refused(self.job.id, "its KV cache has too few free pages")])
             return
         transfer = asyncio.create_task(self._receive(table))
         self._receiver.transfers.add(transfer)
@@ -78,18 +78,12 @@ class Handoff:
             if await self._end_transfer(transfer):
                 self._loop.submit_import(partial(self._start_decode, first_tokens))
             else:
-                self._loop.report([Refused(self._job.id, "a read of its KV hangs, and holds the pages")])
+                self._loop.report([Refused(self.job.id, "a read of its KV hangs, and holds the pages")])
         finally:
             await stop_all([transfer])
 
-    async def _hash_prompt(self) -> None:
-        """Hashes a long prompt in slices. On the engine's thread, 100,000 tokens would take longer than a step."""
-        for end in range(_SLICE_TOKENS, len(self._job.prompt), _SLICE_TOKENS):
-            self._job.prompt_hashes(self._loop.engine.kv_format.block_size, end)
-            await asyncio.sleep(0)
-
     def _reserve(self, engine: Engine) -> PageTable | None:
-        return None if engine.reserve(self._job) is None else engine.page_table(self._job.id)
+        return None if engine.reserve(self.job) is None else engine.page_table(self.job.id)
 
     async def _end_transfer(self, transfer: asyncio.Task[None]) -> bool:
         """Waits for the transfer, or gives it up and leaves the rest to be recomputed. Returns whether it stopped."""
@@ -99,7 +93,7 @@ class Handoff:
             self._last_kv_at = time.monotonic()
             self._receiver.stats.transfers_failed += 1
             unforeseen = not isinstance(error, TransferError)
-            logger.warning("request %s recomputes its KV: %s", self._job.id, error, exc_info=unforeseen)
+            logger.warning("request %s recomputes its KV: %s", self.job.id, error, exc_info=unforeseen)
             transfer.cancel()
             await asyncio.wait([transfer], timeout=_STOP_SECONDS)
         return transfer.done()
@@ -113,8 +107,8 @@ class Handoff:
         transfer.result()
 
     async def _receive(self, table: PageTable) -> None:
-        pages = ReservedPages(self._job, table, self._loop.engine.kv_memory)
-        fetch = self._receiver.transport.fetch(self._source, table.tokens, len(self._job.prompt), pages)
+        pages = ReservedPages(self.job, table, self._loop.engine.kv_memory)
+        fetch = self._receiver.transport.fetch(self._source, table.tokens, len(self.job.prompt), pages)
         self._stored_to = self._committed_to = table.tokens
         async with aclosing(fetch) as progress:
             async for end in progress:
@@ -128,9 +122,9 @@ class Handoff:
     def _commit(self, engine: Engine) -> None:
         """Commits one slice. It may cover several small chunks, whose own commands then find nothing left to do."""
         self._committed_to = min(self._stored_to, self._committed_to + self._commit_tokens)
-        engine.commit(self._job.id, self._committed_to)
+        engine.commit(self.job.id, self._committed_to)
 
     def _start_decode(self, first_tokens: dict[int, int], engine: Engine) -> None:
         wait_ms = max(0.0, self._last_kv_at - self._first_token_at) * 1000
-        self._loop.report([Received(self._job.id, self._size_bytes, wait_ms)])
-        engine.resume(self._job.id, first_tokens)
+        self._loop.report([Received(self.job.id, self._size_bytes, wait_ms)])
+        engine.resume(self.job.id, first_tokens)

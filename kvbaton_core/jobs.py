@@ -1,5 +1,6 @@
 """What a worker is asked to do, and what it reports back. Workers see token ids, never text."""
 
+import asyncio
 import time
 from array import array
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ MAX_LABEL_IDS = 128
 """The most `label_ids` in one job, which is vLLM's limit."""
 MAX_SCORED_ROWS = 128
 """The most prompt tokens whose logits exist at once, for `prompt_logprobs`. Each has one for the whole vocabulary."""
+_HASHED_AT_ONCE = 2048  # tokens
 
 
 class FinishReason(StrEnum):
@@ -64,6 +66,8 @@ class Job:
     """The tokens generated so far for each unfinished choice, by its index."""
     priority: bool = False
     """Whether its prefill runs ahead of other prompts' chunks, in at most every other step."""
+    keep_seconds: float = 0
+    """For how long the client asked to have its prompt's KV kept."""
     _hashes: dict[int, list[bytes]] = field(default_factory=dict, init=False, compare=False, repr=False)
     _distinct: "array[int]" = field(default_factory=lambda: array("i"), init=False, compare=False, repr=False)
 
@@ -83,6 +87,19 @@ class Job:
         known += hash_blocks(parent, self.prompt[len(known) * block_size : end], block_size)
         return known
 
+    async def hash_in_slices(self, block_size: int) -> None:
+        """Works out the prompt's hashes. On the engine's thread, 100,000 tokens would take longer than a step."""
+        for end in range(_HASHED_AT_ONCE, len(self.prompt), _HASHED_AT_ONCE):
+            self.prompt_hashes(block_size, end)
+            await asyncio.sleep(0)
+        self.prompt_hashes(block_size)
+
+    def prefix(self, job_id: str, tokens: list[int], block_size: int, hashes: list[bytes]) -> "Job":
+        """Returns a job that only reserves pages for some leading tokens, whose hashes are known."""
+        job = Job(job_id, tokens, Sampling(max_tokens=2), self.cache_root)
+        job._hashes[block_size] = hashes[: len(tokens) // block_size]
+        return job
+
 
 @dataclass(frozen=True, slots=True)
 class Started:
@@ -92,6 +109,9 @@ class Started:
     cached_tokens: int
     at: float = field(default_factory=time.monotonic)
     """On the worker's clock."""
+    from_host: int = 0
+    from_store: int = 0
+    """The parts of `cached_tokens` that were restored from each tier."""
 
 
 @dataclass(frozen=True, slots=True)

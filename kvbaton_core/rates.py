@@ -7,6 +7,7 @@ _SAFETY_FACTOR = 0.8  # of the time that a step may grow by, since no two steps 
 _TARGET_AIM = 0.97
 _LEAST_SHARE = 0.25  # of what the growth allows, however slow the streams are
 _DRAFT_MARGIN = 1.15  # both the chance and the cost are estimates, so a draft that barely pays is left out
+_UNNOTICED_SECONDS = 0.025  # a restore may take this much longer than computing, since it leaves the device free
 _LEAST_CHUNK = 4  # so that a prompt ends even where its every token outweighs a step
 
 
@@ -45,6 +46,10 @@ class StepRates:
         """Returns the time to prefill one token that follows `depth` others."""
         return self.per_token + depth * self.per_pair
 
+    def prefill(self, start: int, end: int) -> float:
+        """Returns the time to prefill a range of a prompt's tokens."""
+        return (end - start) * self.prompt_token((start + end) / 2)
+
     def draft(self, depth: float) -> float:
         """Returns the time to verify one draft token, which shares its stream's read of the KV."""
         return self.per_stream + depth * self.per_pair
@@ -66,6 +71,11 @@ class StepRates:
         tokens = (seconds + self.free_prefill(streams)) / self.prompt_token(depth)
         attention = tokens * depth * self.per_pair  # which the overlap does not hide
         return max(_LEAST_CHUNK, int(tokens * seconds / attention if attention > seconds > 0 else tokens))
+
+
+def restore_pays(seconds: float, rates: StepRates, start: int, end: int) -> bool:
+    """Returns whether to restore a range of a prompt's tokens in so many seconds, rather than compute it."""
+    return seconds <= rates.prefill(start, end) + _UNNOTICED_SECONDS if rates.per_token else seconds < math.inf
 
 
 def draft_pays(chance: float, cost: float, tokens: float, seconds: float) -> bool:

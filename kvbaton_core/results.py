@@ -61,6 +61,9 @@ class Timings:
     fetched_n: int = 0
     draft_n: int = 0
     draft_n_accepted: int = 0
+    restored_n: int = 0
+    restored_host_n: int = 0
+    restored_store_n: int = 0
 
 
 @dataclass(frozen=True, slots=True)

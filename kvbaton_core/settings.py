@@ -21,6 +21,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 MOST_WORKERS = 4096  # in a pool
 MOST_DRAFT_TOKENS = 16
 ENV_PREFIX = "KVBATON_"
+USUAL_STORE_BYTES = 100_000_000_000
 _LONGEST_NAME = 256
 _ORIGIN = re.compile(r"([a-z][a-z\d+.-]*)://([\w.-]+|\[[\da-f:]+\])(?::(\d{1,5}))?/?", re.ASCII)
 _USUAL_PORTS = {"http": 80, "https": 443}
@@ -168,6 +169,9 @@ class Settings(BaseSettings):
     cluster: str = Field(default_factory=lambda: f"local-{secrets.token_hex(4)}", pattern=r"^[\w.-]+$")
 
     kv_cache: Size | None = None
+    kv_host_cache: Size | None = None
+    kv_store: str | None = Field(None, min_length=1)
+    kv_store_size: Size | None = None
     block_size: int | None = Field(None, ge=1, le=4096)
     step_tokens: int | None = Field(None, ge=1)
     gap_growth: float | None = Field(None, gt=1, le=1e6)
@@ -207,6 +211,22 @@ class Settings(BaseSettings):
     def paced_growth(self) -> float:
         """How far prefill may lengthen a decode step. 0 fixes chunks at `step_tokens`, for a user who set just that."""
         return self.gap_growth or (0 if self.step_tokens else 2)
+
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self.kv_host_cache or self.kv_store)
+
+    @property
+    def store_bytes(self) -> int:
+        return self.kv_store_size or USUAL_STORE_BYTES
+
+    def precision(self) -> dict[str, object]:
+        """Returns the settings that change KV's values but not its format, for both pools, since they trade KV."""
+        found = self.model_dump(include={"dtype", "weight_bits", "decode_weight_bits"}, exclude_defaults=True)
+        for group in ("vllm_args", "prefill_vllm_args", "decode_vllm_args"):
+            arguments = getattr(self, group).items()
+            found |= {f"{group}.{name}": value for name, value in arguments if "dtype" in name or "quant" in name}
+        return found
 
     def speedups(self, role: Role) -> Speedups:
         own_drafts, own_bits = (self.decode_draft_tokens, self.decode_weight_bits) if role == "decode" else (None, None)

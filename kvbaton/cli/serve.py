@@ -54,6 +54,13 @@ def serve(
     tpot: Annotated[str | None, _flag("TIME", "100ms; 50ms on GPUs", "The target time per output token.")] = None,
     dtype: Annotated[str | None, _flag("NAME", "auto", "auto, float32, bfloat16 or float16.")] = None,
     kv_cache: Annotated[str | None, _flag("SIZE", "what fits", "KV memory for each worker, such as 2GB.")] = None,
+    kv_host_cache: Annotated[
+        str | None, _flag("SIZE", "off", "Keep evicted KV in this much of each host's memory.")
+    ] = None,
+    kv_store: Annotated[
+        str | None, _flag("DIR", "off", "Keep KV in this folder too, so that it outlasts restarts.")
+    ] = None,
+    kv_store_size: Annotated[str | None, _flag("SIZE", "100GB", "The most that the folder may hold.")] = None,
     draft_tokens: Annotated[str | None, _flag("N", "0", "Speculate: the most guessed tokens in a step.")] = None,
     decode_draft_tokens: Annotated[str | None, _flag("N", "--draft-tokens", "The same, for the decode pool.")] = None,
     weight_bits: Annotated[str | None, _flag("8", "as stored", "Round the weights to 8 bits.")] = None,

@@ -58,7 +58,7 @@ class Release:
             parts: list[object] = [settings.model_dump(exclude=_FOR_THE_SUPERVISOR), credentials.api_keys, tls]
             parts += [self.calibrations, self.chat_template]
         else:
-            moves_kv = settings.engine == "builtin" or settings.placement != "colocated"
+            moves_kv = settings.engine == "builtin" or settings.placement != "colocated" or settings.has_tiers
             shared = settings.model_dump(exclude=_FOR_THE_SUPERVISOR | _FOR_ROUTERS | _FOR_ONE_POOL)
             parts = [shared, sorted(pool_arguments(settings, kind).items()), settings.speedups(kind), moves_kv]
         return f"{self.code_version}.{_digest(repr([*parts, self.model.fingerprint, credentials.secret]).encode())}"

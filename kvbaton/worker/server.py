@@ -7,11 +7,14 @@ import socket
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
+import grpc
+
 from decode_worker.service import DecodeService
 from kvbaton.worker.link_monitor import LinkMonitor
 from kvbaton_core.engine.loop import EngineLoop
 from kvbaton_core.kv.direct import DirectMemory
 from kvbaton_core.kv.grpc_transport import TransferService
+from kvbaton_core.kv.page_files import DiskError
 from kvbaton_core.kv.transport import Transport
 from kvbaton_core.registry.announcer import Announcer
 from kvbaton_core.registry.interface import Registry, RegistryError, Role, WorkerRecord
@@ -21,6 +24,7 @@ from kvbaton_core.settings import Settings
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs import worker_pb2_grpc as services
 from kvbaton_core.tasks import Tasks, within
+from kvbaton_core.tiers.cache import TieredCache
 from prefill_worker.service import PrefillService
 
 logger = logging.getLogger(__name__)
@@ -69,8 +73,9 @@ class WorkerServer(services.MonitorServicer):
         self.failure: str | None = None
         self.loop = loop
         loop.on_cache_changes = self._announcer.note
-        self.prefill = PrefillService(self.loop, setup.settings.lease_seconds)
-        self.decode = DecodeService(setup.id, self.loop, transport, setup.settings.lease_seconds)
+        self.cache = TieredCache.of(setup.settings, loop, self._announcer, registry)
+        self.prefill = PrefillService(self.loop, setup.settings.lease_seconds, self.cache)
+        self.decode = DecodeService(setup.id, self.loop, transport, setup.settings.lease_seconds, self.cache)
         self.sender = TransferService(self.prefill.take, transport, setup.settings.lease_seconds)
         self.sender.add_to(self._server)
         if isinstance(engine.kv_memory, DirectMemory):
@@ -84,6 +89,8 @@ class WorkerServer(services.MonitorServicer):
         return self._announcer.record
 
     async def start(self) -> None:
+        if self.cache:
+            await self.cache.open()
         await self._server.start()
         self._tasks.start(self._announcer.run())
         self._tasks.start(self._announce_step_cost())
@@ -108,6 +115,8 @@ class WorkerServer(services.MonitorServicer):
     async def stop(self) -> None:
         await self._tasks.stop()
         await self._server.stop(grace=None)
+        if self.cache:
+            await self.cache.close()
         await self.loop.stop()
         await self._transport.close()
         with suppress(RegistryError):  # the record expires by itself
@@ -116,8 +125,19 @@ class WorkerServer(services.MonitorServicer):
     async def GetCounters(self, request: pb.CountersRequest, context: Context) -> pb.Counters:
         counters = asdict(self.loop.stats) | asdict(self.prefill.stats) | asdict(self.decode.stats)
         del counters["work"]
+        counters |= self.cache.counters() if self.cache else {}
         counters["open_transfers"] = self.prefill.leases + self.decode.handoffs + self.sender.open_loans
         return pb.Counters(values=counters | {"chunks_lent": self.sender.chunks_lent})
+
+    async def ClearTier(self, request: pb.ClearTierRequest, context: Context) -> pb.TierCleared:
+        tiers = [tier for tier in (self.cache.tiers if self.cache else ()) if tier.id == request.tier_id]
+        if not tiers:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "it has no such tier")
+        try:
+            size_bytes = await tiers[0].clear(request.tenant if request.HasField("tenant") else None)
+        except DiskError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, f"{tiers[0].folder.path} cannot be cleared: {error}")
+        return pb.TierCleared(size_bytes=size_bytes)
 
     async def PinSteps(self, request: pb.PinStepsRequest, context: Context) -> None:  # type: ignore[override]
         engine = self.loop.engine

@@ -1,6 +1,6 @@
 """The interface between a worker's services and its engine, which runs the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -73,6 +73,9 @@ class Engine(Protocol):
 
     def page_table(self, job_id: str) -> PageTable | None:
         """Returns the pages of a `prefill` job or of a reservation, if it has any."""
+
+    def cached_pages(self, hashes: Iterable[bytes]) -> list[int]:
+        """Returns the pages of as many of these blocks in a row as are cached. A pass in flight may be writing them."""
 
     def reserve(self, job: Job) -> int | None:
         """Reserves pages for the prompt. Returns how many tokens are cached already, or None if too few are free."""

@@ -9,6 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from kvbaton_core.engine.interface import Engine, EngineStats, Report
@@ -33,10 +34,12 @@ class EngineLoop:
     def __init__(self) -> None:
         self.before_each_step: list[Command] = []
         self.on_cache_changes: Callable[[dict[bytes, bool]], None] = lambda changes: None
+        self.amend_events: Callable[[list[JobEvent]], list[JobEvent]] = lambda events: events
         self.stopped = asyncio.Event()
         self._event_loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._imports: deque[Command] = deque()
+        self._unsettled: deque[tuple[int, Callable[[], None]]] = deque()  # results, by the pass that each waits for
         self._listeners: dict[str, Report] = {}
         self._busy_since: float | None = None
         self._meter: StepMeter | None = None
@@ -86,15 +89,25 @@ class EngineLoop:
         """Has the engine take a step soon, even if it is idle. Any thread may call it."""
         self.submit(lambda engine: None)
 
-    def call(self, command: Callable[[Engine], T]) -> asyncio.Future[T]:
-        """Submits a command and returns a future of its result. Cancelling the future does not withdraw the command."""
+    def call(self, command: Callable[[Engine], T], settled: bool = False) -> asyncio.Future[T]:
+        """Submits a command and returns a future of its result. Cancelling the future does not withdraw the command.
+
+        If `settled`, the result waits for the passes that are in flight as the command runs.
+        """
         future: asyncio.Future[T] = self._event_loop.create_future()
 
         def resolve(result: T) -> None:
             if not future.done():
                 future.set_result(result)
 
-        self.submit(lambda engine: self.on_event_loop(resolve, command(engine)))
+        def run(engine: Engine) -> None:
+            deliver = partial(self.on_event_loop, resolve, command(engine))
+            if settled and engine.passes_in_flight:
+                self._unsettled.append((engine.stats().steps, deliver))
+            else:
+                deliver()
+
+        self.submit(run)
         return future
 
     def listen(self, job_id: str, listener: Report) -> None:
@@ -114,7 +127,7 @@ class EngineLoop:
 
     def _deliver(self, events: list[JobEvent]) -> None:
         batches: dict[Report, list[JobEvent]] = defaultdict(list)
-        for event in events:
+        for event in self.amend_events(events):
             if listener := self._listeners.get(event.job_id):
                 batches[listener].append(event)
         for listener, batch in batches.items():
@@ -154,6 +167,8 @@ class EngineLoop:
             if (ended := timer.collect(self.engine.passes_in_flight, time.monotonic())) and self._meter:
                 self._meter.note(*ended)
                 self.engine.pace.rates = self._meter.rates
+            while self._unsettled and self._unsettled[0][0] <= self.stats.steps - self.engine.passes_in_flight:
+                self._unsettled.popleft()[1]()
             busy = busy or self.engine.touch_pages()
 
     def _run_imports(self) -> None:

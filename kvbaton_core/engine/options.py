@@ -34,6 +34,7 @@ class VllmOptions:
     moves_kv: bool = True
     direct: bool = False
     """Whether KV goes through vLLM's NIXL connector, rather than kvbaton's own."""
+    has_tiers: bool = False
     lease_seconds: float = 60
     peering: Peering | None = None
     """For the endpoints of several ranks, and for NIXL."""

@@ -105,6 +105,8 @@ class DirectMemory(KvMemory, services.PagesServicer):
         self.meter.restart(best.shard_bytes * self.format.shards, best.began, best.ended)
 
     async def close(self) -> None:
+        if self.for_tiers is not self:
+            await self.for_tiers.close()
         await self._polls.stop()
         await self._channels.close()
 

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvbaton_core.kv.buffers import BufferRing, KvBytes, fresh_bytes
+from kvbaton_core.kv.buffers import BufferRing, Cursor, KvBytes, fresh_bytes
 from kvbaton_core.kv.format import KvFormat, pages_for
+from kvbaton_core.kv.page_files import FileSpan, Page, read_pages, write_pages
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,10 @@ class KvMemory(ABC):
         """The allocations in which its buffers usually lie."""
         self.wake: Callable[[], None] = lambda: None
         """Makes an idle engine step, for a memory whose copies start and end in steps. The loop sets it."""
+        self.for_tiers = self
+        """The memory through which the same pages are saved and restored."""
+        self.region_bytes: Sequence[int] = [kv_format.page_bytes // kv_format.shards]
+        """The parts of a page. A span's bytes have the first part of every page, then the second, and so on."""
 
     def size_bytes(self, span: PageSpan) -> int:
         """Returns the size of a span's KV."""
@@ -67,8 +72,29 @@ class KvMemory(ABC):
     async def write(self, span: PageSpan, buffers: list[KvBytes]) -> None:
         """Returns once the contents of `buffers_for` are in the pages. Callers never cancel it."""
 
+    async def save(self, span: PageSpan, file: FileSpan) -> None:
+        """Writes full pages to a file. Raises `DiskError`."""
+        await write_pages(file, self._by_page(await self.read(span), len(span.pages)))
+
+    async def restore(self, span: PageSpan, file: FileSpan) -> None:
+        """Fills reserved pages from a file, or raises `DiskError` or `BadFileError`. Callers never cancel it."""
+        data = self.ring.take(self.size_bytes(span))  # and not the pages, which a stalled read could reach much later
+        await read_pages(file, self._by_page([data], len(span.pages)))
+        await self.write_copy(span, data)
+
+    async def write_copy(self, span: PageSpan, data: KvBytes) -> None:
+        """Returns once the bytes of one buffer from the ring are in the pages."""
+        await self.write(span, [data])
+
     async def close(self) -> None:  # noqa: B027 - most hold nothing
         """Releases threads and connections."""
+
+    def _by_page(self, buffers: list[KvBytes], count: int) -> list[Page]:
+        cursor, pages = Cursor(buffers), list[Page]([] for _ in range(count))
+        for size_bytes in self.region_bytes:
+            for page in pages:
+                page += cursor.take(size_bytes)
+        return pages
 
 
 class NoMemory(KvMemory):

@@ -8,9 +8,9 @@ import asyncio
 import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -21,6 +21,7 @@ from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.frames import call_for_frames, frames_handler, read_chunk, to_frames
 from kvbaton_core.kv.memory import KvMemory, PageSpan
+from kvbaton_core.kv.page_files import SUFFIX, BadFileError, DiskError, FileSpan
 from kvbaton_core.rpc.network import Context
 from kvbaton_core.rpc.peers import Channels, Peering, listen_on
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -58,8 +59,27 @@ class ShardedMemory(KvMemory):
         else:
             await _on_ranks(self._pull(rank, ticket, span) for rank, ticket in zip(ranks, tickets, strict=True))
 
+    async def save(self, span: PageSpan, file: FileSpan) -> None:
+        await self._with_file([rank.Save for rank in self._ranks(span)[: self.format.shards]], span, file)
+
+    async def restore(self, span: PageSpan, file: FileSpan) -> None:
+        await self._with_file([rank.Restore for rank in self._ranks(span)], span, file)
+
     async def close(self) -> None:
         await self._channels.close()
+
+    async def _with_file(self, methods: list[Any], span: PageSpan, file: FileSpan) -> None:
+        """Has each rank write or read its own part of a file."""
+        shards = (replace(file, shard=rank % self.format.shards) for rank in range(len(methods)))
+        requests = (pb.ShardFile(pages=_pack(span), **asdict(shard)) for shard in shards)
+        try:
+            calls = (method(each, metadata=self._metadata) for method, each in zip(methods, requests, strict=True))
+            results: list[pb.ShardFileResult] = await _on_ranks(calls)
+        except TransferError as error:
+            raise DiskError(str(error)) from None
+        for result in results:
+            if result.problem:
+                raise (BadFileError if result.bad_file else DiskError)(result.problem)
 
     def _ranks(self, span: PageSpan) -> list[Any]:
         """Returns a stub for each rank. Where all hold the same KV, they take turns to come first."""
@@ -95,6 +115,8 @@ class ShardEndpoint:
             "Offer": unary(self.Offer, pb.ShardPages.FromString, pb.ShardTicket.SerializeToString),
             "Pull": unary(self.Pull, pb.ShardPull.FromString, pb.ShardPulled.SerializeToString),
             "Take": frames_handler(self.Take, pb.ShardTicket),
+            "Save": unary(self.Save, pb.ShardFile.FromString, pb.ShardFileResult.SerializeToString),
+            "Restore": unary(self.Restore, pb.ShardFile.FromString, pb.ShardFileResult.SerializeToString),
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, methods)])
         self.address = listen_on(self._server, peering.kv_host)
@@ -144,6 +166,12 @@ class ShardEndpoint:
         await self._memory.write(span, chunk.buffers)
         return pb.ShardPulled(passed_on=self._offer(chunk, request.pass_on) if request.pass_on else None)
 
+    async def Save(self, request: pb.ShardFile, context: Context) -> pb.ShardFileResult:
+        return await _use_file(self._memory.save, request)
+
+    async def Restore(self, request: pb.ShardFile, context: Context) -> pb.ShardFileResult:
+        return await _use_file(self._memory.restore, request)
+
     async def _fetch(self, ticket: pb.ShardTicket, span: PageSpan) -> KvChunk:
         def accept(header: pb.KvHeader) -> list[KvBytes]:
             if header.size_bytes != (expected := self._memory.size_bytes(span)):
@@ -175,6 +203,19 @@ async def _on_ranks(calls: Iterable[Awaitable[T]]) -> list[T]:
         return [task.result() for task in tasks]
     except grpc.aio.AioRpcError as error:
         raise TransferError(error.details()) from None
+
+
+async def _use_file(
+    method: Callable[[PageSpan, FileSpan], Awaitable[None]], request: pb.ShardFile
+) -> pb.ShardFileResult:
+    if not request.path.endswith(SUFFIX):
+        return pb.ShardFileResult(problem=f"a tier's files end in {SUFFIX}")
+    file = FileSpan(request.disk, request.path, request.keys, request.file_pages, request.first_page, request.shard)
+    try:
+        await method(_unpack(request.pages), file)
+    except (DiskError, BadFileError) as error:
+        return pb.ShardFileResult(problem=str(error), bad_file=isinstance(error, BadFileError))
+    return pb.ShardFileResult()
 
 
 def _pack(span: PageSpan) -> pb.ShardPages:

@@ -36,8 +36,8 @@ class WholePages:
 
     def __init__(self, regions: list[Tensor]) -> None:
         self.device = regions[0].device
-        self._sizes = [region[0].numel() for region in regions]
-        self.page_bytes = sum(self._sizes)
+        self.region_bytes = [region[0].numel() for region in regions]
+        self.page_bytes = sum(self.region_bytes)
         self._element = _widest_element(regions)  # kernels move one element at a time
         self._regions = [region.view(self._element) for region in regions]
 
@@ -61,7 +61,7 @@ class WholePages:
         return torch.tensor(pages, pin_memory=self.device.type == "cuda").to(self.device, non_blocking=True)
 
     def _pieces(self, flat: Tensor, page_count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        pieces = flat.split_with_sizes([page_count * size for size in self._sizes])
+        pieces = flat.split_with_sizes([page_count * size for size in self.region_bytes])
         for region, piece in zip(self._regions, pieces, strict=True):
             yield region, piece.view(self._element).view(page_count, *region.shape[1:])
 
@@ -143,6 +143,8 @@ class StagedMemory(KvMemory):
         def usual_lane() -> Lane:
             return CudaLane(cache, kv_format.shard_chunk_bytes) if on_gpu else HostLane(cache)
 
+        if isinstance(cache, WholePages):
+            self.region_bytes = cache.region_bytes
         new_lane = new_lane or usual_lane
         self._lane_out, self._lane_in = new_lane(), new_lane()
         self._thread_out, self._thread_in = (ThreadPoolExecutor(1, name) for name in ("kv-out", "kv-in"))

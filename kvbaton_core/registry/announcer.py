@@ -16,13 +16,13 @@ class Announcer:
     def __init__(self, registry: Registry, record: WorkerRecord) -> None:
         self._registry = registry
         self.record = record
-        self._blocks: set[bytes] = set()
+        self.blocks: set[bytes] = set()
         self._unsent: dict[bytes, bool] | None = None  # None: the whole index is due
         self._changed = asyncio.Event()
 
     def note(self, changes: dict[bytes, bool]) -> None:
         for block_hash, stored in changes.items():
-            (self._blocks.add if stored else self._blocks.discard)(block_hash)
+            (self.blocks.add if stored else self.blocks.discard)(block_hash)
         if self._unsent is not None:
             self._unsent |= changes
         self._changed.set()
@@ -60,7 +60,7 @@ class Announcer:
         unsent, self._unsent = self._unsent, {}
         worker_id, version = self.record.id, self.record.index_version + 1
         if unsent is None:
-            return IndexChange(worker_id, version, list(self._blocks), [], whole=True)
+            return IndexChange(worker_id, version, list(self.blocks), [], whole=True)
         stored = [block_hash for block_hash, present in unsent.items() if present]
         evicted = [block_hash for block_hash, present in unsent.items() if not present]
         return IndexChange(worker_id, version, stored, evicted) if unsent else None

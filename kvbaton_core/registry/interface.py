@@ -1,22 +1,50 @@
 """The seam between the cluster and its shared state."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import StepRates
 
 Role = Literal["prefill", "decode"]
+TierKind = Literal["host", "store"]
 
 WORKER_TTL_SECONDS = 10
 ROUTER_TTL_SECONDS = 3
 REQUEST_TTL_SECONDS = 600
 RECENT_TTL_SECONDS = 24 * 3600
+TIER_TTL_SECONDS = 60
 CHANGES_KEPT = 4096
+TIER_PAGE = 500
+"""The most changes to a tier's index that one call carries, each way."""
+TIER_REMOVALS_KEPT = 50_000
 
 
 class RegistryError(Exception):
     """The registry cannot be reached. Callers carry on with what they know, and try again."""
+
+
+@dataclass(frozen=True, slots=True)
+class TierRecord:
+    """One of a worker's tiers."""
+
+    kind: TierKind
+    id: str
+    """The same for all workers that share the folder. Empty while it cannot be opened."""
+    format_id: str
+    """Names the segments that this worker can use."""
+    limit_bytes: int
+    bytes_per_second: float = 0
+    """How fast it has restored lately, or 0 if that is not known."""
+    unreadable: bool = False
+    problem: str = ""
+
+    def seconds_to_read(self, size_bytes: int) -> float:
+        """Returns the time of a restore. A tier that is not measured yet is taken to be fast, and so gets measured."""
+        if self.unreadable:
+            return math.inf
+        return size_bytes / self.bytes_per_second if self.bytes_per_second else 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +74,8 @@ class WorkerRecord:
     draft_tokens: int = 0
     weight_bits: int | None = None
     kv_bits: int | None = None
+    tiers: tuple[TierRecord, ...] = ()
+    """The faster comes first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +105,30 @@ class IndexChange:
     evicted: list[bytes]
     whole: bool = False
     """`stored` is the entire index, whatever came before."""
+
+
+class SegmentEntry(NamedTuple):
+    size_bytes: int
+    priority: float
+
+
+class TierCursor(NamedTuple):
+    """How far a reader has come through the numbered changes to a tier's index."""
+
+    epoch: str
+    """New whenever the registry has lost the index."""
+    number: int
+    began_at: int
+    """The latest number as it began to read. It needs none of the removals before that."""
+
+
+@dataclass(frozen=True, slots=True)
+class TierChanges:
+    cursor: TierCursor
+    segments: dict[str, SegmentEntry | None]
+    """By name, with None for one that was removed. If there are `TIER_PAGE` of them, more may follow."""
+    from_start: bool
+    """The reader's cursor was of no use, so it must forget what it had."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +174,11 @@ class Registry(Protocol):
 
     async def changes(self, cursor: str | None, wait_seconds: float) -> tuple[str, list[IndexChange]]:
         """Returns the next cursor and the changes after `cursor`, for which it may wait. None means from now."""
+
+    async def sync_tier(
+        self, tier_id: str, cursor: TierCursor | None, changes: dict[str, SegmentEntry | None]
+    ) -> TierChanges:
+        """Applies changes to a tier's index, and returns everyone's after `cursor`. Only a segment's last is kept."""
 
     async def meet_routers(self, router: RouterRecord) -> list[RouterRecord]:
         """Renews a router's record, and returns those of the others."""

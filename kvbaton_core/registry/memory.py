@@ -2,20 +2,27 @@
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
+from itertools import takewhile
 
 from kvbaton_core.registry.interface import (
     CHANGES_KEPT,
     REQUEST_TTL_SECONDS,
     ROUTER_TTL_SECONDS,
+    TIER_PAGE,
+    TIER_REMOVALS_KEPT,
     WORKER_TTL_SECONDS,
     HistoryBatch,
     IndexChange,
     PlacementRecord,
     RouterRecord,
+    SegmentEntry,
     StoredResponse,
+    TierChanges,
+    TierCursor,
     WorkerRecord,
 )
 
@@ -27,6 +34,36 @@ class _Entry:
     expires_at: float
 
 
+class _TierLog:
+    """The last change to each segment of a tier, in order."""
+
+    def __init__(self) -> None:
+        self._epoch = secrets.token_hex(8)
+        self._number = self._forgotten = 0
+        self._changes: dict[str, tuple[int, SegmentEntry | None]] = {}
+        self._removed: OrderedDict[str, int] = OrderedDict()
+
+    def add(self, name: str, entry: SegmentEntry | None) -> None:
+        self._number += 1
+        self._changes.pop(name, None)
+        self._removed.pop(name, None)
+        self._changes[name] = self._number, entry
+        if entry is None:
+            self._removed[name] = self._number
+        if len(self._removed) > TIER_REMOVALS_KEPT:
+            oldest, self._forgotten = self._removed.popitem(last=False)
+            del self._changes[oldest]
+
+    def after(self, cursor: TierCursor | None) -> TierChanges:
+        epoch, seen, began_at = cursor or ("", 0, 0)
+        if from_start := epoch != self._epoch or self._forgotten > max(seen, began_at):
+            seen, began_at = 0, self._number
+        unseen = list(takewhile(lambda name: self._changes[name][0] > seen, reversed(self._changes)))
+        names = unseen[::-1][:TIER_PAGE]
+        cursor = TierCursor(self._epoch, self._changes[names[-1]][0] if names else seen, began_at)
+        return TierChanges(cursor, {name: self._changes[name][1] for name in names}, from_start)
+
+
 class MemoryRegistry:
     def __init__(self) -> None:
         self._workers: dict[str, _Entry] = {}
@@ -34,6 +71,7 @@ class MemoryRegistry:
         self._changes: deque[tuple[int, IndexChange]] = deque(maxlen=CHANGES_KEPT)
         self._change_count = 0
         self._changed = asyncio.Condition()
+        self._tiers: dict[str, _TierLog] = defaultdict(_TierLog)
         self._placements: OrderedDict[str, tuple[float, PlacementRecord]] = OrderedDict()
         self._counts: Counter[str] = Counter()
         self._last_batches: dict[str, int] = {}
@@ -73,6 +111,13 @@ class MemoryRegistry:
                 async with asyncio.timeout(wait_seconds), self._changed:
                     await self._changed.wait_for(lambda: self._change_count > seen)
         return str(self._change_count), [change for number, change in self._changes if number > seen]
+
+    async def sync_tier(
+        self, tier_id: str, cursor: TierCursor | None, changes: dict[str, SegmentEntry | None]
+    ) -> TierChanges:
+        for name, entry in changes.items():
+            self._tiers[tier_id].add(name, entry)
+        return self._tiers[tier_id].after(cursor)
 
     async def meet_routers(self, router: RouterRecord) -> list[RouterRecord]:
         self._expire()

@@ -6,6 +6,11 @@ Under `kvbaton:v1:<cluster>:`
     worker:<id>       JSON of the worker's record
     blocks:<id>       set of the block hashes in its prefix cache
     changes           stream of changes to those sets, which routers follow
+    tier:<id>:
+      entries         hash of each segment's size and priority, which are empty once it is removed
+      order           sorted set of the same names, by the number of their last change
+      removed         sorted set of those that are removed, of which only the latest are kept
+      state           hash of the `epoch`, the last `number`, and the last removal that was `forgotten`
     routers           set of router ids
     router:<id>       JSON of the router's record, with the load that it has booked on each worker
     request:<id>      JSON of where the request was placed
@@ -20,6 +25,7 @@ Under `kvbaton:v1:<cluster>:`
 
 import asyncio
 import math
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -36,13 +42,19 @@ from kvbaton_core.registry.interface import (
     RECENT_TTL_SECONDS,
     REQUEST_TTL_SECONDS,
     ROUTER_TTL_SECONDS,
+    TIER_PAGE,
+    TIER_REMOVALS_KEPT,
+    TIER_TTL_SECONDS,
     WORKER_TTL_SECONDS,
     HistoryBatch,
     IndexChange,
     PlacementRecord,
     RegistryError,
     RouterRecord,
+    SegmentEntry,
     StoredResponse,
+    TierChanges,
+    TierCursor,
     WorkerRecord,
 )
 
@@ -80,6 +92,32 @@ redis.call('PEXPIRE', sizes, ttl)
 while tonumber(redis.call('HGET', sizes, 'total')) > limit do
     drop(redis.call('ZRANGE', order, 0, 0)[1])
 end
+"""
+_SYNC_TIER = """
+local entries, order, removed, state = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local ttl, page, kept, cursor, began_at = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[6]), tonumber(ARGV[7])
+redis.call('HSETNX', state, 'epoch', ARGV[4])
+for i = 8, #ARGV, 2 do
+    local name, number = ARGV[i], redis.call('HINCRBY', state, 'number', 1)
+    redis.call('HSET', entries, name, ARGV[i + 1])
+    redis.call('ZADD', order, number, name)
+    if ARGV[i + 1] == '' then redis.call('ZADD', removed, number, name) else redis.call('ZREM', removed, name) end
+end
+while redis.call('ZCARD', removed) > kept do
+    local oldest = redis.call('ZPOPMIN', removed)
+    redis.call('HDEL', entries, oldest[1])
+    redis.call('ZREM', order, oldest[1])
+    redis.call('HSET', state, 'forgotten', oldest[2])
+end
+for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, ttl) end
+local epoch, latest, forgotten = unpack(redis.call('HMGET', state, 'epoch', 'number', 'forgotten'))
+local from_start = epoch ~= ARGV[5] or tonumber(forgotten or 0) > math.max(cursor, began_at)
+if from_start then cursor, began_at = 0, tonumber(latest or 0) end
+local names, values = redis.call('ZRANGEBYSCORE', order, cursor + 1, '+inf', 'LIMIT', 0, page), {}
+if #names > 0 then
+    values, cursor = redis.call('HMGET', entries, unpack(names)), tonumber(redis.call('ZSCORE', order, names[#names]))
+end
+return {epoch, cursor, began_at, from_start and 1 or 0, names, values}
 """
 
 
@@ -142,6 +180,18 @@ class RedisRegistry:
             streams = await redis.xread({self._key("changes"): cursor}, block=max(1, round(wait_seconds * 1000)))
         entries = streams[0][1] if streams else []
         return entries[-1][0].decode() if entries else cursor, [_unpack_change(fields) for _, fields in entries]
+
+    async def sync_tier(
+        self, tier_id: str, cursor: TierCursor | None, changes: dict[str, SegmentEntry | None]
+    ) -> TierChanges:
+        keys = [self._key("tier", tier_id, name) for name in ("entries", "order", "removed", "state")]
+        arguments = [TIER_TTL_SECONDS, TIER_PAGE, TIER_REMOVALS_KEPT, secrets.token_hex(8), *(cursor or ("", 0, 0))]
+        for name, entry in changes.items():
+            arguments += name, " ".join(map(str, entry or ()))
+        async with self._connection() as redis:
+            epoch, number, began_at, from_start, names, values = await redis.eval(_SYNC_TIER, 4, *keys, *arguments)
+        segments = {name.decode(): _unpack_entry(value) for name, value in zip(names, values, strict=True)}
+        return TierChanges(TierCursor(epoch.decode(), number, began_at), segments, bool(from_start))
 
     async def meet_routers(self, router: RouterRecord) -> list[RouterRecord]:
         async with self._connection() as redis:
@@ -226,6 +276,13 @@ class RedisRegistry:
             # send ends. A task that polls the registry could then never be stopped.
             if task.cancelling() > cancellations:
                 raise asyncio.CancelledError
+
+
+def _unpack_entry(value: bytes | None) -> SegmentEntry | None:
+    if not value:
+        return None
+    size_bytes, priority = value.split()
+    return SegmentEntry(int(size_bytes), float(priority))
 
 
 def _pack_change(change: IndexChange) -> dict[str, str | int | bytes]:

@@ -31,6 +31,7 @@ def pack_job(job: Job) -> pb.Job:
         cache_root=job.cache_root,
         choices=[pb.JobChoice(index=index, generated=tokens) for index, tokens in job.choices.items()],
         priority=job.priority,
+        keep_seconds=job.keep_seconds,
     )
 
 
@@ -42,7 +43,8 @@ def unpack_job(message: pb.Job) -> Job:
     }
     sampling |= {name: None for name in ("logprobs", "prompt_logprobs") if not message.sampling.HasField(name)}
     choices = {choice.index: list(choice.generated) for choice in message.choices}
-    return Job(message.id, list(message.prompt), Sampling(**sampling), message.cache_root, choices, message.priority)
+    prompt, root = list(message.prompt), message.cache_root
+    return Job(message.id, prompt, Sampling(**sampling), root, choices, message.priority, message.keep_seconds)
 
 
 def pack_events(events: Iterable[JobEvent]) -> pb.JobEvents:
@@ -79,8 +81,9 @@ def _pack_event(event: JobEvent) -> pb.JobEvent:
                 at_seconds=event.at,
             )
             return pb.JobEvent(job_id=event.job_id, token=token)
-        case Started(job_id, cached_tokens, at):
-            return pb.JobEvent(job_id=job_id, started=pb.JobEvent.Started(cached_tokens=cached_tokens, at_seconds=at))
+        case Started(job_id, cached, at, host, store):
+            started = pb.JobEvent.Started(cached_tokens=cached, at_seconds=at, from_host=host, from_store=store)
+            return pb.JobEvent(job_id=job_id, started=started)
         case PromptLogprobs(job_id, start, width, token_ids, logprobs):
             rows = pb.JobEvent.PromptLogprobs(start=start, width=width, token_ids=token_ids, logprobs=logprobs)
             return pb.JobEvent(job_id=job_id, prompt_logprobs=rows)
@@ -109,7 +112,8 @@ def _unpack_event(message: pb.JobEvent) -> JobEvent:
                 token.at_seconds,
             )
         case "started":
-            return Started(message.job_id, message.started.cached_tokens, message.started.at_seconds)
+            it = message.started
+            return Started(message.job_id, it.cached_tokens, it.at_seconds, it.from_host, it.from_store)
         case "prompt_logprobs":
             rows = message.prompt_logprobs
             token_ids, logprobs = array("I", rows.token_ids), array("f", rows.logprobs)

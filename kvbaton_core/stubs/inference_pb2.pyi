@@ -1134,6 +1134,9 @@ class Timings(_message.Message):
     FETCHED_N_FIELD_NUMBER: _builtins.int
     DRAFT_N_FIELD_NUMBER: _builtins.int
     DRAFT_N_ACCEPTED_FIELD_NUMBER: _builtins.int
+    RESTORED_N_FIELD_NUMBER: _builtins.int
+    RESTORED_HOST_N_FIELD_NUMBER: _builtins.int
+    RESTORED_STORE_N_FIELD_NUMBER: _builtins.int
     cache_n: _builtins.int
     """The same as Usage.cached_tokens."""
     prompt_n: _builtins.int
@@ -1170,6 +1173,10 @@ class Timings(_message.Message):
     draft_n: _builtins.int
     """Draft tokens that speculative decoding checked, and those of them that were accepted."""
     draft_n_accepted: _builtins.int
+    restored_n: _builtins.int
+    """The part of cache_n that was restored from a tier, and its parts from host memory and from the store."""
+    restored_host_n: _builtins.int
+    restored_store_n: _builtins.int
     def __init__(
         self,
         *,
@@ -1193,10 +1200,13 @@ class Timings(_message.Message):
         fetched_n: _builtins.int = ...,
         draft_n: _builtins.int = ...,
         draft_n_accepted: _builtins.int = ...,
+        restored_n: _builtins.int = ...,
+        restored_host_n: _builtins.int = ...,
+        restored_store_n: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_n", b"cache_n", "decode_worker", b"decode_worker", "draft_n", b"draft_n", "draft_n_accepted", b"draft_n_accepted", "fetched_n", b"fetched_n", "migrations", b"migrations", "placement", b"placement", "placement_reason", b"placement_reason", "predicted_ms", b"predicted_ms", "predicted_n", b"predicted_n", "predicted_per_second", b"predicted_per_second", "prefill_worker", b"prefill_worker", "prompt_ms", b"prompt_ms", "prompt_n", b"prompt_n", "prompt_per_second", b"prompt_per_second", "queue_ms", b"queue_ms", "recomputed_n", b"recomputed_n", "transfer_bytes", b"transfer_bytes", "transfer_ms", b"transfer_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_n", b"cache_n", "decode_worker", b"decode_worker", "draft_n", b"draft_n", "draft_n_accepted", b"draft_n_accepted", "fetched_n", b"fetched_n", "migrations", b"migrations", "placement", b"placement", "placement_reason", b"placement_reason", "predicted_ms", b"predicted_ms", "predicted_n", b"predicted_n", "predicted_per_second", b"predicted_per_second", "prefill_worker", b"prefill_worker", "prompt_ms", b"prompt_ms", "prompt_n", b"prompt_n", "prompt_per_second", b"prompt_per_second", "queue_ms", b"queue_ms", "recomputed_n", b"recomputed_n", "restored_host_n", b"restored_host_n", "restored_n", b"restored_n", "restored_store_n", b"restored_store_n", "transfer_bytes", b"transfer_bytes", "transfer_ms", b"transfer_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

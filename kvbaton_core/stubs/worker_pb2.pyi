@@ -19,6 +19,50 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class ClearTierRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIER_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    tier_id: _builtins.str
+    tenant: _builtins.str
+    """Without it, every tenant's KV is removed."""
+    def __init__(
+        self,
+        *,
+        tier_id: _builtins.str = ...,
+        tenant: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tenant", b"_tenant", "tenant", b"tenant"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tenant", b"_tenant", "tenant", b"tenant", "tier_id", b"tier_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__tenant: _TypeAlias = _typing.Literal["tenant"]  # noqa: Y015
+    _WhichOneofArgType__tenant: _TypeAlias = _typing.Literal["_tenant", b"_tenant"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tenant) -> _WhichOneofReturnType__tenant | None: ...
+
+Global___ClearTierRequest: _TypeAlias = ClearTierRequest  # noqa: Y015
+
+@_typing.final
+class TierCleared(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    size_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierCleared: _TypeAlias = TierCleared  # noqa: Y015
+
+@_typing.final
 class PinStepsRequest(_message.Message):
     """As in the Admin service's PinRequest."""
 
@@ -69,12 +113,15 @@ class Job(_message.Message):
     CACHE_ROOT_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    KEEP_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The request's id and the attempt's number."""
     cache_root: _builtins.bytes
     """The parent hash of the prompt's first block."""
     priority: _builtins.bool
     """Its prefill runs between the chunks of other prompts, ahead of the queue."""
+    keep_seconds: _builtins.float
+    """For how long the client asked to have its prompt's KV kept."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -92,10 +139,11 @@ class Job(_message.Message):
         cache_root: _builtins.bytes = ...,
         choices: _abc.Iterable[Global___JobChoice] | None = ...,
         priority: _builtins.bool = ...,
+        keep_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_root", b"cache_root", "choices", b"choices", "id", b"id", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_root", b"cache_root", "choices", b"choices", "id", b"id", "keep_seconds", b"keep_seconds", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -286,20 +334,30 @@ class Command(_message.Message):
 
         JOB_ID_FIELD_NUMBER: _builtins.int
         FIRST_TOKENS_FIELD_NUMBER: _builtins.int
+        REUSED_TOKENS_FIELD_NUMBER: _builtins.int
+        SAVED_TO_FIELD_NUMBER: _builtins.int
         job_id: _builtins.str
+        reused_tokens: _builtins.int
+        """The part of the prompt that the prefill worker found cached."""
         @_builtins.property
         def first_tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
             """By choice. A choice that ended on its first token is left out."""
+
+        @_builtins.property
+        def saved_to(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """The ids of the tiers to which that worker saves the prompt."""
 
         def __init__(
             self,
             *,
             job_id: _builtins.str = ...,
             first_tokens: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+            reused_tokens: _builtins.int = ...,
+            saved_to: _abc.Iterable[_builtins.str] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["first_tokens", b"first_tokens", "job_id", b"job_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["first_tokens", b"first_tokens", "job_id", b"job_id", "reused_tokens", b"reused_tokens", "saved_to", b"saved_to"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -311,17 +369,21 @@ class Command(_message.Message):
 
         JOB_ID_FIELD_NUMBER: _builtins.int
         CHOICE_FIELD_NUMBER: _builtins.int
+        PAUSED_FIELD_NUMBER: _builtins.int
         job_id: _builtins.str
         choice: _builtins.int
+        paused: _builtins.bool
+        """The answer called a tool, so the conversation is about to go on."""
         def __init__(
             self,
             *,
             job_id: _builtins.str = ...,
             choice: _builtins.int | None = ...,
+            paused: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "choice", b"choice"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "choice", b"choice", "job_id", b"job_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "choice", b"choice", "job_id", b"job_id", "paused", b"paused"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__choice: _TypeAlias = _typing.Literal["choice"]  # noqa: Y015
         _WhichOneofArgType__choice: _TypeAlias = _typing.Literal["_choice", b"_choice"]  # noqa: Y015
@@ -331,6 +393,7 @@ class Command(_message.Message):
     RESERVE_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    PREFETCH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def run(self) -> Global___Job:
         """Run the job colocated on this worker."""
@@ -341,6 +404,10 @@ class Command(_message.Message):
     def resume(self) -> Global___Command.Resume: ...
     @_builtins.property
     def release(self) -> Global___Command.Release: ...
+    @_builtins.property
+    def prefetch(self) -> Global___Job:
+        """Restore this prompt's prefix from the tiers, for a request that is still queued. It needs no Release."""
+
     def __init__(
         self,
         *,
@@ -348,12 +415,13 @@ class Command(_message.Message):
         reserve: Global___Command.Reserve | None = ...,
         resume: Global___Command.Resume | None = ...,
         release: Global___Command.Release | None = ...,
+        prefetch: Global___Job | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "release", b"release", "reserve", b"reserve", "resume", b"resume", "run", b"run"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "prefetch", b"prefetch", "release", b"release", "reserve", b"reserve", "resume", b"resume", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "release", b"release", "reserve", b"reserve", "resume", b"resume", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "prefetch", b"prefetch", "release", b"release", "reserve", b"reserve", "resume", b"resume", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run", "reserve", "resume", "release"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run", "reserve", "resume", "release", "prefetch"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -399,18 +467,25 @@ class JobEvent(_message.Message):
 
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         AT_SECONDS_FIELD_NUMBER: _builtins.int
+        FROM_HOST_FIELD_NUMBER: _builtins.int
+        FROM_STORE_FIELD_NUMBER: _builtins.int
         cached_tokens: _builtins.int
         at_seconds: _builtins.float
         """On the worker's own clock, so only differences mean anything."""
+        from_host: _builtins.int
+        """The parts of cached_tokens that were restored from each tier."""
+        from_store: _builtins.int
         def __init__(
             self,
             *,
             cached_tokens: _builtins.int = ...,
             at_seconds: _builtins.float = ...,
+            from_host: _builtins.int = ...,
+            from_store: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["at_seconds", b"at_seconds", "cached_tokens", b"cached_tokens"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["at_seconds", b"at_seconds", "cached_tokens", b"cached_tokens", "from_host", b"from_host", "from_store", b"from_store"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1102,6 +1177,71 @@ class ShardPulled(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardPulled: _TypeAlias = ShardPulled  # noqa: Y015
+
+@_typing.final
+class ShardFile(_message.Message):
+    """One rank's part of a tier's file, as in kvbaton_core/kv/page_files.py."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGES_FIELD_NUMBER: _builtins.int
+    DISK_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    FILE_PAGES_FIELD_NUMBER: _builtins.int
+    FIRST_PAGE_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
+    disk: _builtins.str
+    path: _builtins.str
+    file_pages: _builtins.int
+    first_page: _builtins.int
+    shard: _builtins.int
+    @_builtins.property
+    def pages(self) -> Global___ShardPages: ...
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        pages: Global___ShardPages | None = ...,
+        disk: _builtins.str = ...,
+        path: _builtins.str = ...,
+        keys: _abc.Iterable[_builtins.bytes] | None = ...,
+        file_pages: _builtins.int = ...,
+        first_page: _builtins.int = ...,
+        shard: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "file_pages", b"file_pages", "first_page", b"first_page", "keys", b"keys", "pages", b"pages", "path", b"path", "shard", b"shard"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardFile: _TypeAlias = ShardFile  # noqa: Y015
+
+@_typing.final
+class ShardFileResult(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    BAD_FILE_FIELD_NUMBER: _builtins.int
+    problem: _builtins.str
+    """Empty if all went well."""
+    bad_file: _builtins.bool
+    """The fault is in the file, and not in the disk."""
+    def __init__(
+        self,
+        *,
+        problem: _builtins.str = ...,
+        bad_file: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_file", b"bad_file", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardFileResult: _TypeAlias = ShardFileResult  # noqa: Y015
 
 @_typing.final
 class CountersRequest(_message.Message):

@@ -280,6 +280,16 @@ class ShardStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardTicket.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.KvFrame.FromString,
                 _registered_method=True)
+        self.Save = channel.unary_unary(
+                '/kvbaton.v1.Shard/Save',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardFile.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardFileResult.FromString,
+                _registered_method=True)
+        self.Restore = channel.unary_unary(
+                '/kvbaton.v1.Shard/Restore',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardFile.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardFileResult.FromString,
+                _registered_method=True)
 
 
 class ShardServicer:
@@ -307,6 +317,19 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Save(self, request, context):
+        """Called by a rank's own worker: write these pages to a tier's file, or fill them from one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Restore(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -324,6 +347,16 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Take,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardTicket.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.KvFrame.SerializeToString,
+            ),
+            'Save': grpc.unary_unary_rpc_method_handler(
+                    servicer.Save,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardFile.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardFileResult.SerializeToString,
+            ),
+            'Restore': grpc.unary_unary_rpc_method_handler(
+                    servicer.Restore,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ShardFile.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.ShardFileResult.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -408,6 +441,60 @@ class Shard:
             '/kvbaton.v1.Shard/Take',
             kvbaton_dot_v1_dot_worker__pb2.ShardTicket.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.KvFrame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Save(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Shard/Save',
+            kvbaton_dot_v1_dot_worker__pb2.ShardFile.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.ShardFileResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Restore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Shard/Restore',
+            kvbaton_dot_v1_dot_worker__pb2.ShardFile.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.ShardFileResult.FromString,
             options,
             channel_credentials,
             insecure,
@@ -558,6 +645,11 @@ class MonitorStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.PinStepsRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.StepsPinned.FromString,
                 _registered_method=True)
+        self.ClearTier = channel.unary_unary(
+                '/kvbaton.v1.Monitor/ClearTier',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ClearTierRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.TierCleared.FromString,
+                _registered_method=True)
 
 
 class MonitorServicer:
@@ -576,6 +668,12 @@ class MonitorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ClearTier(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MonitorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -588,6 +686,11 @@ def add_MonitorServicer_to_server(servicer, server):
                     servicer.PinSteps,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.PinStepsRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.StepsPinned.SerializeToString,
+            ),
+            'ClearTier': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearTier,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ClearTierRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.TierCleared.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -644,6 +747,33 @@ class Monitor:
             '/kvbaton.v1.Monitor/PinSteps',
             kvbaton_dot_v1_dot_worker__pb2.PinStepsRequest.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.StepsPinned.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearTier(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Monitor/ClearTier',
+            kvbaton_dot_v1_dot_worker__pb2.ClearTierRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.TierCleared.FromString,
             options,
             channel_credentials,
             insecure,

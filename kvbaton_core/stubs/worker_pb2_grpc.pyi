@@ -144,6 +144,9 @@ class ShardStub:
     """Called by a rank's own worker: fetch a shard from the rank that offers it, check it, and write it to these pages."""
     Take: _grpc.UnaryStreamMultiCallable[_worker_pb2.ShardTicket, _worker_pb2.KvFrame]
     """Called by the rank that the shard was kept for."""
+    Save: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ShardFile, _worker_pb2.ShardFileResult]
+    """Called by a rank's own worker: write these pages to a tier's file, or fill them from one."""
+    Restore: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ShardFile, _worker_pb2.ShardFileResult]
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
@@ -156,6 +159,9 @@ class ShardAsyncStub(ShardStub):
     """Called by a rank's own worker: fetch a shard from the rank that offers it, check it, and write it to these pages."""
     Take: _aio.UnaryStreamMultiCallable[_worker_pb2.ShardTicket, _worker_pb2.KvFrame]  # type: ignore[assignment]
     """Called by the rank that the shard was kept for."""
+    Save: _aio.UnaryUnaryMultiCallable[_worker_pb2.ShardFile, _worker_pb2.ShardFileResult]  # type: ignore[assignment]
+    """Called by a rank's own worker: write these pages to a tier's file, or fill them from one."""
+    Restore: _aio.UnaryUnaryMultiCallable[_worker_pb2.ShardFile, _worker_pb2.ShardFileResult]  # type: ignore[assignment]
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
     """Each rank of a tensor-parallel worker serves this, so that shards of KV go from rank to rank."""
@@ -183,6 +189,21 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.KvFrame], _abc.AsyncIterator[_worker_pb2.KvFrame]]:
         """Called by the rank that the shard was kept for."""
+
+    @_abc_1.abstractmethod
+    def Save(
+        self,
+        request: _worker_pb2.ShardFile,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ShardFileResult, _abc.Awaitable[_worker_pb2.ShardFileResult]]:
+        """Called by a rank's own worker: write these pages to a tier's file, or fill them from one."""
+
+    @_abc_1.abstractmethod
+    def Restore(
+        self,
+        request: _worker_pb2.ShardFile,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ShardFileResult, _abc.Awaitable[_worker_pb2.ShardFileResult]]: ...
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
@@ -237,6 +258,7 @@ class MonitorStub:
     GetCounters: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CountersRequest, _worker_pb2.Counters]
     PinSteps: _grpc.UnaryStreamMultiCallable[_worker_pb2.PinStepsRequest, _worker_pb2.StepsPinned]
     """For an experiment. It holds from the first reply until the call ends."""
+    ClearTier: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ClearTierRequest, _worker_pb2.TierCleared]
 
 @_typing.type_check_only
 class MonitorAsyncStub(MonitorStub):
@@ -244,6 +266,7 @@ class MonitorAsyncStub(MonitorStub):
     GetCounters: _aio.UnaryUnaryMultiCallable[_worker_pb2.CountersRequest, _worker_pb2.Counters]  # type: ignore[assignment]
     PinSteps: _aio.UnaryStreamMultiCallable[_worker_pb2.PinStepsRequest, _worker_pb2.StepsPinned]  # type: ignore[assignment]
     """For an experiment. It holds from the first reply until the call ends."""
+    ClearTier: _aio.UnaryUnaryMultiCallable[_worker_pb2.ClearTierRequest, _worker_pb2.TierCleared]  # type: ignore[assignment]
 
 class MonitorServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -260,5 +283,12 @@ class MonitorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.StepsPinned], _abc.AsyncIterator[_worker_pb2.StepsPinned]]:
         """For an experiment. It holds from the first reply until the call ends."""
+
+    @_abc_1.abstractmethod
+    def ClearTier(
+        self,
+        request: _worker_pb2.ClearTierRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.TierCleared, _abc.Awaitable[_worker_pb2.TierCleared]]: ...
 
 def add_MonitorServicer_to_server(servicer: MonitorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -23,7 +23,9 @@ class Attempt:
         self.placement = booking.placement
         self.started = False
         self.awaiting_resume = booking.placement.is_split
+        self.called_a_tool = False
         self._job = job
+        self._reused_tokens = 0
         self._booking = booking
         self._prefill, self._decode = booking.prefill, booking.decode
         self._prefill_call: asyncio.Task[None] | None = None
@@ -36,7 +38,8 @@ class Attempt:
     def __exit__(self, *_: object) -> None:
         self._decode.connection.unsubscribe(self._job.id)
         if self._on_decode_worker:
-            self._decode.connection.send(Command(release=Command.Release(job_id=self._job.id)))
+            release = Command.Release(job_id=self._job.id, paused=self.called_a_tool)
+            self._decode.connection.send(Command(release=release))
         self._end_lease()  # second, or the decode worker would take it for a failed transfer and recompute
 
     async def check_workers(self) -> None:
@@ -58,7 +61,7 @@ class Attempt:
             case Token():
                 self._booking.note_token(event.position)
             case Started() if not self._on_decode_worker and self._job.sampling.max_tokens > 1:
-                source = self._prefill.record
+                source, self._reused_tokens = self._prefill.record, event.cached_tokens
                 reserve = Command.Reserve(
                     job=pack_job(self._job), source_id=source.id, source_address=source.kv_address
                 )
@@ -71,7 +74,10 @@ class Attempt:
     def resume(self, first_tokens: dict[int, int]) -> None:
         """Gives the decode worker each choice's first token, from which it carries on."""
         self.awaiting_resume = False
-        self._decode.connection.send(Command(resume=Command.Resume(job_id=self._job.id, first_tokens=first_tokens)))
+        resume = Command.Resume(job_id=self._job.id, first_tokens=first_tokens, reused_tokens=self._reused_tokens)
+        formats = {tier.format_id for tier in self._decode.record.tiers}
+        resume.saved_to.extend(tier.id for tier in self._prefill.record.tiers if tier.format_id in formats)
+        self._decode.connection.send(Command(resume=resume))
 
     def end_choice(self, choice: int) -> None:
         if not self.awaiting_resume:  # until then, leaving it out of `resume` is enough

@@ -9,7 +9,9 @@ from dataclasses import replace
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.jobs import Job, JobEvent, PromptLogprobs, Token
+from kvbaton_core.jobs import Job, JobEvent, PromptLogprobs, Sampling, Token
+from kvbaton_core.rpc.wire import pack_job
+from kvbaton_core.stubs.worker_pb2 import Command
 from router.insight.history import History
 from router.insight.record import Outcome, Record, name_prefixes
 from router.lifecycle.attempt import Attempt
@@ -20,6 +22,7 @@ from router.lifecycle.timeline import Timeline
 from router.processing.output import OutputProcessor
 from router.processing.request import Request
 from router.scheduling.interface import Candidate
+from router.scheduling.least_loaded import least_loaded
 from router.scheduling.load import Booking
 from router.scheduling.queue import QueueEntry
 from router.scheduling.retries import RetryState, WorkerError, WorkerLostError
@@ -67,7 +70,7 @@ class Generation:
     async def admit(self, tenant: str, queue_timeout: float) -> Booking[WorkerState]:
         """Waits in the queue, and returns the request's booking. Raises `KvbatonError` if it is refused."""
         result: asyncio.Future[Booking[WorkerState] | Exception] = asyncio.Future()
-        entry = QueueEntry(self.request, tenant, queue_timeout, self._candidates, result.set_result)
+        entry = QueueEntry(self.request, tenant, queue_timeout, self._candidates, result.set_result, self._prefetch)
         self._model.queue.submit(entry)
         try:
             outcome = await asyncio.shield(result)  # so that a booking made as this is cancelled can be released
@@ -115,6 +118,16 @@ class Generation:
         find = scoring_candidates if self._output.unscored else candidates_for
         return find(self._blocks, self.request.sampling.max_tokens, self._model.directory.usable())
 
+    def _prefetch(self) -> None:
+        """Has the worker that is likeliest to get the request restore its prefix, while it waits in the queue."""
+        request, directory = self.request, self._model.directory
+        candidates = self._candidates() if directory.tiers else []
+        if any(each.fits_answer for each in candidates):
+            likeliest = least_loaded(request.sampling.max_tokens, candidates, self._model.load.mode).prefill
+            if likeliest.saved_tokens:
+                job = Job(f"{request.job_prefix}.prefetch", request.prompt, Sampling(1), request.cache_root)
+                directory.workers[likeliest.id].connection.send(Command(prefetch=pack_job(job)))
+
     def _check_scoring(self) -> None:
         workers = self._model.directory.usable()
         if workers and not any(worker.connection.scores_prompts for worker in workers):
@@ -134,11 +147,13 @@ class Generation:
         sampling = request.sampling
         if sampling.prompt_logprobs is not None and not self._output.unscored:  # it may use the cache again
             sampling = replace(sampling, prompt_logprobs=None)
-        job = Job(job_id, request.prompt, sampling, request.cache_root, unfinished, request.priority)
+        job = Job(
+            job_id, request.prompt, sampling, request.cache_root, unfinished, request.priority, request.keep_seconds
+        )
         progress_at = self._output.token_count + _PROGRESS_TOKENS * len(unfinished)
         has_moved, self._carry_on_at = booking.placement.decode.id != self._carry_on_at, ""
         with Attempt(job, booking) as attempt:
-            self._timeline.fetched_tokens += await fetch_prefix(self._model.load, request, booking.placement)
+            await fetch_prefix(self._model.load, request, booking.placement, self._timeline)
             try:
                 if isinstance(self._retries.last_error, WorkerLostError):
                     await attempt.check_workers()
@@ -169,6 +184,7 @@ class Generation:
             elif isinstance(event, Token) and (chunk := self._output.add(event)):
                 if chunk.finish_reason and not (event.finish_reason or self._output.finished):
                     attempt.end_choice(event.choice)  # at a stop string, which only the router sees
+                attempt.called_a_tool |= chunk.finish_reason == "tool_calls"
                 if self._output.token_count == 1:
                     chunk = self._timeline.add_to_first(chunk)
                 chunks = [chunk]

@@ -15,7 +15,6 @@ class Timeline:
     def __init__(self, request: Request) -> None:
         self.admission_ms = 0.0
         self.waited_for: Shortage = ""
-        self.fetched_tokens = 0
         self._request = request
         self._placement: Placement | None = None
         self._first_started_at = self._first_token_at = self._last_token_at = 0.0  # on the router's clock
@@ -24,11 +23,16 @@ class Timeline:
         self._cached = len(request.prompt)
         self._recomputed = self._transfer_bytes = self._placements = 0
         self._drafted = self._accepted = 0
+        self._fetched = self._from_host = self._from_store = 0
 
     def placed(self, placement: Placement) -> None:
         self._placements += 1
         self._placement = placement
         self._stream_began = 0.0
+
+    def note_fetch(self, tokens: int, at_source: Started) -> None:
+        self._fetched += tokens
+        self._note_restored(at_source)
 
     def note(self, event: JobEvent) -> None:
         now = time.monotonic()
@@ -36,6 +40,7 @@ class Timeline:
             case Started() if not self._first_token_at:
                 # A second attempt may find the first one's work in the cache, which is no hit and no queueing.
                 self._cached = min(self._cached, event.cached_tokens)
+                self._note_restored(event)
                 self._first_started_at = self._first_started_at or now
                 self._prompt_began = event.at - (now - self._first_started_at)
             case Token():
@@ -74,6 +79,8 @@ class Timeline:
         prefill = self._prompt_seconds if generated else first_token_at - (self._first_started_at or first_token_at)
         prompt_ms = min(ttft_ms, prefill * 1000)
         predicted_ms = max(self._last_token_at - self._first_token_at, self._stream_seconds) * 1000
+        from_host = min(self._from_host, cached)
+        from_store = min(self._from_store, cached - from_host)
         return Timings(
             cache_n=cached,
             prompt_n=computed,
@@ -92,10 +99,17 @@ class Timeline:
             prefill_worker=placement.prefill.id if placement else "",
             decode_worker=placement.decode.id if placement else "",
             placement_reason=placement.reason if placement else "",
-            fetched_n=self.fetched_tokens,
+            fetched_n=self._fetched,
             draft_n=self._drafted,
             draft_n_accepted=self._accepted,
+            restored_n=from_host + from_store,
+            restored_host_n=from_host,
+            restored_store_n=from_store,
         )
+
+    def _note_restored(self, started: Started) -> None:
+        self._from_host += started.from_host
+        self._from_store += started.from_store
 
 
 def _per_second(tokens: int, milliseconds: float) -> float:

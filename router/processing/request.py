@@ -47,6 +47,8 @@ class RawRequest:
     """A unique id, if the router has made one already. Never the client's choice."""
     client_id: str = ""
     """The client's own id for the request, which answers and records then carry."""
+    keep_seconds: float = 0
+    """For how long the client's cache hints ask to have the prompt's KV kept."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,7 @@ class Request:
     priority: bool = False
     job_prefix: str = ""
     """What its jobs' ids start with. Unlike `id`, which a client may choose, it is unique."""
+    keep_seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +115,7 @@ class RequestValidator:
             stop=options.stop if grammar or options.ignore_eos else options.stop + self._defaults.stop,
             cache_root=cache_root(self._weights_hash, tenant),
             priority=bool(raw.label_ids),
+            keep_seconds=raw.keep_seconds,
         )
 
     def check_model(self, name: str) -> None:

@@ -28,7 +28,7 @@ def shortlist(candidates: list[Candidate]) -> list[Candidate]:
     """Returns the candidates that are worth a forecast, which takes ten times as long as a count of tokens."""
     if len(candidates) <= _FEW:
         return candidates
-    listed = [min(candidates, key=attrgetter("uncached_tokens"))]
+    listed = [min(candidates, key=_coldness)]
     for role in ("prefill", "decode"):
         pool = [each for each in candidates if each.role == role]
         listed += sorted(pool, key=attrgetter("compute_cost"))[:_SHORTLIST]
@@ -65,10 +65,10 @@ def cheapest(
     Each candidate must have measured its steps, and have been through `unpaired_as_decode`.
     """
     forecasts = [Forecast(cluster, request, candidate) for candidate in candidates]
-    warmest = min(forecasts, key=attrgetter("candidate.uncached_tokens"))
+    warmest = min(forecasts, key=lambda each: _coldness(each.candidate))
     prefills = {each: _prefill_on(each, warmest) for each in forecasts if can_prefill(each.candidate)}
     decodes = [each for each in forecasts if can_decode(each.candidate)]
-    prefill_share = warmest.prefill_share(max(cluster.usual_prefill_tokens, warmest.candidate.uncached_tokens))
+    prefill_share = warmest.prefill_share(max(cluster.usual_prefill_tokens, warmest.candidate.tokens_to_compute))
     decode_pool_idles = any(each.is_nearly_idle for each in decodes if each.candidate.role == "decode")
     colocate = _is_better_colocated(candidates, prefill_share)
     if (prefill_share > _LEAST_PREFILL_SHARE or decode_pool_idles) and not colocate:
@@ -90,6 +90,18 @@ def cheapest(
     return Placement(prefill.worker.candidate, decode.candidate, reason, prefill.prefix_source)
 
 
+def prefix_source(
+    cluster: ClusterLoad[WorkerLoad], request: RequestShape, prefill: Candidate, candidates: list[Candidate]
+) -> Candidate | None:
+    """Returns the worker from which `prefill` should fetch the prefix, if that beats restoring and computing it."""
+    warmest = Forecast(cluster, request, min(candidates, key=_coldness))
+    return _prefill_on(Forecast(cluster, request, prefill), warmest).prefix_source
+
+
+def _coldness(candidate: Candidate) -> tuple[int, int]:
+    return candidate.uncached_tokens - candidate.saved_tokens, candidate.saved_tokens
+
+
 def _is_better_colocated(candidates: list[Candidate], prefill_share: float) -> bool:
     """Returns whether the only prefill worker is busy, in traffic that has a good deal to decode too.
 
@@ -103,8 +115,8 @@ def _is_better_colocated(candidates: list[Candidate], prefill_share: float) -> b
 def _sparing_prefill_pool(able: list[Forecast]) -> list[Forecast]:
     """Returns the workers that may decode: those of the tier, and any that has far more of the prompt cached."""
     tier = _decode_tier(able)
-    uncached = min((each.candidate.uncached_tokens for each in tier), default=0)
-    return tier + [each for each in able if each.candidate.is_far_warmer(uncached)]
+    to_compute = min((each.candidate.tokens_to_compute for each in tier), default=0)
+    return tier + [each for each in able if each.candidate.is_far_warmer(to_compute)]
 
 
 def _decode_tier(able: list[Forecast]) -> list[Forecast]:
@@ -124,11 +136,13 @@ def _is_decoding(worker: Forecast) -> bool:
 
 def _prefill_on(worker: Forecast, warmest: Forecast) -> _Prefill:
     source = warmest.candidate
-    if source.uncached_tokens < worker.candidate.uncached_tokens:
-        rest, fetching = worker.work_for(source.uncached_tokens), worker.seconds_to_fetch(warmest)
-        if _FETCH_GAIN * fetching < worker.work - rest and source.can_send_to(worker.candidate):
-            return _Prefill(worker.prefill_cost(rest, delay=fetching) + worker.copy_cost(warmest), worker, source)
-    return _Prefill(worker.prefill_cost(worker.work), worker, None)
+    if source.tokens_to_compute < worker.candidate.uncached_tokens and source is not worker.candidate:
+        rest, fetching = worker.work_for(source.tokens_to_compute), worker.seconds_to_fetch(warmest)
+        without_fetch = worker.restore_seconds + worker.work - rest
+        if _FETCH_GAIN * fetching < without_fetch and source.can_send_to(worker.candidate):
+            cost = worker.prefill_cost(rest, delay=fetching) + worker.copy_cost(warmest) + warmest.restore_cost()
+            return _Prefill(cost, worker, source)
+    return _Prefill(worker.prefill_cost(worker.work, worker.restore_seconds) + worker.restore_cost(), worker, None)
 
 
 def _reason(prompt_tokens: int, prefill: Forecast, decode: Forecast, everyone: list[Forecast]) -> Reason:
@@ -136,12 +150,12 @@ def _reason(prompt_tokens: int, prefill: Forecast, decode: Forecast, everyone: l
     if prefill is not decode:
         return "spares_streams" if chosen.decode_load or prefill.work >= decode.work else "sooner"
     if chosen.role == "prefill":
-        return "cached" if chosen.uncached_tokens <= prompt_tokens / 2 else "decode_busy"
+        return "cached" if chosen.tokens_to_compute <= prompt_tokens / 2 else "decode_busy"
     candidates = (each.candidate for each in everyone)
     partners = [each for each in candidates if each.role == "prefill" and each.can_send_to(chosen)]
     if not partners:
         return "no_pair"
-    if chosen.uncached_tokens <= prompt_tokens / 2:
+    if chosen.tokens_to_compute <= prompt_tokens / 2:
         return "cached"
     if decode.transfer_seconds(chosen.uncached_tokens) > decode.work / 2:
         return "slow_link"

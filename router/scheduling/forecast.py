@@ -41,7 +41,9 @@ class Forecast:
         share_left = 1 - 0.5 / max(1, load.prompts)  # the first prompt in its queue is half done, on average
         self._backlog = candidate.prefill_load * share_left * rates.prompt_token(length / 2)
 
-        self.work = self.work_for(candidate.uncached_tokens)
+        self.work = self.work_for(candidate.tokens_to_compute)
+        # A restore waits for the step under way, to reserve its pages.
+        self.restore_seconds = candidate.restore_seconds + self._step if candidate.saved_tokens else 0.0
         added = request.choice_count
         self._next_step = rates.decode_step(streams + added, candidate.decode_load + added * (length + self._answer))
         self.decode_cost = (streams + added) * self._stream_cost(self._next_step, self._backlog)
@@ -85,9 +87,13 @@ class Forecast:
         later_prompts = _WORK_WEIGHT * work / self._ttft * _latency_slope(backlog / self._ttft)
         return _latency_cost(ttft / self._ttft) + later_prompts + harm
 
+    def restore_cost(self) -> float:
+        """Returns the cost of a restore to later prompts, which wait for the same disk."""
+        return _WORK_WEIGHT * self.candidate.restore_seconds / self._ttft
+
     def copy_cost(self, warmest: "Forecast") -> float:
         """Returns the cost of receiving the part of the prompt that `warmest` has cached and this worker lacks."""
-        copied_work = self.work - self.work_for(warmest.candidate.uncached_tokens)
+        copied_work = max(0.0, self.work - self.work_for(warmest.candidate.tokens_to_compute))
         return _COPY_WEIGHT * _WORK_WEIGHT * copied_work / self._ttft
 
     def transfer_seconds(self, tokens: int) -> float:
@@ -110,14 +116,14 @@ class Forecast:
         return own + (_WORK_WEIGHT * self.transfer_seconds(tokens) / self._ttft if prefill._load.prompts else 0)
 
     def seconds_to_fetch(self, source: "Forecast") -> float:
-        """Returns the time to fetch the part of the prompt that `source` has cached and this worker lacks."""
+        """Returns the time to fetch the part of the prompt that `source` has cached or saved, and this worker lacks."""
         if not self._load.record.link_bytes_per_second:
             return math.inf
-        tokens = self.candidate.uncached_tokens - source.candidate.uncached_tokens
+        tokens = self.candidate.uncached_tokens - source.candidate.tokens_to_compute
         # A fetch has priority over the source's prompts. This worker's own would have come first anyway.
         step_under_way = min(source._backlog, source._most_work_in_a_step(paced=bool(source.streams)))
         steps = _HANDOFF_STEPS / 2 * (source._step + self._step)
-        return step_under_way + self.transfer_seconds(tokens) + steps + _HANDOFF_SECONDS
+        return source.restore_seconds + step_under_way + self.transfer_seconds(tokens) + steps + _HANDOFF_SECONDS
 
     def _allowance(self, step: float) -> float:
         """Returns the time that prefill may add to a step, once this request's prompt has joined the queue."""

@@ -6,11 +6,13 @@ from typing import Literal, NamedTuple, Protocol
 
 from kvbaton_core.jobs import Sampling
 from kvbaton_core.kv.format import KvFormat
-from kvbaton_core.registry.interface import Role
+from kvbaton_core.rates import restore_pays
+from kvbaton_core.registry.interface import Role, TierRecord, WorkerRecord
 
 # Costs are in prompt tokens to prefill. These say what other work counts for, beside one of those.
 _DECODE_WEIGHT = 0.25  # a token in the context of a running stream
 _TRANSFER_WEIGHT = 0.25  # a token of KV to transfer
+_RESTORE_WEIGHT = 0.1  # a token of KV to restore from a tier
 
 Reason = Literal[
     "setting",
@@ -74,18 +76,37 @@ class Candidate:
     """False if its context holds only the prompt, which it can still prefill for another worker."""
     prefix: Hashable = None
     """The hash of the last block of the prompt that it has cached."""
+    saved_tokens: int = 0
+    """Those of `uncached_tokens` that it would restore from its tiers, rather than compute."""
+    restore_seconds: float = 0
+
+    @property
+    def tokens_to_compute(self) -> int:
+        return self.uncached_tokens - self.saved_tokens
 
     @property
     def compute_cost(self) -> float:
-        return self.prefill_load + _DECODE_WEIGHT * self.decode_load + self.uncached_tokens
+        own = self.uncached_tokens - (1 - _RESTORE_WEIGHT) * self.saved_tokens
+        return self.prefill_load + _DECODE_WEIGHT * self.decode_load + own
 
     @property
     def receive_cost(self) -> float:
         return self.prefill_load + _DECODE_WEIGHT * self.decode_load + _TRANSFER_WEIGHT * self.uncached_tokens
 
-    def is_far_warmer(self, uncached_tokens: int) -> bool:
-        """Returns whether it has less than half as much to compute as a worker that lacks so many tokens."""
-        return 2 * self.uncached_tokens < uncached_tokens
+    def count_saved(self, worker: WorkerRecord, prompt_tokens: int, reach: Callable[[TierRecord, int], int]) -> None:
+        """Counts the tokens that the worker would restore. `reach` says where a tier's copy ends, from a token on."""
+        start = cached = prompt_tokens - self.uncached_tokens
+        self.restore_seconds = 0
+        for tier in worker.tiers:
+            if (end := reach(tier, start)) > start:
+                seconds = tier.seconds_to_read(self.kv_format.size_bytes(end - start))
+                if restore_pays(seconds, worker.step_cost, start, end):
+                    start, self.restore_seconds = end, self.restore_seconds + seconds
+        self.saved_tokens = start - cached
+
+    def is_far_warmer(self, tokens_to_compute: int) -> bool:
+        """Returns whether it has less than half of so many tokens to compute."""
+        return 2 * self.tokens_to_compute < tokens_to_compute
 
     def can_send_to(self, other: "Candidate") -> bool:
         return self.kv_format.mismatch(other.kv_format) is None
@@ -98,7 +119,7 @@ class Placement(NamedTuple):
     decode: Candidate
     reason: Reason = "setting"
     prefix_source: Candidate | None = None
-    """A worker with a longer cached prefix, which the prefill worker fetches first."""
+    """A worker with a longer cached or saved prefix, which the prefill worker fetches first."""
 
     @property
     def is_split(self) -> bool:

@@ -85,7 +85,7 @@ class Booking(Generic[W_co]):
         assumed_length, recomputed = min(request.sampling.max_tokens, USUAL_ANSWER_TOKENS), sum(generated)
         answer = sum(max(assumed_length, length) for length in lengths)
 
-        self._prefill_tokens = cache_at_prefill.uncached_tokens + recomputed
+        self._prefill_tokens = cache_at_prefill.tokens_to_compute + recomputed
         self._cached_tokens = len(request.prompt) - cache_at_decode.uncached_tokens
         self._prefix = cache_at_decode.prefix
         self._context_tokens = len(request.prompt) + answer

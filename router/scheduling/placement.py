@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from router.scheduling.auto import cheapest, shortlist, unpaired_as_decode
+from router.scheduling.auto import cheapest, prefix_source, shortlist, unpaired_as_decode
 from router.scheduling.interface import Candidate, Placement, RequestShape, Shortage
 from router.scheduling.least_loaded import least_loaded
 from router.scheduling.load import Booking, ClusterLoad, W_co, WorkerLoad, answer_tokens, prompt_kv
@@ -58,14 +58,22 @@ class _Search:
             if self.request.sampling.max_tokens > 1 and all(map(self._is_metered, listed)):
                 return self._by_forecast(listed, candidates) or self._least_loaded(candidates)
             candidates = unpaired_as_decode(candidates, candidates)
-        if isinstance(first := self._least_loaded(candidates), Placement):
-            return first
-        return self._least_loaded(free) if (free := self._with_capacity(candidates)) else first
+        found = self._least_loaded(candidates)
+        if isinstance(found, NoCapacity) and (free := self._with_capacity(candidates)):
+            found = self._least_loaded(free)
+        return self._with_fetch(found, candidates) if isinstance(found, Placement) else found
+
+    def _with_fetch(self, placement: Placement, candidates: list[Candidate]) -> Placement:
+        """Adds a fetch where it pays, in a cluster with tiers: one host's memory is out of the others' reach."""
+        if not (self.cluster.workers[placement.prefill.id].record.tiers and all(map(self._is_metered, candidates))):
+            return placement
+        source = prefix_source(self.cluster, self.request, placement.prefill, candidates)
+        return placement._replace(prefix_source=source)
 
     def _by_forecast(self, listed: list[Candidate], everyone: list[Candidate]) -> Placement | None:
         def cheapest_of(among: list[Candidate]) -> Placement | None:
             among = unpaired_as_decode(among, everyone)
-            coldest = max(each.uncached_tokens for each in among)
+            coldest = max(each.tokens_to_compute for each in among)
 
             def can_prefill(each: Candidate) -> bool:
                 return self._can_prefill(each, _WARM_QUEUES if self.long_queues and each.is_far_warmer(coldest) else 1)

@@ -38,6 +38,8 @@ class QueueEntry(Generic[W]):
     candidates: Callable[[], list[Candidate]]
     on_result: Callable[[Booking[W] | Exception], None]
     """Called once, with a booking that the callee must release or with an error, unless the entry is cancelled."""
+    on_blocked: Callable[[], None] | None = None
+    """Called once, if the request is at the front of the queue and no worker has capacity for it."""
     waited_seconds: float = 0
     waited_for: Shortage = ""
     tokens: int = field(init=False)
@@ -162,6 +164,9 @@ class RequestQueue(Generic[W]):
         """Returns the entry's booking. Otherwise adds the worker that it waits for to `held`."""
         try:
             result = try_place(self.cluster, entry.request, entry.candidates(), held, long_queues)
+            if not isinstance(result, Booking) and (on_blocked := entry.on_blocked):
+                entry.on_blocked = None
+                on_blocked()
         except Exception as error:  # it fails this request, and not whoever woke the queue
             return error
         if isinstance(result, Booking):

@@ -5,14 +5,16 @@ import logging
 import time
 
 from kvbaton_core.checkpoint import Checkpoint
-from kvbaton_core.registry.interface import Registry, RegistryError, WorkerRecord
+from kvbaton_core.registry.interface import TIER_PAGE, Registry, RegistryError, TierCursor, WorkerRecord
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.tasks import Tasks
+from kvbaton_core.tiers.segments import SegmentIndex
 from router.workers.connection import WorkerConnection
 from router.workers.state import WorkerState
 
 logger = logging.getLogger(__name__)
 _REFRESH_SECONDS = 0.25
+_TIER_PAGES = 20
 
 
 class WorkerDirectory:
@@ -20,6 +22,8 @@ class WorkerDirectory:
 
     def __init__(self, registry: Registry, checkpoint: Checkpoint, peering: Peering) -> None:
         self.workers: dict[str, WorkerState] = {}
+        self.tiers: dict[str, SegmentIndex] = {}
+        """The index of each tier that a worker has, by its id."""
         self.pinned_workers: frozenset[str] = frozenset()
         """The only workers to use, for the length of an experiment."""
         self._registry = registry
@@ -27,6 +31,7 @@ class WorkerDirectory:
         self._peering = peering
         self._connections = Tasks()
         self._cursor: str | None = None
+        self._tier_cursors: dict[str, TierCursor] = {}
 
     def usable(self) -> list[WorkerState]:
         """Returns the workers that may get requests. Those that drain are a last resort."""
@@ -59,6 +64,7 @@ class WorkerDirectory:
             worker = self.workers[record.id]
             if worker.index_version < record.index_version and (index := await self._registry.index(record.id)):
                 worker.apply(index)
+        await self._follow_tiers()
         deadline = time.monotonic() + _REFRESH_SECONDS
         while (remaining := deadline - time.monotonic()) > 0:
             if await self._follow_changes(remaining):
@@ -72,6 +78,29 @@ class WorkerDirectory:
                 worker.apply(change)
         return any(change.whole and change.worker_id not in self.workers for change in changes)
 
+    async def _follow_tiers(self) -> None:
+        ids = {tier.id for worker in self.workers.values() for tier in worker.record.tiers if tier.id}
+        for unused in self.tiers.keys() - ids:
+            del self.tiers[unused], self._tier_cursors[unused]
+        for error in await asyncio.gather(*map(self._follow_tier, ids), return_exceptions=True):
+            if error:
+                raise error
+
+    async def _follow_tier(self, tier_id: str) -> None:
+        """Reads a few pages of changes. The index of a large store takes several refreshes, and holds up none."""
+        for _ in range(_TIER_PAGES):
+            changes = await self._registry.sync_tier(tier_id, self._tier_cursors.get(tier_id), {})
+            if changes.from_start:
+                self.tiers[tier_id] = SegmentIndex()
+            self._tier_cursors[tier_id] = changes.cursor
+            for name, entry in changes.segments.items():
+                if entry:
+                    self.tiers[tier_id].add(name, entry.size_bytes)
+                else:
+                    self.tiers[tier_id].remove(name)
+            if len(changes.segments) < TIER_PAGE:
+                return
+
     def _set_workers(self, records: list[WorkerRecord]) -> None:
         for record in records:
             if record.id in self.workers:
@@ -80,7 +109,9 @@ class WorkerDirectory:
             else:
                 connection = WorkerConnection(record, self._peering)
                 task, mismatch = self._connections.start(connection.run()), self._model_mismatch(record)
-                self.workers[record.id] = WorkerState(connection, task, mismatch, record=record)
+                self.workers[record.id] = WorkerState(
+                    connection, task, mismatch, tier_indexes=self.tiers, record=record
+                )
         for worker_id in self.workers.keys() - {record.id for record in records}:
             if not self.workers[worker_id].connection.connected:
                 self.workers.pop(worker_id).connection_task.cancel()

@@ -2,11 +2,13 @@
 
 import asyncio
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from kvbaton_core.hashing import hash_blocks
-from kvbaton_core.registry.interface import IndexChange
+from kvbaton_core.registry.interface import IndexChange, TierRecord
+from kvbaton_core.tiers.segments import SegmentIndex
 from router.scheduling.interface import Candidate
 from router.scheduling.load import WorkerLoad
 from router.workers.connection import WorkerConnection
@@ -31,6 +33,8 @@ class WorkerState(WorkerLoad):
     """Why it gets no requests, if it runs another model."""
     blocks: set[bytes] = field(default_factory=set)
     index_version: int = 0
+    tier_indexes: Mapping[str, SegmentIndex] = field(default_factory=dict)
+    """Every tier's, by its id."""
 
     @property
     def usable(self) -> bool:
@@ -54,7 +58,8 @@ class WorkerState(WorkerLoad):
 def scoring_candidates(prompt: PromptBlocks, max_tokens: int, workers: Iterable[WorkerState]) -> list[Candidate]:
     """Returns the candidates that give prompt log probabilities. They compute all of the prompt, cached or not."""
     able = candidates_for(prompt, max_tokens, (worker for worker in workers if worker.connection.scores_prompts))
-    return [replace(each, uncached_tokens=len(prompt.prompt), prefix=None) for each in able]
+    length = len(prompt.prompt)
+    return [replace(each, uncached_tokens=length, prefix=None, saved_tokens=0, restore_seconds=0) for each in able]
 
 
 def candidates_for(prompt: PromptBlocks, max_tokens: int, workers: Iterable[WorkerState]) -> list[Candidate]:
@@ -62,6 +67,7 @@ def candidates_for(prompt: PromptBlocks, max_tokens: int, workers: Iterable[Work
     length, candidates = len(prompt.prompt), []
     size = cached = 0
     hashes: list[bytes] = []
+    reached: dict[tuple[str, str, int], int] = {}
     for worker in workers:
         record, index = worker.record, worker.blocks
         if record.context <= length:
@@ -85,4 +91,17 @@ def candidates_for(prompt: PromptBlocks, max_tokens: int, workers: Iterable[Work
                 hashes[cached - 1] if cached else None,
             )
         )
+        if record.tiers:
+            candidates[-1].count_saved(record, length, partial(_reach, worker, hashes, reached))
     return candidates
+
+
+def _reach(
+    worker: WorkerState, hashes: list[bytes], known: dict[tuple[str, str, int], int], tier: TierRecord, start: int
+) -> int:
+    """Returns the token at which a tier's copy of the prompt ends, from `start` on. Most workers ask the same."""
+    if (key := (tier.id, tier.format_id, start)) not in known:
+        size, index = worker.record.kv_format.block_size, worker.tier_indexes.get(tier.id)
+        matches = index.cover(tier.format_id, hashes, start // size) if index else []
+        known[key] = matches[-1].end * size if matches else start
+    return known[key]

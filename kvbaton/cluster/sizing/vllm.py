@@ -124,8 +124,9 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         arguments | {"tensor_parallel_size": ranks},
         threads=settings.threads or (None if gpus else max(1, machine.cores // _all_ranks(settings))),
         on_gpu=bool(gpus),
-        moves_kv=settings.placement != "colocated",
+        moves_kv=settings.placement != "colocated" or settings.has_tiers,
         direct=settings.transport == "nixl",
+        has_tiers=settings.has_tiers,
         lease_seconds=settings.lease_seconds,
     )
     device = f"{gpus:g} GPU{'s' * (gpus > 1)}" if gpus else "the CPU" + f", in {ranks} ranks" * (ranks > 1)

@@ -1,5 +1,6 @@
 """The built-in engine: the scheduler, a model and the sampler behind the `Engine` interface."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -101,6 +102,9 @@ class BuiltinEngine:
         """Returns a table that is never revoked, since the scheduler preempts no job that is in a hand-off."""
         sequence = self._scheduler.lead(job_id)
         return PageTable(job_id, sequence.pages, sequence.computed) if sequence else None
+
+    def cached_pages(self, hashes: Iterable[bytes]) -> list[int]:
+        return self._scheduler.pool.find_prefix(hashes)
 
     def reserve(self, job: Job) -> int | None:
         cached = self._scheduler.reserve(job)

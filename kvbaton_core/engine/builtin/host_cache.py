@@ -1,5 +1,7 @@
 """The KV pages in a CPU's memory, as NumPy arrays, so that a worker on the CPU kernels needs no torch."""
 
+import asyncio
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -61,6 +63,10 @@ class CpuMemory(KvMemory):
     async def write(self, span: PageSpan, buffers: list[KvBytes]) -> None:
         for used, piece in self._partial_page(span, buffers):
             used[:] = piece
+
+    async def write_copy(self, span: PageSpan, data: KvBytes) -> None:
+        by_half = data.reshape(len(span.pages), 2, -1).swapaxes(0, 1)
+        await asyncio.to_thread(self._cache.halves.__setitem__, np.s_[:, span.pages], by_half)
 
     def _partial_page(self, span: PageSpan, buffers: list[KvBytes]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns the keys and the values in use in the last page, unless it is full, each with its part of a chunk."""

@@ -71,24 +71,39 @@ class CacheLayout:
             return f"its cache is of the kind {', '.join(sorted(kind.__name__ for kind in unknown))}"
         if not all(group.enable_kv_transfer and not group.host_resident for group in self._cache.kv_cache_groups):
             return "part of its cache is kept outside the device's pages"
-        return "" if direct else self._why_not_one_page_table()
+        if direct or not (reason := self._why_not_one_page_table()):
+            return ""
+        if self._kinds & _KEEP_THE_LATEST and MambaSpec not in self._kinds:
+            return f"{reason} ({_USE_NIXL}, as does the vLLM argument {self._window_remedy})"
+        return f"{reason} ({_USE_NIXL})" if self._is_contiguous else reason
+
+    def why_not_tiers(self) -> str:
+        """Returns why this cache cannot be saved page by page, or nothing if it can."""
+        reason = self.why_immovable(direct=True) or self._why_not_one_page_table()
+        has_remedy = self._kinds & _KEEP_THE_LATEST and MambaSpec not in self._kinds
+        return f"{reason}; set the vLLM argument {self._window_remedy}" if has_remedy else reason
+
+    @property
+    def _window_remedy(self) -> str:
+        if self._kinds & _KEEP_EVERY_TOKEN:
+            return "disable_hybrid_kv_cache_manager, for more KV memory"
+        return "disable_sliding_window, which cuts the context to the window"
+
+    @property
+    def _is_contiguous(self) -> bool:
+        return bool(self._cache.kv_cache_layout.startswith(("LB", "BL")))
 
     def _why_not_one_page_table(self) -> str:
-        """Returns why kvbaton's own connector cannot move it: one page table must hold every layer of every token."""
+        """Returns why kvbaton cannot copy its pages: one page table must hold every layer of every token."""
         if MambaSpec in self._kinds:
-            return f"its state-space layers keep a state in place of pages ({_USE_NIXL})"
+            return "its state-space layers keep a state in place of pages"
         if self._kinds & _KEEP_THE_LATEST:
-            remedy = "disable_sliding_window, which cuts the context to the window"
-            if self._kinds & _KEEP_EVERY_TOKEN:
-                remedy = "disable_hybrid_kv_cache_manager, for more KV memory"
-            return f"its sliding-window layers drop old pages ({_USE_NIXL}, as does the vLLM argument {remedy})"
+            return "its sliding-window layers drop old pages"
         if len(self._groups) != 1:
-            return f"its layers have {len(self._groups)} separate page tables ({_USE_NIXL})"
+            return f"its layers have {len(self._groups)} separate page tables"
         if self._cache.needs_kv_cache_zeroing:
-            return f"its layers keep KV in different precisions ({_USE_NIXL})"
-        if not self._cache.kv_cache_layout.startswith(("LB", "BL")):
-            return f"a page is not contiguous in the layout {self._cache.kv_cache_layout}"
-        return ""
+            return "its layers keep KV in different precisions"
+        return "" if self._is_contiguous else f"a page is not contiguous in the layout {self._cache.kv_cache_layout}"
 
 
 def _layer_specs(group: Any) -> list[Any]:

@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, SupportsHMA
-from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
 from vllm.v1.request import Request
 
 from kvbaton_core.engine.vllm.holds import PageHolds
-from kvbaton_core.kv.staging import WholePages
 
 
 class _NothingToDo(KVConnectorMetadata):
@@ -24,30 +22,8 @@ class KvbatonConnector(PageHolds, KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self.layers: dict[str, torch.Tensor] = {}
 
-    # In the scheduler
-
-    def pages_of(self, request: Request) -> list[int]:
-        (pages,) = self._kv_cache_manager.get_block_ids(request.request_id)
-        return list(pages)
-
-    # In a rank
-
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self.layers = kv_caches
-
-    def whole_pages(self) -> WholePages:
-        """Returns the cache as opaque pages. vLLM keeps all layers in one allocation, and its config says where."""
-        cache, regions = self._kv_cache_config, []
-        (group,) = cache.kv_cache_groups
-        for tensor in cache.kv_cache_tensors:
-            spec, layer = group.kv_cache_spec, self.layers[tensor.layers[0]]
-            if isinstance(spec, UniformTypeKVCacheSpecs):
-                spec = spec.kv_cache_specs[tensor.layers[0]]
-            shape = (cache.num_blocks, len(tensor.layers), spec.page_size_bytes)
-            region = torch.empty(0, dtype=torch.uint8, device=layer.device)
-            strides = (tensor.block_stride, tensor.layer_stride, 1)
-            regions.append(region.set_(layer.untyped_storage(), tensor.offset, shape, strides))
-        return WholePages(regions)
 
     # What vLLM asks of every connector at each step
 

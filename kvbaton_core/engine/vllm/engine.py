@@ -1,7 +1,9 @@
 """vLLM's `EngineCore` behind the `Engine` interface."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
@@ -121,6 +123,10 @@ class VllmEngine:
         if self.kv_format.direct and self._connector.leased_pages(job_id) is not None:
             return PageTable(job_id, tokens=len(self._runs[job_id].job.prompt))
         return self._reservations.page_table(job_id) or self._exports.page_table(job_id)
+
+    def cached_pages(self, hashes: Iterable[bytes]) -> list[int]:
+        found = (self._pool.get_cached_block(block_hash, [0]) for block_hash in hashes)
+        return [block.block_id for (block,) in takewhile(bool, found)]
 
     def reserve(self, job: Job) -> int | None:
         cached = self._reservations.reserve(job)

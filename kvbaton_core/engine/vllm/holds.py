@@ -78,6 +78,11 @@ class PageHolds:
         )
         return None if allocated is None else cached
 
+    def pages_of(self, request: Request) -> list[int]:
+        """Returns a request's pages, or none if each group of layers has its own."""
+        pages, *other_groups = self._kv_cache_manager.get_block_ids(request.request_id)
+        return [] if other_groups else list(pages)
+
     def blocks_of(self, request_id: str, start: int, end: int) -> Blocks:
         """Returns the pages of a range of tokens, less those that a sliding window or a later state has left behind."""
         tables = self._kv_cache_manager.get_blocks(request_id).blocks

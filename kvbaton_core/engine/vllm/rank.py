@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
 from kvbaton_core.engine.vllm import prompt_logprobs, runner_v1
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.shards import ShardEndpoint
-from kvbaton_core.kv.staging import StagedMemory
+from kvbaton_core.kv.staging import StagedMemory, WholePages
 from kvbaton_core.rpc.peers import Peering
 
 
@@ -49,13 +50,28 @@ class RankExtension:
 
     def kvbaton_open_memory(self, kv_format: KvFormat) -> StagedMemory:
         """Returns the memory of a lone rank, which is in the worker's own process."""
-        return StagedMemory(kv_format, get_kv_transfer_group().whole_pages())
+        return StagedMemory(kv_format, _whole_pages(get_kv_transfer_group()))
 
     def kvbaton_open_endpoint(self, kv_format: KvFormat, peering: Peering, lease_seconds: float) -> str:
         """Returns the address at which one of several ranks serves its memory."""
         memory = self.kvbaton_open_memory(kv_format)
         self._kvbaton_endpoint = ShardEndpoint.start_on_a_thread(memory, peering, lease_seconds)
         return self._kvbaton_endpoint.address
+
+
+def _whole_pages(connector: Any) -> WholePages:
+    """Returns the cache as opaque pages. vLLM keeps all layers in one allocation, and its config says where."""
+    cache, regions = connector._kv_cache_config, []
+    (group,) = cache.kv_cache_groups
+    for tensor in cache.kv_cache_tensors:
+        spec, layer = group.kv_cache_spec, connector.layers[tensor.layers[0]]
+        if isinstance(spec, UniformTypeKVCacheSpecs):
+            spec = spec.kv_cache_specs[tensor.layers[0]]
+        shape = (cache.num_blocks, len(tensor.layers), spec.page_size_bytes)
+        region = torch.empty(0, dtype=torch.uint8, device=layer.device)
+        strides = (tensor.block_stride, tensor.layer_stride, 1)
+        regions.append(region.set_(layer.untyped_storage(), tensor.offset, shape, strides))
+    return WholePages(regions)
 
 
 def _shape_of(layer: torch.Tensor) -> str:

@@ -52,10 +52,9 @@ class Reservations:
         return cached
 
     def page_table(self, job_id: str) -> PageTable | None:
-        """Returns a reservation's table. For a direct pull it lists no pages, since each group has its own."""
         if (held := self._held.get(job_id)) is None:
             return None
-        return PageTable(job_id, () if self._format.direct else self._connector.pages_of(held.dummy), held.received)
+        return PageTable(job_id, self._connector.pages_of(held.dummy), held.received)
 
     def commit(self, job_id: str, end: int) -> None:
         held = self._held.get(job_id)

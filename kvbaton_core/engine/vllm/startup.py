@@ -51,6 +51,11 @@ def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
         raise SetupError("vLLM does not defer its frees, so a pass in flight could overwrite KV that has just arrived")
     core.collective_rpc("kvbaton_prepare")
     memory = _open_memory(core, _describe(core, checkpoint, options), options)
+    if options.has_tiers:
+        _check_tiers(core)
+        if options.direct:  # a file cannot be pulled, so the tiers copy pages as kvbaton's own connector does
+            copying = dataclasses.replace(options, direct=False)
+            memory.for_tiers = _open_memory(core, _describe(core, checkpoint, copying), copying)
     engine = VllmEngine(core, memory, GrammarCompiler(checkpoint))
     engine.warm_up()
     return engine
@@ -60,6 +65,13 @@ def _check_names(arguments: dict[str, Any]) -> None:
     known = [field.name for field in dataclasses.fields(EngineArgs)]
     for name in arguments.keys() - set(known):
         raise SetupError(f"vLLM {vllm.__version__} has no argument {name}; {did_you_mean(name, known)}")
+
+
+def _check_tiers(core: EngineCore) -> None:
+    if not core.vllm_config.cache_config.enable_prefix_caching:
+        raise SetupError("kv_host_cache and kv_store need vLLM's prefix cache, which is off")
+    if reason := CacheLayout(core.scheduler.kv_cache_config).why_not_tiers():
+        raise SetupError(f"kv_host_cache and kv_store cannot keep this model's KV: {reason}")
 
 
 def _compile_nothing() -> None:

@@ -1,0 +1,151 @@
+"""A tier's folder. These calls block, for good if its file system hangs, and raise `OSError`.
+
+    kvbaton-kv-1/            the version of this format; only its owner may enter
+      id                     tells workers on different hosts whether they see the same folder
+      <format>/format.json   the model and the page format
+      <format>/<cache root>/ one tenant's segments. A file's modification time is its priority
+
+Nothing else is read or removed, so the folder that the user names may hold other files.
+"""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from kvbaton_core.hashing import cache_root
+from kvbaton_core.kv.page_files import SUFFIX
+from kvbaton_core.registry.interface import SegmentEntry
+from kvbaton_core.tiers.segments import FILE_NAME
+
+VERSION = 1
+HOST_MEMORY = Path("/dev/shm")
+_TEMPORARY = f".tmp{SUFFIX}"
+_DIGEST = re.compile("[0-9a-f]{16,32}")
+_ABANDONED_SECONDS = 600
+_MOST_SPARE_BYTES, _SPARE_SHARE = 1 << 30, 0.05  # of the file system, left to its other users
+
+
+def host_path(cluster: str) -> Path:
+    """Returns where a cluster's workers on this host keep the tier in its memory."""
+    return HOST_MEMORY / f"kvbaton-{os.getuid()}-{cluster}"
+
+
+def remove_abandoned_host_tiers() -> None:
+    """Frees the memory of clusters that were killed. Those that run renew their `id` at every scan."""
+    for path in HOST_MEMORY.glob(host_path("*").name):
+        with suppress(FileNotFoundError):
+            if (Folder(path).path / "id").stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def temporary_name(name: str) -> str:
+    return f"{name.removesuffix(SUFFIX)}.{secrets.token_hex(4)}{_TEMPORARY}"
+
+
+class Folder:
+    def __init__(self, parent: Path) -> None:
+        self.path = parent / f"kvbaton-kv-{VERSION}"
+
+    def open(self, known_id: str = "") -> str:
+        """Makes the folder if it is missing, keeps it private, and returns its id."""
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if self.path.parent.parent == HOST_MEMORY and self.path.parent.lstat().st_uid != os.getuid():
+            raise PermissionError(0, "it belongs to another user")
+        self.path.mkdir(0o700, exist_ok=True)
+        self.path.chmod(0o700)
+        return self._identify(known_id or secrets.token_hex(8))
+
+    def prepare(self, format_id: str, description: str, folders: set[str]) -> int:
+        """Makes the folders for new segments. Returns how many more bytes the file system can spare."""
+        (self.path / format_id).mkdir(0o700, exist_ok=True)
+        _create(self.path / format_id / "format.json", description)
+        for folder in folders:
+            (self.path / folder).mkdir(0o700, exist_ok=True)
+        total, _, free = shutil.disk_usage(self.path)
+        return free - min(_MOST_SPARE_BYTES, int(_SPARE_SHARE * total))
+
+    def publish(self, temporary: str, name: str, priority: float) -> None:
+        """Gives a finished segment its name. There is no fsync, since what a crash tears fails its checksum."""
+        os.utime(self.path / temporary, (priority, priority))
+        (self.path / temporary).replace(self.path / name)
+
+    def update(self, priorities: Mapping[str, float | None]) -> list[str]:
+        """Sets each file's priority, or removes it for None. Returns those that should be there and are not."""
+        missing = []
+        for name, priority in priorities.items():
+            if priority is None:
+                (self.path / name).unlink(missing_ok=True)
+                continue
+            try:
+                os.utime(self.path / name, (priority, priority))
+            except FileNotFoundError:
+                missing.append(name)
+        return missing
+
+    def scan(self) -> dict[str, SegmentEntry]:
+        """Returns every segment, and removes the files that writers left unfinished."""
+        found = {}
+        for folder in self._tenant_folders():
+            prefix = folder.relative_to(self.path).as_posix()
+            with suppress(FileNotFoundError), os.scandir(folder) as files:
+                for file in files:
+                    with suppress(FileNotFoundError):  # another worker has just evicted it
+                        status = file.stat(follow_symlinks=False)
+                        if FILE_NAME.fullmatch(file.name) and file.is_file(follow_symlinks=False):
+                            found[f"{prefix}/{file.name}"] = SegmentEntry(status.st_size, status.st_mtime)
+                        elif file.name.endswith(_TEMPORARY) and status.st_ctime < time.time() - _ABANDONED_SECONDS:
+                            Path(file).unlink()
+        return found
+
+    def clear(self, tenant: str | None = None) -> int:
+        """Removes every segment, or one tenant's for every model. Returns their size."""
+        size_bytes = 0
+        for folder in self._tenant_folders():
+            if tenant is None or _may_belong_to(tenant, folder):
+                for file in folder.glob(f"*{SUFFIX}"):
+                    with suppress(FileNotFoundError):
+                        size = file.lstat().st_size
+                        file.unlink()
+                        size_bytes += size
+        return size_bytes
+
+    def _identify(self, proposed: str) -> str:
+        file = self.path / "id"
+        _create(file, proposed)
+        if not _DIGEST.fullmatch(found := file.read_text(errors="replace")):  # damaged
+            file.write_text(found := proposed)
+        file.touch()
+        return found
+
+    def _tenant_folders(self) -> Iterator[Path]:
+        for folder in self.path.glob("*/*/"):
+            if all(_DIGEST.fullmatch(each.name) and not each.is_symlink() for each in (folder, folder.parent)):
+                yield folder
+
+
+def _create(path: Path, text: str) -> None:
+    """Writes a file that is not there yet. It appears whole, and of several writers the first wins."""
+    if not path.exists():
+        draft = path.with_name(temporary_name(path.name))
+        try:
+            draft.touch(0o600)
+            draft.write_text(text)
+            with suppress(FileExistsError):
+                path.hardlink_to(draft)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _may_belong_to(tenant: str, folder: Path) -> bool:
+    """Returns whether the folder is the tenant's. If its model is not known, nobody can say that it is not."""
+    try:
+        checkpoint = json.loads((folder.parent / "format.json").read_bytes())["checkpoint"]
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return True
+    return folder.name == cache_root(checkpoint, tenant).hex()

@@ -1,0 +1,114 @@
+"""What a full tier gives up first. It has no I/O and no clock, and the planner's simulator runs it too.
+
+An entry's priority is a time: that of its last use, plus a head start if it is likely to be wanted again. The lowest
+is evicted, so with no head starts this is LRU.
+"""
+
+import heapq
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+K = TypeVar("K", str, int)
+
+REUSED_SECONDS = 180.0  # the best on the Mooncake trace, and about the time between two turns of a chat
+PAUSED_SECONDS = 300.0
+_HINTS_FROM = max(REUSED_SECONDS, PAUSED_SECONDS)  # so that nothing without a hint outranks one that has not run out
+_HINTED_SHARE = 0.5  # of the tier, in equal parts for its tenants
+_LEAST_RISE = 0.05  # of the age of the oldest entry: each rise is a write to the disk and to the registry
+_STEP = 0.001
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """What one request shows about a part of its prompt."""
+
+    reused: bool = False
+    """An earlier request had it too."""
+    paused: bool = False
+    """The answer called a tool, so the conversation is about to go on."""
+    hint_seconds: float = 0
+    """For how long the client asked to have it kept."""
+    tenant: str = ""
+
+
+class _Entry(NamedTuple):
+    size_bytes: int
+    priority: float
+    tenant: str
+
+
+class Retention(Generic[K]):
+    def __init__(self, limit_bytes: int) -> None:
+        self.size_bytes = 0
+        self.entries: dict[K, _Entry] = {}
+        self._limit_bytes = limit_bytes
+        self._by_priority: list[tuple[float, K]] = []  # a heap, with outdated items left in
+        self._tenants: Counter[str] = Counter()  # their numbers of entries
+        self._hinted: set[K] = set()
+        self._hinted_by_priority: list[tuple[float, K]] = []
+        self._hinted_bytes: Counter[str] = Counter()
+
+    def put(self, key: K, size_bytes: int, priority: float, tenant: str, now: float) -> None:
+        if self.entries.get(key) == (entry := _Entry(size_bytes, priority, tenant)):
+            return
+        self.remove(key)
+        self.entries[key] = entry
+        self.size_bytes += size_bytes
+        self._tenants[tenant] += 1
+        self._push(self._by_priority, priority, key)
+        if priority > now + _HINTS_FROM:
+            self._hinted.add(key)
+            self._hinted_bytes[tenant] += size_bytes
+            self._push(self._hinted_by_priority, priority, key)
+
+    def remove(self, key: K) -> None:
+        if key in self.entries:
+            self._end_hint(key)
+            size_bytes, _, tenant = self.entries.pop(key)
+            self.size_bytes -= size_bytes
+            self._tenants[tenant] -= 1
+            if not self._tenants[tenant]:
+                del self._tenants[tenant]
+
+    def priority_after(self, use: Use, key: K, size_bytes: int, now: float, parent: float = math.inf) -> float:
+        """Returns the priority that a use gives an entry, which may be new. It is of no use without its `parent`."""
+        priority = now + max(REUSED_SECONDS * use.reused, PAUSED_SECONDS * use.paused)
+        if use.hint_seconds and (key in self._hinted or self._has_share_left(use.tenant, size_bytes, now)):
+            priority = now + _HINTS_FROM + use.hint_seconds
+        priority = min(priority, parent - _STEP)
+        if entry := self.entries.get(key):
+            lowest, _ = self._top(self._by_priority)
+            if priority - entry.priority <= _LEAST_RISE * max(0, now - lowest):
+                return entry.priority
+        return priority
+
+    def victim(self, below: float = math.inf) -> K | None:
+        """Returns the entry to evict next, unless its priority is at least `below`."""
+        priority, key = self._top(self._by_priority)
+        return key if priority < below else None
+
+    def _has_share_left(self, tenant: str, size_bytes: int, now: float) -> bool:
+        while self._top(self._hinted_by_priority)[0] <= now + _HINTS_FROM:
+            self._end_hint(heapq.heappop(self._hinted_by_priority)[1])
+        tenants = len(self._tenants) + (tenant not in self._tenants)
+        return self._hinted_bytes[tenant] + size_bytes <= _HINTED_SHARE * self._limit_bytes / tenants
+
+    def _end_hint(self, key: K) -> None:
+        if key in self._hinted:
+            self._hinted.remove(key)
+            self._hinted_bytes[self.entries[key].tenant] -= self.entries[key].size_bytes
+
+    def _is_current(self, priority: float, key: K) -> bool:
+        return key in self.entries and self.entries[key].priority == priority
+
+    def _push(self, heap: list[tuple[float, K]], priority: float, key: K) -> None:
+        if len(heap) > 2 * len(self.entries):
+            heap[:] = sorted(item for item in heap if self._is_current(*item))
+        heapq.heappush(heap, (priority, key))
+
+    def _top(self, heap: list[tuple[float, K]]) -> tuple[float, K | None]:
+        while heap and not self._is_current(*heap[0]):
+            heapq.heappop(heap)
+        return heap[0] if heap else (math.inf, None)

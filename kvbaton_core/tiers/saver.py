@@ -1,0 +1,221 @@
+"""Saves a worker's cached pages to one tier, in the background.
+
+It holds no page, so a slow disk costs the engine nothing. It asks where the blocks are, copies them to temporary
+files, and asks again. A file gets its name only if its pages were not evicted meanwhile.
+"""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvbaton_core.engine.interface import Engine
+from kvbaton_core.hashing import hash_blocks
+from kvbaton_core.jobs import Job
+from kvbaton_core.kv.memory import PageSpan
+from kvbaton_core.kv.page_files import DiskError
+from kvbaton_core.registry.interface import SegmentEntry
+from kvbaton_core.tiers.folder import temporary_name
+from kvbaton_core.tiers.pages import CachedPages
+from kvbaton_core.tiers.retention import Use
+from kvbaton_core.tiers.segments import SegmentIndex, segment_name
+from kvbaton_core.tiers.tier import Tier
+
+# A round waits for the engine twice, and a step of prefill may take half a second. So it takes in several steps' KV.
+_ROUND_BLOCKS = 2048
+_ROUND_SHARE = 1 / 16  # of the tier: several workers that save at once pass its limit by their rounds
+_WRITES_IN_FLIGHT = 2
+_MOST_WAITING = 1024
+
+
+@dataclass(eq=False, slots=True)
+class Transcript:
+    """One job's prompt, and the answer of its first choice so far."""
+
+    job: Job
+    choice: int
+    answer: list[int]
+    reused_tokens: int | None = None
+    """The part of the prompt that a cache had, once the job has started."""
+    saved_by_peer: frozenset[str] = frozenset()
+    """The ids of the tiers to which the prefill worker saves the prompt."""
+    paused: bool = False
+    progress: dict["Saver", tuple[int, float]] = field(default_factory=dict)
+    """The blocks that each saver has dealt with, and the priority of the last."""
+    _hashes: list[bytes] = field(default_factory=list)
+
+    def hashes(self, block_size: int) -> list[bytes]:
+        hashes = self._hashes = self._hashes or list(self.job.prompt_hashes(block_size))
+        hashed, prompt = len(hashes) * block_size, self.job.prompt
+        rest = prompt[hashed:] + self.answer[max(0, hashed - len(prompt)) :]
+        hashes += hash_blocks(hashes[-1] if hashes else self.job.cache_root, rest, block_size)
+        return hashes
+
+
+@dataclass(slots=True)
+class _Draft:
+    """A segment that is about to be written."""
+
+    name: str
+    hashes: list[bytes]
+    entry: SegmentEntry
+    temporary: str = ""
+    pages: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Round:
+    drafts: list[_Draft] = field(default_factory=list)
+    index: SegmentIndex = field(default_factory=SegmentIndex)
+    """Of the drafts, so that a prefix that several jobs share is written once."""
+
+
+class Saver:
+    def __init__(self, tier: Tier, pages: CachedPages) -> None:
+        self.idle = asyncio.Event()
+        self._tier = tier
+        self._pages = pages
+        self._round_bytes = min(pages.file_bytes(_ROUND_BLOCKS), _ROUND_SHARE * tier.limit_bytes)
+        self._waiting: dict[Transcript, None] = {}
+        self._woken = asyncio.Event()
+        self._unevicted: set[bytes] = set()  # of the blocks in this round
+
+    def save(self, transcript: Transcript, from_start: bool = False) -> None:
+        """Has the blocks saved that are new. `from_start` also fills gaps, and renews every segment's priority."""
+        if from_start:
+            transcript.progress.pop(self, None)
+        self._waiting[transcript] = None
+        if len(self._waiting) > _MOST_WAITING:
+            del self._waiting[next(iter(self._waiting))]
+        self.idle.clear()
+        self._woken.set()
+
+    def note_cache_changes(self, changes: dict[bytes, bool]) -> None:
+        if self._unevicted:
+            self._unevicted.difference_update(block_hash for block_hash, stored in changes.items() if not stored)
+
+    async def run(self) -> None:
+        while True:
+            if not self._waiting:
+                self.idle.set()
+                self._woken.clear()
+                await self._woken.wait()
+            if drafts := await self._plan_round():
+                await self._save(drafts)
+                await self._tier.sync()
+
+    async def _plan_round(self) -> list[_Draft]:
+        """Takes the newest jobs first. Were a slow disk to take the oldest, it would find each of them just evicted."""
+        planned = _Round()
+        for transcript in reversed(list(self._waiting)):
+            if self._plan(transcript, planned):
+                self._waiting.pop(transcript, None)
+            if planned.index.size_bytes >= self._round_bytes:
+                break
+            await asyncio.sleep(0)
+        return planned.drafts
+
+    def _plan(self, transcript: Transcript, planned: _Round) -> bool:
+        """Renews the job's segments that the tier has, and drafts the others. Returns False if the round is full."""
+        tier, pages, job = self._tier, self._pages, transcript.job
+        size, format_id, now = pages.format.block_size, pages.format_id, time.time()
+        hashes = transcript.hashes(size)
+        left_to_peer = len(job.prompt) // size if tier.id in transcript.saved_by_peer else 0
+        block, priority = transcript.progress.get(self, (0, math.inf))
+        while block < len(hashes) and planned.index.size_bytes < self._round_bytes:
+            is_reused = block * size < (transcript.reused_tokens or 0)
+            use = Use(is_reused, transcript.paused, job.keep_seconds, job.cache_root.hex())
+            if match := tier.index.find(format_id, hashes, block):
+                priority = tier.retention.priority_after(use, match.name, tier.index.sizes[match.name], now, priority)
+                tier.set_priority(match.name, priority)
+                block = match.end
+            elif match := planned.index.find(format_id, hashes, block):
+                block = match.end
+            elif block < left_to_peer:
+                block = left_to_peer
+            elif new := self._unsaved(hashes, block):
+                name, size_bytes = segment_name(format_id, job.cache_root, new), pages.file_bytes(len(new))
+                priority = tier.retention.priority_after(use, name, size_bytes, now, priority)
+                planned.drafts.append(_Draft(name, new, SegmentEntry(size_bytes, priority), temporary_name(name)))
+                planned.index.add(name, size_bytes)
+                block += len(new)
+            else:
+                break
+        transcript.progress[self] = block, priority
+        return block == len(hashes) or planned.index.size_bytes < self._round_bytes
+
+    def _unsaved(self, hashes: list[bytes], start: int) -> list[bytes]:
+        """Returns the blocks for one segment: those that are cached, up to the next that the tier has."""
+        pages, blocks = self._pages, list[bytes]()
+        for block_hash in hashes[start : start + pages.segment_blocks]:
+            if block_hash not in pages.blocks or self._tier.index.begins_with(pages.format_id, block_hash):
+                break
+            blocks.append(block_hash)
+        return blocks
+
+    async def _save(self, drafts: list[_Draft]) -> None:
+        tier = self._tier
+        if tier.writes.active or not tier.id:
+            tier.stats.saves_failed += 1
+            return
+        try:
+            drafts = await self._make_room(drafts)
+            self._unevicted = {block_hash for draft in drafts for block_hash in draft.hashes}
+            found = await self._pages.loop.call(partial(_look_up, drafts), settled=True)
+            for draft, pages in zip(drafts, found, strict=True):
+                draft.pages = pages
+            drafts = [draft for draft in drafts if len(draft.pages) == len(draft.hashes)]
+            await self._write_all(drafts)
+            for draft, pages in zip(drafts, await self._pages.loop.call(partial(_look_up, drafts)), strict=True):
+                if pages == draft.pages and self._unevicted.issuperset(draft.hashes):
+                    await self._publish(draft)
+            tier.writes.note_success()
+        except DiskError as error:
+            tier.stats.saves_failed += 1
+            tier.writes.note_failure(error)
+        finally:
+            self._unevicted = set()
+            tier.discard(draft.temporary for draft in drafts if draft.temporary)
+
+    async def _make_room(self, drafts: list[_Draft]) -> list[_Draft]:
+        """Evicts what has a lower priority than the drafts, and returns those that then fit."""
+        tier, pages = self._tier, self._pages
+        await tier.flush()
+        folders = {draft.name.rpartition("/")[0] for draft in drafts}
+        spare_bytes = await tier.call(tier.folder.prepare, pages.format_id, pages.description, folders)
+        room, fitting = min(tier.limit_bytes, tier.index.size_bytes + spare_bytes), []
+        if room < drafts[0].entry.size_bytes <= tier.limit_bytes:
+            raise DiskError("its file system is full")
+        for draft in sorted(drafts, key=lambda draft: -draft.entry.priority):
+            room -= draft.entry.size_bytes
+            if room < 0 or not tier.shrink_to(room, below=draft.entry.priority):
+                break
+            fitting.append(draft)
+        await tier.flush()
+        return fitting
+
+    async def _write_all(self, drafts: list[_Draft]) -> None:
+        """Writes the temporary files. It raises the first error, but only when no other write is under way."""
+        pages, waiting = self._pages, iter(drafts)
+
+        async def write() -> None:
+            for draft in waiting:
+                span = PageSpan("", 0, len(draft.pages) * pages.format.block_size, draft.pages)
+                file = pages.file_span(self._tier, draft.temporary, draft.hashes, len(draft.pages), 0)
+                await pages.memory.save(span, file)
+
+        for error in await asyncio.gather(*(write() for _ in range(_WRITES_IN_FLIGHT)), return_exceptions=True):
+            if error:
+                raise error
+
+    async def _publish(self, draft: _Draft) -> None:
+        tier = self._tier
+        await tier.call(tier.folder.publish, draft.temporary, draft.name, draft.entry.priority)
+        draft.temporary = ""
+        tier.note_saved(draft.name, draft.entry)
+        tier.stats.tokens_saved += len(draft.hashes) * self._pages.format.block_size
+
+
+def _look_up(drafts: list[_Draft], engine: Engine) -> list[list[int]]:
+    return [engine.cached_pages(draft.hashes) for draft in drafts]

@@ -84,6 +84,7 @@ class Cluster:
                     reply.output_tokens, reply.cached_tokens = usage.completion_tokens, usage.cached_tokens
                     reply.prefill, reply.transfer = timings.prompt_ms / 1000, timings.transfer_ms / 1000
                     reply.transfer_bytes, reply.split = timings.transfer_bytes, timings.placement == "split"
+                    reply.restored_tokens = timings.restored_n
         except grpc.RpcError as error:
             raise RequestFailedError(f"{error.code().name}: {error.details()}") from None
         finally:

@@ -156,6 +156,7 @@ class _Generator:
             outcome.output_tokens = reply.output_tokens or len(times)
             outcome.cached_tokens, outcome.split = reply.cached_tokens, reply.split
             outcome.prefill, outcome.transfer = reply.prefill, reply.transfer
+            outcome.restored_tokens = reply.restored_tokens
         self._ended += 1
 
     def _grouped(self, error: str) -> str:

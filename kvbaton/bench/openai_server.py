@@ -148,6 +148,7 @@ def _read_event(event: dict[str, Any], reply: Reply) -> bool:
     if "prompt_ms" in (timings := event.get("timings") or {}):
         reply.prefill, reply.transfer = timings["prompt_ms"] / 1000, timings.get("transfer_ms", 0) / 1000
         reply.split = timings.get("placement") == "split"
+        reply.restored_tokens = int(timings.get("restored_n") or 0)
     choice = (event.get("choices") or [{}])[0]
     delta, finished = choice.get("delta") or {}, bool(choice.get("finish_reason"))
     has_text = choice.get("text") or any(delta.get(key) for key in ("content", "reasoning", "reasoning_content"))

@@ -19,6 +19,7 @@ _LOAD_COLUMNS = (
     Column("attainment", "within\ntargets", ".0%"),
     Column("good_requests_per_second", "good\nreq/s", "figure"),
     Column("cache_hit_rate", "cache\nhits", ".0%"),
+    Column("restored_rate", "from\ntiers", ".0%"),
     Column("generator", "generator"),
 )
 _LATENCY_COLUMNS = (
@@ -81,6 +82,7 @@ def _load(run: Run) -> str:
 
 def _load_row(run: Run) -> dict[str, Any]:
     row = {column.key: run.get(column.key) for column in _LOAD_COLUMNS}
+    row["restored_rate"] = row["restored_rate"] or None  # so that a server with no tiers has no such column
     return row | {"load": _load(run), "generator": "saturated" if run["generator"]["saturated"] else None}
 
 

@@ -21,6 +21,7 @@ class Reply:
     transfer: float = 0.0
     transfer_bytes: int = 0
     split: bool = False
+    restored_tokens: int = 0
 
 
 class Server(Protocol):

@@ -33,6 +33,8 @@ class Scenario:
     targets: Targets
     seed: int = 0
     trace_rows: int | None = None
+    fine_pages: bool = False
+    """The simulator's option."""
     _mean_requests: dict[int, MeanRequest] = field(default_factory=dict, compare=False)
 
     def mean_request(self, layout: Layout) -> MeanRequest:
@@ -148,7 +150,9 @@ def _request_count(scenario: Scenario, cell: Layout, long_run: bool) -> int:
 
 def _try(scenario: Scenario, layout: Layout, rate: float, count: int) -> _Trial:
     workload, targets = scenario.workload, scenario.targets
-    options = Options(workload.block_tokens, queue_seconds=scenario.queue_seconds, targets=targets)
+    options = Options(
+        workload.block_tokens, queue_seconds=scenario.queue_seconds, targets=targets, fine_pages=scenario.fine_pages
+    )
     run = simulate(layout, workload.requests(count, rate, scenario.seed), options)
     scored = _scored(run)
     return _Trial(rate, max(strain(scored, targets), _final_wait(scored, targets) / targets.ttft), run)

@@ -13,6 +13,26 @@ _PLAIN = Speedups()
 
 
 @dataclass(frozen=True, slots=True)
+class Tiers:
+    """The KV tiers under the workers' caches. A size of 0 leaves one out, and it is false if it has neither."""
+
+    host_bytes: int = 0
+    """On each host."""
+    store_bytes: int = 0
+    host_bytes_per_second: float = 4e9
+    """For each device: four threads that copy and check about 1 GB/s each."""
+    store_bytes_per_second: float = 3e9
+    """For all the workers together: one NVMe drive."""
+    devices_per_host: int = 8
+
+    def __bool__(self) -> bool:
+        return bool(self.host_bytes or self.store_bytes)
+
+
+_NO_TIERS = Tiers()
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerKind:
     device: str
     cost: StepCost
@@ -33,6 +53,8 @@ class WorkerKind:
     """The setting of that name, or 0 if prefill chunks are always of `step_tokens`."""
     speedups: Speedups = _PLAIN
     """The settings that its costs are for."""
+    tiers: Tiers = _NO_TIERS
+    """The same for every kind in a layout."""
 
     @property
     def name(self) -> str:
@@ -88,6 +110,14 @@ class Layout:
         prefill_price = self.prefill * prefill.devices * prefill.device_price
         return prefill_price + self.decode * decode.devices * decode.device_price
 
+    @property
+    def tiers(self) -> Tiers:
+        return self.decode_kind.tiers
+
+    def with_tiers(self, tiers: Tiers) -> Self:
+        prefill_kind, decode_kind = (replace(kind, tiers=tiers) for kind in (self.prefill_kind, self.decode_kind))
+        return replace(self, prefill_kind=prefill_kind, decode_kind=decode_kind)
+
     def resized(self, prefill: int, decode: int) -> Self:
         return replace(self, prefill=prefill, decode=decode)
 
@@ -101,4 +131,9 @@ class Layout:
         if shrink <= 1:
             return self, 1.0
         prefill, decode = (size and max(1, round(size / shrink)) for size in (self.prefill, self.decode))
-        return self.resized(prefill, decode), min(self.prefill / prefill if prefill else math.inf, self.decode / decode)
+        copies = min(self.prefill / prefill if prefill else math.inf, self.decode / decode)
+        cell, tiers = self.resized(prefill, decode), self.tiers
+        if tiers.store_bytes:
+            size, speed = math.ceil(tiers.store_bytes / copies), tiers.store_bytes_per_second / copies
+            cell = cell.with_tiers(replace(tiers, store_bytes=size, store_bytes_per_second=speed))
+        return cell, copies

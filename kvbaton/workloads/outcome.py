@@ -33,6 +33,8 @@ class Outcome:
     """The part of it lost to other requests' prefill, and to preemption. Only a simulation knows."""
     gaps: Sequence[float] = field(default=())
     """The inter-token latencies (ITL) between the chunks of a live stream."""
+    restored_tokens: int = 0
+    """Those of `cached_tokens` that came from a KV tier."""
 
     @property
     def tpot(self) -> float:
@@ -75,6 +77,7 @@ def summarise(outcomes: Sequence[Outcome], targets: Targets) -> dict[str, Any]:
         "stream_prompt_tokens_per_second": _spread([_computed(each) / (each.prefill or each.ttft) for each in served]),
         "stream_output_tokens_per_second": _spread([1 / outcome.tpot for outcome in streams if outcome.tpot]),
         "cache_hit_rate": cached / told_tokens if told else None,
+        "restored_rate": sum(each.restored_tokens for each in told) / told_tokens if told else None,
         "split_share": sum(outcome.split for outcome in served) / len(served) if served else None,
         "phases_ms": phases_ms(served),
     }

@@ -1,7 +1,7 @@
 """A simulated request's life. The queue, placement and retry rules are the router's own classes."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,9 +11,10 @@ from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.clock import Clock
 from kvbaton.planner.simulator.directory import SimulatedState, SimulatedSupervisor, candidates_for
 from kvbaton.planner.simulator.scheduler import BlankJob, PageNamer, blank_tokens
+from kvbaton.planner.simulator.tiers import Hosts, WorkerTiers
 from kvbaton.planner.simulator.worker import Worker
 from kvbaton.workloads.outcome import Outcome
-from kvbaton.workloads.workload import Request, Targets
+from kvbaton.workloads.workload import Request, Targets, cached_tokens
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.jobs import Refused, Sampling
 from kvbaton_core.registry.interface import Role, WorkerRecord
@@ -27,6 +28,7 @@ from router.scheduling.retries import RetryState, WorkerRefusedError
 TOO_LONG = "longer than a worker's context"
 _FETCH_STEPS = 2  # on each side: one to wait for, and one to take part in
 _PAGES_IN_A_REQUEST = 16  # at least, on average
+_FINE_PAGES_IN_NEW_TOKENS, _MOST_FINE_PAGES = 8, 128
 _DEFAULTS = {name: setting.default for name, setting in Settings.model_fields.items()}
 _USUAL_TARGETS = Targets(_DEFAULTS["ttft"], _DEFAULTS["tpot"])
 
@@ -45,6 +47,8 @@ class Options:
     """Those in the cluster's settings."""
     round_robin: bool = False
     """A baseline: the workers of each pool take requests in turn, whatever their caches and queues hold."""
+    fine_pages: bool = False
+    """Keeps pages small beside the new part of a prompt, as for a layout with tiers, where little else is computed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +88,8 @@ class _Flight:
     started_at: float | None = None
     first_token_at: float = 0.0
     generated: int = 0
+    restored: int = 0
+    """By the worker that its prefix was fetched from."""
     shipped: int = 0
     kv_arrives_at: float = 0.0
 
@@ -97,7 +103,12 @@ def simulate(layout: Layout, requests: Sequence[Request], options: Options | Non
     if not options.block_tokens:  # with no cache, the size of a page matters only once pages run short
         with suppress(_ShortOfPagesError):
             return _Cluster(layout, requests, options, _page_tokens(layout, mean_tokens), unbounded=True).run()
-    return _Cluster(layout, requests, options, _page_tokens(layout, mean_tokens / _PAGES_IN_A_REQUEST)).run()
+    most = mean_tokens / _PAGES_IN_A_REQUEST
+    if options.block_tokens and (layout.tiers or options.fine_pages):
+        new_tokens = mean_tokens - sum(cached_tokens(requests, options.block_tokens)) / len(requests)
+        fine = max(new_tokens / _FINE_PAGES_IN_NEW_TOKENS, mean_tokens / _MOST_FINE_PAGES, options.block_tokens)
+        most = min(most, fine)
+    return _Cluster(layout, requests, options, _page_tokens(layout, most)).run()
 
 
 class _ShortOfPagesError(Exception):
@@ -114,6 +125,7 @@ class _Cluster:
         self._options = options
         self._clock = Clock()
         self._page_tokens = page_tokens
+        self._hosts = Hosts(layout.tiers, page_tokens) if layout.tiers and options.block_tokens else None
         states = self._states = [self._state("prefill", number) for number in range(layout.prefill)]
         states += [self._state("decode", number) for number in range(layout.decode)]
         by_id, targets = {state.record.id: state for state in states}, options.targets
@@ -155,13 +167,15 @@ class _Cluster:
         worker.scheduler.pace.tpot = self._options.targets.tpot
         tokens = kind.kv_tokens if self._unbounded else worker.scheduler.pool.size * self._page_tokens
         pages, context = tokens // kind.kv_format.block_size, min(kind.max_context, tokens)
+        tiers = WorkerTiers(worker, self._hosts.place(kind), self._clock) if self._hosts else None
         record = WorkerRecord(
             *(f"{role}-{number}", role, "", "", "", 0, "", kind.kv_format, pages, context, kind.step_tokens),
             link_bytes_per_second=kind.link.bytes_per_second,
             step_cost=worker.scheduler.pace.rates,
             gap_growth=kind.gap_growth,
+            tiers=tiers.records if tiers else (),
         )
-        return SimulatedState(worker, record=record)
+        return SimulatedState(worker, tiers, record=record)
 
     # The router
 
@@ -192,12 +206,29 @@ class _Cluster:
             placement = least_loaded(flight.sampling.max_tokens, candidates(), self._layout.placement)
             self._start(flight, Booking(self._load, flight, placement))
         else:
-            self._queue.submit(QueueEntry(flight, "", timeout, candidates, partial(self._start, flight)))
+            prefetch = partial(self._prefetch, flight) if self._hosts else None
+            self._queue.submit(QueueEntry(flight, "", timeout, candidates, partial(self._start, flight), prefetch))
 
     def _candidates(self, flight: _Flight) -> list[Candidate]:
-        length = len(flight.prompt)
-        reusable_pages = flight.page_names[: (length - 1) // self._page_tokens]
-        return candidates_for(length, flight.sampling.max_tokens, reusable_pages, self._states)
+        return candidates_for(len(flight.prompt), flight.sampling.max_tokens, self._reusable(flight), self._states)
+
+    def _reusable(self, flight: _Flight) -> list[Any]:
+        return flight.page_names[: (len(flight.prompt) - 1) // self._page_tokens]
+
+    def _prefetch(self, flight: _Flight) -> None:
+        likeliest = least_loaded(flight.sampling.max_tokens, self._candidates(flight), self._layout.placement).prefill
+        if likeliest.saved_tokens:
+            self._restore(flight, self._load.workers[likeliest.id], lambda: None)
+
+    def _restore(self, flight: _Flight, state: SimulatedState, then: Callable[[], None]) -> None:
+        if state.tiers:
+            state.tiers.restore(self._reusable(flight), then)
+        else:
+            then()
+
+    def _prefill(self, flight: _Flight) -> None:
+        state = flight.booking.prefill
+        self._restore(flight, state, partial(state.worker.add, flight.job, prefill_only=flight.outcome.split))
 
     def _next_in_turn(self, flight: _Flight) -> Placement:
         candidates, turn = self._candidates(flight), self._job_count
@@ -218,9 +249,10 @@ class _Cluster:
         flight.job = BlankJob(str(self._job_count), flight.prompt, flight.sampling, page_names=flight.page_names)
         self._flights[flight.job.id] = flight
         if source := booking.placement.prefix_source:
-            self._fetch_prefix(flight, self._load.workers[source.id], len(flight.prompt) - source.uncached_tokens)
+            state = self._load.workers[source.id]
+            self._restore(flight, state, partial(self._fetch_prefix, flight, state))
         else:
-            flight.booking.prefill.worker.add(flight.job, prefill_only=flight.outcome.split)
+            self._prefill(flight)
 
     def _retry(self, flight: _Flight) -> None:
         """Places a request again after its decode worker has refused to reserve pages."""
@@ -233,16 +265,18 @@ class _Cluster:
         flight.retries.note_failure(refusal, had_job=True)
         self._start(flight, flight.retries.place_again(self._load, flight, self._candidates(flight), generated=[]))
 
-    def _fetch_prefix(self, flight: _Flight, source: SimulatedState, tokens: int) -> None:
+    def _fetch_prefix(self, flight: _Flight, source: SimulatedState) -> None:
         target, now = flight.booking.prefill, self._clock.now
+        tokens = len(source.worker.scheduler.pool.find_prefix(self._reusable(flight))) * self._page_tokens
+        flight.restored += source.tiers.claim(flight.page_names, tokens) if source.tiers else 0
         fetch = BlankJob(f"{flight.job.id}.fetch", blank_tokens(tokens), flight.sampling, page_names=flight.page_names)
 
         def start(fetched: bool) -> None:
             if fetched:
                 target.worker.keep(fetch.id)
-            target.worker.add(flight.job, prefill_only=flight.outcome.split)
+            self._prefill(flight)
 
-        if (held := target.worker.reserve(fetch)) is None:
+        if not tokens or (held := target.worker.reserve(fetch)) is None:
             start(fetched=False)
         else:
             steps = _FETCH_STEPS * (source.worker.step_seconds + target.worker.step_seconds)
@@ -282,6 +316,9 @@ class _Cluster:
         flight = self._flights[job_id]
         if flight.started_at is None:
             flight.started_at, flight.outcome.cached_tokens = self._clock.now, cached_tokens
+            if tiers := flight.booking.prefill.tiers:
+                restored = flight.restored + tiers.claim(flight.page_names, cached_tokens)
+                flight.outcome.restored_tokens = min(restored, cached_tokens)
         if not flight.outcome.split:
             return
         if (held := flight.booking.decode.worker.reserve(flight.job)) is None:
@@ -309,10 +346,14 @@ class _Cluster:
             flight.first_token_at = now
             outcome.ttft = now - outcome.at + flight.booking.prefill.worker.kind.request_seconds
             outcome.prefill = now - (flight.started_at or 0.0)
+            if tiers := flight.booking.prefill.tiers:
+                tiers.save(flight.page_names, outcome.input_tokens, outcome.cached_tokens or 0)
             if outcome.split:
                 self._clock.call_at(max(now, flight.kv_arrives_at), self._hand_over, flight)
         if generated == outcome.output_tokens:
             outcome.streaming = now - flight.first_token_at
+            if tiers := flight.booking.decode.tiers:  # the last token has no KV
+                tiers.save(flight.page_names, outcome.input_tokens + generated - 1, outcome.cached_tokens or 0)
             del self._flights[job_id]
             flight.booking.release()
             self._end(outcome)

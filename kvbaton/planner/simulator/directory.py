@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from kvbaton.planner.simulator.clock import Clock
+from kvbaton.planner.simulator.tiers import WorkerTiers
 from kvbaton.planner.simulator.worker import Worker
 from kvbaton_core.balance import Balancer, Demand
 from kvbaton_core.registry.interface import Role
@@ -19,6 +21,7 @@ class SimulatedState(WorkerLoad):
     """A simulated worker with its booked load, and its end of the link."""
 
     worker: Worker
+    tiers: WorkerTiers | None = None
     link_free_at: float = 0.0
     link_seconds: float = 0.0
     candidate: Candidate = field(init=False)
@@ -50,6 +53,8 @@ def candidates_for(prompt: int, answer: int, prefix: list[Any], states: list[Sim
             if prefix and (cached := len(state.worker.scheduler.pool.find_prefix(prefix))):
                 candidate.uncached_tokens -= cached * state.worker.page_tokens
                 candidate.prefix = prefix[cached - 1]
+            if state.tiers:
+                candidate.count_saved(state.record, prompt, partial(state.tiers.reach, prefix))
             candidates.append(candidate)
     return candidates
 

@@ -36,6 +36,8 @@ class EngineLoop:
         self.on_cache_changes: Callable[[dict[bytes, bool]], None] = lambda changes: None
         self.amend_events: Callable[[list[JobEvent]], list[JobEvent]] = lambda events: events
         self.stopped = asyncio.Event()
+        self.is_idle = False
+        """Whether its last step found nothing that could run, and it has taken no command since."""
         self._event_loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._imports: deque[Command] = deque()
@@ -156,6 +158,7 @@ class EngineLoop:
     def _serve(self) -> None:
         busy, timer = False, PassTimer()
         while self._run_commands(wait=not (busy or self._imports)):
+            self.is_idle = False
             self._run_imports()
             for hook in self.before_each_step:
                 hook(self.engine)
@@ -169,6 +172,7 @@ class EngineLoop:
                 self.engine.pace.rates = self._meter.rates
             while self._unsettled and self._unsettled[0][0] <= self.stats.steps - self.engine.passes_in_flight:
                 self._unsettled.popleft()[1]()
+            self.is_idle = not busy
             busy = busy or self.engine.touch_pages()
 
     def _run_imports(self) -> None:

@@ -1,7 +1,6 @@
 """A worker's tiers as its services use them: a job's prefix is restored before it runs, and its pages are saved."""
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
@@ -23,7 +22,6 @@ from kvbaton_core.tiers.restorer import Restorer
 from kvbaton_core.tiers.saver import Saver, Transcript
 from kvbaton_core.tiers.tier import Tier
 
-logger = logging.getLogger(__name__)
 _SAVE_SECONDS = 2.0  # of a stream's work, which its worker's death may lose
 _OPEN_SECONDS = 10.0
 _FINISH_SECONDS = 2.0
@@ -62,7 +60,7 @@ class TieredCache(NoTiers):
         self._restorer = Restorer(tiers, pages)
         self._savers = [Saver(tier, pages) for tier in tiers]
         self._transcripts: dict[str, Transcript] = {}
-        self._starting: dict[str, asyncio.Task[None]] = {}
+        self._restoring: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
         loop.on_cache_changes = self._note_cache_changes
         loop.amend_events = self._note_events
@@ -106,7 +104,7 @@ class TieredCache(NoTiers):
     def start(self, job: Job, command: Command) -> None:
         choice, answer = next(iter(job.choices.items()))
         self._transcripts[job.id] = Transcript(job, choice, list(answer))
-        self._starting[job.id] = self._tasks.start(self._start(job, command))
+        self._restoring[job.id] = self._tasks.start(self._restore(job, command))
 
     def prefetch(self, job: Job) -> None:
         self._tasks.start(self._restore(job))
@@ -116,8 +114,7 @@ class TieredCache(NoTiers):
         self._transcripts[job.id] = Transcript(job, choice, [token], reused_tokens, frozenset(saved_to))
 
     def release(self, job_id: str, paused: bool = False) -> None:
-        if starting := self._starting.pop(job_id, None):
-            starting.cancel()
+        self._stop_restoring(job_id)
         if (transcript := self._transcripts.pop(job_id, None)) is None:
             return
         transcript.paused = paused
@@ -125,20 +122,17 @@ class TieredCache(NoTiers):
         if paused and transcript.saved_by_peer:  # after a short answer, the prompt may not be in the index yet
             asyncio.get_running_loop().call_later(_SAVE_SECONDS, self._save, transcript, True)
 
-    async def _start(self, job: Job, command: Command) -> None:
-        try:
-            await self._restore(job)
-        except Exception:
-            logger.exception("request %s computes its prefix, which could not be restored", job.id)
-        del self._starting[job.id]
-        self._loop.submit(command)
-
-    async def _restore(self, job: Job) -> None:
+    async def _restore(self, job: Job, then: Command | None = None) -> None:
         await job.hash_in_slices(self._block_size)
-        if job.sampling.prompt_logprobs is None:  # or it computes the whole prompt anyway
-            choice, answer = next(iter(job.choices.items()))
-            tokens, hashes = job.prompt + answer, Transcript(job, choice, answer).hashes(self._block_size)
-            await self._restorer.restore(job, tokens, hashes[: (len(tokens) - 1) // self._block_size])
+        choice, answer = next(iter(job.choices.items()))
+        tokens, hashes = job.prompt + answer, Transcript(job, choice, answer).hashes(self._block_size)
+        # The last token's logits are needed, and for the prompt's log probabilities those of every token.
+        reusable_tokens = len(tokens) - 1 if job.sampling.prompt_logprobs is None else 0
+        await self._restorer.restore(job, tokens, hashes[: reusable_tokens // self._block_size], then)
+
+    def _stop_restoring(self, job_id: str) -> None:
+        if restoring := self._restoring.pop(job_id, None):
+            restoring.cancel()
 
     def _save(self, transcript: Transcript, from_start: bool = False) -> None:
         if transcript.reused_tokens is not None:
@@ -155,6 +149,7 @@ class TieredCache(NoTiers):
                 if event.position == 0:
                     self._save(transcript)
             elif isinstance(event, Started):
+                self._stop_restoring(event.job_id)
                 transcript.reused_tokens = event.cached_tokens
                 events[number] = self._with_restored(event, transcript)
         return events

@@ -61,10 +61,14 @@ class Folder:
         self.path.chmod(0o700)
         return self._identify(known_id or secrets.token_hex(8))
 
-    def prepare(self, format_id: str, description: str, folders: set[str]) -> int:
+    def prepare(self, known_id: str, format_id: str, description: str, folders: set[str]) -> int:
         """Makes the folders for new segments. Returns how many more bytes the file system can spare."""
+        if not self.path.exists():  # someone has removed it
+            self.open(known_id)
         (self.path / format_id).mkdir(0o700, exist_ok=True)
-        _create(self.path / format_id / "format.json", description)
+        (file := self.path / format_id / "format.json").touch(0o600)
+        if file.read_text(errors="replace") != description:
+            file.write_text(description)
         for folder in folders:
             (self.path / folder).mkdir(0o700, exist_ok=True)
         total, _, free = shutil.disk_usage(self.path)
@@ -116,30 +120,16 @@ class Folder:
         return size_bytes
 
     def _identify(self, proposed: str) -> str:
-        file = self.path / "id"
-        _create(file, proposed)
-        if not _DIGEST.fullmatch(found := file.read_text(errors="replace")):  # damaged
+        """Returns the id, having written one if there is none. Of two written at once, the next scans find the last."""
+        (file := self.path / "id").touch(0o600)
+        if not _DIGEST.fullmatch(found := file.read_text(errors="replace")):
             file.write_text(found := proposed)
-        file.touch()
         return found
 
     def _tenant_folders(self) -> Iterator[Path]:
         for folder in self.path.glob("*/*/"):
             if all(_DIGEST.fullmatch(each.name) and not each.is_symlink() for each in (folder, folder.parent)):
                 yield folder
-
-
-def _create(path: Path, text: str) -> None:
-    """Writes a file that is not there yet. It appears whole, and of several writers the first wins."""
-    if not path.exists():
-        draft = path.with_name(temporary_name(path.name))
-        try:
-            draft.touch(0o600)
-            draft.write_text(text)
-            with suppress(FileExistsError):
-                path.hardlink_to(draft)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def _may_belong_to(tenant: str, folder: Path) -> bool:

@@ -26,7 +26,7 @@ from kvbaton_core.tiers.tier import Tier
 _ROUND_BLOCKS = 2048
 _ROUND_SHARE = 1 / 16  # of the tier: several workers that save at once pass its limit by their rounds
 _WRITES_IN_FLIGHT = 2
-_MOST_WAITING = 1024
+_WAIT_SECONDS = 60  # for a round; a job that waits keeps its prompt in memory
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +63,10 @@ class _Draft:
     temporary: str = ""
     pages: list[int] = field(default_factory=list)
 
+    @property
+    def is_found(self) -> bool:
+        return len(self.pages) == len(self.hashes)
+
 
 @dataclass(slots=True)
 class _Round:
@@ -77,7 +81,7 @@ class Saver:
         self._tier = tier
         self._pages = pages
         self._round_bytes = min(pages.file_bytes(_ROUND_BLOCKS), _ROUND_SHARE * tier.limit_bytes)
-        self._waiting: dict[Transcript, None] = {}
+        self._waiting: dict[Transcript, float] = {}  # since when
         self._woken = asyncio.Event()
         self._unevicted: set[bytes] = set()  # of the blocks in this round
 
@@ -85,9 +89,7 @@ class Saver:
         """Has the blocks saved that are new. `from_start` also fills gaps, and renews every segment's priority."""
         if from_start:
             transcript.progress.pop(self, None)
-        self._waiting[transcript] = None
-        if len(self._waiting) > _MOST_WAITING:
-            del self._waiting[next(iter(self._waiting))]
+        self._waiting[transcript] = time.monotonic()
         self.idle.clear()
         self._woken.set()
 
@@ -107,7 +109,8 @@ class Saver:
 
     async def _plan_round(self) -> list[_Draft]:
         """Takes the newest jobs first. Were a slow disk to take the oldest, it would find each of them just evicted."""
-        planned = _Round()
+        planned, oldest = _Round(), time.monotonic() - _WAIT_SECONDS
+        self._waiting = {transcript: since for transcript, since in self._waiting.items() if since > oldest}
         for transcript in reversed(list(self._waiting)):
             if self._plan(transcript, planned):
                 self._waiting.pop(transcript, None)
@@ -165,11 +168,12 @@ class Saver:
             found = await self._pages.loop.call(partial(_look_up, drafts), settled=True)
             for draft, pages in zip(drafts, found, strict=True):
                 draft.pages = pages
-            drafts = [draft for draft in drafts if len(draft.pages) == len(draft.hashes)]
-            await self._write_all(drafts)
+            await self._write_all([draft for draft in drafts if draft.is_found])
             for draft, pages in zip(drafts, await self._pages.loop.call(partial(_look_up, drafts)), strict=True):
-                if pages == draft.pages and self._unevicted.issuperset(draft.hashes):
+                if draft.is_found and pages == draft.pages and self._unevicted.issuperset(draft.hashes):
                     await self._publish(draft)
+                else:
+                    tier.stats.tokens_dropped += len(draft.hashes) * self._pages.format.block_size
             tier.writes.note_success()
         except DiskError as error:
             tier.stats.saves_failed += 1
@@ -183,7 +187,7 @@ class Saver:
         tier, pages = self._tier, self._pages
         await tier.flush()
         folders = {draft.name.rpartition("/")[0] for draft in drafts}
-        spare_bytes = await tier.call(tier.folder.prepare, pages.format_id, pages.description, folders)
+        spare_bytes = await tier.call(tier.folder.prepare, tier.id, pages.format_id, pages.description, folders)
         room, fitting = min(tier.limit_bytes, tier.index.size_bytes + spare_bytes), []
         if room < drafts[0].entry.size_bytes <= tier.limit_bytes:
             raise DiskError("its file system is full")

@@ -43,6 +43,8 @@ _LEAST_FILES, _BYTES_FOR_A_FILE = 100_000, 4_000_000
 @dataclass(slots=True)
 class TierStats:
     tokens_saved: int = 0
+    tokens_dropped: int = 0
+    """Evicted from the worker's cache before the disk had taken them."""
     tokens_restored: int = 0
     saves_failed: int = 0
     restores_failed: int = 0
@@ -52,23 +54,29 @@ class Pause:
     """Keeps a failing disk out of use, for twice as long after each failure in a row."""
 
     def __init__(self, what: str) -> None:
-        self.problem = ""
         self._what = what
+        self._cause = ""
         self._seconds = self._until = 0.0
 
     @property
     def active(self) -> bool:
         return time.monotonic() < self._until
 
+    @property
+    def problem(self) -> str:
+        """The last failure, until a try has succeeded or none has been made for a while."""
+        is_recent = self._seconds and time.monotonic() < self._until + _LAST_PAUSE_SECONDS
+        return f"{self._what}: {self._cause}" if is_recent else ""
+
     def note_failure(self, error: DiskError) -> None:
         if not self.active:
             self._seconds = min(max(2 * self._seconds, _FIRST_PAUSE_SECONDS), _LAST_PAUSE_SECONDS)
-            self._until, self.problem = time.monotonic() + self._seconds, f"{self._what}: {error}"
+            self._until, self._cause = time.monotonic() + self._seconds, str(error)
             logger.warning("%s; the next try is in %g s", self.problem, self._seconds)
 
     def note_success(self) -> None:
         if not self.active:
-            self._seconds, self.problem = 0, ""
+            self._seconds = 0
 
 
 class Tier:

@@ -15,6 +15,7 @@ from kvbaton_core.registry.interface import (
     IndexChange,
     PlacementRecord,
     RouterRecord,
+    SegmentEntry,
     StoredResponse,
     WorkerRecord,
 )
@@ -53,6 +54,27 @@ async def test_routers_meet_and_one_that_falls_silent_is_forgotten(registry, mon
         return not await registry.meet_routers(second)
 
     await eventually(alone)
+
+
+async def test_a_tiers_index_is_read_in_pages_and_a_reader_that_missed_a_removal_starts_again(registry, monkeypatch):
+    for module in (memory, redis):
+        monkeypatch.setattr(module, "TIER_PAGE", 2)
+        monkeypatch.setattr(module, "TIER_REMOVALS_KEPT", 1)
+    old, new = SegmentEntry(10**12, 1.7e9 + 0.001), SegmentEntry(1, 1.8e9)
+    first = await registry.sync_tier("t", None, dict.fromkeys("abc", old))
+    second = await registry.sync_tier("t", first.cursor, {"a": new})
+    third = await registry.sync_tier("t", second.cursor, {"b": None})
+    assert [(each.from_start, each.segments) for each in (first, second, third)] == [
+        (True, {"a": old, "b": old}),
+        (False, {"c": old, "a": new}),
+        (False, {"b": None}),
+    ]
+
+    assert not (await registry.sync_tier("t", third.cursor, {"c": None, "d": new})).from_start
+    behind = await registry.sync_tier("t", second.cursor, {})
+    assert (behind.from_start, behind.segments) == (True, {"a": new, "c": None})
+    assert (await registry.sync_tier("t", behind.cursor, {})).segments == {"d": new}
+    assert (await registry.sync_tier("another", behind.cursor, {})).from_start
 
 
 async def test_a_worker_and_its_index_come_and_go(registry):

@@ -10,10 +10,12 @@ import torch
 from kvbaton_core.kv.chunk import TransferError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.memory import PageSpan
+from kvbaton_core.kv.page_files import BadFileError, DiskError, FileSpan, file_bytes
 from kvbaton_core.kv.shards import ShardedMemory, ShardEndpoint
 from tests.support.cable import Cable
 from tests.support.memories import rank_memory
 from tests.support.peering import PEERING
+from tests.support.tiers import flip_a_bit
 from tests.support.waiting import eventually
 
 FORMAT = KvFormat("weights", "tokenizer", "vllm", "bfloat16", 16, 3 << 20, "layout", ranks=2, whole_pages=True)
@@ -80,6 +82,27 @@ async def test_a_damaged_shard_is_a_transfer_error_and_is_not_written(new_worker
         await receiver.write(TARGET, tickets)
     assert torch.equal(receiver.pages[0], before)
     assert torch.equal(receiver.pages[1][TARGET.pages], sender.pages[1][SOURCE.pages])  # no rank is still writing
+
+
+@pytest.mark.parametrize("replicated", [False, True])
+async def test_each_rank_saves_and_restores_its_own_part_of_a_file(new_worker, tmp_path, replicated):
+    kv_format, path = replace(FORMAT, page_bytes=1 << 16, replicated=replicated), tmp_path / "pages.kv"
+    saver, restorer = await new_worker([0, 0 if replicated else 1], kv_format), await new_worker([2, 3], kv_format)
+    file = FileSpan("store", str(path), [b"a", b"b", b"c"], file_pages=3)
+    await saver.save(PageSpan("", 0, 48, [4, 1, 2]), file)
+    last_two = PageSpan("", 16, 48, [5, 0]), replace(file, keys=[b"b", b"c"], first_page=1)
+    await restorer.restore(*last_two)
+
+    assert path.stat().st_size == file_bytes(3, kv_format.page_bytes, kv_format.shards)
+    for ours, theirs in zip(restorer.pages, saver.pages, strict=True):
+        assert torch.equal(ours[[5, 0]], theirs[[1, 2]])
+    with pytest.raises(BadFileError, match="checksum"):
+        await restorer.restore(PageSpan("", 0, 16, [5]), replace(file, keys=[b"b"]))
+    flip_a_bit(path, share=1)
+    with pytest.raises(BadFileError, match="checksum"):
+        await restorer.restore(*last_two)
+    with pytest.raises(DiskError, match="No such file"):
+        await saver.save(PageSpan("", 0, 48, [4, 1, 2]), replace(file, path=str(tmp_path / "gone" / "pages.kv")))
 
 
 async def test_a_shard_that_nobody_takes_is_dropped(new_worker):

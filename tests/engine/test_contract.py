@@ -16,6 +16,8 @@ from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.meter import StepMeter
 from kvbaton_core.hashing import cache_root, hash_blocks
 from kvbaton_core.jobs import MAX_LABEL_IDS, FinishReason, PromptLogprobs, Recomputed, Refused, Started, Token
+from kvbaton_core.kv.memory import PageSpan
+from kvbaton_core.kv.page_files import FileSpan
 from kvbaton_core.rates import StepRates
 from tests.support.engines import (
     BLOCK,
@@ -85,6 +87,25 @@ def recomputed(events):
 
 def test_greedy_output_equals_transformers(engine, reference):
     assert run_alone(engine, THREE_CHUNKS, max_tokens=40) == [reference.greedy(THREE_CHUNKS, 40)]
+
+
+def test_cached_pages_that_go_through_a_file_give_the_same_answer(engine, reference, tmp_path):
+    engine.add(computed := new_job(THREE_CHUNKS, max_tokens=1))
+    run_to_the_end(engine)
+    pages = engine.cached_pages(hashes := computed.prompt_hashes(BLOCK))
+    memory, end = engine.kv_memory.for_tiers, len(hashes) * BLOCK
+    file = FileSpan("store", str(tmp_path / "pages.kv"), hashes, len(hashes))
+    asyncio.run(memory.save(PageSpan("", 0, end, pages), file))
+
+    job = new_job(THREE_CHUNKS, max_tokens=8)
+    prefix = job.prefix("restore", THREE_CHUNKS[:end], BLOCK, job.prompt_hashes(BLOCK))
+    assert (engine.cached_pages(job.prompt_hashes(BLOCK)), engine.reserve(prefix)) == ([], 0)
+    asyncio.run(memory.restore(engine.page_table(prefix.id).span(0, end, BLOCK), file))
+    engine.commit(prefix.id, end)
+    engine.add(job)
+    engine.abort(prefix.id)
+    events = run_to_the_end(engine)
+    assert (events[0].cached_tokens, tokens_in(events, job)) == (end, reference.greedy(THREE_CHUNKS, 8))
 
 
 def test_prefill_is_chunked_to_keep_the_pace_of_a_stream_until_that_ends(engine, reference, monkeypatch):

@@ -1,11 +1,31 @@
-"""Looking into a tier's folder, and making its disk misbehave."""
+"""Filling a tier, looking into its folder, and making its disk misbehave."""
 
 import contextlib
 import fcntl
 import signal
+import sys
+
+import pytest
 
 from kvbaton_core.tiers.segments import FILE_NAME
+from tests.support.engines import GREEDY, prompt_of
 from tests.support.waiting import eventually
+
+PROMPT = prompt_of(700, "tiers")  # two segments
+WHOLE_BLOCKS = 688
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/shm or file leases")
+
+
+async def ask(cluster, prompt=PROMPT, max_tokens=4):
+    return await cluster.client.generate(prompt, max_tokens=max_tokens, **GREEDY).result()
+
+
+async def replace_workers(cluster, *roles, **options):
+    await saved(cluster)
+    for worker in cluster.workers:
+        await worker.stop()
+    cluster.workers.clear()
+    return [await cluster.add_worker(role, **options) for role in roles]
 
 
 def segment_files(folder):

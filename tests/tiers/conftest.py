@@ -7,6 +7,13 @@ import pytest
 from kvbaton_core.tiers.folder import host_path
 
 
+@pytest.fixture(autouse=True)
+def quick_index(monkeypatch):
+    """These tests wait for the index again and again."""
+    monkeypatch.setattr("kvbaton_core.tiers.tier._SYNC_SECONDS", 0.03)
+    monkeypatch.setattr("router.workers.directory._REFRESH_SECONDS", 0.03)
+
+
 @pytest.fixture
 def store(tmp_path):
     return tmp_path / "kv store"

@@ -1,31 +1,14 @@
 """What was computed once is restored, by any worker, and gives the same answer."""
 
 import asyncio
-import sys
 
 import pytest
 
 from kvbaton_core.tiers import cache
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.request_kinds import KINDS
-from tests.support.tiers import saved, segment_files
+from tests.support.tiers import PROMPT, WHOLE_BLOCKS, ask, on_linux, replace_workers, saved, segment_files
 from tests.support.waiting import eventually
-
-PROMPT = prompt_of(700, "tiers")  # two segments
-WHOLE_BLOCKS = 688
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the host tier needs /dev/shm")
-
-
-async def ask(cluster, prompt=PROMPT, max_tokens=4):
-    return await cluster.client.generate(prompt, max_tokens=max_tokens, **GREEDY).result()
-
-
-async def replace_workers(cluster, *roles, **options):
-    await saved(cluster)
-    for worker in cluster.workers:
-        await worker.stop()
-    cluster.workers.clear()
-    return [await cluster.add_worker(role, **options) for role in roles]
 
 
 @pytest.mark.parametrize("roles", [["decode"], ["prefill", "decode"]], ids=["colocated", "split"])
@@ -97,7 +80,7 @@ async def test_prompts_that_a_small_cache_has_evicted_are_restored_side_by_side(
     answers = await asyncio.gather(*(ask(cluster, prompt) for prompt in prompts[:8]))
 
     assert [each.choices[0].token_ids for each in answers] == [reference.greedy(each, 4) for each in prompts[:8]]
-    assert worker.loop.stats.prompt_tokens_computed < 200 * 8 / 2
+    assert worker.loop.stats.prompt_tokens_computed == 8 * 8
 
 
 async def test_requests_that_come_together_read_their_prefix_once(start):

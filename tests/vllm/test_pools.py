@@ -17,11 +17,18 @@ from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.errors import SetupError
 from tests.support.engines import BLOCK, GREEDY, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
 from tests.support.models import VOCAB_SIZE, Reference, byte_tokenizer, save_tiny_model
+from tests.support.programs import need_nixl
 from tests.support.request_kinds import KINDS
 from tests.support.served import Served, refusal, survivors
-from tests.support.waiting import counters
+from tests.support.waiting import counters, eventually
 
-SMALL = {"engine": "vllm", "placement": "split", "step_tokens": STEP_TOKENS, "kv_cache": "8MiB"}
+CONTEXT = 2048
+SMALL = {
+    "engine": "vllm",
+    "placement": "split",
+    "step_tokens": STEP_TOKENS,
+    "kv_cache": (CONTEXT + BLOCK) * TOKEN_BYTES,
+}
 PROMPT = prompt_of(3 * STEP_TOKENS, "pools")
 
 
@@ -50,10 +57,27 @@ async def assert_echo_is_scored(served, reference):
     assert (answer["timings"]["placement"], answer["timings"]["cache_n"]) == ("split", 0)
 
 
-async def test_two_ranks_each_move_their_own_shard_and_streams_outlive_one(tiny_model, reference, only_engine):
+async def assert_an_evicted_conversation_is_restored(client, reference):
+    """The answer comes from the decode worker's pages, and the prompt from the prefill worker's."""
+    prompt = prompt_of(3 * BLOCK + 4, "returns")
+    turn = prompt + (await client.generate(prompt, max_tokens=BLOCK, **GREEDY).result()).choices[0].token_ids + [1]
+
+    async def is_saved():
+        return sum(worker["store_tokens_saved"] for worker in (await client.status())["workers"]) >= 4 * BLOCK
+
+    await eventually(is_saved)
+    await client.generate(prompt_of(CONTEXT - 2, "takes every page"), max_tokens=2).result()
+    answer = await client.generate(turn, max_tokens=16, **GREEDY).result()
+    assert (answer.choices[0].token_ids, answer.timings.restored_n) == (reference.greedy(turn, 16), 4 * BLOCK)
+
+
+async def test_two_ranks_each_move_their_own_shard_and_streams_outlive_one(
+    tiny_model, reference, only_engine, tmp_path
+):
     sampling = {"seed": 11, "temperature": 0.9, "presence_penalty": 1, "max_tokens": 16, "n": 2}
-    with Served(tiny_model, vllm_args=json.dumps({"tensor_parallel_size": 2}), **SMALL) as served:
+    with Served(tiny_model, vllm_args=json.dumps({"tensor_parallel_size": 2}), kv_store=tmp_path, **SMALL) as served:
         async with AsyncClient(served.address) as client:
+            await assert_an_evicted_conversation_is_restored(client, reference)
             greedy = await client.generate(PROMPT, max_tokens=16, **GREEDY).result()
             seeded = await client.generate(PROMPT[:-1], ignore_eos=True, **sampling).result()
             pools = await counters(client)
@@ -79,6 +103,14 @@ async def test_two_ranks_each_move_their_own_shard_and_streams_outlive_one(tiny_
     assert sum(bool(ours & theirs) for ours in listening for theirs in calling) == 2
     assert all(address.ip.endswith("127.0.0.1") for rank in listening for address in rank)
     assert survivors(processes) == []
+
+
+async def test_a_worker_that_pulls_through_nixl_has_tiers_too(tiny_model, reference, tmp_path):
+    need_nixl()
+    with Served(tiny_model, transport="nixl", prefill=0, kv_store=tmp_path, **SMALL) as served:
+        async with AsyncClient(served.address) as client:
+            await assert_an_evicted_conversation_is_restored(client, reference)
+            assert (await counters(client))["decode"]["kv_format"]["direct"]
 
 
 async def test_the_decode_pool_alone_can_speculate(tiny_model, reference):

@@ -8,7 +8,7 @@ import pytest
 from kvbaton_core.jobs import Sampling
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import StepRates
-from kvbaton_core.registry.interface import WorkerRecord
+from kvbaton_core.registry.interface import TierRecord, WorkerRecord
 from router.scheduling.interface import Candidate
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad
 from router.scheduling.placement import NoCapacity, try_place
@@ -22,10 +22,12 @@ OTHER_FORMAT = replace(FORMAT, kv_dtype="float16")
 RATES = StepRates(base=0.02, per_token=0.003, per_pair=1e-6, per_stream=0.003, per_context_token=2e-6)
 
 
-def worker(name, cached=0, streams=0, queued=0, link=1e9, kv_format=FORMAT, rates=RATES):
+def worker(name, cached=0, streams=0, queued=0, link=1e9, kv_format=FORMAT, rates=RATES, saved=0, disk=1e9):
+    """Its tier has `saved` tokens of the prompt, which is also the tier's id, and reads `disk` bytes a second."""
     role = "prefill" if name[0] == "p" else "decode"
     record = WorkerRecord(name, role, "", "", "", 0, "", kv_format, 10_000, 8192, 256)
     record = replace(record, step_cost=rates, gap_growth=2, link_bytes_per_second=link)
+    record = replace(record, tiers=(TierRecord("host", str(saved), "", 10**9, disk),) if saved else ())
     context = 300 * streams
     prompts = -(-queued // 1000)
     return cached, WorkerLoad(
@@ -40,10 +42,35 @@ def place(prompt, *workers, mode="auto", ttft=3, tpot=0.1, max_tokens=64, usual=
         Candidate(it.record.id, it.record.role, it.record.kv_format, prompt - cached, it.prefill_load, it.decode_load)
         for cached, it in workers
     ]
+    for candidate, (_, load) in zip(candidates, workers, strict=True):
+        candidate.count_saved(load.record, prompt, lambda tier, start: max(start, int(tier.id)))
     if isinstance(result := try_place(cluster, request, candidates), Booking):
         result.release()
         return result.placement
     return result
+
+
+@pytest.mark.parametrize(
+    ("workers", "expected"),
+    [  # computing the prefix takes 3.3 s, and it has 48 MB
+        ([worker("d1"), worker("d2", saved=960)], "d2 restores"),
+        ([worker("d1", saved=960), worker("d2", cached=960, saved=960)], "d2 computes"),
+        ([worker("d1", saved=960, disk=1e7)], "d1 computes"),
+        ([worker("d1", saved=16), worker("d2", saved=960, queued=8000)], "d1 fetches from d2"),
+        ([worker("d1", saved=16), worker("d2", saved=960, queued=8000, disk=1e7)], "d1 restores"),
+        ([worker("d1", saved=960, disk=2e7, link=1e10), worker("d2", cached=960, streams=60)], "d1 fetches from d2"),
+        ([worker("d1", saved=960, link=1e8), worker("d2", cached=960, streams=60)], "d1 restores"),
+    ],
+)
+@pytest.mark.parametrize("mode", ["auto", "colocated"])
+def test_a_prefix_is_computed_restored_or_fetched_whichever_is_quickest(workers, expected, mode):
+    prefill, _, _, source = place(1000, *workers, mode=mode)
+    way = f"fetches from {source.id}" if source else "restores" if prefill.saved_tokens else "computes"
+    assert f"{prefill.id} {way}" == expected
+
+
+def test_auto_prefers_the_faster_of_two_tiers():
+    assert place(1000, worker("d1", saved=960, disk=1e8), worker("d2", saved=960)).prefill.id == "d2"
 
 
 def chosen(placement):

@@ -1,7 +1,9 @@
 """The interface between an engine and a transfer: the engine names pages, and its `KvMemory` moves their bytes."""
 
+import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from kvbaton_core.kv.buffers import BufferRing, Cursor, KvBytes, fresh_bytes
@@ -74,13 +76,13 @@ class KvMemory(ABC):
 
     async def save(self, span: PageSpan, file: FileSpan) -> None:
         """Writes full pages to a file. Raises `DiskError`."""
-        await write_pages(file, self._by_page(await self.read(span), len(span.pages)))
+        with _freeing_buffers():
+            await write_pages(file, self._by_page(await self.read(span), len(span.pages)))
 
     async def restore(self, span: PageSpan, file: FileSpan) -> None:
         """Fills reserved pages from a file, or raises `DiskError` or `BadFileError`. Callers never cancel it."""
-        data = self.ring.take(self.size_bytes(span))  # and not the pages, which a stalled read could reach much later
-        await read_pages(file, self._by_page([data], len(span.pages)))
-        await self.write_copy(span, data)
+        with _freeing_buffers():
+            await self.write_copy(span, await self._read_file(span, file))
 
     async def write_copy(self, span: PageSpan, data: KvBytes) -> None:
         """Returns once the bytes of one buffer from the ring are in the pages."""
@@ -89,12 +91,28 @@ class KvMemory(ABC):
     async def close(self) -> None:  # noqa: B027 - most hold nothing
         """Releases threads and connections."""
 
+    async def _read_file(self, span: PageSpan, file: FileSpan) -> KvBytes:
+        data = self.ring.take(self.size_bytes(span))  # and not the pages, which a stalled read could reach much later
+        await read_pages(file, self._by_page([data], len(span.pages)))
+        return data
+
     def _by_page(self, buffers: list[KvBytes], count: int) -> list[Page]:
         cursor, pages = Cursor(buffers), list[Page]([] for _ in range(count))
         for size_bytes in self.region_bytes:
             for page in pages:
                 page += cursor.take(size_bytes)
         return pages
+
+
+@contextmanager
+def _freeing_buffers() -> Iterator[None]:
+    """Empties an error's frames. They hold slots of the ring, in a cycle that only the collector would break."""
+    try:
+        yield
+    except Exception as error:
+        for each in filter(None, (error, error.__context__)):
+            traceback.clear_frames(each.__traceback__)
+        raise
 
 
 class NoMemory(KvMemory):

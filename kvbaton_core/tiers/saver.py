@@ -5,7 +5,9 @@ files, and asks again. A file gets its name only if its pages were not evicted m
 """
 
 import asyncio
+import errno
 import math
+import os
 import time
 from dataclasses import dataclass, field
 from functools import partial
@@ -190,7 +192,7 @@ class Saver:
         spare_bytes = await tier.call(tier.folder.prepare, tier.id, pages.format_id, pages.description, folders)
         room, fitting = min(tier.limit_bytes, tier.index.size_bytes + spare_bytes), []
         if room < drafts[0].entry.size_bytes <= tier.limit_bytes:
-            raise DiskError("its file system is full")
+            raise DiskError(os.strerror(errno.ENOSPC))
         for draft in sorted(drafts, key=lambda draft: -draft.entry.priority):
             room -= draft.entry.size_bytes
             if room < 0 or not tier.shrink_to(room, below=draft.entry.priority):

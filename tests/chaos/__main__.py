@@ -1,4 +1,4 @@
-"""Starts again inside a network namespace of its own, so that its firewall rules can reach nothing else."""
+"""Starts again inside namespaces of its own, so that its firewall rules and mounts can reach nothing else."""
 
 import argparse
 import asyncio
@@ -20,6 +20,12 @@ parser.add_argument(
 )
 parser.add_argument("--engine", choices=["builtin", "vllm"], default="builtin")
 parser.add_argument("--transport", choices=["grpc", "ray", "nixl"], default="grpc")
+parser.add_argument(
+    "--tiers",
+    action=argparse.BooleanOptionalAction,
+    default=True,
+    help="with host memory and a store, which is damaged, filled and stalled; without, prefixes are fetched instead",
+)
 parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
 options = parser.parse_args()
 
@@ -30,7 +36,7 @@ if not options.inside:
     environment |= {"RAY_AUTH_TOKEN": secrets.token_hex(16), "GRPC_VERBOSITY": "ERROR"}
     environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     command = [sys.executable, "-m", "tests.chaos", "--inside", *sys.argv[1:]]
-    os.execvpe("unshare", ["unshare", "--map-root-user", "--net", *command], environment)
+    os.execvpe("unshare", ["unshare", "--map-root-user", "--net", "--mount", *command], environment)
 
 if [name for _, name in socket.if_nameindex()] != ["lo"]:
     sys.exit("--inside is for a new network namespace only")

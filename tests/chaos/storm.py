@@ -18,6 +18,7 @@ from kvbaton_core.registry.redis import RedisRegistry
 from tests.chaos import faults
 from tests.chaos.admin import Admin
 from tests.chaos.cases import Clients, make_cases
+from tests.chaos.store import Store
 from tests.support.engines import BLOCK, TOKEN_BYTES, prompt_of
 from tests.support.models import save_tiny_model
 from tests.support.served import Served
@@ -40,6 +41,7 @@ NIXL_FAULTS = [
     [(faults.nixl_reads_cut, "decode"), (faults.killed, "prefill")],  # the memory being read goes away
 ]
 FAILURES = ("wrong answers", "errors", "hung streams", "failed commands", "leaked pages", "other things held")
+FAILURES += ("bytes over a tier's size",)
 
 WORKERS, ROUTERS = 4, 2
 # With so many query heads a long prompt takes tens of milliseconds, so that a transfer can pay. The KV is no larger.
@@ -52,9 +54,19 @@ COMMANDS = ("skew", "drain", "grow", "shrink")  # under auto, one in each round
 EXERCISED = {  # a run fails if any of these counts is 0
     "split": ("streams moved", "placed split"),
     "auto": (
-        *("streams moved", "placed split", "placed whole by forecast", "tokens fetched"),
+        *("streams moved", "placed split", "placed whole by forecast"),
         *("role moves for the traffic", "scales", "drains"),
     ),
+}
+EXERCISED_WITH_TIERS = (
+    *("tokens restored from host memory", "tokens restored from the store"),
+    *("damaged segments found", "stalled reads given up", "saves refused by a full disk"),
+)
+STORE_FAULTS = {  # each lasts for a whole round, and leaves this in the log
+    "filled": ("saves refused by a full disk", "cannot be written: No space left"),
+    None: None,
+    "damaged": ("damaged segments found", "checksum is wrong"),
+    "stalled": ("stalled reads given up", "cannot be read: it did not answer"),
 }
 TRAFFIC_MOVE = "The traffic keeps"  # in the supervisor's log
 SURGE_SECONDS = 20
@@ -66,7 +78,7 @@ async def run_storm(options):
     faults.prepare_network()
     is_auto, began = options.placement == "auto", time.monotonic()
     cases = make_cases(-(-options.requests // REPEATS), options.seed, long_prefixes=is_auto)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, Store() as store:
         model = save_tiny_model(Path(folder), **AUTO_MODEL if is_auto else {})
         shared = {"engine": options.engine, "dtype": "auto", "block_size": BLOCK, "step_tokens": 128, "threads": 1}
         async with _serving(model, prefill=0, kv_cache="64MiB", **shared) as (_, calm):
@@ -79,12 +91,13 @@ async def run_storm(options):
         settings["kv_cache"] = (AUTO_PAGES if is_auto else SPLIT_PAGES) * BLOCK * TOKEN_BYTES // (1 + in_bfloat16)
         settings |= {"hang_seconds": HANG_SECONDS, "lease_seconds": 3}
         settings |= {"kv_interface": f"{faults.KV_HOST}/32"} if options.transport != "ray" else {}
+        settings |= store.settings if options.tiers else {}
         env = faults.UCX_OVER_TCP if options.transport == "nixl" else {}
         async with (
             _serving(model, env=env, **shared | settings) as (served, clients),
             contextlib.aclosing(Admin(served.address)) as admin,
         ):
-            storm = _Storm(served, clients, admin, expected, options)
+            storm = _Storm(served, clients, admin, expected, options, store if options.tiers else None)
             try:
                 await storm.blow(options.requests)
             finally:
@@ -102,7 +115,8 @@ async def _serving(model, **settings):
 
 
 class _Storm:
-    def __init__(self, served, clients, admin, expected, options):
+    def __init__(self, served, clients, admin, expected, options, store):
+        self._store = store
         self._served = served
         self._clients = clients
         self._expected = expected
@@ -122,25 +136,44 @@ class _Storm:
         rounds = itertools.chain.from_iterable(self._rng.sample(group, len(group)) for group in groups)
         at_start = faults.ucx_bytes()  # the test of the link has used it
         commands = itertools.cycle(COMMANDS if self._placement == "auto" else [None])
+        store_faults = itertools.cycle(STORE_FAULTS if self._store else [None])
         for start, strikes, command in zip(range(0, requests, ROUND), rounds, commands, strict=False):
-            await self._round(cases[start : start + ROUND], strikes, command)
+            async with self._with_store(next(store_faults)):
+                await self._round(cases[start : start + ROUND], strikes, command)
         if self._over_nixl:
             self._counts["bytes through UCX"] = faults.ucx_bytes() - at_start
         await eventually(lambda: self._ready(least=WORKERS), HUNG_AFTER_SECONDS)
         for name, figure in (await holdings(self._clients.grpc)).items():
             self._counts["leaked pages" if "kv_pages_held" in name else "other things held"] += figure
+        if self._store:
+            self._counts["bytes over a tier's size"] = await self._store.excess(self._served.settings["cluster"])
         self._ended = True
+
+    @contextlib.asynccontextmanager
+    async def _with_store(self, fault):
+        if not fault:
+            yield
+            return
+        async with asyncio.timeout(HUNG_AFTER_SECONDS):
+            while fault != "filled" and not self._store.is_stocked:  # after a full disk, saving pauses for a while
+                await self._ask(self._rng.choice(list(self._expected)), None)
+        self._counts[f"faults: store {fault}"] += 1
+        with getattr(self._store, fault)(self._rng):
+            yield
 
     def report(self):
         counts, by_router = self._counts, Counter(self._routers.values())
         counts.update({f"requests on record for router {router}": count for router, count in by_router.items()})
         counts["role moves"] = self._served.output.count("Moved the")
         counts["role moves for the traffic"] = self._served.output.count(TRAFFIC_MOVE)
+        for name, line in filter(None, STORE_FAULTS.values()) if self._store else ():
+            counts[name] = self._served.output.count(line)
         for name in [*sorted(counts.keys() - FAILURES), *FAILURES]:
             print(f"{counts[name]:8,}  {name}")
         print(f"The router had logged each killed worker within {self._slowest_notice:.2f} s")
         prompt = self._slowest_notice < HANG_SECONDS / 4  # sooner than silence could tell; the log adds its own delay
-        untested = [name for name in EXERCISED[self._placement] if not counts[name]]
+        by_cache = EXERCISED_WITH_TIERS if self._store else ("tokens fetched",) * (self._placement == "auto")
+        untested = [name for name in (*EXERCISED[self._placement], *by_cache) if not counts[name]]
         if len(by_router) < self._served.settings.get("routers", 1):
             untested.append("requests on every router")
         # A transport that had fallen back to gRPC would pass all else. A page for each request is far less than is due.
@@ -232,6 +265,8 @@ class _Storm:
             counts["placed split" if timings["placement"] == "split" else "placed whole"] += 1
             counts["placed whole by forecast"] += timings["placement_reason"] in FORECAST_REASONS
             counts["tokens fetched"] += timings["fetched_n"]
+            counts["tokens restored from host memory"] += timings["restored_host_n"]
+            counts["tokens restored from the store"] += timings["restored_store_n"]
 
     async def _ready(self, least):
         """The workers, when there are that many and Redis knows them."""

@@ -33,9 +33,8 @@ def segment_files(folder):
 
 
 def size_of(folder):
-    """The size of the segments and the temporary files."""
     size_bytes = 0
-    for path in folder.rglob("*.kv"):
+    for path in segment_files(folder):
         with contextlib.suppress(FileNotFoundError):
             size_bytes += path.stat().st_size
     return size_bytes

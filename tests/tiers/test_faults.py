@@ -151,7 +151,7 @@ async def test_pages_that_are_reused_while_a_write_stalls_are_not_saved(start, s
     await saved(cluster)
 
     assert worker.cache.counters()["store_tokens_dropped"] == WHOLE_BLOCKS
-    assert size_of(store) == sum(path.stat().st_size for path in segment_files(store))
+    assert not list(store.rglob("*.tmp.kv"))
     answer = await ask(cluster)
     assert (answer.choices, answer.timings.cache_n) == (expected.choices, 0)
 

@@ -44,6 +44,7 @@ class GenerateArguments(SamplingArguments, total=False):
     """The sampling arguments, and the further fields of `GenerateRequest`."""
 
     request_id: str | None
+    keep_seconds: float | None
 
 
 class ChatArguments(GenerateArguments, total=False):

@@ -133,6 +133,7 @@ class ChatRequest(_message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    KEEP_SECONDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """If set, it must be a name or an alias that ListModels gives."""
     tool_choice: Global___ToolChoice.ValueType
@@ -153,6 +154,10 @@ class ChatRequest(_message.Message):
     request_id: _builtins.str
     """The client's own id, for the answer and the request's record: up to 128 letters, digits or _-.:/=+
     It need not be unique, and a repeat is run again. Default: one made by the server.
+    """
+    keep_seconds: _builtins.float
+    """A cache hint: for how long the KV tiers should keep this prompt, within the tenant's share. More than a day
+    counts as a day. Default: no hint.
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
@@ -180,10 +185,11 @@ class ChatRequest(_message.Message):
         continue_final_message: _builtins.bool = ...,
         thinking_budget: _builtins.int | None = ...,
         request_id: _builtins.str = ...,
+        keep_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "required_tool", b"required_tool", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "keep_seconds", b"keep_seconds", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "required_tool", b"required_tool", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
@@ -314,11 +320,14 @@ class GenerateRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    KEEP_SECONDS_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Give this or prompt_token_ids. It gets the tokenizer's usual special tokens, but never a second BOS."""
     model: _builtins.str
     """If set, it must be a name or an alias that ListModels gives."""
     request_id: _builtins.str
+    """As in ChatRequest."""
+    keep_seconds: _builtins.float
     """As in ChatRequest."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
@@ -334,10 +343,11 @@ class GenerateRequest(_message.Message):
         model: _builtins.str = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         request_id: _builtins.str = ...,
+        keep_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_seconds", b"keep_seconds", "model", b"model", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -616,7 +626,7 @@ class TokenizeRequest(_message.Message):
     """False leaves out the special tokens, such as BOS, that Generate would add to a prompt."""
     @_builtins.property
     def chat(self) -> Global___ChatRequest:
-        """Its sampling and request_id are not read."""
+        """Its sampling, request_id and keep_seconds are not read."""
 
     def __init__(
         self,

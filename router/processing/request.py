@@ -26,6 +26,7 @@ from router.processing.parsers.markup import Markup
 from router.processing.tokenizer import PromptTokenizer, check_length
 
 CLIENT_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
+_MOST_KEEP_SECONDS = 24 * 3600  # the longest that OpenAI or Anthropic offers
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,8 @@ class RequestValidator:
         if raw.client_id and not CLIENT_ID.fullmatch(raw.client_id):
             given = reprlib.repr(raw.client_id)
             raise invalid(f"a request's id needs from 1 to 128 letters, digits or _-.:/=+ (got {given})", "request_id")
+        if not raw.keep_seconds >= 0:
+            raise invalid(f"keep_seconds should be 0 or more (got {raw.keep_seconds:g})", "keep_seconds")
         options = self._defaults.under(raw.options)
         prompt, sampling, grammar = await off_loop(raw.size_bytes, lambda: self._prepare(raw, options, context_len))
         if grammar:
@@ -115,7 +118,7 @@ class RequestValidator:
             stop=options.stop if grammar or options.ignore_eos else options.stop + self._defaults.stop,
             cache_root=cache_root(self._weights_hash, tenant),
             priority=bool(raw.label_ids),
-            keep_seconds=raw.keep_seconds,
+            keep_seconds=min(raw.keep_seconds, _MOST_KEEP_SECONDS),
         )
 
     def check_model(self, name: str) -> None:

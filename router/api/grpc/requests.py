@@ -31,7 +31,14 @@ _MOST_VARINT_BYTES = 10
 async def read_chat(data: bytes) -> RawRequest:
     def convert(request: pb.ChatRequest) -> RawRequest:
         options, chat = _options(request.sampling), _chat(request)
-        return RawRequest(options, request.model, chat, size_bytes=len(data), client_id=request.request_id)
+        return RawRequest(
+            options,
+            request.model,
+            chat,
+            size_bytes=len(data),
+            client_id=request.request_id,
+            keep_seconds=request.keep_seconds,
+        )
 
     return await _read(data, pb.ChatRequest, convert)
 
@@ -46,6 +53,7 @@ async def read_generate(data: bytes) -> RawRequest:
             token_ids=ids,
             size_bytes=len(data),
             client_id=request.request_id,
+            keep_seconds=request.keep_seconds,
         )
 
     return await _read(data, pb.GenerateRequest, convert)

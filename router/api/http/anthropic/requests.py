@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from router.api.http.anthropic.messages import Effort, TextBlocks, Turn, chat_messages
+from router.api.http.cache_hints import CacheHints
 from router.api.http.fields import EMPTY, UNSET, Fields, Many, OpenFields, only, without_empty_strings
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Tool
@@ -60,7 +61,7 @@ class _OutputConfig(Effort):
     format: _Format | None = None
 
 
-class CountBody(Fields):
+class CountBody(CacheHints):
     """The body of a count. It takes all that a message does, since clients send the same body to both."""
 
     ignored = frozenset(
@@ -95,7 +96,14 @@ class CountBody(Fields):
             "stop": self.stop_sequences,
             "json_schema": output.definition if output else None,
         }
-        return RawRequest(options, self.model, self._chat(), trim_max_tokens=True, size_bytes=size_bytes)
+        return RawRequest(
+            options,
+            self.model,
+            self._chat(),
+            trim_max_tokens=True,
+            size_bytes=size_bytes,
+            keep_seconds=self._keep_seconds,
+        )
 
     def _chat(self) -> Chat:
         messages, choice = chat_messages(self.system, self.messages), self.tool_choice

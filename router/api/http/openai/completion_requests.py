@@ -80,6 +80,7 @@ class CompletionBody(GenerationFields):
                 token_ids=each.token_ids,
                 trim_max_tokens=by_default,
                 size_bytes=size_bytes,
+                keep_seconds=self._keep_seconds,
             )
             for each in self.prompt
         ]

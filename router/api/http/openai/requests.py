@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from router.api.http.cache_hints import CacheHints
 from router.api.http.fields import (
     EMPTY,
     UNSET,
@@ -111,7 +112,7 @@ class OpenAiSamplingFields(SamplingFields):
         return self.given(*OpenAiSamplingFields.model_fields)
 
 
-class GenerationFields(OpenAiSamplingFields):
+class GenerationFields(OpenAiSamplingFields, CacheHints):
     ignored = _IGNORED
     other_names = OpenAiSamplingFields.other_names | {"json_schema": "guided_json"}
     neutral = {
@@ -287,7 +288,7 @@ class ChatBody(GenerationFields, ChatFields):
             raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")
         alternatives = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
         options = self.options(alternatives if self.logprobs else None)
-        return [RawRequest(options, self.model, self.as_chat(), size_bytes=size_bytes)]
+        return [RawRequest(options, self.model, self.as_chat(), size_bytes=size_bytes, keep_seconds=self._keep_seconds)]
 
 
 def _read_tool_choice(given: Any, tools: list[Tool]) -> tuple[list[Tool], ToolChoice, str]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from router.api.http.cache_hints import CacheHints
 from router.api.http.fields import Fields, Many, OpenFields, TokenLimit, TopLogprobs
 from router.api.http.openai.requests import OpenAiSamplingFields
 from router.api.http.responses.items import Item, Items, as_messages
@@ -52,7 +53,7 @@ class _ReasoningOptions(Fields):
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
-class ResponsesBody(OpenAiSamplingFields):
+class ResponsesBody(OpenAiSamplingFields, CacheHints):
     ignored = frozenset(
         {"user", "safety_identifier", "service_tier", "client_metadata", "stream_options", "storage_routing"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "access_programs"}
@@ -103,7 +104,10 @@ class ResponsesBody(OpenAiSamplingFields):
             "logprobs": self.top_logprobs if wants_logprobs else None,
             "json_schema": self.text.format.to_enforce(),
         }
-        return RawRequest(options, self.model, chat, trim_max_tokens=True, size_bytes=size_bytes), toolbox
+        raw = RawRequest(
+            options, self.model, chat, trim_max_tokens=True, size_bytes=size_bytes, keep_seconds=self._keep_seconds
+        )
+        return raw, toolbox
 
     def echo(self) -> Json:
         """Returns the fields that a response repeats from its request. Tools that the model is not shown are absent."""

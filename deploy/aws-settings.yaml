@@ -9,6 +9,10 @@ prefill_hosts: [pool=prefill]     # a label from deploy/aws.yaml
 decode: 8
 decode_hosts: [accelerator=A100]  # as Ray names the GPU
 
+# kv_host_cache: 100GB     # keeps evicted KV in each host's memory; see docs/caching.md
+# kv_store: /mnt/fsx/kv    # and in a folder, which outlasts the instances if it is on a shared file system
+# kv_store_size: 1TB
+
 join_seconds: 1800  # for the instances to boot and install
 
 host: 0.0.0.0

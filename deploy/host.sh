@@ -153,7 +153,10 @@ real_ray() { "$python" -m ray.scripts.scripts "$@"; }
 
 ray_runs() { grep -qsxE 'raylet|gcs_server' /proc/[0-9]*/comm; }
 
-leave() { if ray_runs; then real_ray stop --force >/dev/null; fi; }
+leave() {
+    if ray_runs; then real_ray stop --force >/dev/null; fi
+    rm -rf "/dev/shm/kvbaton-$(id -u)-"*  # kv_host_cache; no cluster outlives Ray
+}
 
 start_ray() {
     export RAY_enable_autoscaler_v2=0  # with listed hosts, v2 can leave one out for good

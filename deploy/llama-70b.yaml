@@ -17,6 +17,11 @@ routers: 2
 vllm_args:
   max_model_len: 32768
 
+# A token's KV takes 328 kB, so a terabyte holds about three million tokens. See docs/caching.md.
+# kv_host_cache: 500GB  # in each host's memory; /dev/shm must be as large
+# kv_store: /data/kv    # on NVMe, or on a shared file system
+# kv_store_size: 4TB
+
 transport: grpc
 # kv_interface: ib0  # an 8,192-token prompt makes 2.7 GB of KV, so give it the fastest network
 drain_seconds: 120

@@ -15,6 +15,11 @@ routers: 1       # the first runs on the head, and the others spread over the ho
 placement: auto  # or split, or colocated
 transport: auto  # how KV travels: grpc, ray or nixl
 
+# Tiers keep the KV that workers evict, so that a prompt is not computed twice. See docs/caching.md.
+# kv_host_cache: 20GB                # in each host's memory; /dev/shm must be as large
+# kv_store: /data/kv                 # on each host's disk, or on a shared file system; KV reveals prompts
+# kv_store_size: 200GB
+
 # Workers spread over the hosts. To choose, list addresses, host names, accelerator=TYPE or LABEL=VALUE.
 # prefill_hosts: [accelerator=H100]
 # decode_hosts: [10.0.0.3, 10.0.0.4]

@@ -228,6 +228,10 @@ class Settings(BaseSettings):
             found |= {f"{group}.{name}": value for name, value in arguments if "dtype" in name or "quant" in name}
         return found
 
+    def vllm_arguments(self, role: Role) -> dict[str, Any]:
+        """Returns the vLLM arguments that the user gave for one pool."""
+        return self.vllm_args | (self.prefill_vllm_args if role == "prefill" else self.decode_vllm_args)
+
     def speedups(self, role: Role) -> Speedups:
         own_drafts, own_bits = (self.decode_draft_tokens, self.decode_weight_bits) if role == "decode" else (None, None)
         drafts = self.draft_tokens if own_drafts is None else own_drafts

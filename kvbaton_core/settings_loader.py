@@ -33,6 +33,8 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
         settings = _with_initial_pools(settings, settings.workers)
     if not settings.pools:
         raise SetupError("bad setting: prefill and decode are both 0, and a cluster needs at least one worker")
+    if settings.kv_store_size and not settings.kv_store:
+        raise SetupError("bad setting: kv_store_size is set, but kv_store names no folder")
     if settings.grpc_port == settings.http_port != 0:
         raise SetupError(f"--grpc-port and --http-port are both {settings.grpc_port}, and must differ")
     return settings

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvbaton.cli.terminal import Address, Config, Tls, stamped
+from kvbaton.cli.terminal import Address, Config, Tls, note, stamped
 from kvbaton.connection import Connection, translating_errors
 from kvbaton_core.errors import invalid
 from kvbaton_core.stubs import admin_pb2 as pb
@@ -56,7 +56,7 @@ def stop(
         raise invalid("give --ray-address; a cluster that `kvbaton serve` runs by itself stops with Ctrl-C")
     from kvbaton.cluster.launch.remote import take_down
 
-    count = take_down(settings)
+    count = take_down(settings, note)
     print(f"Stopped {count} processes" if count else f"No cluster named {settings.cluster} runs on this Ray")
 
 

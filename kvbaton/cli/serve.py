@@ -127,8 +127,10 @@ def serve(
 def _run(settings: "Settings", check: bool, progress: Progress) -> None:
     if check:
         from kvbaton.cluster.launch.preflight import check_settings
+        from kvbaton.cluster.sizing.tiers import describe_tiers
 
-        check_settings(settings, progress)
+        if tiers := describe_tiers(check_settings(settings, progress).settings):
+            progress(f"KV tiers: {tiers}")
         progress("The settings are in order")
     elif settings.ray_address:
         from kvbaton.cluster.launch.remote import deploy
@@ -165,12 +167,16 @@ def _interrupt(*_: object) -> None:
 
 
 def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
+    from kvbaton.cluster.sizing.tiers import describe_tiers
+
     settings, credentials = release.settings, release.credentials
     grpc, http = (list(dict.fromkeys(_reachable(router, api) for router in routers)) for api in ("grpc", "http"))
     scheme = "https" if credentials.tls else "http"
     lines = ["", "kvbaton is ready", f"  gRPC       {', '.join(grpc)}"]
     for name, path in (("Page", "/"), ("OpenAI", "/v1"), ("Anthropic", ""), ("Ollama", ""), ("Health", "/health")):
         lines.append(f"  {name:9}  {', '.join(f'{scheme}://{address}{path}' for address in http)}")
+    if tiers := describe_tiers(settings):
+        lines.append(f"  KV tiers   {tiers}")
     if settings.api_key_file:
         lines.append(f"  Keys       in {Path(settings.api_key_file).expanduser()} on {socket.gethostname()}")
     if not is_loopback(settings.host) and settings.allow_anonymous:

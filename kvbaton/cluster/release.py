@@ -61,6 +61,8 @@ class Release:
             moves_kv = settings.engine == "builtin" or settings.placement != "colocated" or settings.has_tiers
             shared = settings.model_dump(exclude=_FOR_THE_SUPERVISOR | _FOR_ROUTERS | _FOR_ONE_POOL)
             parts = [shared, sorted(pool_arguments(settings, kind).items()), settings.speedups(kind), moves_kv]
+            if settings.has_tiers:  # it names the saved KV, and one pool's part changes it for both
+                parts.append(sorted(settings.precision().items()))
         return f"{self.code_version}.{_digest(repr([*parts, self.model.fingerprint, credentials.secret]).encode())}"
 
 

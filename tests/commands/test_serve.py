@@ -15,8 +15,11 @@ from redis import Redis
 
 from kvbaton import Client
 from kvbaton_core.rpc.network import listen
+from kvbaton_core.tiers.folder import HOST_MEMORY, host_path
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.served import Served, refusal, survivors
+from tests.support.tiers import segment_files
+from tests.support.waiting import soon
 
 
 @pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])
@@ -97,18 +100,23 @@ def test_with_no_redis_program_no_kernels_and_a_router_py_in_the_way(tiny_model,
     (tmp_path / "router.py").write_text("raise SystemExit('the wrong router')")
     (tmp_path / "bash").symlink_to(shutil.which("bash"))
     env = {"PATH": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
-    with Served(tiny_model, cwd=tmp_path, env=env, placement="split") as served:
+    tiers = {"kv_store": "kv"} | ({"kv_host_cache": "20MB"} if HOST_MEMORY.is_dir() else {})
+    with Served(tiny_model, cwd=tmp_path, env=env, placement="split", **tiers) as served:
         with Client(served.address) as client:
             prompt = prompt_of(100, "fallback")
             answer = client.generate(prompt, max_tokens=8, **GREEDY).result()
             assert (answer.choices[0].token_ids, answer.timings.placement) == (reference.greedy(prompt, 8), "split")
             assert client.status()["totals"]["requests"] == 1
+        soon(lambda: segment_files(tmp_path / "kv"))
+        in_memory = host_path(served.settings["cluster"])
+        assert (f"in {tmp_path / 'kv'}\n" in served.output, in_memory.exists()) == (True, HOST_MEMORY.is_dir())
         assert served.output.count("in-memory registry") == 1
         assert "PyTorch on cpu (no kernels: NUMBA_DISABLE_JIT is set)" in served.output
 
         processes = served.descendants()
         served.process.terminate()
         assert (served.process.wait(30), survivors(processes)) == (0, [])
+        assert (in_memory.exists(), bool(segment_files(tmp_path / "kv"))) == (False, True)
 
 
 @pytest.mark.parametrize("moment", ["Starting Ray", "Loading"])

@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import secrets
 import shutil
 
 import pytest
 
 from kvbaton import Client
 from kvbaton_core.rpc.network import free_port
+from kvbaton_core.tiers.folder import HOST_MEMORY, host_path
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.programs import run_kvbaton
 from tests.support.served import Served
@@ -16,6 +18,7 @@ from tests.support.traffic import Traffic
 from tests.support.waiting import soon
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+HAS_HOST_TIER = HOST_MEMORY.is_dir()
 KEY = "the-only-key-of-this-cluster"
 
 
@@ -35,6 +38,8 @@ class Guest:
             "dtype": "float32",
             "redis_port": free_port("127.0.0.1", 0, ""),
         }
+        settings |= {"cluster": f"guest-{secrets.token_hex(4)}"} | ({"kv_host_cache": "20MB"} if HAS_HOST_TIER else {})
+        self.host_tier = host_path(settings["cluster"])
         self._env = {f"KVBATON_{name.upper()}": str(value) for name, value in settings.items()}
         self._env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # all on loopback
 
@@ -112,7 +117,9 @@ def test_a_rollout_of_another_model_fails_no_request(guest, client, tiny_model, 
 
 
 def test_stop_ends_this_cluster_and_no_other(guest, deployed):
+    assert guest.host_tier.exists() == HAS_HOST_TIER
     assert guest.run("stop").stdout.startswith("Stopped ")
     soon(lambda: guest.actors() <= guest.owners_processes, 60)
+    assert not guest.host_tier.exists()
     with Client(guest.owner.address) as client:
         assert client.status()["serving"]

@@ -8,7 +8,8 @@ from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.builtin import size_builtin_workers
 from kvbaton.cluster.sizing.common import Sizing, value_bytes
 from kvbaton.cluster.sizing.machine import Machine
-from kvbaton.cluster.sizing.vllm import INSTALL_VLLM, size_vllm_pool
+from kvbaton.cluster.sizing.tiers import check_tier_sizes
+from kvbaton.cluster.sizing.vllm import INSTALL_VLLM, least_page_bytes, size_vllm_pool
 from kvbaton_core.checkpoint import stored_dtype
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.errors import SetupError
@@ -124,5 +125,6 @@ def _size(release: Release, machine: Machine, role: Role, roles_on_host: list[Ro
         raise SetupError(f"vLLM is not installed; {INSTALL_VLLM}")
     if machine.triton_problem:
         raise SetupError(machine.triton_problem)
+    check_tier_sizes(settings, least_page_bytes(settings, role, config), machine)
     stored_as = stored_dtype(config) or "float32"
     return size_vllm_pool(settings, role, release.model.weight_bytes * 2 // value_bytes(stored_as), machine)

@@ -54,6 +54,21 @@ async def probe_hosts(machines: dict[str, Machine], progress: Progress) -> list[
     ]
 
 
+async def remove_host_tiers(cluster: str, nodes: list[dict[str, Any]], progress: Progress) -> None:
+    """Frees the memory of a cluster's KV tier on these hosts. Its workers must have ended."""
+
+    async def remove(node: dict[str, Any]) -> None:
+        probe = spawn(HostProbeActor, node["NodeID"])
+        try:
+            await within(probe.remove_host_tier.remote(cluster), _PROBE_SECONDS)
+        except (ray.exceptions.RayError, TimeoutError):
+            progress(f"Warning: {node['NodeManagerAddress']} did not answer, and may still have KV in /dev/shm")
+        finally:
+            ray.kill(probe)
+
+    await asyncio.gather(*map(remove, nodes))
+
+
 def _limit_to_ray_gpus(machine: Machine, node: dict[str, Any], progress: Progress) -> Machine:
     """Returns the machine with only the GPUs that Ray was given, and reports any that will go unused."""
     offered, found = int(node["Resources"].get("GPU", 0)), len(machine.gpu_memory)

@@ -1,6 +1,7 @@
 """Runs a whole cluster on this machine, with a private Redis and Ray."""
 
 import asyncio
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from kvbaton.cluster.redis_server import RedisServer, find_redis_program, withou
 from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.settings import Settings
+from kvbaton_core.tiers.folder import host_path, remove_abandoned_host_tiers
 
 _STOP_SECONDS = 3
 
@@ -24,10 +26,13 @@ OnReady = Callable[[Release, list[dict[str, Any]]], None]
 
 def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
     """Serves until an exception such as KeyboardInterrupt, and then stops every process that it started."""
+    remove_abandoned_host_tiers()  # first, so that their memory counts as free
     machine = Machine.probe()
     release = check_local_cluster(settings, machine, progress)
     checkpoint = hub.open_checkpoint(release.model.source, str(release.settings.model), progress)
     with ExitStack() as stack:
+        if settings.kv_host_cache:  # last of all, since a worker that still ran would make it again
+            stack.callback(shutil.rmtree, host_path(settings.cluster), ignore_errors=True)
         # Not under $TMPDIR: on macOS that is too long a path for Ray's sockets.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", "kvbaton-", "/tmp", True)))
         redis = _start_redis(settings, folder, stack, progress)

@@ -12,6 +12,7 @@ from kvbaton.cluster.release import Release, code_version
 from kvbaton.cluster.sizing.builtin import choose_dtype
 from kvbaton.cluster.sizing.defaults import check_transport, choose_transport, resolve_defaults
 from kvbaton.cluster.sizing.machine import Machine
+from kvbaton.cluster.sizing.tiers import check_model_for_tiers, check_store_path, with_local_store
 from kvbaton.cluster.sizing.vllm import check_vllm_settings
 from kvbaton_core.chat_templates import read_chat_templates
 from kvbaton_core.decisions.calibration import read_calibrations
@@ -20,17 +21,17 @@ from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings import Settings
 
 
-def check_settings(settings: Settings, progress: Progress) -> None:
+def check_settings(settings: Settings, progress: Progress) -> Release:
     if not settings.ray_address:
-        check_local_cluster(settings, Machine.probe(), progress)
-        return
+        return check_local_cluster(settings, Machine.probe(), progress)
     # The hosts are not asked, since Ray may not be up yet. So assume that they have everything.
     any_host = Machine(cores=1, free_memory=0, has_vllm=True, has_nixl=True)
-    prepare_release(settings, read_credentials(settings, progress), [any_host], progress)
+    return prepare_release(settings, read_credentials(settings, progress), [any_host], progress)
 
 
 def check_local_cluster(settings: Settings, machine: Machine, progress: Progress) -> Release:
     """Returns the release for a cluster on this machine, having checked its ports, its Redis and that it fits."""
+    settings = with_local_store(settings)
     credentials = read_credentials(settings, progress)
     free_port(settings.host, settings.grpc_port, "--grpc-port")
     free_port(settings.host, settings.http_port, "--http-port")
@@ -51,6 +52,7 @@ def prepare_release(
     settings: Settings, credentials: Credentials, machines: Sequence[Machine], progress: Progress
 ) -> Release:
     """Returns the release for these machines, with each default that depends on them filled in."""
+    check_store_path(settings)
     with_gpus = [machine for machine in machines if machine.gpu_memory]
     settings = resolve_defaults(settings, machines, progress)
     check_transport(settings, with_gpus or machines)
@@ -61,6 +63,7 @@ def prepare_release(
     calibrations = read_calibrations(settings.calibrations)
     template = read_chat_templates(Path(settings.chat_template).expanduser()) if settings.chat_template else None
     model = hub.describe(source, progress)
+    check_model_for_tiers(settings, model.config)
     transport = choose_transport(settings, with_gpus or machines, model.config, progress)
     dtype = choose_dtype(settings, machines, model.config)
     settings = settings.model_copy(update={"transport": transport, "dtype": dtype})

@@ -13,7 +13,7 @@ import ray
 
 from kvbaton.cluster import Progress
 from kvbaton.cluster.control.desired_state import DesiredState
-from kvbaton.cluster.control.hosts import live_nodes, probe_hosts
+from kvbaton.cluster.control.hosts import live_nodes, probe_hosts, remove_host_tiers
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
 from kvbaton.cluster.credentials import read_credentials
 from kvbaton.cluster.launch.local import OnReady
@@ -36,7 +36,7 @@ def deploy(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
     credentials = read_credentials(settings, progress)
     if settings.redis_url:
         check_redis(settings.redis_url, settings.cluster)
-    with _connected(settings, ship_code=True):
+    with _connected(settings):
         _wait_for_hosts(settings, progress)
         machines: dict[str, Machine] = {}
         hosts = asyncio.run(probe_hosts(machines, progress))
@@ -47,12 +47,17 @@ def deploy(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
             progress(f"{host} has {host.machine}")
         release = prepare_release(settings, credentials, list(machines.values()), progress)
         rollout = Rollout(release, settings.redis_url, progress)
-        on_ready(release, asyncio.run(rollout.take_over(machines, {})))
+        routers = asyncio.run(rollout.take_over(machines, {}))
+        if not settings.kv_host_cache:  # an earlier release may have had it
+            with_tier = {id_ for id_, machine in machines.items() if settings.cluster in machine.host_tiers}
+            nodes = [node for node in live_nodes() if node["NodeID"] in with_tier]
+            asyncio.run(remove_host_tiers(settings.cluster, nodes, progress))
+        on_ready(release, routers)
 
 
-def take_down(settings: Settings) -> int:
-    """Ends the cluster's processes at once, and returns how many there were. Ray carries on."""
-    with _connected(settings, ship_code=False):
+def take_down(settings: Settings, progress: Progress) -> int:
+    """Ends the cluster's processes at once, frees its hosts' KV tiers, and returns how many processes it had."""
+    with _connected(settings):
         DesiredState.forget(settings.cluster)
         ended: set[str] = set()
         while names := [str(name) for name in ray.util.list_named_actors()]:
@@ -62,12 +67,13 @@ def take_down(settings: Settings) -> int:
                     ray.kill(ray.get_actor(name))
             ended.update(names)
             time.sleep(0.2)
+        asyncio.run(remove_host_tiers(settings.cluster, live_nodes(), progress))
         return len(ended)
 
 
 @contextlib.contextmanager
-def _connected(settings: Settings, ship_code: bool) -> Iterator[None]:
-    """Joins Ray. With `ship_code`, Ray carries this code to the hosts, so two releases can run side by side."""
+def _connected(settings: Settings) -> Iterator[None]:
+    """Joins Ray, which carries this code to the hosts, so two releases can run side by side."""
     address = str(settings.ray_address)
     _check_address(address)
     environment = {
@@ -82,7 +88,7 @@ def _connected(settings: Settings, ship_code: bool) -> Iterator[None]:
             ray.init(
                 address,
                 namespace=f"kvbaton-{settings.cluster}",
-                runtime_env=environment if ship_code else None,
+                runtime_env=environment,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
             )

@@ -5,6 +5,7 @@ from typing import Any
 
 from kvbaton.cluster.sizing.common import GPU_SHARE, MemoryBudget, Sizing, gpu_fraction, value_bytes, workers_per_gpu
 from kvbaton.cluster.sizing.machine import Machine
+from kvbaton.cluster.sizing.tiers import check_tier_sizes
 from kvbaton_core.engine.builtin.config import ModelConfig, parse_config
 from kvbaton_core.engine.builtin.cpu.support import GROUP, GROUP_BYTES, KV_DTYPES, why_not_kernels
 from kvbaton_core.engine.builtin.cuda.memory import working_bytes
@@ -53,20 +54,23 @@ def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machi
     token_bytes = config.kv_values_per_token * value_bytes(kv_dtype or dtype)
     step_tokens = settings.step_tokens or (2048 if on_gpu else 256)
 
+    page_bytes = block_size * token_bytes
+    check_tier_sizes(settings, page_bytes, machine)
+
     if on_gpu:
+        MemoryBudget.of_host(settings, machine, workers, _WORKER_OVERHEAD).check_tier(kv_bytes=0)
         sharers, memory = workers_per_gpu(settings, machine), min(machine.gpu_memory)
         working = working_bytes(config, value_bytes(dtype), step_tokens) if kernels else 0
         available = min(int(memory * GPU_SHARE), memory - sharers * working)
         budget = MemoryBudget("GPU memory", sharers, weights, 0, available)
         default_kv = budget.spare
     else:
-        budget = MemoryBudget.of_host(machine, workers, weights + _WORKER_OVERHEAD)
+        budget = MemoryBudget.of_host(settings, machine, workers, weights + _WORKER_OVERHEAD)
         default_kv = min(_CPU_KV_TOKENS * token_bytes, budget.spare // 2)
     least_kv = max(block_size, min(_LEAST_KV_TOKENS, config.max_context)) * token_bytes
     kv_bytes = settings.kv_cache or max(default_kv, least_kv)
     budget.check(weights, kv_bytes)
 
-    page_bytes = block_size * token_bytes
     if kv_bytes < page_bytes:
         raise SetupError(f"kv_cache is {kv_bytes:d} bytes, but one page takes {page_bytes}; write a size such as 2GB")
     options = BuiltinOptions(

@@ -4,6 +4,7 @@ import ipaddress
 import math
 import os
 import platform
+import shutil
 import socket
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ import psutil
 from kvbaton.cluster.sizing.gpus import find_gpus, triton_problem
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import rdma_ports
+from kvbaton_core.tiers.folder import HOST_MEMORY, host_path
 
 _CGROUP = Path("/sys/fs/cgroup")  # inside a container, psutil reports the host's cores and memory
 
@@ -37,6 +39,10 @@ class Machine:
     """What vLLM lacks for compiling its GPU kernels."""
     has_bfloat16: bool = False
     """Whether the processor has AMD's AVX-512 BF16. Intel's has a lower peak than its float32, and Arm's is untimed."""
+    shared_memory: int = 0
+    """The size of /dev/shm, used or not: in a rollout, the cluster's own tier has filled it."""
+    host_tiers: tuple[str, ...] = ()
+    """The clusters that have a KV tier there."""
 
     @classmethod
     def probe(cls) -> "Machine":
@@ -53,6 +59,8 @@ class Machine:
             gpu_warning=gpus.warning,
             triton_problem=triton_problem() if gpus.memory else "",
             has_bfloat16=_has_bfloat16(),
+            shared_memory=shutil.disk_usage(HOST_MEMORY).total if HOST_MEMORY.is_dir() else 0,
+            host_tiers=_host_tiers(),
         )
 
     def __str__(self) -> str:
@@ -79,6 +87,11 @@ def _has_bfloat16() -> bool:
 
     features = get_host_cpu_features()
     return bool(features.get("avx512bf16") and features.get("sse4a"))  # only AMD has the second
+
+
+def _host_tiers() -> tuple[str, ...]:
+    prefix = host_path("").name
+    return tuple(path.name.removeprefix(prefix) for path in HOST_MEMORY.glob(f"{prefix}*"))
 
 
 def _interfaces() -> tuple[tuple[str, str], ...]:

@@ -7,6 +7,7 @@ from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import ranks_divide
+from kvbaton_core.kv_config import token_kv_bytes, why_not_whole_pages
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.settings import Settings
 
@@ -14,10 +15,10 @@ INSTALL_VLLM = "run `make vllm` in the checkout, or install kvbaton with its ext
 _RANK_OVERHEAD = 1_000_000_000
 _CPU_KV_BYTES = 2_000_000_000
 _LEAST_KV_BYTES = 100_000_000
+_LEAST_BLOCK_SIZE = 16
 # With no GPU, 16-bit arithmetic is slow on most processors, and compiling takes minutes for little gain.
 _ON_CPU = {"dtype": "float32", "enforce_eager": True, "block_size": 32}
 _LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 8}
-_STATE_SPACE_KEYS = ("mamba", "ssm_", "linear_conv", "linear_attn", "conv_kernel", "conv_L_cache")
 _RESERVED_ARGUMENTS = {
     "kvbaton takes it from its own model setting": ("model", "revision", "tokenizer", "skip_tokenizer_init"),
     "kvbaton sets it itself": (
@@ -43,7 +44,7 @@ def check_vllm_settings(settings: Settings) -> None:
     """Raises if the settings set a reserved vLLM argument, or give the pools ranks that cannot pair."""
     for role in settings.pools:
         for reason, names in _RESERVED_ARGUMENTS.items():
-            if taken := [name for name in names if name in _user_arguments(settings, role)]:
+            if taken := [name for name in names if name in settings.vllm_arguments(role)]:
                 raise SetupError(f"the vLLM argument {taken[0]} cannot be set: {reason}")
     ranks = {role: _ranks(settings, role) for role in settings.pools}
     if max(ranks.values()) == 1 or settings.placement == "colocated" or len(ranks) == 1:
@@ -63,18 +64,7 @@ def why_only_nixl(settings: Settings, config: dict[str, Any]) -> str | None:
     """Returns what keeps kvbaton's own connector from moving this KV, as far as the model's config shows it."""
     if settings.placement == "colocated":
         return None
-    config, arguments = config | (config.get("text_config") or {}), _user_arguments(settings, "decode")
-    if unequal := _unequal_ranks(settings):
-        return unequal
-    if any(name.startswith(_STATE_SPACE_KEYS) for name in config):
-        return "the model has state-space layers"
-    window = config.get("use_sliding_window", True) and config.get("sliding_window")
-    local = [kind != "full_attention" for kind in config.get("layer_types") or ()]
-    if not (any(local) if local else window or config.get("attention_chunk_size")):
-        return None
-    if arguments.get("disable_sliding_window") or arguments.get("disable_hybrid_kv_cache_manager"):
-        return None
-    return "the model has sliding-window layers"
+    return _unequal_ranks(settings) or why_not_whole_pages(config, settings.vllm_arguments("decode"))
 
 
 def has_several_ranks(settings: Settings) -> bool:
@@ -83,7 +73,7 @@ def has_several_ranks(settings: Settings) -> bool:
 
 def pool_arguments(settings: Settings, role: Role) -> dict[str, Any]:
     """Returns the vLLM arguments that may differ between the pools."""
-    return _user_arguments(settings, role) | {"tensor_parallel_size": _ranks(settings, role)}
+    return settings.vllm_arguments(role) | {"tensor_parallel_size": _ranks(settings, role)}
 
 
 def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: Machine) -> Sizing:
@@ -107,7 +97,7 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         "max_num_batched_tokens": settings.step_tokens,
         "kv_cache_memory_bytes": settings.kv_cache and settings.kv_cache // ranks,
     }
-    arguments = {name: value for name, value in shared.items() if value} | _user_arguments(settings, role)
+    arguments = {name: value for name, value in shared.items() if value} | settings.vllm_arguments(role)
     if not machine.gpu_memory:
         arguments = _ON_CPU | arguments
         kv_bytes = _cpu_kv_bytes(settings, arguments, weight_bytes // ranks, machine)
@@ -118,6 +108,7 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         gpus = ranks  # they go to one actor, so Ray finds them all on one host
     if machine.gpu_memory:
         _check_gpu_fit(role, arguments, weight_bytes, ranks, machine)
+        MemoryBudget.of_host(settings, machine, needed, _RANK_OVERHEAD).check_tier(kv_bytes=0)
     if speedups.kv_bits and arguments.get("dtype") in ("float32", "float"):
         raise SetupError("vLLM has no 16-bit KV beside float32 arithmetic; add --dtype bfloat16, or drop --kv-bits")
     options = VllmOptions(
@@ -131,6 +122,13 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
     )
     device = f"{gpus:g} GPU{'s' * (gpus > 1)}" if gpus else "the CPU" + f", in {ranks} ranks" * (ranks > 1)
     return Sizing(options, gpus, f"vLLM on {device}")
+
+
+def least_page_bytes(settings: Settings, role: Role, config: dict[str, Any]) -> int:
+    """Returns the least that a page can take. vLLM settles its size only as it loads."""
+    arguments = settings.vllm_arguments(role)
+    dtype = arguments.get("kv_cache_dtype") or arguments.get("dtype") or settings.dtype
+    return (settings.block_size or _LEAST_BLOCK_SIZE) * token_kv_bytes(config, str(dtype))
 
 
 def _check_gpu_fit(role: Role, arguments: dict[str, Any], weight_bytes: int, ranks: int, machine: Machine) -> None:
@@ -147,13 +145,9 @@ def _check_gpu_fit(role: Role, arguments: dict[str, Any], weight_bytes: int, ran
         )
 
 
-def _user_arguments(settings: Settings, role: Role) -> dict[str, Any]:
-    return settings.vllm_args | (settings.prefill_vllm_args if role == "prefill" else settings.decode_vllm_args)
-
-
 def _ranks(settings: Settings, role: Role) -> int:
     gpus = getattr(settings, f"{role}_gpus")
-    ranks = _user_arguments(settings, role).get("tensor_parallel_size", gpus or 1)
+    ranks = settings.vllm_arguments(role).get("tensor_parallel_size", gpus or 1)
     if not isinstance(ranks, int) or ranks < 1:
         raise SetupError(f"tensor_parallel_size should be a whole number from 1 up (got {ranks!r})")
     if gpus not in (None, ranks):
@@ -173,7 +167,7 @@ def _all_ranks(settings: Settings) -> int:
 def _cpu_kv_bytes(settings: Settings, arguments: dict[str, Any], shard_bytes: int, machine: Machine) -> int:
     """Returns each rank's KV cache size on a CPU. By default, each would take most of the machine's memory."""
     weights = shard_bytes * (2 if arguments["dtype"] == "float32" else 1)
-    budget = MemoryBudget.of_host(machine, _all_ranks(settings), weights + _RANK_OVERHEAD)
+    budget = MemoryBudget.of_host(settings, machine, _all_ranks(settings), weights + _RANK_OVERHEAD)
     kv_bytes = arguments.get("kv_cache_memory_bytes") or max(_LEAST_KV_BYTES, min(_CPU_KV_BYTES, budget.spare // 2))
     if not isinstance(kv_bytes, int):
         raise SetupError(f"kv_cache_memory_bytes should be a whole number (got {kv_bytes!r}); kv_cache takes units")

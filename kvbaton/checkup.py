@@ -14,6 +14,8 @@ from kvbaton.cluster.sizing.vllm import INSTALL_VLLM
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings import Settings
+from kvbaton_core.sizes import size
+from router.insight.caching import tier_name
 
 Grade = Literal["ok", "note", "warn", "fail"]
 _Result = tuple[Grade, str]
@@ -100,9 +102,18 @@ def check_cluster(status: dict[str, Any]) -> Iterator[Check]:
     ports = ", ".join(dict.fromkeys(f"gRPC {router['grpc']}, HTTP {router['http']}" for router in routers))
     yield Check("ports", "ok", ports)
     yield Check("link", *_link(status))
+    yield from (Check("tier", *_tier(tier)) for tier in status.get("tiers", ()) if not tier["problem"])
     for problem in status["problems"]:
         if "the registry cannot" not in problem:
             yield Check("cluster", "warn" if status["serving"] else "fail", problem)
+
+
+def _tier(tier: dict[str, Any]) -> _Result:
+    detail = f"{tier_name(tier)} holds {size(tier['used_bytes'])} of {size(tier['limit_bytes'])}"
+    if not (tier["saves_failed"] or tier["restores_failed"]):
+        return "ok", detail
+    failures = f"{tier['saves_failed']:,} saves and {tier['restores_failed']:,} restores have failed"
+    return "warn", f"{detail}; {failures}, and the workers' logs say why"
 
 
 def _versions(workers: list[dict[str, Any]]) -> _Result:

@@ -9,6 +9,7 @@ import typer
 
 from kvbaton.cli.admin import drain, scale, stop
 from kvbaton.cli.bench import bench
+from kvbaton.cli.cache import cache
 from kvbaton.cli.calibrate import calibrate
 from kvbaton.cli.chat import chat
 from kvbaton.cli.decide import decide
@@ -40,6 +41,7 @@ for command in (
     sweep,
 ):
     app.command()(command)
+app.add_typer(cache, name="cache")
 
 
 def _show_version(given: bool) -> None:

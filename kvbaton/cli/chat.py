@@ -8,10 +8,11 @@ import typer
 
 from kvbaton.calls import SamplingArguments
 from kvbaton.cli.prompt import read_prompt
-from kvbaton.cli.terminal import Address, ApiKey, Tls, note, sanitize, size
+from kvbaton.cli.terminal import Address, ApiKey, Tls, note, restored_text, sanitize
 from kvbaton.client import Client
 from kvbaton.streams import Answer
 from kvbaton_core.errors import KvbatonError
+from kvbaton_core.sizes import size
 
 Messages = list[dict[str, str]]
 
@@ -97,5 +98,5 @@ def _describe(answer: Answer) -> str:
     return (
         f"TTFT {timings.ttft_ms:.0f} ms | prompt {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
         f" | generated {timings.predicted_n}{rate}{cut_short}\n"
-        f"cache hit {timings.cache_n} of {answer.usage.prompt_tokens} tokens | {route}"
+        f"cache hit {timings.cache_n} of {answer.usage.prompt_tokens} tokens{restored_text(timings)} | {route}"
     )

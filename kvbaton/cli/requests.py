@@ -13,9 +13,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvbaton.cli.status import REASONS
-from kvbaton.cli.terminal import PHASE_COLOURS, Address, ApiKey, Tls, note, plain_console, size
+from kvbaton.cli.terminal import PHASE_COLOURS, Address, ApiKey, Tls, note, plain_console, restored_text
 from kvbaton.connection import Connection
 from kvbaton_core.errors import KvbatonError, SetupError, invalid
+from kvbaton_core.sizes import size
 
 if TYPE_CHECKING:
     from router.insight.record import Record
@@ -112,12 +113,15 @@ def _table(records: list["Record"]) -> Table:
     from router.insight.findings import duration
 
     shown = ("queue", "prefill", "transfer", "decode", "total")
-    numbers = (Column(name, justify="right", no_wrap=True) for name in ("in", "out", *shown))
+    has_restored = any(record.timings.restored_n for record in records)
+    counts = ("in", "restored", "out") if has_restored else ("in", "out")
+    numbers = (Column(name, justify="right", no_wrap=True) for name in (*counts, *shown))
     ids, endings = Column("request", overflow="fold"), Column(no_wrap=True)
     table = Table(ids, *numbers, endings, box=None, pad_edge=False, collapse_padding=True)
     for record in records:
         name, times = record.id if record.server_id or "-" in record.id else record.id[:_SHORT_ID], _times(record)
-        tokens = f"{record.prompt_tokens:,}", f"{record.timings.predicted_n:,}"
+        figures = {"in": record.prompt_tokens, "restored": record.timings.restored_n, "out": record.timings.predicted_n}
+        tokens = (f"{figures[each]:,}" for each in counts)
         ending = record.timings.placement if record.outcome == "ok" else record.outcome
         table.add_row(name, *tokens, *(duration(times[each]) if times[each] else "-" for each in shown), ending)
     return table
@@ -134,9 +138,10 @@ def _show(record: "Record") -> None:
     if timings.placement:
         console.print(f"{timings.placement}: {REASONS.get(timings.placement_reason, timings.placement_reason)}")
     waited = f"{duration(record.admission_ms)} for {_SHORTAGES[record.waited_for]}" if record.waited_for else ""
+    cached = f"{timings.cache_n:,} more cached{restored_text(timings)}"
     details = {
         "queue": waited,
-        "prefill": f"{timings.prompt_n:,} tokens, {timings.cache_n:,} more cached, on {timings.prefill_worker}",
+        "prefill": f"{timings.prompt_n:,} tokens, {cached}, on {timings.prefill_worker}",
         "transfer": size(timings.transfer_bytes),
         "decode": f"{timings.predicted_n:,} tokens, {duration(record.tpot_ms or 0)} each, on {timings.decode_worker}",
     }

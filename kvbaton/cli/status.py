@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 from rich.table import Column, Table
 
-from kvbaton.cli.terminal import Address, ApiKey, Tls, plain_console, size
+from kvbaton.cli.terminal import Address, ApiKey, Tls, plain_console
 from kvbaton.client import Client
 from kvbaton_core.errors import invalid
+from kvbaton_core.sizes import size
 
 REASONS = {
     "setting": "the placement setting says so",
@@ -23,6 +24,7 @@ REASONS = {
     "prefill_busy": "the prefill pool was busy",
     "decode_busy": "the decode pool was busy",
 }
+_TIER_NAMES = {"host": "host memory", "store": "the store"}
 
 
 def status(
@@ -50,17 +52,44 @@ def status(
     console.print("placement {placement}, transport {transport}, context {context_tokens:,} tokens".format(**cluster))
     console.print(_workers_table(cluster["workers"]))
     console.print(_processes_table(cluster))
+    if cluster.get("tiers"):
+        console.print(tiers_table(cluster["tiers"]))
     if (totals := cluster["totals"]) and totals["requests"]:
         hit_rate = totals["cached_tokens"] / totals["prompt_tokens"]
+        rates = {kind: totals.get(f"restored_{kind}_tokens", 0) / totals["prompt_tokens"] for kind in _TIER_NAMES}
         console.print(
             f"requests: {totals['requests']:,} finished, {totals['split_requests']:,} of them split; "
-            f"{hit_rate:.0%} of prompt tokens were cached"
+            f"{hit_rate:.0%} of prompt tokens were cached{restored_shares(rates)}"
         )
         for each in cluster.get("placements", ()):
             share, reason = each["requests"] / totals["requests"], REASONS.get(each["reason"], each["reason"])
             console.print(f"  {share:4.0%} {each['placement']}: {reason}")
     for problem in cluster["problems"]:
         console.print(problem, style="red")
+
+
+def restored_shares(rates: dict[str, float]) -> str:
+    """Returns the shares of prompt tokens that came from each kind of tier, in brackets, or nothing if none did."""
+    text = ", ".join(f"{rate:.0%} from {_TIER_NAMES[kind]}" for kind, rate in rates.items() if rate)
+    return f" ({text})" if text else ""
+
+
+def tiers_table(tiers: list[dict[str, Any]]) -> Table:
+    numbers = (Column(name, justify="right") for name in ("used", "limit", "reads", "saved", "restored", "failed"))
+    table = Table("tier", Column("hosts", overflow="fold"), *numbers, box=None, pad_edge=False)
+    for tier in tiers:
+        speed, hosts = tier["read_bytes_per_second"], tier["hosts"]
+        table.add_row(
+            tier["kind"],
+            f"{len(hosts)} hosts" if hosts[1:] else hosts[0],
+            size(tier["used_bytes"]),
+            size(tier["limit_bytes"]),
+            f"{size(speed)}/s" if speed else "-",
+            f"{tier['tokens_saved']:,}",
+            f"{tier['tokens_restored']:,}",
+            f"{tier['saves_failed'] + tier['restores_failed']:,}",
+        )
+    return table
 
 
 def _workers_table(workers: list[dict[str, Any]]) -> Table:

@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 
 from kvbaton.connection import DEFAULT_ADDRESS
+from kvbaton_core.results import Timings
 
 Address = Annotated[
     str | None,
@@ -46,11 +47,11 @@ def note(text: str, style: str = "dim") -> None:
     Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True).print(sanitize(text), style=style)
 
 
-def size(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
+def restored_text(timings: Timings) -> str:
+    """Returns what a request's cache hit owes to the tiers, in brackets, or nothing."""
+    parts = {"host memory": timings.restored_host_n, "the store": timings.restored_store_n}
+    text = ", ".join(f"{tokens:,} from {tier}" for tier, tokens in parts.items() if tokens)
+    return f" ({text})" if text else ""
 
 
 def stamped(text: str, started_at: float) -> str:

@@ -11,6 +11,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvbaton.cli.status import restored_shares, tiers_table
 from kvbaton.cli.terminal import PHASE_COLOURS, plain_console, sanitize
 from kvbaton.client import Client
 from kvbaton.connection import Connection
@@ -60,19 +61,24 @@ def watch_cluster(address: str | None, api_key: str | None, tls: str | None) -> 
 def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> Iterator[RenderableType]:
     active, queued = (sum(each.get(n, 0) for each in status["routers"]) for n in ("active_requests", "queued_requests"))
     yield Text(f"{sanitize(status['model'])}: {'serving' if status['serving'] else 'NOT serving'}", "bold")
-    yield f"placement {status['placement']}, {active} open, {queued} queued, cache hits {_share(figures['hit_rate'])}"
+    hits = _share(figures["hit_rate"]) + restored_shares(figures["restored_rates"])
+    yield f"placement {status['placement']}, {active} open, {queued} queued, cache hits {hits}"
     for problem in status["problems"]:
         yield Text(sanitize(problem), "red")
-    finding = figures["findings"][0]
+    finding, *others = figures["findings"]
     yield Text(f"\n{finding['title']}", "bold green" if finding["name"] == "healthy" else "bold yellow")
     if finding["advice"]:
         yield finding["advice"]
+    for other in others:
+        yield Text(f"Also: {other['title']}", "yellow")
     if figures["requests"]:
         yield ""
         yield _charts(figures["requests"], status["targets"], _LEVELS if blocks else "_.-=*#")
         yield _phases(figures["phases_ms"])
     yield ""
     yield _pools(status["workers"], figures["hit_rates"])
+    if status.get("tiers"):
+        yield tiers_table(status["tiers"])
     for event in status["events"][-_EVENTS:]:
         at = datetime.fromisoformat(event["time"]).astimezone()
         yield Text(f"{at:%H:%M:%S} {sanitize(event['text'])}", "dim")

@@ -59,6 +59,11 @@ class AdminStub:
                 request_serializer=kvbaton_dot_v1_dot_admin__pb2.PinRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
                 _registered_method=True)
+        self.ClearCache = channel.unary_stream(
+                '/kvbaton.v1.Admin/ClearCache',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.ClearCacheRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -98,6 +103,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ClearCache(self, request, context):
+        """Needs the cluster secret. It gives a line for each KV tier that it has cleared, and fails if any is left.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -124,6 +136,11 @@ def add_AdminServicer_to_server(servicer, server):
             'Pin': grpc.unary_stream_rpc_method_handler(
                     servicer.Pin,
                     request_deserializer=kvbaton_dot_v1_dot_admin__pb2.PinRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.Progress.SerializeToString,
+            ),
+            'ClearCache': grpc.unary_stream_rpc_method_handler(
+                    servicer.ClearCache,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.ClearCacheRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_admin__pb2.Progress.SerializeToString,
             ),
     }
@@ -261,6 +278,33 @@ class Admin:
             target,
             '/kvbaton.v1.Admin/Pin',
             kvbaton_dot_v1_dot_admin__pb2.PinRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Admin/ClearCache',
+            kvbaton_dot_v1_dot_admin__pb2.ClearCacheRequest.SerializeToString,
             kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
             options,
             channel_credentials,

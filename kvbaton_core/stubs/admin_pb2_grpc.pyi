@@ -40,6 +40,8 @@ class AdminStub:
     Drain: _grpc.UnaryStreamMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.Progress]
     Pin: _grpc.UnaryStreamMultiCallable[_admin_pb2.PinRequest, _admin_pb2.Progress]
     """Needs the cluster secret. The pin holds on this router from the first reply until the call ends."""
+    ClearCache: _grpc.UnaryStreamMultiCallable[_admin_pb2.ClearCacheRequest, _admin_pb2.Progress]
+    """Needs the cluster secret. It gives a line for each KV tier that it has cleared, and fails if any is left."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -53,6 +55,8 @@ class AdminAsyncStub(AdminStub):
     Drain: _aio.UnaryStreamMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.Progress]  # type: ignore[assignment]
     Pin: _aio.UnaryStreamMultiCallable[_admin_pb2.PinRequest, _admin_pb2.Progress]  # type: ignore[assignment]
     """Needs the cluster secret. The pin holds on this router from the first reply until the call ends."""
+    ClearCache: _aio.UnaryStreamMultiCallable[_admin_pb2.ClearCacheRequest, _admin_pb2.Progress]  # type: ignore[assignment]
+    """Needs the cluster secret. It gives a line for each KV tier that it has cleared, and fails if any is left."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -93,5 +97,13 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_admin_pb2.Progress], _abc.AsyncIterator[_admin_pb2.Progress]]:
         """Needs the cluster secret. The pin holds on this router from the first reply until the call ends."""
+
+    @_abc_1.abstractmethod
+    def ClearCache(
+        self,
+        request: _admin_pb2.ClearCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.Progress], _abc.AsyncIterator[_admin_pb2.Progress]]:
+        """Needs the cluster secret. It gives a line for each KV tier that it has cleared, and fails if any is left."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from grpc import StatusCode
 
-from kvbaton_core.errors import KvbatonError
+from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.rpc.secret import WHERE_IT_IS, same
 
 
@@ -32,9 +32,7 @@ class Authenticator:
     def __init__(self, api_keys: dict[str, str], admin_token: str) -> None:
         """`api_keys` maps keys to tenants, and an empty tenant is the key's own. With no keys, anyone may call."""
         self._admin_token = admin_token
-        self._tenants = {
-            _digest(key): f"group {tenant}" if tenant else f"key {_digest(key)}" for key, tenant in api_keys.items()
-        }
+        self._tenants = {_digest(key): tenant_of(key, name) for key, name in api_keys.items()}
 
     @property
     def has_keys(self) -> bool:
@@ -58,6 +56,15 @@ class Authenticator:
             raise KvbatonError(StatusCode.UNAUTHENTICATED, "the API key is wrong")
         return found[0]
 
+    def has_tenant(self, tenant: str) -> bool:
+        return tenant in self._tenants.values()
+
+    def check_is_no_group_key(self, tenant: str) -> None:
+        """Raises if this would be the tenant of a key that has a named one instead."""
+        if (own := self._tenants.get(tenant.removeprefix("key "), tenant)) != tenant:
+            name = own.removeprefix("group ")
+            raise invalid(f"that key belongs to the tenant {name}, whose keys share their KV; give --tenant {name}")
+
     def is_admin(self, token: str) -> bool:
         return same(token, self._admin_token)
 
@@ -66,6 +73,11 @@ class Authenticator:
             problem = "the one given is another cluster's" if token else "none was given"
             message = f"this needs the cluster secret, and {problem}; it is in {WHERE_IT_IS}"
             raise KvbatonError(StatusCode.UNAUTHENTICATED, message)
+
+
+def tenant_of(key: str, name: str) -> str:
+    """Returns a key's tenant as caches and records know it. With no name, the key is its own tenant."""
+    return f"group {name}" if name else f"key {_digest(key)}"
 
 
 def _digest(key: str) -> str:

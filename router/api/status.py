@@ -6,6 +6,8 @@ from itertools import product
 from typing import Any
 
 from kvbaton_core.registry.interface import RouterRecord
+from router.api.tiers import kv_bytes_per_token, possible_tiers, tier_statuses
+from router.insight.caching import tier_name
 from router.insight.counts import placement_counts, totals
 from router.lifecycle.dispatcher import Dispatcher
 from router.workers.state import WorkerState
@@ -16,11 +18,15 @@ async def cluster_status(
 ) -> dict[str, Any]:
     model = dispatcher.model
     workers = sorted(model.directory.workers.values(), key=lambda worker: worker.record.id)
-    counts, *worker_statuses = await asyncio.gather(dispatcher.history.counts(), *map(_worker_status, workers))
+    counts, worker_statuses = await asyncio.gather(
+        dispatcher.history.counts(), asyncio.gather(*map(_worker_status, workers))
+    )
     unavailable = dispatcher.unavailable_reason()
     problems = [*supervised["problems"], *(worker.model_mismatch for worker in workers if worker.model_mismatch)]
     if dispatcher.settings.placement != "colocated":
         problems += _unpaired(workers)
+    tiers = tier_statuses(model.directory, dict(zip(workers, worker_statuses, strict=True)))
+    problems += (f"{tier_name(tier)} is failing: {tier['problem']}" for tier in tiers if tier["problem"])
     if counts is None:
         problems.append("the registry cannot be reached")
     return {
@@ -40,6 +46,9 @@ async def cluster_status(
         "pools": supervised["pools"],
         "roles_move": supervised.get("roles_move", False),
         "workers": worker_statuses,
+        "tiers": tiers,
+        "possible_tiers": possible_tiers(model),
+        "kv_bytes_per_token": kv_bytes_per_token(model),
         "routers": [_router_status(router) for router in routers],
         "events": supervised["events"],
     }

@@ -34,6 +34,8 @@ def count_request(counts: Counter[str], record: Record) -> None:
     counts["prompt_tokens|"] += record.prompt_tokens
     counts["cached_tokens|"] += timings.cache_n
     counts["fetched_tokens"] += timings.fetched_n  # no metric, and earlier releases add to this key
+    counts["restored_tokens|host"] += timings.restored_host_n
+    counts["restored_tokens|store"] += timings.restored_store_n
     counts["generated_tokens|"] += timings.predicted_n
     counts["recomputed_tokens|"] += timings.recomputed_n
     counts["transferred_bytes|"] += timings.transfer_bytes
@@ -58,11 +60,15 @@ def placement_counts(counts: dict[str, int]) -> list[dict[str, Any]]:
 def totals(counts: dict[str, int]) -> dict[str, int]:
     """Returns the totals of the status, which are over the requests that got a token."""
     placements = placement_counts(counts)
+    from_host, from_store = (counts.get(f"restored_tokens|{kind}", 0) for kind in ("host", "store"))
     return {
         "requests": sum(each["requests"] for each in placements),
         "split_requests": sum(each["requests"] for each in placements if each["placement"] == "split"),
         **{name: counts.get(f"{name}|", 0) for name in ("cache_hits", "prompt_tokens", "cached_tokens")},
         "fetched_tokens": counts.get("fetched_tokens", 0),
+        "restored_tokens": from_host + from_store,
+        "restored_host_tokens": from_host,
+        "restored_store_tokens": from_store,
         "completion_tokens": counts.get("generated_tokens|", 0),
     }
 

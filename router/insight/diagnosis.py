@@ -12,6 +12,7 @@ from router.insight.record import PREFIX_TOKENS, Record
 WINDOW_SECONDS = 300
 _TOLERATED_MISSES = 0.1  # of the requests
 _LEAST_SHARE = 0.2  # of the misses, for a further cause to be named
+_LARGE_LOST_SHARE = 0.1  # of the prompt tokens
 _SLOW_WORKER = 2.0  # times as slow as its peers
 _LEAST_SAMPLES = 3
 _LONG_ANSWER = 3  # times the TTFT target
@@ -33,8 +34,24 @@ def diagnose(status: dict[str, Any], records: Sequence[Record]) -> list[Finding]
     if not status["serving"] and not facts.records:
         return [explain("not_serving", facts, [])]
     if not facts.records:
-        return [explain("no_requests", facts, [])]
-    facts.lost_tokens.update(_lost_hits(facts.records))
+        return [explain(name, facts, []) for name in ("no_requests", *_cache_findings(facts, []))]
+    findings = _bottlenecks(facts)
+    return findings + [explain(name, facts, []) for name in _cache_findings(facts, findings)]
+
+
+def _cache_findings(facts: Facts, named: list[Finding]) -> Iterator[str]:
+    """Yields what is wrong with the caches, whether or not it has made a request miss a target."""
+    lost = [tokens for tokens in facts.lost.tokens.values() if tokens]
+    is_large = len(lost) >= _LEAST_SAMPLES and facts.lost_prompt_share >= _LARGE_LOST_SHARE
+    if is_large and facts.more_room and all(finding.name != "lost_cache_hits" for finding in named):
+        yield "larger_cache"
+    if facts.failing_tiers:
+        yield "tier_failing"
+    if facts.slow_tiers:
+        yield "tier_slow"
+
+
+def _bottlenecks(facts: Facts) -> list[Finding]:
     stragglers = list(_stragglers(facts))
     by_cause: dict[str, list[Record]] = defaultdict(list)
     for record in facts.records:
@@ -94,22 +111,9 @@ def _root_cause(cause: str, record: Record, facts: Facts, stragglers: list[_Stra
         return "slow_worker"
     if cause in _PREFILL_CAUSES and ("prefill", timings.prefill_worker) in slow:
         return "slow_worker"
-    if cause == "prefill_compute" and facts.lost_tokens.get(record.unique_id, 0) > timings.prompt_n / 2:
+    if cause == "prefill_compute" and facts.lost.tokens.get(record.unique_id, 0) > timings.prompt_n / 2:
         return "lost_cache_hits"
     return "lost_cache_hits" if cause == "prefill_queue" and facts.lost_share > 0.5 else cause
-
-
-def _lost_hits(records: Sequence[Record]) -> Iterator[tuple[str, int]]:
-    """Yields each request's id, and the tokens that it computed though an earlier one had before it arrived."""
-    computed_at: dict[str, float] = {}
-    for record in records:
-        if not record.timings.predicted_n:
-            continue
-        names, done_at = record.prefix_names, record.arrived_at + record.timings.ttft_ms / 1000
-        known = sum(computed_at.get(name, done_at) < record.arrived_at for name in names)
-        yield record.unique_id, max(0, known * PREFIX_TOKENS - record.timings.cache_n)
-        for name in names:
-            computed_at[name] = min(done_at, computed_at.get(name, done_at))
 
 
 def _stragglers(facts: Facts) -> Iterator[_Straggler]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from kvbaton_core.percentile import percentile
 from kvbaton_core.rates import StepRates
+from router.insight.caching import LostHits, more_room, slow_tiers, tier_name
 from router.insight.record import Record
 
 
@@ -25,7 +26,6 @@ class Facts:
 
     status: dict[str, Any]
     records: list[Record]
-    lost_tokens: dict[str, int] = field(default_factory=dict)
     slow_workers: list[str] = field(default_factory=list)
 
     @property
@@ -37,10 +37,32 @@ class Facts:
         return float(self.status["targets"]["tpot_seconds"]) * 1000
 
     @cached_property
+    def lost(self) -> LostHits:
+        return LostHits.among(self.records)
+
+    @cached_property
     def lost_share(self) -> float:
         """The share of the computed prompt tokens that a cache could have supplied."""
-        computed = sum(record.timings.prompt_n for record in self.records if record.unique_id in self.lost_tokens)
-        return sum(self.lost_tokens.values()) / max(1, computed)
+        computed = sum(record.timings.prompt_n for record in self.records if record.unique_id in self.lost.tokens)
+        return sum(self.lost.tokens.values()) / max(1, computed)
+
+    @property
+    def lost_prompt_share(self) -> float:
+        """The same, of all prompt tokens."""
+        tokens = sum(record.prompt_tokens for record in self.records if record.unique_id in self.lost.tokens)
+        return sum(self.lost.tokens.values()) / max(1, tokens)
+
+    @cached_property
+    def slow_tiers(self) -> dict[str, str]:
+        return slow_tiers(self.status, self.records)
+
+    @cached_property
+    def more_room(self) -> str:
+        return more_room(self.status, self.lost, self.slow_tiers)
+
+    @property
+    def failing_tiers(self) -> list[dict[str, Any]]:
+        return [tier for tier in self.status.get("tiers", ()) if tier["problem"]]
 
     def worker_total(self, counter: str) -> int:
         return sum(worker.get(counter) or 0 for worker in self.status["workers"])
@@ -176,12 +198,41 @@ def _slow_worker(facts: Facts, _: list[Record]) -> _Explanation:
     return "One slow worker", facts.slow_workers, advice
 
 
+def _lost_evidence(facts: Facts) -> list[str]:
+    lost, distance = sum(facts.lost.tokens.values()), percentile(facts.lost.reuse_distances, 90)
+    shares = f"{facts.lost_prompt_share:.0%} of all and {facts.lost_share:.0%} of those computed"
+    return [
+        f"{lost:,} prompt tokens, {shares}, had been computed shortly before",
+        f"9 in 10 of those prefixes came back within {distance:,.0f} distinct tokens",
+    ]
+
+
 def _lost_cache_hits(facts: Facts, _: list[Record]) -> _Explanation:
-    lost = sum(facts.lost_tokens.values())
-    evidence = [f"{lost:,} prompt tokens, {facts.lost_share:.0%} of those computed, had been computed shortly before"]
     scale = facts.scale_command("prefill")
-    advice = f"Prefixes are evicted before they come back. Raise --kv-cache, or add a worker: {scale}."
-    return "Lost cache hits", evidence, advice
+    if facts.more_room:
+        advice = f"Prefixes are evicted before they come back. {facts.more_room} Or raise --kv-cache."
+    else:
+        advice = f"Prefixes are evicted before they come back. Raise --kv-cache, or add a worker: {scale}."
+    return "Lost cache hits", _lost_evidence(facts), advice
+
+
+def _larger_cache(facts: Facts, _: list[Record]) -> _Explanation:
+    return "A larger cache would help", _lost_evidence(facts), facts.more_room
+
+
+def _tier_failing(facts: Facts, _: list[Record]) -> _Explanation:
+    evidence = [
+        f"{tier_name(tier)}: {tier['problem']}; {tier['saves_failed']:,} saves and {tier['restores_failed']:,} "
+        "restores have failed"
+        for tier in facts.failing_tiers
+    ]
+    advice = "What it lacks is computed again. See to its space, permissions or mount; workers retry within a minute."
+    return "A KV tier is failing", evidence, advice
+
+
+def _tier_slow(facts: Facts, _: list[Record]) -> _Explanation:
+    advice = "Workers compute such prompts instead. Put --kv-store on a faster disk, or use --kv-host-cache."
+    return "A KV tier is too slow to be used", list(facts.slow_tiers.values()), advice
 
 
 def _failures(facts: Facts, missed: list[Record]) -> _Explanation:
@@ -203,5 +254,8 @@ _EXPLAINERS: dict[str, Callable[[Facts, list[Record]], _Explanation]] = {
     "decode_step": _decode_step,
     "slow_worker": _slow_worker,
     "lost_cache_hits": _lost_cache_hits,
+    "larger_cache": _larger_cache,
+    "tier_failing": _tier_failing,
+    "tier_slow": _tier_slow,
     "failures": _failures,
 }

@@ -48,6 +48,17 @@ _WORKER_COUNTERS = {
     "preemptions": "Streams set aside for want of pages.",
     "transfers_failed": "Transfers that ended in a recompute.",
 }
+_TIER_GAUGES = {
+    "used_bytes": "The size of its files.",
+    "limit_bytes": "The most that it may hold.",
+    "read_bytes_per_second": "How fast it has restored lately, or 0 if that is not known.",
+    "failing": "Whether it cannot be read or written now.",
+}
+_WORKER_TIER_COUNTERS = {
+    "tokens_saved": "Tokens whose KV it has saved.",
+    "saves_failed": "Saves that were given up.",
+    "restores_failed": "Restores that ended in a recompute.",
+}
 
 
 class Metrics:
@@ -63,6 +74,8 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._cluster()
         yield from self._workers()
+        if self._status["tiers"]:
+            yield from self._tiers()
         if self._counts is not None:
             yield from _histograms(self._counts)
             yield from _counters(self._counts)
@@ -95,6 +108,28 @@ class Metrics:
                 for worker in workers:
                     family.add_metric([worker["id"], worker["role"]], worker.get(name, 0))
                 yield family
+
+    def _tiers(self) -> Iterator[Metric]:
+        tiers = [tier | {"failing": bool(tier["problem"])} for tier in self._status["tiers"]]
+        for name, meaning in _TIER_GAUGES.items():
+            gauge = GaugeMetricFamily(f"kvbaton_tier_{name}", meaning, labels=["tier", "id", "host"])
+            for tier in tiers:
+                host = "" if tier["hosts"][1:] else tier["hosts"][0]
+                gauge.add_metric([tier["kind"], tier["id"], host], float(tier[name]))
+            yield gauge
+        kinds = sorted({tier["kind"] for tier in tiers})
+        for name, meaning in _WORKER_TIER_COUNTERS.items():  # by worker, since a sum would fall whenever one ends
+            counter = CounterMetricFamily(f"kvbaton_worker_{name}", meaning, labels=["worker", "tier"])
+            for worker, kind in product(self._status["workers"], kinds):
+                if (count := worker.get(f"{kind}_{name}")) is not None:
+                    counter.add_metric([worker["id"], kind], count)
+            yield counter
+        if self._counts is not None:
+            meaning = "The cached tokens that were restored from a tier."
+            restored = CounterMetricFamily("kvbaton_restored_tokens", meaning, labels=["tier"])
+            for kind in kinds:
+                restored.add_metric([kind], self._counts.get(f"restored_tokens|{kind}", 0))
+            yield restored
 
 
 def _histograms(counts: dict[str, int]) -> Iterator[Metric]:

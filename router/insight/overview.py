@@ -22,10 +22,15 @@ def overview(status: dict[str, Any], records: Sequence[Record]) -> dict[str, Any
     for record in answered:
         prompt_tokens[record.timings.prefill_worker] += record.prompt_tokens
         cached[record.timings.prefill_worker] += record.timings.cache_n
+    restored = {
+        "host": sum(record.timings.restored_host_n for record in answered),
+        "store": sum(record.timings.restored_store_n for record in answered),
+    }
     phases = [record.phases_ms for record in answered]
     return {
         "findings": [asdict(finding) for finding in diagnose(status, records)],
         "hit_rate": cached.total() / prompt_tokens.total() if prompt_tokens else None,
+        "restored_rates": {kind: tokens / max(1, prompt_tokens.total()) for kind, tokens in restored.items()},
         "hit_rates": {worker: cached[worker] / tokens for worker, tokens in prompt_tokens.items()},
         "phases_ms": {phase: percentile((each[phase] for each in phases), 50) for phase in PHASES},
         "requests": [

@@ -15,6 +15,13 @@ PHASES = ("queue", "prefill", "transfer", "decode")
 PREFIX_TOKENS = 64
 PREFIX_DIGITS = 8
 MOST_PREFIXES = 512
+# Further into a prompt, names are fewer. So many reach past half a million tokens.
+_LONG_PREFIX_TOKENS, _MOST_LONG_PREFIXES = 1024, 512
+_LONG_STRIDE = _LONG_PREFIX_TOKENS // PREFIX_TOKENS
+_PREFIX_ENDS = (
+    *(PREFIX_TOKENS * number for number in range(1, MOST_PREFIXES + 1)),
+    *(PREFIX_TOKENS * MOST_PREFIXES + _LONG_PREFIX_TOKENS * number for number in range(1, _MOST_LONG_PREFIXES + 1)),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,18 +70,28 @@ class Record:
         return dict(zip(PHASES, spans, strict=True))
 
     @property
+    def named_prefixes(self) -> list[tuple[str, int]]:
+        """Each name in `prefixes`, with the number of tokens that it stands for."""
+        names = [self.prefixes[at : at + PREFIX_DIGITS] for at in range(0, len(self.prefixes), PREFIX_DIGITS)]
+        return list(zip(names, _PREFIX_ENDS, strict=False))
+
+    @property
     def prefix_names(self) -> list[str]:
-        return [self.prefixes[at : at + PREFIX_DIGITS] for at in range(0, len(self.prefixes), PREFIX_DIGITS)]
+        """A name for every `PREFIX_TOKENS` of the prompt, as far as it has names."""
+        names = [name for name, _ in self.named_prefixes]
+        further = [f"{name}.{part}" for name in names[MOST_PREFIXES:] for part in range(_LONG_STRIDE)]
+        return names[:MOST_PREFIXES] + further
 
 
 _RECORD = TypeAdapter(Record)
 
 
 def name_prefixes(hashes_by_block_size: Mapping[int, list[bytes]]) -> str:
-    """Returns a short name for each `PREFIX_TOKENS` of a prompt and all before, from the hashes that placement made."""
+    """Returns short names for a prompt's prefixes, from the hashes that placement made."""
     size = min((size for size in hashes_by_block_size if PREFIX_TOKENS % size == 0), default=PREFIX_TOKENS)
     stride = PREFIX_TOKENS // size
-    hashes = hashes_by_block_size[size][stride - 1 :: stride][:MOST_PREFIXES]
+    every = hashes_by_block_size[size][stride - 1 :: stride]
+    hashes = every[:MOST_PREFIXES] + every[MOST_PREFIXES + _LONG_STRIDE - 1 :: _LONG_STRIDE][:_MOST_LONG_PREFIXES]
     return b"".join(each[: PREFIX_DIGITS // 2] for each in hashes).hex()
 
 

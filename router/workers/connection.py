@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 import grpc
 
+from kvbaton_core.errors import KvbatonError
 from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.mailbox import Mailbox, MailboxFullError
 from kvbaton_core.registry.interface import WorkerRecord
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 _RECONNECT_SECONDS = 0.5
 _UNSENT_COMMANDS = 16_384
 _COUNTERS_TIMEOUT_SECONDS = 2
+_CLEAR_TIMEOUT_SECONDS = 660  # longer than the worker gives its disk
 
 
 class WorkerConnection:
@@ -78,6 +80,19 @@ class WorkerConnection:
         except grpc.aio.AioRpcError:
             return None
         return dict(sorted(reply.values.items()))
+
+    async def clear_tier(self, tier_id: str, tenant: str | None) -> int:
+        """Has the worker remove a tier's KV, or one tenant's. Returns its size, or raises `KvbatonError`."""
+        if not self.connected:  # its channel may be closed by now
+            raise KvbatonError(grpc.StatusCode.UNAVAILABLE, f"worker {self.record.id} is not connected")
+        request = pb.ClearTierRequest(tier_id=tier_id, tenant=tenant)
+        try:
+            reply = await MonitorStub(self._channel).ClearTier(
+                request, timeout=_CLEAR_TIMEOUT_SECONDS, metadata=self._metadata
+            )
+        except grpc.aio.AioRpcError as error:
+            raise KvbatonError(error.code(), f"worker {self.record.id}: {error.details()}") from None
+        return reply.size_bytes
 
     @asynccontextmanager
     async def steps_pinned(self, step_tokens: int, tpot: float) -> AsyncIterator[None]:

@@ -19,6 +19,7 @@ from kvbaton_core.tasks import within
 from router.api.auth import Authenticator
 from router.api.grpc.errors import abort
 from router.api.status import cluster_status
+from router.api.tiers import clear_tiers
 from router.lifecycle.dispatcher import Dispatcher
 from router.scheduling.retries import WorkerLostError
 from router.workers.peer_routers import PeerRouters
@@ -82,6 +83,10 @@ class AdminService(AdminServicer):
     async def Pin(self, request: pb.PinRequest, context: Context) -> None:  # type: ignore[override]
         async with aclosing(self._hold_pin(request)) as lines:
             await self._relay(lambda: lines, context)
+
+    async def ClearCache(self, request: pb.ClearCacheRequest, context: Context) -> None:  # type: ignore[override]
+        tenant = request.tenant if request.HasField("tenant") else None
+        await self._relay(lambda: clear_tiers(self._dispatcher.model.directory, self._auth, tenant), context)
 
     def _viewer(self, context: Context) -> str:
         """Returns the caller's tenant, which is empty for one who may see everything."""

@@ -1,5 +1,6 @@
 """The page, the figures that it polls, and `/metrics`."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from typing import Any
@@ -63,7 +64,8 @@ def insight_routes(history: History, read_status: ReadStatus) -> APIRouter:
             records = unpack_records(await history.recent(request.state.tenant, SHOWN_REQUESTS))
         except KvbatonError:  # the status says that the registry is out of reach
             records = []
-        figures = {"status": status, "own_only": bool(request.state.tenant), **overview(status, records)}
+        figures = await asyncio.to_thread(overview, status, records)  # long prompts would hold up the streams
+        figures |= {"status": status, "own_only": bool(request.state.tenant)}
         return Response(to_json(figures), media_type="application/json", headers={"cache-control": "no-store"})
 
     return routes

@@ -42,6 +42,7 @@ async def test_every_router_counts_the_whole_cluster_in_series_that_traffic_does
     after = await scrape(other)
 
     assert after.keys() == before.keys()
+    assert not [name for name in after if "tier" in name or "restore" in name]
     assert after == await scrape(cluster.router)
     expected = {
         "requests_total ok": 2,
@@ -94,11 +95,12 @@ def nodes(expression):
         yield from nodes(child)
 
 
-async def test_the_dashboard_and_the_docs_name_metrics_and_labels_that_exist(start_cluster):
-    cluster = await start_cluster("prefill", "decode")
+async def test_the_dashboard_and_the_docs_name_metrics_and_labels_that_exist(start_cluster, tmp_path):
+    cluster = await start_cluster("prefill", "decode", kv_store=str(tmp_path))
     labels = {sample.name: {"job", *sample.labels} for sample in await samples(cluster.router)}
     dashboard = json.loads((ROOT / "deploy" / "grafana.json").read_text())
-    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    panels = [panel for each in dashboard["panels"] for panel in each.get("panels", [each])]  # a row holds others
+    targets = [target for panel in panels for target in panel["targets"]]
     assert len(targets) > 20
     for target in targets:
         parts = list(nodes(promql_parser.parse(target["expr"].replace("$__rate_interval", "1m"))))

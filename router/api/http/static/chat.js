@@ -1,6 +1,6 @@
 // The chat box, and each answer's waterfall.
 
-import { bar, byId, call, count, duration, element } from "./shared.js";
+import { bar, byId, call, count, duration, element, restored } from "./shared.js";
 
 const TEMPERATURE = 0.3; // as in `kvbaton chat`
 const NEAR_THE_END = 60; // pixels
@@ -117,6 +117,8 @@ function waterfall(timings, id) {
   }
   const workers = split ? `${timings.prefill_worker} → ${timings.decode_worker}` : timings.decode_worker;
   const reason = timings.placement_reason.replaceAll("_", " ");
+  const tiers = restored({ host: timings.restored_host_n, store: timings.restored_store_n }, String);
+  if (tiers) figure.append(element("p", "dim", `${count(timings.restored_n, "cached token")} restored${tiers}`));
   figure.append(element("p", "dim", `${timings.placement} (${reason}): ${workers} · request ${id}`));
   return figure;
 }

@@ -2,7 +2,7 @@
 
 import { chart } from "./chart.js";
 import { newChat, startChat } from "./chat.js";
-import { apiKey, bar, byId, call, count, element, percent } from "./shared.js";
+import { apiKey, bar, byId, call, count, element, percent, restored, size } from "./shared.js";
 
 const REFRESH_MS = 1500;
 const TIMEOUT_MS = 10_000;
@@ -56,7 +56,8 @@ function show(figures) {
   fill("model", [status.model]);
   fill("summary", [
     `placement ${status.placement} · ${total("active_requests")} open · ${total("queued_requests")} queued · `,
-    `cache hits ${percent(figures.hit_rate)}${figures.own_only ? " · timings are this key's" : ""}`,
+    `cache hits ${percent(figures.hit_rate)}${restored(figures.restored_rates ?? {}, percent)}`,
+    figures.own_only ? " · timings are this key's" : "",
   ]);
 
   byId("verdict").className = `card ${status.problems.length ? "bad" : (GRADES[findings[0].name] ?? "bad")}`;
@@ -69,6 +70,8 @@ function show(figures) {
     const rows = workers.map((each) => worker(each, figures.hit_rates[each.id]));
     fill(`${phase}-pool`, rows.length ? rows : [element("p", "dim", "No workers")]);
   }
+  byId("tiers-card").hidden = !status.tiers?.length;
+  fill("tiers", (status.tiers ?? []).map(tier));
   fill("events", status.events.length ? status.events.map(event).reverse() : [element("li", "dim", "None yet")]);
 }
 
@@ -89,6 +92,21 @@ function worker(facts, hitRate) {
     row.append(element("span", "dim", name), bar(0, share), percent(share));
   }
   return row;
+}
+
+function tier(facts) {
+  const where = `${facts.problem ? " failing" : ""} on ${facts.hosts.join(", ")}`;
+  const state = element("span", facts.problem ? "error" : "dim", where);
+  const failed = facts.saves_failed + facts.restores_failed;
+  const figures = [
+    `${count(facts.tokens_saved, "token")} saved, ${facts.tokens_restored.toLocaleString("en")} restored`,
+    facts.read_bytes_per_second ? ` at ${size(facts.read_bytes_per_second)}/s` : "",
+    failed ? `, ${count(failed, "failure")}` : "",
+  ];
+  const share = Math.min(1, facts.used_bytes / facts.limit_bytes);
+  const used = [bar(0, share), `${size(facts.used_bytes)} of ${size(facts.limit_bytes)}`];
+  const name = element("p", "", element("b", "", facts.kind === "host" ? "Host memory" : "Store"), state);
+  return element("div", "worker", name, element("p", "", ...figures), element("span", "dim", "Used"), ...used);
 }
 
 function event({ time, text }) {

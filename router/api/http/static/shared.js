@@ -24,6 +24,19 @@ export function duration(ms) {
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 export const percent = (share) => (share == null ? "none yet" : `${Math.round(share * 100)}%`);
 
+const TIER_NAMES = { host: "host memory", store: "the store" };
+
+export function size(bytes) {
+  const [unit, scale] = [["TB", 1e12], ["GB", 1e9], ["MB", 1e6]].find(([, least]) => bytes >= least) ?? ["kB", 1e3];
+  return `${(bytes / scale).toFixed(1)} ${unit}`;
+}
+
+// What came from each kind of tier, in brackets, or nothing.
+export function restored(amounts, format) {
+  const parts = Object.keys(TIER_NAMES).filter((kind) => amounts[kind]);
+  return parts.length ? ` (${parts.map((kind) => `${format(amounts[kind])} from ${TIER_NAMES[kind]}`).join(", ")})` : "";
+}
+
 const KEY_NAME = "kvbaton-api-key";
 export const apiKey = {
   get: () => sessionStorage.getItem(KEY_NAME),

@@ -106,10 +106,10 @@ async def vllm_serve(python: Path, model: Path, setting: VllmSetting, log: Path)
 
 
 @asynccontextmanager
-async def kvbaton_serve(model: Path, log: Path) -> AsyncIterator[Cluster]:
+async def kvbaton_serve(model: Path, log: Path, **settings: object) -> AsyncIterator[Cluster]:
     """Runs kvbaton with one built-in worker in each pool."""
     grpc_port, http_port = _free_ports(2)
-    settings = {"model": model, "engine": "builtin", "grpc_port": grpc_port, "http_port": http_port}
+    settings |= {"model": model, "engine": "builtin", "grpc_port": grpc_port, "http_port": http_port}
     variables = {f"KVBATON_{name.upper()}": str(value) for name, value in settings.items()}
     async with (
         _running([sys.executable, "-m", "kvbaton", "serve"], variables, http_port, log),

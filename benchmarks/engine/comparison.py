@@ -37,7 +37,11 @@ def ratio(cells: Cells, peer: str, workload: str) -> Ratio | None:
     against = theirs.get("against") or (ours["rates"] if ours and ours["run"] == theirs["run"] else None)
     if not against:
         return ours and Ratio(median(ours["rates"]) / median(theirs["rates"]), paired=False)
-    logs = [math.log(one / other) for one, other in zip(against, theirs["rates"], strict=False)]
+    return paired_ratio(against, theirs["rates"])
+
+
+def paired_ratio(ours: Iterable[float], theirs: Iterable[float]) -> Ratio:
+    logs = [math.log(one / other) for one, other in zip(ours, theirs, strict=False)]
     value = math.exp(fmean(logs))
     if len(logs) < 2:
         return Ratio(value)

@@ -71,6 +71,8 @@ class LoadSpec:
     """If set, that many clients each send their next request when their last one ends."""
     skips_idle: bool = False
     """The clock jumps to the next arrival whenever no request is open, which changes no request's batch."""
+    prompts: Prompts | None = None
+    """Those of an earlier run, to carry on its conversations."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +97,7 @@ class _Generator:
     def __init__(self, server: Server, load: LoadSpec) -> None:
         self._server = server
         self._load = load
-        self._prompts = Prompts(load.block_tokens)
+        self._prompts = load.prompts or Prompts(load.block_tokens)
         self._outcomes: list[Outcome] = []
         self._lags = [0.0]
         self._errors: dict[tuple[str, str], str] = {}

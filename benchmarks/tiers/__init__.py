@@ -1,0 +1,1 @@
+"""`make bench-tiers`: a cluster with a store against one without, and the planner against both."""

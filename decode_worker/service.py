@@ -13,19 +13,24 @@ from kvbaton_core.rpc.wire import pack_batches, unpack_job
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeServicer
 from kvbaton_core.tasks import Tasks
-from kvbaton_core.tiers.cache import NoTiers
+from kvbaton_core.tiers.cache import WorkerCache
 
 _UNREAD_EVENTS = 16_384
 
 
 class DecodeService(DecodeServicer):
     def __init__(
-        self, worker_id: str, loop: EngineLoop, transport: Transport, stall_seconds: float, tiers: NoTiers | None = None
+        self,
+        worker_id: str,
+        loop: EngineLoop,
+        transport: Transport,
+        stall_seconds: float,
+        cache: WorkerCache | None = None,
     ) -> None:
         self.stats = DecodeStats()
         self._worker_id = worker_id
         self._receiver = Receiver(loop, transport, stall_seconds, self.stats)
-        self._tiers = tiers or NoTiers(loop)
+        self._cache = cache or WorkerCache(loop)
 
     @property
     def handoffs(self) -> int:
@@ -33,7 +38,7 @@ class DecodeService(DecodeServicer):
         return len(self._receiver.transfers)
 
     async def Attach(self, commands: AsyncIterator[pb.Command], context: Context) -> AsyncIterator[pb.JobEvents]:
-        session = _Session(self._receiver, self._tiers, commands)
+        session = _Session(self._receiver, self._cache, commands)
         when_call_ends(context, session.close)
         yield pb.JobEvents(worker_id=self._worker_id, scores_prompts=True)  # tells the router that the call is up
         async for events in session.events:
@@ -44,10 +49,10 @@ class DecodeService(DecodeServicer):
 class _Session:
     """Owns one router's jobs on this worker."""
 
-    def __init__(self, receiver: Receiver, tiers: NoTiers, commands: AsyncIterator[pb.Command]) -> None:
+    def __init__(self, receiver: Receiver, cache: WorkerCache, commands: AsyncIterator[pb.Command]) -> None:
         self.events: Mailbox[JobEvent] = Mailbox(_UNREAD_EVENTS)
         self._receiver = receiver
-        self._tiers = tiers
+        self._cache = cache
         self._loop = receiver.loop
         self._jobs: set[str] = set()
         self._handoffs: dict[str, tuple[Handoff, asyncio.Task[None]]] = {}
@@ -79,7 +84,7 @@ class _Session:
             case "resume" if command.resume.job_id in self._handoffs and command.resume.first_tokens:
                 return self._resume(command.resume)
             case "prefetch":
-                self._tiers.prefetch(unpack_job(command.prefetch))
+                self._cache.prefetch(unpack_job(command.prefetch))
             case "release" if command.release.job_id in self._jobs:
                 job_id, choice = command.release.job_id, command.release.choice
                 if command.release.HasField("choice"):
@@ -92,7 +97,7 @@ class _Session:
 
     def _run(self, job: Job) -> None:
         if self._accept(job):
-            self._tiers.start(job, lambda engine: engine.add(job))
+            self._cache.start(job, lambda engine: engine.add(job))
 
     def _reserve(self, job: Job, source: KvSource) -> None:
         if self._accept(job):
@@ -102,7 +107,7 @@ class _Session:
     def _resume(self, command: pb.Command.Resume) -> bool:
         (handoff, _), first_tokens = self._handoffs[command.job_id], dict(command.first_tokens)
         if is_new := handoff.resume(first_tokens):
-            self._tiers.take_over(handoff.job, first_tokens, command.reused_tokens, command.saved_to)
+            self._cache.take_over(handoff.job, first_tokens, command.reused_tokens, command.saved_to)
         return is_new
 
     def _accept(self, job: Job) -> bool:
@@ -119,7 +124,7 @@ class _Session:
 
     def _release(self, job_id: str, paused: bool = False) -> None:
         self._jobs.remove(job_id)
-        self._tiers.release(job_id, paused)
+        self._cache.release(job_id, paused)
         _, task = self._handoffs.pop(job_id, (None, None))
         if task and task.cancel():  # its pages must not go to another job while a copy may still land in them
             task.add_done_callback(lambda _: self._loop.release(job_id))

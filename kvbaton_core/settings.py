@@ -24,6 +24,7 @@ ENV_PREFIX = "KVBATON_"
 USUAL_STORE_BYTES = 100_000_000_000
 _LONGEST_NAME = 256
 _ORIGIN = re.compile(r"([a-z][a-z\d+.-]*)://([\w.-]+|\[[\da-f:]+\])(?::(\d{1,5}))?/?", re.ASCII)
+_CHANGES_KV = re.compile("dtype|quant|scales|load_format|model_loader|model_impl|hf_config_path")  # of vLLM's arguments
 _USUAL_PORTS = {"http": 80, "https": 443}
 
 
@@ -225,7 +226,7 @@ class Settings(BaseSettings):
         found = self.model_dump(include={"dtype", "weight_bits", "decode_weight_bits"}, exclude_defaults=True)
         for group in ("vllm_args", "prefill_vllm_args", "decode_vllm_args"):
             arguments = getattr(self, group).items()
-            found |= {f"{group}.{name}": value for name, value in arguments if "dtype" in name or "quant" in name}
+            found |= {f"{group}.{name}": value for name, value in arguments if _CHANGES_KV.search(name)}
         return found
 
     def vllm_arguments(self, role: Role) -> dict[str, Any]:

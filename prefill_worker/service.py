@@ -12,7 +12,7 @@ from kvbaton_core.rpc.network import Context, when_call_ends
 from kvbaton_core.rpc.wire import pack_batches, pack_events, unpack_job
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillServicer
-from kvbaton_core.tiers.cache import NoTiers
+from kvbaton_core.tiers.cache import WorkerCache
 from prefill_worker.lease import Lease
 
 
@@ -23,10 +23,10 @@ class PrefillStats:
 
 
 class PrefillService(PrefillServicer):
-    def __init__(self, loop: EngineLoop, lease_seconds: float, tiers: NoTiers | None = None) -> None:
+    def __init__(self, loop: EngineLoop, lease_seconds: float, cache: WorkerCache | None = None) -> None:
         self.stats = PrefillStats()
         self._loop = loop
-        self._tiers = tiers or NoTiers(loop)
+        self._cache = cache or WorkerCache(loop)
         self._lease_seconds = lease_seconds
         self._leases: dict[str, Lease] = {}
         loop.before_each_step.append(self._watch)
@@ -43,7 +43,7 @@ class PrefillService(PrefillServicer):
         lease = self._leases[job.id] = Lease(job, self._loop, self._lease_seconds)
         when_call_ends(context, lambda: self._release(lease))
         self._loop.listen(job.id, lease.report)
-        self._tiers.start(job, lambda engine: engine.prefill(job))
+        self._cache.start(job, lambda engine: engine.prefill(job))
         async for events in lease.events:
             for message in pack_batches(events):
                 yield message
@@ -71,7 +71,7 @@ class PrefillService(PrefillServicer):
     def _release(self, lease: Lease) -> None:
         if self._leases.pop(lease.job.id, None):
             lease.close()
-            self._tiers.release(lease.job.id)
+            self._cache.release(lease.job.id)
             self._loop.release(lease.job.id)
 
     def _watch(self, engine: Engine) -> None:

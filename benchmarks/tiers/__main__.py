@@ -86,8 +86,8 @@ class Benchmark:
                     raise SystemExit(f"a prompt that was to be {name} restored {outcome.restored_tokens} tokens")
                 times[name].append(outcome.ttft)
         (store,) = (await cluster.status())["tiers"]
-        self._tiers = Tiers(store_bytes=USUAL_STORE_BYTES, store_bytes_per_second=store["bytes_per_second"])
-        return times | {"bytes_per_second": store["bytes_per_second"]}
+        self._tiers = Tiers(store_bytes=USUAL_STORE_BYTES, store_bytes_per_second=store["read_bytes_per_second"])
+        return times | {"bytes_per_second": store["read_bytes_per_second"]}
 
     async def _find_goodput(self, name: str) -> dict[str, Any]:
         options, sender, runs = self._options, self._senders[name], list[Run]()

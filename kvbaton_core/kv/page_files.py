@@ -5,6 +5,7 @@ key and its shard too. So a page passes only as the very block that is asked for
 """
 
 import asyncio
+import errno
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -93,8 +94,10 @@ def _read(span: FileSpan, pages: list[Page]) -> None:
     try:
         with open(span.path, "rb", buffering=0) as file:  # noqa: PTH123
             size_bytes = os.preadv(file.fileno(), pieces, _offset(span, pages))
-    except (FileNotFoundError, IsADirectoryError):
-        raise BadFileError("it is missing") from None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EISDIR, errno.ESTALE):  # the last is NFS's, for a file just removed
+            raise BadFileError("it is missing") from None
+        raise
     if size_bytes != sum(map(len, pieces)):
         raise BadFileError("it is cut short")
     if list(map(bytes, stored)) != _checksums(span, pages):

@@ -39,12 +39,14 @@ class TierRecord:
     """How fast it has restored lately, or 0 if that is not known."""
     unreadable: bool = False
     problem: str = ""
+    speed_is_stale: bool = False
+    """It was too slow a while ago, and has had no read since that could show that it has recovered."""
 
     def seconds_to_read(self, size_bytes: int) -> float:
         """Returns the time of a restore. A tier that is not measured yet is taken to be fast, and so gets measured."""
         if self.unreadable:
             return math.inf
-        return size_bytes / self.bytes_per_second if self.bytes_per_second else 0.0
+        return size_bytes / self.bytes_per_second if self.bytes_per_second and not self.speed_is_stale else 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,8 @@ class _TierLog:
         self._removed: OrderedDict[str, int] = OrderedDict()
 
     def add(self, name: str, entry: SegmentEntry | None) -> None:
+        if name in self._changes and self._changes[name][1] == entry:
+            return
         self._number += 1
         self._changes.pop(name, None)
         self._removed.pop(name, None)

@@ -98,10 +98,13 @@ local entries, order, removed, state = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local ttl, page, kept, cursor, began_at = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[6]), tonumber(ARGV[7])
 redis.call('HSETNX', state, 'epoch', ARGV[4])
 for i = 8, #ARGV, 2 do
-    local name, number = ARGV[i], redis.call('HINCRBY', state, 'number', 1)
-    redis.call('HSET', entries, name, ARGV[i + 1])
-    redis.call('ZADD', order, number, name)
-    if ARGV[i + 1] == '' then redis.call('ZADD', removed, number, name) else redis.call('ZREM', removed, name) end
+    local name, value = ARGV[i], ARGV[i + 1]
+    if redis.call('HGET', entries, name) ~= value then
+        local number = redis.call('HINCRBY', state, 'number', 1)
+        redis.call('HSET', entries, name, value)
+        redis.call('ZADD', order, number, name)
+        if value == '' then redis.call('ZADD', removed, number, name) else redis.call('ZREM', removed, name) end
+    end
 end
 while redis.call('ZCARD', removed) > kept do
     local oldest = redis.call('ZPOPMIN', removed)

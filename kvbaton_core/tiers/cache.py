@@ -1,8 +1,9 @@
 """A worker's tiers as its services use them: a job's prefix is restored before it runs, and its pages are saved."""
 
 import asyncio
+import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Self
 from kvbaton_core.engine.loop import Command, EngineLoop
 from kvbaton_core.errors import SetupError
 from kvbaton_core.jobs import Job, JobEvent, Started, Token
-from kvbaton_core.kv.link_meter import LinkMeter
 from kvbaton_core.registry.announcer import Announcer
 from kvbaton_core.registry.interface import Registry, TierRecord
 from kvbaton_core.settings import Settings
@@ -22,6 +22,8 @@ from kvbaton_core.tiers.restorer import Restorer
 from kvbaton_core.tiers.saver import Saver, Transcript
 from kvbaton_core.tiers.tier import Tier
 
+logger = logging.getLogger(__name__)
+_RESTART_SECONDS = 5.0
 _SAVE_SECONDS = 2.0  # of a stream's work, which its worker's death may lose
 _OPEN_SECONDS = 10.0
 _FINISH_SECONDS = 2.0
@@ -30,8 +32,8 @@ _NOTABLE_CHANGE = 0.1
 _STALE_SECONDS = 60.0
 
 
-class NoTiers:
-    """The cache of a worker that has no tier. It shows what the services call."""
+class WorkerCache:
+    """What the services tell a worker's cache about their jobs. With no tier, there is nothing to do but start them."""
 
     def __init__(self, loop: EngineLoop) -> None:
         self._loop = loop
@@ -50,7 +52,7 @@ class NoTiers:
         """Saves the rest of a job that has ended. If it has yet to start, it never will."""
 
 
-class TieredCache(NoTiers):
+class TieredCache(WorkerCache):
     def __init__(self, loop: EngineLoop, tiers: list[Tier], pages: CachedPages, announcer: Announcer) -> None:
         super().__init__(loop)
         self.tiers = tiers
@@ -72,7 +74,7 @@ class TieredCache(NoTiers):
         if settings.kv_host_cache:
             tiers.append(Tier("host", host_path(settings.cluster), settings.kv_host_cache, registry))
         if settings.kv_store:
-            tiers.append(Tier("store", Path(settings.kv_store).expanduser(), settings.store_bytes, registry))
+            tiers.append(Tier("store", Path(settings.kv_store).expanduser(), settings.kv_store_size, registry))
         if not tiers:
             return None
         if reason := loop.engine.kv_memory.for_tiers.format.immovable:
@@ -82,8 +84,8 @@ class TieredCache(NoTiers):
     async def open(self) -> None:
         """Starts the background work, and gives the tiers a moment to be listed, so that the worker starts warm."""
         for tier, saver in zip(self.tiers, self._savers, strict=True):
-            self._tasks.start(tier.run())
-            self._tasks.start(saver.run())
+            self._tasks.start(_keep_running(tier.run))
+            self._tasks.start(_keep_running(saver.run))
         with suppress(TimeoutError):
             await within(asyncio.gather(*(tier.scanned.wait() for tier in self.tiers)), _OPEN_SECONDS)
         self._publish()
@@ -97,6 +99,8 @@ class TieredCache(NoTiers):
         with suppress(TimeoutError):
             await within(asyncio.gather(*(saver.idle.wait() for saver in self._savers)), _FINISH_SECONDS)
         await self._tasks.stop()
+        with suppress(TimeoutError):
+            await within(asyncio.gather(*(tier.sync() for tier in self.tiers)), _FINISH_SECONDS)
 
     def counters(self) -> dict[str, int]:
         return {f"{tier.kind}_{name}": count for tier in self.tiers for name, count in asdict(tier.stats).items()}
@@ -179,8 +183,7 @@ class TieredCache(NoTiers):
         while True:
             await asyncio.sleep(_PUBLISH_SECONDS)
             for tier in self.tiers:
-                if tier.meter.idle_seconds > _STALE_SECONDS and self._is_slow(tier):
-                    tier.meter = LinkMeter()  # it gets no reads that would show that it has recovered
+                tier.speed_is_stale = tier.meter.idle_seconds > _STALE_SECONDS and self._is_slow(tier)
             self._publish()
 
     def _is_slow(self, tier: Tier) -> bool:
@@ -192,6 +195,16 @@ class TieredCache(NoTiers):
         known = self._announcer.record.tiers
         if len(known) != len(records) or any(map(_differs_notably, known, records)):
             self._announcer.amend(tiers=records)
+
+
+async def _keep_running(run: Callable[[], Awaitable[None]]) -> None:
+    """Starts a tier's work again if it fails. The worker serves on without it, so nothing else would."""
+    while True:
+        try:
+            await run()
+        except Exception:
+            logger.exception("a KV tier's background work failed, and starts again in %g s", _RESTART_SECONDS)
+            await asyncio.sleep(_RESTART_SECONDS)
 
 
 def _differs_notably(old: TierRecord, new: TierRecord) -> bool:

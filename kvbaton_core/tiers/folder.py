@@ -2,6 +2,7 @@
 
     kvbaton-kv-1/            the version of this format; only its owner may enter
       id                     tells workers on different hosts whether they see the same folder
+      size                   the size that was last set, for clusters that set none
       <format>/format.json   the model and the page format
       <format>/<cache root>/ one tenant's segments. A file's modification time is its priority
 
@@ -14,7 +15,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,6 +62,14 @@ class Folder:
         self.path.chmod(0o700)
         return self._identify(known_id or secrets.token_hex(8))
 
+    def settle_size(self, given_bytes: int | None) -> int | None:
+        """Returns the size that is given, having recorded it, or else the one on record."""
+        (file := self.path / "size").touch(0o600)
+        recorded = file.read_text(errors="replace")
+        if given_bytes and recorded != f"{given_bytes:d}\n":
+            file.write_text(f"{given_bytes:d}\n")
+        return given_bytes or (int(recorded) if re.fullmatch("[0-9]{1,19}\n", recorded) else None)
+
     def prepare(self, known_id: str, format_id: str, description: str, folders: set[str]) -> int:
         """Makes the folders for new segments. Returns how many more bytes the file system can spare."""
         if not self.path.exists():  # someone has removed it
@@ -84,11 +93,12 @@ class Folder:
         missing = []
         for name, priority in priorities.items():
             if priority is None:
-                (self.path / name).unlink(missing_ok=True)
+                with suppress(FileNotFoundError, IsADirectoryError, PermissionError):  # or it would block the rest
+                    (self.path / name).unlink()
                 continue
             try:
                 os.utime(self.path / name, (priority, priority))
-            except FileNotFoundError:
+            except (FileNotFoundError, PermissionError):
                 missing.append(name)
         return missing
 
@@ -112,7 +122,7 @@ class Folder:
         size_bytes = 0
         for folder in self._tenant_folders():
             if tenant is None or _may_belong_to(tenant, folder):
-                for file in folder.glob(f"*{SUFFIX}"):
+                for file in (file for file in _list(folder) if file.name.endswith(SUFFIX)):
                     with suppress(FileNotFoundError):
                         size = file.lstat().st_size
                         file.unlink()
@@ -126,10 +136,20 @@ class Folder:
             file.write_text(found := proposed)
         return found
 
-    def _tenant_folders(self) -> Iterator[Path]:
-        for folder in self.path.glob("*/*/"):
-            if all(_DIGEST.fullmatch(each.name) and not each.is_symlink() for each in (folder, folder.parent)):
-                yield folder
+    def _tenant_folders(self) -> list[Path]:
+        return [folder for format_folder in _digest_folders(self.path) for folder in _digest_folders(format_folder)]
+
+
+def _digest_folders(parent: Path) -> list[Path]:
+    return [path for path in _list(parent) if _DIGEST.fullmatch(path.name) and path.is_dir() and not path.is_symlink()]
+
+
+def _list(folder: Path) -> list[Path]:
+    """Returns a folder's contents. `glob` would pass one that it may not read for an empty one."""
+    try:
+        return list(folder.iterdir())
+    except FileNotFoundError:
+        return []
 
 
 def _may_belong_to(tenant: str, folder: Path) -> bool:

@@ -7,15 +7,18 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import Command
 from kvbaton_core.jobs import Job
+from kvbaton_core.kv.link_meter import LinkMeter
 from kvbaton_core.kv.memory import PageTable
-from kvbaton_core.kv.page_files import READ_SECONDS, THREADS, BadFileError, DiskError
+from kvbaton_core.kv.page_files import THREADS, BadFileError, DiskError
 from kvbaton_core.rates import restore_pays
 from kvbaton_core.registry.interface import TierKind
 from kvbaton_core.tasks import stop_all, uninterrupted
@@ -24,7 +27,8 @@ from kvbaton_core.tiers.segments import Match, block_count
 from kvbaton_core.tiers.tier import Tier
 
 logger = logging.getLogger(__name__)
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.1
+_QUEUED_SECONDS = 2.0  # the least that a job waits for its restore, where it would wait in the engine otherwise
 
 
 class _Read(NamedTuple):
@@ -42,6 +46,7 @@ class Restorer:
         self._loop = pages.loop
         self._block_size = pages.format.block_size
         self._under_way: dict[str, asyncio.Event] = {}  # by segment, until it is committed or given up
+        self._reserved: set[str] = set()
 
     async def restore(self, job: Job, tokens: list[int], hashes: list[bytes], then: Command | None) -> None:
         """Restores as many of these blocks as pays, and submits `then`. A failure leaves the rest to be computed.
@@ -49,46 +54,67 @@ class Restorer:
         With a command, it then holds the pages for a while, so that the job does not lose them in the engine's queue.
         Cancel it once the job has started.
         """
-        reads = self._plan(hashes, self._pages.count(hashes))
-        start, end = (reads[0].match.start, reads[-1].match.end) if reads else (0, 0)
-        computing = self._loop.engine.pace.rates.prefill(start * self._block_size, end * self._block_size)
-        seconds = max(READ_SECONDS, computing)
-        prefix = job.prefix(f"{job.id}/restore", tokens[: end * self._block_size], self._block_size, hashes)
+        prefix_id, is_whole, reads = f"{job.id}/restore", False, list[_Read]()
         try:
-            is_whole = bool(reads) and await self._restore(prefix, reads, hashes[:end], seconds)
+            try:
+                if reads := self._plan(hashes, self._pages.count(hashes)):
+                    end = reads[-1].match.end
+                    prefix = job.prefix(prefix_id, tokens[: end * self._block_size], self._block_size, hashes)
+                    is_whole = await self._restore(prefix, reads, hashes[:end], may_wait=bool(then))
+            except Exception:
+                logger.exception("request %s computes its prefix, which could not be restored", job.id)
             if then:
                 self._loop.submit(then)
-                await self._hold(seconds if is_whole else 0)
+            if then and is_whole:
+                await self._hold(max(_QUEUED_SECONDS, self._seconds_to_compute(reads)))
         finally:
             if reads:
-                self._loop.release(prefix.id)
+                self._reserved.discard(prefix_id)
+                self._loop.release(prefix_id)
 
-    async def _restore(self, prefix: Job, reads: list[_Read], hashes: list[bytes], wait_seconds: float) -> bool:
-        """Returns whether all the blocks are in. It waits for pages, and for others that restore the same segments."""
-        own: dict[str, asyncio.Event] = {}
+    async def _restore(self, prefix: Job, reads: list[_Read], hashes: list[bytes], may_wait: bool) -> bool:
+        """Returns whether all the blocks are in."""
+        began, pause, names = time.monotonic(), _POLL_SECONDS, [read.match.name for read in reads]
+        while True:
+            async with self._claiming(names):
+                if table := await self._loop.call(partial(_reserve, prefix)):
+                    self._reserved.add(prefix.id)
+                    block = table.tokens // self._block_size
+                    for tier in self._tiers:  # where one fails or proves slow, the next carries on
+                        block = await self._fill(tier, table, hashes, block)
+                    return block == len(hashes)
+            if not may_wait or time.monotonic() + pause - began > self._seconds_to_wait(reads):
+                return False
+            await asyncio.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_POLL_SECONDS)
+
+    @asynccontextmanager
+    async def _claiming(self, names: list[str]) -> AsyncIterator[None]:
+        """Waits for whoever is restoring any of these segments, and makes later jobs wait for the others."""
+        busy = {name: self._under_way[name] for name in names if name in self._under_way}
+        for ended in busy.values():
+            await ended.wait()
+        own = {name: asyncio.Event() for name in names if name not in busy and name not in self._under_way}
+        self._under_way |= own
         try:
-            async with asyncio.timeout(wait_seconds):
-                for other in [self._under_way[name] for _, (name, *_) in reads if name in self._under_way]:
-                    await other.wait()
-                self._under_way |= (own := {read.match.name: asyncio.Event() for read in reads})
-                table = await self._reserve(prefix)
-            block = table.tokens // self._block_size
-            for tier in self._tiers:  # where one fails or proves slow, the next carries on
-                block = await self._fill(tier, table, hashes, block)
-            return block == len(hashes)
-        except TimeoutError:
-            return False
-        except Exception:
-            logger.exception("request %s computes its prefix, which could not be restored", prefix.id)
-            return False
+            yield
         finally:
             for name, ended in own.items():
-                ended.set()
-                if self._under_way.get(name) is ended:
-                    del self._under_way[name]
+                if not ended.is_set():
+                    self._under_way.pop(name).set()
+
+    def _seconds_to_wait(self, reads: list[_Read]) -> float:
+        """Returns how long to wait for a reservation: longer if the job would queue anyway, for pages or its turn."""
+        free_pages = self._loop.engine.page_count - self._loop.stats.kv_pages_held
+        would_queue = self._reserved or free_pages <= reads[-1].match.end - reads[0].match.start
+        return max(_QUEUED_SECONDS if would_queue else 0, self._seconds_to_compute(reads))
+
+    def _seconds_to_compute(self, reads: list[_Read]) -> float:
+        start, end = reads[0].match.start * self._block_size, reads[-1].match.end * self._block_size
+        return self._loop.engine.pace.rates.prefill(start, end)
 
     async def _hold(self, seconds: float) -> None:
-        """Waits, but not while the engine is idle: it may be that these very pages keep a job from starting."""
+        """Sleeps for so long, or until the engine is idle, since the held pages may be what its next job lacks."""
         for _ in range(int(seconds / _POLL_SECONDS)):
             await asyncio.sleep(_POLL_SECONDS)
             if self._loop.is_idle:
@@ -106,14 +132,6 @@ class Restorer:
     def _pays(self, tier: Tier, start: int, end: int) -> bool:
         seconds = tier.record(self._pages.format_id).seconds_to_read((end - start) * self._pages.format.page_bytes)
         return restore_pays(seconds, self._loop.engine.pace.rates, start * self._block_size, end * self._block_size)
-
-    async def _reserve(self, prefix: Job) -> PageTable:
-        def reserve(engine: Engine) -> PageTable | None:
-            return None if engine.reserve(prefix) is None else engine.page_table(prefix.id)
-
-        while (table := await self._loop.call(reserve)) is None:  # noqa: ASYNC110 - the engine's thread frees them
-            await asyncio.sleep(_POLL_SECONDS)
-        return table
 
     async def _fill(self, tier: Tier, table: PageTable, hashes: list[bytes], block: int) -> int:
         """Restores what the tier has from that block on, and returns the block that it reached."""
@@ -135,9 +153,8 @@ class Restorer:
             tier.stats.restores_failed += 1
             # What damaged one may have damaged the rest, and they are about to be saved again.
             tier.discard(each.name for each in matches if each.end > block)
-        except DiskError as error:
+        except DiskError:
             tier.stats.restores_failed += 1
-            tier.reads.note_failure(error)
         finally:
             await stop_all(in_flight)
         return block
@@ -146,8 +163,17 @@ class Restorer:
         name, first, start, end = match
         span = table.span(start * self._block_size, end * self._block_size, self._block_size)
         file = self._pages.file_span(tier, name, hashes[start:end], block_count(name), start - first)
-        began = time.monotonic()
-        await uninterrupted(self._pages.memory.restore(span, file))
+        async with tier.readers:
+            if tier.reads.active:
+                raise DiskError("an earlier read has failed")
+            began = time.monotonic()
+            try:
+                await uninterrupted(self._pages.memory.restore(span, file))
+            except DiskError as error:
+                tier.reads.note_failure(error)
+                raise
+        if tier.speed_is_stale:
+            tier.meter, tier.speed_is_stale = LinkMeter(), False
         tier.meter.note(self._pages.format.size_bytes(span.tokens), began, time.monotonic())
 
     def _commit(self, tier: Tier, match: Match, job_id: str, hashes: list[bytes]) -> None:
@@ -155,5 +181,9 @@ class Restorer:
         self.unclaimed |= dict.fromkeys(hashes[match.start : match.end], tier.kind)
         tier.stats.tokens_restored += (match.end - match.start) * self._block_size
         tier.reads.note_success()
-        if ended := self._under_way.get(match.name):
+        if ended := self._under_way.pop(match.name, None):
             ended.set()
+
+
+def _reserve(prefix: Job, engine: Engine) -> PageTable | None:
+    return None if engine.reserve(prefix) is None else engine.page_table(prefix.id)

@@ -43,25 +43,27 @@ class Retention(Generic[K]):
     def __init__(self, limit_bytes: int) -> None:
         self.size_bytes = 0
         self.entries: dict[K, _Entry] = {}
-        self._limit_bytes = limit_bytes
-        self._by_priority: list[tuple[float, K]] = []  # a heap, with outdated items left in
+        self.limit_bytes = limit_bytes
+        self._by_priority: list[tuple[float, K]] = []  # a heap, whose items are brought up to date at its top
         self._tenants: Counter[str] = Counter()  # their numbers of entries
         self._hinted: set[K] = set()
         self._hinted_by_priority: list[tuple[float, K]] = []
         self._hinted_bytes: Counter[str] = Counter()
 
     def put(self, key: K, size_bytes: int, priority: float, tenant: str, now: float) -> None:
-        if self.entries.get(key) == (entry := _Entry(size_bytes, priority, tenant)):
-            return
+        is_in_heap = key in self.entries and self.entries[key].priority <= priority
+        was_hinted = key in self._hinted
         self.remove(key)
-        self.entries[key] = entry
+        self.entries[key] = _Entry(size_bytes, priority, tenant)
         self.size_bytes += size_bytes
         self._tenants[tenant] += 1
-        self._push(self._by_priority, priority, key)
+        if not is_in_heap:
+            heapq.heappush(self._by_priority, (priority, key))
         if priority > now + _HINTS_FROM:
             self._hinted.add(key)
             self._hinted_bytes[tenant] += size_bytes
-            self._push(self._hinted_by_priority, priority, key)
+            if not (is_in_heap and was_hinted):
+                heapq.heappush(self._hinted_by_priority, (priority, key))
 
     def remove(self, key: K) -> None:
         if key in self.entries:
@@ -75,7 +77,9 @@ class Retention(Generic[K]):
     def priority_after(self, use: Use, key: K, size_bytes: int, now: float, parent: float = math.inf) -> float:
         """Returns the priority that a use gives an entry, which may be new. It is of no use without its `parent`."""
         priority = now + max(REUSED_SECONDS * use.reused, PAUSED_SECONDS * use.paused)
-        if use.hint_seconds and (key in self._hinted or self._has_share_left(use.tenant, size_bytes, now)):
+        while self._top(self._hinted_by_priority)[0] <= now + _HINTS_FROM:
+            self._end_hint(heapq.heappop(self._hinted_by_priority)[1])
+        if use.hint_seconds and (key in self._hinted or self._has_share_left(use.tenant, size_bytes)):
             priority = now + _HINTS_FROM + use.hint_seconds
         priority = min(priority, parent - _STEP)
         if entry := self.entries.get(key):
@@ -89,26 +93,22 @@ class Retention(Generic[K]):
         priority, key = self._top(self._by_priority)
         return key if priority < below else None
 
-    def _has_share_left(self, tenant: str, size_bytes: int, now: float) -> bool:
-        while self._top(self._hinted_by_priority)[0] <= now + _HINTS_FROM:
-            self._end_hint(heapq.heappop(self._hinted_by_priority)[1])
+    def _has_share_left(self, tenant: str, size_bytes: int) -> bool:
         tenants = len(self._tenants) + (tenant not in self._tenants)
-        return self._hinted_bytes[tenant] + size_bytes <= _HINTED_SHARE * self._limit_bytes / tenants
+        return self._hinted_bytes[tenant] + size_bytes <= _HINTED_SHARE * self.limit_bytes / tenants
 
     def _end_hint(self, key: K) -> None:
         if key in self._hinted:
             self._hinted.remove(key)
             self._hinted_bytes[self.entries[key].tenant] -= self.entries[key].size_bytes
 
-    def _is_current(self, priority: float, key: K) -> bool:
-        return key in self.entries and self.entries[key].priority == priority
-
-    def _push(self, heap: list[tuple[float, K]], priority: float, key: K) -> None:
-        if len(heap) > 2 * len(self.entries):
-            heap[:] = sorted(item for item in heap if self._is_current(*item))
-        heapq.heappush(heap, (priority, key))
-
     def _top(self, heap: list[tuple[float, K]]) -> tuple[float, K | None]:
-        while heap and not self._is_current(*heap[0]):
-            heapq.heappop(heap)
-        return heap[0] if heap else (math.inf, None)
+        while heap:
+            priority, key = heap[0]
+            if (entry := self.entries.get(key)) is None:
+                heapq.heappop(heap)
+            elif entry.priority != priority:
+                heapq.heapreplace(heap, (entry.priority, key))
+            else:
+                return priority, key
+        return math.inf, None

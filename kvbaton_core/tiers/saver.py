@@ -17,7 +17,9 @@ from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.jobs import Job
 from kvbaton_core.kv.memory import PageSpan
 from kvbaton_core.kv.page_files import DiskError
+from kvbaton_core.mailbox import Mailbox
 from kvbaton_core.registry.interface import SegmentEntry
+from kvbaton_core.tasks import discard
 from kvbaton_core.tiers.folder import temporary_name
 from kvbaton_core.tiers.pages import CachedPages
 from kvbaton_core.tiers.retention import Use
@@ -26,7 +28,8 @@ from kvbaton_core.tiers.tier import Tier
 
 # A round waits for the engine twice, and a step of prefill may take half a second. So it takes in several steps' KV.
 _ROUND_BLOCKS = 2048
-_ROUND_SHARE = 1 / 16  # of the tier: several workers that save at once pass its limit by their rounds
+_ROUND_SHARE = 1 / 16  # of the tier, since a round begins by making room for all of itself
+_UNDER_A_QUOTA = 0.9
 _WRITES_IN_FLIGHT = 2
 _WAIT_SECONDS = 60  # for a round; a job that waits keeps its prompt in memory
 
@@ -65,10 +68,6 @@ class _Draft:
     temporary: str = ""
     pages: list[int] = field(default_factory=list)
 
-    @property
-    def is_found(self) -> bool:
-        return len(self.pages) == len(self.hashes)
-
 
 @dataclass(slots=True)
 class _Round:
@@ -82,10 +81,13 @@ class Saver:
         self.idle = asyncio.Event()
         self._tier = tier
         self._pages = pages
-        self._round_bytes = min(pages.file_bytes(_ROUND_BLOCKS), _ROUND_SHARE * tier.limit_bytes)
         self._waiting: dict[Transcript, float] = {}  # since when
         self._woken = asyncio.Event()
-        self._unevicted: set[bytes] = set()  # of the blocks in this round
+        self._unchanged: set[bytes] = set()  # of the blocks in this round
+
+    @property
+    def _round_bytes(self) -> float:
+        return min(self._pages.file_bytes(_ROUND_BLOCKS), _ROUND_SHARE * self._tier.limit_bytes)
 
     def save(self, transcript: Transcript, from_start: bool = False) -> None:
         """Has the blocks saved that are new. `from_start` also fills gaps, and renews every segment's priority."""
@@ -96,8 +98,9 @@ class Saver:
         self._woken.set()
 
     def note_cache_changes(self, changes: dict[bytes, bool]) -> None:
-        if self._unevicted:
-            self._unevicted.difference_update(block_hash for block_hash, stored in changes.items() if not stored)
+        """Any change counts: vLLM may hold a block twice, and says that it is cached when it evicts one copy."""
+        if self._unchanged:
+            self._unchanged.difference_update(changes)
 
     async def run(self) -> None:
         while True:
@@ -107,7 +110,6 @@ class Saver:
                 await self._woken.wait()
             if drafts := await self._plan_round():
                 await self._save(drafts)
-                await self._tier.sync()
 
     async def _plan_round(self) -> list[_Draft]:
         """Takes the newest jobs first. Were a slow disk to take the oldest, it would find each of them just evicted."""
@@ -116,6 +118,8 @@ class Saver:
         for transcript in reversed(list(self._waiting)):
             if self._plan(transcript, planned):
                 self._waiting.pop(transcript, None)
+            else:
+                self._waiting[transcript] = time.monotonic()
             if planned.index.size_bytes >= self._round_bytes:
                 break
             await asyncio.sleep(0)
@@ -153,7 +157,8 @@ class Saver:
     def _unsaved(self, hashes: list[bytes], start: int) -> list[bytes]:
         """Returns the blocks for one segment: those that are cached, up to the next that the tier has."""
         pages, blocks = self._pages, list[bytes]()
-        for block_hash in hashes[start : start + pages.segment_blocks]:
+        most = min(pages.segment_blocks, self._tier.limit_bytes // pages.file_bytes(1))
+        for block_hash in hashes[start : start + most]:
             if block_hash not in pages.blocks or self._tier.index.begins_with(pages.format_id, block_hash):
                 break
             blocks.append(block_hash)
@@ -166,22 +171,19 @@ class Saver:
             return
         try:
             drafts = await self._make_room(drafts)
-            self._unevicted = {block_hash for draft in drafts for block_hash in draft.hashes}
+            self._unchanged = {block_hash for draft in drafts for block_hash in draft.hashes}
             found = await self._pages.loop.call(partial(_look_up, drafts), settled=True)
             for draft, pages in zip(drafts, found, strict=True):
                 draft.pages = pages
-            await self._write_all([draft for draft in drafts if draft.is_found])
-            for draft, pages in zip(drafts, await self._pages.loop.call(partial(_look_up, drafts)), strict=True):
-                if draft.is_found and pages == draft.pages and self._unevicted.issuperset(draft.hashes):
-                    await self._publish(draft)
-                else:
-                    tier.stats.tokens_dropped += len(draft.hashes) * self._pages.format.block_size
+            await self._write_and_publish(drafts)
             tier.writes.note_success()
         except DiskError as error:
             tier.stats.saves_failed += 1
             tier.writes.note_failure(error)
+            if str(error) == os.strerror(errno.EDQUOT):  # a quota may not show in the disk's free space
+                tier.shrink_to(int(_UNDER_A_QUOTA * tier.index.size_bytes))
         finally:
-            self._unevicted = set()
+            self._unchanged = set()
             tier.discard(draft.temporary for draft in drafts if draft.temporary)
 
     async def _make_room(self, drafts: list[_Draft]) -> list[_Draft]:
@@ -201,26 +203,41 @@ class Saver:
         await tier.flush()
         return fitting
 
-    async def _write_all(self, drafts: list[_Draft]) -> None:
-        """Writes the temporary files. It raises the first error, but only when no other write is under way."""
-        pages, waiting = self._pages, iter(drafts)
+    async def _write_and_publish(self, drafts: list[_Draft]) -> None:
+        """Publishes files while it writes the next, since until then they count toward no worker's total."""
+        unwritten, written = iter(drafts), Mailbox[_Draft](len(drafts))
 
         async def write() -> None:
-            for draft in waiting:
-                span = PageSpan("", 0, len(draft.pages) * pages.format.block_size, draft.pages)
-                file = pages.file_span(self._tier, draft.temporary, draft.hashes, len(draft.pages), 0)
-                await pages.memory.save(span, file)
+            for draft in unwritten:
+                if self._is_intact(draft):
+                    span = PageSpan("", 0, len(draft.pages) * self._pages.format.block_size, draft.pages)
+                    file = self._pages.file_span(self._tier, draft.temporary, draft.hashes, len(draft.pages), 0)
+                    await self._pages.memory.save(span, file)
+                written.put([draft])
 
-        for error in await asyncio.gather(*(write() for _ in range(_WRITES_IN_FLIGHT)), return_exceptions=True):
-            if error:
+        writing = asyncio.gather(*(write() for _ in range(_WRITES_IN_FLIGHT)), return_exceptions=True)
+        writing.add_done_callback(lambda _: written.close())
+        try:
+            async for batch in written:
+                for draft, pages in zip(batch, await self._pages.loop.call(partial(_look_up, batch)), strict=True):
+                    await self._publish(draft, pages)
+            for error in filter(None, await writing):
                 raise error
+        finally:
+            discard(writing)
 
-    async def _publish(self, draft: _Draft) -> None:
-        tier = self._tier
+    def _is_intact(self, draft: _Draft) -> bool:
+        return len(draft.pages) == len(draft.hashes) and self._unchanged.issuperset(draft.hashes)
+
+    async def _publish(self, draft: _Draft, pages_now: list[int]) -> None:
+        tier, tokens = self._tier, len(draft.hashes) * self._pages.format.block_size
+        if not self._is_intact(draft) or pages_now != draft.pages:
+            tier.stats.tokens_dropped += tokens
+            return
         await tier.call(tier.folder.publish, draft.temporary, draft.name, draft.entry.priority)
         draft.temporary = ""
         tier.note_saved(draft.name, draft.entry)
-        tier.stats.tokens_saved += len(draft.hashes) * self._pages.format.block_size
+        tier.stats.tokens_saved += tokens
 
 
 def _look_up(drafts: list[_Draft], engine: Engine) -> list[list[int]]:

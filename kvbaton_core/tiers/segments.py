@@ -9,6 +9,8 @@ So a listing of the folder is the whole index, and says how far into a segment a
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 
 from kvbaton_core.hashing import HASH_BYTES
@@ -30,8 +32,7 @@ class Match(NamedTuple):
 
 
 def segment_name(format_id: str, cache_root: bytes, hashes: Sequence[bytes]) -> str:
-    tags = b"".join(each[:_TAG_BYTES] for each in hashes[1:])
-    return f"{format_id}/{cache_root.hex()}/{hashes[0].hex()}{tags.hex()}{SUFFIX}"
+    return f"{format_id}/{cache_root.hex()}/{hashes[0].hex()}{_join_tags(hashes[1:]).hex()}{SUFFIX}"
 
 
 def block_count(name: str) -> int:
@@ -95,9 +96,15 @@ def _tags(name: str) -> str:
 
 
 def _end_of_match(name: str, hashes: Sequence[bytes], first: int) -> int:
-    """Returns where the prompt and the segment part. Hashes are chained, so the last that matches settles it."""
+    """Returns the first block of the prompt that the segment, which begins at `first`, does not have."""
     tags = bytes.fromhex(_tags(name))
-    for count in range(min(len(tags) // _TAG_BYTES, len(hashes) - first - 1), 0, -1):
-        if hashes[first + count].startswith(tags[(count - 1) * _TAG_BYTES : count * _TAG_BYTES]):
-            return first + count + 1
-    return first + 1
+    later = hashes[first + 1 : first + 1 + len(tags) // _TAG_BYTES]
+    # A hash covers all before it, so the last two settle the usual case. One would match by chance too often.
+    if tags[: len(later) * _TAG_BYTES].endswith(_join_tags(later[-2:])):
+        return first + 1 + len(later)
+    same_bytes = takewhile(bool, map(eq, tags, _join_tags(later)))
+    return first + 1 + sum(same_bytes) // _TAG_BYTES
+
+
+def _join_tags(hashes: Sequence[bytes]) -> bytes:
+    return b"".join([each[:_TAG_BYTES] for each in hashes])

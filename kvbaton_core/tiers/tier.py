@@ -7,6 +7,7 @@ now and then, for what other clusters and people have done. Any of them evicts, 
 import asyncio
 import logging
 import math
+import random
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvbaton_core.kv.link_meter import LinkMeter
-from kvbaton_core.kv.page_files import WRITE_SECONDS, DiskError, on_disk
+from kvbaton_core.kv.page_files import THREADS, WRITE_SECONDS, DiskError, on_disk
 from kvbaton_core.registry.interface import (
     TIER_PAGE,
     Registry,
@@ -26,6 +27,8 @@ from kvbaton_core.registry.interface import (
     TierKind,
     TierRecord,
 )
+from kvbaton_core.settings import USUAL_STORE_BYTES
+from kvbaton_core.tasks import within
 from kvbaton_core.tiers.folder import Folder, remove_abandoned_host_tiers
 from kvbaton_core.tiers.retention import Retention
 from kvbaton_core.tiers.segments import SegmentIndex, tenant_of
@@ -34,7 +37,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _SYNC_SECONDS = 0.25
 _SCAN_SHARE = 0.005  # of the time
-_LEAST_SCAN_INTERVAL, _MOST_SCAN_INTERVAL = 5.0, 300.0
+_LEAST_SCAN_INTERVAL = 5.0
+_MOST_SCAN_INTERVAL = {"host": 300.0, "store": 3600.0}  # a scan also shows that a host's tier is not abandoned
 _SCAN_SECONDS = 300.0
 _FIRST_PAUSE_SECONDS, _LAST_PAUSE_SECONDS = 5.0, 60.0
 _LEAST_FILES, _BYTES_FOR_A_FILE = 100_000, 4_000_000
@@ -80,33 +84,46 @@ class Pause:
 
 
 class Tier:
-    def __init__(self, kind: TierKind, path: Path, limit_bytes: int, registry: Registry) -> None:
+    def __init__(self, kind: TierKind, path: Path, limit_bytes: int | None, registry: Registry) -> None:
+        """With no limit it takes the folder's own, so that a forgotten flag does not empty a large store."""
         self.kind = kind
         self.id = ""
         """Empty until the folder has been opened."""
         self.folder = Folder(path)
-        self.limit_bytes = limit_bytes
+        self._given_bytes = limit_bytes
         self.index = SegmentIndex()
-        self.retention = Retention[str](limit_bytes)
+        self.retention = Retention[str](limit_bytes or USUAL_STORE_BYTES)
         self.meter = LinkMeter()
+        self.speed_is_stale = False
         self.stats = TierStats()
         self.reads, self.writes = Pause(f"{path} cannot be read"), Pause(f"{path} cannot be written")
         self.scanned = asyncio.Event()
-        self._most_files = max(_LEAST_FILES, limit_bytes // _BYTES_FOR_A_FILE)
+        self.readers = asyncio.Semaphore(THREADS)
+        """Held for each read, so that the wait for a thread takes no buffer, and is not mistaken for a stall."""
         self._registry = registry
         self._cursor: TierCursor | None = None
         self._unsent: dict[str, SegmentEntry | None] = {}
+        self._unconfirmed: set[str] = set()  # which the registry may lack, unless another worker has sent them
         self._unwritten: dict[str, float | None] = {}  # as `Folder.update` takes them
         self._scan_due = asyncio.Event()
         self._syncing, self._flushing = asyncio.Lock(), asyncio.Lock()
 
+    @property
+    def limit_bytes(self) -> int:
+        return self.retention.limit_bytes
+
+    @property
+    def _most_files(self) -> int:
+        return max(_LEAST_FILES, self.limit_bytes // _BYTES_FOR_A_FILE)
+
     def record(self, format_id: str) -> TierRecord:
         speed, problem = self.meter.bytes_per_second, self.reads.problem or self.writes.problem
-        return TierRecord(self.kind, self.id, format_id, self.limit_bytes, speed, self.reads.active, problem)
+        state = self.reads.active, problem, self.speed_is_stale
+        return TierRecord(self.kind, self.id, format_id, self.limit_bytes, speed, *state)
 
-    async def call(self, function: Callable[..., T], *arguments: Any, seconds: float = WRITE_SECONDS) -> T:
+    async def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs one of the folder's methods. Raises `DiskError`."""
-        return await on_disk(f"{self.kind}-folder", seconds, function, *arguments)
+        return await on_disk(f"{self.kind}-folder", WRITE_SECONDS, function, *arguments)
 
     def note_saved(self, name: str, entry: SegmentEntry) -> None:
         self._unwritten.pop(name, None)
@@ -151,7 +168,7 @@ class Tier:
 
     async def clear(self, tenant: str | None) -> int:
         """Removes every segment, or one tenant's. Returns their size, or raises `DiskError`."""
-        size_bytes = await self.call(self.folder.clear, tenant, seconds=_SCAN_SECONDS)
+        size_bytes = await on_disk(f"{self.kind}-scan", _SCAN_SECONDS, self.folder.clear, tenant)
         await self._scan()
         return size_bytes
 
@@ -169,8 +186,8 @@ class Tier:
     async def _keep_within_limit(self) -> None:
         """Evicts what workers that saved at the same time have put in beyond the limit."""
         while True:
-            await asyncio.sleep(_SYNC_SECONDS)
-            if not self.writes.active:
+            await asyncio.sleep(random.uniform(0, 2 * _SYNC_SECONDS))  # or every worker would evict the same files
+            if self.id and not self.writes.active:
                 self.shrink_to(self.limit_bytes)
                 try:
                     await self.flush()
@@ -186,21 +203,28 @@ class Tier:
             except DiskError as error:
                 self.writes.note_failure(error)
             self.scanned.set()
-            interval = min(max((time.monotonic() - began) / _SCAN_SHARE, _LEAST_SCAN_INTERVAL), _MOST_SCAN_INTERVAL)
+            interval = min((time.monotonic() - began) / _SCAN_SHARE, _MOST_SCAN_INTERVAL[self.kind]) if self.id else 0
             with suppress(TimeoutError):
-                async with asyncio.timeout(interval if self.id else _LEAST_SCAN_INTERVAL):
-                    await self._scan_due.wait()
+                await within(self._scan_due.wait(), max(interval, _LEAST_SCAN_INTERVAL))
 
     async def _scan(self) -> None:
-        if (found_id := await self.call(self.folder.open, self.id)) != self.id:
+        found_id = await self.call(self.folder.open, self.id)
+        settled_bytes = await self.call(self.folder.settle_size, self._given_bytes)
+        self.retention.limit_bytes = settled_bytes or self.limit_bytes
+        if found_id != self.id:
             self.id, self._cursor = found_id, None
             await self.sync()  # first, so that only the differences are sent
             self._scan_due.clear()
         if self.kind == "host":
             await self.call(remove_abandoned_host_tiers)
-        changes = await self.call(self._differences, self.index.sizes.copy(), seconds=_SCAN_SECONDS)
+        changes = await on_disk(f"{self.kind}-scan", _SCAN_SECONDS, self._differences, self.index.sizes.copy())
         for count, (name, entry) in enumerate(changes.items(), 1):
-            if name not in self._unwritten:
+            if name in self._unwritten:
+                continue
+            if entry and name not in self.index.sizes:
+                self._apply(name, entry)
+                self._unconfirmed.add(name)
+            else:
                 self._change(name, entry)
             if count % TIER_PAGE == 0:
                 await asyncio.sleep(0)
@@ -212,7 +236,9 @@ class Tier:
         changes: dict[str, SegmentEntry | None] = dict.fromkeys(sizes.keys() - found.keys())
         for name, entry in found.items():
             known = entries.get(name)
-            if sizes.get(name) != entry.size_bytes or (known and entry.priority > known.priority + 1):
+            if known is None and name in sizes:  # evicted during the scan
+                continue
+            if known is None or known.size_bytes != entry.size_bytes or entry.priority > known.priority + 1:
                 changes[name] = entry
         return changes
 
@@ -224,12 +250,19 @@ class Tier:
         for name, entry in sent.items():
             if self._unsent.get(name) is entry:
                 self._unsent.pop(name, None)
-        if received.from_start:  # the registry has lost the index, so the folder must give it again
-            self.index, self.retention = SegmentIndex(), Retention[str](self.limit_bytes)
+        if received.from_start:  # the registry has lost the index, or this worker has missed removals
+            self._unconfirmed = set(self.index.sizes)
             self._scan_due.set()
+        self._unconfirmed.difference_update(received.segments)
         for name, entry in received.segments.items():
             self._apply(name, self._unsent.get(name, entry))
-        return TIER_PAGE in (len(sent), len(received.segments))
+        if len(received.segments) == TIER_PAGE:
+            return True
+        # A set's order differs between processes, so each worker sends another part of what the registry lacks.
+        for name in [self._unconfirmed.pop() for _ in range(min(TIER_PAGE, len(self._unconfirmed)))]:
+            if known := self.retention.entries.get(name):
+                self._unsent[name] = SegmentEntry(known.size_bytes, known.priority)
+        return bool(self._unsent or self._unconfirmed)
 
     def _change(self, name: str, entry: SegmentEntry | None) -> None:
         if len(self._unsent) > 2 * self._most_files:  # the registry has long been out of reach

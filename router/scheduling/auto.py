@@ -99,7 +99,7 @@ def prefix_source(
 
 
 def _coldness(candidate: Candidate) -> tuple[int, int]:
-    return candidate.uncached_tokens - candidate.saved_tokens, candidate.saved_tokens
+    return candidate.tokens_to_compute, candidate.saved_tokens
 
 
 def _is_better_colocated(candidates: list[Candidate], prefill_share: float) -> bool:

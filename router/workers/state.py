@@ -67,7 +67,7 @@ def candidates_for(prompt: PromptBlocks, max_tokens: int, workers: Iterable[Work
     length, candidates = len(prompt.prompt), []
     size = cached = 0
     hashes: list[bytes] = []
-    reached: dict[tuple[str, str, int], int] = {}
+    reached: dict[str, range] = {}
     for worker in workers:
         record, index = worker.record, worker.blocks
         if record.context <= length:
@@ -96,12 +96,19 @@ def candidates_for(prompt: PromptBlocks, max_tokens: int, workers: Iterable[Work
     return candidates
 
 
-def _reach(
-    worker: WorkerState, hashes: list[bytes], known: dict[tuple[str, str, int], int], tier: TierRecord, start: int
-) -> int:
-    """Returns the token at which a tier's copy of the prompt ends, from `start` on. Most workers ask the same."""
-    if (key := (tier.id, tier.format_id, start)) not in known:
-        size, index = worker.record.kv_format.block_size, worker.tier_indexes.get(tier.id)
-        matches = index.cover(tier.format_id, hashes, start // size) if index else []
-        known[key] = matches[-1].end * size if matches else start
-    return known[key]
+def _reach(worker: WorkerState, hashes: list[bytes], known: dict[str, range], tier: TierRecord, start: int) -> int:
+    """Returns the token at which a tier's copy of the prompt ends, from `start` on.
+
+    `known` has the last run of blocks that was found in each tier, so that a long prompt is looked up about once.
+    """
+    size, index = worker.record.kv_format.block_size, worker.tier_indexes.get(tier.id)
+    first, key = start // size, tier.id + tier.format_id
+    last = known.get(key, range(len(hashes), len(hashes)))
+    if first in last:
+        return last.stop * size
+    unknown = hashes[: last.start] if first < last.start < len(hashes) else hashes
+    matches = index.cover(tier.format_id, unknown, first) if index else []
+    end = matches[-1].end if matches else first
+    if matches:
+        known[key] = range(first, end := last.stop if end == last.start else end)
+    return end * size

@@ -71,7 +71,7 @@ async def saved(cluster):
         if any(cache._transcripts or not all(saver.idle.is_set() for saver in cache._savers) for cache in caches):
             return False
         return all(
-            not (tier._unsent or tier._unwritten)
+            not (tier._unsent or tier._unconfirmed or tier._unwritten)
             and tier.id in directory.tiers
             and tier.index.sizes == directory.tiers[tier.id].sizes
             for cache in caches

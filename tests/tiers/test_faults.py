@@ -88,9 +88,10 @@ async def test_the_store_stands_in_for_damaged_host_memory(cluster_name, start):
     assert (answer.choices, answer.timings.restored_store_n) == (expected.choices, WHOLE_BLOCKS)
 
 
-@pytest.mark.parametrize("differs", ["tenant", "checkpoint", "kv dtype", "block size", "weight bits"])
+@pytest.mark.parametrize("differs", ["tenant", "checkpoint", "kv dtype", "block size", "weight bits", "loader"])
 async def test_pages_serve_only_the_same_tenant_model_and_precision(cluster, start, store, tmp_path, differs):
     settings = {"tenant": {"api_key": ["key"]}, "weight bits": {"weight_bits": 8}}.get(differs, {})
+    settings |= {"vllm_args": {"load_format": "dummy"}} if differs == "loader" else {}
     if differs == "checkpoint":
         settings["model"] = save_tiny_model(tmp_path / "other", rms_norm_eps=1e-3)
     options = {"kv dtype": {"kv_dtype": "float16"}, "block size": {"block_size": 2 * B}}.get(differs, {})
@@ -200,7 +201,7 @@ async def test_a_slow_disk_is_not_used_until_its_measurement_is_stale(start, mon
 
     await ask(cluster, prompt_of(760, "takes every page"))
     monkeypatch.setattr(cache, "_STALE_SECONDS", 0)
-    await eventually(lambda: not worker.record.tiers[0].bytes_per_second)
+    await eventually(lambda: worker.record.tiers[0].speed_is_stale)
     assert (await ask(cluster)).timings.restored_n == WHOLE_BLOCKS
 
 

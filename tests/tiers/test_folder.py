@@ -43,6 +43,15 @@ def test_the_index_finds_the_longest_saved_prefix(saved_prompts, prompt):
     assert index.cover("another format", hashes, 0) == []
 
 
+def test_a_tag_that_matches_by_chance_after_the_prompts_have_parted_counts_for_nothing():
+    index, saved_hashes = SegmentIndex(), hash_blocks(b"root", [0] * MOST_BLOCKS, 1)
+    index.add(segment_name("f", b"root", saved_hashes), 1)
+    for lucky in range(5, MOST_BLOCKS):
+        hashes = hash_blocks(b"root", [0] * 4 + [1] * (MOST_BLOCKS - 4), 1)
+        hashes[lucky] = saved_hashes[lucky][:2] + hashes[lucky][2:]
+        assert index.find("f", hashes, 0).end == 4
+
+
 async def test_a_page_in_several_regions_is_restored_alone(tmp_path):
     regions = [torch.randint(256, (4, 2, size), dtype=torch.uint8) for size in (64, 24)]
     memory = StagedMemory(KvFormat("", "", "vllm", "", 16, 2 * (64 + 24), "", whole_pages=True), WholePages(regions))
@@ -70,11 +79,17 @@ async def test_a_full_store_keeps_what_was_reused_and_remembers_that_after_a_res
     assert found == [192, 192, 0]
 
 
-async def test_a_prompt_larger_than_the_store_keeps_its_start(start, store):
-    cluster = await start("decode", kv_store_size=600 * TOKEN_BYTES)
+async def test_a_cluster_that_sets_no_size_keeps_to_the_one_that_the_folder_has(start):
+    clusters = [await start("decode", **size) for size in ({}, {"kv_store_size": "2TB"}, {})]
+    assert [each.workers[0].record.tiers[0].limit_bytes for each in clusters] == [100e9, 2e12, 2e12]
+
+
+@pytest.mark.parametrize(("room", "kept"), [(600, 512), (100, 96)])
+async def test_a_prompt_larger_than_the_store_keeps_its_start(start, room, kept):
+    cluster = await start("decode", kv_store_size=room * TOKEN_BYTES)
     await ask(cluster)
     await replace_workers(cluster, "decode")
-    assert (await ask(cluster)).timings.restored_n == 512
+    assert (await ask(cluster)).timings.restored_n == kept
 
 
 async def test_the_folder_is_private_and_other_files_are_left_alone(start, store, monkeypatch):

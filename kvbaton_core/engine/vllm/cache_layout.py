@@ -73,18 +73,20 @@ class CacheLayout:
             return "part of its cache is kept outside the device's pages"
         if direct or not (reason := self._why_not_one_page_table()):
             return ""
-        if self._kinds & _KEEP_THE_LATEST and MambaSpec not in self._kinds:
+        if self._window_remedy:
             return f"{reason} ({_USE_NIXL}, as does the vLLM argument {self._window_remedy})"
         return f"{reason} ({_USE_NIXL})" if self._is_contiguous else reason
 
     def why_not_tiers(self) -> str:
         """Returns why this cache cannot be saved page by page, or nothing if it can."""
         reason = self.why_immovable(direct=True) or self._why_not_one_page_table()
-        has_remedy = self._kinds & _KEEP_THE_LATEST and MambaSpec not in self._kinds
-        return f"{reason}; set the vLLM argument {self._window_remedy}" if has_remedy else reason
+        return f"{reason}; set the vLLM argument {self._window_remedy}" if self._window_remedy else reason
 
     @property
     def _window_remedy(self) -> str:
+        """The vLLM argument that makes sliding-window layers keep their pages, if they are all that is in the way."""
+        if MambaSpec in self._kinds or not self._kinds & _KEEP_THE_LATEST:
+            return ""
         if self._kinds & _KEEP_EVERY_TOKEN:
             return "disable_hybrid_kv_cache_manager, for more KV memory"
         return "disable_sliding_window, which cuts the context to the window"

@@ -72,7 +72,6 @@ def _clear_folder(store: Path, tenant: str | None) -> None:
         if folder.path.name not in os.listdir(store):  # noqa: PTH208
             hint = "give the folder above it" if store.name == folder.path.name else "give the cluster's kv_store"
             raise SetupError(f"{store} is no KV store, since it has no {folder.path.name}; {hint}")
-        os.listdir(folder.path)  # noqa: PTH208 - `clear` would take another user's folder for an empty one
         removed = folder.clear(tenant)
     except OSError as error:
         raise SetupError(f"cannot clear {store}: {error.strerror}") from None

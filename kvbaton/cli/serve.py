@@ -60,7 +60,9 @@ def serve(
     kv_store: Annotated[
         str | None, _flag("DIR", "off", "Keep KV in this folder too, so that it outlasts restarts.")
     ] = None,
-    kv_store_size: Annotated[str | None, _flag("SIZE", "100GB", "The most that the folder may hold.")] = None,
+    kv_store_size: Annotated[
+        str | None, _flag("SIZE", "as last set, or 100GB", "The most that the folder may hold.")
+    ] = None,
     draft_tokens: Annotated[str | None, _flag("N", "0", "Speculate: the most guessed tokens in a step.")] = None,
     decode_draft_tokens: Annotated[str | None, _flag("N", "--draft-tokens", "The same, for the decode pool.")] = None,
     weight_bits: Annotated[str | None, _flag("8", "as stored", "Round the weights to 8 bits.")] = None,

@@ -67,7 +67,7 @@ def test_a_relative_store_is_resolved_here_and_refused_for_other_hosts(check, ti
     release = check(kv_store="a/kv", kv_host_cache="1GB")
     assert (release.settings.kv_store, list(tmp_path.iterdir())) == (str(tmp_path / "a/kv"), [])
     described = describe_tiers(release.settings)
-    assert described == f"up to 1.0 GB of each host's memory, and up to 100.0 GB in {tmp_path}/a/kv"
+    assert described.startswith(f"up to 1.0 GB of each host's memory, and up to 100.0 GB in {tmp_path}/a/kv (or ")
     with pytest.raises(SetupError, match="must start with /"):
         check_settings(Settings(model=str(tiny_model), ray_address="auto", kv_store="a/kv"), print)
 

@@ -70,5 +70,6 @@ def check_tier_sizes(settings: Settings, page_bytes: int, machine: Machine) -> N
 def describe_tiers(settings: Settings) -> str:
     """Returns the tiers that are on, or nothing."""
     host = settings.kv_host_cache and f"{size(settings.kv_host_cache)} of each host's memory"
-    store = settings.kv_store and f"{size(settings.store_bytes)} in {settings.kv_store}"
+    unless_recorded = "" if settings.kv_store_size else " (or the size last set for it)"
+    store = settings.kv_store and f"{size(settings.store_bytes)} in {settings.kv_store}{unless_recorded}"
     return ", and ".join(f"up to {tier}" for tier in (host, store) if tier)

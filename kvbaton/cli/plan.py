@@ -1,6 +1,8 @@
 """`kvbaton plan`."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,16 +19,22 @@ from kvbaton_core.errors import SetupError
 
 if TYPE_CHECKING:
     from kvbaton.planner.cost import LinkCost
-    from kvbaton.planner.layout import WorkerKind
+    from kvbaton.planner.layout import Tiers, WorkerKind
+    from kvbaton_core.registry.interface import TierKind
 
 _USUAL_LINK = "100Gb/s"
 _LINK_LATENCY = 1e-3
 _RANKS = (1, 2, 4, 8)
 _MOST_DEVICES = 32_768
+_LEAST_TIER_BYTES, _MOST_TIER_BYTES = 10**6, 10**17
 
 
 def _hardware(metavar: str, text: str, *names: str) -> Any:
     return flag(metavar, text, *names, panel="Model and hardware")
+
+
+def _tier(metavar: str, text: str) -> Any:
+    return flag(metavar, text, panel="KV tiers")
 
 
 @with_traffic_flags
@@ -58,16 +66,26 @@ def plan(
     acceptance: Annotated[
         float | None, _hardware("SHARE", "How often a guess is right in this traffic, such as 0.7.")
     ] = None,
+    kv_host_cache: Annotated[
+        str | None, _tier("SIZE", "Plan with this much of each host's memory, such as 1TB.")
+    ] = None,
+    kv_store: Annotated[str | None, _tier("DIR", "Plan with a store, and name this folder in the settings.")] = None,
+    kv_store_size: Annotated[str | None, _tier("SIZE", "Plan with a store of this size. Default: 100GB.")] = None,
+    kv_host_speed: Annotated[str | None, _tier("SPEED", "From host memory to each device. Default: 4GB/s.")] = None,
+    kv_store_speed: Annotated[str | None, _tier("SPEED", "Of the store, for all workers. Default: 10GB/s.")] = None,
+    gpus_per_host: Annotated[int | None, _tier("N", "The devices that share a host's memory. Default: 8.")] = None,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
     """Simulate layouts, and say how many prefill and decode devices the traffic needs. It needs no GPU."""
     from kvbaton.planner.goodput import Result, Scenario
-    from kvbaton.planner.recommendation import settings_text
+    from kvbaton.planner.recommendation import USUAL_STORE, settings_text
     from kvbaton.planner.report import Plan, describe, plan_report
     from kvbaton.planner.search import best_for_budget
     from kvbaton.planner.sizing import cheapest_for_rate
     from kvbaton.planner.space import Budget
+    from kvbaton.planner.tier_report import tiers_text
+    from kvbaton.planner.tier_sizing import advise
     from kvbaton.planner.trials import Trials
 
     limits = {"--gpus": (gpus, 1, _MOST_DEVICES), "--budget": (budget, 1e-3, 1e9), "--rate": (rate, 1e-4, 1e7)}
@@ -76,8 +94,14 @@ def plan(
             within(value, least, most, name)
     if budget and not price:
         raise SetupError("--budget is a price for an hour, so it needs --price; for a number of devices, use --gpus")
+    tiers = _tiers(context.params)
     name, costs, kinds, notes = _from_profiles(context.params) if profile else _from_figures(context.params)
-    kinds = _with_drafts(kinds, draft_tokens, acceptance, notes)
+    kinds = [replace(kind, tiers=tiers) for kind in _with_drafts(kinds, draft_tokens, acceptance, notes)]
+    can_save = all(kind.can_save for kind in kinds)
+    if tiers and not can_save:
+        raise SetupError("this model's KV cannot be kept in a tier, so leave out --kv-host-cache and the store")
+    if tiers.store_bytes and not kv_store:
+        notes.append(f"The settings put the store in {USUAL_STORE}. Several hosts need a shared --kv-store.")
     kinds, spending = _priced(kinds, price or []), Budget(gpus, budget)
     if not any(map(spending.workers, kinds)):
         smallest = min(kinds, key=lambda kind: kind.devices * (kind.device_price or 1))
@@ -91,7 +115,8 @@ def plan(
         scenario = Scenario(traffic.workload, traffic.targets, traffic.seed, traffic.rows)
 
         def on_result(result: Result) -> None:
-            show(f"Simulating: {describe(result.layout)} serves {figure(result.goodput)} requests/s")
+            beside = f" with {tiers_text(result.layout.tiers)}" if result.layout.tiers else ""
+            show(f"Simulating: {describe(result.layout)}{beside} serves {figure(result.goodput)} requests/s")
 
         show("Simulating")
         with Trials(scenario) as trials:
@@ -99,11 +124,13 @@ def plan(
                 results = best_for_budget(trials, kinds, spending, on_result)
             else:
                 results = cheapest_for_rate(trials, kinds, rate or 0, on_result)
+            found = Plan(scenario, results, name, costs, traffic.summary, rate, has_budget, traffic.notes + notes)
+            if found.best and can_save:
+                found = replace(found, tier_advice=advise(trials, found.best, _varied_tier(context.params), on_result))
 
-    found = Plan(scenario, results, name, costs, traffic.summary, rate, has_budget, traffic.notes + notes)
     settings = None
     if folder and (best := found.best):
-        text = settings_text(best, scenario, name, "fp8" if fp8 else None, found.served_rate(best))
+        text = settings_text(best, scenario, name, "fp8" if fp8 else None, found.served_rate(best), kv_store)
         settings = write_text(folder / "settings.yaml", text)
     elif folder:
         _remove_old_settings(folder / "settings.yaml")
@@ -182,11 +209,54 @@ def _with_drafts(
 def _link(text: str) -> "LinkCost":
     from kvbaton.planner.cost import LinkCost
 
+    return LinkCost(_speed(text, "--link"), _LINK_LATENCY)
+
+
+def _speed(text: str, name: str) -> float:
     found = re.fullmatch(r"(\d*\.?\d+) ?([MGT])(B/s|b/s|bps|bit/s|bit)", text.strip())
     if not found or not 0 < float(found[1]) < 1e9:
-        raise SetupError(f"--link should be a speed in bits or bytes, such as 100Gb/s or 1.5GB/s (got {text[:40]!r})")
+        raise SetupError(f"{name} should be a speed in bits or bytes, such as 100Gb/s or 1.5GB/s (got {text[:40]!r})")
     multiplier, units_per_byte = 1000 ** (2 + "MGT".index(found[2])), 1 if found[3] == "B/s" else 8
-    return LinkCost(float(found[1]) * multiplier / units_per_byte, _LINK_LATENCY)
+    return float(float(found[1]) * multiplier / units_per_byte)
+
+
+def _tiers(flags: dict[str, Any]) -> "Tiers":
+    from kvbaton.planner.layout import Tiers
+    from kvbaton_core.settings import USUAL_STORE_BYTES
+
+    if flags["kv_store"] is not None and not flags["kv_store"].strip():
+        raise SetupError("--kv-store should name a folder, and is empty")
+    readers: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
+        "kv_host_cache": ("host_bytes", _size),
+        "kv_store_size": ("store_bytes", _size),
+        "kv_host_speed": ("host_bytes_per_second", _speed),
+        "kv_store_speed": ("store_bytes_per_second", _speed),
+        "gpus_per_host": ("devices_per_host", lambda count, name: within(count, 1, _MOST_DEVICES, name)),
+    }
+    given = {
+        field: read(flags[name], "--" + name.replace("_", "-"))
+        for name, (field, read) in readers.items()
+        if flags[name] is not None
+    }
+    return replace(Tiers(store_bytes=USUAL_STORE_BYTES if flags["kv_store"] else 0), **given)
+
+
+def _varied_tier(flags: dict[str, Any]) -> "TierKind | None":
+    """Returns the tier whose size the user asks about, if the flags show one."""
+    if flags["kv_store"] or flags["kv_store_size"]:
+        return "store"
+    return "host" if flags["kv_host_cache"] else None
+
+
+def _size(text: str, name: str) -> int:
+    from pydantic import TypeAdapter
+
+    from kvbaton_core.settings import Size
+
+    with suppress(ValueError, OverflowError):
+        if _LEAST_TIER_BYTES <= (size := int(TypeAdapter(Size).validate_python(text))) <= _MOST_TIER_BYTES:
+            return size
+    raise SetupError(f"{name} should be a size from 1MB to 100PB, such as 500GB (got {text[:40]!r})")
 
 
 def _priced(kinds: list["WorkerKind"], given: list[str]) -> list["WorkerKind"]:

@@ -14,7 +14,7 @@ from kvbaton.workloads.workload import Targets, Workload
 
 RESOLUTION = 1.03  # what long runs can tell apart
 USUAL_SHARE = 0.85  # of the even rate, before anything has been simulated
-_WARM_UP = 0.1  # the share of a run's requests that is not scored
+WARM_UP = 0.1  # the share of a run's requests that is not scored
 _LIFETIMES = 5  # a run lasts at least as long as this many requests in a row, so that batches fill
 _HORIZON = 30  # times the TTFT target: how long a rate must be kept up
 _SHORT_RUN = (1000, 2500)  # requests, unless it takes more to fill the batches
@@ -73,13 +73,19 @@ class _Trial:
     run: Run
 
 
-def measure(scenario: Scenario, layout: Layout, guess: float, long_run: bool, first: _Trial | None = None) -> Result:
-    """Finds the layout's goodput by simulating rates around `guess`. `first` is the run at the guess, if made."""
+def measure(
+    scenario: Scenario, layout: Layout, guess: float, long_run: bool, first: _Trial | None = None, rough: bool = False
+) -> Result:
+    """Finds the layout's goodput by simulating rates around `guess`. `first` is the run at the guess, if made.
+
+    A `rough` goodput is interpolated between a few long runs, as it always is between short ones.
+    """
     cell, copies = _cell(scenario, layout, long_run)
     estimate = scenario.estimate(cell)
     ceiling = _ceiling(scenario, cell)
-    count = _request_count(scenario, cell, long_run)
-    tolerance = RESOLUTION if long_run else 1.12
+    count = request_count(scenario, cell, long_run)
+    settles = long_run and not rough
+    tolerance = RESOLUTION if settles else 1.12
 
     def trial(rate: float) -> _Trial:
         # At a light load a short run settles at once.
@@ -87,7 +93,7 @@ def measure(scenario: Scenario, layout: Layout, guess: float, long_run: bool, fi
 
     good = bad = None
     trials: list[_Trial] = []
-    rate, stride = min(guess / copies or USUAL_SHARE * estimate, ceiling), tolerance**2 if long_run else tolerance
+    rate, stride = min(guess / copies or USUAL_SHARE * estimate, ceiling), tolerance**2 if settles else tolerance
     while not (good and bad):
         trials.append(last := first if first and not trials else trial(rate))
         good, bad = (last, bad) if last.strain <= 1 else (good, last)
@@ -99,9 +105,9 @@ def measure(scenario: Scenario, layout: Layout, guess: float, long_run: bool, fi
         trials.append(last := trial(_next_rate(good, bad, tolerance)))
         good, bad = (last, bad) if last.strain <= 1 else (good, last)
 
-    goodput = 0.0 if not good else _between(good, bad) if bad and not long_run else good.rate
+    goodput = 0.0 if not good else _between(good, bad) if bad and not settles else good.rate
     shown = good or trials[-1]
-    if long_run and good:  # light loads settle at once, so short runs will do
+    if settles and good:  # light loads settle at once, so short runs will do
         far = [goodput * share for share in _FAR_RATES if _is_new(goodput * share, trials)]
         trials += [_try(scenario, cell, rate, min(count, _SHORT_RUN[1])) for rate in far]
     bottleneck = (
@@ -110,7 +116,7 @@ def measure(scenario: Scenario, layout: Layout, guess: float, long_run: bool, fi
     return Result(
         layout=layout,
         goodput=goodput * copies,
-        long_run=long_run,
+        long_run=settles,
         bottleneck=bottleneck,
         attainment=sorted((each.rate * copies, attainment(_scored(each.run), scenario.targets)) for each in trials),
         figures=summarise(_scored(shown.run), scenario.targets),
@@ -124,7 +130,7 @@ def challenge(scenario: Scenario, layout: Layout, rate: float, long_run: bool = 
     cell, copies = _cell(scenario, layout, long_run)
     if rate / copies > _ceiling(scenario, cell):
         return None
-    first = _try(scenario, cell, rate / copies, _request_count(scenario, cell, long_run))
+    first = _try(scenario, cell, rate / copies, request_count(scenario, cell, long_run))
     return measure(scenario, layout, rate, long_run, first) if first.strain <= 1 else None
 
 
@@ -138,7 +144,7 @@ def _ceiling(scenario: Scenario, layout: Layout) -> float:
     return math.inf if layout.placement == "auto" else even_rate(layout, scenario.mean_request(layout))
 
 
-def _request_count(scenario: Scenario, cell: Layout, long_run: bool) -> int:
+def request_count(scenario: Scenario, cell: Layout, long_run: bool) -> int:
     rate, request, targets = scenario.estimate(cell), scenario.mean_request(cell), scenario.targets
     streams = open_streams(cell, request, rate * USUAL_SHARE)
     least, most = _LONG_RUN if long_run else _SHORT_RUN
@@ -172,7 +178,7 @@ def _final_wait(outcomes: list[Outcome], targets: Targets) -> float:
 
 
 def _scored(run: Run) -> list[Outcome]:
-    return run.outcomes[int(len(run.outcomes) * _WARM_UP) :]
+    return run.outcomes[int(len(run.outcomes) * WARM_UP) :]
 
 
 def _next_rate(good: _Trial, bad: _Trial, tolerance: float) -> float:

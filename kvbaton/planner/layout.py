@@ -21,8 +21,8 @@ class Tiers:
     store_bytes: int = 0
     host_bytes_per_second: float = 4e9
     """For each device: four threads that copy and check about 1 GB/s each."""
-    store_bytes_per_second: float = 3e9
-    """For all the workers together: one NVMe drive."""
+    store_bytes_per_second: float = 10e9
+    """For all the workers together: a few NVMe drives, or a file system on a link of 100 Gb/s."""
     devices_per_host: int = 8
 
     def __bool__(self) -> bool:
@@ -74,6 +74,11 @@ class WorkerKind:
         return self.kv_format.engine == "vllm"
 
     @property
+    def can_save(self) -> bool:
+        """Whether tiers can keep its KV: it must be movable, and all in pages of full attention."""
+        return self.kv_format.page_bytes > 1 and not (self.kv_format.window_tokens or self.kv_format.state_bytes)
+
+    @property
     def kv_bytes_per_token(self) -> float:
         return self.kv_format.page_bytes / self.kv_format.block_size
 
@@ -113,6 +118,11 @@ class Layout:
     @property
     def tiers(self) -> Tiers:
         return self.decode_kind.tiers
+
+    @property
+    def hosts(self) -> int:
+        """A worker is on one host, and the pools' workers are of one size."""
+        return math.ceil((self.prefill + self.decode) / max(1, self.tiers.devices_per_host // self.decode_kind.devices))
 
     def with_tiers(self, tiers: Tiers) -> Self:
         prefill_kind, decode_kind = (replace(kind, tiers=tiers) for kind in (self.prefill_kind, self.decode_kind))

@@ -7,10 +7,12 @@ import yaml
 
 from kvbaton.planner.devices import PRESETS
 from kvbaton.planner.goodput import Result, Scenario
+from kvbaton.planner.tier_report import size_text
 from kvbaton_core.settings import Settings
 
 _ROUTER_TOKENS_PER_SECOND = 5000  # assumed, since routers are not simulated
 _HEADROOM = 1.25
+USUAL_STORE = "~/.kvbaton/kv-store"
 _HEADING = "# From `kvbaton plan`. Give it to `kvbaton serve --config`.\n"
 _FOR_RAY_UP = """
 # For `ray up`, save it as deploy/settings.yaml and uncomment these, or only the hosts themselves can reach the routers.
@@ -19,7 +21,9 @@ _FOR_RAY_UP = """
 """
 
 
-def settings_text(result: Result, scenario: Scenario, model: str, quantization: str | None, rate: float) -> str:
+def settings_text(
+    result: Result, scenario: Scenario, model: str, quantization: str | None, rate: float, store: str | None = None
+) -> str:
     layout, kind, usual = result.layout, result.layout.decode_kind, Settings.model_fields
     routers = min(256, math.ceil(rate * (scenario.mean_request(layout).steps + 1) / _ROUTER_TOKENS_PER_SECOND))
     settings: dict[str, Any] = {
@@ -43,6 +47,10 @@ def settings_text(result: Result, scenario: Scenario, model: str, quantization: 
     if kind.speedups.draft_tokens and layout.is_split:  # under vLLM, that leaves a pool for what speculation rules out
         speedups["decode_draft_tokens"] = speedups.pop("draft_tokens")
     settings |= speedups
+    if layout.tiers.host_bytes:
+        settings["kv_host_cache"] = size_text(layout.tiers.host_bytes)
+    if layout.tiers.store_bytes:
+        settings |= {"kv_store": store or USUAL_STORE, "kv_store_size": size_text(layout.tiers.store_bytes)}
     if scenario.queue_seconds > usual["max_queue_seconds"].default:
         settings["max_queue_seconds"] = scenario.queue_seconds
     if kind.kv_format.engine == "vllm":

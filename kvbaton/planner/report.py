@@ -6,6 +6,16 @@ from typing import Any
 from kvbaton.planner.goodput import RESOLUTION, Result, Scenario
 from kvbaton.planner.layout import CELL_WORKERS, Layout
 from kvbaton.planner.link import link_assumption, link_json, link_note
+from kvbaton.planner.tier_report import (
+    speeds_sentence,
+    tier_notes,
+    tier_plots,
+    tier_table,
+    tier_verdict,
+    tiers_json,
+    tiers_text,
+)
+from kvbaton.planner.tier_sizing import TierAdvice
 from kvbaton.reports.report import Column, Lines, Report, Series, Table, figure
 from kvbaton.reports.shared import attainment_plot, cost_sentence, targets_json, targets_text, time_plot, token_costs
 
@@ -34,6 +44,7 @@ class Plan:
     """The requests per second that must be served."""
     has_budget: bool
     notes: list[str]
+    tier_advice: TierAdvice | None = None
 
     def serves(self, result: Result) -> bool:
         return result.goodput > 0 and (self.has_budget or result.goodput >= (self.rate or 0))
@@ -53,7 +64,7 @@ def plan_report(plan: Plan) -> Report:
     rows = [_row(plan, result) for result in plan.results]
     layouts = [row | _details(result) for row, result in zip(rows, plan.results, strict=True)]
     leaders = [result for result in (plan.leader(True), plan.leader(False)) if result]
-    targets = plan.scenario.targets
+    targets, tiers, advice = plan.scenario.targets, plan.results[0].layout.tiers, plan.tier_advice
     document = {
         "model": plan.model,
         "costs": plan.costs,
@@ -63,6 +74,7 @@ def plan_report(plan: Plan) -> Report:
         "trace": plan.trace,
         "best": layouts[0] if plan.best else None,
         "layouts": layouts,
+        "tiers": tiers_json(tiers, advice),
     }
     plots = [
         _ratio_plot(plan),
@@ -82,8 +94,18 @@ def plan_report(plan: Plan) -> Report:
         notes.append("A layout with a short run was only ranked, and its goodput is rougher than a long run's.")
     if any(result.layout.cell()[1] > 1 for result in plan.results):
         notes.append(f"Layouts of over {CELL_WORKERS} workers were simulated at that size, and scaled up.")
-    table = Table("Layouts", _COLUMNS, rows, most_shown=12)
-    return Report("plan", _verdict(plan), basis, [table], [plot for plot in plots if plot], notes, document)
+    verdict, tables = _verdict(plan), [Table("Layouts", _COLUMNS, rows, most_shown=12)]
+    if tiers:
+        verdict.append(f"Every layout has KV tiers: {tiers_text(tiers)}.")
+    if advice:
+        (verdict if tiers or advice.points else notes).append(tier_verdict(advice, plan.scenario))
+    if assumed := advice.points[-1].result.layout.tiers if advice and advice.points else tiers:
+        basis += f" {speeds_sentence(assumed)}"
+    if advice and advice.has_curve:
+        tables.append(tier_table(advice))
+        plots += tier_plots(advice)
+        notes += tier_notes(advice, plan.scenario)
+    return Report("plan", verdict, basis, tables, [plot for plot in plots if plot], notes, document)
 
 
 def describe(layout: Layout) -> str:
@@ -172,6 +194,7 @@ def _details(result: Result) -> dict[str, Any]:
     return {
         "bottleneck_detail": result.bottleneck.detail,
         "link": link_json(result.layout.decode_kind) if result.layout.is_split else None,
+        "restored_rate": result.figures["restored_rate"],
         "phases_ms": result.figures["phases_ms"],
         "attainment_by_rate": [{"rate_rps": rate, "attainment": share} for rate, share in result.attainment],
     }

@@ -79,7 +79,8 @@ def as_json(report: Report) -> str:
 
 
 def _as_csv(report: Report) -> str:
-    rows = [row | {"table": table.title} if report.tables[1:] else row for table in report.tables for row in table.rows]
+    tables = [table for table in report.tables if table.in_csv]
+    rows = [row | {"table": table.title} if tables[1:] else row for table in tables for row in table.rows]
     text = io.StringIO()
     writer = csv.DictWriter(text, list({key: None for row in rows for key in row}))
     writer.writeheader()

@@ -34,6 +34,7 @@ class Table:
     """Rows may have more keys than there are columns. The CSV file gets them all."""
     most_shown: int | None = None
     """The most rows to show in the terminal."""
+    in_csv: bool = True
 
     @property
     def filled_columns(self) -> list[Column]:

@@ -78,6 +78,62 @@ def test_a_plan_is_written_in_every_form_and_its_settings_are_accepted(plan, tmp
     assert not (folder / "settings.yaml").exists()
 
 
+@pytest.fixture
+def plan_returns(plan, tmp_path):
+    """Plans for 20 documents that are asked about in turn, and that take four times the device's KV memory."""
+    rows = [
+        {"timestamp": 1000 * n, "input_length": 2050, "output_length": 2}
+        | {"hash_ids": [*range(4 * (n % 20), 4 * (n % 20) + 4), 1000 + n]}
+        for n in range(100)
+    ]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def run(*flags, memory=20.7):
+        device = ("--model", "llama-3.1-8b", "--gpu", f"small:100:{memory}:1000", "--gpus", 1)
+        shown = plan("--trace", "trace.jsonl", *device, *flags, "--json")
+        return json.loads(shown)
+
+    return run
+
+
+def test_a_plan_recommends_the_smallest_tier_that_holds_what_returns(plan_returns, tmp_path):
+    found = plan_returns("--out", tmp_path)
+    tiers, needed = found["tiers"], 20 * 2048 * 2**17
+    none, chosen = tiers["curve"][0], tiers["recommended"]
+    assert needed <= chosen["host_cache_bytes"] < 2 * needed
+    assert none["cache_hit_rate"] == 0
+    assert chosen["cache_hit_rate"] == pytest.approx(tiers["possible_hit_rate"], abs=0.01)
+    assert chosen["goodput_rps"] > 1.1 * none["goodput_rps"]  # the cold start bounds so short a run
+    assert "use --kv-host-cache 8GB" in found["verdict"][-1]
+    assert "times its speed, which shortens the time between turns" in " ".join(found["notes"])
+    assert 'alt="Goodput by tier size"' in (tmp_path / "plan.html").read_text()
+    assert not load_settings(tmp_path / "settings.yaml").has_tiers
+
+
+def test_a_plan_says_why_it_recommends_no_tier(plan, plan_returns):
+    assert plan_returns(memory=80)["tiers"]["reason"] == "caches_suffice"
+    slow = plan_returns("--kv-host-speed", "10MB/s")
+    assert (slow["tiers"]["reason"], slow["tiers"]["recommended"]) == ("too_slow", None)
+    assert "takes longer than computing" in slow["verdict"][-1]
+    assert "No KV tier is recommended: requests share next to nothing" in plan(*H100, "--gpus", 1, "--json")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (("--kv-host-cache", "1.5GiB", "--kv-store", "/mnt/kv"), (3 << 29, "/mnt/kv", 10**11)),
+        (("--kv-store-size", "1234567891"), (None, "~/.kvbaton/kv-store", 1234567891)),
+    ],
+)
+def test_the_settings_have_the_tiers_that_were_planned_with(plan_returns, tmp_path, monkeypatch, flags, expected):
+    monkeypatch.setattr("kvbaton.reports.files._as_html", lambda report: "")  # the plots take a second
+    found = plan_returns(*flags, "--out", tmp_path)
+    settings = load_settings(tmp_path / "settings.yaml")
+    assert (settings.kv_host_cache, settings.kv_store, settings.kv_store_size) == expected
+    assert (found["best"]["restored_rate"] > 0.8) == (settings.kv_store_size > 6e9)
+    assert found["tiers"]["recommended"]["store_bytes"] == 8 * 10**9
+
+
 @pytest.mark.parametrize(
     ("flags", "speed", "path"), [((), 12.5, "device_to_device"), (("--link", "1GB/s"), 1, "host_memory")]
 )
@@ -115,6 +171,15 @@ def test_a_rate_gets_the_cheapest_devices_and_json_alone_writes_no_file(plan, tm
         ((*H100, "--gpus", 2, "--input-scale", 2), "--input-scale needs --trace"),
         ((*H100, "--gpus", 2, "--trace", "absent.csv"), "cannot read absent.csv"),
         ((*H100, "--gpus", 2, "--out", "/dev/null/plan"), "cannot write in /dev/null/plan"),
+        *(
+            ((*H100, "--gpus", 2, name, size), f"{name} should be a size from 1MB to 100PB")
+            for name in ("--kv-host-cache", "--kv-store-size")
+            for size in ("0", "-1GB", "lots", "", "5", "2 parsecs", "9" * 400 + "TB")
+        ),
+        ((*H100, "--gpus", 2, "--kv-store", ""), "--kv-store should name a folder"),
+        ((*H100, "--gpus", 2, "--kv-store-speed", "0GB/s"), "--kv-store-speed should be a speed"),
+        ((*H100, "--gpus", 2, "--kv-host-speed", "fast"), "--kv-host-speed should be a speed"),
+        ((*H100, "--gpus", 2, "--gpus-per-host", 0), "--gpus-per-host should be from 1"),
         ((*H100, "--budget", 5), "it needs --price"),
         ((*H100, "--gpu", "l4", "--gpus", 2, "--price", 2), "h100 has no price"),
         (("--model", "llama-3.1-8", "--gpu", "h100"), "did you mean llama-3.1-8b"),

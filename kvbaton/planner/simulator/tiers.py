@@ -16,7 +16,7 @@ from kvbaton_core.registry.interface import TierKind, TierRecord
 from kvbaton_core.tiers.retention import Retention, Use
 
 _SEGMENT_TOKENS = 512  # about those of a real segment
-_LEAST_SEGMENT_PAGES = 4  # large pages make larger segments, since each takes time to simulate
+_LEAST_SEGMENT_PAGES = 8  # large pages make larger segments, since each takes time to simulate
 _WRITE_BACKLOG_SECONDS = 30.0  # pages that wait longer for their turn are taken to be evicted by then
 _RESERVE_AGAIN_SECONDS = 0.02
 _LEAST_WAIT_SECONDS = 2.0

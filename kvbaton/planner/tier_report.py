@@ -109,9 +109,9 @@ def tier_notes(advice: TierAdvice, scenario: Scenario) -> list[str]:
     result, workload = (advice.recommended or advice.points[-1]).result, scenario.workload
     layout = result.layout
     notes = [
-        "Tier sizes were tried on the best layout alone, to within a few percent. With tiers another layout may win, "
-        f"so plan again with their flags. A run has {advice.requests:,} requests and starts cold, so it understates "
-        "the hits of a cluster that has served for longer."
+        "Tier sizes were tried on the best layout alone, with rougher goodputs. With tiers another layout may win, so "
+        f"plan again with their flags. A run has {advice.requests:,} requests and starts cold, so it understates the "
+        "hits of a cluster that has served for longer."
     ]
     if not isinstance(workload, Trace):
         notes.append(f"Turns come about {TURN_SECONDS:g} s apart. Longer pauses need a tier that is as much larger.")

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvbaton.planner.goodput import RESOLUTION, WARM_UP, Result, Scenario, measure, request_count
 from kvbaton.planner.layout import Layout
+from kvbaton.planner.simulator.cluster import Options, choose_page_tokens
 from kvbaton.planner.trials import Trials
 from kvbaton.workloads.workload import Request
 from kvbaton_core.registry.interface import TierKind
@@ -16,8 +17,10 @@ from kvbaton_core.registry.interface import TierKind
 Reason = Literal["helps", "no_reuse", "caches_suffice", "too_slow", "other_bottleneck"]
 
 _NOTABLE_HITS = 0.02  # of the prompt tokens
-_NEARLY_ALL_REUSE, _NEARLY_ALL_GAIN = 0.98, 0.9
-_SMALLER_SIZES = 4  # each half of the last
+_NOTABLE_GAIN = 1.05
+_NEARLY_ALL_GAIN = 0.9
+_SPARE_WORK = 0.05  # what the largest size leaves to compute, beyond what an unlimited cache does
+_SMALLER_SIZES = 3  # each half of the last
 _MOST_HOST_BYTES = 125 * 10**9  # for each device: half of what a server with eight usually has
 
 
@@ -54,13 +57,14 @@ def advise(trials: Trials, best: Result, varied: TierKind | None, on_result: Cal
     if not (block_tokens := scenario.workload.block_tokens):
         return TierAdvice("no_reuse")
     cell, copies = layout.cell()
-    length = request_count(scenario, cell, long_run=True)
+    length = request_count(scenario, cell, _needs_long_runs(scenario))
     requests = scenario.workload.requests(length, best.goodput / copies, scenario.seed)
     distances, shares = reuse_distances(requests, block_tokens, int(length * WARM_UP))
     advice = TierAdvice("no_reuse", float(shares.sum()), length)
     if advice.possible_hit_rate < _NOTABLE_HITS:
         return advice
-    if not layout.tiers and advice.possible_hit_rate - (best.figures["cache_hit_rate"] or 0) < _NOTABLE_HITS:
+    possible, none = advice.possible_hit_rate, Point(0, best)
+    if not layout.tiers and possible - none.hit_rate < _NOTABLE_HITS:
         return replace(advice, reason="caches_suffice")
 
     def points_at(sizes: Sequence[int], guesses: Sequence[float]) -> list[Point]:
@@ -68,12 +72,18 @@ def advise(trials: Trials, best: Result, varied: TierKind | None, on_result: Cal
         return list(map(Point, sizes, trials.map(_measure, calls, on_result)))
 
     token_bytes = layout.decode_kind.kv_bytes_per_token * copies
-    enough = np.quantile(distances, _NEARLY_ALL_REUSE, weights=shares, method="inverted_cdf")
-    largest = _round_up(enough * token_bytes)
-    none, top = points = points_at([0, largest], [best.goodput, best.goodput * RESOLUTION**4])
+    to_hold = max(0.5, 1 - _SPARE_WORK * (1 - possible) / possible)
+    largest = _round_up(token_bytes * np.quantile(distances, to_hold, weights=shares, method="inverted_cdf"))
+    hoped = best.goodput * (1 - none.hit_rate) / max(1 - possible * to_hold, _SPARE_WORK)
+    page_sizes = {choose_page_tokens(cell, requests, Options(block_tokens, fine_pages=fine)) for fine in (False, True)}
+    if layout.tiers or len(page_sizes) > 1 or not _needs_long_runs(scenario):  # or the method would pass for a gain
+        none, top = points_at([0, largest], [best.goodput, hoped])
+    else:
+        (top,) = points_at([largest], [hoped])
+    points = [none, top]
     if top.hit_rate - none.hit_rate < _NOTABLE_HITS:
         is_slow = not _beats_computing(top.result.layout, varied, round(scenario.mean_request(cell).context))
-        has_missed = advice.possible_hit_rate - top.hit_rate >= _NOTABLE_HITS
+        has_missed = possible - top.hit_rate >= _NOTABLE_HITS
         return replace(advice, reason="too_slow" if is_slow and has_missed else "caches_suffice", points=points)
 
     def guess(size: int) -> float:
@@ -83,9 +93,9 @@ def advise(trials: Trials, best: Result, varied: TierKind | None, on_result: Cal
     sizes = [largest >> halvings for halvings in range(_SMALLER_SIZES, 0, -1)]
     points[1:1] = points_at(sizes, list(map(guess, sizes)))
     plain, most = none.result.goodput, max(point.result.goodput for point in points)
-    if most <= RESOLUTION * plain:
+    if most <= _NOTABLE_GAIN * plain:
         return replace(advice, reason="other_bottleneck", points=points)
-    wanted = max(RESOLUTION * plain, min(plain + _NEARLY_ALL_GAIN * (most - plain), most / RESOLUTION))
+    wanted = max(_NOTABLE_GAIN * plain, min(plain + _NEARLY_ALL_GAIN * (most - plain), most / RESOLUTION))
     recommended = next(point for point in points if point.result.goodput >= wanted)
     return replace(advice, reason="helps", points=points, recommended=recommended)
 
@@ -111,7 +121,12 @@ def reuse_distances(requests: Sequence[Request], block_tokens: float, unscored: 
 
 
 def _measure(scenario: Scenario, layout: Layout, guess: float) -> Result:
-    return measure(replace(scenario, fine_pages=True), layout, guess, long_run=True, rough=True)
+    return measure(replace(scenario, fine_pages=True), layout, guess, _needs_long_runs(scenario), rough=True)
+
+
+def _needs_long_runs(scenario: Scenario) -> bool:
+    """A trace's prefixes come back after minutes or hours, and a generated workload's within seconds."""
+    return scenario.trace_rows is not None
 
 
 def _with_size(layout: Layout, varied: TierKind | None, size_bytes: int) -> Layout:

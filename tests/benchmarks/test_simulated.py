@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.benchmarks.running import run_benchmark, run_smoke
+from tests.benchmarks.running import run_benchmark, run_smoke, table_rows
 
 pytestmark = pytest.mark.bench
 TWO_WORKERS = ("--model", "llama-3.1-8b", "--gpus", 2)
@@ -54,6 +54,19 @@ def test_placement_compares_modes_on_a_trace_with_prefixes(tmp_path):
     assert len(goodputs(output)) == 5
     assert min(goodputs(output)) > 0
     assert "split, round-robin" in output
+
+
+def test_retention_keeps_a_reused_prompt_that_lru_loses_to_one_offs(tmp_path):
+    ids = [name for turn in range(32) for name in (0, 0, *range(4 * turn + 1, 4 * turn + 5))]
+    rows = [
+        {"timestamp": 1000 * row, "input_length": 512, "output_length": 8, "hash_ids": [name]}
+        for row, name in enumerate(ids)
+    ]
+    output = run_benchmark("retention", write_lines(tmp_path / "trace.jsonl", rows), "--seconds", 30)
+    sizes, lru, ours = table_rows(output)[:3]
+    assert [row[2] for row in (sizes, lru, ours)] == ["2", f"{32 / 192:.1%}", f"{63 / 192:.1%}"]
+    assert lru[-1] == ours[-1]
+    assert output.count("Synthetic") == 3
 
 
 def test_splitwise_finds_no_error_in_steps_that_cost_the_same(tmp_path):

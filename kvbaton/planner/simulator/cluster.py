@@ -96,19 +96,28 @@ class _Flight:
 
 def simulate(layout: Layout, requests: Sequence[Request], options: Options | None = None) -> Run:
     options = options or Options()
-    block_size = layout.decode_kind.kv_format.block_size
-    if options.exact_pages:
-        return _Cluster(layout, requests, options, block_size).run()
-    mean_tokens = sum(request.input_tokens + request.output_tokens for request in requests) / len(requests)
-    if not options.block_tokens:  # with no cache, the size of a page matters only once pages run short
+    # With no cache, the size of a page matters only once pages run short.
+    if not (options.block_tokens or options.exact_pages):
         with suppress(_ShortOfPagesError):
-            return _Cluster(layout, requests, options, _page_tokens(layout, mean_tokens), unbounded=True).run()
+            size = _page_tokens(layout, _mean_tokens(requests))
+            return _Cluster(layout, requests, options, size, unbounded=True).run()
+    return _Cluster(layout, requests, options, choose_page_tokens(layout, requests, options)).run()
+
+
+def choose_page_tokens(layout: Layout, requests: Sequence[Request], options: Options) -> int:
+    if options.exact_pages:
+        return layout.decode_kind.kv_format.block_size
+    mean_tokens = _mean_tokens(requests)
     most = mean_tokens / _PAGES_IN_A_REQUEST
     if options.block_tokens and (layout.tiers or options.fine_pages):
         new_tokens = mean_tokens - sum(cached_tokens(requests, options.block_tokens)) / len(requests)
         fine = max(new_tokens / _FINE_PAGES_IN_NEW_TOKENS, mean_tokens / _MOST_FINE_PAGES, options.block_tokens)
         most = min(most, fine)
-    return _Cluster(layout, requests, options, _page_tokens(layout, most)).run()
+    return _page_tokens(layout, most)
+
+
+def _mean_tokens(requests: Sequence[Request]) -> float:
+    return sum(request.input_tokens + request.output_tokens for request in requests) / len(requests)
 
 
 class _ShortOfPagesError(Exception):

@@ -7,7 +7,7 @@ import argparse
 import math
 import random
 from collections.abc import Callable, Sequence
-from itertools import count, takewhile
+from itertools import count, islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ _BLOCK_TOKENS = 512
 _SECONDS = 3600
 _AGENTS_PER_SECOND, _ONE_OFFS_PER_SECOND = 0.1, 1.0
 _CALLS_AGAIN = 0.85
+_CHATS_PER_SECOND, _TURNS, _TURN_SECONDS = 0.25, 4, 10
 _TOOL_SECONDS = (20, 120, 600)
 
 
@@ -60,7 +61,7 @@ def agents_and_one_offs(tool_seconds: float, seconds: float, seed: int = 0) -> l
     source, names, prompts = random.Random(seed), count(), []
 
     def add(at: float, earlier: tuple[int, ...], most_new: int, paused: bool) -> tuple[int, ...]:
-        blocks = earlier + tuple(next(names) for _ in range(source.randint(1, most_new)))
+        blocks = earlier + tuple(islice(names, source.randint(1, most_new)))
         prompts.append(Prompt(at, len(blocks) * _BLOCK_TOKENS, blocks, paused))
         return blocks
 
@@ -71,6 +72,18 @@ def agents_and_one_offs(tool_seconds: float, seconds: float, seed: int = 0) -> l
         blocks = add(at, (), 32, paused := source.random() < _CALLS_AGAIN)
         while paused and (at := at + source.expovariate(1 / tool_seconds)) < seconds:
             blocks = add(at, blocks, 4, paused := source.random() < _CALLS_AGAIN)
+    return sorted(prompts)
+
+
+def short_chats(seconds: float) -> list[Prompt]:
+    """Returns chats that end after four quick turns. Reuse is a poor sign there, since the most reused are over."""
+    source, names, prompts = random.Random(0), count(), []
+    for _ in range(round(seconds * _CHATS_PER_SECOND)):
+        at, blocks = source.uniform(0, seconds), tuple[int, ...]()
+        for _ in range(_TURNS):
+            blocks += tuple(islice(names, source.randint(1, 8)))
+            prompts.append(Prompt(at, len(blocks) * _BLOCK_TOKENS, blocks))
+            at += source.expovariate(1 / _TURN_SECONDS)
     return sorted(prompts)
 
 
@@ -102,7 +115,11 @@ def main() -> None:
     else:
         prompts = [Prompt(row.at, row.input_tokens, row.blocks) for row in trace.rows]
         print_table(trace.name, prompts, trace.block_tokens, LRU | OURS)
-    for tool_seconds in _TOOL_SECONDS if options.seconds > 0 else ():
+    if options.seconds < 10:
+        return
+    title = f"Synthetic chats of {_TURNS} turns, {_TURN_SECONDS} s apart on average"
+    print_table(title, short_chats(options.seconds), _BLOCK_TOKENS, LRU | OURS)
+    for tool_seconds in _TOOL_SECONDS:
         title = f"Synthetic agents among one-off prompts, with tool calls of {tool_seconds} s on average"
         print_table(title, agents_and_one_offs(tool_seconds, options.seconds), _BLOCK_TOKENS, LRU | REUSE | OURS)
 

@@ -66,8 +66,7 @@ def tier_verdict(advice: TierAdvice, scenario: Scenario) -> str:
         return f"For KV tiers, use {' '.join(flags)}: hits go {hits}, and goodput {goodputs}. More adds little."
     cause = {
         "too_slow": "at the assumed speed, restoring a prefix takes longer than computing it",
-        "caches_suffice": f"the workers' caches{' and host memory' if kept else ''} hold what it would, "
-        f"and it would take hits only {hits}",
+        "caches_suffice": f"beside the workers' caches{' and host memory' if kept else ''}, it takes hits only {hits}",
         "other_bottleneck": f"it would take hits {hits}, but not raise goodput, since {top.result.bottleneck.detail}",
     }
     return f"No {'store' if kept else 'KV tier'} is recommended: {cause[advice.reason]}."

@@ -64,9 +64,9 @@ def test_retention_keeps_a_reused_prompt_that_lru_loses_to_one_offs(tmp_path):
     ]
     output = run_benchmark("retention", write_lines(tmp_path / "trace.jsonl", rows), "--seconds", 30)
     sizes, lru, ours = table_rows(output)[:3]
-    assert [row[2] for row in (sizes, lru, ours)] == ["2", f"{32 / 192:.1%}", f"{63 / 192:.1%}"]
+    assert [row[3] for row in (sizes, lru, ours)] == ["4", f"{32 / 192:.1%}", f"{63 / 192:.1%}"]
     assert lru[-1] == ours[-1]
-    assert output.count("Synthetic") == 3
+    assert output.count("Synthetic") == 4
 
 
 def test_splitwise_finds_no_error_in_steps_that_cost_the_same(tmp_path):

@@ -14,6 +14,7 @@ from tests.planning.hardware import kind
 SMALL = kind(kv_tokens=480)  # it holds one of these prompts
 EXACT = Options(4, exact_pages=True)
 STORE = Tiers(store_bytes=10**9, store_bytes_per_second=4e6)  # a token in 0.25 ms, a quarter of computing it
+FOUR_PROMPTS = replace(STORE, store_bytes=1_600_000)
 
 
 def prompt(at, name, tokens=401, answer=1):
@@ -46,9 +47,14 @@ def test_an_answer_is_saved_too_and_a_reused_prompt_outlasts_a_newer_one():
     first = prompt(0, 1, 201, 201)
     *_, next_turn = run(STORE, [first, prompt(10, 2), first._replace(at=20, input_tokens=410, output_tokens=1)])
     assert next_turn.cached_tokens == 400
-    names = (1, 1, 2, 3, 2, 1)
-    *_, seen_once, reused = run(replace(STORE, store_bytes=800_000), [prompt(9 * n, x) for n, x in enumerate(names)])
+    names = (1, 1, 2, 3, 4, 5, 2, 1)
+    *_, seen_once, reused = run(FOUR_PROMPTS, [prompt(9 * n, name) for n, name in enumerate(names)])
     assert (seen_once.restored_tokens, reused.restored_tokens) == (0, 400)
+
+
+def test_reused_prompts_do_not_keep_new_ones_out_of_a_tier():
+    names = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 5)
+    assert run(FOUR_PROMPTS, [prompt(9 * n, name) for n, name in enumerate(names)])[-1].cached_tokens == 400
 
 
 def test_workers_share_the_stores_speed_and_each_has_its_own_to_host_memory():

@@ -229,15 +229,15 @@ class _Cluster:
         if likeliest.saved_tokens:
             self._restore(flight, self._load.workers[likeliest.id], lambda: None)
 
-    def _restore(self, flight: _Flight, state: SimulatedState, then: Callable[[], None]) -> None:
+    def _restore(self, flight: _Flight, state: SimulatedState, then: Callable[[], None], job_id: str = "") -> None:
         if state.tiers:
-            state.tiers.restore(self._reusable(flight), then)
+            state.tiers.restore(self._reusable(flight), then, job_id)
         else:
             then()
 
     def _prefill(self, flight: _Flight) -> None:
-        state = flight.booking.prefill
-        self._restore(flight, state, partial(state.worker.add, flight.job, prefill_only=flight.outcome.split))
+        state, job = flight.booking.prefill, flight.job
+        self._restore(flight, state, partial(state.worker.add, job, prefill_only=flight.outcome.split), job.id)
 
     def _next_in_turn(self, flight: _Flight) -> Placement:
         candidates, turn = self._candidates(flight), self._job_count
@@ -311,6 +311,10 @@ class _Cluster:
 
     def on_busy(self, worker: Worker) -> None:
         self._busy_workers += 1 if worker.busy else -1
+        if self._hosts and not worker.busy and worker.scheduler.has_waiting:  # perhaps for pages that a restore holds
+            tiers = next(state.tiers for state in self._states if state.worker is worker)
+            assert tiers
+            self._clock.call_at(self._clock.now, tiers.let_go, None)
         if self._crowded:
             self.crowd = (self._busy_workers - 1) / (len(self._states) - 1)
             for state in self._states:
@@ -323,9 +327,11 @@ class _Cluster:
 
     def on_started(self, job_id: str, cached_tokens: int) -> None:
         flight = self._flights[job_id]
+        if tiers := flight.booking.prefill.tiers:
+            tiers.let_go(job_id)
         if flight.started_at is None:
             flight.started_at, flight.outcome.cached_tokens = self._clock.now, cached_tokens
-            if tiers := flight.booking.prefill.tiers:
+            if tiers:
                 restored = flight.restored + tiers.claim(flight.page_names, cached_tokens)
                 flight.outcome.restored_tokens = min(restored, cached_tokens)
         if not flight.outcome.split:

@@ -129,6 +129,7 @@ class WorkerTiers:
         self._page_bytes = round(worker.page_tokens * worker.kind.kv_bytes_per_token)
         self._numbers = count()
         self._under_way: dict[int, list[Callable[[], None]]] = {}  # what waits for each restore, by its first page
+        self._held: dict[str, str] = {}  # the reservation that holds each job's restored pages, until it starts
         self._unclaimed: set[int] = set()  # the restored pages that no request has started with yet
 
     def reach(self, pages: list[int], record: TierRecord, start: int) -> int:
@@ -146,21 +147,22 @@ class WorkerTiers:
         self._unclaimed.difference_update(pages)
         return restored * self._page_tokens
 
-    def restore(self, pages: list[int], then: Callable[[], None], waited: float = 0.0) -> None:
-        """Brings as many of these pages into the worker's cache as pays, and calls `then`."""
+    def restore(self, pages: list[int], then: Callable[[], None], job_id: str = "", waited: float = 0.0) -> None:
+        """Brings as many of these pages into the worker's cache as pays, and calls `then`, which starts the job."""
         worker, clock, size = self._worker, self._clock, self._page_tokens
         start, end, reads = self._plan(pages)
         if not reads:
             then()
             return
         if (waiting := self._under_way.get(pages[start])) is not None:
-            waiting.append(partial(self.restore, pages, then, waited))
+            waiting.append(partial(self.restore, pages, then, job_id, waited))
             return
         job = BlankJob(f"restore {next(self._numbers)}", blank_tokens(end * size), _ONE_TOKEN, page_names=pages)
+        most_wait = max(_LEAST_WAIT_SECONDS, worker.scheduler.pace.rates.prefill(start * size, end * size))
         if worker.reserve(job) is None:
-            if waited < max(_LEAST_WAIT_SECONDS, worker.scheduler.pace.rates.prefill(start * size, end * size)):
+            if waited < most_wait:
                 pause = max(_RESERVE_AGAIN_SECONDS, worker.step_seconds, waited / 4)
-                clock.call_later(pause, partial(self.restore, pages, then, waited + pause))
+                clock.call_later(pause, partial(self.restore, pages, then, job_id, waited + pause))
             else:
                 then()
             return
@@ -168,7 +170,13 @@ class WorkerTiers:
         done_at = clock.now + worker.busy * worker.step_seconds / 2  # the reservation waits for the step under way
         for disk, size_bytes in reads:
             done_at = disk.read(size_bytes, self, done_at)
-        clock.call_at(done_at, partial(self._commit, job.id), pages[start:end])
+        clock.call_at(done_at, partial(self._commit, job.id, job_id), pages[start:end])
+        clock.call_at(done_at + most_wait, self.let_go, job_id)
+
+    def let_go(self, job_id: str | None = None) -> None:
+        """Stops holding the pages that were restored for a job, or for all jobs."""
+        for each in list(self._held) if job_id is None else self._held.keys() & {job_id}:
+            self._worker.release(self._held.pop(each))
 
     def _plan(self, pages: list[Any]) -> tuple[int, int, list[tuple[Disk, int]]]:
         """Returns the range of pages to restore, and the bytes to read from each disk."""
@@ -183,8 +191,12 @@ class WorkerTiers:
                     start = end
         return cached, start, reads
 
-    def _commit(self, job_id: str, restored: list[int]) -> None:
-        self._worker.keep(job_id)
+    def _commit(self, reservation: str, job_id: str, restored: list[int]) -> None:
+        if job_id:
+            self._worker.commit(reservation)
+            self._held[job_id] = reservation
+        else:
+            self._worker.keep(reservation)
         self._unclaimed.update(restored)
         for then in self._under_way.pop(restored[0]):
             then()

@@ -112,10 +112,14 @@ class Worker:
 
     def keep(self, job_id: str) -> None:
         """Caches the KV of a prefix fetch, and ends its job."""
+        self.commit(job_id)
+        self.release(job_id)
+
+    def commit(self, job_id: str) -> None:
+        """Caches the KV of a reservation, which goes on holding its pages."""
         sequence = self.scheduler.reservation(job_id)
         assert sequence is not None
         self.scheduler.advance(sequence, len(sequence.job.prompt))
-        self.release(job_id)
 
     def release(self, job_id: str) -> None:
         """Ends a job that is not a stream here."""

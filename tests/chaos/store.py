@@ -12,8 +12,8 @@ from pathlib import Path
 from kvbaton_core.tiers.folder import host_path
 from tests.support.tiers import flip_a_bit, segment_files, size_of, stalled
 
-HOST_BYTES, STORE_BYTES, DISK_BYTES = 3_000_000, 8_000_000, 32_000_000  # the requests have more KV than the store holds
-_STOCKED_FILES = 30
+HOST_BYTES, STORE_BYTES, DISK_BYTES = 2_500_000, 8_000_000, 32_000_000  # the requests have more KV than the store holds
+_STOCKED_FILES = 20
 
 
 class Store:

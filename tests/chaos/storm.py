@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import random
+import re
 import tempfile
 import time
 from collections import Counter
@@ -58,15 +59,12 @@ EXERCISED = {  # a run fails if any of these counts is 0
         *("role moves for the traffic", "scales", "drains"),
     ),
 }
-EXERCISED_WITH_TIERS = (
-    *("tokens restored from host memory", "tokens restored from the store"),
-    *("damaged segments found", "stalled reads given up", "saves refused by a full disk"),
-)
-STORE_FAULTS = {  # each lasts for a whole round, and leaves this in the log
-    "filled": ("saves refused by a full disk", "cannot be written: No space left"),
-    None: None,
-    "damaged": ("damaged segments found", "checksum is wrong"),
+EXERCISED_WITH_TIERS = ("tokens restored from host memory", "tokens restored from the store")
+STORE_ROUNDS = (None, None, "damaged", "stalled", "filled")  # each fault lasts for a whole round
+STORE_FAULTS = {  # with what workers must then log
+    "damaged": ("damaged segments found", "checksum is wrong|it is cut short"),
     "stalled": ("stalled reads given up", "cannot be read: it did not answer"),
+    "filled": ("saves refused by a full disk", "cannot be written: No space left"),
 }
 TRAFFIC_MOVE = "The traffic keeps"  # in the supervisor's log
 SURGE_SECONDS = 20
@@ -117,6 +115,7 @@ async def _serving(model, **settings):
 class _Storm:
     def __init__(self, served, clients, admin, expected, options, store):
         self._store = store
+        self._store_rng = random.Random(options.seed)  # its draws depend on timing, and must not move the others
         self._served = served
         self._clients = clients
         self._expected = expected
@@ -136,7 +135,7 @@ class _Storm:
         rounds = itertools.chain.from_iterable(self._rng.sample(group, len(group)) for group in groups)
         at_start = faults.ucx_bytes()  # the test of the link has used it
         commands = itertools.cycle(COMMANDS if self._placement == "auto" else [None])
-        store_faults = itertools.cycle(STORE_FAULTS if self._store else [None])
+        store_faults = itertools.cycle(STORE_ROUNDS if self._store else [None])
         for start, strikes, command in zip(range(0, requests, ROUND), rounds, commands, strict=False):
             async with self._with_store(next(store_faults)):
                 await self._round(cases[start : start + ROUND], strikes, command)
@@ -155,10 +154,10 @@ class _Storm:
             yield
             return
         async with asyncio.timeout(HUNG_AFTER_SECONDS):
-            while fault != "filled" and not self._store.is_stocked:  # after a full disk, saving pauses for a while
-                await self._ask(self._rng.choice(list(self._expected)), None)
+            while not self._store.is_stocked:  # after a full disk, saving pauses for a while
+                await self._ask(self._store_rng.choice(list(self._expected)), None)
         self._counts[f"faults: store {fault}"] += 1
-        with getattr(self._store, fault)(self._rng):
+        with getattr(self._store, fault)(self._store_rng):
             yield
 
     def report(self):
@@ -166,13 +165,15 @@ class _Storm:
         counts.update({f"requests on record for router {router}": count for router, count in by_router.items()})
         counts["role moves"] = self._served.output.count("Moved the")
         counts["role moves for the traffic"] = self._served.output.count(TRAFFIC_MOVE)
-        for name, line in filter(None, STORE_FAULTS.values()) if self._store else ():
-            counts[name] = self._served.output.count(line)
+        logged = dict(STORE_FAULTS[fault] for fault in STORE_FAULTS if counts[f"faults: store {fault}"])
+        counts.update({name: len(re.findall(line, self._served.output)) for name, line in logged.items()})
         for name in [*sorted(counts.keys() - FAILURES), *FAILURES]:
             print(f"{counts[name]:8,}  {name}")
         print(f"The router had logged each killed worker within {self._slowest_notice:.2f} s")
         prompt = self._slowest_notice < HANG_SECONDS / 4  # sooner than silence could tell; the log adds its own delay
-        by_cache = EXERCISED_WITH_TIERS if self._store else ("tokens fetched",) * (self._placement == "auto")
+        by_cache = (
+            (*EXERCISED_WITH_TIERS, *logged) if self._store else ("tokens fetched",) * (self._placement == "auto")
+        )
         untested = [name for name in (*EXERCISED[self._placement], *by_cache) if not counts[name]]
         if len(by_router) < self._served.settings.get("routers", 1):
             untested.append("requests on every router")

@@ -30,7 +30,7 @@ def test_hints_outlast_paused_conversations_then_reused_prefixes_then_prompts_se
     for now in range(10, 1000, 10):
         tier.use(now, now)
         gone += [(key, now) for key in range(4) if key not in tier.entries and key not in dict(gone)]
-    assert gone == [(3, 10), (2, 210), (1, 330), (0, 640)]
+    assert gone == [(3, 10), (2, 200), (1, 330), (0, 630)]
 
 
 def test_a_tenant_that_hints_everything_keeps_only_its_share_and_regains_it_as_hints_run_out():

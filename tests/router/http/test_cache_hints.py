@@ -5,7 +5,7 @@ import math
 import pytest
 
 from kvbaton import KvbatonError
-from kvbaton_core.tiers.cache import NoTiers
+from kvbaton_core.tiers.cache import WorkerCache
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 BRIEFLY, FOR_AN_HOUR = ({"cache_control": {"type": "ephemeral"} | ttl} for ttl in ({}, {"ttl": "1h"}))
@@ -17,13 +17,13 @@ ODD_VALUES = ["", "forever", -1, True, [], [{}], {}, {"ttl": 5}, {"ttl": "9" * 5
 async def apis(start_apis, qwen, monkeypatch):
     apis = await start_apis(model=qwen)
     apis.kept = []
-    start = NoTiers.start
+    start = WorkerCache.start
 
     def note(cache, job, command):
         apis.kept.append(job.keep_seconds)
         start(cache, job, command)
 
-    monkeypatch.setattr(NoTiers, "start", note)
+    monkeypatch.setattr(WorkerCache, "start", note)
     return apis
 
 

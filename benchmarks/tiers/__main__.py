@@ -86,7 +86,8 @@ class Benchmark:
                     raise SystemExit(f"a prompt that was to be {name} restored {outcome.restored_tokens} tokens")
                 times[name].append(outcome.ttft)
         (store,) = (await cluster.status())["tiers"]
-        self._tiers = Tiers(store_bytes=USUAL_STORE_BYTES, store_bytes_per_second=store["read_bytes_per_second"])
+        speed = store["read_bytes_per_second"] or Tiers().store_bytes_per_second  # a smoke run reads too little to time
+        self._tiers = Tiers(store_bytes=USUAL_STORE_BYTES, store_bytes_per_second=speed)
         return times | {"bytes_per_second": store["read_bytes_per_second"]}
 
     async def _find_goodput(self, name: str) -> dict[str, Any]:

@@ -56,11 +56,11 @@ def test_refusals(check, tmp_path, engine, flags, message):
         check(engine=engine, **flags)
 
 
-@pytest.mark.skipif(os.getuid() == 0, reason="root may write anywhere")
 def test_a_store_that_is_not_writable(check, tmp_path):
     (tmp_path / "locked").mkdir(0o500)
-    with pytest.raises(SetupError, match=r"cannot write to .*locked"):
-        check(kv_store="locked/kv")
+    locked = "/sys" if os.getuid() == 0 else tmp_path / "locked"  # permissions do not stop root
+    with pytest.raises(SetupError, match=f"cannot write to {locked}"):
+        check(kv_store=f"{locked}/kv")
 
 
 def test_a_relative_store_is_resolved_here_and_refused_for_other_hosts(check, tiny_model, tmp_path):

@@ -16,6 +16,7 @@ REUSED_SECONDS = 180.0  # the best on the Mooncake trace, and about the time bet
 PAUSED_SECONDS = 300.0
 _HINTS_FROM = max(REUSED_SECONDS, PAUSED_SECONDS)  # so that nothing without a hint outranks one that has not run out
 _HINTED_SHARE = 0.5  # of the tier, in equal parts for its tenants
+_AHEAD_SHARE = 0.25  # of the tier: beyond it reuse earns nothing, or chats that have ended would keep new ones out
 _LEAST_RISE = 0.05  # of the age of the oldest entry: each rise is a write to the disk and to the registry
 _STEP = 0.001
 
@@ -49,16 +50,24 @@ class Retention(Generic[K]):
         self._hinted: set[K] = set()
         self._hinted_by_priority: list[tuple[float, K]] = []
         self._hinted_bytes: Counter[str] = Counter()
+        self._ahead: set[K] = set()  # the entries whose head start for reuse has not run out
+        self._ahead_by_priority: list[tuple[float, K]] = []
+        self._ahead_bytes = 0
 
     def put(self, key: K, size_bytes: int, priority: float, tenant: str, now: float) -> None:
         is_in_heap = key in self.entries and self.entries[key].priority <= priority
-        was_hinted = key in self._hinted
+        was_hinted, was_ahead = key in self._hinted, key in self._ahead
         self.remove(key)
         self.entries[key] = _Entry(size_bytes, priority, tenant)
         self.size_bytes += size_bytes
         self._tenants[tenant] += 1
         if not is_in_heap:
             heapq.heappush(self._by_priority, (priority, key))
+        if now < priority <= now + REUSED_SECONDS:
+            self._ahead.add(key)
+            self._ahead_bytes += size_bytes
+            if not (is_in_heap and was_ahead):
+                heapq.heappush(self._ahead_by_priority, (priority, key))
         if priority > now + _HINTS_FROM:
             self._hinted.add(key)
             self._hinted_bytes[tenant] += size_bytes
@@ -68,6 +77,7 @@ class Retention(Generic[K]):
     def remove(self, key: K) -> None:
         if key in self.entries:
             self._end_hint(key)
+            self._end_head_start(key)
             size_bytes, _, tenant = self.entries.pop(key)
             self.size_bytes -= size_bytes
             self._tenants[tenant] -= 1
@@ -76,7 +86,10 @@ class Retention(Generic[K]):
 
     def priority_after(self, use: Use, key: K, size_bytes: int, now: float, parent: float = math.inf) -> float:
         """Returns the priority that a use gives an entry, which may be new. It is of no use without its `parent`."""
-        priority = now + max(REUSED_SECONDS * use.reused, PAUSED_SECONDS * use.paused)
+        while self._top(self._ahead_by_priority)[0] <= now:
+            self._end_head_start(heapq.heappop(self._ahead_by_priority)[1])
+        may_get_ahead = key in self._ahead or self._ahead_bytes + size_bytes <= _AHEAD_SHARE * self.limit_bytes
+        priority = now + max(REUSED_SECONDS * (use.reused and may_get_ahead), PAUSED_SECONDS * use.paused)
         while self._top(self._hinted_by_priority)[0] <= now + _HINTS_FROM:
             self._end_hint(heapq.heappop(self._hinted_by_priority)[1])
         if use.hint_seconds and (key in self._hinted or self._has_share_left(use.tenant, size_bytes)):
@@ -96,6 +109,11 @@ class Retention(Generic[K]):
     def _has_share_left(self, tenant: str, size_bytes: int) -> bool:
         tenants = len(self._tenants) + (tenant not in self._tenants)
         return self._hinted_bytes[tenant] + size_bytes <= _HINTED_SHARE * self.limit_bytes / tenants
+
+    def _end_head_start(self, key: K) -> None:
+        if key in self._ahead:
+            self._ahead.remove(key)
+            self._ahead_bytes -= self.entries[key].size_bytes
 
     def _end_hint(self, key: K) -> None:
         if key in self._hinted:

@@ -148,7 +148,10 @@ class WorkerTiers:
         return restored * self._page_tokens
 
     def restore(self, pages: list[int], then: Callable[[], None], job_id: str = "", waited: float = 0.0) -> None:
-        """Brings as many of these pages into the worker's cache as pays, and calls `then`, which starts the job."""
+        """Brings as many of these pages into the worker's cache as pays, and calls `then`.
+
+        For a job that `then` starts here, it waits for free pages, and holds them afterwards.
+        """
         worker, clock, size = self._worker, self._clock, self._page_tokens
         start, end, reads = self._plan(pages)
         if not reads:
@@ -160,7 +163,7 @@ class WorkerTiers:
         job = BlankJob(f"restore {next(self._numbers)}", blank_tokens(end * size), _ONE_TOKEN, page_names=pages)
         most_wait = max(_LEAST_WAIT_SECONDS, worker.scheduler.pace.rates.prefill(start * size, end * size))
         if worker.reserve(job) is None:
-            if waited < most_wait:
+            if job_id and waited < most_wait:
                 pause = max(_RESERVE_AGAIN_SECONDS, worker.step_seconds, waited / 4)
                 clock.call_later(pause, partial(self.restore, pages, then, job_id, waited + pause))
             else:

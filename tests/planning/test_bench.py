@@ -30,7 +30,7 @@ async def command(*flags):
 
 @asynccontextmanager
 async def strict_server(answer):
-    """It refuses ignore_eos and reports no usage. `answer` yields the pieces of a real request's text."""
+    """It refuses ignore_eos and mostly reports no usage. `answer` yields the pieces of a real request's text."""
 
     async def chat(request):
         if "ignore_eos" in (body := await request.json()):
@@ -44,6 +44,10 @@ async def strict_server(answer):
         for position in range(tokens):
             await (asyncio.sleep(0) if tokens == 2 else answer(position))
             await response.write(b'data:{"choices": [{"delta": {"content": "a"}}]}\n\n')
+        if tokens == 17:
+            usage = {"prompt_tokens": 80, "completion_tokens": 17, "prompt_tokens_details": {"cached_tokens": 40}}
+            ending = {"usage": usage, "timings": {"prompt_ms": 1, "restored_n": 20}}
+            await response.write(f"data: {json.dumps(ending)}\n\n".encode())
         await response.write(b"" if tokens == 13 else b"data: [DONE]\n\n")
         return response
 
@@ -57,6 +61,13 @@ async def strict_server(answer):
             yield server
     finally:
         await runner.cleanup()
+
+
+async def test_restored_tokens_are_reported_beside_cached_ones():
+    async with strict_server(lambda _: asyncio.sleep(0)) as server:
+        outcomes = (await run_load(server, LoadSpec([Request(0, 80, 17)], None, LOOSE), lambda _: None)).outcomes
+    figures = summarise(outcomes, LOOSE)
+    assert (figures["cache_hit_rate"], figures["restored_rate"]) == (0.5, 0.25)
 
 
 async def test_requests_go_out_on_time_while_earlier_ones_are_unanswered():

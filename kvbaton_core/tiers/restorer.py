@@ -51,26 +51,30 @@ class Restorer:
     async def restore(self, job: Job, tokens: list[int], hashes: list[bytes], then: Command | None) -> None:
         """Restores as many of these blocks as pays, and submits `then`. A failure leaves the rest to be computed.
 
-        With a command, it then holds the pages for a while, so that the job does not lose them in the engine's queue.
-        Cancel it once the job has started.
+        With a command, it then holds the prefix for a while, restored or cached, so that later restores do not evict it
+        while the job is in the engine's queue. Cancel it once the job has started.
         """
-        prefix_id, is_whole, reads = f"{job.id}/restore", False, list[_Read]()
+        cached, is_whole = self._pages.count(hashes), False
+        if reads := self._plan(hashes, cached):
+            end = reads[-1].match.end
+        else:
+            end = cached if then and not self._loop.is_idle else 0
+        prefix = job.prefix(f"{job.id}/restore", tokens[: end * self._block_size], self._block_size, hashes)
         try:
             try:
-                if reads := self._plan(hashes, self._pages.count(hashes)):
-                    end = reads[-1].match.end
-                    prefix = job.prefix(prefix_id, tokens[: end * self._block_size], self._block_size, hashes)
-                    is_whole = await self._restore(prefix, reads, hashes[:end], may_wait=bool(then))
+                is_whole = not reads or await self._restore(prefix, reads, hashes[:end], may_wait=bool(then))
             except Exception:
                 logger.exception("request %s computes its prefix, which could not be restored", job.id)
+            if end and not reads:
+                self._loop.submit(partial(_reserve, prefix))
             if then:
                 self._loop.submit(then)
-            if then and is_whole:
-                await self._hold(max(_QUEUED_SECONDS, self._seconds_to_compute(reads)))
+            if then and end and is_whole:
+                await self._hold(max(_QUEUED_SECONDS, self._loop.engine.pace.rates.prefill(0, len(prefix.prompt))))
         finally:
-            if reads:
-                self._reserved.discard(prefix_id)
-                self._loop.release(prefix_id)
+            if end:
+                self._reserved.discard(prefix.id)
+                self._loop.release(prefix.id)
 
     async def _restore(self, prefix: Job, reads: list[_Read], hashes: list[bytes], may_wait: bool) -> bool:
         """Returns whether all the blocks are in."""
@@ -106,12 +110,10 @@ class Restorer:
     def _seconds_to_wait(self, reads: list[_Read]) -> float:
         """Returns how long to wait for a reservation: longer if the job would queue anyway, for pages or its turn."""
         free_pages = self._loop.engine.page_count - self._loop.stats.kv_pages_held
-        would_queue = self._reserved or free_pages <= reads[-1].match.end - reads[0].match.start
-        return max(_QUEUED_SECONDS if would_queue else 0, self._seconds_to_compute(reads))
-
-    def _seconds_to_compute(self, reads: list[_Read]) -> float:
-        start, end = reads[0].match.start * self._block_size, reads[-1].match.end * self._block_size
-        return self._loop.engine.pace.rates.prefill(start, end)
+        start, end = reads[0].match.start, reads[-1].match.end
+        would_queue = self._reserved or free_pages <= end - start
+        computing = self._loop.engine.pace.rates.prefill(start * self._block_size, end * self._block_size)
+        return max(_QUEUED_SECONDS if would_queue else 0, computing)
 
     async def _hold(self, seconds: float) -> None:
         """Sleeps for so long, or until the engine is idle, since the held pages may be what its next job lacks."""

@@ -83,6 +83,23 @@ async def test_prompts_that_a_small_cache_has_evicted_are_restored_side_by_side(
     assert worker.loop.stats.prompt_tokens_computed == 8 * 8
 
 
+async def test_a_restore_does_not_evict_the_cached_prefix_of_a_job_that_is_queued(start):
+    cluster, (evicted, cached, other) = await start(), (prompt_of(200, seed) for seed in range(3))
+    worker = await cluster.add_worker("decode", page_count=64)
+    for prompt in (evicted, prompt_of(1000, "takes every page"), cached, other, prompt_of(480, "fills the rest")):
+        await ask(cluster, prompt)
+        await saved(cluster)
+    worker.gate.allow(0)
+    asking = [asyncio.create_task(ask(cluster, prompt_of(100, "under way")))]
+    await eventually(lambda: worker.gate.waiting)
+    for count, prompt in enumerate((cached, evicted), 2):
+        asking.append(asyncio.create_task(ask(cluster, prompt)))
+        await eventually(lambda count=count: len(worker.cache._transcripts) == count)
+    worker.gate.allow()
+    timings = [answer.timings for answer in await asyncio.gather(*asking)]
+    assert [(each.cache_n, each.restored_n) for each in timings] == [(0, 0), (192, 0), (192, 192)]
+
+
 async def test_requests_that_come_together_read_their_prefix_once(start):
     cluster = await start("decode")
     await ask(cluster)

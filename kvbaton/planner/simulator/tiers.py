@@ -155,6 +155,10 @@ class WorkerTiers:
         worker, clock, size = self._worker, self._clock, self._page_tokens
         start, end, reads = self._plan(pages)
         if not reads:
+            held = BlankJob(f"hold {job_id}", blank_tokens(start * size), _ONE_TOKEN, page_names=pages)
+            if job_id and start and worker.reserve(held) is not None:  # or a later restore could evict them
+                self._held[job_id] = held.id
+                clock.call_at(clock.now + _LEAST_WAIT_SECONDS, self.let_go, job_id)
             then()
             return
         if (waiting := self._under_way.get(pages[start])) is not None:

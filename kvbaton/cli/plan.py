@@ -125,8 +125,10 @@ def plan(
             else:
                 results = cheapest_for_rate(trials, kinds, rate or 0, on_result)
             found = Plan(scenario, results, name, costs, traffic.summary, rate, has_budget, traffic.notes + notes)
-            if found.best and can_save:
-                found = replace(found, tier_advice=advise(trials, found.best, _varied_tier(context.params), on_result))
+            # A tier may bring the targets within reach of a budget whose every layout misses them.
+            if can_save and (found.best or has_budget):
+                advice = advise(trials, found.best or results[0], _varied_tier(context.params), on_result)
+                found = replace(found, tier_advice=advice)
 
     settings = None
     if folder and (best := found.best):

@@ -58,7 +58,7 @@ def advise(trials: Trials, best: Result, varied: TierKind | None, on_result: Cal
         return TierAdvice("no_reuse")
     cell, copies = layout.cell()
     length = request_count(scenario, cell, _needs_long_runs(scenario))
-    requests = scenario.workload.requests(length, best.goodput / copies, scenario.seed)
+    requests = scenario.workload.requests(length, best.goodput / copies or scenario.estimate(cell), scenario.seed)
     distances, shares = reuse_distances(requests, block_tokens, int(length * WARM_UP))
     advice = TierAdvice("no_reuse", float(shares.sum()), length)
     if advice.possible_hit_rate < _NOTABLE_HITS:

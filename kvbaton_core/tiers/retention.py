@@ -16,7 +16,7 @@ REUSED_SECONDS = 180.0  # the best on the Mooncake trace, and about the time bet
 PAUSED_SECONDS = 300.0
 _HINTS_FROM = max(REUSED_SECONDS, PAUSED_SECONDS)  # so that nothing without a hint outranks one that has not run out
 _HINTED_SHARE = 0.5  # of the tier, in equal parts for its tenants
-_AHEAD_SHARE = 0.25  # of the tier: beyond it reuse earns nothing, or chats that have ended would keep new ones out
+_REUSED_SHARE = 0.25  # of the tier: beyond it reuse earns nothing, or chats that have ended would keep new ones out
 _LEAST_RISE = 0.05  # of the age of the oldest entry: each rise is a write to the disk and to the registry
 _STEP = 0.001
 
@@ -40,93 +40,95 @@ class _Entry(NamedTuple):
     tenant: str
 
 
-class Retention(Generic[K]):
-    def __init__(self, limit_bytes: int) -> None:
-        self.size_bytes = 0
-        self.entries: dict[K, _Entry] = {}
-        self.limit_bytes = limit_bytes
-        self._by_priority: list[tuple[float, K]] = []  # a heap, whose items are brought up to date at its top
-        self._tenants: Counter[str] = Counter()  # their numbers of entries
-        self._hinted: set[K] = set()
-        self._hinted_by_priority: list[tuple[float, K]] = []
-        self._hinted_bytes: Counter[str] = Counter()
-        self._ahead: set[K] = set()  # the entries whose head start for reuse has not run out
-        self._ahead_by_priority: list[tuple[float, K]] = []
-        self._ahead_bytes = 0
+class _Ranking(Generic[K]):
+    """Entries by priority, with their total size for each tenant."""
 
-    def put(self, key: K, size_bytes: int, priority: float, tenant: str, now: float) -> None:
-        is_in_heap = key in self.entries and self.entries[key].priority <= priority
-        was_hinted, was_ahead = key in self._hinted, key in self._ahead
+    def __init__(self) -> None:
+        self.entries: dict[K, _Entry] = {}
+        self.size_bytes = 0
+        self.tenant_bytes: Counter[str] = Counter()
+        self._heap: list[tuple[float, K]] = []  # its items are brought up to date as they reach the top
+
+    def put(self, key: K, entry: _Entry) -> None:
+        if key not in self.entries or entry.priority < self.entries[key].priority:
+            heapq.heappush(self._heap, (entry.priority, key))
         self.remove(key)
-        self.entries[key] = _Entry(size_bytes, priority, tenant)
-        self.size_bytes += size_bytes
-        self._tenants[tenant] += 1
-        if not is_in_heap:
-            heapq.heappush(self._by_priority, (priority, key))
-        if now < priority <= now + REUSED_SECONDS:
-            self._ahead.add(key)
-            self._ahead_bytes += size_bytes
-            if not (is_in_heap and was_ahead):
-                heapq.heappush(self._ahead_by_priority, (priority, key))
-        if priority > now + _HINTS_FROM:
-            self._hinted.add(key)
-            self._hinted_bytes[tenant] += size_bytes
-            if not (is_in_heap and was_hinted):
-                heapq.heappush(self._hinted_by_priority, (priority, key))
+        self.entries[key] = entry
+        self._count(entry.tenant, entry.size_bytes)
 
     def remove(self, key: K) -> None:
-        if key in self.entries:
-            self._end_hint(key)
-            self._end_head_start(key)
-            size_bytes, _, tenant = self.entries.pop(key)
-            self.size_bytes -= size_bytes
-            self._tenants[tenant] -= 1
-            if not self._tenants[tenant]:
-                del self._tenants[tenant]
+        if entry := self.entries.pop(key, None):
+            self._count(entry.tenant, -entry.size_bytes)
+
+    def remove_up_to(self, priority: float) -> None:
+        while (lowest := self.lowest()) and lowest[0] <= priority:
+            self.remove(lowest[1])
+
+    def lowest(self) -> tuple[float, K] | None:
+        while self._heap:
+            priority, key = self._heap[0]
+            if (entry := self.entries.get(key)) is None:
+                heapq.heappop(self._heap)
+            elif entry.priority != priority:
+                heapq.heapreplace(self._heap, (entry.priority, key))
+            else:
+                return priority, key
+        return None
+
+    def _count(self, tenant: str, size_bytes: int) -> None:
+        self.size_bytes += size_bytes
+        self.tenant_bytes[tenant] += size_bytes
+        if not self.tenant_bytes[tenant]:
+            del self.tenant_bytes[tenant]
+
+
+class Retention(Generic[K]):
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self._all = _Ranking[K]()
+        self._reused = _Ranking[K]()  # those whose head start for reuse has not run out
+        self._hinted = _Ranking[K]()  # those whose hint has not
+        self.entries: dict[K, _Entry] = self._all.entries
+
+    @property
+    def size_bytes(self) -> int:
+        return self._all.size_bytes
+
+    def put(self, key: K, size_bytes: int, priority: float, tenant: str, now: float) -> None:
+        self._all.put(key, entry := _Entry(size_bytes, priority, tenant))
+        is_reused, is_hinted = now < priority <= now + REUSED_SECONDS, priority > now + _HINTS_FROM
+        for ranking, belongs in ((self._reused, is_reused), (self._hinted, is_hinted)):
+            if belongs:
+                ranking.put(key, entry)
+            else:
+                ranking.remove(key)
+
+    def remove(self, key: K) -> None:
+        for ranking in (self._all, self._reused, self._hinted):
+            ranking.remove(key)
 
     def priority_after(self, use: Use, key: K, size_bytes: int, now: float, parent: float = math.inf) -> float:
         """Returns the priority that a use gives an entry, which may be new. It is of no use without its `parent`."""
-        while self._top(self._ahead_by_priority)[0] <= now:
-            self._end_head_start(heapq.heappop(self._ahead_by_priority)[1])
-        may_get_ahead = key in self._ahead or self._ahead_bytes + size_bytes <= _AHEAD_SHARE * self.limit_bytes
-        priority = now + max(REUSED_SECONDS * (use.reused and may_get_ahead), PAUSED_SECONDS * use.paused)
-        while self._top(self._hinted_by_priority)[0] <= now + _HINTS_FROM:
-            self._end_hint(heapq.heappop(self._hinted_by_priority)[1])
-        if use.hint_seconds and (key in self._hinted or self._has_share_left(use.tenant, size_bytes)):
-            priority = now + _HINTS_FROM + use.hint_seconds
-        priority = min(priority, parent - _STEP)
-        if entry := self.entries.get(key):
-            lowest, _ = self._top(self._by_priority)
-            if priority - entry.priority <= _LEAST_RISE * max(0, now - lowest):
-                return entry.priority
+        priority = min(now + self._head_start(use, key, size_bytes, now), parent - _STEP)
+        if (entry := self.entries.get(key)) and (lowest := self._all.lowest()):
+            oldest_age = max(0, now - lowest[0])
+            return priority if priority - entry.priority > _LEAST_RISE * oldest_age else entry.priority
         return priority
 
     def victim(self, below: float = math.inf) -> K | None:
         """Returns the entry to evict next, unless its priority is at least `below`."""
-        priority, key = self._top(self._by_priority)
-        return key if priority < below else None
+        lowest = self._all.lowest()
+        return lowest[1] if lowest and lowest[0] < below else None
 
-    def _has_share_left(self, tenant: str, size_bytes: int) -> bool:
-        tenants = len(self._tenants) + (tenant not in self._tenants)
-        return self._hinted_bytes[tenant] + size_bytes <= _HINTED_SHARE * self.limit_bytes / tenants
-
-    def _end_head_start(self, key: K) -> None:
-        if key in self._ahead:
-            self._ahead.remove(key)
-            self._ahead_bytes -= self.entries[key].size_bytes
-
-    def _end_hint(self, key: K) -> None:
-        if key in self._hinted:
-            self._hinted.remove(key)
-            self._hinted_bytes[self.entries[key].tenant] -= self.entries[key].size_bytes
-
-    def _top(self, heap: list[tuple[float, K]]) -> tuple[float, K | None]:
-        while heap:
-            priority, key = heap[0]
-            if (entry := self.entries.get(key)) is None:
-                heapq.heappop(heap)
-            elif entry.priority != priority:
-                heapq.heapreplace(heap, (entry.priority, key))
-            else:
-                return priority, key
-        return math.inf, None
+    def _head_start(self, use: Use, key: K, size_bytes: int, now: float) -> float:
+        self._reused.remove_up_to(now)
+        self._hinted.remove_up_to(now + _HINTS_FROM)
+        if use.hint_seconds:
+            tenants = len(self._all.tenant_bytes) + (use.tenant not in self._all.tenant_bytes)
+            share_left = _HINTED_SHARE * self.limit_bytes / tenants - self._hinted.tenant_bytes[use.tenant]
+            if key in self._hinted.entries or size_bytes <= share_left:
+                return _HINTS_FROM + use.hint_seconds
+        if use.paused:
+            return PAUSED_SECONDS
+        share_left = _REUSED_SHARE * self.limit_bytes - self._reused.size_bytes
+        return REUSED_SECONDS if use.reused and (key in self._reused.entries or size_bytes <= share_left) else 0

@@ -7,13 +7,12 @@ import os
 import sys
 import tempfile
 from contextlib import AsyncExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from benchmarks.checkout import RESULTS
-from benchmarks.cluster.neighbours import Neighbours, noise_remarks
 from benchmarks.cluster.servers import kvbaton_serve
 from benchmarks.engine.comparison import paired_ratio
 from benchmarks.options import add_model_flag, choose_output, fetch_model, parse_options
@@ -30,7 +29,7 @@ from benchmarks.tiers.conversations import (
 )
 from kvbaton.bench.cluster import Cluster, as_running
 from kvbaton.bench.load_generator import LoadSpec, run_load
-from kvbaton.bench.profiler import Profiler, Scope
+from kvbaton.bench.profiler import Measurements, Profiler, Scope
 from kvbaton.planner.layout import Layout, Tiers
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.outcome import Outcome, summarise
@@ -40,99 +39,98 @@ from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.settings import USUAL_STORE_BYTES
 
 _WORKERS, _TIMES_THEIR_KV = 2, 4
-_STRIDE = 1.2
-_SIMULATED_RATES = 12
-_CLIENTS = 8
+_FIRST_SHARE = 0.85  # of the predicted goodput
+_SIMULATED_RATES = 16
+_CLIENTS = 6  # as many as stay well within the targets
 
 
-class Benchmark:
-    def __init__(self, options: argparse.Namespace, clusters: dict[str, Cluster], store: Path, kv_tokens: int) -> None:
+class System:
+    """One cluster under test. Each measurement is predicted from the rounds of its profile on either side."""
+
+    def __init__(self, options: argparse.Namespace, cluster: Cluster, status: dict[str, Any]) -> None:
+        self.cluster = cluster
         self._options = options
-        self._clusters = clusters
-        self._store = store
-        number = round(_TIMES_THEIR_KV * _WORKERS * kv_tokens / options.history_tokens)
-        self._conversations = Conversations(number, options.history_tokens)
-        self._senders = {name: Sender(cluster) for name, cluster in clusters.items()}
-        self._tiers = Tiers()
-
-    async def run(self) -> dict[str, Any]:
-        """Rounds of the profile take turns with the runs, and each cluster is predicted from the two around its own."""
-        plain, options = self._clusters["no tier"], self._options
+        self._status = status
+        self._tiers = Tiers(store_bytes=USUAL_STORE_BYTES) if status["tiers"] else Tiers()
         scope = Scope(most_prompt=options.history_tokens + BLOCK, most_streams=4)
-        self._status = await plain.status()
-        self._profiler = Profiler(plain, self._status, scope, lambda text: None)
-        self._rounds = [await self._profiler.take_round()]
+        self._profiler = Profiler(cluster, status, scope, lambda text: None)
+        self._rounds: list[Measurements] = []
+        number = round(_TIMES_THEIR_KV * _WORKERS * options.kv_tokens / options.history_tokens)
+        self._conversations = Conversations(number, options.history_tokens)
         self._openings = self._conversations.openings(options.spacing)
-        results: dict[str, Any] = {"conversations": self._conversations.number, "returning": {}}
-        for name, sender in self._senders.items():
-            await sender.send(self._openings, scored=False)
-            if name == "store":
-                results["restore"] = await self._time_restores(sender)
-            results["returning"][name] = await self._find_goodput(name)
-        return results | {"never_repeating": await self._compare_without_reuse()}
+        self._sender = Sender(cluster)
 
-    def _layout(self, name: str) -> Layout:
+    @property
+    def layout(self) -> Layout:
         kind = as_running(self._profiler.profile(self._rounds[-2:]).worker_kind(), self._status)
-        return Layout(1, 1, kind, kind, "auto").with_tiers(self._tiers if name == "store" else Tiers())
+        return Layout(1, 1, kind, kind, "auto").with_tiers(self._tiers)
 
-    async def _time_restores(self, sender: Sender) -> dict[str, Any]:
+    async def profile(self) -> None:
+        self._rounds.append(await self._profiler.take_round())
+
+    async def open_conversations(self) -> None:
+        await self._sender.send(self._openings, scored=False)
+
+    async def time_restores(self, store: Path) -> dict[str, Any]:
         """Times the oldest conversations, which the workers have evicted, in turns with new prompts of that length."""
-        cluster, times = self._clusters["store"], dict[str, list[float]](computed=[], restored=[])
+        times = dict[str, list[float]](computed=[], restored=[])
         for opening in self._openings[: self._options.repeats]:
             for name, request in (("computed", opening._replace(blocks=())), ("restored", opening)):
-                await asyncio.to_thread(_drop_from_page_cache, self._store)
-                (outcome,) = await sender.send([request._replace(at=0, output_tokens=1)], scored=False)
+                await asyncio.to_thread(_drop_from_page_cache, store)
+                (outcome,) = await self._sender.send([request._replace(at=0, output_tokens=1)], scored=False)
                 if outcome.restored_tokens != (name == "restored") * (request.input_tokens - 1) // BLOCK * BLOCK:
                     raise SystemExit(f"a prompt that was to be {name} restored {outcome.restored_tokens} tokens")
                 times[name].append(outcome.ttft)
-        (store,) = (await cluster.status())["tiers"]
-        speed = store["read_bytes_per_second"] or Tiers().store_bytes_per_second  # a smoke run reads too little to time
-        self._tiers = Tiers(store_bytes=USUAL_STORE_BYTES, store_bytes_per_second=speed)
-        return times | {"bytes_per_second": store["read_bytes_per_second"]}
+        (tier,) = (await self.cluster.status())["tiers"]
+        if speed := tier["read_bytes_per_second"]:  # a smoke run reads too little to time
+            self._tiers = replace(self._tiers, store_bytes_per_second=speed)
+        return times | {"bytes_per_second": speed}
 
-    async def _find_goodput(self, name: str) -> dict[str, Any]:
-        options, sender, runs = self._options, self._senders[name], list[Run]()
-        requests = options.requests[name == "store"]
-        rate = self._predict_goodput(name, requests) / _STRIDE**0.5
+    async def find_goodput(self, requests: int) -> dict[str, Any]:
+        options, runs = self._options, list[Run]()
+        rate = _FIRST_SHARE * self._predict_goodput(requests)
         while len(runs) < options.rates + (0 if goodput(runs) else options.further_rates):
-            runs.append(run := Run(rate, await sender.send(self._conversations.turns(rate, requests, options.seed))))
-            print(f"{name}: {rate:.2f} requests/s, at {run.strain:.2f} of the targets", file=sys.stderr)
-            rate = next_rate(runs, _STRIDE ** len(runs))
-        self._rounds.append(await self._profiler.take_round())
+            runs.append(Run(rate, await self._sender.send(self._conversations.turns(rate, requests, options.seed))))
+            print(f"{rate:.2f} requests/s: at {runs[-1].strain:.2f} of the targets", file=sys.stderr)
+            rate = next_rate(runs)
+        await self.profile()
         return {
             "goodput": goodput(runs),
             "bracket": [run and run.rate for run in bracket(runs)],
             "hit_rate": _hit_rate([outcome for run in runs for outcome in run.outcomes]),
-            "predicted_goodput": self._predict_goodput(name, requests),
-            "predicted_hit_rate": _hit_rate(sender.replay(self._layout(name))),
+            "predicted_goodput": self._predict_goodput(requests),
+            "predicted_hit_rate": _hit_rate(self._sender.replay(self.layout)),
             "runs": [{"rate": run.rate} | summarise(run.outcomes, TARGETS) for run in runs],
             "profile": self._profiler.profile(self._rounds[-2:]).model_dump(),
         }
 
-    def _predict_goodput(self, name: str, requests: int) -> float:
-        layout, rate, runs = self._layout(name), 1.0, list[Run]()
+    def _predict_goodput(self, requests: int) -> float:
+        layout, rate, runs = self.layout, 1.0, list[Run]()
         for _ in range(_SIMULATED_RATES):
             turns = self._conversations.turns(rate, requests, self._options.seed)
             runs.append(Run(rate, simulate_runs(layout, [self._openings, turns])[-requests:]))
-            rate = next_rate(runs, 2)
+            rate = next_rate(runs)
         return goodput(runs) or runs[-1].rate
 
-    async def _compare_without_reuse(self) -> dict[str, Any]:
-        """Keeps each cluster full in turn, which settles a ratio near 1 in far fewer requests than a search would."""
-        options, targets = self._options, USUAL_TARGETS["chat"]
-        requests = SHAPES["chat"].requests(options.turn_requests, 1)
-        load = LoadSpec(requests, None, targets, concurrency=_CLIENTS)
-        rates: dict[str, list[float]] = {name: [] for name in self._clusters}
-        flushing = asyncio.create_task(_keep_flushing())
-        for turn in range(options.turns):
-            for name in sorted(rates, reverse=bool(turn % 2)):
-                figures = summarise((await run_load(self._clusters[name], load, lambda text: None)).outcomes, targets)
-                rates[name].append(figures["attainment"] * len(requests) / figures["seconds"])
-        flushing.cancel()
-        self._rounds.append(await self._profiler.take_round())
-        simulated = simulate(self._layout("store"), requests, Options(concurrency=_CLIENTS, targets=targets))
-        predicted = summarise(simulated.outcomes, targets)["good_requests_per_second"]
-        return {"rates": rates, "predicted": predicted} | asdict(paired_ratio(rates["store"], rates["no tier"]))
+
+async def _compare_without_reuse(options: argparse.Namespace, plain: System, stored: System) -> dict[str, Any]:
+    """Keeps each cluster full in turn, which settles a ratio near 1 in far fewer requests than a search would."""
+    requests, targets = SHAPES["chat"].requests(options.turn_requests, 1), USUAL_TARGETS["chat"]
+    load = LoadSpec(requests, None, targets, concurrency=_CLIENTS)
+    rates: dict[System, list[float]] = {plain: [], stored: []}
+    flushing = asyncio.create_task(_keep_flushing())
+    for turn in range(options.turns):
+        for system in (plain, stored) if turn % 2 else (stored, plain):
+            measured = await run_load(system.cluster, load, lambda text: None)
+            rates[system].append(summarise(measured.outcomes, targets)["good_requests_per_second"])
+    flushing.cancel()
+    await stored.profile()
+    simulated = simulate(stored.layout, requests, Options(concurrency=_CLIENTS, targets=targets)).outcomes
+    return {
+        "rates": {"no tier": rates[plain], "store": rates[stored]},
+        "predicted": summarise(simulated, targets)["good_requests_per_second"],
+        **asdict(paired_ratio(rates[stored], rates[plain])),
+    }
 
 
 async def _keep_flushing() -> None:
@@ -177,27 +175,34 @@ def _report(results: dict[str, Any]) -> str:
         figure = f"{predicted:.2f} for {measured:.2f} ({predicted / measured - 1:+.0%})" if measured else "not settled"
         rows.append((f"Predicted goodput, {name}", figure, bool(measured and abs(predicted / measured - 1) <= 0.15)))
     lines = [f"| {name} | {figure} | {'met' if is_met else 'missed'} |" for name, figure, is_met in rows]
-    return "\n".join(["| | Measured | Target |", "|---|---|---|", *lines, *noise_remarks(results["others_cores"])])
+    return "\n".join(["| | Measured | Target |", "|---|---|---|", *lines])
 
 
 async def _measure(options: argparse.Namespace, output: Path) -> dict[str, Any]:
-    model = fetch_model(options.model)
-    values = parse_config(Checkpoint.open(model).config).kv_values_per_token
-    async with AsyncExitStack() as stack:
-        store = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.disk or output.parent)))
-        log, settings = output.with_suffix(".log"), {"kv_cache": options.kv_tokens * values * 2, "kv_bits": 16}
-        clusters = {
-            name: await stack.enter_async_context(kvbaton_serve(model, log, **settings, **tiers))
-            for name, tiers in {"no tier": {}, "store": {"kv_store": store}}.items()
-        }
-        neighbours = Neighbours()
-        results = await Benchmark(options, clusters, store, options.kv_tokens).run()
-        return {
-            "version": 1,
-            "model": options.model,
-            "smoke": options.smoke,
-            "others_cores": neighbours.cores,
-        } | results
+    """Runs each cluster alone, except where they take turns, since an idle one takes a tenth of the two cores."""
+    model, log = fetch_model(options.model), output.with_suffix(".log")
+    kv_bytes = 2 * options.kv_tokens * parse_config(Checkpoint.open(model).config).kv_values_per_token
+
+    async def start(stack: AsyncExitStack, **tiers: Path) -> System:
+        cluster = await stack.enter_async_context(kvbaton_serve(model, log, kv_cache=kv_bytes, kv_bits=16, **tiers))
+        system = System(options, cluster, await cluster.status())
+        await system.profile()
+        return system
+
+    results: dict[str, Any] = {"version": 1, "model": options.model, "smoke": options.smoke}
+    async with AsyncExitStack() as to_the_end:
+        to_the_end.callback(lambda: output.write_text(json.dumps(results, indent=1)))
+        store = Path(to_the_end.enter_context(tempfile.TemporaryDirectory(dir=options.disk or output.parent)))
+        async with AsyncExitStack() as until_compared:
+            plain = await start(until_compared)
+            await plain.open_conversations()
+            results["returning"] = {"no tier": await plain.find_goodput(options.requests[0])}
+            stored = await start(to_the_end, kv_store=store)
+            results["never_repeating"] = await _compare_without_reuse(options, plain, stored)
+        await stored.open_conversations()
+        results["restore"] = await stored.time_restores(store)
+        results["returning"]["store"] = await stored.find_goodput(options.requests[1])
+    return results
 
 
 def main() -> None:
@@ -209,19 +214,17 @@ def main() -> None:
     parser.add_argument("--history-tokens", type=int, default=2000, help="of each conversation")
     parser.add_argument("--spacing", type=float, default=1.5, help="seconds between the conversations' first turns")
     parser.add_argument("--repeats", type=int, default=5, help="of the lone restore")
-    parser.add_argument("--requests", type=int, nargs=2, default=[40, 160], help="at a rate, without and with a store")
+    parser.add_argument("--requests", type=int, nargs=2, default=[30, 120], help="at a rate, without and with a store")
     parser.add_argument("--rates", type=int, default=3, help="for each cluster")
     parser.add_argument("--further-rates", type=int, default=2, help="until one has met the targets and one has missed")
     parser.add_argument("--turns", type=int, default=12, help="of each cluster, on traffic that never repeats")
-    parser.add_argument("--turn-requests", type=int, default=24)
+    parser.add_argument("--turn-requests", type=int, default=18)
     parser.add_argument("--seed", type=int, default=0)
     small = {"kv_tokens": 1024, "history_tokens": 700, "spacing": 0.05, "repeats": 1, "requests": [4, 4], "rates": 1}
     options = parse_options(parser, **small, further_rates=0, turns=1, turn_requests=2)
     output = choose_output(options.output, "tiers.json", options.smoke, options.model)
     output.parent.mkdir(parents=True, exist_ok=True)
-    results = asyncio.run(_measure(options, output))
-    output.write_text(json.dumps(results, indent=1))
-    print(_report(results))
+    print(_report(asyncio.run(_measure(options, output))))
 
 
 if __name__ == "__main__":

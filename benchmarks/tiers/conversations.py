@@ -19,6 +19,7 @@ BLOCK = 16
 MESSAGE_TOKENS = ANSWER_TOKENS = 32
 TARGETS = USUAL_TARGETS["documents"]  # a prompt that is computed afresh must be able to meet them
 _PAUSE_SECONDS = 5  # the least between two turns, unless no conversation has paused so long
+_LEAST_STRIDE, _MOST_STRIDE = 1.2, 2.0
 _BETWEEN_RUNS = 60  # simulated seconds
 
 
@@ -95,11 +96,14 @@ def bracket(runs: list[Run]) -> tuple[Run | None, Run | None]:
     return max(below, key=lambda run: run.rate, default=None), missed
 
 
-def next_rate(runs: list[Run], stride: float) -> float:
+def next_rate(runs: list[Run]) -> float:
+    """Returns a rate between one that met the targets and one that missed, or else a stride beyond the last."""
     met, missed = bracket(runs)
     if met and missed:
         return math.sqrt(met.rate * missed.rate)
-    return met.rate * stride if met else min(run.rate for run in runs) / stride
+    last = runs[-1]
+    stride = min(max(math.exp(abs(math.log(last.strain)) / 2), _LEAST_STRIDE), _MOST_STRIDE)
+    return last.rate * stride if met else last.rate / stride
 
 
 def goodput(runs: list[Run]) -> float | None:

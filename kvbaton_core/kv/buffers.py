@@ -9,7 +9,15 @@ from numpy.typing import NDArray
 
 KvBytes = NDArray[np.uint8]
 
+ALIGNMENT = 4096  # which direct I/O needs
 _SLOTS = 16
+
+
+def aligned_bytes(size: int, alignment: int = ALIGNMENT) -> KvBytes:
+    """Returns zeros that cost no memory until they are written to."""
+    memory = np.zeros(size + alignment, np.uint8)
+    offset = -memory.ctypes.data % alignment
+    return memory[offset : offset + size]
 
 
 def fresh_bytes(size: int) -> KvBytes:
@@ -23,7 +31,7 @@ class BufferRing:
     may call it.
     """
 
-    def __init__(self, slot_bytes: int, allocate: Callable[[int], KvBytes] = fresh_bytes) -> None:
+    def __init__(self, slot_bytes: int, allocate: Callable[[int], KvBytes] = aligned_bytes) -> None:
         self.memory = allocate(_SLOTS * slot_bytes)
         self._slot_bytes = slot_bytes
         self._free = deque(range(_SLOTS))

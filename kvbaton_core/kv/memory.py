@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from kvbaton_core.kv.buffers import BufferRing, Cursor, KvBytes, fresh_bytes
+from kvbaton_core.kv.buffers import BufferRing, Cursor, KvBytes, aligned_bytes
 from kvbaton_core.kv.format import KvFormat, pages_for
 from kvbaton_core.kv.page_files import FileSpan, Page, read_pages, write_pages
 
@@ -46,7 +46,7 @@ class KvMemory(ABC):
     uses_tickets = False
     """Whether the bytes that it reads and writes only say where the KV is, which then travels another way."""
 
-    def __init__(self, kv_format: KvFormat, allocate: Callable[[int], KvBytes] = fresh_bytes) -> None:
+    def __init__(self, kv_format: KvFormat, allocate: Callable[[int], KvBytes] = aligned_bytes) -> None:
         self.format = kv_format
         self.ring = BufferRing(kv_format.shard_chunk_bytes, allocate)
         self.host_regions = [self.ring.memory]

@@ -1,7 +1,7 @@
 """KV pages in a file, and the threads that wait for the disk in a worker's or a rank's place.
 
-A file has all the pages of one shard, then those of the next. Each page follows an 8-byte checksum, which covers its
-key and its shard too. So a page passes only as the very block that is asked for, whatever its file is called.
+A file has one part for each shard: 4,096 bytes that start with an 8-byte checksum for each page, and then the pages. A
+checksum covers the page's key and shard too, so a page passes only as the very block that is asked for.
 """
 
 import asyncio
@@ -9,13 +9,14 @@ import errno
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 import xxhash
 
-from kvbaton_core.kv.buffers import KvBytes
+from kvbaton_core.kv.buffers import ALIGNMENT, KvBytes, aligned_bytes
 from kvbaton_core.tasks import within
 
 SUFFIX = ".kv"
@@ -23,6 +24,7 @@ READ_SECONDS = 2.0  # a request waits for a read
 WRITE_SECONDS = 10.0
 THREADS = 4
 _CHECKSUM_BYTES = 8
+_DIRECT = getattr(os, "O_DIRECT", 0)
 
 T = TypeVar("T")
 Page = list[KvBytes]
@@ -52,7 +54,7 @@ class FileSpan:
 
 
 def file_bytes(pages: int, page_bytes: int, shards: int) -> int:
-    return pages * (page_bytes + shards * _CHECKSUM_BYTES)
+    return shards * ALIGNMENT + pages * page_bytes
 
 
 async def write_pages(span: FileSpan, pages: list[Page]) -> None:
@@ -79,44 +81,55 @@ def _pool(name: str) -> ThreadPoolExecutor:
 
 
 def _write(span: FileSpan, pages: list[Page]) -> None:
-    pieces = _interleave(_checksums(span, pages), pages)
-    file = os.open(span.path, os.O_WRONLY | os.O_CREAT, 0o600)
-    try:
-        if os.pwritev(file, pieces, _offset(span, pages)) != sum(map(len, pieces)):
-            raise DiskError("a write was cut short, as on a full disk")
-    finally:
-        os.close(file)
+    header, checksums = aligned_bytes(ALIGNMENT), _checksums(span, pages)
+    header.data[: len(checksums)] = checksums
+    if not _move(span, os.pwritev, os.O_WRONLY | os.O_CREAT, header, pages):
+        raise DiskError("a write was cut short, as on a full disk")
 
 
 def _read(span: FileSpan, pages: list[Page]) -> None:
-    stored = [bytearray(_CHECKSUM_BYTES) for _ in pages]
-    pieces = _interleave(stored, pages)
+    header = aligned_bytes(ALIGNMENT)
     try:
-        with open(span.path, "rb", buffering=0) as file:  # noqa: PTH123
-            size_bytes = os.preadv(file.fileno(), pieces, _offset(span, pages))
+        is_whole = _move(span, os.preadv, os.O_RDONLY, header, pages)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.EISDIR, errno.ESTALE):  # the last is NFS's, for a file just removed
             raise BadFileError("it is missing") from None
         raise
-    if size_bytes != sum(map(len, pieces)):
+    if not is_whole:
         raise BadFileError("it is cut short")
-    if list(map(bytes, stored)) != _checksums(span, pages):
+    if not header.tobytes().startswith(_checksums(span, pages), span.first_page * _CHECKSUM_BYTES):
         raise BadFileError("a page's checksum is wrong")
 
 
-def _offset(span: FileSpan, pages: list[Page]) -> int:
-    return (span.shard * span.file_pages + span.first_page) * (_CHECKSUM_BYTES + sum(map(len, pages[0])))
+def _move(span: FileSpan, call: Callable[..., int], flags: int, header: KvBytes, pages: list[Page]) -> bool:
+    """Reads or writes a shard's header and these pages, and returns whether every byte was moved.
+
+    The page cache would take several times the processor's time, and the host's memory. But only some file systems can
+    do without it, and only for aligned buffers.
+    """
+    page_bytes, pieces = sum(map(len, pages[0])), [piece for page in pages for piece in page]
+    header_at = span.shard * file_bytes(span.file_pages, page_bytes, shards=1)
+    pages_at = header_at + file_bytes(span.first_page, page_bytes, shards=1)
+
+    def attempt(flags: int) -> bool:
+        file = os.open(span.path, flags, 0o600)
+        try:
+            moved_bytes = call(file, [header], header_at) + call(file, pieces, pages_at)
+        finally:
+            os.close(file)
+        return moved_bytes == file_bytes(len(pages), page_bytes, shards=1)
+
+    with suppress(OSError):
+        if attempt(flags | _DIRECT):
+            return True
+    return attempt(flags)
 
 
-def _interleave(checksums: Sequence[bytes | bytearray], pages: list[Page]) -> list[Any]:
-    return [piece for checksum, page in zip(checksums, pages, strict=True) for piece in (checksum, *page)]
-
-
-def _checksums(span: FileSpan, pages: list[Page]) -> list[bytes]:
-    checksums = []
+def _checksums(span: FileSpan, pages: list[Page]) -> bytes:
+    checksums = b""
     for key, page in zip(span.keys, pages, strict=True):
         digest = xxhash.xxh3_64(key + span.shard.to_bytes(2))
         for piece in page:
             digest.update(piece.data)
-        checksums.append(digest.digest())
+        checksums += digest.digest()
     return checksums

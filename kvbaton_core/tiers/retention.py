@@ -85,9 +85,9 @@ class _Ranking(Generic[K]):
 class Retention(Generic[K]):
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        self._all = _Ranking[K]()
-        self._reused = _Ranking[K]()  # those whose head start for reuse has not run out
-        self._hinted = _Ranking[K]()  # those whose hint has not
+        self._all: _Ranking[K] = _Ranking()
+        self._reused: _Ranking[K] = _Ranking()  # those whose head start for reuse has not run out
+        self._hinted: _Ranking[K] = _Ranking()  # those whose hint has not
         self.entries: dict[K, _Entry] = self._all.entries
 
     @property

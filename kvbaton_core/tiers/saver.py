@@ -157,8 +157,8 @@ class Saver:
     def _unsaved(self, hashes: list[bytes], start: int) -> list[bytes]:
         """Returns the blocks for one segment: those that are cached, up to the next that the tier has."""
         pages, blocks = self._pages, list[bytes]()
-        most = min(pages.segment_blocks, self._tier.limit_bytes // pages.file_bytes(1))
-        for block_hash in hashes[start : start + most]:
+        that_fit = max(0, self._tier.limit_bytes - pages.file_bytes(0)) // pages.format.page_bytes
+        for block_hash in hashes[start : start + min(pages.segment_blocks, that_fit)]:
             if block_hash not in pages.blocks or self._tier.index.begins_with(pages.format_id, block_hash):
                 break
             blocks.append(block_hash)

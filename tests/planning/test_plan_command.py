@@ -111,7 +111,10 @@ def test_a_plan_recommends_the_smallest_tier_that_holds_what_returns(plan_return
 
 
 def test_a_plan_finds_the_tier_without_which_no_layout_meets_the_targets(plan, tmp_path):
-    rows = [{"timestamp": n, "input_length": 2050, "output_length": 2, "hash_ids": [*range(n % 8 * 5, n % 8 * 5 + 5)]} for n in range(400)]
+    rows = [
+        {"timestamp": n, "input_length": 2050, "output_length": 2, "hash_ids": [*range(n % 8 * 5, n % 8 * 5 + 5)]}
+        for n in range(400)
+    ]
     (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
     device = ("--model", "llama-3.1-8b", "--gpu", "small:100:20.7:1000", "--gpus", 1)
     found = json.loads(plan("--trace", "trace.jsonl", *device, "--ttft", "200ms", "--json"))

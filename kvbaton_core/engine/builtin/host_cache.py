@@ -3,10 +3,9 @@
 import asyncio
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvbaton_core.engine.builtin.config import ModelConfig
-from kvbaton_core.kv.buffers import KvBytes
+from kvbaton_core.kv.buffers import KvBytes, aligned_bytes
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.memory import KvMemory, PageSpan
 
@@ -75,10 +74,3 @@ class CpuMemory(KvMemory):
         keys, values = self._cache.keys[span.pages[-1], ..., :rest], self._cache.values[span.pages[-1], ..., :rest, :]
         first, second = buffers[-1].view(keys.dtype).reshape(2, -1)
         return [(keys, first.reshape(keys.shape)), (values, second.reshape(values.shape))]
-
-
-def aligned_bytes(size: int) -> NDArray[np.uint8]:
-    """Returns zeros that start on a cache line, and cost no memory until they are written to."""
-    memory = np.zeros(size + 64, np.uint8)
-    offset = -memory.ctypes.data % 64
-    return memory[offset : offset + size]

@@ -26,10 +26,11 @@ from kvbaton_core.engine.builtin.cpu.layout import (
 from kvbaton_core.engine.builtin.cpu.packing import MATRIX, PackedMatrix, Packer
 from kvbaton_core.engine.builtin.cpu.support import LANES
 from kvbaton_core.engine.builtin.cpu.team import new_team
-from kvbaton_core.engine.builtin.cpu.tile import STREAMS
-from kvbaton_core.engine.builtin.host_cache import HostCache, aligned_bytes
+from kvbaton_core.engine.builtin.cpu.tile import CACHE_LINE, STREAMS
+from kvbaton_core.engine.builtin.host_cache import HostCache
 from kvbaton_core.engine.builtin.model import Span
 from kvbaton_core.engine.builtin.weights import Stored, StoredWeights, widen
+from kvbaton_core.kv.buffers import aligned_bytes
 
 _Row = tuple[int, int, int]
 """A token, its position, and the start of its page table."""
@@ -169,11 +170,11 @@ def _widened(vector: Stored | None) -> Floats:
 
 
 def _floats(*shape: int) -> Floats:
-    return aligned_bytes(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
+    return aligned_bytes(4 * int(np.prod(shape)), CACHE_LINE).view(np.float32).reshape(shape)
 
 
 def _shorts(shape: tuple[int, ...]) -> Shorts:
-    return aligned_bytes(2 * int(np.prod(shape))).view(np.int16).reshape(shape)
+    return aligned_bytes(2 * int(np.prod(shape)), CACHE_LINE).view(np.int16).reshape(shape)
 
 
 def _check_range(name: str, values: list[int], limit: int) -> None:

@@ -9,8 +9,8 @@ from kvbaton_core.engine.builtin.cpu.jit import target_features
 from kvbaton_core.engine.builtin.cpu.rounding import WEIGHT_BIAS
 from kvbaton_core.engine.builtin.cpu.support import DOT_GROUP, GROUP, GROUP_BYTES, LANES
 from kvbaton_core.engine.builtin.cpu.tile import BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32, INT8, STREAMS
-from kvbaton_core.engine.builtin.host_cache import aligned_bytes
 from kvbaton_core.engine.builtin.weights import BFLOAT16_BITS, Stored, widen
+from kvbaton_core.kv.buffers import aligned_bytes
 from kvbaton_core.kv.format import pages_for
 
 _FIELDS = ("address", "slabs", "panels", "panel_bytes", "encoding", "depth", "width", "inputs")
@@ -142,7 +142,7 @@ class Packer:
     def _allocate(self, dtype: np.dtype, *shape: int) -> Stored:
         size = int(np.prod(shape)) * dtype.itemsize
         if size > len(self._free):
-            self._free = aligned_bytes(max(size, _ARENA_BYTES))
+            self._free = aligned_bytes(max(size, _ARENA_BYTES), CACHE_LINE)
         taken, self._free = self._free[:size], self._free[size:]
         return taken.view(dtype).reshape(shape)
 

@@ -29,6 +29,8 @@ def why_no_tiers(settings: Settings, config: dict[str, Any]) -> str | None:
         arguments = settings.vllm_arguments(role)
         if arguments.get("enable_prefix_caching") in (False, "false"):
             return "vLLM's prefix cache is off; drop the vLLM argument enable_prefix_caching"
+        if arguments.get("scheduling_policy") == "priority":  # it may preempt a request that it has just scheduled
+            return "vLLM's priority policy can cache KV that it never computes; drop the argument scheduling_policy"
         if reason := why_not_whole_pages(config, arguments):
             return f"{reason}; set the vLLM argument {_window_remedy(config)}" if reason == SLIDING_WINDOW else reason
     return None

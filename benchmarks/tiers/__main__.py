@@ -27,13 +27,12 @@ from benchmarks.tiers.conversations import (
     next_rate,
     simulate_runs,
 )
+from benchmarks.tiers.overhead import capacities_side_by_side, goodputs_in_turns, new_prompts
 from kvbaton.bench.cluster import Cluster, as_running
-from kvbaton.bench.load_generator import LoadSpec, run_load
 from kvbaton.bench.profiler import Measurements, Profiler, Scope
 from kvbaton.planner.layout import Layout, Tiers
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.outcome import Outcome, summarise
-from kvbaton.workloads.shapes import SHAPES, USUAL_TARGETS
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.settings import USUAL_STORE_BYTES
@@ -41,7 +40,6 @@ from kvbaton_core.settings import USUAL_STORE_BYTES
 _WORKERS, _TIMES_THEIR_KV = 2, 4
 _FIRST_SHARE = 0.85  # of the predicted goodput
 _SIMULATED_RATES = 16
-_CLIENTS = 6  # as many as stay well within the targets
 
 
 class System:
@@ -114,30 +112,18 @@ class System:
 
 
 async def _compare_without_reuse(options: argparse.Namespace, plain: System, stored: System) -> dict[str, Any]:
-    """Keeps each cluster full in turn, which settles a ratio near 1 in far fewer requests than a search would."""
-    requests, targets = SHAPES["chat"].requests(options.turn_requests, 1), USUAL_TARGETS["chat"]
-    load = LoadSpec(requests, None, targets, concurrency=_CLIENTS)
-    rates: dict[System, list[float]] = {plain: [], stored: []}
-    flushing = asyncio.create_task(_keep_flushing())
-    for turn in range(options.turns):
-        for system in (plain, stored) if turn % 2 else (stored, plain):
-            measured = await run_load(system.cluster, load, lambda text: None)
-            rates[system].append(summarise(measured.outcomes, targets)["good_requests_per_second"])
-    flushing.cancel()
+    run = [plain.cluster, stored.cluster], options.turns, options.turn_requests
+    without, with_store = await goodputs_in_turns(*run)
     await stored.profile()
-    simulated = simulate(stored.layout, requests, Options(concurrency=_CLIENTS, targets=targets)).outcomes
+    load = new_prompts(options.turn_requests)
+    simulated = simulate(stored.layout, load.requests, Options(concurrency=load.concurrency, targets=load.targets))
+    capacities = await capacities_side_by_side(*run)
     return {
-        "rates": {"no tier": rates[plain], "store": rates[stored]},
-        "predicted": summarise(simulated, targets)["good_requests_per_second"],
-        **asdict(paired_ratio(rates[stored], rates[plain])),
+        "rates": {"no tier": without, "store": with_store},
+        "predicted": summarise(simulated.outcomes, load.targets)["good_requests_per_second"],
+        "in turns": asdict(paired_ratio(with_store, without)),
+        "side by side": asdict(paired_ratio(*reversed(capacities))),
     }
-
-
-async def _keep_flushing() -> None:
-    """Has the kernel write the store's pages out during the turn that made them, and not half a minute later."""
-    while True:
-        await asyncio.to_thread(os.sync)
-        await asyncio.sleep(0.5)
 
 
 def _drop_from_page_cache(folder: Path) -> None:
@@ -163,8 +149,10 @@ def _report(results: dict[str, Any]) -> str:
     gain = with_store / without if with_store and without else None
     figure = f"{gain:.2f}x ({with_store:.2f} over {without:.2f} requests/s)" if gain else "not settled"
     rows.append(("Goodput on returning conversations, over no tier", figure, bool(gain and gain >= 3)))
-    interval = " ({:.3f}-{:.3f})".format(*new["interval"]) if new["interval"] else ""
-    rows.append(("The same on traffic that never repeats", f"{new['value']:.3f}x{interval}", new["value"] >= 0.97))
+    for method in ("in turns", "side by side"):
+        ratio, interval = new[method]["value"], new[method]["interval"]
+        figure = f"{ratio:.3f}x" + (" ({:.3f}-{:.3f})".format(*interval) if interval else "")
+        rows.append((f"The same on traffic that never repeats, {method}", figure, ratio >= 0.97))
     for name, cell in returning.items():
         predicted, measured = cell["predicted_hit_rate"], cell["hit_rate"]
         figure = f"{predicted:.1%} for {measured:.1%}"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import xxhash
@@ -69,10 +69,13 @@ async def read_pages(span: FileSpan, pages: list[Page]) -> None:
 
 async def on_disk(threads: str, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
     """Runs a function on one of the named threads. Raises `DiskError` if it fails with `OSError`, or takes too long."""
+    call = [partial(function, *arguments)]
     try:
-        return await within(asyncio.wrap_future(_pool(threads).submit(function, *arguments)), seconds)
+        return await within(asyncio.wrap_future(_pool(threads).submit(lambda: call.pop()())), seconds)
     except OSError as error:  # of which TimeoutError is one
         raise DiskError(error.strerror or f"it did not answer in {seconds:g} s") from None
+    finally:
+        call.clear()  # behind threads that hang, it would stay in the pool's queue with its buffers
 
 
 @cache

@@ -99,8 +99,9 @@ class TieredCache(WorkerCache):
         with suppress(TimeoutError):
             await within(asyncio.gather(*(saver.idle.wait() for saver in self._savers)), _FINISH_SECONDS)
         await self._tasks.stop()
+        last_calls = (call() for tier in self.tiers for call in (tier.flush, tier.sync))
         with suppress(TimeoutError):
-            await within(asyncio.gather(*(tier.sync() for tier in self.tiers)), _FINISH_SECONDS)
+            await within(asyncio.gather(*last_calls, return_exceptions=True), _FINISH_SECONDS)
 
     def counters(self) -> dict[str, int]:
         return {f"{tier.kind}_{name}": count for tier in self.tiers for name, count in asdict(tier.stats).items()}

@@ -40,7 +40,7 @@ def host_path(cluster: str) -> Path:
 def remove_abandoned_host_tiers() -> None:
     """Frees the memory of clusters that were killed. Those that run renew their `id` at every scan."""
     for path in HOST_MEMORY.glob(host_path("*").name):
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # it may be anyone's file
             if (Folder(path).path / "id").stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                 shutil.rmtree(path, ignore_errors=True)
 
@@ -53,27 +53,32 @@ class Folder:
     def __init__(self, parent: Path) -> None:
         self.path = parent / f"kvbaton-kv-{VERSION}"
 
-    def open(self, known_id: str = "") -> str:
+    def open(self) -> str:
         """Makes the folder if it is missing, keeps it private, and returns its id."""
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if self.path.parent.parent == HOST_MEMORY and self.path.parent.lstat().st_uid != os.getuid():
             raise PermissionError(0, "it belongs to another user")
         self.path.mkdir(0o700, exist_ok=True)
         self.path.chmod(0o700)
-        return self._identify(known_id or secrets.token_hex(8))
+        return self._identify()
 
     def settle_size(self, given_bytes: int | None) -> int | None:
         """Returns the size that is given, having recorded it, or else the one on record."""
         (file := self.path / "size").touch(0o600)
         recorded = file.read_text(errors="replace")
         if given_bytes and recorded != f"{given_bytes:d}\n":
-            file.write_text(f"{given_bytes:d}\n")
+            (draft := file.with_name(temporary_name(file.name))).touch(0o600)
+            try:  # a worker that read half of it would evict too much
+                draft.write_text(f"{given_bytes:d}\n")
+                draft.replace(file)
+            finally:
+                draft.unlink(missing_ok=True)
         return given_bytes or (int(recorded) if re.fullmatch("[0-9]{1,19}\n", recorded) else None)
 
-    def prepare(self, known_id: str, format_id: str, description: str, folders: set[str]) -> int:
+    def prepare(self, format_id: str, description: str, folders: set[str]) -> int:
         """Makes the folders for new segments. Returns how many more bytes the file system can spare."""
         if not self.path.exists():  # someone has removed it
-            self.open(known_id)
+            self.open()
         (self.path / format_id).mkdir(0o700, exist_ok=True)
         (file := self.path / format_id / "format.json").touch(0o600)
         if file.read_text(errors="replace") != description:
@@ -83,10 +88,14 @@ class Folder:
         total, _, free = shutil.disk_usage(self.path)
         return free - min(_MOST_SPARE_BYTES, int(_SPARE_SHARE * total))
 
-    def publish(self, temporary: str, name: str, priority: float) -> None:
-        """Gives a finished segment its name. There is no fsync, since what a crash tears fails its checksum."""
-        os.utime(self.path / temporary, (priority, priority))
-        (self.path / temporary).replace(self.path / name)
+    def publish(self, temporary: str, name: str, priority: float) -> bool:
+        """Names a finished segment, unless it has been cleared. There is no fsync: a torn file fails its checksum."""
+        try:
+            os.utime(self.path / temporary, (priority, priority))
+            (self.path / temporary).replace(self.path / name)
+        except FileNotFoundError:
+            return False
+        return True
 
     def update(self, priorities: Mapping[str, float | None]) -> list[str]:
         """Sets each file's priority, or removes it for None. Returns those that should be there and are not."""
@@ -129,12 +138,12 @@ class Folder:
                         size_bytes += size
         return size_bytes
 
-    def _identify(self, proposed: str) -> str:
+    def _identify(self) -> str:
         """Returns the id, having written one if there is none. Of two written at once, the next scans find the last."""
         (file := self.path / "id").touch(0o600)
         if not _DIGEST.fullmatch(found := file.read_text(errors="replace")):
-            file.write_text(found := proposed)
-        return found
+            file.write_text(found := secrets.token_hex(8))
+        return f"{found}-{file.stat().st_ino:x}"  # so that a copy of the folder does not pass for it
 
     def _tenant_folders(self) -> list[Path]:
         return [folder for format_folder in _digest_folders(self.path) for folder in _digest_folders(format_folder)]

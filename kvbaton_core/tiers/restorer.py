@@ -46,7 +46,7 @@ class Restorer:
         self._loop = pages.loop
         self._block_size = pages.format.block_size
         self._under_way: dict[str, asyncio.Event] = {}  # by segment, until it is committed or given up
-        self._reserved: set[str] = set()
+        self._reserved: dict[str, bytes] = {}  # the last block of each reservation
 
     async def restore(self, job: Job, tokens: list[int], hashes: list[bytes], then: Command | None) -> None:
         """Restores as many of these blocks as pays, and submits `then`. A failure leaves the rest to be computed.
@@ -57,8 +57,10 @@ class Restorer:
         cached, is_whole = self._pages.count(hashes), False
         if reads := self._plan(hashes, cached):
             end = reads[-1].match.end
+        elif then and cached and not self._loop.is_idle and hashes[cached - 1] not in self._reserved.values():
+            end = cached  # one hold serves all that share a prefix, and each would count against the reservations' cap
         else:
-            end = cached if then and not self._loop.is_idle else 0
+            end = 0
         prefix = job.prefix(f"{job.id}/restore", tokens[: end * self._block_size], self._block_size, hashes)
         try:
             try:
@@ -66,6 +68,7 @@ class Restorer:
             except Exception:
                 logger.exception("request %s computes its prefix, which could not be restored", job.id)
             if end and not reads:
+                self._reserved[prefix.id] = hashes[end - 1]
                 self._loop.submit(partial(_reserve, prefix))
             if then:
                 self._loop.submit(then)
@@ -73,7 +76,7 @@ class Restorer:
                 await self._hold(max(_QUEUED_SECONDS, self._loop.engine.pace.rates.prefill(0, len(prefix.prompt))))
         finally:
             if end:
-                self._reserved.discard(prefix.id)
+                self._reserved.pop(prefix.id, None)
                 self._loop.release(prefix.id)
 
     async def _restore(self, prefix: Job, reads: list[_Read], hashes: list[bytes], may_wait: bool) -> bool:
@@ -82,7 +85,7 @@ class Restorer:
         while True:
             async with self._claiming(names):
                 if table := await self._loop.call(partial(_reserve, prefix)):
-                    self._reserved.add(prefix.id)
+                    self._reserved[prefix.id] = hashes[-1]
                     block = table.tokens // self._block_size
                     for tier in self._tiers:  # where one fails or proves slow, the next carries on
                         block = await self._fill(tier, table, hashes, block)

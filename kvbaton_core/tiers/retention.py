@@ -18,6 +18,7 @@ _HINTS_FROM = max(REUSED_SECONDS, PAUSED_SECONDS)  # so that nothing without a h
 _HINTED_SHARE = 0.5  # of the tier, in equal parts for its tenants
 _REUSED_SHARE = 0.25  # of the tier: beyond it reuse earns nothing, or chats that have ended would keep new ones out
 _LEAST_RISE = 0.05  # of the age of the oldest entry: each rise is a write to the disk and to the registry
+_NOTABLE_RISE_SECONDS = 60.0  # however old that is
 _STEP = 0.001
 
 
@@ -106,13 +107,14 @@ class Retention(Generic[K]):
     def remove(self, key: K) -> None:
         for ranking in (self._all, self._reused, self._hinted):
             ranking.remove(key)
+            ranking.lowest()  # which takes evicted entries off the heap
 
     def priority_after(self, use: Use, key: K, size_bytes: int, now: float, parent: float = math.inf) -> float:
         """Returns the priority that a use gives an entry, which may be new. It is of no use without its `parent`."""
         priority = min(now + self._head_start(use, key, size_bytes, now), parent - _STEP)
         if (entry := self.entries.get(key)) and (lowest := self._all.lowest()):
-            oldest_age = max(0, now - lowest[0])
-            return priority if priority - entry.priority > _LEAST_RISE * oldest_age else entry.priority
+            least_rise = min(_LEAST_RISE * max(0, now - lowest[0]), _NOTABLE_RISE_SECONDS)
+            return priority if priority - entry.priority > least_rise else entry.priority
         return priority
 
     def victim(self, below: float = math.inf) -> K | None:

@@ -29,7 +29,7 @@ from kvbaton_core.tiers.tier import Tier
 # A round waits for the engine twice, and a step of prefill may take half a second. So it takes in several steps' KV.
 _ROUND_BLOCKS = 2048
 _ROUND_SHARE = 1 / 16  # of the tier, since a round begins by making room for all of itself
-_UNDER_A_QUOTA = 0.9
+_KEPT_ON_A_FULL_DISK = 0.9
 _WRITES_IN_FLIGHT = 2
 _WAIT_SECONDS = 60  # for a round; a job that waits keeps its prompt in memory
 
@@ -180,8 +180,8 @@ class Saver:
         except DiskError as error:
             tier.stats.saves_failed += 1
             tier.writes.note_failure(error)
-            if str(error) == os.strerror(errno.EDQUOT):  # a quota may not show in the disk's free space
-                tier.shrink_to(int(_UNDER_A_QUOTA * tier.index.size_bytes))
+            if str(error) in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):  # the free space gave no warning of it
+                tier.shrink_to(int(_KEPT_ON_A_FULL_DISK * tier.index.size_bytes))
         finally:
             self._unchanged = set()
             tier.discard(draft.temporary for draft in drafts if draft.temporary)
@@ -191,7 +191,7 @@ class Saver:
         tier, pages = self._tier, self._pages
         await tier.flush()
         folders = {draft.name.rpartition("/")[0] for draft in drafts}
-        spare_bytes = await tier.call(tier.folder.prepare, tier.id, pages.format_id, pages.description, folders)
+        spare_bytes = await tier.call(tier.folder.prepare, pages.format_id, pages.description, folders)
         room, fitting = min(tier.limit_bytes, tier.index.size_bytes + spare_bytes), []
         if room < drafts[0].entry.size_bytes <= tier.limit_bytes:
             raise DiskError(os.strerror(errno.ENOSPC))
@@ -231,10 +231,10 @@ class Saver:
 
     async def _publish(self, draft: _Draft, pages_now: list[int]) -> None:
         tier, tokens = self._tier, len(draft.hashes) * self._pages.format.block_size
-        if not self._is_intact(draft) or pages_now != draft.pages:
+        is_sound = self._is_intact(draft) and pages_now == draft.pages
+        if not (is_sound and await tier.call(tier.folder.publish, draft.temporary, draft.name, draft.entry.priority)):
             tier.stats.tokens_dropped += tokens
             return
-        await tier.call(tier.folder.publish, draft.temporary, draft.name, draft.entry.priority)
         draft.temporary = ""
         tier.note_saved(draft.name, draft.entry)
         tier.stats.tokens_saved += tokens

@@ -208,7 +208,7 @@ class Tier:
                 await within(self._scan_due.wait(), max(interval, _LEAST_SCAN_INTERVAL))
 
     async def _scan(self) -> None:
-        found_id = await self.call(self.folder.open, self.id)
+        found_id = await self.call(self.folder.open)
         settled_bytes = await self.call(self.folder.settle_size, self._given_bytes)
         self.retention.limit_bytes = settled_bytes or self.limit_bytes
         if found_id != self.id:

@@ -35,10 +35,10 @@ class LostHits:
             known = start = 0
             oldest_user, distance = number, 0
             for name, end in record.named_prefixes:
-                if computed_at.setdefault(name, done_at) < record.arrived_at:
+                # Names are short, so one that matches after a gap does so by chance.
+                if computed_at.setdefault(name, done_at) < record.arrived_at and known == start:
                     known, oldest_user = end, last_user[name]
-                elif done_at < computed_at[name]:
-                    computed_at[name] = done_at
+                computed_at[name] = min(computed_at[name], done_at)
                 if name in last_user:
                     last_used_tokens[last_user[name]] -= end - start
                     distance += end - start

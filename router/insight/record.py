@@ -42,6 +42,7 @@ class Record:
     version: int = 1
     server_id: str = ""
     """The router's own id for a request whose client chose `id`."""
+    later_prefixes: str = ""
 
     @property
     def unique_id(self) -> str:
@@ -71,8 +72,9 @@ class Record:
 
     @property
     def named_prefixes(self) -> list[tuple[str, int]]:
-        """Each name in `prefixes`, with the number of tokens that it stands for."""
-        names = [self.prefixes[at : at + PREFIX_DIGITS] for at in range(0, len(self.prefixes), PREFIX_DIGITS)]
+        """Each name in `prefixes` and `later_prefixes`, with the number of tokens that it stands for."""
+        digits = self.prefixes + self.later_prefixes
+        names = [digits[at : at + PREFIX_DIGITS] for at in range(0, len(digits), PREFIX_DIGITS)]
         return list(zip(names, _PREFIX_ENDS, strict=False))
 
     @property
@@ -86,13 +88,14 @@ class Record:
 _RECORD = TypeAdapter(Record)
 
 
-def name_prefixes(hashes_by_block_size: Mapping[int, list[bytes]]) -> str:
-    """Returns short names for a prompt's prefixes, from the hashes that placement made."""
+def name_prefixes(hashes_by_block_size: Mapping[int, list[bytes]]) -> tuple[str, str]:
+    """Returns a record's `prefixes` and `later_prefixes`, from the hashes that placement made."""
     size = min((size for size in hashes_by_block_size if PREFIX_TOKENS % size == 0), default=PREFIX_TOKENS)
     stride = PREFIX_TOKENS // size
     every = hashes_by_block_size[size][stride - 1 :: stride]
     hashes = every[:MOST_PREFIXES] + every[MOST_PREFIXES + _LONG_STRIDE - 1 :: _LONG_STRIDE][:_MOST_LONG_PREFIXES]
-    return b"".join(each[: PREFIX_DIGITS // 2] for each in hashes).hex()
+    digits = b"".join(each[: PREFIX_DIGITS // 2] for each in hashes).hex()
+    return digits[: MOST_PREFIXES * PREFIX_DIGITS], digits[MOST_PREFIXES * PREFIX_DIGITS :]
 
 
 def pack_record(record: Record) -> bytes:

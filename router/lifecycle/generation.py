@@ -89,7 +89,8 @@ class Generation:
     def record(self, error: KvbatonError | None) -> Record:
         """Returns what is kept of the request, which has ended."""
         seconds = time.monotonic() - self.request.arrived_at
-        could_use_cache = self.request.sampling.prompt_logprobs is None
+        could_use_cache = self.request.sampling.prompt_logprobs is None  # or the doctor would see lost hits
+        prefixes, later_prefixes = name_prefixes(self._blocks) if could_use_cache else ("", "")
         return Record(
             id=self.request.id,
             arrived_at=time.time() - seconds,
@@ -101,7 +102,8 @@ class Generation:
             admission_ms=self._timeline.admission_ms,
             waited_for=self._timeline.waited_for,
             timings=self._timeline.timings(self._output.token_count),
-            prefixes=name_prefixes(self._blocks) if could_use_cache else "",  # or the doctor would see lost hits
+            prefixes=prefixes,
+            later_prefixes=later_prefixes,
         )
 
     def _outcome(self, error: KvbatonError | None) -> Outcome:

@@ -14,4 +14,4 @@ def test_a_store_is_set_against_no_tier_and_the_planner_against_both(bench_model
     returning = json.loads(path.read_text())["returning"]
     for figure in ("hit_rate", "predicted_hit_rate"):
         assert returning["store"][figure] > returning["no tier"][figure]
-    assert len(table_rows(output)) == 9
+    assert len(table_rows(output)) == 10

@@ -90,6 +90,7 @@ def test_workers_on_gpus_leave_the_host_tier_the_rest_of_the_memory():
         ({"sliding_window": 4096}, {}, "disable_sliding_window"),
         ({"text_config": {"layer_types": ["sliding_attention", "full_attention"]}}, {}, "disable_hybrid"),
         ({}, {"enable_prefix_caching": False}, "prefix cache is off"),
+        ({}, {"scheduling_policy": "priority"}, "priority policy"),
         ({"sliding_window": 4096}, {"disable_sliding_window": True}, None),
         ({"sliding_window": 4096, "use_sliding_window": False}, {}, None),
     ],

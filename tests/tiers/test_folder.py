@@ -1,6 +1,7 @@
 """A tier's folder: what it keeps when full, who may read it, and what it leaves alone."""
 
 import os
+import shutil
 import stat
 import time
 from itertools import chain
@@ -113,11 +114,19 @@ async def test_the_folder_is_private_and_other_files_are_left_alone(start, store
     assert (segment_files(store), all(path.exists() for path in foreign)) == ([], True)
 
 
+def test_a_copy_of_a_store_is_another_store(tmp_path):
+    original = folder.Folder(tmp_path / "original")
+    first_id = original.open()
+    shutil.copytree(tmp_path / "original", tmp_path / "copy")
+    assert original.open() == first_id != folder.Folder(tmp_path / "copy").open()
+
+
 @pytest.mark.parametrize(("idle_seconds", "is_kept"), [(60, True), (3600, False)])
 def test_the_host_memory_of_a_killed_cluster_is_freed(tmp_path, monkeypatch, idle_seconds, is_kept):
     monkeypatch.setattr(folder, "HOST_MEMORY", tmp_path)
     killed = folder.Folder(folder.host_path("killed"))
     killed.open()
+    folder.host_path("a plain file").touch()
     os.utime(killed.path / "id", (time.time() - idle_seconds,) * 2)
     folder.remove_abandoned_host_tiers()
     assert folder.host_path("killed").exists() == is_kept

@@ -45,6 +45,14 @@ def test_a_tenant_that_hints_everything_keeps_only_its_share_and_regains_it_as_h
     assert tier.entries[2000].priority > 3700 + 3600
 
 
+def test_a_head_start_counts_in_a_tier_whose_oldest_entry_is_a_month_old():
+    tier = CountedTier(10)
+    tier.use(0, now=0)
+    for paused in (False, True):
+        tier.use(1, now=3e6, paused=paused)
+    assert tier.entries[1].priority == 3e6 + PAUSED_SECONDS
+
+
 @given(st.lists(st.tuples(st.integers(0, 5), st.none() | st.integers(0, 1000))))
 def test_the_victim_always_has_the_lowest_priority(changes):
     tier = Retention(100)

@@ -70,8 +70,6 @@ def _check_names(arguments: dict[str, Any]) -> None:
 def _check_tiers(core: EngineCore) -> None:
     if not core.vllm_config.cache_config.enable_prefix_caching:
         raise SetupError("kv_host_cache and kv_store need vLLM's prefix cache, which is off")
-    if core.vllm_config.scheduler_config.policy == "priority":  # it may preempt a request that it has just scheduled
-        raise SetupError("vLLM's priority policy may cache KV that it never computes, so it allows no KV tier")
     if reason := CacheLayout(core.scheduler.kv_cache_config).why_not_tiers():
         raise SetupError(f"kv_host_cache and kv_store cannot keep this model's KV: {reason}")
 

@@ -74,6 +74,8 @@ async def test_openai(apis):
         await responses(model="tiny", input="Hi", max_output_tokens=1, **fields)
         await apis.openai.completions.create(model="tiny", prompt="Hi", max_tokens=1, extra_body=fields)
         assert apis.kept[-3:] == [seconds] * 3, fields
+    await responses(model="tiny", input="Hi", max_output_tokens=1, extra_body=FOR_AN_HOUR)
+    assert apis.kept[-1] == HOUR
     for hint, seconds in in_parts:
         await chat(model="tiny", messages=said(**hint), max_tokens=1, **explicit)
         await responses(model="tiny", input=said("input_text", **hint), max_output_tokens=1, **explicit)

@@ -23,7 +23,8 @@ def record(number, topic, cached=0, shared=0):
     hashes = [(block * 256 + (topic + 1) * (block * 64 >= shared)).to_bytes(4) for block in range(LENGTH // 64)]
     timings = {field.name: "" if field.type is str else 0 for field in fields(Timings)}
     timings |= {"cache_n": cached, "prompt_n": LENGTH - cached, "predicted_n": 1}
-    return Record(str(number), number, "r", "ok", "", 1, 0, 0, "", Timings(**timings), name_prefixes({64: hashes}))
+    prefixes, later = name_prefixes({64: hashes})
+    return Record(str(number), number, "r", "ok", "", 1, 0, 0, "", Timings(**timings), prefixes, later_prefixes=later)
 
 
 def tier(kind, used, limit, speed=0, problem=""):
@@ -79,7 +80,7 @@ def test_a_tier_that_is_slow_or_failing_is_not_enlarged(in_turn):
 def test_a_record_of_the_release_opens(in_turn):
     stored = json.loads(pack_record(in_turn[0]))
     stored["timings"] = {name: value for name, value in stored["timings"].items() if "restored" not in name}
-    stored["prefixes"] = stored["prefixes"][: 512 * 8]
+    del stored["later_prefixes"]
     (opened,) = unpack_records([json.dumps(stored)])
     assert (opened.timings.restored_n, opened.named_prefixes[-1][1]) == (0, 32_768)
 

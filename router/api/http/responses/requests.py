@@ -56,7 +56,7 @@ class _ReasoningOptions(Fields):
 class ResponsesBody(OpenAiSamplingFields, CacheHints):
     ignored = frozenset(
         {"user", "safety_identifier", "service_tier", "client_metadata", "stream_options", "storage_routing"}
-        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "access_programs"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control", "access_programs"}
     )
     neutral = OpenAiSamplingFields.neutral | {
         "background": (False,),

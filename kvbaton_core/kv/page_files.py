@@ -14,8 +14,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeVar
 
-import xxhash
-
 from kvbaton_core.kv.buffers import ALIGNMENT, KvBytes, aligned_bytes
 from kvbaton_core.tasks import within
 
@@ -129,6 +127,8 @@ def _move(span: FileSpan, call: Callable[..., int], flags: int, header: KvBytes,
 
 
 def _checksums(span: FileSpan, pages: list[Page]) -> bytes:
+    import xxhash  # here, since `make gpu-check` uses the memories with nothing but torch and NumPy
+
     checksums = b""
     for key, page in zip(span.keys, pages, strict=True):
         digest = xxhash.xxh3_64(key + span.shard.to_bytes(2))

@@ -109,7 +109,7 @@ def test_with_no_redis_program_no_kernels_and_a_router_py_in_the_way(tiny_model,
             assert client.status()["totals"]["requests"] == 1
         soon(lambda: segment_files(tmp_path / "kv"))
         in_memory = host_path(served.settings["cluster"])
-        assert (f"in {tmp_path / 'kv'}\n" in served.output, in_memory.exists()) == (True, HOST_MEMORY.is_dir())
+        assert (f"in {tmp_path / 'kv'} (" in served.output, in_memory.exists()) == (True, HOST_MEMORY.is_dir())
         assert served.output.count("in-memory registry") == 1
         assert "PyTorch on cpu (no kernels: NUMBA_DISABLE_JIT is set)" in served.output
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 
 from kvbaton.cli.flags import choice, flag, read_seconds, within
 from kvbaton.workloads.shapes import BURSTINESS, SHAPES, USUAL_TARGETS, Lengths
+from kvbaton.workloads.trace import Trace
 from kvbaton.workloads.workload import MOST_TOKENS, Targets, Workload, summary
 from kvbaton_core.errors import SetupError
 
@@ -75,6 +77,18 @@ class Traffic:
     rows: int | None = None
     """A trace's own request count and, below, its rate. A generated workload has neither."""
     rate: float | None = None
+
+    def count_longer_than(self, tokens: int) -> int:
+        """Returns how many of the requests in the summary have a prompt and an answer of over `tokens` together."""
+        requests = self.workload.requests(self.summary["requests"], 1, self.seed)
+        return sum(request.input_tokens + request.output_tokens > tokens for request in requests)
+
+    def rates(self, window_seconds: float) -> list[float]:
+        """Returns a trace's recorded requests/s in each whole window. It is empty if no times were recorded."""
+        if not isinstance(self.workload, Trace):
+            return []
+        counts = Counter(row.at // window_seconds for row in self.workload.rows)
+        return [counts[window] / window_seconds for window in range(int(max(counts)))]
 
 
 def read_traffic(flags: dict[str, Any]) -> Traffic:

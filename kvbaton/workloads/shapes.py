@@ -5,7 +5,7 @@ import random
 import re
 from collections import deque
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from itertools import count as counter
 from typing import Literal, Self
 
@@ -15,7 +15,6 @@ from kvbaton_core.errors import SetupError
 BURSTINESS = {"poisson": 1.0, "bursty": 3.0, "even": 0.0}
 """The coefficient of variation of the gaps between arrivals."""
 TURN_SECONDS = 10.0  # the least between two turns of a conversation
-_BLOCK_TOKENS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,24 +65,32 @@ class Synthetic:
     shared_tokens: int = 0
     turns: int = 1
     burstiness: float = 1.0
+    turn_spread: int = 0
+    """A conversation has up to this many turns more or fewer, so that those that start together do not end together."""
+    block_size: int = 16
+    """The tokens that one block name stands for. Long contexts need larger blocks to be cheap to generate."""
 
     @property
     def block_tokens(self) -> float | None:
-        return _BLOCK_TOKENS if self.shared_tokens or self.turns > 1 else None
+        return self.block_size if self.shared_tokens or self.turns > 1 else None
 
     def requests(self, count: int, rate: float, seed: int = 0) -> list[Request]:
         """Draws requests. Each continues the longest-paused conversation, if it has paused enough, or starts one."""
-        source, names = random.Random(f"lengths {seed}"), counter(self.shared_tokens // _BLOCK_TOKENS)
-        opening = Request(0, self.shared_tokens, 0, tuple(range(self.shared_tokens // _BLOCK_TOKENS)))
-        paused: deque[tuple[Request, int]] = deque()
+        source, turn_source = random.Random(f"lengths {seed}"), random.Random(f"turns {seed}")
+        opening = Request(0, self.shared_tokens, 0, tuple(range(self.shared_tokens // self.block_size)))
+        names = counter(len(opening.blocks))
+        paused: deque[tuple[Request, int]] = deque()  # each conversation's last request, and its turns left
         requests = []
         for at in arrival_times(count, rate, self.burstiness, seed):
-            last, turn = paused.popleft() if paused and at - paused[0][0].at >= TURN_SECONDS else (opening, 0)
+            if paused and at - paused[0][0].at >= TURN_SECONDS:
+                last, turns_left = paused.popleft()
+            else:
+                last, turns_left = opening, self.turns + turn_source.randint(-self.turn_spread, self.turn_spread)
             prompt, answer = last.input_tokens + last.output_tokens + self.input.draw(source), self.output.draw(source)
             blocks = last.blocks
-            if turn + 1 < self.turns:
-                blocks += tuple(next(names) for _ in range((prompt + answer) // _BLOCK_TOKENS - len(blocks)))
-                paused.append((Request(at, prompt, answer, blocks), turn + 1))
+            if turns_left > 1:
+                blocks += tuple(islice(names, (prompt + answer) // self.block_size - len(blocks)))
+                paused.append((Request(at, prompt, answer, blocks), turns_left - 1))
             requests.append(Request(at, prompt, answer, blocks))
         return requests
 
@@ -102,6 +109,15 @@ SHAPES = {
     "writing": Synthetic("writing", Lengths(32), Lengths(256)),
     "turns": Synthetic("turns", Lengths(48), Lengths(48), shared_tokens=512, turns=4),
     "retrieval": Synthetic("retrieval", Lengths(12_000), Lengths(256)),
+    "agents": Synthetic(
+        "agents",
+        Lengths(1200, "lognormal", 1.0),
+        Lengths(150, "lognormal", 0.5),
+        shared_tokens=8192,
+        turns=16,
+        turn_spread=8,
+        block_size=128,
+    ),
 }
 USUAL_TARGETS = {
     "chat": Targets(3, 0.1),
@@ -109,4 +125,5 @@ USUAL_TARGETS = {
     "writing": Targets(1, 0.1),
     "turns": Targets(2, 0.1),
     "retrieval": Targets(10, 0.1),
+    "agents": Targets(5, 0.04),
 }

@@ -11,12 +11,13 @@ from typing import Annotated, NamedTuple
 import typer
 
 from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE
-from kvbaton.planner import devices, models
 from kvbaton.planner.cost import Curve, LinkCost, StepCost
 from kvbaton.planner.estimate import MeanRequest, colocated_rate, decode_rate, prefill_rate
-from kvbaton.planner.layout import Layout, WorkerKind
+from kvbaton.planner.hardware.catalog import find_model
+from kvbaton.planner.hardware.devices import find_device
+from kvbaton.planner.hardware.workers import worker_kind
+from kvbaton.planner.layout import Layout, Parallelism, WorkerKind
 from kvbaton.planner.profile import Profile
-from kvbaton.planner.roofline import worker_kind
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.outcome import attainment
 from kvbaton.workloads.shapes import SHAPES, USUAL_TARGETS, Lengths, Synthetic
@@ -121,7 +122,7 @@ def kind_of(model: str) -> WorkerKind:
     """Returns a CPU worker, or the model on the fewest H100s that hold it."""
     if model in _CPUS:
         return _CPUS[model]
-    kinds = (worker_kind(models.PRESETS[model], devices.PRESETS["h100"], ranks, _LINK) for ranks in (1, 4, 8))
+    kinds = (worker_kind(find_model(model), find_device("h100"), Parallelism(ranks), _LINK) for ranks in (1, 4, 8))
     return next(filter(None, kinds))
 
 

@@ -13,7 +13,7 @@ from benchmarks.checkout import export_python_path
 from benchmarks.handoff.cells import Pair, Sizes, Worker
 from benchmarks.options import choose_output, parse_options
 from kvbaton.cluster.local_ray import private_ray
-from kvbaton.planner.models import find_model
+from kvbaton.planner.hardware.catalog import find_model
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings, TransportName

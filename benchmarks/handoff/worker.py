@@ -7,9 +7,11 @@ from typing import Any
 
 from benchmarks.handoff.device import Device, Pass
 from kvbaton.cluster.actors.worker import WorkerActor
-from kvbaton.planner.devices import find_device
-from kvbaton.planner.models import ModelSpec
-from kvbaton.planner.roofline import Efficiency, step_cost
+from kvbaton.planner.hardware.devices import find_device
+from kvbaton.planner.hardware.models import ModelSpec
+from kvbaton.planner.hardware.roofline import step_cost
+from kvbaton.planner.hardware.shard import MeanLengths
+from kvbaton.planner.layout import Parallelism
 from kvbaton.worker.server import WorkerServer, WorkerSetup
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.interface import Engine
@@ -26,7 +28,7 @@ _ARGUMENTS = {"dtype": "bfloat16", "block_size": 16, "max_num_batched_tokens": S
 
 class StandInWorker(WorkerActor):
     async def load(self, setup: WorkerSetup, model: ModelSpec, ranks: int) -> None:
-        self._device = Device(step_cost(model, find_device(GPU), ranks, Efficiency()))
+        self._device = Device(step_cost(model, find_device(GPU), Parallelism(ranks), MeanLengths()))
         options = VllmOptions(
             _ARGUMENTS | {"tensor_parallel_size": ranks, "enforce_eager": True}, peering=setup.peering
         )
@@ -53,14 +55,15 @@ class StandInWorker(WorkerActor):
 
 
 def _without_weights(model: ModelSpec, folder: Path) -> Checkpoint:
+    (attention,) = model.attention
     config: dict[str, Any] = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "num_hidden_layers": model.layers,
+        "num_hidden_layers": attention.layers,
         "hidden_size": model.hidden,
-        "num_attention_heads": model.heads,
-        "num_key_value_heads": model.kv_heads,
-        "intermediate_size": model.ffn,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "intermediate_size": model.mlp_parameters // (3 * model.hidden * model.mlp_layers),
         "vocab_size": model.vocabulary,
         "max_position_embeddings": model.max_context,
     }

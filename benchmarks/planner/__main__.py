@@ -1,7 +1,6 @@
 import typer
 
 from benchmarks.checkout import export_python_path
-from benchmarks.planner.h100 import h100
 from benchmarks.planner.live import live
 from benchmarks.planner.speed import speed
 from benchmarks.planner.splitwise import splitwise
@@ -10,6 +9,6 @@ from benchmarks.planner.vllm_runs import vllm_run
 if __name__ == "__main__":
     export_python_path()
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    for command in (splitwise, vllm_run, h100, live, speed):
+    for command in (splitwise, vllm_run, live, speed):
         app.command()(command)
     app()

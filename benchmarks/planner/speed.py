@@ -10,10 +10,11 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE
-from kvbaton.planner import devices, models
 from kvbaton.planner.cost import LinkCost
-from kvbaton.planner.layout import Layout
-from kvbaton.planner.roofline import worker_kind
+from kvbaton.planner.hardware.catalog import find_model
+from kvbaton.planner.hardware.devices import find_device
+from kvbaton.planner.hardware.workers import worker_kind
+from kvbaton.planner.layout import Layout, Parallelism
 from kvbaton.planner.simulator.cluster import simulate
 from kvbaton.workloads.trace_files import read_trace
 
@@ -31,7 +32,7 @@ def speed(
     if smoke:
         print(SMOKE_NOTICE, flush=True)
     parts, workload = part or _PARTS, read_trace(trace)
-    kind = worker_kind(models.PRESETS["llama-3.1-8b"], devices.PRESETS["h100"], 1, LinkCost(12.5e9, 1e-3))
+    kind = worker_kind(find_model("llama-3.1-8b"), find_device("h100"), Parallelism(), LinkCost(12.5e9, 1e-3))
     assert kind and workload.rate
     split = Layout(9, 7, kind, kind)
 

@@ -7,10 +7,10 @@ from statistics import mean
 
 from benchmarks.planner.errors import error_line
 from kvbaton.planner.cost import LinkCost
-from kvbaton.planner.devices import find_device
-from kvbaton.planner.layout import Layout
-from kvbaton.planner.models import PRESETS
-from kvbaton.planner.roofline import worker_kind
+from kvbaton.planner.hardware.catalog import find_model
+from kvbaton.planner.hardware.devices import find_device
+from kvbaton.planner.hardware.workers import worker_kind
+from kvbaton.planner.layout import Layout, Parallelism
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.outcome import PERCENTILES
 from kvbaton.workloads.workload import Request
@@ -23,7 +23,7 @@ def vllm_run(folder: Path, gpu: str) -> None:
     rows = sorted(
         map(json.loads, (folder / "requests.jsonl").read_text().splitlines()), key=lambda row: row["queued_ts"]
     )
-    kind = worker_kind(PRESETS["llama-3.1-8b"], find_device(gpu), 1, LinkCost(1))
+    kind = worker_kind(find_model("llama-3.1-8b"), find_device(gpu), Parallelism(), LinkCost(1))
     assert kind is not None
     kind = replace(
         kind,

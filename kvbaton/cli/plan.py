@@ -140,9 +140,11 @@ def plan(
 
 
 def _from_figures(flags: dict[str, Any]) -> tuple[str, str, list["WorkerKind"], list[str]]:
-    from kvbaton.planner.devices import find_device
-    from kvbaton.planner.models import find_model
-    from kvbaton.planner.roofline import worker_kind
+    from kvbaton.planner.hardware.catalog import find_model
+    from kvbaton.planner.hardware.devices import find_device
+    from kvbaton.planner.hardware.models import FP8
+    from kvbaton.planner.hardware.workers import worker_kind
+    from kvbaton.planner.layout import Parallelism
 
     if not (flags["model"] and flags["gpu"]):
         raise SetupError("give --model and --gpu, such as --model llama-3.1-8b --gpu h100, or else a --profile")
@@ -150,13 +152,15 @@ def _from_figures(flags: dict[str, Any]) -> tuple[str, str, list["WorkerKind"], 
     link = _link(flags["link"] or _USUAL_LINK)
     ranks = sorted({int(within(each, 1, 64, "--tensor-parallel")) for each in flags["tensor_parallel"] or _RANKS})
     model = find_model(flags["model"])
-    model = replace(model, weight_bytes=min(1, model.weight_bytes)) if flags["fp8"] else model
-    kinds = [kind for device in devices for count in ranks if (kind := worker_kind(model, device, count, link))]
+    model = model.rounded(FP8) if flags["fp8"] else model
+    kinds = [
+        kind for device in devices for count in ranks if (kind := worker_kind(model, device, Parallelism(count), link))
+    ]
     if not kinds:
         raise SetupError(
             f"{model.name} does not fit: a worker of {' or '.join(map(str, ranks))} devices must hold its "
-            f"{model.size_bytes / 1e9:,.0f} GB of weights and a KV cache, in {devices[0].memory_gb:g} GB each, "
-            f"and share its {model.heads} heads evenly"
+            f"{model.weight_bytes / 1e9:,.0f} GB of weights and a KV cache, in {devices[0].memory_gb:g} GB each, "
+            f"and share its {model.attention[0].heads} heads evenly"
         )
     fitting = {kind.device for kind in kinds}
     notes = [f"The model does not fit on {device.name}." for device in devices if device.name not in fitting]

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 
 from kvbaton.planner.cost import attention_pairs
+from kvbaton.planner.hardware.shard import MeanLengths
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.workloads.workload import Request, cached_tokens
 
@@ -43,6 +44,11 @@ class MeanRequest:
             context / each_step,
             (context - shared) / each_step,
         )
+
+    @property
+    def lengths(self) -> MeanLengths:
+        depth = self.pairs / self.prompt_tokens
+        return MeanLengths(self.prompt_tokens, depth, self.context or depth + self.prompt_tokens / 2)
 
 
 def even_rate(layout: Layout, request: MeanRequest, tpot: float = math.inf) -> float:

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from fractions import Fraction
+from typing import NamedTuple, Self
 
 from kvbaton.planner.cost import LinkCost, StepCost
 from kvbaton_core.kv.format import KvFormat
@@ -29,7 +30,32 @@ class Tiers:
         return bool(self.host_bytes or self.store_bytes)
 
 
+class Parallelism(NamedTuple):
+    """How a worker spreads the model over its devices."""
+
+    tensor: int = 1
+    data: int = 1
+    """Replicas of attention, which share the experts."""
+    expert: int = 1
+    """The groups of devices that hold different experts."""
+
+    @property
+    def devices(self) -> int:
+        return self.tensor * self.data
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}{size}" for name, size in zip(("TP", "DP", "EP"), self, strict=True) if size > 1)
+
+
+class ErrorBand(NamedTuple):
+    """The relative error in TPOT that two in three measured runs stayed within, on models that were not fitted."""
+
+    colocated: float
+    split: float
+
+
 _NO_TIERS = Tiers()
+_PROFILED = ErrorBand(0.1, 0.1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +81,14 @@ class WorkerKind:
     """The settings that its costs are for."""
     tiers: Tiers = _NO_TIERS
     """The same for every kind in a layout."""
+    replicas: int = 1
+    """Of attention. They are simulated as one worker, with one pool of pages."""
+    expert_ranks: int = 1
+    copies_kv_heads: bool = False
+    """Whether it has more ranks than the model has KV heads. MLA does not count."""
+    unservable: str | None = None
+    """Why `kvbaton serve` cannot run such a worker."""
+    error_band: ErrorBand = _PROFILED
 
     @property
     def name(self) -> str:
@@ -63,6 +97,10 @@ class WorkerKind:
     @property
     def devices(self) -> int:
         return self.kv_format.ranks
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(self.devices // self.replicas, self.replicas, self.expert_ranks)
 
     @property
     def context(self) -> int:
@@ -121,8 +159,32 @@ class Layout:
 
     @property
     def hosts(self) -> int:
-        """A worker is on one host, and the pools' workers are of one size."""
-        return math.ceil((self.prefill + self.decode) / max(1, self.tiers.devices_per_host // self.decode_kind.devices))
+        """The hosts that the workers fill. A worker that fits on one is never spread over two."""
+        per_host = self.tiers.devices_per_host
+
+        def share(kind: WorkerKind) -> Fraction:
+            fitting = per_host // kind.devices
+            return Fraction(1, fitting) if fitting else Fraction(math.ceil(kind.devices / per_host))
+
+        return math.ceil(self.prefill * share(self.prefill_kind) + self.decode * share(self.decode_kind))
+
+    @property
+    def unservable(self) -> str | None:
+        """Why `kvbaton serve` cannot run this layout, or None if it can."""
+        prefill, decode = self.prefill_kind, self.decode_kind
+        if prefill.copies_kv_heads and decode.devices < prefill.devices:
+            return "vLLM cannot pull KV into fewer ranks from a worker with more ranks than KV heads"
+        return (
+            prefill.unservable
+            or decode.unservable
+            or (prefill.kv_format.mismatch(decode.kv_format) if self.is_split else None)
+        )
+
+    @property
+    def error(self) -> float:
+        """The error band of its predictions, as a share."""
+        band = self.decode_kind.error_band
+        return band.split if self.is_split else band.colocated
 
     def with_tiers(self, tiers: Tiers) -> Self:
         prefill_kind, decode_kind = (replace(kind, tiers=tiers) for kind in (self.prefill_kind, self.decode_kind))

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
-from kvbaton.planner.devices import PRESETS
 from kvbaton.planner.goodput import Result, Scenario
+from kvbaton.planner.hardware.devices import PRESETS
 from kvbaton.planner.tier_report import size_text
 from kvbaton_core.settings import Settings
 

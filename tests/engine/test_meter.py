@@ -4,9 +4,11 @@ from dataclasses import replace
 import pytest
 
 from kvbaton.planner.cost import attention_pairs
-from kvbaton.planner.devices import find_device
-from kvbaton.planner.models import find_model
-from kvbaton.planner.roofline import Efficiency, step_cost
+from kvbaton.planner.hardware.catalog import find_model
+from kvbaton.planner.hardware.devices import find_device
+from kvbaton.planner.hardware.roofline import step_cost
+from kvbaton.planner.hardware.shard import MeanLengths
+from kvbaton.planner.layout import Parallelism
 from kvbaton_core.engine.interface import EngineStats
 from kvbaton_core.engine.meter import PassTimer, StepMeter
 from kvbaton_core.rates import StepRates
@@ -60,7 +62,10 @@ def test_one_stall_moves_it_little(meter):
 
 @pytest.mark.parametrize(("model", "ranks"), [("llama-3.1-8b", 1), ("llama-3.1-70b", 4)])
 def test_on_a_gpu_it_finds_the_prefill_that_the_weights_read_hides(model, ranks):
-    cost, source = step_cost(find_model(model), find_device("h100"), ranks, Efficiency()), random.Random(0)
+    cost, source = (
+        step_cost(find_model(model), find_device("h100"), Parallelism(ranks), MeanLengths()),
+        random.Random(0),
+    )
     first = cost.rates(1024)
     meter = StepMeter(replace(first, overlap=first.base / 10))
     for _ in range(100):

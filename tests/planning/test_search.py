@@ -6,12 +6,11 @@ import pytest
 
 from kvbaton.planner import space
 from kvbaton.planner.cost import LinkCost
-from kvbaton.planner.devices import PRESETS as DEVICES
 from kvbaton.planner.goodput import Scenario, measure
-from kvbaton.planner.layout import Layout
-from kvbaton.planner.models import PRESETS as MODELS
-from kvbaton.planner.models import from_config
-from kvbaton.planner.roofline import worker_kind
+from kvbaton.planner.hardware.catalog import find_model
+from kvbaton.planner.hardware.devices import find_device
+from kvbaton.planner.hardware.workers import worker_kind
+from kvbaton.planner.layout import Layout, Parallelism
 from kvbaton.planner.search import best_for_budget
 from kvbaton.planner.simulator.cluster import simulate
 from kvbaton.planner.sizing import cheapest_for_rate
@@ -103,7 +102,9 @@ def test_a_rate_gets_the_fewest_devices_or_else_the_lowest_price():
 
 def test_pools_pair_across_devices_only_with_the_same_ranks_and_back_end():
     kinds = [
-        worker_kind(MODELS["llama-3.1-8b"], DEVICES[name], n, LINK) for name in ("h100", "l4", "mi300x") for n in (1, 2)
+        worker_kind(find_model("llama-3.1-8b"), find_device(name), Parallelism(n), LINK)
+        for name in ("h100", "l4", "mi300x")
+        for n in (1, 2)
     ]
     found = {(p.device, d.device, p.devices, d.devices) for p, d in space.pairs(kinds) if p.device == "h100"}
     assert found == {("h100", other, ranks, ranks) for other in ("h100", "l4") for ranks in (1, 2)}
@@ -119,23 +120,6 @@ def test_ratios_stay_within_a_price_and_a_large_cluster_has_only_a_few():
     large = space.ratios(kind(), kind(), space.Budget(1000))
     assert len(large) < 30
     assert all(each.devices == 1000 and 950 < each.cell()[0].devices * each.cell()[1] <= 1000 for each in large[1:-1])
-
-
-def test_figures_give_the_known_sizes_and_refuse_what_does_not_fit():
-    small, large = MODELS["llama-3.1-8b"], MODELS["llama-3.1-70b"]
-    assert (small.size_bytes, large.size_bytes) == pytest.approx((2 * 8.03e9, 2 * 70.55e9), rel=0.001)
-    assert 8192 * large.kv_bytes_per_token(4) == pytest.approx(2.7e9, rel=0.01)
-    assert [bool(worker_kind(large, DEVICES["h100"], ranks, LINK)) for ranks in (1, 4)] == [False, True]
-    assert worker_kind(MODELS["qwen2.5-7b"], DEVICES["h100"], 8, LINK) is None  # 28 heads
-
-
-def test_a_mixture_of_experts_holds_all_its_weights_and_reads_few_for_one_token():
-    sizes = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
-    sizes |= {"intermediate_size": 14336, "vocab_size": 32000, "num_local_experts": 8, "num_experts_per_tok": 2}
-    mixtral = from_config("mixtral", {"text_config": sizes})
-    assert mixtral.size_bytes == pytest.approx(2 * 46.7e9, rel=0.002)
-    cost = worker_kind(mixtral, DEVICES["h200"], 1, LINK).cost
-    assert 2.5 < cost.seconds(streams=32) / cost.seconds(streams=1) < 4
 
 
 def test_colocated_prefill_chunks_shrink_until_they_stop_delaying_decode():

@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
+from kvbaton.planner.hardware.models import Arithmetic
 from kvbaton_core.errors import SetupError, did_you_mean
 
 _PCIE = 25.0
@@ -17,24 +18,36 @@ class Device:
     memory_gb: float
     memory_gb_per_second: float
     peer_gb_per_second: float = _PCIE
-    """The bandwidth to the other devices of one worker, each way."""
-    has_fp8: bool = False
+    """The bandwidth to the other devices of its fabric, each way."""
+    fp8_tflops: float = 0
+    fp4_tflops: float = 0
     attention: str = "flash-attention"
     """vLLM's usual back end there, which decides the layout of a page."""
     ray_name: str | None = None
+    per_host: int = 8
+    per_fabric: int = 8
+    """How many reach each other at `peer_gb_per_second`. The rest are reached over the network."""
+
+    def flops(self, arithmetic: Arithmetic) -> float:
+        """Returns the rate in that type, or in bfloat16 if the device lacks it."""
+        return 1e12 * ({"fp8": self.fp8_tflops, "fp4": self.fp4_tflops}.get(arithmetic) or self.tflops)
 
 
 PRESETS = {
     device.name: device
     for device in (
         Device("a100", 312, 80, 2039, 300, ray_name="A100"),
-        Device("h100", 989, 80, 3350, 450, has_fp8=True, ray_name="H100"),
-        Device("h200", 989, 141, 4800, 450, has_fp8=True, ray_name="H200"),
-        Device("b200", 2250, 180, 7700, 900, has_fp8=True, attention="flashinfer", ray_name="B200"),
-        Device("l4", 121, 24, 300, has_fp8=True, ray_name="L4"),
-        Device("l40s", 362, 48, 864, has_fp8=True, ray_name="L40S"),
+        Device("h100", 989, 80, 3350, 450, 1978, ray_name="H100"),
+        Device("h200", 989, 141, 4800, 450, 1978, ray_name="H200"),
+        Device("b200", 2250, 180, 7700, 900, 4500, 9000, "flashinfer", "B200"),
+        Device("b300", 2250, 288, 7750, 900, 4500, 14_000, "flashinfer", "B300"),
+        Device("gb200", 2500, 199, 8000, 900, 5000, 10_000, "flashinfer", "GB200", per_host=4, per_fabric=72),
+        Device("gb300", 2500, 298, 8000, 900, 5000, 15_000, "flashinfer", "GB300", per_host=4, per_fabric=72),
+        Device("l4", 121, 24, 300, fp8_tflops=242, ray_name="L4"),
+        Device("l40s", 362, 48, 864, fp8_tflops=724, ray_name="L40S"),
         Device("a10g", 70, 24, 600, ray_name="A10G"),
-        Device("mi300x", 1307, 192, 5300, 300, has_fp8=True, attention="rocm", ray_name="AMD-Instinct-MI300X-OAM"),
+        Device("mi300x", 1307, 192, 5300, 300, 2614, attention="rocm", ray_name="AMD-Instinct-MI300X-OAM"),
+        Device("mi325x", 1307, 256, 6000, 300, 2614, attention="rocm", ray_name="AMD-Instinct-MI325X-OAM"),
     )
 }
 

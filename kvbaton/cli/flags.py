@@ -1,6 +1,7 @@
 """Declaring the flags of the commands that measure, plan and decide, and checking their values."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +26,15 @@ def read_seconds(text: str, name: str) -> float:
     if (value := parse_seconds(text)) is None or not 1e-6 <= value <= 1e7:
         raise SetupError(f"{name} should be a time above 0 with its unit, such as 50ms, 2s or 5min (got {text[:40]!r})")
     return value
+
+
+def read_speed(text: str, name: str) -> float:
+    """Returns the speed in bytes per second."""
+    found = re.fullmatch(r"(\d*\.?\d+) ?([MGT])(B/s|b/s|bps|bit/s|bit)", text.strip())
+    if not found or not 0 < float(found[1]) < 1e9:
+        raise SetupError(f"{name} should be a speed in bits or bytes, such as 100Gb/s or 1.5GB/s (got {text[:40]!r})")
+    multiplier, units_per_byte = 1000 ** (2 + "MGT".index(found[2])), 1 if found[3] == "B/s" else 8
+    return float(float(found[1]) * multiplier / units_per_byte)
 
 
 def within(value: float, least: float, most: float, name: str) -> float:

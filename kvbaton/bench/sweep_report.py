@@ -43,8 +43,7 @@ def sweep_report(design: Design, runs: list[Row], setup: Row, notes: list[str]) 
     layouts = [_layout_row(design, ratio, repeats[ratio.name], setup) for ratio in design.ratios]
     best = max(layouts, key=lambda row: row["goodput_rps"])
     for row in layouts:
-        behind = clearly_ahead(repeats[best["layout"]], repeats[row["layout"]])
-        row["rank"] = None if not best["goodput_rps"] else "best" if row is best else "behind" if behind else "tie"
+        row["rank"] = _rank(row, best, repeats) if best["goodput_rps"] else None
     rates = [_rate_row(at) for own in by_layout.values() for rate in design.rates if (at := _at(own, rate))]
 
     verdict = _verdict(design, layouts, best)
@@ -96,6 +95,22 @@ def clearly_ahead(leader: Sequence[float], other: Sequence[float]) -> bool:
     return (doubt := margin(leads)) is not None and mean(leads) > max(doubt, _SMALLEST_LEAD * mean(leader))
 
 
+def _clearly_level(leader: Sequence[float], other: Sequence[float]) -> bool:
+    """Returns whether the repeats rule out a lead that matters. To find no significant lead is not enough."""
+    leads = [ours - theirs for ours, theirs in zip(leader, other, strict=True)]
+    return (doubt := margin(leads)) is not None and mean(leads) + doubt <= _SMALLEST_LEAD * mean(leader)
+
+
+def _rank(row: Row, best: Row, repeats: dict[str, list[float]]) -> str:
+    if row is best:
+        return "best"
+    goodputs = repeats[best["layout"]], repeats[row["layout"]]
+    if clearly_ahead(*goodputs):
+        return "behind"
+    is_beyond_rates = best["remark"] or row["remark"]  # then a goodput is only a bound
+    return "tie" if _clearly_level(*goodputs) and not is_beyond_rates else "unclear"
+
+
 def _at(runs: list[Row], rate: float) -> list[Row]:
     return [run for run in runs if run["rate_rps"] == rate]
 
@@ -145,18 +160,24 @@ def _verdict(design: Design, layouts: list[Row], best: Row) -> list[str]:
         return [f"No layout met the targets, even at {figure(design.rates[0])} requests/s."]
     capped = best["goodput_rps"] >= design.rates[-1] * (1 - 1e-9)
     amount = f"{'at least ' * capped}{figure(best['goodput_rps'])} requests/s"
+    if unclear := [row for row in layouts if row["rank"] == "unclear"]:
+        rivals = ", ".join(f"{row['layout']} {figure(row['goodput_rps'])}" for row in unclear)
+        return [f"Cannot tell which is best: {best['layout']} served {amount}, {rivals}.", _advice(design, capped)]
     if tied := [row["layout"] for row in layouts if row["rank"] == "tie"]:
-        advice = "Try higher rates" if capped else "More repeats or longer runs may tell them apart"
-        return [
-            f"It is a tie: {best['layout']} serves {amount}, and is not clearly ahead of {' or '.join(tied)}.",
-            f"{advice}.",
-        ]
+        rivals = " and ".join(tied)
+        return [f"It is a tie: {best['layout']} serves {amount}, within {_SMALLEST_LEAD:.0%} of {rivals}."]
     rival = max((row for row in layouts if row["placement"] != best["placement"]), key=lambda row: row["goodput_rps"])
     winner = "Splitting" if best["prefill"] else "Colocated"
     return [
         f"Use {best['layout']}: {amount} within the targets.",
         f"{winner} wins: {rival['layout']} serves {figure(rival['goodput_rps'])}.",
     ]
+
+
+def _advice(design: Design, capped: bool) -> str:
+    if design.repeats == 1:
+        return f"One repeat does not show how much of that is chance. Use --repeats 3{', and higher rates' * capped}."
+    return "Try higher rates." if capped else "More repeats or longer runs may tell them apart."
 
 
 def _notes(design: Design, runs: list[Row], setup: Row) -> list[str]:

@@ -147,7 +147,7 @@ def test_a_summary_keeps_prompt_and_generation_rates_apart():
     assert (figures["gap_ms"]["p90"], figures["gap_ms"]["p99"], figures["cache_hit_rate"]) == (40, 140, 0.2)
 
 
-def test_goodput_is_read_between_rates_and_noise_is_a_tie():
+def test_goodput_is_read_between_rates_and_noise_is_no_lead():
     assert goodput([(1, 1.0), (2, 0.95), (3, 0.75), (4, 0.95)], 0.9) == pytest.approx(2.25)
     assert (goodput([(1, 0.8)], 0.9), goodput([(1, 0.9)], 0.9)) == (0, 1)
     assert margin([1, 2, 3]) == pytest.approx(4.303 / 3**0.5)

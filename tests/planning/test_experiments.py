@@ -77,6 +77,6 @@ def test_a_sweep_restores_the_pools_when_interrupted_and_resumes(tiny_model, tmp
         *[("3 colocated", 1, 0), ("2P + 1D", 1, 1), ("1P + 2D", 1, 1)],
     ]
     assert {(run["measured"]["requests"], run["measured"]["cache_hit_rate"]) for run in found["runs"]} == {(10, 0)}
-    assert found["verdict"][0].startswith("It is a tie")
+    assert found["verdict"][0].startswith("Cannot tell")  # every layout met the only rate
     assert all(layout["predicted_goodput_rps"] > 0 for layout in found["layouts"])
     assert (tmp_path / "sweep.html").read_text().count("<img") == 3

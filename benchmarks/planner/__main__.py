@@ -1,6 +1,7 @@
 import typer
 
 from benchmarks.checkout import export_python_path
+from benchmarks.planner.large_trace import large_trace
 from benchmarks.planner.live import live
 from benchmarks.planner.speed import speed
 from benchmarks.planner.splitwise import splitwise
@@ -9,6 +10,6 @@ from benchmarks.planner.vllm_runs import vllm_run
 if __name__ == "__main__":
     export_python_path()
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    for command in (splitwise, vllm_run, live, speed):
+    for command in (splitwise, vllm_run, live, speed, large_trace):
         app.command()(command)
     app()

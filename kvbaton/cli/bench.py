@@ -84,6 +84,8 @@ def _levels(flags: dict[str, Any], traffic: Traffic) -> list[tuple[float | None,
         if flags[first] and flags[second]:
             raise SetupError(f"give --{first} or --{second}, not both")
     count = None if flags["requests"] is None else int(within(flags["requests"], 1, MOST_REQUESTS, "--requests"))
+    if not (count or flags["duration"]) and (traffic.rows or 0) > MOST_REQUESTS:
+        raise SetupError(f"a run may have {MOST_REQUESTS:,} requests at most; choose part of the trace with --requests")
     if flags["concurrency"]:
         clients = sorted({int(within(each, 1, _MOST_CLIENTS, "--concurrency")) for each in flags["concurrency"]})
         return [(None, each, count or traffic.rows or _REQUESTS_A_CLIENT * each) for each in clients]

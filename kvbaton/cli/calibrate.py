@@ -26,7 +26,7 @@ _SPLITS = 20  # the first is saved, and the rest show how much of its figure is 
 
 def calibrate(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="CSV or JSON Lines, with a text and a label in each row.")
+        Path, typer.Argument(metavar="FILE", help="CSV, JSON Lines or Parquet, with a text and a label in each row.")
     ],
     question: common.Instructions = None,
     options: common.Options = None,

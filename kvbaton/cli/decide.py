@@ -35,7 +35,9 @@ def decide(
     levels: common.Levels = None,
     questions_file: common.QuestionsFile = None,
     question_id: common.QuestionId = None,
-    file: Annotated[Path | None, flag("FILE", "Decide on each row of this CSV or JSON Lines file.", "--file")] = None,
+    file: Annotated[
+        Path | None, flag("FILE", "Decide on each row of this CSV, JSON Lines or Parquet file.", "--file")
+    ] = None,
     column: common.TextColumn = "text",
     out: Annotated[Path | None, flag("FILE", "Where a file's rows go. Default: standard output.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, or for a file JSON Lines.")] = False,

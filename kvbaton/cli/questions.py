@@ -13,9 +13,10 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from kvbaton.cli.flags import choice, flag
 from kvbaton.deciding.batch import Decide, RowResult, decide_each
-from kvbaton.deciding.rows import Row, read_text
+from kvbaton.deciding.rows import Row
 from kvbaton_core.decisions.question import Layout, Question, check_no_repeats, parse_questions
 from kvbaton_core.errors import SetupError
+from kvbaton_core.text_files import as_text, open_data
 
 Instructions = Annotated[str | None, flag("TEXT", "What to decide. On its own, it is yes or no.", "--question", "-q")]
 Options = Annotated[list[str] | None, flag("NAME[: TEXT]", "An option of a choice. Repeatable.", "--option")]
@@ -71,11 +72,18 @@ def decide_rows(
 
 def state_of(row: Row, column: str) -> str:
     cell = row.cells.get(column)
-    return "" if cell is None else cell.strip() if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+    return (
+        ""
+        if cell is None
+        else cell.strip()
+        if isinstance(cell, str)
+        else json.dumps(cell, ensure_ascii=False, default=str)
+    )
 
 
 def _read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path))
+        with open_data(path) as file:
+            return json.load(as_text(file, exact=True))
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from None

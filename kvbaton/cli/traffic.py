@@ -3,17 +3,18 @@
 import functools
 import inspect
 import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from kvbaton.cli.flags import choice, flag, read_seconds, within
 from kvbaton.workloads.shapes import BURSTINESS, SHAPES, USUAL_TARGETS, Lengths
-from kvbaton.workloads.trace import Trace
 from kvbaton.workloads.workload import MOST_TOKENS, Targets, Workload, summary
 from kvbaton_core.errors import SetupError
+
+if TYPE_CHECKING:
+    from kvbaton.workloads.trace import Trace
 
 _TRACE_TARGETS = Targets(2, 0.05)
 _SAMPLE = 4000  # requests from which a made-up workload's means are taken
@@ -54,6 +55,9 @@ def _flags(
     """Declares the flags. Only its signature is used."""
 
 
+USUAL_FLAGS = {name: each.default for name, each in inspect.signature(_flags).parameters.items()}
+
+
 def with_traffic_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the traffic flags to the signature that Typer reads. The command finds their values in its context."""
     own, added = inspect.signature(command), inspect.signature(_flags).parameters
@@ -74,21 +78,27 @@ class Traffic:
     summary: dict[str, Any]
     notes: list[str]
     seed: int
-    rows: int | None = None
-    """A trace's own request count and, below, its rate. A generated workload has neither."""
-    rate: float | None = None
+    trace: "Trace | None" = None
+    """The workload, if it was recorded. A generated one has no request count or rate of its own."""
+
+    @property
+    def rows(self) -> int | None:
+        return len(self.trace) if self.trace else None
+
+    @property
+    def rate(self) -> float | None:
+        return self.trace.rate if self.trace else None
 
     def count_longer_than(self, tokens: int) -> int:
         """Returns how many of the requests in the summary have a prompt and an answer of over `tokens` together."""
+        if self.trace:
+            return self.trace.count_longer_than(tokens)
         requests = self.workload.requests(self.summary["requests"], 1, self.seed)
         return sum(request.input_tokens + request.output_tokens > tokens for request in requests)
 
     def rates(self, window_seconds: float) -> list[float]:
         """Returns a trace's recorded requests/s in each whole window. It is empty if no times were recorded."""
-        if not isinstance(self.workload, Trace):
-            return []
-        counts = Counter(row.at // window_seconds for row in self.workload.rows)
-        return [counts[window] / window_seconds for window in range(int(max(counts)))]
+        return self.trace.rates(window_seconds) if self.trace else []
 
 
 def read_traffic(flags: dict[str, Any]) -> Traffic:
@@ -133,8 +143,8 @@ def _from_trace(flags: dict[str, Any]) -> Traffic:
         block_tokens=None if block is None else int(within(block, 1, 2**20, "--trace-block")),
     )
     trace = read_trace(Path(flags["trace"]).expanduser(), hints).scaled(*scales)
-    figures = {"name": trace.name, **summary(trace.rows, trace.block_tokens), "rate_rps": trace.rate}
-    return Traffic(trace, targets, figures, list(trace.notes), flags["seed"], len(trace.rows), trace.rate)
+    figures = {"name": trace.name, **trace.summary(), "rate_rps": trace.rate}
+    return Traffic(trace, targets, figures, list(trace.notes), flags["seed"], trace)
 
 
 def _targets(flags: dict[str, Any], usual: Targets) -> Targets:

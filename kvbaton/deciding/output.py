@@ -25,7 +25,7 @@ class JsonOutput:
             added: dict[str, Any] = {self._error: outcome.message}
         else:
             added = {self._answers: outcome.as_json()["answers"]}
-        print(json.dumps(row.cells | added), file=self._file, flush=True)
+        print(json.dumps(row.cells | added, default=str), file=self._file, flush=True)
 
 
 class CsvOutput:
@@ -72,5 +72,7 @@ def _unused_names(columns: list[str], added: list[str]) -> list[str]:
 
 
 def _cell(value: Any) -> str:
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = (
+        "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    )
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text  # a spreadsheet would run it

@@ -1,18 +1,23 @@
 """Reads a trace in the Azure, Mooncake, BurstGPT or Bailian format, or one with plainly named columns."""
 
+import csv
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import product
 from pathlib import Path
 
+import numpy as np
+import polars as pl
+
 from kvbaton.workloads import cells
-from kvbaton.workloads.tables import RowError, read_rows
-from kvbaton.workloads.trace import Trace
-from kvbaton.workloads.workload import Request
+from kvbaton.workloads.tables import Batch, RowError, plain_name, read_table
+from kvbaton.workloads.trace import Trace, shared
 from kvbaton_core.errors import SetupError
 
+_SEPARATORS = ",;\t| "
 _COUNT = "(num|n)?({})(tokens|toks|length|len|size|tokencount)"
 _INPUT = (re.compile(_COUNT.format("input|prompt|context|request|prefill")), re.compile("isl|input|prompt"))
 _OUTPUT = (
@@ -33,8 +38,13 @@ _TIME = tuple(
         "date|start|offset|t",
     )
 )
-_BLOCKS = (re.compile("hashids|blockids|blockhashes"),)
-_BLOCK_TOKENS = (re.compile("tokensperhash"),)
+_KINDS = {
+    "input": _INPUT,
+    "output": _OUTPUT,
+    "time": _TIME,
+    "blocks": (re.compile("hashids|blockids|blockhashes"),),
+    "block size": (re.compile("tokensperhash"),),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,76 +61,111 @@ def read_trace(path: Path, hints: Hints | None = None) -> Trace:
         return _read(path, hints or Hints())
     except RowError as error:
         raise SetupError(f"{path}, {error}") from None
+    except pl.exceptions.InvalidOperationError as error:
+        raise SetupError(f"{path} has lengths or times that are not numbers, dates or text: {error}") from None
+
+
+class _Columns:
+    """Collects the columns that matter from a file's batches."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, None] = {}
+        self.chosen: dict[str, str] = {}
+        self.lines = pl.Series(dtype=pl.UInt32)
+        self.times: cells.Times | None = None
+        self.hash_ids: dict[int, object] = {}  # by row
+        self._counts: dict[str, pl.Series] = defaultdict(lambda: pl.Series(dtype=pl.Categorical))
+
+    def add(self, batch: Batch) -> None:
+        self._choose(batch)
+        for kind, name in self.chosen.items():
+            if kind == "blocks":
+                self.hash_ids.update(enumerate(batch.values(name), len(self.lines)))
+            elif kind == "time":
+                texts = batch.texts(name)
+                if name == "time" and "date" in batch.names:
+                    texts = (batch.texts("date") + " " + texts).str.strip_chars_start()
+                self.times = self.times or cells.Times(batch.lines[0], texts[0])
+                self.times.add(batch.lines, texts)
+            else:
+                self._counts[kind].append(batch.texts(name).cast(pl.Categorical))
+        self.lines.append(batch.lines.cast(pl.UInt32))
+
+    def _choose(self, batch: Batch) -> None:
+        """Finds a column for each kind that has none yet. In JSON, the keys of the first row come before the rest."""
+        self.names |= dict.fromkeys(batch.names)
+        for names, (kind, patterns) in product([next(batch.records()), batch.names], _KINDS.items()):
+            if kind in self.chosen or not (found := _find(patterns, names)):
+                continue
+            if kind in ("time", "block size") and (batch.texts(found[0]) == "").all():
+                continue
+            if len(self.lines) and kind != "blocks":
+                raise RowError(self.lines[0], f"it has no {found[0]}, though later rows do")
+            self.chosen[kind] = found[0]
+
+    def take_counts(self, kind: str, name: str) -> np.ndarray:
+        return cells.token_counts(self.lines, self._counts.pop(kind), name)
 
 
 def _read(path: Path, hints: Hints) -> Trace:
-    columns, names = _read_columns(path)
-    usual_unit, usual_block = _conventions(names)
-    if _find(_BLOCK_TOKENS, names):
-        sizes = cells.token_counts(columns["block_tokens"], "tokens_per_hash")
-        if len(set(sizes)) > 1:
-            raise SetupError(f"{path} has more than one value of tokens_per_hash")
-        usual_block = sizes[0]
-    prompts = cells.token_counts(columns["input"], "the input length")
-    answers = cells.token_counts(columns["output"], "the output length")
-    lines, times, notes = [line for line, _ in columns["input"]], [0.0] * len(prompts), []
-    if time_column := _find(_TIME, names):
-        stated = hints.time_unit or _UNITS.get(time_column[1])
-        times = cells.seconds(columns["time"], stated, usual_unit, hints.day_first)
-
-    block_tokens, rows, failed = hints.block_tokens or usual_block, [], []
-    prefixes: dict[tuple[int, str], int] = {}
-    for line, at, prompt, answer, (_, ids) in zip(lines, times, prompts, answers, columns["blocks"], strict=True):
-        if not answer:
-            failed.append(line)
-        elif not prompt:
-            raise RowError(line, "the input length is 0, and a request needs a prompt")
-        else:
-            rows.append(Request(at, prompt, answer, _name_blocks(_ids(line, ids, prompt, block_tokens), prefixes)))
-    if not rows:
-        raise SetupError(f"{path} has no request with any output")
-    if failed:
-        notes.append(f"Rows with no output count as failed and are left out: {len(failed):,}, from line {failed[0]}.")
-    rows.sort(key=lambda row: row.at)
-    start = rows[0].at
-    if len(rows) > 1 and rows[-1].at == start:
-        notes.append("The trace does not say when its requests come, so they arrive at random.")
-    shares = len(prefixes) < sum(len(row.blocks) for row in rows)
-    rows = [Request(at - start, prompt, answer, blocks if shares else ()) for at, prompt, answer, blocks in rows]
-    return Trace(path.name, _spread_ties(rows), block_tokens if shares else None, tuple(notes))
-
-
-def _spread_ties(rows: list[Request]) -> list[Request]:
-    """Spreads rows with one timestamp over a tick of the trace's clock, or they would be a burst at any replay rate."""
-    tick = min((later.at - row.at for row, later in pairwise(rows) if later.at > row.at), default=0.0)
-    groups = (list(group) for _, group in groupby(rows, key=lambda row: row.at))
-    return [
-        row._replace(at=row.at + tick * n / len(tied)) if n else row for tied in groups for n, row in enumerate(tied)
-    ]
-
-
-def _read_columns(path: Path) -> tuple[dict[str, list[tuple[int, object]]], list[str]]:
-    """Returns the columns that matter, and the names of all."""
-    kinds = {"input": _INPUT, "output": _OUTPUT, "time": _TIME, "blocks": _BLOCKS, "block_tokens": _BLOCK_TOKENS}
-    columns: dict[str, list[tuple[int, object]]] = {kind: [] for kind in kinds}
-    names: dict[str, None] = {}
-    chosen: dict[str, str] = {}
-    for row in read_rows(path, _has_lengths):
-        if not names.keys() >= row.cells.keys():
-            names |= dict.fromkeys(row.cells)
-            found = {kind: match[0] for kind, patterns in kinds.items() if (match := _find(patterns, names))}
-            chosen = found | chosen
-        for kind, column in columns.items():
-            cell = row.cells.get(chosen.get(kind, "no such column"))
-            if kind == "time" and chosen.get(kind) == "time" and (date := row.cells.get("date")):
-                cell = f"{date} {cell}"
-            column.append((row.line, cell))
-    if not _has_lengths(names):
+    columns = _Columns()
+    for batch in read_table(path, _find_header):
+        columns.add(batch)
+    if not _has_lengths(columns.names):
         raise SetupError(
             f"{path} has no requests: it needs rows under a header that names their lengths, such as "
             "timestamp_ms, input_tokens, output_tokens"
         )
-    return columns, list(names)
+    usual_unit, usual_block = _conventions(columns.names)
+    if "block size" in columns.chosen:
+        usual_block, *others = np.unique(columns.take_counts("block size", "tokens_per_hash")).tolist()
+        if others:
+            raise SetupError(f"{path} has more than one value of tokens_per_hash")
+    prompts = columns.take_counts("input", "the input length")
+    answers = columns.take_counts("output", "the output length")
+    lines, times, notes = columns.lines, np.zeros(len(prompts)), []
+    if columns.times and (time_column := _find(_TIME, columns.names)):
+        times = columns.times.seconds(hints.time_unit or _UNITS.get(time_column[1]), usual_unit, hints.day_first)
+
+    if len(failed := lines.filter(answers == 0)) == len(lines):
+        raise SetupError(f"{path} has no request with any output")
+    if len(failed):
+        notes.append(f"Rows with no output count as failed and are left out: {len(failed):,}, from line {failed[0]}.")
+    for line in lines.filter((prompts == 0) & (answers > 0)).head(1):
+        raise RowError(line, "the input length is 0, and a request needs a prompt")
+    block_tokens = hints.block_tokens or usual_block
+    served = ((row, cell) for row, cell in columns.hash_ids.items() if answers[row])
+    blocks = _name_blocks((row, _ids(lines[row], cell, int(prompts[row]), block_tokens)) for row, cell in served)
+
+    order = np.argsort(times, kind="stable").astype(np.int32)
+    order = order[answers[order] > 0]
+    times = times[order]
+    times -= times[0]
+    if len(times) > 1 and not times[-1]:
+        notes.append("The trace does not say when its requests come, so they arrive at random.")
+    _spread_ties(times)
+    kept = [shared(times)]
+    del times  # first, to lower the peak of memory
+    kept += shared(prompts[order]), shared(answers[order])
+    row_blocks = [blocks.get(row, ()) for row in order.tolist()] if blocks else []
+    return Trace(path.name, kept, row_blocks, block_tokens if blocks else None, tuple(notes))
+
+
+def _spread_ties(times: np.ndarray) -> None:
+    """Spreads rows with one timestamp over a tick of the trace's clock, or they would be a burst at any replay rate."""
+    is_later = times[1:] > times[:-1]
+    tick = np.diff(times).min(where=is_later, initial=times[-1])
+    tied = np.flatnonzero(~is_later) + 1
+    first, end = (np.searchsorted(times, times[tied], side) for side in ("left", "right"))
+    times[tied] += tick * (tied - first) / (end - first)
+
+
+def _find_header(lines: list[str]) -> tuple[int, str] | None:
+    for (skipped, line), separator in product(enumerate(lines), _SEPARATORS):
+        names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        if _has_lengths([plain_name(name) for name in names]):
+            return skipped, separator
+    return None
 
 
 def _find(patterns: Iterable[re.Pattern[str]], names: Collection[str]) -> re.Match[str] | None:
@@ -161,9 +206,14 @@ def _is_id(value: object) -> bool:
     return isinstance(value, int | str) or (isinstance(value, float) and value.is_integer() and abs(value) < 2**53)
 
 
-def _name_blocks(ids: list[str], prefixes: dict[tuple[int, str], int]) -> tuple[int, ...]:
-    """Returns a number for each block. The same id after another prefix is another block, since its KV differs."""
-    name, names = -1, []
-    for each in ids:
-        names.append(name := prefixes.setdefault((name, each), len(prefixes)))
-    return tuple(names)
+def _name_blocks(rows: Iterable[tuple[int, list[str]]]) -> dict[int, tuple[int, ...]]:
+    """Returns a number for each block of each row, or nothing if no two rows share one.
+
+    The same id after another prefix is another block, since its KV differs.
+    """
+    prefixes: dict[tuple[int, str], int] = {}
+    blocks = {}
+    for row, ids in rows:
+        name = -1
+        blocks[row] = tuple([name := prefixes.setdefault((name, each), len(prefixes)) for each in ids])
+    return blocks if len(prefixes) < sum(map(len, blocks.values())) else {}

@@ -1,11 +1,18 @@
 import gzip
+import io
 import json
+import subprocess
+import sys
 from itertools import pairwise
 
+import polars as pl
 import pytest
 
+from kvbaton.planner.goodput import Scenario
+from kvbaton.planner.trials import Trials
+from kvbaton.workloads import tables
 from kvbaton.workloads.trace_files import Hints, read_trace
-from kvbaton.workloads.workload import prefix_hit_rate
+from kvbaton.workloads.workload import Targets, prefix_hit_rate
 from kvbaton_core.errors import SetupError
 
 ROWS = [(0, 374, 44), (4.5, 1396, 109), (61, 879, 55)]
@@ -28,6 +35,11 @@ def mooncake(*rows):
     return "\n".join(json.dumps(dict(zip(keys, row, strict=True))) for row in rows)
 
 
+def parquet(frame):
+    frame.write_parquet(file := io.BytesIO())
+    return file.getvalue()
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(content, **hints):
@@ -40,6 +52,10 @@ def read(tmp_path):
 SAME_TRACE = {
     "azure": AZURE,
     "gzipped": gzip.compress(AZURE.encode(), mtime=0),
+    "parquet": parquet(pl.read_csv(AZURE.encode(), try_parse_dates=True)),
+    "parquet with numbers": parquet(pl.DataFrame(ROWS, ["Time (s)", "isl", "osl"], orient="row")),
+    "azure 2024": timed("TIMESTAMP", *(f"2024-05-10 00:{t}+00:00" for t in ("00:00", "00:04.500000", "01:01"))),
+    "stray quotes": 'time_s, note, isl, osl\n0, 5" disk, 374, 44\n# a "remark\n4.5, "a, b", 1396, 109\n61,,879,55,,',
     "windows": AZURE.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16 with tabs": AZURE.replace(",", "\t").encode("utf-16"),
     "title and empty rows": f"sep=,\nCafé traffic,,\n\n{AZURE.lower()},,\n".encode("cp1252"),
@@ -97,6 +113,11 @@ def test_what_is_ambiguous_is_refused_until_a_hint_settles_it(read, content, mes
         (timed("time", "59:46.3", "59:50.8", "00:47.3"), "line 2: the time 59:46.3 has lost its hour"),
         (mooncake((0, 5, 1, [1])) + "\n\n{", "line 3: it is not valid JSON"),
         ('{"isl": 5, "osl": 1, "hash_ids": [1]}', "line 1: the file does not say how many tokens a hash id"),
+        ('note,isl,osl\n"two\nlines",5,1\n\nx,5,no\n', "line 5: the output length"),
+        (AZURE.replace(",109", ',109,,"a,b"'), "line 3: it has 5 values for 3 columns"),
+        (parquet(pl.DataFrame({"isl": [5, None], "osl": [1, 1]})), "line 2: the input length"),
+        (parquet(pl.DataFrame({"isl": [[5]], "osl": [1]})), "not numbers, dates or text"),
+        (b"PAR1 and no more", "cannot read"),
         (HEADER, "has no requests"),
         (b"", "has no requests"),
         (gzip.compress(AZURE.encode(), mtime=0)[:40], "cannot read"),
@@ -146,3 +167,53 @@ def test_rows_without_times_arrive_at_random_and_failed_rows_are_counted(read):
 def test_rows_that_share_a_tick_of_a_coarse_clock_are_spread_over_it(read):
     trace = read("time_s,isl,osl\n" + "".join(f"{at},1,1\n" for at in (0, 0, 0, 3, 9, 9)))
     assert [row.at for row in trace.rows] == [0, 1, 2, 3, 9, 10.5]
+
+
+def test_numbers_in_json_and_parquet_have_no_thousands_marks_and_hash_ids_are_lists(read):
+    rows = [{"time_s": at, "isl": 32, "osl": 1, "hash_ids": [7, 8]} for at in (950.0, 1.024)]
+    for content in (json.dumps(rows), parquet(pl.DataFrame(rows))):
+        assert read(content, block_tokens=16).rows == [(0, 32, 1, (0, 1)), (950 - 1.024, 32, 1, (0, 1))]
+
+
+@pytest.mark.parametrize(
+    ("content", "last_line"),
+    [
+        ("time_s,note,isl,osl\n" + "".join(f'{n},"a\n\nb",{n},1\n' for n in range(1, 31)), 89),
+        (json.dumps([{"time_s": n, "isl": n, "osl": 1} for n in range(1, 31)], indent=1), 147),
+        # Only the last rows show that the day comes first, or that the comma is decimal.
+        ("time,isl,osl\n" + "".join(f"{n:02}/01/2024 10:00,{n},1\n" for n in range(1, 31)), 31),
+        ("time_s;isl;osl\n" + "".join(f"{n},{'500' if n < 30 else '5'};{n};1\n" for n in range(1, 31)), 31),
+    ],
+    ids=["cells of several lines", "json array", "dates", "decimal commas"],
+)
+def test_a_file_read_in_many_pieces_gives_the_same_rows_and_lines(read, monkeypatch, content, last_line):
+    monkeypatch.setattr(tables, "_PIECE_CHARACTERS", 50)
+    trace = read(content)
+    assert [row.input_tokens for row in trace.rows] == list(range(1, 31))
+    assert len({later.at - row.at for row, later in pairwise(trace.rows)}) == 1
+    before, _, after = content.rpartition("1")
+    with pytest.raises(SetupError, match=f"line {last_line}: the output length"):
+        read(f"{before}-1{after}")
+
+
+def test_a_file_with_too_many_lines_is_refused(read, monkeypatch):
+    monkeypatch.setattr(tables, "_MOST_LINES", 3)
+    with pytest.raises(SetupError, match="over the limit of 3 lines"):
+        read(AZURE)
+
+
+def first_prompt(scenario):
+    return scenario.workload.rows[0].input_tokens
+
+
+def test_helper_processes_share_a_traces_columns(read):
+    trace = read(AZURE)
+    with Trials(Scenario(trace, Targets(1, 1)), processes=2) as trials:
+        assert trials.map(first_prompt, [()] * 2, print) == [374, 374]
+        trace.columns[1][0] = 5
+        assert trials.map(first_prompt, [()] * 2, print) == [5, 5]
+
+
+def test_polars_is_loaded_only_to_read_a_table():
+    program = "import sys, kvbaton.cli, kvbaton.cli.decide, kvbaton.workloads.trace; print('polars' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -1,10 +1,8 @@
-import inspect
-
-from kvbaton.cli.traffic import _flags, read_traffic
+from kvbaton.cli.traffic import USUAL_FLAGS, read_traffic
 
 
 def traffic(**flags):
-    return read_traffic({name: each.default for name, each in inspect.signature(_flags).parameters.items()} | flags)
+    return read_traffic(USUAL_FLAGS | flags)
 
 
 def test_a_trace_counts_its_long_requests_and_its_rate_in_whole_windows(tmp_path):
@@ -31,3 +29,8 @@ def test_agents_grow_long_contexts_that_are_mostly_cached():
     assert 15_000 < agents.summary["mean_input_tokens"] < 25_000
     assert agents.summary["prefix_hit_rate"] > 0.9
     assert agents.count_longer_than(30_000) > 100
+
+
+def test_l5_a_shared_prefix_is_the_share_of_each_prompt_that_hits():
+    summary = traffic(shared_prefix=8000, input_lengths="1000").summary
+    assert round(summary["prefix_hit_rate"], 3) == 0.889

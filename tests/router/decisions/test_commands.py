@@ -2,9 +2,11 @@
 
 import asyncio
 import csv
+import gzip
 import io
 import json
 
+import polars as pl
 import pytest
 
 from kvbaton.deciding.labels import read_labels
@@ -17,6 +19,11 @@ from tests.support.programs import run_kvbaton
 TEXTS = ["#1 café, really", 'two\nlines; "quoted"', "text"]
 CSV = 'text,label\n"#1 café, really",0\n"two\nlines; ""quoted""",1\ntext,2\n'
 OBJECTS = [{"text": text, "label": label} for label, text in enumerate(TEXTS)]
+
+
+def parquet(objects):
+    pl.DataFrame(objects).write_parquet(file := io.BytesIO())
+    return file.getvalue()
 
 
 async def run(cluster, *arguments, **options):
@@ -32,8 +39,10 @@ async def run(cluster, *arguments, **options):
         'text\tlabel\n#1 café, really\t0\n"two\nlines; ""quoted"""\t1\ntext\t2'.encode("utf-16"),
         "\r\n\r\n".join(map(json.dumps, OBJECTS)).encode("utf-8-sig"),
         json.dumps(OBJECTS, indent=2).encode(),
+        gzip.compress(CSV.encode(), mtime=0),
+        parquet(OBJECTS),
     ],
-    ids=["clean", "windows", "european excel", "unicode text", "json lines", "json array"],
+    ids=["clean", "windows", "european excel", "unicode text", "json lines", "json array", "gzipped", "parquet"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     (path := tmp_path / "rows").write_bytes(content)
@@ -59,6 +68,14 @@ def test_a_bad_file_is_refused_by_its_line(tmp_path, content, message):
     with pytest.raises(SetupError, match=message):
         rows = read_rows(path, "text")
         read_labels(rows, rows.column("label", "--label-column"), parse_question(SPAM))
+
+
+def test_tabs_with_no_quoting_keep_their_quotes(tmp_path):
+    (path := tmp_path / "rows").write_text('text\tlabel\n"So" he said\t1\n"open\t0\n')
+    assert [(row.line, row.cells["text"]) for row in read_rows(path, "text").rows] == [
+        (2, '"So" he said'),
+        (3, '"open'),
+    ]
 
 
 async def test_one_text_gets_its_options_likeliest_first(start_cluster):

@@ -4,6 +4,7 @@ import math
 import re
 import reprlib
 import warnings
+from array import array
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
@@ -53,7 +54,7 @@ class Times:
     def __init__(self, line: int, first: str) -> None:
         self._line, self._first = line, first
         self._are_dates = not _digits(first)
-        self._values = pl.Series(dtype=pl.Int64 if self._are_dates else pl.Float64)
+        self._values = array("q" if self._are_dates else "d")  # it grows in place, with no second copy
         self._open_rows: list[int] = []
         self._open: list[tuple[int, str]] = []
 
@@ -68,12 +69,11 @@ class Times:
             is_open |= has_point & has_point.is_first_distinct()  # it says that points are decimal
         self._open_rows += (is_open.arg_true() + len(self._values)).to_list()
         self._open += zip(lines.filter(is_open), texts.filter(is_open), strict=True)
-        self._values.append(values.fill_null(0))
+        self._values.frombytes(values.fill_null(0).to_numpy().tobytes())
 
     def seconds(self, unit: str | None, usual_unit: str | None, day_first: bool | None) -> np.ndarray:
         """Returns seconds since the earliest. A stated `unit` wins, then plain Unix times, then the `usual_unit`."""
-        values: np.ndarray = self._values.to_numpy(writable=True)
-        self._values = self._values.clear()  # to lower the peak of memory
+        values, self._values = np.asarray(self._values), array("d")  # so that the caller can free them
         if self._are_dates:
             values[self._open_rows] = _microseconds(self._open, day_first)
             values -= values.min()

@@ -73,7 +73,7 @@ class Times:
 
     def seconds(self, unit: str | None, usual_unit: str | None, day_first: bool | None) -> np.ndarray:
         """Returns seconds since the earliest. A stated `unit` wins, then plain Unix times, then the `usual_unit`."""
-        values, self._values = np.asarray(self._values), array("d")  # so that the caller can free them
+        values, self._values = np.asarray(self._values), self._values[:0]  # so that the caller can free them
         if self._are_dates:
             values[self._open_rows] = _microseconds(self._open, day_first)
             values -= values.min()

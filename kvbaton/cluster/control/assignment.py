@@ -9,7 +9,7 @@ from kvbaton.cluster.sizing.builtin import size_builtin_workers
 from kvbaton.cluster.sizing.common import Sizing, value_bytes
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.tiers import check_tier_sizes
-from kvbaton.cluster.sizing.vllm import INSTALL_VLLM, least_page_bytes, size_vllm_pool
+from kvbaton.cluster.sizing.vllm import INSTALL_VLLM, least_page_bytes, pool_arguments, size_vllm_pool
 from kvbaton_core.checkpoint import stored_dtype
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.errors import SetupError
@@ -83,7 +83,11 @@ def assign_hosts(
         workers = staying[host.id] + len(new_roles[host.id]) + 1
         return workers / (len(host.machine.gpu_memory) or 1), host.is_head, host.address
 
-    for role in sorted(roles, key=lambda role: len(choices[role])):  # the pool with fewer hosts goes first
+    def urgency(role: Role) -> tuple[int, int]:
+        """Puts the pool with fewer hosts first, and else that of larger workers, since small ones leave only gaps."""
+        return len(choices[role]), -pool_arguments(release.settings, role)["tensor_parallel_size"]
+
+    for role in sorted(roles, key=urgency):
         refusals = []
         for host in sorted(choices[role], key=crowding):
             present = [occupant for occupant in occupants if occupant.host_id == host.id]

@@ -82,7 +82,7 @@ class Profile(_Strict):
         decodes = [
             Timing(((each.streams, each.streams * each.context_tokens),), each.ms / 1000) for each in self.decode
         ]
-        kv_format = self.kv_format
+        kv_format = replace(self.kv_format, engine=self.kv_format.engine.partition(" ")[0])  # less vLLM's version
         if link:
             link, kv_format = assume_link(link, kv_format)
         elif self.transfer:

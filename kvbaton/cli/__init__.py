@@ -14,7 +14,7 @@ from kvbaton.cli.calibrate import calibrate
 from kvbaton.cli.chat import chat
 from kvbaton.cli.decide import decide
 from kvbaton.cli.doctor import doctor
-from kvbaton.cli.plan import plan
+from kvbaton.cli.planning import plan
 from kvbaton.cli.profile import profile
 from kvbaton.cli.requests import requests
 from kvbaton.cli.serve import serve

@@ -28,7 +28,14 @@ def present(report: Report, folder: Path | None, json_only: bool, also_written: 
 
 def _print(report: Report) -> None:
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 160)
-    for table in report.tables:
+    for name, text in report.facts.items():
+        console.print(sanitize(f"{name}: {text}"), soft_wrap=True)
+    if report.facts:
+        console.print()
+    for table in [
+        *report.tables,
+        *(each.table for each in report.sections if each.table and each.table.most_shown != 0),
+    ]:
         columns, rows = table.filled_columns, table.rows[: table.most_shown]
         headings = (Column(each.title, justify="right" if each.format else "left", overflow="fold") for each in columns)
         shown = Table(*headings, box=None, pad_edge=False)
@@ -38,7 +45,10 @@ def _print(report: Report) -> None:
         if len(rows) < len(table.rows):
             console.print(f"and {len(table.rows) - len(rows)} more in the report", style="dim")
         console.print()
-    for number, line in enumerate([*report.verdict, report.basis]):
+    for number, line in enumerate([*report.verdict, *(f"Warning: {each}" for each in report.warnings or ())]):
         console.print(sanitize(line), style=None if number else "bold", soft_wrap=True)
+    if answers := [sanitize(f"{each.title}. {each.answer}") for each in report.sections if each.answer]:
+        console.print("", *answers, "", sep="\n", soft_wrap=True)
+    console.print(sanitize(report.basis), soft_wrap=True)
     for line in report.notes:
         console.print(sanitize(line), style="dim", soft_wrap=True)

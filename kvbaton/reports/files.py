@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kvbaton.reports.report import Report
+from kvbaton.reports.report import Plot, Report
 from kvbaton_core.errors import SetupError
 
 _PAGE = """<!doctype html>
@@ -23,6 +23,11 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; m
 h1 { font-size: 1.4rem; line-height: 1.3 }
 h2 { font-size: 1.1rem; margin-top: 2rem }
 .basis { border-left: 4px solid #0072b2; background: #eef5fa; padding: .4rem .8rem }
+.warning { border-left: 4px solid #d55e00; background: #fdf1e8; padding: .4rem .8rem }
+.method, summary { color: #555; font-size: .9rem }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem }
+dt { font-weight: 600 }
+dd { margin: 0 }
 img { width: 100%; margin-top: 1.2rem }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; min-width: 50% }
@@ -31,18 +36,32 @@ th { vertical-align: bottom }
 .number { text-align: right }
 footer { color: #666; margin-top: 2rem }
 </style>
+{% macro figures(plots) %}{% for plot in plots -%}
+<img alt="{{ plot.title }}" src="data:image/svg+xml;base64,{{ image(plot) }}">
+{% endfor %}{% endmacro -%}
+{% macro grid(columns, rows) %}<div class="table"><table>
+<tr>{% for column in columns %}<th{% if column.format %} class="number"{% endif %}>{{ column.title }}</th>{% endfor %}
+{% for row in rows %}<tr>{% for column in columns -%}
+<td{% if column.format %} class="number"{% endif %}>{{ column.show(row) }}</td>{% endfor %}
+{% endfor %}</table></div>{% endmacro -%}
+{% macro folded(table) %}{% set shown = table.rows[:table.most_shown] %}{% set rest = table.rows[shown|length:] -%}
+{% if shown %}{{ grid(table.filled_columns, shown) }}{% endif %}
+{% if rest %}<details><summary>{{ "%d more" % rest|length if shown else "As a table" }}</summary>
+{{ grid(table.filled_columns, rest) }}</details>{% endif %}{% endmacro -%}
 <h1>{{ report.verdict[0] }}</h1>
 {% for line in report.verdict[1:] %}<p>{{ line }}</p>
-{% endfor %}<p class="basis">{{ report.basis }}</p>
-{% for title, image in images %}<img alt="{{ title }}" src="data:image/svg+xml;base64,{{ image }}">
-{% endfor %}
-{% for table in report.tables %}{% set columns = table.filled_columns %}<h2>{{ table.title }}</h2>
-<div class="table"><table>
-<tr>{% for column in columns %}<th{% if column.format %} class="number"{% endif %}>{{ column.title }}</th>{% endfor %}
-{% for row in table.rows %}<tr>{% for column in columns -%}
-<td{% if column.format %} class="number"{% endif %}>{{ column.show(row) }}</td>{% endfor %}
-{% endfor %}</table></div>
-{% endfor %}<h2>Notes</h2>
+{% endfor %}{% for line in report.warnings or () %}<p class="warning">{{ line }}</p>
+{% endfor %}{% if report.facts %}<dl>{% for name, text in report.facts.items() %}<dt>{{ name }}</dt><dd>{{ text }}</dd>
+{% endfor %}</dl>
+{% endif %}<p class="basis">{{ report.basis }}</p>
+{{ figures(report.plots) }}
+{% for table in report.tables %}<h2>{{ table.title }}</h2>
+{{ folded(table) }}
+{% endfor %}{% for section in report.sections %}<h2>{{ section.title }}</h2>
+{% if section.answer %}<p>{{ section.answer }}</p>
+{% endif %}{{ figures(section.plots) }}{% if section.table %}{{ folded(section.table) }}{% endif %}
+{% if section.method %}<p class="method">{{ section.method }}</p>
+{% endif %}{% endfor %}<h2>Assumptions and notes</h2>
 <ul>{% for note in report.notes %}<li>{{ note }}</li>{% endfor %}</ul>
 <footer>kvbaton {{ report.command }}, version {{ report.document.kvbaton }}</footer>
 </html>
@@ -99,5 +118,7 @@ def _as_html(report: Report) -> str:
 
     from kvbaton.reports.plots import draw
 
-    images = [(plot.title, base64.b64encode(draw(plot)).decode()) for plot in report.plots]
-    return str(jinja2.Template(_PAGE, autoescape=True).render(report=report, images=images))
+    def image(plot: Plot) -> str:
+        return base64.b64encode(draw(plot)).decode()
+
+    return str(jinja2.Template(_PAGE, autoescape=True).render(report=report, image=image))

@@ -1,9 +1,9 @@
 """A report's content, apart from how it is shown."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 VERSION = 1
 
@@ -33,7 +33,7 @@ class Table:
     rows: list[dict[str, Any]]
     """Rows may have more keys than there are columns. The CSV file gets them all."""
     most_shown: int | None = None
-    """The most rows to show in the terminal."""
+    """The most rows to show in the terminal. A page folds the rest away."""
     in_csv: bool = True
 
     @property
@@ -60,6 +60,27 @@ class Lines:
     level: tuple[str, float] | None = None
     """A named horizontal line."""
     whole_x: bool = False
+    log_x: bool = False
+    y_range: tuple[float, float] | None = None
+    """Without one, the axis starts at 0."""
+
+
+class Bar(NamedTuple):
+    name: str
+    value: float
+    margin: float
+    group: str
+    """Bars of one group have one colour."""
+    remark: str
+
+
+@dataclass(frozen=True, slots=True)
+class Bars:
+    title: str
+    x_label: str
+    bars: Sequence[Bar]
+    level: tuple[str, float] | None = None
+    """A named vertical line."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +88,25 @@ class Stacks:
     title: str
     x_label: str
     bars: dict[str, dict[str, float]]
+
+
+Plot = Lines | Bars | Stacks
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    """One question. The terminal shows only its answer, and its table unless `most_shown` is 0."""
+
+    title: str
+    answer: str
+    method: str
+    plots: Sequence[Plot] = ()
+    table: Table | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def document(self) -> dict[str, Any]:
+        return {"answer": self.answer, "method": self.method} | self.data
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,11 +117,16 @@ class Report:
     basis: str
     """Whether it is measured or simulated."""
     tables: list[Table]
-    plots: Sequence[Lines | Stacks]
+    plots: Sequence[Plot]
     notes: list[str]
     data: dict[str, Any]
+    facts: dict[str, str] = field(default_factory=dict)
+    """What the report is about, by name."""
+    warnings: list[str] | None = None
+    sections: Sequence[Section] = ()
 
     @property
     def document(self) -> dict[str, Any]:
+        warnings = {} if self.warnings is None else {"warnings": self.warnings}
         heading = {"version": VERSION, "kvbaton": version("kvbaton"), "verdict": self.verdict, "basis": self.basis}
-        return heading | self.data | {"notes": self.notes}
+        return heading | self.data | warnings | {"notes": self.notes}

@@ -1,32 +1,19 @@
 import csv
+import html
 import json
 import re
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from kvbaton.cli import app
 from kvbaton.cluster.sizing.vllm import check_vllm_settings
-from kvbaton.planner.trials import Trials
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings_loader import load_settings
 
 H100 = ("--model", "llama-3.1-8b", "--gpu", "h100")
 HOSTILE = "=$x^$<img src=x>[bold].jsonl"
-
-
-@pytest.fixture
-def plan(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kvbaton.planner.goodput._SHORT_RUN", (60, 60))
-    monkeypatch.setattr("kvbaton.planner.goodput._LONG_RUN", (100, 100))
-    monkeypatch.setattr("kvbaton.planner.goodput._LIFETIMES", 0)
-    monkeypatch.setattr("kvbaton.planner.trials.Trials", partial(Trials, processes=1))
-    return lambda *flags: CliRunner().invoke(app, ["plan", *map(str, flags)], catch_exceptions=False).stdout
 
 
 def test_a_plan_is_written_in_every_form_and_its_settings_are_accepted(plan, tmp_path):
@@ -47,15 +34,21 @@ def test_a_plan_is_written_in_every_form_and_its_settings_are_accepted(plan, tmp
         "prefix_hit_rate": 19 / 80,
         "rate_rps": 2,
     }
-    assert best["goodput_rps"] == max(layout["goodput_rps"] for layout in found["layouts"]) > 0
+    assert best == found["layouts"][0]
+    assert 0 < max(each["goodput_rps"] for each in found["layouts"]) <= 1.2 * best["goodput_rps"]
     assert {layout["placement"] for layout in found["layouts"]} == {"split", "auto", "colocated"}
-    assert all((each["prefill"] + each["decode"]) * each["tensor_parallel"] == 8 for each in found["layouts"])
+    assert all(each["gpus"] <= 8 for each in found["layouts"])
     assert best["cost_per_million_output_tokens"] == pytest.approx(20 / 3600 / best["goodput_rps"] / 30 * 1e6)
     assert found["verdict"][0] in shown
     assert HOSTILE in shown
     assert f"<h1>{found['verdict'][0]}</h1>" in page
     assert "Simulated, with costs from device and model figures" in page
-    assert page.count("<img") == page.count('src="data:image/svg+xml') == 3
+    assert page.count("<img") == page.count('src="data:image/svg+xml') == 5
+    model = "meta-llama/Llama-3.1-70B-Instruct: 70.6B parameters, 141.1 GB of bf16 weights, 680.9 MB of KV"
+    for text in (shown, page):  # each stands alone
+        facts = model, "h100 (80 GB", "2,048 tokens in and 30 out", "23.8% of prompt tokens", "TTFT 2 s and TPOT 50 ms"
+        assert [fact for fact in facts if fact not in text] == []
+        assert all(found[key]["answer"] in html.unescape(text) for key in ("frontier", "link_speed", "host_loss"))
     with (folder / "plan.csv").open(newline="") as file:
         assert [row["layout"] for row in csv.DictReader(file)] == [layout["layout"] for layout in found["layouts"]]
     settings = load_settings(folder / "settings.yaml")
@@ -192,6 +185,20 @@ def test_a_rate_gets_the_cheapest_devices_and_json_alone_writes_no_file(plan, tm
         ((*H100, "--gpus", 2, "--kv-store-speed", "0GB/s"), "--kv-store-speed should be a speed"),
         ((*H100, "--gpus", 2, "--kv-host-speed", "fast"), "--kv-host-speed should be a speed"),
         ((*H100, "--gpus", 2, "--gpus-per-host", 0), "--gpus-per-host should be from 1"),
+        ((*H100, "--gpus", 2, "--kv-host-cache", "1MB"), "should hold at least one page, of 2.1 MB"),
+        ((*H100, "--gpus", 2, "--kv-bits", 4), "--kv-bits should be 8 or 16"),
+        ((*H100, "--gpus", 2, "--weights", "nvpf4"), "did you mean nvfp4"),
+        ((*H100, "--layout", "2P"), "--layout should be written as in the table"),
+        ((*H100, "--layout", "0 colocated"), "a pool should have from 1 to 4,096 workers"),
+        ((*H100, "--layout", "2 colocated TP0"), "TP should have from 1 to 64 devices"),
+        ((*H100, "--layout", "2 colocated, auto"), "can have paced or step N"),
+        ((*H100, "--layout", "2 colocated, step 1"), "a step should have from 8"),
+        ((*H100, "--layout", "2 colocated TP3", "--trace", "absent.csv"), "h100 TP3, which .* try TP1, TP2, TP4, TP8"),
+        ((*H100, "--layout", "2 colocated h200"), "should name its devices from among h100"),
+        ((*H100, "--gpu", "l4", "--layout", "2 colocated"), "should name its devices from among h100, l4"),
+        ((*H100, "--layout", "1P TP1 + 1D TP2", "--link", "1GB/s"), "cannot pass KV to each other"),
+        ((*H100, "--layout", "3P + 2D", "--gpus", 4), "takes 5 devices, which is over the budget"),
+        ((*H100, "--layout", "2 colocated", "--tensor-parallel", 2), "--tensor-parallel cannot go with --layout"),
         ((*H100, "--budget", 5), "it needs --price"),
         ((*H100, "--gpu", "l4", "--gpus", 2, "--price", 2), "h100 has no price"),
         (("--model", "llama-3.1-8", "--gpu", "h100"), "did you mean llama-3.1-8b"),

@@ -16,7 +16,7 @@ from kvbaton.workloads.workload import Request
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings_loader import load_settings
 from tests.planning.hardware import COST, FORMAT, kind
-from tests.planning.test_plan_command import H100, plan  # noqa: F401
+from tests.planning.test_plan_command import H100
 from tests.support.engines import TOKEN_BYTES
 
 
@@ -57,7 +57,7 @@ def test_only_the_built_in_engine_backs_off(acceptance, streams):
     assert ours == COST.seconds(streams=streams) < vllm
 
 
-def test_a_plan_pairs_a_profile_of_version_1_with_one_of_8_bit_weights(plan, tmp_path):  # noqa: F811
+def test_a_plan_pairs_a_profile_of_version_1_with_one_of_8_bit_weights(plan, tmp_path):
     (tmp_path / "full.json").write_text(profile_json(1, 80))
     (tmp_path / "int8.json").write_text(profile_json(8, 10, version=2, weight_bits=8, draft_tokens=4))
     flags = ("--profile", "full.json", "--profile", "int8.json", "--gpus", 3, "--tpot", "30ms", "--json")
@@ -78,7 +78,7 @@ def test_a_plan_pairs_a_profile_of_version_1_with_one_of_8_bit_weights(plan, tmp
         (("--draft-tokens", 17, "--acceptance", 0.5), "--draft-tokens should be from 0 to 16"),
     ],
 )
-def test_half_a_question_about_speculation_is_refused(plan, flags, message):  # noqa: F811
+def test_half_a_question_about_speculation_is_refused(plan, flags, message):
     with pytest.raises(SetupError, match=message):
         plan(*H100, "--gpus", 2, *flags)
 

@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from kvbaton.cli.flags import read_speed
-from kvbaton.planner.layout import Tiers
+from kvbaton.planner.layout import Tiers, WorkerKind
 from kvbaton_core.errors import SetupError
+from kvbaton_core.kv.page_files import file_bytes
 from kvbaton_core.registry.interface import TierKind
 from kvbaton_core.settings import USUAL_STORE_BYTES, Size
 
@@ -31,6 +32,15 @@ def read_tiers(flags: dict[str, Any]) -> Tiers:
         if flags[name] is not None
     }
     return replace(Tiers(store_bytes=USUAL_STORE_BYTES if flags["kv_store"] else 0), **given)
+
+
+def check_tiers(tiers: Tiers, kinds: list[WorkerKind]) -> None:
+    """Raises if `kvbaton serve` would refuse these tiers for this model."""
+    if tiers and not all(kind.can_save for kind in kinds):
+        raise SetupError("this model's KV cannot be kept in a tier, so leave out --kv-host-cache and the store")
+    least = file_bytes(1, max(kind.kv_format.page_bytes for kind in kinds), shards=1)
+    if any(0 < size < least for size in (tiers.host_bytes, tiers.store_bytes)):
+        raise SetupError(f"a KV tier should hold at least one page, of {least / 1e6:.1f} MB")
 
 
 def varied_tier(flags: dict[str, Any]) -> TierKind | None:

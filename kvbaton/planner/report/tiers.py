@@ -18,6 +18,7 @@ _COLUMNS = (
     Column("cache_hit_rate", "cache\nhits", ".1%"),
     Column("restored_rate", "from\ntiers", ".1%"),
     Column("goodput_rps", "goodput\nreq/s", "figure"),
+    Column("error", "error\n±", ".0%"),
     Column("gain", "gain", "+.0%"),
     Column("bottleneck", "bottleneck"),
     Column("advice", ""),
@@ -63,6 +64,7 @@ def tier_verdict(advice: TierAdvice, scenario: Scenario) -> str:
         flags = [f"--kv-host-cache {size_text(tiers.host_bytes)}"] if tiers.host_bytes else []
         flags += [f"--kv-store DIR --kv-store-size {size_text(tiers.store_bytes)}"] if tiers.store_bytes else []
         goodputs = f"from {figure(none.result.goodput)} to {figure(top.result.goodput)} requests/s"
+        goodputs += f" (±{top.result.layout.error:.0%})"
         return f"For KV tiers, use {' '.join(flags)}: hits go {hits}, and goodput {goodputs}. More adds little."
     cause = {
         "too_slow": "at the assumed speed, restoring a prefix takes longer than computing it",
@@ -157,6 +159,7 @@ def _point_json(advice: TierAdvice, point: Point) -> dict[str, Any]:
         "cache_hit_rate": point.hit_rate,
         "restored_rate": result.figures["restored_rate"] or 0.0,
         "goodput_rps": result.goodput,
+        "error": result.layout.error,
         "gain": result.goodput / plain - 1 if plain and point.size_bytes else None,
         "bottleneck": result.bottleneck.name,
     }

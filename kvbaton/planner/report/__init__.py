@@ -1,0 +1,1 @@
+"""A search's results, put into words, tables and plots, with answers to the questions that follow from them."""

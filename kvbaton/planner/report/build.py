@@ -1,0 +1,55 @@
+"""Puts a plan's report together."""
+
+from kvbaton.planner.report import facts, tiers
+from kvbaton.planner.report.frontier import frontier_section
+from kvbaton.planner.report.host_loss import host_loss_section
+from kvbaton.planner.report.layouts import failures_section, layouts_json, layouts_table
+from kvbaton.planner.report.link_speed import link_section
+from kvbaton.planner.report.peaks import peaks_section
+from kvbaton.planner.report.plan import Plan
+from kvbaton.planner.report.projection import Projection
+from kvbaton.planner.report.verdict import too_long_json, verdict
+from kvbaton.planner.trials import Trials
+from kvbaton.reports.report import Report, Section
+from kvbaton.reports.shared import targets_json
+
+
+def plan_report(plan: Plan, trials: Trials) -> Report:
+    """Returns the report. It makes up to four short runs, for the questions of other speeds."""
+    layouts, questions = layouts_json(plan), _questions(plan, trials)
+    planned_tiers, advice = plan.shown.layout.tiers, plan.tier_advice
+    document = {
+        "model": facts.model_json(plan),
+        "costs": plan.inputs.costs,
+        "seed": plan.scenario.seed,
+        "targets": targets_json(plan.scenario.targets),
+        "rate_rps": plan.rate,
+        "trace": plan.traffic.summary,
+        "too_long": too_long_json(plan),
+        "best": layouts[0] if plan.best else None,
+        "layouts": layouts,
+        "tiers": tiers.tiers_json(planned_tiers, advice),
+        **{key: section and section.document for key, section in questions.items()},
+    }
+    lines, notes = verdict(plan), facts.notes(plan)
+    sections = [failures_section(plan), *filter(None, questions.values())]
+    if planned_tiers:
+        lines.append(f"Every layout has KV tiers: {tiers.tiers_text(planned_tiers)}.")
+    if advice:
+        (lines if planned_tiers or advice.points else notes).append(tiers.tier_verdict(advice, plan.scenario))
+    if advice and advice.has_curve:
+        sections.append(Section("KV tiers", "", "", tiers.tier_plots(advice), tiers.tier_table(advice)))
+        notes += tiers.tier_notes(advice, plan.scenario)
+    basis, tables = facts.basis(plan), [layouts_table(plan)]
+    return Report("plan", lines, basis, tables, [], notes, document, facts.facts(plan), facts.warnings(plan), sections)
+
+
+def _questions(plan: Plan, trials: Trials) -> dict[str, Section | None]:
+    """Returns the answers by their JSON keys. A question has none if nothing that was simulated bears on it."""
+    projection = Projection(plan, trials) if plan.best or plan.shown.bottleneck.name == "link" else None
+    return {
+        "frontier": frontier_section(plan, projection) if projection else None,
+        "link_speed": link_section(plan, projection) if projection else None,
+        "peaks": peaks_section(plan, plan.best) if plan.best else None,
+        "host_loss": host_loss_section(plan, plan.best) if plan.best else None,
+    }

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.checkout import ROOT
-from tests.support.models import REAL_MODEL
+from tests.support.models import REAL_MODEL, downloaded
 from tests.support.programs import missing
 from tests.support.served import Served
 
@@ -18,6 +18,7 @@ def clients_python():
 
 @pytest.fixture(scope="session")
 def served(redis_url):
+    downloaded()
     with Served(REAL_MODEL, redis_url=redis_url, placement="split", kv_cache="512MiB") as served:
         yield served
 

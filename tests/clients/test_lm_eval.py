@@ -6,8 +6,7 @@ import subprocess
 
 import pytest
 
-from kvbaton.cluster import hub
-from tests.support.models import REAL_MODEL
+from tests.support.models import REAL_MODEL, downloaded
 
 pytestmark = pytest.mark.clients
 
@@ -62,7 +61,7 @@ def read_results(folder):
 
 def test_a_multiple_choice_task_scores_as_with_transformers(clients_python, base_url, tmp_path):
     write_task(tmp_path)
-    weights = hub.open_checkpoint(hub.ModelSource(REAL_MODEL), REAL_MODEL, print).folder
+    weights = downloaded()
     backends = {
         "hf": f"pretrained={weights},dtype=float32",
         "local-completions": f"model={REAL_MODEL},tokenizer={weights},base_url={base_url}/v1/completions",

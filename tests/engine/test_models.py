@@ -2,12 +2,10 @@
 
 import json
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
@@ -19,7 +17,7 @@ from kvbaton_core.engine.options import BuiltinOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.jobs import Job, Sampling, Token
 from tests.support.gpus import needs_gpu
-from tests.support.models import REAL_MODEL, TINY, Reference, save_tiny_model
+from tests.support.models import TINY, Reference, downloaded, save_tiny_model
 
 PAGES = 24
 LLAMA3_ROPE = {
@@ -149,7 +147,7 @@ def test_in_bfloat16_the_kernels_err_no_more_than_pytorch(tmp_path, name):
 
 @pytest.fixture(scope="module")
 def real_case():
-    folder = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    folder = downloaded()
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = tokenizer.encode("A relay race is won or lost in the hand-off. The three things to practise most are").ids
     return folder, prompt, Reference(folder).greedy(prompt, 16)

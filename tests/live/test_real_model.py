@@ -8,10 +8,9 @@ import pytest
 from transformers import AutoTokenizer
 from typesafe_sdk import AsyncTypeSafeClient, Choice, Noul, Score
 
-from kvbaton.cluster import hub
 from kvbaton_core.decisions.calibration import softmax
 from tests.support.engines import B
-from tests.support.models import REAL_MODEL, Reference
+from tests.support.models import REAL_MODEL, Reference, downloaded
 from tests.support.served import Served
 from tests.support.waiting import counters, growth
 
@@ -24,13 +23,14 @@ NOTES = " ".join(f"On day {day} the river rose by {day * 7 % 31} centimetres." f
 @pytest.fixture(scope="module")
 def served(redis_url):
     """Over one transport only: the other files show that they all deliver the same bytes."""
+    downloaded()
     with Served(REAL_MODEL, redis_url=redis_url, placement="split", kv_cache=KV_BYTES) as served:
         yield served
 
 
 @cache
 def load_reference():
-    folder = hub.open_checkpoint(hub.ModelSource(REAL_MODEL), REAL_MODEL, print).folder
+    folder = downloaded()
     return Reference(folder), AutoTokenizer.from_pretrained(folder)
 
 

@@ -13,11 +13,10 @@ from google.protobuf.json_format import ParseDict
 from google.rpc.error_details_pb2 import ErrorInfo
 
 from kvbaton import Client
-from kvbaton.cluster import hub
 from kvbaton_core.rpc.network import open_channel
 from kvbaton_core.stubs.inference_pb2 import FINISH_REASON_LENGTH, Chunk, GenerateRequest
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
-from tests.support.models import REAL_MODEL
+from tests.support.models import REAL_MODEL, downloaded
 from tests.support.programs import KVBATON, need_program
 from tests.support.served import Served
 
@@ -61,7 +60,7 @@ async def test_grpcio_status_reads_an_errors_details(start_cluster):
 @pytest.mark.skipif(sys.platform != "linux", reason="strace is for Linux")
 def test_with_the_model_cached_nothing_leaves_the_machine(tmp_path):
     strace, trace = need_program("strace"), tmp_path / "trace"
-    hub.open_checkpoint(hub.ModelSource(REAL_MODEL), REAL_MODEL, print)  # downloads the model if need be
+    downloaded()
     command = [strace, "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", trace, KVBATON]
     with (
         Served(REAL_MODEL, command=command, transport="ray", placement="split", dtype="auto") as served,

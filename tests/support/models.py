@@ -1,7 +1,11 @@
 """Checkpoints for tests: tiny random ones, and the real SmolLM2. `transformers` gives the reference answers."""
 
+from functools import cache
+from pathlib import Path
+
 import torch
 import transformers
+from huggingface_hub import hf_hub_download, snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -78,3 +82,13 @@ class Reference:
             tokens.append(int(output.logits[0, -1].argmax()))
             inputs, cache = tokens[-1:], output.past_key_values
         return tokens
+
+
+@cache
+def downloaded(name=REAL_MODEL):
+    """Returns a real model's folder in the hub's cache, where `kvbaton serve` then finds it by name.
+
+    All files are of the commit that config.json comes from, since a mirror may list a newer one than it holds.
+    """
+    commit = Path(hf_hub_download(name, "config.json")).parent.name
+    return Path(snapshot_download(name, revision=commit, allow_patterns=["*.json", "model.safetensors", "*.txt"]))

@@ -9,9 +9,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from kvbaton import AsyncClient
-from kvbaton.cluster import hub
 from tests.support.engines import BLOCK, GREEDY
-from tests.support.models import REAL_MODEL
+from tests.support.models import REAL_MODEL, downloaded
 from tests.support.served import Served
 from tests.support.waiting import counters
 
@@ -30,7 +29,7 @@ def single_engine(folder, cases, answers):
 
 @pytest.mark.parametrize(("name", "transport"), [(REAL_MODEL, "ray"), ("openai-community/gpt2", "grpc")])
 async def test_a_split_cluster_equals_a_single_engine(name, transport, redis_url, tmp_path):
-    folder = hub.open_checkpoint(hub.ModelSource(name), name, print).folder
+    folder = downloaded(name)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     cases = [(tokenizer.encode(text).ids, sampling) for text, sampling in CASES]
     settings = {"engine": "vllm", "placement": "split", "step_tokens": 2 * BLOCK, "kv_cache": "200MB"}

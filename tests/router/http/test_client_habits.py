@@ -17,6 +17,7 @@ from router.processing.tokenizer import PromptTokenizer
 from tests.router.http.test_refusals import CHAT, COMPLETE, HI, tool
 from tests.support.chat_models import QWEN, save_chat_model
 from tests.support.models import save_tiny_model
+from tests.support.waiting import assert_idle
 
 SAMPLED = {"seed": 5, "max_tokens": 8}
 
@@ -216,6 +217,7 @@ async def test_the_models_own_limit_gives_way_and_its_stop_string_ends_a_turn(st
     ):
         apis.recite(text + "Z!")
         assert f'"{text}"' in json.dumps(answer := await post(apis, path, body))
+        await assert_idle(apis.cluster.client)  # or the stopped stream would take the next answer's first step
     assert (answer["stop_reason"], answer["stop_sequence"]) == ("end_turn", None)
 
 

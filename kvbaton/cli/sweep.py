@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from kvbaton.planner.profile import Profile
 
 _LADDER = (0.5, 0.8, 1.1, 1.5)  # times the best goodput that is predicted
-_FINGERPRINTED_REQUESTS, _MOST_FINGERPRINTED = 1000, 2_000_000
+_FINGERPRINTED_REQUESTS = 1000
 
 
 @with_traffic_flags
@@ -116,7 +116,7 @@ def _prefill_counts(given: list[str] | None, workers: int) -> list[int]:
 def _experiment(flags: dict[str, Any], traffic: Traffic, server: dict[str, Any], ratios: list[Any]) -> dict[str, Any]:
     from kvbaton.bench.journal import stored_targets
 
-    sample = traffic.workload.requests(min(traffic.rows or _FINGERPRINTED_REQUESTS, _MOST_FINGERPRINTED), 1)
+    sample = traffic.workload.requests(traffic.rows or _FINGERPRINTED_REQUESTS, 1)
     return {
         "model": server["model"],
         "version": server["versions"],

@@ -96,7 +96,8 @@ class Clients:
 
 
 def _parse(line):
-    if (line := line.removeprefix(b"data: ")) in (b"", b"[DONE]"):
+    is_keep_alive = line.startswith(b":") or line.isspace()  # a stream gets these while it waits for long
+    if is_keep_alive or (line := line.removeprefix(b"data: ")) in (b"", b"[DONE]"):
         return None
     piece = json.loads(line)
     if "error" in piece:

@@ -81,18 +81,56 @@ def test_splitwise_finds_no_error_in_steps_that_cost_the_same(tmp_path):
     assert biases(output) == [0] * 4
 
 
-def test_h100_errors_are_relative_to_the_measured_times(tmp_path):
-    run = {"precision": "fp8", "tp_size": 4, "batch_size": 2, "isl": 128}
-    rows = [
-        run | {"model_path": "Llama-3.1-8B", "osl": 256, "silicon_tpot_ms": 4},
-        run | {"model_path": "Llama-3.1-8B", "osl": 255, "silicon_tpot_ms": 8},
-        run | {"model_path": "Llama-3.1-70B", "osl": 255, "silicon_tpot_ms": 1000},
-    ]
-    output = run_benchmark("planner", "h100", write_csv(tmp_path / "runs.csv", rows), "--fit")
-    fitted, _, twice_as_slow, far_slower = biases(output)
-    assert fitted == pytest.approx(0, abs=0.05)
-    assert twice_as_slow == pytest.approx(-0.5, abs=0.05)
-    assert far_slower < -0.9
+def serving_runs(tmp_path, *changes):
+    """Writes runs of two small models, and returns the arguments that name them."""
+    sizes = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 8192}
+    configs = {"dense": sizes, "experts": sizes | {"num_local_experts": 8, "num_experts_per_tok": 2}}
+    for name, config in (configs | {"new": sizes | {"model_type": "novel"}}).items():
+        (tmp_path / f"us--{name}").mkdir(exist_ok=True)
+        (tmp_path / f"us--{name}" / "config.json").write_text(json.dumps(config | {"vocab_size": 32000}))
+    run = {"backend": "vllm", "model_path": "us/dense", "system": "h200_sxm", "precision": "fp8", "mode": "agg"}
+    run |= {
+        "moe_quant_mode": "",
+        "isl": 1024,
+        "osl": 128,
+        "concurrency": 16,
+        "silicon_ttft_ms": "",
+        "silicon_tpot_ms": "",
+    }
+    run |= dict.fromkeys(
+        ("tp_size", "moe_tp_size", "moe_ep_size", "decode_attention_dp_size", "decode_moe_ep_size"), ""
+    )
+    rows = [run | {"id": f"run{number}"} | change for number, change in enumerate(changes)]
+    return write_csv(tmp_path / "runs.csv", rows), "--configs", tmp_path
+
+
+def test_runs_are_predicted_without_their_measurements_and_as_the_simulator_would(tmp_path):
+    experts = {"model_path": "us/experts", "tp_size": 4, "moe_ep_size": 4}
+    arguments = serving_runs(
+        tmp_path,
+        {},
+        experts,
+        experts | {"tp_size": 16, "moe_tp_size": 4},
+        experts | {"mode": "disagg", "decode_attention_dp_size": 4, "decode_moe_ep_size": 4},
+        {"model_path": "us/new"},
+        {"tp_size": 12},
+    )
+    output = run_benchmark("planner", "runs", *arguments, "--predictions", tmp_path / "out.json", "--simulate-every", 1)
+    times = json.loads((tmp_path / "out.json").read_text())
+    assert (times["run4"], times["run5"]) == (None, None)
+    assert "the architecture 'novel'" in output
+    assert times["run1"] == times["run2"]
+    assert all(times[f"run{number}"]["ttft_ms"] > times[f"run{number}"]["tpot_ms"] > 1 for number in range(4))
+    assert biases(output) == pytest.approx([0] * 3, abs=0.05)
+
+
+def test_a_model_that_is_left_out_has_no_say_in_its_own_prediction(tmp_path):
+    def held_out_bias(experts_ms):
+        experts = {"model_path": "us/experts", "silicon_tpot_ms": experts_ms}
+        output = run_benchmark("planner", "fit", *serving_runs(tmp_path, {"silicon_tpot_ms": 5}, experts))
+        return biases(output[output.index("TPOT, experts") :])[0]
+
+    assert 1 + held_out_bias(10) == pytest.approx(2 * (1 + held_out_bias(20)), rel=0.01)
 
 
 def test_a_recording_of_vllm_is_replayed(tmp_path):

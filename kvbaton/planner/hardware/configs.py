@@ -8,6 +8,7 @@ from typing import Any
 from kvbaton.planner.hardware.models import (
     BF16,
     FP8,
+    FP8_BLOCK,
     INT4,
     INT8,
     MXFP4,
@@ -81,6 +82,7 @@ class _Config:
         self._values = MODEL_TYPES[self.model_type] | values
         if feature := next(filter(self.get, _NOT_MODELLED), None):
             raise self.refusal(feature)
+        self._values |= self._global_attention()
         self.hidden = self.size("hidden_size", "n_embd")
 
     def get(self, key: str) -> Any:
@@ -95,7 +97,7 @@ class _Config:
 
     def items(self, *keys: str) -> list[Any]:
         """Returns the first of these lists that is set, or an empty one."""
-        value = next(filter(None, map(self.get, keys)), [])
+        value: object = next(filter(None, map(self.get, keys)), [])
         if not isinstance(value, list | str):
             raise SetupError(f"the config.json of {self._name} needs a list for {keys[0]} (got {value!r:.40})")
         return list(value)
@@ -105,6 +107,18 @@ class _Config:
             f"the planner does not understand {what}, in the config.json of {self._name}; "
             "measure the model with `kvbaton profile`, and plan with --profile"
         )
+
+    def _global_attention(self) -> dict[str, Any]:
+        """Returns the sizes of Gemma 4's full layers, which `transformers` saves layer by layer, under their own keys."""
+        if not (by_layer := self.get("per_layer_config")):
+            return {}
+        first = next(iter(by_layer.values())) if isinstance(by_layer, dict) else None
+        if self.model_type != "gemma4_text" or not isinstance(first, dict):
+            raise self.refusal("per_layer_config")
+        return {
+            "global_head_dim": first.get("head_dim"),
+            "num_global_key_value_heads": first.get("num_key_value_heads"),
+        }
 
     def layer_kinds(self) -> list[str]:
         if listed := self.items("hybrid_override_pattern", "layers_block_type", "layer_types"):
@@ -124,7 +138,7 @@ class _Config:
 def _attention(config: _Config, kind: str, layers: int) -> Iterator[Attention]:
     is_gated_delta = kind == "linear_attention" and config.model_type != "nemotron_h"
     match kind:
-        case "full_attention" | "deepseek_sparse_attention" if config.get("kv_lora_rank"):
+        case "full_attention" | "indexed_attention" if config.get("kv_lora_rank"):
             yield from _latent(config, layers)
         case "full_attention" | "attention":
             yield _grouped(config, layers, math.inf)
@@ -256,6 +270,8 @@ def _precision(config: _Config) -> Precision:
         return MXFP4
     if "fp4" in method or bits == 4:
         return NVFP4 if is_float or "fp4" in method else INT4
+    if scheme.get("weight_block_size") or weights.get("block_structure"):
+        return FP8_BLOCK
     if "fp8" in method or bits == 8:
         return FP8 if is_float or "fp8" in method else INT8
     raise config.refusal(f"the quantization {method[:60]!r}, which is of neither 4 nor 8 bits")

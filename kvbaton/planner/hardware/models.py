@@ -14,12 +14,14 @@ class Precision(NamedTuple):
     """Of one weight, with its share of the scales."""
     arithmetic: Arithmetic
     """The type of its matrix products, on a device that has that type."""
+    block_scaled: bool = False
+    """Whether a product's input is rounded block by block, in a kernel of its own."""
 
 
 BF16, FP8, INT8 = Precision("bf16", 2, "bf16"), Precision("fp8", 1, "fp8"), Precision("int8", 1, "bf16")
 NVFP4, MXFP4 = Precision("nvfp4", 9 / 16, "fp4"), Precision("mxfp4", 17 / 32, "fp8")
-INT4 = Precision("int4", 17 / 32, "bf16")
-PRECISIONS = {each.name: each for each in (BF16, FP8, INT8, NVFP4, MXFP4, INT4)}
+INT4, FP8_BLOCK = Precision("int4", 17 / 32, "bf16"), Precision("fp8-block", 1, "fp8", block_scaled=True)
+PRECISIONS = {each.name: each for each in (BF16, FP8, FP8_BLOCK, INT8, NVFP4, MXFP4, INT4)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,14 +91,18 @@ class ModelSpec:
         return any(each.state_bytes or each.keeps < math.inf for each in self.attention)
 
     @property
-    def dense_precision(self) -> Precision:
-        """The precision outside the routed experts, which are all that a 4-bit mixture of experts rounds."""
+    def attention_precision(self) -> Precision:
+        """The 4-bit checkpoints of mixtures of experts leave attention, a small part of them, in 16 bits."""
         return BF16 if self.experts.layers and self.precision.bytes < 1 else self.precision
 
-    @property
-    def dense_parameters(self) -> int:
-        """The parameters of the layers that every token uses."""
-        return self.mlp_parameters + sum(a.layers * (a.parameters + a.copied_parameters) for a in self.attention)
+    def attention_parameters(self, ranks: int = 1) -> float:
+        """Returns those on one of so many ranks."""
+        return sum(each.layers * (each.parameters / ranks + each.copied_parameters) for each in self.attention)
+
+    def dense_bytes(self, ranks: int = 1) -> float:
+        """Returns the weights that every token uses in the layers, on one of so many ranks."""
+        attention = self.attention_parameters(ranks) * self.attention_precision.bytes
+        return attention + self.mlp_parameters / ranks * self.precision.bytes
 
     @property
     def embedding_parameters(self) -> int:
@@ -109,7 +115,8 @@ class ModelSpec:
 
     @property
     def parameters(self) -> int:
-        return self.embedding_parameters + self.dense_parameters + self.experts.total * self.expert_parameters
+        dense = self.embedding_parameters + round(self.attention_parameters()) + self.mlp_parameters
+        return dense + self.experts.total * self.expert_parameters
 
     @property
     def active_parameters(self) -> int:
@@ -117,8 +124,12 @@ class ModelSpec:
 
     @property
     def weight_bytes(self) -> float:
-        routed = self.experts.total * self.expert_parameters * self.precision.bytes
-        return routed + self.dense_parameters * self.dense_precision.bytes + self.embedding_parameters * BF16.bytes
+        return self.rank_bytes(1, 1)
+
+    def rank_bytes(self, ranks: int, devices: int) -> float:
+        """Returns the weights on one device. All the devices share the routed experts, and `ranks` of them the rest."""
+        routed = self.experts.total * self.expert_parameters * self.precision.bytes / devices
+        return routed + self.dense_bytes(ranks) + self.embedding_parameters * BF16.bytes / ranks
 
     def kv_bytes(self, tokens: float, ranks: int = 1) -> float:
         """Returns what one of so many ranks keeps for a request of this length."""

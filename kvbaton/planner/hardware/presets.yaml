@@ -62,13 +62,13 @@ minimax-m2.5:
   {name: MiniMaxAI/MiniMax-M2.5, model_type: minimax_m2, num_hidden_layers: 62, hidden_size: 3072,
    num_attention_heads: 48, num_key_value_heads: 8, intermediate_size: 1536, vocab_size: 200064,
    max_position_embeddings: 196608, head_dim: 128, num_local_experts: 256, num_experts_per_tok: 8,
-   quantization_config: {quant_method: fp8}}
+   quantization_config: {quant_method: fp8, weight_block_size: [128, 128]}}
 deepseek-v3: &deepseek-v3
   {name: deepseek-ai/DeepSeek-V3, model_type: deepseek_v3, num_hidden_layers: 61, hidden_size: 7168,
    num_attention_heads: 128, intermediate_size: 18432, vocab_size: 129280, max_position_embeddings: 163840,
    first_k_dense_replace: 3, n_routed_experts: 256, num_experts_per_tok: 8, n_shared_experts: 1,
    moe_intermediate_size: 2048, kv_lora_rank: 512, qk_rope_head_dim: 64, q_lora_rank: 1536, qk_nope_head_dim: 128,
-   v_head_dim: 128, quantization_config: {quant_method: fp8}}
+   v_head_dim: 128, quantization_config: {quant_method: fp8, weight_block_size: [128, 128]}}
 deepseek-r1:
   {<<: *deepseek-v3, name: deepseek-ai/DeepSeek-R1}
 glm-5:

@@ -21,23 +21,31 @@ _KNEE = 3  # how sharply a product turns from waiting for memory to waiting for 
 class Efficiency:
     """How near vLLM comes to a device's figures. `python -m benchmarks.planner fit` finds these."""
 
-    memory: float = 0.78
+    memory: float = 0.86
+    """The share of the rated bandwidth at which weights and KV are read, on a slow device."""
+    bandwidth_limit: float = 35e12
+    """The faster a device, the shorter its kernels, and the less of its bandwidth they reach. They tend to this."""
     arithmetic: float = 0.84
-    attention: float = 0.37
+    attention: float = 0.41
+    """The share of the rated arithmetic that attention reaches."""
     expert_memory: float = 0.69
-    expert_arithmetic: float = 0.29
-    link: float = 0.8
-    evenness: float = 1.5
+    """The share of the bandwidth for experts in 8 or 16 bits. Below, for 4 bits with and without hardware support."""
+    fp4_expert_memory: float = 0.99
+    unpacked_expert_memory: float = 0.49
+    expert_arithmetic: float = 0.42
+    link: float = 0.84
+    evenness: float = 1
     """The shape of the gamma distribution of the experts' popularity. The smaller, the more a few are favoured."""
-    passes: float = 12
-    """How often a sublayer reads or writes a token's hidden state, outside the matrix products."""
-    kernel_seconds: float = 5e-6
-    reduce_seconds: float = 4.7e-6
+    passes: float = 22
+    """A sublayer's work on a token outside its matrix products, as passes over the token's hidden state."""
+    kernel_seconds: float = 4.3e-6
+    """What a kernel takes however little it does."""
+    reduce_seconds: float = 4.1e-6
     """The latency of an all-reduce, for each doubling of the ranks."""
-    exchange_seconds: float = 4.4e-6
+    exchange_seconds: float = 3.9e-6
     """The same for sending tokens to their experts, or back."""
-    stream_seconds: float = 15e-6
-    """What the host spends on a stream in each step."""
+    stream_seconds: float = 19e-6
+    """Sampling and bookkeeping, for each stream in each step."""
 
 
 def step_seconds(shard: Shard, efficiency: Efficiency, prompt_tokens: Values, streams: Values) -> Values:
@@ -46,9 +54,10 @@ def step_seconds(shard: Shard, efficiency: Efficiency, prompt_tokens: Values, st
     own_prompt = np.maximum(prompt_tokens / shard.replicas, np.minimum(prompt_tokens, shard.mean_prompt))
     own_streams = np.maximum(streams / shard.replicas, np.minimum(streams, 1))
     rows, tokens = own_prompt + own_streams, prompt_tokens + streams
-    products = _slower(shard.dense_read / efficiency.memory, rows * shard.dense_row / efficiency.arithmetic)
-    products += _slower(shard.head_read / efficiency.memory, own_streams * shard.head_row / efficiency.arithmetic)
-    stream = _slower(shard.stream_read / efficiency.memory, shard.stream_attention / efficiency.attention)
+    memory = 1 / (1 / efficiency.memory + shard.bandwidth / efficiency.bandwidth_limit)
+    products = _slower(shard.dense_read / memory, rows * shard.dense_row / efficiency.arithmetic)
+    products += _slower(shard.head_read / memory, own_streams * shard.head_row / efficiency.arithmetic)
+    stream = _slower(shard.stream_read / memory, shard.stream_attention / efficiency.attention)
     attention = own_streams * stream + own_prompt * shard.prompt_attention / efficiency.attention
     collectives = shard.reduce_rounds * efficiency.reduce_seconds + shard.exchange_rounds * efficiency.exchange_seconds
     collectives += (rows * shard.reduce_row + tokens * shard.exchange_row) / efficiency.link
@@ -84,9 +93,11 @@ def _experts(shard: Shard, efficiency: Efficiency, tokens: Values) -> Values:
     deviations = np.sqrt(np.log(ranks) * (1 - 1 / ranks))
     reached += deviations * np.sqrt(reached * idle)
     rows += deviations * np.sqrt(rows + rows**2 * ranks / (shard.experts * evenness))
-    reading = reached * shard.expert_read / efficiency.expert_memory
+    memory = np.where(shard.has_fp4_kernel, efficiency.fp4_expert_memory, efficiency.expert_memory)
+    reading = reached * shard.expert_read / np.where(shard.unpacks, efficiency.unpacked_expert_memory, memory)
     computing = rows * shard.expert_row / efficiency.expert_arithmetic
-    return _slower(reading, computing) + rows * shard.expert_hidden_row * efficiency.passes / 2
+    routing = rows * shard.expert_hidden_row * efficiency.passes / 2  # each copy of a token repeats about half
+    return _slower(reading, computing) + routing
 
 
 def _slower(first: Values, second: Values) -> Values:

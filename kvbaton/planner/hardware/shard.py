@@ -4,14 +4,22 @@ import math
 from typing import NamedTuple
 
 from kvbaton.planner.hardware.devices import Device
-from kvbaton.planner.hardware.models import BF16, ModelSpec
+from kvbaton.planner.hardware.models import BF16, MXFP4, NVFP4, ModelSpec
 from kvbaton.planner.layout import Parallelism
 
 _NETWORK_BYTES_PER_SECOND = 50e9  # a port of 400 Gb/s for each device
 _STATE_FLOPS = 4  # for each byte of a recurrent layer's state, to take a prompt token in
-# About how many kernels vLLM launches for a layer of each kind, with its norm.
-_KERNELS = {"full": 6, "sliding": 6, "latent": 11, "indexer": 10, "linear": 9, "state-space": 7}
-_MLP_KERNELS, _EXPERT_KERNELS = 4, 8
+_STEP_KERNELS = 60  # outside the layers: inputs, embeddings, logits and sampling
+# About how many kernels a layer of each kind launches, with its norm, and how many of those are matrix products.
+_KERNELS = {
+    **dict.fromkeys(("full", "sliding"), (6, 2)),
+    "latent": (11, 4),
+    "indexer": (10, 2),
+    "linear": (9, 2),
+    "state-space": (7, 2),
+    "mlp": (4, 2),
+    "experts": (8, 2),
+}
 
 
 class MeanLengths(NamedTuple):
@@ -28,6 +36,8 @@ class MeanLengths(NamedTuple):
 class Shard(NamedTuple):
     """Sums over all layers. A `read` is of weights, once a step, and a `row` is one token's arithmetic or traffic."""
 
+    bandwidth: float
+    """The device's, in bytes a second."""
     kernels: float
     replicas: float
     """Of attention, each with requests of its own."""
@@ -45,6 +55,10 @@ class Shard(NamedTuple):
     """Of this device's part of one expert."""
     expert_row: float
     expert_hidden_row: float
+    has_fp4_kernel: float
+    """1 if the device multiplies the experts' 4-bit weights as they are, or else 0."""
+    unpacks: float
+    """1 if it must widen them first."""
     prompt_attention: float
     """Of one prompt token, at the mean depth."""
     stream_read: float
@@ -60,7 +74,9 @@ class Shard(NamedTuple):
 
 def shard_of(model: ModelSpec, device: Device, parallelism: Parallelism, lengths: MeanLengths) -> Shard:
     ranks, experts, bandwidth = parallelism.tensor, model.experts, device.memory_gb_per_second * 1e9
-    dense, head = _dense_parameters(model, ranks), model.vocabulary * model.hidden / ranks
+    projections = model.attention_parameters(ranks) / device.flops(model.attention_precision.arithmetic)
+    mlp = model.mlp_parameters / ranks / device.flops(model.precision.arithmetic)
+    head = model.vocabulary * model.hidden / ranks
     expert = model.expert_parameters * parallelism.expert / parallelism.devices
     hidden_bytes, mixers = 2 * model.hidden, sum(each.layers for each in model.attention if each.kind != "indexer")
     sublayers = mixers + max(model.mlp_layers, experts.layers, mixers * bool(experts.layers))
@@ -74,14 +90,14 @@ def shard_of(model: ModelSpec, device: Device, parallelism: Parallelism, lengths
         stream_bytes += each.token_bytes(ranks, model.kv_bits) * attended + 2 * state_bytes  # a state is written too
     # A token goes only to the devices that hold its experts.
     visited = min(1.0, experts.active / parallelism.expert)
+    has_fp4_kernel = model.precision in (NVFP4, MXFP4) and device.fp4_tflops > 0
     return Shard(
-        kernels=sum(each.layers * _KERNELS[each.kind] for each in model.attention)
-        + model.mlp_layers * _MLP_KERNELS
-        + experts.layers * _EXPERT_KERNELS,
+        bandwidth=bandwidth,
+        kernels=_kernels(model),
         replicas=parallelism.data,
         mean_prompt=lengths.prompt,
-        dense_read=dense * model.dense_precision.bytes / bandwidth,
-        dense_row=2 * dense / device.flops(model.dense_precision.arithmetic),
+        dense_read=model.dense_bytes(ranks) / bandwidth,
+        dense_row=2 * (projections + mlp),
         head_read=head * BF16.bytes / bandwidth,
         head_row=2 * head / device.flops("bf16"),
         hidden_row=sublayers * hidden_bytes / bandwidth,
@@ -91,6 +107,8 @@ def shard_of(model: ModelSpec, device: Device, parallelism: Parallelism, lengths
         expert_read=expert * model.precision.bytes / bandwidth,
         expert_row=2 * expert / device.flops(model.precision.arithmetic),
         expert_hidden_row=experts.layers * hidden_bytes / bandwidth,
+        has_fp4_kernel=has_fp4_kernel,
+        unpacks=model.precision.bytes < 1 and not has_fp4_kernel,
         prompt_attention=prompt_flops / device.flops("bf16"),
         stream_read=stream_bytes / bandwidth,
         stream_attention=stream_flops / device.flops("fp8" if model.kv_bits == 8 else "bf16"),
@@ -101,16 +119,11 @@ def shard_of(model: ModelSpec, device: Device, parallelism: Parallelism, lengths
     )
 
 
-def shard_weight_bytes(model: ModelSpec, parallelism: Parallelism) -> float:
-    """Returns the weights on one device. Each attention replica has its own copy of all but the routed experts."""
-    routed = model.experts.total * model.expert_parameters * model.precision.bytes / parallelism.devices
-    embeddings = model.embedding_parameters * BF16.bytes / parallelism.tensor
-    return routed + embeddings + _dense_parameters(model, parallelism.tensor) * model.dense_precision.bytes
-
-
-def _dense_parameters(model: ModelSpec, ranks: int) -> float:
-    copied = sum(each.layers * each.copied_parameters for each in model.attention)
-    return copied + (model.dense_parameters - copied) / ranks
+def _kernels(model: ModelSpec) -> int:
+    layers: list[tuple[str, int]] = [("mlp", model.mlp_layers), ("experts", model.experts.layers)]
+    layers += [(each.kind, each.layers) for each in model.attention]
+    launched, products = (sum(count * _KERNELS[kind][side] for kind, count in layers) for side in (0, 1))
+    return _STEP_KERNELS + launched + products * model.precision.block_scaled
 
 
 def _rounds(device: Device, ranks: int) -> float:

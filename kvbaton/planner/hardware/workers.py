@@ -9,12 +9,12 @@ from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.hardware.devices import Device
 from kvbaton.planner.hardware.models import ModelSpec
 from kvbaton.planner.hardware.roofline import step_cost
-from kvbaton.planner.hardware.shard import MeanLengths, shard_weight_bytes
+from kvbaton.planner.hardware.shard import MeanLengths
 from kvbaton.planner.layout import ErrorBand, Parallelism, WorkerKind
 from kvbaton.planner.link import assume_link
 from kvbaton_core.kv.format import KvFormat
 
-ERROR_BANDS = {"dense": ErrorBand(0.12, 0.2), "experts": ErrorBand(0.2, 0.2)}
+ERROR_BANDS = {"dense": ErrorBand(0.11, 0.22), "experts": ErrorBand(0.17, 0.22)}
 """From `python -m benchmarks.planner fit`. No split run of a dense model is public, so that band is the experts'."""
 _MEMORY_SHARE = 0.9  # vLLM's default
 _ACTIVATION_BYTES = 1.25e9  # on each device
@@ -35,7 +35,8 @@ def parallelisms(model: ModelSpec, sizes: Sequence[int]) -> Iterator[Parallelism
 
 def kv_budget(model: ModelSpec, device: Device, parallelism: Parallelism) -> float:
     """Returns the bytes that each device has left for KV."""
-    return device.memory_gb * 1e9 * _MEMORY_SHARE - _ACTIVATION_BYTES - shard_weight_bytes(model, parallelism)
+    weights = model.rank_bytes(parallelism.tensor, parallelism.devices)
+    return device.memory_gb * 1e9 * _MEMORY_SHARE - _ACTIVATION_BYTES - weights
 
 
 def divides(model: ModelSpec, parallelism: Parallelism) -> bool:

@@ -18,7 +18,7 @@ _PAGE = """<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>kvbaton {{ report.command }}</title>
 <style>
-body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 58rem; margin: 2rem auto;
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 64rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: anywhere }
 h1 { font-size: 1.4rem; line-height: 1.3 }
 h2 { font-size: 1.1rem; margin-top: 2rem }
@@ -28,10 +28,11 @@ h2 { font-size: 1.1rem; margin-top: 2rem }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem }
 dt { font-weight: 600 }
 dd { margin: 0 }
-img { width: 100%; margin-top: 1.2rem }
+img { width: 100%; max-width: 58rem; margin-top: 1.2rem }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; min-width: 50% }
-th, td { padding: .25rem .7rem; border-bottom: 1px solid #ddd; text-align: left; white-space: pre }
+th, td { padding: .25rem .5rem; border-bottom: 1px solid #ddd; text-align: left; white-space: pre-line;
+  overflow-wrap: normal }
 th { vertical-align: bottom }
 .number { text-align: right }
 footer { color: #666; margin-top: 2rem }

@@ -70,7 +70,8 @@ def _lines(axes: Axes, plot: Lines) -> None:
 
 
 def _bars(axes: Axes, plot: Bars) -> None:
-    for colour, group in zip(_COLOURS, dict.fromkeys(bar.group for bar in plot.bars), strict=False):
+    for group in dict.fromkeys(bar.group for bar in plot.bars):
+        colour = _COLOURS[plot.groups.index(group)]
         rows, bars = zip(*((row, bar) for row, bar in enumerate(plot.bars) if bar.group == group), strict=True)
         values, margins = [bar.value for bar in bars], [bar.margin for bar in bars]
         drawn = axes.barh(rows, values, height=0.65, xerr=margins, label=group, color=colour, ecolor="#444", capsize=2)

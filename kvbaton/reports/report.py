@@ -70,7 +70,6 @@ class Bar(NamedTuple):
     value: float
     margin: float
     group: str
-    """Bars of one group have one colour."""
     remark: str
 
 
@@ -79,6 +78,8 @@ class Bars:
     title: str
     x_label: str
     bars: Sequence[Bar]
+    groups: Sequence[str]
+    """Every group that a bar may be in, so that each has the same colour in any report."""
     level: tuple[str, float] | None = None
     """A named vertical line."""
 

@@ -43,7 +43,8 @@ def test_a_plan_is_written_in_every_form_and_its_settings_are_accepted(plan, tmp
     assert HOSTILE in shown
     assert f"<h1>{found['verdict'][0]}</h1>" in page
     assert "Simulated, with costs from device and model figures" in page
-    assert page.count("<img") == page.count('src="data:image/svg+xml') == 5
+    assert page.count("<img") == page.count('src="data:image/svg+xml') >= 2
+    assert 'alt="Goodput, and what limits it"' in page and 'alt="Cost by speed"' in page
     model = "meta-llama/Llama-3.1-70B-Instruct: 70.6B parameters, 141.1 GB of bf16 weights, 680.9 MB of KV"
     for text in (shown, page):  # each stands alone
         facts = model, "h100 (80 GB", "2,048 tokens in and 30 out", "23.8% of prompt tokens", "TTFT 2 s and TPOT 50 ms"
@@ -197,6 +198,7 @@ def test_a_rate_gets_the_cheapest_devices_and_json_alone_writes_no_file(plan, tm
         ((*H100, "--layout", "2 colocated h200"), "should name its devices from among h100"),
         ((*H100, "--gpu", "l4", "--layout", "2 colocated"), "should name its devices from among h100, l4"),
         ((*H100, "--layout", "1P TP1 + 1D TP2", "--link", "1GB/s"), "cannot pass KV to each other"),
+        (("--model", "llama-3.1-8b", "--layout", "1P h100 + 1D a100", "--kv-bits", 8), "layout differs"),
         ((*H100, "--layout", "3P + 2D", "--gpus", 4), "takes 5 devices, which is over the budget"),
         ((*H100, "--layout", "2 colocated", "--tensor-parallel", 2), "--tensor-parallel cannot go with --layout"),
         ((*H100, "--budget", 5), "it needs --price"),

@@ -17,7 +17,7 @@ from kvbaton.planner.notation import NamedLayout, describe
 from kvbaton.planner.report.host_loss import host_loss_section
 from kvbaton.planner.report.layouts import failures_section, layouts_json
 from kvbaton.planner.report.plan import Inputs, Plan
-from kvbaton.planner.report.projection import Projection
+from kvbaton.planner.report.projection import project
 from kvbaton.planner.report.verdict import verdict
 from kvbaton.planner.space import Budget
 from kvbaton.planner.trials import Trials
@@ -86,11 +86,10 @@ def test_a_better_layout_that_cannot_be_served_is_shown_with_its_reason_and_not_
 def test_the_plots_show_where_each_layout_fails_and_at_what_load():
     missing = result(0, 8, 100, attainment=[(50, 1), (100, 0.92), (110, 0.6)])
     saturated = result(4, 4, 90, attainment=[(45, 1), (90, 1)])
-    bars, attainment, times = failures_section(planned(missing, saturated)).plots
+    bars, attainment = failures_section(planned(missing, saturated)).plots
     assert [(bar.value, bar.margin, bar.remark) for bar in bars.bars] == [(100, 10, "compute"), (90, 18, "compute")]
-    failures = [series.points[-1] for series in attainment.series if series.points[-1][1] < 90]
-    assert [rate for rate, _ in failures] == [110, 90]
-    assert [name.partition("\n")[2] for name in times.bars] == ["at 100 requests/s", "at 90 requests/s"]
+    assert [series.points[-1][0] for series in attainment.series if series.points[-1][1] < 90] == [110, 90]
+    assert [plot.title for plot in failures_section(planned(saturated)).plots] == [bars.title]  # and no flat lines
 
 
 @pytest.mark.parametrize(
@@ -195,17 +194,17 @@ def test_a_projection_is_near_what_a_simulation_finds_at_another_target_or_link(
     monkeypatch.setattr("kvbaton.planner.goodput._SHORT_RUN", (300, 300))
     results = [measure(SCENARIO, layout, 0, False) for layout in (Layout.colocated(2, KIND), Layout(3, 1, KIND, KIND))]
     with Trials(SCENARIO, processes=1) as trials:
-        projection = Projection(planned(*results, is_named=True), trials)
+        projections = project(planned(*results, is_named=True), trials)
     faster = replace(SCENARIO, targets=Targets(2, 0.025))
     for each in results:
-        at_target, at_half, too_fast = projection.by_tpot(each.layout.is_split, [0.05, 0.025, 0.01])
+        at_target, at_half, too_fast = projections[each.layout.placement].by_tpot([0.05, 0.025, 0.01])
         assert at_target.goodput == pytest.approx(each.goodput, rel=0.03)
         assert at_half.goodput == pytest.approx(measure(faster, each.layout, 0, False).goodput, rel=0.2)
         assert too_fast is None  # one stream's step takes 11 ms
     slow = replace(KIND, link=LinkCost(1e6))
     simulated = measure(SCENARIO, Layout(3, 1, slow, slow), 0, False).goodput
     assert simulated < results[1].goodput / 2
-    assert projection.by_link([1e6])[0].goodput == pytest.approx(simulated, rel=0.2)
+    assert projections["split"].by_link([1e6])[0].goodput == pytest.approx(simulated, rel=0.2)
 
 
 def test_a_plan_gives_the_cost_of_speed_and_the_link_at_which_splitting_pays(plan_json):

@@ -7,7 +7,7 @@ from kvbaton.planner.report.layouts import failures_section, layouts_json, layou
 from kvbaton.planner.report.link_speed import link_section
 from kvbaton.planner.report.peaks import peaks_section
 from kvbaton.planner.report.plan import Plan
-from kvbaton.planner.report.projection import Projection
+from kvbaton.planner.report.projection import project
 from kvbaton.planner.report.verdict import too_long_json, verdict
 from kvbaton.planner.trials import Trials
 from kvbaton.reports.report import Report, Section
@@ -32,7 +32,7 @@ def plan_report(plan: Plan, trials: Trials) -> Report:
         **{key: section and section.document for key, section in questions.items()},
     }
     lines, notes = verdict(plan), facts.notes(plan)
-    sections = [failures_section(plan), *filter(None, questions.values())]
+    sections = [section for section in (failures_section(plan), *questions.values()) if section]
     if planned_tiers:
         lines.append(f"Every layout has KV tiers: {tiers.tiers_text(planned_tiers)}.")
     if advice:
@@ -46,10 +46,10 @@ def plan_report(plan: Plan, trials: Trials) -> Report:
 
 def _questions(plan: Plan, trials: Trials) -> dict[str, Section | None]:
     """Returns the answers by their JSON keys. A question has none if nothing that was simulated bears on it."""
-    projection = Projection(plan, trials) if plan.best or plan.shown.bottleneck.name == "link" else None
+    projections = project(plan, trials) if plan.best or plan.shown.bottleneck.name == "link" else {}
     return {
-        "frontier": frontier_section(plan, projection) if projection else None,
-        "link_speed": link_section(plan, projection) if projection else None,
+        "frontier": frontier_section(plan, projections),
+        "link_speed": link_section(plan, projections["split"]) if "split" in projections else None,
         "peaks": peaks_section(plan, plan.best) if plan.best else None,
         "host_loss": host_loss_section(plan, plan.best) if plan.best else None,
     }

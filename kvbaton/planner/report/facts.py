@@ -63,6 +63,11 @@ def warnings(plan: Plan) -> list[str]:
             "The simulated hit rate is an upper bound. This model keeps windows or states, and a cached prefix is "
             "charged only the mean context's share of them."
         )
+    if plan.best and plan.best.layout.prefill_kind.device != plan.best.layout.decode_kind.device:
+        found.append(
+            "Pools of different devices need a Ray cluster of both, and start only if vLLM picks the same attention "
+            "back end on each. That is assumed, and has not run on a GPU."
+        )
     return found
 
 
@@ -72,6 +77,8 @@ def notes(plan: Plan) -> list[str]:
         found.append(link_note(split.layout.decode_kind))
     if custom := [device.name for device in plan.inputs.devices if not device.ray_name]:
         found.append(f"{', '.join(custom)}: devices are taken to be joined by PCIe, and to compute only in 16 bits.")
+    if reasons := dict.fromkeys(filter(None, (result.layout.unservable for result in plan.results))):
+        found.append(f"Why some layouts cannot be served yet: {'; '.join(reasons)}.")
     if not all(result.long_run for result in plan.results):
         found.append("A layout with a short run was only ranked, and its goodput is rougher than a long run's.")
     if any(result.layout.cell()[1] > 1 for result in plan.results):

@@ -1,5 +1,7 @@
 """What it costs to give each user more tokens per second, split and colocated."""
 
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from kvbaton.planner.notation import describe
@@ -7,75 +9,80 @@ from kvbaton.planner.report.plan import Plan
 from kvbaton.planner.report.projection import METHOD, Projected, Projection
 from kvbaton.reports.report import Column, Lines, Section, Series, Table, figure
 
-_SPEEDS = (0.5, 0.7, 1, 1.4, 2, 3, 4, 6, 8)  # times the target's tokens per second
+Point = dict[str, Any]
+_SPEED = "tokens_per_second_per_user"
+_PRICE, _DEVICES = "cost_per_million_output_tokens", "gpus_per_thousand_output_tokens_per_second"
+_UNITS = {_PRICE: "price of a million output tokens", _DEVICES: "devices for 1,000 output tokens/s"}
+_TIMES_TARGET = (0.5, 0.7, 1, 1.4, 2, 3, 4, 6, 8)
 _MOST_COST = 10  # times the least; beyond that, workers are nearly idle
-_SPLIT = {"colocated": False, "split": True}
 
 
-def frontier_section(plan: Plan, projection: Projection) -> Section | None:
-    tpots = [plan.scenario.targets.tpot / times for times in _SPEEDS]
+def frontier_section(plan: Plan, projections: dict[str, Projection]) -> Section | None:
+    target, key = plan.scenario.targets.tpot, _PRICE if plan.shown.layout.price else _DEVICES
+    tpots = [target / times for times in _TIMES_TARGET]
     points = [
-        _point(plan, placement, tpot, projected)
-        for placement, split in _SPLIT.items()
-        for tpot, projected in zip(tpots, projection.by_tpot(split, tpots), strict=True)
+        _point(plan, tpot, projected)
+        for projection in projections.values()
+        for tpot, projected in zip(tpots, projection.by_tpot(tpots), strict=True)
         if projected
     ]
     if not points or plan.traffic.summary["mean_output_tokens"] <= 1:
         return None
-    if plan.shown.layout.price:
-        key, unit = "cost_per_million_output_tokens", "price of a million output tokens"
-    else:
-        key, unit = "gpus_per_thousand_output_tokens_per_second", "devices for 1,000 output tokens/s"
-    least = min(point[key] for point in points)
-    points = [point for point in points if point[key] <= _MOST_COST * least or point["tpot_ms"] >= 999 * tpots[2]]
-    series = []
-    for placement in _SPLIT:
-        if own := [point for point in points if point["placement"] == placement]:
-            line = [(point["tokens_per_second_per_user"], point[key]) for point in own]
-            series.append(Series(placement, line, [point[key] * point["error"] for point in own]))
+    most = _MOST_COST * min(point[key] for point in points)
+    points = [point for point in points if point[key] <= most or point[_SPEED] <= 1 / target]
+    answer = _answer(points, key, 1 / target, compares=len(projections) > 1)
+    if (best := plan.best) and best.layout.placement == "auto":
+        points.append(_point(plan, target, Projected(best.layout, best.goodput)))
+        answer += f" `auto` was simulated at the target alone, where it takes {figure(points[-1][key])}."
     columns = (
-        Column("tokens_per_second_per_user", "tokens/s for\neach user", "figure"),
+        Column(_SPEED, "tokens/s for\neach user", "figure"),
         Column("tpot_ms", "TPOT\nms", "figure"),
         Column("layout", "best layout of each placement"),
         Column("goodput_rps", "goodput\nreq/s", "figure"),
-        Column(key, unit.replace(" output", "\noutput"), "figure"),
+        Column(key, _UNITS[key].replace(" output", "\noutput"), "figure"),
     )
-    rows = sorted(points, key=lambda point: (-point["tpot_ms"], point[key]))
-    plot = Lines("Cost by speed", "tokens/s for each user (1 / the TPOT target)", unit, series)
-    table = Table("Frontier", columns, rows, most_shown=0)
-    return Section("Cost and speed", _answer(plan, rows, key, unit), METHOD, [plot], table, {"points": points})
+    table = Table("Frontier", columns, sorted(points, key=itemgetter(_SPEED, key)), most_shown=0)
+    return Section("Cost and speed (estimated)", answer, METHOD, [_plot(points, key)], table, {"points": points})
 
 
-def _point(plan: Plan, placement: str, tpot: float, projected: Projected) -> dict[str, Any]:
+def _point(plan: Plan, tpot: float, projected: Projected) -> Point:
     layout, tokens_per_second = projected.layout, projected.goodput * plan.traffic.summary["mean_output_tokens"]
     return {
-        "placement": placement,
-        "tokens_per_second_per_user": 1 / tpot,
+        "placement": layout.placement,
+        _SPEED: 1 / tpot,
         "tpot_ms": 1000 * tpot,
         "layout": describe(layout),
         "goodput_rps": projected.goodput,
         "error": layout.error,
-        "gpus_per_thousand_output_tokens_per_second": 1000 * layout.devices / tokens_per_second,
-        "cost_per_million_output_tokens": layout.price and 1e6 * layout.price / 3600 / tokens_per_second,
+        _DEVICES: 1000 * layout.devices / tokens_per_second,
+        _PRICE: layout.price and 1e6 * layout.price / 3600 / tokens_per_second,
     }
 
 
-def _answer(plan: Plan, rows: list[dict[str, Any]], key: str, unit: str) -> str:
-    """Returns what more speed costs, and where splitting wins. `rows` are slowest first, then cheapest first."""
-    by_speed: dict[float, list[dict[str, Any]]] = {}
-    for row in rows:
-        by_speed.setdefault(row["tokens_per_second_per_user"], []).append(row)
-    target = 1 / plan.scenario.targets.tpot
-    quoted = [speed for speed in by_speed if round(speed / target, 3) in (1, 2, 4)] or list(by_speed)[-1:]
-    costs = [f"{figure(by_speed[speed][0][key])} at {figure(speed)}" for speed in quoted]
-    answer = f"{unit.capitalize()}: {costs[0]} tokens/s for each user{''.join(f', {each}' for each in costs[1:])}."
-    if len(plan.leaders) < 2:
+def _answer(points: list[Point], key: str, target_speed: float, compares: bool) -> str:
+    """Returns what more speed costs, and where splitting wins."""
+    ordered = sorted(points, key=itemgetter(_SPEED, key))
+    by_speed = {speed: list(alike) for speed, alike in groupby(ordered, itemgetter(_SPEED))}  # each cheapest first
+    fastest = max(by_speed)
+    quoted = [speed for speed in by_speed if speed == fastest or round(speed / target_speed, 3) in (1, 2)]
+    first, *others = (f"{figure(by_speed[speed][0][key])} at {figure(speed)}" for speed in quoted)
+    answer = ", ".join([f"{_UNITS[key].capitalize()}: {first} tokens/s for each user", *others]) + "."
+
+    def split_wins(cheapest: Point, *dearer: Point) -> bool:
+        is_beaten = (each[key] / cheapest[key] - 1 > max(each["error"], cheapest["error"]) for each in dearer)
+        return cheapest["placement"] == "split" and all(is_beaten)
+
+    if not compares:
         return answer
-
-    def split_wins(cheapest: dict[str, Any], *others: dict[str, Any]) -> bool:
-        beaten = (each[key] / cheapest[key] - 1 > max(each["error"], cheapest["error"]) for each in others)
-        return cheapest["placement"] == "split" and all(beaten)
-
-    if wins := [figure(speed) for speed, points in by_speed.items() if split_wins(*points)]:
+    if wins := [figure(speed) for speed, alike in by_speed.items() if split_wins(*alike)]:
         return f"{answer} Splitting is cheaper by more than the error band at {', '.join(wins)} tokens/s."
-    return f"{answer} At no speed up to {figure(max(by_speed))} is splitting cheaper by more than the error band."
+    return f"{answer} At none of these speeds is splitting cheaper by more than the error band."
+
+
+def _plot(points: list[Point], key: str) -> Lines:
+    series = []
+    for placement, alike in groupby(points, itemgetter("placement")):
+        own = list(alike)
+        margins = [point[key] * point["error"] for point in own]
+        series.append(Series(placement, [(point[_SPEED], point[key]) for point in own], margins))
+    return Lines("Cost by speed", "tokens/s for each user (1 / the TPOT target)", _UNITS[key], series)

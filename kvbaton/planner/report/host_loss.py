@@ -2,7 +2,6 @@
 
 import heapq
 from collections import Counter
-from itertools import count
 from typing import NamedTuple
 
 from kvbaton.planner.goodput import Result
@@ -74,13 +73,14 @@ def _sizes(layout: Layout) -> Sizes:
 def _smallest(sizes: Sizes, kinds: dict[Role, WorkerKind], needed: Sizes) -> _Spread:
     """Returns the fewest hosts, and then the fewest added workers, with which a loss leaves the `needed` workers."""
     per_host = kinds[next(iter(sizes))].tiers.devices_per_host
-    for hosts in count(max(1, sum(size * kinds[role].devices for role, size in sizes.items()) // per_host)):
-        grown = dict(sizes)
-        while left := _left_after_loss(grown, kinds, hosts, per_host):
-            if not (short := [role for role in grown if left[role] < needed.get(role, 0)]):
-                return _Spread(grown, hosts, left)
+    hosts, grown = max(1, sum(size * kinds[role].devices for role, size in sizes.items()) // per_host), dict(sizes)
+    while True:
+        if not (left := _left_after_loss(grown, kinds, hosts, per_host)):
+            hosts, grown = hosts + 1, dict(sizes)
+        elif short := [role for role in grown if left[role] < needed.get(role, 0)]:
             grown[short[0]] += 1
-    raise AssertionError
+        else:
+            return _Spread(grown, hosts, left)
 
 
 def _left_after_loss(sizes: Sizes, kinds: dict[Role, WorkerKind], hosts: int, per_host: int) -> Sizes | None:

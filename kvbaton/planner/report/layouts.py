@@ -7,8 +7,8 @@ from kvbaton.planner.layout import WorkerKind
 from kvbaton.planner.link import link_json
 from kvbaton.planner.notation import describe
 from kvbaton.planner.report.plan import Plan, cost_text
-from kvbaton.reports.report import Bar, Bars, Column, Lines, Section, Series, Table, figure
-from kvbaton.reports.shared import time_plot, token_costs
+from kvbaton.reports.report import Bar, Bars, Column, Lines, Plot, Section, Series, Table
+from kvbaton.reports.shared import token_costs
 
 _COLUMNS = (
     Column("layout", "layout"),
@@ -22,6 +22,8 @@ _COLUMNS = (
     Column("run", "run"),
     Column("standing", ""),
 )
+_UNSERVABLE = "cannot be served"
+_GROUPS = ("colocated", "split", "auto", _UNSERVABLE)
 _MOST_SHOWN = 12
 _BELOW_GOAL = 20  # percentage points that the plot of attainment shows
 
@@ -34,16 +36,15 @@ def layouts_json(plan: Plan) -> list[dict[str, Any]]:
     return [_row(plan, result) | _details(result) for result in plan.ranked]
 
 
-def failures_section(plan: Plan) -> Section:
-    leaders = plan.leaders or plan.results[:1]
+def failures_section(plan: Plan) -> Section | None:
+    if not any(result.goodput for result in plan.results):
+        return None
+    leaders, goal = plan.leaders or plan.results[:1], plan.scenario.targets.attainment
     shown = [result for number, result in enumerate(plan.ranked) if number < _MOST_SHOWN or result in leaders]
-    phases = {
-        f"{describe(each.layout)}\nat {figure(_load(each))} requests/s": each.figures["phases_ms"] for each in leaders
-    }
-    plots = [_goodput_plot(plan, shown)] if any(result.goodput for result in shown) else []
-    reasons = dict.fromkeys(result.layout.unservable for result in plan.results if result.layout.unservable)
-    method = f"Some layouts cannot be served yet: {'; '.join(reasons)}." if reasons else ""
-    return Section("Where each layout fails", "", method, [*plots, _attainment_plot(plan, leaders), time_plot(phases)])
+    plots: list[Plot] = [_goodput_plot(plan, shown)]
+    if any(share < goal for leader in leaders for _, share in leader.attainment):  # or its lines would be flat
+        plots.append(_attainment_plot(plan, leaders))
+    return Section("Where each layout fails", "", "", plots)
 
 
 def _row(plan: Plan, result: Result) -> dict[str, Any]:
@@ -74,7 +75,7 @@ def _row(plan: Plan, result: Result) -> dict[str, Any]:
 
 def _standing(plan: Plan, result: Result) -> str:
     if result.layout.unservable:
-        return "cannot be served"
+        return _UNSERVABLE
     if result is plan.best:
         return "recommended"
     return "tie" if plan.best and plan.is_tie(plan.best, result) else ""
@@ -99,12 +100,6 @@ def _worker_json(kind: WorkerKind) -> dict[str, Any]:
     return {"gpus": kind.devices, **sizes, "step_tokens": kind.step_tokens, "gap_growth": kind.gap_growth or None}
 
 
-def _load(result: Result) -> float:
-    """Returns the rate of the run that the result's figures are from."""
-    rates = [rate for rate, _ in result.attainment]
-    return max((rate for rate in rates if rate <= result.goodput * 1.0001), default=min(rates))
-
-
 def _goodput_plot(plan: Plan, results: list[Result]) -> Bars:
     sizes_differ = len({cost_text(result.layout) for result in results}) > 1
 
@@ -112,11 +107,11 @@ def _goodput_plot(plan: Plan, results: list[Result]) -> Bars:
         layout = result.layout
         size = f"{layout.price:,.2f} an hour" if layout.price else cost_text(layout)
         name = describe(layout) + f" ({size})" * sizes_differ
-        group = "cannot be served" if layout.unservable else layout.placement
+        group = _UNSERVABLE if layout.unservable else layout.placement
         return Bar(name, result.goodput, result.goodput * layout.error, group, result.bottleneck.name)
 
-    level = ("asked for", plan.rate) if plan.rate else None
-    return Bars("Goodput, and what limits it", "requests/s, with the error band", list(map(bar, results)), level)
+    level, bars = ("asked for", plan.rate) if plan.rate else None, list(map(bar, results))
+    return Bars("Goodput, and what limits it", "requests/s, with the error band", bars, _GROUPS, level)
 
 
 def _attainment_plot(plan: Plan, results: list[Result]) -> Lines:
@@ -125,13 +120,10 @@ def _attainment_plot(plan: Plan, results: list[Result]) -> Lines:
     for result in results:
         runs = [(rate, 100 * share) for rate, share in result.attainment]
         points = [(rate, share) for rate, share in runs if rate <= result.goodput * 1.0001 or share < goal] or runs
-        series.append(Series(f"{describe(result.layout)}:\n{result.bottleneck.name}", points))
+        series.append(Series(f"{describe(result.layout)}\n({cost_text(result.layout)})", points))
         if (last := points[-1])[1] >= goal:
-            series.append(
-                Series("queues grow without end", [last, (max(last[0], result.goodput), -100)], predicted=True)
-            )
+            drop = [last, (max(last[0], result.goodput), -100)]  # it ends below the plot
+            series.append(Series("queues grow without end", drop, predicted=True))
     lowest = min(share for each in series if not each.predicted for _, share in each.points)
-    title, bottom = "Attainment by rate", max(0, min(lowest - 2, goal - _BELOW_GOAL))
-    return Lines(
-        title, "requests/s", "% of requests within both targets", series, ("goal", goal), y_range=(bottom, 101)
-    )
+    y_label, y_range = "% of requests within both targets", (max(0, min(lowest - 2, goal - _BELOW_GOAL)), 101)
+    return Lines("Attainment by rate", "requests/s", y_label, series, ("goal", goal), y_range=y_range)

@@ -11,6 +11,7 @@ from kvbaton.reports.report import Column, Lines, Section, Series, Table, figure
 _WINDOWS = {60: "minute", 300: "5 minutes", 900: "15 minutes", 3600: "hour", 86_400: "day"}
 _LEAST_REQUESTS = 100  # in a mean window, or its peaks would be chance
 _LEAST_WINDOWS, _MOST_WINDOWS = 4, 1000
+_PLOTTED_FROM = 0.5  # of the goodput; a peak far below it decides nothing
 _DAY = 0.95 * 86_400
 _METHOD = (
     "The recommended pools are scaled in proportion to each rate, and rounded up. Their goodput already allows for the "
@@ -40,7 +41,7 @@ def peaks_section(plan: Plan, best: Result) -> Section:
     following = mean(scaled_to(best, rate).devices for rate in rates)
     answer = (
         f"The mean of {figure(average)} requests/s needs {cost_text(scaled_to(best, average))}, and the busiest "
-        f"{name}, at {figure(peak)}, needs {cost_text(scaled_to(best, peak))}."
+        f"{name}, at {peak / average:.2f} times that, needs {cost_text(scaled_to(best, peak))}."
     )
     if over := sum(rate > best.goodput for rate in rates):
         answer += f" The traffic exceeds the layout's goodput {over / len(rates):.0%} of the time."
@@ -53,6 +54,7 @@ def peaks_section(plan: Plan, best: Result) -> Section:
     label = f"in each {name}" + f",\nscaled by {figure(average / recorded)}" * (average != recorded)
     series = Series(label, [((number + 0.5) * window / scale, rate) for number, rate in enumerate(rates)])
     plot = Lines("Traffic and goodput", f"{unit} into the trace", "requests/s", [series], ("goodput", best.goodput))
+    plots = [plot] if peak >= _PLOTTED_FROM * best.goodput else []
     data = {
         "window_seconds": window,
         "trace_seconds": seconds,
@@ -60,7 +62,7 @@ def peaks_section(plan: Plan, best: Result) -> Section:
         "peak": rows[2],
         "mean_gpus": following,
     }
-    return Section("Peaks", answer, _METHOD, [plot], Table("Peaks", _COLUMNS, rows, most_shown=0), data)
+    return Section("Peaks", answer, _METHOD, plots, Table("Peaks", _COLUMNS, rows, most_shown=0), data)
 
 
 def _without_windows(plan: Plan, best: Result) -> Section:

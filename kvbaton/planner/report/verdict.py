@@ -6,6 +6,8 @@ from kvbaton.planner.report.plan import Plan, band, cost, cost_text, scaled_to
 from kvbaton.reports.report import figure
 from kvbaton.reports.shared import cost_sentence
 
+_WINNERS = {"colocated": "Colocated", "split": "Splitting", "auto": "Splitting with `auto`"}
+
 
 def verdict(plan: Plan) -> list[str]:
     lines = _recommendation(plan, plan.best) if plan.best else _no_recommendation(plan)
@@ -52,7 +54,7 @@ def _margin(best: Result, rate: float) -> str:
 
 
 def _comparison(plan: Plan, best: Result) -> list[str]:
-    winner, loser = ("Splitting", "colocated") if best.layout.is_split else ("Colocated", "split")
+    winner, loser = _WINNERS[best.layout.placement], "colocated" if best.layout.is_split else "split"
     if not (other := plan.leader(not best.layout.is_split)):
         if plan.is_named:
             return []

@@ -29,6 +29,8 @@ def link_section(plan: Plan, projection: Projection) -> Section | None:
         rival, error = _at_cost_of(split, colocated), band(split, colocated)
         level, wins = first_at(rival), first_at(rival * (1 + error))
         answer = f"{_comparison(level, wins, most / rival, error)} {answer}"
+    elif not split.goodput:
+        answer = f"Split layouts begin to meet the targets at {figure(curve[0][0])} Gb/s. {answer}"
     if plan.best and plan.best.layout.placement == "auto":
         answer += " That is for a fixed split, and `auto` splits only the requests that gain."
     curve = [(speed, goodput) for speed, goodput in curve if goodput >= _SHOWN_FROM * most and speed <= 10 * enough]

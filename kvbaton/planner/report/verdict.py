@@ -63,12 +63,16 @@ def _comparison(plan: Plan, best: Result) -> list[str]:
     if not plan.serves(other):
         return [f"{winner} wins: no {loser} layout meets the targets{' at this rate' * plan.is_for_rate}."]
     rival = f"the best {loser} layout ({describe(other.layout)}) serves {_goodput(other)}"
-    if cost(other.layout) != cost(best.layout):
+    if costs_differ := cost(other.layout) != cost(best.layout):
         rival += f" with {cost_text(other.layout)}, against {cost_text(best.layout)}"
     if plan.is_tie(best, other):
         apart = f"Split and colocated cannot be told apart, inside an error band of {band(best, other):.0%}"
         return [f"{apart}: {rival}. Colocated is simpler to run."]
-    margin = "" if plan.is_for_rate else f" by {plan.lead(best, other):.0%}{' for its cost' * plan.is_named}"
+    margin = (
+        ""
+        if plan.is_for_rate
+        else f" by {plan.lead(best, other):.0%}{' for its cost' * (plan.is_named and costs_differ)}"
+    )
     return [f"{winner} wins{margin}: {rival}."]
 
 
@@ -85,7 +89,7 @@ def _no_recommendation(plan: Plan) -> list[str]:
         lines.append("No layout meets the targets, even at a light load.")
     name, cause = describe(nearest.layout), nearest.bottleneck.detail
     if not nearest.goodput:
-        lines.append(f"Only {nearest.figures['attainment']:.0%} of requests meet them on {name}: {cause}.")
+        lines.append(f"On {name}, {nearest.figures['attainment']:.0%} of requests meet them: {cause}.")
     elif not plan.serves(nearest):
         lines.append(f"The nearest, {name}, reaches {_goodput(nearest)}: {cause}.")
     return lines

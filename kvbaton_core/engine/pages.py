@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import islice, takewhile
 
 _RESERVED_SHARE = 0.5
 
@@ -40,32 +41,35 @@ class PagePool:
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """Returns the pages of the longest cached prefix, without holding them."""
-        pages = []
-        for block_hash in hashes:
-            if block_hash not in self._page_of:
-                break
-            pages.append(self._page_of[block_hash])
-        return pages
+        return list(map(self._page_of.__getitem__, takewhile(self._page_of.__contains__, hashes)))
+
+    def is_cached(self, block_hash: bytes) -> bool:
+        return block_hash in self._page_of
 
     def acquire(self, shared: Sequence[int] = (), new: int = 0, spare: int = 0) -> list[int] | None:
         """Holds the `shared` pages and `new` more, if `spare` stay available after that. All or nothing."""
-        if new + spare + sum(map(self._evictable.__contains__, shared)) > self.available:
+        holders, evictable, blank = self._holders, self._evictable, self._blank
+        unheld = [page for page in shared if not holders[page]]
+        if new + spare + len(unheld) > self.available:
             return None
-        for page in shared:
-            self._hold(page)
-        taken = [self._blank.pop() if self._blank else self._evict() for _ in range(new)]
-        for page in taken:
-            self._holders[page] = 1
-        return [*shared, *taken]
+        for page in unheld:
+            del evictable[page]
+        pages = [*shared, *(blank.pop() for _ in range(min(new, len(blank))))]
+        if lacking := len(shared) + new - len(pages):
+            pages += self._evict(lacking)
+        for page in pages:
+            holders[page] += 1
+        return pages
 
     def release(self, pages: Sequence[int]) -> None:
+        holders, evictable, hash_of = self._holders, self._evictable, self._hash_of
         # The last block is evicted first: a block is of no use without those before it.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page] > 0:
+            holders[page] -= 1
+            if holders[page] > 0:
                 continue
-            if page in self._hash_of:
-                self._evictable[page] = None
+            if page in hash_of:
+                evictable[page] = None
             else:
                 self._blank.append(page)
 
@@ -77,7 +81,8 @@ class PagePool:
             self._hash_of[page] = block_hash
             self._changes[block_hash] = True
             return page
-        self._hold(duplicate)
+        self._evictable.pop(duplicate, None)
+        self._holders[duplicate] += 1
         self.release([page])
         return duplicate
 
@@ -85,13 +90,10 @@ class PagePool:
         changes, self._changes = self._changes, {}
         return changes
 
-    def _hold(self, page: int) -> None:
-        self._evictable.pop(page, None)
-        self._holders[page] += 1
-
-    def _evict(self) -> int:
-        page, _ = self._evictable.popitem(last=False)
-        block_hash = self._hash_of.pop(page)
-        del self._page_of[block_hash]
-        self._changes[block_hash] = False
-        return page
+    def _evict(self, count: int) -> list[int]:
+        pages = list(islice(self._evictable, count))
+        for page in pages:
+            block_hash = self._hash_of.pop(page)
+            del self._evictable[page], self._page_of[block_hash]
+            self._changes[block_hash] = False
+        return pages

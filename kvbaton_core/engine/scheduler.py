@@ -203,8 +203,10 @@ class Scheduler:
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Moves the progress counter, and offers the blocks that this fills to the prefix cache."""
         size = self._block_size
-        for index in range(sequence.computed // size, computed // size):
-            sequence.pages[index] = self.pool.publish(sequence.pages[index], sequence.block_hashes(size)[index])
+        if filled := range(sequence.computed // size, computed // size):
+            pages, hashes, publish = sequence.pages, sequence.block_hashes(size), self.pool.publish
+            for index in filled:
+                pages[index] = publish(pages[index], hashes[index])
         sequence.computed = computed
         sequence.furthest = max(sequence.furthest, computed)
 

@@ -64,6 +64,8 @@ def cheapest(
 
     Each candidate must have measured its steps, and have been through `unpaired_as_decode`.
     """
+    if not (any(map(can_prefill, candidates)) and any(map(can_decode, candidates))):
+        return None  # a queued request asks at every release, so it is spared the forecasts
     forecasts = [Forecast(cluster, request, candidate) for candidate in candidates]
     warmest = min(forecasts, key=lambda each: _coldness(each.candidate))
     prefills = {each: _prefill_on(each, warmest) for each in forecasts if can_prefill(each.candidate)}

@@ -38,16 +38,19 @@ class Forecast:
         self._ttft, self._tpot = cluster.ttft, rates.reachable_tpot(cluster.tpot)
         streams = self.streams = load.streams + load.others_streams
         self._step = rates.decode_step(streams, candidate.decode_load)
+        self._token_seconds = rates.prompt_token(length / 2)
+        self._step_allowance = self._allowance(self._step)
         share_left = 1 - 0.5 / max(1, load.prompts)  # the first prompt in its queue is half done, on average
-        self._backlog = candidate.prefill_load * share_left * rates.prompt_token(length / 2)
+        self._backlog = candidate.prefill_load * share_left * self._token_seconds
+        self._cost_of_a_stream = self._stream_cost(self._step, self._step_allowance, self._backlog)
 
         self.work = self.work_for(candidate.tokens_to_compute)
         # A restore waits for the step under way, to reserve its pages.
         self.restore_seconds = candidate.restore_seconds + self._step if candidate.saved_tokens else 0.0
         added = request.choice_count
         self._next_step = rates.decode_step(streams + added, candidate.decode_load + added * (length + self._answer))
-        self.decode_cost = (streams + added) * self._stream_cost(self._next_step, self._backlog)
-        self.decode_cost -= streams * self._stream_cost(self._step, self._backlog)
+        next_cost = self._stream_cost(self._next_step, self._allowance(self._next_step), self._backlog)
+        self.decode_cost = (streams + added) * next_cost - streams * self._cost_of_a_stream
 
     @property
     def is_crowded(self) -> bool:
@@ -69,7 +72,7 @@ class Forecast:
 
     def prefill_share(self, tokens: float) -> float:
         """Returns the share of a request's time on this worker that goes to prefill, if that has so many tokens."""
-        prefill = tokens * self._rates.prompt_token(self._length / 2)
+        prefill = tokens * self._token_seconds
         return prefill / (prefill + self._answer * (self._next_step - self._step))
 
     def work_for(self, uncached_tokens: float) -> float:
@@ -83,7 +86,7 @@ class Forecast:
         ttft = max(delay, backlog) + work + steps * step - hidden
         # A decode worker is about to get a stream even if it has none.
         streams = self.streams + (self.candidate.role == "decode")
-        harm = streams * (self._stream_cost(step, backlog + work) - self._stream_cost(step, backlog))
+        harm = streams * (self._stream_cost(step, self._step_allowance, backlog + work) - self._cost_of_a_stream)
         later_prompts = _WORK_WEIGHT * work / self._ttft * _latency_slope(backlog / self._ttft)
         return _latency_cost(ttft / self._ttft) + later_prompts + harm
 
@@ -127,14 +130,17 @@ class Forecast:
 
     def _allowance(self, step: float) -> float:
         """Returns the time that prefill may add to a step, once this request's prompt has joined the queue."""
-        return self._rates.prefill_allowance(step, self._load.record.gap_growth, self._tpot, self._load.prompts + 1)
+        load = self._load
+        if not (growth := load.record.gap_growth):
+            return math.inf
+        return self._rates.prefill_allowance(step, growth, self._tpot, load.prompts + 1)
 
     def _most_work_in_a_step(self, paced: bool) -> float:
-        record, rates, depth = self._load.record, self._rates, self._length / 2
+        record = self._load.record
         tokens = record.step_tokens
         if paced and record.gap_growth:
-            tokens = min(tokens, rates.tokens_within(self._allowance(self._step), depth, self.streams))
-        return tokens * rates.prompt_token(depth)
+            tokens = min(tokens, self._rates.tokens_within(self._step_allowance, self._length / 2, self.streams))
+        return tokens * self._token_seconds
 
     def _steps_for(self, work: float) -> float:
         """Returns the steps that so much prefill takes. Its chunks are small only for as long as the streams last."""
@@ -145,9 +151,8 @@ class Forecast:
             work -= steps * work_per_step
         return max(1.0, steps + work / self._most_work_in_a_step(paced=False))
 
-    def _stream_cost(self, step: float, work: float) -> float:
+    def _stream_cost(self, step: float, allowance: float, work: float) -> float:
         """Returns the cost of one stream that shares the worker with so much prefill, whose chunks are paced."""
         added = work / self._answer
-        if self._load.record.gap_growth:
-            added /= 1 + added / self._allowance(step)
+        added /= 1 + added / allowance
         return _latency_cost((step + added) / self._tpot)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sized
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple, Protocol
 
 from kvbaton_core.jobs import Sampling
@@ -109,7 +110,13 @@ class Candidate:
         return 2 * self.tokens_to_compute < tokens_to_compute
 
     def can_send_to(self, other: "Candidate") -> bool:
-        return self.kv_format.mismatch(other.kv_format) is None
+        ours, theirs = self.kv_format, other.kv_format
+        return not ours.immovable if ours is theirs else _can_pair(ours, theirs)
+
+
+@lru_cache(maxsize=64)  # each placement asks many times, and formats that differ are compared field by field
+def _can_pair(ours: KvFormat, theirs: KvFormat) -> bool:
+    return ours.mismatch(theirs) is None
 
 
 class Placement(NamedTuple):

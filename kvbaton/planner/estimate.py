@@ -56,9 +56,14 @@ def even_rate(layout: Layout, request: MeanRequest, tpot: float = math.inf) -> f
     if layout.placement == "colocated":
         return layout.decode * colocated_rate(layout.decode_kind, request, tpot)
     prefill, decode = prefill_rate(layout.prefill_kind, request), decode_rate(layout.decode_kind, request, tpot)
-    return min(layout.prefill * prefill, layout.decode * decode)
+    split = min(layout.prefill * prefill, layout.decode * decode)
+    if layout.placement == "split":
+        return split
+    pools = (layout.prefill, layout.prefill_kind), (layout.decode, layout.decode_kind)
+    return max(split, sum(workers * colocated_rate(kind, request, tpot) for workers, kind in pools))
 
 
+@lru_cache(maxsize=256)
 def prefill_rate(kind: WorkerKind, request: MeanRequest) -> float:
     per_token = min(kind.cost.seconds(size) / size for size in _sizes(kind.step_tokens))
     return min(1 / (request.prompt_tokens * per_token + request.pairs * kind.cost.per_pair), link_rate(kind, request))

@@ -8,7 +8,7 @@ from typing import Any
 from kvbaton.planner.bottleneck import Bottleneck, at_capacity, find_bottleneck
 from kvbaton.planner.estimate import MeanRequest, even_rate, open_streams
 from kvbaton.planner.layout import Layout
-from kvbaton.planner.simulator.cluster import Options, Run, simulate
+from kvbaton.planner.simulator.cluster import TOO_LONG, MissLimit, Options, Run, simulate
 from kvbaton.workloads.outcome import Outcome, attainment, strain, summarise
 from kvbaton.workloads.workload import Targets, Workload
 
@@ -20,8 +20,14 @@ _HORIZON = 30  # times the TTFT target: how long a rate must be kept up
 _SHORT_RUN = (1000, 2500)  # requests, unless it takes more to fill the batches
 _LONG_RUN = (4000, 20_000)
 _MOST_REQUESTS = 100_000
-_STEEPNESS = 8  # beyond the targets, strain grows as about this power of the rate
-_LEAP = 1.6  # the most that one run far beyond the targets takes off the next rate
+_ROUGH = 1.12  # how far above a run that meets the targets a goodput may be read off
+_NEAR_TARGETS = (0.5, 1.5)  # the strains between which it grows about evenly with the rate
+_LEAST_STEEPNESS = 1.5
+_FAR_STEEPNESS = 5  # at least, beyond the targets
+_LEAP = 1.6  # the most that one run's strain moves the next rate
+_CLOSE_MISSES = 0.5  # of those allowed; with fewer, a strain near 1 may only be a TPOT that pacing holds at its target
+_FURTHER_MISSES = 0.5  # of those allowed: a run that has failed goes on for these, to show how badly
+_LEAST_FURTHER_MISSES = 50
 _FEW_WORKERS = 6
 _FAR_RATES = (0.5, 0.75)  # times the goodput, for the plot
 _LEAST_LOAD = 1e-3  # of the even rate; a layout that misses even there has no goodput
@@ -33,8 +39,6 @@ class Scenario:
     targets: Targets
     seed: int = 0
     trace_rows: int | None = None
-    fine_pages: bool = False
-    """The simulator's option."""
     _mean_requests: dict[int, MeanRequest] = field(default_factory=dict, compare=False)
 
     def mean_request(self, layout: Layout) -> MeanRequest:
@@ -64,6 +68,8 @@ class Result:
     """The summary of the fastest run that met the targets, or else of the slowest run."""
     most_streams: int
     most_open: int
+    steepness: float | None = None
+    """The power of the rate at which latency grows near the goodput, if the runs have shown it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,67 +77,135 @@ class _Trial:
     rate: float
     strain: float
     run: Run
+    scored: list[Outcome]
+    attainment: float
+    misses: float
+    """As a share of those that the targets allow."""
+
+
+class _Bracket:
+    """The trials of one layout, and where they put its goodput."""
+
+    def __init__(self, steepness: float | None) -> None:
+        self.steepness = steepness
+        self.trials: list[_Trial] = []
+        self.good: _Trial | None = None
+        self.bad: _Trial | None = None
+
+    def add(self, trial: _Trial) -> None:
+        self.trials.append(trial)
+        self.good, self.bad = (trial, self.bad) if trial.strain <= 1 else (self.good, trial)
+        low, high = _NEAR_TARGETS
+        near = sorted(
+            (each for each in self.trials if low <= each.strain <= high), key=lambda each: abs(each.strain - 1)
+        )
+        if len(near) > 1 and abs(apart := math.log(near[0].rate / near[1].rate)) > math.log(RESOLUTION):
+            self.steepness = max(math.log(near[0].strain / near[1].strain) / apart, _LEAST_STEEPNESS)
+
+    @property
+    def crossing(self) -> float | None:
+        """The rate at which the targets should begin to be missed, or None if the trials show no trend."""
+        good, bad, last = self.good, self.bad, self.trials[-1]
+        if good and bad:
+            share = math.log(good.strain) / math.log(good.strain / bad.strain) if math.isfinite(bad.strain) else 0.0
+            return good.rate + share * (bad.rate - good.rate)
+        if last.strain > _NEAR_TARGETS[1]:
+            return last.rate / math.pow(last.strain, 1 / max(self.steepness or 0, _FAR_STEEPNESS))
+        return last.rate / math.pow(last.strain, 1 / self.steepness) if self.steepness else None
+
+    def is_narrow(self, settles: bool) -> bool:
+        """Returns whether the goodput is known. Only a run that fails just above it settles it."""
+        good, bad = self.good, self.bad
+        if good and bad and bad.rate / good.rate <= 1.001 * (RESOLUTION if settles else _ROUGH):
+            return True
+        if settles or not good or good.misses < _CLOSE_MISSES or (bad and bad.strain > _NEAR_TARGETS[1]):
+            return False
+        return (self.crossing or math.inf) <= _ROUGH * good.rate
+
+    def next_rate(self, settles: bool) -> float:
+        """Returns the rate to try: just under the crossing, and so placed that this trial may be the last."""
+        good, bad, last, crossing = self.good, self.bad, self.trials[-1], self.crossing
+        width = RESOLUTION if settles else _ROUGH
+        aim = crossing and crossing / math.sqrt(width)
+        if good and bad:
+            if not aim or bad.rate / good.rate <= width**2 or not math.isfinite(bad.strain):
+                return math.sqrt(good.rate * bad.rate)
+            return min(max(aim, good.rate * width), bad.rate / width)
+        # The least step grows with each trial that fails to cross the goodput, so that any guess finds it.
+        least = math.pow(width if aim or not settles else width**2, 1.5 ** max(0, len(self.trials) - 2))
+        step = max(least, min(aim / last.rate if good else last.rate / aim, _LEAP) if aim else 1)
+        return last.rate * step if good else last.rate / step
 
 
 def measure(
-    scenario: Scenario, layout: Layout, guess: float, long_run: bool, first: _Trial | None = None, rough: bool = False
+    scenario: Scenario,
+    layout: Layout,
+    guess: float,
+    long_run: bool,
+    steepness: float | None = None,
+    rough: bool = False,
 ) -> Result:
-    """Finds the layout's goodput by simulating rates around `guess`. `first` is the run at the guess, if made.
+    """Finds the layout's goodput by simulating rates around `guess`. A like layout's `steepness` saves runs.
 
-    A `rough` goodput is interpolated between a few long runs, as it always is between short ones.
+    A `rough` goodput is read off one or two long runs, as it always is off short ones.
     """
+    return _measure(scenario, layout, guess, long_run, long_run and not rough, _Bracket(steepness))
+
+
+def challenge(
+    scenario: Scenario, layout: Layout, rate: float, long_run: bool = True, steepness: float | None = None
+) -> Result | None:
+    """Measures the layout, or returns None if one run shows that it does not reach this rate."""
     cell, copies = _cell(scenario, layout, long_run)
-    estimate = scenario.estimate(cell)
-    ceiling = _ceiling(scenario, cell)
-    count = request_count(scenario, cell, long_run)
-    settles = long_run and not rough
-    tolerance = RESOLUTION if settles else 1.12
+    if rate / copies > _ceiling(scenario, cell):
+        return None
+    bracket = _Bracket(steepness)
+    bracket.add(_try(scenario, cell, rate / copies, request_count(scenario, cell, long_run), ends_on_failure=True))
+    return _measure(scenario, layout, rate, long_run, long_run, bracket) if bracket.good else None
 
-    def trial(rate: float) -> _Trial:
-        # At a light load a short run settles at once.
-        return _try(scenario, cell, rate, count if rate > estimate / 8 else min(count, _SHORT_RUN[1]))
 
-    good = bad = None
-    trials: list[_Trial] = []
-    rate, stride = min(guess / copies or USUAL_SHARE * estimate, ceiling), tolerance**2 if settles else tolerance
-    while not (good and bad):
-        trials.append(last := first if first and not trials else trial(rate))
-        good, bad = (last, bad) if last.strain <= 1 else (good, last)
-        if (good and rate >= min(ceiling, estimate * 100)) or (bad and rate < estimate * _LEAST_LOAD):
-            break
-        rate = min(rate * stride, ceiling) if good else rate / max(stride, min(last.strain ** (1 / _STEEPNESS), _LEAP))
-        stride = stride**1.5 if len(trials) > 1 else stride
-    while good and bad and bad.rate / good.rate > tolerance * 1.001:
-        trials.append(last := trial(_next_rate(good, bad, tolerance)))
-        good, bad = (last, bad) if last.strain <= 1 else (good, last)
+def _measure(
+    scenario: Scenario, layout: Layout, guess: float, long_run: bool, settles: bool, bracket: _Bracket
+) -> Result:
+    cell, copies = _cell(scenario, layout, long_run)
+    estimate, ceiling = scenario.estimate(cell), _ceiling(scenario, cell)
+    count, trials = request_count(scenario, cell, long_run), bracket.trials
+    light_count = min(count, _SHORT_RUN[1])  # a light load settles at once
 
-    goodput = 0.0 if not good else _between(good, bad) if bad and not settles else good.rate
-    shown = good or trials[-1]
-    if settles and good:  # light loads settle at once, so short runs will do
-        far = [goodput * share for share in _FAR_RATES if _is_new(goodput * share, trials)]
-        trials += [_try(scenario, cell, rate, min(count, _SHORT_RUN[1])) for rate in far]
-    bottleneck = (
-        find_bottleneck(cell, bad.run, scenario.targets) if bad else at_capacity(cell, scenario.mean_request(cell))
-    )
+    def add_trial(rate: float) -> None:
+        bracket.add(_try(scenario, cell, min(rate, ceiling), count if rate > estimate / 8 else light_count))
+
+    def is_at_a_limit() -> bool:
+        if bracket.good:
+            return not bracket.bad and trials[-1].rate >= min(ceiling, estimate * 100)
+        return trials[-1].rate < estimate * _LEAST_LOAD or _is_beyond_context(trials[-1], scenario.targets)
+
+    if not trials:
+        margin = math.sqrt(_ROUGH) if bracket.steepness and not settles else 1  # one run that passes may be enough
+        add_trial((guess / copies or USUAL_SHARE * estimate) / margin)
+    while not (is_at_a_limit() or bracket.is_narrow(settles)):
+        add_trial(bracket.next_rate(settles))
+
+    good, shown = bracket.good, bracket.good or trials[-1]
+    is_saturated = good and is_at_a_limit()
+    goodput = 0.0 if not good else good.rate if settles or is_saturated else min(bracket.crossing or 0, ceiling)
+    if is_saturated:
+        bottleneck = at_capacity(cell, scenario.mean_request(cell))
+    else:
+        bottleneck = find_bottleneck(cell, (bracket.bad or shown).run, scenario.targets)
+    far = [goodput * share for share in _FAR_RATES if settles and good and _is_new(goodput * share, trials)]
+    plotted = trials + [_try(scenario, cell, rate, light_count) for rate in far]
     return Result(
         layout=layout,
         goodput=goodput * copies,
         long_run=settles,
         bottleneck=bottleneck,
-        attainment=sorted((each.rate * copies, attainment(_scored(each.run), scenario.targets)) for each in trials),
-        figures=summarise(_scored(shown.run), scenario.targets),
+        attainment=sorted((each.rate * copies, each.attainment) for each in plotted),
+        figures=summarise(shown.scored, scenario.targets),
         most_streams=shown.run.most_streams,
         most_open=math.ceil(shown.run.most_open * copies),
+        steepness=bracket.steepness,
     )
-
-
-def challenge(scenario: Scenario, layout: Layout, rate: float, long_run: bool = True) -> Result | None:
-    """Measures the layout, or returns None if one run shows that it does not reach this rate."""
-    cell, copies = _cell(scenario, layout, long_run)
-    if rate / copies > _ceiling(scenario, cell):
-        return None
-    first = _try(scenario, cell, rate / copies, request_count(scenario, cell, long_run))
-    return measure(scenario, layout, rate, long_run, first) if first.strain <= 1 else None
 
 
 def _cell(scenario: Scenario, layout: Layout, long_run: bool) -> tuple[Layout, float]:
@@ -154,14 +228,23 @@ def request_count(scenario: Scenario, cell: Layout, long_run: bool) -> int:
     return math.ceil(max(min(max(rate * _HORIZON * targets.ttft, least), most), filling))
 
 
-def _try(scenario: Scenario, layout: Layout, rate: float, count: int) -> _Trial:
-    workload, targets = scenario.workload, scenario.targets
-    options = Options(
-        workload.block_tokens, queue_seconds=scenario.queue_seconds, targets=targets, fine_pages=scenario.fine_pages
-    )
+def _try(scenario: Scenario, layout: Layout, rate: float, count: int, ends_on_failure: bool = False) -> _Trial:
+    """Simulates one rate. A run that can no longer meet the targets is cut short."""
+    workload, targets, unscored = scenario.workload, scenario.targets, int(count * WARM_UP)
+    allowed = (1 - targets.attainment) * (count - unscored) + 1e-6
+    further = 0 if ends_on_failure else max(_FURTHER_MISSES * allowed, _LEAST_FURTHER_MISSES)
+    limit = MissLimit(unscored, allowed + further)
+    options = Options(workload.block_tokens, queue_seconds=scenario.queue_seconds, targets=targets, miss_limit=limit)
     run = simulate(layout, workload.requests(count, rate, scenario.seed), options)
-    scored = _scored(run)
-    return _Trial(rate, max(strain(scored, targets), _final_wait(scored, targets) / targets.ttft), run)
+    scored = run.outcomes[unscored:]
+    met, worst = attainment(scored, targets), max(strain(scored, targets), _final_wait(scored, targets) / targets.ttft)
+    return _Trial(rate, worst, run, scored, met, misses=(1 - met) * (count - unscored) / allowed)
+
+
+def _is_beyond_context(trial: _Trial, targets: Targets) -> bool:
+    """Returns whether requests that fit on no worker would fail the trial by themselves, and so at any rate."""
+    too_long = sum(outcome.error == TOO_LONG for outcome in trial.scored)
+    return too_long > (1 + _FURTHER_MISSES) * (1 - targets.attainment) * len(trial.scored)
 
 
 def _final_wait(outcomes: list[Outcome], targets: Targets) -> float:
@@ -175,22 +258,6 @@ def _final_wait(outcomes: list[Outcome], targets: Targets) -> float:
     )
     apart = max((served[-1].at - served[0].at) / 2, 1e-9)
     return late + (late - early) / apart * left
-
-
-def _scored(run: Run) -> list[Outcome]:
-    return run.outcomes[int(len(run.outcomes) * WARM_UP) :]
-
-
-def _next_rate(good: _Trial, bad: _Trial, tolerance: float) -> float:
-    """Returns the next rate to try: near the interpolated goodput, and so placed that this run may be the last."""
-    if bad.rate / good.rate <= tolerance**2 or not math.isfinite(bad.strain):
-        return math.sqrt(good.rate * bad.rate)
-    return min(max(_between(good, bad), good.rate * tolerance), bad.rate / tolerance)
-
-
-def _between(good: _Trial, bad: _Trial) -> float:
-    share = math.log(good.strain) / math.log(good.strain / bad.strain) if math.isfinite(bad.strain) else 0.0
-    return good.rate + share * (bad.rate - good.rate)
 
 
 def _is_new(rate: float, trials: list[_Trial]) -> bool:

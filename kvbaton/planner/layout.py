@@ -202,6 +202,9 @@ class Layout:
         shrink = (self.prefill + self.decode) / workers
         if shrink <= 1:
             return self, 1.0
+        # The smaller pool shrinks to whole workers, as far as that leaves the other at most three times the size.
+        fewest = min(self.prefill or self.decode, self.decode)
+        shrink = max(fewest / max(1, round(fewest / shrink)), shrink / 3)
         prefill, decode = (size and max(1, round(size / shrink)) for size in (self.prefill, self.decode))
         copies = min(self.prefill / prefill if prefill else math.inf, self.decode / decode)
         cell, tiers = self.resized(prefill, decode), self.tiers

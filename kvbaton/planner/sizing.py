@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from kvbaton.planner import space
-from kvbaton.planner.estimate import colocated_rate, decode_rate, prefill_rate
+from kvbaton.planner.capacity import Capacities, PoolRates, families, most_to_try
 from kvbaton.planner.goodput import Result, Scenario, measure
 from kvbaton.planner.layout import CELL_WORKERS, Layout, WorkerKind
 from kvbaton.planner.search import WAVE, other_chunks
@@ -18,45 +18,103 @@ _MOST_MOVES = 12
 def cheapest_for_rate(
     trials: Trials, kinds: Sequence[WorkerKind], rate: float, on_result: Callable[[Result], None]
 ) -> list[Result]:
-    """Returns the layouts that serve the rate, cheapest first, and then those that fall short."""
-    results: dict[Layout, Result] = {}
+    """Returns the layouts that serve the rate, cheapest first, and then those that fall short.
 
-    def fit(starts: list[Layout], long_run: bool) -> None:
+    Of those that kvbaton cannot serve it has only the cheapest, if that costs less, unless no other serves the rate.
+    """
+    candidates = families(trials.scenario, kinds)
+
+    def search(servable: bool, known: Sequence[Result]) -> list[Result]:
+        chosen = [family for family in candidates if servable == (not family.unservable)]
+        searches = [
+            _Sizing(trials, [family for family in chosen if family.is_split == split], rate, known, on_result)
+            for split in (True, False)
+        ]
+        trials.together(*(each.run for each in searches))
+        return sorted((result for each in searches for result in each.ranked()), key=lambda each: _order(each, rate))
+
+    results = search(servable=True, known=[])
+    others = search(servable=False, known=results)
+    if (to_beat := _least_cost(results, rate)) < math.inf:
+        others = [each for each in others[:1] if _least_cost([each], rate) < to_beat]
+    return sorted(results + others, key=lambda each: _order(each, rate))
+
+
+class _Sizing:
+    """The search among some families, all split or all colocated. They must cost less than the `known` layouts."""
+
+    def __init__(
+        self,
+        trials: Trials,
+        families: list[Layout],
+        rate: float,
+        known: Sequence[Result],
+        on_result: Callable[[Result], None],
+    ) -> None:
+        self._trials = trials
+        self._families = families
+        self._rate = rate
+        self._known = known
+        self._to_beat = _least_cost(known, rate)
+        self._on_result = on_result
+        self._results: dict[Layout, Result] = {}
+
+    def ranked(self) -> list[Result]:
+        return sorted(self._results.values(), key=lambda each: _order(each, self._rate))
+
+    def run(self) -> None:
+        self._fit_families(self._families, most_to_try(self._families, is_aside=self._to_beat < math.inf))
+        if not self._results:
+            return
+        leader = self.ranked()[0]
+        if leader.layout.is_split:
+            self._fit([space.paced(leader.layout)])
+        else:
+            self._fit_chunks(leader)
+        while (leader := self.ranked()[0]).goodput >= self._rate and not leader.long_run:
+            if _cost(leader.layout) >= self._to_beat:
+                break
+            self._fit([leader.layout], long_run=True)
+
+    def _fit_families(self, families: list[Layout], most: int) -> None:
+        """Fits up to so many families, the likeliest first, as long as one could be the cheapest."""
+        while most > 0:
+            capacities, lead = self._capacities(), _least_cost(self.ranked(), self._rate)
+            starts = {}
+            for family in families:
+                least = _cost(_least(family, capacities.at_best(family), self._rate))
+                if all(capacities.at_best(family)) and least <= lead and least < self._to_beat:
+                    starts[family] = _least(family, capacities.expected(family), self._rate)
+            if not (wave := sorted(starts, key=lambda family: _cost(starts[family]))[:WAVE]):
+                break
+            self._fit([starts[family] for family in wave])
+            families, most = [family for family in starts if family not in wave], most - WAVE
+
+    def _fit_chunks(self, leader: Result) -> None:
+        delayed = [each for each in self.ranked() if each is leader or each.bottleneck.name == "interference"]
+        others = [space.paced(each.layout) for each in delayed] + other_chunks(leader, both_ways=True)
+        tried = {layout.resized(0, 1) for layout in self._results}
+        while True:
+            others += [other for result in self.ranked() for other in other_chunks(result)]
+            fresh = [family for family in dict.fromkeys(each.resized(0, 1) for each in others) if family not in tried]
+            if not fresh:
+                break
+            tried.update(fresh)
+            self._fit_families(fresh, len(fresh))
+
+    def _capacities(self) -> Capacities:
+        alike = [each for each in self._known if each.layout.is_split == self._families[0].is_split]
+        return Capacities(self._trials.scenario, self.ranked() + alike)
+
+    def _fit(self, starts: list[Layout], long_run: bool = False) -> None:
         def keep(found: list[Result]) -> None:
             for result in found:
-                if result.layout not in results or not results[result.layout].long_run:
-                    results[result.layout] = result
-                on_result(result)
+                if result.layout not in self._results or not self._results[result.layout].long_run:
+                    self._results[result.layout] = result
+                self._on_result(result)
 
-        calls = [(start, rate, results[start].goodput if start in results else 0.0, long_run) for start in starts]
-        trials.map(_fit, calls, keep)
-
-    def ranked(split: bool | None = None) -> list[Result]:
-        chosen = [result for result in results.values() if split in (None, result.layout.is_split)]
-        return sorted(chosen, key=lambda each: _order(each, rate))
-
-    def enough(split: bool) -> list[Result]:
-        return [result for result in ranked(split) if result.goodput >= rate]
-
-    def could_win(layout: Layout) -> bool:
-        return all(_cost(layout) <= _cost(rival.layout) for rival in enough(layout.is_split))
-
-    families = [Layout(1, 1, *pair) for pair in space.pairs(kinds)] + [Layout.colocated(1, kind) for kind in kinds]
-    starts = sorted((_least(trials.scenario, family, rate) for family in families), key=_cost)
-    while starts:
-        fit(starts[:WAVE], long_run=False)
-        starts = list(filter(could_win, starts[WAVE:]))
-    chunks = [other for leader in ranked(split=False)[:1] for other in other_chunks(leader, both_ways=True)]
-    while True:
-        chunks += [other for result in ranked(split=False) for other in other_chunks(result)]
-        tried = {layout.decode_kind for layout in results if not layout.is_split}
-        fresh = dict.fromkeys(_least(trials.scenario, each, rate) for each in chunks if each.decode_kind not in tried)
-        if not (starts := [start for start in fresh if could_win(start)]):
-            break
-        fit(starts, long_run=False)
-    while leaders := [each.layout for split in (True, False) for each in enough(split)[:1] if not each.long_run]:
-        fit(leaders, long_run=True)
-    return ranked()
+        capacities = self._capacities()
+        self._trials.map(_fit, [(start, self._rate, *capacities.guess(start), long_run) for start in starts], keep)
 
 
 def _order(result: Result, rate: float) -> tuple[float, ...]:
@@ -69,28 +127,27 @@ def _cost(layout: Layout) -> float:
     return layout.price or layout.devices
 
 
-def _least(scenario: Scenario, family: Layout, rate: float) -> Layout:
-    """Returns the smallest layout of the family that would serve the rate if requests came evenly."""
-    request, tpot = scenario.mean_request(family), scenario.targets.tpot
-
-    def workers(each: float) -> int:
-        return min(math.ceil(rate / each), MOST_WORKERS)
-
-    if not family.is_split:
-        return family.resized(0, workers(colocated_rate(family.decode_kind, request, tpot)))
-    prefill, decode = prefill_rate(family.prefill_kind, request), decode_rate(family.decode_kind, request, tpot)
-    return family.resized(workers(prefill), workers(decode))
+def _least_cost(results: Sequence[Result], rate: float) -> float:
+    return min((_cost(result.layout) for result in results if result.goodput >= rate), default=math.inf)
 
 
-def _fit(scenario: Scenario, start: Layout, rate: float, guess: float, long_run: bool) -> list[Result]:
+def _least(family: Layout, rates: PoolRates, rate: float) -> Layout:
+    """Returns the smallest layout of the family whose pools serve the rate."""
+    prefill, decode = (min(max(1, math.ceil(rate / each)), MOST_WORKERS) if each else MOST_WORKERS for each in rates)
+    return family.resized(prefill if family.is_split else 0, decode)
+
+
+def _fit(
+    scenario: Scenario, start: Layout, rate: float, guess: float, steepness: float | None, long_run: bool
+) -> list[Result]:
     """Grows the pool that holds it back until it serves the rate, then shrinks each pool while it still does."""
-    best = measure(scenario, start, guess, long_run)
+    best = measure(scenario, start, guess, long_run, steepness)
     tried = {start: best}
 
     def attempt(layout: Layout) -> Result:
         if layout not in tried:
             share = best.goodput / scenario.estimate(best.layout)
-            tried[layout] = measure(scenario, layout, share * scenario.estimate(layout), long_run)
+            tried[layout] = measure(scenario, layout, share * scenario.estimate(layout), long_run, best.steepness)
         return tried[layout]
 
     while 0 < best.goodput < rate and len(tried) < _MOST_MOVES and (larger := _grown(best, rate)) != best.layout:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import groupby, product
 
 from kvbaton.planner.layout import CELL_WORKERS, Layout, WorkerKind
-from kvbaton_core.settings import MOST_WORKERS
+from kvbaton_core.settings import MOST_WORKERS, Settings
 
 _LEAST_STEP, _LEAST_SHARED_STEP, _MOST_STEP = 8, 256, 8192
+_MOST_RATIOS = 1024  # that are looked at, of those that a budget allows
+_USUAL_GROWTH = Settings.model_construct().paced_growth
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,34 +31,41 @@ class Budget:
 
 
 def pairs(kinds: Sequence[WorkerKind]) -> list[tuple[WorkerKind, WorkerKind]]:
-    """Returns the kinds of one size that can pass KV to each other.
+    """Returns the kinds for prefill and for decode that can pass KV to each other.
 
     No setting rounds the weights of the prefill pool alone.
     """
     return [
         (first, second)
         for first, second in product(kinds, kinds)
-        if first.devices == second.devices
-        and not first.kv_format.mismatch(second.kv_format)
+        if not first.kv_format.mismatch(second.kv_format)
         and first.speedups.weight_bits in (None, second.speedups.weight_bits)
     ]
 
 
 def ratios(prefill_kind: WorkerKind, decode_kind: WorkerKind, budget: Budget) -> list[Layout]:
     """Returns every way to spend the budget or, if those are many, as many as a simulated cell can tell apart."""
-    layouts = []
-    for prefill in range(1, budget.workers(prefill_kind) + 1):
-        alone = Layout(prefill, 0, prefill_kind, decode_kind)
-        if decode := budget.workers(decode_kind, beside=alone):
-            layouts.append(alone.resized(prefill, decode))
-    if len(layouts) < CELL_WORKERS:
-        return layouts
-    nearest: dict[tuple[int, int], tuple[float, Layout]] = {}
-    for layout in layouts:
+    most, by_decode = budget.workers(prefill_kind), {}
+    for prefill in range(1, most + 1, 1 + most // _MOST_RATIOS):
+        if decode := budget.workers(decode_kind, beside=Layout(prefill, 0, prefill_kind, decode_kind)):
+            by_decode[decode] = Layout(prefill, decode, prefill_kind, decode_kind)  # the last has the most prefill
+    if len(by_decode) < CELL_WORKERS:
+        return list(by_decode.values())
+
+    def share(layout: Layout) -> int:
+        return round(CELL_WORKERS * layout.prefill / most)
+
+    def devices_in_cells(layout: Layout) -> float:
         cell, copies = layout.cell()
-        if copies > nearest.get((cell.prefill, cell.decode), (0, None))[0]:
-            nearest[cell.prefill, cell.decode] = copies, layout
-    return sorted((layout for _, layout in nearest.values()), key=lambda layout: layout.prefill)
+        return cell.devices * copies
+
+    return [max(alike, key=devices_in_cells) for _, alike in groupby(by_decode.values(), share)]
+
+
+def paced(layout: Layout) -> Layout:
+    """Returns the layout with the paced prefill chunks of a default `kvbaton serve`. A split one gets `auto` too."""
+    prefill, decode = (replace(kind, gap_growth=_USUAL_GROWTH) for kind in (layout.prefill_kind, layout.decode_kind))
+    return Layout(layout.prefill, layout.decode, prefill, decode, "auto" if layout.is_split else "colocated")
 
 
 def next_chunk(layout: Layout, smaller: bool) -> list[Layout]:
@@ -65,4 +74,5 @@ def next_chunk(layout: Layout, smaller: bool) -> list[Layout]:
     size = kind.step_tokens // 2 if smaller else kind.step_tokens * 4
     # vLLM's limit covers the streams too, so it cannot go as low.
     least = _LEAST_SHARED_STEP if kind.streams_use_budget else _LEAST_STEP
-    return [Layout.colocated(layout.decode, replace(kind, step_tokens=size))] if least <= size <= _MOST_STEP else []
+    is_allowed = size >= least * kind.replicas if smaller else size <= _MOST_STEP * kind.replicas
+    return [Layout.colocated(layout.decode, replace(kind, step_tokens=size))] if is_allowed else []

@@ -1,5 +1,6 @@
 """What KV tiers of several sizes would give one layout, and which size is worth having."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, groupby
@@ -9,7 +10,6 @@ import numpy as np
 
 from kvbaton.planner.goodput import RESOLUTION, WARM_UP, Result, Scenario, measure, request_count
 from kvbaton.planner.layout import Layout
-from kvbaton.planner.simulator.cluster import Options, choose_page_tokens
 from kvbaton.planner.trials import Trials
 from kvbaton.workloads.workload import Request
 from kvbaton_core.registry.interface import TierKind
@@ -20,7 +20,7 @@ _NOTABLE_HITS = 0.02  # of the prompt tokens
 _NOTABLE_GAIN = 1.05
 _NEARLY_ALL_GAIN = 0.9
 _SPARE_WORK = 0.05  # what the largest size leaves to compute, beyond what an unlimited cache does
-_SMALLER_SIZES = 3  # each half of the last
+_GAIN_POWER = 2 / 3  # goodput gains less than prefill saves, since streams and attention take their time too
 _MOST_HOST_BYTES = 125 * 10**9  # for each device: half of what a server with eight usually has
 
 
@@ -68,18 +68,27 @@ def advise(trials: Trials, best: Result, varied: TierKind | None, on_result: Cal
         return replace(advice, reason="caches_suffice")
 
     def points_at(sizes: Sequence[int], guesses: Sequence[float]) -> list[Point]:
-        calls = [(_with_size(layout, varied, size), guess) for size, guess in zip(sizes, guesses, strict=True)]
+        calls = [
+            (_with_size(layout, varied, size), guess, best.steepness)
+            for size, guess in zip(sizes, guesses, strict=True)
+        ]
         return list(map(Point, sizes, trials.map(_measure, calls, on_result)))
 
     token_bytes = layout.decode_kind.kv_bytes_per_token * copies
     to_hold = max(0.5, 1 - _SPARE_WORK * (1 - possible) / possible)
     largest = _round_up(token_bytes * np.quantile(distances, to_hold, weights=shares, method="inverted_cdf"))
-    hoped = best.goodput * (1 - none.hit_rate) / max(1 - possible * to_hold, _SPARE_WORK)
-    page_sizes = {choose_page_tokens(cell, requests, Options(block_tokens, fine_pages=fine)) for fine in (False, True)}
-    if layout.tiers or len(page_sizes) > 1 or not _needs_long_runs(scenario):  # or the method would pass for a gain
-        none, top = points_at([0, largest], [best.goodput, hoped])
-    else:
-        (top,) = points_at([largest], [hoped])
+
+    def hits_at(size: int) -> float:
+        return float(shares[distances * token_bytes <= size].sum())
+
+    def hoped(size: int) -> float:
+        saving = (1 - none.hit_rate) / max(1 - hits_at(size), _SPARE_WORK)
+        return best.goodput * math.pow(max(saving, 1), _GAIN_POWER)
+
+    # Two sizes at a time, so that those that come second can be guessed from the first.
+    remeasured = [0] if layout.tiers or not _needs_long_runs(scenario) else []  # or the method would pass for a gain
+    sizes = [*remeasured, largest // 4, largest]
+    none, quarter, top = [none, *points_at(sizes, list(map(hoped, sizes)))][-3:]
     points = [none, top]
     if top.hit_rate - none.hit_rate < _NOTABLE_HITS:
         is_slow = not _beats_computing(top.result.layout, varied, round(scenario.mean_request(cell).context))
@@ -87,11 +96,13 @@ def advise(trials: Trials, best: Result, varied: TierKind | None, on_result: Cal
         return replace(advice, reason="too_slow" if is_slow and has_missed else "caches_suffice", points=points)
 
     def guess(size: int) -> float:
-        share = (shares[distances * token_bytes <= size].sum() - none.hit_rate) / (top.hit_rate - none.hit_rate)
-        return float(np.interp(share, (0, 1), (none.result.goodput, top.result.goodput)))
+        known = none, quarter, top
+        hit_rates = none.hit_rate, *(max(none.hit_rate, hits_at(each.size_bytes)) for each in (quarter, top))
+        return float(np.interp(hits_at(size), hit_rates, [each.result.goodput for each in known]))
 
-    sizes = [largest >> halvings for halvings in range(_SMALLER_SIZES, 0, -1)]
-    points[1:1] = points_at(sizes, list(map(guess, sizes)))
+    sizes = [largest // 8, largest // 2]
+    eighth, half = points_at(sizes, list(map(guess, sizes)))
+    points = [none, eighth, quarter, half, top]
     plain, most = none.result.goodput, max(point.result.goodput for point in points)
     if most <= _NOTABLE_GAIN * plain:
         return replace(advice, reason="other_bottleneck", points=points)
@@ -120,8 +131,8 @@ def reuse_distances(requests: Sequence[Request], block_tokens: float, unscored: 
     return np.array(distances), np.array(hits) / sum(request.input_tokens for request in requests[unscored:])
 
 
-def _measure(scenario: Scenario, layout: Layout, guess: float) -> Result:
-    return measure(replace(scenario, fine_pages=True), layout, guess, _needs_long_runs(scenario), rough=True)
+def _measure(scenario: Scenario, layout: Layout, guess: float, steepness: float | None) -> Result:
+    return measure(scenario, layout, guess, _needs_long_runs(scenario), steepness, rough=True)
 
 
 def _needs_long_runs(scenario: Scenario) -> bool:

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -14,6 +14,7 @@ from kvbaton_core.errors import SetupError
 
 T = TypeVar("T")
 _MOST_PROCESSES = 8
+_MOST_SEARCHES = 4
 _scenario: Scenario  # in each helper process, so that a long trace is sent only once
 
 
@@ -24,6 +25,16 @@ class Trials:
         count, spawn = processes or min(cores, _MOST_PROCESSES), multiprocessing.get_context("spawn")
         self._other_children = set(multiprocessing.active_children())
         self._pool = ProcessPoolExecutor(count, spawn, _adopt, (scenario,)) if count > 1 else None
+        self._threads = ThreadPoolExecutor(_MOST_SEARCHES)
+
+    def together(self, *searches: Callable[[], object]) -> None:
+        """Runs searches that do not depend on each other, so that each uses the cores that the others leave idle."""
+        if not self._pool:
+            for search in searches:
+                search()
+            return
+        for running in [self._threads.submit(search) for search in searches]:
+            running.result()
 
     def map(
         self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]], on_done: Callable[[T], None]
@@ -52,6 +63,7 @@ class Trials:
             for helper in set(multiprocessing.active_children()) - self._other_children:
                 helper.kill()  # or Ctrl-C would wait for their runs
             self._pool.shutdown()
+        self._threads.shutdown()
 
 
 def _adopt(scenario: Scenario) -> None:

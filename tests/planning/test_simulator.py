@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.planner.cost import LinkCost, attention_pairs
+from kvbaton.planner.cost import Curve, LinkCost, attention_pairs
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.cluster import TOO_LONG, Options, simulate
+from kvbaton.workloads.outcome import summarise
 from kvbaton.workloads.shapes import SHAPES, Lengths, Synthetic
-from kvbaton.workloads.workload import Request
+from kvbaton.workloads.workload import Request, Targets
 from kvbaton_core.engine.scheduler import Sample, Scheduler
 from kvbaton_core.jobs import Job, Sampling, Token
 from tests.planning.hardware import COST, FORMAT, kind
@@ -133,6 +134,53 @@ def test_large_pages_change_nothing_while_there_is_room():
     assert [each.ttft + each.streaming for each in quick] == pytest.approx(
         [each.ttft + each.streaming for each in exact]
     )
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Synthetic("prefix", Lengths(1000), Lengths(64), shared_tokens=8000),
+        Synthetic("odd prefix", Lengths(1000), Lengths(64), shared_tokens=8016),
+        SHAPES["agents"],
+    ],
+    ids=lambda workload: workload.name,
+)
+def test_large_pages_lose_next_to_no_hits(workload):
+    worker = kind(kv_format=replace(FORMAT, block_size=16), kv_tokens=10**7, max_context=10**6, step_tokens=2048)
+    layout, requests = Layout.colocated(1, worker), workload.requests(40, rate=0.02)
+    runs = (simulate(layout, requests, Options(workload.block_tokens, exact_pages=exact)) for exact in (False, True))
+    quick, exact = (summarise(run.outcomes[1:], Targets(1, 1))["cache_hit_rate"] for run in runs)
+    assert quick == pytest.approx(exact, abs=0.002)
+    assert exact > 0.888
+
+
+def test_paced_chunks_timed_as_runs_take_as_long_as_they_do_one_by_one(monkeypatch):
+    cost = replace(COST, prompts=Curve((1, 1000), (0.011, 0.111)), per_pair=1e-8, per_context_token=1e-7)
+    worker, requests = kind(cost=cost, gap_growth=2, step_tokens=1000), [Request(0, 4, 500), Request(0.02, 9000, 2)]
+
+    def latencies():
+        stream, prompt = simulate(Layout.colocated(1, worker), requests).outcomes
+        return stream.held_up, prompt.ttft
+
+    in_runs = latencies()
+    monkeypatch.setattr("kvbaton.planner.simulator.worker._PACED_DRIFT", 0)
+    assert in_runs == pytest.approx(latencies(), rel=0.02)
+
+
+def test_a_prompt_has_only_its_own_replicas_share_of_a_step_and_of_the_link():
+    flat = replace(COST, prompts=replace(COST.prompts, seconds=(0.1, 0.1)))
+    worker = kind(cost=flat, step_tokens=400, replicas=4, link=LinkCost(4e6), kv_format=replace(FORMAT, direct=True))
+    (alone,) = simulate(Layout(1, 1, worker, worker), [Request(0, 400, 2)]).outcomes
+    assert (alone.ttft, alone.transfer) == pytest.approx((0.4, 0.4))
+    together = simulate(Layout.colocated(1, worker), [Request(0, 400, 1)] * 4).outcomes
+    assert max(each.ttft for each in together) <= 0.501
+
+
+def test_a_transfer_between_workers_of_unequal_size_takes_as_long_as_the_smaller_needs():
+    small, large = (kind(link=LinkCost(n * 1e6), kv_format=replace(FORMAT, direct=True, ranks=n)) for n in (1, 4))
+    for layout in (Layout(1, 1, small, large), Layout(1, 1, large, small)):
+        (outcome,) = simulate(layout, [Request(0, 300, 2)]).outcomes
+        assert (outcome.split, outcome.transfer) == (True, pytest.approx(0.3))
 
 
 def test_an_overloaded_router_refuses_what_has_waited_too_long():

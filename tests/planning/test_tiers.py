@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from kvbaton.planner.layout import Layout, Tiers
 from kvbaton.planner.simulator.cluster import Options, simulate
+from kvbaton.planner.simulator.tiers import Disk, Tier
 from kvbaton.workloads.outcome import summarise
 from kvbaton.workloads.shapes import Lengths, Synthetic
 from kvbaton.workloads.workload import Request, Targets
@@ -71,6 +72,14 @@ def test_a_prefix_in_another_hosts_memory_is_restored_there_and_fetched():
     assert again.cached_tokens == 400
     assert again.restored_tokens > 390
     assert again.ttft < 0.4  # which computing takes, and the worker that has it is busy for longer
+
+
+def test_workers_of_two_sizes_share_a_tiers_room_and_not_its_pages():
+    tier, disk, pages = Tier("store", 40, page_tokens=512), Disk(1e9), [1, 2, 3, 4]
+    tier.save(1, pages, 0, 10, disk, now=0)
+    assert [tier.reach(ranks, pages, 0) for ranks in (1, 2)] == [4, 0]
+    tier.save(2, pages, 0, 10, disk, now=1)
+    assert [tier.reach(ranks, pages, 0) for ranks in (1, 2)] == [0, 4]
 
 
 @settings(max_examples=25, deadline=None)

@@ -1,11 +1,12 @@
 """A simulated request's life. The queue, placement and retry rules are the router's own classes."""
 
 import gc
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.clock import Clock
@@ -28,9 +29,18 @@ from router.scheduling.retries import RetryState, WorkerRefusedError
 TOO_LONG = "longer than a worker's context"
 _FETCH_STEPS = 2  # on each side: one to wait for, and one to take part in
 _PAGES_IN_A_REQUEST = 16  # at least, on average
-_FINE_PAGES_IN_NEW_TOKENS, _MOST_FINE_PAGES = 8, 128
+_PAGES_IN_NEW_TOKENS, _MOST_PAGES_IN_A_REQUEST = 8, 128  # with prefixes, where a request may add little to the cache
+_LOST_HITS = 0.02  # of the tokens to compute: what may be added to them because a page ends beyond a shared prefix
+_SMALLER_PAGE_SIZES = 4  # times smaller than the largest, to lose fewer hits
 _DEFAULTS = {name: setting.default for name, setting in Settings.model_fields.items()}
 _USUAL_TARGETS = Targets(_DEFAULTS["ttft"], _DEFAULTS["tpot"])
+
+
+class MissLimit(NamedTuple):
+    """How many requests may miss the targets, from the one numbered `first` on, before no more are sent."""
+
+    first: int
+    most: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +57,7 @@ class Options:
     """Those in the cluster's settings."""
     round_robin: bool = False
     """A baseline: the workers of each pool take requests in turn, whatever their caches and queues hold."""
-    fine_pages: bool = False
-    """Keeps pages small beside the new part of a prompt, as for a layout with tiers, where little else is computed."""
+    miss_limit: MissLimit | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,15 +114,24 @@ def simulate(layout: Layout, requests: Sequence[Request], options: Options | Non
 
 
 def choose_page_tokens(layout: Layout, requests: Sequence[Request], options: Options) -> int:
+    """Returns the size of a simulated page: large, but small beside a request, and such that few hits are cut short."""
+    block_size = layout.decode_kind.kv_format.block_size
     if options.exact_pages:
-        return layout.decode_kind.kv_format.block_size
+        return block_size
     mean_tokens = _mean_tokens(requests)
-    most = mean_tokens / _PAGES_IN_A_REQUEST
-    if options.block_tokens and (layout.tiers or options.fine_pages):
-        new_tokens = mean_tokens - sum(cached_tokens(requests, options.block_tokens)) / len(requests)
-        fine = max(new_tokens / _FINE_PAGES_IN_NEW_TOKENS, mean_tokens / _MOST_FINE_PAGES, options.block_tokens)
-        most = min(most, fine)
-    return _page_tokens(layout, most)
+    if not options.block_tokens:
+        return _page_tokens(layout, mean_tokens / _PAGES_IN_A_REQUEST)
+    hits = Counter(int(tokens) // block_size * block_size for tokens in cached_tokens(requests, options.block_tokens))
+    hit_tokens = sum(tokens * count for tokens, count in hits.items())
+    new_tokens = mean_tokens - hit_tokens / len(requests)
+    most = max(new_tokens / _PAGES_IN_NEW_TOKENS, mean_tokens / _MOST_PAGES_IN_A_REQUEST, options.block_tokens)
+    largest = _page_tokens(layout, min(most, mean_tokens / _PAGES_IN_A_REQUEST))
+    harmless = _LOST_HITS * (sum(request.input_tokens for request in requests) - hit_tokens)
+
+    def harm(size: int) -> float:
+        return max(harmless, sum(tokens % size * count for tokens, count in hits.items()))
+
+    return min(range(largest, largest // _SMALLER_PAGE_SIZES, -block_size), key=harm)
 
 
 def _mean_tokens(requests: Sequence[Request]) -> float:
@@ -151,6 +169,7 @@ class _Cluster:
         self._samplings: dict[int, Sampling] = {}
         self._busy_workers = self._job_count = self._open = self._most_open = 0
         self._pools: dict[Role, PoolUse] = {}
+        self._misses = 0
 
     def run(self) -> Run:
         for _ in range(self._options.concurrency or 1):
@@ -276,7 +295,7 @@ class _Cluster:
 
     def _fetch_prefix(self, flight: _Flight, source: SimulatedState) -> None:
         target, now = flight.booking.prefill, self._clock.now
-        tokens = len(source.worker.scheduler.pool.find_prefix(self._reusable(flight))) * self._page_tokens
+        tokens = source.worker.scheduler.cached_pages(self._reusable(flight)) * self._page_tokens
         flight.restored += source.tiers.claim(flight.page_names, tokens) if source.tiers else 0
         fetch = BlankJob(f"{flight.job.id}.fetch", blank_tokens(tokens), flight.sampling, page_names=flight.page_names)
 
@@ -294,6 +313,11 @@ class _Cluster:
     def _end(self, outcome: Outcome, error: str = "") -> None:
         outcome.error = error
         self._open -= 1
+        limit, sent = self._options.miss_limit, len(self._outcomes)
+        if limit and not outcome.meets(self._options.targets):
+            self._misses += sent > limit.first and outcome.at >= self._outcomes[limit.first].at
+            if self._misses > limit.most:  # the next arrival is on the clock already
+                self._requests = self._requests[: sent + 1]
         if self._options.concurrency:
             self._clock.call_at(self._clock.now, self._arrive, None)
 

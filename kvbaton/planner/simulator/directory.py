@@ -39,7 +39,8 @@ class SimulatedState(WorkerLoad):
         seconds = tokens * kind.kv_bytes_per_token / kind.link.bytes_per_second
         self.link_seconds += seconds
         self.link_free_at = max(self.link_free_at, now) + seconds
-        return self.link_free_at + kind.link.latency
+        # Attention replicas carry several at once, each over its own share of the link.
+        return self.link_free_at + (kind.replicas - 1) * seconds + kind.link.latency
 
 
 def candidates_for(prompt: int, answer: int, prefix: list[Any], states: list[SimulatedState]) -> list[Candidate]:
@@ -50,7 +51,7 @@ def candidates_for(prompt: int, answer: int, prefix: list[Any], states: list[Sim
             candidate = state.candidate
             candidate.uncached_tokens, candidate.fits_answer, candidate.prefix = prompt, spare >= answer, None
             candidate.prefill_load, candidate.decode_load = state.prefill_load, state.decode_load
-            if prefix and (cached := len(state.worker.scheduler.pool.find_prefix(prefix))):
+            if prefix and (cached := state.worker.scheduler.cached_pages(prefix)):
                 candidate.uncached_tokens -= cached * state.worker.page_tokens
                 candidate.prefix = prefix[cached - 1]
             if state.tiers:

@@ -1,10 +1,12 @@
 """The workers' scheduler, over sequences that have a length and names for their pages, but no real tokens."""
 
+from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
 from kvbaton.workloads.workload import Request, names_its_answer
-from kvbaton_core.engine.scheduler import Scheduler
+from kvbaton_core.engine.scheduler import Scheduler, StepPlan
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job
 from kvbaton_core.kv.format import pages_for
@@ -58,6 +60,36 @@ class BlankScheduler(Scheduler):
         else:
             sequence.computed, sequence.furthest = computed, max(sequence.furthest, computed)
 
+    def cached_pages(self, names: list[Any]) -> int:
+        """Returns the length of the cached prefix. A page outlasts those that follow it, so bisection finds its end."""
+        is_cached = self.pool.is_cached
+        return bisect_left(names, True, key=lambda name: not is_cached(name))
+
+    def plan_for_replicas(self, running: list[Sequence], budget: int, replica_tokens: int) -> StepPlan:
+        """Plans a step in which no prompt gets more than the tokens of the one attention replica that has it."""
+        plan = StepPlan()
+        while (more := self.plan(running, budget)).work:
+            for work in more.work:
+                work.count = min(work.count, replica_tokens)
+                budget = max(0, budget - work.count)
+            planned = {work.sequence for work in more.work}
+            running = [each for each in running if each not in planned]
+            plan.work += more.work
+            plan.started += more.started
+        return plan
+
+    def record(self, sequence: Sequence, tokens: int) -> bool:
+        """Does what `update` does for some of a prompt's tokens, without events. Returns whether they were its last."""
+        self.advance(sequence, sequence.computed + tokens)
+        if sequence.pending:
+            return False
+        sequence.tokens.append(0)
+        if sequence.prefill_only:
+            self._running.remove(sequence)
+        elif sequence.finish_reason():
+            self._retire(sequence)
+        return True
+
     def _admit(self) -> Sequence | None:
         return None if self._max_running and len(self._running) >= self._max_running else super()._admit()
 
@@ -79,6 +111,13 @@ class PageNamer:
         named = int(len(blocks) * block_tokens)
         named = named if names_its_answer(request, block_tokens) else min(named, request.input_tokens)
         shared = min(count, named // size)
-        names = [blocks[int((page * size + size - 1) / block_tokens)] << _PAGE_BITS | page for page in range(shared)]
+        names: Iterable[int]
+        if size % block_tokens:
+            names = (
+                blocks[int((page * size + size - 1) / block_tokens)] << _PAGE_BITS | page for page in range(shared)
+            )
+        else:  # each page ends where a block does, and can have its name
+            stride = int(size / block_tokens)
+            names = blocks[stride - 1 : shared * stride : stride]
         self._private_pages += count
         return [*names, *range(-self._private_pages, count - shared - self._private_pages)]

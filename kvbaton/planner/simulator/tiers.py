@@ -1,6 +1,7 @@
 """Simulated KV tiers, and a worker's saves to them and restores from them. What is evicted is up to `Retention`."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, groupby, takewhile
@@ -50,40 +51,42 @@ class Disk:
 
 
 class Tier:
-    """The pages in one tier. They come and go in segments, each of which has its first page's name."""
+    """The pages in one tier, which come and go in segments. Workers of different sizes cannot read each other's."""
 
     def __init__(self, kind: TierKind, limit_bytes: int, page_tokens: int) -> None:
         self.kind = kind
         self.limit_bytes = limit_bytes
         self._segment_pages = max(_LEAST_SEGMENT_PAGES, _SEGMENT_TOKENS // page_tokens)
         self._retention = Retention[int](limit_bytes)
-        self._segment_of: dict[int, int] = {}
-        self._segments: dict[int, list[int]] = {}
+        self._segment_of: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by a worker's ranks, and then by page
+        self._segments: dict[int, tuple[int, list[int]]] = {}  # the ranks and the pages of each
+        self._names = count()
 
-    def reach(self, pages: list[int], start: int) -> int:
+    def reach(self, ranks: int, pages: list[int], start: int) -> int:
         """Returns the page at which its copy of these ends, from `start` on."""
-        return start + len(list(takewhile(self._segment_of.__contains__, pages[start:])))
+        return start + len(list(takewhile(self._segment_of[ranks].__contains__, pages[start:])))
 
-    def save(self, pages: list[int], reused: int, page_bytes: int, disk: Disk, now: float) -> None:
+    def save(self, ranks: int, pages: list[int], reused: int, page_bytes: int, disk: Disk, now: float) -> None:
         """Renews the segments that it has, and adds the others while they outrank what they would evict."""
-        retention, priority, start = self._retention, math.inf, 0
-        for segment, end in [(name, len(list(run))) for name, run in groupby(pages, self._segment_of.get)]:
+        retention, segment_of, priority, start = self._retention, self._segment_of[ranks], math.inf, 0
+        for segment, end in [(name, len(list(run))) for name, run in groupby(pages, segment_of.get)]:
             end += start
             if segment in self._segments:
-                size_bytes, use = retention.entries[segment].size_bytes, _REUSED if start < reused else _NEW
-                priority = retention.priority_after(use, segment, size_bytes, now, priority)
-                retention.put(segment, size_bytes, priority, "", now)
+                entry, use = retention.entries[segment], _REUSED if start < reused else _NEW
+                priority = retention.priority_after(use, segment, entry.size_bytes, now, priority)
+                if priority != entry.priority:
+                    retention.put(segment, entry.size_bytes, priority, "", now)
             else:
                 for first in range(start, end, self._segment_pages):
                     new, use = pages[first : min(end, first + self._segment_pages)], _REUSED if first < reused else _NEW
-                    size_bytes = len(new) * page_bytes
-                    priority = retention.priority_after(use, new[0], size_bytes, now, priority)
+                    name, size_bytes = next(self._names), len(new) * page_bytes
+                    priority = retention.priority_after(use, name, size_bytes, now, priority)
                     if not (disk.can_write(now) and self._make_room(size_bytes, priority)):
                         return
                     disk.write(size_bytes, now)
-                    retention.put(new[0], size_bytes, priority, "", now)
-                    self._segments[new[0]] = new
-                    self._segment_of |= dict.fromkeys(new, new[0])
+                    retention.put(name, size_bytes, priority, "", now)
+                    self._segments[name] = ranks, new
+                    segment_of |= dict.fromkeys(new, name)
             start = end
 
     def _make_room(self, size_bytes: int, priority: float) -> bool:
@@ -91,8 +94,9 @@ class Tier:
             if (victim := self._retention.victim(below=priority)) is None:
                 return False
             self._retention.remove(victim)
-            for page in self._segments.pop(victim):
-                del self._segment_of[page]
+            ranks, pages = self._segments.pop(victim)
+            for page in pages:
+                del self._segment_of[ranks][page]
         return True
 
 
@@ -125,6 +129,7 @@ class WorkerTiers:
         self._worker = worker
         self._tiers = {tier.kind: (tier, disk) for tier, disk in tiers}
         self._clock = clock
+        self._ranks = worker.kind.devices
         self._page_tokens = worker.page_tokens
         self._page_bytes = round(worker.page_tokens * worker.kind.kv_bytes_per_token)
         self._numbers = count()
@@ -134,12 +139,12 @@ class WorkerTiers:
 
     def reach(self, pages: list[int], record: TierRecord, start: int) -> int:
         """Returns the token at which a tier's copy of these pages ends, from the token `start` on."""
-        return self._tiers[record.kind][0].reach(pages, start // self._page_tokens) * self._page_tokens
+        return self._tiers[record.kind][0].reach(self._ranks, pages, start // self._page_tokens) * self._page_tokens
 
     def save(self, pages: list[int], tokens: int, reused_tokens: int) -> None:
         full, reused = pages[: tokens // self._page_tokens], reused_tokens // self._page_tokens
         for tier, disk in self._tiers.values():
-            tier.save(full, reused, self._page_bytes, disk, self._clock.now)
+            tier.save(self._ranks, full, reused, self._page_bytes, disk, self._clock.now)
 
     def claim(self, pages: list[int], cached_tokens: int) -> int:
         """Returns how many of a request's cached tokens were restored for it."""
@@ -188,9 +193,9 @@ class WorkerTiers:
     def _plan(self, pages: list[Any]) -> tuple[int, int, list[tuple[Disk, int]]]:
         """Returns the range of pages to restore, and the bytes to read from each disk."""
         scheduler, size, reads = self._worker.scheduler, self._page_tokens, []
-        cached = start = len(scheduler.pool.find_prefix(pages))
+        cached = start = scheduler.cached_pages(pages)
         for tier, disk in self._tiers.values():
-            if (end := tier.reach(pages, start)) > start:
+            if (end := tier.reach(self._ranks, pages, start)) > start:
                 size_bytes = (end - start) * self._page_bytes
                 seconds = disk.seconds_to_read(size_bytes, self, self._clock.now)
                 if restore_pays(seconds, scheduler.pace.rates, start * size, end * size):

@@ -2,26 +2,28 @@
 
 An hour of traffic is millions of steps, and in nearly all of them every stream just gets one more token. So a stream
 is touched only at the step where it ends or needs a page, and the steps between such moments are timed as one run.
+The steps in which one long prompt gets chunk after chunk are a run too.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from heapq import heappop, heappush
 from itertools import count
-from typing import Protocol
+from typing import Protocol, cast
 
-from kvbaton.planner.cost import attention_pairs
+from kvbaton.planner.cost import Curve, StepCost, attention_pairs
 from kvbaton.planner.layout import WorkerKind
 from kvbaton.planner.simulator.clock import Clock
 from kvbaton.planner.simulator.scheduler import BlankScheduler
-from kvbaton_core.engine.scheduler import Sample, StepPlan
+from kvbaton_core.engine.scheduler import StepPlan
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job
 from kvbaton_core.rates import Pace, StepRates
 
 _ENDS, _GROWS = 0, 1  # within a step, pages are freed before any are asked for
 _SPARE_PAGES = 8
-_SAMPLE = Sample(0)
+_PACED_DRIFT = 0.03  # how much longer the steps of a run may get, before its paced chunk is sized again
 
 
 class Listener(Protocol):
@@ -59,6 +61,7 @@ class Worker:
         """An `unbounded` worker has spare pages, and reports a shortage when their tokens near its real limit."""
         self.kind = kind
         pages = kind.kv_tokens // page_tokens * (_SPARE_PAGES if unbounded else 1)
+        self._cost = _memoized(kind.cost)
         self._unbounded = unbounded
         self._prompts: dict[str, int] = {}  # the length of each that is here but not yet a stream
         self.scheduler = BlankScheduler(pages, page_tokens, kind.step_tokens, kind.max_running)
@@ -77,10 +80,12 @@ class Worker:
         self._preempted_at: dict[Sequence, float] = {}
         self._step = self._context = 0
         self._held_up = 0.0
-        # The run in progress: one step with prompts in it, or several with streams alone, each longer than the last.
+        self._prefilled_tokens = self._prefilled_pairs = 0.0  # counted only for attention replicas
+        # The run in progress: steps with the same work, each longer than the last by as much.
         self._plan: StepPlan | None = None
         self._run_steps = self._ticket = 0
         self._run_began = self._first_step = self._step_growth = 0.0
+        self._first_delay = self._delay_growth = 0.0  # the parts of those that prefill adds
 
     @property
     def step_seconds(self) -> float:
@@ -105,7 +110,7 @@ class Worker:
         sequence = self.scheduler.reservation(job_id)
         assert sequence is not None
         self.scheduler.advance(sequence, len(sequence.job.prompt))
-        self.scheduler.resume(job_id, {0: _SAMPLE.token_id})
+        self.scheduler.resume(job_id, {0: 0})
         self._joining.append((sequence, next(self._ranks)))
         del self._prompts[job_id]
         self.interrupt()
@@ -126,9 +131,8 @@ class Worker:
         sequence = self.scheduler.lead(job_id)
         self.scheduler.abort(job_id)
         del self._prompts[job_id]
-        if sequence in self._prefilling:
-            del self._prefilling[sequence]
-        if self.scheduler.has_waiting:
+        was_prefilling = sequence is not None and self._prefilling.pop(sequence, None) is not None
+        if was_prefilling or self.scheduler.has_waiting:
             self.interrupt()
 
     def interrupt(self) -> None:
@@ -140,7 +144,7 @@ class Worker:
             elapsed, linear = self._clock.now - self._run_began, self._first_step - self._step_growth / 2
             steps = math.ceil(2 * elapsed / (linear + math.sqrt(linear**2 + 2 * self._step_growth * elapsed)) - 1e-9)
             if steps < self._run_steps:
-                self._end_run_after(steps)
+                self._end_run_after(max(steps, 1) if self._plan else steps)
 
     def _start_run(self, steps: int, first_step: float, step_growth: float) -> None:
         self._run_began, self._first_step, self._step_growth = self._clock.now, first_step, step_growth
@@ -155,13 +159,15 @@ class Worker:
         if ticket != self._ticket:
             return
         self.busy_seconds += self._clock.now - self._run_began
-        self._step += self._run_steps
-        self._context += self._run_steps * len(self._streams)
-        self._run_steps = 0
+        steps, self._run_steps = self._run_steps, 0
+        self._step += steps
+        self._context += steps * len(self._streams)
+        if self._plan:
+            self._held_up += steps * (self._first_delay + self._delay_growth * (steps - 1) / 2)
         self._note_use()
         growing = self._take_due() if self._due and self._due[0][0] <= self._step else []
         if self._plan:
-            self._record(self._plan)
+            self._record(self._plan, steps)
         if self._joining:
             for sequence, rank in self._joining:
                 self._begin_stream(sequence, rank)
@@ -237,15 +243,14 @@ class Worker:
         if stream.sequence.pages:
             self._await_next_moment(stream)
 
-    def _record(self, plan: StepPlan) -> None:
-        plan.work = [work for work in plan.work if work.sequence in self._prefilling]
-        done = {work.sequence: _SAMPLE for work in plan.work if work.count == work.sequence.pending}
-        self.scheduler.update(plan, done)
+    def _record(self, plan: StepPlan, steps: int) -> None:
         for work in plan.work:
-            sequence = work.sequence
+            if (sequence := work.sequence) not in self._prefilling:
+                continue
+            is_done = self.scheduler.record(sequence, steps * work.count)
             if sequence.prefill_only:
                 self._listener.on_chunk(sequence.job.id, sequence.computed)
-            if sequence in done:
+            if is_done:
                 rank = self._prefilling.pop(sequence)
                 if not sequence.prefill_only:
                     self._prompts.pop(sequence.job.id, None)
@@ -256,30 +261,66 @@ class Worker:
         self.scheduler.pool.take_changes()
 
     def _begin_next_run(self) -> None:
-        streams, cost, crowd = len(self._streams), self.kind.cost, self._listener.crowd
-        slowdown = 1 + crowd * self.kind.crowding[1]
+        streams, cost = len(self._streams), self._cost
+        slowdown = 1 + self._listener.crowd * self.kind.crowding[1]
         alone = cost.seconds(0, 0, streams, self._context) * slowdown if streams else 0.0
+        growth = streams * cost.per_context_token * slowdown
         self._plan = self._plan_prompts(streams) if self._prefilling or self.scheduler.has_waiting else None
         if self._plan:
-            tokens, pairs = 0, 0.0
-            for work in self._plan.work:
-                tokens += work.count
-                pairs += attention_pairs(work.sequence.computed, work.count)
-            seconds = cost.seconds(tokens, pairs, streams, self._context) * (1 + crowd * self.kind.crowding[0])
-            self._held_up += max(0.0, seconds - alone)
-            self._start_run(1, seconds, 0.0)
-            for started in self._plan.started:
-                self._listener.on_started(started.job_id, started.cached_tokens)
+            self._begin_prefill(self._plan, alone, growth)
         elif streams:
-            self._start_run(self._due[0][0] - self._step, alone, streams * cost.per_context_token * slowdown)
+            self._start_run(self._due[0][0] - self._step, alone, growth)
         else:
             self._set_busy(False)
 
+    def _begin_prefill(self, plan: StepPlan, alone: float, growth_alone: float) -> None:
+        """Starts a run with prompts in it. The other arguments are the step's time and growth without them."""
+        streams, cost, tokens, pairs = len(self._streams), self._cost, 0, 0.0
+        for work in plan.work:
+            tokens += work.count
+            pairs += attention_pairs(work.sequence.computed, work.count)
+        if self.kind.replicas > 1:
+            pairs += self._pairs_waited_for(plan, tokens, pairs)
+        slowdown = 1 + self._listener.crowd * self.kind.crowding[0]
+        seconds = cost.seconds(tokens, pairs, streams, self._context) * slowdown
+        growth = (tokens * tokens * cost.per_pair + streams * cost.per_context_token) * slowdown
+        self._first_delay, self._delay_growth = max(0.0, seconds - alone), max(0.0, growth - growth_alone)
+        self._start_run(self._like_steps(plan, seconds, growth), seconds, growth)
+        for started in plan.started:
+            self._listener.on_started(started.job_id, started.cached_tokens)
+
+    def _like_steps(self, plan: StepPlan, seconds: float, growth: float) -> int:
+        """Returns how many steps in a row give a prompt a chunk of this size, unless something happens meanwhile."""
+        work, kind = plan.work[0], self.kind
+        steps = (work.sequence.pending - 1) // work.count
+        ships_each_chunk = work.sequence.prefill_only and not kind.kv_format.direct
+        if steps <= 1 or len(plan.work) > 1 or ships_each_chunk or kind.replicas > 1:
+            return 1
+        if not self._streams:
+            return steps
+        if kind.gap_growth and plan.started:  # a first chunk is sized before its depth is known
+            return 1
+        if kind.gap_growth and growth:
+            steps = min(steps, 1 + int(_PACED_DRIFT * seconds / growth))
+        return min(steps, self._due[0][0] - self._step)
+
+    def _pairs_waited_for(self, plan: StepPlan, tokens: int, pairs: float) -> float:
+        """Returns what the other attention replicas lose to the deepest chunk. The costs are for the mean depth."""
+        self._prefilled_tokens += tokens
+        self._prefilled_pairs += pairs
+        depth = self._prefilled_pairs / self._prefilled_tokens
+        excess = max(attention_pairs(work.sequence.computed, work.count) - work.count * depth for work in plan.work)
+        return (self.kind.replicas - 1) * max(0.0, excess)
+
     def _plan_prompts(self, streams: int) -> StepPlan | None:
-        budget = self.kind.step_tokens - (streams if self.kind.streams_use_budget else 0)
-        if self.kind.gap_growth:
-            budget = self.scheduler.budget(budget, streams, self._context, self._prefilling)
-        plan = self.scheduler.plan(list(self._prefilling), max(0, budget))
+        kind, running = self.kind, list(self._prefilling)
+        budget = kind.step_tokens - streams if kind.streams_use_budget else kind.step_tokens
+        if kind.gap_growth and streams:
+            budget = self.scheduler.budget(budget, streams, self._context, running)
+        if kind.replicas > 1:
+            plan = self.scheduler.plan_for_replicas(running, max(0, budget), kind.step_tokens // kind.replicas)
+        else:
+            plan = self.scheduler.plan(running, max(0, budget))
         if self.scheduler.is_short:
             self._listener.on_shortage()
         for work in plan.work:
@@ -290,6 +331,12 @@ class Worker:
     def _set_busy(self, busy: bool) -> None:
         self.busy = busy
         self._listener.on_busy(self)
+
+
+@lru_cache(maxsize=16)
+def _memoized(cost: StepCost) -> StepCost:
+    """Returns the same costs with curves that remember their values, since steps come in few sizes."""
+    return replace(cost, prompts=cast("Curve", cache(cost.prompts)), streams=cast("Curve", cache(cost.streams)))
 
 
 def metered_rates(kind: WorkerKind) -> StepRates:

@@ -58,7 +58,7 @@ class ScaledEstimate:
         self._scenario, self._is_split = scenario, leader.layout.is_split
         self._worker, self._prefill_rate = cache(self._estimate_worker), cache(self._estimate_prefill)
         self._sent_tokens, self._late_tokens = self._transfers(leader)
-        self._slowdowns = {1.0: 1.0}  # at each load, the simulated TPOT over the estimated step
+        self._loads = self._slowdowns = np.ones(1)  # at each load, the simulated TPOT over the estimated step
         self._most_load = self._most_prefill_load = USUAL_SHARE
         if light_runs:
             self._scale_to(leader, light_runs)
@@ -73,18 +73,21 @@ class ScaledEstimate:
             most = min(most, prefill, _MOST_LINK_LOAD * self._link_capacity(layout, link_speed))
         rates = most * _SHARES
         steps = np.interp(rates / capacity, worker.loads, worker.step_seconds)
-        slowdowns = np.interp(rates / capacity, list(self._slowdowns), list(self._slowdowns.values()))
+        slowdowns = np.interp(rates / capacity, self._loads, self._slowdowns)
         reached = np.maximum.accumulate(steps * slowdowns + self._link_delay(layout, rates, link_speed))
         return list(np.interp(tpots, reached, rates, left=0).tolist())
 
     def _scale_to(self, leader: Result, light_runs: list[Sample]) -> None:
-        layout, worker, slowdowns = leader.layout, self._worker(leader.layout.decode_kind), {}
+        layout, worker, steps = leader.layout, self._worker(leader.layout.decode_kind), {}
         fastest = max((rate for rate, _ in leader.attainment if rate <= 1.001 * leader.goodput), default=leader.goodput)
         for run in [*light_runs, Sample(layout, fastest, _tpot(leader.figures, self._scenario))]:
             load = run.rate / run.layout.decode / worker.capacity
-            step = max(run.tpot - self._link_delay(run.layout, run.rate), _LEAST_STEP_SHARE * run.tpot)
-            slowdowns[load] = float(step / np.interp(load, worker.loads, worker.step_seconds))
-        self._slowdowns = dict(sorted(slowdowns.items()))
+            steps[load] = max(run.tpot - self._link_delay(run.layout, run.rate), _LEAST_STEP_SHARE * run.tpot)
+        # Between the runs their own trend holds, since the estimate has no bursts and so rises only near capacity.
+        loads, seconds = zip(*sorted(steps.items()), strict=True)
+        self._loads = np.linspace(loads[0], loads[-1], len(_SHARES))
+        estimated = np.interp(self._loads, worker.loads, worker.step_seconds)
+        self._slowdowns = np.interp(self._loads, loads, seconds) / estimated
         load, bottleneck = leader.goodput / layout.decode / worker.capacity, leader.bottleneck
         could_take_more = bottleneck.pool == "prefill" or bottleneck.name in ("interference", "decode")
         self._most_load = max(load, USUAL_SHARE) if could_take_more else load

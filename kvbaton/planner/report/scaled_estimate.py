@@ -19,7 +19,8 @@ _LIGHT_WORKERS = 6
 _SAMPLE = 2000  # requests
 _SHARES = np.linspace(0.02, 1, 50)  # of the most that a layout can take
 _SLOWER_STEPS = np.geomspace(1, 1000, 100)  # times a step of one stream
-_MOST_LINK_LOAD = 0.9
+_USUAL_LINK_LOAD = 0.75  # beyond it, bursts queue for the link
+_MOST_LINK_LOAD = 0.9  # in the formula for a queue, which has no end at 1
 _LEAST_STEP_SHARE = 0.5  # of a simulated TPOT, however long the link is estimated to take
 _UNLIMITED = LinkCost(1e30)
 
@@ -60,6 +61,7 @@ class ScaledEstimate:
         self._sent_tokens, self._late_tokens = self._transfers(leader)
         self._loads = self._slowdowns = np.ones(1)  # at each load, the simulated TPOT over the estimated step
         self._most_load = self._most_prefill_load = USUAL_SHARE
+        self._most_link_load = _USUAL_LINK_LOAD
         if light_runs:
             self._scale_to(leader, light_runs)
 
@@ -70,7 +72,7 @@ class ScaledEstimate:
         most = self._most_load * capacity
         if self._is_split:
             prefill = self._most_prefill_load * layout.prefill * self._prefill_rate(layout.prefill_kind)
-            most = min(most, prefill, _MOST_LINK_LOAD * self._link_capacity(layout, link_speed))
+            most = min(most, prefill, self._most_link_load * self._link_capacity(layout, link_speed))
         rates = most * _SHARES
         steps = np.interp(rates / capacity, worker.loads, worker.step_seconds)
         slowdowns = np.interp(rates / capacity, self._loads, self._slowdowns)
@@ -93,6 +95,7 @@ class ScaledEstimate:
         self._most_load = max(load, USUAL_SHARE) if could_take_more else load
         if self._is_split:
             self._most_prefill_load = leader.goodput / layout.prefill / self._prefill_rate(layout.prefill_kind)
+            self._most_link_load = max(_USUAL_LINK_LOAD, leader.goodput / self._link_capacity(layout, None))
 
     def _link_capacity(self, layout: Layout, speed: float | None) -> float:
         """Returns the most requests/s whose KV the links of both pools carry."""

@@ -31,7 +31,9 @@ class Projection:
     """Projects the layouts of one placement that can be served, at the plan's size. `results` are those simulated."""
 
     def __init__(self, plan: Plan, results: list[Result], light_runs: list[Sample]) -> None:
-        self.leader, self._tpot, self._is_scaled = results[0], plan.scenario.targets.tpot, bool(light_runs)
+        self.leader, self._tpot = results[0], plan.scenario.targets.tpot
+        bests = {_family(result.layout): result for result in reversed(results)}
+        self._held_by_link = {family for family, best in bests.items() if best.bottleneck.name == "link"}
         self._estimate = ScaledEstimate(plan.scenario, self.leader, light_runs)
         self._corrections = dict(self._candidates(plan, results))
 
@@ -48,12 +50,13 @@ class Projection:
 
         def at(layout: Layout, speed: float) -> Projected:
             kind, correction = layout.decode_kind, self._corrections[layout]
-            if not self._is_scaled and speed > kind.link.bytes_per_second / kind.devices:
-                correction = max(1, correction)  # the link is what held the simulations back
+            is_held = not self._held_by_link.isdisjoint({_family(layout), _family(self.leader.layout)})
+            if is_held and speed > kind.link.bytes_per_second / kind.devices:
+                correction = max(1, correction)  # what was simulated no longer bounds it
             return Projected(layout, correction * self._estimate.goodputs(layout, [self._tpot], speed)[0])
 
-        # The best at a few of the speeds are nearly the best between them.
-        winners = [_best([at(layout, speed) for layout in self._corrections]) for speed in speeds[::-8]]
+        # The best at some of the speeds are nearly the best between them.
+        winners = [_best([at(layout, speed) for layout in self._corrections]) for speed in speeds[::-3]]
         layouts = dict.fromkeys([self.leader.layout, *(winner.layout for winner in winners if winner)])
         return [_best([at(layout, speed) for layout in layouts]) for speed in speeds]
 

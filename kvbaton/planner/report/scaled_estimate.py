@@ -16,6 +16,8 @@ from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.outcome import PERCENTILES, summarise
 
 _LIGHT_WORKERS = 6
+_LIGHT_RUN = (400, 4000)  # requests
+_LIGHT_LIFETIMES = 6  # of a request at the TPOT target, so that batches fill
 _SAMPLE = 2000  # requests
 _SHARES = np.linspace(0.02, 1, 50)  # of the most that a layout can take
 _SLOWER_STEPS = np.geomspace(1, 1000, 100)  # times a step of one stream
@@ -46,7 +48,9 @@ class _Worker(NamedTuple):
 def light_run(scenario: Scenario, layout: Layout, rate: float) -> Sample:
     """Simulates a few of the layout's workers, briefly, at a rate well within its goodput."""
     cell, copies = layout.cell(_LIGHT_WORKERS)
-    count = request_count(replace(scenario, trace_rows=None), cell, long_run=False)
+    most_open = rate / copies * scenario.mean_request(cell).steps * scenario.targets.tpot
+    least, most = _LIGHT_RUN
+    count = min(max(least, round(_LIGHT_LIFETIMES * most_open)), most, request_count(scenario, cell, long_run=False))
     options = Options(scenario.workload.block_tokens, queue_seconds=scenario.queue_seconds, targets=scenario.targets)
     outcomes = simulate(cell, scenario.workload.requests(count, rate / copies, scenario.seed), options).outcomes
     return Sample(cell, rate / copies, _tpot(summarise(outcomes[int(count * WARM_UP) :], scenario.targets), scenario))

@@ -109,7 +109,7 @@ class _Config:
         )
 
     def _global_attention(self) -> dict[str, Any]:
-        """Returns the sizes of Gemma 4's full layers, which `transformers` saves layer by layer, under their own keys."""
+        """Returns the sizes of Gemma 4's full layers, which `transformers` saves by layer, under their own keys."""
         if not (by_layer := self.get("per_layer_config")):
             return {}
         first = next(iter(by_layer.values())) if isinstance(by_layer, dict) else None

@@ -154,7 +154,8 @@ DEEPSEEK_V3 = Architecture(
             "original_max_position_embeddings": 4096,
         },
     },
-    {"max_model_len": 1024},  # with no chunked prefill for MLA, the CPU build sizes a step for the whole context
+    # AMX's back end takes only bfloat16. This one has no chunked prefill, and sizes a step for the whole context.
+    {"attention_backend": "CPU_MLA", "max_model_len": 1024},
 )
 
 GEMMA_3 = Architecture(

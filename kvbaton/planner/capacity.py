@@ -1,7 +1,7 @@
 """What one worker serves in each pool. Pools are judged apart, so that few of the many pairs need to be simulated."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvbaton.planner import space
@@ -11,7 +11,7 @@ from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton_core.registry.interface import Role
 
 _MOST_ASIDE = 4
-_LUCK = 1.5  # times the share of its even rate that the best layout reaches: the most that another is hoped to
+_LUCK = 1.5  # times the share of its even rate that a pool has reached: the most that another kind is hoped to
 _LEAST_HOPED_SHARE = 0.7
 
 
@@ -53,21 +53,31 @@ class Capacities:
         self._results = [result for result in results if result.goodput]
         self._served: dict[tuple[Role, WorkerKind], float] = {}
         self._limits: set[tuple[Role, WorkerKind]] = set()  # those that have been a bottleneck
-        fixed = [result for result in results if result.layout.placement != "auto"]  # which lends work across pools
-        for result in fixed:
-            for pool, workers in _pools(result.layout).items():
-                self._served[pool] = max(self._served.get(pool, 0.0), result.goodput / workers)
-                if pool[0] == result.bottleneck.pool:
-                    self._limits.add(pool)
-        self._share = next((self._share_of(result) for result in fixed if result.goodput), USUAL_SHARE)
+        self._shares: dict[Role, float] = {}  # of its even rate: the most that any kind has reached in each pool
+        for result in (each for each in results if each.layout.placement != "auto"):  # which lends work across pools
+            even = _even_rates(scenario, result.layout)._asdict()
+            for (role, kind), workers in _pools(result.layout).items():
+                served = result.goodput / workers
+                self._served[role, kind] = max(self._served.get((role, kind), 0.0), served)
+                self._shares[role] = max(self._shares.get(role, 0.0), served / even[role])
+                if role == result.bottleneck.pool:
+                    self._limits.add((role, kind))
+        for role in self._shares.keys() - {role for role, _ in self._limits}:  # it may have had much to spare
+            self._shares[role] = max(self._shares[role], USUAL_SHARE)
 
     def at_best(self, family: Layout) -> PoolRates:
         """Returns the rates if the workers that have not been a bottleneck did as well as can be hoped."""
-        return self._rates(family, min(max(_LUCK * self._share, _LEAST_HOPED_SHARE), 1.0))
+        return self._rates(family, lambda share: min(max(_LUCK * share, _LEAST_HOPED_SHARE), 1.0))
 
     def expected(self, family: Layout) -> PoolRates:
-        """Returns the rates if those workers reached the share of their even rate that the best layout does."""
-        return self._rates(family, self._share)
+        """Returns the rates if those workers reached the share of their even rate that others have in that pool."""
+        return self._rates(family, lambda share: share)
+
+    def promise(self, layout: Layout) -> float:
+        """Returns the expected rate, less the share of the allowed misses that go to requests too long for a pool."""
+        scenario = self._scenario
+        too_long = max(scenario.mean_request(Layout.colocated(1, kind)).too_long for _, kind in _pools(layout))
+        return self.expected(layout).of(layout) * (1 - too_long / max(1 - scenario.targets.attainment, 1e-9))
 
     def guess(self, layout: Layout) -> tuple[float, float | None]:
         """Returns a guess at the layout's goodput and steepness, from the result that is most like it."""
@@ -83,15 +93,12 @@ class Capacities:
             return USUAL_SHARE * self._scenario.estimate(layout), None
         if layout.placement == "split" and near.layout != layout:
             return self.expected(layout).of(layout), near.steepness
-        return self._share_of(near) * self._scenario.estimate(layout), near.steepness
+        return near.goodput * self._scenario.estimate(layout) / self._scenario.estimate(near.layout), near.steepness
 
-    def _share_of(self, result: Result) -> float:
-        return result.goodput / self._scenario.estimate(result.layout)
-
-    def _rates(self, family: Layout, share: float) -> PoolRates:
+    def _rates(self, family: Layout, hoped: Callable[[float], float]) -> PoolRates:
         def rate(pool: tuple[Role, WorkerKind], even_rate: float) -> float:
-            served = self._served.get(pool, 0.0)
-            return served if pool in self._limits else max(served, share * even_rate)
+            served, share = self._served.get(pool, 0.0), self._shares.get(pool[0]) or USUAL_SHARE
+            return served if pool in self._limits else max(served, hoped(share) * even_rate)
 
         even = _even_rates(self._scenario, family)
         return PoolRates(

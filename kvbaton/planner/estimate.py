@@ -25,6 +25,8 @@ class MeanRequest:
     """A stream's context length, averaged over all the decode steps of all streams."""
     own_context: float
     """The part of that which it shares with no other."""
+    too_long: float = 0.0
+    """The share of requests that a worker's context does not hold, which count for no work."""
 
     @classmethod
     def of(cls, requests: Sequence[Request], block_tokens: float | None, most_tokens: int) -> Self:
@@ -43,6 +45,7 @@ class MeanRequest:
             steps / count,
             context / each_step,
             (context - shared) / each_step,
+            sum(request.input_tokens + request.output_tokens > most_tokens for request in requests) / count,
         )
 
     @property
@@ -78,6 +81,9 @@ def colocated_rate(kind: WorkerKind, request: MeanRequest, tpot: float) -> float
 
 
 def open_streams(layout: Layout, request: MeanRequest, rate: float) -> float:
+    if layout.placement == "auto":  # any worker may decode
+        alike = Layout.colocated(layout.decode, layout.decode_kind)
+        return open_streams(alike, request, rate * alike.devices / layout.devices) * layout.devices / alike.devices
     points = (_decoding if layout.is_split else _colocated)(layout.decode_kind, request)
     enough = (point for point in points if layout.decode * point.rate >= 0.999 * rate)
     return layout.decode * next(enough, points[-1]).streams

@@ -22,10 +22,11 @@ _LONG_RUN = (4000, 20_000)
 _MOST_REQUESTS = 100_000
 _ROUGH = 1.12  # how far above a run that meets the targets a goodput may be read off
 _NEAR_TARGETS = (0.5, 1.5)  # the strains between which it grows about evenly with the rate
-_LEAST_STEEPNESS = 1.5
+_LEAST_STEEPNESS, _USUAL_STEEPNESS = 1.5, 4
 _FAR_STEEPNESS = 5  # at least, beyond the targets
-_LEAP = 1.6  # the most that one run's strain moves the next rate
-_CLOSE_MISSES = 0.5  # of those allowed; with fewer, a strain near 1 may only be a TPOT that pacing holds at its target
+_LEAP = 2.0  # the most that one run's strain moves the next rate
+_CLOSE_STRAIN = 0.85
+_CLOSE_MISSES = 0.3  # of those allowed; with fewer, a strain near 1 may only be a TPOT that pacing holds at its target
 _FURTHER_MISSES = 0.5  # of those allowed: a run that has failed goes on for these, to show how badly
 _LEAST_FURTHER_MISSES = 50
 _FEW_WORKERS = 6
@@ -103,38 +104,42 @@ class _Bracket:
             self.steepness = max(math.log(near[0].strain / near[1].strain) / apart, _LEAST_STEEPNESS)
 
     @property
-    def crossing(self) -> float | None:
-        """The rate at which the targets should begin to be missed, or None if the trials show no trend."""
+    def crossing(self) -> float:
+        """The rate at which the targets should begin to be missed."""
         good, bad, last = self.good, self.bad, self.trials[-1]
         if good and bad:
             share = math.log(good.strain) / math.log(good.strain / bad.strain) if math.isfinite(bad.strain) else 0.0
             return good.rate + share * (bad.rate - good.rate)
-        if last.strain > _NEAR_TARGETS[1]:
-            return last.rate / math.pow(last.strain, 1 / max(self.steepness or 0, _FAR_STEEPNESS))
-        return last.rate / math.pow(last.strain, 1 / self.steepness) if self.steepness else None
+        steepness, (low, high) = self.steepness or _USUAL_STEEPNESS, _NEAR_TARGETS
+        if last.strain > high:
+            steepness = max(steepness, _FAR_STEEPNESS)
+        elif last.strain < low:
+            steepness = _USUAL_STEEPNESS
+        return last.rate / math.pow(last.strain, 1 / steepness)
 
     def is_narrow(self, settles: bool) -> bool:
         """Returns whether the goodput is known. Only a run that fails just above it settles it."""
         good, bad = self.good, self.bad
         if good and bad and bad.rate / good.rate <= 1.001 * (RESOLUTION if settles else _ROUGH):
             return True
-        if settles or not good or good.misses < _CLOSE_MISSES or (bad and bad.strain > _NEAR_TARGETS[1]):
+        if settles or not good or good.misses < _CLOSE_MISSES or good.strain < _CLOSE_STRAIN:
             return False
-        return (self.crossing or math.inf) <= _ROUGH * good.rate
+        return self.crossing <= _ROUGH * good.rate
 
     def next_rate(self, settles: bool) -> float:
         """Returns the rate to try: just under the crossing, and so placed that this trial may be the last."""
-        good, bad, last, crossing = self.good, self.bad, self.trials[-1], self.crossing
+        good, bad, last = self.good, self.bad, self.trials[-1]
         width = RESOLUTION if settles else _ROUGH
-        aim = crossing and crossing / math.sqrt(width)
+        aim = self.crossing / math.sqrt(width)
         if good and bad:
-            if not aim or bad.rate / good.rate <= width**2 or not math.isfinite(bad.strain):
+            if bad.rate / good.rate <= width**2 or not math.isfinite(bad.strain):
                 return math.sqrt(good.rate * bad.rate)
             return min(max(aim, good.rate * width), bad.rate / width)
         # The least step grows with each trial that fails to cross the goodput, so that any guess finds it.
-        least = math.pow(width if aim or not settles else width**2, 1.5 ** max(0, len(self.trials) - 2))
-        step = max(least, min(aim / last.rate if good else last.rate / aim, _LEAP) if aim else 1)
-        return last.rate * step if good else last.rate / step
+        least = math.pow(width, 1.5 ** max(0, len(self.trials) - 2))
+        if good:
+            return max(min(aim, last.rate * _LEAP), last.rate * least)
+        return min(max(aim, last.rate / _LEAP), last.rate / least)
 
 
 def measure(
@@ -181,18 +186,19 @@ def _measure(
         return trials[-1].rate < estimate * _LEAST_LOAD or _is_beyond_context(trials[-1], scenario.targets)
 
     if not trials:
-        margin = math.sqrt(_ROUGH) if bracket.steepness and not settles else 1  # one run that passes may be enough
+        margin = 1 if settles else math.sqrt(_ROUGH)  # one run that passes may be enough
         add_trial((guess / copies or USUAL_SHARE * estimate) / margin)
     while not (is_at_a_limit() or bracket.is_narrow(settles)):
         add_trial(bracket.next_rate(settles))
 
-    good, shown = bracket.good, bracket.good or trials[-1]
+    good, bad, shown = bracket.good, bracket.bad, bracket.good or trials[-1]
     is_saturated = good and is_at_a_limit()
-    goodput = 0.0 if not good else good.rate if settles or is_saturated else min(bracket.crossing or 0, ceiling)
+    goodput = 0.0 if not good else good.rate if settles or is_saturated else min(bracket.crossing, ceiling)
     if is_saturated:
         bottleneck = at_capacity(cell, scenario.mean_request(cell))
     else:
-        bottleneck = find_bottleneck(cell, (bracket.bad or shown).run, scenario.targets)
+        nearest = bad if bad and bad.rate <= 1.001 * _ROUGH * shown.rate else shown
+        bottleneck = find_bottleneck(cell, nearest.run, scenario.targets)
     far = [goodput * share for share in _FAR_RATES if settles and good and _is_new(goodput * share, trials)]
     plotted = trials + [_try(scenario, cell, rate, light_count) for rate in far]
     return Result(

@@ -79,7 +79,7 @@ class _Search:
         self._least = _HOPEFUL * _lead(known)
         self._on_result = on_result
         self._results: dict[Layout, Result] = {}
-        self._tried: set[Layout] = set()
+        self._tried: dict[Layout, None] = {}  # in order
 
     def ranked(self) -> list[Result]:
         return _ranked(self._results.values())
@@ -87,19 +87,19 @@ class _Search:
     def screen(self) -> None:
         """Gives short runs to the likeliest kinds, and then to the ratios or chunk sizes around the best."""
         most = most_to_try([layouts[0] for layouts in self._families], is_aside=bool(self._least))
-        while len(self._tried) < most and (wave := self._promising()[:WAVE]):
-            self._try(wave)
-        if not self._results:
-            return
-        if self._is_split:
+        while len(self._tried) < most and (promising := self._promising()):
+            self._try(promising[: WAVE if self._tried or self._known else 1])  # the first corrects the guesses
+        if self._results and self._is_split:
             self._screen_ratios()
-        else:
+        elif self._results:
             self._screen_chunks()
+        else:  # none rivals the known results, but those may owe their lead to `auto` or to paced chunks
+            self._try(map(space.paced, list(self._tried)[:WAVE]))
 
     def settle(self, colocated: WorkerKind | None) -> None:
         """Gives the leader long runs, and lets the runners-up challenge it. `colocated` is the best kind for that."""
         if self._is_split and colocated:  # `auto` runs many requests colocated, so it may do best on the same workers
-            self._try_auto([each for each in self._families if each[0].prefill_kind == each[0].decode_kind], colocated)
+            self._try_auto(colocated)
         # With prefixes a short run also has colder caches, which makes up for its bias.
         bias = 1.0 if self._trials.scenario.workload.block_tokens else _SHORT_RUN_BIAS
         while leaders := _open(self.ranked()[:1]):
@@ -116,12 +116,12 @@ class _Search:
 
     def _promising(self) -> list[Layout]:
         """Returns the likeliest layout of each family that could lead, if it is untried. The likeliest is first."""
-        capacities, found = self._capacities(), {}
+        capacities, least, found = self._capacities(), self._worth_a_run(), {}
         for layouts in self._families:
             expected, at_best = capacities.expected(layouts[0]), capacities.at_best(layouts[0])
-            likeliest = max(layouts, key=expected.of)
-            if likeliest not in self._tried and max(map(at_best.of, layouts)) > self._worth_a_run():
-                found[likeliest] = expected.of(likeliest), at_best.of(likeliest)
+            likeliest = max((each for each in layouts if at_best.of(each) > least), key=expected.of, default=None)
+            if likeliest and likeliest not in self._tried:
+                found[likeliest] = capacities.promise(likeliest), at_best.of(likeliest)
         return sorted(found, key=found.__getitem__, reverse=True)
 
     def _screen_ratios(self) -> None:
@@ -145,9 +145,10 @@ class _Search:
             found += [each for each in beside if leads or at_best.of(each) > self._worth_a_run()]
         return found
 
-    def _try_auto(self, families: list[list[Layout]], kind: WorkerKind) -> None:
-        for ratios in families:
-            if _without_chunks(ratios[0].decode_kind) == _without_chunks(kind):
+    def _try_auto(self, like: WorkerKind) -> None:
+        for ratios in self._families:
+            kinds = ratios[0].prefill_kind, ratios[0].decode_kind
+            if all((kind.name, kind.kv_format) == (like.name, like.kv_format) for kind in kinds):
                 tried = [each.layout for each in self.ranked() if each.layout in ratios]
                 self._try([space.paced(tried[0] if tried else max(ratios, key=self._trials.scenario.estimate))])
 
@@ -165,7 +166,7 @@ class _Search:
     def _try(self, layouts: Iterable[Layout]) -> None:
         """Gives the layouts short runs. Beside `known` results, one that fails at their goodput gets no result."""
         fresh, capacities = [each for each in dict.fromkeys(layouts) if each not in self._tried], self._capacities()
-        self._tried.update(fresh)
+        self._tried |= dict.fromkeys(fresh)
         guesses = [(layout, *capacities.guess(layout)) for layout in fresh]
         calls = [(layout, self._least or guess, False, steepness) for layout, guess, steepness in guesses]
         for result in self._trials.map(challenge if self._least else measure, calls, _unless_none(self._on_result)):

@@ -71,24 +71,29 @@ class _Sizing:
             self._fit([space.paced(leader.layout)])
         else:
             self._fit_chunks(leader)
-        while (leader := self.ranked()[0]).goodput >= self._rate and not leader.long_run:
-            if _cost(leader.layout) >= self._to_beat:
-                break
-            self._fit([leader.layout], long_run=True)
+        while leaders := self._unsettled():
+            self._fit(leaders, long_run=True)
+
+    def _unsettled(self) -> list[Layout]:
+        """Returns the best layout of each placement, if none costs less and it has had no long run."""
+        enough = [each for each in self.ranked() if each.goodput >= self._rate and _cost(each.layout) < self._to_beat]
+        cheapest = [each for each in enough if _cost(each.layout) == _cost(enough[0].layout)]
+        bests = {each.layout.placement: each for each in reversed(cheapest)}
+        return [each.layout for each in bests.values() if not each.long_run]
 
     def _fit_families(self, families: list[Layout], most: int) -> None:
         """Fits up to so many families, the likeliest first, as long as one could be the cheapest."""
         while most > 0:
             capacities, lead = self._capacities(), _least_cost(self.ranked(), self._rate)
-            starts = {}
+            starts, size = {}, WAVE if self._results else 1  # the first corrects the guesses
             for family in families:
                 least = _cost(_least(family, capacities.at_best(family), self._rate))
                 if all(capacities.at_best(family)) and least <= lead and least < self._to_beat:
                     starts[family] = _least(family, capacities.expected(family), self._rate)
-            if not (wave := sorted(starts, key=lambda family: _cost(starts[family]))[:WAVE]):
+            if not (wave := sorted(starts, key=lambda family: _cost(starts[family]))[:size]):
                 break
             self._fit([starts[family] for family in wave])
-            families, most = [family for family in starts if family not in wave], most - WAVE
+            families, most = [family for family in starts if family not in wave], most - size
 
     def _fit_chunks(self, leader: Result) -> None:
         delayed = [each for each in self.ranked() if each is leader or each.bottleneck.name == "interference"]

@@ -1,5 +1,6 @@
 """The KV block manager: page reference counts, and the prefix cache over them. Pages are plain integers here."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
@@ -43,8 +44,9 @@ class PagePool:
         """Returns the pages of the longest cached prefix, without holding them."""
         return list(map(self._page_of.__getitem__, takewhile(self._page_of.__contains__, hashes)))
 
-    def is_cached(self, block_hash: bytes) -> bool:
-        return block_hash in self._page_of
+    def prefix_length(self, hashes: Sequence[bytes]) -> int:
+        """Returns the length of that prefix. A page outlasts those that follow it, so bisection finds its end."""
+        return len(hashes) - bisect_left(hashes[::-1], True, key=self._page_of.__contains__)
 
     def acquire(self, shared: Sequence[int] = (), new: int = 0, spare: int = 0) -> list[int] | None:
         """Holds the `shared` pages and `new` more, if `spare` stay available after that. All or nothing."""

@@ -64,7 +64,8 @@ def cheapest(
 
     Each candidate must have measured its steps, and have been through `unpaired_as_decode`.
     """
-    if not (any(map(can_prefill, candidates)) and any(map(can_decode, candidates))):
+    can_begin = any(can_prefill(each) and (each.role == "prefill" or can_decode(each)) for each in candidates)
+    if not (can_begin and any(map(can_decode, candidates))):
         return None  # a queued request asks at every release, so it is spared the forecasts
     forecasts = [Forecast(cluster, request, candidate) for candidate in candidates]
     warmest = min(forecasts, key=lambda each: _coldness(each.candidate))

@@ -133,8 +133,8 @@ def test_pools_pair_across_devices_and_sizes_only_with_the_same_back_end():
 
 
 def test_each_pool_gets_the_worker_size_that_suits_it():
-    scenario, kinds = ask(200, 30, ttft=1, tpot=0.008), [sized(1), sized(2, prefill=1.1, decode=4)]
-    for results in (for_budget(scenario, kinds, 6), for_rate(scenario, kinds, 12)):
+    scenario, kinds = ask(100, 10, tpot=0.008), [sized(1), sized(2, prefill=1.1, decode=4)]
+    for results in (for_budget(scenario, kinds, 4), for_rate(scenario, kinds, 15)):
         split = next(each.layout for each in results if each.layout.is_split)
         assert (split.prefill_kind.devices, split.decode_kind.devices, split.decode) == (1, 2, 1)
 

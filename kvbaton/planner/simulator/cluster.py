@@ -295,7 +295,7 @@ class _Cluster:
 
     def _fetch_prefix(self, flight: _Flight, source: SimulatedState) -> None:
         target, now = flight.booking.prefill, self._clock.now
-        tokens = source.worker.scheduler.cached_pages(self._reusable(flight)) * self._page_tokens
+        tokens = source.worker.scheduler.pool.prefix_length(self._reusable(flight)) * self._page_tokens
         flight.restored += source.tiers.claim(flight.page_names, tokens) if source.tiers else 0
         fetch = BlankJob(f"{flight.job.id}.fetch", blank_tokens(tokens), flight.sampling, page_names=flight.page_names)
 

@@ -51,7 +51,7 @@ def candidates_for(prompt: int, answer: int, prefix: list[Any], states: list[Sim
             candidate = state.candidate
             candidate.uncached_tokens, candidate.fits_answer, candidate.prefix = prompt, spare >= answer, None
             candidate.prefill_load, candidate.decode_load = state.prefill_load, state.decode_load
-            if prefix and (cached := state.worker.scheduler.cached_pages(prefix)):
+            if prefix and (cached := state.worker.scheduler.pool.prefix_length(prefix)):
                 candidate.uncached_tokens -= cached * state.worker.page_tokens
                 candidate.prefix = prefix[cached - 1]
             if state.tiers:

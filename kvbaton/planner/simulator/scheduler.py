@@ -1,6 +1,5 @@
 """The workers' scheduler, over sequences that have a length and names for their pages, but no real tokens."""
 
-from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -59,11 +58,6 @@ class BlankScheduler(Scheduler):
             super().advance(sequence, computed)
         else:
             sequence.computed, sequence.furthest = computed, max(sequence.furthest, computed)
-
-    def cached_pages(self, names: list[Any]) -> int:
-        """Returns the length of the cached prefix. A page outlasts those that follow it, so bisection finds its end."""
-        is_cached = self.pool.is_cached
-        return bisect_left(names, True, key=lambda name: not is_cached(name))
 
     def plan_for_replicas(self, running: list[Sequence], budget: int, replica_tokens: int) -> StepPlan:
         """Plans a step in which no prompt gets more than the tokens of the one attention replica that has it."""

@@ -17,7 +17,7 @@ from kvbaton_core.registry.interface import TierKind, TierRecord
 from kvbaton_core.tiers.retention import Retention, Use
 
 _SEGMENT_TOKENS = 512  # about those of a real segment
-_LEAST_SEGMENT_PAGES = 8  # large pages make larger segments, since each takes time to simulate
+_LEAST_SEGMENT_PAGES = 32  # large pages make larger segments, since each takes time to simulate
 _WRITE_BACKLOG_SECONDS = 30.0  # pages that wait longer for their turn are taken to be evicted by then
 _RESERVE_AGAIN_SECONDS = 0.02
 _LEAST_WAIT_SECONDS = 2.0
@@ -193,7 +193,7 @@ class WorkerTiers:
     def _plan(self, pages: list[Any]) -> tuple[int, int, list[tuple[Disk, int]]]:
         """Returns the range of pages to restore, and the bytes to read from each disk."""
         scheduler, size, reads = self._worker.scheduler, self._page_tokens, []
-        cached = start = scheduler.cached_pages(pages)
+        cached = start = scheduler.pool.prefix_length(pages)
         for tier, disk in self._tiers.values():
             if (end := tier.reach(self._ranks, pages, start)) > start:
                 size_bytes = (end - start) * self._page_bytes

@@ -16,7 +16,7 @@ from kvbaton.planner.hardware.devices import PRESETS
 from kvbaton_core.settings_loader import load_settings
 
 CONFIGS = yaml.safe_load(files("kvbaton.planner.hardware").joinpath("presets.yaml").read_text())
-SHORT = ("--input", 200, "--output", 4)
+SHORT = ("--input", 2000, "--output", 4)
 
 
 def host(number, device):

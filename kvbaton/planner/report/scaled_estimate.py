@@ -16,7 +16,7 @@ from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.outcome import PERCENTILES, summarise
 
 _LIGHT_WORKERS = 6
-_LIGHT_RUN = (400, 4000)  # requests
+_LIGHT_RUN = (400, 2000)  # requests
 _LIGHT_LIFETIMES = 6  # of a request at the TPOT target, so that batches fill
 _SAMPLE = 2000  # requests
 _SHARES = np.linspace(0.02, 1, 50)  # of the most that a layout can take

@@ -20,6 +20,8 @@ class RankExtension:
     _kvbaton_endpoint: ShardEndpoint
 
     def kvbaton_prepare(self) -> None:
+        if self.model_runner.device.type == "cpu":
+            torch.cpu._init_amx()  # Linux kills a process that uses AMX unasked, and vLLM's attention does not ask
         if self.vllm_config.use_v2_model_runner:
             prompt_logprobs.score_in_v2(self.model_runner)
         else:

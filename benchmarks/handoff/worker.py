@@ -63,7 +63,7 @@ def _without_weights(model: ModelSpec, folder: Path) -> Checkpoint:
         "hidden_size": model.hidden,
         "num_attention_heads": attention.heads,
         "num_key_value_heads": attention.kv_heads,
-        "intermediate_size": model.mlp_parameters // (3 * model.hidden * model.mlp_layers),
+        "intermediate_size": model.mlps.widths[0],
         "vocab_size": model.vocabulary,
         "max_position_embeddings": model.max_context,
     }

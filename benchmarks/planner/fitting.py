@@ -12,10 +12,26 @@ from benchmarks.planner.serving_runs import ServingRun, read_runs
 from benchmarks.planner.steady_state import Conditions, SteadyState
 from kvbaton.planner.hardware.roofline import Efficiency, Values
 
-# Round figures from before any fit, so that a model that is left out has no say in where the fit starts.
+# Round figures, so that a model that is left out has no say in where the fit starts.
 _GUESS = (
-    Efficiency(0.9, 30e12, 0.7, 0.5, 0.7, 0.7, 0.5, 0.4, 0.7, 1.5, 12, 5e-6, 3e-6, 10e-6, 15e-6),
-    Conditions(1, 1, 0.02, 0.05),
+    Efficiency(
+        memory=0.9,
+        bandwidth_limit=30e12,
+        arithmetic=0.7,
+        attention=0.5,
+        expert_memory=0.7,
+        fp4_expert_memory=0.7,
+        unpacked_expert_memory=0.5,
+        expert_arithmetic=0.4,
+        link=0.7,
+        evenness=1.5,
+        passes=12,
+        kernel_seconds=5e-6,
+        reduce_seconds=3e-6,
+        exchange_seconds=10e-6,
+        stream_seconds=15e-6,
+    ),
+    Conditions(sglang_kernels=1, trtllm_kernels=1, request_seconds=0.02, bunching=0.05),
 )
 _ROUNDS = 10
 _NUDGE = 0.02

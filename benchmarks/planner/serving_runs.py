@@ -7,14 +7,14 @@ from pathlib import Path
 
 from kvbaton.planner.hardware.catalog import find_model
 from kvbaton.planner.hardware.devices import Device, find_device
-from kvbaton.planner.hardware.models import BF16, NVFP4, PRECISIONS, ModelSpec
+from kvbaton.planner.hardware.models import BF16, INT4, NVFP4, PRECISIONS, ModelSpec
 from kvbaton.planner.hardware.shard import MeanLengths
 from kvbaton.planner.hardware.workers import divides
 from kvbaton.planner.layout import Parallelism
 from kvbaton_core.errors import SetupError
 
 Row = dict[str, str]
-_PRECISIONS = PRECISIONS | {"fp16": BF16, "fp4": NVFP4}
+_PRECISIONS = PRECISIONS | {"fp4": NVFP4, "int4_wo": INT4} | dict.fromkeys(("fp16", "float16", "bfloat16"), BF16)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,14 +59,14 @@ def read_runs(file: Path, configs: Path) -> tuple[list[ServingRun], dict[str, tu
         for row in csv.DictReader(lines):
             try:
                 runs.append(_run(row, configs))
-            except SetupError as error:
+            except (SetupError, ValueError) as error:
                 refused[row["id"]] = row, str(error)
     return runs, refused
 
 
 def _run(row: Row, configs: Path) -> ServingRun:
-    precision = "fp8-block" if row["moe_quant_mode"] == "fp8_block" else row["precision"]
-    model, is_split = _model(configs, row["model_path"], precision), row["mode"] == "disagg"
+    precision = "fp8-block" if row["moe_quant_mode"] == "fp8_block" else row["precision"] or row["gemm_quant_mode"]
+    model, is_split = _model(configs, row["model_path"], precision.lower()), row["mode"] == "disagg"
     prefill, decode = (_pool(row, "prefill_"), _pool(row, "decode_")) if is_split else (None, _pool(row, ""))
     if not all(divides(model, pool.parallelism) for pool in (prefill, decode) if pool):
         raise SetupError("its devices cannot share the model's heads or experts evenly")
@@ -76,8 +76,8 @@ def _run(row: Row, configs: Path) -> ServingRun:
         engine=row["backend"],
         model=model,
         device=find_device(row["system"]),
-        prompt=_count(row, "isl"),
-        answer=_count(row, "osl"),
+        prompt=int(float(row["isl"])),
+        answer=int(float(row["osl"])),
         clients=_count(row, "concurrency", default=batch * decode.parallelism.data * decode.workers),
         prefill=prefill,
         decode=decode,
@@ -88,13 +88,13 @@ def _run(row: Row, configs: Path) -> ServingRun:
 
 @cache
 def _model(configs: Path, name: str, precision_name: str) -> ModelSpec:
-    """Returns the model in a run's precision. The file does not give KV's, so a quantized run's is taken as 8 bits."""
+    """Returns the model in a run's precision. KV's is not given, and is taken as 8 bits beside narrow floats."""
     model = replace(find_model(str(configs.absolute() / name.replace("/", "--"))), name=name)
     if not (precision := _PRECISIONS.get(precision_name or model.precision.name)):
         raise SetupError(f"its precision, {precision_name}, is unknown")
     is_as_wide = round(2 * precision.bytes) == round(2 * model.precision.bytes)
     precision = model.precision if is_as_wide else precision  # of two with as many bits, the config's is more exact
-    return replace(model, precision=precision, kv_bits=16 if precision == BF16 else 8)
+    return replace(model, precision=precision, kv_bits=16 if precision.arithmetic == "bf16" else 8)
 
 
 def _pool(row: Row, prefix: str) -> Pool:

@@ -72,7 +72,6 @@ def _unused_names(columns: list[str], added: list[str]) -> list[str]:
 
 
 def _cell(value: Any) -> str:
-    text = (
-        "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    )
+    is_json = isinstance(value, bool | float | list | dict)
+    text = "" if value is None else json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text  # a spreadsheet would run it

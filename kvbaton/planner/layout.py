@@ -174,6 +174,9 @@ class Layout:
         prefill, decode = self.prefill_kind, self.decode_kind
         if prefill.copies_kv_heads and decode.devices < prefill.devices:
             return "vLLM cannot pull KV into fewer ranks from a worker with more ranks than KV heads"
+        has_copies = prefill.copies_kv_heads or decode.copies_kv_heads
+        if decode.kv_format.state_bytes and has_copies and prefill.devices != decode.devices:
+            return "vLLM fits a page to a rank's state, so with more ranks than KV heads the pools' pages differ"
         return (
             prefill.unservable
             or decode.unservable

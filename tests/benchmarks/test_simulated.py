@@ -90,6 +90,7 @@ def serving_runs(tmp_path, *changes):
         (tmp_path / f"us--{name}" / "config.json").write_text(json.dumps(config | {"vocab_size": 32000}))
     run = {"backend": "vllm", "model_path": "us/dense", "system": "h200_sxm", "precision": "fp8", "mode": "agg"}
     run |= {
+        "gemm_quant_mode": "",
         "moe_quant_mode": "",
         "isl": 1024,
         "osl": 128,

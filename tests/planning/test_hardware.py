@@ -90,6 +90,7 @@ def test_gemma_3_leaves_its_heads_and_its_pattern_to_defaults():
     model = from_config("gemma", {"model_type": "gemma3", "text_config": text | {"sliding_window": 1024}})
     assert model.parameters == pytest.approx(3.88e9, rel=0.005)
     assert [(each.kind, each.layers) for each in model.attention] == [("sliding", 29), ("full", 5)]
+    assert model.max_context == 131_072
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,7 @@ def test_gemma_3_leaves_its_heads_and_its_pattern_to_defaults():
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, FP8_BLOCK),
         ({"quant_method": "awq", "bits": 4}, INT4),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, INT8),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32}, INT4._replace(bytes=9 / 16)),
         ({"quant_method": "mxfp4"}, MXFP4),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, NVFP4),
         ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 4}}}}, INT4),
@@ -127,6 +129,10 @@ def test_the_precision_is_the_checkpoints(scheme, precision):
 def test_a_config_that_is_not_understood_is_refused_by_name(change, named):
     with pytest.raises(SetupError, match=named):
         from_config("model", LLAMA | change)
+
+
+def test_a_precision_that_is_given_settles_what_the_config_leaves_open():
+    assert from_config("model", LLAMA | {"quantization_config": {"quant_method": "quark"}}, FP8).precision == FP8
 
 
 def test_a_worker_must_hold_the_weights_and_share_the_heads_and_experts():
@@ -171,7 +177,9 @@ def test_sparse_and_sliding_attention_stop_growing_with_the_context():
 def test_narrow_types_are_faster_only_where_the_device_has_them():
     def prefill_gain(device, precision):
         model = find_model("llama-3.1-8b")
-        return kind(model, device).cost.seconds(4096) / kind(model.rounded(precision), device).cost.seconds(4096)
+        return kind(model, device).cost.seconds(4096) / kind(replace(model, precision=precision), device).cost.seconds(
+            4096
+        )
 
     assert prefill_gain("b200", NVFP4) > prefill_gain("b200", FP8) > 1.3
     assert [prefill_gain("a100", FP8), prefill_gain("h100", NVFP4)] == pytest.approx([1, 1], abs=0.01)
@@ -185,6 +193,7 @@ def test_collectives_slow_down_where_they_leave_the_fabric():
         return eight / sixteen
 
     assert gain_from_sixteen("b200") < 0.85 * gain_from_sixteen("gb200")
+    assert [find_device(name).on_hosts_of(2).per_fabric for name in ("b200", "gb200")] == [2, 72]
 
 
 @pytest.mark.parametrize("parallelism", [(8, 1, 1), (8, 1, 8), (1, 8, 8)])
@@ -205,3 +214,7 @@ def test_a_layout_says_why_it_cannot_be_served():
     assert "data-parallel" in why("qwen3-30b-a3b", [1], [1, 4, 4])
     assert "one host" in why("llama-3.1-70b", [16], [16])
     assert "more ranks than KV heads" in why("qwen3-30b-a3b", [8], [4])
+    assert "pages differ" in why("qwen3.5-27b", [2], [8])
+    assert why("qwen3.5-27b", [2], [4]) is None
+    assert "blocks of 128" in why("minimax-m2.5", [8], [8])  # experts that are 1,536 wide
+    assert why("minimax-m2.5", [4], [8, 1, 8]) is None

@@ -54,7 +54,8 @@ def planned(*results, **question):
         ([(6, 6, 101), (0, 16, 103)], {"rate": 100}, "split", "with 16 devices, against 12 devices"),
         ([(1, 1, 150), (0, 2, 103)], {"rate": 100}, "split", "Splitting wins"),
         ([(7, 7, 101), (0, 14, 99)], {"rate": 100}, "split", "no colocated layout meets the targets at this rate"),
-        ([(1, 1, 30), (0, 8, 110)], {"is_named": True}, "colocated", "cannot be told apart"),
+        ([(1, 1, 30), (0, 8, 110)], {"is_named": True}, "colocated", "cannot be told apart for the cost"),
+        ([(2, 2, 43), (0, 1, 10)], {"is_named": True, "rate": 15}, "split", "Splitting wins: "),
     ],
 )
 def test_a_lead_inside_the_error_band_is_no_win(results, question, placement, sentence):

@@ -48,7 +48,9 @@ def plan(
     fp8: Annotated[bool, _hardware("", "Quantize the weights to 8 bits.", "--fp8")] = False,
     weights: Annotated[
         str | None,
-        _hardware("TYPE", "The checkpoint's, if its config does not say: bf16, fp8, int8, nvfp4, mxfp4, int4."),
+        _hardware(
+            "TYPE", "The checkpoint's, if its config does not say: bf16, fp8, fp8-block, int8, nvfp4, mxfp4, int4."
+        ),
     ] = None,
     kv_bits: Annotated[int | None, _hardware("N", "Of each value of KV: 8 or 16. Default: 16.")] = None,
     draft_tokens: Annotated[

@@ -11,7 +11,7 @@ from kvbaton.cli.planning.tiers import check_tiers, read_tiers
 from kvbaton.cli.traffic import Traffic
 from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.estimate import MeanRequest
-from kvbaton.planner.hardware.catalog import find_model, presets
+from kvbaton.planner.hardware.catalog import find_model
 from kvbaton.planner.hardware.devices import Device, find_device
 from kvbaton.planner.hardware.models import BF16, FP8, PRECISIONS, ModelSpec
 from kvbaton.planner.hardware.shard import MeanLengths
@@ -68,7 +68,7 @@ def _from_figures(flags: dict[str, Any], tiers: Tiers, pools: list[NamedPool]) -
     if pools and flags["tensor_parallel"]:
         raise SetupError("--tensor-parallel cannot go with --layout, which has its own, such as '4 colocated TP2'")
     distinct = {device.name: device for device in map(find_device, device_names)}.values()
-    devices = [replace(device, per_host=flags["gpus_per_host"] or device.per_host) for device in distinct]
+    devices = [device.on_hosts_of(flags["gpus_per_host"] or device.per_host) for device in distinct]
     link = _link(flags["link"] or _USUAL_LINK)
     given_sizes = sorted({int(within(each, 1, 64, "--tensor-parallel")) for each in flags["tensor_parallel"] or ()})
     model, inputs = _read_model(flags)
@@ -106,9 +106,9 @@ def _read_model(flags: dict[str, Any]) -> tuple[ModelSpec, Inputs]:
     if flags["kv_bits"] not in (None, 8, 16):
         raise SetupError(f"--kv-bits should be 8 or 16 (got {flags['kv_bits']})")
     given = None if flags["weights"] is None else PRECISIONS[choice(flags["weights"], PRECISIONS, "--weights")]
-    found, warnings = find_model(flags["model"]), []
+    found, warnings = find_model(flags["model"], given), []
     stored = given or found.precision
-    if not (has_checkpoint := stored == found.precision or found not in presets().values()):
+    if not (has_checkpoint := stored == found.precision):
         warnings.append(
             f"No settings are written, since {found.name} has {found.precision.name} weights. For those, give --model "
             f"a checkpoint in {stored.name}" + ", or use --fp8" * (stored == FP8 and found.precision == BF16) + "."

@@ -55,7 +55,7 @@ def run_plan(flags: dict[str, Any]) -> None:
         show("Simulating")
         with Trials(scenario) as trials:
             if named:
-                results = _evaluate(trials, [each.resolve(kinds) for each in named], on_result)
+                results = _evaluate(trials, [each.resolve(kinds) for each in named], rate, on_result)
             elif budget:
                 results = best_for_budget(trials, kinds, budget, on_result)
             else:
@@ -92,11 +92,13 @@ def _check_size(kinds: list[WorkerKind], named: list[NamedLayout], budget: Budge
             raise SetupError(f"--layout {describe(layout)!r} takes {cost_text(layout)}, which is over the budget")
 
 
-def _evaluate(trials: Trials, layouts: list[Layout], on_result: Callable[[Result], None]) -> list[Result]:
-    """Returns a long run's result for each layout, with the most goodput for its cost first."""
+def _evaluate(
+    trials: Trials, layouts: list[Layout], rate: float | None, on_result: Callable[[Result], None]
+) -> list[Result]:
+    """Returns a long run's result for each layout: first those that reach the rate, by goodput for their cost."""
     guesses = trials.map(measure, [(layout, 0, False) for layout in dict.fromkeys(layouts)], on_result)
     results = trials.map(measure, [(short.layout, short.goodput, True) for short in guesses], on_result)
-    return sorted(results, key=lambda result: -result.goodput / cost(result.layout))
+    return sorted(results, key=lambda each: (each.goodput < (rate or 0), -each.goodput / cost(each.layout)))
 
 
 def _write_settings(plan: Plan, path: Path, store: str | None) -> Path | None:

@@ -15,6 +15,7 @@ from kvbaton.planner.hardware.models import (
     NVFP4,
     Attention,
     Experts,
+    Mlps,
     ModelSpec,
     Precision,
 )
@@ -43,7 +44,8 @@ MODEL_TYPES: dict[str, dict[str, Any]] = {
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"sliding_window_pattern": 2},
     "gemma3_text": _GEMMA
-    | {"sliding_window_pattern": 6, "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262_208},
+    | {"sliding_window_pattern": 6, "num_attention_heads": 8, "num_key_value_heads": 4}
+    | {"vocab_size": 262_208, "max_position_embeddings": 131_072},
     "gemma4_text": _GEMMA | {"sliding_window_pattern": 6},
     "llama4_text": {"n_shared_experts": 1, "attention_chunk_size": 8192, "sliding_window_pattern": 4},
 }
@@ -52,12 +54,15 @@ _NOT_MODELLED = ("num_kv_shared_layers", "hidden_size_per_layer_input", "moe_lat
 _PATTERN_LETTERS = {"M": "mamba", "*": "full_attention", "-": "mlp", "E": "moe"}
 
 
-def from_config(name: str, given: dict[str, Any]) -> ModelSpec:
-    """Returns the language model that a config.json describes, without its vision tower or draft layers."""
+def from_config(name: str, given: dict[str, Any], precision: Precision | None = None) -> ModelSpec:
+    """Returns the language model that a config.json describes, without its vision tower or draft layers.
+
+    `precision` takes the place of the config's.
+    """
     config = _Config(name, given)
     layers, hidden = config.layer_kinds(), config.hidden
     counts = Counter(layers)
-    mlp_layers, mlp_parameters, experts = _feed_forward(config, layers)
+    mlps, experts = _feed_forward(config, layers)
     return ModelSpec(
         name=name,
         hidden=hidden,
@@ -65,16 +70,15 @@ def from_config(name: str, given: dict[str, Any]) -> ModelSpec:
         max_context=config.size("max_position_embeddings", "n_positions", default=2**30),
         tied=bool(config.get("tie_word_embeddings")),
         attention=tuple(each for kind, count in counts.items() for each in _attention(config, kind, count)),
-        mlp_layers=mlp_layers,
-        mlp_parameters=mlp_parameters,
+        mlps=mlps,
         experts=experts,
-        precision=_precision(config),
+        precision=precision or _precision(config),
     )
 
 
 class _Config:
     def __init__(self, name: str, given: dict[str, Any]) -> None:
-        self._name = name
+        self.name = name
         values = given | (given["text_config"] if isinstance(given.get("text_config"), dict) else {})
         self.model_type = str(values.get("model_type", "llama"))
         if self.model_type not in MODEL_TYPES:
@@ -92,19 +96,19 @@ class _Config:
         """Returns the first of these sizes that is set, and is not 0."""
         value = next(filter(None, map(self.get, keys)), default)
         if not isinstance(value, int) or not 0 <= value < 2**31:
-            raise SetupError(f"the config.json of {self._name} needs a whole number for {keys[0]} (got {value!r:.40})")
+            raise SetupError(f"the config.json of {self.name} needs a whole number for {keys[0]} (got {value!r:.40})")
         return value
 
     def items(self, *keys: str) -> list[Any]:
         """Returns the first of these lists that is set, or an empty one."""
         value: object = next(filter(None, map(self.get, keys)), [])
         if not isinstance(value, list | str):
-            raise SetupError(f"the config.json of {self._name} needs a list for {keys[0]} (got {value!r:.40})")
+            raise SetupError(f"the config.json of {self.name} needs a list for {keys[0]} (got {value!r:.40})")
         return list(value)
 
     def refusal(self, what: str) -> SetupError:
         return SetupError(
-            f"the planner does not understand {what}, in the config.json of {self._name}; "
+            f"the planner does not understand {what}, in the config.json of {self.name}; "
             "measure the model with `kvbaton profile`, and plan with --profile"
         )
 
@@ -196,8 +200,16 @@ def _latent(config: _Config, layers: int) -> Iterator[Attention]:
     )
     if picked:
         heads, size = config.size("index_n_heads"), config.size("index_head_dim")
-        copied = (query_rank or hidden) * heads * size + hidden * (size + heads)
-        yield Attention("indexer", layers, heads, 0, copied, 1, size, prefill_flops=2 * size, decode_flops=2 * size)
+        yield Attention(
+            "indexer",
+            layers,
+            heads,
+            parameters=0,
+            copied_parameters=(query_rank or hidden) * heads * size + hidden * (size + heads),
+            kv_values=size,
+            prefill_flops=2 * size,
+            decode_flops=2 * size,
+        )
 
 
 def _gated_delta(config: _Config, layers: int) -> Attention:
@@ -224,8 +236,7 @@ def _state_bytes(config: _Config, recurrent_values: int, convolved_values: int) 
     return recurrent_values * (4 if is_wide else 2) + convolved_values * 2
 
 
-def _feed_forward(config: _Config, kinds: list[str]) -> tuple[int, int, Experts]:
-    """Returns the layers that have a dense MLP or a shared expert, their parameters, and the routed experts."""
+def _feed_forward(config: _Config, kinds: list[str]) -> tuple[Mlps, Experts]:
     matrices = config.size("mlp_matrices", default=3)
     per_unit = matrices * config.hidden  # the parameters for each unit of an MLP's width
     width = config.size("intermediate_size_mlp", "intermediate_size", "n_inner", default=8 * config.hidden // matrices)
@@ -236,7 +247,7 @@ def _feed_forward(config: _Config, kinds: list[str]) -> tuple[int, int, Experts]
         sparse = sum(_is_sparse(config, number) for number in range(len(kinds))) if total > 1 else 0
         dense = len(kinds) - sparse
     if not sparse:
-        return dense, dense * width * per_unit, Experts()
+        return Mlps(dense, dense * width * per_unit, (width,)), Experts()
     expert_width = config.size("moe_intermediate_size", "intermediate_size")
     shared_keys = "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size"
     shared = config.size(*shared_keys, default=expert_width * config.size("n_shared_experts", default=0))
@@ -244,7 +255,8 @@ def _feed_forward(config: _Config, kinds: list[str]) -> tuple[int, int, Experts]
         shared = width
     active = min(total, config.size("num_experts_per_tok", "top_k_experts"))
     parameters = (dense * width + sparse * shared) * per_unit + sparse * total * config.hidden
-    return dense + sparse * bool(shared), parameters, Experts(sparse, total, active, expert_width * per_unit)
+    mlps = Mlps(dense + sparse * bool(shared), parameters, (width, shared) if dense else (shared,))
+    return mlps, Experts(sparse, total, active, expert_width * per_unit, expert_width)
 
 
 def _is_sparse(config: _Config, layer: int) -> bool:
@@ -268,10 +280,17 @@ def _precision(config: _Config) -> Precision:
     is_float = weights.get("type") == "float"
     if "mxfp4" in method:
         return MXFP4
-    if "fp4" in method or bits == 4:
-        return NVFP4 if is_float or "fp4" in method else INT4
+    if "fp4" in method or (bits == 4 and is_float):
+        return NVFP4
+    if bits == 4:
+        group_size = weights.get("group_size") or scheme.get("group_size")
+        is_grouped = isinstance(group_size, int) and group_size > 0
+        return INT4._replace(bytes=max(INT4.bytes, 0.5 + 2 / group_size)) if is_grouped else INT4
     if scheme.get("weight_block_size") or weights.get("block_structure"):
         return FP8_BLOCK
     if "fp8" in method or bits == 8:
         return FP8 if is_float or "fp8" in method else INT8
-    raise config.refusal(f"the quantization {method[:60]!r}, which is of neither 4 nor 8 bits")
+    raise SetupError(
+        f"the planner cannot tell the weights' precision from the quantization {method[:60]!r}, in the config.json of "
+        f"{config.name}; give it with --weights"
+    )

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from kvbaton.planner.hardware.models import Arithmetic
 from kvbaton_core.errors import SetupError, did_you_mean
@@ -27,6 +28,10 @@ class Device:
     per_host: int = 8
     per_fabric: int = 8
     """How many reach each other at `peer_gb_per_second`. The rest are reached over the network."""
+
+    def on_hosts_of(self, count: int) -> Self:
+        """Returns the device with so many to a host, where its fabric then ends too, unless that spans a rack."""
+        return replace(self, per_host=count, per_fabric=count if self.per_fabric == self.per_host else self.per_fabric)
 
     def flops(self, arithmetic: Arithmetic) -> float:
         """Returns the rate in that type, or in bfloat16 if the device lacks it."""

@@ -1,8 +1,8 @@
 """The sizes of a model that decide what it costs to run."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 Arithmetic = Literal["bf16", "fp8", "fp4"]
 Family = Literal["dense", "experts"]
@@ -54,6 +54,15 @@ class Attention:
         return self.layers * math.ceil(self.kv_heads / ranks) * self.kv_values * bits / 8
 
 
+class Mlps(NamedTuple):
+    """The dense MLPs and shared experts, which every token uses."""
+
+    layers: int
+    parameters: int
+    """Of all of them, and of the experts' routers."""
+    widths: tuple[int, ...]
+
+
 class Experts(NamedTuple):
     """The routed experts. A dense model has no layers of them."""
 
@@ -62,6 +71,7 @@ class Experts(NamedTuple):
     active: int = 1
     parameters: int = 0
     """Of one expert in one layer."""
+    width: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +83,7 @@ class ModelSpec:
     max_context: int
     tied: bool
     attention: tuple[Attention, ...]
-    mlp_layers: int
-    """The layers with a dense MLP or a shared expert."""
-    mlp_parameters: int
-    """Of all those, and of the experts' routers."""
+    mlps: Mlps
     experts: Experts
     precision: Precision = BF16
     kv_bits: int = 16
@@ -102,7 +109,7 @@ class ModelSpec:
     def dense_bytes(self, ranks: int = 1) -> float:
         """Returns the weights that every token uses in the layers, on one of so many ranks."""
         attention = self.attention_parameters(ranks) * self.attention_precision.bytes
-        return attention + self.mlp_parameters / ranks * self.precision.bytes
+        return attention + self.mlps.parameters / ranks * self.precision.bytes
 
     @property
     def embedding_parameters(self) -> int:
@@ -115,7 +122,7 @@ class ModelSpec:
 
     @property
     def parameters(self) -> int:
-        dense = self.embedding_parameters + round(self.attention_parameters()) + self.mlp_parameters
+        dense = self.embedding_parameters + round(self.attention_parameters()) + self.mlps.parameters
         return dense + self.experts.total * self.expert_parameters
 
     @property
@@ -145,7 +152,3 @@ class ModelSpec:
             for each in self.attention
             if each.kind != "indexer"
         )
-
-    def rounded(self, precision: Precision) -> Self:
-        """Returns the model with its weights in that precision, unless they are already as small."""
-        return replace(self, precision=precision) if precision.bytes < self.precision.bytes else self

@@ -75,11 +75,11 @@ class Shard(NamedTuple):
 def shard_of(model: ModelSpec, device: Device, parallelism: Parallelism, lengths: MeanLengths) -> Shard:
     ranks, experts, bandwidth = parallelism.tensor, model.experts, device.memory_gb_per_second * 1e9
     projections = model.attention_parameters(ranks) / device.flops(model.attention_precision.arithmetic)
-    mlp = model.mlp_parameters / ranks / device.flops(model.precision.arithmetic)
+    mlp = model.mlps.parameters / ranks / device.flops(model.precision.arithmetic)
     head = model.vocabulary * model.hidden / ranks
     expert = model.expert_parameters * parallelism.expert / parallelism.devices
     hidden_bytes, mixers = 2 * model.hidden, sum(each.layers for each in model.attention if each.kind != "indexer")
-    sublayers = mixers + max(model.mlp_layers, experts.layers, mixers * bool(experts.layers))
+    sublayers = mixers + max(model.mlps.layers, experts.layers, mixers * bool(experts.layers))
     exchanges = 2 * experts.layers * (parallelism.data > 1)
     prompt_flops = stream_flops = stream_bytes = 0.0
     for each in model.attention:
@@ -120,7 +120,7 @@ def shard_of(model: ModelSpec, device: Device, parallelism: Parallelism, lengths
 
 
 def _kernels(model: ModelSpec) -> int:
-    layers: list[tuple[str, int]] = [("mlp", model.mlp_layers), ("experts", model.experts.layers)]
+    layers: list[tuple[str, int]] = [("mlp", model.mlps.layers), ("experts", model.experts.layers)]
     layers += [(each.kind, each.layers) for each in model.attention]
     launched, products = (sum(count * _KERNELS[kind][side] for kind, count in layers) for side in (0, 1))
     return _STEP_KERNELS + launched + products * model.precision.block_scaled

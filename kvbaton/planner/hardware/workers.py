@@ -16,9 +16,11 @@ from kvbaton_core.kv.format import KvFormat
 
 ERROR_BANDS = {"dense": ErrorBand(0.11, 0.22), "experts": ErrorBand(0.17, 0.22)}
 """From `python -m benchmarks.planner fit`. No split run of a dense model is public, so that band is the experts'."""
-_MEMORY_SHARE = 0.9  # vLLM's default
+MEASURED_DEVICES = ("h100", "h200", "b200", "b300", "gb200", "gb300")
+_MEMORY_SHARE = 0.9  # a little under vLLM's default, so capacity errs low
 _ACTIVATION_BYTES = 1.25e9  # on each device
 _BLOCK_SIZE = 16
+_SCALE_BLOCK = 128
 _STEP_TOKENS = 2048
 _LEAST_CONTEXT = 1024
 _USUAL_LENGTHS = MeanLengths()
@@ -81,7 +83,7 @@ def worker_kind(
         replicas=parallelism.data,
         expert_ranks=parallelism.expert,
         copies_kv_heads=any(1 < ranks > each.kv_heads for each in model.attention if each.kind in ("full", "sliding")),
-        unservable=_why_unservable(device, parallelism),
+        unservable=_why_unservable(model, device, parallelism),
         error_band=ERROR_BANDS[model.family],
     )
 
@@ -90,11 +92,14 @@ def _longest_request(model: ModelSpec, ranks: int, budget: float) -> int:
     return bisect_right(range(1, model.max_context + 1), budget, key=lambda tokens: model.kv_bytes(tokens, ranks))
 
 
-def _why_unservable(device: Device, parallelism: Parallelism) -> str | None:
+def _why_unservable(model: ModelSpec, device: Device, parallelism: Parallelism) -> str | None:
     if parallelism.data > 1:
         return "kvbaton has no data-parallel attention"
     if parallelism.devices > device.per_host:
         return f"a worker must fit on one host, of {device.per_host} devices"
     if parallelism.expert not in (1, parallelism.devices):
         return "vLLM spreads experts over all of a worker's devices, or none"
+    sliced = model.mlps.widths if parallelism.expert > 1 else (*model.mlps.widths, model.experts.width)
+    if model.precision.block_scaled and any(width % (_SCALE_BLOCK * parallelism.tensor) for width in sliced):
+        return f"vLLM may refuse weights whose blocks of {_SCALE_BLOCK} the ranks cannot share whole"
     return None

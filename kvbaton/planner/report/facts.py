@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kvbaton.planner.hardware.workers import MEASURED_DEVICES
 from kvbaton.planner.layout import CELL_WORKERS
 from kvbaton.planner.link import link_assumption, link_note
 from kvbaton.planner.recommendation import ROUTER_TOKENS_PER_SECOND
@@ -62,6 +63,11 @@ def warnings(plan: Plan) -> list[str]:
         found.append(
             "The simulated hit rate is an upper bound. This model keeps windows or states, and a cached prefix is "
             "charged only the mean context's share of them."
+        )
+    if unmeasured := [device.name for device in plan.inputs.devices if device.name not in MEASURED_DEVICES]:
+        found.append(
+            f"The error band comes from runs on {', '.join(MEASURED_DEVICES)}. On {', '.join(unmeasured)} the error "
+            "may be larger; `kvbaton profile` measures yours."
         )
     if plan.best and plan.best.layout.prefill_kind.device != plan.best.layout.decode_kind.device:
         found.append(

@@ -101,7 +101,8 @@ class Plan:
 
     def lead(self, ahead: Result, behind: Result) -> float:
         """Returns how much better one result is than another that is ranked behind it, as a share."""
-        if not self.serves(behind):
+        only_one_reaches_rate = self.is_named and behind.goodput < (self.rate or 0) <= ahead.goodput
+        if only_one_reaches_rate or not self.serves(behind):
             return math.inf
         speed, thrift = ahead.goodput / behind.goodput, cost(behind.layout) / cost(ahead.layout)
         if self.is_for_rate:  # the cheaper one loses nothing by having less goodput to spare

@@ -1,5 +1,7 @@
 """The recommendation, and the sentences that back it."""
 
+import math
+
 from kvbaton.planner.goodput import Result
 from kvbaton.planner.notation import describe, in_words
 from kvbaton.planner.report.plan import Plan, band, cost, cost_text, scaled_to
@@ -65,14 +67,12 @@ def _comparison(plan: Plan, best: Result) -> list[str]:
     rival = f"the best {loser} layout ({describe(other.layout)}) serves {_goodput(other)}"
     if costs_differ := cost(other.layout) != cost(best.layout):
         rival += f" with {cost_text(other.layout)}, against {cost_text(best.layout)}"
+    for_cost = " for the cost" * (plan.is_named and costs_differ)
     if plan.is_tie(best, other):
-        apart = f"Split and colocated cannot be told apart, inside an error band of {band(best, other):.0%}"
+        apart = f"Split and colocated cannot be told apart{for_cost}, inside an error band of {band(best, other):.0%}"
         return [f"{apart}: {rival}. Colocated is simpler to run."]
-    margin = (
-        ""
-        if plan.is_for_rate
-        else f" by {plan.lead(best, other):.0%}{' for its cost' * (plan.is_named and costs_differ)}"
-    )
+    lead = plan.lead(best, other)
+    margin = "" if plan.is_for_rate or lead == math.inf else f" by {lead:.0%}{for_cost}"
     return [f"{winner} wins{margin}: {rival}."]
 
 

@@ -134,9 +134,13 @@ class _Bracket:
         if good and bad:
             if bad.rate / good.rate <= width**2 or not math.isfinite(bad.strain):
                 return math.sqrt(good.rate * bad.rate)
-            return min(max(aim, good.rate * width), bad.rate / width)
+            least = max(
+                width, math.cbrt(bad.rate / good.rate)
+            )  # or a far failure would make it creep up on the goodput
+            return min(max(aim, good.rate * least), bad.rate / width)
         # The least step grows with each trial that fails to cross the goodput, so that any guess finds it.
-        least = math.pow(width, 1.5 ** max(0, len(self.trials) - 2))
+        is_far = settles and last.misses < _CLOSE_MISSES
+        least = math.pow(width**2 if is_far else width, 1.5 ** max(0, len(self.trials) - 2))
         if good:
             return max(min(aim, last.rate * _LEAP), last.rate * least)
         return min(max(aim, last.rate / _LEAP), last.rate / least)
@@ -162,7 +166,7 @@ def challenge(
 ) -> Result | None:
     """Measures the layout, or returns None if one run shows that it does not reach this rate."""
     cell, copies = _cell(scenario, layout, long_run)
-    if rate / copies > _ceiling(scenario, cell):
+    if rate / copies > _ceiling(scenario, cell, long_run):
         return None
     bracket = _Bracket(steepness)
     bracket.add(_try(scenario, cell, rate / copies, request_count(scenario, cell, long_run), ends_on_failure=True))
@@ -173,7 +177,7 @@ def _measure(
     scenario: Scenario, layout: Layout, guess: float, long_run: bool, settles: bool, bracket: _Bracket
 ) -> Result:
     cell, copies = _cell(scenario, layout, long_run)
-    estimate, ceiling = scenario.estimate(cell), _ceiling(scenario, cell)
+    estimate, ceiling = scenario.estimate(cell), _ceiling(scenario, cell, long_run)
     count, trials = request_count(scenario, cell, long_run), bracket.trials
     light_count = min(count, _SHORT_RUN[1])  # a light load settles at once
 
@@ -220,8 +224,9 @@ def _cell(scenario: Scenario, layout: Layout, long_run: bool) -> tuple[Layout, f
     return layout.cell(_FEW_WORKERS) if is_plain else layout.cell()
 
 
-def _ceiling(scenario: Scenario, layout: Layout) -> float:
-    return math.inf if layout.placement == "auto" else even_rate(layout, scenario.mean_request(layout))
+def _ceiling(scenario: Scenario, layout: Layout, long_run: bool) -> float:
+    """Returns the saturation rate. `auto` may pass it by mixing its placements, but only a long run can show that."""
+    return math.inf if long_run and layout.placement == "auto" else even_rate(layout, scenario.mean_request(layout))
 
 
 def request_count(scenario: Scenario, cell: Layout, long_run: bool) -> int:

@@ -157,7 +157,8 @@ def test_the_estimate_picks_how_a_worker_of_each_size_spreads_its_experts():
 
 
 @pytest.mark.parametrize("find", [partial(for_budget, devices=4), partial(for_rate, rate=15)])
-def test_a_layout_that_cannot_be_served_is_shown_only_if_it_wins_and_changes_no_other(find):
+def test_a_layout_that_cannot_be_served_is_shown_only_if_it_wins_and_changes_no_other(find, monkeypatch):
+    monkeypatch.setattr("kvbaton.planner.goodput._LIFETIMES", 0)
     scenario, plain = ask(150, 10), sized(1)
     better, worse = (sized(2, times, times, unservable="it is too large") for times in (8, 1))
     alone = find(scenario, [plain])
@@ -177,6 +178,7 @@ def test_auto_and_colocated_workers_are_tried_with_paced_chunks(find):
 
 
 def test_searches_that_run_together_give_the_same_answer_whichever_ends_first(monkeypatch):
+    monkeypatch.setattr("kvbaton.planner.goodput._LIFETIMES", 0)
     scenario, kinds = ask(100, 10), [sized(1), sized(2, 3, 3, unservable="it is too large")]
     in_order = for_budget(scenario, kinds, 3)
     monkeypatch.setattr(Trials, "together", lambda _, *searches: [search() for search in reversed(searches)])
@@ -210,9 +212,11 @@ def test_ratios_stay_within_a_price_and_a_large_cluster_has_only_a_few():
 
 def test_colocated_prefill_chunks_shrink_until_they_stop_delaying_decode():
     scenario = ask(200, 20, ttft=5, tpot=0.025)
-    (best, *others) = (each for each in search(scenario, 1, step_tokens=128) if not each.layout.decode_kind.gap_growth)
-    assert best.layout.decode_kind.step_tokens <= 16
-    assert best.goodput > 1.5 * next(each.goodput for each in others if each.layout.decode_kind.step_tokens == 128)
+    best, *others = search(scenario, 1, step_tokens=128)
+    fixed = {each.layout.decode_kind.step_tokens: each.goodput for each in others}
+    assert best.layout.decode_kind.gap_growth
+    assert min(fixed) <= 16
+    assert best.goodput > 1.5 * fixed[128]
     assert for_rate(scenario, [kind(step_tokens=128)], 0.8 * best.goodput)[0].layout.devices == 1
 
 

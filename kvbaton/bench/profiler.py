@@ -24,7 +24,10 @@ from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 
 _TRANSFER_SIZES = 5
-_CROWDED_PROMPT = 0.25  # seconds, at most
+_CROWDED_PROMPT = 1.0  # seconds, at most
+_CROWDED_TURNS = 2
+_START_STEPS = 4
+_PROMPTS_BESIDE = 2.5  # how many the stream outlasts
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,22 +141,31 @@ class Profiler:
                 measured.transfers.append(Transfer(tokens=tokens, bytes=reply.transfer_bytes, ms=reply.transfer * 1000))
 
     async def _time_crowding(self, measured: Measurements) -> None:
-        """Times how two workers on one host slow each other: each beside the other, and alone before and after."""
+        """Times how two workers on one host slow each other: each beside the other, in turns with each alone.
+
+        The prompts are long, since a machine that is shared may run both cores at full speed for a moment.
+        """
         self._show("Both workers at once")
         prefills, step = measured.steps.prefills, min(measured.steps.decodes.values(), default=_CROWDED_PROMPT)
         tokens = max((size for size, seconds in prefills.items() if seconds <= _CROWDED_PROMPT), default=1)
-        answer = min(3 * answer_tokens(step), self._limits.context_tokens // 2)
+        short = min(answer_tokens(step), self._limits.context_tokens // 2)
+        long = max(3 * short, round(_PROMPTS_BESIDE * prefills[tokens] / step))
 
         async def stream(length: int) -> float | None:
-            return step_seconds(await self._cluster.generate(new_prompt(1), length), 0, time.monotonic())
+            reply = await self._cluster.generate(new_prompt(1), min(length, self._limits.context_tokens // 2))
+            return step_seconds(reply, 0, time.monotonic())
 
-        prompts_alone, streams_alone = [await self._timer.time_prefill(tokens)], [await stream(answer // 2)]
-        crowded, prompts_beside = asyncio.create_task(stream(answer)), []
-        while not crowded.done():
-            if (seconds := await self._timer.time_prefill(tokens)) and not crowded.done():
-                prompts_beside.append(seconds)
-        prompts_alone.append(await self._timer.time_prefill(tokens))
-        streams_alone.append(await stream(answer // 2))
+        prompts_alone, streams_alone = [await self._timer.time_prefill(tokens)], [await stream(short)]
+        prompts_beside, streams_beside = [], []
+        for _ in range(_CROWDED_TURNS):
+            crowded = asyncio.create_task(stream(long))
+            await asyncio.sleep(_START_STEPS * step)  # or its prompt would wait for the first of the others
+            while not crowded.done():
+                if (seconds := await self._timer.time_prefill(tokens)) and not crowded.done():
+                    prompts_beside.append(seconds)
+            streams_beside.append(await crowded)
+            prompts_alone.append(await self._timer.time_prefill(tokens))
+            streams_alone.append(await stream(short))
         measured.prompt_slowdowns += [seconds / median(prompts_alone) for seconds in prompts_beside]
-        if (stream_beside := await crowded) and (timed := [seconds for seconds in streams_alone if seconds]):
-            measured.stream_slowdowns.append(stream_beside / median(timed))
+        if timed := [seconds for seconds in streams_alone if seconds]:
+            measured.stream_slowdowns += [seconds / median(timed) for seconds in streams_beside if seconds]

@@ -14,6 +14,7 @@ from kvbaton.planner.hardware.devices import PRESETS
 from kvbaton.planner.hardware.workers import parallelisms, worker_kind
 from kvbaton.planner.layout import ErrorBand, Layout
 from kvbaton.planner.notation import NamedLayout, describe
+from kvbaton.planner.report.facts import warnings
 from kvbaton.planner.report.host_loss import host_loss_section
 from kvbaton.planner.report.layouts import failures_section, layouts_json
 from kvbaton.planner.report.plan import Inputs, Plan
@@ -21,8 +22,8 @@ from kvbaton.planner.report.projection import project
 from kvbaton.planner.report.verdict import verdict
 from kvbaton.planner.space import Budget
 from kvbaton.planner.trials import Trials
-from kvbaton.workloads.shapes import Lengths, Synthetic
-from kvbaton.workloads.workload import Targets
+from kvbaton.workloads.shapes import SHAPES, Lengths, Synthetic
+from kvbaton.workloads.workload import Targets, summary
 from kvbaton_core.errors import SetupError
 from tests.planning.hardware import FORMAT, kind
 
@@ -66,6 +67,15 @@ def test_a_lead_inside_the_error_band_is_no_win(results, question, placement, se
     assert first["goodput_band_rps"][1] == pytest.approx(plan.best.goodput * (1.2 if placement == "split" else 1.1))
     assert f"(±{first['error']:.0%})" in verdict(plan)[0]
     assert sentence in " ".join(verdict(plan))
+
+
+@pytest.mark.parametrize(("goodput", "is_warned"), [(2, False), (200, True)])
+def test_a_run_that_is_too_short_for_its_conversations_is_called_hopeful(goodput, is_warned):
+    agents, found = SHAPES["agents"], result(0, 8, goodput)
+    plan = planned(replace(found, figures=found.figures | {"requests": 3600}))
+    traffic = replace(plan.traffic, summary=summary(agents.requests(4000, 1), agents.block_tokens))
+    plan = replace(plan, scenario=replace(SCENARIO, workload=agents), traffic=traffic)
+    assert ("the goodput is hopeful" in " ".join(warnings(plan))) == is_warned
 
 
 def test_a_margin_inside_the_error_band_is_pointed_out():

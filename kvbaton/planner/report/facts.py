@@ -1,7 +1,9 @@
 """What a plan was made for: the model, the devices, the traffic and the targets, with its assumptions and warnings."""
 
+from statistics import mean
 from typing import Any
 
+from kvbaton.planner.goodput import WARM_UP
 from kvbaton.planner.hardware.workers import MEASURED_DEVICES
 from kvbaton.planner.layout import CELL_WORKERS
 from kvbaton.planner.link import link_assumption, link_note
@@ -10,7 +12,10 @@ from kvbaton.planner.report.plan import Plan
 from kvbaton.planner.report.tiers import speeds_sentence
 from kvbaton.reports.report import figure
 from kvbaton.reports.shared import targets_text
+from kvbaton.workloads.shapes import Synthetic
 from kvbaton_core.sizes import size
+
+_GROWN = 0.9
 
 
 def model_json(plan: Plan) -> dict[str, Any]:
@@ -64,6 +69,11 @@ def warnings(plan: Plan) -> list[str]:
             "The simulated hit rate is an upper bound. This model keeps windows or states, and a cached prefix is "
             "charged only the mean context's share of them."
         )
+    if (share := _simulated_prompt_share(plan)) < _GROWN:
+        found.append(
+            f"The run ended before conversations had grown to their full length. Its prompts were {1 - share:.0%} "
+            "shorter than the workload's, so the goodput is hopeful. A trace of your own traffic has no such bias."
+        )
     if unmeasured := [device.name for device in plan.inputs.devices if device.name not in MEASURED_DEVICES]:
         found.append(
             f"The error band comes from runs on {', '.join(MEASURED_DEVICES)}. On {', '.join(unmeasured)} the error "
@@ -91,6 +101,16 @@ def notes(plan: Plan) -> list[str]:
         found.append(f"Layouts of over {CELL_WORKERS} workers were simulated at that size, and scaled up.")
     found.append(f"Goodput has no headroom in it. The settings assume {ROUTER_TOKENS_PER_SECOND:,} tokens/s a router.")
     return found
+
+
+def _simulated_prompt_share(plan: Plan) -> float:
+    """Returns the mean prompt of the run that is shown over the workload's, if that is generated conversations."""
+    workload, shown = plan.scenario.workload, plan.shown
+    if not (isinstance(workload, Synthetic) and workload.turns > 1 and shown.goodput):
+        return 1.0
+    scored, rate = shown.figures["requests"], shown.goodput / shown.layout.cell()[1]
+    requests = workload.requests(round(scored / (1 - WARM_UP)), rate, plan.scenario.seed)[-scored:]
+    return float(mean(request.input_tokens for request in requests) / plan.traffic.summary["mean_input_tokens"])
 
 
 def _model(plan: Plan) -> str:

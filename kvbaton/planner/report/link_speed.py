@@ -49,7 +49,7 @@ def _at_cost_of(result: Result, other: Result) -> float:
 def _comparison(level: float | None, wins: float | None, most_share: float, error: float) -> str:
     if not level:
         inside = ", which is inside the error band" * (1 / most_share - 1 <= error)
-        return f"No link makes splitting pay: at best it serves {1 - most_share:.0%} less than colocated{inside}."
+        return f"No link makes a fixed split pay: at best it serves {1 - most_share:.0%} less than colocated{inside}."
     draws = f"Splitting draws level with colocated at {figure(level)} Gb/s for each device"
     if not wins:
         return f"{draws}, but no link makes it win by more than the error band."

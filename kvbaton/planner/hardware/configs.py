@@ -284,8 +284,8 @@ def _precision(config: _Config) -> Precision:
         return NVFP4
     if bits == 4:
         group_size = weights.get("group_size") or scheme.get("group_size")
-        is_grouped = isinstance(group_size, int) and group_size > 0
-        return INT4._replace(bytes=max(INT4.bytes, 0.5 + 2 / group_size)) if is_grouped else INT4
+        scale_bytes = 2 / group_size if isinstance(group_size, int) and group_size > 0 else 0
+        return INT4._replace(bytes=max(INT4.bytes, 0.5 + scale_bytes))
     if scheme.get("weight_block_size") or weights.get("block_structure"):
         return FP8_BLOCK
     if "fp8" in method or bits == 8:

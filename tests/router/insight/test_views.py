@@ -4,6 +4,7 @@ import asyncio
 import os
 import pty
 import signal
+import sys
 
 import httpx
 import pytest
@@ -29,12 +30,14 @@ async def test_watch_follows_the_cluster_and_gives_the_terminal_back(start_clust
     ours, theirs = pty.openpty()
     screen, loop = bytearray(), asyncio.get_running_loop()
     loop.add_reader(ours, lambda: screen.extend(os.read(ours, 1 << 16)))
+    # A background job has SIGINT ignored. `preexec_fn` would need a fork, in which gRPC's handlers can abort.
+    heeding_sigint = "import os, signal, sys; signal.signal(2, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
     watch = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-c", heeding_sigint),
         *(KVBATON, "status", "--watch", "--address", cluster.router.record.grpc),
         stdout=theirs,
         stderr=theirs,
         env=os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "24", "NO_COLOR": "1"},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job has it ignored
     )
     try:
         await eventually(lambda: b"No request has ended" in screen, 60)

@@ -151,7 +151,9 @@ def test_a_recording_of_vllm_is_replayed(tmp_path):
 
 def test_the_simulator_and_a_search_are_timed(tmp_path):
     rows = [{"timestamp_ms": 100 * row, "input_tokens": 1000, "output_tokens": 2} for row in range(50)]
-    turns = [{"timestamp": 100 * n, "input_length": 600, "output_length": 2, "hash_ids": [0, n + 1]} for n in range(50)]
+    # Mostly new tokens, since a trace that can be served at hundreds of requests a second gets the longest runs.
+    turn = {"input_length": 2048, "output_length": 2}
+    turns = [turn | {"timestamp": 100 * n, "hash_ids": [0, *range(3 * n + 1, 3 * n + 4)]} for n in range(50)]
     (mooncake := tmp_path / "turns.jsonl").write_text("\n".join(map(json.dumps, turns)))
     output = run_smoke("planner", "speed", write_csv(tmp_path / "trace.csv", rows), "--mooncake", mooncake)
     assert len(re.findall(r"50 requests at [\d.]+ req/s on .*: [\d.]+ s", output)) == 4

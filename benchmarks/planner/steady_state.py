@@ -23,7 +23,7 @@ class Conditions:
     """What the measured runs have that a plan has not: other engines than vLLM, and a load generator."""
 
     sglang_kernels: float = 0.81
-    """Its fixed cost of a step, over vLLM's."""
+    """SGLang's fixed cost of a step, over vLLM's."""
     trtllm_kernels: float = 0.61
     request_seconds: float = 0.064
     """What the client and the server's front end add to TTFT."""

@@ -27,7 +27,7 @@ def best_for_budget(
 
     Of those that kvbaton cannot serve it has only the best, if that wins, unless no other meets the targets.
     """
-    affordable = [layouts for family in families(trials.scenario, kinds) if (layouts := _spending(family, budget))]
+    affordable = [layouts for family in families(trials.scenario, kinds) if (layouts := space.spending(family, budget))]
 
     def searches(servable: bool, known: Sequence[Result]) -> list[_Search]:
         chosen = [layouts for layouts in affordable if servable == (not layouts[0].unservable)]
@@ -191,13 +191,6 @@ class _Search:
 
     def _family_of(self, layout: Layout) -> list[Layout]:
         return next(layouts for layouts in self._families if layout in layouts)
-
-
-def _spending(family: Layout, budget: space.Budget) -> list[Layout]:
-    """Returns the family's layouts that spend the budget."""
-    if family.is_split:
-        return space.ratios(family.prefill_kind, family.decode_kind, budget)
-    return [family.resized(0, workers)] if (workers := budget.workers(family.decode_kind)) else []
 
 
 def _challenged(

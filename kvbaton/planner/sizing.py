@@ -8,6 +8,7 @@ from kvbaton.planner.capacity import Capacities, PoolRates, families, most_to_tr
 from kvbaton.planner.goodput import Result, Scenario, measure
 from kvbaton.planner.layout import CELL_WORKERS, Layout, WorkerKind
 from kvbaton.planner.search import WAVE, other_chunks
+from kvbaton.planner.space import cost
 from kvbaton.planner.trials import Trials
 from kvbaton_core.settings import MOST_WORKERS
 
@@ -76,8 +77,8 @@ class _Sizing:
 
     def _unsettled(self) -> list[Layout]:
         """Returns the best layout of each placement, if none costs less and it has had no long run."""
-        enough = [each for each in self.ranked() if each.goodput >= self._rate and _cost(each.layout) < self._to_beat]
-        cheapest = [each for each in enough if _cost(each.layout) == _cost(enough[0].layout)]
+        enough = [each for each in self.ranked() if each.goodput >= self._rate and cost(each.layout) < self._to_beat]
+        cheapest = [each for each in enough if cost(each.layout) == cost(enough[0].layout)]
         bests = {each.layout.placement: each for each in reversed(cheapest)}
         return [each.layout for each in bests.values() if not each.long_run]
 
@@ -87,10 +88,10 @@ class _Sizing:
             capacities, lead = self._capacities(), _least_cost(self.ranked(), self._rate)
             starts, size = {}, WAVE if self._results else 1  # the first corrects the guesses
             for family in families:
-                least = _cost(_least(family, capacities.at_best(family), self._rate))
+                least = cost(_least(family, capacities.at_best(family), self._rate))
                 if all(capacities.at_best(family)) and least <= lead and least < self._to_beat:
                     starts[family] = _least(family, capacities.expected(family), self._rate)
-            if not (wave := sorted(starts, key=lambda family: _cost(starts[family]))[:size]):
+            if not (wave := sorted(starts, key=lambda family: cost(starts[family]))[:size]):
                 break
             self._fit([starts[family] for family in wave])
             families, most = [family for family in starts if family not in wave], most - size
@@ -124,16 +125,12 @@ class _Sizing:
 
 def _order(result: Result, rate: float) -> tuple[float, ...]:
     if result.goodput >= rate:
-        return 0, _cost(result.layout), not result.long_run, -result.goodput
+        return 0, cost(result.layout), not result.long_run, -result.goodput
     return 1, -result.goodput, -result.figures["attainment"]
 
 
-def _cost(layout: Layout) -> float:
-    return layout.price or layout.devices
-
-
 def _least_cost(results: Sequence[Result], rate: float) -> float:
-    return min((_cost(result.layout) for result in results if result.goodput >= rate), default=math.inf)
+    return min((cost(result.layout) for result in results if result.goodput >= rate), default=math.inf)
 
 
 def _least(family: Layout, rates: PoolRates, rate: float) -> Layout:

@@ -68,6 +68,18 @@ def paced(layout: Layout) -> Layout:
     return Layout(layout.prefill, layout.decode, prefill, decode, "auto" if layout.is_split else "colocated")
 
 
+def spending(family: Layout, budget: Budget) -> list[Layout]:
+    """Returns the layouts of the family's kinds that spend the budget."""
+    if family.is_split:
+        return ratios(family.prefill_kind, family.decode_kind, budget)
+    return [family.resized(0, workers)] if (workers := budget.workers(family.decode_kind)) else []
+
+
+def cost(layout: Layout) -> float:
+    """Returns the layout's price for an hour or, with no prices, its devices."""
+    return layout.price or layout.devices
+
+
 def next_chunk(layout: Layout, smaller: bool) -> list[Layout]:
     """Returns the same colocated workers with the next prefill chunk size, if there is one."""
     kind = layout.decode_kind

@@ -42,7 +42,7 @@ class Batch:
     """The line on which each row starts, or in Parquet its number."""
     names: list[str]
     rows: pl.DataFrame | list[dict[str, Any]]
-    """Those of JSON stay objects, since one key may hold values of any type, and hash ids of any size."""
+    """Rows of JSON stay objects, since one key may hold values of any type, and hash ids of any size."""
 
     def records(self) -> Iterator[dict[str, Any]]:
         return iter(self.rows) if isinstance(self.rows, list) else self.rows.iter_rows(named=True)

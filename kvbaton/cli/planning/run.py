@@ -16,11 +16,11 @@ from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.notation import NamedLayout, describe
 from kvbaton.planner.recommendation import settings_text
 from kvbaton.planner.report.build import plan_report
-from kvbaton.planner.report.plan import Plan, cost, cost_text
+from kvbaton.planner.report.plan import Plan, cost_text
 from kvbaton.planner.report.tiers import tiers_text
 from kvbaton.planner.search import best_for_budget
 from kvbaton.planner.sizing import cheapest_for_rate
-from kvbaton.planner.space import Budget
+from kvbaton.planner.space import Budget, cost
 from kvbaton.planner.tier_sizing import advise
 from kvbaton.planner.trials import Trials
 from kvbaton.reports.files import write_text

@@ -32,9 +32,9 @@ class Attention:
     layers: int
     heads: int
     parameters: int
-    """Those that ranks divide by heads."""
+    """The parameters that ranks divide by heads."""
     copied_parameters: int = 0
-    """Those that every rank holds."""
+    """The parameters that every rank holds."""
     kv_heads: int = 1
     kv_values: int = 0
     """What one KV head keeps for a token."""
@@ -103,7 +103,7 @@ class ModelSpec:
         return BF16 if self.experts.layers and self.precision.bytes < 1 else self.precision
 
     def attention_parameters(self, ranks: int = 1) -> float:
-        """Returns those on one of so many ranks."""
+        """Returns the attention's parameters on one of so many ranks."""
         return sum(each.layers * (each.parameters / ranks + each.copied_parameters) for each in self.attention)
 
     def dense_bytes(self, ranks: int = 1) -> float:

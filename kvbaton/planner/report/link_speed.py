@@ -2,8 +2,9 @@
 
 from kvbaton.planner.goodput import RESOLUTION, Result
 from kvbaton.planner.notation import describe
-from kvbaton.planner.report.plan import Plan, band, cost
+from kvbaton.planner.report.plan import Plan, band
 from kvbaton.planner.report.projection import METHOD, Projection
+from kvbaton.planner.space import cost
 from kvbaton.reports.report import Lines, Section, Series, figure
 
 _GIGABIT = 1e9 / 8  # in bytes

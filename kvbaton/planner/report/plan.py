@@ -9,7 +9,7 @@ from kvbaton.planner.goodput import Result, Scenario
 from kvbaton.planner.hardware.devices import Device
 from kvbaton.planner.hardware.models import ModelSpec
 from kvbaton.planner.layout import Layout, WorkerKind
-from kvbaton.planner.space import Budget
+from kvbaton.planner.space import Budget, cost
 from kvbaton.planner.tier_sizing import TierAdvice
 
 
@@ -113,11 +113,6 @@ class Plan:
         """Returns whether the lead of either over the other is inside their error band."""
         ahead, behind = sorted((one, other), key=self.results.index)
         return self.lead(ahead, behind) <= band(one, other) + 1e-9
-
-
-def cost(layout: Layout) -> float:
-    """Returns the layout's price for an hour or, with no prices, its devices."""
-    return layout.price or layout.devices
 
 
 def band(*results: Result) -> float:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from kvbaton.planner import space
 from kvbaton.planner.goodput import Result
 from kvbaton.planner.layout import Layout, WorkerKind
-from kvbaton.planner.report.plan import Plan, cost
+from kvbaton.planner.report.plan import Plan
 from kvbaton.planner.report.scaled_estimate import Sample, ScaledEstimate, light_run
+from kvbaton.planner.space import cost
 from kvbaton.planner.trials import Trials
 
 METHOD = (
@@ -71,7 +72,7 @@ class Projection:
             size = max(cost(each.layout) for each in plan.leaders)
             budget = plan.budget or (space.Budget(price=size) if leader.layout.price else space.Budget(int(size)))
             families = [*efficiencies, *_untried_families(plan.kinds, efficiencies)]
-            layouts = [leader.layout, *(layout for family in families for layout in _sizes(family, budget))]
+            layouts = [leader.layout, *(layout for family in families for layout in space.spending(family, budget))]
         for layout in layouts:
             simulated = cost(layout) * efficiencies.get(_family(layout), leader.goodput / cost(leader.layout))
             if not (estimated := self._estimate.goodputs(layout, [self._tpot])[0]):
@@ -118,12 +119,6 @@ def _untried_families(kinds: list[WorkerKind], tried: dict[Layout, float]) -> li
         families = [Layout.colocated(1, kind) for kind in kinds]
     known = set(map(hardware, tried))
     return [family for family in families if not family.unservable and hardware(family) not in known]
-
-
-def _sizes(family: Layout, budget: space.Budget) -> list[Layout]:
-    if family.is_split:
-        return space.ratios(family.prefill_kind, family.decode_kind, budget)
-    return [family.resized(0, workers)] if (workers := budget.workers(family.decode_kind)) else []
 
 
 def _best(options: Sequence[Projected]) -> Projected | None:

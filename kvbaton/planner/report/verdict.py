@@ -4,7 +4,8 @@ import math
 
 from kvbaton.planner.goodput import Result
 from kvbaton.planner.notation import describe, in_words
-from kvbaton.planner.report.plan import Plan, band, cost, cost_text, scaled_to
+from kvbaton.planner.report.plan import Plan, band, cost_text, scaled_to
+from kvbaton.planner.space import cost
 from kvbaton.reports.report import figure
 from kvbaton.reports.shared import cost_sentence
 

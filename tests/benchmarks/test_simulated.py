@@ -132,6 +132,7 @@ def test_a_model_that_is_left_out_has_no_say_in_its_own_prediction(tmp_path):
         return biases(output[output.index("TPOT, experts") :])[0]
 
     assert 1 + held_out_bias(10) == pytest.approx(2 * (1 + held_out_bias(20)), rel=0.01)
+    assert held_out_bias(1000) < -0.9
 
 
 def test_a_recording_of_vllm_is_replayed(tmp_path):

@@ -66,6 +66,13 @@ def test_presets_have_their_published_sizes(name, billions, active, gigabytes):
     assert [size / 1e9 for size in sizes] == pytest.approx([billions, active, gigabytes], rel=0.01)
 
 
+def test_weights_and_kv_have_their_known_sizes():
+    small, large, mixtral = map(find_model, ("llama-3.1-8b", "llama-3.1-70b", "mixtral-8x7b"))
+    assert (small.weight_bytes, large.weight_bytes) == pytest.approx((2 * 8.03e9, 2 * 70.55e9), rel=0.001)
+    assert mixtral.weight_bytes == pytest.approx(2 * 46.7e9, rel=0.002)
+    assert 4 * large.kv_bytes(8192, ranks=4) == pytest.approx(2.7e9, rel=0.01)
+
+
 def test_a_state_space_model_has_a_mixer_or_an_mlp_in_each_layer():
     assert from_config("nemotron", NEMOTRON_H_56B).weight_bytes == pytest.approx(112.6e9, rel=0.005)
 

@@ -35,15 +35,17 @@ def test_a_plan_is_written_in_every_form_and_its_settings_are_accepted(plan, tmp
         "rate_rps": 2,
     }
     assert best == found["layouts"][0]
-    assert 0 < max(each["goodput_rps"] for each in found["layouts"]) <= 1.2 * best["goodput_rps"]
+    leader = max(found["layouts"], key=lambda each: each["goodput_rps"])
+    assert best == leader or (best["placement"], leader["standing"]) == ("colocated", "tie")
+    assert 0 < leader["goodput_rps"] <= 1.2 * best["goodput_rps"]
     assert {layout["placement"] for layout in found["layouts"]} == {"split", "auto", "colocated"}
-    assert all(each["gpus"] <= 8 for each in found["layouts"])
+    assert all(each["gpus"] == 8 for each in found["layouts"])
     assert best["cost_per_million_output_tokens"] == pytest.approx(20 / 3600 / best["goodput_rps"] / 30 * 1e6)
     assert found["verdict"][0] in shown
     assert HOSTILE in shown
     assert f"<h1>{found['verdict'][0]}</h1>" in page
     assert "Simulated, with costs from device and model figures" in page
-    assert page.count("<img") == page.count('src="data:image/svg+xml') >= 2
+    assert page.count("<img") == page.count('src="data:image/svg+xml') == 3
     assert 'alt="Goodput, and what limits it"' in page and 'alt="Cost by speed"' in page
     model = "meta-llama/Llama-3.1-70B-Instruct: 70.6B parameters, 141.1 GB of bf16 weights, 680.9 MB of KV"
     for text in (shown, page):  # each stands alone

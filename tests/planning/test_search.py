@@ -215,7 +215,9 @@ def test_colocated_prefill_chunks_shrink_until_they_stop_delaying_decode():
     best, *others = search(scenario, 1, step_tokens=128)
     fixed = {each.layout.decode_kind.step_tokens: each.goodput for each in others}
     assert best.layout.decode_kind.gap_growth
-    assert min(fixed) <= 16
+    assert max(fixed, key=fixed.get) <= 16
+    smallest = Layout.colocated(1, kind(step_tokens=8))  # the search skips it, since it cannot beat paced chunks
+    assert best.goodput > measure(scenario, smallest, 0, long_run=True).goodput > 1.5 * fixed[128]
     assert best.goodput > 1.5 * fixed[128]
     assert for_rate(scenario, [kind(step_tokens=128)], 0.8 * best.goodput)[0].layout.devices == 1
 

@@ -151,6 +151,7 @@ class Settings(BaseSettings):
     http_port: int = Field(8000, ge=0, le=65535)
     api_key: ApiKeys = Field({}, repr=False)
     api_key_file: str | None = Field(None, min_length=1)
+    tenant_file: str | None = Field(None, min_length=1)
     allow_anonymous: bool = False
     tls_cert: str | None = Field(None, min_length=1)
     tls_key: str | None = Field(None, min_length=1)

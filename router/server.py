@@ -47,7 +47,7 @@ class RouterServer:
         self._tasks = Tasks()
         self._tasks.start(dispatcher.model.directory.run())
         self._tasks.start(dispatcher.model.poll_for_capacity())
-        self._tasks.start(dispatcher.history.run())
+        self._tasks.start(dispatcher.run())
         self._registry = registry
         dispatcher.history.router_id = setup.id
         if endpoint := dispatcher.settings.otlp_endpoint:
@@ -108,7 +108,7 @@ class RouterServer:
         self._http.should_exit = self._http.force_exit = True
         await self._grpc.stop(grace=None)
         await self._serving_http
-        await self.dispatcher.history.close()
+        await self.dispatcher.close()
         await self._tasks.stop()
 
     def _port(self, wanted: int, neighbours: int, flag: str) -> int:

@@ -15,6 +15,7 @@ from kvbaton_core.registry.interface import Registry
 from kvbaton_core.results import Chunk
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings
+from kvbaton_core.tenants import Tenants
 from router.errors import overloaded
 from router.insight.history import History
 from router.lifecycle.generation import Generation
@@ -37,13 +38,22 @@ class Dispatcher:
     ) -> None:
         self.settings = settings
         self.registry = registry
-        self.model = ServedModel(settings, checkpoint, registry, peering, chat_template)
+        self.tenants = Tenants()
+        self.model = ServedModel(settings, checkpoint, registry, peering, self.tenants, chat_template)
         self.history = History(registry)
         self._open: Counter[str] = Counter()  # by tenant
 
     @property
     def active_requests(self) -> int:
         return self._open.total()
+
+    async def run(self) -> None:
+        """Shares this router's accounts with the others, until it is cancelled."""
+        await self.history.run()
+
+    async def close(self) -> None:
+        """Sends the last of them."""
+        await self.history.close()
 
     def unavailable_reason(self) -> KvbatonError | None:
         """Returns the error that even the smallest request would get now, if any."""
@@ -63,7 +73,7 @@ class Dispatcher:
         if error := (
             self.unavailable_reason()
             or self._over_share(tenant)
-            or self.model.queue.early_refusal(tenant, bool(raw.label_ids), queue_timeout)
+            or self.model.early_refusal(raw, tenant, queue_timeout)
         ):
             self.history.note_refusal(error)
             raise error

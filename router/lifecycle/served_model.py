@@ -7,10 +7,12 @@ from dataclasses import replace
 from kvbaton_core.balance import Demand
 from kvbaton_core.chat_templates import ChatTemplates, find_chat_templates
 from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.errors import KvbatonError
 from kvbaton_core.registry.interface import Registry
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings
-from router.processing.request import RequestValidator
+from kvbaton_core.tenants import Tenants
+from router.processing.request import RawRequest, RequestValidator
 from router.processing.tokenizer import PromptTokenizer
 from router.scheduling.load import ClusterLoad
 from router.scheduling.queue import RequestQueue
@@ -29,10 +31,12 @@ class ServedModel:
         checkpoint: Checkpoint,
         registry: Registry,
         peering: Peering,
+        tenants: Tenants,
         chat_template: ChatTemplates | None = None,
     ) -> None:
         self.name, *self.aliases = names = settings.served_model_name or [checkpoint.name]
         self.settings, self.checkpoint = settings, replace(checkpoint, name=self.name)
+        self.tenants = tenants
         self.checkpoint_name = checkpoint.name
         """The hub name or the folder, which a profile goes by."""
         templates = chat_template or find_chat_templates(checkpoint.folder)
@@ -57,6 +61,10 @@ class ServedModel:
     def context_len(self) -> int:
         """The most tokens that any worker takes in a prompt and its answer."""
         return max((worker.record.context for worker in self.directory.usable()), default=0)
+
+    def early_refusal(self, raw: RawRequest, tenant: str, queue_timeout: float) -> KvbatonError | None:
+        """Returns the refusal that the queue would give, so that no time goes on tokenizing the request."""
+        return self.queue.early_refusal(tenant, bool(raw.label_ids), queue_timeout)
 
     async def poll_for_capacity(self) -> None:
         """Wakes the queue for capacity that no release announces, such as a new worker or another router's load."""

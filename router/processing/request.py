@@ -15,6 +15,7 @@ from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.hashing import cache_root
 from kvbaton_core.jobs import Sampling
+from kvbaton_core.tenants import Priority
 from router.errors import ContextError
 from router.processing.chat import Chat, check_schema_size
 from router.processing.grammars.builder import Grammar, build_grammar
@@ -50,6 +51,8 @@ class RawRequest:
     """The client's own id for the request, which answers and records then carry."""
     keep_seconds: float = 0
     """For how long the client's cache hints ask to have the prompt's KV kept."""
+    priority: Priority | None = None
+    """What the client asked for, if anything."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,8 @@ class LabelledPrompt:
     prompt: list[int]
     label_ids: list[int]
     """In the order of the question's options, however they were shown."""
+    lettered: bool
+    """Whether the options got letters, since their names start alike."""
 
 
 class DecisionPrompts:
@@ -41,7 +43,7 @@ class DecisionPrompts:
     def build(self, state: str, question: Question, layout: Layout, shift: int, context_len: int) -> LabelledPrompt:
         """Returns the prompt that shows the options from number `shift` on, and round to the start."""
         shown = question.options[shift:] + question.options[:shift]
-        wording, answers = self._phrase(question, shown)
+        wording, answers, lettered = self._phrase(question, shown)
         parts = [wording, f"Text: {state}"]
         text = self._as_chat("\n\n".join(parts if layout == "question_first" else reversed(parts)))
         ending = text[-_ENDING_CHARACTERS:]
@@ -53,10 +55,11 @@ class DecisionPrompts:
         kept = shared_length([bare, lead])
         tokens = self._tokenizer.encode(text, context_len, add_special_tokens=not self._tokenizer.template.source)
         prompt = tokens[: len(tokens) - len(bare) + kept] + lead[kept:]
-        return LabelledPrompt(prompt, labels[-shift:] + labels[:-shift])
+        return LabelledPrompt(prompt, labels[-shift:] + labels[:-shift], lettered)
 
-    def _phrase(self, question: Question, shown: Sequence[Option]) -> tuple[str, list[str]]:
-        """Returns the question's text, and the answer that would pick each option."""
+    def _phrase(self, question: Question, shown: Sequence[Option]) -> tuple[str, list[str], bool]:
+        """Returns the question's text, the answer that would pick each option, and whether those are letters."""
+        lettered = False
         if question.type == "noul":
             answers = [side.name.title() for side in shown]
             lines = [f"{side.name.title()}: {side.description}" for side in shown if side.description]
@@ -68,10 +71,10 @@ class DecisionPrompts:
             if self._have_distinct_first_tokens(names):  # a small model does far better with these than with letters
                 lines = [heading, *(f"- {entry}" for entry in entries), f"Answer with one {noun}."]
             else:
-                names = self._letters_for(len(shown))
+                names, lettered = self._letters_for(len(shown)), True
                 lines = [heading, *map("{}. {}".format, names, entries), f"Answer with the letter of one {noun}."]
             answers = [_answer(name) for name in names]
-        return "\n".join(filter(None, [question.instructions, *lines])), answers
+        return "\n".join(filter(None, [question.instructions, *lines])), answers, lettered
 
     def _have_distinct_first_tokens(self, names: list[str]) -> bool:
         lead, labels = _split_at_divergence(self._encode([_answer(name) for name in names]))

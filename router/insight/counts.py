@@ -39,6 +39,8 @@ def count_request(counts: Counter[str], record: Record) -> None:
     counts["generated_tokens|"] += timings.predicted_n
     counts["recomputed_tokens|"] += timings.recomputed_n
     counts["transferred_bytes|"] += timings.transfer_bytes
+    if not record.has_targets:
+        return
     _observe(counts, "first_token_seconds", timings.ttft_ms)
     phases, tpot_ms = record.phases_ms, record.tpot_ms
     if tpot_ms is None:

@@ -6,14 +6,17 @@ import hashlib
 import logging
 import secrets
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.registry.interface import HistoryBatch, PlacementRecord, Registry, RegistryError
+from kvbaton_core.tenants import Priority
 from router.insight.counts import count_refusal, count_request
 from router.insight.record import Record, pack_record
+from router.insight.tallies import OpenRequest, Tallier, Tally, pack_tally
 from router.scheduling.interface import Placement
 
 if TYPE_CHECKING:
@@ -21,7 +24,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 KEPT = 5000
-_KEPT_FOR_A_TENANT = 500
+KEPT_FOR_A_TENANT = 500
+_TALLIES_KEPT = 2000
 _FLUSH_SECONDS = 0.5
 _READ_SECONDS = 2
 
@@ -35,18 +39,27 @@ class History:
         self._counts: Counter[str] = Counter()
         self._placements: deque[tuple[str, PlacementRecord]] = deque(maxlen=KEPT)
         self._records: deque[tuple[str, bytes]] = deque(maxlen=KEPT)  # with their tenants
+        self._tallier = Tallier()
         self._unconfirmed: HistoryBatch | None = None
         self._flushing = asyncio.Lock()
 
-    def note_refusal(self, error: KvbatonError) -> None:
-        """Counts a request that never got as far as an id."""
+    def note_refusal(self, error: KvbatonError, tenant: str = "", priority: Priority | None = None) -> None:
+        """Counts a request that leaves no record."""
         count_refusal(self._counts, error.code.name.lower())
+        self._tallier.note_refusal(error, tenant, priority is Priority.BACKGROUND)
+
+    def note_start(
+        self, unique_id: str, tenant: str, ttft_target: float, seconds_without_token: Callable[[], float]
+    ) -> None:
+        """Follows a request that has targets until `note_end`, so that one that never ends is seen too."""
+        self._tallier.open[unique_id] = OpenRequest(tenant, ttft_target, seconds_without_token)
 
     def note_placement(self, request_id: str, placement: Placement) -> None:
         record = PlacementRecord(placement.kind, placement.prefill.id, placement.decode.id)
         self._placements.append((request_id, record))
 
     def note_end(self, record: Record, tenant: str) -> None:
+        self._tallier.open.pop(record.unique_id, None)
         self._records.append((tenant, pack_record(record)))
         count_request(self._counts, record)
         if self.spans:
@@ -57,10 +70,17 @@ class History:
 
     async def recent(self, tenant: str, count: int) -> list[bytes]:
         """Returns the tenant's last packed records, or everyone's for an empty tenant. Raises `KvbatonError`."""
+        return await self._read(_list_name(tenant), min(count, KEPT))
+
+    async def tallies(self, tenant: str) -> list[bytes]:
+        """Returns the same of every router's packed tallies, oldest first."""
+        return await self._read(_tallies_name(tenant), _TALLIES_KEPT)
+
+    async def _read(self, list_name: str, count: int) -> list[bytes]:
         try:
             async with asyncio.timeout(_READ_SECONDS):
                 await self._flush()
-                return await self._registry.recent_requests(_list_name(tenant), min(count, KEPT))
+                return await self._registry.recent_requests(list_name, count)
         except (RegistryError, TimeoutError):
             message = "the registry, which keeps recent requests, cannot be reached"
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, message) from None
@@ -93,17 +113,20 @@ class History:
         async with self._flushing:
             if self._unconfirmed:
                 await self._registry.add_history(self._unconfirmed)
-            if self._counts or self._placements:
-                self._unconfirmed = self._take_batch()
+            tallies = self._tallier.take(self.router_id)
+            if self._counts or self._placements or tallies:
+                self._unconfirmed = self._take_batch(tallies)
                 await self._registry.add_history(self._unconfirmed)
             self._unconfirmed = None
 
-    def _take_batch(self) -> HistoryBatch:
+    def _take_batch(self, tallies: dict[str, Tally]) -> HistoryBatch:
         records: dict[tuple[str, int], list[bytes]] = defaultdict(list)
         for tenant, packed in self._records:
             records[_list_name(""), KEPT].append(packed)
             if tenant:
-                records[_list_name(tenant), _KEPT_FOR_A_TENANT].append(packed)
+                records[_list_name(tenant), KEPT_FOR_A_TENANT].append(packed)
+        for tenant, tally in tallies.items():
+            records[_tallies_name(tenant), _TALLIES_KEPT].append(pack_tally(tally))
         self._batch_count += 1
         batch = HistoryBatch(self._writer_id, self._batch_count, dict(self._counts), dict(self._placements), records)
         for unsent in (self._counts, self._placements, self._records):
@@ -114,3 +137,7 @@ class History:
 def _list_name(tenant: str) -> str:
     """Names a tenant's own list of records: there is nothing to filter, and a busy one pushes out no other's."""
     return hashlib.sha256(f"shelf of {tenant}".encode()).hexdigest()[:32] if tenant else "all"  # as stored
+
+
+def _tallies_name(tenant: str) -> str:
+    return f"{_list_name(tenant)}:tallies"

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from kvbaton_core.results import Timings
+from kvbaton_core.tenants import Priority
 from router.scheduling.interface import Shortage
 
 Outcome = Literal["ok", "cancelled", "refused", "failed"]
@@ -43,11 +44,21 @@ class Record:
     server_id: str = ""
     """The router's own id for a request whose client chose `id`."""
     later_prefixes: str = ""
+    priority: Priority = Priority.NORMAL
 
     @property
     def unique_id(self) -> str:
         """The id that workers know the request by. Unlike `id`, no other request has it."""
         return self.server_id or self.id
+
+    @property
+    def ended_at(self) -> float:
+        return self.arrived_at + self.total_ms / 1000
+
+    @property
+    def has_targets(self) -> bool:
+        """Whether the latency targets apply to it. Background work is meant to wait."""
+        return self.priority is not Priority.BACKGROUND
 
     @property
     def prompt_tokens(self) -> int:

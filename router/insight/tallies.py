@@ -1,0 +1,89 @@
+"""What a router sees that leaves no record: requests that it refuses early, and open ones that are overdue."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from grpc import StatusCode
+from pydantic import TypeAdapter
+
+from kvbaton_core.errors import KvbatonError
+
+RefusalKind = Literal["queue", "max_requests", "unavailable", "internal", "tenant_limit", "invalid"]
+
+_KINDS: dict[StatusCode, RefusalKind] = {
+    StatusCode.RESOURCE_EXHAUSTED: "queue",
+    StatusCode.UNAVAILABLE: "unavailable",
+    StatusCode.DEADLINE_EXCEEDED: "internal",
+    StatusCode.INTERNAL: "internal",
+}
+
+
+@dataclass(slots=True)
+class Tally:
+    """One router's figures for one tenant, or for all."""
+
+    router: str
+    at: float
+    refusals: dict[str, int] = field(default_factory=dict)
+    """Since its last tally, by `RefusalKind`."""
+    overdue: int = 0
+    """Open requests that have had no token for longer than the TTFT target. It holds until the next tally."""
+    longest_wait_ms: float = 0
+    version: int = 1
+
+
+class OpenRequest(NamedTuple):
+    tenant: str
+    ttft_target: float
+    seconds_without_token: Callable[[], float]
+
+
+class Tallier:
+    """Makes a router's tallies. While nothing is refused or overdue, it makes none."""
+
+    def __init__(self) -> None:
+        self.open: dict[str, OpenRequest] = {}
+        self._refusals: dict[str, Counter[str]] = defaultdict(Counter)
+        self._had_overdue: set[str] = set()
+
+    def note_refusal(self, error: KvbatonError, tenant: str, is_background: bool) -> None:
+        kind = _kind(error)
+        if not (is_background and kind in ("queue", "max_requests")):  # it is meant to give way
+            for viewer in {"", tenant}:
+                self._refusals[viewer][kind] += 1
+
+    def take(self, router: str) -> dict[str, Tally]:
+        """Returns a tally for each tenant that has news, and one for all under the empty name."""
+        waits: dict[str, list[float]] = defaultdict(list)
+        for request in self.open.values():
+            if (seconds := request.seconds_without_token()) > request.ttft_target:
+                for viewer in {"", request.tenant}:
+                    waits[viewer].append(seconds * 1000)
+        viewers, self._had_overdue = {*self._refusals, *waits, *self._had_overdue}, set(waits)
+        now, refusals, self._refusals = time.time(), self._refusals, defaultdict(Counter)
+        return {
+            viewer: Tally(router, now, dict(refusals[viewer]), len(waits[viewer]), max(waits[viewer], default=0))
+            for viewer in viewers
+        }
+
+
+def _kind(error: KvbatonError) -> RefusalKind:
+    if (
+        error.code is StatusCode.RESOURCE_EXHAUSTED and not error.retry_after_seconds
+    ):  # too large, however long it waits
+        return "invalid"
+    return _KINDS.get(error.code, "invalid")
+
+
+_TALLY = TypeAdapter(Tally)
+
+
+def pack_tally(tally: Tally) -> bytes:
+    return _TALLY.dump_json(tally)
+
+
+def unpack_tallies(lines: Iterable[bytes]) -> list[Tally]:
+    return list(map(_TALLY.validate_json, lines))

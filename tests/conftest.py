@@ -13,6 +13,8 @@ from hypothesis import settings
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # many engines share few cores, so idle threads must not spin
 os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(16)  # the cluster secret, so that the user's own is left alone
+_STATE = tempfile.TemporaryDirectory(prefix="kvbaton-tests-")
+os.environ["XDG_STATE_HOME"] = _STATE.name  # and so are the user's logs and usage
 for name in [name for name in os.environ if name.startswith("KVBATON_")]:
     del os.environ[name]
 pytest.register_assert_rewrite("tests.support")

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 
 parser = argparse.ArgumentParser("make chaos")
 parser.add_argument("--requests", type=int, default=2000, help="a fault comes with each 50")
@@ -44,4 +45,6 @@ subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 from tests.chaos.storm import run_storm  # noqa: E402 - it reads the environment that was set above
 
-sys.exit(0 if asyncio.run(run_storm(options)) else 1)
+with tempfile.TemporaryDirectory() as state:
+    os.environ["XDG_STATE_HOME"] = state  # so that the user's own logs and usage are left alone
+    sys.exit(0 if asyncio.run(run_storm(options)) else 1)

@@ -2,12 +2,16 @@
 
 from enum import StrEnum
 from pathlib import Path
+from typing import Annotated
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvbaton_core.errors import SetupError, describe
 from kvbaton_core.text_files import read_text
+
+_Limit = Annotated[int, Field(gt=0, le=10**12)]
+_KEY_DIGITS = 12
 
 
 class Priority(StrEnum):
@@ -21,11 +25,19 @@ class TenantPolicy(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    requests_per_minute: PositiveInt | None = None
-    tokens_per_minute: PositiveInt | None = None
-    concurrent_requests: PositiveInt | None = None
+    requests_per_minute: _Limit | None = None
+    tokens_per_minute: _Limit | None = None
+    concurrent_requests: _Limit | None = None
     weight: float = Field(1, ge=0.001, le=1000)
     max_priority: Priority = Priority.NORMAL
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.requests_per_minute or self.tokens_per_minute or self.concurrent_requests)
+
+    def grant(self, asked: Priority | None) -> Priority:
+        """Returns the priority that was asked for, or `max_priority` if that is lower."""
+        return max(asked or Priority.NORMAL, self.max_priority, key=list(Priority).index)
 
 
 class TenantFile(BaseModel):
@@ -63,3 +75,9 @@ class Tenants:
     def policy(self, tenant: str) -> TenantPolicy:
         """Returns the policy of a tenant, named as `router.api.auth.tenant_of` does."""
         return self._policies.get(tenant, self._default)
+
+
+def tenant_name(tenant: str) -> str:
+    """Returns the name that logs and usage show. A key that is its own tenant goes by the start of its SHA-256."""
+    kind, _, name = tenant.partition(" ")
+    return f"key:{name[:_KEY_DIGITS]}" if kind == "key" else name or "anonymous"

@@ -20,9 +20,12 @@ class Decision:
     choice: str | None = None
     score: float | None = None
     legend: dict[str, str] = field(default_factory=dict)
+    lettered: bool = False
 
     @classmethod
-    def of(cls, question: Question, probabilities: list[float], label_mass: float, calibrated: bool) -> "Decision":
+    def of(
+        cls, question: Question, probabilities: list[float], label_mass: float, calibrated: bool, lettered: bool = False
+    ) -> "Decision":
         by_name = dict(zip(question.names, probabilities, strict=True))
         outcome: dict[str, Any]
         match question.type:
@@ -35,11 +38,11 @@ class Decision:
                     "score": sum(level * probability for level, probability in enumerate(probabilities)),
                     "legend": {level.name: level.description for level in question.options},
                 }
-        return cls(question.type, by_name, max(probabilities), label_mass, calibrated, **outcome)
+        return cls(question.type, by_name, max(probabilities), label_mass, calibrated, lettered=lettered, **outcome)
 
     def as_json(self) -> dict[str, Any]:
         outcome = {self.type: getattr(self, self.type)} | ({"legend": self.legend} if self.legend else {})
-        shared = ("probabilities", "confidence", "label_mass", "calibrated")
+        shared = ("probabilities", "confidence", "label_mass", "calibrated", *(["lettered"] if self.lettered else []))
         return {"type": self.type} | outcome | {name: getattr(self, name) for name in shared}
 
 

@@ -5,6 +5,7 @@ rounds before and after it, and nothing is fitted to the runs themselves.
 """
 
 import json
+import random
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
@@ -30,6 +31,7 @@ from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.shapes import Lengths, Synthetic
 from kvbaton.workloads.workload import Targets
+from kvbaton_core.percentile import percentile
 from kvbaton_core.settings import PlacementMode
 
 TARGET = 0.1
@@ -37,13 +39,14 @@ _LOADS = (0.35, 0.7)  # of what the prefill worker can prefill
 _PLACEMENTS: tuple[PlacementMode, ...] = ("split", "colocated")
 _LEAST_REQUESTS = 4
 _PROFILED_STREAMS = 8
+_DRAWS = 1000
 
 
 def live(
     rate: Annotated[list[float] | None, typer.Option(help="Requests a second. Default: 35% and 70% of P's.")] = None,
     address: Annotated[str | None, typer.Option(help="Of a cluster. Default: start one.")] = None,
-    duration: Annotated[str, typer.Option(help="Of each run, before idle spells are skipped.")] = "16s",
-    rounds: int = 4,
+    duration: Annotated[str, typer.Option(help="Of each run, before idle spells are skipped.")] = "14s",
+    rounds: int = 7,
     prompt: int = 256,
     answer: int = 64,
     seed: int = 0,
@@ -121,10 +124,23 @@ def _print(runs: list[dict[str, Any]]) -> None:
     for (placement, rate), own in sorted(cells.items()):
         parts = [f"{placement:<9} {rate:g} req/s, {sum(len(run['measured']) for run in own)} requests"]
         for index, name in enumerate(("TTFT", "TPOT")):
-            real, ours = (
-                1000 * median(times[index] for run in own for times in run[side]) for side in ("measured", "simulated")
-            )
+            real, ours = _medians(own, index)
+            low, high = _error_interval(own, index)
             verdict = "met" if abs(ours / real - 1) <= TARGET else "missed"
-            parts.append(f"{name} {real:,.1f} ms, simulated {ours:,.1f} ({ours / real - 1:+.1%}, {verdict})")
+            error = f"{ours / real - 1:+.1%}, {verdict}; {low:+.0%} to {high:+.0%}"
+            parts.append(f"{name} {real:,.1f} ms, simulated {ours:,.1f} ({error})")
         late = any(run["generator"]["saturated"] for run in own)
         print("; ".join(parts) + "; the load generator was saturated" * late)
+
+
+def _medians(runs: list[dict[str, Any]], index: int) -> list[float]:
+    """Returns the measured and the simulated median of one latency, in milliseconds."""
+    return [1000 * median(times[index] for run in runs for times in run[side]) for side in ("measured", "simulated")]
+
+
+def _error_interval(runs: list[dict[str, Any]], index: int) -> tuple[float, float]:
+    """Returns the error's 90% bootstrap interval. Whole rounds are drawn, since their requests meet the same drift."""
+    rng = random.Random(0)
+    draws = (_medians(rng.choices(runs, k=len(runs)), index) for _ in range(_DRAWS))
+    errors = [ours / real - 1 for real, ours in draws]
+    return percentile(errors, 5), percentile(errors, 95)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from kvbaton.bench.cluster import Cluster, checkpoint_name
@@ -116,8 +116,8 @@ class Profiler:
             step_tokens=self._limits.step_tokens,
             request_ms=max(0.0, median(seconds for each in steps for seconds in each.overheads)) * 1000,
             crowding=(
-                max(0.0, median([ratio for each in rounds for ratio in each.prompt_slowdowns] or [1]) - 1),
-                max(0.0, median([ratio for each in rounds for ratio in each.stream_slowdowns] or [1]) - 1),
+                _crowding([ratio for each in rounds for ratio in each.prompt_slowdowns]),
+                _crowding([ratio for each in rounds for ratio in each.stream_slowdowns]),
             ),
             draft_tokens=self._draft_tokens,
             weight_bits=self._worker.get("weight_bits"),
@@ -169,3 +169,8 @@ class Profiler:
         measured.prompt_slowdowns += [seconds / median(prompts_alone) for seconds in prompts_beside]
         if timed := [seconds for seconds in streams_alone if seconds]:
             measured.stream_slowdowns += [seconds / median(timed) for seconds in streams_beside if seconds]
+
+
+def _crowding(slowdowns: list[float]) -> float:
+    """Returns the share by which a busy neighbour slows a worker. It is a mean, as a queue adds up the slow steps."""
+    return max(0.0, fmean(slowdowns or [1]) - 1)

@@ -195,6 +195,12 @@ def test_clients_wait_for_their_answers_and_a_busy_neighbour_slows_a_crowded_wor
         assert (run.most_open, run.outcomes[3].ttft) == pytest.approx((clients, seconds))
 
 
+def test_a_step_is_slowed_for_just_as_long_as_its_neighbour_is_busy():
+    layout = Layout.colocated(2, kind(crowding=(0.5, 0.0)))
+    first, second = simulate(layout, [Request(0, 100, 1), Request(0.04, 100, 1)]).outcomes
+    assert (first.ttft, second.ttft) == pytest.approx((0.04 + 0.06 * 1.5, 0.06 * 1.5 + 0.04))
+
+
 def test_roles_move_to_where_the_work_is():
     documents = Synthetic("documents", Lengths(1000), Lengths(4)).requests(400, 4.5)
     fixed = Layout(2, 6, kind(), kind())

@@ -343,7 +343,7 @@ class _Cluster:
             self.crowd = (self._busy_workers - 1) / (len(self._states) - 1)
             for state in self._states:
                 if state.worker.busy and state.worker is not worker:
-                    state.worker.interrupt()
+                    state.worker.follow_crowd()
 
     def on_shortage(self) -> None:
         if self._unbounded:

@@ -85,6 +85,7 @@ class Worker:
         self._plan: StepPlan | None = None
         self._run_steps = self._ticket = 0
         self._run_began = self._first_step = self._step_growth = 0.0
+        self._slowdown = 1.0
         self._first_delay = self._delay_growth = 0.0  # the parts of those that prefill adds
 
     @property
@@ -145,6 +146,22 @@ class Worker:
             steps = math.ceil(2 * elapsed / (linear + math.sqrt(linear**2 + 2 * self._step_growth * elapsed)) - 1e-9)
             if steps < self._run_steps:
                 self._end_run_after(max(steps, 1) if self._plan else steps)
+
+    def follow_crowd(self) -> None:
+        """Times the rest of the run for the workers that are busy now. One step of prefill can outlast many answers."""
+        if not self._run_steps:
+            return
+        slowdown, elapsed = self._slowdown_for(prefills=bool(self._plan)), self._clock.now - self._run_began
+        stretch, self._slowdown = slowdown / self._slowdown, slowdown
+        # As if the whole run had been at this speed, and had begun so much earlier or later.
+        self._run_began = self._clock.now - elapsed * stretch
+        self.busy_seconds += elapsed * (1 - stretch)
+        self._first_step, self._step_growth = self._first_step * stretch, self._step_growth * stretch
+        self._end_run_after(self._run_steps)
+
+    def _slowdown_for(self, prefills: bool) -> float:
+        prefill, decode = self.kind.crowding
+        return 1 + self._listener.crowd * (prefill if prefills else decode)
 
     def _start_run(self, steps: int, first_step: float, step_growth: float) -> None:
         self._run_began, self._first_step, self._step_growth = self._clock.now, first_step, step_growth
@@ -262,7 +279,7 @@ class Worker:
 
     def _begin_next_run(self) -> None:
         streams, cost = len(self._streams), self._cost
-        slowdown = 1 + self._listener.crowd * self.kind.crowding[1]
+        slowdown = self._slowdown = self._slowdown_for(prefills=False)
         alone = cost.seconds(0, 0, streams, self._context) * slowdown if streams else 0.0
         growth = streams * cost.per_context_token * slowdown
         self._plan = self._plan_prompts(streams) if self._prefilling or self.scheduler.has_waiting else None
@@ -281,7 +298,7 @@ class Worker:
             pairs += attention_pairs(work.sequence.computed, work.count)
         if self.kind.replicas > 1:
             pairs += self._pairs_waited_for(plan, tokens, pairs)
-        slowdown = 1 + self._listener.crowd * self.kind.crowding[0]
+        slowdown = self._slowdown = self._slowdown_for(prefills=True)
         seconds = cost.seconds(tokens, pairs, streams, self._context) * slowdown
         growth = (tokens * tokens * cost.per_pair + streams * cost.per_context_token) * slowdown
         self._first_delay, self._delay_growth = max(0.0, seconds - alone), max(0.0, growth - growth_alone)

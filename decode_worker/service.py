@@ -40,7 +40,8 @@ class DecodeService(DecodeServicer):
     async def Attach(self, commands: AsyncIterator[pb.Command], context: Context) -> AsyncIterator[pb.JobEvents]:
         session = _Session(self._receiver, self._cache, commands)
         when_call_ends(context, session.close)
-        yield pb.JobEvents(worker_id=self._worker_id, scores_prompts=True)  # tells the router that the call is up
+        # The first message tells the router that the call is up.
+        yield pb.JobEvents(worker_id=self._worker_id, scores_prompts=True, pauses_background=True)
         async for events in session.events:
             for message in pack_batches(events):
                 yield message

@@ -9,12 +9,14 @@ from typing import Any, Literal, TypedDict
 from kvbaton_core.decisions.messages import LAYOUT_CODES, pack_question
 from kvbaton_core.decisions.question import Content, Layout, as_text, parse_questions
 from kvbaton_core.errors import did_you_mean, invalid
-from kvbaton_core.results import ToolCall
+from kvbaton_core.results import PRIORITY_CODES, ToolCall
 from kvbaton_core.stubs import inference_pb2 as pb
+from kvbaton_core.tenants import Priority
 
 Conversation = str | Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int]
 Questions = Mapping[str, Mapping[str, Any]]
+PriorityName = Literal["high", "normal", "background"]
 
 
 class SamplingArguments(TypedDict, total=False):
@@ -45,6 +47,7 @@ class GenerateArguments(SamplingArguments, total=False):
 
     request_id: str | None
     keep_seconds: float | None
+    priority: PriorityName | None
 
 
 class ChatArguments(GenerateArguments, total=False):
@@ -68,6 +71,7 @@ class DecisionArguments(TypedDict, total=False):
     rotations: int | None
     calibrated: bool | None
     request_id: str | None
+    priority: PriorityName | None
 
 
 def chat_request(messages: Conversation, model: str, options: ChatArguments) -> pb.ChatRequest:
@@ -167,6 +171,12 @@ def _layout(given: Layout) -> int:
     return LAYOUT_CODES[given]
 
 
+def _priority(given: PriorityName) -> int:
+    if given not in list(Priority):
+        raise ValueError("it must be high, normal or background")
+    return PRIORITY_CODES[Priority(given)]
+
+
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "stop": lambda given: [given] if isinstance(given, str) else given,
     "json_schema": _json_text,
@@ -174,6 +184,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "tools": lambda given: [_tool(tool) for tool in given],
     "tool_choice": _tool_choice,
     "layout": _layout,
+    "priority": _priority,
 }
 
 

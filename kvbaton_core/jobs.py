@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from kvbaton_core.hashing import hash_blocks
+from kvbaton_core.tenants import Priority
 
 GREEDY_BELOW = 1e-5
 """Lower temperatures sample greedily, since dividing by them could overflow."""
@@ -64,8 +65,8 @@ class Job:
     cache_root: bytes = b""
     choices: dict[int, list[int]] = field(default_factory=lambda: {0: []})
     """The tokens generated so far for each unfinished choice, by its index."""
-    priority: bool = False
-    """Whether its prefill runs ahead of other prompts' chunks, in at most every other step."""
+    priority: Priority = Priority.NORMAL
+    """High is prefilled ahead of other prompts, in at most every other step. Background gets what the others leave."""
     keep_seconds: float = 0
     """For how long the client asked to have its prompt's KV kept."""
     _hashes: dict[int, list[bytes]] = field(default_factory=dict, init=False, compare=False, repr=False)
@@ -96,7 +97,7 @@ class Job:
 
     def prefix(self, job_id: str, tokens: list[int], block_size: int, hashes: list[bytes]) -> "Job":
         """Returns a job that only reserves pages for some leading tokens, whose hashes are known."""
-        job = Job(job_id, tokens, Sampling(max_tokens=2), self.cache_root)
+        job = Job(job_id, tokens, Sampling(max_tokens=2), self.cache_root, priority=self.priority)
         job._hashes[block_size] = hashes[: len(tokens) // block_size]
         return job
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from kvbaton_core.stubs import inference_pb2 as pb
+from kvbaton_core.tenants import Priority
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +65,7 @@ class Timings:
     restored_n: int = 0
     restored_host_n: int = 0
     restored_store_n: int = 0
+    priority: str = Priority.NORMAL.value
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +87,8 @@ class Chunk:
     prompt_logprobs: Collection[TokenLogprobs] = field(default_factory=list)
     prompt_usage: Usage | None = field(default=None, compare=False, repr=False)
     """Only within the router, on the first token's chunk: the usage before any answer."""
+    priority: Priority | None = field(default=None, compare=False, repr=False)
+    """Only within the router, up to the first token and on the last chunk: the tier that the answer names."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +136,11 @@ def join_choices(chunks: Iterable[Chunk]) -> list[Choice]:
     ]
 
 
+PRIORITY_CODES = {
+    Priority.HIGH: pb.PRIORITY_HIGH,
+    Priority.NORMAL: pb.PRIORITY_NORMAL,
+    Priority.BACKGROUND: pb.PRIORITY_BACKGROUND,
+}
 _REASON_CODES = {
     None: pb.FINISH_REASON_UNSPECIFIED,
     "stop": pb.FINISH_REASON_STOP,

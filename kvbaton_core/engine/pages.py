@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
 
+from kvbaton_core.engine.background import BackgroundPages
+
 _RESERVED_SHARE = 0.5
 
 
@@ -18,6 +20,7 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.background = BackgroundPages()
         self._holders = [0] * size
         self._blank = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -63,7 +66,9 @@ class PagePool:
             holders[page] += 1
         return pages
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], by_background: bool = False) -> None:
+        if self.background.pages:
+            self.background.note_release(pages, by_background)
         holders, evictable, hash_of = self._holders, self._evictable, self._hash_of
         # The last block is evicted first: a block is of no use without those before it.
         for page in reversed(pages):
@@ -93,6 +98,9 @@ class PagePool:
         return changes
 
     def _evict(self, count: int) -> list[int]:
+        if self.background.pages:
+            for page in self.background.take(count, self._evictable.__contains__):
+                self._evictable.move_to_end(page, last=False)
         pages = list(islice(self._evictable, count))
         for page in pages:
             block_hash = self._hash_of.pop(page)

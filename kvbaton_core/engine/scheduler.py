@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
+from kvbaton_core.engine.background import share_step
 from kvbaton_core.engine.grammar import Constraints
 from kvbaton_core.engine.interface import EngineStats
 from kvbaton_core.engine.pages import PagePool, may_reserve
@@ -13,6 +14,7 @@ from kvbaton_core.engine.speculation import choose_drafts
 from kvbaton_core.jobs import MAX_SCORED_ROWS, Drafted, Job, JobEvent, Recomputed, Started, Token
 from kvbaton_core.kv.format import pages_for
 from kvbaton_core.rates import Pace
+from kvbaton_core.tenants import Priority
 
 
 @dataclass(slots=True)
@@ -54,7 +56,10 @@ class Sample:
 
 
 class Scheduler:
-    """Plans each step. A sequence is waiting (holds no page), running, or parked (holds pages for a KV transfer)."""
+    """Plans each step. A sequence is waiting (holds no page), running, or parked (holds pages for a KV transfer).
+
+    Background sequences wait and run in queues of their own, and are the first to be preempted.
+    """
 
     sequence_type = Sequence
 
@@ -74,9 +79,11 @@ class Scheduler:
         self._draft_tokens = draft_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
+        self._background_waiting: deque[Sequence] = deque()
+        self._background_running: list[Sequence] = []
         self._reserved: dict[str, Sequence] = {}
         self._jobs: dict[str, list[Sequence]] = {}  # every sequence that is not a follower
-        self._priority: deque[Sequence] = deque()  # prompts with priority, running or waiting
+        self._priority: deque[Sequence] = deque()  # prompts of high priority, running or waiting
         self._priority_step = False
         self._short_of_pages = False
         self._stats = EngineStats()
@@ -102,8 +109,8 @@ class Scheduler:
             lead.unscored = len(job.prompt) - 1
         _constrain(lead, constraints)
         self._jobs[job.id] = [lead]
-        self._waiting.append(lead)
-        if job.priority:
+        (self._background_waiting if lead.is_background else self._waiting).append(lead)
+        if job.priority is Priority.HIGH:
             self._priority.append(lead)
 
     def reserve(self, job: Job) -> int | None:
@@ -131,7 +138,7 @@ class Scheduler:
         lead.resume_from([token])
         lead.followers = [self.sequence_type.of(lead.job, choice, [token]) for choice, token in others]
         _constrain(lead, constraints)
-        self._running.append(lead)
+        self._queues_of(lead)[1].append(lead)
         self._fork(lead)
 
     def abort(self, job_id: str, choice: int | None = None) -> None:
@@ -147,6 +154,8 @@ class Scheduler:
         plan = self.plan(self._running, self.budget(self._step_tokens, len(contexts), sum(contexts), self._running))
         if self._draft_tokens:
             self._add_drafts(plan)
+        if self._background_running or self._background_waiting:
+            self._add_background(plan)
         return plan
 
     def budget(self, most: int, streams: int, context: int, running: Iterable[Sequence]) -> int:
@@ -163,8 +172,7 @@ class Scheduler:
             if page := self.pool.acquire(new=1):
                 sequence.pages += page
             else:
-                # A prefill for another worker is spared: its peer has pages reserved and is waiting for it.
-                preempted.append(next(other for other in reversed(self._running) if not other.prefill_only))
+                preempted.append(self._victim())
                 self._preempt(preempted[-1])
         return preempted
 
@@ -172,7 +180,7 @@ class Scheduler:
         """Plans a decode token for each stream in `running`, then prefill chunks within `budget`, oldest first."""
         self._short_of_pages = False
         plan = StepPlan([Work(each, 1) for each in running if each.pending == 1])
-        # Prompts with priority get a short step of their own, but never two in a row, so the others still move.
+        # Prompts of high priority get a short step of their own, but never two in a row, so the others still move.
         may_go_first = bool(self._priority) and not self._priority_step
         self._priority_step = may_go_first and _add_prefills(plan, self._priority_prompts(), budget)
         if not self._priority_step:
@@ -205,6 +213,8 @@ class Scheduler:
         size = self._block_size
         if filled := range(sequence.computed // size, computed // size):
             pages, hashes, publish = sequence.pages, sequence.block_hashes(size), self.pool.publish
+            if sequence.is_background:  # first, so that a page that another job has cached stays that job's
+                self.pool.background.note_computed(pages[filled.start : filled.stop])
             for index in filled:
                 pages[index] = publish(pages[index], hashes[index])
         sequence.computed = computed
@@ -213,14 +223,21 @@ class Scheduler:
     def _pages_for(self, tokens: int) -> int:
         return pages_for(tokens, self._block_size)
 
+    def _queues_of(self, sequence: Sequence) -> tuple[deque[Sequence], list[Sequence]]:
+        """Returns where the sequence waits, and where it runs."""
+        if sequence.is_background:
+            return self._background_waiting, self._background_running
+        return self._waiting, self._running
+
     def _allocate(self, sequence: Sequence, length: int, spare: int) -> bool:
         # A token whose logits are needed is never taken from the cache, and the last one's always are.
         reusable_tokens = sequence.logits_from if sequence.unscored else length - 1
         reusable = sequence.block_hashes(self._block_size)[: reusable_tokens // self._block_size]
         prefix = self.pool.find_prefix(reusable)
-        pages = self.pool.acquire(prefix, self._pages_for(length) - len(prefix), spare)
-        if pages is None:
-            return False
+        while (pages := self.pool.acquire(prefix, self._pages_for(length) - len(prefix), spare)) is None:
+            if sequence.is_background or not self._background_running:
+                return False
+            self._preempt(self._victim())
         sequence.pages, sequence.computed = pages, len(prefix) * self._block_size
         return True
 
@@ -234,6 +251,30 @@ class Scheduler:
             return None
         self._running.append(self._waiting.popleft())
         return sequence
+
+    def _add_background(self, plan: StepPlan) -> None:
+        """Adds the background work that the step has time for: none beside a prompt, or just before a hand-off."""
+        awaits_kv = not self._running and any(not each.is_background for each in self._reserved.values())
+        if awaits_kv or self._waiting or any(each.pending > 1 or not each.generated_count for each in self._running):
+            return
+        contexts = {each: len(each.tokens) for each in self._background_running if each.pending == 1}
+        begun = [each for each in self._background_running if each.pending > 1]
+        waiting = self._background_waiting
+        depth = begun[0].computed if begun else len(waiting[0].tokens) if waiting else 0
+        others = [len(each.tokens) for each in self._running]
+        streams, budget = share_step(self.pace, others, contexts, depth, self._step_tokens)
+        for stream in streams:
+            self.grow(stream)
+        plan.work += (Work(each, 1) for each in streams if each.pages)
+        begun = [each for each in begun if each.pages]
+        _add_prefills(plan, chain(begun, iter(self._admit_background, None)), budget)
+
+    def _admit_background(self) -> Sequence | None:
+        waiting, running = self._background_waiting, self._background_running
+        if not (waiting and self._allocate(waiting[0], len(waiting[0].tokens), len(self._running) + len(running))):
+            return None
+        running.append(waiting.popleft())
+        return running[-1]
 
     def _add_drafts(self, plan: StepPlan) -> None:
         """Adds draft tokens to a decode-only step. A step with prefill is compute-bound already, and gets none."""
@@ -257,23 +298,30 @@ class Scheduler:
         return [Drafted(sequence.job.id, len(work.drafts), len(accepted)), *tokens]
 
     def _priority_prompts(self) -> Iterator[Sequence]:
-        self._priority = deque(each for each in self._priority if not each.generated_count)
+        self._priority = deque(each for each in self._priority if not each.pages or each.pending > 1)
         for sequence in self._priority:
             if not sequence.pages:
                 self._waiting.remove(sequence)
                 self._waiting.appendleft(sequence)
                 if not self._admit():
                     return
-            elif sequence.pending == 1:  # it is in the plan already
-                continue
             yield sequence
 
+    def _victim(self) -> Sequence:
+        """Returns the youngest running sequence of the lowest priority."""
+        if self._background_running:
+            return self._background_running[-1]
+        # A prefill for another worker is spared: its peer has pages reserved and is waiting for it.
+        youngest_first = (each for each in reversed(self._running) if not each.prefill_only)
+        return min(youngest_first, key=lambda each: each.job.priority is Priority.HIGH)
+
     def _preempt(self, sequence: Sequence) -> None:
+        waiting, running = self._queues_of(sequence)
         self._stats.preemptions += 1
-        self._running.remove(sequence)
-        self.pool.release(sequence.pages)
+        running.remove(sequence)
+        self.pool.release(sequence.pages, sequence.is_background)
         sequence.pages, sequence.computed = [], 0
-        self._waiting.appendleft(sequence)
+        waiting.appendleft(sequence)
 
     def _fork(self, lead: Sequence) -> None:
         """Starts the other choices once the prompt has its KV. They share its full pages, and copy the partial one."""
@@ -282,16 +330,17 @@ class Scheduler:
             return
         full, partial = divmod(prompt_length, self._block_size)
         for follower in lead.followers:
+            waiting, running = self._queues_of(follower)
             follower.started, follower.furthest = True, len(follower.tokens) - 1
             self._jobs[lead.job.id].append(follower)
             pages = self.pool.acquire(lead.pages[:full], self._pages_for(len(follower.tokens)) - full)
             if pages is None:
-                self._waiting.appendleft(follower)
+                waiting.appendleft(follower)
                 continue
             if partial:
                 self._copy_page(lead.pages[full], pages[full])
             follower.pages, follower.computed = pages, prompt_length
-            self._running.append(follower)
+            running.append(follower)
         lead.followers = []
 
     def _count_work(self, work: Work) -> list[JobEvent]:
@@ -316,17 +365,17 @@ class Scheduler:
 
     def _retire(self, sequence: Sequence) -> None:
         job_id = sequence.job.id
-        for queue in (self._running, self._waiting, self._priority):
+        for queue in (*self._queues_of(sequence), self._priority):
             if sequence in queue:
                 queue.remove(sequence)
         self._reserved.pop(job_id, None)
-        self.pool.release(sequence.pages)
+        self.pool.release(sequence.pages, sequence.is_background)
         self._jobs[job_id].remove(sequence)
         if sequence.followers:
             new_lead, *rest = sequence.followers
             new_lead.followers, new_lead.started, new_lead.unscored = rest, sequence.started, sequence.unscored
             self._jobs[job_id].append(new_lead)
-            self._waiting.appendleft(new_lead)
+            self._queues_of(new_lead)[0].appendleft(new_lead)
         if not self._jobs[job_id]:
             del self._jobs[job_id]
 

@@ -6,6 +6,7 @@ from kvbaton_core.engine.grammar import Constraint
 from kvbaton_core.engine.lookup import PromptLookup
 from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.jobs import FinishReason, Job
+from kvbaton_core.tenants import Priority
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +24,8 @@ class Sequence:
     followers: list["Sequence"] = field(default_factory=list)
     """The job's other choices. They hold nothing until this one has the prompt's KV to share."""
     started: bool = False
+    is_background: bool = False
+    """Whether it may be paused. A prefill for another worker may not, since its peer waits with pages reserved."""
     unscored: int = 0
     """How many tokens at the prompt's end still need their log probabilities reported. Only a lead has any."""
     constraint: Constraint | None = None
@@ -34,6 +37,7 @@ class Sequence:
     @classmethod
     def of(cls, job: Job, choice: int, generated: list[int], prefill_only: bool = False) -> "Sequence":
         sequence = cls(job, choice, list(job.prompt), prefill_only)
+        sequence.is_background = job.priority is Priority.BACKGROUND and not prefill_only
         sequence.resume_from(generated)
         return sequence
 

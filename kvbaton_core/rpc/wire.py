@@ -19,6 +19,7 @@ from kvbaton_core.jobs import (
     Token,
 )
 from kvbaton_core.stubs import worker_pb2 as pb
+from kvbaton_core.tenants import Priority
 
 _MESSAGE_LOGPROBS = 1 << 16  # about half a megabyte
 
@@ -30,7 +31,8 @@ def pack_job(job: Job) -> pb.Job:
         sampling=pb.JobSampling(**asdict(job.sampling)),
         cache_root=job.cache_root,
         choices=[pb.JobChoice(index=index, generated=tokens) for index, tokens in job.choices.items()],
-        priority=job.priority,
+        high_priority=job.priority is Priority.HIGH,
+        background=job.priority is Priority.BACKGROUND,
         keep_seconds=job.keep_seconds,
     )
 
@@ -44,7 +46,9 @@ def unpack_job(message: pb.Job) -> Job:
     sampling |= {name: None for name in ("logprobs", "prompt_logprobs") if not message.sampling.HasField(name)}
     choices = {choice.index: list(choice.generated) for choice in message.choices}
     prompt, root = list(message.prompt), message.cache_root
-    return Job(message.id, prompt, Sampling(**sampling), root, choices, message.priority, message.keep_seconds)
+    unless_high = Priority.BACKGROUND if message.background else Priority.NORMAL
+    priority = Priority.HIGH if message.high_priority else unless_high
+    return Job(message.id, prompt, Sampling(**sampling), root, choices, priority, message.keep_seconds)
 
 
 def pack_events(events: Iterable[JobEvent]) -> pb.JobEvents:

@@ -19,6 +19,32 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Priority:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PriorityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Priority.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PRIORITY_UNSPECIFIED: _Priority.ValueType  # 0
+    """Normal, or high for a decision."""
+    PRIORITY_HIGH: _Priority.ValueType  # 1
+    """Goes ahead of normal requests in the router's queue and in the workers'."""
+    PRIORITY_NORMAL: _Priority.ValueType  # 2
+    PRIORITY_BACKGROUND: _Priority.ValueType  # 3
+    """Uses only the capacity that other requests leave, so its stream may pause."""
+
+class Priority(_Priority, metaclass=_PriorityEnumTypeWrapper):
+    """It is lowered to what the tenant is allowed, and Timings.priority says what was used. See docs/api.md."""
+
+PRIORITY_UNSPECIFIED: Priority.ValueType  # 0
+"""Normal, or high for a decision."""
+PRIORITY_HIGH: Priority.ValueType  # 1
+"""Goes ahead of normal requests in the router's queue and in the workers'."""
+PRIORITY_NORMAL: Priority.ValueType  # 2
+PRIORITY_BACKGROUND: Priority.ValueType  # 3
+"""Uses only the capacity that other requests leave, so its stream may pause."""
+Global___Priority: _TypeAlias = Priority  # noqa: Y015
+
 class _ToolChoice:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -134,6 +160,7 @@ class ChatRequest(_message.Message):
     THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     KEEP_SECONDS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """If set, it must be a name or an alias that ListModels gives."""
     tool_choice: Global___ToolChoice.ValueType
@@ -159,6 +186,7 @@ class ChatRequest(_message.Message):
     """A cache hint: for how long the KV tiers should keep this prompt, within the tenant's share. More than a day
     counts as a day. Default: no hint.
     """
+    priority: Global___Priority.ValueType
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The whole conversation so far, oldest first. The server keeps no session, only a prefix cache."""
@@ -186,10 +214,11 @@ class ChatRequest(_message.Message):
         thinking_budget: _builtins.int | None = ...,
         request_id: _builtins.str = ...,
         keep_seconds: _builtins.float = ...,
+        priority: Global___Priority.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "keep_seconds", b"keep_seconds", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "required_tool", b"required_tool", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "keep_seconds", b"keep_seconds", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "required_tool", b"required_tool", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
@@ -321,6 +350,7 @@ class GenerateRequest(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     KEEP_SECONDS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Give this or prompt_token_ids. It gets the tokenizer's usual special tokens, but never a second BOS."""
     model: _builtins.str
@@ -329,6 +359,7 @@ class GenerateRequest(_message.Message):
     """As in ChatRequest."""
     keep_seconds: _builtins.float
     """As in ChatRequest."""
+    priority: Global___Priority.ValueType
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -344,10 +375,11 @@ class GenerateRequest(_message.Message):
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         request_id: _builtins.str = ...,
         keep_seconds: _builtins.float = ...,
+        priority: Global___Priority.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_seconds", b"keep_seconds", "model", b"model", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_seconds", b"keep_seconds", "model", b"model", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -385,6 +417,7 @@ class DecideRequest(_message.Message):
     ROTATIONS_FIELD_NUMBER: _builtins.int
     CALIBRATED_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """What the questions are about: any text, JSON included."""
     model: _builtins.str
@@ -398,6 +431,7 @@ class DecideRequest(_message.Message):
     """True refuses a question that has no calibration, and false uses none. Default: use those that there are."""
     request_id: _builtins.str
     """As in ChatRequest."""
+    priority: Global___Priority.ValueType
     @_builtins.property
     def questions(self) -> _containers.MessageMap[_builtins.str, Global___Question]:
         """From 1 to 64, by ids of the client's choice. The model does not see the ids."""
@@ -412,10 +446,11 @@ class DecideRequest(_message.Message):
         rotations: _builtins.int | None = ...,
         calibrated: _builtins.bool | None = ...,
         request_id: _builtins.str = ...,
+        priority: Global___Priority.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated", "_rotations", b"_rotations", "calibrated", b"calibrated", "rotations", b"rotations"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated", "_rotations", b"_rotations", "calibrated", b"calibrated", "layout", b"layout", "model", b"model", "questions", b"questions", "request_id", b"request_id", "rotations", b"rotations", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated", "_rotations", b"_rotations", "calibrated", b"calibrated", "layout", b"layout", "model", b"model", "priority", b"priority", "questions", b"questions", "request_id", b"request_id", "rotations", b"rotations", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__calibrated: _TypeAlias = _typing.Literal["calibrated"]  # noqa: Y015
     _WhichOneofArgType__calibrated: _TypeAlias = _typing.Literal["_calibrated", b"_calibrated"]  # noqa: Y015
@@ -550,6 +585,7 @@ class Decision(_message.Message):
     CONFIDENCE_FIELD_NUMBER: _builtins.int
     LABEL_MASS_FIELD_NUMBER: _builtins.int
     CALIBRATED_FIELD_NUMBER: _builtins.int
+    LETTERED_FIELD_NUMBER: _builtins.int
     noul: _builtins.float
     """The probability of yes."""
     choice: _builtins.str
@@ -561,6 +597,8 @@ class Decision(_message.Message):
     label_mass: _builtins.float
     """The share of the model's own probability that was on the options' labels. The rest was on other tokens."""
     calibrated: _builtins.bool
+    lettered: _builtins.bool
+    """Whether the model was shown letters for the options, since their names start with the same token."""
     @_builtins.property
     def legend(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A score's levels, lowest first."""
@@ -580,10 +618,11 @@ class Decision(_message.Message):
         confidence: _builtins.float = ...,
         label_mass: _builtins.float = ...,
         calibrated: _builtins.bool = ...,
+        lettered: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "noul", b"noul", "outcome", b"outcome", "score", b"score"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calibrated", b"calibrated", "choice", b"choice", "confidence", b"confidence", "label_mass", b"label_mass", "legend", b"legend", "noul", b"noul", "outcome", b"outcome", "probabilities", b"probabilities", "score", b"score"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calibrated", b"calibrated", "choice", b"choice", "confidence", b"confidence", "label_mass", b"label_mass", "legend", b"legend", "lettered", b"lettered", "noul", b"noul", "outcome", b"outcome", "probabilities", b"probabilities", "score", b"score"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["noul", "choice", "score"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
@@ -626,7 +665,7 @@ class TokenizeRequest(_message.Message):
     """False leaves out the special tokens, such as BOS, that Generate would add to a prompt."""
     @_builtins.property
     def chat(self) -> Global___ChatRequest:
-        """Its sampling, request_id and keep_seconds are not read."""
+        """Its sampling, request_id, keep_seconds and priority are not read."""
 
     def __init__(
         self,
@@ -1147,6 +1186,7 @@ class Timings(_message.Message):
     RESTORED_N_FIELD_NUMBER: _builtins.int
     RESTORED_HOST_N_FIELD_NUMBER: _builtins.int
     RESTORED_STORE_N_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     cache_n: _builtins.int
     """The same as Usage.cached_tokens."""
     prompt_n: _builtins.int
@@ -1187,6 +1227,8 @@ class Timings(_message.Message):
     """The part of cache_n that was restored from a tier, and its parts from host memory and from the store."""
     restored_host_n: _builtins.int
     restored_store_n: _builtins.int
+    priority: _builtins.str
+    """What the request ran at: "high", "normal" or "background"."""
     def __init__(
         self,
         *,
@@ -1213,10 +1255,11 @@ class Timings(_message.Message):
         restored_n: _builtins.int = ...,
         restored_host_n: _builtins.int = ...,
         restored_store_n: _builtins.int = ...,
+        priority: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_n", b"cache_n", "decode_worker", b"decode_worker", "draft_n", b"draft_n", "draft_n_accepted", b"draft_n_accepted", "fetched_n", b"fetched_n", "migrations", b"migrations", "placement", b"placement", "placement_reason", b"placement_reason", "predicted_ms", b"predicted_ms", "predicted_n", b"predicted_n", "predicted_per_second", b"predicted_per_second", "prefill_worker", b"prefill_worker", "prompt_ms", b"prompt_ms", "prompt_n", b"prompt_n", "prompt_per_second", b"prompt_per_second", "queue_ms", b"queue_ms", "recomputed_n", b"recomputed_n", "restored_host_n", b"restored_host_n", "restored_n", b"restored_n", "restored_store_n", b"restored_store_n", "transfer_bytes", b"transfer_bytes", "transfer_ms", b"transfer_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_n", b"cache_n", "decode_worker", b"decode_worker", "draft_n", b"draft_n", "draft_n_accepted", b"draft_n_accepted", "fetched_n", b"fetched_n", "migrations", b"migrations", "placement", b"placement", "placement_reason", b"placement_reason", "predicted_ms", b"predicted_ms", "predicted_n", b"predicted_n", "predicted_per_second", b"predicted_per_second", "prefill_worker", b"prefill_worker", "priority", b"priority", "prompt_ms", b"prompt_ms", "prompt_n", b"prompt_n", "prompt_per_second", b"prompt_per_second", "queue_ms", b"queue_ms", "recomputed_n", b"recomputed_n", "restored_host_n", b"restored_host_n", "restored_n", b"restored_n", "restored_store_n", b"restored_store_n", "transfer_bytes", b"transfer_bytes", "transfer_ms", b"transfer_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

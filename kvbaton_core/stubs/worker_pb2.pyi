@@ -112,16 +112,19 @@ class Job(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     CACHE_ROOT_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
-    PRIORITY_FIELD_NUMBER: _builtins.int
+    HIGH_PRIORITY_FIELD_NUMBER: _builtins.int
     KEEP_SECONDS_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The request's id and the attempt's number."""
     cache_root: _builtins.bytes
     """The parent hash of the prompt's first block."""
-    priority: _builtins.bool
+    high_priority: _builtins.bool
     """Its prefill runs between the chunks of other prompts, ahead of the queue."""
     keep_seconds: _builtins.float
     """For how long the client asked to have its prompt's KV kept."""
+    background: _builtins.bool
+    """It gets only the time and the pages that other jobs leave."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -138,12 +141,13 @@ class Job(_message.Message):
         sampling: Global___JobSampling | None = ...,
         cache_root: _builtins.bytes = ...,
         choices: _abc.Iterable[Global___JobChoice] | None = ...,
-        priority: _builtins.bool = ...,
+        high_priority: _builtins.bool = ...,
         keep_seconds: _builtins.float = ...,
+        background: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_root", b"cache_root", "choices", b"choices", "id", b"id", "keep_seconds", b"keep_seconds", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background", b"background", "cache_root", b"cache_root", "choices", b"choices", "high_priority", b"high_priority", "id", b"id", "keep_seconds", b"keep_seconds", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -434,10 +438,13 @@ class JobEvents(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     WORKER_ID_FIELD_NUMBER: _builtins.int
     SCORES_PROMPTS_FIELD_NUMBER: _builtins.int
+    PAUSES_BACKGROUND_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """In the first message of an Attach call, since another worker may have taken over the address."""
     scores_prompts: _builtins.bool
     """Also in that message. A worker from before JobSampling.prompt_logprobs would ignore that field."""
+    pauses_background: _builtins.bool
+    """Also in that message. A worker from before Job.background would run such a job like any other."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobEvent]: ...
     def __init__(
@@ -446,10 +453,11 @@ class JobEvents(_message.Message):
         events: _abc.Iterable[Global___JobEvent] | None = ...,
         worker_id: _builtins.str = ...,
         scores_prompts: _builtins.bool = ...,
+        pauses_background: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "scores_prompts", b"scores_prompts", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "pauses_background", b"pauses_background", "scores_prompts", b"scores_prompts", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,6 +12,7 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.jobs import Job, JobEvent, PromptLogprobs, Sampling, Token
 from kvbaton_core.rpc.wire import pack_job
 from kvbaton_core.stubs.worker_pb2 import Command
+from kvbaton_core.tenants import Priority
 from router.insight.history import History
 from router.insight.record import Outcome, Record, name_prefixes
 from router.lifecycle.attempt import Attempt
@@ -49,6 +50,9 @@ class Generation:
 
     async def run(self, tenant: str, queue_timeout: float) -> None:
         """Makes attempts until the answer is complete, or its client has fallen too far behind."""
+        if self.request.priority is not Priority.BACKGROUND:
+            waiting = self._timeline.seconds_without_token
+            self._history.note_start(self.request.job_prefix, tenant, self._model.load.ttft, waiting)
         if self._output.unscored:
             self._check_scoring()
         with await self.admit(tenant, queue_timeout) as booking:
@@ -57,7 +61,7 @@ class Generation:
             async with AsyncExitStack() as last_try_lock:
                 if self._retries.on_last_try:
                     await self._wait_for_workers()  # before the lock, so that those behind it wait for one together
-                    await last_try_lock.enter_async_context(self._model.last_tries)
+                    await last_try_lock.enter_async_context(self._model.last_tries[self.request.priority])
                 candidates = await self._wait_for_workers()
                 candidates = [
                     each for each in candidates if each.id == self._carry_on_at and each.fits_answer
@@ -70,13 +74,16 @@ class Generation:
     async def admit(self, tenant: str, queue_timeout: float) -> Booking[WorkerState]:
         """Waits in the queue, and returns the request's booking. Raises `KvbatonError` if it is refused."""
         result: asyncio.Future[Booking[WorkerState] | Exception] = asyncio.Future()
-        entry = QueueEntry(self.request, tenant, queue_timeout, self._candidates, result.set_result, self._prefetch)
-        self._model.queue.submit(entry)
+        priority = self.request.priority
+        queue, weight = self._model.queue_for(priority), self._model.weight_of(tenant, priority)
+        prefetch = None if priority is Priority.BACKGROUND else self._prefetch  # it would evict others' prefixes
+        entry = QueueEntry(self.request, tenant, queue_timeout, self._candidates, result.set_result, prefetch, weight)
+        queue.submit(entry)
         try:
             outcome = await asyncio.shield(result)  # so that a booking made as this is cancelled can be released
         except asyncio.CancelledError:
             if not result.done():
-                self._model.queue.cancel(entry)
+                queue.cancel(entry)
             elif isinstance(unused := result.result(), Booking):
                 unused.release()
             raise
@@ -104,6 +111,7 @@ class Generation:
             timings=self._timeline.timings(self._output.token_count),
             prefixes=prefixes,
             later_prefixes=later_prefixes,
+            priority=self.request.priority,
         )
 
     def _outcome(self, error: KvbatonError | None) -> Outcome:
@@ -118,7 +126,10 @@ class Generation:
 
     def _candidates(self) -> list[Candidate]:
         find = scoring_candidates if self._output.unscored else candidates_for
-        return find(self._blocks, self.request.sampling.max_tokens, self._model.directory.usable())
+        workers = self._model.directory.usable()
+        if self.request.priority is Priority.BACKGROUND:
+            workers = [worker for worker in workers if worker.connection.pauses_background] or workers
+        return find(self._blocks, self.request.sampling.max_tokens, workers)
 
     def _prefetch(self) -> None:
         """Has the worker that is likeliest to get the request restore its prefix, while it waits in the queue."""
@@ -182,7 +193,7 @@ class Generation:
             self._timeline.note(event)
             if isinstance(event, PromptLogprobs):
                 for part in self._output.add_prompt_logprobs(event):
-                    self._outbox.put(part)
+                    self._outbox.put(replace(part, priority=self._timeline.named_priority))
             elif isinstance(event, Token) and (chunk := self._output.add(event)):
                 if chunk.finish_reason and not (event.finish_reason or self._output.finished):
                     attempt.end_choice(event.choice)  # at a stop string, which only the router sees

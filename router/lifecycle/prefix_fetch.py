@@ -9,6 +9,7 @@ import logging
 from dataclasses import replace
 
 from kvbaton_core.jobs import Job, Received, Sampling, Started, Token
+from kvbaton_core.tenants import Priority
 from router.lifecycle.attempt import Attempt
 from router.lifecycle.timeline import Timeline
 from router.processing.request import Request
@@ -35,7 +36,7 @@ async def fetch_prefix(
     # vLLM caches what it has received only when it takes a step on it, which the second token is for.
     fetch = replace(request, prompt=request.prompt[: -left_out or None], sampling=Sampling(2), choice_count=1)
     source, target = (replace(each, uncached_tokens=each.uncached_tokens - left_out) for each in (source, target))
-    job = Job(f"{request.job_prefix}.prefix", fetch.prompt, fetch.sampling, request.cache_root, priority=True)
+    job = Job(f"{request.job_prefix}.prefix", fetch.prompt, fetch.sampling, request.cache_root, priority=Priority.HIGH)
     try:
         with Booking(cluster, fetch, Placement(source, target)) as booking, Attempt(job, booking) as attempt:
             async with asyncio.timeout(_MOST_SECONDS):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from dataclasses import replace
 
 from kvbaton_core.balance import Demand
@@ -11,15 +12,18 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.registry.interface import Registry
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings
-from kvbaton_core.tenants import Tenants
+from kvbaton_core.tenants import Priority, Tenants
 from router.processing.request import RawRequest, RequestValidator
 from router.processing.tokenizer import PromptTokenizer
+from router.scheduling.background import try_place_background
 from router.scheduling.load import ClusterLoad
 from router.scheduling.queue import RequestQueue
 from router.workers.directory import WorkerDirectory
+from router.workers.state import WorkerState
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
+_HIGH_WEIGHT = 100  # times the tenant's own: high goes first, and yet normal still moves
 
 
 class ServedModel:
@@ -42,7 +46,7 @@ class ServedModel:
         templates = chat_template or find_chat_templates(checkpoint.folder)
         untagged = [name.removesuffix(":latest") for name in names]  # Ollama's clients may leave that tag out
         tokenizer = PromptTokenizer(checkpoint, templates)
-        self.validator = RequestValidator(checkpoint, tokenizer, names + untagged, _takes_biases(settings))
+        self.validator = RequestValidator(checkpoint, tokenizer, names + untagged, _takes_biases(settings), tenants)
         for problem in tokenizer.template.problems():
             logger.warning("%s; --chat-template can give the model another", problem)
         self.directory = WorkerDirectory(registry, checkpoint, peering)
@@ -50,12 +54,17 @@ class ServedModel:
         self.load = ClusterLoad(self.directory.workers, settings.placement, settings.ttft, settings.tpot, self.demand)
         self.clock = asyncio.get_running_loop()
         self.queue = RequestQueue(self.load, self.clock)
+        self.background_queue = RequestQueue(self.load, self.clock, try_place_background)
+        self.load.on_release = self._wake_queues
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
         self.pinned = False
         """Set while an experiment fixes the placement mode and the targets."""
-        self.last_tries = asyncio.Lock()
-        """Last tries start one at a time, so that a request that kills workers takes no neighbour with it."""
+        self.last_tries = defaultdict[Priority, asyncio.Lock](asyncio.Lock)
+        """Last tries start one at a time, so that a request that kills workers takes no neighbour with it.
+
+        Each priority has its own lock, which a paused background request may hold for long.
+        """
 
     @property
     def context_len(self) -> int:
@@ -64,13 +73,29 @@ class ServedModel:
 
     def early_refusal(self, raw: RawRequest, tenant: str, queue_timeout: float) -> KvbatonError | None:
         """Returns the refusal that the queue would give, so that no time goes on tokenizing the request."""
-        return self.queue.early_refusal(tenant, bool(raw.label_ids), queue_timeout)
+        priority = self.priority_of(raw, tenant)
+        return self.queue_for(priority).early_refusal(tenant, priority, queue_timeout)
+
+    def priority_of(self, raw: RawRequest, tenant: str) -> Priority:
+        return raw.priority_under(self.tenants.policy(tenant))
+
+    def queue_for(self, priority: Priority) -> RequestQueue[WorkerState]:
+        return self.background_queue if priority is Priority.BACKGROUND else self.queue
+
+    def weight_of(self, tenant: str, priority: Priority) -> float:
+        """Returns a weight in the queue. Any tenant's decisions are high, so they alone earn it no larger share."""
+        policy = self.tenants.policy(tenant)
+        return policy.weight * (_HIGH_WEIGHT if priority is policy.max_priority is Priority.HIGH else 1)
 
     async def poll_for_capacity(self) -> None:
         """Wakes the queue for capacity that no release announces, such as a new worker or another router's load."""
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            self.queue.wake()
+            self._wake_queues()
+
+    def _wake_queues(self) -> None:
+        self.queue.wake()
+        self.background_queue.wake()
 
 
 def _takes_biases(settings: Settings) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kvbaton_core.jobs import Drafted, JobEvent, Received, Recomputed, Started, Token
 from kvbaton_core.results import Chunk, Timings, Usage
+from kvbaton_core.tenants import Priority
 from router.processing.request import Request
 from router.scheduling.interface import Placement, Shortage
 
@@ -15,6 +16,9 @@ class Timeline:
     def __init__(self, request: Request) -> None:
         self.admission_ms = 0.0
         self.waited_for: Shortage = ""
+        is_notable = request.asked_for_priority or request.priority is not Priority.NORMAL
+        self.named_priority = request.priority if is_notable else None
+        """The priority, if the answer is to name it as its service tier."""
         self._request = request
         self._placement: Placement | None = None
         self._first_started_at = self._first_token_at = self._last_token_at = 0.0  # on the router's clock
@@ -59,16 +63,20 @@ class Timeline:
                 self._transfer_bytes += event.size_bytes
                 self._transfer_ms += event.wait_ms
 
+    def seconds_without_token(self) -> float:
+        """Returns the time since the last token, or since the request's arrival if it has had none."""
+        return time.monotonic() - (self._last_token_at or self._request.arrived_at)
+
     def add_to_first(self, first: Chunk) -> Chunk:
         """Returns the first token's chunk with the prompt's usage, which Anthropic's streams start with."""
         prompt = len(self._request.prompt)
-        return replace(first, prompt_usage=Usage(prompt, 0, self._cached, prompt))
+        return replace(first, prompt_usage=Usage(prompt, 0, self._cached, prompt), priority=self.named_priority)
 
     def add_to(self, last: Chunk, generated: int) -> Chunk:
         """Returns an answer's last chunk with the request's usage and timings."""
         prompt = len(self._request.prompt)
         usage = Usage(prompt, generated, self._cached, prompt + generated)
-        return replace(last, usage=usage, timings=self.timings(generated))
+        return replace(last, usage=usage, timings=self.timings(generated), priority=self.named_priority)
 
     def timings(self, generated: int) -> Timings:
         """Returns the timings so far. With no token yet, TTFT is the time that the request has waited."""
@@ -105,6 +113,7 @@ class Timeline:
             restored_n=from_host + from_store,
             restored_host_n=from_host,
             restored_store_n=from_store,
+            priority=self._request.priority.value,
         )
 
     def _note_restored(self, started: Started) -> None:

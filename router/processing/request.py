@@ -15,7 +15,7 @@ from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.hashing import cache_root
 from kvbaton_core.jobs import Sampling
-from kvbaton_core.tenants import Priority
+from kvbaton_core.tenants import Priority, TenantPolicy, Tenants
 from router.errors import ContextError
 from router.processing.chat import Chat, check_schema_size
 from router.processing.grammars.builder import Grammar, build_grammar
@@ -54,6 +54,12 @@ class RawRequest:
     priority: Priority | None = None
     """What the client asked for, if anything."""
 
+    def priority_under(self, policy: TenantPolicy) -> Priority:
+        """Returns the priority that it runs at. A decision is one short pass, so a normal tenant's may be high."""
+        if self.label_ids and policy.max_priority is not Priority.BACKGROUND:
+            return self.priority or Priority.HIGH
+        return policy.grant(self.priority)
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -68,10 +74,11 @@ class Request:
     stop: list[str]
     cache_root: bytes
     markup: Markup = field(default_factory=Markup)
-    priority: bool = False
+    priority: Priority = Priority.NORMAL
     job_prefix: str = ""
     """What its jobs' ids start with. Unlike `id`, which a client may choose, it is unique."""
     keep_seconds: float = 0
+    asked_for_priority: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,11 +91,17 @@ class Prompt:
 
 class RequestValidator:
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: PromptTokenizer, names: Sequence[str] = (), takes_biases: bool = True
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: PromptTokenizer,
+        names: Sequence[str] = (),
+        takes_biases: bool = True,
+        tenants: Tenants | None = None,
     ) -> None:
         """`names` are those by which clients may ask for the model, in place of the checkpoint's."""
         self._names = names or [checkpoint.name]
         self.tokenizer = tokenizer
+        self._tenants = tenants or Tenants()
         self._grammars = GrammarChecker()
         self._vocab_size = checkpoint.vocab_size
         self._weights_hash = checkpoint.weights_hash
@@ -120,7 +133,8 @@ class RequestValidator:
             choice_count=options.n,
             stop=options.stop if grammar or options.ignore_eos else options.stop + self._defaults.stop,
             cache_root=cache_root(self._weights_hash, tenant),
-            priority=bool(raw.label_ids),
+            priority=raw.priority_under(self._tenants.policy(tenant)),
+            asked_for_priority=raw.priority is not None,
             keep_seconds=min(raw.keep_seconds, _MOST_KEEP_SECONDS),
         )
 

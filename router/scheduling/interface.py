@@ -9,6 +9,7 @@ from kvbaton_core.jobs import Sampling
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import restore_pays
 from kvbaton_core.registry.interface import Role, TierRecord, WorkerRecord
+from kvbaton_core.tenants import Priority
 
 # Costs are in prompt tokens to prefill. These say what other work counts for, beside one of those.
 _DECODE_WEIGHT = 0.25  # a token in the context of a running stream
@@ -18,6 +19,7 @@ _RESTORE_WEIGHT = 0.1  # a token of KV to restore from a tier
 Reason = Literal[
     "setting",
     "recovery",
+    "background",
     "one_token",
     "no_pair",
     "spares_streams",
@@ -46,7 +48,7 @@ class RequestShape(Protocol):
     def choice_count(self) -> int: ...
 
     @property
-    def priority(self) -> bool: ...
+    def priority(self) -> Priority: ...
 
 
 class Timer(Protocol):
@@ -93,6 +95,10 @@ class Candidate:
     @property
     def receive_cost(self) -> float:
         return self.prefill_load + _DECODE_WEIGHT * self.decode_load + _TRANSFER_WEIGHT * self.uncached_tokens
+
+    def compute_cost_with(self, prefill_load: int, decode_load: int) -> float:
+        """Returns `compute_cost` with so much more load."""
+        return self.compute_cost + prefill_load + _DECODE_WEIGHT * decode_load
 
     def count_saved(self, worker: WorkerRecord, prompt_tokens: int, reach: Callable[[TierRecord, int], int]) -> None:
         """Counts the tokens that the worker would restore. `reach` says where a tier's copy ends, from a token on."""

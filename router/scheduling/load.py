@@ -8,10 +8,20 @@ from typing import Generic, Self, TypeVar
 from kvbaton_core.balance import Demand, decode_token_seconds, prefill_seconds
 from kvbaton_core.registry.interface import WorkerRecord
 from kvbaton_core.settings import PlacementMode
+from kvbaton_core.tenants import Priority
 from router.scheduling.interface import Candidate, Placement, RequestShape
 
 USUAL_ANSWER_TOKENS = 256  # max_tokens is often the whole context, which says nothing about the load to come
 _USUAL_OVER_REQUESTS = 32
+
+
+@dataclass(slots=True)
+class BackgroundLoad:
+    """A worker's background requests. They yield to all others, so nothing but their own placement reads this."""
+
+    prompts: int = 0
+    prefill_load: int = 0
+    kv_load: int = 0
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -32,6 +42,7 @@ class WorkerLoad:
     """Booked by other routers, as of a moment ago."""
     others_decode_load: int = 0
     others_streams: int = 0
+    background: BackgroundLoad = field(default_factory=BackgroundLoad)
 
 
 W_co = TypeVar("W_co", bound=WorkerLoad, covariant=True)
@@ -50,6 +61,7 @@ class ClusterLoad(Generic[W_co]):
     router_count: int = 1
     """This router, and the others that have load booked."""
     priority_requests: int = 0
+    """Requests of high priority that have yet to get a token."""
     usual_prefill_tokens: float = 0
     """The moving average of the prompt tokens that a request leaves to compute."""
     on_release: Callable[[], None] = lambda: None
@@ -77,7 +89,7 @@ class Booking(Generic[W_co]):
         self.decode = cluster.workers[placement.decode.id]
         self._cluster = cluster
         self._released = False
-        self._priority = request.priority
+        self._is_high = request.priority is Priority.HIGH
         # After a prefix fetch, the prefill worker has what the source had.
         cache_at_prefill = placement.prefix_source or placement.prefill
         cache_at_decode = placement.decode if placement.is_split else cache_at_prefill
@@ -93,7 +105,7 @@ class Booking(Generic[W_co]):
         self._tokens_expected = answer - recomputed
         self._token_seconds = 0.0
 
-        cluster.priority_requests += self._priority
+        cluster.priority_requests += self._is_high
         cluster.usual_prefill_tokens += (self._prefill_tokens - cluster.usual_prefill_tokens) / _USUAL_OVER_REQUESTS
         self.prefill.prompts += 1
         self.prefill.prefill_load += self._prefill_tokens
@@ -128,7 +140,6 @@ class Booking(Generic[W_co]):
             return
         self._released = True
         self._release_prefill()
-        self._cluster.priority_requests -= self._priority
         self.decode.streams -= self._streams
         self.decode.decode_load -= self._context_tokens
         self.decode.kv_load -= self._context_tokens - self._cached_tokens
@@ -143,6 +154,7 @@ class Booking(Generic[W_co]):
 
     def _release_prefill(self) -> None:
         if self._prefill_tokens:  # never 0 while booked, since a prompt's last token is always computed
+            self._cluster.priority_requests -= self._is_high
             self.prefill.prompts -= 1
             self.prefill.prefill_load -= self._prefill_tokens
             self._prefill_tokens = 0

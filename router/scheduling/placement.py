@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvbaton_core.tenants import Priority
 from router.scheduling.auto import cheapest, prefix_source, shortlist, unpaired_as_decode
 from router.scheduling.interface import Candidate, Placement, RequestShape, Shortage
 from router.scheduling.least_loaded import least_loaded
@@ -110,7 +111,7 @@ class _Search:
         most_prompts, most_tokens = queues * _PROMPTS_AHEAD, queues * _STEPS_AHEAD * worker.record.step_tokens
         if worker.prompts < most_prompts or worker.prefill_load < most_tokens:
             return True
-        return self.request.priority and self.cluster.priority_requests < _PRIORITY_REQUESTS
+        return self.request.priority is Priority.HIGH and self.cluster.priority_requests < _PRIORITY_REQUESTS
 
     def _can_decode(self, candidate: Candidate) -> bool:
         if not candidate.fits_answer or candidate.id in self.held:

@@ -1,23 +1,24 @@
 """The queue in front of the workers. A request is booked or refused here, before any of its prompt is computed.
 
 Within a tenant, requests go in order of arrival whatever their size. Among tenants, the next is the one that will then
-have been served the fewest tokens, and a tenant earns no credit by staying away. A request that lacks decode capacity
-holds one worker, and other tenants may pass it on their way to the rest.
+have been served the fewest tokens for its weight, and a tenant earns no credit by staying away. A request that lacks
+decode capacity holds one worker, and other tenants may pass it on their way to the rest.
 """
 
 import heapq
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
 
 from kvbaton_core.errors import KvbatonError
+from kvbaton_core.tenants import Priority
 from router.errors import overloaded
 from router.scheduling.interface import Candidate, Clock, RequestShape, Shortage, Timer
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad, answer_tokens
-from router.scheduling.placement import try_place
+from router.scheduling.placement import NoCapacity, try_place
 
 _RATE_SAMPLES = 64
 _LEAST_RATE_SAMPLES = 8
@@ -27,7 +28,8 @@ _RECORDED_REFUSAL_SECONDS = 1
 _MOST_REFUSALS_DUE = 16
 
 W = TypeVar("W", bound=WorkerLoad)
-_QueueKey = tuple[str, bool]  # a tenant's priority requests queue apart, so as not to wait behind its long prompts
+_QueueKey = tuple[str, Priority]  # a tenant's high requests queue apart, so as not to wait behind its long prompts
+_Place = Callable[[ClusterLoad[W], RequestShape, list[Candidate], set[str], bool], Booking[W] | NoCapacity]
 
 
 @dataclass(eq=False, slots=True)
@@ -40,6 +42,8 @@ class QueueEntry(Generic[W]):
     """Called once, with a booking that the callee must release or with an error, unless the entry is cancelled."""
     on_blocked: Callable[[], None] | None = None
     """Called once, if the request is at the front of the queue and no worker has capacity for it."""
+    weight: float = 1
+    """The share of its tenant and priority, from now on."""
     waited_seconds: float = 0
     waited_for: Shortage = ""
     tokens: int = field(init=False)
@@ -66,7 +70,7 @@ class _DrainRate:
         self._samples.append((tokens, now - max(self._last_at, queued_at)))
         self._last_at = now
 
-    def seconds_for(self, tokens: int, now: float) -> float:
+    def seconds_for(self, tokens: float, now: float) -> float:
         if len(self._samples) < _LEAST_RATE_SAMPLES or now - self._last_at > _RATE_KEEPS_SECONDS:
             return 0
         served, seconds = map(sum, zip(*self._samples, strict=True))
@@ -74,14 +78,16 @@ class _DrainRate:
 
 
 class RequestQueue(Generic[W]):
-    def __init__(self, cluster: ClusterLoad[W], clock: Clock) -> None:
+    def __init__(self, cluster: ClusterLoad[W], clock: Clock, place: _Place[W] = try_place) -> None:
         self.waiting = 0
         self.cluster = cluster
         self._clock = clock
+        self._place = place
         self._queues: dict[_QueueKey, deque[QueueEntry[W]]] = {}  # only those that are not empty
         self._queued_tokens: Counter[_QueueKey] = Counter()
-        self._served: Counter[_QueueKey] = Counter()
-        self._virtual_time = 0  # as in start-time fair queueing: no tenant counts as served less
+        self._weights: dict[_QueueKey, float] = {}
+        self._served: dict[_QueueKey, float] = defaultdict(float)  # tokens over weight
+        self._virtual_time = 0.0  # as in start-time fair queueing: no tenant counts as served less
         self._rate = _DrainRate()
         self._shortage: Shortage = ""  # what last held up the front of the queue, and so those behind it
         self._woken = False
@@ -92,6 +98,8 @@ class RequestQueue(Generic[W]):
     def submit(self, entry: QueueEntry[W]) -> None:
         """Books the request now, queues it, or refuses it because the queue is longer than its timeout."""
         self._served[entry.key] = max(self._served[entry.key], self._virtual_time)
+        if entry.weight != self._weights.get(entry.key):
+            self._set_weight(entry.key, entry.weight)
         if not self._queues and (result := self._try(entry, set())):
             self._grant(entry, result)
         elif error := self._too_long(entry.key, entry.timeout):
@@ -100,7 +108,7 @@ class RequestQueue(Generic[W]):
         else:
             self._enqueue(entry)
 
-    def early_refusal(self, tenant: str, priority: bool, timeout: float) -> KvbatonError | None:
+    def early_refusal(self, tenant: str, priority: Priority, timeout: float) -> KvbatonError | None:
         """Returns the refusal that `submit` would give, so that no time goes on tokenizing the request.
 
         Only those of `submit` leave the records that the doctor reads. So one is left to it for each admission, which
@@ -112,7 +120,7 @@ class RequestQueue(Generic[W]):
     def cancel(self, entry: QueueEntry[W]) -> None:
         """Takes out an entry that is still waiting."""
         if entry.held_a_worker:  # or a request that never fits could hold one for good, for free
-            self._served[entry.key] += entry.tokens
+            self._served[entry.key] = self._served_after(entry)
         self._remove(entry)
         self.wake()
 
@@ -121,6 +129,14 @@ class RequestQueue(Generic[W]):
         if self._queues and not self._woken:
             self._woken = True
             self._clock.call_later(0, self._admit_all)
+
+    def _set_weight(self, key: _QueueKey, weight: float) -> None:
+        """Also rescales the tenant's lead over the others, which under a tiny weight could keep it last for hours."""
+        lead_tokens = (self._served[key] - self._virtual_time) * self._weights.get(key, weight)
+        self._served[key], self._weights[key] = self._virtual_time + lead_tokens / weight, weight
+
+    def _served_after(self, entry: QueueEntry[W]) -> float:
+        return self._served[entry.key] + entry.tokens / self._weights[entry.key]
 
     def _enqueue(self, entry: QueueEntry[W]) -> None:
         queue = self._queues.setdefault(entry.key, deque())
@@ -151,7 +167,7 @@ class RequestQueue(Generic[W]):
     def _admit_next(self) -> bool:
         """Admits the first request that has capacity, of those at the front. Returns whether one has left."""
         heads, held, long_queues = [queue[0] for queue in self._queues.values()], set[str](), True
-        for entry in heapq.nsmallest(_TENANTS_TRIED, heads, lambda head: self._served[head.key] + head.tokens):
+        for entry in heapq.nsmallest(_TENANTS_TRIED, heads, self._served_after):
             if result := self._try(entry, held, long_queues):
                 self._remove(entry)
                 self._rate.note(entry.tokens, entry.queued_at, self._clock.time())
@@ -163,7 +179,7 @@ class RequestQueue(Generic[W]):
     def _try(self, entry: QueueEntry[W], held: set[str], long_queues: bool = True) -> Booking[W] | Exception | None:
         """Returns the entry's booking. Otherwise adds the worker that it waits for to `held`."""
         try:
-            result = try_place(self.cluster, entry.request, entry.candidates(), held, long_queues)
+            result = self._place(self.cluster, entry.request, entry.candidates(), held, long_queues)
             if not isinstance(result, Booking) and (on_blocked := entry.on_blocked):
                 entry.on_blocked = None
                 on_blocked()
@@ -179,7 +195,7 @@ class RequestQueue(Generic[W]):
 
     def _grant(self, entry: QueueEntry[W], result: Booking[W] | Exception) -> None:
         self._virtual_time = max(self._virtual_time, self._served[entry.key])
-        self._served[entry.key] += entry.tokens
+        self._served[entry.key] = self._served_after(entry)
         self._refusals_due = min(self._refusals_due + 1, _MOST_REFUSALS_DUE)
         entry.on_result(result)
 
@@ -200,7 +216,10 @@ class RequestQueue(Generic[W]):
 
     def _expected_wait(self, key: _QueueKey) -> float:
         """Returns the wait behind the tenant's queue. With none it is 0, so a wrong rate keeps nobody out for good."""
-        tokens_ahead = sum(min(self._queued_tokens[other], self._queued_tokens[key]) for other in self._queues)
+        if key not in self._queues:
+            return 0
+        queued, weights = self._queued_tokens, self._weights
+        tokens_ahead = sum(min(queued[other], queued[key] * weights[other] / weights[key]) for other in self._queues)
         return self._rate.seconds_for(tokens_ahead, self._clock.time())
 
 

@@ -5,6 +5,8 @@ from grpc import StatusCode
 from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.jobs import Refused
 from kvbaton_core.registry.interface import WorkerRecord
+from kvbaton_core.tenants import Priority
+from router.scheduling.background import place_background_again
 from router.scheduling.interface import Candidate, Clock, RequestShape
 from router.scheduling.least_loaded import least_loaded
 from router.scheduling.load import Booking, ClusterLoad, W_co
@@ -83,6 +85,8 @@ class RetryState:
         """Books the least loaded workers that have not failed it yet. Having been admitted, it does not queue again."""
         untried = [each for each in candidates if each.id not in self._failed_workers]
         among = untried if any(each.fits_answer for each in untried) else candidates
+        if request.priority is Priority.BACKGROUND:
+            return place_background_again(cluster, request, among, generated)
         may_split = self._failures < _SPLIT_FAILURES and not self.on_last_try and not generated
         placement = least_loaded(request.sampling.max_tokens, among, cluster.mode if may_split else "colocated")
         return Booking(cluster, request, placement._replace(reason="recovery"), generated)

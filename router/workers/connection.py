@@ -33,6 +33,8 @@ class WorkerConnection:
         self.connected = False
         self.scores_prompts = False
         """Whether the worker gives prompt log probabilities. One of an older release ignores the option."""
+        self.pauses_background = False
+        """Whether background jobs yield to others there. One of an older release runs them like any other."""
         self._metadata = peering.metadata
         self._channel = peering.open_channel(record.address)
         self._prefill = PrefillStub(self._channel)
@@ -117,6 +119,7 @@ class WorkerConnection:
                     if message.worker_id != self.record.id:
                         return
                     self.connected, self.scores_prompts = True, message.scores_prompts
+                    self.pauses_background = message.pauses_background
                 for event in unpack_events(message):
                     if inbox := self._inboxes.get(event.job_id):  # none for an attempt that was given up
                         inbox.put([event])

@@ -19,6 +19,7 @@ from kvbaton_core.jobs import MAX_LABEL_IDS, FinishReason, PromptLogprobs, Recom
 from kvbaton_core.kv.memory import PageSpan
 from kvbaton_core.kv.page_files import FileSpan
 from kvbaton_core.rates import StepRates
+from kvbaton_core.tenants import Priority
 from tests.support.engines import (
     BLOCK,
     PAGES,
@@ -474,7 +475,7 @@ def test_labels_are_reported_however_unlikely_and_a_neighbour_keeps_its_alternat
 
 def test_prompts_with_priority_run_ahead_of_a_long_one_together_and_do_not_starve_it(engine, reference):
     def add_urgent(length):
-        engine.add(job := replace(new_job(prompt_of(length, "urgent"), max_tokens=1), priority=True))
+        engine.add(job := replace(new_job(prompt_of(length, "urgent"), max_tokens=1), priority=Priority.HIGH))
         return job
 
     prompt, events = prompt_of(6 * STEP_TOKENS, "long"), []
@@ -494,6 +495,102 @@ def test_prompts_with_priority_run_ahead_of_a_long_one_together_and_do_not_starv
 def test_a_prompt_with_priority_that_lacks_pages_lets_their_holder_finish(engine):
     engine.add(holder := new_job(prompt_of((PAGES - 4) * BLOCK, "holder"), max_tokens=1))
     engine.step(lambda events: None)
-    engine.add(urgent := replace(new_job(prompt_of((PAGES - 4) * BLOCK, "urgent"), max_tokens=1), priority=True))
+    engine.add(
+        urgent := replace(new_job(prompt_of((PAGES - 4) * BLOCK, "urgent"), max_tokens=1), priority=Priority.HIGH)
+    )
     events = run_to_the_end(engine)
     assert [len(tokens_in(events, job)) for job in (holder, urgent)] == [1, 1]
+
+
+def add_job(engine, priority, prompt_tokens, seed, **sampling):
+    engine.add(job := replace(new_job(prompt_of(prompt_tokens, seed), **sampling), priority=priority))
+    return job
+
+
+def step_until(engine, events, job, tokens=1):
+    while len(tokens_in(events, job)) < tokens:
+        assert engine.step(events.extend)
+
+
+def test_background_work_pauses_for_a_prompt_and_then_gives_the_same_tokens(engine):
+    events, sampling = [], DEMANDING | {"max_tokens": 8}
+    stream = add_job(engine, Priority.BACKGROUND, 5, "stream", **sampling)
+    step_until(engine, events, stream, 2)
+    long = add_job(engine, Priority.BACKGROUND, 4 * STEP_TOKENS, "long", max_tokens=1)
+    engine.step(events.extend)
+    in_flight, before = engine.passes_in_flight, engine.stats().prompt_tokens_computed
+    had = len(tokens_in(events, stream))
+    chat = add_job(engine, Priority.NORMAL, 3 * STEP_TOKENS, "chat", max_tokens=1)
+    for _ in range(3):
+        engine.step(events.extend)
+    assert engine.stats().prompt_tokens_computed - before == 3 * STEP_TOKENS
+    assert len(tokens_in(events, stream)) == had + in_flight
+    step_until(engine, events, chat)
+    assert not tokens_in(events, long)
+    events += run_to_the_end(engine)
+    assert [tokens_in(events, stream)] == run_alone(engine, stream.prompt, **sampling)
+    assert [tokens_in(events, long)] == run_alone(engine, long.prompt, max_tokens=1)
+
+
+def test_background_work_shares_a_streams_steps_as_far_as_they_have_time(engine, reference, monkeypatch):
+    monkeypatch.setattr(engine.pace, "rates", StepRates(base=100, per_token=1, per_stream=6))
+    events, chat = [], add_job(engine, Priority.NORMAL, 5, "chat", max_tokens=12)
+    step_until(engine, events, chat)
+    first, second = (add_job(engine, Priority.BACKGROUND, 20, seed, max_tokens=14) for seed in ("first", "second"))
+    chunks = []
+    while len(tokens_in(events, chat)) < 9:
+        before = engine.stats().prompt_tokens_computed
+        engine.step(events.extend)
+        chunks.append(engine.stats().prompt_tokens_computed - before)
+    assert chunks == [10, 10, 4, 4, 4, 4, 4, 0]
+    assert [len(tokens_in(events, job)) > 1 for job in (first, second)] == [True, False]
+    events += run_to_the_end(engine)
+    assert [tokens_in(events, job) for job in (first, second)] == [
+        reference.greedy(job.prompt, 14) for job in (first, second)
+    ]
+
+
+@pytest.mark.parametrize("is_handed_over", [False, True])
+def test_background_work_gives_up_its_pages_and_carries_on_later(engine, reference, is_handed_over):
+    events = []
+    batch = [add_job(engine, Priority.BACKGROUND, 3, seed, max_tokens=6) for seed in range(5)]
+    step_until(engine, events, batch[-1])
+    chat = new_job(prompt_of((PAGES - 2) * BLOCK - 1, "chat"), max_tokens=1)
+    if is_handed_over:
+        assert engine.reserve(chat) == 0
+        events += run_to_the_end(engine)
+    else:
+        engine.add(chat)
+        while not any(event.job_id == chat.id for event in events):
+            assert engine.step(events.extend)
+    assert max(len(tokens_in(events, job)) for job in batch) <= 2
+    engine.abort(chat.id)
+    events += run_to_the_end(engine)
+    assert [tokens_in(events, job) for job in batch] == [reference.greedy(job.prompt, 6) for job in batch]
+
+
+@pytest.mark.parametrize(("older", "younger"), [("background", "normal"), ("normal", "high")])
+def test_the_lower_priority_is_preempted_even_if_it_is_older(engine, older, younger):
+    # A reservation in the background takes all but four pages, and holds up nobody.
+    ballast = replace(new_job([0] * ((PAGES - 4) * BLOCK - 1), max_tokens=2), priority=Priority.BACKGROUND)
+    assert engine.reserve(ballast) == 0
+    events, low = [], add_job(engine, Priority(older), BLOCK - 1, "low", max_tokens=BLOCK + 8)
+    step_until(engine, events, low, 3)
+    high = add_job(engine, Priority(younger), BLOCK - 1, "high", max_tokens=BLOCK + 8)
+    events += run_to_the_end(engine)
+    engine.abort(ballast.id)
+    assert {event.job_id for event in events if isinstance(event, Recomputed)} == {low.id}
+    assert [len(tokens_in(events, job)) for job in (low, high)] == [BLOCK + 8] * 2
+
+
+def test_background_work_evicts_its_own_pages_before_another_jobs_prefix(engine):
+    def cached_tokens(priority, seed):
+        add_job(engine, priority, 2 * BLOCK + 1, seed, root=b"evicted first", max_tokens=1)
+        return next(event.cached_tokens for event in run_to_the_end(engine) if isinstance(event, Started))
+
+    ballast = replace(new_job([0] * ((PAGES - 8) * BLOCK - 1), max_tokens=2), priority=Priority.BACKGROUND)
+    assert engine.reserve(ballast) == 0
+    assert [cached_tokens(priority, "chat") for priority in (Priority.NORMAL, Priority.BACKGROUND)] == [0, 2 * BLOCK]
+    assert [cached_tokens(Priority.BACKGROUND, seed) for seed in (0, 0, 1, 2, 3, 4)] == [0, 2 * BLOCK, 0, 0, 0, 0]
+    assert cached_tokens(Priority.NORMAL, "chat") == 2 * BLOCK
+    engine.abort(ballast.id)

@@ -1,12 +1,15 @@
 """The scheduler against a model that only remembers which token it put in which slot of which page."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton_core.engine.scheduler import Sample, Scheduler
 from kvbaton_core.jobs import Job, Sampling, Started, Token
+from kvbaton_core.rates import StepRates
+from kvbaton_core.tenants import Priority
 
 B = 4
 
@@ -125,18 +128,21 @@ ACTIONS = st.lists(
         st.integers(2, 3 * B),
         st.integers(1, 3),
         st.integers(0, 5 * B),
+        st.sampled_from(Priority),
     ),
     max_size=14,
 )
 
 
 @settings(max_examples=400)
-@given(ACTIONS, st.integers(8, 14), st.integers(1, 24))
-def test_any_mix_of_work_gives_the_right_tokens_and_leaks_nothing(actions, pages, step_tokens):
+@given(ACTIONS, st.integers(8, 14), st.integers(1, 24), st.sampled_from([StepRates(), StepRates(100, 1, 0, 4)]))
+def test_any_mix_of_work_gives_the_right_tokens_and_leaks_nothing(actions, pages, step_tokens, rates):
     rig, due, leases = Rig(pages, step_tokens), {}, []
     scheduler = rig.scheduler
-    for index, (action, prompt, count, n, number) in enumerate(actions):
-        name, job = str(index), Job(str(index), prompt, Sampling(count), choices={i: [] for i in range(n)})
+    scheduler.pace.rates = rates
+    for index, (action, prompt, count, n, number, priority) in enumerate(actions):
+        name = str(index)
+        job = Job(name, prompt, Sampling(count), choices={i: [] for i in range(n)}, priority=priority)
         answers = {choice: expected(prompt, choice, count) for choice in range(n)}
         if action == "add":
             scheduler.add(job)
@@ -154,7 +160,7 @@ def test_any_mix_of_work_gives_the_right_tokens_and_leaks_nothing(actions, pages
             due |= {(name, choice): answer[1:] for choice, answer in answers.items()}
         elif action == "carry on":
             sent = {choice: 1 + (number + choice) % (count - 1) for choice in answers}
-            scheduler.add(Job(name, prompt, job.sampling, choices={c: answers[c][: sent[c]] for c in answers}))
+            scheduler.add(replace(job, choices={c: answers[c][: sent[c]] for c in answers}))
             due |= {(name, choice): answer[sent[choice] :] for choice, answer in answers.items()}
         elif action.startswith("abort") and (victim := str(number % (index + 1))) not in leases:
             choice = n - 1 if action == "abort choice" else None

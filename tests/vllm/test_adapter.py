@@ -12,6 +12,7 @@ from kvbaton_core.engine.vllm.factory import prepare_environment
 from kvbaton_core.jobs import Token
 from kvbaton_core.rates import StepRates
 from kvbaton_core.rpc.peers import Peering
+from kvbaton_core.tenants import Priority
 from tests.support.engines import BLOCK, STEP_TOKENS, assert_scored, new_job, prompt_of, run_to_the_end, tokens_in
 
 
@@ -23,7 +24,7 @@ def engine(only_engine):
     assert only_engine.stats().kv_pages_held == 0
 
 
-def resume(engine, length, arrived, priority=False):
+def resume(engine, length, arrived, priority=Priority.NORMAL):
     """Returns a job that has been handed over. Its tokens do not matter here, so its pages are left as found."""
     job = replace(new_job(prompt_of(length, "resumed"), max_tokens=4), priority=priority)
     engine.reserve(job)
@@ -106,13 +107,13 @@ def test_a_prompt_keeps_the_pace_of_a_stream_that_has_just_been_handed_over(engi
 
 def test_a_handed_over_job_with_priority_overtakes_a_long_prompt(engine):
     start_a_long_prompt(engine)
-    urgent = resume(engine, 5, arrived=5, priority=True)
+    urgent = resume(engine, 5, arrived=5, priority=Priority.HIGH)
     assert tokens_in(step(engine)[0], urgent)
 
 
 def test_a_prompt_with_priority_overtakes_the_recompute_of_a_failed_transfer(engine):
     slow = resume(engine, 4 * STEP_TOKENS, arrived=BLOCK)
-    engine.add(urgent := replace(new_job([1, 2, 3], max_tokens=1), priority=True))
+    engine.add(urgent := replace(new_job([1, 2, 3], max_tokens=1), priority=Priority.HIGH))
     assert tokens_in(step(engine)[0], urgent)
     assert len(tokens_in(run_to_the_end(engine), slow)) == 3
 

@@ -13,6 +13,7 @@ from vllm.v1.request import Request
 from kvbaton_core.engine.grammar import Constraint, Constraints, GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
 from kvbaton_core.engine.interface import EngineStats, Report
+from kvbaton_core.engine.vllm.background import BackgroundRequests
 from kvbaton_core.engine.vllm.cache_events import CacheEvents
 from kvbaton_core.engine.vllm.cache_layout import CacheLayout
 from kvbaton_core.engine.vllm.exports import Exports
@@ -67,6 +68,7 @@ class VllmEngine:
         self._reservations = Reservations(core, self._maker, kv_format, self.page_count)
         self._exports = Exports()
         self._priority_steps = PrioritySteps(core.scheduler)
+        self._background = core.scheduler.background = BackgroundRequests(core, self._reservations.expect_kv)
         self._runs: dict[str, _Run] = {}
         self._choices: dict[str, _Choice] = {}  # by request id
         self._stats = EngineStats()
@@ -101,7 +103,8 @@ class VllmEngine:
         report(scored + [event for output in results for event in self._note_output(output)])
         # A step that only preempted, or only collected the step before it, may have freed pages for more.
         moved = bool(in_flight or self.passes_in_flight) or self._stats != before
-        return moved or self._priority_steps.is_priority_step or self._grammars.wait_briefly()
+        tries_again = self._priority_steps.is_priority_step or self._background.tries_again
+        return moved or tries_again or self._grammars.wait_briefly()
 
     def why_not(self, job: Job) -> str | None:
         sampling = job.sampling
@@ -193,6 +196,8 @@ class VllmEngine:
         if run.prefill_only:
             self._connector.lease_when_done(run.job.id, [request.request_id for request in run.requests.values()])
         for index, request in run.requests.items():
+            if run.prefill_only:  # it may not be paused, since its peer waits with pages reserved
+                request.priority = min(request.priority, 0)
             position = request.num_output_tokens
             furthest = request.num_tokens - 1 if position else 0
             self._choices[request.request_id] = _Choice(run, index, position, furthest, constraints.get(index))

@@ -8,9 +8,11 @@ from vllm.v1.request import Request
 
 from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.jobs import GREEDY_BELOW, Job
+from kvbaton_core.tenants import Priority
 
 HISTORY = "kvbaton_history"
 SEED = "kvbaton_seed"
+_PRIORITIES = {Priority.HIGH: -1, Priority.NORMAL: 0, Priority.BACKGROUND: 1}  # to vLLM, less is sooner
 _LEAST_TEMPERATURE = 0.01  # vLLM raises lower ones to this, with a warning for each request
 
 
@@ -36,7 +38,7 @@ class RequestMaker:
         if scores:
             params.prompt_logprobs, params.skip_reading_prefix_cache = job.sampling.prompt_logprobs, True
         request = Request(request_id, job.prompt, params, None, block_hasher=partial(self._new_hashes, job))
-        request.priority = -1 if job.priority else 0  # to vLLM, less is sooner
+        request.priority = _PRIORITIES[job.priority]
         request.append_output_token_ids(generated)
         request.prefill_stats = None  # these assert that a cache hit ends within the prompt
         return request

@@ -2,12 +2,13 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, filterfalse
 
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
 from kvbaton_core.engine.pages import may_reserve
+from kvbaton_core.engine.vllm.background import is_background
 from kvbaton_core.engine.vllm.holds import lead_id
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.jobs import Job
@@ -38,18 +39,23 @@ class Reservations:
     def __len__(self) -> int:
         return len(self._held)
 
+    def expect_kv(self) -> bool:
+        """Returns whether a stream is on its way here that background work must not hold up."""
+        return not all(is_background(held.dummy) for held in self._held.values())
+
     def reserve(self, job: Job) -> int | None:
         others = sum(self._pages_for(other.job) for other in self._held.values())
-        queue = self._scheduler.waiting
-        short_of_pages = bool(queue) and queue.peek_request().status == RequestStatus.PREEMPTED
+        first = next(filterfalse(is_background, self._scheduler.waiting), None)
+        short_of_pages = first is not None and first.status == RequestStatus.PREEMPTED
         if short_of_pages or not may_reserve(self._pages_for(job), others, self._page_count):
             return None
         # Any token will do in place of the first: only the blocks before it are looked up or cached.
         dummy = self._maker.make(lead_id(job.id), job, 0, [0], job.sampling.max_tokens)
-        cached: int | None = self._connector.reserve(dummy, len(self._scheduler.running) + len(job.choices) - 1)
-        if cached is not None:
-            self._held[job.id] = _Reservation(job, dummy, cached)
-        return cached
+        while (cached := self._connector.reserve(dummy, len(self._scheduler.running) + len(job.choices) - 1)) is None:
+            if is_background(dummy) or not self._scheduler.background.make_room():
+                return None
+        self._held[job.id] = _Reservation(job, dummy, cached)
+        return int(cached)
 
     def page_table(self, job_id: str) -> PageTable | None:
         if (held := self._held.get(job_id)) is None:

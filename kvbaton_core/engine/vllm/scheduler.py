@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
 
+from kvbaton_core.engine.vllm.background import BackgroundRequests, is_background, pause
 from kvbaton_core.jobs import PromptLogprobs
 from kvbaton_core.rates import Pace
 
@@ -20,14 +22,21 @@ class ObservedScheduler(Scheduler):
     scored: dict[str, list[PromptLogprobs]]
     """By request, the prompt log probabilities from the pass that this step collected."""
     pace: Pace
+    background: BackgroundRequests
     max_num_scheduled_tokens: int
 
     def schedule(self, *arguments: Any, **keywords: Any) -> SchedulerOutput:
         config, usual = self.scheduler_config, self.max_num_scheduled_tokens
         usual_for_one = config.long_prefill_token_threshold
+        if has_background := self.background.are_present:
+            self.background.step_aside()
         if self.pace.applies and config.enable_chunked_prefill:
             self._limit_prompts()
+        if has_background:
+            self.background.share()
         output = super().schedule(*arguments, **keywords)
+        if has_background:
+            self.background.step_back_in(output)
         self.max_num_scheduled_tokens, config.long_prefill_token_threshold = usual, usual_for_one
         self.on_scheduled(output)
         return output
@@ -44,9 +53,14 @@ class ObservedScheduler(Scheduler):
         drafted = counts["num_draft_tokens"] - (counts["num_invalid_spec_tokens"] or {}).get(request_id, 0)
         self.drafts[request_id] = drafted, counts["num_accepted_tokens"]
 
+    def _free_request_blocks(self, request: Request) -> None:
+        self.background.note_release(request)
+        super()._free_request_blocks(request)
+
     def _limit_prompts(self) -> None:
         """Caps prefill for the step and for each prompt: vLLM spends one budget on prefill and decode, oldest first."""
-        holders = (*self.running, *self.kv_holding_waiting)  # a resumed request waits there for its first step
+        # A resumed request waits among those that hold KV for its first step.
+        holders = filterfalse(is_background, (*self.running, *self.kv_holding_waiting))
         progress = [(each.num_computed_tokens, each.num_prompt_tokens, each.max_tokens) for each in holders]
         # On a GPU, a prefill-only request is still here during its last step. It is no stream.
         contexts = [computed for computed, prompt, answer in progress if computed >= prompt and answer > 1]
@@ -66,7 +80,7 @@ class ObservedAsyncScheduler(ObservedScheduler, AsyncScheduler):
 
 
 class PrioritySteps:
-    """Gives the prompts that have priority a step of their own, but never two in a row, so the others still move.
+    """Gives the prompts of high priority a step of their own, but never two in a row, so the others still move.
 
     vLLM's own priority policy reorders its queue, but lets a running prompt use up every step.
     """
@@ -79,6 +93,8 @@ class PrioritySteps:
     def step(self) -> Iterator[None]:
         """Arranges vLLM's queues for the step that runs inside it."""
         scheduler = self._scheduler
+        if any(request.priority for request in scheduler.running):
+            scheduler.running.sort(key=_place_in_batch)
         holding = scheduler.kv_holding_waiting  # resumed requests, which vLLM takes before all others that wait
         prompts = [request for request in scheduler.running if request.is_prefill_chunk]
         candidates = chain(scheduler.waiting, holding, prompts)
@@ -90,12 +106,19 @@ class PrioritySteps:
             queue.remove_requests(urgent := [request for request in queue if request.priority < 0])
             _prepend(queue, urgent)
         for request in prompts:
-            if request.priority >= 0:  # the scheduler is about to count one step, and passes over it until the next
-                request.next_decode_eligible_step = max(request.next_decode_eligible_step, scheduler.current_step + 2)
+            if request.priority >= 0:
+                pause(scheduler, request)
         recomputing = [it for it in holding if it.priority >= 0 and it.num_computed_tokens < it.num_prompt_tokens]
         holding.remove_requests(recomputing)
         yield
         _prepend(holding, recomputing)
+
+
+def _place_in_batch(request: Request) -> int:
+    """vLLM spends its budget from the front, and preempts from the back. A high prompt in front would take it all."""
+    if is_background(request):
+        return 2 if request.is_prefill_chunk else 1
+    return 0 if request.is_prefill_chunk else int(request.priority)
 
 
 def _prepend(queue: Any, requests: list[Any]) -> None:

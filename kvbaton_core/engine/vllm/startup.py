@@ -125,6 +125,7 @@ def _transfer_config(options: VllmOptions) -> KVTransferConfig:
 def _exit_on_rank_death() -> None:
     """Ends the process: the worker is of no more use, and routers notice an exit at once."""
     logger.error("a tensor-parallel rank has died, so its worker stops")
+    logging.shutdown()  # or the line would be lost, since a thread writes it
     os._exit(1)
 
 

@@ -10,7 +10,9 @@ from google.protobuf.message import Message as ProtobufMessage
 from kvbaton_core.decisions.messages import LAYOUT_CODES, unpack_question
 from kvbaton_core.decisions.question import parse_questions
 from kvbaton_core.errors import invalid
+from kvbaton_core.results import PRIORITY_CODES
 from kvbaton_core.stubs import inference_pb2 as pb
+from kvbaton_core.tenants import Priority
 from router.decisions.plan import RawDecisionRequest
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Message, PastCall, Tool, ToolChoice
 from router.processing.json_input import MAX_FIELDS, MAX_VALUES
@@ -22,6 +24,7 @@ M = TypeVar("M", bound=ProtobufMessage)
 
 _TOOL_CHOICES: dict[int, ToolChoice] = {pb.TOOL_CHOICE_NONE: "none", pb.TOOL_CHOICE_REQUIRED: "required"}
 _LAYOUTS = {code: name for name, code in LAYOUT_CODES.items()}
+_PRIORITIES: dict[int, Priority] = {code: priority for priority, code in PRIORITY_CODES.items()}
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _LEAST_FIELD_BYTES = 2
@@ -38,6 +41,7 @@ async def read_chat(data: bytes) -> RawRequest:
             size_bytes=len(data),
             client_id=request.request_id,
             keep_seconds=request.keep_seconds,
+            priority=_PRIORITIES.get(request.priority),
         )
 
     return await _read(data, pb.ChatRequest, convert)
@@ -54,6 +58,7 @@ async def read_generate(data: bytes) -> RawRequest:
             size_bytes=len(data),
             client_id=request.request_id,
             keep_seconds=request.keep_seconds,
+            priority=_PRIORITIES.get(request.priority),
         )
 
     return await _read(data, pb.GenerateRequest, convert)

@@ -9,6 +9,7 @@ from kvbaton_core.jobs import Sampling
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import StepRates
 from kvbaton_core.registry.interface import TierRecord, WorkerRecord
+from kvbaton_core.tenants import Priority
 from router.scheduling.interface import Candidate
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad
 from router.scheduling.placement import NoCapacity, try_place
@@ -37,7 +38,9 @@ def worker(name, cached=0, streams=0, queued=0, link=1e9, kv_format=FORMAT, rate
 
 def place(prompt, *workers, mode="auto", ttft=3, tpot=0.1, max_tokens=64, usual=1000):
     cluster = ClusterLoad({load.record.id: load for _, load in workers}, mode, ttft, tpot, usual_prefill_tokens=usual)
-    request = SimpleNamespace(prompt=[0] * prompt, sampling=Sampling(max_tokens), choice_count=1, priority=False)
+    request = SimpleNamespace(
+        prompt=[0] * prompt, sampling=Sampling(max_tokens), choice_count=1, priority=Priority.NORMAL
+    )
     candidates = [
         Candidate(it.record.id, it.record.role, it.record.kv_format, prompt - cached, it.prefill_load, it.decode_load)
         for cached, it in workers

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,14 +15,17 @@ from kvbaton.planner.simulator.clock import Clock
 from kvbaton_core.jobs import Refused, Sampling
 from kvbaton_core.rates import StepRates
 from kvbaton_core.registry.interface import WorkerRecord
+from kvbaton_core.tenants import Priority
 from router.scheduling.interface import Candidate, Placement
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad
 from router.scheduling.queue import QueueEntry, RequestQueue
 from router.scheduling.retries import RetryState, WorkerLostError, WorkerRefusedError
 from tests.planning.hardware import FORMAT
 
+FOREGROUND = [Priority.NORMAL, Priority.HIGH]
 
-def shape(prompt, max_tokens=2, choices=1, priority=False):
+
+def shape(prompt, max_tokens=2, choices=1, priority=Priority.NORMAL):
     return SimpleNamespace(prompt=[0] * prompt, sampling=Sampling(max_tokens), choice_count=choices, priority=priority)
 
 
@@ -42,14 +46,15 @@ class Router:
             for name, each in self.load.workers.items()
         ]
 
-    def submit(self, name, request, tenant="", timeout=600, runs_for=None):
+    def submit(self, name, request, tenant="", timeout=600, runs_for=None, weight=1):
         def on_result(result):
             assert name not in self.results
             self.results[name] = self.clock.now, result
             if runs_for is not None and isinstance(result, Booking):
                 self.clock.call_later(runs_for, result.release)
 
-        self.queue.submit(entry := QueueEntry(request, tenant, timeout, lambda: self.candidates(request), on_result))
+        entry = QueueEntry(request, tenant, timeout, lambda: self.candidates(request), on_result, weight=weight)
+        self.queue.submit(entry)
         return entry
 
     def booked(self):
@@ -84,18 +89,63 @@ def test_a_queue_that_is_known_to_be_too_long_refuses_at_once():
     assert "about 89.0 s long, and this request may wait 60 s" in refusal.message
 
 
+def test_tenants_that_both_wait_are_served_in_the_ratio_of_their_weights():
+    router = Router("d")
+    for number in range(100):
+        router.submit(("light", number), shape(100), "light", runs_for=1, weight=0.5)
+        router.submit(("heavy", number), shape(100), "heavy", runs_for=1, weight=1.5)
+    router.clock.run()
+    assert Counter(tenant for tenant, _ in list(router.results)[:80]) == {"light": 20, "heavy": 60}
+
+
+def test_the_expected_wait_follows_the_weights():
+    router, weights = Router("d"), {"light": 1, "heavy": 4}
+    for tenant, count in (("light", 102), ("heavy", 48)):
+        for number in range(count):
+            router.submit((tenant, number), shape(100), tenant, runs_for=1, weight=weights[tenant])
+    for tenant, weight in weights.items():
+        router.clock.call_later(9.5, partial(router.submit, tenant, shape(100), tenant, 1, weight=weight))
+    router.clock.run()
+    assert "about 50.0 s long" in router.results["heavy"][1].message  # its own 40, and 10 of the other's
+    assert "about 140.0 s long" in router.results["light"][1].message
+
+
+def test_a_raised_weight_counts_at_once():
+    router = Router("d")
+    router.submit("before", shape(100), "raised", runs_for=1, weight=0.001)
+    for number in range(50):
+        router.submit(number, shape(100), "other", runs_for=1)
+    router.submit("after", shape(100), "raised", runs_for=1, weight=1)
+    router.clock.run()
+    assert router.results["after"][0] <= 3
+
+
+def test_a_high_stream_stops_counting_against_the_few_at_its_first_token():
+    router = Router("d", kv_tokens=10_000)
+    router.submit("high", shape(100, 50, priority=Priority.HIGH))
+    assert router.load.priority_requests == 1
+    router.results["high"][1].note_token(0)
+    assert router.load.priority_requests == 0
+
+
 def test_only_a_few_priority_requests_join_a_full_prefill_queue():
     router = Router("p", kv_tokens=10_000)
     for number in range(5):
         router.submit(number, shape(100, 1))
     for number in range(5):
-        router.submit(f"priority {number}", shape(100, 1, priority=True))
+        router.submit(f"priority {number}", shape(100, 1, priority=Priority.HIGH))
     assert list(router.results) == [0, 1, 2, 3, "priority 0", "priority 1", "priority 2"]
 
 
 @given(
     st.lists(
-        st.tuples(st.integers(0, 20), st.sampled_from("abc"), st.integers(1, 110), st.integers(0, 9), st.booleans()),
+        st.tuples(
+            st.integers(0, 20),
+            st.sampled_from("abc"),
+            st.integers(1, 110),
+            st.integers(0, 9),
+            st.sampled_from(FOREGROUND),
+        ),
         max_size=40,
     )
 )
@@ -185,11 +235,11 @@ def test_a_long_queue_refuses_before_tokenizing_but_leaves_a_refusal_to_be_recor
         router.submit(number, shape(100), runs_for=0.1)
 
     def ask():
-        if error := router.queue.early_refusal("", False, timeout=5):
+        if error := router.queue.early_refusal("", Priority.NORMAL, timeout=5):
             seen.append(("early", error.code))
-            assert not router.queue.early_refusal("another tenant", False, timeout=5)
-            assert not router.queue.early_refusal("", True, timeout=5)
-            assert not router.queue.early_refusal("", False, timeout=100)
+            assert not router.queue.early_refusal("another tenant", Priority.NORMAL, timeout=5)
+            assert not router.queue.early_refusal("", Priority.HIGH, timeout=5)
+            assert not router.queue.early_refusal("", Priority.NORMAL, timeout=100)
         else:
             router.submit(name := f"at {router.clock.now}", shape(100), timeout=5)
             seen.append(("recorded", router.results[name][1].code))

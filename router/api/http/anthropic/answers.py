@@ -11,6 +11,7 @@ from kvbaton_core.results import Chunk, Usage
 from router.api.http.anthropic.requests import MessagesBody
 from router.api.http.errors import anthropic_error
 from router.api.http.fields import pack_thought
+from router.api.http.priorities import ANTHROPIC_TIERS
 from router.processing.json_input import Json, to_text
 
 _CHECK_GROWTH = 1.02  # arguments are parsed again only when this much longer, so that the cost stays linear
@@ -38,7 +39,7 @@ class MessagesFormatter:
             self._begun = True
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
             assert chunk.prompt_usage
-            usage = _usage(chunk.prompt_usage, output_tokens=0)
+            usage = _usage(chunk.prompt_usage, output_tokens=0) | _tier(chunk)
             events.insert(0, {"type": "message_start", "message": self._head | empty | {"usage": usage}})
         if chunk.usage:
             events.append({"type": "message_delta", "delta": self._stop(chunk)} | self._figures(chunk))
@@ -65,7 +66,7 @@ class MessagesFormatter:
 
     def _figures(self, last: Chunk) -> Json:
         assert last.usage and last.timings
-        usage = _usage(last.usage, min(last.usage.completion_tokens, self._max_tokens))
+        usage = _usage(last.usage, min(last.usage.completion_tokens, self._max_tokens)) | _tier(last)
         return {"usage": usage, "timings": asdict(last.timings)} | self._edits
 
 
@@ -204,6 +205,10 @@ def _usage(usage: Usage, output_tokens: int) -> Json:
         "cache_read_input_tokens": usage.cached_tokens,
         "output_tokens": output_tokens,
     }
+
+
+def _tier(chunk: Chunk) -> Json:
+    return {"service_tier": ANTHROPIC_TIERS[chunk.priority]} if chunk.priority else {}
 
 
 def _event(data: Json) -> bytes:

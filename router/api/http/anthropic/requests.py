@@ -4,9 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from kvbaton_core.tenants import Priority
 from router.api.http.anthropic.messages import Effort, TextBlocks, Turn, chat_messages
 from router.api.http.cache_hints import CacheHints
 from router.api.http.fields import EMPTY, UNSET, Fields, Many, OpenFields, only, without_empty_strings
+from router.api.http.priorities import PRIORITY_NAMES, PriorityFields
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Tool
 from router.processing.json_input import to_text
@@ -61,15 +63,16 @@ class _OutputConfig(Effort):
     format: _Format | None = None
 
 
-class CountBody(CacheHints):
+class CountBody(CacheHints, PriorityFields):
     """The body of a count. It takes all that a message does, since clients send the same body to both."""
 
     ignored = frozenset(
-        {"metadata", "cache_control", "diagnostics", "service_tier", "speed", "inference_geo", "billing_policy"}
+        {"metadata", "cache_control", "diagnostics", "speed", "inference_geo", "billing_policy"}
         | {"fallbacks", "fallback_credit_token", "server_timeout_minutes", "user_profile_id", "workspace_id"}
         | {"anthropic_version", "anthropic_beta", "betas"}
     )
     neutral = UNSET | {"output_format": EMPTY, "mcp_servers": ([],), "resumption": ({"type": "disabled"},)}
+    priority_names = PRIORITY_NAMES | {"auto": Priority.HIGH}  # to Anthropic, priority capacity for those who have it
 
     model: str = ""
     messages: Many[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -103,6 +106,7 @@ class CountBody(CacheHints):
             trim_max_tokens=True,
             size_bytes=size_bytes,
             keep_seconds=self._keep_seconds,
+            priority=self.asked_priority(),
         )
 
     def _chat(self) -> Chat:

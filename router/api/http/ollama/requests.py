@@ -15,13 +15,14 @@ from router.api.http.fields import (
     Tools,
     TopLogprobs,
 )
+from router.api.http.priorities import PriorityFields
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, NO_EFFORT, Chat, Message
 from router.processing.options import Whole
 from router.processing.request import RawRequest
 
 
-class _Options(SamplingFields, OpenFields):
+class _Options(SamplingFields, PriorityFields, OpenFields):
     """As in Ollama, unknown options are ignored. So are those that say how it loads a model or truncates a prompt."""
 
     neutral = SamplingFields.neutral | {
@@ -48,7 +49,7 @@ def _false_if_off(think: Any) -> Any:
     return False if isinstance(think, str) and think.strip().lower() in NO_EFFORT else think
 
 
-class GenerationFields(OpenFields):
+class GenerationFields(PriorityFields, OpenFields):
     """As in Ollama, unknown keys are ignored, even sampling options that belong in `options`."""
 
     neutral = {"format": ("",), "think": ("",), "options": ([],)}
@@ -66,7 +67,10 @@ class GenerationFields(OpenFields):
     def _raw(self, size_bytes: int, chat: Chat | None = None, text: str = "") -> RawRequest:
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         options = self.options.as_sampling() | {"logprobs": logprobs, "json_schema": self.format}
-        return RawRequest(options, self.model, chat, text, trim_max_tokens=True, size_bytes=size_bytes)
+        priority = self.asked_priority() or self.options.asked_priority()  # Ollama's clients pass on only `options`
+        return RawRequest(
+            options, self.model, chat, text, trim_max_tokens=True, size_bytes=size_bytes, priority=priority
+        )
 
     def _chat(self, messages: list[Message], **fields: Any) -> Chat:
         thinking = None if self.think is None else bool(self.think)

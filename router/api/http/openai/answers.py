@@ -15,6 +15,7 @@ from kvbaton_core.results import Choice, Chunk, Logprob, TokenLogprobs, ToolCall
 from router.api.http.errors import openai_error
 from router.api.http.openai.completion_requests import CompletionBody
 from router.api.http.openai.echo import Echo, TextOffset
+from router.api.http.priorities import OPENAI_TIERS
 from router.processing.json_input import Json
 
 
@@ -61,12 +62,13 @@ class _OpenAiFormatter(ABC):
         return self._heading(last, self.whole_object) | ending
 
     def _heading(self, chunk: Chunk, kind: str) -> Json:
+        tier = {"service_tier": OPENAI_TIERS[chunk.priority]} if chunk.priority else {}
         return {
             "id": f"{self.id_prefix}-{chunk.request_id}",
             "object": kind,
             "created": self._created,
             "model": self._model,
-        }
+        } | tier
 
     @abstractmethod
     def _delta(self, chunk: Chunk, is_first: bool) -> Json: ...
@@ -138,7 +140,9 @@ class CompletionFormatter(_OpenAiFormatter):
         if not self._body.prompt_only:
             return chunk
         usage = chunk.usage and replace(chunk.usage, completion_tokens=0, total_tokens=chunk.usage.prompt_tokens)
-        return Chunk(chunk.request_id, chunk.choice, "", [], [], "length", usage, chunk.timings)
+        return Chunk(
+            chunk.request_id, chunk.choice, "", [], [], "length", usage, chunk.timings, priority=chunk.priority
+        )
 
     def _delta(self, chunk: Chunk, is_first: bool) -> Json:
         return self._part(chunk.choice, chunk, is_first, chunk.prompt_logprobs)

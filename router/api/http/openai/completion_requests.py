@@ -81,6 +81,7 @@ class CompletionBody(GenerationFields):
                 trim_max_tokens=by_default,
                 size_bytes=size_bytes,
                 keep_seconds=self._keep_seconds,
+                priority=self.asked_priority(),
             )
             for each in self.prompt
         ]

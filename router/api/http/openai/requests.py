@@ -19,6 +19,7 @@ from router.api.http.fields import (
     TopLogprobs,
     only,
 )
+from router.api.http.priorities import PriorityFields
 from router.errors import FieldError
 from router.processing.chat import MAX_MESSAGES, Chat, Message, Tool, ToolChoice
 from router.processing.json_input import JsonObject
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 # Bookkeeping and hints of OpenAI, OpenRouter, vLLM, llama.cpp, Ollama and front ends, which cannot change an answer.
 _IGNORED = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "keep_alive", "priority"}
+    {"user", "metadata", "store", "safety_identifier", "prediction", "keep_alive"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "cache_control"}
     | {"id", "request_id", "session_id", "chat_id", "conversation_id", "user_id", "litellm_session_id", "tags"}
     | {"usage", "provider", "route", "transforms", "stream_usage", "timeout", "max_retries"}
@@ -112,7 +113,7 @@ class OpenAiSamplingFields(SamplingFields):
         return self.given(*OpenAiSamplingFields.model_fields)
 
 
-class GenerationFields(OpenAiSamplingFields, CacheHints):
+class GenerationFields(OpenAiSamplingFields, CacheHints, PriorityFields):
     ignored = _IGNORED
     other_names = OpenAiSamplingFields.other_names | {"json_schema": "guided_json"}
     neutral = {
@@ -288,7 +289,15 @@ class ChatBody(GenerationFields, ChatFields):
             raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")
         alternatives = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
         options = self.options(alternatives if self.logprobs else None)
-        return [RawRequest(options, self.model, self.as_chat(), size_bytes=size_bytes, keep_seconds=self._keep_seconds)]
+        raw = RawRequest(
+            options,
+            self.model,
+            self.as_chat(),
+            size_bytes=size_bytes,
+            keep_seconds=self._keep_seconds,
+            priority=self.asked_priority(),
+        )
+        return [raw]
 
 
 def _read_tool_choice(given: Any, tools: list[Tool]) -> tuple[list[Tool], ToolChoice, str]:

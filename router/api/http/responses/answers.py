@@ -15,6 +15,7 @@ from kvbaton_core.results import Chunk, TokenLogprobs, ToolCall
 from router.api.http.errors import openai_error
 from router.api.http.fields import pack_thought
 from router.api.http.openai.answers import logprob_entries
+from router.api.http.priorities import OPENAI_TIERS
 from router.api.http.responses.items import item_id
 from router.api.http.responses.tools import Toolbox
 from router.processing.json_input import Json, as_object, to_text
@@ -204,6 +205,7 @@ class ResponsesFormatter:
         self._logprobs: list[TokenLogprobs] = []  # of tokens whose text has not come out
 
     def format_chunk(self, chunk: Chunk) -> bytes:
+        self._note_tier(chunk)
         events = ((kind, fields) for kind, fields in self._add(chunk) if fields.get("delta") != "")
         return self._opening() + b"".join(self._event(f"response.{kind}", fields) for kind, fields in events)
 
@@ -219,9 +221,14 @@ class ResponsesFormatter:
 
     def format_whole(self, chunks: list[Chunk]) -> Json:
         """Returns the response that a stream of these chunks would end with. A stream in progress is not affected."""
+        self._note_tier(chunks[-1])
         fresh = ResponsesFormatter(self._head, self._toolbox, self._packs_thoughts)
         ((_, last),) = deque((event for chunk in chunks for event in fresh._add(chunk)), maxlen=1)
         return dict(last["response"])
+
+    def _note_tier(self, chunk: Chunk) -> None:
+        if chunk.priority:
+            self._head["service_tier"] = OPENAI_TIERS[chunk.priority]
 
     def _add(self, chunk: Chunk) -> Iterator[Event]:
         self._silent_tokens += len(chunk.token_ids)

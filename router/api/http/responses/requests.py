@@ -8,6 +8,7 @@ from pydantic import Field
 from router.api.http.cache_hints import CacheHints
 from router.api.http.fields import Fields, Many, OpenFields, TokenLimit, TopLogprobs
 from router.api.http.openai.requests import OpenAiSamplingFields
+from router.api.http.priorities import PriorityFields
 from router.api.http.responses.items import Item, Items, as_messages
 from router.api.http.responses.tools import Toolbox, ToolList, offered_by
 from router.errors import ContextError, FieldError
@@ -53,9 +54,9 @@ class _ReasoningOptions(Fields):
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
-class ResponsesBody(OpenAiSamplingFields, CacheHints):
+class ResponsesBody(OpenAiSamplingFields, CacheHints, PriorityFields):
     ignored = frozenset(
-        {"user", "safety_identifier", "service_tier", "client_metadata", "stream_options", "storage_routing"}
+        {"user", "safety_identifier", "client_metadata", "stream_options", "storage_routing"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control", "access_programs"}
     )
     neutral = OpenAiSamplingFields.neutral | {
@@ -105,7 +106,13 @@ class ResponsesBody(OpenAiSamplingFields, CacheHints):
             "json_schema": self.text.format.to_enforce(),
         }
         raw = RawRequest(
-            options, self.model, chat, trim_max_tokens=True, size_bytes=size_bytes, keep_seconds=self._keep_seconds
+            options,
+            self.model,
+            chat,
+            trim_max_tokens=True,
+            size_bytes=size_bytes,
+            keep_seconds=self._keep_seconds,
+            priority=self.asked_priority(),
         )
         return raw, toolbox
 

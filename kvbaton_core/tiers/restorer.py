@@ -22,6 +22,7 @@ from kvbaton_core.kv.page_files import THREADS, BadFileError, DiskError
 from kvbaton_core.rates import restore_pays
 from kvbaton_core.registry.interface import TierKind
 from kvbaton_core.tasks import stop_all, uninterrupted
+from kvbaton_core.tenants import Priority
 from kvbaton_core.tiers.pages import CachedPages
 from kvbaton_core.tiers.segments import Match, block_count
 from kvbaton_core.tiers.tier import Tier
@@ -55,9 +56,10 @@ class Restorer:
         while the job is in the engine's queue. Cancel it once the job has started.
         """
         cached, is_whole = self._pages.count(hashes), False
+        holds = then is not None and job.priority is not Priority.BACKGROUND  # nothing could preempt a hold
         if reads := self._plan(hashes, cached):
             end = reads[-1].match.end
-        elif then and cached and not self._loop.is_idle and hashes[cached - 1] not in self._reserved.values():
+        elif holds and cached and not self._loop.is_idle and hashes[cached - 1] not in self._reserved.values():
             end = cached  # one hold serves all that share a prefix, and each would count against the reservations' cap
         else:
             end = 0
@@ -72,7 +74,7 @@ class Restorer:
                 self._loop.submit(partial(_reserve, prefix))
             if then:
                 self._loop.submit(then)
-            if then and end and is_whole:
+            if holds and end and is_whole:
                 await self._hold(max(_QUEUED_SECONDS, self._loop.engine.pace.rates.prefill(0, len(prefix.prompt))))
         finally:
             if end:

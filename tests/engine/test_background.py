@@ -55,7 +55,7 @@ def test_two_hundred_streams_pause_for_a_prompt_and_add_a_tenth_to_its_streams_s
 
 def test_streams_that_are_near_their_target_share_nothing(scheduler):
     scheduler.pace.tpot = 0.011
-    add(scheduler, "chat", 110_000, Priority.NORMAL)
+    add(scheduler, "chat", 120_000, Priority.NORMAL)
     add(scheduler, "batch", 10)
     assert {name for _ in range(20) for name in step(scheduler)[0]} == {"chat"}
 

@@ -502,8 +502,8 @@ def test_a_prompt_with_priority_that_lacks_pages_lets_their_holder_finish(engine
     assert [len(tokens_in(events, job)) for job in (holder, urgent)] == [1, 1]
 
 
-def add_job(engine, priority, prompt_tokens, seed, **sampling):
-    engine.add(job := replace(new_job(prompt_of(prompt_tokens, seed), **sampling), priority=priority))
+def add_job(engine, priority, prompt_tokens, name, **sampling):
+    engine.add(job := replace(new_job(prompt_of(prompt_tokens, name), **sampling), priority=priority))
     return job
 
 

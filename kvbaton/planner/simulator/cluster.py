@@ -20,6 +20,7 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.jobs import Refused, Sampling
 from kvbaton_core.registry.interface import Role, WorkerRecord
 from kvbaton_core.settings import Settings
+from kvbaton_core.tenants import Priority
 from router.scheduling.interface import Candidate, Placement
 from router.scheduling.least_loaded import least_loaded
 from router.scheduling.load import Booking, ClusterLoad
@@ -90,7 +91,7 @@ class _Flight:
     outcome: Outcome
     page_names: list[Any]
     choice_count: int = 1
-    priority: bool = False
+    priority: Priority = Priority.NORMAL
     job: BlankJob = field(init=False)
     booking: Booking[SimulatedState] = field(init=False)
     retries: RetryState | None = None

@@ -75,6 +75,7 @@ async def read_decide(data: bytes) -> RawDecisionRequest:
             rotations=request.rotations if request.HasField("rotations") else None,
             calibrated=request.calibrated if request.HasField("calibrated") else None,
             client_id=request.request_id,
+            priority=_PRIORITIES.get(request.priority),
         )
 
     return await _read(data, pb.DecideRequest, convert)

@@ -6,8 +6,6 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import grpc
-
 from kvbaton_core.decisions.calibration import Calibration
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Registry, Role, RouterRecord
@@ -43,7 +41,7 @@ class RouterServer:
     def __init__(self, setup: RouterSetup, dispatcher: Dispatcher, registry: Registry) -> None:
         self.dispatcher = dispatcher
         self._decider = Decider(dispatcher, setup.calibrations)
-        self._setup = setup
+        self.setup = setup
         self._tasks = Tasks()
         self._tasks.start(dispatcher.model.directory.run())
         self._tasks.start(dispatcher.model.poll_for_capacity())
@@ -71,7 +69,7 @@ class RouterServer:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def open(self) -> None:
-        setup, host = self._setup, self.dispatcher.settings.host
+        setup, host = self.setup, self.dispatcher.settings.host
         grpc_port = self._port(self.dispatcher.settings.grpc_port, setup.neighbour_ports[0], "--grpc-port")
         http_port = self._port(self.dispatcher.settings.http_port, setup.neighbour_ports[1], "--http-port")
         addresses = join_address(host, grpc_port), join_address(host, http_port)
@@ -97,7 +95,7 @@ class RouterServer:
         self._routers.own = replace(self.record, draining=True)
         self._http.should_exit = True
         closing = self._tasks.start(self._grpc.stop(grace=self.dispatcher.settings.request_timeout_seconds))
-        await self._serving_http
+        await asyncio.wait([self._serving_http])  # which a caller's timeout must not cancel
         while not closing.done():
             idle = not self.dispatcher.active_requests
             await asyncio.wait([closing], timeout=1)
@@ -118,8 +116,8 @@ class RouterServer:
 
     def _bind_grpc(self, address: str) -> None:
         try:
-            if tls := self._setup.tls:
-                self._grpc.add_secure_port(address, grpc.ssl_server_credentials([(tls.key, tls.certificates)]))
+            if tls := self.setup.tls:
+                self._grpc.add_secure_port(address, tls.grpc_credentials())
             else:
                 self._grpc.add_insecure_port(address)
         except RuntimeError:

@@ -26,7 +26,7 @@ _FOR_THE_SUPERVISOR = {
 }
 _FOR_ROUTERS = {
     *("host", "grpc_port", "http_port", "api_key", "api_key_file", "allow_anonymous", "tls_cert", "tls_key"),
-    "ttft",
+    *("tenant_file", "ttft"),
     *("placement", "max_requests", "max_queue_seconds", "max_tries", "recovery_seconds", "request_timeout_seconds"),
     *("calibrations", "otlp_endpoint", "served_model_name"),
     *("cors_origins", "stored_responses", "stored_response_seconds"),
@@ -54,8 +54,8 @@ class Release:
         """Returns a hash of all that affects this kind of process. Workers can change pools if both have the same."""
         settings, credentials = self.settings, self.credentials
         if kind == "router":
-            tls = credentials.tls and (credentials.tls.certificates, credentials.tls.key)
-            parts: list[object] = [settings.model_dump(exclude=_FOR_THE_SUPERVISOR), credentials.api_keys, tls]
+            reloaded = [file.name for file in credentials.files]  # their contents reach routers that are running
+            parts: list[object] = [settings.model_dump(exclude=_FOR_THE_SUPERVISOR), reloaded]
             parts += [self.calibrations, self.chat_template]
         else:
             moves_kv = settings.engine == "builtin" or settings.placement != "colocated" or settings.has_tiers

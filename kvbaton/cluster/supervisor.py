@@ -79,6 +79,7 @@ class Supervisor(Journal):
         if self._settings.pool_difference():  # `kvbaton scale --workers` may date from when the pools were alike
             desired = replace(desired, roles_move=False)
         try:
+            await self._reconciler.reloader.deploy()
             routers = await self._take_charge(desired)
         except Exception as error:
             self._in_charge = False
@@ -139,6 +140,7 @@ class Supervisor(Journal):
             raise SetupError("a rollout is starting; try again")
 
     def _dismiss_other_supervisors(self) -> None:
+        self._reconciler.reloader.forget_other_files()
         for name in map(str, ray.util.list_named_actors()):
             if name.startswith(SUPERVISOR_PREFIX) and name != self._name and (other := _find(name)):
                 ray.kill(other)

@@ -125,6 +125,7 @@ class WorkerServer(services.MonitorServicer):
     async def GetCounters(self, request: pb.CountersRequest, context: Context) -> pb.Counters:
         counters = asdict(self.loop.stats) | asdict(self.prefill.stats) | asdict(self.decode.stats)
         del counters["work"]
+        counters["step_running_ms"] = round(self.loop.seconds_in_step * 1000)
         counters |= self.cache.counters() if self.cache else {}
         counters["open_transfers"] = self.prefill.leases + self.decode.handoffs + self.sender.open_loans
         return pb.Counters(values=counters | {"chunks_lent": self.sender.chunks_lent})

@@ -126,7 +126,7 @@ def test_tls_files_that_cannot_work(pem):
         ({"tls_cert": ours["tls_cert"]}, "needs both"),
         (ours | {"tls_key": other["tls_key"]}, "do not match"),
         (ours | {"tls_key": ours["tls_cert"]}, "must be PEM"),
-        (ours | {"tls_cert": "missing.pem"}, "cannot read tls_cert missing.pem"),
+        (ours | {"tls_cert": "missing.pem"}, "cannot read tls_cert /.*/missing.pem"),
     ):
         with pytest.raises(SetupError, match=message):
             credentials(**settings)

@@ -1,13 +1,15 @@
 """A router as an actor."""
 
+import contextlib
 import time
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpc import StatusCode
 
 from kvbaton.cluster.actors.member import MemberActor
 from kvbaton.cluster.actors.registry import RegistryLocation, connect
+from kvbaton.cluster.credentials.files import Setting
 from kvbaton.cluster.journal import Following
 from kvbaton.cluster.release import Release
 from kvbaton_core.checkpoint import Checkpoint
@@ -16,7 +18,11 @@ from kvbaton_core.registry.interface import Role
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.rpc.secret import derive
 from kvbaton_core.tasks import within
+from kvbaton_core.tenants import TenantFile
 from router.interpreter import calm_collector, hide_torch
+
+if TYPE_CHECKING:
+    from router.server import RouterServer
 
 _REACH_SECONDS = 20
 _SILENCE_SECONDS = 10
@@ -35,7 +41,7 @@ class RouterActor(MemberActor):
         workers: dict[str, Role],
         neighbour_ports: tuple[int, int],
     ) -> None:
-        """Starts the router, and opens its ports once it has connected to these workers."""
+        """Starts the router, with its ports closed. `workers` are those that are ready."""
         hide_torch()
         from router.api.auth import Authenticator
         from router.lifecycle.dispatcher import Dispatcher
@@ -50,10 +56,18 @@ class RouterActor(MemberActor):
         router_id, version, tls = self.facts["id"], self.facts["version"], credentials.tls
         setup = RouterSetup(router_id, version, auth, self._supervision, tls, neighbour_ports, release.calibrations)
         self._server = RouterServer(setup, dispatcher, connection)
-        await self.reach(workers, ())
+        self._files = RouterFiles(release, self._server)
         calm_collector()
+
+    async def open(self, revision: int, contents: dict[str, Any]) -> None:
+        """Opens the ports. It takes the files as they are now, since a key may have been revoked while it started."""
+        self.reload(revision, contents)
         await self._server.open()
         self.facts |= {"state": "ready", "grpc": self._server.record.grpc, "http": self._server.record.http}
+
+    def reload(self, revision: int, contents: dict[str, Any]) -> int:
+        self.facts["revision"] = revision = self._files.reload(revision, contents)
+        return revision
 
     async def reach(self, workers: dict[str, Role], gone: tuple[str, ...]) -> None:
         try:
@@ -79,8 +93,39 @@ class RouterActor(MemberActor):
         return None if model.pinned and model.load.mode != "auto" else demand
 
     async def drain_and_stop(self, seconds: float) -> None:
-        await self._server.drain()
+        with contextlib.suppress(TimeoutError):
+            await within(self._server.drain(), seconds)
         await self._server.stop()
+
+
+class RouterFiles:
+    """A router's side of reloading: it puts in force what the supervisor has read."""
+
+    def __init__(self, release: Release, server: "RouterServer") -> None:
+        self._release = release
+        self._server = server
+        self._revision = -1
+
+    def reload(self, revision: int, contents: dict[str, Any]) -> int:
+        """Uses these contents of its files, unless it has later ones, and returns the revision that it has.
+
+        Files at other paths, which are another release's, do not concern it.
+        """
+        if revision > self._revision:
+            for file in self._release.credentials.files:
+                if file.name in contents:
+                    self._use(file.setting, contents[file.name])
+            self._revision = revision
+        return self._revision
+
+    def _use(self, setting: Setting, content: Any) -> None:
+        setup = self._server.setup
+        if setting == "api_key_file":
+            setup.auth.use(self._release.settings.api_key | content)
+        elif setting == "tenant_file":
+            self._server.dispatcher.tenants.use(TenantFile.model_validate(content))
+        elif setup.tls:
+            setup.tls.use(*(text.encode() for text in content))
 
 
 class _Supervision:
@@ -113,4 +158,6 @@ class _Supervision:
     def _silence_problem(self) -> str | None:
         if (seconds := time.monotonic() - self._updated_at) < _SILENCE_SECONDS:
             return None
-        return f"the supervisor has been silent for {seconds:.0f} s, so nothing is replaced; is Ray's head up?"
+        return (
+            f"the supervisor has been silent for {seconds:.0f} s, so nothing is replaced or reloaded; is Ray's head up?"
+        )

@@ -17,6 +17,7 @@ from kvbaton.cluster.control.assignment import Assignment, Host, Occupant, assig
 from kvbaton.cluster.control.hosts import ModelCopies
 from kvbaton.cluster.control.link_check import check_links, check_pairing
 from kvbaton.cluster.control.processes import Process, Processes
+from kvbaton.cluster.control.reloader import Reloader
 from kvbaton.cluster.journal import explain
 from kvbaton.cluster.release import Release
 from kvbaton_core.errors import SetupError
@@ -35,6 +36,7 @@ class Actions:
     def __init__(self, release: Release, processes: Processes, registry: RegistryLocation, progress: Progress) -> None:
         self.hosts: list[Host] = []
         self.copies = ModelCopies(release, progress)
+        self.reloader = Reloader(release, lambda: processes.ready("router"), progress)
         self._release = release
         self._settings = release.settings
         self._processes = processes
@@ -119,20 +121,21 @@ class Actions:
             await self.wait_for_routers(gone=tuple(worker.id for worker in workers))
             self._progress(f"Stopped the {', the '.join(map(str, workers))}")
 
-    async def wait_for_routers(self, gone: tuple[str, ...] = ()) -> None:
-        """Waits until the routers see the pools as they are. If a worker dies meanwhile, the wait starts again."""
+    async def wait_for_routers(self, gone: tuple[str, ...] = (), only: Process | None = None) -> None:
+        """Waits until the routers see the pools as they are. If a worker dies or moves meanwhile, it starts again."""
         while True:
             workers = self._current_workers()
-            waiting = asyncio.create_task(self._until_routers_see(workers, gone))
+            routers = [only] if only else self._processes.ready("router")
+            waiting = asyncio.create_task(self._until_routers_see(routers, workers, gone))
             try:
-                while workers.keys() <= self._current_workers().keys():
+                while workers.items() <= self._current_workers().items():
                     await asyncio.wait([waiting], timeout=_POLL_SECONDS)
                     if waiting.done():
                         return waiting.result()
             finally:
                 discard(waiting)
 
-    async def _until_routers_see(self, workers: dict[str, Role], gone: tuple[str, ...]) -> None:
+    async def _until_routers_see(self, routers: list[Process], workers: dict[str, Role], gone: tuple[str, ...]) -> None:
         async def wait_for(router: Process) -> None:
             with contextlib.suppress(TimeoutError):
                 try:
@@ -141,7 +144,7 @@ class Actions:
                     if isinstance(error, RayTaskError) and self.is_current(router):
                         raise SetupError(explain(error)) from None
 
-        await run_all([wait_for(router) for router in self._processes.ready("router")])
+        await run_all([wait_for(router) for router in routers])
 
     def remember_router_ports(self) -> None:
         """Notes the ports of adopted routers, so that their replacements listen on the same."""
@@ -158,7 +161,13 @@ class Actions:
         checkpoint = await self.copies.for_router(host, await self._weights_hash())
         process = self._processes.create(RouterActor, "router", host, self._release.version("router"))
         ports = self._ports.get(host.id, (0, 0))
-        await self._processes.start(process, self._release, checkpoint, self._registry, self._current_workers(), ports)
+
+        async def open_ports() -> None:
+            await self.wait_for_routers(only=process)
+            await process.actor.open.remote(**self.reloader.in_force)
+
+        workers = self._current_workers()
+        await self._processes.start(process, self._release, checkpoint, self._registry, workers, ports, then=open_ports)
         self._ports[host.id] = _ports_of(process)
         self._progress(f"Started the {process}{self._on(host)}")
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 
 from ray.experimental import internal_kv
 
+from kvbaton.cluster.control.files_in_force import FilesInForce
 from kvbaton_core.registry.interface import Role
 
 
@@ -32,6 +33,7 @@ class DesiredState:
     @staticmethod
     def forget(cluster: str) -> None:
         internal_kv._internal_kv_del(_key(cluster))
+        FilesInForce.forget(cluster)
 
 
 def _key(cluster: str) -> str:

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,11 +79,13 @@ class Processes:
         actor = spawn(actor_class, host.id, identity, name=identity["id"], num_gpus=gpus)
         return self._watch(Process.of(actor, identity))
 
-    async def start(self, process: Process, *arguments: Any) -> None:
-        """Calls the actor's `start`, and kills it on failure. There is no time limit while it makes progress."""
+    async def start(self, process: Process, *arguments: Any, then: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Calls the actor's `start`, and `then`, and kills it on failure. It has no time limit while it progresses."""
         process.state = "starting"
         try:
             await process.actor.start.remote(*arguments)
+            if then:
+                await then()
             process.facts |= await process.actor.describe.remote()
             process.state = "ready"
         except RayError as error:

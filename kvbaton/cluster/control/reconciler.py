@@ -38,6 +38,7 @@ class Reconciler:
         self._note = journal.note
         self._processes = Processes(release.settings, self._note, self._on_death)
         self._actions = Actions(release, self._processes, registry, self._note)
+        self.reloader = self._actions.reloader
         self._machines: dict[str, Machine] = {}
         self._tasks = Tasks()
         self._starting = False
@@ -54,6 +55,7 @@ class Reconciler:
     async def take_charge(self, desired: DesiredState) -> list[dict[str, Any]]:
         """Returns the routers' facts once every process runs this release. Its loops keep running even if it fails."""
         self._desired = desired
+        self.reloader.start()
         async with self._pool_loop.lock:
             async with self._router_loop.lock:
                 await self._processes.adopt()
@@ -76,6 +78,7 @@ class Reconciler:
 
     async def step_down(self, end_processes: bool = False) -> None:
         await self._tasks.stop()
+        await self.reloader.stop()
         self._actions.copies.cancel()
         if end_processes:  # routers first, so that none sees a worker go
             for process in sorted(self._processes.by_id.values(), key=lambda process: process.kind != "router"):
@@ -246,7 +249,8 @@ class Reconciler:
             "starting": self._starting,
             "pools": self._desired.pools,
             "roles_move": self._desired.roles_move,
-            "problems": [loop.problem for loop in (self._pool_loop, self._router_loop) if loop.problem],
+            "problems": [loop.problem for loop in (self._pool_loop, self._router_loop) if loop.problem]
+            + self.reloader.problems,
             "events": [
                 {"time": datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"), "text": line}
                 for at, line in list(self._journal.entries)[-_EVENTS_SHOWN:]

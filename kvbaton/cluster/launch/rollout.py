@@ -10,16 +10,29 @@ from ray.exceptions import RayError
 from kvbaton.cluster import Progress
 from kvbaton.cluster.actors import spawn
 from kvbaton.cluster.actors.registry import RegistryLocation
+from kvbaton.cluster.control.files_in_force import FilesInForce
 from kvbaton.cluster.control.hosts import head_id
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
+from kvbaton.cluster.credentials import Credentials, read_credentials
+from kvbaton.cluster.credentials.files import absolute
 from kvbaton.cluster.journal import Following
 from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.supervisor import Supervisor
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
+from kvbaton_core.settings import Settings
 
 _POLL_SECONDS = 0.2
+
+
+def with_new_key_file(settings: Settings, progress: Progress) -> Credentials:
+    """Makes the missing `api_key_file` and returns the credentials, unless the running cluster's keys came from it."""
+    path = absolute(str(settings.api_key_file))
+    is_running = any(str(name).startswith(SUPERVISOR_PREFIX) for name in ray.util.list_named_actors())
+    if is_running and f"api_key_file {path}" in FilesInForce.load(settings.cluster).contents:
+        raise SetupError(f"api_key_file {path} is missing, and the running cluster has its keys; restore or rewrite it")
+    return read_credentials(settings, progress)
 
 
 class Rollout:

@@ -10,10 +10,12 @@ from typing import Any
 from ray.exceptions import RayError, RayTaskError
 
 from kvbaton_core.errors import SetupError
+from kvbaton_core.tasks import within
 
 logger = logging.getLogger(__name__)
 _KEPT_LINES = 1000
 _POLL_SECONDS = 0.1
+SILENCE_SECONDS = 120  # it covers an actor's start, for which Ray may have to unpack the code
 
 
 class Journal:
@@ -36,7 +38,10 @@ class Journal:
 
 
 class Following:
-    """Calls a method of a `Journal`. Iterating yields the lines noted meanwhile, and then `result` is set."""
+    """Calls a method of a `Journal`. Iterating yields the lines noted meanwhile, and then `result` is set.
+
+    The call may take any time, as long as the actor keeps answering.
+    """
 
     result: Any
     refused = False
@@ -49,12 +54,12 @@ class Following:
 
     async def __aiter__(self) -> AsyncIterator[str]:
         try:
-            cursor, _ = await self._actor.lines_after.remote(cursor=None)
+            cursor, _ = await self._lines_after(None)
             call, finished = asyncio.ensure_future(self._method.remote(**self._arguments)), False
             call.add_done_callback(lambda done: done.cancelled() or done.exception())  # in case the caller has left
             while not finished:
                 finished = bool((await asyncio.wait([call], timeout=_POLL_SECONDS))[0])
-                cursor, lines = await self._actor.lines_after.remote(cursor=cursor)
+                cursor, lines = await self._lines_after(cursor)
                 for line in lines:
                     yield line
             self.result = call.result()
@@ -63,6 +68,12 @@ class Following:
             raise SetupError(explain(error)) from None
         except RayError as error:
             raise SetupError(f"the process that did the work was lost: {explain(error)}") from None
+
+    async def _lines_after(self, cursor: int | None) -> tuple[int, list[str]]:
+        try:
+            return await within(self._actor.lines_after.remote(cursor=cursor), SILENCE_SECONDS)
+        except TimeoutError:
+            raise SetupError(f"the process that does the work has not answered for {SILENCE_SECONDS:g} s") from None
 
 
 def explain(error: RayError) -> str:

@@ -50,6 +50,10 @@ class Release:
     chat_template: ChatTemplates | None = None
     """The text of the `chat_template` file, which travels in the same way."""
 
+    @property
+    def model_version(self) -> str:
+        return hashlib.sha256(self.model.fingerprint.encode()).hexdigest()
+
     def version(self, kind: Role | Literal["router"]) -> str:
         """Returns a hash of all that affects this kind of process. Workers can change pools if both have the same."""
         settings, credentials = self.settings, self.credentials

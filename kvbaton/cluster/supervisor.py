@@ -6,7 +6,6 @@ this one and replaces every process that is not of its version. If that fails it
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,7 +13,6 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError
 
-from kvbaton.cluster.actors import set_up_logging
 from kvbaton.cluster.actors.registry import RegistryLocation
 from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
@@ -35,7 +33,6 @@ class Supervisor(Journal):
 
     def __init__(self, name: str, release: Release, registry: RegistryLocation) -> None:
         super().__init__()
-        set_up_logging(logging.INFO if release.settings.ray_address else logging.WARNING)
         self._name = name
         self._settings = release.settings
         self._reconciler = Reconciler(release, registry, self)

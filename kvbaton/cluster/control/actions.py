@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,7 +14,7 @@ from kvbaton.cluster.actors.registry import RedisActor, RegistryLocation
 from kvbaton.cluster.actors.router import RouterActor
 from kvbaton.cluster.actors.worker import WorkerActor
 from kvbaton.cluster.control.assignment import Assignment, Host, Occupant, assign_hosts, suitable_hosts, suits
-from kvbaton.cluster.control.hosts import ModelCopies
+from kvbaton.cluster.control.hosts import HostProbes, ModelCopies
 from kvbaton.cluster.control.link_check import check_links, check_pairing
 from kvbaton.cluster.control.processes import Process, Processes
 from kvbaton.cluster.control.reloader import Reloader
@@ -35,6 +35,7 @@ _POLL_SECONDS = 0.25
 class Actions:
     def __init__(self, release: Release, processes: Processes, registry: RegistryLocation, progress: Progress) -> None:
         self.hosts: list[Host] = []
+        self.probes = HostProbes(progress)
         self.copies = ModelCopies(release, progress)
         self.reloader = Reloader(release, lambda: processes.ready("router"), progress)
         self._release = release
@@ -44,6 +45,8 @@ class Actions:
         self._own_redis = registry is None  # the cluster then runs a Redis on the head
         self._registry = registry
         self._ports: dict[str, tuple[int, int]] = {}  # by host, so that a router on port 0 returns to the same
+        self._gpu_turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by host
+        self._link_turn = asyncio.Lock()
 
     def is_current(self, process: Process, kind: Any = None) -> bool:
         """Returns whether the process has this release's version and a suitable host, for its own kind or `kind`."""
@@ -56,7 +59,7 @@ class Actions:
     ) -> list[Assignment]:
         """Returns a host for each new worker. `leaving` workers still hold their memory, and `gone` ones do not."""
         occupants = [
-            Occupant(worker.host_id, worker.kind, worker.gpus, worker in leaving or worker.state == "draining")
+            Occupant(worker.host_id, worker.kind, worker.gpus, worker in leaving or worker.is_going)
             for worker in self._processes.workers()
             if worker not in gone
         ]
@@ -83,43 +86,105 @@ class Actions:
             for redis in self._processes.ready("redis"):
                 self._processes.retire(redis)
 
-    async def move(self, worker: Process, role: Role) -> None:
-        """Changes a worker's role. If it dies meanwhile, the control loop starts another in the pool that is short."""
-        try:
-            await worker.actor.set_role.remote(role)
-        except RayActorError:
-            return
-        except RayError as error:
-            raise SetupError(f"the {worker} could not be moved: {explain(error)}") from None
-        self._progress(f"Moved the {worker} to the {role} pool")
-        worker.kind = role
+    def move(self, worker: Process, role: Role) -> Coroutine[Any, Any, None]:
+        """Counts a worker in another pool at once, and returns the work of telling it. One that loads is told later."""
+        line, before, worker.kind = f"Moved the {worker} to the {role} pool", worker.kind, role
 
-    async def swap(
+        async def tell() -> None:
+            if worker.is_loading or await self._tell_role(worker, before):
+                self._progress(line)
+
+        return tell()
+
+    async def _tell_role(self, worker: Process, before: Role) -> bool:
+        """Returns whether the worker took its role. If not, the control loop sees to the pool that is short."""
+        try:
+            await worker.actor.set_role.remote(worker.kind)
+        except RayError as error:
+            worker.kind = before
+            if isinstance(error, RayActorError):
+                return False
+            raise SetupError(f"the {worker} could not be moved: {explain(error)}") from None
+        return True
+
+    def swap(
         self,
         leaving: Sequence[Process],
         roles: Sequence[Role],
         midway: Callable[[], Awaitable[None]] | None = None,
-        finish_all: bool = False,
-    ) -> None:
-        """Starts workers for `roles`, calls `midway`, and retires `leaving`: first, if both sets do not fit at once."""
-        try:
-            assignments = self.assignments(roles, leaving)
-        except SetupError:
-            assignments = self.assignments(roles, gone=leaving)
-            await run_all([self.copies.with_weights(assignment.host) for assignment in assignments])
-            await self.retire(leaving)
-            leaving = ()
-        await self._start_workers(assignments, finish_all)
-        if midway:
-            await midway()
-        await self.retire(leaving)
+        on_failure: Callable[[Exception], None] | None = None,
+    ) -> Coroutine[Any, Any, None]:
+        """Reserves workers for `roles` and marks `leaving` at once, and returns the rest of the work.
 
-    async def retire(self, workers: Sequence[Process]) -> None:
-        if workers:
-            self._progress(f"Draining the {', the '.join(map(str, workers))}")
+        That starts the new workers, calls `midway`, and retires `leaving`: first, if both sets do not fit at once.
+        A worker that fails to start ends it all, unless there is an `on_failure` to be told.
+        """
+        for worker in leaving:
+            if worker.is_loading:
+                self._processes.withdraw(worker)
+        leaving = [worker for worker in leaving if worker.state == "ready"]
+        try:
+            assignments, in_the_way = self.assignments(roles, leaving), []
+        except SetupError:
+            in_the_way = leaving + self._processes.draining(*ROLES)
+            assignments = self.assignments(roles, gone=in_the_way)
+        for worker in leaving:
+            worker.leaving = True
+        new = {self._reserve(assignment): assignment for assignment in assignments}
+
+        async def carry_out() -> None:
+            try:
+                if in_the_way:
+                    await self._make_room(new, in_the_way)
+                await self._start_workers(new, on_failure)
+                if midway:
+                    await midway()
+                if await self._would_leave_none(leaving):
+                    raise SetupError("the last worker stays, since no other is ready to take its requests")
+                await self._retire(leaving)
+            finally:
+                for worker in leaving:
+                    worker.leaving = False
+                for worker in new:
+                    if worker.is_loading:
+                        self._processes.kill(worker)
+
+        return carry_out()
+
+    def _reserve(self, assignment: Assignment) -> Process:
+        role, gpus = assignment.role, assignment.sizing.gpus_per_worker
+        process = self._processes.reserve(role, assignment.host, self._release.version(role), gpus)
+        process.facts["model"] = self._release.model_version
+        return process
+
+    async def _make_room(self, new: dict[Process, Assignment], in_the_way: Sequence[Process]) -> None:
+        await run_all([self.copies.with_weights(assignment.host) for assignment in new.values()])
+        for worker in new:
+            worker.waits_for = "the memory of a worker that drains"
+        await self._would_leave_none(in_the_way)  # if so, there is no other way
+        await self._retire(in_the_way)
+
+    async def _would_leave_none(self, leaving: Sequence[Process]) -> bool:
+        """Returns whether these are the only workers that serve. While they are, it waits for any that loads."""
+        announced = False
+        while (ready := self._processes.ready(*ROLES)) and set(ready) <= set(leaving):
+            if not (loading := [worker for worker in self._processes.loading(*ROLES) if worker.actor]):
+                return True
+            if not announced:
+                self._progress(f"Waiting for the {loading[0]} to load, since no other could take the requests")
+                announced = True
+            await asyncio.sleep(_POLL_SECONDS)
+        return False
+
+    async def _retire(self, workers: Sequence[Process]) -> None:
+        if workers := [worker for worker in workers if worker.id in self._processes.by_id]:
+            named = ", the ".join(str(worker) for worker in workers if worker.state == "ready")
+            if named:
+                self._progress(f"Draining the {named}")
             await asyncio.wait([self._processes.retire(worker) for worker in workers])
             await self.wait_for_routers(gone=tuple(worker.id for worker in workers))
-            self._progress(f"Stopped the {', the '.join(map(str, workers))}")
+            if named:
+                self._progress(f"Stopped the {named}")
 
     async def wait_for_routers(self, gone: tuple[str, ...] = (), only: Process | None = None) -> None:
         """Waits until the routers see the pools as they are. If a worker dies or moves meanwhile, it starts again."""
@@ -152,6 +217,8 @@ class Actions:
 
     async def start_router(self, replacing: Process | None = None) -> None:
         """Starts a router on the host of the one it replaces, or else the one with the fewest, preferring the head."""
+        if self._registry is None:
+            raise SetupError("a router cannot start until Redis has")
         routers = self._processes.ready("router")
         count = Counter(router.host_id for router in routers if router is not replacing)
         host = min(
@@ -173,9 +240,12 @@ class Actions:
 
     async def _weights_hash(self) -> str:
         """Returns the weights' hash, from a running worker if possible: hashing a large model takes minutes."""
+        for worker in self._processes.ready(*ROLES):
+            if self.is_current(worker) or worker.facts.get("model") == self._release.model_version:
+                return str(worker.facts["kv_format"]["checkpoint"])
+        if not self.copies.checkpoints:
+            self._progress("The router waits for a worker's host to have the model's files")
         workers = [worker for worker in self._processes.workers() if self.is_current(worker)]
-        if running := next((worker for worker in workers if worker.state == "ready"), None):
-            return str(running.facts["kv_format"]["checkpoint"])
         hosts = [host for host in self.hosts if any(worker.host_id == host.id for worker in workers)]
         worker_host = hosts[0] if hosts else self.assignments(list(self._settings.pools))[0].host
         return await self.copies.weights_hash(worker_host)
@@ -183,46 +253,68 @@ class Actions:
     def _current_workers(self) -> dict[str, Role]:
         return {worker.id: worker.kind for worker in self._processes.ready(*ROLES) if self.is_current(worker)}
 
-    async def _start_workers(self, assignments: list[Assignment], finish_all: bool) -> None:
-        if not assignments:
-            return
-        groups = Counter((each.role, self._on(each.host), each.sizing.summary) for each in assignments)
+    async def _start_workers(
+        self, new: dict[Process, Assignment], on_failure: Callable[[Exception], None] | None
+    ) -> None:
+        async def start(worker: Process) -> None:
+            try:
+                await self._start_worker(worker, new[worker])
+            except SetupError as error:
+                if worker.state != "withdrawn":
+                    if not on_failure:
+                        raise
+                    on_failure(error)
+
+        groups = Counter((each.role, self._on(each.host), each.sizing.summary) for each in new.values())
         for (role, where, summary), count in groups.items():
             self._progress(f"Loading {count} {role} worker{'s' * (count > 1)}{where}: {summary}")
-        gpu_locks = {assignment.host.id: asyncio.Lock() for assignment in assignments}
-        await run_all([self._start_worker(each, gpu_locks[each.host.id]) for each in assignments], finish_all)
-        current = [worker for worker in self._processes.ready(*ROLES) if self.is_current(worker)]
-        formats = {worker.kind: KvFormat(**worker.facts["kv_format"]) for worker in current}
-        check_pairing(formats, self._settings.placement, self._progress)
-        await self.wait_for_routers()
-        await check_links(current, self._settings, self._progress)
+        await run_all([start(worker) for worker in new])
+        if any(worker.state == "ready" for worker in new):
+            current = [worker for worker in self._processes.ready(*ROLES) if self.is_current(worker)]
+            formats = {worker.kind: KvFormat(**worker.facts["kv_format"]) for worker in current}
+            check_pairing(formats, self._settings.placement, self._progress)
+            await self.wait_for_routers()
+            async with self._link_turn:  # two probes at once would each see half of a link
+                await check_links(current, self._settings, self._progress)
 
-    async def _start_worker(self, assignment: Assignment, gpu_lock: asyncio.Lock) -> None:
-        host, role, sizing, settings = assignment.host, assignment.role, assignment.sizing, self._settings
+    async def _start_worker(self, process: Process, assignment: Assignment) -> None:
+        host, sizing, settings = assignment.host, assignment.sizing, self._settings
         kv_host = host.machine.address_on(settings.kv_interface) if settings.kv_interface else host.address
         token = derive(self._release.credentials.secret, "workers")
         peering = Peering(token, host.address, kv_host, settings.hang_seconds)
-        process = self._processes.create(WorkerActor, role, host, self._release.version(role), sizing.gpus_per_worker)
+        if not process.is_loading:
+            return
+        self._processes.spawn(process, WorkerActor)
         try:
             checkpoint = await self.copies.with_weights(host)
-            # vLLM sizes its cache by watching the GPU's free memory, so workers that share a GPU take turns.
-            async with gpu_lock if 0 < sizing.gpus_per_worker < 1 else contextlib.nullcontext():
+            async with self._turn_on_gpu(process):
+                if not process.is_loading:
+                    return
                 await self._processes.start(process, settings, peering, checkpoint, sizing.options, self._registry)
         finally:
             if process.state != "ready":
                 self._processes.kill(process)
         self._progress(f"Started the {process}{self._on(host)}")
+        if process.kind != assignment.role:
+            await self._tell_role(process, assignment.role)
+
+    def _turn_on_gpu(self, worker: Process) -> contextlib.AbstractAsyncContextManager[None]:
+        """Returns a lock if the worker shares a GPU: vLLM sizes its cache by watching the GPU's free memory."""
+        if not 0 < worker.gpus < 1:
+            return contextlib.nullcontext()
+        if self._gpu_turns[worker.host_id].locked():
+            worker.waits_for = "its turn on a shared GPU"
+            self._progress(f"The {worker} waits for {worker.waits_for}")
+        return self._gpu_turns[worker.host_id]
 
     def _on(self, host: Host) -> str:
         return f" on {host}" if self.hosts[1:] else ""
 
 
-async def run_all(jobs: Sequence[Coroutine[Any, Any, object]], finish_all: bool = False) -> None:
-    """Runs the jobs concurrently and raises the first failure. It cancels the rest, unless `finish_all` is set."""
+async def run_all(jobs: Sequence[Coroutine[Any, Any, object]]) -> None:
+    """Runs the jobs concurrently. At the first failure it cancels the rest, and raises it."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
-        if finish_all and tasks:
-            await asyncio.wait(tasks)
         await asyncio.gather(*tasks)
     finally:
         for task in tasks:

@@ -1,6 +1,7 @@
 """Probes the hosts of a Ray cluster for their hardware, and downloads the model to them."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any, cast
@@ -19,6 +20,7 @@ from kvbaton_core.errors import SetupError
 from kvbaton_core.tasks import within
 
 _PROBE_SECONDS = 120
+_NEW_HOST_SECONDS = 30
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -31,27 +33,52 @@ def head_id() -> str:
 
 
 async def probe_hosts(machines: dict[str, Machine], progress: Progress) -> list[Host]:
-    """Returns the live hosts. Each is probed once and cached in `machines`, so its free memory predates any worker."""
+    """Returns the live hosts that can run kvbaton, and adds their probes to `machines`."""
+    return await HostProbes(progress, machines).hosts(2 * _PROBE_SECONDS)
 
-    async def probe_host(node: dict[str, Any]) -> None:
-        probe = spawn(HostProbeActor, node["NodeID"])
+
+class HostProbes:
+    """Probes each host once, so that its free memory predates any worker. A slow or broken one holds up no other."""
+
+    def __init__(self, progress: Progress, machines: dict[str, Machine] | None = None) -> None:
+        self.machines = {} if machines is None else machines
+        self._progress = progress
+        self._first_tried: dict[str, float] = {}
+        self._latest: dict[str, tuple[float, asyncio.Task[None]]] = {}
+
+    async def hosts(self, seconds: float = _NEW_HOST_SECONDS) -> list[Host]:
+        """Returns the live hosts that have been probed. It waits for the head, and `seconds` in all for any other."""
+        nodes, head, machines = live_nodes(), head_id(), self.machines
+        probes = {node["NodeID"]: self._probe_if_due(node) for node in nodes if node["NodeID"] not in machines}
+        for id_, probe in probes.items():
+            limit = None if id_ == head else self._first_tried[id_] + seconds - time.monotonic()
+            await asyncio.wait([probe], timeout=limit)
+        return [
+            Host(id_, it["NodeManagerAddress"], it["NodeManagerHostname"], machines[id_], id_ == head, it["Labels"])
+            for it in nodes
+            if (id_ := it["NodeID"]) in machines
+        ]
+
+    def _probe_if_due(self, node: dict[str, Any]) -> asyncio.Task[None]:
+        id_, now = node["NodeID"], time.monotonic()
+        self._first_tried.setdefault(id_, now)
+        began_at, probe = self._latest.get(id_, (now, None))
+        if probe is None or (probe.done() and now - began_at > _NEW_HOST_SECONDS):
+            probe = asyncio.create_task(self._probe(node))
+            self._latest[id_] = now, probe
+        return probe
+
+    async def _probe(self, node: dict[str, Any]) -> None:
+        probe, address = spawn(HostProbeActor, node["NodeID"]), node["NodeManagerAddress"]
         try:
             machine: Machine = await within(probe.probe.remote(), _PROBE_SECONDS)
         except (ray.exceptions.RayError, TimeoutError) as error:
             reason = str(error).strip().rpartition("\n")[2] or "it does not answer"
-            progress(f"The host {node['NodeManagerAddress']} is left out, since it cannot run kvbaton: {reason}")
+            self._progress(f"The host {address} is left out, since it cannot run kvbaton: {reason}")
         else:
-            machines[node["NodeID"]] = _limit_to_ray_gpus(machine, node, progress)
+            self.machines[node["NodeID"]] = _limit_to_ray_gpus(machine, node, self._progress)
         finally:
             ray.kill(probe)
-
-    nodes, head = live_nodes(), head_id()
-    await asyncio.gather(*(probe_host(node) for node in nodes if node["NodeID"] not in machines))
-    return [
-        Host(id_, node["NodeManagerAddress"], node["NodeManagerHostname"], machines[id_], id_ == head, node["Labels"])
-        for node in nodes
-        if (id_ := node["NodeID"]) in machines
-    ]
 
 
 async def remove_host_tiers(cluster: str, nodes: list[dict[str, Any]], progress: Progress) -> None:
@@ -121,7 +148,8 @@ class ModelCopies:
     async def _fetch(self, host: Host, weights_hash: str | None) -> Checkpoint:
         probe = spawn(HostProbeActor, host.id)
         source, name = self._release.model.source, self._release.settings.model
-        call = Following(probe, "fetch", source=source, name=name, weights_hash=weights_hash)
+        stall_seconds = self._release.settings.load_stall_seconds
+        call = Following(probe, "fetch", source=source, name=name, weights_hash=weights_hash, seconds=stall_seconds)
         try:
             async for line in call:
                 self._progress(f"{host}: {line}")

@@ -13,6 +13,9 @@ from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry.interface import Role, WorkerRecord
 from kvbaton_core.settings import PlacementMode, Settings
+from kvbaton_core.tasks import within
+
+_MEASURE_SECONDS = 120
 
 
 def check_pairing(formats: dict[Role, KvFormat], mode: PlacementMode, progress: Progress) -> None:
@@ -37,11 +40,13 @@ async def check_links(workers: Sequence[Process], settings: Settings, progress: 
             if decode.link_bytes_per_second or decode.kv_format.mismatch(prefill.kv_format):
                 continue
             try:
-                links.append((await receiver.actor.measure_link.remote(prefill), prefill, receiver.id))
-            except RayTaskError as error:
+                rate = await within(receiver.actor.measure_link.remote(prefill), _MEASURE_SECONDS)
+                links.append((rate, prefill, receiver.id))
+            except (RayTaskError, TimeoutError) as error:
+                reason = error.cause if isinstance(error, RayTaskError) else f"a test took over {_MEASURE_SECONDS:g} s"
                 progress(
                     f"Warning: KV does not get from {sender.id} to {receiver.id} over {settings.transport}, "
-                    f"so split requests will be computed twice: {error.cause}"
+                    f"so split requests will be computed twice: {reason}"
                 )
                 return  # each further failure might take as long, and say the same
     if links:

@@ -6,7 +6,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -33,6 +33,7 @@ class Process:
     """The supervisor's record of one actor, built from the plain values that `MemberActor.describe` returns."""
 
     actor: Any
+    """None while the process is only reserved."""
     facts: dict[str, Any]
     id: str
     kind: Any
@@ -41,8 +42,13 @@ class Process:
     version: str
     gpus: float
     state: str = "waiting"
-    """waiting (for the model or a shared GPU), starting, ready or draining."""
+    """waiting, starting, ready or draining; or withdrawn, if it was no longer wanted before it was ready."""
     exit_reason: str = ""
+    waits_for: str = "the model's files"
+    leaving: bool = False
+    """Whether it is to be retired once others are ready. It serves until then."""
+    started_at: float = field(default_factory=time.monotonic)
+    retirement: asyncio.Task[None] | None = None
 
     @classmethod
     def of(cls, actor: Any, facts: dict[str, Any]) -> "Process":
@@ -52,6 +58,19 @@ class Process:
     def is_worker(self) -> bool:
         return self.kind in ("prefill", "decode")
 
+    @property
+    def is_loading(self) -> bool:
+        return self.state in ("waiting", "starting")
+
+    @property
+    def is_going(self) -> bool:
+        return self.leaving or self.state == "draining"
+
+    def describe_load(self) -> str:
+        if self.state == "waiting":
+            return f"{self.id} waits for {self.waits_for}"
+        return f"{self.id} has been loading for {time.monotonic() - self.started_at:.0f} s"
+
     def __str__(self) -> str:
         if self.is_worker:
             return f"{self.kind} worker {self.id}"
@@ -59,6 +78,8 @@ class Process:
 
 
 class Processes:
+    """A call to one of these needs no deadline of its own: one that falls silent is killed, which fails its calls."""
+
     def __init__(self, settings: Settings, progress: Progress, on_death: Callable[[Process], None]) -> None:
         self.by_id: dict[str, Process] = {}
         self._settings = settings
@@ -69,19 +90,33 @@ class Processes:
     def ready(self, *kinds: str) -> list[Process]:
         return [process for process in self.by_id.values() if process.kind in kinds and process.state == "ready"]
 
+    def loading(self, *kinds: str) -> list[Process]:
+        return [process for process in self.by_id.values() if process.kind in kinds and process.is_loading]
+
+    def draining(self, *kinds: str) -> list[Process]:
+        return [process for process in self.by_id.values() if process.kind in kinds and process.state == "draining"]
+
     def workers(self) -> list[Process]:
         return [process for process in self.by_id.values() if process.is_worker]
 
     def create(self, actor_class: type, kind: str, host: Host, version: str, gpus: float = 0) -> Process:
-        """Spawns an idle actor for `start` to load. It counts against its host's capacity from now."""
+        return self.spawn(self.reserve(kind, host, version, gpus), actor_class)
+
+    def reserve(self, kind: str, host: Host, version: str, gpus: float = 0) -> Process:
+        """Records a process that is to come. It counts in its pool, and against its host's capacity, from now."""
         identity = {"id": self._new_id(kind), "kind": kind, "host_id": host.id, "version": version, "gpus": gpus}
-        identity["host"] = host.address
-        actor = spawn(actor_class, host.id, identity, name=identity["id"], num_gpus=gpus)
-        return self._watch(Process.of(actor, identity))
+        process = Process.of(None, identity | {"host": host.address})
+        self.by_id[process.id] = process
+        return process
+
+    def spawn(self, process: Process, actor_class: type) -> Process:
+        """Gives a reserved process an idle actor, for `start` to load."""
+        process.actor = spawn(actor_class, process.host_id, process.facts, name=process.id, num_gpus=process.gpus)
+        return self._watch(process)
 
     async def start(self, process: Process, *arguments: Any, then: Callable[[], Awaitable[None]] | None = None) -> None:
         """Calls the actor's `start`, and `then`, and kills it on failure. It has no time limit while it progresses."""
-        process.state = "starting"
+        process.state, process.started_at = "starting", time.monotonic()
         try:
             await process.actor.start.remote(*arguments)
             if then:
@@ -98,12 +133,20 @@ class Processes:
                 self.kill(process)
 
     def retire(self, process: Process) -> asyncio.Task[None]:
-        process.state = "draining"
-        return self._tasks.start(self._retire(process))
+        if not process.retirement:
+            process.state, process.retirement = "draining", self._tasks.start(self._retire(process))
+        return process.retirement
+
+    def withdraw(self, process: Process) -> None:
+        """Ends a process that is still loading, and is no longer wanted."""
+        process.state = "withdrawn"
+        self.kill(process)
+        self._progress(f"Stopped the {process}, which was still loading")
 
     def kill(self, process: Process) -> None:
         self.by_id.pop(process.id, None)
-        ray.kill(process.actor)
+        if process.actor:
+            ray.kill(process.actor)
 
     async def adopt(self) -> None:
         """Starts monitoring every process that an earlier supervisor left."""
@@ -164,7 +207,7 @@ class Processes:
         alive_at = noted_at = began_at = time.monotonic()
         usage, usage_at = (0, 0, 0), began_at
         while process.id in self.by_id:
-            loading = process.state in ("waiting", "starting")
+            loading = process.is_loading
             limit = self._settings.load_stall_seconds if loading else self._settings.hang_seconds
             try:
                 facts = await within(process.actor.describe.remote(), alive_at + limit - time.monotonic())

@@ -29,6 +29,10 @@ class RestartLoop:
         self._delay = 0.0
         self._failed_at = self._due_at = float("-inf")
 
+    @property
+    def seconds_until_due(self) -> float:
+        return max(0, self._due_at - time.monotonic())
+
     def back_off(self) -> None:
         now = time.monotonic()
         if now >= self._due_at:  # processes that die together count as one failure

@@ -15,13 +15,14 @@ from kvbaton.cluster.control.hosts import head_id
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
 from kvbaton.cluster.credentials import Credentials, read_credentials
 from kvbaton.cluster.credentials.files import absolute
-from kvbaton.cluster.journal import Following
+from kvbaton.cluster.journal import SILENCE_SECONDS, Following
 from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.supervisor import Supervisor
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
+from kvbaton_core.tasks import within
 
 _POLL_SECONDS = 0.2
 
@@ -54,13 +55,16 @@ class Rollout:
         return list(call.result)
 
     async def relay_events(self) -> None:
-        """Shows the supervisor's events as progress, until cancelled."""
+        """Shows the supervisor's events as progress, and restarts it if it hangs, until cancelled."""
         cursor = None
         while True:
             try:
-                cursor, lines = await self.supervisor.lines_after.remote(cursor)
+                cursor, lines = await within(self.supervisor.lines_after.remote(cursor), SILENCE_SECONDS)
             except RayError:  # it is restarting
                 cursor, lines = 0, []
+            except TimeoutError:
+                ray.kill(self.supervisor, no_restart=False)
+                cursor, lines = 0, [f"The supervisor did not answer for {SILENCE_SECONDS:g} s, and is restarted"]
             for line in lines:
                 self._progress(line)
             await asyncio.sleep(_POLL_SECONDS)

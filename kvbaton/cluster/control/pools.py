@@ -1,0 +1,276 @@
+"""Keeps the pools at their desired sizes and on this release, and carries out `scale` and `drain`.
+
+No change waits for another's model to load. Each is planned in one go, with no `await` in it, and leaves its mark on
+the processes: a worker that loads counts as in its pool, and one that is being replaced does not. So the next change
+plans around it.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from kvbaton.cluster import Progress
+from kvbaton.cluster.control.actions import ROLES, Actions, run_all
+from kvbaton.cluster.control.desired_state import DesiredState
+from kvbaton.cluster.control.processes import Process, Processes
+from kvbaton.cluster.control.restart_loop import NoCapacityError, RestartLoop
+from kvbaton.cluster.sizing.vllm import check_vllm_settings
+from kvbaton_core.balance import Balancer
+from kvbaton_core.errors import SetupError
+from kvbaton_core.registry.interface import Role
+from kvbaton_core.settings import MOST_WORKERS, Settings
+from kvbaton_core.tasks import Tasks
+
+_LOADS_SHOWN = 4
+
+
+class _Differences(NamedTuple):
+    moves: list[tuple[Process, Role]]
+    surplus: list[Process]
+    missing: list[Role]
+
+
+class Pools:
+    def __init__(
+        self,
+        settings: Settings,
+        processes: Processes,
+        actions: Actions,
+        replace_routers: Callable[[], Awaitable[None]],
+        note: Progress,
+    ) -> None:
+        self.desired = DesiredState()
+        self.balancer = Balancer(time.monotonic())
+        self.loop = RestartLoop(self._reconcile, note)
+        self.surveyed = asyncio.Event()
+        """Set once the running processes and the hosts are known."""
+        self._settings = settings
+        self._processes = processes
+        self._actions = actions
+        self._replace_routers = replace_routers
+        self._note = note
+        self._tasks = Tasks()
+        self._rolling_out = False
+        self._failure = ""
+
+    @property
+    def problems(self) -> list[str]:
+        shortages = map(self._shortage, ROLES) if self.surveyed.is_set() else ()
+        failure = self._failure and f"the last change of workers failed: {self._failure}"
+        return list(filter(None, [*shortages, self.loop.problem, failure]))
+
+    def start(self) -> None:
+        self.surveyed.set()
+        self._tasks.start(self.loop.run())
+
+    async def stop(self) -> None:
+        self.surveyed.clear()
+        await self._tasks.stop()
+
+    async def refresh_hosts(self) -> None:
+        hosts, first_seen = await self._actions.probes.hosts(), self.desired.free_memory
+        if any(host.id not in first_seen for host in hosts):
+            self.desired.free_memory = {host.id: first_seen.get(host.id, host.machine.free_memory) for host in hosts}
+            self._save()
+        free = self.desired.free_memory
+        self._actions.hosts = [replace(it, machine=replace(it.machine, free_memory=free[it.id])) for it in hosts]
+
+    async def scale(self, sizes: dict[Role, int | None], workers: int | None = None) -> None:
+        """Resizes the pools. Given `workers` in place of sizes, the ratio starts as it is and follows the traffic."""
+        await self._get_ready_to_plan()
+        desired = self.desired
+        pools, before, roles_moved = self._scaled(sizes, workers), desired.pools, desired.roles_move
+        desired.pools, desired.roles_move = pools, workers is not None
+        try:
+            resizing = self.resize()
+            self._save()
+            await resizing
+            await self._actions.wait_for_routers()
+        except SetupError:
+            if desired.pools is pools:  # or a later command has set them
+                desired.pools, desired.roles_move = before, roles_moved
+                self._save()
+            raise
+        now = f"{desired.pools['prefill']} prefill and {desired.pools['decode']} decode"
+        was_overruled = any(size not in (None, desired.pools[role]) for role, size in sizes.items())
+        if was_overruled or workers not in (None, sum(desired.pools.values())):
+            raise SetupError(f"a later command has changed the pools to {now}")
+        then = ", and follow the traffic" if workers else ", and stay so" if roles_moved else ""
+        loading = len(self._processes.loading(*ROLES))
+        self._note(f"The pools are {now}{then}" + (f"; {loading} of the workers still to load" if loading else ""))
+
+    async def drain(self, worker_id: str, replace: bool) -> None:
+        await self._get_ready_to_plan()
+        if any(worker.id == worker_id for worker in self._processes.loading(*ROLES)):
+            raise SetupError(f"{worker_id} is still loading, and has no requests to drain")
+        workers = {worker.id: worker for worker in self._processes.ready(*ROLES)}
+        if not (worker := workers.pop(worker_id, None)):
+            raise SetupError(f"there is no worker {worker_id[:100]!r}; the workers are {', '.join(workers)}")
+        if not replace:
+            pools = self.desired.pools | {worker.kind: max(0, self.desired.pools[worker.kind] - 1)}
+            if not workers or not any(pools.values()):
+                raise SetupError(f"{worker_id} is the last worker, and the cluster cannot serve without one")
+            self.desired.pools = pools
+            self._save()
+        # If there are others to take its requests, the restart loop replaces it.
+        await self._actions.swap([worker], [] if workers or worker.leaving else [worker.kind])
+
+    def check_fit(self) -> _Differences:
+        """Returns how the pools differ from what is desired, or raises if the new workers would not fit."""
+        differences = self._differences()
+        self._actions.assignments(differences.missing, gone=differences.surplus + self._processes.draining(*ROLES))
+        return differences
+
+    def resize(self) -> Coroutine[Any, Any, None]:
+        """Plans the pools' change to their desired sizes at once, and returns the rest of the work."""
+        return self._change(self.check_fit())
+
+    @contextlib.contextmanager
+    def rolling_out(self) -> Iterator[None]:
+        """Leaves outdated workers, and the ratio, to the caller. The dead are still replaced."""
+        self._rolling_out = True
+        try:
+            yield
+        finally:
+            self._rolling_out = False
+
+    def outdated(self, *kinds: str) -> list[Process]:
+        return [process for process in self._processes.ready(*kinds) if not self._actions.is_current(process)]
+
+    async def replace_outdated(self) -> None:
+        """Replaces outdated workers one by one, and the routers half-way, so each router has workers of its model."""
+        outdated = self.outdated(*ROLES)
+        for number, worker in enumerate(outdated):
+            if worker in self._processes.ready(*ROLES) and not worker.leaving:
+                midway = self._replace_routers if number >= (len(outdated) - 1) // 2 else None
+                await self._actions.swap([worker], [worker.kind], midway)
+        await self._replace_routers()
+
+    def _scaled(self, sizes: dict[Role, int | None], workers: int | None) -> dict[Role, int]:
+        """Returns the pools that `scale` asks for, or raises if no cluster could have them."""
+        before = self.desired.pools
+        if workers is not None:
+            if difference := self._settings.pool_difference():
+                raise SetupError(f"workers cannot change pools, since {difference}")
+            in_proportion = round(workers * before["prefill"] / sum(before.values()))
+            sizes = dict(self._settings.divide_workers(workers, in_proportion))
+        pools = before | {role: size for role, size in sizes.items() if size is not None}
+        if not 0 < max(pools.values()) <= MOST_WORKERS or (workers or 0) > MOST_WORKERS:
+            raise SetupError(f"a cluster needs at least one worker, and a pool holds at most {MOST_WORKERS}")
+        if self._settings.engine == "vllm":
+            check_vllm_settings(self._settings.model_copy(update=dict(pools.items())))
+        return pools
+
+    async def _get_ready_to_plan(self) -> None:
+        if not self.surveyed.is_set():
+            self._note("Waiting for the supervisor to find the cluster's processes and hosts")
+            await self.surveyed.wait()  # each step of which has a deadline
+        await self.refresh_hosts()
+
+    def _differences(self) -> _Differences:
+        surplus: list[Process] = []
+        missing: list[Role] = []
+        for role, size in self.desired.pools.items():
+            ready = sorted(self._processes.ready(role), key=self._actions.is_current, reverse=True)
+            workers = [worker for worker in ready + self._processes.loading(role) if not worker.leaving]
+            surplus += workers[size:]
+            missing += [role] * (size - len(workers))
+        moves = []
+        for role in list(missing):
+            if movable := next((worker for worker in surplus if self._actions.is_current(worker, role)), None):
+                moves.append((movable, role))
+                surplus.remove(movable)
+                missing.remove(role)
+        return _Differences(moves, surplus, missing)
+
+    def _change(
+        self, differences: _Differences, on_failure: Callable[[Exception], None] | None = None
+    ) -> Coroutine[Any, Any, None]:
+        moves, surplus, missing = differences
+        # If every worker goes, the old routers may have no use for the new ones.
+        midway = self._replace_routers if surplus and set(surplus) >= set(self._processes.ready(*ROLES)) else None
+        swapping = self._actions.swap(surplus, missing, midway, on_failure)
+        return run_all([*(self._actions.move(worker, role) for worker, role in moves), swapping])
+
+    async def _reconcile(self) -> None:
+        is_changing = any(worker.state != "ready" or worker.leaving for worker in self._processes.workers())
+        is_settled = not (is_changing or self._rolling_out or any(self._differences()))
+        if is_settled and self.outdated(*ROLES, "router"):  # after a rollout that failed
+            await self.refresh_hosts()
+            self._in_background(self._finish_rollout())
+        elif is_settled:
+            self._failure = ""
+            if self.desired.roles_move and self._settings.placement != "colocated":
+                self._rebalance()
+        if any(self._differences()):
+            await self.refresh_hosts()
+            self._repair()
+
+    async def _finish_rollout(self) -> None:
+        with self.rolling_out():
+            await self.replace_outdated()
+
+    def _repair(self) -> None:
+        """Starts as much of the change to the desired sizes as fits, and raises if that is not all of it."""
+        moves, surplus, missing = self._differences()
+        placeable: list[Role] = []
+        no_capacity = None
+        for role in missing:  # one pool's lack of a host must not hold up the other
+            try:
+                self._actions.assignments([*placeable, role], gone=surplus + self._processes.draining(*ROLES))
+                placeable.append(role)
+            except SetupError as error:
+                no_capacity = NoCapacityError(f"the {role} pool is short of a worker: {error}")
+        self._in_background(self._change(_Differences(moves, surplus, placeable), self._on_failure))
+        if no_capacity:
+            raise no_capacity
+
+    def _in_background(self, change: Awaitable[None]) -> None:
+        async def run() -> None:
+            try:
+                await change
+            except Exception as error:
+                self._on_failure(error)
+                if not isinstance(error, SetupError):
+                    raise
+
+        self._tasks.start(run())
+
+    def _on_failure(self, error: Exception) -> None:
+        self.loop.back_off()
+        if str(error) != self._failure:
+            self._note(f"Will try again: {error}")
+        self._failure = str(error)
+
+    def _rebalance(self) -> None:
+        """Sets the desired ratio from the traffic. The caller then moves workers, which keep their requests."""
+        prefill, workers = self.desired.pools["prefill"], sum(self.desired.pools.values())
+        wanted = self.balancer.advise(time.monotonic(), prefill, workers, self._settings.prefill_bounds(workers))
+        if wanted != prefill:
+            self.desired.pools = {"prefill": wanted, "decode": workers - wanted}
+            self._save()
+            prefilling, decoding = self.balancer.busy.prefill, max(0, self.balancer.busy.decode)
+            self._note(
+                f"The traffic keeps {prefilling:.1f} workers busy with prefill and {decoding:.1f} with decode, "
+                f"so the pools become {wanted} prefill and {workers - wanted} decode"
+            )
+
+    def _shortage(self, role: Role) -> str | None:
+        """Returns what the pool lacks and what is being done about it, or None if it is whole."""
+        ready, wanted = len(self._processes.ready(role)), self.desired.pools.get(role, 0)
+        if ready >= wanted:
+            return None
+        loading = self._processes.loading(role)
+        remedies = [worker.describe_load() for worker in loading[:_LOADS_SHOWN]]
+        if loading[_LOADS_SHOWN:]:
+            remedies.append(f"{len(loading) - _LOADS_SHOWN} more are on their way")
+        if ready + len(loading) < wanted and (seconds := self.loop.seconds_until_due) >= 1:
+            remedies.append(f"the next try is in {seconds:.0f} s")
+        shortage = f"the {role} pool has {ready} of {wanted} worker{'s' * (wanted > 1)}"
+        return f"{shortage}: {', '.join(remedies)}" if remedies else shortage
+
+    def _save(self) -> None:
+        self.desired.save(self._settings.cluster)

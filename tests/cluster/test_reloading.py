@@ -150,8 +150,8 @@ async def test_every_router_follows_the_key_file_however_it_is_saved(deploy, fil
         await deployment.says(f"Reloaded api_key_file {files}/keys: 1 added, 1 revoked, 2 in all")
         assert [await admitted(router) for router in routers] == [{A, key}] * 2
     assert await admitted(await deployment.add_router()) == {A, C}
-    later = await deploy(api_key_file=str(files / "keys"))
-    assert later.release.version("router") == deployment.release.version("router")
+    monkeypatch.chdir(files)
+    assert (await deploy()).release.version("router") == deployment.release.version("router")
 
 
 async def test_a_revoked_keys_open_stream_runs_to_its_end(cluster, deploy, files, reference):
@@ -201,13 +201,15 @@ async def test_policies_reload_and_a_tenant_with_no_key_is_warned_of(deploy, fil
     by_rename(files / "tenants", b"default: {weight: 3}\ntenants: {sales: {concurrent_requests: 1}, lgeal: {}}")
     await deployment.says("tenant_file names 'lgeal', which no API key belongs to")
     assert (tenants.policy("group sales").weight, deployment.reloader.problems) == (3, [])
-    assert "'lgeal'" in (await deploy()).events[0]
+    at_start = []
+    read_credentials(deployment.release.settings, at_start.append)
+    assert at_start == ["Warning: tenant_file names 'lgeal', which no API key belongs to; is that a typo?"]
     by_rename(files / "tenants", b"tenants: {}")
     await deployment.says("0 named tenants")
     assert tenants.policy("group sales").concurrent_requests is None
 
 
-async def test_a_revoked_key_survives_no_restart_no_hand_back_and_no_late_message(deploy, files):
+async def test_no_restart_hand_back_or_late_message_brings_a_revoked_key_back(deploy, files):
     first = await deploy()
     old_router, late = await first.add_router(), first.reloader.in_force
     await first.reloader.stop()

@@ -12,6 +12,8 @@ from kvbaton_core.text_files import read_text
 
 _Limit = Annotated[int, Field(gt=0, le=10**12)]
 _KEY_DIGITS = 12
+OPERATOR = "operator"
+"""The tenant of calls that have the cluster secret and no key, such as `kvbaton profile` makes. It has no limits."""
 
 
 class Priority(StrEnum):
@@ -70,7 +72,7 @@ class Tenants:
         self._policies = {
             f"group {name}": file.default.model_copy(update=own.model_dump(exclude_unset=True))
             for name, own in file.tenants.items()
-        }
+        } | {OPERATOR: TenantPolicy()}
 
     def policy(self, tenant: str) -> TenantPolicy:
         """Returns the policy of a tenant, named as `router.api.auth.tenant_of` does."""
@@ -80,4 +82,4 @@ class Tenants:
 def tenant_name(tenant: str) -> str:
     """Returns the name that logs and usage show. A key that is its own tenant goes by the start of its SHA-256."""
     kind, _, name = tenant.partition(" ")
-    return f"key:{name[:_KEY_DIGITS]}" if kind == "key" else name or "anonymous"
+    return f"key:{name[:_KEY_DIGITS]}" if kind == "key" else name or kind or "anonymous"

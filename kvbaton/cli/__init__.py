@@ -21,6 +21,7 @@ from kvbaton.cli.serve import serve
 from kvbaton.cli.status import status
 from kvbaton.cli.sweep import sweep
 from kvbaton.cli.terminal import sanitize
+from kvbaton.cli.usage import usage
 from kvbaton_core.errors import KvbatonError, SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -32,6 +33,7 @@ for command in (
     status,
     doctor,
     requests,
+    usage,
     scale,
     drain,
     stop,

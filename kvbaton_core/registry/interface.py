@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import StepRates
+from kvbaton_core.registry.limits import LimitReply, LimitUpdate
 
 Role = Literal["prefill", "decode"]
 TierKind = Literal["host", "store"]
@@ -187,6 +188,9 @@ class Registry(Protocol):
 
     async def add_history(self, batch: HistoryBatch) -> None:
         """Adds the batch, unless that writer's batch of that number is in already. So sending it again is safe."""
+
+    async def update_limits(self, router_id: str, updates: list[LimitUpdate]) -> list[LimitReply]:
+        """Applies each update and judges its claims, with no other router's in between."""
 
     async def placement(self, request_id: str) -> PlacementRecord | None: ...
 

@@ -25,6 +25,7 @@ from kvbaton_core.registry.interface import (
     TierCursor,
     WorkerRecord,
 )
+from kvbaton_core.registry.limits import LimitReply, LimitUpdate, TenantLedger
 
 
 @dataclass(slots=True)
@@ -76,6 +77,7 @@ class MemoryRegistry:
         self._tiers: dict[str, _TierLog] = defaultdict(_TierLog)
         self._placements: OrderedDict[str, tuple[float, PlacementRecord]] = OrderedDict()
         self._counts: Counter[str] = Counter()
+        self._ledgers: dict[str, TenantLedger] = {}
         self._last_batches: dict[str, int] = {}
         self._recent: dict[str, deque[bytes]] = {}
         self._responses: dict[str, OrderedDict[str, tuple[float, bytes]]] = defaultdict(OrderedDict)  # by owner
@@ -136,6 +138,13 @@ class MemoryRegistry:
             self._placements.move_to_end(request_id)
         for (list_name, kept), records in batch.records.items():
             self._recent.setdefault(list_name, deque(maxlen=kept)).extend(records)
+
+    async def update_limits(self, router_id: str, updates: list[LimitUpdate]) -> list[LimitReply]:
+        now, replies = time.monotonic(), []
+        for update in updates:
+            ledger = self._ledgers.setdefault(update.tenant_id, TenantLedger(update.known, now))
+            replies.append(ledger.apply(router_id, update, now, len(self._routers)))
+        return replies
 
     async def placement(self, request_id: str) -> PlacementRecord | None:
         self._expire()

@@ -17,6 +17,7 @@ Under `kvbaton:v1:<cluster>:`
     recent:<name>     list of the JSON records of the last requests: `all`, or one tenant's
     counts            hash of the counts behind the status and /metrics
     batch:<id>        the number of the last batch of history that one router has added
+    limits:<tenant>   JSON of what a tenant has used of its limits, and of its open requests on each router
     responses:<owner>:
       data:<id>       a stored response
       order           sorted set of their ids, oldest first
@@ -31,8 +32,9 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from pydantic import TypeAdapter
+from pydantic_core import to_json
 from redis import RedisError
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
@@ -57,8 +59,10 @@ from kvbaton_core.registry.interface import (
     TierCursor,
     WorkerRecord,
 )
+from kvbaton_core.registry.limits import OPEN_TTL_SECONDS, Amount, LimitReply, LimitUpdate, Verdict
 
 _TIMEOUT_SECONDS = 3
+_MOST_CONNECTIONS = 100
 _COUNTS_TTL_SECONDS = 7 * 24 * 3600
 _WORKER = TypeAdapter(WorkerRecord)
 _ROUTER = TypeAdapter(RouterRecord)
@@ -122,6 +126,43 @@ if #names > 0 then
 end
 return {epoch, cursor, began_at, from_start and 1 or 0, names, values}
 """
+# The rules of `TenantLedger`, on Redis's clock. Figures go back as text, since Redis would round them down.
+_UPDATE_LIMITS = """
+local router, ttl, clock, replies = ARGV[1], tonumber(ARGV[2]), redis.call('TIME'), {}
+local now = clock[1] + clock[2] / 1e6
+for index, update in ipairs(cjson.decode(ARGV[3])) do
+    local key, limits, own = KEYS[index + 1], update.limits, update.open_requests
+    local stored = redis.call('GET', key)
+    local state = stored and cjson.decode(stored) or {used = update.known, at = now, open = {}}
+    local used, minutes, elsewhere, verdicts = state.used, math.max(0, now - state.at) / 60, 0, {}
+    local function add(amount)
+        for i = 1, 2 do used[i] = limits[i] > 0 and math.max(0, used[i] + amount[i]) or 0 end
+    end
+    local function overflows(claim, i) return claim[i] > 0 and limits[i] > 0 and used[i] + claim[i] > limits[i] end
+    add({-minutes * limits[1], -minutes * limits[2]})
+    if update.was_cut_off then
+        for i = 1, 2 do used[i] = math.max(used[i], update.known[i]) end
+    end
+    add(update.charge)
+    for id, entry in pairs(state.open) do
+        if id == router or entry[2] <= now then state.open[id] = nil else elsewhere = elsewhere + entry[1] end
+    end
+    for _, claim in ipairs(update.claims) do
+        local refused_by = overflows(claim, 1) and 'requests_per_minute' or overflows(claim, 2) and 'tokens_per_minute'
+            or claim[1] > 0 and limits[3] > 0 and own + elsewhere >= limits[3] and 'concurrent_requests'
+        if not refused_by then
+            add(claim)
+            own = own + claim[1]
+        end
+        table.insert(verdicts, {refused_by or '', tostring(used[1]), tostring(used[2])})
+    end
+    state.at, state.open[router] = now, {own, now + ttl}
+    local minutes_to_drain = math.max(1, used[2] / math.max(1, limits[2]))
+    redis.call('SET', key, cjson.encode(state), 'EX', math.ceil(60 * minutes_to_drain + 60))
+    replies[index] = {verdicts, tostring(used[1]), tostring(used[2])}
+end
+return {redis.call('SCARD', KEYS[1]), replies}
+"""
 
 
 def key_prefix(cluster: str) -> str:
@@ -131,13 +172,16 @@ def key_prefix(cluster: str) -> str:
 class RedisRegistry:
     def __init__(self, url: str, cluster: str) -> None:
         self._prefix = key_prefix(cluster)
-        self._redis: Any = Redis.from_url(
+        pool = BlockingConnectionPool.from_url(  # the usual pool fails the calls that find it empty
             url,
+            max_connections=_MOST_CONNECTIONS,
+            timeout=_TIMEOUT_SECONDS,
             protocol=2,
             socket_timeout=_TIMEOUT_SECONDS,
             socket_connect_timeout=_TIMEOUT_SECONDS,
             retry=Retry(NoBackoff(), retries=0),  # callers retry; a hidden retry could apply a write twice
         )
+        self._redis: Any = Redis.from_pool(pool)
 
     async def announce(self, worker: WorkerRecord, change: IndexChange | None) -> bool:
         record, blocks = self._key("worker", worker.id), self._key("blocks", worker.id)
@@ -222,6 +266,13 @@ class RedisRegistry:
                 write.rpush(key, *records).ltrim(key, -kept, -1).expire(key, RECENT_TTL_SECONDS)
             await write.expire(counts, _COUNTS_TTL_SECONDS).execute()
 
+    async def update_limits(self, router_id: str, updates: list[LimitUpdate]) -> list[LimitReply]:
+        keys = [self._key("routers"), *(self._key("limits", update.tenant_id) for update in updates)]
+        arguments = router_id, OPEN_TTL_SECONDS, to_json(updates)
+        async with self._connection() as redis:
+            routers, replies = await redis.eval(_UPDATE_LIMITS, len(keys), *keys, *arguments)
+        return [LimitReply([*map(_unpack_verdict, each)], _unpack_amount(used), routers) for each, *used in replies]
+
     async def placement(self, request_id: str) -> PlacementRecord | None:
         async with self._connection() as redis:
             record = await redis.get(self._key("request", request_id))
@@ -279,6 +330,14 @@ class RedisRegistry:
             # send ends. A task that polls the registry could then never be stopped.
             if task.cancelling() > cancellations:
                 raise asyncio.CancelledError
+
+
+def _unpack_verdict(fields: list[Any]) -> Verdict:
+    return Verdict(fields[0].decode(), _unpack_amount(fields[1:]))
+
+
+def _unpack_amount(figures: list[bytes]) -> Amount:
+    return Amount(*map(float, figures))
 
 
 def _unpack_entry(value: bytes | None) -> SegmentEntry | None:

@@ -1,8 +1,10 @@
 """Addresses, ports, and the gRPC settings that every kvbaton process shares."""
 
+import contextlib
 import errno
 import ipaddress
 import os
+import resource
 import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,8 +17,17 @@ from kvbaton_core.errors import SetupError
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 MAX_MESSAGE_BYTES = 16 << 20
+MAX_HEADER_BYTES = 64 << 10
+HANDSHAKE_SECONDS = 10
+UPLOAD_SECONDS = 120
+READER_SECONDS = 120
+"""How long a client may leave an answer unread before its connection or call is ended."""
+IDLE_SECONDS = 120  # longer than clients and load balancers keep a connection, or they would reuse one as it closes
 RETRY_TRAILER = "grpc-retry-pushback-ms"  # gRPC's own retry policies obey it
 _CLIENT_SILENCE_SECONDS = 15.0
+_BACKLOG = 65_535  # which the system lowers to its own limit
+_MOST_FILES = (1 << 20, 10_240)  # macOS refuses more than the second, whatever its hard limit says
+_NO_LIMIT = 2**31 - 1
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 
 _Options = list[tuple[str, int]]
@@ -56,15 +67,38 @@ def new_server(
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     share_port: bool = False,
     silence_seconds: float = _CLIENT_SILENCE_SECONDS,
+    more_options: Sequence[tuple[str, int]] = (),
 ) -> grpc.aio.Server:
     """Returns a server that owns its port. gRPC's default is to share, and a stranger would take half of the calls."""
+    raise_open_file_limit()
     options = [
         *_both_ends(silence_seconds),
         ("grpc.http2.min_ping_interval_without_data_ms", round(silence_seconds * 1000 / 15)),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.so_reuseport", int(share_port)),
+        # gRPC would cancel, with no reason given, the calls beyond 1,000 that the event loop has yet to take, and any
+        # that it has not taken in 30 s. Our own limits refuse them instead, and say when to come back.
+        ("grpc.server.max_pending_requests", _NO_LIMIT),
+        ("grpc.server.max_pending_requests_hard_limit", _NO_LIMIT),
+        ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
+        ("grpc.max_metadata_size", MAX_HEADER_BYTES),  # between this and the next, it refuses calls at random
+        ("grpc.absolute_max_metadata_size", MAX_HEADER_BYTES),
+        ("grpc.server_handshake_timeout_ms", HANDSHAKE_SECONDS * 1000),
+        *more_options,
     ]
     return grpc.aio.server(options=options, interceptors=interceptors)
+
+
+def raise_open_file_limit() -> int:
+    """Raises this process's limit as far as it may, and returns it. The usual 1,024 is below `max_requests`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for most in _MOST_FILES:
+        wanted = most if hard == resource.RLIM_INFINITY else min(most, hard)
+        with contextlib.suppress(ValueError, OSError):
+            if 0 <= soft < wanted:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return max(soft, wanted)
+    return soft
 
 
 def header(context: Context, name: str) -> str:
@@ -112,7 +146,7 @@ def listen(host: str, port: int, flag: str, share_port: bool = False) -> socket.
     """Returns a listening socket. `flag` is the one that sets the port, for the error message."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=2048, reuse_port=share_port)
+        return socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=share_port)
     except (socket.gaierror, UnicodeError):
         raise SetupError(f"cannot listen on {host!r}: there is no such host; check --host") from None
     except OSError as error:

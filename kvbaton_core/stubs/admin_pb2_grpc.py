@@ -64,6 +64,11 @@ class AdminStub:
                 request_serializer=kvbaton_dot_v1_dot_admin__pb2.ClearCacheRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
                 _registered_method=True)
+        self.GetUsage = channel.unary_stream(
+                '/kvbaton.v1.Admin/GetUsage',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.UsageQuery.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.UsageRows.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -110,6 +115,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetUsage(self, request, context):
+        """Needs the cluster secret.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -142,6 +154,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ClearCache,
                     request_deserializer=kvbaton_dot_v1_dot_admin__pb2.ClearCacheRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_admin__pb2.Progress.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.UsageQuery.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.UsageRows.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -306,6 +323,33 @@ class Admin:
             '/kvbaton.v1.Admin/ClearCache',
             kvbaton_dot_v1_dot_admin__pb2.ClearCacheRequest.SerializeToString,
             kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Admin/GetUsage',
+            kvbaton_dot_v1_dot_admin__pb2.UsageQuery.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.UsageRows.FromString,
             options,
             channel_credentials,
             insecure,

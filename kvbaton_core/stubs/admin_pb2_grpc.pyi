@@ -42,6 +42,8 @@ class AdminStub:
     """Needs the cluster secret. The pin holds on this router from the first reply until the call ends."""
     ClearCache: _grpc.UnaryStreamMultiCallable[_admin_pb2.ClearCacheRequest, _admin_pb2.Progress]
     """Needs the cluster secret. It gives a line for each KV tier that it has cleared, and fails if any is left."""
+    GetUsage: _grpc.UnaryStreamMultiCallable[_admin_pb2.UsageQuery, _admin_pb2.UsageRows]
+    """Needs the cluster secret."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -57,6 +59,8 @@ class AdminAsyncStub(AdminStub):
     """Needs the cluster secret. The pin holds on this router from the first reply until the call ends."""
     ClearCache: _aio.UnaryStreamMultiCallable[_admin_pb2.ClearCacheRequest, _admin_pb2.Progress]  # type: ignore[assignment]
     """Needs the cluster secret. It gives a line for each KV tier that it has cleared, and fails if any is left."""
+    GetUsage: _aio.UnaryStreamMultiCallable[_admin_pb2.UsageQuery, _admin_pb2.UsageRows]  # type: ignore[assignment]
+    """Needs the cluster secret."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -105,5 +109,13 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_admin_pb2.Progress], _abc.AsyncIterator[_admin_pb2.Progress]]:
         """Needs the cluster secret. It gives a line for each KV tier that it has cleared, and fails if any is left."""
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _admin_pb2.UsageQuery,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.UsageRows], _abc.AsyncIterator[_admin_pb2.UsageRows]]:
+        """Needs the cluster secret."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -21,7 +21,7 @@ async def cluster_status(
     counts, worker_statuses = await asyncio.gather(
         dispatcher.history.counts(), asyncio.gather(*map(_worker_status, workers))
     )
-    unavailable = dispatcher.unavailable_reason()
+    unavailable = dispatcher.not_serving_reason()
     problems = [*supervised["problems"], *(worker.model_mismatch for worker in workers if worker.model_mismatch)]
     if dispatcher.settings.placement != "colocated":
         problems += _unpaired(workers)
@@ -29,6 +29,8 @@ async def cluster_status(
     problems += (f"{tier_name(tier)} is failing: {tier['problem']}" for tier in tiers if tier["problem"])
     if counts is None:
         problems.append("the registry cannot be reached")
+    if dispatcher.usage.problem:
+        problems.append(dispatcher.usage.problem)
     return {
         "model": model.name,
         "checkpoint": model.checkpoint_name,
@@ -52,6 +54,14 @@ async def cluster_status(
         "routers": [_router_status(router) for router in routers],
         "events": supervised["events"],
     }
+
+
+def for_a_tenant(supervised: dict[str, Any]) -> dict[str, Any]:
+    """Returns the supervisor's report without the lines that could name other tenants."""
+    hidden = "tenant_file has a problem, which `kvbaton status` names when it is given the cluster secret and no key"
+    problems = [hidden if "tenant_file" in problem else problem for problem in supervised["problems"]]
+    events = [event for event in supervised["events"] if "tenant_file" not in event["text"]]
+    return supervised | {"problems": problems, "events": events}
 
 
 def _router_status(router: RouterRecord) -> dict[str, Any]:

@@ -2,9 +2,8 @@
 
 import asyncio
 import math
-import secrets
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,9 +14,11 @@ from kvbaton_core.decisions.calibration import Calibration, softmax
 from kvbaton_core.errors import KvbatonError, SetupError, invalid
 from kvbaton_core.jobs import MAX_LABEL_IDS
 from kvbaton_core.results import Usage
+from kvbaton_core.tenants import Priority
 from router.decisions.plan import QuestionPlan, RawDecisionRequest, character_count, plan_questions
 from router.decisions.prompts import DecisionPrompts, LabelledPrompt, shared_length
 from router.errors import ContextError
+from router.lifecycle.call import Call, current_call
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
@@ -34,10 +35,12 @@ class _Pass:
 
     prompt: list[int]
     label_ids: list[int]
+    lettered: bool
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
     id: str = ""
     client_id: str = ""
+    priority: Priority | None = None
 
 
 class Decider:
@@ -57,21 +60,37 @@ class Decider:
         dispatcher = self._dispatcher
         dispatcher.model.validator.check_model(raw.model)
         plans = plan_questions(raw, self._calibrations)
-        if error := dispatcher.unavailable_reason():
-            dispatcher.history.note_refusal(error)
-            raise error
+        call = current_call.get() or Call()
+        allowance = dispatcher.allowance(call, tenant)
+        call.priority = dispatcher.tenants.policy(tenant).grant(raw.priority)
+        with self._counting_refusal(call, tenant):
+            if error := dispatcher.unavailable_reason():
+                raise error
+            if allowance:
+                await allowance.open()
         context_len = dispatcher.model.context_len
         size = character_count(raw.state, plans) + _PROMPT_BYTES * sum(plan.rotations for plan in plans)
         by_question = await off_loop_if_large(size, lambda: [self._prepare(raw.state, p, context_len) for p in plans])
         passes = [each for rotations in by_question for rotation in rotations for each in rotation]
-        request_id = secrets.token_hex(12)
+        tokens = sum(len(each.prompt) for each in passes)
+        if allowance:
+            with self._counting_refusal(call, tenant):
+                await allowance.take_prompt(tokens)
         for number, each in enumerate(passes):
-            each.id, each.client_id = f"{request_id}-{number}", raw.client_id
+            each.id, each.client_id, each.priority = f"{call.id}-{number}", raw.client_id, raw.priority
         await self._run_all(passes, tenant, queue_timeout)
-        tokens, cached = sum(len(each.prompt) for each in passes), sum(each.cached_tokens for each in passes)
+        cached = sum(each.cached_tokens for each in passes)
         answers = {plan.id: _decision(plan, rotations) for plan, rotations in zip(plans, by_question, strict=True)}
         usage = Usage(tokens, 0, cached, tokens)
-        return Decisions(raw.client_id or request_id, dispatcher.model.name, self._prompts.fingerprint, answers, usage)
+        return Decisions(raw.client_id or call.id, dispatcher.model.name, self._prompts.fingerprint, answers, usage)
+
+    @contextmanager
+    def _counting_refusal(self, call: Call, tenant: str) -> Iterator[None]:
+        try:
+            yield
+        except KvbatonError as error:
+            self._dispatcher.history.note_refusal(error, tenant, call.priority)
+            raise
 
     def _prepare(self, state: str, plan: QuestionPlan, context_len: int) -> list[list[_Pass]]:
         """Returns the forward passes of each of the question's rotations."""
@@ -111,7 +130,12 @@ class Decider:
     async def _run(self, work: _Pass, tenant: str, queue_timeout: float | None) -> None:
         options = {"max_tokens": 1, "temperature": 0.0}
         raw = RawRequest(
-            options, token_ids=work.prompt, label_ids=tuple(work.label_ids), id=work.id, client_id=work.client_id
+            options,
+            token_ids=work.prompt,
+            label_ids=tuple(work.label_ids),
+            id=work.id,
+            client_id=work.client_id,
+            priority=work.priority,
         )
         async with aclosing(self._dispatcher.stream(raw, tenant, queue_timeout)) as stream:
             (chunk,) = [chunk async for chunk in stream]
@@ -125,7 +149,9 @@ class Decider:
 
 def _passes(labelled: LabelledPrompt) -> list[_Pass]:
     starts = range(0, len(labelled.label_ids), MAX_LABEL_IDS)
-    return [_Pass(labelled.prompt, labelled.label_ids[start : start + MAX_LABEL_IDS]) for start in starts]
+    return [
+        _Pass(labelled.prompt, labelled.label_ids[start : start + MAX_LABEL_IDS], labelled.lettered) for start in starts
+    ]
 
 
 def _decision(plan: QuestionPlan, rotations: list[list[_Pass]]) -> Decision:
@@ -134,4 +160,6 @@ def _decision(plan: QuestionPlan, rotations: list[list[_Pass]]) -> Decision:
     if plan.calibration:
         probabilities = plan.calibration.apply(probabilities)
     label_mass = min(1.0, float(np.exp(logprobs).sum(axis=1).mean()))
-    return Decision.of(plan.question, probabilities.tolist(), label_mass, plan.calibration is not None)
+    return Decision.of(
+        plan.question, probabilities.tolist(), label_mass, plan.calibration is not None, rotations[0][0].lettered
+    )

@@ -12,19 +12,27 @@ from kvbaton_core.chat_templates import ChatTemplates
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.registry.interface import Registry
-from kvbaton_core.results import Chunk
+from kvbaton_core.results import Chunk, Usage
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings
-from kvbaton_core.tenants import Tenants
-from router.errors import overloaded
+from kvbaton_core.tasks import stop_all
+from kvbaton_core.tenants import Priority, Tenants
+from router.errors import router_full
 from router.insight.history import History
+from router.insight.record import Record
+from router.lifecycle.allowance import Allowance
+from router.lifecycle.call import Call, current_call
 from router.lifecycle.generation import Generation
+from router.lifecycle.limiter import Limiter
 from router.lifecycle.outbox import Outbox
 from router.lifecycle.served_model import ServedModel
+from router.lifecycle.usage import UsageMeter
 from router.processing.request import RawRequest
 
 logger = logging.getLogger(__name__)
 _TENANT_SHARE = 0.8  # of the open requests that other tenants leave free
+_BACKGROUND_SHARE = 0.5  # of max_requests
+_CHARGE_SECONDS = 0.5
 
 
 class Dispatcher:
@@ -41,65 +49,104 @@ class Dispatcher:
         self.tenants = Tenants()
         self.model = ServedModel(settings, checkpoint, registry, peering, self.tenants, chat_template)
         self.history = History(registry)
-        self._open: Counter[str] = Counter()  # by tenant
+        self.limiter = Limiter(registry, self.tenants, settings.routers)
+        self.usage = UsageMeter(self.model.name)
+        self.draining = False
+        self._open: dict[asyncio.Task[None], tuple[Call, Outbox]] = {}
+        self._open_counts: Counter[tuple[str, bool]] = Counter()  # by tenant, and whether they are background
 
     @property
     def active_requests(self) -> int:
-        return self._open.total()
+        return len(self._open)
 
     async def run(self) -> None:
         """Shares this router's accounts with the others, until it is cancelled."""
-        await self.history.run()
+        async with asyncio.TaskGroup() as group:
+            for work in (self.history.run(), self.limiter.run(), self.usage.run(), self._charge_output()):
+                group.create_task(work)
 
     async def close(self) -> None:
-        """Sends the last of them."""
-        await self.history.close()
+        """Ends the requests that are still open, and sends the last of the accounts."""
+        for _, outbox in self._open.values():
+            outbox.close(KvbatonError(StatusCode.UNAVAILABLE, "the router has stopped"))
+        await stop_all(list(self._open))
+        await asyncio.gather(self.usage.close(), self.history.close())
 
-    def unavailable_reason(self) -> KvbatonError | None:
-        """Returns the error that even the smallest request would get now, if any."""
+    def not_serving_reason(self) -> KvbatonError | None:
+        """Returns why there is no worker to serve a request, if there is none. Being busy is no such reason."""
         if self.model.starting:
             return KvbatonError(StatusCode.UNAVAILABLE, "the workers are still starting")
-        if self.active_requests >= (limit := self.settings.max_requests):
-            return overloaded(f"the router is at its limit of {limit} open requests")
         if not self.model.directory.usable():
             return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
         return None
+
+    def unready_reason(self) -> KvbatonError | None:
+        """Returns why a load balancer should send its requests elsewhere, if it should."""
+        draining = KvbatonError(StatusCode.UNAVAILABLE, "the router is draining") if self.draining else None
+        return draining or self.not_serving_reason()
+
+    def unavailable_reason(self) -> KvbatonError | None:
+        """Returns the error that even the smallest request would get now, if any."""
+        if not (error := self.not_serving_reason()) and self.active_requests >= (limit := self.settings.max_requests):
+            return router_full(f"the router is at its limit of {limit} open requests")
+        return error
+
+    def allowance(self, call: Call, tenant: str) -> Allowance | None:
+        """Returns the call's allowance, or None if its tenant has no limits."""
+        if not call.allowance and self.tenants.policy(tenant).has_limits:
+            call.allowance = Allowance(self.limiter, tenant)
+        return call.allowance
 
     async def stream(
         self, raw: RawRequest, tenant: str, queue_timeout: float | None = None
     ) -> AsyncGenerator[Chunk, None]:
         """Yields the answer's chunks, or raises `KvbatonError`. Closing it cancels the request."""
         queue_timeout = self.settings.max_queue_seconds if queue_timeout is None else queue_timeout
+        call, outbox = current_call.get() or Call(), Outbox()
+        call.priority = self.tenants.policy(tenant).grant(raw.priority)
+        kind = tenant, call.priority is Priority.BACKGROUND
         if error := (
-            self.unavailable_reason()
-            or self._over_share(tenant)
-            or self.model.early_refusal(raw, tenant, queue_timeout)
+            self.unavailable_reason() or self._over_share(*kind) or self.model.early_refusal(raw, tenant, queue_timeout)
         ):
-            self.history.note_refusal(error)
+            self.history.note_refusal(error, tenant, call.priority)
             raise error
-        outbox = Outbox()
-        work = asyncio.create_task(self._serve(raw, tenant, queue_timeout, outbox))  # so that it waits for no client
-        self._open[tenant] += 1
-        work.add_done_callback(lambda _: self._open.subtract([tenant]))
+
+        def forget(_: object) -> None:
+            del self._open[work]
+            self._open_counts[kind] -= 1
+            call.release()
+
+        work = asyncio.create_task(self._serve(raw, tenant, queue_timeout, call, outbox))  # it waits for no client
+        self._open[work] = call, outbox
+        self._open_counts[kind] += 1
+        call.hold()
+        work.add_done_callback(forget)
         try:
             async for chunk in outbox:
                 yield chunk
         finally:
             work.cancel()
 
-    def _over_share(self, tenant: str) -> KvbatonError | None:
-        own = self._open[tenant]
-        left_by_others = self.settings.max_requests - (self.active_requests - own)
-        if tenant and own >= _TENANT_SHARE * left_by_others:
-            return overloaded(f"this API key has {own} requests open, which is its share of max_requests")
+    def _over_share(self, tenant: str, background: bool) -> KvbatonError | None:
+        limit = self.settings.max_requests * (_BACKGROUND_SHARE if background else 1)
+        own, reason = self._open_counts[tenant, background], "BACKGROUND_FULL" if background else "ROUTER_FULL"
+        if self.active_requests >= limit:
+            return router_full("background requests must wait while half of max_requests are open", reason)
+        if tenant and own >= _TENANT_SHARE * (limit - (self.active_requests - own)):
+            return router_full(f"this API key has {own} requests open, which is its share of max_requests", reason)
         return None
 
-    async def _serve(self, raw: RawRequest, tenant: str, queue_timeout: float, outbox: Outbox) -> None:
+    async def _serve(self, raw: RawRequest, tenant: str, queue_timeout: float, call: Call, outbox: Outbox) -> None:
         limit, generation = self.settings.request_timeout_seconds, None
+        allowance = None if raw.label_ids else self.allowance(call, tenant)  # a decision claims for all its prompts
         failure: KvbatonError | None = None
         try:
             async with asyncio.timeout(limit):
+                if allowance:
+                    await allowance.open()
                 request = await self.model.validator.validate(raw, self.model.context_len, tenant)
+                if allowance:
+                    await allowance.take_prompt(len(request.prompt))
                 generation = Generation(request, self.model, self.history, outbox)
                 await generation.run(tenant, queue_timeout)
         except KvbatonError as error:
@@ -113,8 +160,30 @@ class Dispatcher:
         finally:
             outbox.close(failure)
             if generation:
+                record = generation.record(failure)
+                self._count_usage(record, tenant, call, is_decision=bool(raw.label_ids))
                 server_id = generation.request.job_prefix if raw.client_id else ""
-                self.history.note_end(replace(generation.record(failure), server_id=server_id), tenant)
+                self.history.note_end(replace(record, server_id=server_id), tenant)
             elif failure:
-                self.history.note_refusal(failure)
+                self.history.note_refusal(failure, tenant, call.priority)
         await outbox.wait_until_read()
+
+    def _count_usage(self, record: Record, tenant: str, call: Call, is_decision: bool) -> None:
+        """Counts a prompt that has ended as its answer's `usage` does, whatever was computed again on the way."""
+        timings, prompt = record.timings, record.prompt_tokens
+        if timings.predicted_n:
+            output = 0 if is_decision else timings.predicted_n
+            usage = Usage(prompt, output, timings.cache_n, prompt + output)
+            self.usage.note(tenant, requests=int(not call.usage.total_tokens), usage=usage)
+            call.add_usage(usage, timings)
+        elif record.outcome == "cancelled" and timings.prompt_ms:
+            call.abandoned_tokens += prompt
+
+    async def _charge_output(self) -> None:
+        """Charges the tokens of running answers to their limits, so that a long one counts before it ends."""
+        while True:
+            await asyncio.sleep(_CHARGE_SECONDS)
+            for call, outbox in self._open.values():
+                if call.allowance:
+                    call.allowance.charge(outbox.uncharged_tokens)
+                    outbox.uncharged_tokens = 0

@@ -22,6 +22,8 @@ class Outbox:
 
     def __init__(self) -> None:
         self.closed = False
+        self.uncharged_tokens = 0
+        """Those put since the dispatcher last charged them to a limit."""
         self._chunks: deque[Chunk] = deque()
         self._unread = 0
         self._kept_up_at = 0.0
@@ -34,6 +36,7 @@ class Outbox:
             return
         self._chunks.append(chunk)
         self._unread += _weight(chunk)
+        self.uncharged_tokens += len(chunk.token_ids)
         self._changed.set()
         if self._unread <= _MOST_UNREAD:
             self._kept_up_at = time.monotonic()

@@ -16,7 +16,7 @@ from kvbaton_core.usage import COUNTS, HOUR_SECONDS, UsageRow, UsageStore
 logger = logging.getLogger(__name__)
 SAVE_SECONDS = 0.5
 _STORE_SECONDS = 10
-_CLOSE_SECONDS = 15  # enough for a supervisor to restart
+_CLOSE_SECONDS = 2
 
 
 class UsageMeter:

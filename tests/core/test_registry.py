@@ -8,6 +8,7 @@ import pytest
 from redis import Redis
 
 from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.registry import limits as limits_module
 from kvbaton_core.registry import memory, redis
 from kvbaton_core.registry.announcer import Announcer
 from kvbaton_core.registry.interface import (
@@ -19,6 +20,7 @@ from kvbaton_core.registry.interface import (
     StoredResponse,
     WorkerRecord,
 )
+from kvbaton_core.registry.limits import Amount, Limits, LimitUpdate
 from tests.support.waiting import eventually
 
 FORMAT = KvFormat("weights", "tokenizer", "builtin", "float32", 16, 8192, "layout")
@@ -192,3 +194,43 @@ async def test_a_response_expires_unless_a_newer_one_continues_it(registry):
     await eventually(expired)
     await registry.store_response("me", StoredResponse("d", b"d", []), 3, 600)
     assert await registry.responses("me", list("acd")) == [b"a", b"c", b"d"]
+
+
+async def judge(registry, router, limits, *claims, open_requests=0, charge=(0, 0), known=(0, 0), was_cut_off=False):
+    claimed = [Amount(*claim) for claim in claims]
+    update = LimitUpdate("t", Limits(*limits), open_requests, Amount(*charge), claimed, Amount(*known), was_cut_off)
+    (reply,) = await registry.update_limits(router, [update])
+    return [verdict.refused_by for verdict in reply.verdicts], tuple(map(round, reply.used))
+
+
+async def test_claims_are_granted_whole_and_charges_may_overflow(registry):
+    limits = 2, 10, 0
+    assert await judge(registry, "a", limits, (1, 0), (0, 6), known=(0, 1)) == (["", ""], (1, 7))
+    verdicts = ["tokens_per_minute", "", "requests_per_minute", ""]
+    assert await judge(registry, "b", limits, (0, 5), (1, 0), (1, 0), (0, 2), known=(2, 10)) == (verdicts, (2, 9))
+    assert await judge(registry, "a", limits, (0, 1), charge=(-1, 20)) == (["tokens_per_minute"], (1, 29))
+    assert await judge(registry, "a", limits, charge=(-5, -100)) == ([], (0, 0))
+    assert await judge(registry, "b", limits, known=(2, 4), was_cut_off=True) == ([], (2, 4))
+
+
+async def test_a_bucket_drains(registry):
+    limits = 0, 60_000, 0
+    assert (await judge(registry, "a", limits, (0, 60_000), (0, 1)))[0] == ["", "tokens_per_minute"]
+    await asyncio.sleep(0.06)
+    assert (await judge(registry, "a", limits, (0, 50), (0, 30_000)))[0] == ["", "tokens_per_minute"]
+
+
+async def test_a_silent_routers_open_requests_are_forgotten(registry, monkeypatch):
+    limits, request = (0, 0, 3), (1, 0)
+    assert (await judge(registry, "a", limits, request, open_requests=1))[0] == [""]
+    assert (await judge(registry, "b", limits, request, request))[0] == ["", "concurrent_requests"]
+    for module in (limits_module, redis):
+        monkeypatch.setattr(module, "OPEN_TTL_SECONDS", 0.05)
+    await judge(registry, "a", limits, open_requests=2)
+    await asyncio.sleep(0.06)
+    verdicts, _ = await judge(registry, "b", limits, request, request, request, open_requests=1)
+    assert verdicts == ["", "", "concurrent_requests"]
+
+
+async def test_more_calls_at_once_than_there_are_connections(registry):
+    assert await asyncio.gather(*(registry.responses("owner", ["id"]) for _ in range(300))) == [[None]] * 300

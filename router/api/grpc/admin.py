@@ -9,17 +9,19 @@ from typing import Any, Protocol, get_args
 
 from grpc import StatusCode
 
-from kvbaton_core.errors import KvbatonError, invalid
+from kvbaton_core.errors import KvbatonError, SetupError, invalid
 from kvbaton_core.rpc.network import Context, header
 from kvbaton_core.rpc.secret import ADMIN_HEADER
 from kvbaton_core.settings import PlacementMode
 from kvbaton_core.stubs import admin_pb2 as pb
 from kvbaton_core.stubs.admin_pb2_grpc import AdminServicer
 from kvbaton_core.tasks import within
+from kvbaton_core.tenants import OPERATOR
 from router.api.auth import Authenticator
 from router.api.grpc.errors import abort
-from router.api.status import cluster_status
+from router.api.status import cluster_status, for_a_tenant
 from router.api.tiers import clear_tiers
+from router.lifecycle.call import current_call, note_tenant
 from router.lifecycle.dispatcher import Dispatcher
 from router.scheduling.retries import WorkerLostError
 from router.workers.peer_routers import PeerRouters
@@ -51,7 +53,10 @@ class AdminService(AdminServicer):
         self._pin_lock = asyncio.Lock()
 
     async def status(self) -> dict[str, Any]:
-        return await cluster_status(self._dispatcher, self._routers.everyone(), self._supervision.report())
+        report, call = self._supervision.report(), current_call.get()
+        if call and call.tenant and call.tenant != OPERATOR:
+            report = for_a_tenant(report)
+        return await cluster_status(self._dispatcher, self._routers.everyone(), report)
 
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
         try:
@@ -64,12 +69,23 @@ class AdminService(AdminServicer):
         try:
             tenant = self._viewer(context)
             records = await self._dispatcher.history.recent(tenant, request.count)
+            tallies = await self._dispatcher.history.tallies(tenant)
         except KvbatonError as error:
             await abort(context, error)
         for start in range(0, len(records) or 1, _RECORDS_IN_A_MESSAGE):
-            await context.write(
-                pb.Requests(records=records[start : start + _RECORDS_IN_A_MESSAGE], own_only=bool(tenant))
-            )
+            part = records[start : start + _RECORDS_IN_A_MESSAGE]
+            await context.write(pb.Requests(records=part, own_only=bool(tenant), tallies=() if start else tallies))
+
+    async def GetUsage(self, request: pb.UsageQuery, context: Context) -> None:  # type: ignore[override]
+        try:
+            self._require_operator(context)
+            rows = await self._dispatcher.usage.read(request.since, request.until, max(1, request.period_seconds))
+        except SetupError as error:
+            await abort(context, KvbatonError(StatusCode.FAILED_PRECONDITION, str(error)))
+        except KvbatonError as error:
+            await abort(context, error)
+        for start in range(0, len(rows), _RECORDS_IN_A_MESSAGE):
+            await context.write(pb.UsageRows(json=json.dumps(rows[start : start + _RECORDS_IN_A_MESSAGE])))
 
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> None:  # type: ignore[override]
         prefill = request.prefill if request.HasField("prefill") else None
@@ -91,7 +107,13 @@ class AdminService(AdminServicer):
     def _viewer(self, context: Context) -> str:
         """Returns the caller's tenant, which is empty for one who may see everything."""
         is_admin = self._auth.is_admin(header(context, ADMIN_HEADER))
-        return "" if is_admin else self._auth.tenant(header(context, "authorization"))
+        tenant = "" if is_admin else self._auth.tenant(header(context, "authorization"))
+        note_tenant(OPERATOR if is_admin else tenant)
+        return tenant
+
+    def _require_operator(self, context: Context) -> None:
+        self._auth.require_admin(header(context, ADMIN_HEADER))
+        note_tenant(OPERATOR)
 
     async def _hold_pin(self, request: pb.PinRequest) -> AsyncGenerator[str, None]:
         model = self._dispatcher.model
@@ -124,7 +146,7 @@ class AdminService(AdminServicer):
 
     async def _relay(self, work: Callable[[], AsyncIterator[str]], context: Context) -> None:
         try:
-            self._auth.require_admin(header(context, ADMIN_HEADER))
+            self._require_operator(context)
             async for line in work():
                 await context.write(pb.Progress(line=line))
         except KvbatonError as error:

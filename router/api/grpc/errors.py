@@ -1,41 +1,23 @@
-"""Ends a gRPC call with an error. docs/grpc.md lists the reasons, which programs rely on."""
+"""Ends a gRPC call with an error."""
 
 import re
 from typing import NoReturn
-
-from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.rpc.error_details import pack_error
 from kvbaton_core.rpc.network import Context
 from kvbaton_core.stubs import inference_pb2 as pb
-from router.errors import ContextError
-
-_REASONS = {
-    StatusCode.INVALID_ARGUMENT: "INVALID_REQUEST",
-    StatusCode.UNAUTHENTICATED: "INVALID_API_KEY",
-    StatusCode.NOT_FOUND: "MODEL_NOT_FOUND",
-    StatusCode.RESOURCE_EXHAUSTED: "LIMIT_EXCEEDED",
-    StatusCode.UNAVAILABLE: "NOT_READY",
-    StatusCode.ABORTED: "TOO_MANY_TRIES",
-    StatusCode.DEADLINE_EXCEEDED: "REQUEST_TIMEOUT",
-}
+from router.api.rate_headers import rate_headers
+from router.errors import reason_of
+from router.lifecycle.call import current_call, note_error
 
 
 async def abort(context: Context, error: KvbatonError) -> NoReturn:
-    field = error.field and _proto_path(error.field)
-    explained = KvbatonError(error.code, error.message, error.retry_after_seconds, reason=_reason(error), field=field)
-    await context.abort(*pack_error(explained))
-
-
-def _reason(error: KvbatonError) -> str:
-    if isinstance(error, ContextError):
-        return "CONTEXT_LENGTH_EXCEEDED"
-    if error.field:
-        return "INVALID_FIELD"
-    if error.code is StatusCode.RESOURCE_EXHAUSTED and error.retry_after_seconds:
-        return "OVERLOADED"
-    return error.reason or _REASONS.get(error.code, error.code.name)
+    note_error(error)
+    field, call = error.field and _proto_path(error.field), current_call.get()
+    explained = KvbatonError(error.code, error.message, error.retry_after_seconds, reason=reason_of(error), field=field)
+    code, message, trailers = pack_error(explained)
+    await context.abort(code, message, (*trailers, *(rate_headers(call).items() if call else ())))
 
 
 def _proto_path(field: str) -> str:

@@ -1,29 +1,38 @@
 """The gRPC Inference service, with the standard health and reflection services beside it."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 import grpc
+from grpc import StatusCode
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvbaton_core.decisions.messages import pack_decisions
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import pack_chunk
-from kvbaton_core.rpc.network import Context, header
+from kvbaton_core.rpc.network import READER_SECONDS, Context, header
+from kvbaton_core.rpc.secret import ADMIN_HEADER
 from kvbaton_core.stubs import inference_pb2 as pb
+from kvbaton_core.tenants import OPERATOR
 from router.api.auth import Authenticator
 from router.api.grpc.errors import abort
 from router.api.grpc.requests import read_chat, read_decide, read_detokenize, read_generate, read_tokenize
+from router.api.rate_headers import rate_headers
 from router.decisions.decider import Decider
 from router.insight.trace_context import TRACE_HEADER, trace_parent
+from router.lifecycle.call import Call, current_call
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing import token_lookup
 from router.processing.request import RawRequest
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+_LIVENESS = "liveness"
 _HEALTH_POLL_SECONDS = 0.5
 
 
@@ -44,9 +53,12 @@ class InferenceService:
         await self._stream(lambda: read_generate(request), context)
 
     async def Decide(self, request: bytes, context: Context) -> pb.DecideResponse:
-        async with self._authenticated(context) as tenant:
+        async with self._authenticated(context) as (call, tenant):
             raw = await read_decide(request)
-            return pack_decisions(await self._decider.decide(raw, tenant, self._queue_timeout(context)))
+            call.note_client_id(raw.client_id)
+            decisions = await self._decider.decide(raw, tenant, self._queue_timeout(context))
+            await _send_limits(call, context)
+            return pack_decisions(decisions)
 
     async def Tokenize(self, request: bytes, context: Context) -> pb.TokenizeResponse:
         async with self._authenticated(context):
@@ -81,18 +93,26 @@ class InferenceService:
 
     async def _stream(self, read: Callable[[], Awaitable[RawRequest]], context: Context) -> None:
         # Writing, rather than yielding, lets a cancellation reach this frame and close the stream there and then.
-        async with self._authenticated(context) as tenant:
-            stream = self._dispatcher.stream(await read(), tenant, self._queue_timeout(context))
-            async with aclosing(stream) as chunks:
+        async with self._authenticated(context) as (call, tenant):
+            raw, has_begun = replace(await read(), id=call.id), False
+            call.note_client_id(raw.client_id)
+            stream = self._dispatcher.stream(raw, tenant, self._queue_timeout(context))
+            async with aclosing(stream) as chunks, _writing(context) as write:
                 async for chunk in chunks:
-                    await context.write(pack_chunk(chunk))
+                    if not has_begun:
+                        has_begun = True
+                        await _send_limits(call, context)
+                    await write(pack_chunk(chunk))
 
     @asynccontextmanager
-    async def _authenticated(self, context: Context) -> AsyncIterator[str]:
+    async def _authenticated(self, context: Context) -> AsyncIterator[tuple[Call, str]]:
         """Checks the API key and yields its tenant. A KvbatonError, here or in the block, becomes the call's status."""
         trace_parent.set(header(context, TRACE_HEADER))
+        call, authorization = current_call.get() or Call(), header(context, "authorization")
+        is_operator = self._auth.has_keys and not authorization and self._auth.is_admin(header(context, ADMIN_HEADER))
         try:
-            yield self._auth.tenant(header(context, "authorization"))
+            call.tenant = OPERATOR if is_operator else self._auth.tenant(authorization)
+            yield call, call.tenant
         except KvbatonError as error:
             await abort(context, error)
 
@@ -100,6 +120,41 @@ class InferenceService:
         """Returns at most half the call's time left, since work begun near its deadline would be thrown away."""
         left = context.time_remaining()
         return None if left is None else min(left / 2, self._dispatcher.settings.max_queue_seconds)
+
+
+async def _send_limits(call: Call, context: Context) -> None:
+    """Sends the rate-limit headers. It must wait for the answer, since gRPC retries no call that has had headers."""
+    if headers := rate_headers(call):
+        await context.send_initial_metadata(tuple(headers.items()))
+
+
+@asynccontextmanager
+async def _writing(context: Context) -> AsyncIterator[Callable[[pb.Chunk], Awaitable[None]]]:
+    """Yields a write that fails once the client has stopped reading. One timer serves all, as tokens are many."""
+    loop, began_at = asyncio.get_running_loop(), math.inf
+
+    async def write(chunk: pb.Chunk) -> None:
+        nonlocal began_at
+        began_at = time.monotonic()
+        await context.write(chunk)
+        began_at = math.inf
+
+    def check() -> None:
+        nonlocal timer
+        if (waited := max(0, time.monotonic() - began_at)) >= READER_SECONDS:
+            deadline.reschedule(loop.time())
+        else:
+            timer = loop.call_later(READER_SECONDS - waited, check)
+
+    timer = loop.call_later(READER_SECONDS, check)
+    try:
+        async with asyncio.timeout(None) as deadline:
+            yield write
+    except TimeoutError:
+        message = f"the client reads too slowly: it read nothing for {READER_SECONDS:g} s"
+        raise KvbatonError(StatusCode.RESOURCE_EXHAUSTED, message) from None
+    finally:
+        timer.cancel()
 
 
 class _Health(health.aio.HealthServicer):
@@ -119,8 +174,9 @@ class _Health(health.aio.HealthServicer):
             await asyncio.sleep(_HEALTH_POLL_SECONDS)
 
     async def _update(self) -> None:
-        serving = self._dispatcher.unavailable_reason() is None
+        serving = self._dispatcher.unready_reason() is None
         if serving != self._serving:
             self._serving, states = serving, health_pb2.HealthCheckResponse
+            await self.set(_LIVENESS, states.SERVING)
             for service in ("", _INFERENCE):
                 await self.set(service, states.SERVING if serving else states.NOT_SERVING)

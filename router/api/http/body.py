@@ -11,17 +11,15 @@ from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from kvbaton_core.errors import invalid
-from kvbaton_core.rpc.network import MAX_MESSAGE_BYTES
-from router.api.http.errors import HttpError
+from kvbaton_core.rpc.network import MAX_MESSAGE_BYTES, UPLOAD_SECONDS
 from router.api.http.fields import Fields
-from router.errors import FieldError
+from router.errors import FieldError, HttpError
 from router.processing.json_input import parse_object
 from router.processing.offload import Intake, off_loop, off_loop_if_large
 
 Body = TypeVar("Body", bound=Fields)
 T = TypeVar("T")
 
-_UPLOAD_SECONDS = 120
 _ENCODINGS = ("gzip", "deflate", "zstd")
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
 
@@ -50,13 +48,13 @@ async def _receive(request: Request, intake: Intake) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
     data = bytearray()
     try:
-        async with asyncio.timeout(_UPLOAD_SECONDS):
+        async with asyncio.timeout(UPLOAD_SECONDS):
             async for piece in request.stream():
                 _check_size(len(data) + len(piece))
                 intake.grow_to(len(data) + len(piece))
                 data += piece
     except TimeoutError:
-        raise HttpError(408, f"the body did not arrive within the limit of {_UPLOAD_SECONDS} s") from None
+        raise HttpError(408, f"the body did not arrive within the limit of {UPLOAD_SECONDS} s") from None
     except ClientDisconnect:
         raise invalid("the connection closed before the end of the body") from None
     return bytes(data)

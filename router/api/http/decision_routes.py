@@ -1,6 +1,5 @@
 """`/v1/systemone`, in the shape that the TypeSafe SDK uses."""
 
-import secrets
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -10,11 +9,12 @@ from starlette.types import Receive, Scope, Send
 from kvbaton_core.decisions.question import Layout, as_text, parse_questions
 from kvbaton_core.errors import KvbatonError
 from router.api.http.body import read
-from router.api.http.errors import HttpError, error_response
+from router.api.http.errors import error_response
 from router.api.http.fields import Fields
 from router.api.http.reply import until_closed
 from router.decisions.decider import Decider
 from router.decisions.plan import RawDecisionRequest
+from router.errors import HttpError
 from router.processing.options import Whole
 
 _REQUEST_ID = "x-typesafe-request-id"
@@ -51,7 +51,7 @@ class _Reply(Response):
         try:
             decisions = await self._decider.decide(self._raw, scope["state"]["tenant"])
         except KvbatonError as error:
-            await _refusal(scope["path"], error)(scope, receive, send)
+            await _refusal(scope, error)(scope, receive, send)
             return
         content = decisions.as_json()
         for question_id, answer in content["answers"].items():
@@ -71,12 +71,12 @@ def decision_routes(decider: Decider) -> APIRouter:
                 raise HttpError(415, "assets are not supported: the state must be text or JSON")
             return _Reply(decider, *await read(request, _Body, _Body.raw_request))
         except KvbatonError as error:
-            return _refusal(request.scope["path"], error)
+            return _refusal(request.scope, error)
 
     return routes
 
 
-def _refusal(path: str, error: KvbatonError) -> Response:
-    response = error_response(path, error)
-    response.headers[_REQUEST_ID] = secrets.token_hex(12)
+def _refusal(scope: Scope, error: KvbatonError) -> Response:
+    response = error_response(scope["path"], error)
+    response.headers[_REQUEST_ID] = scope["state"]["id"]
     return response

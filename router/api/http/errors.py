@@ -6,21 +6,21 @@ from grpc import StatusCode
 from starlette.responses import JSONResponse
 
 from kvbaton_core.errors import KvbatonError
-from router.errors import ContextError
+from router.errors import ContextError, TooLargeError, http_status, is_overload
+from router.lifecycle.call import note_error
 
-# The HTTP status, and OpenAI's `type` and `code`.
+# OpenAI's `type` and `code`.
 _KINDS = {
-    StatusCode.INVALID_ARGUMENT: (400, "invalid_request_error", None),
-    StatusCode.UNAUTHENTICATED: (401, "invalid_request_error", "invalid_api_key"),
-    StatusCode.PERMISSION_DENIED: (403, "permission_error", None),
-    StatusCode.NOT_FOUND: (404, "invalid_request_error", "model_not_found"),
-    StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_error", "rate_limit_exceeded"),
-    StatusCode.FAILED_PRECONDITION: (503, "server_error", None),
-    StatusCode.ABORTED: (500, "server_error", "too_many_tries"),
-    StatusCode.UNAVAILABLE: (503, "server_error", None),
-    StatusCode.DEADLINE_EXCEEDED: (504, "server_error", "timeout"),
+    StatusCode.INVALID_ARGUMENT: ("invalid_request_error", None),
+    StatusCode.UNAUTHENTICATED: ("invalid_request_error", "invalid_api_key"),
+    StatusCode.PERMISSION_DENIED: ("permission_error", None),
+    StatusCode.NOT_FOUND: ("invalid_request_error", "model_not_found"),
+    StatusCode.RESOURCE_EXHAUSTED: ("rate_limit_error", "rate_limit_exceeded"),
+    StatusCode.ABORTED: ("server_error", "too_many_tries"),
+    StatusCode.DEADLINE_EXCEEDED: ("server_error", "timeout"),
 }
-_OTHER_KINDS = (500, "server_error", None)
+_OTHER_KINDS = ("server_error", None)
+_OWN_CODES: dict[type, str] = {ContextError: "context_length_exceeded", TooLargeError: "request_too_large"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -36,20 +36,13 @@ _FULL_CONTEXT = "This model's maximum context length is exceeded"
 _ANTHROPIC_FULL_CONTEXT = "prompt is too long"
 
 
-class HttpError(KvbatonError):
-    """A fault in the request for which only HTTP has a status."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(StatusCode.INVALID_ARGUMENT, message)
-        self.status = status
-
-
 def error_response(path: str, error: KvbatonError, request_id: str = "", anthropic: bool = False) -> JSONResponse:
     """Returns the error in the shape of the API at `path`. The response is an ASGI app, so middleware can send it."""
+    note_error(error)
     if anthropic:
         status, body = _anthropic_status(error), anthropic_error(error, request_id)
     else:
-        status, body = _status(error), ollama_error(error) if path.startswith("/api/") else openai_error(error)
+        status, body = http_status(error), ollama_error(error) if path.startswith("/api/") else openai_error(error)
     headers = {}
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
@@ -61,13 +54,13 @@ def error_response(path: str, error: KvbatonError, request_id: str = "", anthrop
 
 
 def openai_error(error: KvbatonError) -> dict[str, Any]:
-    _, kind, code = _KINDS.get(error.code, _OTHER_KINDS)
+    kind, code = _KINDS.get(error.code, _OTHER_KINDS)
     return {
         "error": {
             "message": _message(error, _FULL_CONTEXT),
             "type": kind,
             "param": "tool_choice" if error.field == "required_tool" else error.field or None,
-            "code": "context_length_exceeded" if isinstance(error, ContextError) else code,
+            "code": _OWN_CODES.get(type(error), code),
         }
         | _retry(error)
     }
@@ -78,7 +71,7 @@ def ollama_error(error: KvbatonError) -> dict[str, Any]:
 
 
 def anthropic_error(error: KvbatonError, request_id: str, in_stream: bool = False) -> dict[str, Any]:
-    status = 529 if in_stream and _is_overload(error) else _anthropic_status(error)  # as Anthropic ends a stream
+    status = 529 if in_stream and is_overload(error) else _anthropic_status(error)  # as Anthropic ends a stream
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
     message = _message(error, _ANTHROPIC_FULL_CONTEXT)
     return {"type": "error", "error": {"type": kind, "message": message} | _retry(error), "request_id": request_id}
@@ -88,16 +81,8 @@ def router_failure() -> KvbatonError:
     return KvbatonError(StatusCode.INTERNAL, "the router failed; its log has the details")
 
 
-def _status(error: KvbatonError) -> int:
-    return error.status if isinstance(error, HttpError) else _KINDS.get(error.code, _OTHER_KINDS)[0]
-
-
 def _anthropic_status(error: KvbatonError) -> int:
-    return 529 if (status := _status(error)) == 503 else status
-
-
-def _is_overload(error: KvbatonError) -> bool:
-    return error.code is StatusCode.RESOURCE_EXHAUSTED and bool(error.retry_after_seconds)
+    return 529 if (status := http_status(error)) == 503 else status
 
 
 def _retry(error: KvbatonError) -> dict[str, Any]:
@@ -106,6 +91,6 @@ def _retry(error: KvbatonError) -> dict[str, Any]:
 
 
 def _message(error: KvbatonError, full_context: str) -> str:
-    if _is_overload(error):
+    if is_overload(error):
         return f"overloaded: {error.message}"
     return f"{full_context}: {error.message}" if isinstance(error, ContextError) else error.message

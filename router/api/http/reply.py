@@ -18,6 +18,7 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Chunk, Usage
 from kvbaton_core.tasks import discard
 from router.api.http.errors import router_failure
+from router.lifecycle.call import note_error
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
@@ -113,7 +114,9 @@ class _Stream:
                 raise
             if not isinstance(error, KvbatonError):
                 logger.exception("request %s failed as it was written out", self._request_id)
-            ending = self._formatter.format_error(error if isinstance(error, KvbatonError) else router_failure())
+            failure = error if isinstance(error, KvbatonError) else router_failure()
+            note_error(failure)
+            ending = self._formatter.format_error(failure)
         finally:
             discard(keeping_alive)
         await self._send({"type": "http.response.body", "body": ending})

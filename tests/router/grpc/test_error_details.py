@@ -12,8 +12,7 @@ from kvbaton_core.rpc.error_details import unpack_error
 from kvbaton_core.rpc.network import RETRY_TRAILER, open_channel
 from kvbaton_core.stubs.inference_pb2 import GenerateRequest
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
-from router.api.grpc.errors import _REASONS
-from router.errors import FieldError
+from router.errors import _REASONS, FieldError
 from tests.support.checkout import ROOT
 from tests.support.waiting import eventually
 

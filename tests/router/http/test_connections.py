@@ -169,6 +169,6 @@ async def test_a_token_is_sent_without_waiting_for_the_last_ones_ack(apis):
 
 async def test_headers_that_never_end_are_refused(apis):
     reader, writer = await asyncio.open_connection(apis.http.base_url.host, apis.http.base_url.port)
-    writer.write(b"GET /health HTTP/1.1\r\nx-long: " + b"a" * 20_000)
+    writer.write(b"GET /health HTTP/1.1\r\nx-long: " + b"a" * 70_000)
     assert (await within(reader.readline(), 20)).startswith(b"HTTP/1.1 400")
     writer.close()

@@ -13,14 +13,14 @@ from pydantic_core import to_json
 
 from kvbaton_core.results import Chunk
 from router.api.http.body import read
-from router.api.http.errors import HttpError, openai_error
+from router.api.http.errors import openai_error
 from router.api.http.reply import CHUNK_BYTES, Reply
 from router.api.http.responses.answers import ResponsesFormatter
 from router.api.http.responses.items import Item, read_items
 from router.api.http.responses.requests import ResponsesBody, count_tokens, truncated
 from router.api.http.responses.store import Conversation, NotStoredError, ResponseStore
 from router.api.http.responses.tools import Toolbox
-from router.errors import FieldError
+from router.errors import FieldError, HttpError
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.json_input import Json
 from router.processing.offload import off_loop_if_large
@@ -59,7 +59,7 @@ def responses_routes(dispatcher: Dispatcher) -> APIRouter:
         raw, toolbox = await off_loop_if_large(
             size_bytes, lambda: body.convert(read_items(before.items()) + items, size_bytes)
         )
-        if body.truncation == "auto" and not dispatcher.unavailable_reason():
+        if body.truncation == "auto" and not dispatcher.not_serving_reason():
             raw = await truncated(model, raw)
         return _Turn(body, before, items, replace(raw, id=request.state.id), toolbox)
 

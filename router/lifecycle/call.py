@@ -1,0 +1,122 @@
+"""One call to an API, from its arrival to its access line. It may have several prompts, or none."""
+
+import logging
+import secrets
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpc import StatusCode
+
+from kvbaton_core.errors import KvbatonError
+from kvbaton_core.results import Timings, Usage
+from kvbaton_core.tenants import Priority, tenant_name
+from router.errors import http_status, reason_of
+from router.insight.record import Outcome
+from router.lifecycle.allowance import Allowance
+from router.processing.request import CLIENT_ID
+
+logger = logging.getLogger("kvbaton.access")
+_CLIENT_LEFT = 499  # as nginx has it
+_REFUSALS = (*range(400, 500), 501, 503)
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """It ends when its server and each of its prompts have released it, since a prompt may outlast its client."""
+
+    api: str = ""
+    route: str = ""
+    """Never the client's own words."""
+    quiet: bool = False
+    """Whether it is a probe or a poll, which is worth a line only if it is at fault."""
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    client_id: str = ""
+    tenant: str | None = None
+    priority: Priority | None = None
+    status: int = 0
+    """The HTTP status that was sent, if any."""
+    answered: bool = False
+    """Whether all of the answer was sent."""
+    error: KvbatonError | None = None
+    allowance: Allowance | None = None
+    usage: Usage = field(default_factory=lambda: Usage(0, 0, 0, 0))
+    abandoned_tokens: int = 0
+    """Those of prompts that a worker had begun when the client left. They count for the limit, and not as usage."""
+    _first: Timings | None = None
+    _began_at: float = field(default_factory=time.monotonic)
+    _holders: int = 1
+
+    def note_client_id(self, given: str) -> None:
+        self.client_id = given if CLIENT_ID.fullmatch(given) else ""
+
+    def hold(self) -> None:
+        self._holders += 1
+
+    def release(self) -> None:
+        self._holders -= 1
+        if self._holders:
+            return
+        if self.allowance:
+            used_tokens = self.usage.total_tokens + self.abandoned_tokens
+            self.allowance.close(used_tokens, counts_as_request=bool(used_tokens or not self.error))
+        is_clients_fault = self.error is not None and http_status(self.error) < 500
+        level = logging.DEBUG if self.quiet and not is_clients_fault else logging.INFO
+        if self.api and logger.isEnabledFor(level):
+            logger.log(level, "request", extra={"fields": self._fields()})
+        self.error = self.allowance = None  # an idle connection keeps its last call, and a traceback has the prompt
+
+    def add_usage(self, usage: Usage, timings: Timings) -> None:
+        """Adds a prompt that has ended, having got a token."""
+        self._first, own = self._first or timings, self.usage
+        self.usage = Usage(
+            own.prompt_tokens + usage.prompt_tokens,
+            own.completion_tokens + usage.completion_tokens,
+            own.cached_tokens + usage.cached_tokens,
+            own.total_tokens + usage.total_tokens,
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        error, usage, first = self.error, self.usage, self._first
+        status = self.status or (http_status(error) if error else 200 if self.answered else _CLIENT_LEFT)
+        code = error.code if error else StatusCode.OK if self.answered else StatusCode.CANCELLED
+        fields = {
+            "id": self.client_id or self.id,
+            "server_id": self.id if self.client_id else None,
+            "api": self.api,
+            "route": self.route,
+            "tenant": None if self.tenant is None else tenant_name(self.tenant),
+            "status": status,
+            "grpc_status": code.name if self.api == "grpc" else None,
+            "outcome": self._outcome(),
+            "reason": error and reason_of(error),
+            "priority": self.priority and self.priority.value,
+            "prompt_tokens": usage.prompt_tokens,
+            "cached_tokens": usage.cached_tokens,
+            "output_tokens": usage.completion_tokens,
+            "queue_ms": first and round(first.queue_ms, 1),
+            "ttft_ms": first and round(first.ttft_ms, 1),
+            "total_ms": round((time.monotonic() - self._began_at) * 1000, 1),
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _outcome(self) -> Outcome:
+        if not self.error:
+            return "ok" if self.answered else "cancelled"
+        return "refused" if http_status(self.error) in _REFUSALS and not self._first else "failed"
+
+
+current_call: ContextVar[Call | None] = ContextVar("call", default=None)
+"""The call that this task works for. Each API's server sets it."""
+
+
+def note_error(error: KvbatonError) -> None:
+    """Notes the error that the current call's client gets."""
+    if call := current_call.get():
+        call.error = error
+
+
+def note_tenant(tenant: str) -> None:
+    if call := current_call.get():
+        call.tenant = tenant

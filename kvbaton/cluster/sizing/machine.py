@@ -8,16 +8,14 @@ import shutil
 import socket
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 
 import psutil
 
+from kvbaton.cluster.sizing import cgroups
 from kvbaton.cluster.sizing.gpus import find_gpus, triton_problem
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import rdma_ports
 from kvbaton_core.tiers.folder import HOST_MEMORY, host_path
-
-_CGROUP = Path("/sys/fs/cgroup")  # inside a container, psutil reports the host's cores and memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,19 +99,14 @@ def _interfaces() -> tuple[tuple[str, str], ...]:
 
 def _cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A second thread on one core adds no arithmetic.
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    quota = _numbers(_CGROUP / "cpu.max")
-    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+    # A second thread on one core adds no arithmetic, and one that is throttled holds up the others in each step.
+    return max(1, math.floor(min(allowed, psutil.cpu_count(logical=False) or allowed, cgroups.cpu_quota())))
 
 
 def _free_memory() -> int:
-    limits = _numbers(_CGROUP / "memory.max") + _numbers(_CGROUP / "memory" / "memory.limit_in_bytes")
-    return min([int(psutil.virtual_memory().available), *limits])
+    return int(min(psutil.virtual_memory().available, cgroups.free_memory()))
 
 
-def _numbers(path: Path) -> list[int]:
-    try:
-        return [int(word) for word in path.read_text().split() if word.isdecimal()]
-    except OSError:
-        return []
+def total_memory() -> int:
+    """Returns the memory that would be free if nothing else ran here."""
+    return int(min(psutil.virtual_memory().total, cgroups.memory_limit()))

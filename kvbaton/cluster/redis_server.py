@@ -1,14 +1,17 @@
 """Checks the Redis that the settings name, or runs a private one."""
 
+import os
+import secrets
 import shutil
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
-from subprocess import PIPE, Popen
-from typing import Self
+from subprocess import PIPE, Popen, TimeoutExpired
+from typing import Any, Self
 from urllib.parse import urlsplit
 
-from redis import Redis, RedisError
+from redis import Redis, RedisError, exceptions
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
@@ -17,6 +20,21 @@ from kvbaton_core.registry.redis import key_prefix
 from kvbaton_core.rpc.network import join_address
 
 _START_SECONDS = 10
+_STOP_SECONDS = 5
+_LEAST_VERSION = 5  # which brought streams
+_CLUSTER_MODE = "it runs in cluster mode, and kvbaton's transactions span slots; use a Redis with cluster-enabled no"
+_REPLICA = "it is a read-only replica; give the address of the primary"
+# One harmless use of each command that the registry and its scripts run. @ stands for a prefix of keys.
+REGISTRY_COMMANDS = (
+    *("SET @text 1 EX 10", "GET @text", "MGET @text @other", "EXISTS @text", "EXPIRE @text 10", "PEXPIRE @text 10000"),
+    *("SADD @set a", "SMEMBERS @set", "SCARD @set", "SREM @set a", "TIME"),
+    *("HSET @hash a 1", "HSETNX @hash a 1", "HINCRBY @hash a 1", "HGET @hash a", "HMGET @hash a", "HGETALL @hash"),
+    *("HDEL @hash a", "RPUSH @list a", "LRANGE @list 0 0", "LTRIM @list 1 0"),
+    *("ZADD @order 1 a", "ZCARD @order", "ZSCORE @order a", "ZRANGE @order 0 0", "ZRANGEBYSCORE @order 0 1"),
+    *("ZPOPMIN @order", "ZREM @order a"),
+    *("XADD @stream * a 1", "XREVRANGE @stream + -", "XREAD STREAMS @stream 0", "EVAL return(1) 1 @text"),
+    *("DEL @text @set @hash @list @order @stream", "WATCH @text", "UNWATCH", "MULTI", "EXEC"),
+)
 # The shell ends Redis when its own input closes, which happens even if this process is killed outright.
 _UNTIL_INPUT_CLOSES = """
 exec 3<&0
@@ -34,16 +52,60 @@ def without_secrets(url: str) -> str:
     return (f"{scheme}://" if scheme else "") + rest.rpartition("@")[2].partition("?")[0]
 
 
+class RedisUnreachableError(SetupError):
+    """Nothing answers at the address, as opposed to a server that will not do."""
+
+
 def check_redis(url: str, cluster: str) -> None:
+    """Raises unless the server is a single primary on which this user may run every command of the registry."""
     try:
         urlsplit(url).port  # noqa: B018 - its own error would quote a password that has a slash in it
     except ValueError:
         raise SetupError("the Redis URL is malformed; percent-encode any special characters in its password") from None
     try:
-        with _connect(url) as redis:  # a write, since a replica or a restricted user answers a ping too
-            redis.set(f"{key_prefix(cluster)}check", 1, ex=1)
+        with _connect(url) as redis:
+            problem = _wrong_kind(redis) or _refused_commands(redis, key_prefix(cluster))
     except (RedisError, ValueError, TypeError, OSError) as error:
-        raise SetupError(f"cannot use Redis at {without_secrets(url)}: {error}") from None
+        is_silent = type(error) in (exceptions.ConnectionError, exceptions.TimeoutError)
+        kind = RedisUnreachableError if is_silent else SetupError
+        raise kind(f"cannot use Redis at {without_secrets(url)}: {error}") from None
+    if problem:
+        raise SetupError(f"cannot use Redis at {without_secrets(url)}: {problem}")
+
+
+def _wrong_kind(redis: Redis) -> str | None:
+    """Returns why a server of this kind will not do. Where INFO is forbidden, trying the commands shows it."""
+    try:
+        info: Any = redis.info()
+    except exceptions.ResponseError:
+        return None
+    if info.get("cluster_enabled"):
+        return _CLUSTER_MODE
+    if "sentinel" in (info.get("redis_mode"), info.get("server_mode")):
+        return "it is a Sentinel; give the address of the primary"
+    if info.get("role") == "slave":
+        return _REPLICA
+    if int((version := str(info.get("redis_version", _LEAST_VERSION))).partition(".")[0]) < _LEAST_VERSION:
+        return f"it is version {version}, and kvbaton needs {_LEAST_VERSION} or later"
+    return None
+
+
+def _refused_commands(redis: Redis, prefix: str) -> str | None:
+    """Tries each command on keys under the prefix, and returns what the server refused, or None."""
+    refusals, scratch = {}, f"{prefix}check:{secrets.token_hex(4)}:"
+    for command in REGISTRY_COMMANDS:
+        name, *words = command.split()
+        try:
+            redis.execute_command(name, *(word.replace("@", scratch) for word in words))  # type: ignore[no-untyped-call]
+        except exceptions.ReadOnlyError:
+            return _REPLICA
+        except (exceptions.AskError, exceptions.ClusterCrossSlotError, exceptions.ClusterDownError):
+            return _CLUSTER_MODE
+        except exceptions.ResponseError as error:
+            refusals[name] = str(error)
+    if not refusals:
+        return None
+    return f"it refuses {', '.join(refusals)}, which kvbaton runs on {prefix}* ({next(iter(refusals.values()))})"
 
 
 class RedisServer:
@@ -84,7 +146,11 @@ class RedisServer:
     def __exit__(self, *_: object) -> None:
         if self._process.stdin:
             self._process.stdin.close()
-        self._process.wait()
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except TimeoutExpired:  # it hangs
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
 
     def restart(self) -> None:
         self.__exit__()

@@ -11,7 +11,9 @@ from ray.exceptions import RayError
 from kvbaton.cluster.actors.member import MemberActor
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Registry, RegistryError
+from kvbaton_core.tasks import within
 
+_CALL_SECONDS = 5  # more than a call for changes waits on purpose
 RegistryLocation = Any
 """A Redis URL, or the handle of an actor that is a `MemoryRegistry`."""
 
@@ -52,8 +54,10 @@ class _ActorRegistry:
     def __getattr__(self, method: str) -> Any:
         async def call(*arguments: Any) -> Any:
             try:
-                return await getattr(self._actor, method).remote(*arguments)
+                return await within(getattr(self._actor, method).remote(*arguments), _CALL_SECONDS)
             except RayError as error:
                 raise RegistryError(str(error)) from None
+            except TimeoutError:
+                raise RegistryError(f"the in-memory registry did not answer for {_CALL_SECONDS} s") from None
 
         return call

@@ -21,6 +21,7 @@ from kvbaton_core.errors import SetupError
 from kvbaton_core.stubs import admin_pb2 as pb
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
+from kvbaton_core.tasks import within
 
 _STATUS_SECONDS = 10
 _SETTLE_SECONDS = 30
@@ -31,6 +32,7 @@ class Cluster:
     def __init__(self, connection: Connection) -> None:
         self.notes: list[str] = []
         self._connection = connection
+        self._key_or_secret = connection.status_metadata
         self._temperature = 0
 
     async def __aenter__(self) -> Self:
@@ -43,7 +45,7 @@ class Cluster:
 
     async def status(self) -> dict[str, Any]:
         with translating_errors(self._connection.address):
-            metadata = self._connection.status_metadata
+            metadata = self._key_or_secret
             reply = await self._admin.GetStatus(pb.StatusRequest(), timeout=_STATUS_SECONDS, metadata=metadata)
         return dict(json.loads(reply.json))
 
@@ -73,7 +75,7 @@ class Cluster:
         request = generate_request(
             prompt, "", {"max_tokens": output_tokens, "temperature": self._temperature, "ignore_eos": True}
         )
-        call, reply = self._inference.Generate(request, metadata=self._connection.metadata), into or Reply()
+        call, reply = self._inference.Generate(request, metadata=self._key_or_secret), into or Reply()
         try:
             async for chunk in call:
                 if chunk.token_ids:
@@ -102,7 +104,7 @@ class Cluster:
         call = self._admin.Pin(request, metadata=self._connection.admin_metadata)
         try:
             with translating_errors(self._connection.address):
-                await call.read()
+                await _accepted(call)
             yield
             if call.done():
                 raise SetupError("the router went away during a measurement, which is therefore dropped")
@@ -129,6 +131,13 @@ class Cluster:
                 found = f"{pools['prefill']} and {pools['decode']}"
                 raise SetupError(f"the pools should be {prefill} prefill and {decode} decode, but stay at {found}")
             await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _accepted(pin: Any) -> None:
+    try:
+        await within(pin.read(), _STATUS_SECONDS)
+    except TimeoutError:
+        raise SetupError(f"the router did not answer for {_STATUS_SECONDS} s") from None
 
 
 def as_running(kind: WorkerKind, status: dict[str, Any]) -> WorkerKind:

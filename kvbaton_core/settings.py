@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import yaml
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 from pydantic_core import PydanticCustomError
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from kvbaton_core.durations import parse_seconds
 from kvbaton_core.registry.interface import Role
@@ -25,12 +25,21 @@ USUAL_STORE_BYTES = 100_000_000_000
 _LONGEST_NAME = 256
 _ORIGIN = re.compile(r"([a-z][a-z\d+.-]*)://([\w.-]+|\[[\da-f:]+\])(?::(\d{1,5}))?/?", re.ASCII)
 _CHANGES_KV = re.compile("dtype|quant|scales|load_format|model_loader|model_impl|hf_config_path")  # of vLLM's arguments
+# For a Service named NAME, Kubernetes sets these in every pod of its namespace.
+_SERVICE_VARIABLE = re.compile(r".+_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
+_SERVICE_URL = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
 _USUAL_PORTS = {"http": 80, "https": 443}
 
 
 def field_name(key: str) -> str:
     """Returns the field's name for a key, which may be spelled as its flag is."""
     return key.lower().replace("-", "_")
+
+
+def is_from_kubernetes(name: str, value: str | None) -> bool:
+    """Returns whether a variable describes a Service. One named kvbaton-http has KVBATON_HTTP_PORT=tcp://ADDRESS."""
+    name = name.upper()
+    return bool(_SERVICE_VARIABLE.fullmatch(name) or (name.endswith("_PORT") and _SERVICE_URL.fullmatch(value or "")))
 
 
 def _as_arguments(given: object) -> object:
@@ -86,6 +95,10 @@ def _as_number(given: object) -> object:
     return int(given) if isinstance(given, str) and given.strip().isdecimal() else given
 
 
+def _in_lower_case(given: object) -> object:
+    return given.strip().lower() if isinstance(given, str) else given
+
+
 def _as_tenants(given: object) -> dict[str, str]:
     groups = given.items() if isinstance(given, dict) else [("", given)]
     tenants = [(key, str(tenant)) for tenant, keys in groups for key in _as_words(keys)]
@@ -102,6 +115,8 @@ Seconds = Annotated[float, Field(ge=1e-6, le=1e7), BeforeValidator(_as_seconds)]
 """A number, or one with its unit, such as 50ms."""
 WeightBits = Annotated[Literal[8], BeforeValidator(_as_number)]
 KvBits = Annotated[Literal[16], BeforeValidator(_as_number)]
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_in_lower_case)]
+LogFormat = Annotated[Literal["text", "json"], BeforeValidator(_in_lower_case)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_as_words)]
 Names = Annotated[list[str], NoDecode, BeforeValidator(_as_names)]
 Origins = Annotated[list[Annotated[str, AfterValidator(_as_origin)]], NoDecode, BeforeValidator(_as_words)]
@@ -116,6 +131,14 @@ class Speedups(NamedTuple):
     draft_tokens: int = 0
     weight_bits: int | None = None
     kv_bits: int | None = None
+
+
+class Variables(EnvSettingsSource):
+    """The settings in the environment, but for the variables of Kubernetes that look like some."""
+
+    def __call__(self) -> dict[str, Any]:
+        self.env_vars = {name: value for name, value in self.env_vars.items() if not is_from_kubernetes(name, value)}
+        return super().__call__()
 
 
 class Settings(BaseSettings):
@@ -152,6 +175,7 @@ class Settings(BaseSettings):
     api_key: ApiKeys = Field({}, repr=False)
     api_key_file: str | None = Field(None, min_length=1)
     tenant_file: str | None = Field(None, min_length=1)
+    usage_file: str | None = Field(None, min_length=1)
     allow_anonymous: bool = False
     tls_cert: str | None = Field(None, min_length=1)
     tls_key: str | None = Field(None, min_length=1)
@@ -159,6 +183,11 @@ class Settings(BaseSettings):
     stored_responses: Size | None = None
     stored_response_seconds: Seconds = 86_400
     otlp_endpoint: str | None = Field(None, pattern=r"^https?://[^\s/]+\S*$", repr=False)
+
+    log_level: LogLevel = "info"
+    log_format: LogFormat = "text"
+    log_dir: str | None = Field(None, min_length=1)
+    log_stdout: bool = False
 
     ray_address: str | None = Field(None, min_length=1)
     expect_hosts: Words = []
@@ -202,6 +231,10 @@ class Settings(BaseSettings):
     hang_seconds: float = Field(30, ge=1, le=86_400)
     load_stall_seconds: float = Field(600, gt=0)
     join_seconds: float = Field(300, gt=0)
+
+    @classmethod
+    def settings_customise_sources(cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any) -> tuple[Any, ...]:
+        return sources["init_settings"], Variables(settings_cls)
 
     @property
     def pools(self) -> dict[Role, int]:

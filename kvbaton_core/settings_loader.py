@@ -7,23 +7,26 @@ from typing import Any
 
 import yaml
 from pydantic import ValidationError
-from pydantic_settings import EnvSettingsSource
 
 from kvbaton_core.errors import SetupError, describe, did_you_mean
-from kvbaton_core.settings import ENV_PREFIX, Settings, field_name
+from kvbaton_core.settings import ENV_PREFIX, Settings, Variables, field_name, is_from_kubernetes
 
 _COMMAND_VARIABLES = ("KVBATON_ADDRESS", "KVBATON_CONFIG", "KVBATON_TLS")  # read by the commands, and not settings
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     """Returns the merged and validated settings. A flag that is None was not given."""
-    variables = [name for name in os.environ if name.startswith(ENV_PREFIX) and name not in _COMMAND_VARIABLES]
+    variables = [
+        name
+        for name, value in os.environ.items()
+        if name.startswith(ENV_PREFIX) and not is_from_kubernetes(name, value)
+    ]
     known_variables = [ENV_PREFIX + name.upper() for name in Settings.model_fields]
     _check_names(variables, [*known_variables, *_COMMAND_VARIABLES], "the environment")
     from_file = _read_file(config) if config else {}
     from_flags = {name: value for name, value in flags.items() if value not in (None, (), [])}
     try:
-        settings = Settings(**_merge(from_file, EnvSettingsSource(Settings)(), from_flags))
+        settings = Settings(**_merge(from_file, Variables(Settings)(), from_flags))
     except ValidationError as error:
         secret = [name for name, field in Settings.model_fields.items() if not field.repr]
         raise SetupError(f"bad setting: {describe(error, secret)}") from None

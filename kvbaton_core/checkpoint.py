@@ -89,6 +89,23 @@ def missing_file(folder: Path, with_weights: bool = True) -> str | None:
     return next((str(path.relative_to(folder)) for path in lacking), None)
 
 
+def check_whole(folder: Path) -> None:
+    """Raises if one of the checkpoint's files is missing, cut short or of another format. It reads no weights."""
+    from safetensors import SafetensorError, safe_open
+
+    if lacking := missing_file(folder):
+        raise SetupError(f"the model in {folder} has no {lacking}")
+    for name in ("generation_config.json", "tokenizer_config.json", "tokenizer.json", "vocab.json"):
+        if (folder / name).exists():
+            read_json(folder / name)
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, "numpy"):  # which compares the header with the file's size
+                pass
+        except (SafetensorError, OSError) as error:
+            raise SetupError(f"cannot read {path}, which may be cut short or a Git LFS pointer: {error}") from None
+
+
 def weight_files(folder: Path) -> list[Path]:
     """Returns the files that the index names. Beside a `model.safetensors` that it does not name, it is a leftover."""
     names = indexed_weights(folder)

@@ -1,6 +1,9 @@
 """`kvbaton serve`."""
 
 import asyncio
+import contextlib
+import logging
+import os
 import shlex
 import signal
 import socket
@@ -16,6 +19,8 @@ from kvbaton.cli.terminal import stamped
 from kvbaton.cluster import Progress
 from kvbaton.connection import DEFAULT_ADDRESS
 from kvbaton_core.errors import SetupError
+from kvbaton_core.logs import PROGRESS_LOGGER
+from kvbaton_core.logs.formats import JsonFormatter
 from kvbaton_core.rpc.network import is_loopback, join_address
 from router.interpreter import calm_collector
 
@@ -23,8 +28,12 @@ if TYPE_CHECKING:
     from kvbaton.cluster.release import Release
     from kvbaton_core.settings import Settings
 
+logger = logging.getLogger(PROGRESS_LOGGER)
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WILDCARDS = ("0.0.0.0", "[::]")
+_REPEATABLE = ("served_model_name", "calibrations", "api_key", "cors_origins")
+_Given = list[str] | None
+"""Each value that a flag was given. Of several, the parser would otherwise keep the last and say nothing."""
 
 
 def _flag(metavar: str, default: str, text: str) -> Any:
@@ -34,70 +43,77 @@ def _flag(metavar: str, default: str, text: str) -> Any:
 
 def serve(
     context: typer.Context,
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", envvar="KVBATON_CONFIG", help="A YAML file of settings.")
-    ] = None,
-    model: Annotated[str | None, _flag("NAME", "SmolLM2-360M-Instruct on a CPU", "A hub name or a folder.")] = None,
-    revision: Annotated[str | None, _flag("NAME", "main", "A branch, tag or commit of a hub model.")] = None,
+    config: Annotated[_Given, _flag("FILE", "$KVBATON_CONFIG", "A YAML file of settings.")] = None,
+    model: Annotated[_Given, _flag("NAME", "SmolLM2-360M-Instruct on a CPU", "A hub name or a folder.")] = None,
+    revision: Annotated[_Given, _flag("NAME", "main", "A branch, tag or commit of a hub model.")] = None,
     served_model_name: Annotated[
-        list[str] | None, _flag("NAME", "--model", "A name that clients may use. Repeatable; the first is listed.")
+        _Given, _flag("NAME", "--model", "A name that clients may use. Repeatable; the first is listed.")
     ] = None,
-    chat_template: Annotated[str | None, _flag("FILE", "the model's own", "A Jinja chat template.")] = None,
-    prefill: Annotated[str | None, _flag("N", "1", "Prefill workers, which process prompts.")] = None,
-    decode: Annotated[str | None, _flag("N", "1", "Decode workers, which generate answers.")] = None,
-    workers: Annotated[str | None, _flag("N", "a fixed ratio", "Workers that change pools as traffic does.")] = None,
-    routers: Annotated[str | None, _flag("N", "1", "Routers. Those on one host share its ports.")] = None,
-    engine: Annotated[str | None, _flag("NAME", "auto", "auto, builtin or vllm.")] = None,
-    transport: Annotated[str | None, _flag("NAME", "auto", "How KV travels: auto, grpc, ray or nixl.")] = None,
-    placement: Annotated[str | None, _flag("MODE", "auto", "auto, split or colocated.")] = None,
-    ttft: Annotated[str | None, _flag("TIME", "3s; 2s on GPUs", "The target time to first token.")] = None,
-    tpot: Annotated[str | None, _flag("TIME", "100ms; 50ms on GPUs", "The target time per output token.")] = None,
-    dtype: Annotated[str | None, _flag("NAME", "auto", "auto, float32, bfloat16 or float16.")] = None,
-    kv_cache: Annotated[str | None, _flag("SIZE", "what fits", "KV memory for each worker, such as 2GB.")] = None,
+    chat_template: Annotated[_Given, _flag("FILE", "the model's own", "A Jinja chat template.")] = None,
+    prefill: Annotated[_Given, _flag("N", "1", "Prefill workers, which process prompts.")] = None,
+    decode: Annotated[_Given, _flag("N", "1", "Decode workers, which generate answers.")] = None,
+    workers: Annotated[_Given, _flag("N", "a fixed ratio", "Workers that change pools as traffic does.")] = None,
+    routers: Annotated[_Given, _flag("N", "1", "Routers. Those on one host share its ports.")] = None,
+    engine: Annotated[_Given, _flag("NAME", "auto", "auto, builtin or vllm.")] = None,
+    transport: Annotated[_Given, _flag("NAME", "auto", "How KV travels: auto, grpc, ray or nixl.")] = None,
+    placement: Annotated[_Given, _flag("MODE", "auto", "auto, split or colocated.")] = None,
+    ttft: Annotated[_Given, _flag("TIME", "3s; 2s on GPUs", "The target time to first token.")] = None,
+    tpot: Annotated[_Given, _flag("TIME", "100ms; 50ms on GPUs", "The target time per output token.")] = None,
+    dtype: Annotated[_Given, _flag("NAME", "auto", "auto, float32, bfloat16 or float16.")] = None,
+    kv_cache: Annotated[_Given, _flag("SIZE", "what fits", "KV memory for each worker, such as 2GB.")] = None,
     kv_host_cache: Annotated[
-        str | None, _flag("SIZE", "off", "Keep evicted KV in this much of each host's memory.")
+        _Given, _flag("SIZE", "off", "Keep evicted KV in this much of each host's memory.")
     ] = None,
     kv_store: Annotated[
-        str | None, _flag("DIR", "off", "Keep KV in this folder too, so that it outlasts restarts.")
+        _Given, _flag("DIR", "off", "Keep KV in this folder too, so that it outlasts restarts.")
     ] = None,
     kv_store_size: Annotated[
-        str | None, _flag("SIZE", "as last set, or 100GB", "The most that the folder may hold.")
+        _Given, _flag("SIZE", "as last set, or 100GB", "The most that the folder may hold.")
     ] = None,
-    draft_tokens: Annotated[str | None, _flag("N", "0", "Speculate: the most guessed tokens in a step.")] = None,
-    decode_draft_tokens: Annotated[str | None, _flag("N", "--draft-tokens", "The same, for the decode pool.")] = None,
-    weight_bits: Annotated[str | None, _flag("8", "as stored", "Round the weights to 8 bits.")] = None,
-    decode_weight_bits: Annotated[str | None, _flag("8", "--weight-bits", "The same, for the decode pool.")] = None,
-    kv_bits: Annotated[str | None, _flag("16", "as --dtype", "Keep KV in 16 bits, in both pools.")] = None,
-    prefill_gpus: Annotated[str | None, _flag("N", "1", "GPUs for each prefill worker, with vLLM.")] = None,
-    decode_gpus: Annotated[str | None, _flag("N", "1", "GPUs for each decode worker, with vLLM.")] = None,
-    vllm_args: Annotated[str | None, _flag("YAML", "none", "Such as '{max_num_seqs: 64}', for both pools.")] = None,
-    prefill_vllm_args: Annotated[str | None, _flag("YAML", "none", "The same, for the prefill pool.")] = None,
-    decode_vllm_args: Annotated[str | None, _flag("YAML", "none", "The same, for the decode pool.")] = None,
+    draft_tokens: Annotated[_Given, _flag("N", "0", "Speculate: the most guessed tokens in a step.")] = None,
+    decode_draft_tokens: Annotated[_Given, _flag("N", "--draft-tokens", "The same, for the decode pool.")] = None,
+    weight_bits: Annotated[_Given, _flag("8", "as stored", "Round the weights to 8 bits.")] = None,
+    decode_weight_bits: Annotated[_Given, _flag("8", "--weight-bits", "The same, for the decode pool.")] = None,
+    kv_bits: Annotated[_Given, _flag("16", "as --dtype", "Keep KV in 16 bits, in both pools.")] = None,
+    prefill_gpus: Annotated[_Given, _flag("N", "1", "GPUs for each prefill worker, with vLLM.")] = None,
+    decode_gpus: Annotated[_Given, _flag("N", "1", "GPUs for each decode worker, with vLLM.")] = None,
+    vllm_args: Annotated[_Given, _flag("YAML", "none", "Such as '{max_num_seqs: 64}', for both pools.")] = None,
+    prefill_vllm_args: Annotated[_Given, _flag("YAML", "none", "The same, for the prefill pool.")] = None,
+    decode_vllm_args: Annotated[_Given, _flag("YAML", "none", "The same, for the decode pool.")] = None,
     calibrations: Annotated[
-        list[str] | None, _flag("PATH", "none", "A file from `kvbaton calibrate`, or its folder. Repeatable.")
+        _Given, _flag("PATH", "none", "A file from `kvbaton calibrate`, or its folder. Repeatable.")
     ] = None,
-    host: Annotated[str | None, _flag("ADDRESS", "127.0.0.1", "Where the router listens.")] = None,
-    grpc_port: Annotated[str | None, _flag("PORT", "50051", "0 picks a free one.")] = None,
-    http_port: Annotated[str | None, _flag("PORT", "8000", "0 picks a free one.")] = None,
-    redis_url: Annotated[str | None, _flag("URL", "a private one", "The Redis to use.")] = None,
-    api_key: Annotated[list[str] | None, _flag("KEY", "none", "A key that clients must give. Repeatable.")] = None,
+    host: Annotated[_Given, _flag("ADDRESS", "127.0.0.1", "Where the router listens.")] = None,
+    grpc_port: Annotated[_Given, _flag("PORT", "50051", "0 picks a free one.")] = None,
+    http_port: Annotated[_Given, _flag("PORT", "8000", "0 picks a free one.")] = None,
+    redis_url: Annotated[_Given, _flag("URL", "a private one", "The Redis to use.")] = None,
+    api_key: Annotated[_Given, _flag("KEY", "none", "A key that clients must give. Repeatable.")] = None,
+    api_key_file: Annotated[_Given, _flag("FILE", "none", "A key on each line, and after it its tenant.")] = None,
+    tenant_file: Annotated[_Given, _flag("FILE", "none", "Each tenant's limits, weight and priority.")] = None,
+    usage_file: Annotated[_Given, _flag("FILE", "in ~/.local/state/kvbaton", "Where usage by tenant is kept.")] = None,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Listen beyond loopback with no API key.")
     ] = False,
-    tls_cert: Annotated[str | None, _flag("FILE", "no TLS", "A PEM certificate chain for both ports.")] = None,
-    tls_key: Annotated[str | None, _flag("FILE", "no TLS", "Its private key.")] = None,
+    tls_cert: Annotated[_Given, _flag("FILE", "no TLS", "A PEM certificate chain for both ports.")] = None,
+    tls_key: Annotated[_Given, _flag("FILE", "no TLS", "Its private key.")] = None,
     cors_origins: Annotated[
-        list[str] | None,
+        _Given,
         _flag(
             "ORIGIN", "any; local ones on loopback with no key", "A web origin that may call the API, or *. Repeatable."
         ),
     ] = None,
     stored_responses: Annotated[
-        str | None, _flag("SIZE", "off", "Keep /v1/responses for previous_response_id, up to this for each tenant.")
+        _Given, _flag("SIZE", "off", "Keep /v1/responses for previous_response_id, up to this for each tenant.")
     ] = None,
-    stored_response_seconds: Annotated[str | None, _flag("TIME", "24h", "How long a response is kept.")] = None,
+    stored_response_seconds: Annotated[_Given, _flag("TIME", "24h", "How long a response is kept.")] = None,
+    log_level: Annotated[_Given, _flag("LEVEL", "info", "debug, info, warning or error.")] = None,
+    log_format: Annotated[_Given, _flag("FORMAT", "text", "text or json.")] = None,
+    log_dir: Annotated[_Given, _flag("DIR", "~/.local/state/kvbaton/logs", "Where logs are kept.")] = None,
+    log_stdout: Annotated[
+        bool, typer.Option("--log-stdout", help="Print every log line too, access lines included.")
+    ] = False,
     ray_address: Annotated[
-        str | None, _flag("ADDRESS", "a private Ray", "Deploy on this Ray (auto or HOST:PORT), and return.")
+        _Given, _flag("ADDRESS", "a private Ray", "Deploy on this Ray (auto or HOST:PORT), and return.")
     ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Check the settings and the model, and start nothing.")
@@ -106,17 +122,22 @@ def serve(
     """Start routers and both pools: on this machine until Ctrl-C, or on a Ray cluster for good."""
     started_at = time.monotonic()
     calm_collector()
+    settings = None
 
     def progress(message: str) -> None:
-        print(stamped(message, started_at), flush=True)
+        if settings and _prints_json(settings):
+            record = logger.makeRecord(logger.name, logging.INFO, "", 0, message, (), None)
+            _print(JsonFormatter(settings.cluster, "serve").format(record))
+        else:
+            _print(stamped(message, started_at))
 
     _on_stop_signals(_stop)
-    flags = {name: value for name, value in context.params.items() if name != "check" and value is not False}
-    settings = None
     try:
         from kvbaton_core.settings_loader import load_settings
 
-        settings = load_settings(**flags | {"config": config})
+        flags = _flag_values(context.params)
+        file = flags.pop("config", None) or os.environ.get("KVBATON_CONFIG")
+        settings = load_settings(Path(file) if file else None, **flags)
         _run(settings, check, progress)
     except (KeyboardInterrupt, SystemExit):  # while Ray starts, its own handler turns SIGTERM into the second
         if settings and settings.ray_address:
@@ -124,16 +145,28 @@ def serve(
                 "interrupted; a deployment that had begun carries on, and `kvbaton stop` ends it"
             ) from None
         progress("Stopped")
+    except OSError as error:  # such as a disk that has filled since the checks
+        raise SetupError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from None
+
+
+def _flag_values(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags that were given, and raises if one that takes a single value was given more."""
+    flags = {name: given for name, given in parameters.items() if given and name != "check"}
+    for name, given in flags.items():
+        if given is not True and name not in _REPEATABLE:
+            # Port 0 means any port, so it does not contradict another.
+            values = [value for value in given if not (name.endswith("_port") and value == "0")] or ["0"]
+            if len(values) > 1:
+                raise SetupError(f"--{name.replace('_', '-')} is given {len(values)} times, and takes one value")
+            flags[name] = values[0]
+    return flags
 
 
 def _run(settings: "Settings", check: bool, progress: Progress) -> None:
     if check:
-        from kvbaton.cluster.launch.preflight import check_settings
-        from kvbaton.cluster.sizing.tiers import describe_tiers
+        from kvbaton.cluster.launch.check import check_settings
 
-        if tiers := describe_tiers(check_settings(settings, progress).settings):
-            progress(f"KV tiers: {tiers}")
-        progress("The settings are in order")
+        check_settings(settings, progress)
     elif settings.ray_address:
         from kvbaton.cluster.launch.remote import deploy
 
@@ -142,6 +175,17 @@ def _run(settings: "Settings", check: bool, progress: Progress) -> None:
         from kvbaton.cluster.launch.local import run_local_cluster
 
         run_local_cluster(settings, progress, _announce)
+        progress("Stopped")
+
+
+def _prints_json(settings: "Settings") -> bool:
+    return settings.log_stdout and settings.log_format == "json"
+
+
+def _print(text: str) -> None:
+    """Prints in one write, so that another thread's log line cannot come in between. A reader may have gone."""
+    with contextlib.suppress(OSError):
+        print(f"{text}\n", end="", flush=True)
 
 
 def _on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
@@ -169,16 +213,27 @@ def _interrupt(*_: object) -> None:
 
 
 def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
+    from kvbaton.cluster.launch.logs import describe_log_folder
     from kvbaton.cluster.sizing.tiers import describe_tiers
+    from kvbaton_core.usage import usage_path
 
     settings, credentials = release.settings, release.credentials
     grpc, http = (list(dict.fromkeys(_reachable(router, api) for router in routers)) for api in ("grpc", "http"))
     scheme = "https" if credentials.tls else "http"
+    fields = {"fields": {"grpc": ",".join(grpc), "http": ",".join(f"{scheme}://{address}" for address in http)}}
+    logger.handle(
+        ready := logger.makeRecord(logger.name, logging.INFO, "", 0, "kvbaton is ready", (), None, extra=fields)
+    )
+    if _prints_json(settings):
+        _print(JsonFormatter(settings.cluster, "serve").format(ready))
+        return
     lines = ["", "kvbaton is ready", f"  gRPC       {', '.join(grpc)}"]
     for name, path in (("Page", "/"), ("OpenAI", "/v1"), ("Anthropic", ""), ("Ollama", ""), ("Health", "/health")):
         lines.append(f"  {name:9}  {', '.join(f'{scheme}://{address}{path}' for address in http)}")
     if tiers := describe_tiers(settings):
         lines.append(f"  KV tiers   {tiers}")
+    lines.append(f"  Logs       in {describe_log_folder(settings)}")
+    lines.append(f"  Usage      in {usage_path(settings.usage_file, settings.cluster)}")
     if settings.api_key_file:
         lines.append(f"  Keys       in {Path(settings.api_key_file).expanduser()} on {socket.gethostname()}")
     if not is_loopback(settings.host) and settings.allow_anonymous:
@@ -188,7 +243,7 @@ def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
     options += " --tls true" if credentials.tls else ""
     command = "kvbaton" if settings.ray_address else _own_command()
     lines += ["", "Try it from another terminal:", f'  {key}{command} chat{options} "Why is the sky blue?"', ""]
-    print("\n".join(lines), flush=True)
+    _print("\n".join(lines))
 
 
 def _reachable(router: dict[str, Any], api: str) -> str:

@@ -16,6 +16,7 @@ from kvbaton_core.checkpoint import (
     TOKENIZER_FILES,
     WEIGHT_INDEX,
     Checkpoint,
+    check_whole,
     indexed_weights,
     missing_file,
     read_json,
@@ -40,6 +41,10 @@ _SMALL_FILES = [
 # A cached model counts as whole without these, which an earlier release did not download.
 _OTHER_TEMPLATES = ["chat_template.json", "additional_chat_templates/*.jinja"]
 _QUIET_SECONDS = 15  # the longest between two lines of a download's progress
+
+
+class ModelAbsentError(SetupError):
+    """This machine neither has the model nor can get it, although another may."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +87,13 @@ def describe(source: ModelSource, progress: Progress) -> Description:
     if not on_disk:
         size_bytes = sum(file.file_size or 0 for file in _weights_on_hub(source, folder))
     return Description(source, config, size_bytes, folder.name)
+
+
+def check_files(source: ModelSource) -> bool:
+    """Raises if a file of the model is missing or cut short. Returns False if it has yet to be downloaded."""
+    if folder := _given_folder(source) or _cached(source, with_weights=True):
+        check_whole(folder)
+    return bool(folder)
 
 
 def open_checkpoint(source: ModelSource, name: str, progress: Progress, weights_hash: str | None = None) -> Checkpoint:
@@ -130,7 +142,7 @@ def _given_folder(source: ModelSource) -> Path | None:
     path = Path(source.name).expanduser()
     if not path.is_dir():
         if path.exists() or path.is_absolute() or source.name.startswith("."):
-            raise SetupError(f"there is no model folder at {source.name}")
+            raise ModelAbsentError(f"there is no model folder at {source.name}")
         return None
     if source.revision:
         raise SetupError(f"revision is set, but {source.name} is a folder and has none")
@@ -194,7 +206,8 @@ def _hub_errors(source: ModelSource) -> Iterator[None]:
     name = source.name
     if source.offline:
         revision = f" at revision {source.revision}" if source.revision else ""
-        raise SetupError(f"offline is set, and {name}{revision} is not whole in {source.cache or 'the usual cache'}")
+        cache = source.cache or "the usual cache"
+        raise ModelAbsentError(f"offline is set, and {name}{revision} is not whole in {cache}")
     try:
         yield
     except Exception as error:  # the hub's client lets the errors of its HTTP and storage libraries through
@@ -202,16 +215,16 @@ def _hub_errors(source: ModelSource) -> Iterator[None]:
         token = "the token has no access" if source.token else "no token is set (token_source, or HF_TOKEN)"
         match cause := error.__cause__ if wrapper and error.__cause__ else error:
             case errors.GatedRepoError():
-                raise SetupError(f"{name} is gated, and {token}; its terms are accepted on the hub") from None
+                raise ModelAbsentError(f"{name} is gated, and {token}; its terms are accepted on the hub") from None
             case errors.RevisionNotFoundError():
                 raise SetupError(f"{name} has no revision {source.revision}") from None
             case errors.RepositoryNotFoundError():
                 reasons = f"no such folder or hub model, or it is private and {token}"
                 raise SetupError(f"unknown model {name}: {reasons}") from None
             case OSError(filename=path, strerror=problem) if path:
-                raise SetupError(f"cannot keep {name} in {path}: {problem}; set model_cache") from None
+                raise ModelAbsentError(f"cannot keep {name} in {path}: {problem}; set model_cache") from None
         reason = f"the hub answered {cause.response.status_code}" if isinstance(cause, errors.HfHubHTTPError) else cause
-        raise SetupError(f"model {name} is not a folder, and cannot be downloaded: {reason}") from None
+        raise ModelAbsentError(f"model {name} is not a folder, and cannot be downloaded: {reason}") from None
 
 
 @contextlib.contextmanager

@@ -5,12 +5,15 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import psutil
 
 _OBJECT_STORE_BYTES = 512 << 20
+_VITAL_PROCESSES = ("gcs_server", "raylet")
+_LAST_LINES = 15
 _REAL_HOME = "_KVBATON_REAL_HOME"
 ACTOR_ENVIRONMENT = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # or an actor that reserves no GPU could not even count them
@@ -29,14 +32,17 @@ _ENVIRONMENT = {
 
 
 @contextlib.contextmanager
-def private_ray(folder: Path, secret: str, gpus: int = 0, actors: int = 0) -> Iterator[None]:
+def private_ray(
+    folder: Path, secret: str, gpus: int = 0, actors: int = 0, marks: Mapping[str, str] = {}, quiet: bool = False
+) -> Iterator[None]:
     """Runs Ray with its files in `folder`. Call it before anything imports Ray, which reads its variables on import.
 
-    Processes for the first `actors` are started at once, side by side.
+    Processes for the first `actors` are started at once, side by side. Ray's processes have `marks` in their
+    environment. Unless it is `quiet`, Ray prints its notices of lost actors.
     """
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported too early to be kept on loopback")
-    os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secret)
+    os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secret, **marks)
     import ray
     from ray._private.node import Node
 
@@ -53,6 +59,7 @@ def private_ray(folder: Path, secret: str, gpus: int = 0, actors: int = 0) -> It
                 num_gpus=gpus,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 include_dashboard=False,
+                log_to_driver=not quiet,
                 logging_level=logging.ERROR,
                 _temp_dir=str(folder / "ray"),
             )
@@ -63,7 +70,26 @@ def private_ray(folder: Path, secret: str, gpus: int = 0, actors: int = 0) -> It
         try:
             ray.shutdown()
         finally:
-            _kill(started)  # Ray leaves its agents and actors to notice by themselves, some seconds later
+            if not marks:  # or their owner ends them
+                _kill(started)  # Ray leaves its agents and actors to notice by themselves, some seconds later
+
+
+def dead_ray_process() -> str | None:
+    """Returns the name of a process that has died and that the private Ray cannot work without, or None."""
+    from ray._private.worker import global_worker
+
+    dead = [name for name, _ in global_worker.node.dead_processes()]
+    return next((name for name in _VITAL_PROCESSES if name in dead), None)
+
+
+def last_ray_log_lines(folder: Path) -> list[str]:
+    """Returns how the logs of those processes end. They are removed with the folder."""
+    lines = []
+    for name in _VITAL_PROCESSES:
+        for path in sorted(folder.glob(f"ray/session_latest/logs/{name}.*")):
+            with contextlib.suppress(OSError), path.open(errors="replace") as file:
+                lines += [f"{path.name}: {line.rstrip()}" for line in deque(file, _LAST_LINES) if line.strip()]
+    return lines
 
 
 @contextlib.contextmanager

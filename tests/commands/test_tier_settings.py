@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from kvbaton.cluster.credentials import Credentials
-from kvbaton.cluster.launch.preflight import check_local_cluster, check_settings, prepare_release
+from kvbaton.cluster.launch.check import check_settings
+from kvbaton.cluster.launch.preflight import check_local_cluster, prepare_release
 from kvbaton.cluster.sizing.builtin import size_builtin_workers
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.tiers import describe_tiers

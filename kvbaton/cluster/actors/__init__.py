@@ -13,7 +13,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvbaton.cluster import PACKAGE_NAMES
+from kvbaton.cluster.local_ray import restore_home
+from kvbaton_core.logs import LogSetup, current_setup, start_logging
+from kvbaton_core.logs.output import capture_output
 
 _MAX_CONCURRENCY = 100_000  # so that transfers in progress never make a heartbeat wait
 # Ray logs a traceback each time it makes that stand-in. An actor that really fails to load raises an error as well.
@@ -21,11 +23,20 @@ logging.getLogger("ray._private.function_manager").addFilter(lambda record: "loa
 
 
 def spawn(actor_class: type, host_id: str, *arguments: Any, **options: Any) -> Any:
-    """Starts an actor on that host and returns its handle. An actor with a `name` outlives its creator."""
+    """Starts an actor on that host and returns its handle. A named one outlives its creator, and logs as it does."""
     options["lifetime"] = "detached" if "name" in options else None
     options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(host_id, soft=False)
     proxy: Any = ray.remote(_proxy_class(actor_class))
-    return proxy.options(num_cpus=0, max_concurrency=_MAX_CONCURRENCY, **options).remote(actor_class, *arguments)
+    configured = proxy.options(num_cpus=0, max_concurrency=_MAX_CONCURRENCY, **options)
+    return configured.remote(_prepare, current_setup(), options.get("name"), actor_class, *arguments)
+
+
+def _prepare(logs: LogSetup | None, name: str | None) -> None:
+    """Readies an actor's process, before its class is constructed."""
+    restore_home()
+    if logs and name:
+        capture_output(logs, name)
+        start_logging(logs, name)
 
 
 def _proxy_class(actor_class: type) -> type:
@@ -34,7 +45,8 @@ def _proxy_class(actor_class: type) -> type:
     Whoever gets a handle unpickles the actor's class, and another release lacks some of our modules and methods.
     """
 
-    def construct(self: Any, target_class: type, *arguments: Any) -> None:
+    def construct(self: Any, prepare: Any, logs: Any, name: Any, target_class: type, *arguments: Any) -> None:
+        prepare(logs, name)
         self.target = target_class(*arguments)
 
     def forwarder(name: str) -> Any:
@@ -46,10 +58,3 @@ def _proxy_class(actor_class: type) -> type:
 
     public = [name for name, _ in inspect.getmembers(actor_class, inspect.isfunction) if not name.startswith("_")]
     return type(actor_class.__name__, (), {"__init__": construct} | {name: forwarder(name) for name in public})
-
-
-def set_up_logging(level: int = logging.WARNING) -> None:
-    """Logs kvbaton's own messages from `level` up, and only errors from libraries."""
-    logging.basicConfig(level=logging.ERROR, format="%(asctime)s %(levelname)s %(message)s")
-    for package in PACKAGE_NAMES:
-        logging.getLogger(package).setLevel(level)

@@ -1,13 +1,13 @@
 """The base class of the supervised actors: workers, routers and Redis."""
 
+import asyncio
 import contextlib
 import os
 from typing import Any
 
 import psutil
 
-from kvbaton.cluster.actors import set_up_logging
-from kvbaton.cluster.local_ray import restore_home
+from kvbaton_core.logs import flush_logs
 from router.interpreter import calm_collector
 
 
@@ -15,19 +15,20 @@ class MemberActor:
     """Another release's supervisor calls `describe` and `retire`, so they deal in plain values, and never change."""
 
     def __init__(self, identity: dict[str, Any]) -> None:
-        set_up_logging()
-        restore_home()
         calm_collector()  # or a tenth of the start would go on looking for garbage among imports
         self.facts: dict[str, Any] = identity | {"state": "starting", "pid": os.getpid()}
 
     async def describe(self) -> dict[str, Any]:
         if self.facts["state"] == "starting":
             return self.facts | {"effort": _resource_usage()}
-        return self.facts | {"failure": self.failure()}
+        if failure := self.failure():
+            await asyncio.to_thread(flush_logs)
+        return self.facts | {"failure": failure}
 
     async def retire(self, seconds: float) -> None:
         self.facts["state"] = "draining"
         await self.drain_and_stop(seconds)
+        await asyncio.to_thread(flush_logs)  # since it is killed next
 
     def failure(self) -> str | None:
         """Returns why this actor must be replaced although its process is alive, or None."""

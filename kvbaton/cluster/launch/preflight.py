@@ -1,12 +1,15 @@
-"""The checks that need no process and no weights, and the release that they yield. `serve --check` stops here."""
+"""The checks that need no process and no weights, and the release that they yield."""
 
+import os
 import socket
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from kvbaton.cluster import Progress, hub
 from kvbaton.cluster.control.assignment import Host, assign_hosts, suitable_hosts
 from kvbaton.cluster.credentials import Credentials, read_credentials
+from kvbaton.cluster.launch import run_folder
 from kvbaton.cluster.redis_server import check_redis
 from kvbaton.cluster.release import Release, code_version
 from kvbaton.cluster.sizing.builtin import choose_dtype
@@ -19,33 +22,63 @@ from kvbaton_core.decisions.calibration import read_calibrations
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings import Settings
+from kvbaton_core.sizes import size
+from kvbaton_core.usage import usage_path
 
-
-def check_settings(settings: Settings, progress: Progress) -> Release:
-    if not settings.ray_address:
-        return check_local_cluster(settings, Machine.probe(), progress)
-    # The hosts are not asked, since Ray may not be up yet. So assume that they have everything.
-    any_host = Machine(cores=1, free_memory=0, has_vllm=True, has_nixl=True)
-    return prepare_release(settings, read_credentials(settings, progress), [any_host], progress)
+_TEMPORARY_BYTES, _TEMPORARY_FILES = 10_000_000, 200
 
 
 def check_local_cluster(settings: Settings, machine: Machine, progress: Progress) -> Release:
     """Returns the release for a cluster on this machine, having checked its ports, its Redis and that it fits."""
-    settings = with_local_store(settings)
+    settings = with_local_paths(settings)
     credentials = read_credentials(settings, progress)
     free_port(settings.host, settings.grpc_port, "--grpc-port")
     free_port(settings.host, settings.http_port, "--http-port")
-    if settings.expect_hosts:
-        raise SetupError("expect_hosts is set, but without --ray-address the cluster is this machine alone")
+    check_one_host(settings)
     if settings.redis_url:
         check_redis(settings.redis_url, settings.cluster)
     if machine.gpu_warning:
         progress(f"Warning: {machine.gpu_warning}")
     release = prepare_release(settings, credentials, [machine], progress)
+    check_fit(release, machine)
+    return release
+
+
+def with_local_paths(settings: Settings) -> Settings:
+    """Returns the settings with absolute paths, since the cluster's processes have another working directory."""
+    if settings.usage_file:
+        settings = settings.model_copy(update={"usage_file": str(usage_path(settings.usage_file, settings.cluster))})
+    return with_local_store(settings)
+
+
+def check_one_host(settings: Settings) -> None:
+    if settings.expect_hosts:
+        raise SetupError("expect_hosts is set, but without --ray-address the cluster is this machine alone")
+
+
+def check_fit(release: Release, machine: Machine) -> None:
+    """Raises unless the routers and all workers can run on this one machine."""
     hosts = [Host("", "127.0.0.1", socket.gethostname(), machine)]
     suitable_hosts(release, hosts, "router")
-    assign_hosts(release, hosts, [], [role for role, size in settings.pools.items() for _ in range(size)])
-    return release
+    assign_hosts(release, hosts, [], [role for role, size in release.settings.pools.items() for _ in range(size)])
+
+
+def check_temporary_folder() -> None:
+    """Raises unless Ray's and Redis's files have room. Without it they fail late, and do not say why."""
+    folder = run_folder.PARENT
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"x")
+        space = os.statvfs(folder)
+    except OSError as error:
+        raise SetupError(f"the temporary folder {folder} cannot be used: {error.strerror}") from None
+    free = space.f_bavail * space.f_frsize
+    if free < _TEMPORARY_BYTES:
+        raise SetupError(
+            f"the temporary folder {folder} is full: {size(free)} is free, and {size(_TEMPORARY_BYTES)} needed"
+        )
+    if space.f_files and space.f_favail < _TEMPORARY_FILES:
+        raise SetupError(f"the temporary folder {folder} is full: it has inodes for {space.f_favail} more files")
 
 
 def prepare_release(
@@ -53,6 +86,8 @@ def prepare_release(
 ) -> Release:
     """Returns the release for these machines, with each default that depends on them filled in."""
     check_store_path(settings)
+    if settings.usage_file and not settings.usage_file.startswith(("/", "~/")):
+        raise SetupError(f"usage_file is {settings.usage_file}, but on a deployed cluster it must start with / or ~/")
     with_gpus = [machine for machine in machines if machine.gpu_memory]
     settings = resolve_defaults(settings, machines, progress)
     check_transport(settings, with_gpus or machines)

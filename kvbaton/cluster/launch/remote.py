@@ -15,28 +15,37 @@ from kvbaton.cluster import Progress
 from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.hosts import live_nodes, probe_hosts, remove_host_tiers
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
-from kvbaton.cluster.credentials import read_credentials
+from kvbaton.cluster.credentials import lacks_key_file, read_credentials
 from kvbaton.cluster.launch.local import OnReady
+from kvbaton.cluster.launch.logs import logged, open_log_folder
 from kvbaton.cluster.launch.preflight import prepare_release
-from kvbaton.cluster.launch.rollout import Rollout
+from kvbaton.cluster.launch.rollout import Rollout, with_new_key_file
+from kvbaton.cluster.launch.stopping import drain_routers
 from kvbaton.cluster.local_ray import ACTOR_ENVIRONMENT
 from kvbaton.cluster.redis_server import check_redis
 from kvbaton.cluster.release import PACKAGES
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
+from kvbaton_core.logs import start_logging
 from kvbaton_core.rpc.network import split_address
 from kvbaton_core.settings import Settings
 
 _QUIET_SECONDS = 15
 _CONNECT_SECONDS = 5
+_END_SECONDS = 60
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
-def deploy(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
+def deploy(settings: Settings, show: Progress, on_ready: OnReady) -> None:
     """Starts the cluster, or rolls this code and these settings out over the one that runs."""
-    credentials = read_credentials(settings, progress)
+    credentials = read_credentials(settings, show, make_key=False)
     if settings.redis_url:
         check_redis(settings.redis_url, settings.cluster)
+    start_logging(open_log_folder(settings, show), "serve")
+    progress = logged(show)
     with _connected(settings):
+        if lacks_key_file(settings):
+            credentials = with_new_key_file(settings, progress)
         _wait_for_hosts(settings, progress)
         machines: dict[str, Machine] = {}
         hosts = asyncio.run(probe_hosts(machines, progress))
@@ -46,7 +55,7 @@ def deploy(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
         for host in hosts:
             progress(f"{host} has {host.machine}")
         release = prepare_release(settings, credentials, list(machines.values()), progress)
-        rollout = Rollout(release, settings.redis_url, progress)
+        rollout = Rollout(release, settings.redis_url, show)
         routers = asyncio.run(rollout.take_over(machines, {}))
         if not settings.kv_host_cache:  # an earlier release may have had it
             with_tier = {id_ for id_, machine in machines.items() if settings.cluster in machine.host_tiers}
@@ -56,19 +65,27 @@ def deploy(settings: Settings, progress: Progress, on_ready: OnReady) -> None:
 
 
 def take_down(settings: Settings, progress: Progress) -> int:
-    """Ends the cluster's processes at once, frees its hosts' KV tiers, and returns how many processes it had."""
+    """Lets open answers finish, ends the cluster's processes and frees its hosts' KV tiers. Returns how many it had."""
     with _connected(settings):
         DesiredState.forget(settings.cluster)
-        ended: set[str] = set()
-        while names := [str(name) for name in ray.util.list_named_actors()]:
-            # Supervisors go first, or they would replace the rest.
-            for name in sorted(names, key=lambda name: not name.startswith(SUPERVISOR_PREFIX)):
-                with contextlib.suppress(ValueError):
-                    ray.kill(ray.get_actor(name))
-            ended.update(names)
-            time.sleep(0.2)
+        asyncio.run(drain_routers(settings.drain_seconds))
+        ended = _end_actors(SUPERVISOR_PREFIX) | _end_actors()  # in case one was not paused, and replaces the rest
         asyncio.run(remove_host_tiers(settings.cluster, live_nodes(), progress))
         return len(ended)
+
+
+def _end_actors(prefix: str = "") -> set[str]:
+    """Kills the actors whose names begin so, and returns their names once they are gone."""
+    ended, deadline = set[str](), time.monotonic() + _END_SECONDS
+    while names := [name for name in map(str, ray.util.list_named_actors()) if name.startswith(prefix)]:
+        if time.monotonic() > deadline:
+            raise SetupError(f"Ray did not end {', '.join(names)} within {_END_SECONDS} s")
+        for name in names:
+            with contextlib.suppress(ValueError):
+                ray.kill(ray.get_actor(name))
+        ended.update(names)
+        time.sleep(0.2)
+    return ended
 
 
 @contextlib.contextmanager
@@ -101,14 +118,16 @@ def _connected(settings: Settings) -> Iterator[None]:
 
 
 def _check_address(address: str) -> None:
-    """Raises if nothing listens there. Ray would retry for minutes, and would start a new cluster for `local`."""
+    """Raises if nothing answers there. Ray would retry for minutes, and would start a new cluster for `local`."""
     if address == "auto":
         return
     if not (host_and_port := split_address(address)):
         expected = "auto or the head's HOST:PORT, run on one of its hosts"
         raise SetupError(f"--ray-address should be {expected} (got {address})")
     try:
-        socket.create_connection(host_and_port, _CONNECT_SECONDS).close()
+        with socket.create_connection(host_and_port, _CONNECT_SECONDS) as head:
+            head.sendall(_HTTP2_PREFACE)
+            head.recv(1)  # the system accepts connections even for a process that hangs
     except OSError as error:
         raise SetupError(f"cannot join Ray at {address}: {error.strerror or error}") from None
 

@@ -23,13 +23,14 @@ def with_local_store(settings: Settings) -> Settings:
         raise SetupError(f"kv_store is {store}, but there is no such user")
     store = store.absolute()
     try:
-        _check_writable(Folder(store).path)
+        check_could_write(Folder(store).path)
     except OSError as error:
         raise SetupError(f"kv_store {store} cannot be used: {error.strerror}") from None
     return settings.model_copy(update={"kv_store": str(store)})
 
 
-def _check_writable(folder: Path) -> None:
+def check_could_write(folder: Path) -> None:
+    """Raises `OSError` unless this user could make the folder and write there. It makes nothing."""
     nearest = next(path for path in (folder, *folder.parents) if path.is_symlink() or path.exists())
     if not nearest.is_dir():
         raise OSError(0, f"{nearest} is not a folder")

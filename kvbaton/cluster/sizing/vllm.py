@@ -81,7 +81,7 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
     ranks, gpus = _ranks(settings, role), 0.0
     if getattr(settings, f"{role}_gpus") and not machine.gpu_memory:
         raise SetupError(f"{role}_gpus is set, but torch finds no GPU")
-    needed, workers = _all_ranks(settings), sum(settings.pools.values())
+    needed, workers = all_ranks(settings), sum(settings.pools.values())
     if machine.gpu_memory and needed > max(len(machine.gpu_memory), workers):
         raise SetupError(f"the workers need {needed} GPUs, and the machine has {len(machine.gpu_memory)}")
     speedups = settings.speedups(role)
@@ -113,7 +113,7 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         raise SetupError("vLLM has no 16-bit KV beside float32 arithmetic; add --dtype bfloat16, or drop --kv-bits")
     options = VllmOptions(
         arguments | {"tensor_parallel_size": ranks},
-        threads=settings.threads or (None if gpus else max(1, machine.cores // _all_ranks(settings))),
+        threads=settings.threads or (None if gpus else max(1, machine.cores // all_ranks(settings))),
         on_gpu=bool(gpus),
         moves_kv=settings.placement != "colocated" or settings.has_tiers,
         direct=settings.transport == "nixl",
@@ -160,14 +160,15 @@ def _unequal_ranks(settings: Settings) -> str | None:
     return f"ranks differs ({prefill} and {decode})" if prefill != decode else None
 
 
-def _all_ranks(settings: Settings) -> int:
+def all_ranks(settings: Settings) -> int:
+    """Returns the number of ranks in all workers together."""
     return sum(size * _ranks(settings, role) for role, size in settings.pools.items())
 
 
 def _cpu_kv_bytes(settings: Settings, arguments: dict[str, Any], shard_bytes: int, machine: Machine) -> int:
     """Returns each rank's KV cache size on a CPU. By default, each would take most of the machine's memory."""
     weights = shard_bytes * (2 if arguments["dtype"] == "float32" else 1)
-    budget = MemoryBudget.of_host(settings, machine, _all_ranks(settings), weights + _RANK_OVERHEAD)
+    budget = MemoryBudget.of_host(settings, machine, all_ranks(settings), weights + _RANK_OVERHEAD)
     kv_bytes = arguments.get("kv_cache_memory_bytes") or max(_LEAST_KV_BYTES, min(_CPU_KV_BYTES, budget.spare // 2))
     if not isinstance(kv_bytes, int):
         raise SetupError(f"kv_cache_memory_bytes should be a whole number (got {kv_bytes!r}); kv_cache takes units")

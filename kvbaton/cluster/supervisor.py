@@ -103,7 +103,8 @@ class Supervisor(Journal):
                 self.note(line)
         except SetupError as error:
             return f"going back has failed too, and is being tried again: {error}"
-        return "the cluster is back on the earlier release"
+        stale = ", which has the keys and certificate that it was deployed with"
+        return "the cluster is back on the earlier release" + stale * self._reconciler.reloader.has_met_old_routers
 
     async def _recover(self) -> None:
         with contextlib.suppress(SetupError):  # the restart loops try again

@@ -248,6 +248,10 @@ async def test_a_file_that_the_head_lacks_is_said_not_to_reload_and_changes_with
     await second.says(f"api_key_file {files}/keys will not reload")
     await asyncio.sleep(0.1)
     assert await admitted(router) == {C}
+    by_rename(files / "keys", f"{C} sales".encode())
+    await first.says("reloads from there")
+    by_rename(files / "keys", f"{A} sales".encode())
+    await first.says("1 added, 1 revoked")
 
 
 async def test_a_check_or_a_rollout_makes_no_key_in_place_of_a_deleted_file(deploy, files, monkeypatch):

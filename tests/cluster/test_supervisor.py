@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from grpc import StatusCode
 
 from kvbaton import Client, KvbatonError
 from tests.support.engines import GREEDY, prompt_of
@@ -17,17 +18,25 @@ from tests.support.traffic import Traffic
 from tests.support.waiting import soon
 
 SECONDS = 120
+KEY, REVOKED = "a" * 16, "b" * 16
 
 
 @pytest.fixture(scope="module")
-def running_cluster(tiny_model, redis_program):
+def key_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("access") / "keys"
+    path.write_text(f"{KEY}\n{REVOKED}\n")
+    return path
+
+
+@pytest.fixture(scope="module")
+def running_cluster(tiny_model, redis_program, key_file):
     """Returns the shared cluster, and starts another if a test has ended it."""
     with ExitStack() as stack:
         started = []
 
         def running():
             if not started or started[-1].process.poll() is not None:
-                started.append(stack.enter_context(Served(tiny_model, decode=2)))
+                started.append(stack.enter_context(Served(tiny_model, decode=2, api_key_file=key_file)))
                 started[-1].wait_for("kvbaton is ready")
             return started[-1]
 
@@ -41,7 +50,7 @@ def served(running_cluster):
 
 @pytest.fixture
 def client(served):
-    with Client(served.address) as client:
+    with Client(served.address, api_key=KEY) as client:
         yield client
 
 
@@ -66,6 +75,16 @@ def roles(client):
 def admin(served, *arguments):
     done = run_kvbaton(*arguments, "--address", served.address)
     return done.stderr or done.returncode
+
+
+def is_admitted(served, key):
+    with Client(served.address, api_key=key) as client:
+        try:
+            return bool(client.list_models())
+        except KvbatonError as error:
+            if error.code is not StatusCode.UNAUTHENTICATED:
+                raise
+            return False
 
 
 def set_pools(served, client, prefill, decode):
@@ -104,12 +123,16 @@ def test_workers_follow_the_traffic_until_the_operator_sets_a_ratio(served, clie
     assert (admin(served, "scale", "--prefill", 1, "--decode", 2), client.status()["roles_move"]) == (0, False)
 
 
-def test_scaling_moves_a_worker_and_a_restarted_supervisor_remembers(served, client, reference):
+def test_scaling_moves_a_worker_and_a_restarted_supervisor_remembers(served, client, reference, key_file):
     set_pools(served, client, prefill=1, decode=2)
     before = ready(client).keys()
     (supervisor,) = [process for process in served.descendants() if "ray::Supervisor" in " ".join(process.cmdline())]
     with Traffic(client, reference):
         assert admin(served, "scale", "--prefill", 2, "--decode", 1) == 0
+        assert is_admitted(served, REVOKED)
+        key_file.write_text(KEY)
+        soon(lambda: not is_admitted(served, REVOKED), SECONDS)
+        key_file.unlink()
         supervisor.kill()
         soon(lambda: "The supervisor restarted" in [event["text"] for event in client.status()["events"]], SECONDS)
     assert (ready(client).keys(), roles(client)) == (before, ["decode", "prefill", "prefill"])
@@ -119,6 +142,10 @@ def test_scaling_moves_a_worker_and_a_restarted_supervisor_remembers(served, cli
     os.kill(router["pid"], signal.SIGKILL)
     served.wait_for(rf"(?s)router {router['id']} died.*Started the router")
     soon(lambda: ready(client), SECONDS)  # on the same port
+    assert [is_admitted(served, key) for key in (KEY, REVOKED, None)] == [True, False, False]
+    soon(lambda: "api_key_file was not reloaded" in str(client.status()["problems"]), SECONDS)
+    key_file.write_text(KEY)
+    soon(lambda: client.status()["problems"] == [], SECONDS)
 
 
 def test_a_drained_worker_is_replaced_unless_its_pool_is_to_shrink(served, client, reference):
@@ -131,6 +158,23 @@ def test_a_drained_worker_is_replaced_unless_its_pool_is_to_shrink(served, clien
         assert admin(served, "drain", before[1]["id"], "--no-replace") == 0
     assert (roles(client), client.status()["pools"]) == (["decode", "prefill"], {"prefill": 1, "decode": 1})
     soon(lambda: not {worker["pid"] for worker in before[:2]} & {process.pid for process in served.descendants()})
+
+
+def test_a_replacement_that_is_slow_to_load_holds_up_no_other_and_no_scaling(served, client):
+    set_pools(served, client, prefill=1, decode=1)
+    workers = {worker["role"]: worker for worker in ready(client).values()}
+
+    def new_workers():
+        actors = [process for process in survivors(served.descendants()) if process.name().startswith("ray::Worker")]
+        return [process for process in actors if process.pid not in {worker["pid"] for worker in workers.values()}]
+
+    os.kill(workers["prefill"]["pid"], signal.SIGKILL)
+    (slow,) = soon(new_workers, SECONDS)
+    slow.suspend()
+    os.kill(workers["decode"]["pid"], signal.SIGKILL)
+    soon(lambda: roles(client) == ["decode"] and not ready(client).keys() & {workers["decode"]["id"]}, SECONDS)
+    soon(lambda: "the prefill pool has 0 of 1 worker: w" in str(client.status()["problems"]))
+    assert (admin(served, "scale", "--prefill", 0), survivors([slow], SECONDS)) == (0, [])
 
 
 def test_scaling_does_not_wait_for_a_worker_that_dies_meanwhile(served, client):

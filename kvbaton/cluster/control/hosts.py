@@ -46,8 +46,9 @@ class HostProbes:
         self._first_tried: dict[str, float] = {}
         self._latest: dict[str, tuple[float, asyncio.Task[None]]] = {}
 
-    async def hosts(self, seconds: float = _NEW_HOST_SECONDS) -> list[Host]:
+    async def hosts(self, seconds: float | None = None) -> list[Host]:
         """Returns the live hosts that have been probed. It waits for the head, and `seconds` in all for any other."""
+        seconds = seconds or _NEW_HOST_SECONDS
         nodes, head, machines = live_nodes(), head_id(), self.machines
         probes = {node["NodeID"]: self._probe_if_due(node) for node in nodes if node["NodeID"] not in machines}
         for id_, probe in probes.items():

@@ -46,6 +46,8 @@ class Reloader:
         self._router_problems: list[str] = []
         self._warning = self._keyless_tenants({file.name: file.content for file in self._files})
         self._tasks = Tasks()
+        self.has_met_old_routers = False
+        """Whether it has files for routers of a release that does not reload."""
 
     @property
     def problems(self) -> list[str]:
@@ -68,10 +70,12 @@ class Reloader:
             if not has_newer:
                 state.contents[file.name] = file.content
             state.watched[file.name] = is_watched
-            if not is_watched:
+            if not file.is_regular:
+                self._note(f"Warning: {file.name} will not reload, since it is not a regular file")
+            elif not is_watched:
                 self._note(
-                    f"Warning: {file.name} will not reload, since Ray's head, {socket.gethostname()}, has no such "
-                    "file with the same content; to apply a change, deploy again"
+                    f"Warning: {file.name} will not reload while Ray's head, {socket.gethostname()}, has no such "
+                    "file with the same content; copy it there, or deploy again after each change"
                 )
         state.save(self._settings.cluster)
 
@@ -81,7 +85,7 @@ class Reloader:
         self._file_problems.clear()
         for file in self._files:
             self._state.contents.setdefault(file.name, file.content)
-            if self._state.watched.get(file.name):
+            if file.is_regular:
                 self._tasks.start(self._watch(file))
         if self._files:
             self._tasks.start(self._keep_routers_current())
@@ -98,6 +102,8 @@ class Reloader:
         state.save(self._settings.cluster)
 
     async def _watch(self, file: AccessFile) -> None:
+        if not self._state.watched.get(file.name):
+            await self._wait_for_a_copy(file)
         previous = accepted = None
         noted_at = time.monotonic()
         while True:
@@ -116,6 +122,20 @@ class Reloader:
                 noted_at = time.monotonic()
             previous = snapshot
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def _wait_for_a_copy(self, file: AccessFile) -> None:
+        """Returns once the head's file holds what is in force. Until then it may be an old one, with revoked keys."""
+        previous = None
+        while True:
+            if (snapshot := await asyncio.to_thread(_snapshot, file)) != previous:
+                with contextlib.suppress(SetupError):
+                    if (await asyncio.to_thread(self._read, file)).content == self._state.contents[file.name]:
+                        break
+            previous = snapshot
+            await asyncio.sleep(_POLL_SECONDS)
+        self._state.watched[file.name] = True
+        self._state.save(self._settings.cluster)
+        self._note(f"Ray's head now has {file.name}, which reloads from there")
 
     async def _reload(self, file: AccessFile, snapshot: _Snapshot) -> None:
         old = self._state.contents[file.name]
@@ -176,7 +196,7 @@ class Reloader:
 
     async def _send(self) -> None:
         revision = self._state.revision
-        # The routers of a release that does not reload have no revision.
+        self.has_met_old_routers |= any("revision" not in router.facts for router in self._routers())
         behind = [router for router in self._routers() if router.facts.get("revision", revision) < revision]
         self._router_problems = list(filter(None, await asyncio.gather(*map(self._send_to, behind))))
 

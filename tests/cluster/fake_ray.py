@@ -1,0 +1,163 @@
+"""A stand-in for Ray and its actors under real supervisors. A model's load ends when the test says so."""
+
+import asyncio
+import inspect
+from dataclasses import asdict
+from types import SimpleNamespace
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from kvbaton.cluster import supervisor
+from kvbaton.cluster.control import actions, desired_state, files_in_force, hosts, processes, reconciler, restart_loop
+from kvbaton.cluster.journal import Journal
+from kvbaton.cluster.sizing.machine import Machine
+from kvbaton_core.errors import SetupError
+from kvbaton_core.kv.format import KvFormat
+
+GB = 10**9
+
+
+class Handle:
+    """Calls its target as Ray does: errors are wrapped, and calls fail when the actor is killed."""
+
+    def __init__(self, target):
+        self.target, self.dead, self.frozen = target, asyncio.Future(), False
+
+    def __getattr__(self, name):
+        method = getattr(self.target, name)
+
+        async def run(arguments, keywords):
+            if self.frozen:
+                await self.dead
+            try:
+                result = method(*arguments, **keywords)
+                return await result if inspect.isawaitable(result) else result
+            except SetupError as error:
+                raise RayTaskError(name, "", error) from None
+
+        async def remote(*arguments, **keywords):
+            call = asyncio.create_task(run(arguments, keywords))
+            await asyncio.wait([call, self.dead], return_when=asyncio.FIRST_COMPLETED)
+            if self.dead.done():
+                call.cancel()
+                raise RayActorError(error_msg="it died")
+            return call.result()
+
+        return SimpleNamespace(remote=remote)
+
+
+class Member:
+    """A worker, a router or Redis."""
+
+    def __init__(self, cluster, identity):
+        self.facts, self.loaded = identity | {"state": "starting"}, asyncio.Future()
+        self._cluster = cluster
+
+    def describe(self):
+        return self.facts
+
+    async def start(self, *arguments):
+        if self.facts["kind"] == "redis":
+            self.facts |= {"state": "ready", "url": "redis://:{2}@{0}:{1}".format(*arguments)}
+        elif self.facts["kind"] != "router":
+            if self._cluster.slow_loads:
+                await self.loaded
+            kv_format = KvFormat("weights", "tokenizer", "vllm", "bfloat16", 16, 1, "layout")
+            self.facts |= {"state": "ready", "kv_format": asdict(kv_format)}
+
+    def open(self, **_):
+        self.facts |= {"state": "ready", "grpc": "host:1", "http": "host:2"}
+
+    def inform(self, supervisor, report):
+        self._cluster.report = report
+
+    def reach(self, **_):
+        pass
+
+    def set_role(self, role):
+        self.facts["kind"] = role
+
+    def record(self):
+        return SimpleNamespace(link_bytes_per_second=1)
+
+    async def retire(self, seconds):
+        self.facts["state"] = "draining"
+        await self._cluster.drained.wait()
+
+
+class Probe(Journal):
+    def __init__(self, cluster):
+        super().__init__()
+        self._cluster = cluster
+
+    def probe(self):
+        return Machine(64, 2000 * GB, (80 * GB,) * self._cluster.gpus, has_vllm=True)
+
+    async def fetch(self, weights_hash, **_):
+        if weights_hash is None:
+            await self._cluster.hashed.wait()
+        return SimpleNamespace(weights_hash="weights", tokenizer_hash="tokenizer")
+
+
+class FakeRay:
+    exceptions = ray.exceptions
+
+    def __init__(self, monkeypatch):
+        self.gpus, self.host_ids, self.frozen_hosts = 16, ["head"], set()
+        self.slow_loads, self.drained, self.hashed = False, asyncio.Event(), asyncio.Event()
+        self.drained.set()
+        self.hashed.set()
+        self.named, self.report = {}, {}
+        self.util = SimpleNamespace(list_named_actors=lambda: list(self.named))
+        stored = {}
+        store = SimpleNamespace(_internal_kv_get=stored.get, _internal_kv_put=stored.__setitem__)
+        for modules, name, value in (
+            ((supervisor, reconciler, processes, hosts), "ray", self),
+            ((processes, hosts), "spawn", self._spawn),
+            ((desired_state, files_in_force), "internal_kv", store),
+            ((processes,), "_HEARTBEAT_SECONDS", 0.01),
+            ((reconciler,), "_INFORM_SECONDS", 0.01),
+            ((actions,), "_POLL_SECONDS", 0.01),
+            ((restart_loop,), "_TICK_SECONDS", 0.01),
+            ((restart_loop,), "_MAX_DELAY_SECONDS", 0.05),
+        ):
+            for module in modules:
+                monkeypatch.setattr(module, name, value)
+
+    def members(self, state, *kinds):
+        found = [handle.target for handle in self.named.values() if isinstance(handle.target, Member)]
+        kinds = kinds or actions.ROLES
+        return [member for member in found if member.facts["state"] == state and member.facts["kind"] in kinds]
+
+    def crash(self, member):
+        self.kill(self.named[member.facts["id"]])
+
+    def _spawn(self, actor_class, host_id, identity=None, name=None, **_):
+        handle = Handle(Member(self, identity) if name else Probe(self))
+        handle.frozen = host_id in self.frozen_hosts
+        if name:
+            self.named[name] = handle
+        return handle
+
+    # The rest is Ray's own interface.
+
+    def kill(self, handle):
+        self.named = {name: other for name, other in self.named.items() if other is not handle}
+        if not handle.dead.done():
+            handle.dead.set_result(None)
+
+    def get_actor(self, name):
+        if name not in self.named:
+            raise ValueError(name)
+        return self.named[name]
+
+    def get_runtime_context(self):
+        return SimpleNamespace(current_actor=None)
+
+    def nodes(self):
+        return [
+            dict.fromkeys(("NodeID", "NodeManagerAddress", "NodeManagerHostname"), id_)
+            | {"Alive": True, "Labels": {}, "Resources": {"GPU": self.gpus, f"node:__internal_{id_}__": 1}}
+            for id_ in self.host_ids
+        ]

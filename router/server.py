@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from kvbaton_core.decisions.calibration import Calibration
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Registry, Role, RouterRecord
-from kvbaton_core.rpc.network import free_port, join_address, listen, new_server
+from kvbaton_core.rpc.network import free_port, join_address, listen
 from kvbaton_core.stubs.admin_pb2_grpc import add_AdminServicer_to_server
 from kvbaton_core.tasks import Tasks
 from router.api.auth import Authenticator, Tls
 from router.api.grpc.admin import AdminService, Supervision
 from router.api.grpc.inference import InferenceService
+from router.api.grpc.interceptor import new_router_server
 from router.api.http.server import HttpServer, create_app
 from router.decisions.decider import Decider
 from router.lifecycle.dispatcher import Dispatcher
@@ -77,7 +78,7 @@ class RouterServer:
         model = self.dispatcher.model
         self._routers = PeerRouters(self._registry, model.queue, record, lambda: self.dispatcher.active_requests)
 
-        self._grpc = new_server(share_port=True)
+        self._grpc = new_router_server()
         service = InferenceService(self.dispatcher, self._decider, setup.auth, self._grpc)
         admin = AdminService(self.dispatcher, self._routers, setup.auth, setup.supervision)
         add_AdminServicer_to_server(admin, self._grpc)
@@ -93,6 +94,7 @@ class RouterServer:
     async def drain(self) -> None:
         """Stops listening, and returns when its answers are complete. They cannot move: the clients are here."""
         self._routers.own = replace(self.record, draining=True)
+        self.dispatcher.draining = True
         self._http.should_exit = True
         closing = self._tasks.start(self._grpc.stop(grace=self.dispatcher.settings.request_timeout_seconds))
         await asyncio.wait([self._serving_http])  # which a caller's timeout must not cancel

@@ -22,6 +22,7 @@ _FOR_THE_SUPERVISOR = {
     *("workers", "min_prefill", "min_decode"),
     *("ray_address", "expect_hosts", "join_seconds", "load_stall_seconds", "drain_seconds", "redis_port"),
     *("revision", "token_source", "model_cache", "offline"),
+    "usage_file",
     "chat_template",  # routers go by the file's text, and not by its path
 }
 _FOR_ROUTERS = {

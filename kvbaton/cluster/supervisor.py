@@ -18,24 +18,28 @@ from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
 from kvbaton.cluster.control.reconciler import Reconciler
 from kvbaton.cluster.journal import Following, Journal
+from kvbaton.cluster.local_ray import restore_home
 from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.tasks import within
+from kvbaton_core.usage import UsageFile, UsageRow, usage_path
 
 T = TypeVar("T")
 
 
 class Supervisor(Journal):
-    """Another release calls `pause`, `resume`, `scale`, `drain` and `lines_after`, so those never change."""
+    """Another release calls `pause`, `resume`, `scale`, `drain`, `lines_after` and `*_usage`, so those never change."""
 
     def __init__(self, name: str, release: Release, registry: RegistryLocation) -> None:
         super().__init__()
+        restore_home()
         self._name = name
         self._settings = release.settings
         self._reconciler = Reconciler(release, registry, self)
+        self._usage = UsageFile(usage_path(None, self._settings.cluster))
         self._operations: set[asyncio.Task[Any]] = set()
         self._in_charge = False
         if DesiredState.load(self._settings.cluster).in_charge == name:
@@ -63,6 +67,12 @@ class Supervisor(Journal):
     async def drain(self, worker_id: str, replace: bool) -> None:
         self._check_in_charge()
         await self._until_paused(self._reconciler.drain(worker_id, replace))
+
+    async def add_usage(self, writer: str, number: int, rows: list[UsageRow]) -> None:
+        await self._usage.add(writer, number, rows)
+
+    async def read_usage(self, since: int, until: int, period_seconds: int) -> list[UsageRow]:
+        return await self._usage.read(since, until, period_seconds)
 
     async def _take_over(self) -> list[dict[str, Any]]:
         if predecessor := _find(DesiredState.load(self._settings.cluster).in_charge):

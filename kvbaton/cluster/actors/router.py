@@ -9,6 +9,7 @@ from grpc import StatusCode
 
 from kvbaton.cluster.actors.member import MemberActor
 from kvbaton.cluster.actors.registry import RegistryLocation, connect
+from kvbaton.cluster.actors.usage import SupervisorUsage
 from kvbaton.cluster.credentials.files import Setting
 from kvbaton.cluster.journal import Following
 from kvbaton.cluster.release import Release
@@ -32,6 +33,7 @@ class RouterActor(MemberActor):
     def __init__(self, identity: dict[str, Any]) -> None:
         super().__init__(identity)
         self._supervision = _Supervision()
+        self._usage = SupervisorUsage()
 
     async def start(
         self,
@@ -52,6 +54,7 @@ class RouterActor(MemberActor):
         peering = Peering(derive(credentials.secret, "workers"), hang_seconds=settings.hang_seconds)
         dispatcher = Dispatcher(settings, checkpoint, connection, peering, release.chat_template)
         dispatcher.model.starting = not workers
+        dispatcher.usage.store = self._usage
         auth = Authenticator(credentials.api_keys, derive(credentials.secret, "admin"))
         router_id, version, tls = self.facts["id"], self.facts["version"], credentials.tls
         setup = RouterSetup(router_id, version, auth, self._supervision, tls, neighbour_ports, release.calibrations)
@@ -87,6 +90,7 @@ class RouterActor(MemberActor):
         The report is pushed and never fetched, so that status needs neither the supervisor nor Ray's head.
         """
         self._supervision.update(supervisor, report)
+        self._usage.follow(supervisor)
         model = self._server.dispatcher.model
         model.starting &= report["starting"]
         demand = model.demand.take()

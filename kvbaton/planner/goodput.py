@@ -55,6 +55,14 @@ class Scenario:
     def queue_seconds(self) -> float:
         return max(60.0, self.targets.ttft)
 
+    def run(self, layout: Layout, count: int, rate: float, miss_limit: MissLimit | None = None) -> Run:
+        """Simulates so many of the workload's requests at that rate."""
+        workload, targets = self.workload, self.targets
+        options = Options(
+            workload.block_tokens, queue_seconds=self.queue_seconds, targets=targets, miss_limit=miss_limit
+        )
+        return simulate(layout, workload.requests(count, rate, self.seed), options)
+
 
 @dataclass(frozen=True, slots=True)
 class Result:
@@ -241,12 +249,10 @@ def request_count(scenario: Scenario, cell: Layout, long_run: bool) -> int:
 
 def _try(scenario: Scenario, layout: Layout, rate: float, count: int, ends_on_failure: bool = False) -> _Trial:
     """Simulates one rate. A run that can no longer meet the targets is cut short."""
-    workload, targets, unscored = scenario.workload, scenario.targets, int(count * WARM_UP)
+    targets, unscored = scenario.targets, int(count * WARM_UP)
     allowed = (1 - targets.attainment) * (count - unscored) + 1e-6
     further = 0 if ends_on_failure else max(_FURTHER_MISSES * allowed, _LEAST_FURTHER_MISSES)
-    limit = MissLimit(unscored, allowed + further)
-    options = Options(workload.block_tokens, queue_seconds=scenario.queue_seconds, targets=targets, miss_limit=limit)
-    run = simulate(layout, workload.requests(count, rate, scenario.seed), options)
+    run = scenario.run(layout, count, rate, MissLimit(unscored, allowed + further))
     scored = run.outcomes[unscored:]
     met, worst = attainment(scored, targets), max(strain(scored, targets), _final_wait(scored, targets) / targets.ttft)
     return _Trial(rate, worst, run, scored, met, misses=(1 - met) * (count - unscored) / allowed)

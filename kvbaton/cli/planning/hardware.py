@@ -73,7 +73,7 @@ def _from_figures(flags: dict[str, Any], tiers: Tiers, pools: list[NamedPool]) -
     given_sizes = sorted({int(within(each, 1, 64, "--tensor-parallel")) for each in flags["tensor_parallel"] or ()})
     model, inputs = _read_model(flags)
     if model.kv_bits == 8:
-        devices = list(map(_with_8_bit_attention, devices))
+        devices = [device.with_8_bit_kv() for device in devices]
 
     def kinds_on(device: Device, spreads: Iterable[Parallelism], lengths: MeanLengths) -> list[WorkerKind]:
         found = (worker_kind(model, device, each, link, lengths) for each in dict.fromkeys(spreads))
@@ -118,12 +118,6 @@ def _read_model(flags: dict[str, Any]) -> tuple[ModelSpec, Inputs]:
         warnings.append(f"--fp8 changes nothing, since the weights are already in {stored.name}.")
     model = replace(found, precision=FP8 if quantizes else stored, kv_bits=flags["kv_bits"] or found.kv_bits)
     return model, Inputs(model.name, model, quantizes=quantizes, has_checkpoint=has_checkpoint, warnings=warnings)
-
-
-def _with_8_bit_attention(device: Device) -> Device:
-    """Returns the device with its back end for 8-bit KV, which FlashAttention reads only on Hopper."""
-    falls_back = device.attention == "flash-attention" and device.name not in ("h100", "h200")
-    return replace(device, attention="flashinfer") if falls_back else device
 
 
 def _mean_lengths(traffic: Traffic, model: ModelSpec) -> MeanLengths:

@@ -33,6 +33,11 @@ class Device:
         """Returns the device with so many to a host, where its fabric then ends too, unless that spans a rack."""
         return replace(self, per_host=count, per_fabric=count if self.per_fabric == self.per_host else self.per_fabric)
 
+    def with_8_bit_kv(self) -> Self:
+        """Returns the device with its back end for 8-bit KV, which FlashAttention reads only on Hopper."""
+        falls_back = self.attention == "flash-attention" and self.name not in ("h100", "h200")
+        return replace(self, attention="flashinfer") if falls_back else self
+
     def flops(self, arithmetic: Arithmetic) -> float:
         """Returns the rate in that type, or in bfloat16 if the device lacks it."""
         return 1e12 * ({"fp8": self.fp8_tflops, "fp4": self.fp4_tflops}.get(arithmetic) or self.tflops)

@@ -12,7 +12,6 @@ from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.estimate import MeanRequest, colocated_rate, decode_rate, prefill_rate
 from kvbaton.planner.goodput import USUAL_SHARE, WARM_UP, Result, Scenario, request_count
 from kvbaton.planner.layout import Layout, WorkerKind
-from kvbaton.planner.simulator.cluster import Options, simulate
 from kvbaton.workloads.outcome import PERCENTILES, summarise
 
 _LIGHT_WORKERS = 6
@@ -51,8 +50,7 @@ def light_run(scenario: Scenario, layout: Layout, rate: float) -> Sample:
     most_open = rate / copies * scenario.mean_request(cell).steps * scenario.targets.tpot
     least, most = _LIGHT_RUN
     count = min(max(least, round(_LIGHT_LIFETIMES * most_open)), most, request_count(scenario, cell, long_run=False))
-    options = Options(scenario.workload.block_tokens, queue_seconds=scenario.queue_seconds, targets=scenario.targets)
-    outcomes = simulate(cell, scenario.workload.requests(count, rate / copies, scenario.seed), options).outcomes
+    outcomes = scenario.run(cell, count, rate / copies).outcomes
     return Sample(cell, rate / copies, _tpot(summarise(outcomes[int(count * WARM_UP) :], scenario.targets), scenario))
 
 

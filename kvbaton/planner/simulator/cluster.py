@@ -1,7 +1,6 @@
 """A simulated request's life. The queue, placement and retry rules are the router's own classes."""
 
 import gc
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,11 +10,12 @@ from typing import Any, NamedTuple
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.clock import Clock
 from kvbaton.planner.simulator.directory import SimulatedState, SimulatedSupervisor, candidates_for
-from kvbaton.planner.simulator.scheduler import BlankJob, PageNamer, blank_tokens
+from kvbaton.planner.simulator.pages import PageNamer, choose_page_tokens, request_sized_page
+from kvbaton.planner.simulator.scheduler import BlankJob, blank_tokens
 from kvbaton.planner.simulator.tiers import Hosts, WorkerTiers
 from kvbaton.planner.simulator.worker import Worker
 from kvbaton.workloads.outcome import Outcome
-from kvbaton.workloads.workload import Request, Targets, cached_tokens
+from kvbaton.workloads.workload import Request, Targets
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.jobs import Refused, Sampling
 from kvbaton_core.registry.interface import Role, WorkerRecord
@@ -29,10 +29,6 @@ from router.scheduling.retries import RetryState, WorkerRefusedError
 
 TOO_LONG = "longer than a worker's context"
 _FETCH_STEPS = 2  # on each side: one to wait for, and one to take part in
-_PAGES_IN_A_REQUEST = 16  # at least, on average
-_PAGES_IN_NEW_TOKENS, _MOST_PAGES_IN_A_REQUEST = 8, 128  # with prefixes, where a request may add little to the cache
-_LOST_HITS = 0.02  # of the tokens to compute: what may be added to them because a page ends beyond a shared prefix
-_SMALLER_PAGE_SIZES = 4  # times smaller than the largest, to lose fewer hits
 _DEFAULTS = {name: setting.default for name, setting in Settings.model_fields.items()}
 _USUAL_TARGETS = Targets(_DEFAULTS["ttft"], _DEFAULTS["tpot"])
 
@@ -106,37 +102,12 @@ class _Flight:
 
 def simulate(layout: Layout, requests: Sequence[Request], options: Options | None = None) -> Run:
     options = options or Options()
-    # With no cache, the size of a page matters only once pages run short.
-    if not (options.block_tokens or options.exact_pages):
-        with suppress(_ShortOfPagesError):
-            size = _page_tokens(layout, _mean_tokens(requests))
-            return _Cluster(layout, requests, options, size, unbounded=True).run()
-    return _Cluster(layout, requests, options, choose_page_tokens(layout, requests, options)).run()
-
-
-def choose_page_tokens(layout: Layout, requests: Sequence[Request], options: Options) -> int:
-    """Returns the size of a simulated page: large, but small beside a request, and such that few hits are cut short."""
-    block_size = layout.decode_kind.kv_format.block_size
     if options.exact_pages:
-        return block_size
-    mean_tokens = _mean_tokens(requests)
-    if not options.block_tokens:
-        return _page_tokens(layout, mean_tokens / _PAGES_IN_A_REQUEST)
-    hits = Counter(int(tokens) // block_size * block_size for tokens in cached_tokens(requests, options.block_tokens))
-    hit_tokens = sum(tokens * count for tokens, count in hits.items())
-    new_tokens = mean_tokens - hit_tokens / len(requests)
-    most = max(new_tokens / _PAGES_IN_NEW_TOKENS, mean_tokens / _MOST_PAGES_IN_A_REQUEST, options.block_tokens)
-    largest = _page_tokens(layout, min(most, mean_tokens / _PAGES_IN_A_REQUEST))
-    harmless = _LOST_HITS * (sum(request.input_tokens for request in requests) - hit_tokens)
-
-    def harm(size: int) -> float:
-        return max(harmless, sum(tokens % size * count for tokens, count in hits.items()))
-
-    return min(range(largest, largest // _SMALLER_PAGE_SIZES, -block_size), key=harm)
-
-
-def _mean_tokens(requests: Sequence[Request]) -> float:
-    return sum(request.input_tokens + request.output_tokens for request in requests) / len(requests)
+        return _Cluster(layout, requests, options, layout.decode_kind.kv_format.block_size).run()
+    if not options.block_tokens:  # with no cache, the size of a page matters only once pages run short
+        with suppress(_ShortOfPagesError):
+            return _Cluster(layout, requests, options, request_sized_page(layout, requests), unbounded=True).run()
+    return _Cluster(layout, requests, options, choose_page_tokens(layout, requests, options.block_tokens)).run()
 
 
 class _ShortOfPagesError(Exception):
@@ -402,11 +373,3 @@ class _Cluster:
         flight.booking.prefill.worker.release(flight.job.id)
         flight.outcome.transfer = self._clock.now - flight.first_token_at
         flight.booking.decode.worker.resume(flight.job.id)
-
-
-def _page_tokens(layout: Layout, most: float) -> int:
-    size = layout.decode_kind.kv_format.block_size
-    smallest_pool = min(layout.prefill_kind.kv_tokens, layout.decode_kind.kv_tokens)
-    while 2 * size <= min(most, smallest_pool / _PAGES_IN_A_REQUEST):
-        size *= 2
-    return size

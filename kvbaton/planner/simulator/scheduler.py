@@ -1,16 +1,11 @@
 """The workers' scheduler, over sequences that have a length and names for their pages, but no real tokens."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
-from kvbaton.workloads.workload import Request, names_its_answer
 from kvbaton_core.engine.scheduler import Scheduler, StepPlan
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.jobs import Job
-from kvbaton_core.kv.format import pages_for
-
-_PAGE_BITS = 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,32 +81,3 @@ class BlankScheduler(Scheduler):
 
     def _admit(self) -> Sequence | None:
         return None if self._max_running and len(self._running) >= self._max_running else super()._admit()
-
-
-class PageNamer:
-    """Gives integers in place of page hashes, so that shared prefixes meet in the simulated caches."""
-
-    def __init__(self, block_tokens: float | None, page_tokens: int) -> None:
-        self._block_tokens = block_tokens
-        self._page_tokens = page_tokens
-        self._private_pages = 0
-
-    def names(self, request: Request) -> list[int]:
-        """Returns a name for each page, negative if no other request can share it, or none if nothing is shared."""
-        if not (block_tokens := self._block_tokens):
-            return []
-        size, blocks = self._page_tokens, request.blocks
-        count = pages_for(request.input_tokens + request.output_tokens, size)
-        named = int(len(blocks) * block_tokens)
-        named = named if names_its_answer(request, block_tokens) else min(named, request.input_tokens)
-        shared = min(count, named // size)
-        names: Iterable[int]
-        if size % block_tokens:
-            names = (
-                blocks[int((page * size + size - 1) / block_tokens)] << _PAGE_BITS | page for page in range(shared)
-            )
-        else:  # each page ends where a block does, and can have its name
-            stride = int(size / block_tokens)
-            names = blocks[stride - 1 : shared * stride : stride]
-        self._private_pages += count
-        return [*names, *range(-self._private_pages, count - shared - self._private_pages)]

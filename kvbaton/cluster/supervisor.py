@@ -39,7 +39,7 @@ class Supervisor(Journal):
         self._name = name
         self._settings = release.settings
         self._reconciler = Reconciler(release, registry, self)
-        self._usage = UsageFile(usage_path(None, self._settings.cluster))
+        self._usage = UsageFile(usage_path(self._settings.usage_file, self._settings.cluster))
         self._operations: set[asyncio.Task[Any]] = set()
         self._in_charge = False
         if DesiredState.load(self._settings.cluster).in_charge == name:
@@ -48,17 +48,20 @@ class Supervisor(Journal):
 
     async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:
         """Rolls this release out, and returns the routers' facts once every process runs it."""
+        if self._settings.usage_file:  # the usual one may be in a home that cannot be written, which status reports
+            await self._prepare_usage_file()
         self._reconciler.seed(machines, copies)
         return await self._until_paused(self._take_over())
 
     async def pause(self) -> None:
-        await self._step_down(end_processes=False)
+        self._in_charge = False
+        for task in self._operations:
+            task.cancel()
+        await asyncio.gather(*self._operations, return_exceptions=True)
+        await self._reconciler.step_down()
 
     async def resume(self) -> None:
         await self._until_paused(self._take_charge(DesiredState.load(self._settings.cluster)))
-
-    async def stop(self) -> None:
-        await self._step_down(end_processes=True)
 
     async def scale(self, prefill: int | None, decode: int | None, workers: int | None = None) -> None:
         self._check_in_charge()
@@ -73,6 +76,13 @@ class Supervisor(Journal):
 
     async def read_usage(self, since: int, until: int, period_seconds: int) -> list[UsageRow]:
         return await self._usage.read(since, until, period_seconds)
+
+    async def _prepare_usage_file(self) -> None:
+        try:
+            await within(asyncio.to_thread(self._usage.prepare), self._settings.hang_seconds)
+        except TimeoutError:
+            limit = f"{self._settings.hang_seconds:g} s (hang_seconds)"
+            raise SetupError(f"usage_file {self._usage.path} could not be opened within {limit}") from None
 
     async def _take_over(self) -> list[dict[str, Any]]:
         if predecessor := _find(DesiredState.load(self._settings.cluster).in_charge):
@@ -126,15 +136,8 @@ class Supervisor(Journal):
         desired.save(self._settings.cluster)
         return await self._reconciler.take_charge(desired)
 
-    async def _step_down(self, end_processes: bool) -> None:
-        self._in_charge = False
-        for task in self._operations:
-            task.cancel()
-        await asyncio.gather(*self._operations, return_exceptions=True)
-        await self._reconciler.step_down(end_processes)
-
     async def _until_paused(self, work: Coroutine[Any, Any, T]) -> T:
-        """Runs `work` as a task that `pause` and `stop` can cancel, and returns its result."""
+        """Runs `work` as a task that `pause` can cancel, and returns its result."""
         task = asyncio.create_task(work)
         self._operations.add(task)
         await asyncio.wait([task])

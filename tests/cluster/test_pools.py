@@ -72,7 +72,7 @@ async def cluster(monkeypatch, caplog):
     cluster = Cluster(monkeypatch)
     yield cluster
     for supervisor in cluster.supervisors:
-        await supervisor.stop()
+        await supervisor.pause()
     assert [record.message for record in caplog.get_records("call") if record.levelname == "ERROR"] == []
 
 

@@ -3,11 +3,12 @@
 So they are on one clock, the token path pays nothing, and only routers need a way to the collector.
 """
 
+import os
 from dataclasses import asdict
 from typing import Any
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
@@ -18,14 +19,17 @@ from router.insight.trace_context import TRACE_HEADER, trace_parent
 
 _PATH = "/v1/traces"
 _EXPORT_SECONDS = 3
+_TIMEOUT_VARIABLES = ("OTEL_EXPORTER_OTLP_TIMEOUT", "OTEL_EXPORTER_OTLP_TRACES_TIMEOUT")
 
 
 class Spans:
     def __init__(self, endpoint: str, model: str, router_id: str) -> None:
         self._model = model
-        resource = Resource.create({"service.name": "kvbaton", "service.instance.id": router_id})
+        defaults = Resource.create({"service.name": "kvbaton", "service.instance.id": router_id})
+        resource = defaults.merge(OTELResourceDetector().detect())  # so that the operator's variables win
+        timeout = None if any(map(os.environ.get, _TIMEOUT_VARIABLES)) else _EXPORT_SECONDS
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        exporter = OTLPSpanExporter(endpoint.rstrip("/").removesuffix(_PATH) + _PATH, timeout=_EXPORT_SECONDS)
+        exporter = OTLPSpanExporter(endpoint.rstrip("/").removesuffix(_PATH) + _PATH, timeout=timeout)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))  # a bounded queue, and a thread of its own
         self._tracer = self._provider.get_tracer("kvbaton")
 

@@ -18,11 +18,12 @@ CALLER = {"traceparent": f"00-{TRACE}-{PARENT}-01"}
 
 class Collector:
     def __init__(self):
-        self.spans = []
+        self.spans, self.resources = [], []
 
     async def take(self, request):
         batch = ExportTraceServiceRequest.FromString(await request.read())
         self.spans += [span for each in batch.resource_spans for scope in each.scope_spans for span in scope.spans]
+        self.resources += [attributes(each.resource) for each in batch.resource_spans]
         return web.Response()
 
     def of(self, request_id):
@@ -65,6 +66,15 @@ async def test_a_split_request_has_a_span_for_each_phase(collector, start_cluste
     assert first_token_ms == pytest.approx(answer.timings.ttft_ms, abs=0.01)
     assert attributes(root)["gen_ai.usage.output_tokens"] == 8
     assert "secret" not in str(collector.spans)
+
+
+async def test_the_sdks_variables_name_the_service(collector, start_cluster, monkeypatch):
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "chat-prod")
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "service.instance.id=pod-7")
+    cluster = await start_cluster("decode", otlp_endpoint=collector.url)
+    await cluster.client.generate("Hello", max_tokens=1).result()
+    resource, *_ = await eventually(lambda: collector.resources)
+    assert (resource["service.name"], resource["service.instance.id"]) == ("chat-prod", "pod-7")
 
 
 async def test_requests_that_share_an_id_have_traces_of_their_own(collector, start_cluster):

@@ -1,5 +1,6 @@
 """`kvbaton calibrate`."""
 
+import shlex
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -77,8 +78,15 @@ def calibrate(
     calibration = Calibration(id_, *setting, *fit(raw[~held], labels[~held]))
     saved = write_text(folder / f"{common.plain_id(id_)}{SUFFIX}", calibration.as_text())
     label_mass = sum(reply.answers[id_].label_mass for reply in replies) / len(replies)
-    present(calibration_report(calibration, raw, labels, [held, *other_splits], label_mass), folder, as_json, saved)
-    note(f"To use it: kvbaton serve --calibrations {saved}")
+    warnings = common.letter_warnings(replies[0])
+    report = calibration_report(calibration, raw, labels, [held, *other_splits], label_mass, warnings)
+    present(report, folder, as_json, saved)
+    if as_json:
+        common.warn(report.warnings or [])
+    if report.data["calibrated"]["brier"] > report.data["raw"]["brier"]:
+        note(f"Do not use {saved}. Remove it if a server loads its folder.", style="yellow")
+    else:
+        note(f"To use it: kvbaton serve --calibrations {shlex.quote(str(saved))}")
 
 
 def _states(rows: Rows, column: str) -> list[str]:

@@ -68,11 +68,11 @@ def decide(
             _decide_file(decide_state, questions, read_rows(file, column), column, out and out.expanduser(), as_json)
         elif not text and sys.stdin and sys.stdin.isatty():
             raise SetupError("give a text, pipe one in, or name a file of them with --file")
-        elif as_json:
-            print(json.dumps(decide_state(read_prompt(text or [])).as_json(), indent=2))
         else:
-            for id_, answer in decide_state(read_prompt(text or [])).answers.items():
-                print(sanitize(_describe(id_, answer)))
+            reply = decide_state(read_prompt(text or []))
+            described = (sanitize(_describe(id_, answer)) for id_, answer in reply.answers.items())
+            print(json.dumps(reply.as_json(), indent=2) if as_json else "\n".join(described))
+            common.warn(common.letter_warnings(reply))
 
 
 def _describe(question_id: str, answer: Decision) -> str:
@@ -91,7 +91,7 @@ def _decide_file(
         raise SetupError("--out would overwrite --file")
     as_json = as_json or (out.suffix.lower() in (".jsonl", ".ndjson", ".json") if out else rows.is_json)
     rows_are_on_show = not out and sys.stdout.isatty()
-    failures = []
+    failures, warnings = [], []
     column = rows.column(column, "--column")
     with closing(common.decide_rows(decide_state, rows.rows, column, show_bar=not rows_are_on_show)) as results:
         first = next(results)  # before --out is emptied, since a bad question or address fails here
@@ -102,6 +102,9 @@ def _decide_file(
                 output.write(row, outcome)
                 if isinstance(outcome, KvbatonError):
                     failures.append(f"line {row.line}: {outcome}")
+                else:
+                    warnings = common.letter_warnings(outcome)
+    common.warn(warnings)
     if out:
         note(f"Wrote {len(rows.rows)} rows to {out}")
     if failures:

@@ -12,8 +12,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from kvbaton.cli.flags import choice, flag
+from kvbaton.cli.terminal import note
 from kvbaton.deciding.batch import Decide, RowResult, decide_each
 from kvbaton.deciding.rows import Row
+from kvbaton_core.decisions.answers import Decisions
 from kvbaton_core.decisions.question import Layout, Question, check_no_repeats, parse_questions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.text_files import as_text, open_data
@@ -55,6 +57,20 @@ def plain_id(text: str) -> str:
 
 def read_layout(given: str | None) -> Any:
     return given and choice(given.replace("-", "_"), get_args(Layout), "--layout")
+
+
+def letter_warnings(reply: Decisions) -> list[str]:
+    return [
+        f"The options of {id_} do not each start with a different token, so the model was shown letters for them, "
+        "which a small model tells apart far less well. Start each with a different word."
+        for id_, answer in reply.answers.items()
+        if answer.lettered
+    ]
+
+
+def warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        note(f"Warning: {warning}", style="yellow")
 
 
 def decide_rows(

@@ -22,7 +22,12 @@ _COLUMNS = (
 
 
 def calibration_report(
-    calibration: Calibration, all_raw: Floats, all_labels: Labels, splits: list[HeldOut], label_mass: float
+    calibration: Calibration,
+    all_raw: Floats,
+    all_labels: Labels,
+    splits: list[HeldOut],
+    label_mass: float,
+    warnings: list[str],
 ) -> Report:
     """Compares raw, calibrated and majority answers on the first split, which the calibration was fitted on."""
     question, held = calibration.question, splits[0]
@@ -36,6 +41,9 @@ def calibration_report(
         {"probabilities": name} | {column.key: getattr(quality, column.key) for column in _COLUMNS[1:]}
         for name, quality in found.items()
     ]
+    if after.brier > before.brier:
+        worse = f"The calibration makes the Brier score worse, from {before.brier:.3f} to {after.brier:.3f}."
+        warnings = [*warnings, f"{worse} Keep the raw probabilities, or label more rows."]
     notes = {
         "The model's answers say nothing about these labels, so the calibration gives about the same to every text.": (
             calibration.temperature >= MOST_TEMPERATURE
@@ -63,6 +71,7 @@ def calibration_report(
         basis=f"Measured with {calibration.model} on {len(labels)} held-out rows, after a fit on {len(fitted_labels)}.",
         tables=[Table("Held-out rows", _COLUMNS, rows)],
         plots=[_reliability(before, after, question.type == "noul")],
+        warnings=warnings,
         notes=[note for note, applies in notes.items() if applies],
         data={
             "id": calibration.id,

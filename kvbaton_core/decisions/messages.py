@@ -64,6 +64,7 @@ def _pack(decision: Decision) -> pb.Decision:
         confidence=decision.confidence,
         label_mass=decision.label_mass,
         calibrated=decision.calibrated,
+        lettered=decision.lettered,
     )
 
 
@@ -75,6 +76,7 @@ def _unpack(message: pb.Decision) -> Decision:
         confidence=message.confidence,
         label_mass=message.label_mass,
         calibrated=message.calibrated,
+        lettered=message.lettered,
         legend={str(level): description for level, description in enumerate(message.legend)},
         **{kind: getattr(message, kind)},
     )

@@ -9,7 +9,7 @@ import json
 import polars as pl
 import pytest
 
-from kvbaton.deciding.labels import read_labels
+from kvbaton.deciding.labels import hold_out, read_labels
 from kvbaton.deciding.rows import read_rows
 from kvbaton_core.decisions.question import parse_question
 from kvbaton_core.errors import SetupError
@@ -114,9 +114,37 @@ async def test_what_calibrate_saves_mends_a_servers_answers(start_cluster, tmp_p
     report = json.loads(done.stdout)
     assert report["calibrated"]["accuracy"] > 0.85 > report["majority"]["accuracy"]
     assert report["calibrated"]["brier"] < report["raw"]["brier"]
+    assert (report["warnings"], "To use it" in done.stderr) == ([], True)
     assert 'alt="Reliability' in (tmp_path / "out" / "calibrate.html").read_text()
 
     calibrated = await start_cluster("prefill", calibrations=[str(tmp_path / "out")])
     done = await run(calibrated, "decide", "-q", "Spam?", "--file", rows, "--calibrated")
     answered = [json.loads(line) for line in done.stdout.splitlines()]
     assert sum((row["answers"]["spam"]["noul"] > 0.5) == row["label"] for row in answered) > 0.85 * len(texts)
+
+
+async def test_options_that_become_letters_are_warned_of(start_cluster, tmp_path):
+    cluster = await start_cluster("prefill")
+    topic = {"type": "choice", "criteria": dict.fromkeys(["card_arrival", "card_linking"])}
+    (questions := tmp_path / "questions.json").write_text(json.dumps({"topic": topic, "team": TEAM, "spam": SPAM}))
+    done = await run(cluster, "decide", "--questions", questions, "--json", stdin=b"Hello")
+    assert [answer.get("lettered") for answer in json.loads(done.stdout)["answers"].values()] == [True, None, None]
+    (warning,) = done.stderr.splitlines()
+    assert warning.startswith("Warning: The options of topic do not each start with a different token")
+
+
+async def test_a_calibration_that_does_harm_is_not_recommended(start_cluster, tmp_path):
+    cluster = await start_cluster("prefill")
+    texts = [f"message {number}" for number in range(40)]
+    # The rows that are fitted on say the opposite of those that are held out.
+    labels = ["card_arrival" if held else "card_linking" for held in hold_out(texts, 0.5, 0)]
+    labels[labels.index("card_linking")] = "card_arrival"
+    (rows := tmp_path / "rows.csv").write_text("text,label\n" + "\n".join(map("{},{}".format, texts, labels)))
+    options = ["--option", "card_arrival", "--option", "card_linking"]
+    done = await run(cluster, "calibrate", rows, "-q", "Topic?", *options, "--out", tmp_path / "out", "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["calibrated"]["brier"] > report["raw"]["brier"]
+    letters, worse = report["warnings"]
+    assert ("was shown letters" in letters, "makes the Brier score worse" in worse) == (True, True)
+    assert [words in done.stderr for words in (letters, worse, "Do not use", "To use it")] == [True, True, True, False]

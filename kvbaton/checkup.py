@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, Literal
+from typing import Any
 
 from kvbaton.cluster.redis_server import check_redis, find_redis_program, without_secrets
 from kvbaton.cluster.sizing.defaults import choose_engine
@@ -16,8 +16,8 @@ from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings import Settings
 from kvbaton_core.sizes import size
 from router.insight.caching import tier_name
+from router.insight.facts import Grade
 
-Grade = Literal["ok", "note", "warn", "fail"]
 _Result = tuple[Grade, str]
 
 
@@ -91,7 +91,7 @@ def check_cluster(status: dict[str, Any]) -> Iterator[Check]:
     yield Check("engine", *_versions(workers))
     ready = Counter(worker["role"] for worker in workers if worker["state"] == "ready")
     down = "".join(f"; {worker['id']} is {worker['state']}" for worker in workers if worker["state"] != "ready")
-    is_short = any(ready[role] < wanted for role, wanted in status["pools"].items())
+    is_short = not ready or any(ready[role] < wanted for role, wanted in status["pools"].items())
     hosts = ", ".join(sorted({worker["host"] for worker in workers})) or "no host"
     pools = f"{ready['prefill']} prefill and {ready['decode']} decode workers are ready on {hosts}{down}"
     yield Check("devices", "warn" if down or is_short else "ok", pools)
@@ -113,7 +113,7 @@ def _tier(tier: dict[str, Any]) -> _Result:
     if not (tier["saves_failed"] or tier["restores_failed"]):
         return "ok", detail
     failures = f"{tier['saves_failed']:,} saves and {tier['restores_failed']:,} restores have failed"
-    return "warn", f"{detail}; {failures}, and the workers' logs say why"
+    return "warn", f"{detail}; {failures}, and `kvbaton.log` on its hosts says why"
 
 
 def _versions(workers: list[dict[str, Any]]) -> _Result:

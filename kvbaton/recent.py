@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import count
 
 from grpc import StatusCode
@@ -12,17 +11,12 @@ from kvbaton.connection import Connection, translating_errors
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.stubs.admin_pb2 import RequestsQuery
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
+from router.insight.overview import Recent
 from router.insight.record import PREFIX_TOKENS, Record, unpack_records
+from router.insight.tallies import unpack_tallies
 
 _ALL = 2**32 - 1
 _TIMEOUT_SECONDS = 15
-
-
-@dataclass(frozen=True, slots=True)
-class Recent:
-    records: list[Record]
-    own_only: bool
-    """Whether the records are only the calling tenant's."""
 
 
 def fetch_recent(connection: Connection, most: int = _ALL) -> Recent:
@@ -34,7 +28,8 @@ def fetch_recent(connection: Connection, most: int = _ALL) -> Recent:
         if error.code is StatusCode.UNIMPLEMENTED:
             raise KvbatonError(error.code, "this cluster runs an older kvbaton, which keeps no requests") from None
         raise
-    return Recent(unpack_records(record for reply in replies for record in reply.records), replies[0].own_only)
+    records = unpack_records(record for reply in replies for record in reply.records)
+    return Recent(records, unpack_tallies(replies[0].tallies), replies[0].own_only, most)
 
 
 def trace_lines(records: Sequence[Record]) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """`kvbaton doctor`."""
 
 import json
-import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,9 +16,9 @@ from kvbaton_core.errors import KvbatonError, invalid
 
 if TYPE_CHECKING:
     from kvbaton.checkup import Check
-    from router.insight.findings import Finding
+    from router.insight.facts import Finding
 
-_COLOURS = {"ok": "green", "note": "dim", "warn": "yellow", "fail": "bold red"}
+GRADE_COLOURS = {"ok": "green", "note": "default", "warn": "yellow", "fail": "bold red"}
 
 
 def doctor(
@@ -31,49 +30,52 @@ def doctor(
     api_key: ApiKey = None,
     tls: Tls = None,
 ) -> None:
-    """Check the installation. On a live cluster, name the bottleneck and the next thing to try."""
-    from kvbaton.checkup import check_cluster, check_machine
+    """Check the installation. On a live cluster, name the fault or the bottleneck, and the next thing to try."""
+    from kvbaton.checkup import Check, check_cluster, check_machine
     from kvbaton.cluster.sizing.machine import Machine
     from kvbaton_core.settings_loader import load_settings
 
     if not minutes > 0:
         raise invalid(f"--minutes should be more than 0 (got {minutes:g})")
     status, findings, basis = None if machine else _status(address, api_key, tls), list["Finding"](), ""
-    if status is None:
+    if not isinstance(status, dict):
         heading = "This machine" if machine else "No cluster answers here, so this is about the machine alone"
         checks = list(check_machine(load_settings(config), Machine.probe()))
+        if status and not status.message.startswith("nothing listens"):  # such as a router that hangs, or wants TLS
+            checks.append(Check("cluster", "fail", status.message))
     else:
         heading, checks = f"{status['model']}, placement {status['placement']}", list(check_cluster(status))
-        if status["totals"] is not None:
-            findings, basis = _diagnose(status, Connection.to(address, api_key, tls), minutes)
+        findings, basis = _diagnose(status, Connection.to(address, api_key, tls), minutes)
     if as_json:
         print(json.dumps({"checks": list(map(asdict, checks)), "findings": list(map(asdict, findings))}, indent=2))
     else:
         _print(heading, checks, findings, basis)
-    if any(check.grade == "fail" for check in checks):
+    if any(check.grade == "fail" for check in checks) or any(finding.grade == "fail" for finding in findings):
         raise typer.Exit(1)
 
 
-def _status(address: str | None, api_key: str | None, tls: str | None) -> dict[str, Any] | None:
-    """Returns the cluster's status, or None if none answers. A cluster that was named by address must answer."""
+def _status(address: str | None, api_key: str | None, tls: str | None) -> dict[str, Any] | KvbatonError:
+    """Returns the cluster's status, or why none answers. A cluster that was named by address must answer."""
     try:
         with Client(address, api_key=api_key, tls=tls) as client:
             return client.status()
     except KvbatonError as error:
         if address or error.code is StatusCode.UNAUTHENTICATED:
             raise
-        return None
+        return error
 
 
 def _diagnose(status: dict[str, Any], connection: Connection, minutes: float) -> tuple[list["Finding"], str]:
     from kvbaton.recent import fetch_recent
-    from router.insight.diagnosis import diagnose
-    from router.insight.overview import ended_since
+    from router.insight.facts import counted
+    from router.insight.overview import Recent
 
-    recent = fetch_recent(connection)
-    records = ended_since(recent.records, time.time() - minutes * 60)
+    if status["totals"] is None:
+        return Recent().findings(status), "From the cluster's state alone:"
+    recent = fetch_recent(connection).of_the_last(minutes * 60)
+    requests = len(recent.records) + sum(sum(tally.refusals.values()) for tally in recent.tallies)
     whose = " made with this API key" if recent.own_only else ""
-    return diagnose(status, records), f"From {len(records):,} requests{whose} in the last {minutes:g} min:"
+    return recent.findings(status), f"From {counted(requests, 'request')}{whose} in the last {minutes:g} min:"
 
 
 def _print(heading: str, checks: list["Check"], findings: list["Finding"], basis: str) -> None:
@@ -81,14 +83,14 @@ def _print(heading: str, checks: list["Check"], findings: list["Finding"], basis
     console.print(sanitize(heading), style="bold")
     for check in checks:
         table.add_row(
-            Text(check.grade, _COLOURS[check.grade]), check.name, Text(sanitize(check.detail), overflow="fold")
+            Text(check.grade, GRADE_COLOURS[check.grade]), check.name, Text(sanitize(check.detail), overflow="fold")
         )
     console.print(table)
     if findings:
         console.print(f"\n{basis}")
     for number, finding in enumerate(findings):
-        console.print(f"{'Also: ' if number else ''}{finding.title}", style="bold")
+        console.print(f"{'Also: ' if number else ''}{finding.title}", style=f"bold {GRADE_COLOURS[finding.grade]}")
         for line in finding.evidence:
             console.print(f"  - {sanitize(line)}", soft_wrap=True)
         if finding.advice:
-            console.print(f"  Next: {finding.advice}", soft_wrap=True)
+            console.print(f"  Next: {sanitize(finding.advice)}", soft_wrap=True)

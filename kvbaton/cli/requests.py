@@ -110,7 +110,7 @@ def _times(record: "Record") -> dict[str, float]:
 
 
 def _table(records: list["Record"]) -> Table:
-    from router.insight.findings import duration
+    from router.insight.facts import duration
 
     shown = ("queue", "prefill", "transfer", "decode", "total")
     has_restored = any(record.timings.restored_n for record in records)
@@ -128,7 +128,7 @@ def _table(records: list["Record"]) -> Table:
 
 
 def _show(record: "Record") -> None:
-    from router.insight.findings import duration
+    from router.insight.facts import duration
 
     timings, console = record.timings, plain_console()
     arrived = datetime.fromtimestamp(record.arrived_at).astimezone().isoformat(" ", "seconds")

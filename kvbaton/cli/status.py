@@ -23,6 +23,7 @@ REASONS = {
     "slow_link": "the link was too slow",
     "prefill_busy": "the prefill pool was busy",
     "decode_busy": "the decode pool was busy",
+    "background": "a background request runs on the least busy worker",
 }
 _TIER_NAMES = {"host": "host memory", "store": "the store"}
 

@@ -11,6 +11,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from kvbaton.cli.doctor import GRADE_COLOURS
 from kvbaton.cli.status import restored_shares, tiers_table
 from kvbaton.cli.terminal import PHASE_COLOURS, plain_console, sanitize
 from kvbaton.client import Client
@@ -18,8 +19,8 @@ from kvbaton.connection import Connection
 from kvbaton.recent import fetch_recent
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.percentile import percentile
-from router.insight.findings import duration
-from router.insight.overview import SHOWN_REQUESTS, overview
+from router.insight.facts import duration
+from router.insight.overview import SHOWN_REQUESTS, Recent, overview
 
 _REFRESH_SECONDS = 1
 _EVENTS = 3
@@ -35,10 +36,9 @@ def watch_cluster(address: str | None, api_key: str | None, tls: str | None) -> 
     with contextlib.suppress(KeyboardInterrupt), Client(address, api_key=api_key, tls=tls) as client:
 
         def look() -> RenderableType:
-            status, records = client.status(), []
-            if status["totals"] is not None:
-                records = fetch_recent(connection, SHOWN_REQUESTS).records
-            return Group(*_screen(status, overview(status, records), blocks=not console.options.ascii_only))
+            status = client.status()
+            recent = Recent() if status["totals"] is None else fetch_recent(connection, SHOWN_REQUESTS)
+            return Group(*_screen(status, overview(status, recent), blocks=not console.options.ascii_only))
 
         def screens(screen: RenderableType) -> Iterator[RenderableType]:
             while True:
@@ -66,11 +66,11 @@ def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> It
     for problem in status["problems"]:
         yield Text(sanitize(problem), "red")
     finding, *others = figures["findings"]
-    yield Text(f"\n{finding['title']}", "bold green" if finding["name"] == "healthy" else "bold yellow")
+    yield Text(f"\n{finding['title']}", f"bold {GRADE_COLOURS[finding['grade']]}")
     if finding["advice"]:
         yield finding["advice"]
     for other in others:
-        yield Text(f"Also: {other['title']}", "yellow")
+        yield Text(f"Also: {other['title']}", GRADE_COLOURS[other["grade"]])
     if figures["requests"]:
         yield ""
         yield _charts(figures["requests"], status["targets"], _LEVELS if blocks else "_.-=*#")

@@ -1,156 +1,114 @@
-"""Names a cluster's bottleneck: it finds a cause for each recent request that missed a target, and counts them."""
+"""Diagnoses a cluster: first its present state, then the latest stretch of its requests, then its caches."""
 
-from collections import defaultdict
+import math
+import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from datetime import datetime
+from itertools import islice
 from statistics import median
 from typing import Any
 
-from router.insight.findings import Facts, Finding, explain
-from router.insight.record import PREFIX_TOKENS, Record
+from router.insight.causes import LEAST_SAMPLES, TOLERATED_MISSES, endings, stragglers
+from router.insight.facts import Facts, Finding
+from router.insight.findings import explain
+from router.insight.record import Record
+from router.insight.state import present_state
+from router.insight.stretches import Ending, stretches, total
+from router.insight.tallies import Tally
 
 WINDOW_SECONDS = 300
-_TOLERATED_MISSES = 0.1  # of the requests
+_TOLERATED_ERRORS = 0.01  # of the requests; a refusal or a failure is worse than a late answer
 _LEAST_SHARE = 0.2  # of the misses, for a further cause to be named
 _LARGE_LOST_SHARE = 0.1  # of the prompt tokens
-_SLOW_WORKER = 2.0  # times as slow as its peers
-_LEAST_SAMPLES = 3
 _LONG_ANSWER = 3  # times the TTFT target
-_STEPS_IN_A_HANDOFF = 2  # a decode worker reserves pages between steps, and takes KV in between steps
-_PREFILL_CAUSES = ("prefill_queue", "prefill_compute")
+_STRETCHES_SEEN = 8
+_LASTING_CALM = 2  # times as many requests as any calm between two spells of trouble
 
 
-@dataclass(frozen=True, slots=True)
-class _Straggler:
-    worker: str
-    phase: str
-    ms_per_token: float
-    peers_ms_per_token: float
-
-
-def diagnose(status: dict[str, Any], records: Sequence[Record]) -> list[Finding]:
+def diagnose(
+    status: dict[str, Any], records: Sequence[Record], tallies: Sequence[Tally] = (), own_only: bool = False
+) -> list[Finding]:
     """Returns one finding or more, the main one first. `records` are in order of arrival."""
-    facts = Facts(status, [record for record in records if record.error != "invalid_argument"])
-    if not status["serving"] and not facts.records:
-        return [explain("not_serving", facts, [])]
-    if not facts.records:
-        return [explain(name, facts, []) for name in ("no_requests", *_cache_findings(facts, []))]
-    findings = _bottlenecks(facts)
-    return findings + [explain(name, facts, []) for name in _cache_findings(facts, findings)]
+    facts = Facts(status, records, tallies, own_only)
+    state = present_state(facts)
+    latest, earlier = _latest_and_earlier(facts, endings(facts))
+    faults, notes = ([each for each in state if (each.grade == "note") == is_note] for is_note in (False, True))
+    if any(each.grade == "fail" for each in faults):  # advice on requests is for a cluster that is whole
+        return state + [replace(explain(cause, facts, latest), advice="") for cause in _main_causes(latest)]
+    names = [*_main_causes(latest), *(["overdue"] if _many_are_overdue(facts, latest) else [])]
+    if not (names or faults):
+        names.append("no_requests" if not latest else "long_answers" if _answers_are_long(facts, latest) else "healthy")
+    names += _side_findings(facts, names)
+    past = [explain(cause, facts, earlier).as_past() for cause in _main_causes(earlier) if cause not in names]
+    return [*faults, *(explain(name, facts, latest) for name in names), *notes, *past]
 
 
-def _cache_findings(facts: Facts, named: list[Finding]) -> Iterator[str]:
-    """Yields what is wrong with the caches, whether or not it has made a request miss a target."""
-    lost = [tokens for tokens in facts.lost.tokens.values() if tokens]
-    is_large = len(lost) >= _LEAST_SAMPLES and facts.lost_prompt_share >= _LARGE_LOST_SHARE
-    if is_large and facts.more_room and all(finding.name != "lost_cache_hits" for finding in named):
-        yield "larger_cache"
-    if facts.failing_tiers:
-        yield "tier_failing"
-    if facts.slow_tiers:
-        yield "tier_slow"
+def _latest_and_earlier(facts: Facts, ended: list[Ending]) -> tuple[list[Ending], list[Ending]]:
+    """Returns the requests that speak for the present, and the last spell of trouble before them."""
+    found = list(islice(stretches(ended), _STRETCHES_SEEN))
+    troubled = [number for number, stretch in enumerate(found) if _main_causes(stretch)]
+    if not troubled:
+        return [ending for stretch in reversed(found) for ending in stretch], []
+    last = troubled[0]
+    if last == 0:
+        changed_at = datetime.fromisoformat(facts.last_change["time"]).timestamp() if facts.last_change else -math.inf
+        since = [ending for ending in found[0] if ending.ended_at > changed_at]
+        if not any(ending.cause for ending in since):  # so the advice may have been followed already
+            return since, found[0][: len(found[0]) - len(since)]
+        return found[0], found[troubled[1]] if troubled[1:] else []
+    calm = [ending for stretch in reversed(found[:last]) for ending in stretch]
+    earlier_calms = [total(found[number]) for number in range(last, troubled[-1]) if number not in troubled]
+    if total(calm) < _LASTING_CALM * max(earlier_calms, default=0):  # trouble that comes and goes is not over
+        return [ending for stretch in reversed(found[: troubled[-1] + 1]) for ending in stretch], found[last]
+    return calm, found[last]
 
 
-def _bottlenecks(facts: Facts) -> list[Finding]:
-    stragglers = list(_stragglers(facts))
-    by_cause: dict[str, list[Record]] = defaultdict(list)
-    for record in facts.records:
-        if cause := _cause(record, facts):
-            by_cause[_root_cause(cause, record, facts, stragglers)].append(record)
-    facts.slow_workers.extend(
-        f"{each.worker} takes {each.ms_per_token:.3g} ms a token in {each.phase}, and its peers "
-        f"{each.peers_ms_per_token:.3g} ms"
-        for each in stragglers
-    )
-    misses = sum(map(len, by_cause.values()))
-    if misses <= _TOLERATED_MISSES * len(facts.records):
-        verdict = explain("long_answers" if _answers_are_long(facts) else "healthy", facts, [])
-        return [verdict, *([explain("slow_worker", facts, by_cause["slow_worker"])] if stragglers else [])]
-    main, *others = sorted(by_cause, key=lambda cause: -len(by_cause[cause]))
-    named = [main, *(cause for cause in others if len(by_cause[cause]) >= _LEAST_SHARE * misses)]
-    return [explain(cause, facts, by_cause[cause]) for cause in named]
+def _main_causes(ended: list[Ending]) -> list[str]:
+    """Returns the causes that are worth naming, the commonest first, or none if the misses are tolerable."""
+    misses, errors, requests = Counter[str](), Counter[str](), total(ended)
+    for ending in ended:
+        if ending.cause:
+            misses[ending.cause] += ending.count
+            errors[ending.cause] += ending.count * ending.got_an_error
+    named = {cause for cause, count in errors.items() if count > _TOLERATED_ERRORS * requests}
+    if misses.total() > TOLERATED_MISSES * requests:
+        least = min(max(misses.values()), _LEAST_SHARE * misses.total())
+        named |= {cause for cause, count in misses.items() if count >= least}
+    return [cause for cause, _ in misses.most_common() if cause in named]
 
 
-def _cause(record: Record, facts: Facts) -> str | None:
-    timings, phases = record.timings, record.phases_ms
-    if record.outcome == "failed":
-        return "failures"
-    if record.outcome == "refused" or timings.ttft_ms > facts.ttft_target_ms:
-        if record.outcome != "refused" and phases["prefill"] > phases["queue"]:
-            return "prefill_compute"
-        if record.outcome == "refused" or record.admission_ms > phases["queue"] / 2:
-            if record.waited_for == "decode_memory":
-                return "decode_memory"
-            if record.waited_for == "decode_time":
-                return "decode_step"
-        return _recompute_cause(facts) if timings.migrations else "prefill_queue"
-    step_ms = phases["decode"] / record.gaps if record.gaps else 0
-    link_ms = phases["transfer"] - _STEPS_IN_A_HANDOFF * step_ms
-    # A long answer's TPOT would hide a stall after its first token.
-    if timings.ttft_ms + link_ms > facts.ttft_target_ms and link_ms > timings.ttft_ms:
-        return "transfer"
-    if not record.gaps or (excess := timings.predicted_ms - record.gaps * facts.tpot_target_ms) <= 0:
-        return None
-    if link_ms > excess / 2:
-        return "transfer"
-    return _recompute_cause(facts) if timings.recomputed_n else "decode_step"
+def _many_are_overdue(facts: Facts, ended: list[Ending]) -> bool:
+    """Holds the open requests that are overdue against those that have ended while they waited."""
+    overdue = sum(tally.overdue for tally in facts.overdue)
+    since = time.time() - max((tally.longest_wait_ms for tally in facts.overdue), default=0) / 1000
+    return overdue > TOLERATED_MISSES * (overdue + total(each for each in ended if each.ended_at >= since))
 
 
-def _recompute_cause(facts: Facts) -> str:
-    """Returns the likely cause of recomputed KV. A record does not say, but the workers count the reasons."""
-    short_of_pages = facts.worker_total("preemptions") + facts.worker_total("reservations_refused")
-    if facts.worker_total("transfers_failed") > short_of_pages:
-        return "transfer"
-    return "decode_memory" if short_of_pages else "failures"
+def _answers_are_long(facts: Facts, ended: list[Ending]) -> bool:
+    decode_ms = median(each.record.phases_ms["decode"] if each.record else 0 for each in ended)
+    return decode_ms > _LONG_ANSWER * facts.ttft_target_ms
 
 
-def _root_cause(cause: str, record: Record, facts: Facts, stragglers: list[_Straggler]) -> str:
-    timings = record.timings
-    slow = {(each.phase, each.worker) for each in stragglers}
-    if cause in ("decode_step", "transfer") and ("decode", timings.decode_worker) in slow:
-        return "slow_worker"
-    if cause in _PREFILL_CAUSES and ("prefill", timings.prefill_worker) in slow:
-        return "slow_worker"
-    if cause == "prefill_compute" and facts.lost.tokens.get(record.unique_id, 0) > timings.prompt_n / 2:
-        return "lost_cache_hits"
-    return "lost_cache_hits" if cause == "prefill_queue" and facts.lost_share > 0.5 else cause
+def _side_findings(facts: Facts, named: list[str]) -> list[str]:
+    """Returns what is worth knowing whether or not it has made a request miss a target."""
+    applies = {
+        "slow_worker": any(stragglers(facts)) and not {"healthy", "long_answers"}.isdisjoint(named),
+        "larger_cache": "lost_cache_hits" not in named and _still_loses_hits(facts) and facts.more_room,
+        "tier_failing": facts.failing_tiers,
+        "tier_slow": facts.slow_tiers,
+        "tenant_limit": facts.refusals["tenant_limit"],
+    }
+    return [name for name, holds in applies.items() if holds]
 
 
-def _stragglers(facts: Facts) -> Iterator[_Straggler]:
-    """Yields the workers that are far slower than the rest of their pool, within which placement evens out load."""
-    roles = {worker["id"]: worker["role"] for worker in facts.status["workers"]}
-    for phase, sample in (("prefill", _prefill_sample), ("decode", _decode_sample)):
-        times: dict[str, list[float]] = defaultdict(list)
-        for worker, milliseconds in filter(None, map(sample, facts.records)):
-            times[worker].append(milliseconds)
-        medians = {
-            worker: median(own) for worker, own in times.items() if worker in roles and len(own) >= _LEAST_SAMPLES
-        }
-        for worker, own in medians.items():
-            peers = [theirs for peer, theirs in medians.items() if peer != worker and roles[peer] == roles[worker]]
-            if peers and own > _SLOW_WORKER * median(peers) and _matters(phase, worker, own, facts):
-                yield _Straggler(worker, phase, own, median(peers))
+def _still_loses_hits(facts: Facts) -> bool:
+    def reuses() -> Iterator[Ending]:
+        for record in facts.records:
+            if (lost := facts.lost.tokens.get(record.unique_id)) or record.timings.cache_n:
+                yield Ending(record.arrived_at, record.ended_at, "lost_cache_hits" if lost else None)
 
-
-def _matters(phase: str, worker: str, ms_per_token: float, facts: Facts) -> bool:
-    """Returns whether the worker takes over half of its target. Far below that, a difference is noise."""
-    if phase == "decode":
-        return ms_per_token > facts.tpot_target_ms / 2
-    own = [record.timings.ttft_ms for record in facts.records if record.timings.prefill_worker == worker]
-    return median(own) > facts.ttft_target_ms / 2
-
-
-def _prefill_sample(record: Record) -> tuple[str, float] | None:
-    """Returns the prefill worker and its ms a token, or None for a short prompt, whose time is mostly one step's."""
-    timings = record.timings
-    is_sample = timings.predicted_n and timings.prompt_n >= PREFIX_TOKENS
-    return (timings.prefill_worker, timings.prompt_ms / timings.prompt_n) if is_sample else None
-
-
-def _decode_sample(record: Record) -> tuple[str, float] | None:
-    is_sample = record.gaps and not record.timings.recomputed_n
-    return (record.timings.decode_worker, record.phases_ms["decode"] / record.gaps) if is_sample else None
-
-
-def _answers_are_long(facts: Facts) -> bool:
-    return median(record.phases_ms["decode"] for record in facts.records) > _LONG_ANSWER * facts.ttft_target_ms
+    is_large = sum(map(bool, facts.lost.tokens.values())) >= LEAST_SAMPLES
+    is_large &= facts.lost_prompt_share >= _LARGE_LOST_SHARE
+    return is_large and any(each.cause for each in next(stretches(reuses())))

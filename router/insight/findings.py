@@ -1,92 +1,58 @@
-"""Puts a cause into words: the evidence for it, and the next thing to try."""
+"""Puts a cause into words: the evidence for it, and the next thing to try. A test follows each piece of advice."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
 
 from kvbaton_core.percentile import percentile
-from kvbaton_core.rates import StepRates
-from router.insight.caching import LostHits, more_room, slow_tiers, tier_name
+from router.insight.caching import tier_name
+from router.insight.causes import stragglers
+from router.insight.facts import ROLES, Facts, Finding, Grade, counted, duration
 from router.insight.record import Record
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    name: str
-    title: str
-    evidence: list[str]
-    advice: str
-
-
-@dataclass
-class Facts:
-    """What a diagnosis rests on: the cluster's status, its recent requests, and what was derived from them."""
-
-    status: dict[str, Any]
-    records: list[Record]
-    slow_workers: list[str] = field(default_factory=list)
-
-    @property
-    def ttft_target_ms(self) -> float:
-        return float(self.status["targets"]["ttft_seconds"]) * 1000
-
-    @property
-    def tpot_target_ms(self) -> float:
-        return float(self.status["targets"]["tpot_seconds"]) * 1000
-
-    @cached_property
-    def lost(self) -> LostHits:
-        return LostHits.among(self.records)
-
-    @cached_property
-    def lost_share(self) -> float:
-        """The share of the computed prompt tokens that a cache could have supplied."""
-        computed = sum(record.timings.prompt_n for record in self.records if record.unique_id in self.lost.tokens)
-        return sum(self.lost.tokens.values()) / max(1, computed)
-
-    @property
-    def lost_prompt_share(self) -> float:
-        """The same, of all prompt tokens."""
-        tokens = sum(record.prompt_tokens for record in self.records if record.unique_id in self.lost.tokens)
-        return sum(self.lost.tokens.values()) / max(1, tokens)
-
-    @cached_property
-    def slow_tiers(self) -> dict[str, str]:
-        return slow_tiers(self.status, self.records)
-
-    @cached_property
-    def more_room(self) -> str:
-        return more_room(self.status, self.lost, self.slow_tiers)
-
-    @property
-    def failing_tiers(self) -> list[dict[str, Any]]:
-        return [tier for tier in self.status.get("tiers", ()) if tier["problem"]]
-
-    def worker_total(self, counter: str) -> int:
-        return sum(worker.get(counter) or 0 for worker in self.status["workers"])
-
-    def scale_command(self, role: str) -> str:
-        workers = self.status["workers"]
-        if self.status["roles_move"]:
-            return f"`kvbaton scale --workers {len(workers) + 1}`"
-        return f"`kvbaton scale --{role} {sum(worker['role'] == role for worker in workers) + 1}`"
-
+from router.insight.stretches import Ending, total
 
 _Explanation = tuple[str, list[str], str]
+_Explainer = Callable[[Facts, list[Ending]], _Explanation]
 
 
-def explain(cause: str, facts: Facts, missed: list[Record]) -> Finding:
-    title, evidence, advice = _EXPLAINERS[cause](facts, missed)
-    count = [f"{len(missed)} of {len(facts.records)} requests missed a target for this reason"] if missed else []
-    return Finding(cause, title, count + evidence, advice)
+def explain(name: str, facts: Facts, ended: list[Ending]) -> Finding:
+    """Returns the finding about a stretch of requests. A cause is explained from those that it was the cause for."""
+    if name in _CAUSES:
+        missed = [each for each in ended if each.cause == name]
+        title, evidence, advice = _CAUSES[name](facts, missed)
+        return Finding(name, "warn", title, _share(missed, ended) + evidence + _age(missed), advice)
+    grade, explainer = _OTHERS[name]
+    return Finding(name, grade, *explainer(facts, ended))
 
 
-def duration(milliseconds: float) -> str:
-    if milliseconds >= 1000:
-        return f"{milliseconds / 1000:,.1f} s"
-    return f"{milliseconds:.0f} ms" if milliseconds >= 10 else f"{milliseconds:.1f} ms"
+def _share(missed: list[Ending], ended: list[Ending]) -> list[str]:
+    share = f"{total(missed):,} of {counted(total(ended), 'request')}"
+    return [f"{share} for this reason: {_fates(missed)}"] if missed else []
+
+
+def _fates(missed: list[Ending]) -> str:
+    fates = Counter[str]()
+    for each in missed:
+        if each.cause == "gave_up":
+            fates["given up"] += each.count
+        elif each.was_refused and each.cause != "failures":
+            fates["refused"] += each.count
+        else:
+            fates["failed" if each.got_an_error else "over a target"] += each.count
+    return ", ".join(f"{count:,} {fate}" for fate, count in fates.most_common())
+
+
+def _age(ended: list[Ending]) -> list[str]:
+    minutes = int(time.time() - ended[-1].ended_at) // 60 if ended else 0
+    return [f"the last of them ended {minutes:,} min ago"] if minutes > 0 else []
+
+
+def _records(ended: list[Ending]) -> list[Record]:
+    return [each.record for each in ended if each.record]
+
+
+def _answered(ended: list[Ending]) -> list[Record]:
+    return [record for record in _records(ended) if record.timings.predicted_n]
 
 
 def _median(values: Iterable[float]) -> float:
@@ -97,53 +63,85 @@ def _phase(records: list[Record], phase: str) -> str:
     return duration(_median(record.phases_ms[phase] for record in records))
 
 
-def _not_serving(facts: Facts, _: list[Record]) -> _Explanation:
-    return "The cluster is not serving", facts.status["problems"], "See the events in `kvbaton status --watch`."
+def _not_judged(facts: Facts) -> list[str]:
+    invalid = facts.refusals["invalid"] + sum(record.error == "invalid_argument" for record in facts.records)
+    kinds = {"background request": sum(not record.has_targets for record in facts.records), "invalid request": invalid}
+    found = [counted(count, kind) for kind, count in kinds.items() if count]
+    return [f"not judged: {' and '.join(found)}"] if found else []
 
 
-def _no_requests(facts: Facts, _: list[Record]) -> _Explanation:
-    open_now = sum(router["active_requests"] for router in facts.status["routers"])
-    evidence = [f"{open_now} are open now"] if open_now else []
-    return "No request has ended lately", evidence, "Send some traffic, or wait for it to end."
+def _no_requests(facts: Facts, _: list[Ending]) -> _Explanation:
+    open_now = sum(router["active_requests"] for router in facts.routers.values())
+    evidence = [*([f"{counted(open_now, 'request')} open now"] if open_now else []), *_not_judged(facts)]
+    if not (facts.records or facts.refusals):
+        title = "No request has ended lately"
+    elif facts.last_change:
+        title = "No request to judge has ended since the cluster last changed"
+        evidence.append(f"that change: {facts.last_change['text']}")
+    else:
+        title = "No request to judge has ended lately"
+    return title, evidence, "Send some traffic, or wait for it to end."
 
 
-def _against_targets(facts: Facts) -> list[str]:
-    ttft = percentile((record.timings.ttft_ms for record in facts.records), 90)
+def _against_targets(facts: Facts, ended: list[Ending]) -> list[str]:
+    answered = _answered(ended)
+    ttft = percentile((record.timings.ttft_ms for record in answered), 90)
     lines = [f"9 in 10 requests had a TTFT within {duration(ttft)} (target {duration(facts.ttft_target_ms)})"]
-    if tpots := [tpot for record in facts.records if (tpot := record.tpot_ms) is not None]:
+    if tpots := [tpot for record in answered if (tpot := record.tpot_ms) is not None]:
         most = duration(percentile(tpots, 90))
         lines.append(f"9 in 10 had a TPOT within {most} (target {duration(facts.tpot_target_ms)})")
-    return lines
+    if missed := [each for each in ended if each.cause]:
+        lines.append(f"of {counted(total(ended), 'request')}: {_fates(missed)}")
+    return lines + _age(ended) + _not_judged(facts)
 
 
-def _healthy(facts: Facts, _: list[Record]) -> _Explanation:
-    return "Healthy: requests meet their targets", _against_targets(facts), ""
+def _healthy(facts: Facts, ended: list[Ending]) -> _Explanation:
+    return "Healthy: requests meet their targets", _against_targets(facts, ended), ""
 
 
-def _long_answers(facts: Facts, _: list[Record]) -> _Explanation:
-    tokens = _median(record.timings.predicted_n for record in facts.records)
-    length = f"the usual answer has {tokens:,.0f} tokens, and takes {_phase(facts.records, 'decode')} to decode"
-    advice = "More workers will not help. Stream the answers, ask for shorter ones, or lower max_tokens."
-    return "Requests meet their targets, and the answers are long", [length, *_against_targets(facts)], advice
+def _long_answers(facts: Facts, ended: list[Ending]) -> _Explanation:
+    answered = _answered(ended)
+    tokens = _median(record.timings.predicted_n for record in answered)
+    length = f"the usual answer has {tokens:,.0f} tokens, and takes {_phase(answered, 'decode')} to decode"
+    advice = "The time goes with their length. Ask for shorter ones, or lower max_tokens."
+    return "Requests meet their targets, and the answers are long", [length, *_against_targets(facts, ended)], advice
 
 
-def _refusals(missed: list[Record]) -> list[str]:
-    refused = sum(record.outcome == "refused" for record in missed)
-    return [f"{refused} of them were refused as the queue was too long"] if refused else []
-
-
-def _prefill_queue(facts: Facts, missed: list[Record]) -> _Explanation:
-    waits = f"they queued for {_phase(missed, 'queue')}, and their own prefill took {_phase(missed, 'prefill')}"
-    target = f"the TTFT target is {duration(facts.ttft_target_ms)}"
-    advice = f"Prompts arrive faster than they are prefilled. Add a prefill worker: {facts.scale_command('prefill')}."
-    return "Prefill queue", [f"{waits}; {target}", *_refusals(missed)], advice
-
-
-def _prefill_compute(facts: Facts, missed: list[Record]) -> _Explanation:
-    tokens = _median(record.timings.prompt_n for record in missed)
+def _overdue(facts: Facts, _: list[Ending]) -> _Explanation:
+    count, longest = sum(each.overdue for each in facts.overdue), max(each.longest_wait_ms for each in facts.overdue)
     evidence = [
-        f"prefill of {tokens:,.0f} uncached tokens took {_phase(missed, 'prefill')}, after {_phase(missed, 'queue')} "
-        f"in the queue; the TTFT target is {duration(facts.ttft_target_ms)}"
+        f"{counted(count, 'open request')} with no token for up to {duration(longest)}; "
+        f"the TTFT target is {duration(facts.ttft_target_ms)}"
+    ]
+    if queued := sum(router["queued_requests"] for router in facts.routers.values()):
+        evidence.append(f"{queued:,} in the routers' queues")
+    return (
+        "Requests are waiting too long now",
+        evidence,
+        "Ask again once they have ended: their records name the cause.",
+    )
+
+
+def _prefill_queue(facts: Facts, missed: list[Ending]) -> _Explanation:
+    evidence = []
+    if answered := _answered(missed):
+        own = _median(map(facts.sharing.own_prefill_ms, answered))
+        wait = _median(record.timings.ttft_ms - facts.sharing.own_prefill_ms(record) for record in answered)
+        evidence.append(
+            f"they waited {duration(wait)} in a queue or for other work in their passes, and their own prefill took "
+            f"{duration(own)}; the TTFT target is {duration(facts.ttft_target_ms)}"
+        )
+    advice = f"Prompts arrive faster than they are prefilled. Add a worker: {facts.scale_command('prefill')}."
+    return "Prefill queue", evidence, advice
+
+
+def _prefill_compute(facts: Facts, missed: list[Ending]) -> _Explanation:
+    records = _records(missed)
+    tokens = _median(record.timings.prompt_n for record in records)
+    own = _median(map(facts.sharing.own_prefill_ms, records))
+    evidence = [
+        f"prefill of {tokens:,.0f} uncached tokens took {duration(own)} by itself; "
+        f"the TTFT target is {duration(facts.ttft_target_ms)}"
     ]
     advice = (
         "One prompt takes this long, so more workers will not help. Give each prefill worker more (threads, or "
@@ -152,50 +150,63 @@ def _prefill_compute(facts: Facts, missed: list[Record]) -> _Explanation:
     return "Prefill compute", evidence, advice
 
 
-def _transfer(facts: Facts, missed: list[Record]) -> _Explanation:
-    megabytes = _median(record.timings.transfer_bytes for record in missed) / 1e6
-    evidence = [f"{megabytes:,.1f} MB of KV held up the second token by {_phase(missed, 'transfer')}"]
+def _transfer(facts: Facts, missed: list[Ending]) -> _Explanation:
+    records = _records(missed)
+    megabytes = _median(record.timings.transfer_bytes for record in records) / 1e6
+    evidence = [f"{megabytes:,.1f} MB of KV held up the second token by {_phase(records, 'transfer')}"]
     if failed := facts.worker_total("transfers_failed"):
-        evidence.append(f"{failed} transfers have failed and been recomputed; the decode workers' logs say why")
-    remedy = "--placement auto" if facts.status["placement"] == "split" else "--placement colocated"
+        evidence.append(
+            f"{failed} transfers have failed and been recomputed; `kvbaton.log` on the decode workers' hosts says why"
+        )
+    remedy = "`--placement auto`" if facts.status["placement"] == "split" else "`--placement colocated`"
     advice = f"Ship less with {remedy}, or put KV on a faster network with kv_interface."
     return "KV transfer", evidence, advice
 
 
-def _decode_memory(facts: Facts, missed: list[Record]) -> _Explanation:
-    evidence = []
-    if waited := [record.admission_ms for record in missed if record.waited_for == "decode_memory"]:
+def _decode_memory(facts: Facts, missed: list[Ending]) -> _Explanation:
+    evidence, records = [], _records(missed)
+    if waited := [record.admission_ms for record in records if record.waited_for == "decode_memory"]:
         evidence.append(f"{len(waited)} waited for KV pages, usually for {duration(_median(waited))}")
-    if redone := sum(record.timings.recomputed_n for record in missed):
+    if redone := sum(record.timings.recomputed_n for record in records):
         preemptions = facts.worker_total("preemptions")
         evidence.append(f"{redone:,} tokens were computed again; the workers have preempted {preemptions:,} streams")
-    scale = facts.scale_command("decode")
-    advice = f"Raise --kv-cache, have clients set a max_tokens that they need, or add a worker: {scale}."
-    return "Decode memory", evidence + _refusals(missed), advice
+    advice = f"Raise --kv-cache if the devices have memory to spare, or add a worker: {facts.scale_command('decode')}."
+    return "Decode memory", evidence, advice
 
 
-def _decode_step(facts: Facts, missed: list[Record]) -> _Explanation:
-    tpot = _median(record.tpot_ms for record in missed if record.tpot_ms)
+def _decode_step(facts: Facts, missed: list[Ending]) -> _Explanation:
+    records = _records(missed)
+    tpot = _median(record.tpot_ms for record in records if record.tpot_ms)
     evidence = [f"their TPOT was {duration(tpot)}; the target is {duration(facts.tpot_target_ms)}"] if tpot else []
-    if waited := sum(record.waited_for == "decode_time" for record in missed):
+    if waited := sum(record.waited_for == "decode_time" for record in records):
         evidence.append(f"{waited} waited because the decode workers' steps were too long to take another stream")
-    used = {record.timings.decode_worker for record in missed}
-    decode_workers = [worker for worker in facts.status["workers"] if worker["id"] in used]
-    alone = _median(StepRates(**worker["step_cost"]).decode_step(1, 0) * 1000 for worker in decode_workers)
+    alone = _median(
+        facts.rates(record.timings.decode_worker).decode_step(1, record.prompt_tokens) * 1000
+        for record in records
+        if record.timings.decode_worker in facts.workers
+    )
     if alone:
-        evidence.append(f"by the workers' own measure, a step with one stream takes {duration(alone)}")
+        evidence.append(f"by the workers' own measure, a step with one such stream takes {duration(alone)}")
+    scale, can_split = facts.scale_command("decode"), all(facts.ready[role] for role in ROLES)
+    beside_prompts = sum(map(facts.sharing.decoded_beside_prompts, records)) > len(records) / 2
     if alone > facts.tpot_target_ms:
         advice = "Even one stream misses the target. Use faster devices or a smaller model, or raise --tpot."
-    elif facts.status["placement"] == "colocated":
-        advice = f"Decode shares its steps with prefill. Try --placement auto, or {facts.scale_command('decode')}."
+    elif facts.status["placement"] == "colocated" and can_split and beside_prompts:
+        advice = f"Decode shares its steps with prefill. Try `--placement auto`, or add a worker: {scale}."
     else:
-        advice = f"Spread the streams over one more worker: {facts.scale_command('decode')}."
-    return "Decode step", evidence + _refusals(missed), advice
+        advice = f"Spread the streams over one more worker: {scale}."
+    return "Decode step", evidence, advice
 
 
-def _slow_worker(facts: Facts, _: list[Record]) -> _Explanation:
-    advice = f"See what else runs on its host, or replace it: `kvbaton drain {facts.slow_workers[0].split()[0]}`."
-    return "One slow worker", facts.slow_workers, advice
+def _slow_worker(facts: Facts, _: list[Ending]) -> _Explanation:
+    slow = list(stragglers(facts))
+    evidence = [
+        f"{each.worker} takes {each.ms_per_token:.3g} ms a token in {each.phase}, and its peers "
+        f"{each.peers_ms_per_token:.3g} ms"
+        for each in slow
+    ]
+    advice = f"See what else runs on its host, or replace it: `kvbaton drain {slow[0].worker}`."
+    return "One slow worker", evidence, advice
 
 
 def _lost_evidence(facts: Facts) -> list[str]:
@@ -207,20 +218,16 @@ def _lost_evidence(facts: Facts) -> list[str]:
     ]
 
 
-def _lost_cache_hits(facts: Facts, _: list[Record]) -> _Explanation:
-    scale = facts.scale_command("prefill")
-    if facts.more_room:
-        advice = f"Prefixes are evicted before they come back. {facts.more_room} Or raise --kv-cache."
-    else:
-        advice = f"Prefixes are evicted before they come back. Raise --kv-cache, or add a worker: {scale}."
-    return "Lost cache hits", _lost_evidence(facts), advice
+def _lost_cache_hits(facts: Facts, _: list[Ending]) -> _Explanation:
+    remedy = f"{facts.more_room} Or raise --kv-cache." if facts.more_room else "Raise --kv-cache."
+    return "Lost cache hits", _lost_evidence(facts), f"Prefixes are evicted before they come back. {remedy}"
 
 
-def _larger_cache(facts: Facts, _: list[Record]) -> _Explanation:
+def _larger_cache(facts: Facts, _: list[Ending]) -> _Explanation:
     return "A larger cache would help", _lost_evidence(facts), facts.more_room
 
 
-def _tier_failing(facts: Facts, _: list[Record]) -> _Explanation:
+def _tier_failing(facts: Facts, _: list[Ending]) -> _Explanation:
     evidence = [
         f"{tier_name(tier)}: {tier['problem']}; {tier['saves_failed']:,} saves and {tier['restores_failed']:,} "
         "restores have failed"
@@ -230,23 +237,56 @@ def _tier_failing(facts: Facts, _: list[Record]) -> _Explanation:
     return "A KV tier is failing", evidence, advice
 
 
-def _tier_slow(facts: Facts, _: list[Record]) -> _Explanation:
+def _tier_slow(facts: Facts, _: list[Ending]) -> _Explanation:
     advice = "Workers compute such prompts instead. Put --kv-store on a faster disk, or use --kv-host-cache."
     return "A KV tier is too slow to be used", list(facts.slow_tiers.values()), advice
 
 
-def _failures(facts: Facts, missed: list[Record]) -> _Explanation:
-    kinds = Counter(f"failed with {r.error}" if r.error else "moved to another worker" for r in missed)
+def _failures(facts: Facts, missed: list[Ending]) -> _Explanation:
+    records = _records(missed)
+    kinds = Counter(f"failed with {each.error}" if each.error else "moved to another worker" for each in records)
     evidence = [f"{count} {kind}" for kind, count in kinds.most_common()]
-    advice = f"See the events in `kvbaton status --watch`, and search the logs for {missed[-1].id}."
+    if kinds["failed with deadline_exceeded"] > total(missed) / 2:
+        return "Failures", evidence, "They ran out of time. Raise request_timeout_seconds, or lower max_tokens."
+    sought = records[-1].unique_id if records else "errors"
+    advice = f"See the events in `kvbaton status --watch`, and search `kvbaton.log` in the log folder for {sought}."
     return "Failures", evidence, advice
 
 
-_EXPLAINERS: dict[str, Callable[[Facts, list[Record]], _Explanation]] = {
-    "not_serving": _not_serving,
-    "no_requests": _no_requests,
-    "healthy": _healthy,
-    "long_answers": _long_answers,
+def _gave_up(facts: Facts, missed: list[Ending]) -> _Explanation:
+    records, target = _records(missed), duration(facts.ttft_target_ms)
+    evidence = []
+    if waits := [record.total_ms for record in records if not record.timings.predicted_n]:
+        usual = duration(_median(waits))
+        evidence.append(f"{len(waits):,} gave up before any token, usually after {usual}; the TTFT target is {target}")
+    if stalled := len(records) - len(waits):
+        evidence.append(f"{stalled:,} gave up on an answer that had stalled")
+    ((behind, _),) = Counter(each.behind for each in missed).most_common(1)
+    if behind:
+        _, _, advice = _CAUSES[behind](facts, [each for each in missed if each.behind == behind])
+    else:
+        advice = f"They left before their answers were due. Unless they meant to, raise their timeout above {target}."
+    return "Clients gave up waiting", evidence, advice
+
+
+def _router_full(facts: Facts, _: list[Ending]) -> _Explanation:
+    evidence = ["a router had max_requests open, or a tenant its share of them, while the workers kept up"]
+    return "The routers' limit on open requests", evidence, "Raise max_requests."
+
+
+def _outage(facts: Facts, _: list[Ending]) -> _Explanation:
+    evidence = ["a worker is ready now"] if facts.status["serving"] else []
+    advice = "Send them again. The events in `kvbaton status --watch` say what became of the workers."
+    return "Requests came while no worker was ready", evidence, advice
+
+
+def _tenant_limit(facts: Facts, _: list[Ending]) -> _Explanation:
+    evidence = [f"{counted(facts.refusals['tenant_limit'], 'request')} refused for that, which is no overload"]
+    advice = "Have the client slow down, or raise the limit that its error names in tenant_file."
+    return "A tenant has reached a limit of its own", evidence, advice
+
+
+_CAUSES: dict[str, _Explainer] = {
     "prefill_queue": _prefill_queue,
     "prefill_compute": _prefill_compute,
     "transfer": _transfer,
@@ -254,8 +294,19 @@ _EXPLAINERS: dict[str, Callable[[Facts, list[Record]], _Explanation]] = {
     "decode_step": _decode_step,
     "slow_worker": _slow_worker,
     "lost_cache_hits": _lost_cache_hits,
-    "larger_cache": _larger_cache,
-    "tier_failing": _tier_failing,
-    "tier_slow": _tier_slow,
     "failures": _failures,
+    "gave_up": _gave_up,
+    "router_full": _router_full,
+    "outage": _outage,
 }
+_OTHERS: dict[str, tuple[Grade, _Explainer]] = {
+    "no_requests": ("note", _no_requests),
+    "healthy": ("ok", _healthy),
+    "long_answers": ("ok", _long_answers),
+    "overdue": ("warn", _overdue),
+    "larger_cache": ("note", _larger_cache),
+    "tier_failing": ("warn", _tier_failing),
+    "tier_slow": ("note", _tier_slow),
+    "tenant_limit": ("note", _tenant_limit),
+}
+NAMES = (*_CAUSES, *_OTHERS)

@@ -45,7 +45,7 @@ class History:
 
     def note_refusal(self, error: KvbatonError, tenant: str = "", priority: Priority | None = None) -> None:
         """Counts a request that leaves no record."""
-        count_refusal(self._counts, error.code.name.lower())
+        count_refusal(self._counts, "rate_limited" if error.reason == "RATE_LIMITED" else error.code.name.lower())
         self._tallier.note_refusal(error, tenant, priority is Priority.BACKGROUND)
 
     def note_start(

@@ -15,7 +15,7 @@ from router.scheduling.interface import Reason
 _LABEL_VALUES = {
     "phase": PHASES,
     "outcome": get_args(Outcome),
-    "code": ("resource_exhausted", "unavailable", "invalid_argument", "not_found"),
+    "code": ("resource_exhausted", "rate_limited", "unavailable", "invalid_argument", "not_found"),
     "placement": ("split", "colocated"),
     "reason": get_args(Reason),
 }
@@ -26,7 +26,7 @@ _HISTOGRAMS = {
 }
 _COUNTERS = {
     "requests": ("Requests that passed their checks, by how they ended.", "outcome"),
-    "refusals": ("Requests turned away before any work, by gRPC status.", "code"),
+    "refusals": ("Requests turned away before any work, by gRPC status, or for a tenant's own limit.", "code"),
     "placements": ("Requests that got a token, by their last placement.", "placement", "reason"),
     "cache_hits": ("Requests with some of their prompt cached.",),
     "prompt_tokens": ("Prompt tokens, cached ones included.",),

@@ -13,6 +13,7 @@ from kvbaton_core.errors import KvbatonError
 
 RefusalKind = Literal["queue", "max_requests", "unavailable", "internal", "tenant_limit", "invalid"]
 
+_REASONS: dict[str | None, RefusalKind] = {"RATE_LIMITED": "tenant_limit", "ROUTER_FULL": "max_requests"}
 _KINDS: dict[StatusCode, RefusalKind] = {
     StatusCode.RESOURCE_EXHAUSTED: "queue",
     StatusCode.UNAVAILABLE: "unavailable",
@@ -27,6 +28,7 @@ class Tally:
 
     router: str
     at: float
+    """When the last refusal was, if it has any."""
     refusals: dict[str, int] = field(default_factory=dict)
     """Since its last tally, by `RefusalKind`."""
     overdue: int = 0
@@ -47,13 +49,16 @@ class Tallier:
     def __init__(self) -> None:
         self.open: dict[str, OpenRequest] = {}
         self._refusals: dict[str, Counter[str]] = defaultdict(Counter)
+        self._refused_at: dict[str, float] = {}
         self._had_overdue: set[str] = set()
 
     def note_refusal(self, error: KvbatonError, tenant: str, is_background: bool) -> None:
-        kind = _kind(error)
-        if not (is_background and kind in ("queue", "max_requests")):  # it is meant to give way
-            for viewer in {"", tenant}:
-                self._refusals[viewer][kind] += 1
+        kind = _REASONS.get(error.reason) or _KINDS.get(error.code, "invalid")
+        if (is_background or error.reason == "BACKGROUND_FULL") and kind in ("queue", "max_requests"):
+            return  # it is meant to give way
+        for viewer in {"", tenant}:
+            self._refusals[viewer][kind] += 1
+            self._refused_at[viewer] = time.time()
 
     def take(self, router: str) -> dict[str, Tally]:
         """Returns a tally for each tenant that has news, and one for all under the empty name."""
@@ -63,19 +68,16 @@ class Tallier:
                 for viewer in {"", request.tenant}:
                     waits[viewer].append(seconds * 1000)
         viewers, self._had_overdue = {*self._refusals, *waits, *self._had_overdue}, set(waits)
-        now, refusals, self._refusals = time.time(), self._refusals, defaultdict(Counter)
         return {
-            viewer: Tally(router, now, dict(refusals[viewer]), len(waits[viewer]), max(waits[viewer], default=0))
+            viewer: Tally(
+                router,
+                self._refused_at.pop(viewer, time.time()),
+                dict(self._refusals.pop(viewer, {})),
+                len(waits[viewer]),
+                max(waits[viewer], default=0),
+            )
             for viewer in viewers
         }
-
-
-def _kind(error: KvbatonError) -> RefusalKind:
-    if (
-        error.code is StatusCode.RESOURCE_EXHAUSTED and not error.retry_after_seconds
-    ):  # too large, however long it waits
-        return "invalid"
-    return _KINDS.get(error.code, "invalid")
 
 
 _TALLY = TypeAdapter(Tally)

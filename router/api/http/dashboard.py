@@ -14,8 +14,9 @@ from starlette.types import Scope
 from kvbaton_core.errors import KvbatonError
 from router.insight.history import History
 from router.insight.metrics import Metrics
-from router.insight.overview import SHOWN_REQUESTS, overview
+from router.insight.overview import SHOWN_REQUESTS, Recent, overview
 from router.insight.record import unpack_records
+from router.insight.tallies import unpack_tallies
 
 ReadStatus = Callable[[], Awaitable[dict[str, Any]]]
 
@@ -59,13 +60,22 @@ def insight_routes(history: History, read_status: ReadStatus) -> APIRouter:
 
     @routes.get("/ui/live")
     async def live(request: Request) -> Response:
-        status = await read_status()
+        status, tenant = await read_status(), request.state.tenant
         try:
-            records = unpack_records(await history.recent(request.state.tenant, SHOWN_REQUESTS))
+            records, tallies = await history.recent(tenant, SHOWN_REQUESTS), await history.tallies(tenant)
         except KvbatonError:  # the status says that the registry is out of reach
-            records = []
-        figures = await asyncio.to_thread(overview, status, records)  # long prompts would hold up the streams
-        figures |= {"status": status, "own_only": bool(request.state.tenant)}
-        return Response(to_json(figures), media_type="application/json", headers={"cache-control": "no-store"})
+            records, tallies = [], []
+        recent = Recent(unpack_records(records), unpack_tallies(tallies), bool(tenant), SHOWN_REQUESTS)
+        figures = await asyncio.to_thread(overview, status, recent)  # long prompts would hold up the streams
+        return _json(figures | {"status": status, "own_only": recent.own_only})
+
+    @routes.get("/ui/timings/{request_id}")
+    async def timings(request: Request, request_id: str) -> Response:
+        records = unpack_records(await history.recent(request.state.tenant, SHOWN_REQUESTS))
+        return _json(next((record.timings for record in records if record.id == request_id), None))
 
     return routes
+
+
+def _json(document: object) -> Response:
+    return Response(to_json(document), media_type="application/json", headers={"cache-control": "no-store"})

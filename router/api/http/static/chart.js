@@ -36,7 +36,7 @@ export function chart(points, target, phase) {
     label(`target ${duration(target)}`, LEFT + 2, y(target) - 3, "start"),
     label(span < 60 ? `${span} s ago` : `${Math.round(span / 60)} min ago`, LEFT, HEIGHT - 4, "start"),
     label("now", RIGHT, HEIGHT - 4, "end"),
-    ...points.map(({ age, ms }) => shape("circle", { cx: x(age), cy: y(ms), r: 2.5, class: ms > target ? "bad" : phase })),
+    ...points.map(({ age, ms }) => shape("circle", { cx: x(age), cy: y(ms), r: 2.5, class: ms > target ? "fail" : phase })),
   );
   return [element("p", "dim", summary), drawing];
 }

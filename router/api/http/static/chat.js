@@ -1,9 +1,14 @@
-// The chat box, and each answer's waterfall.
+// The chat box.
 
-import { bar, byId, call, count, duration, element, restored } from "./shared.js";
+import { failure, showText, waterfall } from "./answer.js";
+import { CallError, byId, call, count, duration, element, pause } from "./shared.js";
 
 const TEMPERATURE = 0.3; // as in `kvbaton chat`
 const NEAR_THE_END = 60; // pixels
+const LONG_PROMPT = 1000; // characters
+const SILENCE_MS = 30_000; // a router sends a keep-alive every 8 s
+const RECORD_TRIES = 4;
+const RECORD_WAIT_MS = 400;
 
 let conversation = [];
 let running = null;
@@ -12,14 +17,25 @@ export function startChat() {
   byId("chat-form").addEventListener("submit", (event) => {
     event.preventDefault();
     const question = byId("prompt").value;
-    if (question.trim() && !running) send(question);
+    byId("prompt").focus();
+    if (!question.trim()) return;
+    if (running) byId("chat-note").textContent = "Wait for this answer, or stop it. Your message is kept.";
+    else send(question);
+  });
+  // A quick refusal puts the question back, and the second half of a double click must not send it again.
+  byId("send").addEventListener("click", (event) => {
+    if (event.detail > 1) event.preventDefault();
+    byId("prompt").focus();
   });
   byId("prompt").addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    byId("chat-form").requestSubmit();
+    if (!event.repeat) byId("chat-form").requestSubmit();
   });
-  byId("stop").addEventListener("click", () => running?.abort());
+  byId("stop").addEventListener("click", () => {
+    running?.abort();
+    byId("prompt").focus();
+  });
   byId("new-chat").addEventListener("click", newChat);
 }
 
@@ -27,42 +43,86 @@ export function newChat() {
   running?.abort();
   conversation = [];
   byId("messages").replaceChildren();
+  byId("prompt").focus();
 }
 
 async function send(question) {
-  const turns = conversation;
-  const message = { role: "user", content: question };
-  const reasoning = element("p", "reasoning dim");
-  const text = element("p", "text");
-  const answer = element("div", "answer", reasoning, text);
+  const [turns, id, startedAt] = [conversation, newRequestId(), performance.now()];
+  const messages = [...turns, { role: "user", content: question }];
+  const [reasoning, text] = [element("p", "reasoning dim"), element("div", "text")];
+  const state = element("p", "state dim");
+  const answer = element("div", "answer", reasoning, text, state);
+  const say = (words, kind = "dim") =>
+    following(() => Object.assign(state, { textContent: words, className: `state ${kind}` }));
+  const elapsed = () => performance.now() - startedAt;
   byId("hint")?.remove();
   byId("prompt").value = "";
-  byId("messages").append(element("p", "user", question), answer);
-  answer.scrollIntoView({ block: "nearest" });
+  byId("messages").querySelectorAll(".unsent").forEach((earlier) => earlier.remove());
+  const asked = element("p", "user", question);
+  byId("messages").append(asked, answer);
   setRunning(new AbortController());
+
+  let [content, finishReason, hasStarted, timings] = ["", null, false, null];
+  const ticker = setInterval(() => hasStarted || say(waiting(messages, elapsed())), 1000);
+  say(waiting(messages, 0));
+  byId("messages").scrollTop = byId("messages").scrollHeight;
   try {
-    for await (const chunk of stream([...turns, message], running.signal)) {
+    for await (const chunk of stream(messages, id, running.signal)) {
+      const { delta = {}, finish_reason } = chunk.choices[0] ?? {};
+      content += delta.content ?? "";
+      [finishReason, hasStarted, timings] = [finish_reason ?? finishReason, true, chunk.timings ?? timings];
       following(() => {
-        const delta = chunk.choices[0]?.delta ?? {};
+        state.textContent = "";
         reasoning.append(delta.reasoning ?? delta.reasoning_content ?? "");
-        text.append(delta.content ?? "");
-        if (chunk.timings) answer.append(waterfall(chunk.timings, chunk.id.replace("chatcmpl-", "")));
+        showText(text, content);
       });
     }
+    if (finishReason === "length") say("Cut off: the answer reached the most tokens that it may have.", "error");
+    else if (!content.trim()) say("The model gave an empty answer.");
   } catch (error) {
-    const stopped = error.name === "AbortError";
-    following(() => answer.append(element("p", stopped ? "dim" : "error", stopped ? "Stopped" : error.message)));
-    if (!stopped && !text.textContent) byId("prompt").value ||= question;
+    const moment = `${hasStarted ? "" : " before the first token"}, after ${duration(elapsed())}`;
+    if (running.signal.aborted) say(`Stopped${moment}.`);
+    else say(failure(error, hasStarted), "error");
+    if (!content && turns === conversation && !byId("prompt").value) {
+      byId("prompt").value = question;
+      for (const part of [asked, answer]) part.classList.add("unsent"); // the next try takes their place
+    }
   } finally {
-    if (text.textContent) turns.push(message, { role: "assistant", content: text.textContent });
+    clearInterval(ticker);
+    if (content) turns.push(messages.at(-1), { role: "assistant", content });
     setRunning(null);
   }
+  timings ??= await recordedTimings(id);
+  if (timings) following(() => answer.append(waterfall(timings, id)));
 }
 
+function waiting(messages, ms) {
+  const characters = messages.reduce((sum, message) => sum + message.content.length, 0);
+  const reason = characters < LONG_PROMPT ? "" : ` The model has ${count(characters, "character")} to read first.`;
+  return `Waiting for the first token${ms < 1000 ? "" : `, ${Math.round(ms / 1000)} s so far`}.${reason}`;
+}
+
+// The page names its requests, so that it can find one that ended before any reply.
+function newRequestId() {
+  return Array.from(crypto.getRandomValues(new Uint8Array(12)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+// An answer that ends early brings no timings, but its record has them once its router has noticed.
+async function recordedTimings(id) {
+  for (let tries = 0; tries < RECORD_TRIES; tries++) {
+    await pause(RECORD_WAIT_MS);
+    const timings = await call(`ui/timings/${id}`).then((reply) => reply.json()).catch(() => null);
+    if (timings) return timings;
+  }
+  return null;
+}
+
+// Both buttons keep their places. Were Stop to replace Send, a double click would press both.
 function setRunning(controller) {
   running = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
+  byId("send").ariaDisabled = byId("messages").ariaBusy = String(Boolean(controller));
+  byId("stop").ariaDisabled = String(!controller);
+  byId("chat-note").textContent = "";
 }
 
 // Keeps the end in view, unless the user has scrolled away from it.
@@ -73,52 +133,28 @@ function following(change) {
   if (atTheEnd) box.scrollTop = box.scrollHeight;
 }
 
-async function* stream(messages, signal) {
+// Yields the answer's chunks, or throws a `CallError`.
+async function* stream(messages, id, stop) {
+  const silence = new AbortController();
+  const unlessSilent = (promise) => {
+    const timer = setTimeout(() => silence.abort(), SILENCE_MS);
+    return promise.finally(() => clearTimeout(timer));
+  };
   const body = JSON.stringify({ messages, stream: true, temperature: TEMPERATURE });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
+  const [headers, signal] = [{ "x-request-id": id }, AbortSignal.any([stop, silence.signal])];
+  const response = await unlessSilent(call("v1/chat/completions", { method: "POST", body, headers, signal }));
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const read = () => unlessSilent(reader.read()).catch(() => ({ done: true }));
   let unread = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const events = (unread + part.value).split("\n\n");
-    unread = events.pop();
-    for (const event of events) {
-      const data = event.replace(/^data: /, "");
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+  for (let part = await read(); !part.done; part = await read()) {
+    const lines = (unread + part.value).split(/\r?\n/);
+    unread = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new CallError(chunk.error.type === "server_error" ? 500 : 400, chunk.error);
       yield chunk;
     }
   }
-  throw new Error("The connection closed before the answer was complete.");
-}
-
-function waterfall(timings, id) {
-  const split = timings.placement === "split";
-  const transfer = Math.min(timings.transfer_ms, timings.predicted_ms);
-  const phases = [
-    ["queue", timings.queue_ms, ""],
-    ["prefill", timings.prompt_ms, `${count(timings.prompt_n, "token")}, ${timings.cache_n} cached`],
-    ["transfer", transfer, split ? `${(timings.transfer_bytes / 1e6).toFixed(1)} MB` : "not needed"],
-    [
-      "decode",
-      timings.predicted_ms - transfer,
-      `${count(timings.predicted_n, "token")}, ${timings.predicted_per_second.toFixed(0)} a second`,
-    ],
-  ];
-  const total = timings.ttft_ms + timings.predicted_ms;
-  const figure = element("div", "waterfall");
-  let elapsed = 0;
-  for (const [name, ms, detail] of phases) {
-    const track = bar(elapsed / total, ms / total);
-    track.classList.add(name);
-    figure.append(element("span", "name", name), track, element("span", "time", duration(ms)));
-    figure.append(element("span", "dim", detail));
-    elapsed += ms;
-  }
-  const workers = split ? `${timings.prefill_worker} → ${timings.decode_worker}` : timings.decode_worker;
-  const reason = timings.placement_reason.replaceAll("_", " ");
-  const tiers = restored({ host: timings.restored_host_n, store: timings.restored_store_n }, String);
-  if (tiers) figure.append(element("p", "dim", `${count(timings.restored_n, "cached token")} restored${tiers}`));
-  figure.append(element("p", "dim", `${timings.placement} (${reason}): ${workers} · request ${id}`));
-  return figure;
+  throw new CallError(0);
 }

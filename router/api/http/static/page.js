@@ -2,11 +2,16 @@
 
 import { chart } from "./chart.js";
 import { newChat, startChat } from "./chat.js";
-import { apiKey, bar, byId, call, count, element, percent, restored, size } from "./shared.js";
+import { apiKey, bar, byId, call, count, element, inlineCode, pause, percent, restored, size } from "./shared.js";
 
 const REFRESH_MS = 1500;
 const TIMEOUT_MS = 10_000;
-const GRADES = { healthy: "good", long_answers: "good", no_requests: "" };
+const NO_ANSWER = {
+  grade: "fail",
+  title: "The router does not answer",
+  evidence: ["the figures below are the last that it gave"],
+  advice: "Check that `kvbaton serve` runs, and that this address reaches it. The page keeps trying.",
+};
 const main = document.querySelector("main");
 
 async function refresh() {
@@ -16,7 +21,8 @@ async function refresh() {
     if (key === apiKey.get()) show(figures);
   } catch (error) {
     if (error.status !== 401) {
-      showState("no answer from the router", "bad");
+      showState("no answer from the router", "fail");
+      showFindings([NO_ANSWER]);
       main.classList.add("stale");
     } else if (key === apiKey.get()) {
       askForKey(key ? error.message : "");
@@ -48,11 +54,14 @@ function fill(id, children) {
 function show(figures) {
   const { status, findings, requests } = figures;
   const total = (name) => status.routers.reduce((sum, router) => sum + router[name], 0);
+  const wasHidden = main.hidden;
   main.hidden = false;
+  if (wasHidden) byId("prompt").focus({ preventScroll: true });
   main.classList.remove("stale");
   byId("key-form").hidden = true;
   byId("forget-key").hidden = !apiKey.get();
-  showState(status.serving ? "serving" : "not serving", status.serving ? "good" : "bad");
+  const isFaulty = findings[0].grade === "fail";
+  showState(!status.serving ? "not serving" : isFaulty ? "degraded" : "serving", isFaulty ? "fail" : "ok");
   fill("model", [status.model]);
   fill("summary", [
     `placement ${status.placement} · ${total("active_requests")} open · ${total("queued_requests")} queued · `,
@@ -60,8 +69,7 @@ function show(figures) {
     figures.own_only ? " · timings are this key's" : "",
   ]);
 
-  byId("verdict").className = `card ${status.problems.length ? "bad" : (GRADES[findings[0].name] ?? "bad")}`;
-  fill("verdict", [...findings.flatMap(finding), ...status.problems.map((text) => element("p", "error", text))]);
+  showFindings(findings);
   for (const [kind, phase] of [["ttft", "prefill"], ["tpot", "decode"]]) {
     const points = requests.map((request) => ({ age: request.age_seconds, ms: request[`${kind}_ms`] }));
     const target = status.targets[`${kind}_seconds`] * 1000;
@@ -75,10 +83,14 @@ function show(figures) {
   fill("events", status.events.length ? status.events.map(event).reverse() : [element("li", "dim", "None yet")]);
 }
 
+function showFindings(findings) {
+  byId("verdict").className = `card ${findings[0].grade}`;
+  fill("verdict", findings.flatMap(finding));
+}
+
 function finding({ title, evidence, advice }) {
-  const pieces = advice.split("`").map((piece, index) => (index % 2 ? element("code", "", piece) : piece));
-  const list = element("ul", "", ...evidence.map((line) => element("li", "", line)));
-  return [element("h2", "", title), list, ...(advice ? [element("p", "", ...pieces)] : [])];
+  const list = element("ul", "", ...evidence.map((line) => element("li", "", ...inlineCode(line))));
+  return [element("h2", "", title), list, ...(advice ? [element("p", "", ...inlineCode(advice))] : [])];
 }
 
 function worker(facts, hitRate) {
@@ -129,5 +141,5 @@ startChat();
 
 for (;;) {
   if (!document.hidden && (byId("key-form").hidden || apiKey.get())) await refresh();
-  await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+  await pause(REFRESH_MS);
 }

@@ -9,6 +9,11 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+// Returns the text in pieces, with what stands between backticks as code.
+export function inlineCode(text) {
+  return text.split(/`([^`\n]+)`/).map((piece, index) => (index % 2 ? element("code", "", piece) : piece));
+}
+
 export function bar(start, length) {
   const filled = element("div", "");
   filled.style.marginLeft = `${Math.min(start, 0.99) * 100}%`;
@@ -44,18 +49,22 @@ export const apiKey = {
   forget: () => sessionStorage.removeItem(KEY_NAME),
 };
 
-export class Refusal extends Error {
-  constructor(status, message) {
-    super(message);
+// A status of 0 means that the router did not answer, or stopped answering.
+export class CallError extends Error {
+  constructor(status, error) {
+    super(error?.message ?? `HTTP status ${status}`);
     this.status = status;
+    this.code = error?.code;
   }
 }
 
 export async function call(path, options = {}) {
-  const headers = { "content-type": "application/json" };
+  const headers = { "content-type": "application/json", ...options.headers };
   if (apiKey.get()) headers.authorization = `Bearer ${apiKey.get()}`;
-  const response = await fetch(path, { ...options, headers });
+  const response = await fetch(path, { ...options, headers }).catch(() => Promise.reject(new CallError(0)));
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error?.message ?? `HTTP status ${response.status}`);
+  throw new CallError(response.status, body?.error);
 }
+
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

@@ -258,7 +258,8 @@ async def test_a_check_or_a_rollout_makes_no_key_in_place_of_a_deleted_file(depl
     settings = (await deploy()).release.settings
     (files / "keys").unlink()
     monkeypatch.setattr(rollout.ray.util, "list_named_actors", lambda: ["supervisor-1"])
-    read_credentials(settings, print, make_key=False)
+    checked = read_credentials(settings, print, make_key=False)
+    assert (checked.has_key_file, len(checked.api_keys.keys() - {A, B})) == (False, 1)  # so still closed
     with pytest.raises(SetupError, match="is missing, and the running cluster has its keys"):
         rollout.with_new_key_file(settings, print)
     assert not (files / "keys").exists()

@@ -28,12 +28,19 @@ class Credentials:
     host: str = field(default_factory=socket.gethostname)
     """The machine on which the files were read."""
 
+    @property
+    def has_key_file(self) -> bool:
+        return any(file.setting == "api_key_file" for file in self.files)
+
 
 def read_credentials(settings: Settings, progress: Progress, make_key: bool = True) -> Credentials:
     """Reads and checks the secrets. A missing `api_key_file` is made, or passed over if `make_key` is not set."""
     files, api_keys, tls = [], dict(settings.api_key), None
-    if settings.api_key_file and (make_key or not lacks_key_file(settings)):
-        if lacks_key_file(settings):
+    is_missing = lacks_key_file(settings)
+    if is_missing and not make_key:
+        api_keys[_new_key()] = ""  # which nobody has, so that these credentials could never open a cluster to all
+    elif settings.api_key_file:
+        if is_missing:
             _make_key_file(absolute(settings.api_key_file), progress)
         files.append(AccessFile.read("api_key_file", settings.api_key_file))
         api_keys |= files[-1].content
@@ -57,21 +64,24 @@ def lacks_key_file(settings: Settings) -> bool:
 def _check_keys(settings: Settings, api_keys: dict[str, str]) -> None:
     if not all(key.isascii() and key.isprintable() and " " not in key for key in api_keys):
         raise SetupError("an API key has a space or a character beyond ASCII, which a header cannot carry")
-    has_keys = api_keys or settings.api_key_file
-    if not (has_keys or settings.allow_anonymous or is_loopback(settings.host)):
+    if not (api_keys or settings.allow_anonymous or is_loopback(settings.host)):
         raise SetupError(
             f"a router that listens on {settings.host} needs an API key: set --api-key or api_key_file, "
             "or let anyone who can reach it use the model with --allow-anonymous"
         )
-    if has_keys and settings.allow_anonymous:
+    if api_keys and settings.allow_anonymous:
         raise SetupError("allow_anonymous is set beside an API key; remove one of them")
+
+
+def _new_key() -> str:
+    return f"kvb-{secrets.token_urlsafe(24)}"
 
 
 def _make_key_file(path: Path, progress: Progress) -> None:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.touch(mode=0o600)
-        path.write_text(f"kvb-{secrets.token_urlsafe(24)}\n")
+        path.write_text(f"{_new_key()}\n")
     except OSError as error:
         raise SetupError(f"cannot make api_key_file {path}: {error.strerror}") from None
     progress(f"Made an API key in {path}")

@@ -13,7 +13,7 @@ from kvbaton.cluster.actors.registry import RegistryLocation
 from kvbaton.cluster.control.files_in_force import FilesInForce
 from kvbaton.cluster.control.hosts import head_id
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
-from kvbaton.cluster.credentials import Credentials, read_credentials
+from kvbaton.cluster.credentials import Credentials, lacks_key_file, read_credentials
 from kvbaton.cluster.credentials.files import absolute
 from kvbaton.cluster.journal import SILENCE_SECONDS, Following
 from kvbaton.cluster.release import Release
@@ -31,7 +31,8 @@ def with_new_key_file(settings: Settings, progress: Progress) -> Credentials:
     """Makes the missing `api_key_file` and returns the credentials, unless the running cluster's keys came from it."""
     path = absolute(str(settings.api_key_file))
     is_running = any(str(name).startswith(SUPERVISOR_PREFIX) for name in ray.util.list_named_actors())
-    if is_running and f"api_key_file {path}" in FilesInForce.load(settings.cluster).contents:
+    was_in_use = f"api_key_file {path}" in FilesInForce.load(settings.cluster).contents
+    if is_running and lacks_key_file(settings) and was_in_use:
         raise SetupError(f"api_key_file {path} is missing, and the running cluster has its keys; restore or rewrite it")
     return read_credentials(settings, progress)
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from kvbaton_core.rates import Pace, StepRates
 
 T = TypeVar("T")
-_STEP_GROWTH = 0.1  # of a step of other streams
+_STEP_GROWTH = 0.25  # of a step of other streams
 _TPOT_SHARE = 0.7  # of the target; the rest is for the prompts that those streams will meet
 
 

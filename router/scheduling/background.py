@@ -102,7 +102,10 @@ def _has_time(cluster: ClusterLoad[WorkerLoad], candidate: Candidate) -> bool:
 
 def _has_pages(worker: WorkerLoad, candidate: Candidate, tokens: int) -> bool:
     """Returns whether so many tokens fit the share of the pages that other requests leave. A lone job may take all."""
-    left = worker.record.page_count * worker.record.kv_format.block_size - candidate.decode_load
+    capacity = worker.record.page_count * worker.record.kv_format.block_size
+    if candidate.decode_load > _PAGE_SHARE * capacity:  # slower steps would keep those streams' pages for longer
+        return False
+    left = capacity - candidate.decode_load
     if not worker.background.kv_load:
         return tokens <= left or _is_idle(candidate)
     return worker.background.kv_load + tokens <= _PAGE_SHARE * left

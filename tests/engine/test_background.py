@@ -39,7 +39,7 @@ def test_a_long_prompt_on_an_idle_worker_fills_steps_to_the_tpot_target_and_no_f
     assert 0.95 * TPOT < min(times) <= max(times) < 1.02 * TPOT
 
 
-def test_two_hundred_streams_pause_for_a_prompt_and_add_a_tenth_to_its_streams_steps(scheduler):
+def test_two_hundred_streams_pause_for_a_prompt_and_add_a_quarter_to_its_streams_steps(scheduler):
     for number in range(200):
         add(scheduler, f"batch {number}", 500)
     while len(step(scheduler)[0]) < 200:
@@ -48,7 +48,7 @@ def test_two_hundred_streams_pause_for_a_prompt_and_add_a_tenth_to_its_streams_s
     assert [step(scheduler)[0] for _ in range(2)] == [{"chat": 8192}, {"chat": 10_000 - 8192}]
     shared, seconds = step(scheduler)
     assert list(shared)[:3] == ["chat", "batch 0", "batch 1"]
-    assert 1.09 < seconds / RATES.decode_step(1, 10_001) <= 1.1
+    assert 1.24 < seconds / RATES.decode_step(1, 10_001) <= 1.25
     assert len(step(scheduler)[0]) == 200
     assert scheduler.stats().preemptions == 0
 

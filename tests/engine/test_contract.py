@@ -533,7 +533,7 @@ def test_background_work_pauses_for_a_prompt_and_then_gives_the_same_tokens(engi
 
 
 def test_background_work_shares_a_streams_steps_as_far_as_they_have_time(engine, reference, monkeypatch):
-    monkeypatch.setattr(engine.pace, "rates", StepRates(base=100, per_token=1, per_stream=6))
+    monkeypatch.setattr(engine.pace, "rates", StepRates(base=36, per_token=1, per_stream=6))
     events, chat = [], add_job(engine, Priority.NORMAL, 5, "chat", max_tokens=12)
     step_until(engine, events, chat)
     first, second = (add_job(engine, Priority.BACKGROUND, 20, seed, max_tokens=14) for seed in ("first", "second"))

@@ -60,6 +60,12 @@ def test_they_take_half_of_the_pages_unless_one_is_alone():
     assert [isinstance(place(router), NoCapacity) for _ in range(3)] == [False, False, True]
 
 
+def test_a_worker_whose_streams_hold_most_of_its_pages_gets_none():
+    router = metered_router("d", kv_tokens=1000)
+    place(router, 500, Priority.NORMAL).note_token(0)
+    assert place(router, 1) == NoCapacity("decode_memory", "d")
+
+
 def test_one_that_moves_stays_in_the_background():
     router, request = metered_router("p", "d"), shape(100, 1000, priority=Priority.BACKGROUND)
     with RetryState(3, 1, router.clock).place_again(router.load, request, router.candidates(request), [300]) as it:

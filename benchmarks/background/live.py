@@ -1,0 +1,158 @@
+"""The measurement on a running cluster. The sides take turns, since a host's speed drifts."""
+
+import argparse
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from benchmarks.background import TARGET
+from benchmarks.checkout import RESULTS
+from benchmarks.cluster.servers import kvbaton_serve
+from benchmarks.engine.comparison import Ratio, paired_ratio
+from benchmarks.options import fetch_model
+from kvbaton import AsyncClient, KvbatonError
+from kvbaton.bench.cluster import Cluster
+from kvbaton.bench.load_generator import LoadSpec, run_load
+from kvbaton.calls import PriorityName
+from kvbaton.connection import Connection
+from kvbaton.workloads.outcome import Outcome, attainment, strain
+from kvbaton.workloads.shapes import Lengths, Synthetic
+from kvbaton.workloads.workload import Targets
+
+_BATCH_CLIENTS = 16
+_LEAD_IN_SHARE = 0.15  # of a turn, in which the batch fills the cluster before anything is counted
+_PROBES = 3
+_MOST_STRIDE = 1.25
+_CONTROL_ROUNDS = 2
+
+
+@dataclass(slots=True)
+class _Batch:
+    """The tokens of the endless supply that have been done: a prompt's at its first token, and each of its answer."""
+
+    tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    outcomes: list[Outcome]
+    batch_tokens_per_second: float
+
+
+@dataclass(frozen=True, slots=True)
+class _Bench:
+    cluster: Cluster
+    client: AsyncClient
+    targets: Targets
+    options: argparse.Namespace
+
+    async def turn(self, rate: float, seed: int, beside: PriorityName | None = None) -> _Turn:
+        """Sends the seed's arrivals, with new prompts, beside a batch of that priority or alone."""
+        options = self.options
+        shape = Synthetic("", Lengths(options.prompt_tokens), Lengths(options.answer_tokens))
+        load = LoadSpec(shape.requests(max(2, round(rate * options.seconds)), rate, seed), None, self.targets)
+        async with self._batch(beside) as batch:
+            began = time.monotonic()
+            measured = await run_load(self.cluster, load, lambda progress: None)
+            return _Turn(measured.outcomes, batch.tokens / (time.monotonic() - began))
+
+    async def batch_alone(self, priority: PriorityName) -> float:
+        async with self._batch(priority) as batch:
+            await asyncio.sleep(self.options.seconds)
+            return float(batch.tokens / self.options.seconds)
+
+    async def near_goodput(self, rate: float) -> float:
+        """Returns a rate at which about 90% of a turn's requests meet the targets, by stepping from this one."""
+        for probe in range(_PROBES):
+            found = strain((await self.turn(rate, seed=-1 - probe)).outcomes, self.targets)
+            print(f"At {rate:.2f} req/s, the 90th percentile is at {found:.2f} of its target", flush=True)
+            rate /= min(max(found**0.5, 1 / _MOST_STRIDE), _MOST_STRIDE)
+        return rate
+
+    @contextlib.asynccontextmanager
+    async def _batch(self, priority: PriorityName | None) -> AsyncIterator[_Batch]:
+        batch = _Batch()
+        while (await self.client.status())["active_requests"]:  # noqa: ASYNC110 - the last turn's are being cancelled
+            await asyncio.sleep(0.05)
+        async with asyncio.TaskGroup() as group:
+            count = _BATCH_CLIENTS if priority else 0
+            clients = [group.create_task(self._keep_asking(batch, priority)) for _ in range(count)]
+            await asyncio.sleep(_LEAD_IN_SHARE * self.options.seconds if priority else 0)
+            batch.tokens = 0
+            yield batch
+            for client in clients:
+                client.cancel()
+
+    async def _keep_asking(self, batch: _Batch, priority: PriorityName | None) -> None:
+        while True:
+            prompt = list(secrets.token_bytes(self.options.prompt_tokens))
+            uncounted, length = len(prompt), self.options.answer_tokens
+            try:
+                async with self.client.generate(prompt, max_tokens=length, ignore_eos=True, priority=priority) as it:
+                    async for chunk in it:
+                        batch.tokens, uncounted = batch.tokens + uncounted + len(chunk.token_ids), 0
+            except KvbatonError as error:
+                if not error.retry_after_seconds:
+                    raise
+                await asyncio.sleep(error.retry_after_seconds)
+
+
+async def measure(options: argparse.Namespace) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        if options.address:
+            cluster = await stack.enter_async_context(Cluster(Connection.to(options.address, None, None)))
+        else:
+            RESULTS.mkdir(exist_ok=True)
+            serving = kvbaton_serve(fetch_model(options.model), RESULTS / "background.log")
+            cluster = await stack.enter_async_context(serving)
+        client = await stack.enter_async_context(AsyncClient((await cluster.describe())["address"]))
+        targets = (await client.status())["targets"]
+        await _compare(_Bench(cluster, client, Targets(targets["ttft_seconds"], targets["tpot_seconds"]), options))
+
+
+async def _compare(bench: _Bench) -> None:
+    options = bench.options
+    capacity, idle = await bench.batch_alone("normal"), await bench.batch_alone("background")
+    print(f"On an idle cluster the batch gets {idle:.0f} tokens/s in the background, and {capacity:.0f} as normal")
+    rate = options.rate or await bench.near_goodput(capacity / (options.prompt_tokens + options.answer_tokens))
+    turns: dict[PriorityName | None, list[_Turn]] = {None: [], "background": [], "normal": []}
+    for seed in range(options.rounds):
+        sides: list[PriorityName | None] = ["background", None] if seed % 2 else [None, "background"]
+        if seed < _CONTROL_ROUNDS:
+            sides.append("normal")
+        for beside in sides:
+            turns[beside].append(turn := await bench.turn(rate, seed, beside))
+            print(f"Round {seed + 1}, {_name(beside)}: {attainment(turn.outcomes, bench.targets):.0%}", flush=True)
+    _report(turns, rate, bench.targets)
+
+
+def _report(turns: dict[PriorityName | None, list[_Turn]], rate: float, targets: Targets) -> None:
+    print(f"\nInteractive traffic at {rate:.2f} req/s, against {targets.ttft:g} s and {targets.tpot * 1000:g} ms:\n")
+    print("| | Requests | Within targets | Median TTFT, ms | Median TPOT, ms | Batch, tokens/s |\n" + "|---" * 6 + "|")
+    for beside, own in turns.items():
+        outcomes = [outcome for turn in own for outcome in turn.outcomes]
+        ttft, tpot = median(each.ttft for each in outcomes), median(each.tpot for each in outcomes)
+        figures = f"{attainment(outcomes, targets):.1%} | {ttft * 1000:.0f} | {tpot * 1000:.1f}"
+        batch = fmean(turn.batch_tokens_per_second for turn in own)
+        print(f"| {_name(beside)} | {len(outcomes)} | {figures} | {batch:.0f} |")
+    # Half a request more on each side, so that a turn with no good one has a logarithm.
+    beside_it, alone = (
+        [0.5 + sum(outcome.meets(targets) for outcome in turn.outcomes) for turn in turns[side]]
+        for side in ("background", None)
+    )
+    print(f"\n{_verdict(paired_ratio(beside_it, alone))}")
+
+
+def _verdict(kept: Ratio) -> str:
+    low, high = kept.interval or (0, float("inf"))
+    verdict = "met" if 1 - low < TARGET else "missed" if 1 - high >= TARGET else "within the interval"
+    cost = f"{1 - kept.value:.1%} (95% interval {1 - high:.1%} to {1 - low:.1%})"
+    return f"Background work costs {cost} of the requests that meet the targets; target {TARGET:.0%} {verdict}"
+
+
+def _name(beside: PriorityName | None) -> str:
+    return f"beside a {beside} batch" if beside else "alone"

@@ -1,7 +1,6 @@
-"""The measurement on simulated H100s, where runs are long enough to find each side's goodput."""
+"""The measurement for a 70B model on simulated H100s, where runs are long enough to find each side's goodput."""
 
 import math
-from typing import NamedTuple
 
 from benchmarks.background import TARGET
 from benchmarks.background.stepwise import Batch, StepwiseCluster
@@ -12,57 +11,50 @@ from kvbaton.workloads.workload import Targets
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.tenants import Priority
 
-_RESOLUTION, _STRIDE = 1.01, 1.1
-_WARM_UP = 0.1  # the share of a run's requests that is not scored
-_SECONDS, _SMOKE_SECONDS = 60, 1
-
-
-class _Case(NamedTuple):
-    batch: Batch
-    model: str = "llama-3.1-70b"
-    roles: tuple[Role, ...] = ("prefill", "prefill", "decode")
-    shape: Synthetic = Synthetic("", Lengths(2000, "lognormal", 0.6), Lengths(150, "lognormal", 0.6))
-    targets: Targets = Targets(2, 0.05)
-    guess: float = 15
-
-    def run(self, rate: float, priority: Priority | None, seconds: float) -> tuple[float, float]:
-        """Returns the share of requests that meet the targets, and the batch's tokens per second."""
-        batch = self.batch._replace(priority=priority) if priority else self.batch._replace(clients=0)
-        cluster = StepwiseCluster(kind_of(self.model), self.roles, self.targets, batch, seconds)
-        cluster.run(self.shape.requests(math.ceil(self.guess * seconds), rate) if rate else [])
-        scored = cluster.outcomes[int(_WARM_UP * len(cluster.outcomes)) :]
-        return attainment(scored, self.targets) if rate else 1, cluster.batch_tokens_per_second
-
-    def goodput(self, priority: Priority | None, rate: float, seconds: float) -> float:
-        good, bad = 0.0, math.inf
-        while bad > good * _RESOLUTION and self.guess / 10 < rate < self.guess * 10:
-            meets = self.run(rate, priority, seconds)[0] >= self.targets.attainment
-            good, bad = (rate, bad) if meets else (good, rate)
-            rate = bad / _STRIDE if not good else good * _STRIDE if bad == math.inf else math.sqrt(good * bad)
-        return good
-
-
+_MODEL = "llama-3.1-70b"
+_ROLES: tuple[Role, ...] = ("prefill", "prefill", "decode")
+_INTERACTIVE = Synthetic("", Lengths(2000, "lognormal", 0.6), Lengths(150, "lognormal", 0.6))
+_TARGETS = Targets(2, 0.05)
 CASES = {
-    "streams": _Case(Batch(Lengths(500, "lognormal", 0.6), Lengths(500, "lognormal", 0.6), clients=600)),
-    "documents": _Case(Batch(Lengths(100_000), Lengths(200), clients=12)),
+    "streams": Batch(Lengths(500, "lognormal", 0.6), Lengths(500, "lognormal", 0.6), clients=600),
+    "documents": Batch(Lengths(100_000), Lengths(200), clients=12),
 }
+_NO_BATCH = CASES["streams"]._replace(clients=0)
+_FIRST_RATE, _STRIDE, _RESOLUTION = 15, 1.04, 1.01
+_WARM_UP = 0.1  # the share of a run's requests that is not scored
+_REQUESTS, _SMOKE_REQUESTS = 1000, 15
 
 
 def measure(names: list[str], smoke: bool) -> None:
-    seconds = _SMOKE_SECONDS if smoke else _SECONDS
+    requests = _SMOKE_REQUESTS if smoke else _REQUESTS
+    alone = _FIRST_RATE if smoke else _goodput(_NO_BATCH, _FIRST_RATE)
     for name in names:
-        case = CASES[name]
-        if smoke:
-            case = case._replace(batch=case.batch._replace(answer=Lengths(4), clients=4))
-        alone = case.guess if smoke else case.goodput(None, case.guess, seconds)
-        beside = case.guess if smoke else case.goodput(Priority.BACKGROUND, alone, seconds)
+        batch = Batch(Lengths(100), Lengths(4), clients=4) if smoke else CASES[name]
+        beside = alone if smoke else _goodput(batch, alone)
         cost = 1 - beside / alone
         print(f"{name}: goodput {alone:.2f} req/s alone, and {beside:.2f} beside the batch", end=", ")
         print(f"which costs {cost:.1%}; target {TARGET:.0%} {'met' if cost < TARGET else 'missed'}", flush=True)
-        for priority, load in ((Priority.BACKGROUND, (1, 0.5, 0)), (Priority.NORMAL, (1, 0))):
-            for share in load:
-                met, tokens = case.run(share * alone, priority, seconds if share == 1 else seconds / 2)
-                interactive = (
-                    f"{share:.0%} of that goodput, of which {met:.0%} meets the targets" if share else "nothing"
+        for priority, shares in ((Priority.BACKGROUND, (1, 0.5, 0)), (Priority.NORMAL, (1, 0))):
+            for share in shares:
+                met, tokens = _run(
+                    batch._replace(priority=priority), share * alone, int(share * requests), requests / alone
                 )
-                print(f"  A {priority} batch gets {tokens:,.0f} tokens/s beside {interactive}", flush=True)
+                others = f"{share:.0%} of that goodput, of which {met:.0%} meets the targets" if share else "nothing"
+                print(f"  A {priority} batch gets {tokens:,.0f} tokens/s beside {others}", flush=True)
+
+
+def _goodput(batch: Batch, rate: float) -> float:
+    good, bad = 0.0, math.inf
+    while bad > good * _RESOLUTION and rate > _FIRST_RATE / 10:
+        met, _ = _run(batch, rate, _REQUESTS, _REQUESTS / rate)
+        good, bad = (rate, bad) if met >= _TARGETS.attainment else (good, rate)
+        rate = bad / _STRIDE if not good else good * _STRIDE if bad == math.inf else math.sqrt(good * bad)
+    return good
+
+
+def _run(batch: Batch, rate: float, requests: int, seconds: float) -> tuple[float, float]:
+    """Returns the share of the requests that meet the targets, and the batch's tokens per second over that time."""
+    cluster = StepwiseCluster(kind_of(_MODEL), _ROLES, _TARGETS, batch, seconds)
+    cluster.run(_INTERACTIVE.requests(requests, rate) if requests else [])
+    scored = cluster.outcomes[int(_WARM_UP * requests) :]
+    return attainment(scored, _TARGETS) if scored else 1, cluster.batch_tokens / seconds

@@ -65,8 +65,9 @@ class _Flight:
 
 class StepwiseCluster:
     def __init__(self, kind: WorkerKind, roles: Sequence[Role], targets: Targets, batch: Batch, seconds: float) -> None:
-        """The batch goes on until the last request has arrived, or with no requests for `seconds`."""
+        """The batch goes on for `seconds`."""
         self.outcomes: list[Outcome] = []
+        self.batch_tokens = 0
         self._kind = kind
         self._clock = Clock()
         workers = [self._worker(f"{role}-{number}", role, targets) for number, role in enumerate(roles)]
@@ -76,15 +77,10 @@ class StepwiseCluster:
         self._load.on_release = self._wake_queues
         self._flights: dict[str, _Flight] = {}
         self._job_ids = map(str, count())
-        self._batch, self._batch_ends_at, self._batch_tokens = batch, seconds, 0
+        self._batch, self._batch_ends_at = batch, seconds
         self._random = random.Random(0)
 
-    @property
-    def batch_tokens_per_second(self) -> float:
-        return self._batch_tokens / self._batch_ends_at
-
     def run(self, requests: Sequence[Request]) -> None:
-        self._batch_ends_at = requests[-1].at if requests else self._batch_ends_at
         for _ in range(self._batch.clients):
             self._ask_for_batch()
         for request in requests:
@@ -151,13 +147,15 @@ class StepwiseCluster:
             del self._flights[flight.job.id]
             self._command(booking.prefill, partial(booking.prefill.scheduler.abort, flight.job.id))
             booking.release()
-            self._start(flight, Booking(self._load, flight, Placement(*[booking.placement.decode] * 2)))
+            self._start(
+                flight, Booking(self._load, flight, Placement(booking.placement.decode, booking.placement.decode))
+            )
 
     def _on_token(self, flight: _Flight, token: Token) -> None:
         now, kind = self._clock.now, self._kind
         flight.booking.note_token(token.position)
         if not flight.outcome:
-            self._batch_tokens += (1 if token.position else 1 + len(flight.prompt)) * (now < self._batch_ends_at)
+            self.batch_tokens += (1 if token.position else 1 + len(flight.prompt)) * (now < self._batch_ends_at)
         elif token.position:
             flight.outcome.streaming = now - flight.outcome.at - flight.outcome.ttft
         else:
@@ -210,7 +208,4 @@ class StepwiseCluster:
         chunks = [work for work in plan.work if work.sequence.pending > 1]
         contexts = [work.sequence.computed for work in plan.work if work.sequence.pending == 1]
         pairs = sum(attention_pairs(work.sequence.computed, work.count) for work in chunks)
-        seconds = self._kind.cost.seconds(sum(work.count for work in chunks), pairs, len(contexts), sum(contexts))
-        workers = self._load.workers.values()
-        crowd = (sum(each.busy for each in workers) - 1) / (len(workers) - 1)
-        return seconds * (1 + crowd * self._kind.crowding[0 if chunks else 1])
+        return self._kind.cost.seconds(sum(work.count for work in chunks), pairs, len(contexts), sum(contexts))

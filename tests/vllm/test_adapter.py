@@ -118,6 +118,16 @@ def test_a_prompt_with_priority_overtakes_the_recompute_of_a_failed_transfer(eng
     assert len(tokens_in(run_to_the_end(engine), slow)) == 3
 
 
+def test_background_streams_give_up_their_places_in_a_full_batch(engine, monkeypatch):
+    monkeypatch.setattr(engine._scheduler, "max_num_active_reqs", 3)
+    for token in range(3):
+        engine.add(replace(new_job([token], max_tokens=4), priority=Priority.BACKGROUND))
+    step(engine)
+    before, chat = engine.stats().preemptions, resume(engine, 5, arrived=5)
+    assert tokens_in(step(engine)[0] + step(engine)[0], chat)
+    assert engine.stats().preemptions == before + 1
+
+
 def layout_of(*specs):
     from vllm.v1.kv_cache_interface import KVCacheGroupSpec
 

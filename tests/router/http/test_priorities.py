@@ -100,6 +100,7 @@ async def test_grpc(apis):
 async def test_a_decision_is_high_unless_it_or_its_tenant_is_background(apis):
     for allowed, asked, priority in (
         ("normal", None, "high"),
+        ("normal", "background", "background"),
         ("background", None, "background"),
     ):
         allow(apis, allowed)

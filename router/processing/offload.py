@@ -17,11 +17,13 @@ _BACKLOG_BYTES = 256 << 20
 # An input queues only with others of its size, so long ones can take neither every thread nor every core.
 _MEDIUM_LANE = ThreadPoolExecutor(min(max(1, (os.cpu_count() or 1) // 2), 8), thread_name_prefix="medium-inputs")
 _LARGE_LANE = ThreadPoolExecutor(1, thread_name_prefix="large-inputs")
+_BACKGROUND_LANE = ThreadPoolExecutor(1, thread_name_prefix="background-inputs")
 
 
-async def off_loop(size_bytes: int, work: Callable[[], T]) -> T:
+async def off_loop(size_bytes: int, work: Callable[[], T], background: bool = False) -> T:
+    """Runs the work on a thread. That of a `background` request waits only with its like."""
     lane = _LARGE_LANE if size_bytes > _LARGE_BYTES else _MEDIUM_LANE if size_bytes > _MEDIUM_BYTES else None
-    return await asyncio.get_running_loop().run_in_executor(lane, work)
+    return await asyncio.get_running_loop().run_in_executor(_BACKGROUND_LANE if background else lane, work)
 
 
 async def off_loop_if_large(size_bytes: int, work: Callable[[], T]) -> T:

@@ -117,7 +117,10 @@ class RequestValidator:
         if not raw.keep_seconds >= 0:
             raise invalid(f"keep_seconds should be 0 or more (got {raw.keep_seconds:g})", "keep_seconds")
         options = self._defaults.under(raw.options)
-        prompt, sampling, grammar = await off_loop(raw.size_bytes, lambda: self._prepare(raw, options, context_len))
+        priority = raw.priority_under(self._tenants.policy(tenant))
+        prompt, sampling, grammar = await off_loop(
+            raw.size_bytes, lambda: self._prepare(raw, options, context_len), priority is Priority.BACKGROUND
+        )
         if grammar:
             with _blaming(_grammar_field(options, prompt.chat)):
                 await self._grammars.check(grammar)
@@ -133,7 +136,7 @@ class RequestValidator:
             choice_count=options.n,
             stop=options.stop if grammar or options.ignore_eos else options.stop + self._defaults.stop,
             cache_root=cache_root(self._weights_hash, tenant),
-            priority=raw.priority_under(self._tenants.policy(tenant)),
+            priority=priority,
             asked_for_priority=raw.priority is not None,
             keep_seconds=min(raw.keep_seconds, _MOST_KEEP_SECONDS),
         )

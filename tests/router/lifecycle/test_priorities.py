@@ -1,9 +1,11 @@
 """Weights and priorities in a running cluster."""
 
 import asyncio
+import threading
 
 from kvbaton_core.jobs import Job, Sampling
-from kvbaton_core.tenants import TenantFile
+from kvbaton_core.tenants import Priority, TenantFile
+from router.processing.request import RawRequest
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.waiting import eventually
 
@@ -67,3 +69,16 @@ async def test_background_requests_avoid_workers_of_an_older_release_while_there
     assert await worker_for_a_request() == new.record.id
     new.connection.pauses_background = False
     assert await worker_for_a_request() in (old.record.id, new.record.id)
+
+
+async def test_a_long_prompt_is_not_tokenized_behind_background_ones(start_cluster, monkeypatch):
+    validator = (await start_cluster("decode")).dispatcher.model.validator
+    may_end = threading.Event()
+    monkeypatch.setattr(validator.tokenizer, "encode_text", lambda text, _: [1] * (text == "chat" or may_end.wait(60)))
+    batch = RawRequest({}, text="batch", size_bytes=2 << 20, priority=Priority.BACKGROUND)
+    waiting = asyncio.create_task(validator.validate(batch, 100))
+    await asyncio.sleep(0)
+    await validator.validate(RawRequest({}, text="chat", size_bytes=2 << 20), 100)
+    assert not waiting.done()
+    may_end.set()
+    assert (await waiting).priority is Priority.BACKGROUND

@@ -41,7 +41,7 @@ async def cluster_status(
         "transport": dispatcher.settings.transport,
         "context_tokens": model.context_len,
         "active_requests": dispatcher.active_requests,
-        "queued_requests": model.queue.waiting,
+        "queued_requests": model.queue.waiting + model.background_queue.waiting,
         "totals": None if counts is None else totals(counts),
         "placements": placement_counts(counts or {}),
         "targets": {"ttft_seconds": model.load.ttft, "tpot_seconds": model.load.tpot},

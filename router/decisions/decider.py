@@ -18,7 +18,7 @@ from kvbaton_core.tenants import Priority
 from router.decisions.plan import QuestionPlan, RawDecisionRequest, character_count, plan_questions
 from router.decisions.prompts import DecisionPrompts, LabelledPrompt, shared_length
 from router.errors import ContextError
-from router.lifecycle.call import Call, current_call
+from router.lifecycle.call import Call, this_call
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
@@ -60,7 +60,7 @@ class Decider:
         dispatcher = self._dispatcher
         dispatcher.model.validator.check_model(raw.model)
         plans = plan_questions(raw, self._calibrations)
-        call = current_call.get() or Call()
+        call = this_call()
         allowance = dispatcher.allowance(call, tenant)
         call.priority = dispatcher.tenants.policy(tenant).grant(raw.priority)
         with self._counting_refusal(call, tenant):

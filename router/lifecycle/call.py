@@ -24,7 +24,7 @@ _REFUSALS = (*range(400, 500), 501, 503)
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """It ends when its server and each of its prompts have released it, since a prompt may outlast its client."""
+    """It is settled and logged once its server has ended it and its prompts have stopped, which may be later."""
 
     api: str = ""
     route: str = ""
@@ -46,20 +46,30 @@ class Call:
     """Those of prompts that a worker had begun when the client left. They count for the limit, and not as usage."""
     _first: Timings | None = None
     _began_at: float = field(default_factory=time.monotonic)
-    _holders: int = 1
+    _prompts: int = 0
+    _is_served: bool = True
 
     def note_client_id(self, given: str) -> None:
         self.client_id = given if CLIENT_ID.fullmatch(given) else ""
 
-    def hold(self) -> None:
-        self._holders += 1
+    def prompt_began(self) -> None:
+        self._prompts += 1
 
-    def release(self) -> None:
-        self._holders -= 1
-        if self._holders:
+    def prompt_stopped(self) -> None:
+        self._prompts -= 1
+        self._settle_if_over()
+
+    def end(self) -> None:
+        """Notes that its server has no more to send. A second time does nothing."""
+        if self._is_served:
+            self._is_served = False
+            self._settle_if_over()
+
+    def _settle_if_over(self) -> None:
+        if self._is_served or self._prompts:
             return
         if self.allowance:
-            used_tokens = self.usage.total_tokens + self.abandoned_tokens
+            used_tokens = self.usage.total_tokens + (0 if self.error else self.abandoned_tokens)
             self.allowance.close(used_tokens, counts_as_request=bool(used_tokens or not self.error))
         is_clients_fault = self.error is not None and http_status(self.error) < 500
         level = logging.DEBUG if self.quiet and not is_clients_fault else logging.INFO
@@ -111,12 +121,15 @@ current_call: ContextVar[Call | None] = ContextVar("call", default=None)
 """The call that this task works for. Each API's server sets it."""
 
 
+def this_call() -> Call:
+    """Returns the current call. Work that no server asked for gets one that ends with its prompt."""
+    return current_call.get() or Call(_is_served=False)
+
+
 def note_error(error: KvbatonError) -> None:
     """Notes the error that the current call's client gets."""
-    if call := current_call.get():
-        call.error = error
+    this_call().error = error
 
 
 def note_tenant(tenant: str) -> None:
-    if call := current_call.get():
-        call.tenant = tenant
+    this_call().tenant = tenant

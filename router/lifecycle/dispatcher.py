@@ -21,7 +21,7 @@ from router.errors import router_full
 from router.insight.history import History
 from router.insight.record import Record
 from router.lifecycle.allowance import Allowance
-from router.lifecycle.call import Call, current_call
+from router.lifecycle.call import Call, this_call
 from router.lifecycle.generation import Generation
 from router.lifecycle.limiter import Limiter
 from router.lifecycle.outbox import Outbox
@@ -102,8 +102,8 @@ class Dispatcher:
     ) -> AsyncGenerator[Chunk, None]:
         """Yields the answer's chunks, or raises `KvbatonError`. Closing it cancels the request."""
         queue_timeout = self.settings.max_queue_seconds if queue_timeout is None else queue_timeout
-        call, outbox = current_call.get() or Call(), Outbox()
-        call.priority = self.tenants.policy(tenant).grant(raw.priority)
+        call, outbox = this_call(), Outbox()
+        call.priority = self.model.priority_of(raw, tenant)
         kind = tenant, call.priority is Priority.BACKGROUND
         if error := (
             self.unavailable_reason() or self._over_share(*kind) or self.model.early_refusal(raw, tenant, queue_timeout)
@@ -114,12 +114,12 @@ class Dispatcher:
         def forget(_: object) -> None:
             del self._open[work]
             self._open_counts[kind] -= 1
-            call.release()
+            call.prompt_stopped()
 
         work = asyncio.create_task(self._serve(raw, tenant, queue_timeout, call, outbox))  # it waits for no client
         self._open[work] = call, outbox
         self._open_counts[kind] += 1
-        call.hold()
+        call.prompt_began()
         work.add_done_callback(forget)
         try:
             async for chunk in outbox:

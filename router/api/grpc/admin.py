@@ -21,7 +21,7 @@ from router.api.auth import Authenticator
 from router.api.grpc.errors import abort
 from router.api.status import cluster_status, for_a_tenant
 from router.api.tiers import clear_tiers
-from router.lifecycle.call import current_call, note_tenant
+from router.lifecycle.call import note_tenant, this_call
 from router.lifecycle.dispatcher import Dispatcher
 from router.scheduling.retries import WorkerLostError
 from router.workers.peer_routers import PeerRouters
@@ -53,8 +53,8 @@ class AdminService(AdminServicer):
         self._pin_lock = asyncio.Lock()
 
     async def status(self) -> dict[str, Any]:
-        report, call = self._supervision.report(), current_call.get()
-        if call and call.tenant and call.tenant != OPERATOR:
+        report, call = self._supervision.report(), this_call()
+        if call.tenant and call.tenant != OPERATOR:
             report = for_a_tenant(report)
         return await cluster_status(self._dispatcher, self._routers.everyone(), report)
 

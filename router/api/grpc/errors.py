@@ -9,15 +9,17 @@ from kvbaton_core.rpc.network import Context
 from kvbaton_core.stubs import inference_pb2 as pb
 from router.api.rate_headers import rate_headers
 from router.errors import reason_of
-from router.lifecycle.call import current_call, note_error
+from router.lifecycle.call import this_call
 
 
 async def abort(context: Context, error: KvbatonError) -> NoReturn:
-    note_error(error)
-    field, call = error.field and _proto_path(error.field), current_call.get()
+    field, call = error.field and _proto_path(error.field), this_call()
     explained = KvbatonError(error.code, error.message, error.retry_after_seconds, reason=reason_of(error), field=field)
     code, message, trailers = pack_error(explained)
-    await context.abort(code, message, (*trailers, *(rate_headers(call).items() if call else ())))
+    trailers += tuple(rate_headers(call).items())
+    call.error = error
+    call.end()  # first, since the status waits behind any chunk that the client has not read
+    await context.abort(code, message, trailers)
 
 
 def _proto_path(field: str) -> str:

@@ -26,7 +26,7 @@ from router.api.grpc.requests import read_chat, read_decide, read_detokenize, re
 from router.api.rate_headers import rate_headers
 from router.decisions.decider import Decider
 from router.insight.trace_context import TRACE_HEADER, trace_parent
-from router.lifecycle.call import Call, current_call
+from router.lifecycle.call import Call, this_call
 from router.lifecycle.dispatcher import Dispatcher
 from router.processing import token_lookup
 from router.processing.request import RawRequest
@@ -108,7 +108,7 @@ class InferenceService:
     async def _authenticated(self, context: Context) -> AsyncIterator[tuple[Call, str]]:
         """Checks the API key and yields its tenant. A KvbatonError, here or in the block, becomes the call's status."""
         trace_parent.set(header(context, TRACE_HEADER))
-        call, authorization = current_call.get() or Call(), header(context, "authorization")
+        call, authorization = this_call(), header(context, "authorization")
         is_operator = self._auth.has_keys and not authorization and self._auth.is_admin(header(context, ADMIN_HEADER))
         try:
             call.tenant = OPERATOR if is_operator else self._auth.tenant(authorization)
@@ -131,7 +131,7 @@ async def _send_limits(call: Call, context: Context) -> None:
 @asynccontextmanager
 async def _writing(context: Context) -> AsyncIterator[Callable[[pb.Chunk], Awaitable[None]]]:
     """Yields a write that fails once the client has stopped reading. One timer serves all, as tokens are many."""
-    loop, began_at = asyncio.get_running_loop(), math.inf
+    began_at = math.inf
 
     async def write(chunk: pb.Chunk) -> None:
         nonlocal began_at
@@ -139,14 +139,12 @@ async def _writing(context: Context) -> AsyncIterator[Callable[[pb.Chunk], Await
         await context.write(chunk)
         began_at = math.inf
 
-    def check() -> None:
-        nonlocal timer
-        if (waited := max(0, time.monotonic() - began_at)) >= READER_SECONDS:
-            deadline.reschedule(loop.time())
-        else:
-            timer = loop.call_later(READER_SECONDS - waited, check)
+    async def watch() -> None:
+        while (left := READER_SECONDS - max(0, time.monotonic() - began_at)) > 0:  # noqa: ASYNC110
+            await asyncio.sleep(left)
+        deadline.reschedule(asyncio.get_running_loop().time())
 
-    timer = loop.call_later(READER_SECONDS, check)
+    watching = asyncio.create_task(watch())
     try:
         async with asyncio.timeout(None) as deadline:
             yield write
@@ -154,7 +152,7 @@ async def _writing(context: Context) -> AsyncIterator[Callable[[pb.Chunk], Await
         message = f"the client reads too slowly: it read nothing for {READER_SECONDS:g} s"
         raise KvbatonError(StatusCode.RESOURCE_EXHAUSTED, message) from None
     finally:
-        timer.cancel()
+        watching.cancel()
 
 
 class _Health(health.aio.HealthServicer):

@@ -69,7 +69,7 @@ def _logged(method: str, context: Context) -> Iterator[None]:
         call.error = call.error or KvbatonError(StatusCode.UNKNOWN, "")
         raise
     finally:
-        call.release()
+        call.end()
 
 
 async def _read_request(context: Context) -> Any:

@@ -44,7 +44,7 @@ class CallMiddleware:
             if call.status >= 400 and not call.error:
                 call.error = HttpError(call.status, "")
             call.route = self._route(scope)
-            call.release()
+            call.end()
 
     def _route(self, scope: Scope) -> str:
         """Returns the method and the route's pattern. The path itself could hold anything, even a key."""

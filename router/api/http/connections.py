@@ -56,9 +56,16 @@ class HttpConnection(H11Protocol):
     @property
     def spare(self) -> bool:
         """Whether it could be closed with no answer lost."""
-        return self.awaited_since is not None and not self.transport.get_write_buffer_size()
+        return not (self.awaited_since is None or self._is_closing_tls or self.transport.get_write_buffer_size())
+
+    @property
+    def _is_closing_tls(self) -> bool:
+        """Whether the event loop is ending it, with a deadline of its own. Its transport must then be left alone."""
+        return self.scheme == "https" and self.transport.is_closing()
 
     def enforce_deadlines(self, now: float) -> None:
+        if self._is_closing_tls:
+            return
         before, self._unsent_bytes = self._unsent_bytes, self.transport.get_write_buffer_size()
         if not before or self._unsent_bytes < before:
             self._read_at = now
@@ -67,7 +74,8 @@ class HttpConnection(H11Protocol):
         elif self.awaited_since and not self.timeout_keep_alive_task and now - self.awaited_since > _HEADER_SECONDS:
             if self.conn.trailing_data[0] and not self.transport.is_closing():
                 self._refuse(HttpError(408, f"the headers did not arrive within the limit of {_HEADER_SECONDS} s"))
-            self.transport.close()
+            else:
+                self.transport.close()
 
     def _note_request(self) -> None:
         if self.cycle and not self.cycle.response_complete:
@@ -80,7 +88,7 @@ class HttpConnection(H11Protocol):
             headers = [*response.raw_headers, (b"connection", b"close")]
             head = h11.Response(status_code=error.status, headers=headers, reason=reason)
             self.transport.write(self.conn.send(head) + self.conn.send(h11.Data(bytes(response.body))))
-            Call("http", "unknown", error=error).release()
+            Call("http", "unknown", error=error).end()
         self.transport.close()
 
 

@@ -10,7 +10,7 @@ from kvbaton_core.decisions.question import Layout, as_text, parse_questions
 from kvbaton_core.errors import KvbatonError
 from router.api.http.body import read
 from router.api.http.errors import error_response
-from router.api.http.fields import Fields
+from router.api.http.priorities import PriorityFields
 from router.api.http.reply import until_closed
 from router.decisions.decider import Decider
 from router.decisions.plan import RawDecisionRequest
@@ -21,7 +21,7 @@ _REQUEST_ID = "x-typesafe-request-id"
 _SDK_DEFAULT_MODEL = "jev-latest"  # taken for the cluster's own, so that the SDK needs only a new address
 
 
-class _Body(Fields):
+class _Body(PriorityFields):
     model: str = ""
     state: Any
     questions: Any
@@ -32,7 +32,9 @@ class _Body(Fields):
     def raw_request(self, _: int) -> RawDecisionRequest:
         model = "" if self.model == _SDK_DEFAULT_MODEL else self.model
         state, questions = as_text(self.state, "state"), parse_questions(self.questions)
-        return RawDecisionRequest(state, questions, model, self.layout, self.rotations, self.calibrated)
+        return RawDecisionRequest(
+            state, questions, model, self.layout, self.rotations, self.calibrated, priority=self.asked_priority()
+        )
 
 
 class _Reply(Response):

@@ -13,7 +13,7 @@ def main() -> None:
     add_model_flag(parser)
     parser.add_argument("--rate", type=float, help="of interactive requests; without one, it looks for the goodput")
     parser.add_argument("--rounds", type=int, default=8, help="each has a turn with background work and one without")
-    parser.add_argument("--seconds", type=float, default=15, help="of arrivals in each turn")
+    parser.add_argument("--seconds", type=float, default=13, help="of arrivals in each turn")
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--answer-tokens", type=int, default=32)
     parser.add_argument("--simulated", nargs="*", choices=simulated.CASES, help="these cases, or all, on H100s")

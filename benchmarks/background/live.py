@@ -28,6 +28,7 @@ _LEAD_IN_SHARE = 0.15  # of a turn, in which the batch fills the cluster before 
 _PROBES = 3
 _MOST_STRIDE = 1.25
 _CONTROL_ROUNDS = 2
+_LONE_RATE = 0.3  # times a turn's seconds is the number of requests that go one at a time
 
 
 @dataclass(slots=True)
@@ -50,11 +51,14 @@ class _Bench:
     targets: Targets
     options: argparse.Namespace
 
-    async def turn(self, rate: float, seed: int, beside: PriorityName | None = None) -> _Turn:
+    async def turn(
+        self, rate: float, seed: int, beside: PriorityName | None = None, concurrency: int | None = None
+    ) -> _Turn:
         """Sends the seed's arrivals, with new prompts, beside a batch of that priority or alone."""
         options = self.options
         shape = Synthetic("", Lengths(options.prompt_tokens), Lengths(options.answer_tokens))
-        load = LoadSpec(shape.requests(max(2, round(rate * options.seconds)), rate, seed), None, self.targets)
+        requests = shape.requests(max(2, round(rate * options.seconds)), rate, seed)
+        load = LoadSpec(requests, None, self.targets, concurrency)
         async with self._batch(beside) as batch:
             began = time.monotonic()
             measured = await run_load(self.cluster, load, lambda progress: None)
@@ -118,6 +122,12 @@ async def _compare(bench: _Bench) -> None:
     options = bench.options
     capacity, idle = await bench.batch_alone("normal"), await bench.batch_alone("background")
     print(f"On an idle cluster the batch gets {idle:.0f} tokens/s in the background, and {capacity:.0f} as normal")
+    lone_sides: tuple[PriorityName | None, ...] = (None, "background")
+    for beside in lone_sides:  # far below the goodput, where workers that share a CPU slow each other most
+        lone = await bench.turn(_LONE_RATE, 0, beside, concurrency=1)
+        ttft, tpot = _medians_ms(lone.outcomes)
+        figures = f"TTFT {ttft:.0f} ms, TPOT {tpot:.1f} ms, batch {lone.batch_tokens_per_second:.0f} tokens/s"
+        print(f"One request at a time, {_name(beside)}: {figures}", flush=True)
     rate = options.rate or await bench.near_goodput(capacity / (options.prompt_tokens + options.answer_tokens))
     turns: dict[PriorityName | None, list[_Turn]] = {None: [], "background": [], "normal": []}
     for seed in range(options.rounds):
@@ -135,8 +145,8 @@ def _report(turns: dict[PriorityName | None, list[_Turn]], rate: float, targets:
     print("| | Requests | Within targets | Median TTFT, ms | Median TPOT, ms | Batch, tokens/s |\n" + "|---" * 6 + "|")
     for beside, own in turns.items():
         outcomes = [outcome for turn in own for outcome in turn.outcomes]
-        ttft, tpot = median(each.ttft for each in outcomes), median(each.tpot for each in outcomes)
-        figures = f"{attainment(outcomes, targets):.1%} | {ttft * 1000:.0f} | {tpot * 1000:.1f}"
+        ttft, tpot = _medians_ms(outcomes)
+        figures = f"{attainment(outcomes, targets):.1%} | {ttft:.0f} | {tpot:.1f}"
         batch = fmean(turn.batch_tokens_per_second for turn in own)
         print(f"| {_name(beside)} | {len(outcomes)} | {figures} | {batch:.0f} |")
     # Half a request more on each side, so that a turn with no good one has a logarithm.
@@ -147,9 +157,13 @@ def _report(turns: dict[PriorityName | None, list[_Turn]], rate: float, targets:
     print(f"\n{_verdict(paired_ratio(beside_it, alone))}")
 
 
+def _medians_ms(outcomes: list[Outcome]) -> tuple[float, float]:
+    return 1000 * median(each.ttft for each in outcomes), 1000 * median(each.tpot for each in outcomes)
+
+
 def _verdict(kept: Ratio) -> str:
     low, high = kept.interval or (0, float("inf"))
-    verdict = "met" if 1 - low < TARGET else "missed" if 1 - high >= TARGET else "within the interval"
+    verdict = "met" if 1 - low < TARGET else "missed" if 1 - high >= TARGET else "not settled by this run"
     cost = f"{1 - kept.value:.1%} (95% interval {1 - high:.1%} to {1 - low:.1%})"
     return f"Background work costs {cost} of the requests that meet the targets; target {TARGET:.0%} {verdict}"
 

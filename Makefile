@@ -3,9 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 SITE_PACKAGES := import site; print(site.getsitepackages()[0])
 
-.PHONY: serve vllm test test-slow test-clients test-deploy test-bench test-cuda test-vllm test-vllm-engine test-vllm-clusters test-vllm-models chaos lint format stubs redis
+.PHONY: serve vllm test test-slow test-clients test-deploy test-bench test-cuda test-vllm test-vllm-engine test-vllm-clusters test-vllm-models chaos soak lint format stubs redis
 .PHONY: bench bench-decoding bench-engine bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-vllm bench-templates
-.PHONY: bench-engine-large bench-overload bench-startup bench-tiers
+.PHONY: bench-engine-large bench-overload bench-startup bench-tiers bench-background
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 	@SUDO="$(SUDO)" scripts/install_vllm.sh .venv --if-gpu
@@ -50,6 +50,9 @@ test-vllm-models: .venv-vllm/installed redis  ## Every model in docs/vllm.md; te
 chaos: .venv/installed-dev redis  ## Needs Linux with iproute2 and nftables
 	$(BIN)/python -m tests.chaos $(ARGS)
 
+soak: .venv/installed-dev redis  ## Needs the same
+	$(BIN)/python -m tests.chaos --soak --requests 100000 $(ARGS)
+
 .PHONY: gpu-check
 gpu-check:  ## Installs nothing: any Python with torch and numpy will do
 	@$(or $(wildcard $(BIN)/python),python3) scripts/gpu_check $(ARGS)
@@ -68,7 +71,7 @@ format: .venv/installed-dev
 stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
 
-bench: bench-engine $(if $(ARGS),,bench-engine-large bench-transfer bench-handoff bench-router bench-cluster bench-overload bench-placement bench-startup bench-tiers)  ## ARGS are the engine's
+bench: bench-engine $(if $(ARGS),,bench-engine-large bench-transfer bench-handoff bench-router bench-cluster bench-overload bench-placement bench-startup bench-tiers bench-background)  ## ARGS are the engine's
 
 bench-engine: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.engine $(ARGS)
@@ -104,6 +107,9 @@ bench-startup: .venv/installed redis
 
 bench-tiers: .venv/installed redis
 	$(BIN)/python -m benchmarks.tiers $(ARGS)
+
+bench-background: .venv/installed redis
+	$(BIN)/python -m benchmarks.background $(ARGS)
 
 bench-vllm: .venv-vllm/installed redis
 	.venv-vllm/bin/python -m benchmarks.vllm_overhead $(ARGS)

@@ -11,7 +11,8 @@ import sys
 import tempfile
 
 parser = argparse.ArgumentParser("make chaos")
-parser.add_argument("--requests", type=int, default=2000, help="a fault comes with each 50")
+parser.add_argument("--requests", type=int, default=2000, help="a fault comes with each 50, or 5,000 in a soak")
+parser.add_argument("--soak", action="store_true", help="use the default settings, and watch memory and usage")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument(
     "--placement",
@@ -43,8 +44,9 @@ if [name for _, name in socket.if_nameindex()] != ["lo"]:
     sys.exit("--inside is for a new network namespace only")
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
-from tests.chaos.storm import run_storm  # noqa: E402 - it reads the environment that was set above
+from tests.chaos.soak import run_soak  # noqa: E402 - they read the environment that was set above
+from tests.chaos.storm import run_storm  # noqa: E402
 
 with tempfile.TemporaryDirectory() as state:
     os.environ["XDG_STATE_HOME"] = state  # so that the user's own logs and usage are left alone
-    sys.exit(0 if asyncio.run(run_storm(options)) else 1)
+    sys.exit(0 if asyncio.run((run_soak if options.soak else run_storm)(options)) else 1)

@@ -21,7 +21,7 @@ class Case:
     sampling: dict
 
 
-def make_cases(count, seed, long_prefixes=False):
+def make_cases(count, seed, long_prefixes=False, lengths=(1, 8, 40, 80, 160)):
     """With `long_prefixes`, half of the prompts begin with one of a few documents, which are worth fetching."""
     rng = random.Random(seed)
 
@@ -33,7 +33,7 @@ def make_cases(count, seed, long_prefixes=False):
         openings += [words(220, least=140) for _ in range(4)]
     for _ in range(count):
         sampling = rng.choice(list(KINDS.values())) | {"seed": rng.randrange(1 << 30)}
-        sampling["max_tokens"] = max(sampling.get("min_tokens", 0), rng.choice([1, 8, 40, 80, 160]))
+        sampling["max_tokens"] = max(sampling.get("min_tokens", 0), rng.choice(lengths))
         fits_ollama = not {"n", "min_tokens"} & sampling.keys()
         api = rng.choice(["grpc", "openai", "ollama"][: 2 + fits_ollama])
         cases.append(Case(api, api == "grpc" or rng.random() < 0.7, rng.choice(openings) + words(100), sampling))
@@ -41,9 +41,12 @@ def make_cases(count, seed, long_prefixes=False):
 
 
 class Clients:
-    def __init__(self, grpc_address, http_address):
-        self.grpc = AsyncClient(grpc_address)
-        self._http = httpx.AsyncClient(base_url=f"http://{http_address}", trust_env=False, timeout=None)
+    def __init__(self, grpc_address, http_address, key=None):
+        self.grpc = AsyncClient(grpc_address, api_key=key)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._http = httpx.AsyncClient(
+            base_url=f"http://{http_address}", headers=headers, trust_env=False, timeout=None
+        )
 
     async def aclose(self):
         await self.grpc.close()

@@ -25,7 +25,7 @@ from tests.support.models import save_tiny_model
 from tests.support.served import Served
 from tests.support.waiting import eventually, holdings
 
-ROUND, AT_ONCE, REPEATS = 50, 12, 4
+REPEATS = 4
 HANG_SECONDS = 12
 HUNG_AFTER_SECONDS = 180  # above the router's own `recovery_seconds`
 FAULTS = [  # each round's, with whom they strike
@@ -79,9 +79,7 @@ async def run_storm(options):
     with tempfile.TemporaryDirectory() as folder, Store() as store:
         model = save_tiny_model(Path(folder), **AUTO_MODEL if is_auto else {})
         shared = {"engine": options.engine, "dtype": "auto", "block_size": BLOCK, "step_tokens": 128, "threads": 1}
-        async with _serving(model, prefill=0, kv_cache="64MiB", **shared) as (_, calm):
-            expected = {case: (await calm.answer(case))[0] for case in cases}
-        print(f"{len(cases)} different requests were answered one at a time by one worker", flush=True)
+        expected = await calm_answers(model, cases, **shared)
 
         settings = {"placement": options.placement, "transport": options.transport}
         settings |= AUTO_SETTINGS if is_auto else SPLIT_SETTINGS
@@ -92,10 +90,10 @@ async def run_storm(options):
         settings |= store.settings if options.tiers else {}
         env = faults.UCX_OVER_TCP if options.transport == "nixl" else {}
         async with (
-            _serving(model, env=env, **shared | settings) as (served, clients),
+            serving(model, env=env, **shared | settings) as (served, clients),
             contextlib.aclosing(Admin(served.address)) as admin,
         ):
-            storm = _Storm(served, clients, admin, expected, options, store if options.tiers else None)
+            storm = Storm(served, clients, admin, expected, options, store if options.tiers else None)
             try:
                 await storm.blow(options.requests)
             finally:
@@ -106,13 +104,24 @@ async def run_storm(options):
 
 
 @contextlib.asynccontextmanager
-async def _serving(model, **settings):
+async def serving(model, key=None, **settings):
     with Served(model, **settings) as served:
-        async with contextlib.aclosing(Clients(served.address, served.http_address)) as clients:
+        async with contextlib.aclosing(Clients(served.address, served.http_address, key)) as clients:
             yield served, clients
 
 
-class _Storm:
+async def calm_answers(model, cases, **settings):
+    """Returns each case's answer from one worker that has nothing else to do."""
+    async with serving(model, prefill=0, kv_cache="64MiB", **settings) as (_, calm):
+        expected = {case: (await calm.answer(case))[0] for case in cases}
+    print(f"{len(cases)} different requests were answered one at a time by one worker", flush=True)
+    return expected
+
+
+class Storm:
+    round_requests, at_once, hang_seconds = 50, 12, HANG_SECONDS
+    failures = FAILURES
+
     def __init__(self, served, clients, admin, expected, options, store):
         self._store = store
         self._store_rng = random.Random(options.seed)  # its draws depend on timing, and must not move the others
@@ -129,16 +138,16 @@ class _Storm:
         self._ended = False
 
     async def blow(self, requests):
-        cases = (list(self._expected) * REPEATS)[:requests]
+        cases = list(itertools.islice(itertools.cycle(self._expected), requests))
         self._rng.shuffle(cases)
         groups = itertools.cycle([NIXL_FAULTS, FAULTS] if self._over_nixl else [FAULTS])  # so a short run has NIXL's
         rounds = itertools.chain.from_iterable(self._rng.sample(group, len(group)) for group in groups)
         at_start = faults.ucx_bytes()  # the test of the link has used it
-        commands = itertools.cycle(COMMANDS if self._placement == "auto" else [None])
+        commands = itertools.cycle(self._commands())
         store_faults = itertools.cycle(STORE_ROUNDS if self._store else [None])
-        for start, strikes, command in zip(range(0, requests, ROUND), rounds, commands, strict=False):
+        for start, strikes, command in zip(range(0, requests, self.round_requests), rounds, commands, strict=False):
             async with self._with_store(next(store_faults)):
-                await self._round(cases[start : start + ROUND], strikes, command)
+                await self._round(cases[start : start + self.round_requests], strikes, command)
         if self._over_nixl:
             self._counts["bytes through UCX"] = faults.ucx_bytes() - at_start
         await eventually(lambda: self._ready(least=WORKERS), HUNG_AFTER_SECONDS)
@@ -147,6 +156,14 @@ class _Storm:
         if self._store:
             self._counts["bytes over a tier's size"] = await self._store.excess(self._served.settings["cluster"])
         self._ended = True
+
+    def _commands(self):
+        return COMMANDS if self._placement == "auto" else [None]
+
+    def _exercised(self):
+        """Returns the counts without which the run proves too little."""
+        by_cache = EXERCISED_WITH_TIERS if self._store else ("tokens fetched",) * (self._placement == "auto")
+        return *EXERCISED[self._placement], *by_cache
 
     @contextlib.asynccontextmanager
     async def _with_store(self, fault):
@@ -167,14 +184,13 @@ class _Storm:
         counts["role moves for the traffic"] = self._served.output.count(TRAFFIC_MOVE)
         logged = dict(STORE_FAULTS[fault] for fault in STORE_FAULTS if counts[f"faults: store {fault}"])
         counts.update({name: len(re.findall(line, self._served.output)) for name, line in logged.items()})
-        for name in [*sorted(counts.keys() - FAILURES), *FAILURES]:
+        for name in [*sorted(counts.keys() - self.failures), *self.failures]:
             print(f"{counts[name]:8,}  {name}")
         print(f"The router had logged each killed worker within {self._slowest_notice:.2f} s")
-        prompt = self._slowest_notice < HANG_SECONDS / 4  # sooner than silence could tell; the log adds its own delay
-        by_cache = (
-            (*EXERCISED_WITH_TIERS, *logged) if self._store else ("tokens fetched",) * (self._placement == "auto")
-        )
-        untested = [name for name in (*EXERCISED[self._placement], *by_cache) if not counts[name]]
+        prompt = (
+            self._slowest_notice < self.hang_seconds / 4
+        )  # sooner than silence could tell; the log adds its own delay
+        untested = [name for name in (*self._exercised(), *logged) if not counts[name]]
         if len(by_router) < self._served.settings.get("routers", 1):
             untested.append("requests on every router")
         # A transport that had fallen back to gRPC would pass all else. A page for each request is far less than is due.
@@ -182,21 +198,22 @@ class _Storm:
             untested.append("KV through UCX")
         if untested:
             print(f"The run proves too little, since it lacked: {', '.join(untested)}")
-        return self._ended and prompt and not untested and not any(counts[name] for name in FAILURES)
+        return self._ended and prompt and not untested and not any(counts[name] for name in self.failures)
 
     async def _round(self, cases, strikes, command):
         began, rng = time.monotonic(), self._rng
         taken = sum(whom != "Redis" for _, whom in strikes) + (command == "drain")
-        untouched = await eventually(lambda: self._ready(least=max(3, taken + 1)), HUNG_AFTER_SECONDS)
+        untouched = await eventually(lambda: self._exposed(taken), HUNG_AFTER_SECONDS)
         targets = [self._take_target(whom, untouched, rng.random()) for _, whom in strikes]
-        seconds = rng.choice([1, HANG_SECONDS / 2, HANG_SECONDS / 2, HANG_SECONDS + 2])  # unnoticed, moved, replaced
+        hang = self.hang_seconds
+        seconds = rng.choice([1, hang / 2, hang / 2, hang + 2])  # unnoticed, moved, replaced
         waiting = [(case, rng.randint(1, 20) if rng.random() < 0.08 else None) for case in cases]
 
         async def client():
             while waiting:
                 await self._ask(*waiting.pop())
 
-        traffic = asyncio.gather(*(client() for _ in range(AT_ONCE)))
+        traffic = asyncio.gather(*(client() for _ in range(self.at_once)))
         await eventually(lambda: len(waiting) <= len(cases) * 0.6, HUNG_AFTER_SECONDS)
         with contextlib.ExitStack() as in_force:
             for (fault, whom), target in zip(strikes, targets, strict=True):
@@ -207,7 +224,7 @@ class _Storm:
                     await self._time_notice(target.name, logged)
             operating = asyncio.create_task(self._operate(command, untouched[0].id))
             await asyncio.wait([traffic, operating], timeout=seconds)
-            if seconds > HANG_SECONDS and (faults.paused, "decode") in strikes:
+            if seconds > hang and (faults.paused, "decode") in strikes:
                 await eventually(lambda: not targets[0].process.is_running(), HUNG_AFTER_SECONDS)
         await asyncio.gather(traffic, operating)
         with contextlib.suppress(KvbatonError):  # the records are in Redis, which may be down
@@ -268,6 +285,10 @@ class _Storm:
             counts["tokens fetched"] += timings["fetched_n"]
             counts["tokens restored from host memory"] += timings["restored_host_n"]
             counts["tokens restored from the store"] += timings["restored_store_n"]
+
+    async def _exposed(self, taken):
+        """Returns the workers that faults may strike, once the cluster can do without `taken` of them."""
+        return await self._ready(least=max(3, taken + 1))
 
     async def _ready(self, least):
         """The workers, when there are that many and Redis knows them."""

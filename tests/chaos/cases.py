@@ -21,7 +21,7 @@ class Case:
     sampling: dict
 
 
-def make_cases(count, seed, long_prefixes=False, lengths=(1, 8, 40, 80, 160)):
+def make_cases(count, seed, long_prefixes=False, lengths=(1, 8, 40, 80, 160), most_words=100):
     """With `long_prefixes`, half of the prompts begin with one of a few documents, which are worth fetching."""
     rng = random.Random(seed)
 
@@ -36,7 +36,7 @@ def make_cases(count, seed, long_prefixes=False, lengths=(1, 8, 40, 80, 160)):
         sampling["max_tokens"] = max(sampling.get("min_tokens", 0), rng.choice(lengths))
         fits_ollama = not {"n", "min_tokens"} & sampling.keys()
         api = rng.choice(["grpc", "openai", "ollama"][: 2 + fits_ollama])
-        cases.append(Case(api, api == "grpc" or rng.random() < 0.7, rng.choice(openings) + words(100), sampling))
+        cases.append(Case(api, api == "grpc" or rng.random() < 0.7, rng.choice(openings) + words(most_words), sampling))
     return cases
 
 

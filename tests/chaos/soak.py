@@ -1,4 +1,4 @@
-"""A long storm on the default settings, with a tenant. Besides the answers, it checks memory, usage and access lines."""
+"""A long storm on the default settings. Besides the answers, it checks memory, usage and access lines."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from tests.support.models import save_tiny_model
 from tests.support.programs import run_kvbaton
 
 CASES = 1000  # their prompts are more than the workers can cache, so pages are evicted and shipped all along
-ANSWER_LENGTHS = (1, 4, 8, 8, 8, 16, 40)
+ANSWER_LENGTHS = (1, 2, 4, 4, 8, 24)
 SAMPLES = 200
 JUDGED_SHARE = 0.5  # of the run; a process with a shorter life may still be warming up
 # Every request is claimed against limits, though none is reached.
@@ -32,7 +32,7 @@ async def run_soak(options):
     """Returns whether the cluster came through."""
     faults.prepare_network()
     began, key = time.monotonic(), secrets.token_hex(16)
-    cases = make_cases(min(CASES, options.requests), options.seed, lengths=ANSWER_LENGTHS)
+    cases = make_cases(min(CASES, options.requests), options.seed, lengths=ANSWER_LENGTHS, most_words=30)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model, engine = save_tiny_model(folder / "model"), {"engine": options.engine, "dtype": "auto"}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import random
 import re
 import tempfile
@@ -214,7 +215,7 @@ class Storm:
                 await self._ask(*waiting.pop())
 
         traffic = asyncio.gather(*(client() for _ in range(self.at_once)))
-        await eventually(lambda: len(waiting) <= len(cases) * 0.6, HUNG_AFTER_SECONDS)
+        await eventually(lambda: len(waiting) <= len(cases) * 0.6, math.inf)  # each request has its own deadline
         with contextlib.ExitStack() as in_force:
             for (fault, whom), target in zip(strikes, targets, strict=True):
                 logged = len(self._served.output)

@@ -142,6 +142,16 @@ async def test_a_client_that_never_finishes_its_request_is_closed(start_cluster,
         await within(channel.wait_for_state_change(grpc.ChannelConnectivity.READY), 10)
 
 
+async def test_a_router_drains_while_a_refused_connection_is_still_closing(start_cluster):
+    router = await (await start_cluster()).add_router()
+    with socket.create_connection(split_address(router.record.http)):
+        (connection,) = await eventually(lambda: router._http.server_state.connections)
+        connection.send_400_response("")
+        connection.shutdown()  # as a drain does to each
+    await router.drain()
+    assert router._serving_http.exception() is None
+
+
 async def test_a_tls_handshake_has_a_deadline(monkeypatch):
     monkeypatch.setattr(connections, "HANDSHAKE_SECONDS", SHORT)
     listener = network.listen("127.0.0.1", 0, "")

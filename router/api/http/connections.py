@@ -50,6 +50,10 @@ class HttpConnection(H11Protocol):
         self._read_at = time.monotonic()
         super().resume_writing()
 
+    def shutdown(self) -> None:
+        if not self.transport.is_closing():  # with TLS that can take a while
+            super().shutdown()
+
     def send_400_response(self, msg: str) -> None:
         self._refuse(HttpError(400, f"this is not HTTP, or its headers are above {MAX_HEADER_BYTES >> 10} KiB"))
 
@@ -87,7 +91,8 @@ class HttpConnection(H11Protocol):
             response, reason = error_response("", error), HTTPStatus(error.status).phrase
             headers = [*response.raw_headers, (b"connection", b"close")]
             head = h11.Response(status_code=error.status, headers=headers, reason=reason)
-            self.transport.write(self.conn.send(head) + self.conn.send(h11.Data(bytes(response.body))))
+            events = head, h11.Data(bytes(response.body)), h11.EndOfMessage()
+            self.transport.write(b"".join(self.conn.send(event) or b"" for event in events))
             Call("http", "unknown", error=error).end()
         self.transport.close()
 

@@ -1,6 +1,7 @@
 """A private Ray on this machine, which listens on loopback and tells nobody else about itself."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -38,16 +39,19 @@ def private_ray(
     """Runs Ray with its files in `folder`. Call it before anything imports Ray, which reads its variables on import.
 
     Processes for the first `actors` are started at once, side by side. Ray's processes have `marks` in their
-    environment. Unless it is `quiet`, Ray prints its notices of lost actors.
+    environment, by which the caller then has to end them. If it is `quiet`, Ray prints no notices of lost actors.
     """
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported too early to be kept on loopback")
     os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secret, **marks)
     import ray
+    from ray._private import services
     from ray._private.node import Node
 
     # Ray has no switch for its autoscaler or its API server. Neither has work here, and it would wait for the second.
     Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign, assignment]
+    if marks:  # so that SIGTERM to the whole process group, as `timeout` sends it, leaves Ray up for the drain
+        services.ConsolePopen = functools.partial(services.ConsolePopen, start_new_session=True)  # type: ignore[assignment, misc]
     others = set(psutil.Process().children(recursive=True))
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
@@ -70,7 +74,7 @@ def private_ray(
         try:
             ray.shutdown()
         finally:
-            if not marks:  # or their owner ends them
+            if not marks:
                 _kill(started)  # Ray leaves its agents and actors to notice by themselves, some seconds later
 
 

@@ -14,10 +14,14 @@ import pytest
 from redis import Redis
 
 import kvbaton_core.registry
+from kvbaton.bench.cluster import Cluster
+from kvbaton.bench.server import RequestFailedError
+from kvbaton.cluster.launch import remote
 from kvbaton.cluster.launch.logs import open_log_folder
 from kvbaton.cluster.redis_server import REGISTRY_COMMANDS, RedisServer, check_redis
 from kvbaton.cluster.sizing import cgroups
 from kvbaton.cluster.sizing.machine import Machine
+from kvbaton.connection import Connection
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import free_port, listen
 from kvbaton_core.settings_loader import load_settings
@@ -224,6 +228,22 @@ async def test_a_check_beside_a_running_cluster_says_what_it_left_out(check, mon
     with listen("127.0.0.1", 0, "") as taken:
         output = await check("--http-port", taken.getsockname()[1])
     assert re.findall(r"Not checked: that (.*) will be free", output) == ["--http-port", "enough memory"]
+
+
+async def test_a_profile_needs_only_the_secret_on_a_cluster_with_keys(start_cluster, monkeypatch):
+    address = (await start_cluster("decode", api_key="a-key")).router.record.grpc
+    async with Cluster(Connection.to(address, None, None)) as cluster, cluster.pinned("colocated"):
+        assert (await cluster.generate([1, 2, 3], 4)).output_tokens == 4
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "another cluster's")
+    async with Cluster(Connection.to(address, None, None)) as cluster:
+        with pytest.raises(RequestFailedError, match="UNAUTHENTICATED"):
+            await cluster.generate([1, 2, 3], 4)
+
+
+def test_a_ray_head_that_never_answers_is_given_up(monkeypatch):
+    monkeypatch.setattr(remote, "_CONNECT_SECONDS", 0.1)
+    with listen("127.0.0.1", 0, "") as silent, pytest.raises(SetupError, match=r"cannot join Ray at .*: timed out"):
+        remote.take_down(load_settings(ray_address=f"127.0.0.1:{silent.getsockname()[1]}"), print)
 
 
 def test_only_a_log_folder_that_was_named_must_be_writable(monkeypatch):

@@ -8,6 +8,8 @@ calls pass arguments by keyword: where Ray cannot unpickle an older actor's clas
 
 import inspect
 import logging
+import os
+import socket
 from typing import Any
 
 import ray
@@ -17,6 +19,7 @@ from kvbaton.cluster.local_ray import restore_home
 from kvbaton_core.logs import LogSetup, current_setup, start_logging
 from kvbaton_core.logs.output import capture_output
 
+logger = logging.getLogger(__name__)
 _MAX_CONCURRENCY = 100_000  # so that transfers in progress never make a heartbeat wait
 # Ray logs a traceback each time it makes that stand-in. An actor that really fails to load raises an error as well.
 logging.getLogger("ray._private.function_manager").addFilter(lambda record: "load actor class" not in record.msg)
@@ -37,6 +40,7 @@ def _prepare(logs: LogSetup | None, name: str | None) -> None:
     if logs and name:
         capture_output(logs, name)
         start_logging(logs, name)
+        logger.info("Logging as process %d on %s", os.getpid(), socket.gethostname())
 
 
 def _proxy_class(actor_class: type) -> type:

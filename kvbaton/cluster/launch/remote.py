@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
 import socket
 import tempfile
 import time
@@ -15,7 +16,7 @@ from kvbaton.cluster import Progress
 from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.hosts import live_nodes, probe_hosts, remove_host_tiers
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
-from kvbaton.cluster.credentials import lacks_key_file, read_credentials
+from kvbaton.cluster.credentials import read_credentials
 from kvbaton.cluster.launch.local import OnReady
 from kvbaton.cluster.launch.logs import logged, open_log_folder
 from kvbaton.cluster.launch.preflight import prepare_release
@@ -44,7 +45,7 @@ def deploy(settings: Settings, show: Progress, on_ready: OnReady) -> None:
     start_logging(open_log_folder(settings, show), "serve")
     progress = logged(show)
     with _connected(settings):
-        if lacks_key_file(settings):
+        if settings.api_key_file and not credentials.has_key_file:
             credentials = with_new_key_file(settings, progress)
         _wait_for_hosts(settings, progress)
         machines: dict[str, Machine] = {}
@@ -99,6 +100,7 @@ def _connected(settings: Settings) -> Iterator[None]:
         "env_vars": ACTOR_ENVIRONMENT | {"GRPC_VERBOSITY": "ERROR"},
     }
     os.environ["RAY_RUNTIME_ENV_IGNORE_GITIGNORE"] = "1"
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         # Ray has actors import from the working directory too, where other code could shadow what is shipped.
         with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
@@ -111,6 +113,7 @@ def _connected(settings: Settings) -> Iterator[None]:
             )
     except Exception as error:  # Ray has no one class for a cluster that is missing, foreign or of another version
         raise SetupError(f"cannot join Ray at {address}: {error}") from None
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own prints a stack trace
     try:
         yield
     finally:

@@ -29,15 +29,19 @@ class Watchdog:
         self._is_stopping = False
         self._done = threading.Event()
         self._exiting = threading.Lock()
+        checks = (_dead_process, _dead_node)  # apart, since the second waits for Ray
+        self._threads = [threading.Thread(target=self._watch, args=[check], daemon=True) for check in checks]
 
     def __enter__(self) -> Self:
-        for find_fault in (_dead_process, _dead_node):
-            threading.Thread(target=self._watch, args=[find_fault], daemon=True).start()
+        for thread in self._threads:
+            thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._exiting:
             self._done.set()
+        for thread in self._threads:  # Ray is shut down next, which a call in progress might not survive
+            thread.join(_POLL_SECONDS)
 
     def expect_exit_within(self, seconds: float) -> None:
         """Notes that a stop was asked for, and forces it after that long. Ray may then have been signalled too."""

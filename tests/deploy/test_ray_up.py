@@ -34,6 +34,7 @@ INTERNAL_CALLS = [  # one for each kind of server on a host
     "/ray.rpc.CoreWorkerService/GetCoreWorkerStats",
     "/ray.rpc.RayletDriver/ClusterInfo",
 ]
+LOGS = ".local/state/kvbaton/logs"
 AS_SHIPPED = {}
 ROLLED_OUT = {
     "routers: 1": "routers: 2",
@@ -242,6 +243,7 @@ def test_no_secret_is_in_a_log_or_a_command_line(operator, hosts, running):
     secrets = [operator.secret, operator.api_key, HUB_TOKEN]
     secrets += [derive(operator.secret, purpose) for purpose in ("admin", "redis", "workers")]
     logs = [path for host in hosts for path in host.tmp.glob("ray/session_2*/logs/**/*") if path.is_file()]
+    logs += [path for host in hosts for path in host.home.glob(f"{LOGS}/*")]
     texts = [path.read_text(errors="replace") for path in logs]
     texts += [operator.transcript, *hosts[0].processes(), *hosts[1].processes()]
     assert any("Started the prefill worker" in text for text in texts[: len(logs)])
@@ -253,3 +255,5 @@ def test_ray_down_leaves_nothing_on_any_host(operator, hosts, running):
     assert all(any("ray::" in line for line in host.processes()) for host in hosts[:2])
     assert operator.ray("down").returncode == 0
     assert [(host.processes(), list(host.listeners())) for host in hosts] == [([], [22])] * 3
+    kept = [(host.home / LOGS / "kvbaton.log").read_text() for host in hosts]
+    assert [bool(re.search(r"default/\S+ Logging as process \d+", text)) for text in kept] == [True] * 3

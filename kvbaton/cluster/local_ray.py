@@ -82,7 +82,7 @@ def dead_ray_process() -> str | None:
     """Returns the name of a process that has died and that the private Ray cannot work without, or None."""
     from ray._private.worker import global_worker
 
-    dead = [name for name, _ in global_worker.node.dead_processes()]
+    dead = [name for name, _ in node.dead_processes()] if (node := global_worker.node) else []
     return next((name for name in _VITAL_PROCESSES if name in dead), None)
 
 

@@ -89,7 +89,8 @@ def _print(heading: str, checks: list["Check"], findings: list["Finding"], basis
     if findings:
         console.print(f"\n{basis}")
     for number, finding in enumerate(findings):
-        console.print(f"{'Also: ' if number else ''}{finding.title}", style=f"bold {GRADE_COLOURS[finding.grade]}")
+        lead = "Also: " if number and not finding.title.startswith("Earlier") else ""
+        console.print(f"{lead}{finding.title}", style=f"bold {GRADE_COLOURS[finding.grade]}")
         for line in finding.evidence:
             console.print(f"  - {sanitize(line)}", soft_wrap=True)
         if finding.advice:

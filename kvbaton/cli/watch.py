@@ -70,7 +70,7 @@ def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> It
     if finding["advice"]:
         yield finding["advice"]
     for other in others:
-        yield Text(f"Also: {other['title']}", GRADE_COLOURS[other["grade"]])
+        yield Text(other["title"], GRADE_COLOURS[other["grade"]])
     if figures["requests"]:
         yield ""
         yield _charts(figures["requests"], status["targets"], _LEVELS if blocks else "_.-=*#")

@@ -11,6 +11,7 @@ from router.insight.stretches import Ending
 
 TOLERATED_MISSES = 0.1  # of the requests
 LEAST_SAMPLES = 3
+_LATEST_SAMPLES = 5
 _SLOW_WORKER = 2.0  # times as slow as its peers
 _STEPS_IN_A_HANDOFF = 2  # a decode worker reserves pages between steps, and takes KV in between steps
 _SLIGHT_WAIT = 0.25  # of a prompt's own prefill; even an idle cluster has to tokenize it and send it on
@@ -131,7 +132,8 @@ def stragglers(facts: Facts) -> Iterator[Straggler]:
         medians = {id_: median(own) for id_, own in times.items() if id_ in roles and len(own) >= LEAST_SAMPLES}
         for worker, own in medians.items():
             peers = [theirs for peer, theirs in medians.items() if peer != worker and roles[peer] == roles[worker]]
-            if peers and own > _SLOW_WORKER * median(peers) and _matters(phase, worker, own, facts):
+            sustained = min(own, median(times[worker][-_LATEST_SAMPLES:]))  # or it has recovered
+            if peers and sustained > _SLOW_WORKER * median(peers) and _matters(phase, worker, own, facts):
                 yield Straggler(worker, phase, own, median(peers))
 
 

@@ -14,7 +14,7 @@ from router.insight.tallies import Tally
 
 Grade = Literal["ok", "note", "warn", "fail"]
 ROLES = ("prefill", "decode")
-_NO_CHANGE = ("Reloaded ", "Warning: ", "Will try again")
+_NO_CHANGE = ("Reloaded ", "Warning: ", "Will try again", "Ray's head now has")
 
 
 @dataclass(frozen=True, slots=True)

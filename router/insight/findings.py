@@ -11,6 +11,8 @@ from router.insight.facts import ROLES, Facts, Finding, Grade, counted, duration
 from router.insight.record import Record
 from router.insight.stretches import Ending, total
 
+_NEARLY = 0.9  # of the TPOT target; a worker with less to spare has no time for a second stream
+
 _Explanation = tuple[str, list[str], str]
 _Explainer = Callable[[Facts, list[Ending]], _Explanation]
 
@@ -189,10 +191,14 @@ def _decode_step(facts: Facts, missed: list[Ending]) -> _Explanation:
         evidence.append(f"by the workers' own measure, a step with one such stream takes {duration(alone)}")
     scale, can_split = facts.scale_command("decode"), all(facts.ready[role] for role in ROLES)
     beside_prompts = sum(map(facts.sharing.decoded_beside_prompts, records)) > len(records) / 2
-    if alone > facts.tpot_target_ms:
-        advice = "Even one stream misses the target. Use faster devices or a smaller model, or raise --tpot."
+    had_no_company = sum(map(facts.sharing.decoded_alone, records)) > len(records) / 2
+    if had_no_company or alone > _NEARLY * facts.tpot_target_ms:
+        advice = "One stream alone leaves no time to spare. Use faster devices or a smaller model, or raise --tpot."
     elif facts.status["placement"] == "colocated" and can_split and beside_prompts:
-        advice = f"Decode shares its steps with prefill. Try `--placement auto`, or add a worker: {scale}."
+        advice = (
+            "Decode shares its steps with prefill. Keep them apart with `--placement split`, which leaves fewer "
+            f"workers for prompts, or add a worker: {scale}."
+        )
     else:
         advice = f"Spread the streams over one more worker: {scale}."
     return "Decode step", evidence, advice

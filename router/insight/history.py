@@ -14,6 +14,7 @@ from grpc import StatusCode
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.registry.interface import HistoryBatch, PlacementRecord, Registry, RegistryError
 from kvbaton_core.tenants import Priority
+from router.errors import RATE_LIMITED
 from router.insight.counts import count_refusal, count_request
 from router.insight.record import Record, pack_record
 from router.insight.tallies import OpenRequest, Tallier, Tally, pack_tally
@@ -45,7 +46,7 @@ class History:
 
     def note_refusal(self, error: KvbatonError, tenant: str = "", priority: Priority | None = None) -> None:
         """Counts a request that leaves no record."""
-        count_refusal(self._counts, "rate_limited" if error.reason == "RATE_LIMITED" else error.code.name.lower())
+        count_refusal(self._counts, "rate_limited" if error.reason == RATE_LIMITED else error.code.name.lower())
         self._tallier.note_refusal(error, tenant, priority is Priority.BACKGROUND)
 
     def note_start(

@@ -20,8 +20,8 @@ class _Spans:
     def __init__(self, spans: Sequence[_Span]) -> None:
         self._starts, self._ends = sorted(start for start, _ in spans), sorted(end for _, end in spans)
 
-    def overlap(self, span: _Span) -> bool:
-        return bisect_left(self._starts, span[1]) > bisect_right(self._ends, span[0])
+    def overlaps(self, span: _Span) -> int:
+        return max(0, bisect_left(self._starts, span[1]) - bisect_right(self._ends, span[0]))
 
 
 class Sharing:
@@ -46,8 +46,7 @@ class Sharing:
             return share_ms
         own_ms = min(timings.prompt_ms, max(share_ms, rates.base * 1000))
         streams = self._streams.get(worker["id"])
-        may_have_unseen_neighbours = self._own_only or worker["active_requests"]
-        if not (may_have_unseen_neighbours or (streams and streams.overlap(_prefill_span(record)))):
+        if self._sees_all(worker["id"]) and not (streams and streams.overlaps(_prefill_span(record))):
             return own_ms
         steps = math.ceil(timings.prompt_n / worker["step_tokens"])
         alone = steps * rates.base + rates.prefill(timings.cache_n, record.prompt_tokens)
@@ -55,7 +54,18 @@ class Sharing:
 
     def decoded_beside_prompts(self, record: Record) -> bool:
         prompts = self._prompts.get(record.timings.decode_worker)
-        return prompts is not None and prompts.overlap(_decode_span(record))
+        return prompts is not None and prompts.overlaps(_decode_span(record)) > 0
+
+    def decoded_alone(self, record: Record) -> bool:
+        """Returns whether the request is known to have had its decode worker to itself."""
+        worker_id = record.timings.decode_worker
+        if not (record.gaps and self._sees_all(worker_id)) or self.decoded_beside_prompts(record):
+            return False
+        return self._streams[worker_id].overlaps(_decode_span(record)) == 1
+
+    def _sees_all(self, worker_id: str) -> bool:
+        """Other tenants' requests may be hidden, and open ones have no record yet."""
+        return not (self._own_only or self._workers.get(worker_id, {}).get("active_requests"))
 
 
 def _divide_prefill(records: Sequence[Record]) -> dict[str, float]:

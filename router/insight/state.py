@@ -39,7 +39,9 @@ def _wanted(facts: Facts) -> Counter[str]:
     if pools := facts.status.get("pools"):
         return Counter(pools)
     staying = Counter(each["role"] for each in facts.workers.values() if each.get("state") in ("ready", "unreachable"))
-    return staying | Counter(ROLES if any(each.timings.placement == "split" for each in facts.records) else ())
+    if any(record.timings.placement == "split" for record in facts.records):
+        staying.update(role for role in ROLES if not staying[role])
+    return staying
 
 
 def _empty_pools(facts: Facts) -> list[str]:
@@ -53,8 +55,9 @@ def _lacks_workers(facts: Facts) -> bool:
 
 def _shortfall(facts: Facts, title: str) -> _Explanation:
     short = {role: size for role, size in _wanted(facts).items() if facts.ready[role] < size}
+    unreported = (role for role in short if not _problems(facts, f"the {role} pool has"))
     evidence = [
-        *(f"{facts.ready[role]} of {counted(size, f'{role} worker')} ready" for role, size in short.items()),
+        *(f"{facts.ready[role]} of {counted(short[role], f'{role} worker')} ready" for role in unreported),
         *_in_state(facts, "unreachable", "draining"),
         *_other_problems(facts),
         *(f"the last event: {event['text']}" for event in facts.status.get("events", [])[-1:]),

@@ -192,7 +192,7 @@ async def test_sending_twice_gives_one_answer_with_its_code_set_as_code(start_cl
 async def test_each_way_that_an_answer_ends_is_put_in_words(start_cluster, open_page):
     cluster = await start_cluster(ttft=60, tpot=60, max_requests=1)
     worker = await cluster.add_worker("decode", page_count=80)
-    page = await open_page(cluster)
+    page = await open_page(cluster, viewport={"width": 1000, "height": 480})
     box, state, stop = (
         page.get_by_label("Message"),
         page.locator(".state").last,
@@ -208,6 +208,7 @@ async def test_each_way_that_an_answer_ends_is_put_in_words(start_cluster, open_
     await stop.click()
     await expect(state).to_contain_text("Stopped before the first token")
     await expect(page.locator(".waterfall .name").first).to_have_text("queue")
+    await expect(state).to_be_in_viewport()
     await expect(box).to_have_value(paste)
     await expect(box).to_be_focused()
 

@@ -324,7 +324,7 @@ async def test_a_slow_link(operate):
             await eventually(
                 lambda: cluster.cluster.dispatcher.model.load.workers[decode.id].record.link_bytes_per_second
             )
-        return cluster, tpot(await cluster.together(range(2), length=200))
+        return cluster, tpot(await cluster.together([0], length=200))
 
     cluster, before = await run(4e5)
     auto = settings_in(await main_finding(cluster, "transfer"), "--placement")
@@ -373,22 +373,22 @@ async def test_a_step_that_is_slow_for_one_stream(operate):
 @follows("decode_step")
 async def test_streams_that_share_their_steps_with_prompts(operate):
     async def run(placement):
-        slow = paced(step=0.004)  # a metered worker's prompt tokens take half a millisecond
-        cluster = await operate(
-            metered=True, placement=placement, step_tokens=64, tpot=0.012, prefill=slow, decode=slow
-        )
-        decode, prefill = await cluster.add("decode"), await cluster.add("prefill")
-        await decode.link.measure(prefill.record)
-        known = cluster.cluster.dispatcher.model.load.workers
-        await eventually(lambda: known[decode.id].record.link_bytes_per_second)
-        streams = asyncio.create_task(cluster.together(range(4), length=8, tokens=30))
-        await eventually(lambda: sum(each.loop.stats.tokens_generated for each in cluster.workers) >= 8)
-        await cluster.together(range(4, 6), length=1200, tokens=1)
+        slow = paced(step=0.005, token=0.001)
+        cluster = await operate("decode", "prefill", placement=placement, tpot=0.02, prefill=slow, decode=slow)
+        for worker in cluster.workers:
+            worker.gate.allow(0)
+        streams = asyncio.create_task(cluster.together(range(4), length=8, tokens=12))
+        await eventually(lambda: cluster.cluster.dispatcher.active_requests == 4)
+        prompts = asyncio.create_task(cluster.together(range(4, 6), length=640, tokens=1))
+        await eventually(lambda: cluster.cluster.dispatcher.active_requests == 6)
+        for worker in cluster.workers:
+            worker.gate.allow()
+        await prompts
         return cluster, tpot(await streams)
 
     cluster, before = await run("colocated")
-    auto = settings_in(await main_finding(cluster, "decode_step"), "--placement")
-    assert (await run(**auto))[1] < BETTER * before
+    split = settings_in(await main_finding(cluster, "decode_step"), "--placement")
+    assert (await run(**split))[1] < BETTER * before
 
 
 @follows("slow_worker")

@@ -116,6 +116,29 @@ def test_a_shared_pass_is_not_one_requests_own_time():
     assert titles([record(0, prompt_n=100_000, prompt_ms=10_000)], own_only=True) == ["Prefill compute"]
 
 
+def test_streams_are_spread_only_if_they_slow_each_other():
+    def advice(streams, rates=RATES, **options):
+        (finding,) = diagnose(status(rates), [record(0, predicted_ms=600) for _ in range(streams)], **options)
+        return finding.advice
+
+    assert "kvbaton scale --decode 2" in advice(8)
+    assert "kvbaton scale --decode 2" in advice(1, own_only=True)
+    assert "raise --tpot" in advice(1)
+    assert "raise --tpot" in advice(8, replace(RATES, per_context_token=4e-5))
+
+
+def test_a_worker_that_has_recovered_is_not_to_be_drained():
+    pair = status()
+    pair["workers"].append(pair["workers"][0] | {"id": "v"})
+
+    def names(*decode_ms):
+        own = [record(10 * at, predicted_ms=ms, decode_worker="v") for at, ms in enumerate(decode_ms)]
+        return [finding.name for finding in diagnose(pair, [*(record(-10 * at) for at in (3, 2, 1)), *own])]
+
+    assert names(*20 * [400]) == ["healthy", "slow_worker"]
+    assert names(*20 * [400], *3 * [70]) == ["healthy"]
+
+
 def test_background_work_is_meant_to_be_slow():
     now = time.time() - START
     slow = [replace(record(now - 40 + number, **KINDS["q"]), priority=Priority.BACKGROUND) for number in range(30)]

@@ -84,7 +84,7 @@ async function send(question) {
     if (running.signal.aborted) say(`Stopped${moment}.`);
     else say(failure(error, hasStarted), "error");
     if (!content && turns === conversation && !byId("prompt").value) {
-      byId("prompt").value = question;
+      following(() => (byId("prompt").value = question)); // the box grows, and must not cover the reason
       for (const part of [asked, answer]) part.classList.add("unsent"); // the next try takes their place
     }
   } finally {

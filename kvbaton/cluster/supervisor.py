@@ -24,7 +24,7 @@ from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
-from kvbaton_core.tasks import within
+from kvbaton_core.tasks import stop_all, within
 from kvbaton_core.usage import UsageFile, UsageRow, usage_path
 
 T = TypeVar("T")
@@ -54,11 +54,7 @@ class Supervisor(Journal):
         return await self._until_paused(self._take_over())
 
     async def pause(self) -> None:
-        self._in_charge = False
-        for task in self._operations:
-            task.cancel()
-        await asyncio.gather(*self._operations, return_exceptions=True)
-        await self._reconciler.step_down()
+        await self._step_down(end_processes=False)
 
     async def resume(self) -> None:
         await self._until_paused(self._take_charge(DesiredState.load(self._settings.cluster)))
@@ -99,8 +95,7 @@ class Supervisor(Journal):
             await self._reconciler.reloader.deploy()
             routers = await self._take_charge(desired)
         except Exception as error:
-            self._in_charge = False
-            await self._reconciler.step_down(end_processes=not predecessor)
+            await self._step_down(end_processes=not predecessor)
             before.save(self._settings.cluster)
             if predecessor:
                 self.note(f"The rollout stops: {error}")
@@ -135,6 +130,12 @@ class Supervisor(Journal):
         self._in_charge, desired = True, replace(desired, in_charge=self._name)
         desired.save(self._settings.cluster)
         return await self._reconciler.take_charge(desired)
+
+    async def _step_down(self, end_processes: bool) -> None:
+        """Cancels every operation but the caller's own, and stops looking after the processes."""
+        self._in_charge = False
+        await stop_all(self._operations - {asyncio.current_task()})
+        await self._reconciler.step_down(end_processes)
 
     async def _until_paused(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs `work` as a task that `pause` can cancel, and returns its result."""

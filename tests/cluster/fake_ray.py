@@ -9,11 +9,21 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from kvbaton.cluster import supervisor
-from kvbaton.cluster.control import actions, desired_state, files_in_force, hosts, processes, reconciler, restart_loop
+from kvbaton.cluster.control import (
+    actions,
+    desired_state,
+    files_in_force,
+    hosts,
+    processes,
+    reconciler,
+    restart_loop,
+    worker_actions,
+)
 from kvbaton.cluster.journal import Journal
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.errors import SetupError
 from kvbaton_core.kv.format import KvFormat
+from kvbaton_core.tasks import discard
 
 GB = 10**9
 
@@ -29,7 +39,7 @@ class Handle:
 
         async def run(arguments, keywords):
             if self.frozen:
-                await self.dead
+                await asyncio.Event().wait()
             try:
                 result = method(*arguments, **keywords)
                 return await result if inspect.isawaitable(result) else result
@@ -38,9 +48,9 @@ class Handle:
 
         async def remote(*arguments, **keywords):
             call = asyncio.create_task(run(arguments, keywords))
+            self.dead.add_done_callback(lambda _: discard(call))  # and not when the caller leaves
             await asyncio.wait([call, self.dead], return_when=asyncio.FIRST_COMPLETED)
             if self.dead.done():
-                call.cancel()
                 raise RayActorError(error_msg="it died")
             return call.result()
 
@@ -118,7 +128,7 @@ class FakeRay:
             ((desired_state, files_in_force), "internal_kv", store),
             ((processes,), "_HEARTBEAT_SECONDS", 0.01),
             ((reconciler,), "_INFORM_SECONDS", 0.01),
-            ((actions,), "_POLL_SECONDS", 0.01),
+            ((actions, worker_actions), "_POLL_SECONDS", 0.01),
             ((restart_loop,), "_TICK_SECONDS", 0.01),
             ((restart_loop,), "_MAX_DELAY_SECONDS", 0.05),
         ):

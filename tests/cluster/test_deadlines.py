@@ -23,7 +23,7 @@ async def test_a_call_may_take_any_time_while_its_actor_answers(monkeypatch):
         async def work(self):
             await asyncio.sleep(3 * LIMIT)
             actor.frozen = True
-            await actor.dead
+            await asyncio.Event().wait()
 
     monkeypatch.setattr(journal, "SILENCE_SECONDS", LIMIT)
     actor = Handle(Slow())

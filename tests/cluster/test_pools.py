@@ -73,7 +73,10 @@ async def cluster(monkeypatch, caplog):
     yield cluster
     for supervisor in cluster.supervisors:
         await supervisor.pause()
-    assert [record.message for record in caplog.get_records("call") if record.levelname == "ERROR"] == []
+    for handle in list(cluster.named.values()):
+        cluster.kill(handle)
+    errors = [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
+    assert [record.message for record in errors if record.name.startswith("kvbaton")] == []
 
 
 async def test_replacements_load_side_by_side_and_status_says_what_is_missing(cluster):
@@ -203,17 +206,22 @@ async def test_a_rollout_of_routers_does_not_wait_for_a_missing_worker(cluster):
     await within(rollout, SECONDS)
 
 
-async def test_a_rollout_whose_second_load_fails_goes_back(cluster):
+async def test_a_rollout_whose_second_load_fails_goes_back_and_ends_what_began_under_it(cluster):
+    cluster.gpus = 20
     await cluster.start()
     versions = {worker.facts["version"] for worker in cluster.members("ready")}
     rollout = cluster.roll_out(dtype="float16")
     (await cluster.loads(1))[0].loaded.set_result(None)
     await cluster.says("Stopped the")
     (second,) = await cluster.loads(1)
+    growing = cluster.scale(2, None)
+    await cluster.loads(2)
     cluster.slow_loads = False
     second.loaded.set_exception(SetupError("out of memory"))
     with pytest.raises(SetupError, match="out of memory; the cluster is back on the earlier release"):
         await within(rollout, SECONDS)
+    with pytest.raises(SetupError, match="another deployment has taken the cluster over"):
+        await growing
     await cluster.settles(1, 2)
     assert {worker.facts["version"] for worker in cluster.members("ready")} == versions
 

@@ -17,11 +17,13 @@ from kvbaton.cluster.control.actions import ROLES, Actions, run_all
 from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.processes import Process, Processes
 from kvbaton.cluster.control.restart_loop import NoCapacityError, RestartLoop
+from kvbaton.cluster.control.worker_actions import WorkerActions
+from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.vllm import check_vllm_settings
 from kvbaton_core.balance import Balancer
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
-from kvbaton_core.settings import MOST_WORKERS, Settings
+from kvbaton_core.settings import MOST_WORKERS
 from kvbaton_core.tasks import Tasks
 
 _LOADS_SHOWN = 4
@@ -36,7 +38,7 @@ class _Differences(NamedTuple):
 class Pools:
     def __init__(
         self,
-        settings: Settings,
+        release: Release,
         processes: Processes,
         actions: Actions,
         replace_routers: Callable[[], Awaitable[None]],
@@ -47,9 +49,10 @@ class Pools:
         self.loop = RestartLoop(self._reconcile, note)
         self.surveyed = asyncio.Event()
         """Set once the running processes and the hosts are known."""
-        self._settings = settings
+        self._settings = release.settings
         self._processes = processes
         self._actions = actions
+        self._workers = WorkerActions(release, processes, actions, note)
         self._replace_routers = replace_routers
         self._note = note
         self._tasks = Tasks()
@@ -116,7 +119,7 @@ class Pools:
             self.desired.pools = pools
             self._save()
         # If there are others to take its requests, the restart loop replaces it.
-        await self._actions.swap([worker], [] if workers or worker.leaving else [worker.kind])
+        await self._workers.swap([worker], [] if workers or worker.leaving else [worker.kind])
 
     def check_fit(self) -> _Differences:
         """Returns how the pools differ from what is desired, or raises if the new workers would not fit."""
@@ -146,7 +149,7 @@ class Pools:
         for number, worker in enumerate(outdated):
             if worker in self._processes.ready(*ROLES) and not worker.leaving:
                 midway = self._replace_routers if number >= (len(outdated) - 1) // 2 else None
-                await self._actions.swap([worker], [worker.kind], midway)
+                await self._workers.swap([worker], [worker.kind], midway)
         await self._replace_routers()
 
     def _scaled(self, sizes: dict[Role, int | None], workers: int | None) -> dict[Role, int]:
@@ -192,8 +195,8 @@ class Pools:
         moves, surplus, missing = differences
         # If every worker goes, the old routers may have no use for the new ones.
         midway = self._replace_routers if surplus and set(surplus) >= set(self._processes.ready(*ROLES)) else None
-        swapping = self._actions.swap(surplus, missing, midway, on_failure)
-        return run_all([*(self._actions.move(worker, role) for worker, role in moves), swapping])
+        swapping = self._workers.swap(surplus, missing, midway, on_failure)
+        return run_all([*(self._workers.move(worker, role) for worker, role in moves), swapping])
 
     async def _reconcile(self) -> None:
         is_changing = any(worker.state != "ready" or worker.leaving for worker in self._processes.workers())

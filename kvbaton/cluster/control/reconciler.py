@@ -32,7 +32,7 @@ class Reconciler:
         self._note = journal.note
         self._processes = Processes(release.settings, self._note, self._on_death)
         self._actions = Actions(release, self._processes, registry, self._note)
-        self._pools = Pools(release.settings, self._processes, self._actions, self._replace_routers, self._note)
+        self._pools = Pools(release, self._processes, self._actions, self._replace_routers, self._note)
         self.reloader = self._actions.reloader
         self._tasks = Tasks()
         self._starting = False
@@ -64,7 +64,7 @@ class Reconciler:
         await self._inform_routers()
         return [router.facts for router in self._processes.ready("router")]
 
-    async def step_down(self, end_processes: bool = False) -> None:
+    async def step_down(self, end_processes: bool) -> None:
         await asyncio.gather(self._tasks.stop(), self._pools.stop(), self.reloader.stop())
         self._actions.copies.cancel()
         if end_processes:  # routers first, so that none sees a worker go

@@ -52,7 +52,7 @@ def read_credentials(settings: Settings, progress: Progress, make_key: bool = Tr
         raise SetupError("TLS needs both tls_cert and tls_key")
     if settings.tenant_file:
         files.append(AccessFile.read("tenant_file", settings.tenant_file, keys=api_keys))
-        if warning := keyless_tenants_warning(files[-1].content, api_keys):
+        if (warning := keyless_tenants_warning(files[-1].content, api_keys)) and (make_key or not is_missing):
             progress(warning)
     return Credentials(find_or_make_secret(), api_keys, _read_token(settings.token_source), tls, tuple(files))
 

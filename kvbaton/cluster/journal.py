@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
@@ -70,8 +70,9 @@ class Following:
             raise SetupError(f"the process that did the work was lost: {explain(error)}") from None
 
     async def _lines_after(self, cursor: int | None) -> tuple[int, list[str]]:
+        reply: Awaitable[tuple[int, list[str]]] = self._actor.lines_after.remote(cursor=cursor)
         try:
-            return await within(self._actor.lines_after.remote(cursor=cursor), SILENCE_SECONDS)
+            return await within(reply, SILENCE_SECONDS)
         except TimeoutError:
             raise SetupError(f"the process that does the work has not answered for {SILENCE_SECONDS:g} s") from None
 

@@ -42,7 +42,8 @@ class Tls:
             before, given = given, (self.key, self.certificates)
             return None if given == before else grpc.ssl_server_certificate_configuration([given])
 
-        return grpc.dynamic_ssl_server_credentials(grpc.ssl_server_certificate_configuration([given]), fetch)
+        first = grpc.ssl_server_certificate_configuration([given])
+        return grpc.dynamic_ssl_server_credentials(first, fetch)  # type: ignore[arg-type]  # None keeps the last
 
 
 def server_context(certificates: bytes, key: bytes) -> ssl.SSLContext:

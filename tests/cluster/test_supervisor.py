@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 from grpc import StatusCode
 
@@ -164,12 +165,13 @@ def test_a_replacement_that_is_slow_to_load_holds_up_no_other_and_no_scaling(ser
     set_pools(served, client, prefill=1, decode=1)
     workers = {worker["role"]: worker for worker in ready(client).values()}
 
-    def new_workers():
-        actors = [process for process in survivors(served.descendants()) if process.name().startswith("ray::Worker")]
-        return [process for process in actors if process.pid not in {worker["pid"] for worker in workers.values()}]
+    def worker_processes():
+        named = {process for process in psutil.process_iter(["name"]) if process.info["name"].startswith("ray::Worker")}
+        return named & set(served.descendants())
 
+    before = worker_processes()
     os.kill(workers["prefill"]["pid"], signal.SIGKILL)
-    (slow,) = soon(new_workers, SECONDS)
+    (slow,) = soon(lambda: worker_processes() - before, SECONDS)
     slow.suspend()
     os.kill(workers["decode"]["pid"], signal.SIGKILL)
     soon(lambda: roles(client) == ["decode"] and not ready(client).keys() & {workers["decode"]["id"]}, SECONDS)

@@ -86,7 +86,9 @@ class RouterServer:
         await self._grpc.start()
         listener = listen(host, http_port, "--http-port", share_port=True)
         app = create_app(self.dispatcher, self._decider, admin.status)
-        self._http = HttpServer(app, listener, setup.auth, setup.tls, self.dispatcher.settings.cors_origins)
+        self._http = HttpServer(
+            app, listener, setup.auth, setup.tls, self.dispatcher.history, self.dispatcher.settings.cors_origins
+        )
         self._serving_http = self._tasks.start(self._http.run_until_stopped())
         self._tasks.start(self._routers.run())
         self._tasks.start(service.health.keep_watchers_informed())

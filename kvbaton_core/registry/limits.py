@@ -4,7 +4,7 @@ A limit per minute is a leaky bucket: what is used drains at a sixtieth of the l
 charged as they come, so the bucket may overflow, and the tenant then waits until it has drained.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 OPEN_TTL_SECONDS = 5
@@ -24,6 +24,12 @@ class Limits(NamedTuple):
 class Amount(NamedTuple):
     requests: float = 0
     tokens: float = 0
+
+    def plus(self, other: "Amount", times: float = 1) -> "Amount":
+        return Amount(self.requests + times * other.requests, self.tokens + times * other.tokens)
+
+
+NOTHING = Amount()
 
 
 class Verdict(NamedTuple):
@@ -46,8 +52,8 @@ class LimitUpdate:
     """Each is granted whole or not at all, in order. One that has a request also opens it."""
     known: Amount
     """What the router takes to be in the buckets, for a registry that has lost them."""
-    was_cut_off: bool = False
-    """The router has decided alone for a while, so the buckets hold at least `known`."""
+    granted_alone: Amount = NOTHING
+    """What the router has granted while it was cut off. It is added up to `known`, since it may be sent twice."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +68,15 @@ class LimitReply:
 class Buckets:
     """One tenant's use of its limits per minute."""
 
-    used: Amount = field(default_factory=Amount)
+    used: Amount = NOTHING
     at: float = 0
+    limits: Limits | None = None
 
     def drain(self, limits: Limits, now: float) -> None:
+        """Moves on to now. A limit that was lowered keeps its share in use, or it could take hours to drain."""
+        before, self.limits = self.limits or limits, limits
+        shares = (min(1, new / old) if old else 1 for new, old in zip(limits, before, strict=True))
+        self.used = Amount(*(used * share for used, share in zip(self.used, shares, strict=False)))
         minutes, self.at = (now - self.at) / 60, now
         self.add(limits, Amount(-minutes * limits.requests_per_minute, -minutes * limits.tokens_per_minute))
 
@@ -97,8 +108,8 @@ class TenantLedger:
     def apply(self, router_id: str, update: LimitUpdate, now: float, routers: int) -> LimitReply:
         buckets, limits, own, verdicts = self._buckets, update.limits, update.open_requests, []
         buckets.drain(limits, now)
-        if update.was_cut_off:
-            buckets.used = Amount(*map(max, buckets.used, update.known))
+        with_granted = Amount(*map(min, buckets.used.plus(update.granted_alone), update.known))
+        buckets.used = Amount(*map(max, buckets.used, with_granted))
         buckets.add(limits, update.charge)
         self._open = {id_: entry for id_, entry in self._open.items() if id_ != router_id and entry[1] > now}
         elsewhere = sum(count for count, _ in self._open.values())

@@ -15,6 +15,7 @@ Under `kvbaton:v1:<cluster>:`
     router:<id>       JSON of the router's record, with the load that it has booked on each worker
     request:<id>      JSON of where the request was placed
     recent:<name>     list of the JSON records of the last requests: `all`, or one tenant's
+    recent:<name>:tallies  list of the JSON tallies of what routers saw that left no record
     counts            hash of the counts behind the status and /metrics
     batch:<id>        the number of the last batch of history that one router has added
     limits:<tenant>   JSON of what a tenant has used of its limits, and of its open requests on each router
@@ -139,10 +140,11 @@ for index, update in ipairs(cjson.decode(ARGV[3])) do
         for i = 1, 2 do used[i] = limits[i] > 0 and math.max(0, used[i] + amount[i]) or 0 end
     end
     local function overflows(claim, i) return claim[i] > 0 and limits[i] > 0 and used[i] + claim[i] > limits[i] end
-    add({-minutes * limits[1], -minutes * limits[2]})
-    if update.was_cut_off then
-        for i = 1, 2 do used[i] = math.max(used[i], update.known[i]) end
+    for i = 1, 2 do
+        if state.limits and limits[i] < state.limits[i] then used[i] = used[i] * limits[i] / state.limits[i] end
     end
+    add({-minutes * limits[1], -minutes * limits[2]})
+    for i = 1, 2 do used[i] = math.max(used[i], math.min(used[i] + update.granted_alone[i], update.known[i])) end
     add(update.charge)
     for id, entry in pairs(state.open) do
         if id == router or entry[2] <= now then state.open[id] = nil else elsewhere = elsewhere + entry[1] end
@@ -156,7 +158,7 @@ for index, update in ipairs(cjson.decode(ARGV[3])) do
         end
         table.insert(verdicts, {refused_by or '', tostring(used[1]), tostring(used[2])})
     end
-    state.at, state.open[router] = now, {own, now + ttl}
+    state.at, state.limits, state.open[router] = now, limits, {own, now + ttl}
     local minutes_to_drain = math.max(1, used[2] / math.max(1, limits[2]))
     redis.call('SET', key, cjson.encode(state), 'EX', math.ceil(60 * minutes_to_drain + 60))
     replies[index] = {verdicts, tostring(used[1]), tostring(used[2])}

@@ -53,9 +53,11 @@ def _unrecorded(facts: Facts, recorded: list[Ending]) -> Iterator[Ending]:
     slowed = Counter(each.behind or each.cause for each in recorded if (each.behind or each.cause) in _WANT_OF_WORKERS)
     # Slow workers fill a router too, and a higher limit would then only lengthen the waits.
     workers_are_behind = slowed.total() > TOLERATED_MISSES * len(recorded)
+    behind = max(slowed, key=slowed.__getitem__) if workers_are_behind else None
     causes = {
         "queue": max(refused, key=refused.__getitem__, default="prefill_queue"),
-        "max_requests": max(slowed, key=slowed.__getitem__) if workers_are_behind else "router_full",
+        "max_requests": behind or "router_full",
+        "open_files": behind or "open_files",
         "unavailable": "outage",
         "internal": "failures",
     }

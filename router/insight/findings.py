@@ -280,6 +280,12 @@ def _router_full(facts: Facts, _: list[Ending]) -> _Explanation:
     return "The routers' limit on open requests", evidence, "Raise max_requests."
 
 
+def _open_files(facts: Facts, _: list[Ending]) -> _Explanation:
+    evidence = ["a router had as many HTTP requests open as its limit of files allows, while the workers kept up"]
+    advice = "Start the cluster with a higher hard limit of open files: `ulimit -Hn`, or LimitNOFILE under systemd."
+    return "The routers' limit on open files", evidence, advice
+
+
 def _outage(facts: Facts, _: list[Ending]) -> _Explanation:
     evidence = ["a worker is ready now"] if facts.status["serving"] else []
     advice = "Send them again. The events in `kvbaton status --watch` say what became of the workers."
@@ -303,6 +309,7 @@ _CAUSES: dict[str, _Explainer] = {
     "failures": _failures,
     "gave_up": _gave_up,
     "router_full": _router_full,
+    "open_files": _open_files,
     "outage": _outage,
 }
 _OTHERS: dict[str, tuple[Grade, _Explainer]] = {

@@ -12,9 +12,13 @@ from pydantic import TypeAdapter
 from kvbaton_core.errors import KvbatonError
 from router.errors import RATE_LIMITED
 
-RefusalKind = Literal["queue", "max_requests", "unavailable", "internal", "tenant_limit", "invalid"]
+RefusalKind = Literal["queue", "max_requests", "open_files", "unavailable", "internal", "tenant_limit", "invalid"]
 
-_REASONS: dict[str | None, RefusalKind] = {RATE_LIMITED: "tenant_limit", "ROUTER_FULL": "max_requests"}
+_REASONS: dict[str | None, RefusalKind] = {
+    RATE_LIMITED: "tenant_limit",
+    "ROUTER_FULL": "max_requests",
+    "OPEN_FILES": "open_files",
+}
 _KINDS: dict[StatusCode, RefusalKind] = {
     StatusCode.RESOURCE_EXHAUSTED: "queue",
     StatusCode.UNAVAILABLE: "unavailable",

@@ -161,17 +161,17 @@ class Dispatcher:
             outbox.close(failure)
             if generation:
                 record = generation.record(failure)
-                self._count_usage(record, tenant, call, is_decision=bool(raw.label_ids))
+                self._count_usage(record, tenant, call, outbox, is_decision=bool(raw.label_ids))
                 server_id = generation.request.job_prefix if raw.client_id else ""
                 self.history.note_end(replace(record, server_id=server_id), tenant)
             elif failure:
                 self.history.note_refusal(failure, tenant, call.priority)
         await outbox.wait_until_read()
 
-    def _count_usage(self, record: Record, tenant: str, call: Call, is_decision: bool) -> None:
+    def _count_usage(self, record: Record, tenant: str, call: Call, outbox: Outbox, is_decision: bool) -> None:
         """Counts a prompt that has ended as its answer's `usage` does, whatever was computed again on the way."""
         timings, prompt = record.timings, record.prompt_tokens
-        if timings.predicted_n:
+        if timings.predicted_n or outbox.has_output:  # a prompt's log probabilities come before any token
             output = 0 if is_decision else timings.predicted_n
             usage = Usage(prompt, output, timings.cache_n, prompt + output)
             self.usage.note(tenant, requests=int(not call.usage.total_tokens), usage=usage)

@@ -14,7 +14,7 @@ import time
 from dataclasses import dataclass, field
 
 from kvbaton_core.registry.interface import Registry, RegistryError
-from kvbaton_core.registry.limits import Amount, Buckets, LimitReply, Limits, LimitUpdate, Verdict
+from kvbaton_core.registry.limits import NOTHING, Amount, Buckets, LimitReply, Limits, LimitUpdate, Verdict
 from kvbaton_core.tasks import discard, within
 from kvbaton_core.tenants import Tenants
 
@@ -31,16 +31,25 @@ _Claim = tuple[Amount, asyncio.Future[Verdict]]
 class _Tenant:
     id: str
     buckets: Buckets = field(default_factory=Buckets)
-    """As the registry last gave them, with what this router has granted alone since."""
+    """As the registry last gave them, and as every router is taken to have filled them since."""
     open_requests: int = 0
-    unsent: Amount = field(default_factory=Amount)
+    unsent: Amount = NOTHING
     claims: list[_Claim] = field(default_factory=list)
-    was_cut_off: bool = False
+    granted_alone: Amount = NOTHING
+    """What the registry has yet to hear of."""
 
     def answer(self, claim: _Claim, verdict: Verdict) -> None:
         amount, result = claim
         self.open_requests += bool(amount.requests and not verdict.refused_by)
         result.set_result(verdict)
+
+    def note_late_reply(self, update: LimitUpdate, reply: LimitReply) -> None:
+        """Takes what the registry has counted after all out of what it has yet to hear of."""
+        granted = (
+            claim for claim, verdict in zip(update.claims, reply.verdicts, strict=True) if not verdict.refused_by
+        )
+        for amount in (update.granted_alone, update.charge, *granted):
+            self.granted_alone = self.granted_alone.plus(amount, times=-1)
 
 
 class Limiter:
@@ -72,7 +81,7 @@ class Limiter:
     def charge(self, tenant: str, amount: Amount) -> None:
         """Adds to what the tenant has used, whatever its limits. It goes with the next exchange."""
         state = self._note_change(tenant)
-        state.unsent = Amount(state.unsent.requests + amount.requests, state.unsent.tokens + amount.tokens)
+        state.unsent = state.unsent.plus(amount)
         if self.alone:
             self._decide_alone(tenant)
 
@@ -117,16 +126,20 @@ class Limiter:
                 self.alone = False
             else:
                 self._go_on_alone(updates)
-                await replies  # so that a registry that is paused finds no pile of old counts
+                # Waiting leaves a registry that is paused no pile of old counts.
+                for (tenant, update), reply in zip(updates.items(), await replies or (), strict=False):
+                    self._tenants[tenant].note_late_reply(update, reply)
         finally:
             discard(replies)
 
     def _take_update(self, tenant: str) -> LimitUpdate:
         state, limits = self._tenants[tenant], self.limits(tenant)
         state.buckets.drain(limits, time.monotonic())
-        charge, state.unsent = state.unsent, Amount()
+        charge, state.unsent = state.unsent, NOTHING
         claims = [amount for amount, _ in state.claims]
-        return LimitUpdate(state.id, limits, state.open_requests, charge, claims, state.buckets.used, state.was_cut_off)
+        return LimitUpdate(
+            state.id, limits, state.open_requests, charge, claims, state.buckets.used, state.granted_alone
+        )
 
     async def _send(self, updates: list[LimitUpdate]) -> list[LimitReply] | None:
         with contextlib.suppress(RegistryError, TimeoutError):
@@ -137,7 +150,8 @@ class Limiter:
         answered, state.claims = state.claims[: len(update.claims)], state.claims[len(update.claims) :]
         for claim, verdict in zip(answered, reply.verdicts, strict=True):
             state.answer(claim, verdict)
-        state.buckets, state.was_cut_off = Buckets(reply.used, time.monotonic()), False
+        state.buckets = Buckets(reply.used, time.monotonic(), update.limits)
+        state.granted_alone = state.granted_alone.plus(update.granted_alone, times=-1)
         self._routers = max(1, reply.routers)
 
     def _go_on_alone(self, unanswered: dict[str, LimitUpdate]) -> None:
@@ -155,6 +169,8 @@ class Limiter:
         share = limits._replace(concurrent_requests=math.ceil(limits.concurrent_requests / self._routers))
         state.buckets.drain(limits, time.monotonic())
         state.buckets.add(limits, state.unsent, self._routers)
+        state.granted_alone = state.granted_alone.plus(state.unsent)
         for claim in state.claims:
-            state.answer(claim, state.buckets.claim(share, claim[0], state.open_requests, self._routers))
-        state.unsent, state.claims, state.was_cut_off = Amount(), [], True
+            state.answer(claim, verdict := state.buckets.claim(share, claim[0], state.open_requests, self._routers))
+            state.granted_alone = state.granted_alone.plus(claim[0], times=not verdict.refused_by)
+        state.unsent, state.claims = NOTHING, []

@@ -22,6 +22,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self.closed = False
+        self.has_output = False
         self.uncharged_tokens = 0
         """Those put since the dispatcher last charged them to a limit."""
         self._chunks: deque[Chunk] = deque()
@@ -35,6 +36,7 @@ class Outbox:
         if self.closed:
             return
         self._chunks.append(chunk)
+        self.has_output = True
         self._unread += _weight(chunk)
         self.uncharged_tokens += len(chunk.token_ids)
         self._changed.set()

@@ -196,9 +196,9 @@ async def test_a_response_expires_unless_a_newer_one_continues_it(registry):
     assert await registry.responses("me", list("acd")) == [b"a", b"c", b"d"]
 
 
-async def judge(registry, router, limits, *claims, open_requests=0, charge=(0, 0), known=(0, 0), was_cut_off=False):
+async def judge(registry, router, limits, *claims, open_requests=0, charge=(0, 0), known=(0, 0), alone=(0, 0)):
     claimed = [Amount(*claim) for claim in claims]
-    update = LimitUpdate("t", Limits(*limits), open_requests, Amount(*charge), claimed, Amount(*known), was_cut_off)
+    update = LimitUpdate("t", Limits(*limits), open_requests, Amount(*charge), claimed, Amount(*known), Amount(*alone))
     (reply,) = await registry.update_limits(router, [update])
     return [verdict.refused_by for verdict in reply.verdicts], tuple(map(round, reply.used))
 
@@ -210,7 +210,14 @@ async def test_claims_are_granted_whole_and_charges_may_overflow(registry):
     assert await judge(registry, "b", limits, (0, 5), (1, 0), (1, 0), (0, 2), known=(2, 10)) == (verdicts, (2, 9))
     assert await judge(registry, "a", limits, (0, 1), charge=(-1, 20)) == (["tokens_per_minute"], (1, 29))
     assert await judge(registry, "a", limits, charge=(-5, -100)) == ([], (0, 0))
-    assert await judge(registry, "b", limits, known=(2, 4), was_cut_off=True) == ([], (2, 4))
+    assert await judge(registry, "b", limits, known=(2, 4), alone=(1, 3)) == ([], (1, 3))
+    assert await judge(registry, "b", limits, known=(2, 4), alone=(1, 3)) == ([], (2, 4))
+
+
+async def test_a_limit_that_is_lowered_keeps_its_share_in_use(registry):
+    assert await judge(registry, "a", (60, 100, 0), charge=(60, 50)) == ([], (60, 50))
+    assert await judge(registry, "a", (6, 10, 0), (0, 1)) == ([""], (6, 6))
+    assert await judge(registry, "a", (12, 20, 0)) == ([], (6, 6))
 
 
 async def test_a_bucket_drains(registry):

@@ -30,6 +30,7 @@ from router.api.http.token_routes import token_routes
 from router.api.rate_headers import RATE_HEADERS
 from router.decisions.decider import Decider
 from router.errors import HttpError, router_full
+from router.insight.history import History
 from router.insight.trace_context import TRACE_HEADER, trace_parent
 from router.lifecycle.call import note_tenant
 from router.lifecycle.dispatcher import Dispatcher
@@ -87,13 +88,19 @@ def _refusal(scope: Scope, error: KvbatonError) -> JSONResponse:
 
 class HttpServer(uvicorn.Server):
     def __init__(
-        self, app: FastAPI, listener: socket.socket, auth: Authenticator, tls: Tls | None, origins: Sequence[str] = ()
+        self,
+        app: FastAPI,
+        listener: socket.socket,
+        auth: Authenticator,
+        tls: Tls | None,
+        history: History,
+        origins: Sequence[str] = (),
     ) -> None:
         """`origins` are the only ones whose pages may read answers, if any are given."""
         # Where only loopback keeps strangers out, a page from the web must not get in through the user's browser.
         local_only = not auth.has_keys and is_loopback(listener.getsockname()[0])
         for_browsers = CORSMiddleware(
-            _Gate(app, auth, self._lack_of_files),
+            _Gate(app, auth, self._refuse_for_files),
             allow_origins=[origin.lower().rstrip("/") for origin in origins],  # as a browser writes them
             allow_origin_regex=None if origins else _LOCAL_ORIGINS if local_only else ".*",
             allow_methods=["DELETE", "GET", "HEAD", "POST"],
@@ -111,6 +118,7 @@ class HttpServer(uvicorn.Server):
             h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         )
         super().__init__(config)
+        self._history = history
         # Connections inherit this. asyncio does not set it on these, and a token would wait 40 ms for an ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connections = cast(set[HttpConnection], self.server_state.connections)
@@ -135,19 +143,24 @@ class HttpServer(uvicorn.Server):
         """Installs no handlers: signals are for the process that hosts the router."""
         yield
 
-    def _lack_of_files(self) -> KvbatonError | None:
+    def _refuse_for_files(self, tenant: str) -> KvbatonError | None:
+        """Returns the refusal of a request for which no file can be spared, and counts it."""
         if len(self.server_state.tasks) <= (most := self._acceptor.most_requests):
             return None
-        return router_full(f"the router's limit of open files (ulimit -n) allows {most} HTTP requests at once")
+        problem = f"the router's limit of open files (ulimit -n) allows {most} HTTP requests at once"
+        self._history.note_refusal(error := router_full(problem, "OPEN_FILES"), tenant)
+        return error
 
 
 class _Gate:
     """ASGI middleware that checks the API key and sets the tenant, before the body is read."""
 
-    def __init__(self, app: ASGIApp, auth: Authenticator, lack_of_files: Callable[[], KvbatonError | None]) -> None:
+    def __init__(
+        self, app: ASGIApp, auth: Authenticator, refuse_for_files: Callable[[str], KvbatonError | None]
+    ) -> None:
         self._app = app
         self._auth = auth
-        self._lack_of_files = lack_of_files
+        self._refuse_for_files = refuse_for_files
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = page_file(scope) or (None if scope["path"] in _OPEN_PATHS else self._check(scope)) or self._app
@@ -162,7 +175,7 @@ class _Gate:
         except KvbatonError as error:
             return _refusal(scope, error)
         note_tenant(scope["state"]["tenant"])
-        if scope["method"] == "POST" and (lack := self._lack_of_files()):
+        if scope["method"] == "POST" and (lack := self._refuse_for_files(scope["state"]["tenant"])):
             response = _refusal(scope, lack)
             response.headers["connection"] = "close"
             return response

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import httpx
 import pytest
 
 from kvbaton.cluster.actors.router import _Supervision
@@ -228,6 +229,22 @@ async def test_a_higher_max_requests(operate):
     finding = await main_finding(cluster, "router_full")
     assert (f"{refused} of 10 requests" in words(finding), finding["advice"]) == (True, "Raise max_requests.")
     assert not errors(await (await operate("decode", max_requests=16, **options)).together(range(10), 8, 8))
+
+
+@follows("open_files")
+async def test_a_higher_limit_of_open_files(operate, monkeypatch):
+    async def burst(files):
+        monkeypatch.setattr("router.api.http.connections.raise_open_file_limit", lambda: files)
+        cluster = await operate("decode", decode=paced(step=0.03))
+        url, body = f"http://{cluster.cluster.router.record.http}/v1/completions", {"prompt": [5], "max_tokens": 8}
+        async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
+            replies = await asyncio.gather(*(http.post(url, json=body) for _ in range(12)))
+        return cluster, sum(reply.status_code == 429 for reply in replies)
+
+    cluster, refused = await burst(files=12)
+    finding = await main_finding(cluster, "open_files")
+    assert (f"{refused} of 12 requests" in words(finding), "ulimit -Hn" in finding["advice"]) == (True, True)
+    assert (await burst(files=1024))[1] == 0
 
 
 @follows("tenant_limit")

@@ -208,6 +208,27 @@ async def test_without_redis_each_router_grants_its_share_and_redis_learns_of_it
         assert await outcomes([site.generate()]) == ["RATE_LIMITED"]
 
 
+@pytest.mark.parametrize("is_paused", [False, True])
+async def test_what_is_granted_without_redis_is_charged_once(site, monkeypatch, is_paused):
+    monkeypatch.setattr("router.lifecycle.limiter.RENEW_SECONDS", 0.05)
+    site.limit(tokens_per_minute=600)
+    limiter, registry, is_back = site.routers[0].dispatcher.limiter, site.cluster.registry, asyncio.Event()
+    update_limits = registry.update_limits
+
+    async def while_away(*arguments):
+        if not (is_paused or is_back.is_set()):
+            raise RegistryError
+        await is_back.wait()
+        return await update_limits(*arguments)
+
+    assert await used(site) == (0, 0)
+    monkeypatch.setattr(registry, "update_limits", while_away)
+    assert not (await limiter.claim("group sales", Amount(tokens=400))).refused_by
+    is_back.set()
+    await eventually(lambda: not limiter.alone)
+    assert 300 < (await used(site)).tokens <= 400
+
+
 @pytest.mark.parametrize("by_policy", [False, True])
 async def test_background_requests_leave_room_for_the_rest(start_site, by_policy):
     site = await start_site(max_requests=4)

@@ -146,3 +146,15 @@ def test_a_file_that_is_not_ours_is_left_alone(tmp_path):
 
 def test_clusters_with_no_name_share_a_file():
     assert usage_path(None, "local-0123abcd") == usage_path(None, "local-ffffffff") != usage_path(None, "default")
+
+
+async def test_a_prompt_is_counted_once_any_of_its_log_probabilities_is_sent(site):
+    site.gate.allow(2)
+    body = {"prompt": [5] * 400, "echo": True, "logprobs": 1, "max_tokens": 0, "stream": True}
+    headers = {"x-api-key": "sales-key"}
+    async with site.http.stream("POST", site.url("/v1/completions"), json=body, headers=headers) as reply:
+        assert "token_logprobs" in await anext(reply.aiter_lines())
+    await site.has_open(0)
+    site.gate.allow()
+    ((_, tenant, _, *counts),) = await site.routers[0].dispatcher.usage.read(0, 2**40, 2**40)
+    assert (tenant, counts) == ("sales", [1, 400, 0, 0])

@@ -51,6 +51,7 @@ class QueueEntry(Generic[W]):
     queued_at: float = 0
     timer: Timer | None = None
     held_a_worker: bool = False
+    """Whether, when it was last tried, it was the first in line for decode capacity."""
 
     def __post_init__(self) -> None:
         self.tokens = len(self.request.prompt) + answer_tokens(self.request)
@@ -87,6 +88,8 @@ class RequestQueue(Generic[W]):
         self._queued_tokens: Counter[_QueueKey] = Counter()
         self._weights: dict[_QueueKey, float] = {}
         self._served: dict[_QueueKey, float] = defaultdict(float)  # tokens over weight
+        self._held_tokens: dict[_QueueKey, int] = {}  # the largest request that held a worker and left, until charged
+        self._timed_out: set[_QueueKey] = set()  # since they were last admitted
         self._virtual_time = 0.0  # as in start-time fair queueing: no tenant counts as served less
         self._rate = _DrainRate()
         self._shortage: Shortage = ""  # what last held up the front of the queue, and so those behind it
@@ -97,7 +100,10 @@ class RequestQueue(Generic[W]):
 
     def submit(self, entry: QueueEntry[W]) -> None:
         """Books the request now, queues it, or refuses it because the queue is longer than its timeout."""
-        self._served[entry.key] = max(self._served[entry.key], self._virtual_time)
+        if entry.key not in self._queues:  # or each arrival would push back its own tenant's oldest request
+            # A tenant whose turn takes longer to come than its timeout keeps what it has waited, for one request.
+            credit = entry.tokens / entry.weight if entry.key in self._timed_out else 0
+            self._served[entry.key] = max(self._served[entry.key], self._virtual_time - credit)
         if entry.weight != self._weights.get(entry.key):
             self._set_weight(entry.key, entry.weight)
         if not self._queues and (result := self._try(entry, set())):
@@ -119,9 +125,13 @@ class RequestQueue(Generic[W]):
 
     def cancel(self, entry: QueueEntry[W]) -> None:
         """Takes out an entry that is still waiting."""
-        if entry.held_a_worker:  # or a request that never fits could hold one for good, for free
-            self._served[entry.key] = self._served_after(entry)
         self._remove(entry)
+        # A request that never fits must not hold a worker for free. But the tenant's next one inherits its turn, and
+        # the two are charged as one: in a queue that keeps timing out, it would otherwise pay for turns it never had.
+        if entry.held_a_worker:
+            self._held_tokens[entry.key] = max(self._held_tokens.get(entry.key, 0), entry.tokens)
+        if entry.key not in self._queues:
+            self._charge(entry.key, 0)
         self.wake()
 
     def wake(self) -> None:
@@ -134,6 +144,9 @@ class RequestQueue(Generic[W]):
         """Also rescales the tenant's lead over the others, which under a tiny weight could keep it last for hours."""
         lead_tokens = (self._served[key] - self._virtual_time) * self._weights.get(key, weight)
         self._served[key], self._weights[key] = self._virtual_time + lead_tokens / weight, weight
+
+    def _charge(self, key: _QueueKey, tokens: int) -> None:
+        self._served[key] += max(tokens, self._held_tokens.pop(key, 0)) / self._weights[key]
 
     def _served_after(self, entry: QueueEntry[W]) -> float:
         return self._served[entry.key] + entry.tokens / self._weights[entry.key]
@@ -189,18 +202,20 @@ class RequestQueue(Generic[W]):
             return result
         self._shortage = result.shortage
         if result.decode_worker:
+            entry.held_a_worker = not held
             held.add(result.decode_worker)
-            entry.held_a_worker = True
         return None
 
     def _grant(self, entry: QueueEntry[W], result: Booking[W] | Exception) -> None:
         self._virtual_time = max(self._virtual_time, self._served[entry.key])
-        self._served[entry.key] = self._served_after(entry)
+        self._charge(entry.key, entry.tokens)
+        self._timed_out.discard(entry.key)
         self._refusals_due = min(self._refusals_due + 1, _MOST_REFUSALS_DUE)
         entry.on_result(result)
 
     def _time_out(self, entry: QueueEntry[W]) -> None:
         self.cancel(entry)
+        self._timed_out.add(entry.key)
         problem = f"no worker had room in the {entry.timeout:.3g} s that this request may wait"
         self._refuse(entry, _busy(problem, self._expected_wait(entry.key) - entry.timeout))
 

@@ -98,6 +98,33 @@ def test_tenants_that_both_wait_are_served_in_the_ratio_of_their_weights():
     assert Counter(tenant for tenant, _ in list(router.results)[:80]) == {"light": 20, "heavy": 60}
 
 
+@pytest.mark.parametrize("weight", [1, 3, 10, 100])
+@pytest.mark.parametrize("per_second", [1.1, 3.3])
+def test_weights_hold_under_steady_arrivals_that_time_out(weight, per_second):
+    router = Router("d")
+    for number in range(int(400 * per_second)):
+        for tenant, own in (("heavy", weight), ("light", 1)):
+            submit = partial(router.submit, (tenant, number), shape(100), tenant, 30, runs_for=1, weight=own)
+            router.clock.call_later(number / per_second, submit)
+    router.clock.run()
+    served = Counter(
+        name[0] for name, (at, result) in router.results.items() if isinstance(result, Booking) and at < 400
+    )
+    assert served["light"] == pytest.approx(400 / (1 + weight), rel=0.1, abs=1)
+
+
+def test_a_long_prompt_is_not_kept_back_by_its_tenants_later_requests():
+    router = Router("d", kv_tokens=1200)
+    for number in range(400):
+        for tenant, prompt in (("short", 100), ("long", 1000))[: 1 + (number > 30)]:
+            submit = partial(router.submit, (tenant, number), shape(prompt), tenant, 30, runs_for=1)
+            router.clock.call_later(number / 20, submit)
+    router.clock.run()
+    at, result = router.results["long", 31]
+    assert isinstance(result, Booking)
+    assert at < 5
+
+
 def test_the_expected_wait_follows_the_weights():
     router, weights = Router("d"), {"light": 1, "heavy": 4}
     for tenant, count in (("light", 102), ("heavy", 48)):

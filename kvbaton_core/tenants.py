@@ -55,10 +55,10 @@ class TenantFile(BaseModel):
     def read(cls, path: Path) -> "TenantFile":
         try:
             return cls.model_validate(yaml.safe_load(read_text(path, "tenant_file")) or {})
-        except yaml.YAMLError as error:
-            raise SetupError(f"tenant_file {path} is not YAML: {error}") from None
         except ValidationError as error:
             raise SetupError(f"tenant_file {path}: {describe(error)}") from None
+        except (yaml.YAMLError, ValueError) as error:  # a date that does not exist raises the second
+            raise SetupError(f"tenant_file {path} is not YAML: {error}") from None
 
 
 class Tenants:

@@ -59,6 +59,20 @@ async def test_a_download_may_take_any_time_but_may_not_stall(monkeypatch):
     assert counts == []
 
 
+async def test_a_download_that_another_host_makes_is_no_stall(monkeypatch):
+    looks = threading.Semaphore(0)
+
+    def open_checkpoint(source, name, progress, weights_hash):
+        for gigabytes in range(4):
+            looks.acquire()
+            progress(f"Downloaded {gigabytes} GB")
+        return "checkpoint"
+
+    monkeypatch.setattr(host_probe.hub, "open_checkpoint", open_checkpoint)
+    monkeypatch.setattr(host_probe, "_bytes_moved", lambda: looks.release() or 1)
+    assert await host_probe.HostProbeActor().fetch(None, "model", None, 3 * LIMIT) == "checkpoint"
+
+
 async def test_a_test_of_the_link_that_hangs_is_a_warning(monkeypatch):
     record = SimpleNamespace(link_bytes_per_second=0, kv_format=SimpleNamespace(mismatch=lambda _: None))
     actor, said = Handle(SimpleNamespace(record=lambda: record, measure_link=lambda _: asyncio.Future())), []

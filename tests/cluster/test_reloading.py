@@ -326,3 +326,34 @@ async def test_both_ports_change_certificates_once_the_pair_is_whole_and_keep_th
         assert (await shows(router, "new"), deployment.reloader.problems) == (True, [])
         await connected.list_models()
     assert not await shows(router, "old")
+
+
+async def test_deploying_again_revokes_a_key_although_the_head_cannot_read_the_file(deploy, cluster, files):
+    await (await deploy()).reloader.stop()
+    (files / "keys").write_text(f"{A} sales\n")
+    again = Deployment(cluster, [], api_key_file="keys")
+    (files / "keys").unlink()
+    await again.reloader.deploy()
+    again.reloader.start()
+    assert await admitted(await again.add_router()) == {A}
+    await again.reloader.stop()
+
+
+async def test_a_router_that_cannot_reload_is_a_problem_once_a_file_changes(deploy, files):
+    deployment = await deploy()
+    deployment.routers.append(Process(None, {}, "r0", "router", "host", "version", 0))
+    (files / "keys").write_text(f"{A} sales\n")
+    (problem,) = await eventually(lambda: deployment.reloader.problems)
+    assert "has its old keys until it is replaced" in problem
+
+
+async def test_a_file_goes_on_reloading_after_any_error_and_no_warning_has_a_key(deploy, files, monkeypatch):
+    deployment = await deploy()
+    (files / "tenants").write_text("version: 2026-02-30\n")
+    await deployment.says("is not YAML")
+    with monkeypatch.context() as patched:
+        patched.setattr(reloader.AccessFile, "describe_change", lambda *_: 1 / 0)
+        (files / "tenants").write_text(f"tenants: {{{C}: {{weight: 2}}}}\n")
+        await deployment.says("ZeroDivisionError")
+    await eventually(lambda: any("names 'kvb-cccc...'" in event for event in deployment.events))
+    assert not deployment.reloader.problems

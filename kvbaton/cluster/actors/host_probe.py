@@ -27,11 +27,19 @@ class HostProbeActor(Journal):
     async def fetch(self, source: hub.ModelSource, name: str, weights_hash: str | None, seconds: float) -> Checkpoint:
         """Returns this host's copy of the model. It may take any time, but fails once it stalls for `seconds`."""
         restore_home()
-        moved = _bytes_moved()
-        opening = asyncio.ensure_future(asyncio.to_thread(hub.open_checkpoint, source, name, self.note, weights_hash))
+        moved, lines = _bytes_moved(), set[str]()
+
+        def note(line: str) -> None:
+            lines.add(line)
+            self.note(line)
+
+        opening = asyncio.ensure_future(asyncio.to_thread(hub.open_checkpoint, source, name, note, weights_hash))
+        known_lines = 0
         while not (await asyncio.wait([opening], timeout=seconds))[0]:
+            # In a shared cache another host may do the downloading, which shows only in the lines of progress.
+            has_news, known_lines = len(lines) > known_lines, len(lines)
             before, moved = moved, _bytes_moved()
-            if moved and moved - before < _IDLE_BYTES_PER_SECOND * seconds:
+            if moved and moved - before < _IDLE_BYTES_PER_SECOND * seconds and not has_news:
                 raise SetupError(f"downloading or reading {name} has stalled for {seconds:g} s (load_stall_seconds)")
         return opening.result()
 

@@ -45,6 +45,7 @@ class Reloader:
         self._file_problems: dict[str, str] = {}
         self._router_problems: list[str] = []
         self._warning = self._keyless_tenants({file.name: file.content for file in self._files})
+        self._has_reloaded = False
         self._tasks = Tasks()
         self.has_met_old_routers = False
         """Whether it has files for routers of a release that does not reload."""
@@ -62,11 +63,11 @@ class Reloader:
         """Puts in force what the deploying command read, unless it is out of date, and decides what to watch."""
         self._state = state = FilesInForce.load(self._settings.cluster)
         for file in self._files:
-            is_same_here = False
+            here = None
             with contextlib.suppress(SetupError, TimeoutError):
-                is_same_here = await within(asyncio.to_thread(self._read, file), _READ_SECONDS) == file
-            is_watched = is_same_here or (self._deployed_from == socket.gethostname() and file.is_regular)
-            has_newer = is_watched and not is_same_here and state.watched.get(file.name)
+                here = await within(asyncio.to_thread(self._read, file), _READ_SECONDS)
+            is_watched = here == file or (self._deployed_from == socket.gethostname() and file.is_regular)
+            has_newer = is_watched and here not in (None, file) and state.watched.get(file.name)
             if not has_newer:
                 state.contents[file.name] = file.content
             state.watched[file.name] = is_watched
@@ -117,6 +118,8 @@ class Reloader:
                     self._report(file, str(error))
                 except InterruptedError:
                     snapshot = []
+                except Exception as error:  # the file must go on reloading; the message might quote a key
+                    self._report(file, f"{file.name} met an unexpected {type(error).__name__}")
             if (problem := self._file_problems.get(file.name)) and time.monotonic() - noted_at > _REMIND_SECONDS:
                 logger.warning("%s", problem)
                 noted_at = time.monotonic()
@@ -149,7 +152,7 @@ class Reloader:
         content, change = await self._in_thread(file, read)
         had_problem = self._file_problems.pop(file.name, None)
         if change:
-            self._state.contents[file.name] = content
+            self._state.contents[file.name], self._has_reloaded = content, True
             self._state.save(self._settings.cluster)
             self._note(f"Reloaded {file.name}: {change}")
             before, self._warning = self._warning, self._keyless_tenants(self._state.contents)
@@ -196,9 +199,14 @@ class Reloader:
 
     async def _send(self) -> None:
         revision = self._state.revision
-        self.has_met_old_routers |= any("revision" not in router.facts for router in self._routers())
+        old = [router for router in self._routers() if "revision" not in router.facts]
+        self.has_met_old_routers |= bool(old)
         behind = [router for router in self._routers() if router.facts.get("revision", revision) < revision]
         self._router_problems = list(filter(None, await asyncio.gather(*map(self._send_to, behind))))
+        if self._has_reloaded:
+            self._router_problems += (
+                f"the {router} cannot reload, and has its old keys until it is replaced" for router in old
+            )
 
     async def _send_to(self, router: Process) -> str | None:
         """Returns a problem if the router does not confirm that it has what is in force."""

@@ -84,7 +84,8 @@ def keyless_tenants_warning(policies: dict[str, Any], api_keys: dict[str, str]) 
     """Returns a warning about the tenants that have a policy and no key, or nothing if there are none."""
     if not (keyless := sorted(policies.get("tenants", {}).keys() - api_keys.values())):
         return ""
-    names = ", ".join(repr(name[:100]) for name in keyless[:10]) + ", ..." * (len(keyless) > 10)
+    shown = (f"{name[:8]}..." if _KEY_IN_A_FILE.fullmatch(name) else name[:100] for name in keyless[:10])  # maybe a key
+    names = ", ".join(map(repr, shown)) + ", ..." * (len(keyless) > 10)
     return f"Warning: tenant_file names {names}, which no API key belongs to; is that a typo?"
 
 

@@ -150,15 +150,15 @@ def serve(
 
 
 def _flag_values(parameters: dict[str, Any]) -> dict[str, Any]:
-    """Returns the flags that were given, and raises if one that takes a single value was given more."""
+    """Returns the flags that were given, and raises if one that takes a single value was given different ones."""
     flags = {name: given for name, given in parameters.items() if given and name != "check"}
     for name, given in flags.items():
         if given is not True and name not in _REPEATABLE:
             # Port 0 means any port, so it does not contradict another.
-            values = [value for value in given if not (name.endswith("_port") and value == "0")] or ["0"]
+            values = {value for value in given if not (name.endswith("_port") and value == "0")}
             if len(values) > 1:
                 raise SetupError(f"--{name.replace('_', '-')} is given {len(values)} times, and takes one value")
-            flags[name] = values[0]
+            flags[name] = given[-1]
     return flags
 
 
@@ -213,7 +213,7 @@ def _interrupt(*_: object) -> None:
 
 
 def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
-    from kvbaton.cluster.launch.logs import describe_log_folder
+    from kvbaton.cluster.launch.logs import describe_log_folder, log_setup
     from kvbaton.cluster.sizing.tiers import describe_tiers
     from kvbaton_core.usage import usage_path
 
@@ -232,7 +232,8 @@ def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
         lines.append(f"  {name:9}  {', '.join(f'{scheme}://{address}{path}' for address in http)}")
     if tiers := describe_tiers(settings):
         lines.append(f"  KV tiers   {tiers}")
-    lines.append(f"  Logs       in {describe_log_folder(settings)}")
+    if os.access(log_setup(settings).path, os.W_OK):
+        lines.append(f"  Logs       in {describe_log_folder(settings)}")
     lines.append(f"  Usage      in {usage_path(settings.usage_file, settings.cluster)}")
     if settings.api_key_file:
         lines.append(f"  Keys       in {Path(settings.api_key_file).expanduser()} on {socket.gethostname()}")

@@ -12,7 +12,8 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from kvbaton_core.logs import LogSetup, start_logging
+from kvbaton_core.logs import ACCESS_LOGGER, MAIN_FILE, LogSetup, start_logging
+from kvbaton_core.logs.handlers import BackgroundHandler, check_writable
 
 _LONGEST_LINE = 8192  # a longer one is logged in pieces
 _RAYS_MARKER = re.compile(r":(actor_name|task_name|job_id):")
@@ -20,7 +21,20 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _READER = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import read_output; read_output(*sys.argv[2:])"
 
 
-def capture_output(setup: LogSetup, source: str) -> None:
+def keep_output(setup: LogSetup, source: str) -> None:
+    """Captures the output. If it could go nowhere then, it stays where it goes now, and log records join it there."""
+    try:
+        check_writable(setup.path, MAIN_FILE)
+    except OSError:
+        if not setup.console:
+            (stderr := BackgroundHandler(logging.StreamHandler())).setFormatter(setup.formatter(source))
+            stderr.addFilter(lambda record: record.name != ACCESS_LOGGER)  # since nothing rotates it
+            logging.getLogger().addHandler(stderr)
+            return
+    _capture_output(setup, source)
+
+
+def _capture_output(setup: LogSetup, source: str) -> None:
     """Redirects standard output and standard error to a new process, which ends when nobody can write to it."""
     reading, writing = os.pipe()
     arguments = [str(Path(__file__).parents[2]), json.dumps(asdict(setup)), source]

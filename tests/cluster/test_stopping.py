@@ -155,3 +155,11 @@ def test_a_start_clears_what_a_killed_cluster_left_and_no_live_one(tmp_path):
     ]
     live[0].kill()
     soon(lambda: state(*live) == (False, False, 0))
+
+
+def test_a_folder_of_the_users_own_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_folder, "PARENT", tmp_path)
+    (tmp_path / "kvbaton-notes").mkdir()
+    (lock := tmp_path / "kvbaton-notes" / "lock").touch()
+    run_folder.clear_abandoned()
+    assert lock.exists()

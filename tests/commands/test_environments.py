@@ -178,6 +178,12 @@ def check(tiny_model, monkeypatch):
     return check
 
 
+async def test_flags_that_do_not_contradict_each_other_may_be_repeated(check):
+    with listen("127.0.0.1", 0, "") as taken:
+        output = await check("--decode", 2, "--decode", 2, "--http-port", taken.getsockname()[1], "--http-port", 0)
+    assert output.endswith("The settings are in order\n")
+
+
 async def test_a_check_that_finds_nothing_makes_no_file(check, tmp_path):
     output = await check("--log-dir", tmp_path / "logs", "--log-level", "DEBUG", "--api-key-file", tmp_path / "keys")
     assert (output.endswith("The settings are in order\n"), list(tmp_path.iterdir())) == (True, [])

@@ -20,9 +20,9 @@ BREAKS = ["\n", "\r", "\r\n", "\x0b", "\x85", "\u2028", "\x1b[2K", "\u202e", "\u
 _ACTOR = """
 import faulthandler, logging, os, resource, subprocess, sys
 from kvbaton_core.logs import LogSetup, flush_logs, start_logging
-from kvbaton_core.logs.output import capture_output
+from kvbaton_core.logs.output import keep_output
 setup = LogSetup("c", sys.argv[2], "json", sys.argv[1])
-capture_output(setup, "w0")
+keep_output(setup, "w0")
 start_logging(setup, "w0")
 logging.getLogger("router.any").info("ours")
 logging.getLogger("library").warning("theirs")
@@ -122,6 +122,12 @@ def test_what_a_process_prints_up_to_its_crash_is_kept_at_any_level(tmp_path, le
     messages = [line["message"] for line in read_json(tmp_path / "kvbaton.log")]
     assert messages[: len(own) + 3] == own + printed
     assert [line["status"] for line in read_json(tmp_path / "access.log")] == statuses
+
+
+def test_with_no_folder_to_write_to_records_and_output_stay_on_standard_error():
+    command = [sys.executable, "-c", _ACTOR, "/dev/null/logs", "info"]
+    errors = subprocess.run(command, capture_output=True, timeout=60).stderr.decode()
+    assert ['"ours"' in errors, "Fatal Python error" in errors, '"request"' in errors] == [True, True, False]
 
 
 def test_the_default_folder_is_the_users_state_folder(monkeypatch):

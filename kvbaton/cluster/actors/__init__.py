@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvbaton.cluster.local_ray import restore_home
 from kvbaton_core.logs import LogSetup, current_setup, start_logging
-from kvbaton_core.logs.output import capture_output
+from kvbaton_core.logs.output import keep_output
 
 logger = logging.getLogger(__name__)
 _MAX_CONCURRENCY = 100_000  # so that transfers in progress never make a heartbeat wait
@@ -38,7 +38,7 @@ def _prepare(logs: LogSetup | None, name: str | None) -> None:
     """Readies an actor's process, before its class is constructed."""
     restore_home()
     if logs and name:
-        capture_output(logs, name)
+        keep_output(logs, name)
         start_logging(logs, name)
         logger.info("Logging as process %d on %s", os.getpid(), socket.gethostname())
 

@@ -1,6 +1,6 @@
 """The temporary folder of one `kvbaton serve`, and the removal of all that it leaves, even if it is killed outright.
 
-`serve` holds a lock on the file `lock` there for as long as it lives, so a folder whose lock is free is abandoned. The
+`serve` holds a lock on a file there for as long as it lives, so a folder whose lock is free is abandoned. The
 file names the cluster's KV tier in shared memory. Each of Ray's processes has the folder's path in its environment.
 
 This file also runs by itself, as the process that cleans up after `serve`, so it imports nothing of kvbaton.
@@ -21,6 +21,7 @@ import psutil
 
 PARENT = Path("/tmp")  # not $TMPDIR: on macOS that is too long a path for Ray's sockets
 _PREFIX = "kvbaton-"
+_LOCK = "kvbaton-serve.run-lock"  # a name that no folder of the user's own would hold
 _VARIABLE = "_KVBATON_RUN_FOLDER"
 _END_SECONDS = 3
 # Once the others are gone, these store their last output or free their shared memory, and end.
@@ -36,7 +37,7 @@ def run_folder(host_tier: Path | None) -> Iterator[Path]:
         lock = stack.enter_context((folder / "new-lock").open("wb", buffering=0))
         fcntl.flock(lock, fcntl.LOCK_EX)
         lock.write(os.fsencode(host_tier or ""))
-        (folder / "new-lock").rename(folder / "lock")  # only now, or another start could find it free
+        (folder / "new-lock").rename(folder / _LOCK)  # only now, or another start could find it free
         command = [sys.executable, "-P", __file__, str(folder)]
         cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
         stack.callback(cleaner.communicate)
@@ -71,13 +72,13 @@ def clear(folder: Path) -> None:
 def _own_folders() -> Iterator[Path]:
     for folder in PARENT.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):  # it may be anyone's, or have just been removed
-            if folder.lstat().st_uid == os.getuid() and not folder.is_symlink() and (folder / "lock").is_file():
+            if folder.lstat().st_uid == os.getuid() and not folder.is_symlink() and (folder / _LOCK).is_file():
                 yield folder
 
 
 def _is_in_use(folder: Path) -> bool:
     try:
-        with (folder / "lock").open("rb") as lock:
+        with (folder / _LOCK).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError:
         return True
@@ -87,7 +88,7 @@ def _is_in_use(folder: Path) -> bool:
 def _host_tier(folder: Path) -> str:
     """Returns the path that the lock names, if it is a tier's."""
     with contextlib.suppress(OSError):
-        if Path(named := os.fsdecode((folder / "lock").read_bytes())).match(f"/dev/shm/{_PREFIX}*"):
+        if Path(named := os.fsdecode((folder / _LOCK).read_bytes())).match(f"/dev/shm/{_PREFIX}*"):
             return named
     return ""
 

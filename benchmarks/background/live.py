@@ -3,16 +3,19 @@
 import argparse
 import asyncio
 import contextlib
+import math
+import random
 import secrets
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from statistics import fmean, median
 
+import numpy as np
+
 from benchmarks.background import TARGET
 from benchmarks.checkout import RESULTS
 from benchmarks.cluster.servers import kvbaton_serve
-from benchmarks.engine.comparison import Ratio, paired_ratio
 from benchmarks.options import fetch_model
 from kvbaton import AsyncClient, KvbatonError
 from kvbaton.bench.cluster import Cluster
@@ -22,12 +25,15 @@ from kvbaton.connection import Connection
 from kvbaton.workloads.outcome import Outcome, attainment, strain
 from kvbaton.workloads.shapes import Lengths, Synthetic
 from kvbaton.workloads.workload import Targets
+from kvbaton_core.percentile import percentile
 
 _BATCH_CLIENTS = 16
 _LEAD_IN_SHARE = 0.15  # of a turn, in which the batch fills the cluster before anything is counted
 _PROBES = 3
 _MOST_STRIDE = 1.25
-_CONTROL_ROUNDS = 2
+_LADDER = (0.85, 1, 1.15)  # times the goodput
+_SIDES: tuple[PriorityName | None, ...] = (None, "background")
+_DRAWS = 1000
 _LONE_RATE = 0.3  # times a turn's seconds is the number of requests that go one at a time
 
 
@@ -42,6 +48,11 @@ class _Batch:
 class _Turn:
     outcomes: list[Outcome]
     batch_tokens_per_second: float
+
+
+_Cell = tuple[PriorityName | None, float]
+"""The priority of the batch, if there is one, and the interactive rate."""
+_Round = dict[_Cell, _Turn]
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,50 +133,65 @@ async def _compare(bench: _Bench) -> None:
     options = bench.options
     capacity, idle = await bench.batch_alone("normal"), await bench.batch_alone("background")
     print(f"On an idle cluster the batch gets {idle:.0f} tokens/s in the background, and {capacity:.0f} as normal")
-    lone_sides: tuple[PriorityName | None, ...] = (None, "background")
-    for beside in lone_sides:  # far below the goodput, where workers that share a CPU slow each other most
+    for beside in _SIDES:  # far below the goodput, where workers that share a CPU slow each other most
         lone = await bench.turn(_LONE_RATE, 0, beside, concurrency=1)
         ttft, tpot = _medians_ms(lone.outcomes)
         figures = f"TTFT {ttft:.0f} ms, TPOT {tpot:.1f} ms, batch {lone.batch_tokens_per_second:.0f} tokens/s"
         print(f"One request at a time, {_name(beside)}: {figures}", flush=True)
     rate = options.rate or await bench.near_goodput(capacity / (options.prompt_tokens + options.answer_tokens))
-    turns: dict[PriorityName | None, list[_Turn]] = {None: [], "background": [], "normal": []}
+    rounds: list[_Round] = []
     for seed in range(options.rounds):
-        sides: list[PriorityName | None] = ["background", None] if seed % 2 else [None, "background"]
-        if seed < _CONTROL_ROUNDS:
-            sides.append("normal")
-        for beside in sides:
-            turns[beside].append(turn := await bench.turn(rate, seed, beside))
-            print(f"Round {seed + 1}, {_name(beside)}: {attainment(turn.outcomes, bench.targets):.0%}", flush=True)
-    _report(turns, rate, bench.targets)
+        cells: list[_Cell] = [(beside, share * rate) for share in _LADDER for beside in _SIDES]
+        if seed % 2:
+            cells.reverse()
+        elif not seed:  # the control
+            cells.append(("normal", rate))
+        rounds.append({(beside, rate): await bench.turn(rate, seed, beside) for beside, rate in cells})
+        shares = (f"{attainment(rounds[-1][cell].outcomes, bench.targets):.0%}" for cell in rounds[0] if cell in cells)
+        print(f"Round {seed + 1}, in the table's order:", *shares, flush=True)
+    _report(rounds, bench.targets)
 
 
-def _report(turns: dict[PriorityName | None, list[_Turn]], rate: float, targets: Targets) -> None:
-    print(f"\nInteractive traffic at {rate:.2f} req/s, against {targets.ttft:g} s and {targets.tpot * 1000:g} ms:\n")
-    print("| | Requests | Within targets | Median TTFT, ms | Median TPOT, ms | Batch, tokens/s |\n" + "|---" * 6 + "|")
-    for beside, own in turns.items():
-        outcomes = [outcome for turn in own for outcome in turn.outcomes]
+def _report(rounds: list[_Round], targets: Targets) -> None:
+    print(f"\nInteractive traffic against {targets.ttft:g} s and {targets.tpot * 1000:g} ms:\n")
+    headings = "Requests/s | Requests | Within targets | Median TTFT, ms | Median TPOT, ms | Batch, tokens/s"
+    print(f"| | {headings} |\n" + "|---" * 7 + "|")
+    for (beside, rate), turns in _by_cell(rounds).items():
+        outcomes = [outcome for turn in turns for outcome in turn.outcomes]
         ttft, tpot = _medians_ms(outcomes)
-        figures = f"{attainment(outcomes, targets):.1%} | {ttft:.0f} | {tpot:.1f}"
-        batch = fmean(turn.batch_tokens_per_second for turn in own)
-        print(f"| {_name(beside)} | {len(outcomes)} | {figures} | {batch:.0f} |")
-    # Half a request more on each side, so that a turn with no good one has a logarithm.
-    beside_it, alone = (
-        [0.5 + sum(outcome.meets(targets) for outcome in turn.outcomes) for turn in turns[side]]
-        for side in ("background", None)
-    )
-    print(f"\n{_verdict(paired_ratio(beside_it, alone))}")
+        figures = f"{len(outcomes)} | {attainment(outcomes, targets):.1%} | {ttft:.0f} | {tpot:.1f}"
+        batch = fmean(each.batch_tokens_per_second for each in turns)
+        print(f"| {_name(beside)} | {rate:.2f} | {figures} | {batch:.0f} |")
+    rng = random.Random(0)  # whole rounds are drawn, since their turns meet the same drift
+    draws = [_goodput_cost(rng.choices(rounds, k=len(rounds)), targets) for _ in range(_DRAWS)]
+    cost, low, high = _goodput_cost(rounds, targets), percentile(draws, 2.5), percentile(draws, 97.5)
+    verdict = "met" if high < TARGET else "missed" if low >= TARGET else "not settled by this run"
+    interval = f"95% interval {low:.1%} to {high:.1%}"
+    print(f"\nBackground work costs {cost:.1%} ({interval}) of the goodput; target {TARGET:.0%} {verdict}")
+
+
+def _by_cell(rounds: list[_Round]) -> dict[_Cell, list[_Turn]]:
+    cells = dict.fromkeys(cell for each in rounds for cell in each)
+    return {cell: [each[cell] for each in rounds if cell in each] for cell in cells}
+
+
+def _goodput_cost(rounds: list[_Round], targets: Targets) -> float:
+    """Returns how much lower a rate gives the same attainment beside background work, or 1 if the rates do not tell.
+
+    It fits two parallel lines to the log odds of a miss against the log of the rate.
+    """
+    terms, log_odds = [], []
+    for (beside, rate), turns in _by_cell(rounds).items():
+        if beside in _SIDES:
+            met = [outcome.meets(targets) for turn in turns for outcome in turn.outcomes]
+            terms.append((1, math.log(rate), beside is not None))
+            log_odds.append(math.log((met.count(False) + 0.5) / (met.count(True) + 0.5)))  # finite with no miss too
+    _, slope, shift = np.linalg.lstsq(np.array(terms), np.array(log_odds))[0]
+    return 1 - math.exp(min(-shift / slope, 1)) if slope > 0 else 1
 
 
 def _medians_ms(outcomes: list[Outcome]) -> tuple[float, float]:
     return 1000 * median(each.ttft for each in outcomes), 1000 * median(each.tpot for each in outcomes)
-
-
-def _verdict(kept: Ratio) -> str:
-    low, high = kept.interval or (0, float("inf"))
-    verdict = "met" if 1 - low < TARGET else "missed" if 1 - high >= TARGET else "not settled by this run"
-    cost = f"{1 - kept.value:.1%} (95% interval {1 - high:.1%} to {1 - low:.1%})"
-    return f"Background work costs {cost} of the requests that meet the targets; target {TARGET:.0%} {verdict}"
 
 
 def _name(beside: PriorityName | None) -> str:

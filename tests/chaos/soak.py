@@ -6,6 +6,7 @@ import json
 import secrets
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,8 @@ from tests.support.models import save_tiny_model
 from tests.support.programs import run_kvbaton
 
 CASES = 1000  # their prompts are more than the workers can cache, so pages are evicted and shipped all along
-ANSWER_LENGTHS = (1, 2, 4, 4, 8, 24)
+# Answers are short and most go over gRPC, whose client is the cheaper, so that two cores get through the run.
+ANSWER_LENGTHS = (1, 2, 2, 3, 3, 3, 4, 16)
 SAMPLES = 200
 JUDGED_SHARE = 0.5  # of the run; a process with a shorter life may still be warming up
 # Every request is claimed against limits, though none is reached.
@@ -32,7 +34,8 @@ async def run_soak(options):
     """Returns whether the cluster came through."""
     faults.prepare_network()
     began, key = time.monotonic(), secrets.token_hex(16)
-    cases = make_cases(min(CASES, options.requests), options.seed, lengths=ANSWER_LENGTHS, most_words=30)
+    cases = make_cases(min(CASES, options.requests), options.seed, lengths=ANSWER_LENGTHS, most_words=20)
+    cases = [case if number % 2 else replace(case, api="grpc", stream=True) for number, case in enumerate(cases)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model, engine = save_tiny_model(folder / "model"), {"engine": options.engine, "dtype": "auto"}
@@ -56,7 +59,7 @@ async def run_soak(options):
 
 
 class Soak(Storm):
-    round_requests, at_once, hang_seconds = 5000, 32, Settings.model_fields["hang_seconds"].default
+    round_requests, at_once, hang_seconds = 5000, 96, Settings.model_fields["hang_seconds"].default
     failures = (*FAILURES, "processes that grow", "requests miscounted in usage", "tokens miscounted in usage")
     failures += ("access lines missing or repeated",)
 

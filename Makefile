@@ -20,7 +20,7 @@ test-vllm-engine test-vllm-clusters bench-cluster bench-vllm: export CUDA_VISIBL
 test: .venv/installed-dev .templates/fetched redis  ## Files go in order of name, or those with a few long tests would come last
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-slow: .venv/installed-dev redis  ## Needs Chromium, git, grpcurl, Node with npm, and strace
+test-slow: .venv/installed-dev redis  ## Needs Chromium, git, grpcurl, Node with npm, strace, and the linters that .ci/run installs
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-clients: .venv-clients/installed redis  ## Needs Node with npm, and Linux namespaces

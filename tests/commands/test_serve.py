@@ -111,6 +111,7 @@ def test_with_no_redis_program_no_kernels_and_a_router_py_in_the_way(tiny_model,
         in_memory = host_path(served.settings["cluster"])
         assert (f"in {tmp_path / 'kv'} (" in served.output, in_memory.exists()) == (True, HOST_MEMORY.is_dir())
         assert served.output.count("in-memory registry") == 1
+        assert "core_worker.cc" not in served.output
         assert "PyTorch on cpu (no kernels: NUMBA_DISABLE_JIT is set)" in served.output
 
         processes = served.descendants()

@@ -1,6 +1,7 @@
 """The cluster's own Redis as an actor, and the client for whichever registry is in use."""
 
 import asyncio
+import pickle
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,7 +16,10 @@ from kvbaton_core.tasks import within
 
 _CALL_SECONDS = 5  # more than a call for changes waits on purpose
 RegistryLocation = Any
-"""A Redis URL, or the handle of an actor that is a `MemoryRegistry`."""
+"""A Redis URL, or the handle of an actor that is a `MemoryRegistry`.
+
+The handle is pickled, since Ray prints an error if an actor that restarts is given a plain one.
+"""
 
 
 class RedisActor(MemberActor):
@@ -42,7 +46,9 @@ class RedisActor(MemberActor):
 def connect(location: RegistryLocation, cluster: str) -> Registry:
     from kvbaton_core.registry.redis import RedisRegistry
 
-    return RedisRegistry(location, cluster) if isinstance(location, str) else cast(Registry, _ActorRegistry(location))
+    if isinstance(location, str):
+        return RedisRegistry(location, cluster)
+    return cast(Registry, _ActorRegistry(pickle.loads(location)))
 
 
 class _ActorRegistry:

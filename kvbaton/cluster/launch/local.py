@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import pickle
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -76,7 +77,8 @@ def _run(release: Release, machine: Machine, folder: Path, show: Progress, on_re
         from kvbaton_core.registry.memory import MemoryRegistry
 
         watchdog = stack.enter_context(Watchdog(folder))
-        rollout = Rollout(release, registry or spawn(MemoryRegistry, head_id(), max_restarts=-1), show)
+        in_memory = None if registry else spawn(MemoryRegistry, head_id(), max_restarts=-1)  # it ends with this handle
+        rollout = Rollout(release, registry or pickle.dumps(in_memory), show)
 
         async def serve() -> None:
             routers = await rollout.take_over({head_id(): machine}, {head_id(): checkpoint})

@@ -82,8 +82,9 @@ class Member:
     def inform(self, supervisor, report):
         self._cluster.report = report
 
-    def reach(self, **_):
-        pass
+    def reach(self, workers, gone):
+        for worker_id in filter(self._cluster.is_cut_off, workers):
+            raise SetupError(f"a router cannot reach the worker {worker_id}")
 
     def set_role(self, role):
         self.facts["kind"] = role
@@ -134,6 +135,9 @@ class FakeRay:
         ):
             for module in modules:
                 monkeypatch.setattr(module, name, value)
+
+    def is_cut_off(self, worker_id):
+        return False
 
     def members(self, state, *kinds):
         found = [handle.target for handle in self.named.values() if isinstance(handle.target, Member)]

@@ -233,3 +233,20 @@ async def test_a_host_that_hangs_is_waited_for_once_and_holds_up_no_replacement(
     cluster.frozen_hosts.add("frozen")
     await cluster.lose("decode")
     await cluster.settles(1, 2)
+
+
+async def test_a_worker_that_is_cut_off_fails_only_the_change_that_started_it(cluster):
+    await cluster.start()
+    cluster.slow_loads, known = False, {worker.facts["id"] for worker in cluster.members("ready")}
+    cut_off, other = cluster.members("ready", "decode")
+    cluster.is_cut_off = cut_off.facts["id"].__eq__
+    await cluster.drain(other)
+    await cluster.says("Warning: a router cannot reach the worker")
+    cluster.crash(cluster.members("ready", "router")[0])
+    await eventually(lambda: cluster.members("ready", "router"))
+    await cluster.settles(1, 2)
+    await cluster.scale(1, 1)
+
+    cluster.is_cut_off = lambda worker_id: worker_id not in known
+    with pytest.raises(SetupError, match="cannot reach"):
+        await cluster.scale(1, 2)

@@ -41,6 +41,7 @@ class Actions:
         self._own_redis = registry is None  # the cluster then runs a Redis on the head
         self.registry = registry
         self._ports: dict[str, tuple[int, int]] = {}  # by host, so that a router on port 0 returns to the same
+        self._reached: set[str] = set()  # the workers that routers have been connected to
 
     def is_current(self, process: Process, kind: Any = None) -> bool:
         """Returns whether the process has this release's version and a suitable host, for its own kind or `kind`."""
@@ -95,15 +96,25 @@ class Actions:
                 discard(waiting)
 
     async def _until_routers_see(self, routers: list[Process], workers: dict[str, Role], gone: tuple[str, ...]) -> None:
-        async def wait_for(router: Process) -> None:
+        async def wait_for(router: Process, wanted: dict[str, Role]) -> None:
             with contextlib.suppress(TimeoutError):
                 try:
-                    await within(router.actor.reach.remote(workers=workers, gone=gone), _REACH_SECONDS)
+                    await within(router.actor.reach.remote(workers=wanted, gone=gone), _REACH_SECONDS)
                 except RayError as error:  # a router of another version may be unable to use the new workers
                     if isinstance(error, RayTaskError) and self.is_current(router):
                         raise SetupError(explain(error)) from None
 
-        await run_all([wait_for(router) for router in routers])
+        new = {id_: role for id_, role in workers.items() if id_ not in self._reached}
+        try:
+            await run_all([wait_for(router, workers) for router in routers])
+        except SetupError as error:
+            if new == workers:
+                raise
+            # A worker that has served and is cut off now must not fail every change, or keep a router from starting.
+            await run_all([wait_for(router, new) for router in routers])
+            self._progress(f"Warning: {error}")
+        if routers:
+            self._reached = (self._reached | workers.keys()) & self._processes.by_id.keys()
 
     def remember_router_ports(self) -> None:
         """Notes the ports of adopted routers, so that their replacements listen on the same."""

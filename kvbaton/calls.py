@@ -9,9 +9,9 @@ from typing import Any, Literal, TypedDict
 from kvbaton_core.decisions.messages import LAYOUT_CODES, pack_question
 from kvbaton_core.decisions.question import Content, Layout, as_text, parse_questions
 from kvbaton_core.errors import did_you_mean, invalid
+from kvbaton_core.jobs import Priority
 from kvbaton_core.results import PRIORITY_CODES, ToolCall
 from kvbaton_core.stubs import inference_pb2 as pb
-from kvbaton_core.tenants import Priority
 
 Conversation = str | Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from kvbaton_core.hashing import hash_blocks
-from kvbaton_core.tenants import Priority
 
 GREEDY_BELOW = 1e-5
 """Lower temperatures sample greedily, since dividing by them could overflow."""
@@ -21,6 +20,12 @@ _HASHED_AT_ONCE = 2048  # tokens
 class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+
+
+class Priority(StrEnum):
+    HIGH = "high"
+    NORMAL = "normal"
+    BACKGROUND = "background"
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
+from kvbaton_core.jobs import Priority
 from kvbaton_core.stubs import inference_pb2 as pb
-from kvbaton_core.tenants import Priority
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """What each tenant is allowed, as the operator's `tenant_file` says."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -8,18 +7,13 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvbaton_core.errors import SetupError, describe
+from kvbaton_core.jobs import Priority
 from kvbaton_core.text_files import read_text
 
 _Limit = Annotated[int, Field(gt=0, le=10**12)]
 _KEY_DIGITS = 12
 OPERATOR = "operator"
 """The tenant of calls that have the cluster secret and no key, such as `kvbaton profile` makes. It has no limits."""
-
-
-class Priority(StrEnum):
-    HIGH = "high"
-    NORMAL = "normal"
-    BACKGROUND = "background"
 
 
 class TenantPolicy(BaseModel):

@@ -8,8 +8,8 @@ from benchmarks.placement import kind_of
 from kvbaton.workloads.outcome import attainment
 from kvbaton.workloads.shapes import Lengths, Synthetic
 from kvbaton.workloads.workload import Targets
+from kvbaton_core.jobs import Priority
 from kvbaton_core.registry.interface import Role
-from kvbaton_core.tenants import Priority
 
 _MODEL = "llama-3.1-70b"
 _ROLES: tuple[Role, ...] = ("prefill", "prefill", "decode")

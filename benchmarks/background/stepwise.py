@@ -20,10 +20,9 @@ from kvbaton.workloads.shapes import Lengths
 from kvbaton.workloads.workload import Request, Targets
 from kvbaton_core.engine.scheduler import Sample, Scheduler, StepPlan
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.jobs import Job, Sampling, Token
+from kvbaton_core.jobs import Job, Priority, Sampling, Token
 from kvbaton_core.rates import Pace
 from kvbaton_core.registry.interface import Role, WorkerRecord
-from kvbaton_core.tenants import Priority
 from router.scheduling.background import try_place_background
 from router.scheduling.interface import Candidate, Placement
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad

@@ -11,10 +11,9 @@ from kvbaton_core.engine.interface import EngineStats
 from kvbaton_core.engine.pages import PagePool, may_reserve
 from kvbaton_core.engine.sequence import Sequence
 from kvbaton_core.engine.speculation import choose_drafts
-from kvbaton_core.jobs import MAX_SCORED_ROWS, Drafted, Job, JobEvent, Recomputed, Started, Token
+from kvbaton_core.jobs import MAX_SCORED_ROWS, Drafted, Job, JobEvent, Priority, Recomputed, Started, Token
 from kvbaton_core.kv.format import pages_for
 from kvbaton_core.rates import Pace
-from kvbaton_core.tenants import Priority
 
 
 @dataclass(slots=True)

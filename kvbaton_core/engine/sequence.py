@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from kvbaton_core.engine.grammar import Constraint
 from kvbaton_core.engine.lookup import PromptLookup
 from kvbaton_core.hashing import hash_blocks
-from kvbaton_core.jobs import FinishReason, Job
-from kvbaton_core.tenants import Priority
+from kvbaton_core.jobs import FinishReason, Job, Priority
 
 
 @dataclass(eq=False, slots=True)

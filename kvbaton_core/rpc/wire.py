@@ -10,6 +10,7 @@ from kvbaton_core.jobs import (
     FinishReason,
     Job,
     JobEvent,
+    Priority,
     PromptLogprobs,
     Received,
     Recomputed,
@@ -19,7 +20,6 @@ from kvbaton_core.jobs import (
     Token,
 )
 from kvbaton_core.stubs import worker_pb2 as pb
-from kvbaton_core.tenants import Priority
 
 _MESSAGE_LOGPROBS = 1 << 16  # about half a megabyte
 

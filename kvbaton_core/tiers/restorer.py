@@ -15,14 +15,13 @@ from typing import NamedTuple
 
 from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import Command
-from kvbaton_core.jobs import Job
+from kvbaton_core.jobs import Job, Priority
 from kvbaton_core.kv.link_meter import LinkMeter
 from kvbaton_core.kv.memory import PageTable
 from kvbaton_core.kv.page_files import THREADS, BadFileError, DiskError
 from kvbaton_core.rates import restore_pays
 from kvbaton_core.registry.interface import TierKind
 from kvbaton_core.tasks import stop_all, uninterrupted
-from kvbaton_core.tenants import Priority
 from kvbaton_core.tiers.pages import CachedPages
 from kvbaton_core.tiers.segments import Match, block_count
 from kvbaton_core.tiers.tier import Tier

@@ -12,9 +12,8 @@ from grpc import StatusCode
 from kvbaton_core.decisions.answers import Decision, Decisions
 from kvbaton_core.decisions.calibration import Calibration, softmax
 from kvbaton_core.errors import KvbatonError, SetupError, invalid
-from kvbaton_core.jobs import MAX_LABEL_IDS
+from kvbaton_core.jobs import MAX_LABEL_IDS, Priority
 from kvbaton_core.results import Usage
-from kvbaton_core.tenants import Priority
 from router.decisions.plan import QuestionPlan, RawDecisionRequest, character_count, plan_questions
 from router.decisions.prompts import DecisionPrompts, LabelledPrompt, shared_length
 from router.errors import ContextError

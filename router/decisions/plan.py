@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kvbaton_core.decisions.calibration import Calibration
 from kvbaton_core.decisions.question import MAX_OPTIONS, Layout, Question
 from kvbaton_core.errors import invalid
-from kvbaton_core.tenants import Priority
+from kvbaton_core.jobs import Priority
 
 _MAX_PROMPTS = 256
 _MAX_CHARACTERS = 8 << 20  # over all of a request's prompts, which are all tokenized before the first is sent

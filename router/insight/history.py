@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError
+from kvbaton_core.jobs import Priority
 from kvbaton_core.registry.interface import HistoryBatch, PlacementRecord, Registry, RegistryError
-from kvbaton_core.tenants import Priority
 from router.errors import RATE_LIMITED
 from router.insight.counts import count_refusal, count_request
 from router.insight.record import Record, pack_record

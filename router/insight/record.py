@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
+from kvbaton_core.jobs import Priority
 from kvbaton_core.results import Timings
-from kvbaton_core.tenants import Priority
 from router.scheduling.interface import Shortage
 
 Outcome = Literal["ok", "cancelled", "refused", "failed"]

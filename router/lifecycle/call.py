@@ -10,8 +10,9 @@ from typing import Any
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError
+from kvbaton_core.jobs import Priority
 from kvbaton_core.results import Timings, Usage
-from kvbaton_core.tenants import Priority, tenant_name
+from kvbaton_core.tenants import tenant_name
 from router.errors import http_status, reason_of
 from router.insight.record import Outcome
 from router.lifecycle.allowance import Allowance

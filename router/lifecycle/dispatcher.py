@@ -11,12 +11,13 @@ from grpc import StatusCode
 from kvbaton_core.chat_templates import ChatTemplates
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError
+from kvbaton_core.jobs import Priority
 from kvbaton_core.registry.interface import Registry
 from kvbaton_core.results import Chunk, Usage
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings
 from kvbaton_core.tasks import stop_all
-from kvbaton_core.tenants import Priority, Tenants
+from kvbaton_core.tenants import Tenants
 from router.errors import router_full
 from router.insight.history import History
 from router.insight.record import Record

@@ -9,10 +9,9 @@ from dataclasses import replace
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.jobs import Job, JobEvent, PromptLogprobs, Sampling, Token
+from kvbaton_core.jobs import Job, JobEvent, Priority, PromptLogprobs, Sampling, Token
 from kvbaton_core.rpc.wire import pack_job
 from kvbaton_core.stubs.worker_pb2 import Command
-from kvbaton_core.tenants import Priority
 from router.insight.history import History
 from router.insight.record import Outcome, Record, name_prefixes
 from router.lifecycle.attempt import Attempt

@@ -8,8 +8,7 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from kvbaton_core.jobs import Job, Received, Sampling, Started, Token
-from kvbaton_core.tenants import Priority
+from kvbaton_core.jobs import Job, Priority, Received, Sampling, Started, Token
 from router.lifecycle.attempt import Attempt
 from router.lifecycle.timeline import Timeline
 from router.processing.request import Request

@@ -9,10 +9,11 @@ from kvbaton_core.balance import Demand
 from kvbaton_core.chat_templates import ChatTemplates, find_chat_templates
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError
+from kvbaton_core.jobs import Priority
 from kvbaton_core.registry.interface import Registry
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings
-from kvbaton_core.tenants import Priority, Tenants
+from kvbaton_core.tenants import Tenants
 from router.processing.request import RawRequest, RequestValidator
 from router.processing.tokenizer import PromptTokenizer
 from router.scheduling.background import try_place_background

@@ -3,9 +3,8 @@
 import time
 from dataclasses import replace
 
-from kvbaton_core.jobs import Drafted, JobEvent, Received, Recomputed, Started, Token
+from kvbaton_core.jobs import Drafted, JobEvent, Priority, Received, Recomputed, Started, Token
 from kvbaton_core.results import Chunk, Timings, Usage
-from kvbaton_core.tenants import Priority
 from router.processing.request import Request
 from router.scheduling.interface import Placement, Shortage
 

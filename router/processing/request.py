@@ -14,8 +14,8 @@ from grpc import StatusCode
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.hashing import cache_root
-from kvbaton_core.jobs import Sampling
-from kvbaton_core.tenants import Priority, TenantPolicy, Tenants
+from kvbaton_core.jobs import Priority, Sampling
+from kvbaton_core.tenants import TenantPolicy, Tenants
 from router.errors import ContextError
 from router.processing.chat import Chat, check_schema_size
 from router.processing.grammars.builder import Grammar, build_grammar

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple, Protocol
 
-from kvbaton_core.jobs import Sampling
+from kvbaton_core.jobs import Priority, Sampling
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import restore_pays
 from kvbaton_core.registry.interface import Role, TierRecord, WorkerRecord
-from kvbaton_core.tenants import Priority
 
 # Costs are in prompt tokens to prefill. These say what other work counts for, beside one of those.
 _DECODE_WEIGHT = 0.25  # a token in the context of a running stream

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Generic, Self, TypeVar
 
 from kvbaton_core.balance import Demand, decode_token_seconds, prefill_seconds
+from kvbaton_core.jobs import Priority
 from kvbaton_core.registry.interface import WorkerRecord
 from kvbaton_core.settings import PlacementMode
-from kvbaton_core.tenants import Priority
 from router.scheduling.interface import Candidate, Placement, RequestShape
 
 USUAL_ANSWER_TOKENS = 256  # max_tokens is often the whole context, which says nothing about the load to come

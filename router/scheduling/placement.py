@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvbaton_core.tenants import Priority
+from kvbaton_core.jobs import Priority
 from router.scheduling.auto import cheapest, prefix_source, shortlist, unpaired_as_decode
 from router.scheduling.interface import Candidate, Placement, RequestShape, Shortage
 from router.scheduling.least_loaded import least_loaded

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.tenants import Priority
+from kvbaton_core.jobs import Priority
 from router.errors import overloaded
 from router.scheduling.interface import Candidate, Clock, RequestShape, Shortage, Timer
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad, answer_tokens

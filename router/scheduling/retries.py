@@ -3,9 +3,8 @@
 from grpc import StatusCode
 
 from kvbaton_core.errors import KvbatonError, invalid
-from kvbaton_core.jobs import Refused
+from kvbaton_core.jobs import Priority, Refused
 from kvbaton_core.registry.interface import WorkerRecord
-from kvbaton_core.tenants import Priority
 from router.scheduling.background import place_background_again
 from router.scheduling.interface import Candidate, Clock, RequestShape
 from router.scheduling.least_loaded import least_loaded

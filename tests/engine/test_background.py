@@ -3,9 +3,8 @@
 import pytest
 
 from kvbaton_core.engine.scheduler import Sample, Scheduler
-from kvbaton_core.jobs import Job, Sampling
+from kvbaton_core.jobs import Job, Priority, Sampling
 from kvbaton_core.rates import Pace, StepRates
-from kvbaton_core.tenants import Priority
 
 RATES = StepRates(base=0.007, per_token=6e-5, per_pair=1.5e-9, per_stream=4e-5, per_context_token=2.5e-8, overlap=0.003)
 TPOT = 0.05

@@ -15,11 +15,10 @@ import torch
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.meter import StepMeter
 from kvbaton_core.hashing import cache_root, hash_blocks
-from kvbaton_core.jobs import MAX_LABEL_IDS, FinishReason, PromptLogprobs, Recomputed, Refused, Started, Token
+from kvbaton_core.jobs import MAX_LABEL_IDS, FinishReason, Priority, PromptLogprobs, Recomputed, Refused, Started, Token
 from kvbaton_core.kv.memory import PageSpan
 from kvbaton_core.kv.page_files import FileSpan
 from kvbaton_core.rates import StepRates
-from kvbaton_core.tenants import Priority
 from tests.support.engines import (
     BLOCK,
     PAGES,

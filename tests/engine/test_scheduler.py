@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton_core.engine.scheduler import Sample, Scheduler
-from kvbaton_core.jobs import Job, Sampling, Started, Token
+from kvbaton_core.jobs import Job, Priority, Sampling, Started, Token
 from kvbaton_core.rates import StepRates
-from kvbaton_core.tenants import Priority
 
 B = 4
 

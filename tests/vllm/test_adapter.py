@@ -9,10 +9,9 @@ import torch
 
 from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.engine.vllm.factory import prepare_environment
-from kvbaton_core.jobs import Token
+from kvbaton_core.jobs import Priority, Token
 from kvbaton_core.rates import StepRates
 from kvbaton_core.rpc.peers import Peering
-from kvbaton_core.tenants import Priority
 from tests.support.engines import BLOCK, STEP_TOKENS, assert_scored, new_job, prompt_of, run_to_the_end, tokens_in
 
 

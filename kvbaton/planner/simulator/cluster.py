@@ -17,10 +17,9 @@ from kvbaton.planner.simulator.worker import Worker
 from kvbaton.workloads.outcome import Outcome
 from kvbaton.workloads.workload import Request, Targets
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.jobs import Refused, Sampling
+from kvbaton_core.jobs import Priority, Refused, Sampling
 from kvbaton_core.registry.interface import Role, WorkerRecord
 from kvbaton_core.settings import Settings
-from kvbaton_core.tenants import Priority
 from router.scheduling.interface import Candidate, Placement
 from router.scheduling.least_loaded import least_loaded
 from router.scheduling.load import Booking, ClusterLoad

@@ -7,8 +7,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
 from kvbaton_core.hashing import hash_blocks
-from kvbaton_core.jobs import GREEDY_BELOW, Job
-from kvbaton_core.tenants import Priority
+from kvbaton_core.jobs import GREEDY_BELOW, Job, Priority
 
 HISTORY = "kvbaton_history"
 SEED = "kvbaton_seed"

@@ -10,9 +10,9 @@ from google.protobuf.message import Message as ProtobufMessage
 from kvbaton_core.decisions.messages import LAYOUT_CODES, unpack_question
 from kvbaton_core.decisions.question import parse_questions
 from kvbaton_core.errors import invalid
+from kvbaton_core.jobs import Priority
 from kvbaton_core.results import PRIORITY_CODES
 from kvbaton_core.stubs import inference_pb2 as pb
-from kvbaton_core.tenants import Priority
 from router.decisions.plan import RawDecisionRequest
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Message, PastCall, Tool, ToolChoice
 from router.processing.json_input import MAX_FIELDS, MAX_VALUES

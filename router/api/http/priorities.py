@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from kvbaton_core.tenants import Priority
+from kvbaton_core.jobs import Priority
 from router.api.http.fields import Fields
 
 OPENAI_TIERS = {Priority.HIGH: "priority", Priority.NORMAL: "default", Priority.BACKGROUND: "flex"}

@@ -8,9 +8,9 @@ from dataclasses import asdict, fields, replace
 
 import pytest
 
+from kvbaton_core.jobs import Priority
 from kvbaton_core.rates import StepRates
 from kvbaton_core.results import Timings
-from kvbaton_core.tenants import Priority
 from router.insight.diagnosis import diagnose
 from router.insight.overview import Recent, overview
 from router.insight.record import Record

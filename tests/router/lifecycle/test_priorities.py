@@ -3,8 +3,8 @@
 import asyncio
 import threading
 
-from kvbaton_core.jobs import Job, Sampling
-from kvbaton_core.tenants import Priority, TenantFile
+from kvbaton_core.jobs import Job, Priority, Sampling
+from kvbaton_core.tenants import TenantFile
 from router.processing.request import RawRequest
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.waiting import eventually

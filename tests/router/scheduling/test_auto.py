@@ -5,11 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvbaton_core.jobs import Sampling
+from kvbaton_core.jobs import Priority, Sampling
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import StepRates
 from kvbaton_core.registry.interface import TierRecord, WorkerRecord
-from kvbaton_core.tenants import Priority
 from router.scheduling.interface import Candidate
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad
 from router.scheduling.placement import NoCapacity, try_place

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from kvbaton_core.balance import Demand
+from kvbaton_core.jobs import Priority
 from kvbaton_core.rates import StepRates
-from kvbaton_core.tenants import Priority
 from router.scheduling.background import try_place_background
 from router.scheduling.load import BackgroundLoad
 from router.scheduling.placement import NoCapacity, try_place

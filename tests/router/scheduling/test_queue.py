@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 
 from kvbaton import KvbatonError
 from kvbaton.planner.simulator.clock import Clock
-from kvbaton_core.jobs import Refused, Sampling
+from kvbaton_core.jobs import Priority, Refused, Sampling
 from kvbaton_core.rates import StepRates
 from kvbaton_core.registry.interface import WorkerRecord
-from kvbaton_core.tenants import Priority
 from router.scheduling.interface import Candidate, Placement
 from router.scheduling.load import Booking, ClusterLoad, WorkerLoad
 from router.scheduling.queue import QueueEntry, RequestQueue

@@ -10,12 +10,13 @@ import pytest
 from redis.asyncio import Redis
 
 from kvbaton import KvbatonError
+from kvbaton_core.jobs import Priority
 from kvbaton_core.registry.interface import RegistryError
 from kvbaton_core.registry.limits import Amount
 from kvbaton_core.rpc.network import RETRY_TRAILER, open_channel
 from kvbaton_core.stubs.inference_pb2 import GenerateRequest, Sampling
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
-from kvbaton_core.tenants import Priority, TenantFile
+from kvbaton_core.tenants import TenantFile
 from router.api.auth import tenant_of
 from router.processing.request import RawRequest
 from tests.router.tenants.conftest import CALLS, CHAT

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from kvbaton_core.tenants import Priority
+from kvbaton_core.jobs import Priority
 from router.api.http.anthropic.messages import Effort, TextBlocks, Turn, chat_messages
 from router.api.http.cache_hints import CacheHints
 from router.api.http.fields import EMPTY, UNSET, Fields, Many, OpenFields, only, without_empty_strings

@@ -1,7 +1,7 @@
 """Sizes the prefill and decode pools from the work that recent traffic has made."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvbaton_core.registry.interface import WorkerRecord
 
@@ -16,30 +16,46 @@ _EMPTY_POOL_WORKERS = 0.25  # an empty pool's work falls on the other, where it 
 
 @dataclass(slots=True)
 class Demand:
-    """Prefill and decode work in seconds of one worker's time, had every request been split, and every batch full.
-
-    Work on a worker whose KV cannot be moved counts for nothing: it serves whole requests in either pool, so no other
-    ratio would ease it.
-    """
+    """Prefill and decode work in seconds of one worker's time, had every request been split, and every batch full."""
 
     prefill: float = 0
     decode: float = 0
     requests: float = 0
+    whole: float = 0
+    """All the work on workers whose KV cannot be moved. They serve it in either pool, so no ratio would ease it."""
+    refused: float = 0
+    """Requests that were turned away for lack of capacity. Their work is in none of the other figures."""
 
-    def add(self, prefill: float, decode: float, requests: float) -> None:
+    @property
+    def figures(self) -> tuple[float, float, float, float, float]:
+        return self.prefill, self.decode, self.requests, self.whole, self.refused
+
+    def add(self, prefill: float, decode: float, requests: float, whole: float = 0, refused: float = 0) -> None:
         self.prefill += prefill
         self.decode += decode
         self.requests += requests
+        self.whole += whole
+        self.refused += refused
+
+    def add_work(self, worker: WorkerRecord, prefill: float, decode: float) -> None:
+        if worker.kv_format.immovable:
+            self.whole += prefill + decode
+        else:
+            self.add(prefill, decode, 0)
+
+    def take_all(self) -> "Demand":
+        """Returns the demand so far, and starts again from nothing."""
+        taken = replace(self)
+        self.prefill = self.decode = self.requests = self.whole = self.refused = 0
+        return taken
 
     def take(self) -> tuple[float, float, float]:
-        taken, self.prefill, self.decode, self.requests = (self.prefill, self.decode, self.requests), 0, 0, 0
-        return taken
+        """Returns the part of `take_all` that sets the ratio of the pools, which a supervisor of any release reads."""
+        return self.take_all().figures[:3]
 
 
 def prefill_seconds(worker: WorkerRecord, prompt_tokens: int, uncached: int) -> float:
     """Returns the worker time that a prompt's uncached tokens take, in full steps."""
-    if worker.kv_format.immovable:
-        return 0
     rates, mean_depth = worker.step_cost, prompt_tokens - uncached / 2
     return uncached * (rates.prompt_token(mean_depth) + rates.base / worker.step_tokens)
 
@@ -47,7 +63,7 @@ def prefill_seconds(worker: WorkerRecord, prompt_tokens: int, uncached: int) -> 
 def decode_token_seconds(worker: WorkerRecord, tpot: float, context: int) -> float:
     """Returns the worker time that one output token takes, in the largest batch that TPOT and the pages allow."""
     rates = worker.step_cost
-    if worker.kv_format.immovable or not (per_stream := rates.decode_step(1, context) - rates.base):
+    if not (per_stream := rates.decode_step(1, context) - rates.base):
         return 0
     batch_within_tpot = (_USABLE_SHARE * rates.reachable_tpot(tpot) - rates.base) / per_stream
     batch_within_pages = _USABLE_SHARE * worker.page_count * worker.kv_format.block_size / context

@@ -118,7 +118,8 @@ class Booking(Generic[W_co]):
             self._token_seconds = decode_token_seconds(self.decode.record, cluster.tpot, self._context_tokens)
             prefill = prefill_seconds(self.prefill.record, len(request.prompt) + recomputed, self._prefill_tokens)
             decode_tokens = self._tokens_expected - len(lengths)  # prefill gives each choice one
-            cluster.demand.add(prefill, self._token_seconds * decode_tokens, 1)
+            cluster.demand.add_work(self.decode.record, prefill, self._token_seconds * decode_tokens)
+            cluster.demand.requests += 1
 
     def __enter__(self) -> Self:
         return self
@@ -149,7 +150,7 @@ class Booking(Generic[W_co]):
                 del self.decode.prefixes[self._prefix]
                 self.decode.kv_load -= self._cached_tokens
         if self._cluster.demand:
-            self._cluster.demand.decode -= self._token_seconds * self._tokens_expected
+            self._cluster.demand.add_work(self.decode.record, 0, -self._token_seconds * self._tokens_expected)
         self._cluster.on_release()
 
     def _release_prefill(self) -> None:

@@ -121,7 +121,10 @@ class RequestQueue(Generic[W]):
         lets refusals be up to half of the records, and at least one a second.
         """
         is_recent = self._clock.time() - self._refused_at < _RECORDED_REFUSAL_SECONDS
-        return self._too_long((tenant, priority), timeout) if is_recent and not self._refusals_due else None
+        error = self._too_long((tenant, priority), timeout) if is_recent and not self._refusals_due else None
+        if error:
+            self._count_refusal(priority)
+        return error
 
     def cancel(self, entry: QueueEntry[W]) -> None:
         """Takes out an entry that is still waiting."""
@@ -221,7 +224,12 @@ class RequestQueue(Generic[W]):
 
     def _refuse(self, entry: QueueEntry[W], error: KvbatonError) -> None:
         self._refused_at, self._refusals_due = self._clock.time(), max(0, self._refusals_due - 1)
+        self._count_refusal(entry.request.priority)
         entry.on_result(error)
+
+    def _count_refusal(self, priority: Priority) -> None:
+        if self.cluster.demand and priority is not Priority.BACKGROUND:  # no worker is added for what can wait
+            self.cluster.demand.refused += 1
 
     def _too_long(self, key: _QueueKey, timeout: float) -> KvbatonError | None:
         if (seconds := self._expected_wait(key)) <= timeout:

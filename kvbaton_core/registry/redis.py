@@ -25,19 +25,12 @@ Under `kvbaton:v1:<cluster>:`
       sizes           hash of their sizes by id, with the `total`, and the `clock` that orders them
 """
 
-import asyncio
 import math
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic_core import to_json
-from redis import RedisError
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from kvbaton_core.hashing import HASH_BYTES
 from kvbaton_core.registry.interface import (
@@ -52,7 +45,6 @@ from kvbaton_core.registry.interface import (
     HistoryBatch,
     IndexChange,
     PlacementRecord,
-    RegistryError,
     RouterRecord,
     SegmentEntry,
     StoredResponse,
@@ -61,9 +53,8 @@ from kvbaton_core.registry.interface import (
     WorkerRecord,
 )
 from kvbaton_core.registry.limits import OPEN_TTL_SECONDS, Amount, LimitReply, LimitUpdate, Verdict
+from kvbaton_core.registry.redis_client import RedisClient
 
-_TIMEOUT_SECONDS = 3
-_MOST_CONNECTIONS = 100
 _COUNTS_TTL_SECONDS = 7 * 24 * 3600
 _WORKER = TypeAdapter(WorkerRecord)
 _ROUTER = TypeAdapter(RouterRecord)
@@ -174,20 +165,15 @@ def key_prefix(cluster: str) -> str:
 class RedisRegistry:
     def __init__(self, url: str, cluster: str) -> None:
         self._prefix = key_prefix(cluster)
-        pool = BlockingConnectionPool.from_url(  # the usual pool fails the calls that find it empty
-            url,
-            max_connections=_MOST_CONNECTIONS,
-            timeout=_TIMEOUT_SECONDS,
-            protocol=2,
-            socket_timeout=_TIMEOUT_SECONDS,
-            socket_connect_timeout=_TIMEOUT_SECONDS,
-            retry=Retry(NoBackoff(), retries=0),  # callers retry; a hidden retry could apply a write twice
-        )
-        self._redis: Any = Redis.from_pool(pool)
+        self._client = RedisClient(url)
+
+    async def move_to(self, url: str) -> None:
+        """Uses another Redis from now on. To callers it is as if theirs had restarted, empty."""
+        await self._client.move_to(url)
 
     async def announce(self, worker: WorkerRecord, change: IndexChange | None) -> bool:
         record, blocks = self._key("worker", worker.id), self._key("blocks", worker.id)
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             batch = redis.pipeline(transaction=True)
             batch.exists(record)
             batch.set(record, _WORKER.dump_json(worker))
@@ -206,14 +192,14 @@ class RedisRegistry:
         return bool(known)
 
     async def withdraw(self, worker_id: str) -> None:
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             await redis.delete(self._key("worker", worker_id), self._key("blocks", worker_id))
 
     async def workers(self) -> list[WorkerRecord]:
         return [_WORKER.validate_json(record) for record in await self._records("worker")]
 
     async def index(self, worker_id: str) -> IndexChange | None:
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             batch = redis.pipeline(transaction=True)
             batch.get(self._key("worker", worker_id)).smembers(self._key("blocks", worker_id))
             record, blocks = await batch.execute()
@@ -222,13 +208,15 @@ class RedisRegistry:
         return IndexChange(worker_id, _WORKER.validate_json(record).index_version, list(blocks), [], whole=True)
 
     async def changes(self, cursor: str | None, wait_seconds: float) -> tuple[str, list[IndexChange]]:
-        async with self._connection() as redis:
-            if cursor is None:
-                newest = await redis.xrevrange(self._key("changes"), count=1)
-                return newest[0][0].decode() if newest else "0", []
-            streams = await redis.xread({self._key("changes"): cursor}, block=max(1, round(wait_seconds * 1000)))
-        entries = streams[0][1] if streams else []
-        return entries[-1][0].decode() if entries else cursor, [_unpack_change(fields) for _, fields in entries]
+        key = self._key("changes")
+        async with self._client.call() as redis:
+            if cursor and (streams := await redis.xread({key: cursor}, block=max(1, round(wait_seconds * 1000)))):
+                entries = streams[0][1]
+                return entries[-1][0].decode(), [_unpack_change(fields) for _, fields in entries]
+            newest = await redis.xrevrange(key, count=1)
+        end = newest[0][0].decode() if newest else "0"
+        # A cursor from another server may be ahead of this one's stream, and would then see nothing for a while.
+        return min(cursor or end, end, key=lambda entry_id: [*map(int, entry_id.split("-"))]), []
 
     async def sync_tier(
         self, tier_id: str, cursor: TierCursor | None, changes: dict[str, SegmentEntry | None]
@@ -237,13 +225,13 @@ class RedisRegistry:
         arguments = [TIER_TTL_SECONDS, TIER_PAGE, TIER_REMOVALS_KEPT, secrets.token_hex(8), *(cursor or ("", 0, 0))]
         for name, entry in changes.items():
             arguments += name, " ".join(map(str, entry or ()))
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             epoch, number, began_at, from_start, names, values = await redis.eval(_SYNC_TIER, 4, *keys, *arguments)
         segments = {name.decode(): _unpack_entry(value) for name, value in zip(names, values, strict=True)}
         return TierChanges(TierCursor(epoch.decode(), number, began_at), segments, bool(from_start))
 
     async def meet_routers(self, router: RouterRecord) -> list[RouterRecord]:
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             batch = redis.pipeline(transaction=True)
             batch.set(self._key("router", router.id), _ROUTER.dump_json(router), ex=ROUTER_TTL_SECONDS)
             batch.sadd(self._key("routers"), router.id).expire(self._key("routers"), ROUTER_TTL_SECONDS)
@@ -253,7 +241,7 @@ class RedisRegistry:
 
     async def add_history(self, batch: HistoryBatch) -> None:
         last_batch, counts = self._key("batch", batch.writer_id), self._key("counts")
-        async with self._connection() as redis, redis.pipeline(transaction=True) as write:
+        async with self._client.call() as redis, redis.pipeline(transaction=True) as write:
             await write.watch(last_batch)  # an earlier send of this batch may still be on its way
             if int(await write.get(last_batch) or 0) >= batch.number:
                 return
@@ -271,21 +259,21 @@ class RedisRegistry:
     async def update_limits(self, router_id: str, updates: list[LimitUpdate]) -> list[LimitReply]:
         keys = [self._key("routers"), *(self._key("limits", update.tenant_id) for update in updates)]
         arguments = router_id, OPEN_TTL_SECONDS, to_json(updates)
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             routers, replies = await redis.eval(_UPDATE_LIMITS, len(keys), *keys, *arguments)
         return [LimitReply([*map(_unpack_verdict, each)], _unpack_amount(used), routers) for each, *used in replies]
 
     async def placement(self, request_id: str) -> PlacementRecord | None:
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             record = await redis.get(self._key("request", request_id))
         return _PLACEMENT.validate_json(record) if record else None
 
     async def recent_requests(self, list_name: str, count: int) -> list[bytes]:
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             return list(await redis.lrange(self._key("recent", list_name), -count, -1)) if count else []
 
     async def counts(self) -> dict[str, int]:
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             return {name.decode(): int(value) for name, value in (await redis.hgetall(self._key("counts"))).items()}
 
     async def store_response(self, owner: str, response: StoredResponse, limit_bytes: int, seconds: float) -> None:
@@ -293,17 +281,17 @@ class RedisRegistry:
         await self._on_responses(_STORE_RESPONSE, owner, limit_bytes, math.ceil(seconds * 1000), response.data, *ids)
 
     async def responses(self, owner: str, ids: list[str]) -> list[bytes | None]:
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             return list(await redis.mget([self._key("responses", owner, "data", id_) for id_ in ids]))
 
     async def delete_response(self, owner: str, response_id: str) -> bool:
         return bool(await self._on_responses(_DELETE_RESPONSE, owner, response_id))
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self._client.close()
 
     async def _records(self, kind: str) -> list[bytes]:
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             ids = [member.decode() for member in await redis.smembers(self._key(f"{kind}s"))]
             records = await redis.mget([self._key(kind, id_) for id_ in ids]) if ids else []
             if expired := [id_ for id_, record in zip(ids, records, strict=True) if record is None]:
@@ -312,26 +300,11 @@ class RedisRegistry:
 
     async def _on_responses(self, script: str, owner: str, *arguments: str | int | bytes) -> Any:
         order, sizes, data = (self._key("responses", owner, name) for name in ("order", "sizes", "data:"))
-        async with self._connection() as redis:
+        async with self._client.call() as redis:
             return await redis.eval(script, 2, order, sizes, data, *arguments)
 
     def _key(self, *parts: str) -> str:
         return self._prefix + ":".join(parts)
-
-    @asynccontextmanager
-    async def _connection(self) -> AsyncIterator[Any]:
-        task = asyncio.current_task()
-        assert task
-        cancellations = task.cancelling()
-        try:
-            yield self._redis
-        except (RedisError, OSError) as error:
-            raise RegistryError(str(error)) from None
-        finally:
-            # redis-py sends through `asyncio.wait_for`, which in Python 3.11 drops a cancellation that comes as the
-            # send ends. A task that polls the registry could then never be stopped.
-            if task.cancelling() > cancellations:
-                raise asyncio.CancelledError
 
 
 def _unpack_verdict(fields: list[Any]) -> Verdict:

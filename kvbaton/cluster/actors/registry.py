@@ -51,6 +51,14 @@ def connect(location: RegistryLocation, cluster: str) -> Registry:
     return cast(Registry, _ActorRegistry(pickle.loads(location)))
 
 
+async def move(registry: Registry, location: str) -> None:
+    """Points a Redis registry at this URL. The in-memory one has none, and stays."""
+    from kvbaton_core.registry.redis import RedisRegistry
+
+    if isinstance(registry, RedisRegistry):
+        await registry.move_to(location)
+
+
 class _ActorRegistry:
     """Forwards every `Registry` method to an actor."""
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from grpc import StatusCode
 
 from kvbaton.cluster.actors.member import MemberActor
-from kvbaton.cluster.actors.registry import RegistryLocation, connect
+from kvbaton.cluster.actors.registry import RegistryLocation, connect, move
 from kvbaton.cluster.actors.usage import SupervisorUsage
 from kvbaton.cluster.credentials.files import Setting
 from kvbaton.cluster.journal import Following
@@ -50,7 +50,7 @@ class RouterActor(MemberActor):
         from router.server import RouterServer, RouterSetup
 
         settings, credentials = release.settings, release.credentials
-        connection = connect(registry, settings.cluster)
+        connection = self._registry = connect(registry, settings.cluster)
         peering = Peering(derive(credentials.secret, "workers"), hang_seconds=settings.hang_seconds)
         dispatcher = Dispatcher(settings, checkpoint, connection, peering, release.chat_template)
         dispatcher.model.starting = not workers
@@ -71,6 +71,10 @@ class RouterActor(MemberActor):
     def reload(self, revision: int, contents: dict[str, Any]) -> int:
         self.facts["revision"] = revision = self._files.reload(revision, contents)
         return revision
+
+    async def use_registry(self, location: str) -> None:
+        """Moves to the Redis at this URL, unless it is the one in use."""
+        await move(self._registry, location)
 
     async def reach(self, workers: dict[str, Role], gone: tuple[str, ...]) -> None:
         try:

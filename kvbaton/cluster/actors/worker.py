@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from kvbaton.cluster.actors.member import MemberActor
-from kvbaton.cluster.actors.registry import RegistryLocation, connect
+from kvbaton.cluster.actors.registry import RegistryLocation, connect, move
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 from kvbaton_core.registry.interface import Role, WorkerRecord
@@ -27,16 +27,21 @@ class WorkerActor(MemberActor):
         from kvbaton_core.engine.loop import EngineLoop
         from kvbaton_core.kv.factory import load_transport
 
+        self._registry = connect(registry, settings.cluster)
         if isinstance(options, VllmOptions):
             options = replace(options, peering=peering)
         loop = await EngineLoop.start(lambda: load_engine(checkpoint, options), metered=True)
         kv_format = loop.engine.kv_format
         transport = load_transport(settings.transport, loop.engine.kv_memory, peering)
         setup = WorkerSetup(self.facts["id"], self.facts["kind"], self.facts["version"], settings, peering)
-        self._server = WorkerServer(setup, loop, transport, connect(registry, settings.cluster))
+        self._server = WorkerServer(setup, loop, transport, self._registry)
         gc.freeze()  # or each full collection would stop every stream while it looks through all that was imported
         await self._server.start()
         self.facts |= {"state": "ready", "kv_format": asdict(kv_format)}
+
+    async def use_registry(self, location: str) -> None:
+        """Moves to the Redis at this URL, unless it is the one in use."""
+        await move(self._registry, location)
 
     async def set_role(self, role: Role) -> None:
         self.facts["kind"] = role

@@ -3,9 +3,7 @@
 Each test asks for the state that it needs. In this file's order, none of them costs a restart.
 """
 
-import os
 import re
-import sys
 
 import grpc
 import httpx
@@ -15,17 +13,14 @@ from redis import AuthenticationError, Redis
 from kvbaton import Client
 from kvbaton_core.rpc.network import CHANNEL_OPTIONS
 from kvbaton_core.rpc.secret import derive
-from tests.deploy.hosts import NETWORKS, OUTSIDE, Lab
-from tests.deploy.operator import Operator, lend_packages
+from tests.deploy.conftest import HUB_TOKEN
+from tests.deploy.hosts import NETWORKS
 from tests.support.engines import GREEDY, prompt_of
-from tests.support.mock_hub import NAME, MockHub
-from tests.support.models import Reference, save_tiny_model
-from tests.support.programs import missing
+from tests.support.mock_hub import NAME
 from tests.support.traffic import Traffic
 from tests.support.waiting import soon
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(900)]
-HUB_TOKEN = "hf_only_the_head_has_this"
 INTERNAL_CALLS = [  # one for each kind of server on a host
     "/kvbaton.v1.Monitor/GetCounters",
     "/ray.rpc.NodeInfoGcsService/GetClusterId",
@@ -42,46 +37,6 @@ ROLLED_OUT = {
     r"# prefill_hosts: .*": f"prefill_hosts: [{NETWORKS['eth0']}.2]",
     r"# decode_hosts: .*": "decode_hosts: [host3]",
 }
-
-
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    if sys.platform != "linux" or os.geteuid():
-        missing("making hosts takes root, on Linux")
-    with Lab(tmp_path_factory.mktemp("lab")) as lab:
-        yield lab.open()
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Of a shape that the CPU kernels leave to PyTorch. Compiling them on each host would double the time."""
-    return save_tiny_model(tmp_path_factory.mktemp("model"), intermediate_size=100)
-
-
-@pytest.fixture(scope="module")
-def reference(model):
-    return Reference(model)
-
-
-@pytest.fixture(scope="module")
-def hub(lab, model):
-    with MockHub(model, OUTSIDE, HUB_TOKEN) as hub:
-        yield hub
-
-
-@pytest.fixture(scope="module")
-def hosts(lab, hub):
-    hosts = [lab.add_host(number) for number in (1, 2, 3)]
-    for host in hosts:  # each takes all the cores for its own, so their idle threads must not spin
-        lend_packages(host, {"HF_ENDPOINT": hub.url, "OMP_WAIT_POLICY": "passive"})
-    with (hosts[0].home / ".bashrc").open("a") as file:
-        print(f"export HF_TOKEN={HUB_TOKEN}", file=file)
-    return hosts
-
-
-@pytest.fixture(scope="module")
-def operator(lab, hosts):
-    return Operator(lab, hosts[0], hosts[1:])
 
 
 @pytest.fixture

@@ -158,6 +158,8 @@ class Settings(BaseSettings):
     prefill: int = Field(1, ge=0, le=MOST_WORKERS)
     decode: int = Field(1, ge=0, le=MOST_WORKERS)
     workers: int | None = Field(None, ge=1, le=MOST_WORKERS)
+    min_workers: int | None = Field(None, ge=1, le=MOST_WORKERS)
+    max_workers: int | None = Field(None, ge=1, le=MOST_WORKERS)
     min_prefill: int = Field(1, ge=0)
     min_decode: int = Field(1, ge=0)
     routers: int = Field(1, ge=1, le=256)
@@ -241,6 +243,11 @@ class Settings(BaseSettings):
         """The size of each pool that has workers."""
         sizes: dict[Role, int] = {"prefill": self.prefill, "decode": self.decode}
         return {role: size for role, size in sizes.items() if size}
+
+    @property
+    def worker_bounds(self) -> tuple[int, int] | None:
+        """The least and the most workers that scaling may choose, or None if the total is fixed."""
+        return (self.min_workers or 1, self.max_workers) if self.max_workers else None
 
     @property
     def paced_growth(self) -> float:

@@ -33,9 +33,15 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     if settings.ray_address and "cluster" not in settings.model_fields_set:  # the next command must find it again
         settings = settings.model_copy(update={"cluster": "default"})
     if settings.workers:
-        settings = _with_initial_pools(settings, settings.workers)
+        if difference := settings.pool_difference():
+            raise SetupError(
+                f"bad setting: with workers, each must be able to join either pool, but {difference}"
+            )
+        settings = _with_initial_pools(settings, settings.workers, "workers")
     if not settings.pools:
         raise SetupError("bad setting: prefill and decode are both 0, and a cluster needs at least one worker")
+    if settings.min_workers or settings.max_workers:
+        settings = _with_worker_bounds(settings)
     if settings.kv_store_size and not settings.kv_store:
         raise SetupError("bad setting: kv_store_size is set, but kv_store names no folder")
     if settings.grpc_port == settings.http_port != 0:
@@ -55,14 +61,35 @@ def _merge(*sources: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _with_initial_pools(settings: Settings, workers: int) -> Settings:
-    if difference := settings.pool_difference():
-        raise SetupError(f"bad setting: with workers, any worker must be able to join either pool, but {difference}")
-    has_bounds = {"min_prefill", "min_decode"} & settings.model_fields_set
-    if has_bounds and settings.min_prefill + settings.min_decode > workers:
-        bounds = f"min_prefill ({settings.min_prefill}) and min_decode ({settings.min_decode})"
-        raise SetupError(f"bad setting: {bounds} come to more than workers ({workers})")
+def _with_initial_pools(settings: Settings, workers: int, name: str) -> Settings:
+    _check_pool_minimums(settings, workers, name)
     return settings.model_copy(update=dict(settings.divide_workers(workers, workers // 2).items()))
+
+
+def _with_worker_bounds(settings: Settings) -> Settings:
+    """Fills in `min_workers` from the starting sizes, or the starting sizes from it, and checks that they agree."""
+    least, most = settings.min_workers, settings.max_workers
+    if not most:
+        raise SetupError("bad setting: min_workers is set, but max_workers is not; scaling needs an upper limit")
+    if least and least > most:
+        raise SetupError(f"bad setting: min_workers ({least}) is more than max_workers ({most})")
+    if not {"prefill", "decode"} & settings.model_fields_set:
+        usual = min(most, max(1, settings.min_prefill + settings.min_decode))
+        settings = _with_initial_pools(settings, least or usual, "min_workers" if least else "max_workers")
+    start = sum(settings.pools.values())
+    if not (least or 1) <= start <= most:
+        given = "workers is" if settings.workers else "prefill and decode come to"
+        bound = f"more than max_workers ({most})" if start > most else f"less than min_workers ({least})"
+        raise SetupError(f"bad setting: {given} {start}, which is {bound}; leave the size out to start at min_workers")
+    _check_pool_minimums(settings, least or start, "min_workers")
+    return settings.model_copy(update={"min_workers": least or start})
+
+
+def _check_pool_minimums(settings: Settings, workers: int, name: str) -> None:
+    has_minimums = {"min_prefill", "min_decode"} & settings.model_fields_set
+    if has_minimums and settings.min_prefill + settings.min_decode > workers:
+        minimums = f"min_prefill ({settings.min_prefill}) and min_decode ({settings.min_decode})"
+        raise SetupError(f"bad setting: {minimums} come to more than {name} ({workers})")
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -53,6 +53,8 @@ def serve(
     prefill: Annotated[_Given, _flag("N", "1", "Prefill workers, which process prompts.")] = None,
     decode: Annotated[_Given, _flag("N", "1", "Decode workers, which generate answers.")] = None,
     workers: Annotated[_Given, _flag("N", "a fixed ratio", "Workers that change pools as traffic does.")] = None,
+    min_workers: Annotated[_Given, _flag("N", "as it starts", "The fewest workers that scaling leaves.")] = None,
+    max_workers: Annotated[_Given, _flag("N", "no scaling", "Scale with the traffic, up to this many.")] = None,
     routers: Annotated[_Given, _flag("N", "1", "Routers. Those on one host share its ports.")] = None,
     engine: Annotated[_Given, _flag("NAME", "auto", "auto, builtin or vllm.")] = None,
     transport: Annotated[_Given, _flag("NAME", "auto", "How KV travels: auto, grpc, ray or nixl.")] = None,

@@ -19,7 +19,7 @@ PACKAGES = [Path(__file__).parents[2] / name for name in PACKAGE_NAMES]
 # A change to these replaces no process, or routers only. A setting that is in neither list replaces everything.
 _FOR_THE_SUPERVISOR = {
     *("prefill", "decode", "routers", "prefill_hosts", "decode_hosts", "router_hosts"),
-    *("workers", "min_prefill", "min_decode"),
+    *("workers", "min_workers", "max_workers", "min_prefill", "min_decode"),
     *("ray_address", "expect_hosts", "join_seconds", "load_stall_seconds", "drain_seconds", "redis_port"),
     *("revision", "token_source", "model_cache", "offline"),
     "usage_file",

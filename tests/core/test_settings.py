@@ -46,6 +46,22 @@ def test_workers_and_a_fixed_ratio_replace_each_other(load):
     assert load("workers: 1").pools == {"decode": 1}
 
 
+@pytest.mark.parametrize(
+    ("text", "bounds", "pools"),
+    [
+        ("decode: 3", None, {"prefill": 1, "decode": 3}),
+        ("max_workers: 8", (2, 8), {"prefill": 1, "decode": 1}),
+        ("max_workers: 1", (1, 1), {"decode": 1}),
+        ("max_workers: 8\nmin_decode: 3", (4, 8), {"prefill": 1, "decode": 3}),
+        ("max_workers: 8\ndecode: 3", (4, 8), {"prefill": 1, "decode": 3}),
+        ("max_workers: 8\nmin_workers: 5\ndecode_gpus: 2", (5, 8), {"prefill": 2, "decode": 3}),
+        ("max_workers: 8\nmin_workers: 1\nworkers: 6", (1, 8), {"prefill": 3, "decode": 3}),
+    ],
+)
+def test_the_least_workers_and_the_starting_size_each_default_to_the_other(load, text, bounds, pools):
+    assert (load(text).worker_bounds, load(text).pools) == (bounds, pools)
+
+
 def test_targets_take_units_and_a_set_step_turns_pacing_off(load):
     settings = load("ttft: 1.5\ntpot: 50 MS")
     assert (settings.ttft, settings.tpot, settings.paced_growth) == (1.5, 0.05, 2)
@@ -79,6 +95,13 @@ def test_an_empty_file_gives_the_defaults(load):
         ("workers: 4\ndecode: 1", "workers leaves the ratio to the cluster, and decode fixes it"),
         ("workers: 4\nmin_prefill: 4", r"min_prefill \(4\) and min_decode \(1\) come to more than workers \(4\)"),
         ("workers: 4\ndecode_gpus: 2", "prefill_gpus and decode_gpus differ"),
+        ("min_workers: 2", "min_workers is set, but max_workers is not"),
+        ("min_workers: 0\nmax_workers: 2", "min_workers should be greater than or equal to 1"),
+        ("min_workers: 3\nmax_workers: 2", r"min_workers \(3\) is more than max_workers \(2\)"),
+        ("workers: 5\nmax_workers: 4", r"workers is 5, which is more than max_workers \(4\)"),
+        ("decode: 1\nmin_workers: 3\nmax_workers: 4", r"come to 2, which is less than min_workers \(3\)"),
+        ("min_decode: 2\nmin_workers: 2\nmax_workers: 4", r"come to more than min_workers \(2\)"),
+        ("min_decode: 4\nmax_workers: 4", r"come to more than max_workers \(4\)"),
         ("tpot: soon", "tpot should be a time"),
         ("ttft: 0ms", "ttft should be greater"),
         ("gap_growth: 1", "gap_growth should be greater than 1"),

@@ -86,8 +86,8 @@ install_redis() {
 }
 
 serve() {
-    KVBATON_EXPECT_HOSTS=$(cluster '",".join(hosts) or 1 + sum(kind.get("min_workers", 0) for kind in kinds)') \
-        kvbaton serve
+    local least='sum(kind.get("min_workers", 0) for kind in kinds)'  # the hosts that Ray starts unasked
+    KVBATON_EXPECT_HOSTS=$(cluster "','.join(hosts) if 0 < len(hosts) <= $least else 1 + $least") kvbaton serve
     mkdir -p "$root/last-served"
     mirror "$src" "$root/last-served/src"
     cp "$bootstrap" "$root/last-served/cluster.json"

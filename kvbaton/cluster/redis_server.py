@@ -1,6 +1,7 @@
 """Checks the Redis that the settings name, or runs a private one."""
 
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -17,11 +18,19 @@ from redis.retry import Retry
 
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.redis import key_prefix
+from kvbaton_core.registry.sentinel_url import SentinelUrl
 from kvbaton_core.rpc.network import join_address
 
 _START_SECONDS = 10
 _STOP_SECONDS = 5
 _LEAST_VERSION = 5  # which brought streams
+_OPTIONS: dict[str, Any] = {
+    "protocol": 2,
+    "socket_timeout": 3,
+    "socket_connect_timeout": 3,
+    "retry": Retry(NoBackoff(), retries=0),
+}
+_SILENCES = exceptions.ConnectionError, exceptions.TimeoutError
 _CLUSTER_MODE = "it runs in cluster mode, and kvbaton's transactions span slots; use a Redis with cluster-enabled no"
 _REPLICA = "it is a read-only replica; give the address of the primary"
 # One harmless use of each command that the registry and its scripts run. @ stands for a prefix of keys.
@@ -48,7 +57,7 @@ def find_redis_program() -> str | None:
 
 
 def without_secrets(url: str) -> str:
-    scheme, _, rest = url.rpartition("://")
+    scheme, _, rest = re.sub(r"[?&]\w*password=.*", "", url).rpartition("://")
     return (f"{scheme}://" if scheme else "") + rest.rpartition("@")[2].partition("?")[0]
 
 
@@ -57,20 +66,52 @@ class RedisUnreachableError(SetupError):
 
 
 def check_redis(url: str, cluster: str) -> None:
-    """Raises unless the server is a single primary on which this user may run every command of the registry."""
+    """Raises unless the URL leads to a primary on which this user may run every command of the registry."""
+    name = f"Redis at {without_secrets(url)}"
+    try:
+        if sentinels := SentinelUrl.parse(url):
+            primary = _find_primary(sentinels, name)
+            url, name = sentinels.primary_url(*primary), f"{name}, whose primary is {join_address(*primary)}"
+        _check_port(url)
+        with _connect(url) as redis:
+            problem = _wrong_kind(redis) or _refused_commands(redis, key_prefix(cluster))
+    except (RedisError, ValueError, TypeError, OSError) as error:
+        kind = RedisUnreachableError if type(error) in _SILENCES else SetupError
+        raise kind(f"cannot use {name}: {error}") from None
+    if problem:
+        raise SetupError(f"cannot use {name}: {problem}")
+
+
+def _check_port(url: str) -> None:
     try:
         urlsplit(url).port  # noqa: B018 - its own error would quote a password that has a slash in it
     except ValueError:
         raise SetupError("the Redis URL is malformed; percent-encode any special characters in its password") from None
-    try:
-        with _connect(url) as redis:
-            problem = _wrong_kind(redis) or _refused_commands(redis, key_prefix(cluster))
-    except (RedisError, ValueError, TypeError, OSError) as error:
-        is_silent = type(error) in (exceptions.ConnectionError, exceptions.TimeoutError)
-        kind = RedisUnreachableError if is_silent else SetupError
-        raise kind(f"cannot use Redis at {without_secrets(url)}: {error}") from None
-    if problem:
-        raise SetupError(f"cannot use Redis at {without_secrets(url)}: {problem}")
+
+
+def _find_primary(url: SentinelUrl, name: str) -> tuple[str, int]:
+    """Returns the address that the first Sentinel to know one gives, or raises with what each of them said."""
+    problems, silent = [], 0
+    for host, port in url.addresses:
+        try:
+            with Redis(host, port, **_OPTIONS, **url.options) as sentinel:
+                services: Any = sentinel.sentinel_masters()  # type: ignore[no-untyped-call]
+        except exceptions.AuthenticationError:
+            problem = "refuses the login; set sentinel_password, and sentinel_username if it has users, in the query"
+        except exceptions.ResponseError as error:
+            problem = "is not a Sentinel" if "unknown command" in str(error) else f"refuses SENTINEL MASTERS ({error})"
+        except RedisError as error:
+            problem, silent = f"does not answer ({error})", silent + 1
+        else:
+            if not (state := services.get(url.service)):
+                problem = f"has no service named {url.service} (it has {', '.join(services) or 'none'})"
+            elif state["is_sdown"] or state["is_odown"]:
+                problem = f"finds the primary {join_address(state['ip'], state['port'])} down"
+            else:
+                return state["ip"], state["port"]
+        problems.append(f"{join_address(host, port)} {problem}")
+    kind = RedisUnreachableError if silent == len(problems) else SetupError
+    raise kind(f"cannot use {name}: {'; '.join(problems)}")
 
 
 def _wrong_kind(redis: Redis) -> str | None:
@@ -82,7 +123,7 @@ def _wrong_kind(redis: Redis) -> str | None:
     if info.get("cluster_enabled"):
         return _CLUSTER_MODE
     if "sentinel" in (info.get("redis_mode"), info.get("server_mode")):
-        return "it is a Sentinel; give the address of the primary"
+        return "it is a Sentinel; write redis+sentinel://host:port/service, or give the address of the primary"
     if info.get("role") == "slave":
         return _REPLICA
     if int((version := str(info.get("redis_version", _LEAST_VERSION))).partition(".")[0]) < _LEAST_VERSION:
@@ -158,5 +199,4 @@ class RedisServer:
 
 
 def _connect(url: str) -> Redis:
-    once = Retry(NoBackoff(), retries=0)
-    return Redis.from_url(url, protocol=2, socket_timeout=3, socket_connect_timeout=3, retry=once)
+    return Redis.from_url(url, **_OPTIONS)

@@ -166,7 +166,7 @@ class Registry(Protocol):
     """Every method may raise `RegistryError`."""
 
     async def announce(self, worker: WorkerRecord, change: IndexChange | None) -> bool:
-        """Renews a worker's record. Returns False if there was none, and so its index must be sent whole."""
+        """Renews a worker's record. Returns False if it was missing or behind, and so its index must be sent whole."""
 
     async def withdraw(self, worker_id: str) -> None: ...
 

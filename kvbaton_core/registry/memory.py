@@ -95,7 +95,7 @@ class MemoryRegistry:
             self._changes.append((self._change_count, change))
             async with self._changed:
                 self._changed.notify_all()
-        return known is not None
+        return known is not None and known.record.index_version == worker.index_version - bool(change)
 
     async def withdraw(self, worker_id: str) -> None:
         self._workers.pop(worker_id, None)

@@ -27,6 +27,7 @@ Under `kvbaton:v1:<cluster>:`
 
 import math
 import secrets
+from dataclasses import replace
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -111,6 +112,7 @@ end
 for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, ttl) end
 local epoch, latest, forgotten = unpack(redis.call('HMGET', state, 'epoch', 'number', 'forgotten'))
 local from_start = epoch ~= ARGV[5] or tonumber(forgotten or 0) > math.max(cursor, began_at)
+    or cursor > tonumber(latest or 0)
 if from_start then cursor, began_at = 0, tonumber(latest or 0) end
 local names, values = redis.call('ZRANGEBYSCORE', order, cursor + 1, '+inf', 'LIMIT', 0, page), {}
 if #names > 0 then
@@ -166,6 +168,7 @@ class RedisRegistry:
     def __init__(self, url: str, cluster: str) -> None:
         self._prefix = key_prefix(cluster)
         self._client = RedisClient(url)
+        self._limits_sent: dict[str, int] = {}  # by tenant, with the client's `moves` at the time
 
     async def move_to(self, url: str) -> None:
         """Uses another Redis from now on. To callers it is as if theirs had restarted, empty."""
@@ -175,7 +178,7 @@ class RedisRegistry:
         record, blocks = self._key("worker", worker.id), self._key("blocks", worker.id)
         async with self._client.call() as redis:
             batch = redis.pipeline(transaction=True)
-            batch.exists(record)
+            batch.get(record)
             batch.set(record, _WORKER.dump_json(worker))
             batch.sadd(self._key("workers"), worker.id)
             if change:
@@ -188,8 +191,9 @@ class RedisRegistry:
                 batch.xadd(self._key("changes"), _pack_change(change), maxlen=CHANGES_KEPT)
             for key in (record, blocks, self._key("workers"), self._key("changes")):
                 batch.expire(key, WORKER_TTL_SECONDS)
-            known, *_ = await batch.execute()
-        return bool(known)
+            before, *_ = await batch.execute()
+        # A replica that has taken over may have the record, and lack the last changes.
+        return bool(before) and _WORKER.validate_json(before).index_version == worker.index_version - bool(change)
 
     async def withdraw(self, worker_id: str) -> None:
         async with self._client.call() as redis:
@@ -222,13 +226,16 @@ class RedisRegistry:
         self, tier_id: str, cursor: TierCursor | None, changes: dict[str, SegmentEntry | None]
     ) -> TierChanges:
         keys = [self._key("tier", tier_id, name) for name in ("entries", "order", "removed", "state")]
-        arguments = [TIER_TTL_SECONDS, TIER_PAGE, TIER_REMOVALS_KEPT, secrets.token_hex(8), *(cursor or ("", 0, 0))]
+        # A cursor holds on one server only: a replica that has taken over has the same epoch, and reuses numbers.
+        server, (epoch, number, began_at) = f"@{self._client.moves}", cursor or ("", 0, 0)
+        arguments = [TIER_TTL_SECONDS, TIER_PAGE, TIER_REMOVALS_KEPT, secrets.token_hex(8)]
+        arguments += epoch.removesuffix(server), number, began_at
         for name, entry in changes.items():
             arguments += name, " ".join(map(str, entry or ()))
         async with self._client.call() as redis:
-            epoch, number, began_at, from_start, names, values = await redis.eval(_SYNC_TIER, 4, *keys, *arguments)
+            stored, number, began_at, from_start, names, values = await redis.eval(_SYNC_TIER, 4, *keys, *arguments)
         segments = {name.decode(): _unpack_entry(value) for name, value in zip(names, values, strict=True)}
-        return TierChanges(TierCursor(epoch.decode(), number, began_at), segments, bool(from_start))
+        return TierChanges(TierCursor(stored.decode() + server, number, began_at), segments, bool(from_start))
 
     async def meet_routers(self, router: RouterRecord) -> list[RouterRecord]:
         async with self._client.call() as redis:
@@ -258,9 +265,16 @@ class RedisRegistry:
 
     async def update_limits(self, router_id: str, updates: list[LimitUpdate]) -> list[LimitReply]:
         keys = [self._key("routers"), *(self._key("limits", update.tenant_id) for update in updates)]
-        arguments = router_id, OPEN_TTL_SECONDS, to_json(updates)
         async with self._client.call() as redis:
+            moves = self._client.moves
+            # Another server may lack any of what the router knows of, and not only what it has granted alone.
+            updates = [
+                each if self._limits_sent.get(each.tenant_id, 0) == moves else replace(each, granted_alone=each.known)
+                for each in updates
+            ]
+            arguments = router_id, OPEN_TTL_SECONDS, to_json(updates)
             routers, replies = await redis.eval(_UPDATE_LIMITS, len(keys), *keys, *arguments)
+        self._limits_sent |= {update.tenant_id: moves for update in updates}
         return [LimitReply([*map(_unpack_verdict, each)], _unpack_amount(used), routers) for each, *used in replies]
 
     async def placement(self, request_id: str) -> PlacementRecord | None:
@@ -281,8 +295,8 @@ class RedisRegistry:
         await self._on_responses(_STORE_RESPONSE, owner, limit_bytes, math.ceil(seconds * 1000), response.data, *ids)
 
     async def responses(self, owner: str, ids: list[str]) -> list[bytes | None]:
-        async with self._client.call() as redis:
-            return list(await redis.mget([self._key("responses", owner, "data", id_) for id_ in ids]))
+        keys = [self._key("responses", owner, "data", id_) for id_ in ids]
+        return list(await self._client.call_through_failover(lambda redis: redis.mget(keys)))
 
     async def delete_response(self, owner: str, response_id: str) -> bool:
         return bool(await self._on_responses(_DELETE_RESPONSE, owner, response_id))
@@ -300,8 +314,9 @@ class RedisRegistry:
 
     async def _on_responses(self, script: str, owner: str, *arguments: str | int | bytes) -> Any:
         order, sizes, data = (self._key("responses", owner, name) for name in ("order", "sizes", "data:"))
-        async with self._client.call() as redis:
-            return await redis.eval(script, 2, order, sizes, data, *arguments)
+        return await self._client.call_through_failover(
+            lambda redis: redis.eval(script, 2, order, sizes, data, *arguments)
+        )
 
     def _key(self, *parts: str) -> str:
         return self._prefix + ":".join(parts)

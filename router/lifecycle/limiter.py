@@ -98,7 +98,10 @@ class Limiter:
             self._wake.clear()
             if time.monotonic() >= renew_at:
                 renew_at = time.monotonic() + RENEW_SECONDS
-                self._changed.update(name for name, each in self._tenants.items() if each.open_requests)
+                # What is used goes too, for a registry that has lost it.
+                self._changed.update(
+                    name for name, each in self._tenants.items() if each.open_requests or any(each.buckets.used)
+                )
             if self._changed:
                 await self._exchange()
             if self.alone:

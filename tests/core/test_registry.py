@@ -90,6 +90,13 @@ async def test_a_worker_and_its_index_come_and_go(registry):
     assert (await registry.workers(), await registry.index("w0")) == ([], None)
 
 
+async def test_a_registry_that_has_missed_a_change_asks_for_the_whole_index(registry):
+    await registry.announce(WORKER, IndexChange("w0", 1, [A], [], whole=True))
+    assert await registry.announce(WORKER, None) is True
+    assert await registry.announce(replace(WORKER, index_version=2), None) is False
+    assert await registry.announce(replace(WORKER, index_version=4), IndexChange("w0", 4, [B], [])) is False
+
+
 async def test_a_silent_worker_expires(registry, monkeypatch):
     for module in (memory, redis):
         monkeypatch.setattr(module, "WORKER_TTL_SECONDS", 1)

@@ -74,7 +74,7 @@ async def test_workers_and_prefixes_follow_a_move_from_a_frozen_redis_under_a_st
 
         await eventually(announced)
         cluster.workers[1].gate.allow()
-        assert (await answer).text == expected.text
+        assert (await answer).choices[0].token_ids == expected.choices[0].token_ids
         await cluster.client.generate(list(range(80, 150)), max_tokens=2).result()
         await cluster.index_catches_up()
         assert cluster.dispatcher.model.directory.workers == known

@@ -34,9 +34,7 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
         settings = settings.model_copy(update={"cluster": "default"})
     if settings.workers:
         if difference := settings.pool_difference():
-            raise SetupError(
-                f"bad setting: with workers, each must be able to join either pool, but {difference}"
-            )
+            raise SetupError(f"bad setting: with workers, each must be able to join either pool, but {difference}")
         settings = _with_initial_pools(settings, settings.workers, "workers")
     if not settings.pools:
         raise SetupError("bad setting: prefill and decode are both 0, and a cluster needs at least one worker")

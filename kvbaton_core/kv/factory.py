@@ -11,7 +11,7 @@ from kvbaton_core.settings import TransportName
 
 def load_transport(name: TransportName, memory: KvMemory, peering: Peering) -> Transport:
     if name == "ray":
-        return RayTransport(memory)
+        return RayTransport(memory, peering)
     if name == "nixl" and not memory.format.direct:  # an engine that has NIXL of its own needs only its tickets carried
         return NixlTransport(memory, peering)
     return GrpcTransport(memory, peering)

@@ -1,5 +1,6 @@
 """However `kvbaton serve` ends, nothing runs on, and its logs say what happened."""
 
+import contextlib
 import json
 import os
 import signal
@@ -28,6 +29,18 @@ with run_folder.run_folder(pathlib.Path(sys.argv[1])) as folder:
     print(folder, flush=True)
     sys.stdin.read()
 """
+_DIE_SLOWLY = """
+import pathlib, sys, threading
+from kvbaton.cluster.launch import watchdog
+failed, seen = threading.Event(), iter([None] * 3)
+def fail():
+    failed.set()
+    raise watchdog.ray.exceptions.RayError
+watchdog.dead_ray_process = lambda: next(seen, "gcs_server") if failed.is_set() else None
+watchdog.ray.nodes = fail
+with watchdog.Watchdog(pathlib.Path(sys.argv[1])):
+    threading.Event().wait(60) if "watchdog" in sys.argv[2] else fail()
+"""
 
 
 class OneWorker(Served):
@@ -44,7 +57,12 @@ class OneWorker(Served):
         return self
 
     def process_named(self, name):
-        (process,) = [each for each in self.descendants() if each.name().startswith(name)]
+        found = []
+        for each in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):  # such as a worker that has just crashed
+                if each.name().startswith(name):
+                    found.append(each)
+        (process,) = found
         return process
 
     def assert_nothing_is_left(self):
@@ -120,6 +138,13 @@ def test_serve_fails_when_ray_dies(tiny_model, redis_program, tmp_path, name):
         assert f"error: Ray's {name} has died, so the cluster stops\n" in served.output
         assert f"Ray's {name} has died, so the cluster stops\n" in served.log()
         assert served.log("access.log") not in served.output
+
+
+@pytest.mark.parametrize("first_sign", ["a call of the watchdog's fails", "the cluster's own work fails"])
+def test_a_death_is_named_although_its_effects_show_first(tmp_path, first_sign):
+    done = subprocess.run([sys.executable, "-c", _DIE_SLOWLY, tmp_path, first_sign], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.endswith("error: Ray's gcs_server has died, so the cluster stops\n")
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -19,6 +20,7 @@ from kvbaton_core.logs import PROGRESS_LOGGER, flush_logs
 
 logger = logging.getLogger(PROGRESS_LOGGER)
 _POLL_SECONDS = 0.5
+_DYING_SECONDS = 2
 
 
 class Watchdog:
@@ -37,8 +39,10 @@ class Watchdog:
             thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
         with self._exiting:
+            if isinstance(error, Exception) and (death := self._await_death()):  # the error only follows from it
+                self._exit(f"{death}, so the cluster stops")
             self._done.set()
         for thread in self._threads:  # Ray is shut down next, which a call in progress might not survive
             thread.join(_POLL_SECONDS)
@@ -55,15 +59,25 @@ class Watchdog:
             if fault := find_fault():
                 with self._exiting:
                     if not self._done.is_set():
-                        self._exit(f"{fault}, so the cluster stops")
+                        self._exit(f"{self._await_death() or fault}, so the cluster stops")
+
+    def _await_death(self) -> str | None:
+        """Returns the death that is behind a fault, if any. Calls to a process fail before it can be seen to end."""
+        deadline = time.monotonic() + _DYING_SECONDS
+        while not (death := _dead_process()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return death
 
     def _exit(self, reason: str) -> None:
         for line in last_ray_log_lines(self._folder):
             logger.warning("%s", line)
         logger.error("%s", reason)
         flush_logs()
+        # Before the rest of Ray is ended, upon which its client may end this process, or print errors of its own.
+        sys.stderr.write(f"{'Warning' if self._is_stopping else 'error'}: {reason}\n")
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         clear(self._folder)
-        print(f"{'Warning' if self._is_stopping else 'error'}: {reason}", file=sys.stderr, flush=True)
         os._exit(0 if self._is_stopping else 1)
 
 

@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from kvbaton import Client
-from tests.support.checkout import ROOT
+from tests.support.checkout import ROOT, UNSHADOWED
 from tests.support.programs import need_program, run_kvbaton
 from tests.support.served import Served
 from tests.support.waiting import eventually, soon
@@ -24,7 +24,8 @@ KEY = "key-of-the-examples"
 @pytest.fixture(scope="module")
 def served(tiny_model, from_wheel):
     programs, _ = from_wheel
-    with Served(tiny_model, [programs / "kvbaton"], cwd=programs.parent, placement="split", api_key=KEY) as served:
+    settings = {"placement": "split", "api_key": KEY}
+    with Served(tiny_model, [programs / "kvbaton"], cwd=programs.parent, env=UNSHADOWED, **settings) as served:
         yield served
 
 

@@ -1,5 +1,6 @@
 """A copy of the checkout that a test may change or install."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+UNSHADOWED = {"PYTHONPATH": ""}  # or a checkout on that path would be used in place of what is installed
 
 
 def copy_checkout(target):
@@ -23,7 +25,7 @@ def install(requirement, environment):
     """Makes an environment with this one's dependencies, and returns the files that the requirement added to it."""
     venv.create(environment, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", environment / "bin" / "python"]
-    subprocess.run([*pip, "install", "--no-deps", "--no-compile", requirement], check=True)
+    subprocess.run([*pip, "install", "--no-deps", "--no-compile", requirement], check=True, env=os.environ | UNSHADOWED)
     (packages,) = environment.glob("lib/*/site-packages")
     paths = [path for path in packages.rglob("*") if path.is_file() and path.name not in ("RECORD", "direct_url.json")]
     files = {path.relative_to(packages): path.read_bytes() for path in paths}

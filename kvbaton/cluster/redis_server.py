@@ -95,7 +95,7 @@ def _find_primary(url: SentinelUrl, name: str) -> tuple[str, int]:
     for host, port in url.addresses:
         try:
             with Redis(host, port, **_OPTIONS, **url.options) as sentinel:
-                services: Any = sentinel.sentinel_masters()  # type: ignore[no-untyped-call]
+                services: Any = sentinel.sentinel_masters()
         except exceptions.AuthenticationError:
             problem = "refuses the login; set sentinel_password, and sentinel_username if it has users, in the query"
         except exceptions.ResponseError as error:

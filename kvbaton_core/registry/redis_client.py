@@ -116,7 +116,7 @@ class RedisClient:
 class _Sentinels:
     def __init__(self, url: SentinelUrl) -> None:
         self._url = url
-        self._client: Any = Sentinel(url.addresses, sentinel_kwargs=_options() | url.options)  # type: ignore[no-untyped-call]
+        self._client: Any = Sentinel(url.addresses, sentinel_kwargs=_options() | url.options)
         self._primary: tuple[str, int] | None = None
 
     @classmethod

@@ -40,18 +40,6 @@ def test_workers_that_first_meet_hand_off_and_usage_arrives_once_afterwards(
             streams = [client.generate(prompt, max_tokens=4, **GREEDY) for prompt in prompts]
             answers = [stream.result() for stream in streams]
             soon(lambda: any("usage cannot be saved" in each for each in client.status()["problems"]), 40)
-            print(
-                "GROWN",
-                grown,
-                [
-                    (
-                        a.timings.prefill_worker,
-                        a.timings.decode_worker,
-                        a.timings.ttft_ms if hasattr(a.timings, "ttft_ms") else 0,
-                    )
-                    for a in answers
-                ][:8],
-            )
         assert [each.choices[0].token_ids for each in answers] == [reference.greedy(each, 4) for each in prompts]
         assert {(each.timings.placement, each.timings.recomputed_n) for each in answers} == {("split", 0)}
         assert len({(each.timings.prefill_worker, each.timings.decode_worker) for each in answers}) == 4

@@ -173,6 +173,7 @@ class Generation:
                 if has_moved:
                     self._timeline.placed(attempt.placement)
                     self._history.note_placement(request.id, attempt.placement)
+                    self._model.directory.note_placement(self._blocks, {booking.prefill, booking.decode})
                 async for events in attempt.events:
                     self._handle(attempt, events)
                     if self._ended or self._carry_on_at:

@@ -10,7 +10,7 @@ from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.tasks import Tasks
 from kvbaton_core.tiers.segments import SegmentIndex
 from router.workers.connection import WorkerConnection
-from router.workers.state import WorkerState
+from router.workers.state import PromptBlocks, WorkerState
 
 logger = logging.getLogger(__name__)
 _REFRESH_SECONDS = 0.25
@@ -30,6 +30,7 @@ class WorkerDirectory:
         self._checkpoint = checkpoint
         self._peering = peering
         self._connections = Tasks()
+        self._reachable = True
         self._cursor: str | None = None
         self._tier_cursors: dict[str, TierCursor] = {}
 
@@ -40,17 +41,22 @@ class WorkerDirectory:
             usable = [worker for worker in usable if worker.record.id in self.pinned_workers] or usable
         return [worker for worker in usable if not worker.record.draining] or usable
 
+    def note_placement(self, prompt: PromptBlocks, workers: set[WorkerState]) -> None:
+        """Keeps the prefix indexes going without the registry, so that a conversation's turns still find its KV."""
+        if not self._reachable:
+            for worker in workers:
+                worker.assume_cached(prompt)
+
     async def run(self) -> None:
-        reachable = True
         try:
             while True:
                 try:
                     await self._refresh()
-                    reachable = True
+                    self._reachable = True
                 except RegistryError as error:
-                    if reachable:
+                    if self._reachable:
                         logger.warning("the router cannot reach the registry, and keeps serving: %s", error)
-                    reachable, self._cursor = False, None
+                    self._reachable, self._cursor = False, None
                     await asyncio.sleep(_REFRESH_SECONDS)
         finally:
             await self._connections.stop()

@@ -2,6 +2,7 @@
 
 import asyncio
 from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -35,6 +36,8 @@ class WorkerState(WorkerLoad):
     index_version: int = 0
     tier_indexes: Mapping[str, SegmentIndex] = field(default_factory=dict)
     """Every tier's, by its id."""
+    _oldest_first: OrderedDict[bytes, None] | None = None
+    """The order of `blocks`, while they are a guess."""
 
     @property
     def usable(self) -> bool:
@@ -44,11 +47,24 @@ class WorkerState(WorkerLoad):
         """Updates the prefix index. A change that follows a missed one is skipped, and the next refresh reloads all."""
         if change.whole and change.version > self.index_version:
             self.blocks.clear()
+            self._oldest_first = None
         elif change.version != self.index_version + 1:
             return
         self.blocks.update(change.stored)
         self.blocks.difference_update(change.evicted)
         self.index_version = change.version
+
+    def assume_cached(self, prompt: PromptBlocks) -> None:
+        """Guesses that it keeps this prompt and evicts the oldest, until a whole index says what it really has."""
+        if self._oldest_first is None:
+            self._oldest_first, self.index_version = OrderedDict.fromkeys(self.blocks), -1  # which no change follows
+        hashes = prompt[self.record.kv_format.block_size]
+        self.blocks.update(hashes)
+        for block_hash in reversed(hashes):  # a prefix is evicted from its end
+            self._oldest_first[block_hash] = None
+            self._oldest_first.move_to_end(block_hash)
+        while len(self.blocks) > self.record.page_count:
+            self.blocks.remove(self._oldest_first.popitem(last=False)[0])
 
     def cached_blocks(self, hashes: list[bytes]) -> int:
         """Counts a prompt's cached blocks, by bisection, since workers evict a prefix from its end."""

@@ -13,7 +13,9 @@ from redis import Redis
 from kvbaton.cluster.redis_server import RedisServer
 from kvbaton_core.registry.interface import IndexChange, RegistryError
 from kvbaton_core.registry.redis import RedisRegistry
+from router.workers.state import PromptBlocks
 from tests.core.test_registry import WORKER, A
+from tests.support.engines import prompt_of
 from tests.support.waiting import eventually
 
 
@@ -80,3 +82,30 @@ async def test_workers_and_prefixes_follow_a_move_from_a_frozen_redis_under_a_st
         assert cluster.dispatcher.model.directory.workers == known
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+async def test_without_redis_conversations_stay_with_their_kv_and_the_index_is_bounded(servers, start_cluster):
+    redis = servers[0]
+    cluster = await start_cluster("decode", "decode", "decode", redis_url=redis.url, placement="colocated")
+    directory = cluster.dispatcher.model.directory
+    redis.__exit__()
+    await eventually(lambda: not directory._reachable)
+
+    async def ask(prompt):
+        return (await cluster.client.generate(prompt, max_tokens=8).result()).timings
+
+    prompts = [prompt_of(129, f"conversation {number}") for number in range(6)]
+    first = await asyncio.gather(*map(ask, prompts))
+    assert len({timings.decode_worker for timings in first}) > 1
+    second = [await ask([*prompt, 5, 6]) for prompt in prompts]
+    assert [(each.decode_worker, each.cache_n) for each in second] == [(each.decode_worker, 128) for each in first]
+
+    worker = directory.workers[first[0].decode_worker]
+    pages, size = worker.record.page_count, worker.record.kv_format.block_size
+    older, newer = (PromptBlocks([token] * ((pages - 2) * size + 1), b"root") for token in (1, 2))
+    for prompt in (older, newer):
+        worker.assume_cached(prompt)
+    assert worker.blocks == {*newer[size], *older[size][:2]}
+
+    redis.__enter__()
+    await eventually(lambda: all(directory.workers[w.id].blocks == w._announcer.blocks for w in cluster.workers))

@@ -27,11 +27,12 @@ import sys
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 store = get_memory_info_reply(get_state_from_address(sys.argv[1])).store_stats
 print(store.object_store_bytes_avail, store.object_store_bytes_used, store.spilled_bytes_total)
+print(store.cumulative_created_bytes)
 """
 
 
 def store_of(served):
-    """Its size, and the bytes in use and spilled."""
+    """Its size, and the bytes in use, spilled and ever put."""
     (raylet,) = (process for process in served.descendants() if process.name() == "raylet")
     (address,) = (word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--gcs-address="))
     environment = os.environ | {"RAY_AUTH_MODE": "token", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -53,6 +54,7 @@ async def test_ten_times_the_stores_size_passes_through_it_and_a_dead_senders_ch
                 shipped += sum(answer.timings.transfer_bytes for answer in answers)
             pools = await counters(client)
             assert pools["decode"]["transfers_failed"] == 0
+            assert store_of(served)[3] >= shipped  # and not round it, over gRPC
 
             async def is_shipping():
                 workers = {worker["role"]: worker for worker in (await client.status())["workers"]}
@@ -69,4 +71,4 @@ async def test_ten_times_the_stores_size_passes_through_it_and_a_dead_senders_ch
             answer = await stream.result()
 
         assert (answer.choices[0].token_ids, answer.timings.migrations) == (Reference(model).greedy(prompt, 4), 1)
-        await eventually(lambda: store_of(served)[1:] == [0, 0], 60)
+        await eventually(lambda: store_of(served)[1:3] == [0, 0], 60)

@@ -26,7 +26,7 @@ test-slow: .venv/installed-dev redis  ## Needs Chromium, git, grpcurl, Node with
 test-clients: .venv-clients/installed redis  ## Needs Node with npm, and Linux namespaces
 	$(BIN)/pytest -m clients tests/clients $(ARGS)
 
-test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with iproute2, rsync and an SSH server and client
+test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with cron, iproute2, rsync and an SSH server and client
 	$(BIN)/pytest -m deploy --exitfirst $(ARGS)
 
 test-bench: .venv/installed-dev .templates/fetched .venv-vllm/installed redis  ## A smoke run of each benchmark, on Linux with two cores

@@ -9,7 +9,7 @@ cluster_name: kvbaton
 
 provider:
   type: local
-  head_ip: YOUR_HEAD_HOST  # the addresses at which the hosts reach one another
+  head_ip: YOUR_HEAD_HOST  # the addresses at which the hosts reach one another; a new head adopts the running cluster
   worker_ips: [YOUR_FIRST_WORKER_HOST, YOUR_SECOND_WORKER_HOST]
   # external_head_ip: 203.0.113.1  # if you reach the head at another address
 

@@ -73,7 +73,7 @@ def check_redis(url: str, cluster: str) -> None:
             primary = _find_primary(sentinels, name)
             url, name = sentinels.primary_url(*primary), f"{name}, whose primary is {join_address(*primary)}"
         _check_port(url)
-        with _connect(url) as redis:
+        with connect(url) as redis:
             problem = _wrong_kind(redis) or _refused_commands(redis, key_prefix(cluster))
     except (RedisError, ValueError, TypeError, OSError) as error:
         kind = RedisUnreachableError if type(error) in _SILENCES else SetupError
@@ -150,9 +150,11 @@ def _refused_commands(redis: Redis, prefix: str) -> str | None:
 
 
 class RedisServer:
-    """Runs Redis as a context manager, with no persistence, on `address` or else on a socket in `folder` alone."""
+    """Runs Redis as a context manager, on `address` or else on a socket in `folder` alone. It takes no snapshots."""
 
-    def __init__(self, program: str, folder: Path, address: tuple[str, int] | None = None, password: str = "") -> None:
+    def __init__(
+        self, program: str, folder: Path, address: tuple[str, int] | None = None, password: str = "", options: str = ""
+    ) -> None:
         self._program = program
         self._folder = folder
         if address:
@@ -161,6 +163,7 @@ class RedisServer:
         else:
             self.url = f"unix://{folder / 'redis.sock'}"
             self._config = f'port 0\nunixsocket "{folder / "redis.sock"}"\n'
+        self._config += options
 
     @property
     def running(self) -> bool:
@@ -175,7 +178,7 @@ class RedisServer:
             self._process = Popen(command, stdin=PIPE, stdout=output, stderr=output, start_new_session=True)
         deadline = time.monotonic() + _START_SECONDS
         while self.running and time.monotonic() < deadline:
-            with suppress(RedisError), _connect(self.url) as redis:
+            with suppress(RedisError), connect(self.url) as redis:
                 redis.ping()
                 config.unlink()
                 return self
@@ -198,5 +201,5 @@ class RedisServer:
         self.__enter__()
 
 
-def _connect(url: str) -> Redis:
+def connect(url: str) -> Redis:
     return Redis.from_url(url, **_OPTIONS)

@@ -83,7 +83,8 @@ class Supervisor(Journal):
     async def _take_over(self) -> list[dict[str, Any]]:
         if predecessor := _find(DesiredState.load(self._settings.cluster).in_charge):
             await self._pause(predecessor)
-        desired = before = DesiredState.load(self._settings.cluster) if predecessor else DesiredState()
+        desired = before = DesiredState.load(self._settings.cluster)
+        is_running = bool(before.in_charge)  # even with no predecessor, which may have been lost with its head
         wanted: dict[Role, int] = {"prefill": self._settings.prefill, "decode": self._settings.decode}
         moving = self._settings.workers is not None
         if (desired.pools_in_settings, desired.roles_move_in_settings) != (wanted, moving):
@@ -95,7 +96,7 @@ class Supervisor(Journal):
             await self._reconciler.reloader.deploy()
             routers = await self._take_charge(desired)
         except Exception as error:
-            await self._step_down(end_processes=not predecessor)
+            await self._step_down(end_processes=not is_running)
             before.save(self._settings.cluster)
             if predecessor:
                 self.note(f"The rollout stops: {error}")

@@ -86,6 +86,9 @@ class Member:
         for worker_id in filter(self._cluster.is_cut_off, workers):
             raise SetupError(f"a router cannot reach the worker {worker_id}")
 
+    def use_registry(self, location):
+        self.registry = location
+
     def set_role(self, role):
         self.facts["kind"] = role
 

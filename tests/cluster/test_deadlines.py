@@ -36,7 +36,6 @@ async def test_serve_restarts_a_supervisor_that_hangs(monkeypatch):
     supervisor, said, kills = Handle(journal.Journal()), [], []
     supervisor.frozen = True
     monkeypatch.setattr(rollout, "SILENCE_SECONDS", LIMIT)
-    monkeypatch.setattr(rollout, "head_id", lambda: "head")
     monkeypatch.setattr(rollout, "spawn", lambda *_, **__: supervisor)
     monkeypatch.setattr(rollout, "ray", SimpleNamespace(kill=lambda _, no_restart: kills.append(no_restart)))
     relaying = asyncio.create_task(

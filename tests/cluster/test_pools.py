@@ -4,6 +4,7 @@ import asyncio
 import re
 
 import pytest
+from ray.exceptions import ActorUnavailableError
 
 from kvbaton.cluster.control import hosts
 from kvbaton.cluster.supervisor import Supervisor
@@ -250,3 +251,36 @@ async def test_a_worker_that_is_cut_off_fails_only_the_change_that_started_it(cl
     cluster.is_cut_off = lambda worker_id: worker_id not in known
     with pytest.raises(SetupError, match="cannot reach"):
         await cluster.scale(1, 2)
+
+
+async def test_a_supervisor_adopts_the_processes_and_sizes_of_one_that_was_lost_with_its_head(cluster):
+    await cluster.start()
+    await cluster.scale(2, 1)
+    before = cluster.members("ready")
+    await cluster.supervisor.pause()
+    cluster.kill(cluster.named["supervisor-0"])
+    cluster.crash(cluster.members("ready", "redis")[0])
+    await cluster.start()
+    assert (cluster.members("ready"), cluster.report["pools"]) == (before, {"prefill": 2, "decode": 1})
+    (redis,) = cluster.members("ready", "redis")
+    assert {member.registry for member in before + cluster.members("ready", "router")} == {redis.facts["url"]}
+
+
+async def test_a_worker_that_ray_cannot_reach_for_a_moment_is_kept(cluster):
+    await cluster.start()
+    worker, failures = cluster.members("ready")[0], [ActorUnavailableError("no route to the host", None)] * 3
+
+    def describe():
+        if failures:
+            raise failures.pop()
+        return worker.facts
+
+    worker.describe = describe
+    await eventually(lambda: not failures)
+    assert worker in cluster.members("ready")
+
+
+async def test_a_router_returns_to_a_named_host_that_comes_back(cluster):
+    await cluster.start(routers=2, router_hosts=["head", "second"])
+    cluster.host_ids.append("second")
+    await eventually(lambda: [it.facts["host"] for it in cluster.members("ready", "router")] == ["head", "second"])

@@ -164,7 +164,7 @@ async def test_a_host_whose_gpus_go_unused_is_named(monkeypatch, machine, ray_gp
     node = {"NodeID": "id", "NodeManagerAddress": "10.0.0.2", "NodeManagerHostname": "host", "Labels": {}}
     node["Resources"] = {"GPU": ray_gpus, "node:__internal_head__": 1}
     probe = SimpleNamespace(probe=SimpleNamespace(remote=lambda: asyncio.sleep(0, machine)))
-    monkeypatch.setattr(hosts, "live_nodes", lambda: [node])
+    monkeypatch.setattr(hosts.ray, "nodes", lambda: [node | {"Alive": True}])
     monkeypatch.setattr(hosts, "spawn", lambda *_: probe)
     monkeypatch.setattr(hosts.ray, "kill", lambda _: None)
     (host,) = await hosts.probe_hosts({}, (said := []).append)

@@ -1,10 +1,11 @@
-"""Hosts on this machine, each with an SSH server and its own network, processes, name, home and /tmp.
+"""Hosts on this machine, each with an SSH server, cron, and its own network, processes, name, home and /tmp.
 
 They have no route to anything but each other and the test. `ray stop` kills by name, so it must never run outside one.
 """
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from tests.support.programs import need_program
 # From the range that is set aside for tests of networks. The second network is for KV.
 NETWORKS = {"eth0": "198.18.71", "kv0": "198.18.72"}
 OUTSIDE = f"{NETWORKS['eth0']}.254"
+_PAM_KINDS = ("auth", "account", "session")
 
 
 def run(*command):
@@ -30,6 +32,7 @@ class Lab(ExitStack):
         self.folder = folder
         self.key = folder / "key"
         self.sshd = need_program("sshd", "/usr/sbin/sshd")
+        self.cron = need_program("cron", "/usr/sbin/cron")
         for program in ("ip", "unshare", "nsenter", "rsync", "ssh"):
             need_program(program)
 
@@ -56,6 +59,7 @@ class Host:
         self.name, self.address = f"host{number}", f"{NETWORKS['eth0']}.{number}"
         self.home = lab.folder / self.name / "home"
         self.tmp = lab.folder / self.name / "tmp"
+        self.crontabs = lab.folder / self.name / "crontabs"
         self._lab, self._number, self._process = lab, number, None
         for folder in (self.home, self.tmp):
             folder.mkdir(parents=True)
@@ -94,12 +98,27 @@ class Host:
             self._init.kill()
             self._process.communicate()
 
+    def reboot(self):
+        """After a power cut, and with Ray's files in /tmp gone."""
+        self.power_off()
+        shutil.rmtree(self.tmp / "ray")
+        self.power_on()
+
+    def cut_off(self):
+        """Its packets vanish, and nothing tells it so."""
+        for interface in NETWORKS:
+            run("ip", "link", "set", self._cable(interface), "nomaster")
+
+    def reconnect(self):
+        for interface in NETWORKS:
+            run("ip", "link", "set", self._cable(interface), "master", f"kvb-{interface}")
+
     def processes(self):
         """Their command lines, but for the host's own."""
         lines = []
         for process in self._init.children(recursive=True):
             with suppress(psutil.Error):
-                if process.name() not in ("sshd", "ssh") and process.status() != psutil.STATUS_ZOMBIE:
+                if process.name() not in ("sshd", "ssh", "cron") and process.status() != psutil.STATUS_ZOMBIE:
                     lines.append(" ".join(process.cmdline()))
         return lines
 
@@ -107,7 +126,7 @@ class Host:
         """The ports that other hosts can reach, each with its process's name."""
         table = subprocess.check_output([*self._enter, "ss", "-Hltnp"], text=True)
         rows = [(*line.split()[3].rsplit(":", 1), line.split('"')[1]) for line in table.splitlines() if '"' in line]
-        return {int(port): name for address, port, name in rows if "127.0.0.1" not in address}
+        return {int(port): name for address, port, name in rows if "127.0.0." not in address}
 
     def bytes_received(self, interface):
         return int(Path(f"/sys/class/net/{self._cable(interface)}/statistics/tx_bytes").read_text())
@@ -131,11 +150,19 @@ class Host:
         options = {"HostKey": lab.folder / "host-key", "AuthorizedKeysFile": f"{lab.key}.pub", "StrictModes": "no"}
         options |= {"PidFile": "none", "UsePAM": "no", "PrintLastLog": "no", "PrintMotd": "no"}
         (folder / "sshd_config").write_text("".join(f"{name} {value}\n" for name, value in options.items()))
-        commands = [["hostname", self.name], ["mkdir", "-p", "/run/sshd"], ["mount", "-t", "tmpfs", "shm", "/dev/shm"]]
-        commands += [["mount", "--bind", folder / name, f"/etc/{name}"] for name in ("passwd", "hosts", "resolv.conf")]
+        (folder / "crontab").touch()  # so that this machine's own jobs do not run
+        (folder / "pam.d").mkdir(exist_ok=True)
+        (folder / "pam.d/other").write_text("".join(f"{kind} required pam_permit.so\n" for kind in _PAM_KINDS))
+        self.crontabs.mkdir(exist_ok=True)
+        commands = [["hostname", self.name], ["mount", "--bind", self.crontabs, "/var/spool/cron/crontabs"]]
+        commands += [["mount", "-t", "tmpfs", "empty", path] for path in ("/dev/shm", "/run", "/etc/cron.d")]
+        commands += [["mkdir", "/run/sshd"]]
+        own = ("passwd", "hosts", "resolv.conf", "crontab", "pam.d")
+        commands += [["mount", "--bind", folder / name, f"/etc/{name}"] for name in own]
         for needed in (lab.folder, Path(sys.prefix), Path(sys.base_prefix)):  # its own /tmp would hide these
             if needed.is_relative_to("/tmp"):
                 (inside := self.tmp / needed.relative_to("/tmp")).mkdir(parents=True, exist_ok=True)
                 commands.append(["mount", "--bind", needed, inside])
-        commands += [["mount", "--rbind", self.tmp, "/tmp"], ["read", "_"], [lab.sshd, "-f", folder / "sshd_config"]]
+        commands += [["mount", "--rbind", self.tmp, "/tmp"], ["read", "_"]]
+        commands += [["env", "-i", lab.cron], [lab.sshd, "-f", folder / "sshd_config"]]
         return "\n".join(shlex.join(map(os.fspath, command)) for command in commands) + "\nread _"

@@ -55,6 +55,13 @@ class Operator:
         assert count == 1, pattern
         (self.checkout / name).write_text(text)
 
+    def name_head(self, head, workers):
+        self.edit("deploy/cluster.yaml", r"(?m)^  head_ip: \S+", f"  head_ip: {head.address}")
+        self.edit(
+            "deploy/cluster.yaml", r"worker_ips: \[.*?]", f"worker_ips: [{', '.join(w.address for w in workers)}]"
+        )
+        self.address, self._head, self._hosts = f"{head.address}:50051", head, [head, *workers]
+
     def write_settings(self, changes):
         """Writes the shipped settings, with each pattern in `changes` replaced."""
         self._settings.write_text(self._shipped_settings)

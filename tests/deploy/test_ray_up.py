@@ -4,6 +4,7 @@ Each test asks for the state that it needs. In this file's order, none of them c
 """
 
 import re
+import time
 
 import grpc
 import httpx
@@ -112,8 +113,9 @@ def test_nothing_is_open_without_the_key_or_the_secret(operator, hosts, running,
 
     with httpx.Client(base_url=f"http://{hosts[0].address}:8000", trust_env=False, timeout=30) as http:
         assert [http.get(path).status_code for path in ("/health", "/v1/models")] == [200, 401]
-    with pytest.raises(AuthenticationError), Redis(hosts[0].address, 6381) as redis:
-        redis.keys()
+    for host, port in [(hosts[0], 6381), *((host, 6377) for host in hosts)]:
+        with pytest.raises(AuthenticationError), Redis(host.address, port) as redis:
+            redis.keys()
 
 
 def test_every_other_port_of_every_host_wants_the_secret(hosts, running):
@@ -121,7 +123,7 @@ def test_every_other_port_of_every_host_wants_the_secret(hosts, running):
         for port, program in host.listeners().items():
             if program == "ray::RuntimeEnv":
                 assert httpx.get(f"http://{host.address}:{port}/", trust_env=False, timeout=30).status_code == 401
-            elif port not in (22, 50051, 8000, 6381):
+            elif port not in (22, 50051, 8000, 6377, 6381):
                 with grpc.insecure_channel(f"{host.address}:{port}", CHANNEL_OPTIONS) as channel:
                     codes = {channel.unary_unary(name).future(b"", timeout=30).code() for name in INTERNAL_CALLS}
                 assert codes - {grpc.StatusCode.UNIMPLEMENTED} == {grpc.StatusCode.UNAUTHENTICATED}, (port, program)
@@ -194,11 +196,21 @@ def test_the_cluster_serves_on_without_its_only_decode_host(operator, hosts, ref
         soon(lambda: any(re.search("decode .* died", event["text"]) for event in client.status()["events"]), 120)
 
 
+def test_a_host_that_reboots_comes_back_by_itself(operator, hosts, reference):
+    operator.ensure_up()
+    hosts[2].reboot()
+    with Client(operator.address, api_key=operator.api_key) as client:
+        soon(lambda: any(re.search("decode .* died", event["text"]) for event in client.status()["events"]), 120)
+        soon(lambda: time.sleep(1) or not client.status()["problems"], 240)
+        assert "host3" in {process["host"] for process in processes(client)}
+
+
 def test_no_secret_is_in_a_log_or_a_command_line(operator, hosts, running):
     secrets = [operator.secret, operator.api_key, HUB_TOKEN]
-    secrets += [derive(operator.secret, purpose) for purpose in ("admin", "redis", "workers")]
+    secrets += [derive(operator.secret, purpose) for purpose in ("admin", "redis", "state", "workers")]
     logs = [path for host in hosts for path in host.tmp.glob("ray/session_2*/logs/**/*") if path.is_file()]
     logs += [path for host in hosts for path in host.home.glob(f"{LOGS}/*")]
+    logs += [path for host in hosts for path in host.home.glob(".kvbaton/**/*.log")]
     texts = [path.read_text(errors="replace") for path in logs]
     texts += [operator.transcript, *hosts[0].processes(), *hosts[1].processes()]
     assert any("Started the prefill worker" in text for text in texts[: len(logs)])
@@ -210,5 +222,7 @@ def test_ray_down_leaves_nothing_on_any_host(operator, hosts, running):
     assert all(any("ray::" in line for line in host.processes()) for host in hosts[:2])
     assert operator.ray("down").returncode == 0
     assert [(host.processes(), list(host.listeners())) for host in hosts] == [([], [22])] * 3
+    assert not any("kvbaton" in table.read_text() for host in hosts for table in host.crontabs.iterdir())
+    assert not any((host.home / ".kvbaton/state").exists() for host in hosts)
     kept = [(host.home / LOGS / "kvbaton.log").read_text() for host in hosts]
     assert [bool(re.search(r"default/\S+ Logging as process \d+", text)) for text in kept] == [True] * 3

@@ -16,9 +16,10 @@ ANSWER_TOKENS = 150
 class Traffic:
     """On leaving, every request must have got the reference's answer."""
 
-    def __init__(self, client, reference, streams=2):
+    def __init__(self, client, reference, streams=2, pause=0.2):
         self.timings = []
         self._client = client
+        self._pause = pause
         self._cases = _cases(reference)
         self._faults = []
         self._stop = threading.Event()
@@ -56,7 +57,7 @@ class Traffic:
                 self.timings.append(answer.timings)
             except KvbatonError as error:
                 self._faults.append(f"{error.code}: {error}")
-            if self._stop.wait(0.2):  # the cluster needs some of the cores to start its processes
+            if self._stop.wait(self._pause):  # the cluster needs some of the cores to start its processes
                 return
 
 

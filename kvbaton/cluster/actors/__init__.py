@@ -20,15 +20,22 @@ from kvbaton_core.logs import LogSetup, current_setup, start_logging
 from kvbaton_core.logs.output import keep_output
 
 logger = logging.getLogger(__name__)
+HEAD_RESOURCE = "node:__internal_head__"
 _MAX_CONCURRENCY = 100_000  # so that transfers in progress never make a heartbeat wait
 # Ray logs a traceback each time it makes that stand-in. An actor that really fails to load raises an error as well.
 logging.getLogger("ray._private.function_manager").addFilter(lambda record: "load actor class" not in record.msg)
 
 
-def spawn(actor_class: type, host_id: str, *arguments: Any, **options: Any) -> Any:
-    """Starts an actor on that host and returns its handle. A named one outlives its creator, and logs as it does."""
+def spawn(actor_class: type, host_id: str | None, *arguments: Any, **options: Any) -> Any:
+    """Starts an actor on that host and returns its handle. A named one outlives its creator, and logs as it does.
+
+    With no host it runs on Ray's head, and so can restart on a later one.
+    """
     options["lifetime"] = "detached" if "name" in options else None
-    options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(host_id, soft=False)
+    if host_id:
+        options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(host_id, soft=False)
+    else:
+        options["resources"] = {HEAD_RESOURCE: 0.001}
     proxy: Any = ray.remote(_proxy_class(actor_class))
     configured = proxy.options(num_cpus=0, max_concurrency=_MAX_CONCURRENCY, **options)
     return configured.remote(_prepare, current_setup(), options.get("name"), actor_class, *arguments)

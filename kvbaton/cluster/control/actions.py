@@ -26,6 +26,7 @@ from kvbaton_core.tasks import discard, within
 ROLES: tuple[Role, Role] = ("prefill", "decode")
 _REACH_SECONDS = 25
 _POLL_SECONDS = 0.25
+_TELL_SECONDS = 2
 
 
 class Actions:
@@ -65,7 +66,8 @@ class Actions:
             return
         port, password = self._settings.redis_port, derive(self._release.credentials.secret, "redis")
         if not self._processes.ready("redis"):
-            head = next(host for host in self.hosts if host.is_head)
+            if not (head := next((host for host in await self.probes.hosts() if host.is_head), None)):
+                raise SetupError("Redis cannot start until the head's host has joined Ray")
             process = self._processes.create(RedisActor, "redis", head, self._release.code_version)
             await self._processes.start(process, head.address, port, password)
             self._progress(f"Started Redis on {head}")
@@ -74,6 +76,18 @@ class Actions:
         if (running.port, running.password) != (port, password):  # its replacement would be out of everyone's reach
             changed = "redis_port" if running.port != port else "the cluster secret"
             raise SetupError(f"{changed} cannot change in a rollout; take the cluster down first")
+        await self._share_redis_address()
+
+    async def _share_redis_address(self) -> None:
+        """Tells the workers and routers where Redis is, since under a new head it starts at another address."""
+
+        async def tell(process: Process) -> None:
+            with contextlib.suppress(RayError, TimeoutError):  # the next round tries again
+                await within(process.actor.use_registry.remote(location=url), _TELL_SECONDS)
+                process.registry = url
+
+        url, members = self.registry, self._processes.ready(*ROLES, "router")
+        await run_all([tell(it) for it in members if it.registry != url and hasattr(it.actor, "use_registry")])
 
     def retire_unused_redis(self) -> None:
         """Stops the cluster's own Redis, after a rollout that sets `redis_url`."""
@@ -142,6 +156,13 @@ class Actions:
         await self._processes.start(process, self._release, checkpoint, self.registry, workers, ports, then=open_ports)
         self._ports[host.id] = _ports_of(process)
         self._progress(f"Started the {process}{self.on(host)}")
+
+    def crowded_router(self) -> Process | None:
+        """Returns the newest router of a host that has two more than another suitable one, or None."""
+        routers = self._processes.ready("router")
+        count = Counter(router.host_id for router in routers)
+        fewest = min(count[host.id] for host in suitable_hosts(self._release, self.hosts, "router"))
+        return next((router for router in reversed(routers) if count[router.host_id] > fewest + 1), None)
 
     async def _weights_hash(self) -> str:
         """Returns the weights' hash, from a running worker if possible: hashing a large model takes minutes."""

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import ray
 
-from kvbaton.cluster import Progress
-from kvbaton.cluster.actors import spawn
+from kvbaton.cluster import CONTROL_LABEL, Progress
+from kvbaton.cluster.actors import HEAD_RESOURCE, spawn
 from kvbaton.cluster.actors.host_probe import HostProbeActor
 from kvbaton.cluster.control.assignment import Host
 from kvbaton.cluster.journal import Following
@@ -24,12 +24,23 @@ _NEW_HOST_SECONDS = 30
 
 
 def live_nodes() -> list[dict[str, Any]]:
-    nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
-    return sorted((node for node in nodes if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
+    """Returns the nodes that may run workers and routers."""
+    nodes = (node for node in _all_live_nodes() if CONTROL_LABEL not in node["Labels"])
+    return sorted(nodes, key=lambda node: node["NodeManagerAddress"])
 
 
 def head_id() -> str:
-    return str(next(node["NodeID"] for node in live_nodes() if "node:__internal_head__" in node["Resources"]))
+    """Returns the id of Ray's head node, or if that is a control node, of the other node on its host, if any."""
+    nodes = _all_live_nodes()
+    head = next(node for node in nodes if HEAD_RESOURCE in node["Resources"])
+    if CONTROL_LABEL in head["Labels"]:
+        beside = [node for node in nodes if node["NodeManagerAddress"] == head["NodeManagerAddress"] and node != head]
+        head = beside[0] if len(beside) == 1 else head  # two, until Ray has noticed that one was lost in a reboot
+    return str(head["NodeID"])
+
+
+def _all_live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
 
 
 async def probe_hosts(machines: dict[str, Machine], progress: Progress) -> list[Host]:

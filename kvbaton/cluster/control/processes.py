@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from kvbaton.cluster import Progress
 from kvbaton.cluster.actors import spawn
@@ -45,6 +45,8 @@ class Process:
     """waiting, starting, ready or draining; or withdrawn, if it was no longer wanted before it was ready."""
     exit_reason: str = ""
     waits_for: str = "the model's files"
+    registry: str = field(default="", repr=False)
+    """The URL of the Redis that it was last told to use."""
     leaving: bool = False
     """Whether it is to be retired once others are ready. It serves until then."""
     started_at: float = field(default_factory=time.monotonic)
@@ -170,7 +172,7 @@ class Processes:
         except ValueError:  # it has just died
             return
         try:
-            facts: dict[str, Any] = await within(actor.describe.remote(), self._settings.hang_seconds)
+            facts: dict[str, Any] = await within(_describe(actor), self._settings.hang_seconds)
         except (RayError, TimeoutError):
             facts = {"state": "lost"}
         if facts["state"] not in ("ready", "draining"):
@@ -210,7 +212,7 @@ class Processes:
             loading = process.is_loading
             limit = self._settings.load_stall_seconds if loading else self._settings.hang_seconds
             try:
-                facts = await within(process.actor.describe.remote(), alive_at + limit - time.monotonic())
+                facts = await within(_describe(process.actor), alive_at + limit - time.monotonic())
             except TimeoutError:
                 if not loading:
                     return f"it did not answer for {limit:g} s (hang_seconds)"
@@ -232,6 +234,14 @@ class Processes:
                 noted_at = now
             await asyncio.sleep(_HEARTBEAT_SECONDS)
         return process.exit_reason
+
+
+async def _describe(actor: Any) -> dict[str, Any]:
+    """Returns the actor's facts. One that cannot be reached is asked again, since the head may be what is cut off."""
+    while True:
+        with contextlib.suppress(ActorUnavailableError):
+            return dict(await actor.describe.remote())
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
 
 
 def _made_progress(before: tuple[float, ...], after: tuple[float, ...], seconds: float) -> bool:

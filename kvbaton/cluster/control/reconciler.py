@@ -108,6 +108,11 @@ class Reconciler:
         for _ in range(self._settings.routers - len(routers)):
             await self._pools.refresh_hosts()
             await self._actions.start_router()
+        if self._settings.router_hosts and len({router.host_id for router in routers}) < len(routers):
+            await self._pools.refresh_hosts()
+            if crowded := self._actions.crowded_router():  # clients expect one on a named host that has come back
+                await self._actions.start_router()
+                self._processes.retire(crowded)
 
     async def _replace_routers(self) -> None:
         while self._pools.outdated("router"):

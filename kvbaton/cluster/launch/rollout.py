@@ -11,7 +11,6 @@ from kvbaton.cluster import Progress
 from kvbaton.cluster.actors import spawn
 from kvbaton.cluster.actors.registry import RegistryLocation
 from kvbaton.cluster.control.files_in_force import FilesInForce
-from kvbaton.cluster.control.hosts import head_id
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
 from kvbaton.cluster.credentials import Credentials, lacks_key_file, read_credentials
 from kvbaton.cluster.credentials.files import absolute
@@ -40,7 +39,7 @@ def with_new_key_file(settings: Settings, progress: Progress) -> Credentials:
 class Rollout:
     def __init__(self, release: Release, registry: RegistryLocation, progress: Progress) -> None:
         name = SUPERVISOR_PREFIX + secrets.token_hex(3)
-        self.supervisor = spawn(Supervisor, head_id(), name, release, registry, name=name, max_restarts=-1)
+        self.supervisor = spawn(Supervisor, None, name, release, registry, name=name, max_restarts=-1)
         self._progress = progress
 
     async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:

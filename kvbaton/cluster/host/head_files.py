@@ -1,0 +1,48 @@
+"""The files that the settings name on the head, such as the API keys, which a new head needs as they last were."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from kvbaton.cluster import Progress
+from kvbaton.cluster.host.membership import ROOT
+from kvbaton_core.errors import SetupError
+from kvbaton_core.settings_loader import load_settings
+
+
+def read_files(last: dict[str, bytes]) -> dict[str, bytes]:
+    """Returns the files' contents, by their names in the settings. What cannot be read now stays as in `last`."""
+    try:
+        settings = load_settings(ROOT / "src" / "settings.yaml")
+    except SetupError:
+        return last
+    names = [settings.api_key_file, settings.tenant_file, settings.tls_cert, settings.tls_key, settings.chat_template]
+    kind, _, token_file = (settings.token_source or "").partition(":")
+    names += [*settings.calibrations, token_file.strip() if kind == "file" else None]
+    files = {name: last[name] for name in names if name in last}
+    for name in filter(None, names):
+        with contextlib.suppress(OSError):
+            if _path(name).is_file():
+                files[name] = _path(name).read_bytes()
+    return files
+
+
+def write_files(files: dict[str, bytes], progress: Progress) -> None:
+    """Writes the files. One that differs is set aside, since it may date from an earlier term and hold revoked keys."""
+    for name, content in files.items():
+        path = _path(name)
+        try:
+            if path.exists():
+                if path.read_bytes() == content:
+                    continue
+                progress(f"Kept this host's own {name} as {shutil.copy(path, f'{path}.old')}")
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.touch(mode=0o600)
+            path.write_bytes(content)
+        except OSError as error:
+            raise SetupError(f"cannot write the last head's {name} on this host: {error.strerror}") from None
+        progress(f"Restored {name} as the last head had it")
+
+
+def _path(name: str) -> Path:
+    return Path.home() / Path(name).expanduser()  # `ray up` runs its commands in the home folder

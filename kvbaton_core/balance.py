@@ -1,7 +1,7 @@
 """Sizes the prefill and decode pools from the work that recent traffic has made."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kvbaton_core.registry.interface import WorkerRecord
 
@@ -22,31 +22,30 @@ class Demand:
     decode: float = 0
     requests: float = 0
     whole: float = 0
-    """All the work on workers whose KV cannot be moved. They serve it in either pool, so no ratio would ease it."""
+    """The work of requests that cannot be split, for the placement or the KV's format. No ratio would ease it."""
     refused: float = 0
     """Requests that were turned away for lack of capacity. Their work is in none of the other figures."""
+    missed: float = 0
+    """Requests that were answered, but outside the TTFT or the TPOT target."""
 
     @property
-    def figures(self) -> tuple[float, float, float, float, float]:
-        return self.prefill, self.decode, self.requests, self.whole, self.refused
+    def figures(self) -> tuple[float, float, float, float, float, float]:
+        return self.prefill, self.decode, self.requests, self.whole, self.refused, self.missed
 
-    def add(self, prefill: float, decode: float, requests: float, whole: float = 0, refused: float = 0) -> None:
+    def add(
+        self, prefill: float, decode: float, requests: float, whole: float = 0, refused: float = 0, missed: float = 0
+    ) -> None:
         self.prefill += prefill
         self.decode += decode
         self.requests += requests
         self.whole += whole
         self.refused += refused
-
-    def add_work(self, worker: WorkerRecord, prefill: float, decode: float) -> None:
-        if worker.kv_format.immovable:
-            self.whole += prefill + decode
-        else:
-            self.add(prefill, decode, 0)
+        self.missed += missed
 
     def take_all(self) -> "Demand":
         """Returns the demand so far, and starts again from nothing."""
-        taken = replace(self)
-        self.prefill = self.decode = self.requests = self.whole = self.refused = 0
+        taken = Demand(*self.figures)
+        self.prefill = self.decode = self.requests = self.whole = self.refused = self.missed = 0
         return taken
 
     def take(self) -> tuple[float, float, float]:
@@ -58,6 +57,15 @@ def prefill_seconds(worker: WorkerRecord, prompt_tokens: int, uncached: int) -> 
     """Returns the worker time that a prompt's uncached tokens take, in full steps."""
     rates, mean_depth = worker.step_cost, prompt_tokens - uncached / 2
     return uncached * (rates.prompt_token(mean_depth) + rates.base / worker.step_tokens)
+
+
+def colocated_prefill_seconds(worker: WorkerRecord, tpot: float, prompt_tokens: int, uncached: int) -> float:
+    """Returns the worker time that a prompt's uncached tokens take, in steps that are short enough for TPOT."""
+    rates = worker.step_cost
+    step = rates.reachable_tpot(tpot)
+    prefill_share = 1 - (rates.base - rates.free_prefill(0)) / step
+    paced = rates.prefill(prompt_tokens - uncached, prompt_tokens) / prefill_share
+    return max(paced, prefill_seconds(worker, prompt_tokens, uncached))
 
 
 def decode_token_seconds(worker: WorkerRecord, tpot: float, context: int) -> float:

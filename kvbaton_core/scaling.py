@@ -1,29 +1,29 @@
-"""Works out how many workers each pool needs to meet the latency targets. The supervisor and `plan` both run it."""
+"""Decides when to add and remove workers, and in which pool. The supervisor and `kvbaton plan` both run it."""
 
 import math
-import statistics
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvbaton_core.balance import Demand
+from kvbaton_core.need import Need, NeedEstimator, Sample
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.settings import PlacementMode
 
 USUAL_START_SECONDS = 180
-_SAMPLE_SECONDS = 5
+_SAMPLE_SECONDS = 1
+_ESTIMATE_SECONDS = 10
 _SILENCE_SECONDS = 15  # with no report for this long, what came before no longer shows that workers are spare
-_LEAST_SAMPLES = 3
-_MEMORY_STARTS = 3  # a worker that went too soon costs a start to get back, so slow starts call for more evidence
-_MEMORY_SECONDS = (60, 1800)
-_MOST_USE = 0.9  # of a worker's time; the rest is for the traffic's changes from one minute to the next
-_MOST_UNSERVED = 3  # for each request that was served: clients retry, so refusals overstate the demand
+_HOLD_STARTS, _HOLD_SECONDS = 3, (60, 1800)
+_SHRINK_MARGIN = 1.02  # or a need that stays near a whole number would add and remove a worker by turns
+
+_Sizes = tuple[int, int]  # of the prefill pool and the decode pool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ScalingRules:
-    """The settings that scaling follows. The TPOT target is not here, since `Demand.decode` is measured at it."""
+    """The settings that scaling follows. The TPOT target is not here, since `Demand` is measured at it."""
 
     min_workers: int
     max_workers: int
@@ -40,15 +40,6 @@ class Decision(NamedTuple):
     reason: str
 
 
-class _Sample(NamedTuple):
-    """The demand per second over a few seconds, that of unserved requests included."""
-
-    at: float
-    prefill: float
-    decode: float
-    requests: float
-
-
 class Scaler:
     """Advises on the pools' sizes. It grows them for the demand that a new worker will meet, and shrinks them late."""
 
@@ -56,68 +47,126 @@ class Scaler:
         self.rules = rules
         self.start_seconds = start_seconds
         """How long a worker takes from being asked for to being ready, its host included."""
-        self._noted_at = self._sampled_at = -math.inf
-        self._heard_since = math.inf
-        self._demand = Demand()
-        self._waiting = 0
-        self._samples: deque[_Sample] = deque()
-        self._needs: deque[tuple[float, float, float]] = deque()
+        self.need: Need | None = None
+        """The latest estimate."""
+        self._estimator = NeedEstimator()
+        self._samples: list[Sample] = []  # since the last estimate
+        self._needs: deque[tuple[float, Need]] = deque()  # with their times
+        self._highest: Need | None = None  # of those, once they span the time for which a worker is held
+        self._noted_at = self._heard_since = self._sampled_at = self._estimated_at = -math.inf
+        self._demand, self._waiting = Demand(), 0
+        self._ready: _Sizes = 0, 0
 
     def note(self, now: float, demand: Demand, waiting: int) -> None:
         """Adds the routers' demand since the last call, and the requests now in their queues.
 
         Call it only if a router has answered, since silence does not mean that there is no traffic.
         """
-        was_silent, self._noted_at = now - self._noted_at > _SILENCE_SECONDS, now
+        was_silent, self._noted_at, self._waiting = now - self._noted_at > _SILENCE_SECONDS, now, waiting
         if was_silent:  # this demand has built up over an unknown time
+            self._estimator.forget_samples()
             self._samples.clear()
-            self._heard_since = self._sampled_at = now
-            self._demand, self._waiting = Demand(), waiting
+            self._heard_since = self._sampled_at = self._estimated_at = now
+            self._demand, self.need, self._highest = Demand(), None, None
             return
         self._demand.add(*demand.figures)
-        if (seconds := now - self._sampled_at) < _SAMPLE_SECONDS:
-            return
-        served, unserved = self._demand, self._demand.refused + waiting - self._waiting
-        scale = (1 + min(unserved / max(served.requests, 1), _MOST_UNSERVED)) / seconds
-        decode = served.decode + served.whole
-        self._samples.append(_Sample(now, scale * served.prefill, scale * decode, scale * served.requests))
-        self._demand, self._waiting, self._sampled_at = Demand(), waiting, now
-        while self._samples[0].at < now - self._memory_seconds:
-            self._samples.popleft()
-        if len(self._samples) >= _LEAST_SAMPLES:
-            self._needs.append((now, *self._need()))
-            while self._needs[0][0] < now - self._memory_seconds:
-                self._needs.popleft()
+        if (seconds := now - self._sampled_at) >= _SAMPLE_SECONDS:
+            self._samples.append(Sample(seconds, *self._demand.take_all().figures, waiting, *self._ready))
+            self._sampled_at = now
+            if now - self._estimated_at >= _ESTIMATE_SECONDS:
+                self._estimate(now)
 
     def advise(self, now: float, pools: Mapping[Role, int], ready: Mapping[Role, int]) -> Decision | None:
         """Returns new sizes for the pools, or None to keep them. `pools` counts workers that are still to start."""
-        held = {"prefill": pools.get("prefill", 0), "decode": pools.get("decode", 0)}
-        total = sum(held.values())
-        wanted, why = total, f"The cluster may have {self.rules.min_workers} to {self.rules.max_workers} workers"
-        if self._needs and now - self._noted_at <= _SILENCE_SECONDS:
-            need, most = sum(self._needs[-1][1:]), max(sum(each[1:]) for each in self._needs)
-            if need > total:
-                wanted, why = math.ceil(need), f"The traffic will need {need:.1f} workers"
-            elif now - self._heard_since >= self._memory_seconds and sum(ready.values()) >= total:
-                wanted, why = min(total, math.ceil(most)), f"The traffic has needed at most {most:.1f} workers"
-        wanted = min(max(wanted, self.rules.min_workers), self.rules.max_workers)
-        if wanted == total:
-            return None
-        most_prefill = max(0, wanted - self.rules.min_decode)
-        prefill = min(max(round(wanted * held["prefill"] / max(total, 1)), self.rules.min_prefill), most_prefill)
-        sizes: dict[Role, int] = {"prefill": prefill, "decode": wanted - prefill}
-        return Decision(sizes, f"{why}, so the pools become {prefill} prefill and {wanted - prefill} decode")
-
-    def _need(self) -> tuple[float, float]:
-        times, prefill, decode, _ = zip(*self._samples, strict=True)
-        return self._forecast(times, prefill) / _MOST_USE, self._forecast(times, decode) / _MOST_USE
-
-    def _forecast(self, times: Sequence[float], values: Sequence[float]) -> float:
-        slope, intercept = statistics.linear_regression(times, values)
-        ahead = min(self.start_seconds, times[-1] - times[0]) if slope > 0 else 0
-        return max(0, intercept + slope * (times[-1] + ahead))
+        held, self._ready, rules = _sizes(pools), _sizes(ready), self.rules
+        if self.need and now - self._noted_at <= _SILENCE_SECONDS:
+            if (grown := self._resized(held, self.need, grow=True)) != held:
+                return self._decide(held, grown, self._reason_to_grow(held, self.need))
+            if self._highest and (shrunk := self._resized(held, self._highest, grow=False)) != held:
+                most = self._in_words(held, self._highest)
+                return self._decide(
+                    held, shrunk, f"For {self._hold_seconds:.0f} s the traffic has needed at most {most}"
+                )
+        return self._decide(held, held, f"The cluster may have {rules.min_workers} to {rules.max_workers} workers")
 
     @property
-    def _memory_seconds(self) -> float:
-        least, most = _MEMORY_SECONDS
-        return min(max(_MEMORY_STARTS * self.start_seconds, least), most)
+    def _hold_seconds(self) -> float:
+        """How long the need must stay low for a worker to go. One that goes too soon takes a start to get back."""
+        return min(max(_HOLD_STARTS * self.start_seconds, _HOLD_SECONDS[0]), _HOLD_SECONDS[1])
+
+    def _estimate(self, now: float) -> None:
+        samples, self._samples, rules = self._samples, [], self.rules
+        if any(each.waiting or each.refused for each in samples) and not any(each.requests for each in samples):
+            self._heard_since = now  # work is measured as it is placed, so this is no sign that there is none
+        self.need = self._estimator.estimate(samples, rules.ttft, rules.placement == "split", self.start_seconds)
+        self._needs.append((now, self.need))
+        self._estimated_at, since = now, now - self._hold_seconds
+        while self._needs[0][0] < since:
+            self._needs.popleft()
+        highest = Need(*map(max, zip(*(need for _, need in self._needs), strict=True)))
+        self._highest = highest if self._heard_since <= since else None
+
+    def _resized(self, held: _Sizes, need: Need, grow: bool) -> _Sizes:
+        """Returns the pools with only the growth, or only the shrinking, that the need calls for."""
+        keep, margin = (max, 1.0) if grow else (min, _SHRINK_MARGIN)
+        prefill, decode, total = (max(1, math.ceil(margin * each)) for each in need[:3])
+        least_prefill, least_decode = self._least(held)
+        if self._needs_each_pool(held, need):
+            prefill, decode = max(prefill, least_prefill), max(decode, least_decode)
+            if not self.rules.roles_move:
+                return keep(held[0], prefill), keep(held[1], decode)
+            total = prefill + decode
+        return self._divide(held, keep(sum(held), max(total, least_prefill + least_decode)))
+
+    def _needs_each_pool(self, held: _Sizes, need: Need) -> bool:
+        """Returns whether each pool must be large enough for its own phase, and not only the two together."""
+        is_divided = self.rules.placement == "split" or (self.rules.placement == "auto" and not self.rules.roles_move)
+        return is_divided and all(held) and need.prefill > 0
+
+    def _divide(self, sizes: _Sizes, total: int) -> _Sizes:
+        """Returns the pools at another total. The busier one gains, or the idler one loses, and no worker is moved."""
+        (prefill, decode), (least_prefill, least_decode) = sizes, self._least(sizes)
+        prefill_work, decode_work = self.need[:2] if self.need else sizes
+        while prefill + decode < total:
+            is_busier = prefill > 0 and prefill_work * decode >= decode_work * prefill
+            to_prefill = decode >= least_decode and (prefill < least_prefill or is_busier)
+            prefill, decode = prefill + to_prefill, decode + (not to_prefill)
+        while prefill + decode > total:
+            is_idler = prefill_work * (decode - 1) <= decode_work * (prefill - 1)
+            from_prefill = prefill > 0 and (decode <= least_decode or (prefill > least_prefill and is_idler))
+            prefill, decode = prefill - from_prefill, decode - (not from_prefill)
+        return prefill, decode
+
+    def _least(self, held: _Sizes) -> _Sizes:
+        """Returns each pool's least size. A pool that was left empty stays so."""
+        floor = int(not self.rules.roles_move)  # or nothing would ever fill it again
+        prefill, decode = max(floor, self.rules.min_prefill), max(floor, self.rules.min_decode)
+        return prefill if held[0] else 0, decode if held[1] else 0
+
+    def _decide(self, held: _Sizes, wanted: _Sizes, why: str) -> Decision | None:
+        """Returns the wanted pools within their bounds, or None if those are the pools that there are."""
+        total = min(max(sum(wanted), self.rules.min_workers, sum(self._least(held))), self.rules.max_workers)
+        if (sizes := self._divide(wanted, total)) == held:
+            return None
+        prefill, decode = sizes
+        outcome = (
+            f"the pools become {prefill} prefill and {decode} decode" if prefill else f"the workers become {total}"
+        )
+        limit = ", the most allowed" * (total < sum(wanted)) + ", the fewest allowed" * (total > sum(wanted))
+        return Decision({"prefill": prefill, "decode": decode}, f"{why}, so {outcome}{limit}")
+
+    def _reason_to_grow(self, held: _Sizes, need: Need) -> str:
+        queued = f", with {self._waiting} requests queued" * (self._waiting > 1)
+        return (
+            f"The traffic is enough to keep {need.busy:.1f} workers busy{queued}, and allowing for its bursts and a "
+            f"start of {self.start_seconds:.0f} s it needs {self._in_words(held, need)}"
+        )
+
+    def _in_words(self, held: _Sizes, need: Need) -> str:
+        prefill, decode, total = (math.ceil(10 * each) / 10 for each in need[:3])
+        is_divided = self._needs_each_pool(held, need)
+        return f"{prefill} workers for prefill and {decode} for decode" if is_divided else f"{total} workers"
+
+
+def _sizes(pools: Mapping[Role, int]) -> _Sizes:
+    return pools.get("prefill", 0), pools.get("decode", 0)

@@ -142,6 +142,17 @@ class Layout:
         return self.placement != "colocated"
 
     @property
+    def workers(self) -> int:
+        return self.prefill + self.decode
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether its settings let a worker change pools. Those of a split layout leave drafts to the decode pool."""
+        kind = self.decode_kind
+        has_own_drafts = self.is_split and kind.speedups.draft_tokens and not kind.kv_format.state_bytes
+        return self.prefill_kind == kind and not has_own_drafts
+
+    @property
     def devices(self) -> int:
         return self.prefill * self.prefill_kind.devices + self.decode * self.decode_kind.devices
 

@@ -163,6 +163,7 @@ class Dispatcher:
             if generation:
                 record = generation.record(failure)
                 self._count_usage(record, tenant, call, outbox, is_decision=bool(raw.label_ids))
+                self.model.note_end(record)
                 server_id = generation.request.job_prefix if raw.client_id else ""
                 self.history.note_end(replace(record, server_id=server_id), tenant)
             elif failure:

@@ -14,6 +14,7 @@ from kvbaton_core.registry.interface import Registry
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings
 from kvbaton_core.tenants import Tenants
+from router.insight.record import Record
 from router.processing.request import RawRequest, RequestValidator
 from router.processing.tokenizer import PromptTokenizer
 from router.scheduling.background import try_place_background
@@ -76,6 +77,11 @@ class ServedModel:
         """Returns the refusal that the queue would give, so that no time goes on tokenizing the request."""
         priority = self.priority_of(raw, tenant)
         return self.queue_for(priority).early_refusal(tenant, priority, queue_timeout)
+
+    def note_end(self, record: Record) -> None:
+        """Counts an answer that missed a target, from which scaling learns how much a worker can take."""
+        is_late = record.timings.ttft_ms > 1000 * self.load.ttft or (record.tpot_ms or 0) > 1000 * self.load.tpot
+        self.demand.missed += is_late and record.has_targets and record.outcome == "ok"
 
     def priority_of(self, raw: RawRequest, tenant: str) -> Priority:
         return raw.priority_under(self.tenants.policy(tenant))

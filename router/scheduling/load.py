@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Self, TypeVar
 
-from kvbaton_core.balance import Demand, decode_token_seconds, prefill_seconds
+from kvbaton_core.balance import Demand, colocated_prefill_seconds, decode_token_seconds, prefill_seconds
 from kvbaton_core.jobs import Priority
 from kvbaton_core.registry.interface import WorkerRecord
 from kvbaton_core.settings import PlacementMode
@@ -104,6 +104,7 @@ class Booking(Generic[W_co]):
         self._streams = len(lengths) if request.sampling.max_tokens > 1 else 0
         self._tokens_expected = answer - recomputed
         self._token_seconds = 0.0
+        self._is_whole = cluster.mode == "colocated" or bool(self.decode.record.kv_format.immovable)
 
         cluster.priority_requests += self._is_high
         cluster.usual_prefill_tokens += (self._prefill_tokens - cluster.usual_prefill_tokens) / _USUAL_OVER_REQUESTS
@@ -116,10 +117,13 @@ class Booking(Generic[W_co]):
             self.decode.prefixes[self._prefix] += 1
         if cluster.demand:  # counted now, so that a shift in traffic shows at once, and corrected at the release
             self._token_seconds = decode_token_seconds(self.decode.record, cluster.tpot, self._context_tokens)
-            prefill = prefill_seconds(self.prefill.record, len(request.prompt) + recomputed, self._prefill_tokens)
-            decode_tokens = self._tokens_expected - len(lengths)  # prefill gives each choice one
-            cluster.demand.add_work(self.decode.record, prefill, self._token_seconds * decode_tokens)
-            cluster.demand.requests += 1
+            decode = self._token_seconds * (self._tokens_expected - len(lengths))  # prefill gives each choice one
+            record, prompt = self.prefill.record, len(request.prompt) + recomputed
+            if self._is_whole:
+                prefill = colocated_prefill_seconds(record, cluster.tpot, prompt, self._prefill_tokens)
+                cluster.demand.add(0, 0, 1, whole=prefill + decode)
+            else:
+                cluster.demand.add(prefill_seconds(record, prompt, self._prefill_tokens), decode, 1)
 
     def __enter__(self) -> Self:
         return self
@@ -149,8 +153,10 @@ class Booking(Generic[W_co]):
             if not self.decode.prefixes[self._prefix]:
                 del self.decode.prefixes[self._prefix]
                 self.decode.kv_load -= self._cached_tokens
-        if self._cluster.demand:
-            self._cluster.demand.add_work(self.decode.record, 0, -self._token_seconds * self._tokens_expected)
+        if (demand := self._cluster.demand) and self._is_whole:
+            demand.whole -= self._token_seconds * self._tokens_expected
+        elif demand:
+            demand.decode -= self._token_seconds * self._tokens_expected
         self._cluster.on_release()
 
     def _release_prefill(self) -> None:

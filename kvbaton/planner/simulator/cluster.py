@@ -1,6 +1,7 @@
 """A simulated request's life. The queue, placement and retry rules are the router's own classes."""
 
 import gc
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.clock import Clock
-from kvbaton.planner.simulator.directory import SimulatedState, SimulatedSupervisor, candidates_for
+from kvbaton.planner.simulator.directory import SimulatedState, candidates_for
 from kvbaton.planner.simulator.pages import PageNamer, choose_page_tokens, request_sized_page
 from kvbaton.planner.simulator.scheduler import BlankJob, blank_tokens
+from kvbaton.planner.simulator.supervisor import Census, Scaling, SimulatedSupervisor
 from kvbaton.planner.simulator.tiers import Hosts, WorkerTiers
 from kvbaton.planner.simulator.worker import Worker
 from kvbaton.workloads.outcome import Outcome
@@ -54,6 +56,8 @@ class Options:
     round_robin: bool = False
     """A baseline: the workers of each pool take requests in turn, whatever their caches and queues hold."""
     miss_limit: MissLimit | None = None
+    scaling: Scaling | None = None
+    """If set, the layout has the pools' sizes at the start, and the supervisor's policy changes them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +79,9 @@ class Run:
     most_open: int
     moves: int = 0
     """Of workers from one pool to the other."""
+    censuses: Sequence[Census] = ()
+    decisions: Sequence[tuple[float, str]] = ()
+    """Under scaling, the time and the reason of each change of size."""
 
 
 @dataclass(eq=False, slots=True)
@@ -124,15 +131,16 @@ class _Cluster:
         self._clock = Clock()
         self._page_tokens = page_tokens
         self._hosts = Hosts(layout.tiers, page_tokens) if layout.tiers and options.block_tokens else None
-        states = self._states = [self._state("prefill", number) for number in range(layout.prefill)]
-        states += [self._state("decode", number) for number in range(layout.decode)]
-        by_id, targets = {state.record.id: state for state in states}, options.targets
-        self._supervisor = SimulatedSupervisor(states, self._clock)
+        self._started: Counter[Role] = Counter()
+        states = self._states = [self._state("prefill") for _ in range(layout.prefill)]
+        states += [self._state("decode") for _ in range(layout.decode)]
+        self._by_id, targets = {state.record.id: state for state in states}, options.targets
+        self._supervisor = SimulatedSupervisor(self, states, self._clock, layout.moves_roles, options.scaling)
         self._page_namer = PageNamer(options.block_tokens, page_tokens)
-        demand = self._supervisor.demand if layout.moves_roles else None
-        self._load = ClusterLoad(by_id, layout.placement, targets.ttft, targets.tpot, demand)
+        demand = self._supervisor.demand if layout.moves_roles or options.scaling else None
+        self._load = ClusterLoad(self._by_id, layout.placement, targets.ttft, targets.tpot, demand)
         self._context = states[-1].record.context
-        self._crowded = len(states) > 1 and any(layout.prefill_kind.crowding + layout.decode_kind.crowding)
+        self._crowded = any(layout.prefill_kind.crowding + layout.decode_kind.crowding)
         self.crowd = 0.0
         self._queue = RequestQueue(self._load, self._clock)
         self._flights: dict[str, _Flight] = {}
@@ -145,7 +153,7 @@ class _Cluster:
     def run(self) -> Run:
         for _ in range(self._options.concurrency or 1):
             self._clock.call_at(0 if self._options.concurrency else self._requests[0].at, self._arrive, None)
-        if self._layout.moves_roles:
+        if self._load.demand:
             self._supervisor.watch(lambda: len(self._outcomes) < len(self._requests))
         collecting = gc.isenabled()
         gc.disable()  # a run leaves no cycles behind as it goes, and looking for them slows it
@@ -158,9 +166,12 @@ class _Cluster:
         workers = [state.worker for state in self._states]
         preemptions = sum(worker.scheduler.stats().preemptions for worker in workers)
         most_streams = max(each.most_streams for each in workers)
-        return Run(self._outcomes, self._pools, preemptions, most_streams, self._most_open, self._supervisor.moves)
+        changes = self._supervisor.moves, self._supervisor.censuses, self._supervisor.decisions
+        return Run(self._outcomes, self._pools, preemptions, most_streams, self._most_open, *changes)
 
-    def _state(self, role: Role, number: int) -> SimulatedState:
+    def _state(self, role: Role) -> SimulatedState:
+        number = self._started[role]
+        self._started[role] += 1
         kind = self._layout.prefill_kind if role == "prefill" else self._layout.decode_kind
         worker = Worker(kind, self._page_tokens, self._clock, self, self._unbounded)
         worker.scheduler.pace.tpot = self._options.targets.tpot
@@ -175,6 +186,22 @@ class _Cluster:
             tiers=tiers.records if tiers else (),
         )
         return SimulatedState(worker, tiers, record=record)
+
+    # What the supervisor asks for
+
+    @property
+    def waiting(self) -> int:
+        return self._queue.waiting
+
+    def start_worker(self, role: Role) -> SimulatedState:
+        self._states.append(state := self._state(role))
+        self._by_id[state.record.id] = state
+        self._queue.wake()
+        return state
+
+    def stop_worker(self, state: SimulatedState) -> None:
+        self._states.remove(state)
+        del self._by_id[state.record.id]
 
     # The router
 
@@ -209,7 +236,8 @@ class _Cluster:
             self._queue.submit(QueueEntry(flight, "", timeout, candidates, partial(self._start, flight), prefetch))
 
     def _candidates(self, flight: _Flight) -> list[Candidate]:
-        return candidates_for(len(flight.prompt), flight.sampling.max_tokens, self._reusable(flight), self._states)
+        serving = self._supervisor.serving
+        return candidates_for(len(flight.prompt), flight.sampling.max_tokens, self._reusable(flight), serving)
 
     def _reusable(self, flight: _Flight) -> list[Any]:
         return flight.page_names[: (len(flight.prompt) - 1) // self._page_tokens]
@@ -284,6 +312,8 @@ class _Cluster:
     def _end(self, outcome: Outcome, error: str = "") -> None:
         outcome.error = error
         self._open -= 1
+        if self._options.scaling and not (error or outcome.meets(self._options.targets)):
+            self._supervisor.demand.missed += 1
         limit, sent = self._options.miss_limit, len(self._outcomes)
         if limit and not outcome.meets(self._options.targets):
             self._misses += sent > limit.first and outcome.at >= self._outcomes[limit.first].at
@@ -310,7 +340,7 @@ class _Cluster:
             tiers = next(state.tiers for state in self._states if state.worker is worker)
             assert tiers
             self._clock.call_at(self._clock.now, tiers.let_go, None)
-        if self._crowded:
+        if self._crowded and len(self._states) > 1:
             self.crowd = (self._busy_workers - 1) / (len(self._states) - 1)
             for state in self._states:
                 if state.worker.busy and state.worker is not worker:

@@ -1,0 +1,148 @@
+"""Replays a whole trace under the scaling policy, and on the smallest fixed cluster that serves the trace's peak."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+
+from kvbaton.planner.goodput import Scenario
+from kvbaton.planner.layout import Layout
+from kvbaton.planner.simulator.cluster import MissLimit, Options, simulate
+from kvbaton.planner.simulator.supervisor import Census, Scaling
+from kvbaton.workloads.outcome import attainment
+from kvbaton.workloads.workload import Request
+from kvbaton_core.scaling import ScalingRules
+from kvbaton_core.settings import MOST_WORKERS
+
+MOST_REQUESTS = 10_000_000  # each takes some 500 bytes, and a fifth of a millisecond
+MOST_DAYS = 31
+_PEAK_SECONDS, _PEAK_SHARE = 3600, 1 / 24  # the peak is the busiest hour, or that share of a trace of under a day
+_LEAST_PEAK_REQUESTS = 1000
+_HOPELESS = 4  # times the first guess: if so many workers miss the targets, they are out of any cluster's reach
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    min_workers: int
+    max_workers: int
+    start_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """What a cluster cost and achieved, from the first request to the last."""
+
+    layout: Layout
+    """At the start."""
+    censuses: Sequence[Census]
+    seconds: float
+    attainment: float
+    decisions: Sequence[tuple[float, str]] = ()
+    most_open: int = 0
+    most_streams: int = 0
+
+    @property
+    def spans(self) -> list[tuple[Layout, float]]:
+        """Each layout that it had, with the hours for which it lasted."""
+        times = [min(census.at, self.seconds) for census in self.censuses] + [self.seconds]
+        layouts = (self.layout.resized(census.prefill, census.decode) for census in self.censuses)
+        return [(layout, (end - start) / 3600) for layout, (start, end) in zip(layouts, pairwise(times), strict=True)]
+
+    @property
+    def device_hours(self) -> float:
+        return sum(layout.devices * hours for layout, hours in self.spans)
+
+    @property
+    def host_hours(self) -> float:
+        return sum(layout.hosts * hours for layout, hours in self.spans)
+
+    @property
+    def price(self) -> float | None:
+        return self.layout.price and sum((layout.price or 0) * hours for layout, hours in self.spans)
+
+    @classmethod
+    def fixed(cls, layout: Layout, seconds: float, attainment: float) -> "Replay":
+        return cls(layout, [Census(0, layout.prefill, layout.decode, layout.workers, 0)], seconds, attainment)
+
+
+def replay(scenario: Scenario, requests: Sequence[Request], layout: Layout, bounds: Bounds | None = None) -> Replay:
+    """Simulates the requests on a cluster that starts as `layout`, and follows the traffic if it has `bounds`."""
+    options, seconds = _options(scenario), requests[-1].at
+    if not bounds:
+        return Replay.fixed(layout, seconds, attainment(simulate(layout, requests, options).outcomes, options.targets))
+    rules = ScalingRules(
+        min_workers=bounds.min_workers,
+        max_workers=bounds.max_workers,
+        ttft=scenario.targets.ttft,
+        placement=layout.placement,
+        roles_move=layout.is_uniform,
+    )
+    moving = replace(layout, moves_roles=layout.is_split and layout.is_uniform)
+    run = simulate(moving, requests, replace(options, scaling=Scaling(rules, bounds.start_seconds)))
+    met = attainment(run.outcomes, options.targets)
+    return Replay(layout, run.censuses, seconds, met, run.decisions, run.most_open, run.most_streams)
+
+
+def peak_of(requests: Sequence[Request]) -> list[Request]:
+    """Returns the requests of the busiest window, timed from its start."""
+    times = np.array([request.at for request in requests])
+    enough = times[-1] * _LEAST_PEAK_REQUESTS / len(times)
+    ends = np.searchsorted(times, times + max(min(_PEAK_SECONDS, _PEAK_SHARE * times[-1]), enough), "right")
+    first = int(np.argmax(ends - np.arange(len(times))))
+    return from_start(requests[first : ends[first]])
+
+
+def from_start(requests: Sequence[Request]) -> list[Request]:
+    return [request._replace(at=request.at - requests[0].at) for request in requests]
+
+
+def rate_of(requests: Sequence[Request]) -> float:
+    return (len(requests) - 1) / max(requests[-1].at - requests[0].at, 1e-9)
+
+
+def with_workers(layout: Layout, workers: int) -> Layout:
+    """Returns the layout with so many workers in about its ratio, and at least one in each of its pools."""
+    if not layout.is_split:
+        return layout.resized(0, max(1, workers))
+    prefill = max(1, min(round(workers * layout.prefill / layout.workers), workers - 1))
+    return layout.resized(prefill, max(1, workers - prefill))
+
+
+def smallest_for(scenario: Scenario, requests: Sequence[Request], guess: Layout) -> tuple[Layout, float] | None:
+    """Returns the fewest workers of the guess's kinds that meet the targets, at any ratio, and their attainment."""
+    goal = scenario.targets.attainment
+    options = replace(_options(scenario), miss_limit=MissLimit(0, (1 - goal) * len(requests)))
+
+    @cache
+    def met(layout: Layout) -> float:
+        """Returns the attainment. A run that fails is cut short, and the sooner the worse."""
+        outcomes = simulate(layout, requests, options).outcomes
+        return attainment(outcomes, scenario.targets) * len(outcomes) / len(requests)
+
+    def at_best_ratio(workers: int) -> Layout:
+        best = with_workers(guess, workers)
+        for step in (1, -1) if guess.is_split else ():
+            while met(best) < goal and 0 < best.prefill + step < workers:
+                if met(other := best.resized(best.prefill + step, best.decode - step)) <= met(best):
+                    break
+                best = other
+        return best
+
+    # Steps double away from the guess until they cross the answer, and then halve.
+    too_few, enough, workers, step = int(guess.is_split), math.inf, guess.workers, 1
+    while enough - too_few > 1:
+        if workers > min(_HOPELESS * guess.workers + 1, MOST_WORKERS):
+            return None
+        if met(at_best_ratio(workers)) >= goal:
+            enough, workers = workers, max(workers - step, (too_few + workers + 1) // 2)
+        else:
+            too_few, workers = workers, int(min(workers + step, (workers + enough) / 2))
+        step *= 2
+    return (best := at_best_ratio(int(enough))), met(best)
+
+
+def _options(scenario: Scenario) -> Options:
+    return Options(scenario.workload.block_tokens, queue_seconds=scenario.queue_seconds, targets=scenario.targets)

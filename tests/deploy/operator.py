@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import subprocess
 import sys
 import sysconfig
@@ -32,6 +33,8 @@ class Operator:
         self._serving = None  # the text of the settings that the cluster runs
         self._env = {"HOME": str(self.home), "TMPDIR": str(self.home), "RAY_AUTH_TOKEN": ""}
         self._env["RAY_USAGE_STATS_ENABLED"] = "0"
+        # Ray shares SSH connections through sockets that are named for the cluster, and so would two labs' hosts.
+        self.edit("deploy/cluster.yaml", "cluster_name: kvbaton", f"cluster_name: kvbaton-{secrets.token_hex(4)}")
         self.edit("deploy/cluster.yaml", "YOUR_HEAD_HOST", head.address)
         self.edit(
             "deploy/cluster.yaml", r"YOUR_FIRST_\w+, YOUR_SECOND_\w+", ", ".join(host.address for host in workers)

@@ -1,15 +1,13 @@
 """An answer as a client receives it: chunk by chunk, or whole."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from grpc import StatusCode
-from grpc.aio import EOF
 
-from kvbaton.connection import translating_errors
+from kvbaton.failover import ResumingCall
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Choice, Chunk, Timings, TokenLogprobs, Usage, join_choices, unpack_chunk
 
@@ -41,15 +39,12 @@ class Answer:
 
 
 class _BaseStream:
-    def __init__(self, call: Any, address: str) -> None:
+    def __init__(self, call: ResumingCall) -> None:
         self._call = call
-        self._address = address
         self._chunks: list[Chunk] = []
-        self._cancelled = False
 
     def cancel(self) -> None:
         """Stops the work on the cluster. Reading on ends quietly; `result` raises unless the answer was complete."""
-        self._cancelled = True
         self._call.cancel()
 
     def _keep(self, message: Any) -> Chunk:
@@ -71,14 +66,7 @@ class Stream(_BaseStream):
         return self
 
     def __next__(self) -> Chunk:
-        try:
-            with translating_errors(self._address):
-                message = None if self._cancelled else next(self._call, None)
-        except KvbatonError:
-            if not self._cancelled:  # by another thread, during the wait
-                raise
-            message = None
-        if message is None:
+        if (message := self._call.read()) is None:
             raise StopIteration
         return self._keep(message)
 
@@ -102,17 +90,7 @@ class AsyncStream(_BaseStream):
         return self
 
     async def __anext__(self) -> Chunk:
-        try:
-            with translating_errors(self._address):
-                message = EOF if self._cancelled else await self._call.read()
-        except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if task and task.cancelling():
-                raise
-            if not self._cancelled:  # gRPC reports a cancelled call this way too, though this task goes on
-                raise KvbatonError(StatusCode.CANCELLED, "a read was cancelled, or the client closed") from None
-            message = EOF
-        if message is EOF:
+        if (message := await self._call.read_async()) is None:
             raise StopAsyncIteration
         return self._keep(message)
 

@@ -66,6 +66,7 @@ class Timings:
     restored_host_n: int = 0
     restored_store_n: int = 0
     priority: str = Priority.NORMAL.value
+    resumed_n: int = 0
 
 
 @dataclass(frozen=True, slots=True)

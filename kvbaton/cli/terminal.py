@@ -14,7 +14,9 @@ from kvbaton_core.results import Timings
 Address = Annotated[
     str | None,
     typer.Option(
-        metavar="HOST:PORT", envvar="KVBATON_ADDRESS", help=f"The router's gRPC address. Default: {DEFAULT_ADDRESS}."
+        metavar="HOST:PORT",
+        envvar="KVBATON_ADDRESS",
+        help=f"A router's gRPC address, or several with commas. Default: {DEFAULT_ADDRESS}.",
     ),
 ]
 ApiKey = Annotated[

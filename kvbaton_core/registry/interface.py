@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import StepRates
+from kvbaton_core.registry.answers import AnswerMark
 from kvbaton_core.registry.limits import LimitReply, LimitUpdate
 
 Role = Literal["prefill", "decode"]
@@ -191,6 +192,9 @@ class Registry(Protocol):
 
     async def update_limits(self, router_id: str, updates: list[LimitUpdate]) -> list[LimitReply]:
         """Applies each update and judges its claims, with no other router's in between."""
+
+    async def mark_answers(self, marks: list[AnswerMark]) -> list[int | None]:
+        """Adds each mark, and returns what `AnswerMarks.add` does for it."""
 
     async def placement(self, request_id: str) -> PlacementRecord | None: ...
 

@@ -8,6 +8,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 from itertools import takewhile
 
+from kvbaton_core.registry.answers import AnswerMark, AnswerMarks
 from kvbaton_core.registry.interface import (
     CHANGES_KEPT,
     REQUEST_TTL_SECONDS,
@@ -78,6 +79,7 @@ class MemoryRegistry:
         self._placements: OrderedDict[str, tuple[float, PlacementRecord]] = OrderedDict()
         self._counts: Counter[str] = Counter()
         self._ledgers: dict[str, TenantLedger] = {}
+        self._answers = AnswerMarks()
         self._last_batches: dict[str, int] = {}
         self._recent: dict[str, deque[bytes]] = {}
         self._responses: dict[str, OrderedDict[str, tuple[float, bytes]]] = defaultdict(OrderedDict)  # by owner
@@ -145,6 +147,9 @@ class MemoryRegistry:
             ledger = self._ledgers.setdefault(update.tenant_id, TenantLedger(update.known, now))
             replies.append(ledger.apply(router_id, update, now, len(self._routers)))
         return replies
+
+    async def mark_answers(self, marks: list[AnswerMark]) -> list[int | None]:
+        return [self._answers.add(mark) for mark in marks]
 
     async def placement(self, request_id: str) -> PlacementRecord | None:
         self._expire()

@@ -14,6 +14,7 @@ Under `kvbaton:v1:<cluster>:`
     routers           set of router ids
     router:<id>       JSON of the router's record, with the load that it has booked on each worker
     request:<id>      JSON of where the request was placed
+    answer:<id>       hash of the places from which a gRPC answer was resumed or counted, with the tokens counted
     recent:<name>     list of the JSON records of the last requests: `all`, or one tenant's
     recent:<name>:tallies  list of the JSON tallies of what routers saw that left no record
     counts            hash of the counts behind the status and /metrics
@@ -34,6 +35,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from kvbaton_core.hashing import HASH_BYTES
+from kvbaton_core.registry.answers import MOST_MARKS, AnswerMark
 from kvbaton_core.registry.interface import (
     CHANGES_KEPT,
     RECENT_TTL_SECONDS,
@@ -158,6 +160,18 @@ for index, update in ipairs(cjson.decode(ARGV[3])) do
 end
 return {redis.call('SCARD', KEYS[1]), replies}
 """
+# The rules of `AnswerMarks`.
+_MARK_ANSWERS = """
+local replies = {}
+for index, mark in ipairs(cjson.decode(ARGV[2])) do
+    local key, most = KEYS[index], 0
+    local earlier = redis.call('HVALS', key)
+    for _, tokens in ipairs(earlier) do most = math.max(most, tonumber(tokens)) end
+    replies[index] = #earlier < tonumber(ARGV[1]) and redis.call('HSETNX', key, mark[2], mark[3]) == 1 and most
+    if replies[index] and redis.call('TTL', key) < mark[4] then redis.call('EXPIRE', key, mark[4]) end
+end
+return replies
+"""
 
 
 def key_prefix(cluster: str) -> str:
@@ -276,6 +290,11 @@ class RedisRegistry:
             routers, replies = await redis.eval(_UPDATE_LIMITS, len(keys), *keys, *arguments)
         self._limits_sent |= {update.tenant_id: moves for update in updates}
         return [LimitReply([*map(_unpack_verdict, each)], _unpack_amount(used), routers) for each, *used in replies]
+
+    async def mark_answers(self, marks: list[AnswerMark]) -> list[int | None]:
+        keys = [self._key("answer", mark.answer_id) for mark in marks]
+        async with self._client.call() as redis:
+            return list(await redis.eval(_MARK_ANSWERS, len(keys), *keys, MOST_MARKS, to_json(marks)))
 
     async def placement(self, request_id: str) -> PlacementRecord | None:
         async with self._client.call() as redis:

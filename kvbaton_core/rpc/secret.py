@@ -39,7 +39,7 @@ def find_or_make_secret() -> str:
     return find_secret() or made
 
 
-def derive(secret: str, purpose: Literal["admin", "redis", "state", "workers"]) -> str:
+def derive(secret: str, purpose: Literal["admin", "redis", "resume", "state", "workers"]) -> str:
     """Returns the token for one purpose. Each has its own, so that overhearing one opens nothing else."""
     return hmac.new(secret.encode(), f"kvbaton {purpose}".encode(), "sha256").hexdigest()
 

@@ -161,6 +161,7 @@ class ChatRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     KEEP_SECONDS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """If set, it must be a name or an alias that ListModels gives."""
     tool_choice: Global___ToolChoice.ValueType
@@ -197,6 +198,10 @@ class ChatRequest(_message.Message):
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]:
         """Functions that the model may ask the client to call."""
 
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """Carries on an answer whose call broke."""
+
     def __init__(
         self,
         *,
@@ -215,10 +220,11 @@ class ChatRequest(_message.Message):
         request_id: _builtins.str = ...,
         keep_seconds: _builtins.float = ...,
         priority: Global___Priority.ValueType = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "parallel_tool_calls", b"parallel_tool_calls", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "parallel_tool_calls", b"parallel_tool_calls", "resume", b"resume", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "keep_seconds", b"keep_seconds", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "required_tool", b"required_tool", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls", "_thinking", b"_thinking", "_thinking_budget", b"_thinking_budget", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "keep_seconds", b"keep_seconds", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "priority", b"priority", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "required_tool", b"required_tool", "resume", b"resume", "sampling", b"sampling", "thinking", b"thinking", "thinking_budget", b"thinking_budget", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
@@ -234,6 +240,49 @@ class ChatRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__thinking_budget) -> _WhichOneofReturnType__thinking_budget | None: ...
 
 Global___ChatRequest: _TypeAlias = ChatRequest  # noqa: Y015
+
+@_typing.final
+class Resume(_message.Message):
+    """What a client has received of an answer. With it, any router of the cluster sends the rest.
+
+    1. For each chunk, keep its resume_token in place of the last, and add its token_ids and its choice to the lists here.
+    2. If the call fails with UNAVAILABLE before the chunk that has usage, send the same request again with this set.
+       If no chunk has come, leave it unset.
+    3. Read on as if nothing had happened, and keep adding to the same lists, since the new call may break too.
+
+    A router of an earlier release ignores this and starts again. Its chunks have no resume_token: cancel such a call.
+    FAILED_PRECONDITION means that the model has changed, and that the answer cannot be resumed.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    token: _builtins.bytes
+    """The resume_token of the last chunk received. It holds only for the same tenant, request and lists."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The token_ids of all chunks up to that one, in the order in which they came."""
+
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each of token_ids, its chunk's choice. It may be left empty if n is 1."""
+
+    def __init__(
+        self,
+        *,
+        token: _builtins.bytes = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        choices: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "token", b"token", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resume: _TypeAlias = Resume  # noqa: Y015
 
 @_typing.final
 class Message(_message.Message):
@@ -351,6 +400,7 @@ class GenerateRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     KEEP_SECONDS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Give this or prompt_token_ids. It gets the tokenizer's usual special tokens, but never a second BOS."""
     model: _builtins.str
@@ -366,6 +416,10 @@ class GenerateRequest(_message.Message):
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Used exactly as given."""
 
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """As in ChatRequest."""
+
     def __init__(
         self,
         *,
@@ -376,10 +430,11 @@ class GenerateRequest(_message.Message):
         request_id: _builtins.str = ...,
         keep_seconds: _builtins.float = ...,
         priority: Global___Priority.ValueType = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_seconds", b"keep_seconds", "model", b"model", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_seconds", b"keep_seconds", "model", b"model", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -665,7 +720,7 @@ class TokenizeRequest(_message.Message):
     """False leaves out the special tokens, such as BOS, that Generate would add to a prompt."""
     @_builtins.property
     def chat(self) -> Global___ChatRequest:
-        """Its sampling, request_id, keep_seconds and priority are not read."""
+        """Its sampling, request_id, keep_seconds, priority and resume are not read."""
 
     def __init__(
         self,
@@ -1009,6 +1064,7 @@ class Chunk(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    RESUME_TOKEN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's own, or else made by the server. It is the same on every chunk of the call."""
     choice: _builtins.int
@@ -1021,6 +1077,8 @@ class Chunk(_message.Message):
     """The next part of a reasoning model's thinking, which text leaves out."""
     stop_string: _builtins.str
     """On the last chunk of a choice that a stop string ended, that string."""
+    resume_token: _builtins.bytes
+    """On every chunk: what Resume needs to carry on after it. It is opaque, and holds no text."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens generated since the choice's last chunk, a stop token included."""
@@ -1031,11 +1089,11 @@ class Chunk(_message.Message):
 
     @_builtins.property
     def usage(self) -> Global___Usage:
-        """Set on the last chunk of the call."""
+        """Set on the last chunk of the call. It covers the whole answer, however often that was resumed."""
 
     @_builtins.property
     def timings(self) -> Global___Timings:
-        """Set on the last chunk of the call."""
+        """Set on the last chunk of the call. They cover this call alone."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
@@ -1060,10 +1118,11 @@ class Chunk(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         stop_string: _builtins.str = ...,
         prompt_logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
+        resume_token: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "request_id", b"request_id", "stop_string", b"stop_string", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "request_id", b"request_id", "resume_token", b"resume_token", "stop_string", b"stop_string", "text", b"text", "timings", b"timings", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1187,8 +1246,9 @@ class Timings(_message.Message):
     RESTORED_HOST_N_FIELD_NUMBER: _builtins.int
     RESTORED_STORE_N_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    RESUMED_N_FIELD_NUMBER: _builtins.int
     cache_n: _builtins.int
-    """The same as Usage.cached_tokens."""
+    """The same as Usage.cached_tokens, unless the answer was resumed."""
     prompt_n: _builtins.int
     """Prompt tokens computed, so cached ones are left out."""
     prompt_ms: _builtins.float
@@ -1229,6 +1289,8 @@ class Timings(_message.Message):
     restored_store_n: _builtins.int
     priority: _builtins.str
     """What the request ran at: "high", "normal" or "background"."""
+    resumed_n: _builtins.int
+    """Tokens that the client had when it resumed the answer with this call. predicted_n leaves them out."""
     def __init__(
         self,
         *,
@@ -1256,10 +1318,11 @@ class Timings(_message.Message):
         restored_host_n: _builtins.int = ...,
         restored_store_n: _builtins.int = ...,
         priority: _builtins.str = ...,
+        resumed_n: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_n", b"cache_n", "decode_worker", b"decode_worker", "draft_n", b"draft_n", "draft_n_accepted", b"draft_n_accepted", "fetched_n", b"fetched_n", "migrations", b"migrations", "placement", b"placement", "placement_reason", b"placement_reason", "predicted_ms", b"predicted_ms", "predicted_n", b"predicted_n", "predicted_per_second", b"predicted_per_second", "prefill_worker", b"prefill_worker", "priority", b"priority", "prompt_ms", b"prompt_ms", "prompt_n", b"prompt_n", "prompt_per_second", b"prompt_per_second", "queue_ms", b"queue_ms", "recomputed_n", b"recomputed_n", "restored_host_n", b"restored_host_n", "restored_n", b"restored_n", "restored_store_n", b"restored_store_n", "transfer_bytes", b"transfer_bytes", "transfer_ms", b"transfer_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_n", b"cache_n", "decode_worker", b"decode_worker", "draft_n", b"draft_n", "draft_n_accepted", b"draft_n_accepted", "fetched_n", b"fetched_n", "migrations", b"migrations", "placement", b"placement", "placement_reason", b"placement_reason", "predicted_ms", b"predicted_ms", "predicted_n", b"predicted_n", "predicted_per_second", b"predicted_per_second", "prefill_worker", b"prefill_worker", "priority", b"priority", "prompt_ms", b"prompt_ms", "prompt_n", b"prompt_n", "prompt_per_second", b"prompt_per_second", "queue_ms", b"queue_ms", "recomputed_n", b"recomputed_n", "restored_host_n", b"restored_host_n", "restored_n", b"restored_n", "restored_store_n", b"restored_store_n", "resumed_n", b"resumed_n", "transfer_bytes", b"transfer_bytes", "transfer_ms", b"transfer_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

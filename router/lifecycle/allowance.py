@@ -6,11 +6,12 @@ import time
 from typing import NamedTuple
 
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.registry.limits import Amount, Verdict
+from kvbaton_core.registry.limits import OPEN_TTL_SECONDS, Amount, Verdict
 from router.errors import TooLargeError, rate_limited
 from router.lifecycle.limiter import Limiter
 
 _RELEASE_SECONDS = 0.05  # for the end of a client's last request to arrive from another router
+_SLOT_POLL_SECONDS = 0.25
 
 
 class Quota(NamedTuple):
@@ -33,6 +34,7 @@ class Allowance:
         self._limits = limiter.limits(tenant)
         self._is_open = False
         self._prompt_tokens = self._charged_tokens = 0
+        self._paid_tokens: int | None = None  # by earlier calls, if this one resumes their answer
         self._refusal: KvbatonError | None = None
         self._claiming = asyncio.Lock()
 
@@ -48,8 +50,30 @@ class Allowance:
         if self._refusal:
             raise self._refusal
 
+    async def reopen(self, received_tokens: int) -> None:
+        """Opens a resumed answer, whose request, prompt and tokens so far have been charged, or raises.
+
+        It must still fit `concurrent_requests`, and waits for as long as a dead router's requests count as open.
+        """
+        self._paid_tokens, give_up_at = received_tokens, time.monotonic() + OPEN_TTL_SECONDS + 1
+        while True:
+            self._limiter.charge(self._tenant, Amount(requests=-1))  # the claim takes the place of the first call's
+            try:
+                verdict = await self._claim(Amount(requests=1))
+            finally:
+                if not self._is_open:
+                    self._limiter.charge(self._tenant, Amount(requests=1))
+            if not (refusal := self._explain(verdict, 0)):
+                return
+            if time.monotonic() > give_up_at:
+                raise refusal
+            await asyncio.sleep(_SLOT_POLL_SECONDS)
+
     async def take_prompt(self, tokens: int) -> None:
         """Charges a prompt, or raises. Once a call's first is in, the rest need not fit, or its work would be lost."""
+        if self._paid_tokens is not None:
+            self._paid_tokens += tokens
+            return
         if not (limit := self._limits.tokens_per_minute):
             return
         async with self._claiming:
@@ -70,9 +94,9 @@ class Allowance:
 
     def close(self, used_tokens: int, counts_as_request: bool) -> None:
         """Ends the request, and leaves the tenant charged for just what it used."""
-        self.charge(used_tokens - self._charged_tokens)
+        self.charge(max(0, used_tokens - (self._paid_tokens or 0)) - self._charged_tokens)
         if self._is_open:
-            if not counts_as_request:
+            if not counts_as_request and self._paid_tokens is None:
                 self._limiter.charge(self._tenant, Amount(requests=-1))
             self._limiter.release(self._tenant)
 

@@ -16,6 +16,7 @@ from kvbaton_core.tenants import tenant_name
 from router.errors import http_status, reason_of
 from router.insight.record import Outcome
 from router.lifecycle.allowance import Allowance
+from router.lifecycle.resume import Resumable
 from router.processing.request import CLIENT_ID
 
 logger = logging.getLogger("kvbaton.access")
@@ -42,6 +43,7 @@ class Call:
     """Whether all of the answer was sent."""
     error: KvbatonError | None = None
     allowance: Allowance | None = None
+    resumable: Resumable | None = None
     usage: Usage = field(default_factory=lambda: Usage(0, 0, 0, 0))
     abandoned_tokens: int = 0
     """Those of prompts that a worker had begun when the client left. They count for the limit, and not as usage."""
@@ -106,6 +108,7 @@ class Call:
             "prompt_tokens": usage.prompt_tokens,
             "cached_tokens": usage.cached_tokens,
             "output_tokens": usage.completion_tokens,
+            "resumed_tokens": (first and first.resumed_n) or None,
             "queue_ms": first and round(first.queue_ms, 1),
             "ttft_ms": first and round(first.ttft_ms, 1),
             "total_ms": round((time.monotonic() - self._began_at) * 1000, 1),

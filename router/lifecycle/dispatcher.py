@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import replace
@@ -26,8 +27,10 @@ from router.lifecycle.call import Call, this_call
 from router.lifecycle.generation import Generation
 from router.lifecycle.limiter import Limiter
 from router.lifecycle.outbox import Outbox
+from router.lifecycle.resume import AnswerLedger, Resumable
 from router.lifecycle.served_model import ServedModel
 from router.lifecycle.usage import UsageMeter
+from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
 
 logger = logging.getLogger(__name__)
@@ -44,15 +47,19 @@ class Dispatcher:
         registry: Registry,
         peering: Peering,
         chat_template: ChatTemplates | None = None,
+        resume_secret: str = "",
     ) -> None:
+        """Routers that share a `resume_secret` take each other's resume tokens."""
         self.settings = settings
         self.registry = registry
         self.tenants = Tenants()
         self.model = ServedModel(settings, checkpoint, registry, peering, self.tenants, chat_template)
         self.history = History(registry)
         self.limiter = Limiter(registry, self.tenants, settings.routers)
-        self.usage = UsageMeter(self.model.name)
+        self._ledger = AnswerLedger(registry)
+        self.usage = UsageMeter(self.model.name, self._ledger)
         self.draining = False
+        self._resume_secret = resume_secret or secrets.token_hex(32)
         self._open: dict[asyncio.Task[None], tuple[Call, Outbox]] = {}
         self._open_counts: Counter[tuple[str, bool]] = Counter()  # by tenant, and whether they are background
 
@@ -106,9 +113,8 @@ class Dispatcher:
         call, outbox = this_call(), Outbox()
         call.priority = self.model.priority_of(raw, tenant)
         kind = tenant, call.priority is Priority.BACKGROUND
-        if error := (
-            self.unavailable_reason() or self._over_share(*kind) or self.model.early_refusal(raw, tenant, queue_timeout)
-        ):
+        error = self.unavailable_reason() or self._over_share(*kind)
+        if error := error or (None if raw.resume else self.model.early_refusal(raw, tenant, queue_timeout)):
             self.history.note_refusal(error, tenant, call.priority)
             raise error
 
@@ -143,13 +149,23 @@ class Dispatcher:
         failure: KvbatonError | None = None
         try:
             async with asyncio.timeout(limit):
+                was_admitted = False
+                if raw.digest:
+                    call.resumable, was_admitted = await self._check_resume(raw, tenant)
+                    raw = call.resumable.pin(raw)
                 if allowance:
-                    await allowance.open()
+                    await (
+                        allowance.reopen(len(raw.resume.token_ids)) if raw.resume and was_admitted else allowance.open()
+                    )
                 request = await self.model.validator.validate(raw, self.model.context_len, tenant)
+                if call.resumable:
+                    await call.resumable.bind(request, self.model.checkpoint)
                 if allowance:
                     await allowance.take_prompt(len(request.prompt))
                 generation = Generation(request, self.model, self.history, outbox)
-                await generation.run(tenant, queue_timeout)
+                if raw.resume and call.resumable:
+                    await generation.replay(raw.resume, call.resumable)
+                await generation.run(tenant, queue_timeout, was_admitted)
         except KvbatonError as error:
             failure = error
         except TimeoutError:
@@ -162,7 +178,8 @@ class Dispatcher:
             outbox.close(failure)
             if generation:
                 record = generation.record(failure)
-                self._count_usage(record, tenant, call, outbox, is_decision=bool(raw.label_ids))
+                usage = generation.usage(is_decision=bool(raw.label_ids))
+                self._count_usage(record, usage, tenant, call, outbox)
                 self.model.note_end(record)
                 server_id = generation.request.job_prefix if raw.client_id else ""
                 self.history.note_end(replace(record, server_id=server_id), tenant)
@@ -170,16 +187,29 @@ class Dispatcher:
                 self.history.note_refusal(failure, tenant, call.priority)
         await outbox.wait_until_read()
 
-    def _count_usage(self, record: Record, tenant: str, call: Call, outbox: Outbox, is_decision: bool) -> None:
+    async def _check_resume(self, raw: RawRequest, tenant: str) -> tuple[Resumable, bool]:
+        """Checks any resume token. Returns also whether the request has had its turn, and its charge to the limits.
+
+        It has not if the token is old or was used before, or one admission could start any amount of work.
+        """
+        size_bytes = raw.size_bytes if raw.resume else 0
+        resumable = await off_loop_if_large(size_bytes, lambda: Resumable(raw, tenant, self._resume_secret))
+        if not raw.resume:
+            return resumable, False
+        (accepted,) = await self._ledger.add([resumable.resumed_mark(self.settings.request_timeout_seconds)])
+        return resumable, accepted is not None and resumable.is_fresh
+
+    def _count_usage(self, record: Record, usage: Usage, tenant: str, call: Call, outbox: Outbox) -> None:
         """Counts a prompt that has ended as its answer's `usage` does, whatever was computed again on the way."""
-        timings, prompt = record.timings, record.prompt_tokens
+        timings = record.timings
         if timings.predicted_n or outbox.has_output:  # a prompt's log probabilities come before any token
-            output = 0 if is_decision else timings.predicted_n
-            usage = Usage(prompt, output, timings.cache_n, prompt + output)
-            self.usage.note(tenant, requests=int(not call.usage.total_tokens), usage=usage)
+            if call.resumable:
+                self.usage.note_resumable(tenant, usage, call.resumable.counted_mark(usage.total_tokens))
+            else:
+                self.usage.note(tenant, requests=int(not call.usage.total_tokens), usage=usage)
             call.add_usage(usage, timings)
         elif record.outcome == "cancelled" and timings.prompt_ms:
-            call.abandoned_tokens += prompt
+            call.abandoned_tokens += record.prompt_tokens
 
     async def _charge_output(self) -> None:
         """Charges the tokens of running answers to their limits, so that a long one counts before it ends."""

@@ -5,11 +5,13 @@ import logging
 import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from itertools import islice
 
 from grpc import StatusCode
 
-from kvbaton_core.errors import KvbatonError
+from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.jobs import Job, JobEvent, Priority, PromptLogprobs, Sampling, Token
+from kvbaton_core.results import Chunk, Usage
 from kvbaton_core.rpc.wire import pack_job
 from kvbaton_core.stubs.worker_pb2 import Command
 from router.insight.history import History
@@ -17,10 +19,11 @@ from router.insight.record import Outcome, Record, name_prefixes
 from router.lifecycle.attempt import Attempt
 from router.lifecycle.outbox import Outbox
 from router.lifecycle.prefix_fetch import fetch_prefix
+from router.lifecycle.resume import Resumable, characters_in, model_changed
 from router.lifecycle.served_model import ServedModel
 from router.lifecycle.timeline import Timeline
 from router.processing.output import OutputProcessor
-from router.processing.request import Request
+from router.processing.request import Request, Resume
 from router.scheduling.interface import Candidate
 from router.scheduling.least_loaded import least_loaded
 from router.scheduling.load import Booking
@@ -30,6 +33,7 @@ from router.workers.state import PromptBlocks, WorkerState, candidates_for, scor
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
+_REPLAYED_AT_ONCE = 128  # tokens, in one turn of the event loop
 _PROGRESS_TOKENS = 4  # for each choice; more than 1, since even a request that kills workers gets one per prefill
 
 
@@ -44,18 +48,45 @@ class Generation:
         self._timeline = Timeline(request)
         self._retries = RetryState(model.settings.max_tries, model.settings.recovery_seconds, model.clock)
         self._job_count = 0
+        self._is_resumed = False
         self._carry_on_at = ""
-        """The worker that has the request's KV, if the router ended its job to write the end of its thinking."""
+        """The worker that has the request's KV, if the router ended its job only to start another."""
 
-    async def run(self, tenant: str, queue_timeout: float) -> None:
-        """Makes attempts until the answer is complete, or its client has fallen too far behind."""
+    async def replay(self, resume: Resume, signed: Resumable) -> None:
+        """Rebuilds what an earlier router knew, from the tokens that it sent: text held back, open calls and all."""
+        output, characters = self._output, 0
+        self._is_resumed = True
+        self._timeline.resumed(len(resume.token_ids), signed.cached_tokens)
+        output.unscored -= signed.scored_tokens
+        unsent: list[Chunk] = []  # a call may break within the end of thinking, which the router writes
+        received = zip(resume.choices, resume.token_ids, strict=True)
+        while part := list(islice(received, _REPLAYED_AT_ONCE)):
+            async with self._model.replaying:
+                for choice, token_id in part:
+                    if not (unsent := unsent or output.replay(choice, token_id)):
+                        raise model_changed()
+                    characters += characters_in(unsent.pop(0))
+                await asyncio.sleep(0)
+        if characters != signed.characters:
+            raise model_changed()
+        if output.finished and not unsent:
+            raise invalid("the answer is complete: its last chunk, which has usage, leaves nothing to resume", "resume")
+        self._send(unsent)
+
+    async def run(self, tenant: str, queue_timeout: float, was_admitted: bool = False) -> None:
+        """Makes attempts until the answer is complete, or its client has fallen too far behind.
+
+        A resumed answer is placed as a moved one is. Unless it `was_admitted`, it first waits for its turn.
+        """
         if self.request.priority is not Priority.BACKGROUND:
             waiting = self._timeline.seconds_without_token
             self._history.note_start(self.request.job_prefix, tenant, self._model.load.ttft, waiting)
         if self._output.unscored:
             self._check_scoring()
-        with await self.admit(tenant, queue_timeout) as booking:
-            await self._attempt(booking)
+        if not was_admitted:
+            with await self.admit(tenant, queue_timeout) as booking:
+                if not self._is_resumed:
+                    await self._attempt(booking)
         while not self._ended:
             async with AsyncExitStack() as last_try_lock:
                 if self._retries.on_last_try:
@@ -92,6 +123,10 @@ class Generation:
             raise outcome
         return outcome
 
+    def usage(self, is_decision: bool) -> Usage:
+        """Returns the whole answer's usage so far. A decision's token is no output."""
+        return self._timeline.usage(0 if is_decision else self._output.token_count)
+
     def record(self, error: KvbatonError | None) -> Record:
         """Returns what is kept of the request, which has ended."""
         seconds = time.monotonic() - self.request.arrived_at
@@ -117,7 +152,7 @@ class Generation:
         if not error:  # unless it finished, the client left or read too slowly
             return "ok" if self._output.finished else "cancelled"
         is_refusal = error.code in (StatusCode.RESOURCE_EXHAUSTED, StatusCode.INVALID_ARGUMENT)
-        return "refused" if is_refusal and not self._output.token_count else "failed"
+        return "refused" if is_refusal and not (self._job_count and self._output.token_count) else "failed"
 
     @property
     def _ended(self) -> bool:
@@ -155,6 +190,10 @@ class Generation:
     async def _attempt(self, booking: Booking[WorkerState], last_try_lock: AsyncExitStack | None = None) -> None:
         """Runs the request on the booked workers, until it ends or one of them drops it."""
         request, unfinished = self.request, self._output.unfinished()
+        unstarted = {choice: tokens for choice, tokens in unfinished.items() if not tokens}
+        # A job starts all of its choices or none, so those that a broken call left behind first get one of their own.
+        catches_up = 0 < len(unstarted) < len(unfinished)
+        unfinished = unstarted if catches_up else unfinished
         job_id, self._job_count = f"{request.job_prefix}.{self._job_count}", self._job_count + 1
         sampling = request.sampling
         if sampling.prompt_logprobs is not None and not self._output.unscored:  # it may use the cache again
@@ -176,6 +215,8 @@ class Generation:
                     self._model.directory.note_placement(self._blocks, {booking.prefill, booking.decode})
                 async for events in attempt.events:
                     self._handle(attempt, events)
+                    if catches_up and all(self._output.unfinished().values()):
+                        self._carry_on_at = attempt.placement.decode.id
                     if self._ended or self._carry_on_at:
                         return
                     if self._retries.last_error and self._output.token_count >= progress_at:
@@ -204,11 +245,14 @@ class Generation:
                 if self.request.markup.thinking_budget and (written := self._output.end_thinking(event.choice)):
                     # A new job from these tokens costs one step, where a grammar that counted would slow every step.
                     chunks, self._carry_on_at = [chunk, *written], attempt.placement.decode.id
-                if self._output.finished:
-                    chunks[-1] = self._timeline.add_to(chunks[-1], self._output.token_count)
-                for each in chunks:
-                    self._outbox.put(each)
+                self._send(chunks)
                 if self._output.finished or self._carry_on_at:
                     return
         if attempt.awaiting_resume and self._output.token_count:
             attempt.resume({choice: tokens[0] for choice, tokens in self._output.unfinished().items()})
+
+    def _send(self, chunks: list[Chunk]) -> None:
+        if self._output.finished:
+            chunks[-1] = self._timeline.add_to(chunks[-1], self._output.token_count)
+        for chunk in chunks:
+            self._outbox.put(chunk)

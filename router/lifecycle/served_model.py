@@ -62,6 +62,8 @@ class ServedModel:
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
         self.pinned = False
         """Set while an experiment fixes the placement mode and the targets."""
+        self.replaying = asyncio.Lock()
+        """Resumed answers take turns at rebuilding their state, since a router's death sends hundreds at once."""
         self.last_tries = defaultdict[Priority, asyncio.Lock](asyncio.Lock)
         """Last tries start one at a time, so that a request that kills workers takes no neighbour with it.
 

@@ -19,6 +19,8 @@ class Timeline:
         self.named_priority = request.priority if is_notable else None
         """The priority, if the answer is to name it as its service tier."""
         self._request = request
+        self._resumed = 0
+        self._cached_at_first: int | None = None
         self._placement: Placement | None = None
         self._first_started_at = self._first_token_at = self._last_token_at = 0.0  # on the router's clock
         self._prompt_began = self._stream_began = 0.0  # on the clock of the worker concerned
@@ -27,6 +29,10 @@ class Timeline:
         self._recomputed = self._transfer_bytes = self._placements = 0
         self._drafted = self._accepted = 0
         self._fetched = self._from_host = self._from_store = 0
+
+    def resumed(self, tokens: int, cached_tokens: int) -> None:
+        """Notes the answer's tokens from earlier calls, and the first call's cache hit, which stays in the usage."""
+        self._resumed, self._cached_at_first = tokens, cached_tokens
 
     def placed(self, placement: Placement) -> None:
         self._placements += 1
@@ -68,18 +74,19 @@ class Timeline:
 
     def add_to_first(self, first: Chunk) -> Chunk:
         """Returns the first token's chunk with the prompt's usage, which Anthropic's streams start with."""
-        prompt = len(self._request.prompt)
-        return replace(first, prompt_usage=Usage(prompt, 0, self._cached, prompt), priority=self.named_priority)
+        return replace(first, prompt_usage=self.usage(0), priority=self.named_priority)
 
     def add_to(self, last: Chunk, generated: int) -> Chunk:
         """Returns an answer's last chunk with the request's usage and timings."""
-        prompt = len(self._request.prompt)
-        usage = Usage(prompt, generated, self._cached, prompt + generated)
-        return replace(last, usage=usage, timings=self.timings(generated), priority=self.named_priority)
+        return replace(last, usage=self.usage(generated), timings=self.timings(generated), priority=self.named_priority)
+
+    def usage(self, generated: int) -> Usage:
+        prompt, cached = len(self._request.prompt), self._cached_at_first
+        return Usage(prompt, generated, self._cached if cached is None else cached, prompt + generated)
 
     def timings(self, generated: int) -> Timings:
         """Returns the timings so far. With no token yet, TTFT is the time that the request has waited."""
-        placement = self._placement
+        placement, generated = self._placement, max(0, generated - self._resumed)
         cached = self._cached if self._first_started_at else 0
         computed, first_token_at = len(self._request.prompt) - cached, self._first_token_at or time.monotonic()
         ttft_ms = (first_token_at - self._request.arrived_at) * 1000
@@ -95,7 +102,7 @@ class Timeline:
             prompt_per_second=_per_second(computed, prompt_ms),
             predicted_n=generated,
             predicted_ms=predicted_ms,
-            predicted_per_second=_per_second(generated - self._request.choice_count, predicted_ms),
+            predicted_per_second=_per_second(max(0, generated - self._request.choice_count), predicted_ms),
             queue_ms=ttft_ms - prompt_ms,
             ttft_ms=ttft_ms,
             transfer_ms=self._transfer_ms,
@@ -113,6 +120,7 @@ class Timeline:
             restored_host_n=from_host,
             restored_store_n=from_store,
             priority=self._request.priority.value,
+            resumed_n=self._resumed,
         )
 
     def _note_restored(self, started: Started) -> None:

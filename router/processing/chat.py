@@ -3,6 +3,7 @@
 import re
 import reprlib
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any, Literal
 
 from kvbaton_core.errors import invalid
@@ -59,6 +60,8 @@ class Chat:
     template_kwargs: JsonObject = ""
     continue_final_message: bool = False
     thinking_budget: int | None = None
+    now: datetime | None = None
+    """The time for a template that writes the date, if it is not to read the clock."""
 
     @property
     def must_call(self) -> bool:

@@ -82,6 +82,13 @@ class OutputProcessor:
             stop_string=choice.stop_filter.matched,
         )
 
+    def replay(self, index: int, token_id: int) -> list[Chunk]:
+        """Returns the chunks that a choice's next token gave on an earlier router, with any end of thinking."""
+        position = len(self._choices[index].tokens)
+        reason = self._request.sampling.finish_reason(token_id, position + 1)
+        chunk = self.add(Token("", index, position, token_id, reason))
+        return [chunk, *self.end_thinking(index)] if chunk else []
+
     def end_thinking(self, index: int) -> list[Chunk]:
         """Writes the end of a choice's thinking for the model, if it has used its budget. Returns the chunks."""
         choice, markup, sampling = self._choices[index], self._request.markup, self._request.sampling

@@ -31,6 +31,15 @@ _MOST_KEEP_SECONDS = 24 * 3600  # the longest that OpenAI or Anthropic offers
 
 
 @dataclass(frozen=True, slots=True)
+class Resume:
+    """What a client says that it has received of an answer. inference.proto explains each field."""
+
+    token: bytes
+    token_ids: list[int]
+    choices: list[int]
+
+
+@dataclass(frozen=True, slots=True)
 class RawRequest:
     """A request as an API received it, not yet validated. It has one of `chat`, `text` and `token_ids`."""
 
@@ -53,6 +62,9 @@ class RawRequest:
     """For how long the client's cache hints ask to have the prompt's KV kept."""
     priority: Priority | None = None
     """What the client asked for, if anything."""
+    digest: bytes = b""
+    """A hash of all of it but `resume`, if its API lets a client resume the answer."""
+    resume: Resume | None = None
 
     def priority_under(self, policy: TenantPolicy) -> Priority:
         """Returns the priority that it runs at. A decision is one short pass, so a normal tenant's may be high."""

@@ -128,7 +128,9 @@ class ChatTemplate:
             wanted = given["enable_thinking"]
         elif chat.reasoning_effort:
             wanted = chat.reasoning_effort != "none"
-        return self.controls.variables(wanted, chat.reasoning_effort) | given, wanted
+        now = chat.now
+        clock: Variables = {"strftime_now": lambda format: now.strftime(format)} if now else {}  # it may be by keyword
+        return clock | self.controls.variables(wanted, chat.reasoning_effort) | given, wanted
 
     def _settle_start(self, text: str, form: AnswerFormat, chat: Chat, thinks: bool | None) -> tuple[str, Start]:
         """Returns the prompt, with what turns thinking off if that is wanted, and where it leaves the model."""

@@ -75,7 +75,7 @@ class RetryState:
             return True
         if self._clock.time() >= self._give_up_at:
             message = f"no worker could take the request for {self._recovery_seconds:g} s (recovery_seconds)"
-            raise KvbatonError(StatusCode.UNAVAILABLE, f"{message}; {self.last_error}")
+            raise KvbatonError(StatusCode.UNAVAILABLE, f"{message}; {self.last_error}" if self.last_error else message)
         return False
 
     def place_again(

@@ -113,7 +113,7 @@ def refuses_connections(url):
 
 @pytest.mark.slow
 def test_a_stream_that_outlasts_drain_seconds_gets_an_error(tiny_model, redis_program, tmp_path):
-    with OneWorker(tiny_model, tmp_path, drain_seconds=1) as served, Client(served.address) as client:
+    with OneWorker(tiny_model, tmp_path, drain_seconds=1) as served, Client(served.address, resume_seconds=1) as client:
         stream = iter(client.generate([1, 2, 3], max_tokens=2000, **GREEDY))
         next(stream)
         served.process_named("ray::Worker").suspend()

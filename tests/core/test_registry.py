@@ -11,6 +11,7 @@ from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.registry import limits as limits_module
 from kvbaton_core.registry import memory, redis
 from kvbaton_core.registry.announcer import Announcer
+from kvbaton_core.registry.answers import MOST_MARKS, AnswerMark
 from kvbaton_core.registry.interface import (
     HistoryBatch,
     IndexChange,
@@ -248,3 +249,11 @@ async def test_a_silent_routers_open_requests_are_forgotten(registry, monkeypatc
 
 async def test_more_calls_at_once_than_there_are_connections(registry):
     assert await asyncio.gather(*(registry.responses("owner", ["id"]) for _ in range(300))) == [[None]] * 300
+
+
+async def test_an_answer_takes_each_mark_once_and_only_so_many(registry):
+    given = [("a", "x", 5), ("a", "y", 3), ("a", "x", 9), ("b", "x", 1), ("a", "z", 7)]
+    marks = [AnswerMark(*each, keep_seconds=60) for each in given]
+    assert await registry.mark_answers(marks) == [0, 5, None, 0, 5]
+    further = [AnswerMark("a", str(number), 0, 60) for number in range(MOST_MARKS - 2)]
+    assert await registry.mark_answers(further) == [7] * (MOST_MARKS - 3) + [None]

@@ -1,7 +1,8 @@
-"""A TCP relay that a test can throttle, or cut. Like a paused process or a dead switch, a cut one says nothing."""
+"""A TCP relay that a test can throttle, cut or drop. Like a paused process or a dead switch, a cut one says nothing."""
 
 import asyncio
 import contextlib
+import weakref
 
 from kvbaton_core.tasks import Tasks
 
@@ -14,6 +15,7 @@ class Cable:
         self._whole = asyncio.Event()
         self._whole.set()
         self._tasks = Tasks()
+        self._ends = weakref.WeakSet()
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(lambda *ends: self._tasks.start(self._relay(*ends)), "127.0.0.1", 0)
@@ -30,7 +32,13 @@ class Cable:
     def heal(self):
         self._whole.set()
 
+    def drop(self):
+        """Ends the open connections, as the death of a process does."""
+        for end in list(self._ends):
+            end.transport.abort()
+
     async def _relay(self, reader, writer):
+        self._ends.add(writer)
         self.connections += 1
         with contextlib.closing(writer), contextlib.suppress(OSError):
             far_reader, far_writer = await asyncio.open_connection(*self.target.rsplit(":", 1))

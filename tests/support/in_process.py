@@ -23,7 +23,7 @@ from router.lifecycle.dispatcher import Dispatcher
 from router.server import RouterServer, RouterSetup
 from tests.support.cable import Cable
 from tests.support.engines import make_engine
-from tests.support.peering import ADMIN_TOKEN, PEERING
+from tests.support.peering import ADMIN_TOKEN, PEERING, RESUME_SECRET
 from tests.support.waiting import assert_idle, eventually
 
 _SLOW_TOKEN_SECONDS = 0.0005
@@ -125,7 +125,7 @@ class InProcessCluster:
     async def add_router(self, neighbour_ports=(0, 0), tls=None):
         template = self.settings.chat_template and read_chat_templates(Path(self.settings.chat_template))
         checkpoint = Checkpoint.open(self._model, "tiny")
-        dispatcher = Dispatcher(self.settings, checkpoint, self.registry, self.peering, template)
+        dispatcher = Dispatcher(self.settings, checkpoint, self.registry, self.peering, template, RESUME_SECRET)
         access = Authenticator(self.settings.api_key, ADMIN_TOKEN)
         calibrations = read_calibrations(self.settings.calibrations)
         setup = RouterSetup(

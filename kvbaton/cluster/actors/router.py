@@ -52,7 +52,8 @@ class RouterActor(MemberActor):
         settings, credentials = release.settings, release.credentials
         connection = self._registry = connect(registry, settings.cluster)
         peering = Peering(derive(credentials.secret, "workers"), hang_seconds=settings.hang_seconds)
-        dispatcher = Dispatcher(settings, checkpoint, connection, peering, release.chat_template)
+        resume_secret = derive(credentials.secret, "resume")
+        dispatcher = Dispatcher(settings, checkpoint, connection, peering, release.chat_template, resume_secret)
         dispatcher.model.starting = not workers
         dispatcher.usage.store = self._usage
         auth = Authenticator(credentials.api_keys, derive(credentials.secret, "admin"))

@@ -102,7 +102,10 @@ class InferenceService:
                     if not has_begun:
                         has_begun = True
                         await _send_limits(call, context)
-                    await write(pack_chunk(chunk))
+                    assert call.resumable
+                    message = pack_chunk(chunk)
+                    message.resume_token = call.resumable.token_after(chunk)
+                    await write(message)
 
     @asynccontextmanager
     async def _authenticated(self, context: Context) -> AsyncIterator[tuple[Call, str]]:

@@ -1,5 +1,6 @@
 """Parses gRPC request bytes, within limits, into raw requests."""
 
+import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from router.decisions.plan import RawDecisionRequest
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Message, PastCall, Tool, ToolChoice
 from router.processing.json_input import MAX_FIELDS, MAX_VALUES
 from router.processing.offload import Intake, off_loop_if_large
-from router.processing.request import RawRequest
+from router.processing.request import RawRequest, Resume
 
 T = TypeVar("T")
 M = TypeVar("M", bound=ProtobufMessage)
@@ -33,33 +34,15 @@ _MOST_VARINT_BYTES = 10
 
 async def read_chat(data: bytes) -> RawRequest:
     def convert(request: pb.ChatRequest) -> RawRequest:
-        options, chat = _options(request.sampling), _chat(request)
-        return RawRequest(
-            options,
-            request.model,
-            chat,
-            size_bytes=len(data),
-            client_id=request.request_id,
-            keep_seconds=request.keep_seconds,
-            priority=_PRIORITIES.get(request.priority),
-        )
+        return _streamed(request, len(data), chat=_chat(request))
 
     return await _read(data, pb.ChatRequest, convert)
 
 
 async def read_generate(data: bytes) -> RawRequest:
     def convert(request: pb.GenerateRequest) -> RawRequest:
-        options, ids = _options(request.sampling), _plain("prompt_token_ids", request.prompt_token_ids)
-        return RawRequest(
-            options,
-            request.model,
-            text=request.prompt,
-            token_ids=ids,
-            size_bytes=len(data),
-            client_id=request.request_id,
-            keep_seconds=request.keep_seconds,
-            priority=_PRIORITIES.get(request.priority),
-        )
+        ids = _plain("prompt_token_ids", request.prompt_token_ids)
+        return _streamed(request, len(data), text=request.prompt, token_ids=ids)
 
     return await _read(data, pb.GenerateRequest, convert)
 
@@ -103,6 +86,35 @@ async def _read(data: bytes, kind: type[M], convert: Callable[[M], T]) -> T:
     with Intake() as intake:
         intake.grow_to(len(data))
         return await off_loop_if_large(len(data), lambda: convert(parse_message(data, kind)))
+
+
+def _streamed(request: pb.ChatRequest | pb.GenerateRequest, size_bytes: int, **prompt: Any) -> RawRequest:
+    """Converts the fields that `Chat` and `Generate` share."""
+    resume = _resume(request.resume) if request.resume.ListFields() else None
+    request.ClearField("resume")
+    return RawRequest(
+        _options(request.sampling),
+        request.model,
+        **prompt,
+        size_bytes=size_bytes,
+        client_id=request.request_id,
+        keep_seconds=request.keep_seconds,
+        priority=_PRIORITIES.get(request.priority),
+        # Written anew, since a client may write a map in any order.
+        digest=hashlib.sha256(
+            request.DESCRIPTOR.name.encode() + request.SerializeToString(deterministic=True)
+        ).digest(),
+        resume=resume,
+    )
+
+
+def _resume(given: pb.Resume) -> Resume:
+    token_ids = _plain("resume.token_ids", given.token_ids)
+    choices = _plain("resume.choices", given.choices) or [0] * len(token_ids)
+    if len(choices) != len(token_ids):
+        message = f"resume.choices has {len(choices)} entries, and needs one for each of {len(token_ids)} token_ids"
+        raise invalid(message, "resume.choices")
+    return Resume(given.token, token_ids, choices)
 
 
 def _chat(request: pb.ChatRequest) -> Chat:

@@ -12,8 +12,10 @@ import pytest
 
 from kvbaton import KvbatonError
 from kvbaton_core.errors import SetupError
+from kvbaton_core.registry.memory import MemoryRegistry
 from kvbaton_core.results import Usage
 from kvbaton_core.usage import COUNTS, UsageFile, usage_path
+from router.lifecycle.resume import AnswerLedger
 from router.lifecycle.usage import UsageMeter
 from tests.router.tenants.conftest import QUESTIONS
 from tests.support.commands import kvbaton
@@ -91,7 +93,7 @@ async def test_a_batch_whose_reply_is_lost_is_added_once_and_none_is_dropped(tmp
             if fault:
                 raise SetupError(fault)
 
-    meter = UsageMeter("tiny")
+    meter = UsageMeter("tiny", AnswerLedger(MemoryRegistry()))
     meter.store = Unreliable(tmp_path / "usage.sqlite")
     for _ in range(3):
         meter.note("", 1, Usage(10, 2, 4, 12))

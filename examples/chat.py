@@ -1,4 +1,5 @@
 """A chat client made from inference.proto alone. It streams two turns, cancels a third, and handles a refusal.
+If its router is lost, it resumes the answer on the next one at that address.
 
 pip install grpcio grpcio-tools
 python examples/chat.py [HOST:PORT]
@@ -21,31 +22,42 @@ sys.path.append(str(PROTO_FOLDER))
 pb, services = grpc.protos_and_services("inference.proto")
 
 
-def start(stub, messages, **sampling):
-    request = pb.ChatRequest(messages=messages, sampling=pb.Sampling(temperature=0, **sampling))
-    return stub.Chat(request, timeout=120, metadata=[("authorization", f"Bearer {KEY}")] if KEY else [])
+def start(stub, messages, resume=None, **sampling):
+    request = pb.ChatRequest(messages=messages, sampling=pb.Sampling(temperature=0, **sampling), resume=resume)
+    metadata = [("authorization", f"Bearer {KEY}")] if KEY else []
+    # A call that resumes waits for a router to listen again.
+    return stub.Chat(request, timeout=120, metadata=metadata, wait_for_ready=resume is not None)
 
 
 def chat(stub, messages, **sampling):
     """Prints the answer as it comes, and returns it. A busy cluster says how long to wait before trying again."""
-    tries_left = TRIES
-    while True:
-        tries_left -= 1
-        text = ""
+    text, received = "", pb.Resume()
+    for tries_left in reversed(range(TRIES)):
         try:
-            for chunk in start(stub, messages, **sampling):
+            call = start(stub, messages, received if received.token else None, **sampling)
+            for chunk in call:
+                if received.token and not chunk.resume_token:
+                    call.cancel()
+                    sys.exit("this router runs an earlier release, and has started the answer again")
+                received.token = chunk.resume_token
+                received.token_ids.extend(chunk.token_ids)
+                received.choices.extend([chunk.choice] * len(chunk.token_ids))
                 print(chunk.text, end="", flush=True)
                 text += chunk.text
+                if chunk.HasField("usage"):  # the last chunk
+                    print(f"\n[TTFT {chunk.timings.ttft_ms:.0f} ms, {chunk.usage.cached_tokens} tokens cached]")
+                    return text
         except grpc.RpcError as error:
             wait_ms = dict(error.trailing_metadata() or ()).get("grpc-retry-pushback-ms")
-            if not (wait_ms and tries_left):
+            if tries_left and wait_ms:
+                print(f"[busy: trying again in {wait_ms} ms]", flush=True)
+                time.sleep(int(wait_ms) / 1000)
+            elif tries_left and received.token and error.code() is grpc.StatusCode.UNAVAILABLE:
+                print(f"[resuming after {len(received.token_ids)} tokens]", file=sys.stderr)
+                time.sleep(1)
+            else:
                 raise
-            print(f"[busy: trying again in {wait_ms} ms]", flush=True)
-            time.sleep(int(wait_ms) / 1000)
-        else:
-            timings = chunk.timings  # on the last chunk
-            print(f"\n[TTFT {timings.ttft_ms:.0f} ms, {timings.cache_n} tokens cached]")
-            return text
+    sys.exit("the answer has no last chunk")
 
 
 def main(stub):

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from grpc_health.v1.health_pb2 import HealthCheckRequest
-from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvbaton_core.errors import KvbatonError, SetupError, invalid
 from kvbaton_core.rpc.error_details import unpack_error
@@ -82,7 +80,8 @@ class Connection:
     def _first_to_answer(self) -> str:
         for address in self.addresses[:-1]:
             with self.open(address) as channel, suppress(grpc.RpcError):
-                HealthStub(channel).Check(HealthCheckRequest(), timeout=_CONNECT_SECONDS)
+                check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
+                check(b"", timeout=_CONNECT_SECONDS)
                 return address
         return self.addresses[-1]
 

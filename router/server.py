@@ -73,6 +73,8 @@ class RouterServer:
         setup, host = self.setup, self.dispatcher.settings.host
         grpc_port = self._port(self.dispatcher.settings.grpc_port, setup.neighbour_ports[0], "--grpc-port")
         http_port = self._port(self.dispatcher.settings.http_port, setup.neighbour_ports[1], "--http-port")
+        while http_port == grpc_port and not self.dispatcher.settings.http_port:  # both could bind it, and share calls
+            http_port = free_port(host, 0, "--http-port")
         addresses = join_address(host, grpc_port), join_address(host, http_port)
         record = RouterRecord(setup.id, socket.gethostname(), os.getpid(), setup.version, *addresses)
         model = self.dispatcher.model

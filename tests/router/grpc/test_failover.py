@@ -1,8 +1,11 @@
 """The Python clients with several addresses, and with a router that is lost."""
 
 import asyncio
+import re
 import socket
+import sys
 from contextlib import AsyncExitStack
+from subprocess import PIPE
 
 import pytest
 from grpc import StatusCode
@@ -13,6 +16,7 @@ from kvbaton_core.rpc.network import channel_options
 from router.api.grpc import requests
 from router.lifecycle.resume import Resumable
 from tests.support.cable import Cable
+from tests.support.checkout import ROOT
 from tests.support.commands import kvbaton
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.waiting import eventually
@@ -134,7 +138,7 @@ async def test_calls_pass_over_a_dead_address_and_a_silent_one(site, monkeypatch
         async with AsyncClient() as client:
             assert len((await client.status())["workers"]) == 1
         await kvbaton("chat", "hi", "--max-tokens", "2")
-        assert "ok" in await kvbaton("requests")
+        assert "colocated" in await kvbaton("requests")
 
 
 @pytest.mark.slow
@@ -144,6 +148,27 @@ async def test_an_answer_leaves_a_router_that_falls_silent(site, reference):
         site.cables[0].cut()
         site.gate.allow()
         assert (await stream.result()).choices[0].token_ids == reference.greedy(PROMPT, 12)
+
+
+@pytest.mark.slow
+async def test_the_example_resumes_from_the_proto_alone(site):
+    async def printed(interrupt):
+        command = sys.executable, ROOT / "examples/chat.py", site.addresses[0]
+        example = await asyncio.create_subprocess_exec(*command, stdout=PIPE, stderr=PIPE)
+        if interrupt:
+            await eventually(lambda: site.gate.waiting)
+            await asyncio.sleep(0.5)  # for the chunks so far to arrive
+            site.cables[0].target = site.routers[1].record.grpc
+            site.cables[0].drop()
+            await site.has_open(0, 1)
+            site.gate.allow()
+        output, notes = await example.communicate()
+        assert example.returncode == 0, notes
+        return re.sub(rb"\[TTFT.*", b"", output), notes
+
+    site.gate.allow(5)
+    (resumed, notes), (whole, _) = await printed(True), await printed(False)
+    assert (resumed, b"[resuming after 5 tokens]" in notes) == (whole, True)
 
 
 def test_each_address_is_checked():

@@ -103,7 +103,10 @@ class WorkerServer(services.MonitorServicer):
         self._announcer.amend(role=role)
 
     async def drain(self, seconds: float) -> None:
-        """Announces the drain, and waits up to `seconds` for its requests. Routers move the rest when it stops."""
+        """Announces the drain, and waits up to `seconds` for its requests to end and for their KV to be saved.
+
+        Routers move the requests that are left when it stops.
+        """
         self._announcer.amend(draining=True)
         await asyncio.sleep(_NOTICE_SECONDS)
         with suppress(TimeoutError):
@@ -111,6 +114,8 @@ class WorkerServer(services.MonitorServicer):
                 while self.loop.stats.active_requests:  # noqa: ASYNC110 - the engine's thread changes it
                     await asyncio.sleep(_POLL_SECONDS)
                 await asyncio.sleep(_POLL_SECONDS)  # the last tokens are reported after the count drops
+                if self.cache:
+                    await self.cache.until_saved()
 
     async def stop(self) -> None:
         await self._tasks.stop()

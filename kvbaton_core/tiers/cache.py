@@ -92,12 +92,16 @@ class TieredCache(WorkerCache):
         self._tasks.start(self._keep_saving())
         self._tasks.start(self._keep_publishing())
 
+    async def until_saved(self) -> None:
+        """Returns once the savers have nothing left to write."""
+        await asyncio.gather(*(saver.idle.wait() for saver in self._savers))
+
     async def close(self) -> None:
         """Gives the savers a moment to finish, and stops. The engine must still run."""
         for job_id in list(self._transcripts):
             self.release(job_id)
         with suppress(TimeoutError):
-            await within(asyncio.gather(*(saver.idle.wait() for saver in self._savers)), _FINISH_SECONDS)
+            await within(self.until_saved(), _FINISH_SECONDS)
         await self._tasks.stop()
         last_calls = (call() for tier in self.tiers for call in (tier.flush, tier.sync))
         with suppress(TimeoutError):

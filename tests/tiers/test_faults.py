@@ -10,9 +10,11 @@ import time
 import pytest
 from redis.asyncio import Redis
 
+from kvbaton.worker import server
 from kvbaton_core.kv import page_files
 from kvbaton_core.registry.redis import key_prefix
 from kvbaton_core.tiers import cache, tier
+from kvbaton_core.tiers.saver import Saver
 from tests.support.engines import GREEDY, TOKEN_BYTES, B, prompt_of
 from tests.support.models import save_tiny_model
 from tests.support.tiers import (
@@ -232,3 +234,24 @@ async def test_the_index_comes_back_when_redis_loses_it(cluster, redis_url):
         lambda: any(each is not before and each.sizes == before.sizes for each in directory.tiers.values())
     )
     assert (await cluster.client.generate(PROMPT, max_tokens=1, **GREEDY).result()).timings.restored_n == WHOLE_BLOCKS
+
+
+async def test_a_drain_waits_for_a_slow_disk_to_take_the_last_requests_kv(start, monkeypatch):
+    monkeypatch.setattr(cache, "_FINISH_SECONDS", 0)
+    monkeypatch.setattr(server, "_NOTICE_SECONDS", 0.01)
+    cluster = await start("decode")
+    (worker,), may_write, save = cluster.workers, asyncio.Event(), Saver._write_and_publish
+
+    async def slowly(*arguments):
+        await may_write.wait()
+        await save(*arguments)
+
+    monkeypatch.setattr(Saver, "_write_and_publish", slowly)
+    await ask(cluster)
+    asyncio.get_running_loop().call_later(0.5, may_write.set)
+    await worker.drain(30)
+    await worker.stop()
+    cluster.workers.clear()
+    await cluster.add_worker("decode")
+    await saved(cluster)
+    assert (await ask(cluster)).timings.restored_n == WHOLE_BLOCKS

@@ -4,7 +4,8 @@
 #
 #   aws ec2 create-placement-group --region us-east-1 --group-name kvbaton --strategy cluster
 cluster_name: kvbaton
-max_workers: 2
+max_workers: 6  # Ray counts instances, beside the head. kvbaton asks for more than the least as its traffic grows
+idle_timeout_minutes: 1  # kvbaton has already waited when it empties an instance
 
 provider:
   type: aws
@@ -32,8 +33,8 @@ available_node_types:
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}]
   prefill:  # 4 x L40S: much arithmetic for the price
     min_workers: 1
-    max_workers: 1
-    resources: {CPU: 0}
+    max_workers: 3
+    resources: {CPU: 0, pool=prefill: 1}  # the label again, since Ray picks a node type to launch by its resources
     labels: {pool: prefill}
     node_config:
       InstanceType: g6e.12xlarge
@@ -42,8 +43,8 @@ available_node_types:
       Placement: &near {GroupName: kvbaton}  # KV crosses between the pools, and a connection is faster within a group
   decode:  # 8 x A100: about twice the memory bandwidth
     min_workers: 1
-    max_workers: 1
-    resources: {CPU: 0}
+    max_workers: 3
+    resources: {CPU: 0, accelerator=A100: 1}
     labels: {pool: decode}
     node_config:
       InstanceType: p4d.24xlarge

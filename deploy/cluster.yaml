@@ -13,6 +13,10 @@ provider:
   worker_ips: [YOUR_FIRST_WORKER_HOST, YOUR_SECOND_WORKER_HOST]
   # external_head_ip: 203.0.113.1  # if you reach the head at another address
 
+# To scale by hosts too, with max_workers in the settings. These count worker hosts; by default Ray keeps them all.
+# min_workers: 1
+# idle_timeout_minutes: 1
+
 auth:
   ssh_user: YOUR_USER
   ssh_private_key: ~/.ssh/YOUR_KEY  # with no passphrase: Ray copies it to the head, which sets up the other hosts

@@ -11,6 +11,8 @@ engine: auto     # vLLM if the hosts have GPUs, or else the built-in engine
 prefill: 1       # prefill workers, which process prompts
 decode: 1        # decode workers, which generate answers
 # workers: 4     # in place of those two, for a ratio that follows the traffic
+# min_workers: 2
+# max_workers: 8 # with this, the total follows the traffic; see docs/scaling.md
 routers: 1       # the first runs on the head, and the others spread over the hosts
 placement: auto  # or split, or colocated
 transport: auto  # how KV travels: grpc, ray or nixl

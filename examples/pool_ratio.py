@@ -35,6 +35,8 @@ def main() -> None:
     finally:
         fixed = ("--prefill", pools.get("prefill", 0), "--decode", pools.get("decode", 0))
         kvbaton("scale", *(("--workers", workers) if status["roles_move"] else fixed))
+        if status["scaling"] and status["scaling"]["on"]:
+            kvbaton("scale", "--auto")
 
 
 if __name__ == "__main__":

@@ -119,6 +119,9 @@ class Cluster:
     async def let_roles_move(self, workers: int, show: Callable[[str], None]) -> None:
         await self._scale(pb.ScaleRequest(workers=workers), show)
 
+    async def let_scale(self, show: Callable[[str], None]) -> None:
+        await self._scale(pb.ScaleRequest(automatic=True), show)
+
     async def _scale(self, request: pb.ScaleRequest, show: Callable[[str], None]) -> None:
         with translating_errors(self._connection.address):
             async for progress in self._admin.Scale(request, metadata=self._connection.admin_metadata):

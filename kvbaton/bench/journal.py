@@ -27,7 +27,8 @@ class SweepJournal:
     """Whatever would make two halves of a sweep unfit to compare, if it differed."""
     pools: dict[str, int]
     roles_move: bool = False
-    """These two are as they were before the sweep."""
+    scales: bool = field(default=False, kw_only=True)
+    """These three are as they were before the sweep."""
     profile: dict[str, Any] | None = None
     runs: list[dict[str, Any]] = field(default_factory=list)
     finished: bool = False
@@ -36,13 +37,14 @@ class SweepJournal:
     @classmethod
     def open(cls, folder: Path, experiment: dict[str, Any], status: dict[str, Any], resume: bool) -> Self:
         path, experiment = folder / _NAME, json.loads(json.dumps(experiment))
-        fresh = cls(experiment, status["pools"], status.get("roles_move", False))
+        scales = bool(status.get("scaling") and status["scaling"]["on"])
+        fresh = cls(experiment, status["pools"], status.get("roles_move", False), scales=scales)
         if not path.exists():
             if resume:
                 raise SetupError(f"there is no sweep to resume in {folder}")
             return fresh
         content = read_json(path)
-        if content.get("version") != VERSION or content.keys() | {"roles_move"} != asdict(fresh).keys():
+        if content.get("version") != VERSION or content.keys() | {"roles_move", "scales"} != asdict(fresh).keys():
             raise SetupError(f"{path} is not a sweep's journal of version {VERSION}; choose another --out")
         journal = cls(**content)
         if not resume:

@@ -85,7 +85,7 @@ class Sweep:
         journal.save(self._folder)
         prefill, decode = journal.pools["prefill"], journal.pools["decode"]
         try:
-            if journal.roles_move:  # naming a ratio stops them
+            if journal.roles_move or journal.scales:  # naming a ratio stops both
                 await self._cluster.scale(prefill, decode, show)
             for repeat, ratio in design.turns():
                 for rate in design.rates:
@@ -94,7 +94,9 @@ class Sweep:
                         break
         finally:
             await self._cluster.scale(prefill, decode, show)
-            if journal.roles_move:
+            if journal.scales:
+                await self._cluster.let_scale(show)
+            elif journal.roles_move:
                 await self._cluster.let_roles_move(prefill + decode, show)
         journal.finished = True
         journal.save(self._folder)

@@ -19,18 +19,21 @@ def scale(
     prefill: Annotated[int | None, typer.Option(metavar="N", help="Prefill workers, which process prompts.")] = None,
     decode: Annotated[int | None, typer.Option(metavar="N", help="Decode workers, which generate answers.")] = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="In all, in a ratio that follows traffic.")] = None,
+    auto: Annotated[bool, typer.Option("--auto", help="Scale with the traffic again, as max_workers allows.")] = False,
     address: Address = None,
     tls: Tls = None,
 ) -> None:
     """Change the size of the pools, under traffic. A pool that is left out keeps its size."""
-    if (prefill is None and decode is None) == (workers is None):
+    if sum((prefill is not None or decode is not None, workers is not None, auto)) != 1:
         raise invalid(
-            "give --prefill, --decode or both to fix the ratio, or --workers alone to leave it to the cluster"
+            "give --prefill, --decode or both to fix the ratio, or --workers alone to leave it to the cluster, "
+            "or --auto alone to leave the total to it too"
         )
     for flag, size in (("--prefill", prefill), ("--decode", decode), ("--workers", workers)):
         if not 0 <= (size or 0) <= _MOST:
             raise invalid(f"{flag} should be a number of workers, from 0 up (got {size})")
-    _call(address, tls, lambda admin: admin.Scale, pb.ScaleRequest(prefill=prefill, decode=decode, workers=workers))
+    request = pb.ScaleRequest(prefill=prefill, decode=decode, workers=workers, automatic=auto)
+    _call(address, tls, lambda admin: admin.Scale, request)
 
 
 def drain(

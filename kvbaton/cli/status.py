@@ -51,6 +51,8 @@ def status(
     console = plain_console()
     console.print(f"{cluster['model']}: {'serving' if cluster['serving'] else 'NOT serving'}", style="bold")
     console.print("placement {placement}, transport {transport}, context {context_tokens:,} tokens".format(**cluster))
+    for line in scaling_lines(cluster):
+        console.print(line)
     console.print(_workers_table(cluster["workers"]))
     console.print(_processes_table(cluster))
     if cluster.get("tiers"):
@@ -67,6 +69,23 @@ def status(
             console.print(f"  {share:4.0%} {each['placement']}: {reason}")
     for problem in cluster["problems"]:
         console.print(problem, style="red")
+
+
+def scaling_lines(cluster: dict[str, Any]) -> list[str]:
+    """Returns the bounds of scaling, and what it waits for."""
+    if not (scaling := cluster.get("scaling")):
+        return []
+    bounds = "between {min_workers} and {max_workers} workers".format(**scaling)
+    if not scaling["on"]:
+        return [f"scaling {bounds} is off until `kvbaton scale --auto`"]
+    start, waited = scaling["start_seconds"], scaling["host_wait_seconds"]
+    lines = [f"scaling {bounds}" + (f"; a start takes up to {start:.0f} s" if start else "")]
+    if loading := sum(scaling["loading"].values()):
+        lines.append(f"  {loading} more loading")
+    if count := sum(scaling["without_room"].values()):
+        state = "wanted, with no room" if waited is None else f"waiting for a host, for {waited} s"
+        lines.append(f"  {count} more {state}: {scaling['no_room']}")
+    return lines
 
 
 def restored_shares(rates: dict[str, float]) -> str:

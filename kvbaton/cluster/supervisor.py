@@ -23,7 +23,6 @@ from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
-from kvbaton_core.registry.interface import Role
 from kvbaton_core.tasks import stop_all, within
 from kvbaton_core.usage import UsageFile, UsageRow, usage_path
 
@@ -31,7 +30,7 @@ T = TypeVar("T")
 
 
 class Supervisor(Journal):
-    """Another release calls `pause`, `resume`, `scale`, `drain`, `lines_after` and `*_usage`, so those never change."""
+    """Another release calls `pause`, `resume`, `scale*`, `drain`, `lines_after` and `*_usage`, so they never change."""
 
     def __init__(self, name: str, release: Release, registry: RegistryLocation) -> None:
         super().__init__()
@@ -63,6 +62,10 @@ class Supervisor(Journal):
         self._check_in_charge()
         await self._until_paused(self._reconciler.scale({"prefill": prefill, "decode": decode}, workers))
 
+    async def scale_with_traffic(self) -> None:
+        self._check_in_charge()
+        await self._until_paused(self._reconciler.scale_with_traffic())
+
     async def drain(self, worker_id: str, replace: bool) -> None:
         self._check_in_charge()
         await self._until_paused(self._reconciler.drain(worker_id, replace))
@@ -83,15 +86,9 @@ class Supervisor(Journal):
     async def _take_over(self) -> list[dict[str, Any]]:
         if predecessor := _find(DesiredState.load(self._settings.cluster).in_charge):
             await self._pause(predecessor)
-        desired = before = DesiredState.load(self._settings.cluster)
+        before = DesiredState.load(self._settings.cluster)
         is_running = bool(before.in_charge)  # even with no predecessor, which may have been lost with its head
-        wanted: dict[Role, int] = {"prefill": self._settings.prefill, "decode": self._settings.decode}
-        moving = self._settings.workers is not None
-        if (desired.pools_in_settings, desired.roles_move_in_settings) != (wanted, moving):
-            desired = replace(desired, pools=dict(wanted), pools_in_settings=wanted)
-            desired.roles_move = desired.roles_move_in_settings = moving
-        if self._settings.pool_difference():  # `kvbaton scale --workers` may date from when the pools were alike
-            desired = replace(desired, roles_move=False)
+        desired = before.deployed(self._settings)
         try:
             await self._reconciler.reloader.deploy()
             routers = await self._take_charge(desired)

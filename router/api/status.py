@@ -47,6 +47,7 @@ async def cluster_status(
         "targets": {"ttft_seconds": model.load.ttft, "tpot_seconds": model.load.tpot},
         "pools": supervised["pools"],
         "roles_move": supervised.get("roles_move", False),
+        "scaling": supervised.get("scaling"),
         "workers": worker_statuses,
         "tiers": tiers,
         "possible_tiers": possible_tiers(model),

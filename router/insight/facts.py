@@ -117,11 +117,24 @@ class Facts:
     def worker_total(self, counter: str) -> int:
         return sum(worker.get(counter) or 0 for worker in self.workers.values())
 
+    @property
+    def scaling(self) -> dict[str, Any] | None:
+        """The status of scaling, if it is on."""
+        return scaling if (scaling := self.status.get("scaling")) and scaling["on"] else None
+
     def scale_command(self, role: str) -> str:
-        """Returns the command that adds a worker for one phase.
+        """Returns the command that adds a worker for one phase, or under scaling what else it takes.
 
         Where one pool does both phases it grows, since the first worker of the other would get all of that phase.
         """
+        if scaling := self.scaling:
+            if scaling["without_room"]:
+                return f"scaling wants one, and needs a host with room ({scaling['no_room']})"
+            if scaling["loading"]:
+                return "scaling is starting one, and a higher min_workers would have it ready in time"
+            if self.ready.total() >= scaling["max_workers"]:
+                return f"raise max_workers, which holds scaling at {scaling['max_workers']}"
+            return f"scaling does so if the load lasts, and for bursts raise min_workers to {self.ready.total() + 1}"
         if self.status["roles_move"]:
             return f"`kvbaton scale --workers {self.ready.total() + 1}`"
         pool = role if self.ready[role] else next(iter(self.ready), role)

@@ -37,7 +37,7 @@ def _in_state(facts: Facts, *states: str) -> list[str]:
 def _wanted(facts: Facts) -> Counter[str]:
     """Returns the size that each pool should have. Until a supervisor says, workers and requests show it."""
     if pools := facts.status.get("pools"):
-        return Counter(pools)
+        return Counter(pools) - Counter(facts.scaling["loading"] if facts.scaling else ())
     staying = Counter(each["role"] for each in facts.workers.values() if each.get("state") in ("ready", "unreachable"))
     if any(record.timings.placement == "split" for record in facts.records):
         staying.update(role for role in ROLES if not staying[role])
@@ -66,7 +66,7 @@ def _shortfall(facts: Facts, title: str) -> _Explanation:
         return title, evidence, "No worker will start until the supervisor is back."
     if any(map(_CANNOT_START.search, _other_problems(facts))):
         advice = "A worker cannot start, for the reason above. Mend that"
-        if not (facts.status["serving"] and short):
+        if facts.scaling or not (facts.status["serving"] and short):
             return title, evidence, f"{advice}."
         sizes = " ".join(f"--{role} {facts.ready[role]}" for role in short)
         return title, evidence, f"{advice}, or do with fewer: `kvbaton scale {sizes}`."

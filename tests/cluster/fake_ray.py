@@ -13,6 +13,7 @@ from kvbaton.cluster.control import (
     actions,
     desired_state,
     files_in_force,
+    host_requests,
     hosts,
     processes,
     reconciler,
@@ -81,6 +82,7 @@ class Member:
 
     def inform(self, supervisor, report):
         self._cluster.report = report
+        return self._cluster.router_reply
 
     def reach(self, workers, gone):
         for worker_id in filter(self._cluster.is_cut_off, workers):
@@ -101,12 +103,15 @@ class Member:
 
 
 class Probe(Journal):
-    def __init__(self, cluster):
+    def __init__(self, cluster, host_id):
         super().__init__()
-        self._cluster = cluster
+        self._cluster, self._host_id = cluster, host_id
+
+    def remove_host_tier(self, cluster):
+        self._cluster.cleared_hosts.append(self._host_id)
 
     def probe(self):
-        return Machine(64, 2000 * GB, (80 * GB,) * self._cluster.gpus, has_vllm=True)
+        return Machine(64, 2000 * GB, (80 * GB,) * self._cluster.gpus, has_vllm=True, shared_memory=500 * GB)
 
     async def fetch(self, weights_hash, **_):
         if weights_hash is None:
@@ -123,11 +128,16 @@ class FakeRay:
         self.drained.set()
         self.hashed.set()
         self.named, self.report = {}, {}
-        self.util = SimpleNamespace(list_named_actors=lambda: list(self.named))
+        self.router_reply, self.placement_groups, self.cleared_hosts = None, [], []
+        self.util = SimpleNamespace(
+            list_named_actors=lambda: list(self.named),
+            placement_group=self._add_placement_group,
+            remove_placement_group=self.placement_groups.remove,
+        )
         stored = {}
         store = SimpleNamespace(_internal_kv_get=stored.get, _internal_kv_put=stored.__setitem__)
         for modules, name, value in (
-            ((supervisor, reconciler, processes, hosts), "ray", self),
+            ((supervisor, reconciler, processes, hosts, host_requests), "ray", self),
             ((processes, hosts), "spawn", self._spawn),
             ((desired_state, files_in_force), "internal_kv", store),
             ((processes,), "_HEARTBEAT_SECONDS", 0.01),
@@ -151,11 +161,15 @@ class FakeRay:
         self.kill(self.named[member.facts["id"]])
 
     def _spawn(self, actor_class, host_id, identity=None, name=None, **_):
-        handle = Handle(Member(self, identity) if name else Probe(self))
+        handle = Handle(Member(self, identity) if name else Probe(self, host_id))
         handle.frozen = host_id in self.frozen_hosts
         if name:
             self.named[name] = handle
         return handle
+
+    def _add_placement_group(self, **arguments):
+        self.placement_groups.append(arguments)
+        return arguments
 
     # The rest is Ray's own interface.
 

@@ -145,6 +145,9 @@ def test_the_aws_example_puts_each_pool_on_its_own_node_type():
     ]
     example = release(load_settings(ROOT / "deploy" / "aws-settings.yaml"))
     assert layout(example, hosts) == {("prefill", "host2"): 4, ("decode", "host3"): 8}
+    assert all(
+        getattr(example.settings, f"{pool}_hosts")[0] in kinds[pool]["resources"] for pool in ("prefill", "decode")
+    )
 
 
 def test_aws_hosts_offer_no_cpus_and_the_pools_share_a_placement_group(monkeypatch):

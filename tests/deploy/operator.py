@@ -88,11 +88,11 @@ class Operator:
             assert self.ray("up").returncode == 0
 
     @contextmanager
-    def pinned(self, placement, address=None):
+    def pinned(self, placement, address=None, workers=()):
         """Holds one router to a placement mode, as `kvbaton sweep` does."""
         with grpc.insecure_channel(address or self.address, CHANNEL_OPTIONS) as channel:
             metadata = [(ADMIN_HEADER, derive(self.secret, "admin"))]
-            call = AdminStub(channel).Pin(PinRequest(placement=placement), metadata=metadata)
+            call = AdminStub(channel).Pin(PinRequest(placement=placement, worker_ids=workers), metadata=metadata)
             next(call)
             yield
             assert not call.done()

@@ -89,16 +89,19 @@ class RouterActor(MemberActor):
                     address = known[worker_id].record.address
                     raise SetupError(f"a router cannot reach the worker {worker_id} at {address}") from None
 
-    async def inform(self, supervisor: Any, report: dict[str, Any]) -> tuple[float, float, float] | None:
+    async def inform(self, supervisor: Any, report: dict[str, Any]) -> tuple[float, ...] | None:
         """Stores the supervisor's report, and returns the demand seen since the last call.
 
         The report is pushed and never fetched, so that status needs neither the supervisor nor Ray's head.
+        A supervisor that scales gets all of the demand's figures and the queue's length, and any other three figures.
         """
         self._supervision.update(supervisor, report)
         self._usage.follow(supervisor)
         model = self._server.dispatcher.model
         model.starting &= report["starting"]
-        demand = model.demand.take()
+        demand = (
+            (*model.demand.take_all().figures, model.queue.waiting) if report.get("scaling") else model.demand.take()
+        )
         return None if model.pinned and model.load.mode != "auto" else demand
 
     async def drain_and_stop(self, seconds: float) -> None:
@@ -151,6 +154,9 @@ class _Supervision:
 
     def scale(self, prefill: int | None, decode: int | None, workers: int | None) -> AsyncIterator[str]:
         return self._forward("scale", prefill=prefill, decode=decode, workers=workers)
+
+    def scale_with_traffic(self) -> AsyncIterator[str]:
+        return self._forward("scale_with_traffic")
 
     def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]:
         return self._forward("drain", worker_id=worker_id, replace=replace)

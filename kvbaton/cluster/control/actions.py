@@ -51,7 +51,11 @@ class Actions:
         return in_place and process.version == self._release.version(kind)
 
     def assignments(
-        self, roles: Sequence[Role], leaving: Sequence[Process] = (), gone: Sequence[Process] = ()
+        self,
+        roles: Sequence[Role],
+        leaving: Sequence[Process] = (),
+        gone: Sequence[Process] = (),
+        own_cores: bool = False,
     ) -> list[Assignment]:
         """Returns a host for each new worker. `leaving` workers still hold their memory, and `gone` ones do not."""
         occupants = [
@@ -59,7 +63,7 @@ class Actions:
             for worker in self._processes.workers()
             if worker not in gone
         ]
-        return assign_hosts(self._release, self.hosts, occupants, roles)
+        return assign_hosts(self._release, self.hosts, occupants, roles, own_cores)
 
     async def ensure_redis(self) -> None:
         if not self._own_redis:

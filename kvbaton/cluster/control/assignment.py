@@ -1,8 +1,10 @@
 """Assigns each new worker to a host and sizes it there, as a pure function of the hosts and their workers."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.builtin import size_builtin_workers
@@ -14,6 +16,7 @@ from kvbaton_core.checkpoint import stored_dtype
 from kvbaton_core.engine.builtin.config import parse_config
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
+from kvbaton_core.settings import Settings
 
 _ACCELERATOR_LABEL = "ray.io/accelerator-type"
 
@@ -70,18 +73,42 @@ def suitable_hosts(release: Release, hosts: Sequence[Host], kind: str) -> list[H
     raise SetupError(f"no host {wanted}; the hosts are {known}")
 
 
+def workers_with_own_cores(settings: Settings, machine: Machine) -> int:
+    """Returns how many workers a host's CPU runs at full speed. With `threads` unset, the first takes every core."""
+    return max(1, machine.cores // (settings.threads or machine.cores))
+
+
 def assign_hosts(
-    release: Release, hosts: Sequence[Host], occupants: Sequence[Occupant], roles: Sequence[Role]
+    release: Release,
+    hosts: Sequence[Host],
+    occupants: Sequence[Occupant],
+    roles: Sequence[Role],
+    own_cores: bool = False,
 ) -> list[Assignment]:
-    """Spreads new workers over the hosts, using the head last. If one does not fit, the error says what is short."""
+    """Spreads new workers over the hosts, using the head last. If one does not fit, the error says what is short.
+
+    Workers beyond `min_workers` are packed instead, so that hosts can empty. With `own_cores`, they may not
+    share another's cores, which would add no capacity.
+    """
     choices = {role: suitable_hosts(release, hosts, role) for role in roles}
     new_roles: dict[str, list[Role]] = {host.id: [] for host in hosts}
     assignments: dict[str, list[Assignment]] = {}
     staying = Counter(occupant.host_id for occupant in occupants if not occupant.leaving)
 
+    def workers_on(host: Host) -> int:
+        return staying[host.id] + len(new_roles[host.id])
+
+    def has_cores(host: Host) -> bool:
+        return bool(host.machine.gpu_memory) or workers_on(host) < workers_with_own_cores(
+            release.settings, host.machine
+        )
+
     def crowding(host: Host) -> tuple[float, bool, str]:
-        workers = staying[host.id] + len(new_roles[host.id]) + 1
-        return workers / (len(host.machine.gpu_memory) or 1), host.is_head, host.address
+        return (workers_on(host) + 1) / (len(host.machine.gpu_memory) or 1), host.is_head, host.address
+
+    def packing(host: Host) -> tuple[Any, ...]:
+        """Puts the head first, since it is never released, and then the fullest."""
+        return (0, not host.is_head, -workers_on(host), host.address) if has_cores(host) else (1, *crowding(host))
 
     def urgency(role: Role) -> tuple[int, int]:
         """Puts the pool with fewer hosts first, and else that of larger workers, since small ones leave only gaps."""
@@ -89,9 +116,12 @@ def assign_hosts(
 
     for role in sorted(roles, key=urgency):
         refusals = []
-        for host in sorted(choices[role], key=crowding):
+        is_extra = sum(map(workers_on, hosts)) >= (release.settings.min_workers or math.inf)
+        for host in sorted(choices[role], key=packing if is_extra else crowding):
             present = [occupant for occupant in occupants if occupant.host_id == host.id]
             try:
+                if own_cores and is_extra and not has_cores(host):
+                    raise SetupError(f"its {host.machine.cores} cores are taken by other workers (threads)")
                 assignments[host.id] = _assign_to(release, host, present, [*new_roles[host.id], role])
             except SetupError as error:
                 where = f"no host has room for a {role} worker; on {host}: " if hosts[1:] else ""

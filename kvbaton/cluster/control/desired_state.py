@@ -1,12 +1,13 @@
 """The pool sizes and the active supervisor. They are stored in Ray's head, since Redis may come back empty."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 
 from ray.experimental import internal_kv
 
 from kvbaton.cluster.control.files_in_force import FilesInForce
 from kvbaton_core.registry.interface import Role
+from kvbaton_core.settings import Settings
 
 
 @dataclass(slots=True)
@@ -17,10 +18,34 @@ class DesiredState:
     roles_move: bool = False
     """Whether the supervisor may change the ratio, as opposed to the operator alone."""
     pools_in_settings: dict[Role, int] = field(default_factory=dict)
-    """The sizes last deployed. A rollout undoes `kvbaton scale` only if it changes this field or the next."""
+    """The sizes last deployed. A rollout undoes `kvbaton scale` only if it changes a field of the settings."""
     roles_move_in_settings: bool = False
     free_memory: dict[str, int] = field(default_factory=dict)
     """Each host's free bytes before any worker started."""
+    scales: bool = False
+    """Whether the supervisor may change the total. A release from before scaling ignores this field and the rest."""
+    bounds_in_settings: list[int] = field(default_factory=list)
+    without_room: dict[Role, int] = field(default_factory=dict)
+    """The workers that scaling wants beyond `pools`. They are kept apart, since `pools` must fit for a rollout."""
+    start_seconds: list[float] = field(default_factory=list)
+    """How long the latest workers took from being wanted to being ready."""
+
+    @property
+    def wanted(self) -> dict[Role, int]:
+        return {role: size + self.without_room.get(role, 0) for role, size in self.pools.items()}
+
+    def deployed(self, settings: Settings) -> "DesiredState":
+        """Returns the state after a rollout of these settings. A cluster that scales keeps the size that it has."""
+        pools: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
+        bounds = list(settings.worker_bounds or ())
+        moving = bool(settings.workers or bounds) and not settings.pool_difference()
+        state = replace(self, pools_in_settings=pools, roles_move_in_settings=moving, bounds_in_settings=bounds)
+        if state != self:
+            state.pools = dict(self.pools if bounds and self.pools else pools)
+            state.roles_move, state.scales, state.without_room = moving, bool(bounds), {}
+        if settings.pool_difference():  # `kvbaton scale --workers` may date from when the pools were alike
+            state.roles_move = False
+        return state
 
     @classmethod
     def load(cls, cluster: str) -> "DesiredState":

@@ -25,13 +25,13 @@ _NEW_HOST_SECONDS = 30
 
 def live_nodes() -> list[dict[str, Any]]:
     """Returns the nodes that may run workers and routers."""
-    nodes = (node for node in _all_live_nodes() if CONTROL_LABEL not in node["Labels"])
+    nodes = (node for node in all_live_nodes() if CONTROL_LABEL not in node["Labels"])
     return sorted(nodes, key=lambda node: node["NodeManagerAddress"])
 
 
 def head_id() -> str:
     """Returns the id of Ray's head node, or if that is a control node, of the other node on its host, if any."""
-    nodes = _all_live_nodes()
+    nodes = all_live_nodes()
     head = next(node for node in nodes if HEAD_RESOURCE in node["Resources"])
     if CONTROL_LABEL in head["Labels"]:
         beside = [node for node in nodes if node["NodeManagerAddress"] == head["NodeManagerAddress"] and node != head]
@@ -39,7 +39,7 @@ def head_id() -> str:
     return str(head["NodeID"])
 
 
-def _all_live_nodes() -> list[dict[str, Any]]:
+def all_live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
 
 

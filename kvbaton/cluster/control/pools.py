@@ -1,4 +1,4 @@
-"""Keeps the pools at their desired sizes and on this release, and carries out `scale` and `drain`.
+"""Keeps the pools at their desired sizes and on this release, and carries out scaling, `scale` and `drain`.
 
 No change waits for another's model to load. Each is planned in one go, with no `await` in it, and leaves its mark on
 the processes: a worker that loads counts as in its pool, and one that is being replaced does not. So the next change
@@ -8,13 +8,16 @@ plans around it.
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kvbaton.cluster import Progress
 from kvbaton.cluster.control.actions import ROLES, Actions, run_all
+from kvbaton.cluster.control.autoscaler import Autoscaler, Refusal
 from kvbaton.cluster.control.desired_state import DesiredState
+from kvbaton.cluster.control.hosts import live_nodes, remove_host_tiers
 from kvbaton.cluster.control.processes import Process, Processes
 from kvbaton.cluster.control.restart_loop import NoCapacityError, RestartLoop
 from kvbaton.cluster.control.worker_actions import WorkerActions
@@ -46,6 +49,7 @@ class Pools:
     ) -> None:
         self.desired = DesiredState()
         self.balancer = Balancer(time.monotonic())
+        self.autoscaler = Autoscaler(release, processes, note)
         self.loop = RestartLoop(self._reconcile, note)
         self.surveyed = asyncio.Event()
         """Set once the running processes and the hosts are known."""
@@ -63,7 +67,7 @@ class Pools:
     def problems(self) -> list[str]:
         shortages = map(self._shortage, ROLES) if self.surveyed.is_set() else ()
         failure = self._failure and f"the last change of workers failed: {self._failure}"
-        return list(filter(None, [*shortages, self.loop.problem, failure]))
+        return list(filter(None, [*shortages, self.loop.problem, failure, self.autoscaler.problem()]))
 
     def start(self) -> None:
         self.surveyed.set()
@@ -72,6 +76,7 @@ class Pools:
     async def stop(self) -> None:
         self.surveyed.clear()
         await self._tasks.stop()
+        self.autoscaler.hosts.withdraw()
 
     async def refresh_hosts(self) -> None:
         hosts, first_seen = await self._actions.probes.hosts(), self.desired.free_memory
@@ -82,11 +87,11 @@ class Pools:
         self._actions.hosts = [replace(it, machine=replace(it.machine, free_memory=free[it.id])) for it in hosts]
 
     async def scale(self, sizes: dict[Role, int | None], workers: int | None = None) -> None:
-        """Resizes the pools. Given `workers` in place of sizes, the ratio starts as it is and follows the traffic."""
+        """Resizes the pools, and turns scaling off. Given `workers` and no sizes, the ratio follows the traffic."""
         await self._get_ready_to_plan()
         desired = self.desired
-        pools, before, roles_moved = self._scaled(sizes, workers), desired.pools, desired.roles_move
-        desired.pools, desired.roles_move = pools, workers is not None
+        pools, before = self._scaled(sizes, workers), replace(desired)
+        desired.pools, desired.roles_move, desired.scales, desired.without_room = pools, workers is not None, False, {}
         try:
             resizing = self.resize()
             self._save()
@@ -94,16 +99,27 @@ class Pools:
             await self._actions.wait_for_routers()
         except SetupError:
             if desired.pools is pools:  # or a later command has set them
-                desired.pools, desired.roles_move = before, roles_moved
+                desired.pools, desired.roles_move = before.pools, before.roles_move
+                desired.scales, desired.without_room = before.scales, before.without_room
                 self._save()
             raise
         now = f"{desired.pools['prefill']} prefill and {desired.pools['decode']} decode"
         was_overruled = any(size not in (None, desired.pools[role]) for role, size in sizes.items())
         if was_overruled or workers not in (None, sum(desired.pools.values())):
             raise SetupError(f"a later command has changed the pools to {now}")
-        then = ", and follow the traffic" if workers else ", and stay so" if roles_moved else ""
+        then = ", and follow the traffic" if workers else ", and stay so" if before.roles_move else ""
         loading = len(self._processes.loading(*ROLES))
         self._note(f"The pools are {now}{then}" + (f"; {loading} of the workers still to load" if loading else ""))
+        if before.scales and not desired.scales:
+            self._note("Scaling is off until `kvbaton scale --auto`")
+
+    async def scale_with_traffic(self) -> None:
+        await self._get_ready_to_plan()
+        if not (bounds := self._settings.worker_bounds):
+            raise SetupError("the cluster has no max_workers to scale up to; set it, and serve again")
+        self.desired.scales, self.desired.roles_move = True, self.autoscaler.rules.roles_move
+        self._save()
+        self._note(f"Scaling is on, between {bounds[0]} and {bounds[1]} workers")
 
     async def drain(self, worker_id: str, replace: bool) -> None:
         await self._get_ready_to_plan()
@@ -116,6 +132,8 @@ class Pools:
             pools = self.desired.pools | {worker.kind: max(0, self.desired.pools[worker.kind] - 1)}
             if not workers or not any(pools.values()):
                 raise SetupError(f"{worker_id} is the last worker, and the cluster cannot serve without one")
+            if self.desired.scales and sum(pools.values()) < (least := self.autoscaler.rules.min_workers):
+                raise SetupError(f"{worker_id} would be replaced, since min_workers is {least}")
             self.desired.pools = pools
             self._save()
         # If there are others to take its requests, the restart loop replaces it.
@@ -173,12 +191,14 @@ class Pools:
             await self.surveyed.wait()  # each step of which has a deadline
         await self.refresh_hosts()
 
-    def _differences(self) -> _Differences:
+    def _differences(self, pools: dict[Role, int] | None = None) -> _Differences:
+        pools, staying, spare = pools or self.desired.pools, self._in_order_of_keeping(), list[Process]()
+        if self.desired.scales and self.desired.roles_move:  # whichever empty a host go, and others change pools
+            staying, spare = staying[: sum(pools.values())], staying[sum(pools.values()) :]
         surplus: list[Process] = []
         missing: list[Role] = []
-        for role, size in self.desired.pools.items():
-            ready = sorted(self._processes.ready(role), key=self._actions.is_current, reverse=True)
-            workers = [worker for worker in ready + self._processes.loading(role) if not worker.leaving]
+        for role, size in pools.items():
+            workers = [worker for worker in staying if worker.kind == role]
             surplus += workers[size:]
             missing += [role] * (size - len(workers))
         moves = []
@@ -187,7 +207,17 @@ class Pools:
                 moves.append((movable, role))
                 surplus.remove(movable)
                 missing.remove(role)
-        return _Differences(moves, surplus, missing)
+        return _Differences(moves, surplus + spare, missing)
+
+    def _in_order_of_keeping(self) -> list[Process]:
+        """Returns the pools' workers. Under scaling, those on the hosts that are soonest emptied come last."""
+        workers = [each for each in self._processes.ready(*ROLES) + self._processes.loading(*ROLES) if not each.leaving]
+        if self.desired.scales:
+            kept = {host.id for host in self._actions.hosts if host.is_head}
+            kept |= {router.host_id for router in self._processes.ready("router")}
+            count = Counter(worker.host_id for worker in workers)
+            workers.sort(key=lambda worker: (worker.host_id not in kept, -count[worker.host_id], worker.host_id))
+        return sorted(workers, key=lambda worker: (worker.is_loading, not self._actions.is_current(worker)))
 
     def _change(
         self, differences: _Differences, on_failure: Callable[[Exception], None] | None = None
@@ -199,6 +229,8 @@ class Pools:
         return run_all([*(self._workers.move(worker, role) for worker, role in moves), swapping])
 
     async def _reconcile(self) -> None:
+        if self._settings.max_workers:
+            self.autoscaler.time_starts(self.desired)
         is_changing = any(worker.state != "ready" or worker.leaving for worker in self._processes.workers())
         is_settled = not (is_changing or self._rolling_out or any(self._differences()))
         if is_settled and self.outdated(*ROLES, "router"):  # after a rollout that failed
@@ -208,9 +240,31 @@ class Pools:
             self._failure = ""
             if self.desired.roles_move and self._settings.placement != "colocated":
                 self._rebalance()
-        if any(self._differences()):
+        if self._is_scaling and (emptied := self.autoscaler.emptied_hosts(is_settled)):
+            self._tasks.start(self._free_hosts(emptied))
+        if any(self._differences()) or (self._is_scaling and self.autoscaler.is_due(self.desired)):
             await self.refresh_hosts()
+            self._ask_for_hosts(self.autoscaler.resize(self.desired, self._refusals) if self._is_scaling else [])
             self._repair()
+        else:
+            self._ask_for_hosts([])
+
+    @property
+    def _is_scaling(self) -> bool:
+        return self.desired.scales and not self._rolling_out
+
+    def _refusals(self, pools: dict[Role, int]) -> list[Refusal]:
+        return self._what_fits(self._differences(pools), own_cores=bool(self._settings.ray_address))[1]
+
+    def _ask_for_hosts(self, roles: list[Role]) -> None:
+        self.autoscaler.hosts.ask(roles, self._actions.hosts, {worker.host_id for worker in self._processes.workers()})
+
+    async def _free_hosts(self, ids: set[str]) -> None:
+        """Removes these hosts' KV tiers, since a listed host keeps its memory when Ray releases it."""
+        if nodes := [node for node in live_nodes() if node["NodeID"] in ids]:
+            if self._settings.kv_host_cache:
+                await remove_host_tiers(self._settings.cluster, nodes, self._note)
+            self._note(f"No worker is left on {', '.join(node['NodeManagerAddress'] for node in nodes)}")
 
     async def _finish_rollout(self) -> None:
         with self.rolling_out():
@@ -218,18 +272,24 @@ class Pools:
 
     def _repair(self) -> None:
         """Starts as much of the change to the desired sizes as fits, and raises if that is not all of it."""
-        moves, surplus, missing = self._differences()
+        fitting, refusals = self._what_fits(self._differences())
+        self._in_background(self._change(fitting, self._on_failure))
+        if refusals:
+            role, reason = refusals[-1]
+            raise NoCapacityError(f"the {role} pool is short of a worker: {reason}")
+
+    def _what_fits(self, differences: _Differences, own_cores: bool = False) -> tuple[_Differences, list[Refusal]]:
+        """Returns the change without the new workers that do not fit, and the reason for each of those."""
+        gone = differences.surplus + self._processes.draining(*ROLES)
         placeable: list[Role] = []
-        no_capacity = None
-        for role in missing:  # one pool's lack of a host must not hold up the other
+        refusals = []
+        for role in differences.missing:  # one pool's lack of a host must not hold up the other
             try:
-                self._actions.assignments([*placeable, role], gone=surplus + self._processes.draining(*ROLES))
+                self._actions.assignments([*placeable, role], gone=gone, own_cores=own_cores)
                 placeable.append(role)
             except SetupError as error:
-                no_capacity = NoCapacityError(f"the {role} pool is short of a worker: {error}")
-        self._in_background(self._change(_Differences(moves, surplus, placeable), self._on_failure))
-        if no_capacity:
-            raise no_capacity
+                refusals.append((role, str(error)))
+        return differences._replace(missing=placeable), refusals
 
     def _in_background(self, change: Awaitable[None]) -> None:
         async def run() -> None:
@@ -264,7 +324,7 @@ class Pools:
     def _shortage(self, role: Role) -> str | None:
         """Returns what the pool lacks and what is being done about it, or None if it is whole."""
         ready, wanted = len(self._processes.ready(role)), self.desired.pools.get(role, 0)
-        if ready >= wanted:
+        if ready + self.autoscaler.adding[role] >= wanted:
             return None
         loading = self._processes.loading(role)
         remedies = [worker.describe_load() for worker in loading[:_LOADS_SHOWN]]

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import ray
@@ -78,6 +79,10 @@ class Reconciler:
         finally:
             await self._inform_routers()
 
+    async def scale_with_traffic(self) -> None:
+        await self._pools.scale_with_traffic()
+        await self._inform_routers()
+
     async def drain(self, worker_id: str, replace: bool) -> None:
         await self._pools.drain(worker_id, replace)
         await self._inform_routers()
@@ -133,6 +138,7 @@ class Reconciler:
             "starting": self._starting,
             "pools": self._pools.desired.pools,
             "roles_move": self._pools.desired.roles_move,
+            "scaling": self._pools.autoscaler.report(self._pools.desired),
             "problems": self._problems(),
             "events": [
                 {"time": datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"), "text": line}
@@ -143,10 +149,11 @@ class Reconciler:
         # Each answers with the demand that it has seen since. One that drains still needs a supervisor for its usage.
         if routers := self._processes.ready("router") + self._processes.draining("router"):
             replies = [asyncio.ensure_future(r.actor.inform.remote(supervisor=myself, report=report)) for r in routers]
-            for reply in replies:
-                reply.add_done_callback(self._add_demand)
+            for router, reply in zip(routers, replies, strict=True):
+                reply.add_done_callback(partial(self._add_demand, router.id))
             await asyncio.wait(replies, timeout=_INFORM_SECONDS)
         self._pools.balancer.note(time.monotonic(), *self._demand.take())
+        self._pools.autoscaler.sample()
 
     def _problems(self) -> list[str]:
         problems = self._pools.problems
@@ -156,9 +163,13 @@ class Reconciler:
         problems += (loop.problem for loop in (self._router_loop, self._redis_loop) if loop.problem)
         return problems + self.reloader.problems
 
-    def _add_demand(self, reply: "asyncio.Future[tuple[float, float, float] | None]") -> None:
-        if not reply.cancelled() and not reply.exception() and (demand := reply.result()):
-            self._demand.add(*demand)
+    def _add_demand(self, router_id: str, reply: "asyncio.Future[tuple[float, ...] | None]") -> None:
+        if reply.cancelled() or reply.exception():
+            return
+        if demand := reply.result():
+            self._demand.add(*demand[:3])
+        if self._settings.max_workers:
+            self._pools.autoscaler.hear(router_id, demand)
 
     def _on_death(self, process: Process) -> None:
         self._note(f"The {process} died: {process.exit_reason}")

@@ -39,6 +39,8 @@ def check_local_cluster(settings: Settings, machine: Machine, progress: Progress
         check_redis(settings.redis_url, settings.cluster)
     if machine.gpu_warning:
         progress(f"Warning: {machine.gpu_warning}")
+    if settings.max_workers and not (settings.threads or machine.gpu_memory):  # or the first would take every core
+        settings = settings.model_copy(update={"threads": max(1, machine.cores // settings.max_workers)})
     release = prepare_release(settings, credentials, [machine], progress)
     check_fit(release, machine)
     return release

@@ -39,6 +39,8 @@ class Supervision(Protocol):
 
     def scale(self, prefill: int | None, decode: int | None, workers: int | None) -> AsyncIterator[str]: ...
 
+    def scale_with_traffic(self) -> AsyncIterator[str]: ...
+
     def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]: ...
 
 
@@ -91,7 +93,15 @@ class AdminService(AdminServicer):
         prefill = request.prefill if request.HasField("prefill") else None
         decode = request.decode if request.HasField("decode") else None
         workers = request.workers if request.HasField("workers") else None
-        await self._relay(lambda: self._supervision.scale(prefill, decode, workers), context)
+
+        def scale() -> AsyncIterator[str]:
+            if not request.automatic:
+                return self._supervision.scale(prefill, decode, workers)
+            if (prefill, decode, workers) != (None, None, None):
+                raise invalid("automatic leaves the sizes to the cluster, and cannot be given with one")
+            return self._supervision.scale_with_traffic()
+
+        await self._relay(scale, context)
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> None:  # type: ignore[override]
         await self._relay(lambda: self._supervision.drain(request.worker_id, request.replace), context)

@@ -175,3 +175,20 @@ async def test_early_refusals_reach_every_router_and_only_their_own_tenant(opera
     await eventually(names)
     assert await cluster.names("--api-key", "key-of-ann") == ["outage"]
     assert await cluster.names("--api-key", "key-of-bob") == ["no_requests"]
+
+
+@pytest.mark.parametrize(
+    ("state", "advice"),
+    [
+        ({"max_workers": 1}, "raise max_workers, which holds scaling at 1"),
+        ({"without_room": {"decode": 1}, "no_room": "no GPU"}, "needs a host with room (no GPU)"),
+        ({"loading": {"decode": 1}}, "scaling is starting one"),
+        ({}, "raise min_workers to 2"),
+        ({"on": False}, "`kvbaton scale --decode 2`"),
+    ],
+)
+def test_under_scaling_the_advice_names_what_holds_it_back_and_a_new_worker_is_not_missing(state, advice):
+    scaling = {"on": True, "max_workers": 4, "loading": {}, "without_room": {}} | state
+    cluster = status() | {"scaling": scaling, "pools": {"prefill": 0, "decode": 1 + len(scaling["loading"])}}
+    (finding,) = diagnose(cluster, [record(at, queue_ms=5000) for at in range(100)], ())
+    assert (finding.name, advice in finding.advice) == ("prefill_queue", True)

@@ -52,9 +52,12 @@ class Clients:
         await self.grpc.close()
         await self._http.aclose()
 
-    async def answer(self, case, leave_after=None):
-        """Each choice's text and then how it ended, and the timings. It hangs up after `leave_after` pieces."""
-        choices, timings, count = {}, None, 0
+    async def answer(self, case, leave_after=None, choices=None):
+        """Each choice's text and then how it ended, and the timings. It hangs up after `leave_after` pieces.
+
+        If `choices` is given, it has the text as it comes.
+        """
+        choices, timings, count = {} if choices is None else choices, None, 0
         async with aclosing(getattr(self, f"_{case.api}")(case, [{"role": "user", "content": case.text}])) as pieces:
             async for choice, text, ending, timings in pieces:  # noqa: B007 - the last has the timings
                 choices[choice] = choices.get(choice, "") + text + (f"<{ending}>" if ending else "")

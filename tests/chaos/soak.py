@@ -62,6 +62,7 @@ class Soak(Storm):
     round_requests, at_once, hang_seconds = 5000, 96, Settings.model_fields["hang_seconds"].default
     failures = (*FAILURES, "processes that grow", "requests miscounted in usage", "tokens miscounted in usage")
     failures += ("access lines missing or repeated",)
+    router_kills = (False,)  # their memory is watched, and a killed one loses its HTTP requests' usage and lines
 
     def __init__(self, *arguments, **keywords):
         super().__init__(*arguments, **keywords)

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import httpx
 import psutil
 
 from kvbaton import KvbatonError
@@ -23,7 +24,7 @@ from tests.chaos.cases import Clients, make_cases
 from tests.chaos.store import Store
 from tests.support.engines import BLOCK, TOKEN_BYTES, prompt_of
 from tests.support.models import save_tiny_model
-from tests.support.served import Served
+from tests.support.served import Served, survivors
 from tests.support.waiting import eventually, holdings
 
 REPEATS = 4
@@ -54,9 +55,9 @@ SPLIT_SETTINGS = {"prefill": 2, "decode": 2}
 AUTO_PAGES, SPLIT_PAGES = 256, 96
 COMMANDS = ("skew", "drain", "grow", "shrink")  # under auto, one in each round
 EXERCISED = {  # a run fails if any of these counts is 0
-    "split": ("streams moved", "placed split"),
+    "split": ("streams moved", "streams resumed", "placed split"),
     "auto": (
-        *("streams moved", "placed split", "placed whole by forecast"),
+        *("streams moved", "streams resumed", "placed split", "placed whole by forecast"),
         *("role moves for the traffic", "scales", "drains"),
     ),
 }
@@ -68,6 +69,7 @@ STORE_FAULTS = {  # with what workers must then log
     "filled": ("saves refused by a full disk", "cannot be written: No space left"),
 }
 TRAFFIC_MOVE = "The traffic keeps"  # in the supervisor's log
+ROUTER_KILLS = "faults: router killed"
 SURGE_SECONDS = 20
 FORECAST_REASONS = {"short_prompt", "cached", "slow_link", "prefill_busy", "decode_busy"}  # for running whole
 
@@ -122,6 +124,7 @@ async def calm_answers(model, cases, **settings):
 class Storm:
     round_requests, at_once, hang_seconds = 50, 12, HANG_SECONDS
     failures = FAILURES
+    router_kills = (False, True, False)  # by round
 
     def __init__(self, served, clients, admin, expected, options, store):
         self._store = store
@@ -137,6 +140,8 @@ class Storm:
         self._counts = Counter()
         self._slowest_notice = 0.0
         self._ended = False
+        self._port_is_open = asyncio.Event()
+        self._port_is_open.set()
 
     async def blow(self, requests):
         cases = list(itertools.islice(itertools.cycle(self._expected), requests))
@@ -146,9 +151,10 @@ class Storm:
         at_start = faults.ucx_bytes()  # the test of the link has used it
         commands = itertools.cycle(self._commands())
         store_faults = itertools.cycle(STORE_ROUNDS if self._store else [None])
+        router_kills = itertools.cycle(self.router_kills)
         for start, strikes, command in zip(range(0, requests, self.round_requests), rounds, commands, strict=False):
             async with self._with_store(next(store_faults)):
-                await self._round(cases[start : start + self.round_requests], strikes, command)
+                await self._round(cases[start : start + self.round_requests], strikes, command, next(router_kills))
         if self._over_nixl:
             self._counts["bytes through UCX"] = faults.ucx_bytes() - at_start
         await eventually(lambda: self._ready(least=WORKERS), HUNG_AFTER_SECONDS)
@@ -201,7 +207,7 @@ class Storm:
             print(f"The run proves too little, since it lacked: {', '.join(untested)}")
         return self._ended and prompt and not untested and not any(counts[name] for name in self.failures)
 
-    async def _round(self, cases, strikes, command):
+    async def _round(self, cases, strikes, command, kills_router):
         began, rng = time.monotonic(), self._rng
         taken = sum(whom != "Redis" for _, whom in strikes) + (command == "drain")
         untouched = await eventually(lambda: self._exposed(taken), HUNG_AFTER_SECONDS)
@@ -214,7 +220,10 @@ class Storm:
             while waiting:
                 await self._ask(*waiting.pop())
 
+        router = await eventually(self._router_in_use, HUNG_AFTER_SECONDS) if kills_router else None
         traffic = asyncio.gather(*(client() for _ in range(self.at_once)))
+        if router:
+            traffic = asyncio.gather(traffic, await self._kill_router(router))
         await eventually(lambda: len(waiting) <= len(cases) * 0.6, math.inf)  # each request has its own deadline
         with contextlib.ExitStack() as in_force:
             for (fault, whom), target in zip(strikes, targets, strict=True):
@@ -231,8 +240,41 @@ class Storm:
         with contextlib.suppress(KvbatonError):  # the records are in Redis, which may be down
             self._routers |= await self._admin.routers_by_request()
         what = [f"{t.name} {fault.__name__}" for (fault, _), t in zip(strikes, targets, strict=True)]
-        what = ", ".join(filter(None, [*what, command]))
+        what = ", ".join(filter(None, [router and f"router {router['id']} killed", *what, command]))
         print(f"{self._counts['requests']:6} requests  {time.monotonic() - began:5.1f} s  {what}", flush=True)
+
+    async def _router_in_use(self):
+        """Returns the router that the gRPC client is connected to, once all are up. They share their ports."""
+        request_id = (await self._clients.grpc.generate([1], max_tokens=1).result()).request_id
+        await asyncio.sleep(1)  # for its record
+        with contextlib.suppress(KvbatonError):
+            router_id = (await self._admin.routers_by_request()).get(request_id)
+            routers = {each["id"]: each for each in (await self._clients.grpc.status())["routers"]}
+            return len(routers) == self._served.settings.get("routers", 1) and routers.get(router_id)
+
+    async def _kill_router(self, router):
+        """Kills it just after a long gRPC answer has begun, and returns that answer's task once the port is open."""
+        over_grpc = (case for case in self._expected if case.api == "grpc")
+        longest, choices = max(over_grpc, key=lambda case: len(self._expected[case][0])), {}
+        answer = asyncio.create_task(self._ask(longest, None, choices))
+        await eventually(lambda: choices or answer.done(), math.inf)
+        # Open requests must survive. A new one is refused while nothing listens, as it should be, so those wait.
+        self._port_is_open.clear()
+        await asyncio.sleep(0.005)
+        self._counts[ROUTER_KILLS] += 1
+        (process := psutil.Process(router["pid"])).kill()
+        await eventually(lambda: not survivors([process]))
+        await eventually(self._has_router, HUNG_AFTER_SECONDS)
+        self._port_is_open.set()
+        return answer
+
+    async def _has_router(self):
+        """Whether both clients that use gRPC get through, to a router that has its workers."""
+        with contextlib.suppress(KvbatonError):
+            await self._clients.grpc.generate([1], max_tokens=1).result()
+            return await self._admin.routers_by_request()
+        await asyncio.sleep(0.3)
+        return False
 
     async def _operate(self, command, healthy_worker_id):
         scales = {
@@ -264,13 +306,19 @@ class Storm:
             prompt = prompt_of(1000, self._counts["extra prompts, sent to move roles"])
             await self._clients.grpc.generate(prompt, max_tokens=1).result()
 
-    async def _ask(self, case, leave_after):
+    async def _ask(self, case, leave_after, choices=None):
+        await self._port_is_open.wait()
         counts, expected = self._counts, self._expected[case]
+        choices, kills = {} if choices is None else choices, counts[ROUTER_KILLS]
         counts["requests"] += 1
         try:
             async with asyncio.timeout(HUNG_AFTER_SECONDS):
-                choices, timings = await self._clients.answer(case, leave_after)
+                _, timings = await self._clients.answer(case, leave_after, choices)
         except Exception as error:
+            is_right_so_far = all(expected[n].startswith(choices[n]) for n in choices)
+            if isinstance(error, httpx.TransportError) and counts[ROUTER_KILLS] > kills and is_right_so_far:
+                counts["HTTP requests that broke with their router"] += 1
+                return
             counts["hung streams" if isinstance(error, TimeoutError) else "errors"] += 1
             print(f"{error!r} for {case}")
             return
@@ -280,6 +328,7 @@ class Storm:
             print(f"{choices} instead of {expected} for {case}, with {timings}")
         if timings:
             counts["streams moved"] += bool(timings["migrations"])
+            counts["streams resumed"] += bool(timings["resumed_n"])
             counts["streams that recomputed KV"] += bool(timings["recomputed_n"])
             counts["placed split" if timings["placement"] == "split" else "placed whole"] += 1
             counts["placed whole by forecast"] += timings["placement_reason"] in FORECAST_REASONS

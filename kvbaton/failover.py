@@ -190,9 +190,8 @@ class ResumingCall:
         received.token = message.resume_token
         received.token_ids.extend(message.token_ids)
         received.choices.extend([message.choice] * len(message.token_ids))
-        self._has_chunks, self._give_up_at = True, None
-        if message.HasField("usage"):
-            self._is_complete = True
+        self._has_chunks, self._is_complete = True, message.HasField("usage")
+        self._give_up_at, self._tries.failures = None, 0
         return True
 
     def _recover(self, failed: RpcError) -> None:
@@ -209,9 +208,10 @@ class ResumingCall:
         self._try_again(error, is_break)
 
     def _try_again(self, error: KvbatonError, is_break: bool = False) -> None:
+        """Sets when and where the next call goes, or raises the error, as every later read then does."""
         self._failure, self._call, now, tries = error, None, time.monotonic(), self._tries
         if self._give_up_at is None:  # it has not been cut off, so it is not for the client to wait
-            if self._has_chunks:
+            if self._has_chunks and not (self._received.token and self._routers.resume_seconds):
                 raise error from None
             tries.move_on(error)
         elif is_break or error.code is StatusCode.UNAVAILABLE or error.retry_after_seconds:

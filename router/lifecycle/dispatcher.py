@@ -6,6 +6,7 @@ import secrets
 from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import replace
+from functools import partial
 
 from grpc import StatusCode
 
@@ -31,7 +32,7 @@ from router.lifecycle.resume import AnswerLedger, Resumable
 from router.lifecycle.served_model import ServedModel
 from router.lifecycle.usage import UsageMeter
 from router.processing.offload import off_loop_if_large
-from router.processing.request import RawRequest
+from router.processing.request import RawRequest, Request
 
 logger = logging.getLogger(__name__)
 _TENANT_SHARE = 0.8  # of the open requests that other tenants leave free
@@ -145,23 +146,10 @@ class Dispatcher:
 
     async def _serve(self, raw: RawRequest, tenant: str, queue_timeout: float, call: Call, outbox: Outbox) -> None:
         limit, generation = self.settings.request_timeout_seconds, None
-        allowance = None if raw.label_ids else self.allowance(call, tenant)  # a decision claims for all its prompts
         failure: KvbatonError | None = None
         try:
             async with asyncio.timeout(limit):
-                was_admitted = False
-                if raw.digest:
-                    call.resumable, was_admitted = await self._check_resume(raw, tenant)
-                    raw = call.resumable.pin(raw)
-                if allowance:
-                    await (
-                        allowance.reopen(len(raw.resume.token_ids)) if raw.resume and was_admitted else allowance.open()
-                    )
-                request = await self.model.validator.validate(raw, self.model.context_len, tenant)
-                if call.resumable:
-                    await call.resumable.bind(request, self.model.checkpoint)
-                if allowance:
-                    await allowance.take_prompt(len(request.prompt))
+                request, was_admitted = await self._accept(raw, tenant, call)
                 generation = Generation(request, self.model, self.history, outbox)
                 if raw.resume and call.resumable:
                     await generation.replay(raw.resume, call.resumable)
@@ -181,23 +169,31 @@ class Dispatcher:
                 usage = generation.usage(is_decision=bool(raw.label_ids))
                 self._count_usage(record, usage, tenant, call, outbox)
                 self.model.note_end(record)
-                server_id = generation.request.job_prefix if raw.client_id else ""
+                server_id = generation.request.job_prefix if record.id != generation.request.job_prefix else ""
                 self.history.note_end(replace(record, server_id=server_id), tenant)
             elif failure:
                 self.history.note_refusal(failure, tenant, call.priority)
         await outbox.wait_until_read()
 
-    async def _check_resume(self, raw: RawRequest, tenant: str) -> tuple[Resumable, bool]:
-        """Checks any resume token. Returns also whether the request has had its turn, and its charge to the limits.
-
-        It has not if the token is old or was used before, or one admission could start any amount of work.
-        """
-        size_bytes = raw.size_bytes if raw.resume else 0
-        resumable = await off_loop_if_large(size_bytes, lambda: Resumable(raw, tenant, self._resume_secret))
-        if not raw.resume:
-            return resumable, False
-        (accepted,) = await self._ledger.add([resumable.resumed_mark(self.settings.request_timeout_seconds)])
-        return resumable, accepted is not None and resumable.is_fresh
+    async def _accept(self, raw: RawRequest, tenant: str, call: Call) -> tuple[Request, bool]:
+        """Validates the request and charges it to its limits. Returns also whether an earlier call had its turn."""
+        allowance = None if raw.label_ids else self.allowance(call, tenant)  # a decision claims for all its prompts
+        was_admitted = False
+        if raw.digest:
+            size_bytes = raw.size_bytes if raw.resume else 0
+            call.resumable = await off_loop_if_large(size_bytes, partial(Resumable, raw, tenant, self._resume_secret))
+            raw = call.resumable.pin(raw)
+            was_admitted = await self._ledger.redeem(call.resumable, self.settings.request_timeout_seconds)
+        if allowance and raw.resume and was_admitted:
+            await allowance.reopen(len(raw.resume.token_ids))
+        elif allowance:
+            await allowance.open()
+        request = await self.model.validator.validate(raw, self.model.context_len, tenant)
+        if call.resumable:
+            await call.resumable.bind(request, self.model.checkpoint)
+        if allowance:
+            await allowance.take_prompt(len(request.prompt))
+        return request, was_admitted
 
     def _count_usage(self, record: Record, usage: Usage, tenant: str, call: Call, outbox: Outbox) -> None:
         """Counts a prompt that has ended as its answer's `usage` does, whatever was computed again on the way."""

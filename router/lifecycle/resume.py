@@ -131,6 +131,16 @@ class AnswerLedger:
         self._registry = registry
         self._own = AnswerMarks()
 
+    async def redeem(self, call: Resumable, request_seconds: float) -> bool:
+        """Returns whether the call resumes an answer that has had its turn, and its charge to the limits.
+
+        It does not if the token is old or was used before, or one admission could start any amount of work.
+        """
+        if not call.resume:
+            return False
+        (accepted,) = await self.add([call.resumed_mark(request_seconds)])
+        return accepted is not None and call.is_fresh
+
     async def add(self, marks: Sequence[AnswerMark]) -> list[int | None]:
         """Returns what `Registry.mark_answers` does. With no registry, it goes by what this router has seen since."""
         with contextlib.suppress(RegistryError, TimeoutError):

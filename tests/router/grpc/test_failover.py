@@ -15,6 +15,7 @@ from kvbaton.cli import prompt
 from kvbaton_core.rpc.network import channel_options
 from router.api.grpc import requests
 from router.lifecycle.resume import Resumable
+from router.scheduling.retries import WorkerLostError
 from tests.support.cable import Cable
 from tests.support.checkout import ROOT
 from tests.support.commands import kvbaton
@@ -92,6 +93,22 @@ async def test_with_one_address_an_answer_waits_for_the_next_router(site, connec
     assert (await answer).choices[0].token_ids == reference.greedy(PROMPT, 12)
 
 
+async def test_an_answer_leaves_a_router_that_has_lost_its_workers(site, monkeypatch, reference):
+    model = site.routers[0].dispatcher.model
+    monkeypatch.setattr(model, "settings", model.settings.model_copy(update={"recovery_seconds": 0.1}))
+    async with AsyncClient(site.addresses) as client:
+        answer = result(await site.begin(client))
+        with monkeypatch.context() as patched:
+            patched.setattr(model.directory, "usable", list)
+            (worker,) = model.directory.workers.values()
+            (events,) = worker.connection._inboxes.values()
+            events.close(WorkerLostError(worker.record, "it is cut off"))
+            await site.has_open(0, 1)
+        site.gate.allow()
+        assert (await answer).choices[0].token_ids == reference.greedy(PROMPT, 12)
+
+
+@pytest.mark.slow
 async def test_resuming_ends_at_its_limit_at_the_deadline_and_at_a_cancel(site, connect):
     patient, address = await connect(site.addresses[0]), site.addresses[0]
     streams = [
@@ -127,6 +144,7 @@ async def test_a_router_of_an_earlier_release_repeats_nothing(site, monkeypatch)
             await anext(stream)
 
 
+@pytest.mark.slow
 async def test_calls_pass_over_a_dead_address_and_a_silent_one(site, monkeypatch):
     monkeypatch.setattr(connection, "_OPTIONS_WITH_SPARES", channel_options(silence_seconds=0.5))
     monkeypatch.setattr(connection, "_CONNECT_SECONDS", 0.5)

@@ -178,6 +178,7 @@ async def test_scale_turns_scaling_off_through_rollouts_until_it_is_turned_on_ag
     assert layout(cluster) == {"head": 1}
     await cluster.supervisor.scale_with_traffic()
     await asks_for(cluster, 3)
+    await eventually(lambda: cluster.report["pools"] == {"prefill": 1, "decode": 1})
     await cluster.settles(1, 1)
 
 

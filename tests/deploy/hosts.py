@@ -129,7 +129,7 @@ class Host:
         return {int(port): name for address, port, name in rows if "127.0.0." not in address}
 
     def bytes_received(self, interface):
-        return int(Path(f"/sys/class/net/{self._cable(interface)}/statistics/tx_bytes").read_text())
+        return psutil.net_io_counters(pernic=True)[self._cable(interface)].bytes_sent
 
     @property
     def _enter(self):

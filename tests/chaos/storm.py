@@ -198,7 +198,8 @@ class Storm:
             self._slowest_notice < self.hang_seconds / 4
         )  # sooner than silence could tell; the log adds its own delay
         untested = [name for name in (*self._exercised(), *logged) if not counts[name]]
-        if len(by_router) < self._served.settings.get("routers", 1):
+        places = {router.partition("-")[0] for router in by_router}  # a replacement takes its router's
+        if len(places) < self._served.settings.get("routers", 1):
             untested.append("requests on every router")
         # A transport that had fallen back to gRPC would pass all else. A page for each request is far less than is due.
         if self._over_nixl and counts["bytes through UCX"] < counts["requests"] * BLOCK * TOKEN_BYTES:

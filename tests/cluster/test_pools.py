@@ -2,11 +2,12 @@
 
 import asyncio
 import re
+import time
 
 import pytest
 from ray.exceptions import ActorUnavailableError
 
-from kvbaton.cluster.control import hosts
+from kvbaton.cluster.control import hosts, processes
 from kvbaton.cluster.supervisor import Supervisor
 from kvbaton_core.errors import SetupError
 from kvbaton_core.tasks import within
@@ -278,6 +279,15 @@ async def test_a_worker_that_ray_cannot_reach_for_a_moment_is_kept(cluster):
     worker.describe = describe
     await eventually(lambda: not failures)
     assert worker in cluster.members("ready")
+
+
+async def test_a_supervisor_that_was_frozen_blames_no_process(cluster, monkeypatch):
+    monkeypatch.setattr(processes, "_OWN_PAUSE_SECONDS", 0.1)
+    await cluster.start(hang_seconds=1)
+    before = dict(cluster.named)
+    time.sleep(1.2)  # noqa: ASYNC251
+    await asyncio.sleep(0.1)
+    assert cluster.named == before
 
 
 async def test_a_router_returns_to_a_named_host_that_comes_back(cluster):

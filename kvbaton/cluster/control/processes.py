@@ -24,6 +24,7 @@ SUPERVISOR_PREFIX = "supervisor-"
 _HEARTBEAT_SECONDS = 0.5
 _LOADING_NOTE_SECONDS = 20
 _STOP_SECONDS = 10
+_OWN_PAUSE_SECONDS = 2  # a deadline that is noticed this late passed while the supervisor was frozen
 # An idle process stays below these, in CPU seconds, resident bytes and bytes read for each second.
 _IDLE_USAGE = (0.05, 1 << 20, 1 << 20)
 
@@ -214,6 +215,9 @@ class Processes:
             try:
                 facts = await within(_describe(process.actor), alive_at + limit - time.monotonic())
             except TimeoutError:
+                if time.monotonic() > alive_at + limit + _OWN_PAUSE_SECONDS:  # the silence was the head's
+                    alive_at = time.monotonic()
+                    continue
                 if not loading:
                     return f"it did not answer for {limit:g} s (hang_seconds)"
                 waits_for_gpus = process.gpus and not any(usage)

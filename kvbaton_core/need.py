@@ -19,6 +19,7 @@ _TREND_PARTS = 4  # one step in the demand shows in at most two of the three cha
 _LEAST_TREND_SAMPLES = 40
 _SURGE = 1.25  # times what the replay gives
 _SURGE_SECONDS, _SURGE_REQUESTS = 15, 50  # with less of either, it may be chance
+_CATCH_UP_SECONDS = 20  # or a start, if that is longer
 _MOST_REFUSED = 3  # for each request that was placed: clients retry, so refusals overstate the demand
 _LEAST_EVIDENCE = 200  # requests
 _ENDED_SHARE = 0.9  # of the samples: a miss is known only when its answer ends, so the latest prove nothing yet
@@ -87,11 +88,15 @@ class NeedEstimator:
             self._learn(past, wait, is_split)
         unplaced = past.queued + np.minimum(past.refused, _MOST_REFUSED * np.maximum(past.placed, past.placed.mean()))
         requests = np.maximum(past.placed + unplaced, 0)
+        # Workers that only keep up would leave a queue as long as it is, and every later request late.
+        overdue = max(0.0, past.waiting[-1] - ttft * past.placed[-_SURGE_SECONDS:].mean())
 
         def workers_for(work: np.ndarray, slack: float) -> float:
             if work.sum() <= 0:
                 return 0.0
-            return _forecast(past.seconds, past.with_unplaced(work, unplaced), requests, slack, start_seconds)
+            to_catch_up = work.sum() / max(past.placed.sum(), 1) * overdue / max(start_seconds, _CATCH_UP_SECONDS)
+            offered = past.with_unplaced(work, unplaced)
+            return _forecast(past.seconds, offered, requests, slack, start_seconds) + float(to_catch_up)
 
         prefill = workers_for(past.prefill, wait)
         decode = workers_for(past.decode, _DECODE_SLACK_SECONDS) + workers_for(past.whole, wait)

@@ -8,7 +8,7 @@ import numpy as np
 import typer
 
 from benchmarks.options import SMOKE_HELP, SMOKE_NOTICE
-from kvbaton.planner.autoscaling import Bounds, Replay, from_start, replay, smallest_for, with_workers
+from kvbaton.planner.autoscaling import Bounds, Replay, replay, smallest_for, with_workers
 from kvbaton.planner.cost import LinkCost
 from kvbaton.planner.goodput import USUAL_SHARE, Scenario
 from kvbaton.planner.hardware.catalog import find_model
@@ -24,7 +24,7 @@ from kvbaton_core.settings import MOST_WORKERS
 
 _FOLD = 5
 _SHARPNESS = 11.2  # the power that makes the mean a fifth of the peak, with a trough of a fifth of the mean
-_SMOKE_HOURS, _SMOKE_PEAK, _SMOKE_START = 0.1, 12, 5
+_SMOKE_HOURS, _SMOKE_PEAK, _SMOKE_START = 0.25, 12, 3
 
 
 def scaling(
@@ -55,7 +55,7 @@ def scaling(
     print(f"{len(requests):,} requests in {days} x {day_hours:g} hours, at {rates.min():.1f} to {peak:g} req/s")
 
     # The trace repeats, so one pass of it at the highest rate stands for the peak's requests.
-    at_peak, found = from_start(recorded.requests(len(recorded), peak)), []
+    at_peak, found = recorded.requests(len(recorded), peak), []
     for family in (paced(Layout.colocated(1, kind)), paced(Layout(3, 1, kind, kind)), Layout(3, 1, kind, kind)):
         workers = math.ceil(family.workers * peak / (USUAL_SHARE * scenario.estimate(family)))
         if smallest := smallest_for(scenario, at_peak, with_workers(family, found[0][0].workers if found else workers)):
@@ -63,7 +63,7 @@ def scaling(
             found.append(smallest)
     if not found:
         raise typer.BadParameter("no cluster meets these targets")
-    layout, met = min(found, key=lambda each: each[0].workers)
+    layout, met = min(found, key=lambda each: (each[0].workers, -each[1]))
     fixed = Replay.fixed(layout, requests[-1].at, met)
     print(f"fixed, {describe(layout)}: {fixed.device_hours:,.1f} device-hours, {fixed.host_hours:,.1f} host-hours")
 

@@ -1,24 +1,24 @@
 """Replays a whole trace under the scaling policy, and on the smallest fixed cluster that serves the trace's peak."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
 
 import numpy as np
 
-from kvbaton.planner.goodput import Scenario
+from kvbaton.planner.goodput import Result, Scenario
 from kvbaton.planner.layout import Layout
 from kvbaton.planner.simulator.cluster import MissLimit, Options, simulate
 from kvbaton.planner.simulator.supervisor import Census, Scaling
+from kvbaton.planner.trials import Trials
 from kvbaton.workloads.outcome import attainment
 from kvbaton.workloads.workload import Request
+from kvbaton_core.errors import SetupError
 from kvbaton_core.scaling import ScalingRules
 from kvbaton_core.settings import MOST_WORKERS
 
-MOST_REQUESTS = 10_000_000  # each takes some 500 bytes, and a fifth of a millisecond
-MOST_DAYS = 31
 _PEAK_SECONDS, _PEAK_SHARE = 3600, 1 / 24  # the peak is the busiest hour, or that share of a trace of under a day
 _LEAST_PEAK_REQUESTS = 1000
 _HOPELESS = 4  # times the first guess: if so many workers miss the targets, they are out of any cluster's reach
@@ -29,6 +29,10 @@ class Bounds:
     min_workers: int
     max_workers: int
     start_seconds: float
+
+    def fit(self, layout: Layout) -> Layout:
+        """Returns the layout at the nearest size that is within them."""
+        return with_workers(layout, min(max(layout.workers, self.min_workers), self.max_workers))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +72,53 @@ class Replay:
         return cls(layout, [Census(0, layout.prefill, layout.decode, layout.workers, 0)], seconds, attainment)
 
 
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    bounds: Bounds
+    scaled: Replay
+    fixed: Replay
+    peak_rate: float
+    fixed_meets_peak: bool
+
+
+def compare(trials: Trials, best: Result, rate: float, bounds: Bounds, show: Callable[[str], None]) -> Comparison:
+    """Replays the trace at a mean of `rate` on the best layout's kinds of worker, scaled and fixed."""
+    if best.layout.is_split:
+        if bounds.max_workers < 2:
+            raise SetupError("--max-workers is 1, but the best layout is split and needs 2; name a colocated --layout")
+        bounds = replace(bounds, min_workers=max(2, bounds.min_workers))
+    show("Simulating: the fixed cluster for the peak")
+    [(fixed, peak_rate, meets_peak, start)] = trials.map(_sizes, [(best, rate)], lambda _: None)
+    show("Simulating: the whole trace, scaled and fixed")
+    calls = [(rate, bounds.fit(start), bounds), (rate, fixed, None)]
+    scaled, held = trials.map(_replay_trace, calls, lambda _: None)
+    return Comparison(bounds, scaled, held, peak_rate, meets_peak)
+
+
+def _sizes(scenario: Scenario, best: Result, rate: float) -> tuple[Layout, float, bool, Layout]:
+    """Returns the peak's layout, its rate and whether it meets the targets, and the layout for the trace's start."""
+    requests = _whole_trace(scenario, rate)
+    peak = _peak_of(requests)
+
+    def in_proportion(layout: Layout, share: float) -> Layout:
+        return with_workers(layout, min(math.ceil(layout.workers * share), MOST_WORKERS))
+
+    guess = in_proportion(best.layout, _rate_of(peak) / best.goodput)
+    found = smallest_for(scenario, peak, guess)
+    fixed = found[0] if found else guess
+    start = in_proportion(fixed, _rate_of(requests[:_LEAST_PEAK_REQUESTS]) / _rate_of(peak))
+    return fixed, _rate_of(peak), bool(found), start
+
+
+def _replay_trace(scenario: Scenario, rate: float, layout: Layout, bounds: Bounds | None) -> Replay:
+    return replay(scenario, _whole_trace(scenario, rate), layout, bounds)
+
+
+def _whole_trace(scenario: Scenario, rate: float) -> list[Request]:
+    assert scenario.trace_rows
+    return scenario.workload.requests(scenario.trace_rows, rate, scenario.seed)
+
+
 def replay(scenario: Scenario, requests: Sequence[Request], layout: Layout, bounds: Bounds | None = None) -> Replay:
     """Simulates the requests on a cluster that starts as `layout`, and follows the traffic if it has `bounds`."""
     options, seconds = _options(scenario), requests[-1].at
@@ -86,20 +137,16 @@ def replay(scenario: Scenario, requests: Sequence[Request], layout: Layout, boun
     return Replay(layout, run.censuses, seconds, met, run.decisions, run.most_open, run.most_streams)
 
 
-def peak_of(requests: Sequence[Request]) -> list[Request]:
+def _peak_of(requests: Sequence[Request]) -> list[Request]:
     """Returns the requests of the busiest window, timed from its start."""
     times = np.array([request.at for request in requests])
     enough = times[-1] * _LEAST_PEAK_REQUESTS / len(times)
     ends = np.searchsorted(times, times + max(min(_PEAK_SECONDS, _PEAK_SHARE * times[-1]), enough), "right")
     first = int(np.argmax(ends - np.arange(len(times))))
-    return from_start(requests[first : ends[first]])
+    return [request._replace(at=request.at - requests[first].at) for request in requests[first : ends[first]]]
 
 
-def from_start(requests: Sequence[Request]) -> list[Request]:
-    return [request._replace(at=request.at - requests[0].at) for request in requests]
-
-
-def rate_of(requests: Sequence[Request]) -> float:
+def _rate_of(requests: Sequence[Request]) -> float:
     return (len(requests) - 1) / max(requests[-1].at - requests[0].at, 1e-9)
 
 

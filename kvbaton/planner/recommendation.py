@@ -1,6 +1,7 @@
 """The settings that put a planned layout to work."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import yaml
@@ -27,7 +28,11 @@ _FOR_RAY_UP = """
 def settings_text(plan: Plan, result: Result, store: str | None = None) -> str:
     """Returns the settings file for the result's layout, which must be one that can be served."""
     layout, kind, scenario, usual = result.layout, result.layout.decode_kind, plan.scenario, Settings.model_fields
-    tokens_per_second = plan.served_rate(result) * (scenario.mean_request(layout).steps + 1)
+    rate = plan.served_rate(result)
+    if scaling := plan.scaling:  # routers are not scaled, so their settings are for the peak
+        layout, rate, scaled = scaling.bounds.fit(layout), scaling.peak_rate, scaling.scaled
+        result = replace(result, most_open=scaled.most_open, most_streams=max(result.most_streams, scaled.most_streams))
+    tokens_per_second = rate * (scenario.mean_request(layout).steps + 1)
     routers = min(256, math.ceil(tokens_per_second / ROUTER_TOKENS_PER_SECOND))
     settings: dict[str, Any] = {
         "version": 1,
@@ -42,6 +47,8 @@ def settings_text(plan: Plan, result: Result, store: str | None = None) -> str:
         "routers": routers,
         "max_requests": max(usual["max_requests"].default, math.ceil(_HEADROOM * result.most_open / routers)),
     }
+    if scaling:
+        settings |= {"min_workers": scaling.bounds.min_workers, "max_workers": scaling.bounds.max_workers}
     if kind.gap_growth:  # `step_tokens` alone would turn pacing off
         settings["gap_growth"] = kind.gap_growth
     if layout.is_split and kind.kv_format.direct:

@@ -161,3 +161,15 @@ def test_the_simulator_and_a_search_are_timed(tmp_path):
     assert "ten times as many" in output
     assert re.findall(r"(\w+), llama-3.1-8b on 1 x h100: \d+ layouts in \d+ s", output) == ["Azure", "Mooncake"]
     assert output.count("Use 1 colocated worker") == 2
+
+
+def test_scaling_follows_a_day_with_fewer_device_hours_than_the_peak_needs(tmp_path):
+    rows = [{"timestamp_ms": 100 * row, "input_tokens": 6000, "output_tokens": 8} for row in range(200)]
+    output = run_smoke("planner", "scaling", write_csv(tmp_path / "trace.csv", rows))
+    assert output.count("at the peak") == 3
+    assert "at 2.4 to 12 req/s" in output
+    fixed, scaled = map(float, re.findall(r"([\d.]+) device-hours", output))
+    met, saving = map(float, re.findall(r"([-\d.]+)% (?:of requests|fewer device-hours)", output))
+    assert saving == pytest.approx(100 * (1 - scaled / fixed), abs=3)
+    assert saving > 0
+    assert met > 50

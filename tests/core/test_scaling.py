@@ -173,3 +173,9 @@ def test_workers_that_are_seen_to_do_more_are_trusted_to():
     capped.speed = 1.3
     capped.run(2 * MEMORY, Demand(whole=10, requests=20))
     assert capped.run(2 * MEMORY, Demand(whole=5.5, requests=20)).total == 5
+
+
+def test_a_queue_that_stays_long_gets_workers_to_clear_it():
+    keeping_up = Demand(whole=3.8, requests=10)
+    assert cluster(0, 4).run(11, keeping_up, waiting=20).total == 4  # within the TTFT target
+    assert cluster(0, 4).run(11, keeping_up, waiting=170).total == 6

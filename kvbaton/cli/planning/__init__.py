@@ -17,6 +17,10 @@ def _tier(metavar: str, text: str) -> Any:
     return flag(metavar, text, panel="KV tiers")
 
 
+def _scaling(metavar: str, text: str) -> Any:
+    return flag(metavar, text, panel="Scaling")
+
+
 @with_traffic_flags
 def plan(
     context: typer.Context,
@@ -66,6 +70,11 @@ def plan(
     kv_store_size: Annotated[str | None, _tier("SIZE", "Plan with a store of this size. Default: 100GB.")] = None,
     kv_host_speed: Annotated[str | None, _tier("SPEED", "From host memory to each device. Default: 4GB/s.")] = None,
     kv_store_speed: Annotated[str | None, _tier("SPEED", "Of the store, for all workers. Default: 10GB/s.")] = None,
+    min_workers: Annotated[int | None, _scaling("N", "The fewest workers to scale to. Default: 1.")] = None,
+    max_workers: Annotated[
+        int | None, _scaling("N", "Scale up to so many on the whole trace, beside a fixed cluster.")
+    ] = None,
+    start_time: Annotated[str | None, _scaling("TIME", "Of a new worker, its host included. Default: 3min.")] = None,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:

@@ -7,10 +7,12 @@ from typing import Any
 
 from kvbaton.cli.flags import within
 from kvbaton.cli.planning.hardware import read_hardware
+from kvbaton.cli.planning.scaling import check_replayable, read_bounds
 from kvbaton.cli.planning.tiers import varied_tier
 from kvbaton.cli.presenting import output_folder, present
 from kvbaton.cli.progress import progress
 from kvbaton.cli.traffic import read_traffic
+from kvbaton.planner.autoscaling import compare
 from kvbaton.planner.goodput import Result, Scenario, measure
 from kvbaton.planner.layout import Layout, WorkerKind
 from kvbaton.planner.notation import NamedLayout, describe
@@ -33,11 +35,13 @@ _LIMITS = {"gpus": (1, 32_768), "budget": (1e-3, 1e9), "rate": (1e-4, 1e7)}
 def run_plan(flags: dict[str, Any]) -> None:
     """Makes the plan that the command's parameters ask for. `flags` has them by name."""
     budget, named = _read_budget(flags), [NamedLayout.parse(text) for text in flags["layout"] or ()]
-    hardware = read_hardware(flags, named)
+    bounds, hardware = read_bounds(flags), read_hardware(flags, named)
     _check_size(hardware.kinds(None), named, budget)  # at usual lengths, to fail before a large trace is read
 
     with progress() as show:
         traffic = read_traffic(flags)
+        if bounds:
+            check_replayable(traffic, flags["rate"])
         if not (rate := flags["rate"]) and not (budget or named or (rate := traffic.rate)):
             raise SetupError(
                 "give --gpus to find the best goodput, or --rate to find the fewest devices, or a --layout"
@@ -64,6 +68,8 @@ def run_plan(flags: dict[str, Any]) -> None:
             # A tier may bring the targets within reach of a budget whose every layout misses them.
             if all(kind.can_save for kind in kinds) and (plan.best or not plan.is_for_rate):
                 plan = replace(plan, tier_advice=advise(trials, plan.shown, varied_tier(flags), on_result))
+            if bounds and plan.best and (mean_rate := rate or traffic.rate):
+                plan = replace(plan, scaling=compare(trials, plan.best, mean_rate, bounds, show))
             report = plan_report(plan, trials)
 
     present(

@@ -8,6 +8,7 @@ from kvbaton.planner.report.link_speed import link_section
 from kvbaton.planner.report.peaks import peaks_section
 from kvbaton.planner.report.plan import Plan
 from kvbaton.planner.report.projection import project
+from kvbaton.planner.report.scaling import scaling_section
 from kvbaton.planner.report.verdict import too_long_json, verdict
 from kvbaton.planner.trials import Trials
 from kvbaton.reports.report import Report, Section
@@ -33,6 +34,9 @@ def plan_report(plan: Plan, trials: Trials) -> Report:
     }
     lines, notes = verdict(plan), facts.notes(plan)
     sections = [section for section in (failures_section(plan), *questions.values()) if section]
+    if plan.scaling:
+        bounds = plan.scaling.bounds
+        lines.append(f"The settings let it scale between {bounds.min_workers:,} and {bounds.max_workers:,} workers.")
     if planned_tiers:
         lines.append(f"Every layout has KV tiers: {tiers.tiers_text(planned_tiers)}.")
     if advice:
@@ -48,6 +52,7 @@ def _questions(plan: Plan, trials: Trials) -> dict[str, Section | None]:
     """Returns the answers by their JSON keys. A question has none if nothing that was simulated bears on it."""
     projections = project(plan, trials) if plan.best or plan.shown.bottleneck.name == "link" else {}
     return {
+        "scaling": plan.scaling and scaling_section(plan.scaling, plan.scenario.targets),
         "frontier": frontier_section(plan, projections),
         "link_speed": link_section(plan, projections["split"]) if "split" in projections else None,
         "peaks": peaks_section(plan, plan.best) if plan.best else None,

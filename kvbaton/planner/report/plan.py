@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
+from kvbaton.planner.autoscaling import Comparison
 from kvbaton.planner.goodput import Result, Scenario
 from kvbaton.planner.hardware.devices import Device
 from kvbaton.planner.hardware.models import ModelSpec
@@ -61,6 +62,7 @@ class Plan:
     is_named: bool = False
     """Whether the user named the layouts. They are then ranked by goodput for their cost."""
     tier_advice: TierAdvice | None = None
+    scaling: Comparison | None = None
 
     @property
     def is_for_rate(self) -> bool:

@@ -148,7 +148,7 @@ class _Cluster:
         self._samplings: dict[int, Sampling] = {}
         self._busy_workers = self._job_count = self._open = self._most_open = 0
         self._pools: dict[Role, PoolUse] = {}
-        self._misses = 0
+        self._misses = self._preemptions = self._most_streams = 0
 
     def run(self) -> Run:
         for _ in range(self._options.concurrency or 1):
@@ -163,11 +163,10 @@ class _Cluster:
             if collecting:
                 gc.enable()
         assert not self._open, "requests were left unfinished"
-        workers = [state.worker for state in self._states]
-        preemptions = sum(worker.scheduler.stats().preemptions for worker in workers)
-        most_streams = max(each.most_streams for each in workers)
+        for state in list(self._states):
+            self.stop_worker(state)
         changes = self._supervisor.moves, self._supervisor.censuses, self._supervisor.decisions
-        return Run(self._outcomes, self._pools, preemptions, most_streams, self._most_open, *changes)
+        return Run(self._outcomes, self._pools, self._preemptions, self._most_streams, self._most_open, *changes)
 
     def _state(self, role: Role) -> SimulatedState:
         number = self._started[role]
@@ -202,6 +201,8 @@ class _Cluster:
     def stop_worker(self, state: SimulatedState) -> None:
         self._states.remove(state)
         del self._by_id[state.record.id]
+        self._preemptions += state.worker.scheduler.stats().preemptions
+        self._most_streams = max(self._most_streams, state.worker.most_streams)
 
     # The router
 

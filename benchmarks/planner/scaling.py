@@ -55,7 +55,7 @@ def scaling(
     print(f"{len(requests):,} requests in {days} x {day_hours:g} hours, at {rates.min():.1f} to {peak:g} req/s")
 
     # The trace repeats, so one pass of it at the highest rate stands for the peak's requests.
-    at_peak, found = recorded.requests(len(recorded), peak), []
+    at_peak, found = recorded.requests(len(recorded), peak), list[tuple[Layout, float]]()
     for family in (paced(Layout.colocated(1, kind)), paced(Layout(3, 1, kind, kind)), Layout(3, 1, kind, kind)):
         workers = math.ceil(family.workers * peak / (USUAL_SHARE * scenario.estimate(family)))
         if smallest := smallest_for(scenario, at_peak, with_workers(family, found[0][0].workers if found else workers)):
@@ -69,9 +69,9 @@ def scaling(
 
     start = with_workers(layout, math.ceil(layout.workers * rates[0] / peak))
     scaled = replay(scenario, requests, start, Bounds(1, MOST_WORKERS, start_seconds))
-    workers = [each.workers for each, _ in scaled.spans]
+    sizes = [each.workers for each, _ in scaled.spans]
     print(
-        f"scaled, {min(workers)} to {max(workers)} workers in {len(scaled.decisions)} changes: "
+        f"scaled, {min(sizes)} to {max(sizes)} workers in {len(scaled.decisions)} changes: "
         f"{scaled.device_hours:,.1f} device-hours, {scaled.host_hours:,.1f} host-hours"
     )
     devices, hosts = 1 - scaled.device_hours / fixed.device_hours, 1 - scaled.host_hours / fixed.host_hours

@@ -149,7 +149,7 @@ def test_refused_and_queued_requests_count_as_demand():
     queueing = cluster(0, 2)
     for second in range(11):
         queueing.run(1, full, waiting=10 * second)
-    assert queueing.total == 4
+    assert queueing.total == 5  # one is to clear the queue
 
 
 def test_requests_that_no_worker_takes_are_no_reason_to_shrink():

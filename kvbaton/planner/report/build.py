@@ -52,7 +52,7 @@ def _questions(plan: Plan, trials: Trials) -> dict[str, Section | None]:
     """Returns the answers by their JSON keys. A question has none if nothing that was simulated bears on it."""
     projections = project(plan, trials) if plan.best or plan.shown.bottleneck.name == "link" else {}
     return {
-        "scaling": plan.scaling and scaling_section(plan.scaling, plan.scenario.targets),
+        "scaling": scaling_section(plan.scaling, plan.scenario.targets) if plan.scaling else None,
         "frontier": frontier_section(plan, projections),
         "link_speed": link_section(plan, projections["split"]) if "split" in projections else None,
         "peaks": peaks_section(plan, plan.best) if plan.best else None,

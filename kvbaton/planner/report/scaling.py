@@ -77,7 +77,8 @@ def _timeline(replay: Replay) -> list[dict[str, float]]:
     times, edges = np.append(at, max(at[-1], replay.seconds)), np.linspace(0, replay.seconds, _POINTS + 1)
 
     def means(values: np.ndarray) -> np.ndarray:
-        return np.diff(np.interp(edges, times, np.append(0, (values * np.diff(times)).cumsum()))) / edges[1]
+        totals = np.interp(edges, times, np.append(0, (values * np.diff(times)).cumsum()))
+        return np.diff(totals) / np.diff(edges)
 
     columns = (edges[:-1] + edges[1:]) / 2, means(prefill + decode), means(serving), means(busy)
     rows = np.column_stack(columns).round(3).tolist()

@@ -17,7 +17,7 @@ _WAIT_SHARE = 0.5  # of the TTFT target; the rest is for the prompt's own prefil
 _DECODE_SLACK_SECONDS = 5  # an answer's work is counted when it begins, and done over about this long
 _TREND_PARTS = 4  # one step in the demand shows in at most two of the three changes between them
 _LEAST_TREND_SAMPLES = 40
-_SURGE = 1.25  # times what the replay gives
+_SURGE = 1.25  # times what the replay gives, and the highest earlier rate
 _SURGE_SECONDS, _SURGE_REQUESTS = 15, 50  # with less of either, it may be chance
 _CATCH_UP_SECONDS = 20  # or a start, if that is longer
 _MOST_REFUSED = 3  # for each request that was placed: clients retry, so refusals overstate the demand
@@ -136,7 +136,7 @@ def _forecast(seconds: np.ndarray, work: np.ndarray, requests: np.ndarray, slack
     rates, lately = _rolling_rates(seconds, work, requests), age < ahead
     earlier = rates[: -np.count_nonzero(lately) or None]
     # The replay takes minutes to weigh a new level, which is too long for one that is far beyond anything before it.
-    if rates[-1] <= max(_SURGE * need, earlier.max(initial=0)):
+    if rates[-1] <= _SURGE * earlier.max(initial=need):
         return need
     return float(rates[-1] + max(0.0, _trend(seconds[lately], work[lately])) * ahead)
 

@@ -106,3 +106,17 @@ async def test_a_decision_is_high_unless_it_or_its_tenant_is_background(apis):
         allow(apis, allowed)
         await apis.grpc.decide("Hi", QUESTION, priority=asked)
         assert apis.ran_at() == priority
+
+
+async def test_only_answers_that_have_targets_count_as_missing_them(apis):
+    model = apis.cluster.dispatcher.model
+    for ttft, tpot, priority, missed in (
+        (1e6, 1e6, "normal", 0),
+        (1e-6, 1e6, "normal", 1),
+        (1e6, 1e-9, "high", 1),
+        (1e-6, 1e6, "background", 0),
+    ):
+        model.load.ttft, model.load.tpot = ttft, tpot
+        body = {"prompt": "Hi", "max_tokens": 8, "ignore_eos": True, "priority": priority}
+        assert (await apis.http.post("/v1/completions", json=body)).is_success
+        assert model.demand.take_all().missed == missed

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from kvbaton import KvbatonError
 from kvbaton.planner.simulator.clock import Clock
+from kvbaton_core.balance import Demand
 from kvbaton_core.jobs import Priority, Refused, Sampling
 from kvbaton_core.rates import StepRates
 from kvbaton_core.registry.interface import WorkerRecord
@@ -295,3 +296,28 @@ def test_prompts_that_a_worker_has_cached_do_not_keep_another_tenant_out():
     router.clock.run()
     assert isinstance(router.results["late"][1], Booking)
     assert router.results[399][0] > 13
+
+
+def test_refusals_count_as_demand_unless_they_are_of_background_work():
+    router = Router("d")
+    demand = router.load.demand = Demand()
+    router.submit("running", shape(100))
+    for priority in Priority:
+        router.submit(priority, shape(100, priority=priority), timeout=1)
+    router.clock.run()
+    assert (demand.requests, demand.refused) == (1, 2)
+
+
+@pytest.mark.parametrize(("mode", "immovable"), [("colocated", ""), ("auto", "its layers keep windows")])
+def test_work_that_cannot_be_split_counts_for_scaling_and_not_for_the_ratio(mode, immovable):
+    router = Router("d", kv_tokens=10**6, mode=mode)
+    demand, worker = Demand(), router.load.workers["d"]
+    kv_format, rates = replace(FORMAT, immovable=immovable), StepRates(0.05, 1e-3, 0, 1e-3, 0)
+    router.load.demand, worker.record = demand, replace(worker.record, kv_format=kv_format, step_cost=rates)
+    worker.record = replace(worker.record, step_tokens=2048)
+    router.submit("only", shape(1000, max_tokens=100))
+    booked, (_, booking) = demand.whole, router.results["only"]
+    booking.note_token(0)
+    booking.release()
+    assert booked > demand.whole == pytest.approx(2)  # a second of arithmetic, in the half of a step that TPOT leaves
+    assert demand.take() == (0, 0, 1)

@@ -153,7 +153,7 @@ def _trend(seconds: np.ndarray, work: np.ndarray) -> float:
 def _rolling_rates(seconds: np.ndarray, work: np.ndarray, requests: np.ndarray) -> np.ndarray:
     """Returns the rate of work in each window, of the least length at which the last tells a surge from chance."""
     is_enough = (seconds[::-1].cumsum() >= _SURGE_SECONDS) & (requests[::-1].cumsum() >= _SURGE_REQUESTS)
-    width = min(1 + np.count_nonzero(~is_enough), len(work))
+    width = min(1 + int(np.count_nonzero(~is_enough)), len(work))
     done, time = np.append(0, work.cumsum()), np.append(0, seconds.cumsum())
     return np.asarray((done[width:] - done[:-width]) / (time[width:] - time[:-width]))
 

@@ -1,8 +1,8 @@
 """Asks Ray's autoscaler for hosts, with placement groups that only a new host can satisfy.
 
 `request_resources` would not do: a Ray has one such request, which two clusters would overwrite, and it outlives its
-maker. A placement group ends with the supervisor. Nothing is needed to keep a host, since Ray takes none for idle while
-an actor runs on it, even one that reserves nothing.
+maker. A placement group ends when the supervisor does, or restarts. Nothing is needed to keep a host, since Ray takes
+none for idle while an actor runs on it, even one that reserves nothing.
 """
 
 import math

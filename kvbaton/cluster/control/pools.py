@@ -273,7 +273,8 @@ class Pools:
     def _repair(self) -> None:
         """Starts as much of the change to the desired sizes as fits, and raises if that is not all of it."""
         fitting, refusals = self._what_fits(self._differences())
-        self._in_background(self._change(fitting, self._on_failure))
+        if any(fitting):
+            self._in_background(self._change(fitting, self._on_failure))
         if refusals:
             role, reason = refusals[-1]
             raise NoCapacityError(f"the {role} pool is short of a worker: {reason}")

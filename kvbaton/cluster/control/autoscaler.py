@@ -103,8 +103,9 @@ class Autoscaler:
         self._hosts_used = (self._hosts_used | occupied) - emptied
         return emptied
 
-    def time_starts(self, desired: DesiredState) -> None:
-        """Records how long each worker took from being wanted to being ready."""
+    def watch_workers(self, desired: DesiredState) -> None:
+        """Records how long each worker took from being wanted to being ready, even while scaling is off."""
+        self._advise(desired)  # from which the policy learns how many workers served the demand
         now, ready, asked_at = time.monotonic(), self._ready(), self._asked_at
         self.adding &= Counter(desired.pools) - ready
         started = [now - asked_at.popleft() for _ in range(min(ready.total() - self._was_ready, len(asked_at)))]

@@ -230,7 +230,7 @@ class Pools:
 
     async def _reconcile(self) -> None:
         if self._settings.max_workers:
-            self.autoscaler.time_starts(self.desired)
+            self.autoscaler.watch_workers(self.desired)
         is_changing = any(worker.state != "ready" or worker.leaving for worker in self._processes.workers())
         is_settled = not (is_changing or self._rolling_out or any(self._differences()))
         if is_settled and self.outdated(*ROLES, "router"):  # after a rollout that failed

@@ -9,6 +9,7 @@ python=$root/venv/bin/python
 bootstrap=~/ray_bootstrap_config.yaml  # the cluster file as JSON, which only the head has
 started_with=$root/started-with.json   # the same, as it was when Ray started on listed hosts
 membership=$root/state/membership.json # which head this host follows
+adopting=$root/state/adopting          # there from an adoption until the cluster serves
 relay=127.0.0.2:6378                   # where the agent forwards to it
 
 fail() {
@@ -66,7 +67,9 @@ install() {
 
 # The head, while the cluster that may be running is still untouched.
 prepare() {
+    local adopts=""
     if ! head_runs && can_adopt; then
+        adopts=yes
         echo "The hosts run a cluster, which this one will take over as its head"
     elif rolling_out; then
         head_runs || fail "Ray is not running on the head; run \`ray up\` without --no-restart"
@@ -76,6 +79,9 @@ prepare() {
     equip
     kvbaton serve --check
     on_workers "cannot be reached over SSH, or has no rsync" check_worker
+    if [ -z "$adopts" ] && [ ! -f "$started_with" ]; then  # a restart would remove their copies of the keys
+        on_workers "belongs to a cluster that this head cannot adopt. Check the secret and port 6377, or run \`ray down\`" is_free
+    fi
     on_workers "could not be set up" install_worker
     on_workers "does not have the head's $("$python" -V), and Ray needs one version on every host" compare_python
     if rolling_out; then
@@ -103,6 +109,7 @@ equip() {
 serve() {
     local least='sum(kind.get("min_workers", 0) for kind in kinds)'  # the hosts that Ray starts unasked
     KVBATON_EXPECT_HOSTS=$(cluster "','.join(hosts) if 0 < len(hosts) <= $least else 1 + $least") kvbaton serve
+    rm -f "$adopting"
     mkdir -p "$root/last-served"
     mirror "$src" "$root/last-served/src"
     cp "$bootstrap" "$root/last-served/cluster.json"
@@ -142,7 +149,7 @@ on_workers() {
     local complaint=$1 action=$2 which=${3:-hosts} host failed=""
     local -A jobs=()
     user=$(cluster 'config["auth"]["ssh_user"]')
-    ssh="ssh -o BatchMode=yes -o ConnectTimeout=10 -o ServerAliveInterval=10 -o LogLevel=ERROR"
+    ssh="ssh -4 -o BatchMode=yes -o ConnectTimeout=10 -o ServerAliveInterval=10 -o LogLevel=ERROR"
     ssh+=" -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"  # as Ray connects
     if [ -f ~/ray_bootstrap_key.pem ]; then ssh+=" -o IdentitiesOnly=yes -i $HOME/ray_bootstrap_key.pem"; fi
     for host in $(cluster "' '.join($which)"); do
@@ -154,6 +161,8 @@ on_workers() {
 }
 
 check_worker() { $ssh "$1" 'command -v rsync >/dev/null && mkdir -p .kvbaton'; }
+
+is_free() { $ssh "$1" '[ ! -e .kvbaton/state/membership.json ]'; }
 
 # In an interactive shell, as Ray does on the head, or ~/.bashrc might not offer the same Python and variables.
 run_on() { $ssh -tt "$1" "bash --login -i -c 'source ~/.bashrc; bash ~/.kvbaton/src/host.sh ${*:2}'"; }
@@ -176,24 +185,32 @@ real_ray() { "$python" -m ray.scripts.scripts "$@"; }
 
 host() { (cd "$root/bin" && exec "$python" -m kvbaton.cluster.host "$@"); }  # in a folder with nothing to import
 
-head_runs() { grep -qsx gcs_server /proc/[0-9]*/comm; }
+# Prints the folders in /proc of this user's processes with that name.
+own_processes() {
+    local name
+    while read -r name; do
+        if [ -O "$name" ]; then echo "${name%/comm}"; fi
+    done < <(grep -lsxE "$1" /proc/[0-9]*/comm)
+}
+
+head_runs() { [ -n "$(own_processes gcs_server)" ]; }
 
 # Whether this host has a Ray node for workers and routers, as opposed to the head's control node.
 node_runs() {
-    local name
-    while read -r name; do
-        grep -qs kvbaton/control "${name%comm}cmdline" || return 0
-    done < <(grep -lsx raylet /proc/[0-9]*/comm)
+    local process
+    for process in $(own_processes raylet); do
+        if grep -qsF "$root/venv" "$process/cmdline" && ! grep -qsF kvbaton/control "$process/cmdline"; then return; fi
+    done
     return 1
 }
 
 stop_ray() {
-    if head_runs || grep -qsx raylet /proc/[0-9]*/comm; then real_ray stop --force >/dev/null; fi
+    if [ -n "$(own_processes 'raylet|gcs_server')" ]; then real_ray stop --force >/dev/null; fi
     rm -rf "/dev/shm/kvbaton-$(id -u)-"*  # kv_host_cache; no cluster outlives Ray
 }
 
 leave() {
-    rm -f "$membership"
+    if [ -f "$membership" ]; then mv "$membership" "$root/left.json"; fi
     schedule ""
     stop_agent
     stop_ray
@@ -306,7 +323,7 @@ follow_this_head() {
 # Starts a new cluster, or adopts the one that the hosts run if this host is not its working head.
 start_head() {
     # A laptop that has lost Ray's record in /tmp takes the head for a new one, and asks for a start in any case.
-    if rolling_out && head_runs; then return; fi
+    if head_runs && { rolling_out || [ -f "$adopting" ]; }; then return; fi
     local step=lead head listed port options=("$@")
     if ! head_runs && can_adopt; then step=adopt; else stop_everywhere; fi
     listed=$(listed_hosts)
@@ -325,6 +342,7 @@ start_head() {
         on_workers "could not follow this head" follow_this_head
         host "$step" --own "$head" --port "$port" --hosts "$listed" "${options[@]}"
     ) 8>"$root/agent.lock"
+    if [ "$step" = adopt ]; then touch "$adopting"; fi
     keep_agent
     succeeds host has-node --wait 180 || {
         tail -n 20 "$root/agent.log" "$root/agent.out" "$root/ray-start.log"

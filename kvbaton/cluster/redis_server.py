@@ -38,7 +38,7 @@ REGISTRY_COMMANDS = (
     *("SET @text 1 EX 10", "GET @text", "MGET @text @other", "EXISTS @text", "EXPIRE @text 10", "PEXPIRE @text 10000"),
     *("SADD @set a", "SMEMBERS @set", "SCARD @set", "SREM @set a", "TIME"),
     *("HSET @hash a 1", "HSETNX @hash a 1", "HINCRBY @hash a 1", "HGET @hash a", "HMGET @hash a", "HGETALL @hash"),
-    *("HDEL @hash a", "RPUSH @list a", "LRANGE @list 0 0", "LTRIM @list 1 0"),
+    *("HVALS @hash", "HDEL @hash a", "TTL @text", "RPUSH @list a", "LRANGE @list 0 0", "LTRIM @list 1 0"),
     *("ZADD @order 1 a", "ZCARD @order", "ZSCORE @order a", "ZRANGE @order 0 0", "ZRANGEBYSCORE @order 0 1"),
     *("ZPOPMIN @order", "ZREM @order a"),
     *("XADD @stream * a 1", "XREVRANGE @stream + -", "XREAD STREAMS @stream 0", "EVAL return(1) 1 @text"),

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 
 from kvbaton.cluster.actors.registry import RegistryLocation
 from kvbaton.cluster.control.desired_state import DesiredState
-from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
+from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX, once_reached
 from kvbaton.cluster.control.reconciler import Reconciler
 from kvbaton.cluster.journal import Following, Journal
 from kvbaton.cluster.local_ray import restore_home
@@ -105,7 +105,7 @@ class Supervisor(Journal):
     async def _pause(self, predecessor: Any) -> None:
         try:
             with contextlib.suppress(RayError):
-                await within(predecessor.pause.remote(), self._settings.hang_seconds)
+                await within(once_reached(predecessor.pause), self._settings.hang_seconds)
         except TimeoutError:
             ray.kill(predecessor, no_restart=False)
             raise SetupError("the running supervisor did not answer, and is restarted; try again") from None

@@ -11,6 +11,7 @@ from kvbaton.cluster.host import __main__ as steps
 from kvbaton.cluster.host import head_files, membership, store
 from kvbaton.cluster.host.membership import Membership
 from kvbaton.cluster.redis_server import connect
+from kvbaton_core.decisions.calibration import SUFFIX
 from kvbaton_core.errors import SetupError
 from tests.support.waiting import soon
 
@@ -30,6 +31,7 @@ def use_host(tmp_path, monkeypatch):
         monkeypatch.setenv("HOME", str(root.parent))
         monkeypatch.setattr(head_files, "ROOT", root)
         monkeypatch.setattr(membership, "_FILE", root / "state/membership.json")
+        monkeypatch.setattr(membership, "_LEFT_FILE", root / "left.json")
         for module in (membership, store, steps):
             monkeypatch.setattr(module, "FOLDER", root / "state")
         return root
@@ -85,6 +87,7 @@ def test_a_new_head_takes_the_freshest_copy_and_the_files(use_host, redis_progra
 
         home = use_host(HOSTS[2]).parent
         (home / "keys").write_text("revoked")
+        replace(HEAD, address=HOSTS[2]).save()
         assert steps.restore_files(HOSTS[1:])
         assert [(home / name).read_text() for name in ("keys", "keys.old", "tls/key.pem")] == ["new", "revoked", "key"]
         assert ((home / "tls/key.pem").stat().st_mode & 0o077, "keys.old" in capsys.readouterr().out) == (0, True)
@@ -93,7 +96,7 @@ def test_a_new_head_takes_the_freshest_copy_and_the_files(use_host, redis_progra
         with store.server(new := Membership.load()) as server, connect(server.url) as primary:
             assert primary.hget("ray's", "actor") == b"alive"
             store.beat(primary, new, None)
-            assert store.freshest(list(map(store.url_of, HOSTS))).head == new
+            assert store.copies(list(map(store.url_of, HOSTS)))[0].head == new
 
 
 def test_hosts_with_another_secret_or_another_ray_are_not_adopted(use_host, redis_program, monkeypatch):
@@ -106,6 +109,38 @@ def test_hosts_with_another_secret_or_another_ray_are_not_adopted(use_host, redi
             assert not steps.restore_files(HOSTS)
         monkeypatch.setattr(store, "runtime", lambda: "Ray 9")
         assert not steps.restore_files(HOSTS)
+
+
+def test_a_host_that_ray_down_missed_brings_back_neither_its_cluster_nor_its_keys(use_host, redis_program):
+    use_host(HOSTS[0])
+    with store.server(HEAD) as server, connect(server.url) as stray:
+        store.beat(stray, HEAD, {"~/keys": b"revoked", "~/tenants": b"the last copy"})
+        home = use_host(HOSTS[1]).parent
+        (home / "keys").write_text("new")
+        assert not steps.restore_files(HOSTS)  # one copy of three
+        assert [(home / name).read_text() for name in ("keys", "tenants")] == ["new", "the last copy"]
+
+        store.beat(stray, of_two := replace(HEAD, hosts=HOSTS[:2]), None)
+        (home / ".kvbaton/left.json").write_text(of_two.as_json())
+        assert (steps.restore_files(HOSTS), (home / "keys").read_text()) == (False, "new")
+
+
+@pytest.mark.parametrize(("names", "cause"), [("::1", "has no IPv4 address"), ("127.0.1.1,10.0.0.2", "means loopback")])
+def test_a_host_that_the_others_could_not_reach_is_refused(monkeypatch, names, cause):
+    monkeypatch.setattr(sys, "argv", ["host", "restore-files", "--hosts", names])
+    with pytest.raises(SetupError, match=cause):
+        steps.main()
+
+
+def test_files_are_still_copied_under_settings_of_a_later_release(use_host):
+    root = use_host(HOSTS[0])
+    (root / "src/settings.yaml").write_text("calibrations: [~/fitted]")
+    (root.parent / "fitted").mkdir()
+    (calibration := root.parent / "fitted" / f"urgent{SUFFIX}").write_text("before")
+    files = head_files.read_files({})
+    (root / "src/settings.yaml").write_text("not_known_yet: 1")
+    calibration.write_text("after")
+    assert head_files.read_files(files) == {f"~/fitted/urgent{SUFFIX}": b"after"}
 
 
 def test_a_file_that_goes_missing_on_the_head_is_kept_for_the_next(use_host):

@@ -173,7 +173,7 @@ class Processes:
         except ValueError:  # it has just died
             return
         try:
-            facts: dict[str, Any] = await within(_describe(actor), self._settings.hang_seconds)
+            facts: dict[str, Any] = await within(once_reached(actor.describe), self._settings.hang_seconds)
         except (RayError, TimeoutError):
             facts = {"state": "lost"}
         if facts["state"] not in ("ready", "draining"):
@@ -213,7 +213,7 @@ class Processes:
             loading = process.is_loading
             limit = self._settings.load_stall_seconds if loading else self._settings.hang_seconds
             try:
-                facts = await within(_describe(process.actor), alive_at + limit - time.monotonic())
+                facts = await within(once_reached(process.actor.describe), alive_at + limit - time.monotonic())
             except TimeoutError:
                 if time.monotonic() > alive_at + limit + _OWN_PAUSE_SECONDS:  # the silence was the head's
                     alive_at = time.monotonic()
@@ -240,11 +240,11 @@ class Processes:
         return process.exit_reason
 
 
-async def _describe(actor: Any) -> dict[str, Any]:
-    """Returns the actor's facts. One that cannot be reached is asked again, since the head may be what is cut off."""
+async def once_reached(method: Any) -> Any:
+    """Calls an actor's method, and again while Ray cannot reach it: it may be restarting, or the head cut off."""
     while True:
         with contextlib.suppress(ActorUnavailableError):
-            return dict(await actor.describe.remote())
+            return await method.remote()
         await asyncio.sleep(_HEARTBEAT_SECONDS)
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import contextlib
 import logging
 import socket
 import sys
@@ -16,19 +15,34 @@ from kvbaton.cluster.host.control_node import run_control_node
 from kvbaton.cluster.host.head_files import write_files
 from kvbaton.cluster.host.membership import FOLDER, ROOT, Membership
 from kvbaton_core.errors import SetupError
-from kvbaton_core.rpc.network import join_address
+from kvbaton_core.rpc.network import is_loopback, join_address
 
 _STEPS = ("agent", "control-node", "restore-files", "lead", "adopt", "follow", "has-node")
 _NO = 3  # the exit status of a step whose answer is no
 
 
 def restore_files(hosts: list[str]) -> bool:
-    """Returns whether these hosts run a cluster that this one can adopt, and if so writes its head's files here."""
-    copy = store.freshest(list(map(store.url_of, hosts)))
-    if not copy or copy.runtime != store.runtime():
+    """Returns whether these hosts run a cluster that this one can adopt, and writes the last head's files here.
+
+    They replace this host's own only then. Its own may date from an earlier term, but so may a stray host's copy.
+    """
+    if not (copies := store.copies(list(map(store.url_of, hosts)))):
         return False
-    copy.head.check_successor(hosts)
-    write_files(store.files_in(copy), print)
+    head, left = copies[0].head, Membership.find(left=True)
+    if left and left.term >= head.term:  # of a host that `ray down` did not reach
+        return False
+    files = store.files_in(copies[0])
+    write_files(files, print, replace=False)  # first, since a restart removes every copy
+    head.check_successor(hosts)
+    holders = {copy.url for copy in copies if copy.head.term == head.term}
+    if own := Membership.find():  # its agent may be stopped
+        holders.add(store.url_of(own.address))
+    if 2 * len(holders) < len(head.hosts) or copies[0].runtime != store.runtime():
+        print(f"Not adopting the cluster that {len(holders)} of its {len(head.hosts)} hosts run on {copies[0].runtime}")
+        return False
+    write_files(files, print, replace=True)
+    if strays := [host for host in head.others if host not in hosts]:
+        print(f"Warning: no longer listed, and serving until you run `host.sh leave` there: {', '.join(strays)}")
     return True
 
 
@@ -39,11 +53,11 @@ def lead(membership: Membership, adopt: bool) -> None:
     if adopt:
         time.sleep(LEASE_SECONDS + 1)  # by when an earlier head that still runs has stopped
         with store.server(None) as own:
-            if not (copy := store.freshest([own.url, *map(store.url_of, membership.others)])):
+            if not (copies := store.copies([own.url, *map(store.url_of, membership.others)])):
                 raise SetupError("no host has a copy of the cluster's state any more")
-            if copy.url != own.url:
-                store.replace_contents(own.url, copy)
-        term = max(term, copy.head.term + 1)
+            if copies[0].url != own.url:
+                store.replace_contents(own.url, copies[0])
+        term = max(term, copies[0].head.term + 1)
     replace(membership, term=term).save()
 
 
@@ -52,11 +66,10 @@ def follow(membership: Membership) -> bool:
 
     The autoscaler gives no list of hosts. It may be an earlier head's, so it cannot undo what `ray up` has set.
     """
-    with contextlib.suppress(FileNotFoundError):
-        before = Membership.load()
-        if not membership.hosts and before.head == membership.head:
+    if not membership.hosts and (before := Membership.find()):
+        if before.head == membership.head:
             return False
-        if not membership.hosts and before.hosts:
+        if before.hosts:
             raise SetupError(f"this host's head is {before.head}, and not {membership.head}")
     membership.save()
     return True
@@ -86,15 +99,25 @@ def has_node(address: str, seconds: float) -> bool:
         time.sleep(0.5)
 
 
+def _address(name: str) -> str:
+    try:
+        return socket.gethostbyname(name)
+    except (OSError, UnicodeError):
+        raise SetupError(f"the host {name} has no IPv4 address, which Ray needs") from None
+
+
 def _addresses(names: str) -> list[str]:
-    return [socket.gethostbyname(name) for name in names.split(",") if name]
+    addresses = {name: _address(name) for name in names.split(",") if name}
+    if len(addresses) > 1 and (local := [name for name, address in addresses.items() if is_loopback(address)]):
+        raise SetupError(f"{local[0]} means loopback on {socket.gethostname()}; list the address that the others use")
+    return list(addresses.values())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("step", choices=_STEPS)
-    parser.add_argument("--own", type=socket.gethostbyname)
-    parser.add_argument("--head-host", type=socket.gethostbyname)
+    parser.add_argument("--own", type=_address)
+    parser.add_argument("--head-host", type=_address)
     parser.add_argument("--port", type=int, default=6380)
     parser.add_argument("--hosts", type=_addresses, default=[])
     parser.add_argument("--wait", type=float, default=0)

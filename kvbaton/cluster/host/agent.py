@@ -143,9 +143,9 @@ class Head:
             await self._leave_if_replaced()
 
     async def _leave_if_replaced(self) -> None:
-        latest = await asyncio.to_thread(store.freshest, list(map(store.url_of, self._membership.others)))
-        if latest and latest.head.term > self._membership.term:
-            logger.warning("%s is the head now, so this host leaves the cluster", latest.head.head)
+        copies = await asyncio.to_thread(store.copies, list(map(store.url_of, self._membership.others)))
+        if copies and copies[0].head.term > self._membership.term:
+            logger.warning("%s is the head now, so this host leaves the cluster", copies[0].head.head)
             self._confirmed_at = float("-inf")
             Popen([*_HOST_SCRIPT, "leave"], start_new_session=True)  # noqa: ASYNC220 - it must outlive this agent
             await asyncio.Event().wait()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvbaton.cluster import Progress
 from kvbaton.cluster.host.membership import ROOT
+from kvbaton_core.decisions.calibration import SUFFIX
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings_loader import load_settings
 
@@ -13,27 +14,34 @@ from kvbaton_core.settings_loader import load_settings
 def read_files(last: dict[str, bytes]) -> dict[str, bytes]:
     """Returns the files' contents, by their names in the settings. What cannot be read now stays as in `last`."""
     try:
-        settings = load_settings(ROOT / "src" / "settings.yaml")
-    except SetupError:
-        return last
-    names = [settings.api_key_file, settings.tenant_file, settings.tls_cert, settings.tls_key, settings.chat_template]
-    kind, _, token_file = (settings.token_source or "").partition(":")
-    names += [*settings.calibrations, token_file.strip() if kind == "file" else None]
+        names = _names()
+    except (SetupError, OSError):  # after a rollout, they may have settings that this process's code does not know
+        names = list(last)
     files = {name: last[name] for name in names if name in last}
-    for name in filter(None, names):
+    for name in names:
         with contextlib.suppress(OSError):
             if _path(name).is_file():
                 files[name] = _path(name).read_bytes()
     return files
 
 
-def write_files(files: dict[str, bytes], progress: Progress) -> None:
-    """Writes the files. One that differs is set aside, since it may date from an earlier term and hold revoked keys."""
+def _names() -> list[str]:
+    settings = load_settings(ROOT / "src" / "settings.yaml")
+    names = [settings.api_key_file, settings.tenant_file, settings.tls_cert, settings.tls_key, settings.chat_template]
+    kind, _, token_file = (settings.token_source or "").partition(":")
+    names.append(token_file.strip() if kind == "file" else None)
+    for place in settings.calibrations:
+        names += [place, *(f"{place}/{path.name}" for path in _path(place).glob(f"*{SUFFIX}"))]
+    return list(filter(None, names))
+
+
+def write_files(files: dict[str, bytes], progress: Progress, replace: bool) -> None:
+    """Writes the files that are missing. With `replace`, one that differs is set aside, and written too."""
     for name, content in files.items():
         path = _path(name)
         try:
             if path.exists():
-                if path.read_bytes() == content:
+                if not replace or path.read_bytes() == content:
                     continue
                 progress(f"Kept this host's own {name} as {shutil.copy(path, f'{path}.old')}")
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

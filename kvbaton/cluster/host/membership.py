@@ -11,6 +11,7 @@ ROOT = Path.home() / ".kvbaton"
 FOLDER = ROOT / "state"
 """It holds the membership and this host's copy of Ray's state, and is removed when the host leaves the cluster."""
 _FILE = FOLDER / "membership.json"
+_LEFT_FILE = ROOT / "left.json"  # host.sh moves it there
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,12 @@ class Membership:
     @classmethod
     def load(cls) -> Self:
         return cls.parse(_FILE.read_bytes())
+
+    @classmethod
+    def find(cls, left: bool = False) -> Self | None:
+        """Returns this host's membership, or the last one that it has left, or None."""
+        path = _LEFT_FILE if left else _FILE
+        return cls.parse(path.read_bytes()) if path.exists() else None
 
     @classmethod
     def parse(cls, text: bytes) -> Self:
@@ -64,5 +71,5 @@ class Membership:
         if self.head in left_out and len(left_out) > max(1, self.replicas_needed):
             raise SetupError(
                 f"the cluster file leaves out {', '.join(left_out)}, which are enough of the {len(self.hosts)} running "
-                f"hosts for {self.head} to be their head still; list more of them, or run `ray down` and start afresh"
+                f"hosts for {self.head} to be their head still; list more of them, or run `ray down` to start afresh"
             )

@@ -4,6 +4,7 @@ Beside Ray's keys it holds the head's membership, a heartbeat by which copies ar
 """
 
 import contextlib
+import functools
 import platform
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,7 @@ def password() -> str:
     return derive(secret, "state")
 
 
+@functools.cache  # an upgrade on disk changes nothing that runs
 def runtime() -> str:
     return f"Ray {version('ray')} on Python {platform.python_version()}"
 
@@ -78,11 +80,11 @@ def beat(redis: Redis, head: Membership, files: dict[str, bytes] | None) -> int:
         return int(calls.execute()[-1])
 
 
-def freshest(urls: list[str]) -> Copy | None:
-    """Returns the latest copy among the servers that answer, or None if none has one."""
+def copies(urls: list[str]) -> list[Copy]:
+    """Returns the copies of the servers that answer, the latest first."""
     with ThreadPoolExecutor() as threads:
-        copies = filter(None, threads.map(_describe, urls))
-        return max(copies, key=lambda copy: (copy.head.term, copy.beats), default=None)
+        found = filter(None, threads.map(_describe, urls))
+        return sorted(found, key=lambda copy: (copy.head.term, copy.beats), reverse=True)
 
 
 def files_in(copy: Copy) -> dict[str, bytes]:

@@ -27,7 +27,7 @@ test-clients: .venv-clients/installed redis  ## Needs Node with npm, and Linux n
 	$(BIN)/pytest -m clients tests/clients $(ARGS)
 
 test-deploy: .venv/installed-dev redis  ## Needs root on Linux, with cron, iproute2, rsync and an SSH server and client
-	$(BIN)/pytest -m deploy --exitfirst $(ARGS)
+	$(BIN)/pytest -m deploy --exitfirst --numprocesses 2 --dist loadfile tests/deploy $(ARGS)
 
 test-bench: .venv/installed-dev .templates/fetched .venv-vllm/installed redis  ## A smoke run of each benchmark, on Linux with two cores
 	$(BIN)/pytest -m bench --numprocesses 2 --dist worksteal tests/benchmarks $(ARGS)

@@ -17,13 +17,18 @@ import psutil
 from tests.support.programs import need_program
 
 # From the range that is set aside for tests of networks. The second network is for KV.
-NETWORKS = {"eth0": "198.18.71", "kv0": "198.18.72"}
+_LAB = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))  # each test process has its own
+NETWORKS = {"eth0": f"198.18.{71 + 2 * _LAB}", "kv0": f"198.18.{72 + 2 * _LAB}"}
 OUTSIDE = f"{NETWORKS['eth0']}.254"
 _PAM_KINDS = ("auth", "account", "session")
 
 
 def run(*command):
     subprocess.run(list(map(str, command)), check=True)
+
+
+def _bridge(interface):
+    return f"kvb{_LAB}-{interface}"
 
 
 class Lab(ExitStack):
@@ -40,11 +45,11 @@ class Lab(ExitStack):
         for key in (self.key, self.folder / "host-key"):
             run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
         for interface in NETWORKS:
-            delete = ["ip", "link", "delete", f"kvb-{interface}"]
+            delete = ["ip", "link", "delete", _bridge(interface)]
             subprocess.run(delete, stderr=subprocess.DEVNULL)  # from a run that was killed
-            run("ip", "link", "add", f"kvb-{interface}", "up", "type", "bridge")
+            run("ip", "link", "add", _bridge(interface), "up", "type", "bridge")
             self.callback(run, *delete)
-        run("ip", "address", "add", f"{OUTSIDE}/24", "dev", "kvb-eth0")
+        run("ip", "address", "add", f"{OUTSIDE}/24", "dev", _bridge("eth0"))
         return self
 
     def add_host(self, number):
@@ -80,7 +85,7 @@ class Host:
         self._init = children[0]
         for interface, network in NETWORKS.items():
             peer = ["peer", "name", interface, "netns", self._init.pid]
-            run("ip", "link", "add", self._cable(interface), "up", "master", f"kvb-{interface}", "type", "veth", *peer)
+            run("ip", "link", "add", self._cable(interface), "up", "master", _bridge(interface), "type", "veth", *peer)
             self._ip("address", "add", f"{network}.{self._number}/24", "dev", interface)
             self._ip("link", "set", interface, "address", f"02:00:00:00:00:{self._number:02x}", "up")
         self._ip("link", "set", "lo", "up")
@@ -111,7 +116,7 @@ class Host:
 
     def reconnect(self):
         for interface in NETWORKS:
-            run("ip", "link", "set", self._cable(interface), "master", f"kvb-{interface}")
+            run("ip", "link", "set", self._cable(interface), "master", _bridge(interface))
 
     def processes(self):
         """Their command lines, but for the host's own."""
@@ -139,7 +144,7 @@ class Host:
         run(*self._enter, "ip", *arguments)
 
     def _cable(self, interface):
-        return f"kvb{self._number}-{interface}"
+        return f"{_bridge(interface)}-{self._number}"
 
     def _boot_script(self):
         lab, folder = self._lab, self.home.parent

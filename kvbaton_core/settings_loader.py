@@ -74,6 +74,8 @@ def _with_worker_bounds(settings: Settings) -> Settings:
     if not {"prefill", "decode"} & settings.model_fields_set:
         usual = min(most, max(1, settings.min_prefill + settings.min_decode))
         settings = _with_initial_pools(settings, least or usual, "min_workers" if least else "max_workers")
+        if (difference := settings.pool_difference()) and least == 1 < usual:
+            raise SetupError(f"bad setting: min_workers is 1, but each pool needs a worker of its own: {difference}")
     start = sum(settings.pools.values())
     if not (least or 1) <= start <= most:
         given = "workers is" if settings.workers else "prefill and decode come to"

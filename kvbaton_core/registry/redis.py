@@ -182,6 +182,7 @@ class RedisRegistry:
     def __init__(self, url: str, cluster: str) -> None:
         self._prefix = key_prefix(cluster)
         self._client = RedisClient(url)
+        self._cursor_moves = -1  # the client's `moves` when the cursor of `changes` was last checked
         self._limits_sent: dict[str, int] = {}  # by tenant, with the client's `moves` at the time
 
     async def move_to(self, url: str) -> None:
@@ -226,12 +227,15 @@ class RedisRegistry:
         return IndexChange(worker_id, _WORKER.validate_json(record).index_version, list(blocks), [], whole=True)
 
     async def changes(self, cursor: str | None, wait_seconds: float) -> tuple[str, list[IndexChange]]:
-        key = self._key("changes")
+        key, moves = self._key("changes"), self._client.moves
         async with self._client.call() as redis:
             if cursor and (streams := await redis.xread({key: cursor}, block=max(1, round(wait_seconds * 1000)))):
                 entries = streams[0][1]
                 return entries[-1][0].decode(), [_unpack_change(fields) for _, fields in entries]
+            if cursor and moves == self._cursor_moves:  # the newest entry may be a whole index, so it is seldom read
+                return cursor, []
             newest = await redis.xrevrange(key, count=1)
+        self._cursor_moves = moves
         end = newest[0][0].decode() if newest else "0"
         # A cursor from another server may be ahead of this one's stream, and would then see nothing for a while.
         return min(cursor or end, end, key=lambda entry_id: [*map(int, entry_id.split("-"))]), []

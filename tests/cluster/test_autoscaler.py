@@ -199,6 +199,28 @@ async def test_a_rollout_goes_ahead_while_hosts_are_awaited_and_one_without_boun
         await cluster.supervisor.scale_with_traffic()
 
 
+@pytest.mark.parametrize("most", [5, 2])
+async def test_a_least_size_that_does_not_fit_can_be_taken_back(cluster, most):
+    await start(cluster)
+    await cluster.roll_out(**BOUNDS | {"min_workers": 5})
+    await cluster.has_problem("short of a worker")
+    await cluster.roll_out(**BOUNDS | {"max_workers": most})
+    await comes_to(cluster, head=2)
+
+
+async def test_a_replacement_is_not_timed_from_the_wait_for_a_host(cluster, clock):
+    await start(cluster)
+    keep_busy(cluster, 20)
+    await asks_for(cluster, 3)
+    await clock.passes(400)
+    cluster.slow_loads = True
+    loading = await cluster.lose("decode")
+    loading.loaded.set_result(None)
+    await comes_to(cluster, head=2)
+    await clock.passes(20)
+    assert cluster.report["scaling"]["start_seconds"] < 400
+
+
 async def test_stopping_withdraws_the_request_and_a_supervisor_that_resumes_makes_it_again(cluster):
     await start(cluster)
     keep_busy(cluster, 20)

@@ -101,6 +101,7 @@ def test_an_empty_file_gives_the_defaults(load):
         ("workers: 5\nmax_workers: 4", r"workers is 5, which is more than max_workers \(4\)"),
         ("decode: 1\nmin_workers: 3\nmax_workers: 4", r"come to 2, which is less than min_workers \(3\)"),
         ("min_decode: 2\nmin_workers: 2\nmax_workers: 4", r"come to more than min_workers \(2\)"),
+        ("min_workers: 1\nmax_workers: 4\ndecode_gpus: 2", "each pool needs a worker of its own"),
         ("min_decode: 4\nmax_workers: 4", r"come to more than max_workers \(4\)"),
         ("tpot: soon", "tpot should be a time"),
         ("ttft: 0ms", "ttft should be greater"),

@@ -96,10 +96,10 @@ class Autoscaler:
             desired.save(self._settings.cluster)
         return [role for role, _ in refusals]
 
-    def emptied_hosts(self, is_settled: bool) -> set[str]:
-        """Returns the hosts that have lost their last worker since the pools were last settled, if they are now."""
+    def emptied_hosts(self, is_placed: bool) -> set[str]:
+        """Returns the hosts that have lost their last worker, once every worker `is_placed` and so none will return."""
         occupied = {worker.host_id for worker in self._processes.workers()}
-        emptied = self._hosts_used - occupied if is_settled else set()
+        emptied = self._hosts_used - occupied if is_placed else set()
         self._hosts_used = (self._hosts_used | occupied) - emptied
         return emptied
 
@@ -108,6 +108,7 @@ class Autoscaler:
         self._advise(desired)  # from which the policy learns how many workers served the demand
         now, ready, asked_at = time.monotonic(), self._ready(), self._asked_at
         self.adding &= Counter(desired.pools) - ready
+        asked_at.extendleft([now] * (self._was_ready - ready.total()))  # replacements have room, so they come first
         started = [now - asked_at.popleft() for _ in range(min(ready.total() - self._was_ready, len(asked_at)))]
         pending, self._was_ready = max(0, sum(desired.wanted.values()) - ready.total()), ready.total()
         self._asked_at = deque([*asked_at, *[now] * pending][:pending])

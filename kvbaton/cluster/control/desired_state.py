@@ -41,11 +41,20 @@ class DesiredState:
         moving = bool(settings.workers or bounds) and not settings.pool_difference()
         state = replace(self, pools_in_settings=pools, roles_move_in_settings=moving, bounds_in_settings=bounds)
         if state != self:
-            state.pools = dict(self.pools if bounds and self.pools else pools)
+            state.pools = self._kept(settings, bounds[1]) if bounds and self.pools else dict(pools)
             state.roles_move, state.scales, state.without_room = moving, bool(bounds), {}
         if settings.pool_difference():  # `kvbaton scale --workers` may date from when the pools were alike
             state.roles_move = False
         return state
+
+    def _kept(self, settings: Settings, most: int) -> dict[Role, int]:
+        """Returns the present pools, cut down to `most` workers. Where none can move, the settings say which exist."""
+        pools = dict(self.pools)
+        if settings.pool_difference():
+            pools = {role: max(size, 1) if role in settings.pools else 0 for role, size in pools.items()}
+        while sum(pools.values()) > most:
+            pools[max(pools, key=pools.__getitem__)] -= 1
+        return pools
 
     @classmethod
     def load(cls, cluster: str) -> "DesiredState":

@@ -139,6 +139,15 @@ class Pools:
         # If there are others to take its requests, the restart loop replaces it.
         await self._workers.swap([worker], [] if workers or worker.leaving else [worker.kind])
 
+    def set_aside_what_does_not_fit(self) -> None:
+        """Has workers beyond `min_workers` wait for room, so that a size which scaling chose blocks no rollout."""
+        desired = self.desired
+        for role, _ in self._what_fits(self._differences())[1] if desired.scales else ():
+            if sum(desired.pools.values()) > self.autoscaler.rules.min_workers and desired.pools[role] > 1:
+                desired.pools = desired.pools | {role: desired.pools[role] - 1}
+                desired.without_room = desired.without_room | {role: desired.without_room.get(role, 0) + 1}
+                self._save()
+
     def check_fit(self) -> _Differences:
         """Returns how the pools differ from what is desired, or raises if the new workers would not fit."""
         differences = self._differences()
@@ -240,8 +249,10 @@ class Pools:
             self._failure = ""
             if self.desired.roles_move and self._settings.placement != "colocated":
                 self._rebalance()
-        if self._is_scaling and (emptied := self.autoscaler.emptied_hosts(is_settled)):
-            self._tasks.start(self._free_hosts(emptied))
+        if self._settings.max_workers:
+            is_placed = not (self._rolling_out or self._differences().missing)
+            if emptied := self.autoscaler.emptied_hosts(is_placed):
+                self._tasks.start(self._free_hosts(emptied))
         if any(self._differences()) or (self._is_scaling and self.autoscaler.is_due(self.desired)):
             await self.refresh_hosts()
             self._ask_for_hosts(self.autoscaler.resize(self.desired, self._refusals) if self._is_scaling else [])

@@ -93,6 +93,7 @@ class Reconciler:
             await self._processes.adopt()
             self._actions.remember_router_ports()
             await self._pools.refresh_hosts()
+            self._pools.set_aside_what_does_not_fit()
             self._pools.check_fit()  # what cannot fit is refused before anything starts
             await self._actions.ensure_redis()
         finally:

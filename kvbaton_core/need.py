@@ -17,12 +17,12 @@ _WAIT_SHARE = 0.5  # of the TTFT target; the rest is for the prompt's own prefil
 _DECODE_SLACK_SECONDS = 5  # an answer's work is counted when it begins, and done over about this long
 _TREND_PARTS = 4  # one step in the demand shows in at most two of the three changes between them
 _LEAST_TREND_SAMPLES = 40
-_SURGE = 1.25  # times what the replay gives, and the highest earlier rate
+_SURGE = 1.25  # times the highest earlier rate
 _SURGE_SECONDS, _SURGE_REQUESTS = 15, 50  # with less of either, it may be chance
 _CATCH_UP_SECONDS = 20  # or a start, if that is longer
 _MOST_REFUSED = 3  # for each request that was placed: clients retry, so refusals overstate the demand
 _LEAST_EVIDENCE = 200  # requests
-_ENDED_SHARE = 0.9  # of the samples: a miss is known only when its answer ends, so the latest prove nothing yet
+_ENDED_SHARE = 0.9  # of the samples, whose answers are taken to have ended
 _BACK_OFF = 0.95  # from a load at which too many missed
 _LEAST_CAPACITY, _MOST_CAPACITY = 1 / 3, 1.5
 _LEAST_CAPACITY_UNQUEUED = 0.8  # misses with no queue may be those of prompts that are too long for any cluster
@@ -96,7 +96,9 @@ class NeedEstimator:
                 return 0.0
             to_catch_up = work.sum() / max(past.placed.sum(), 1) * overdue / max(start_seconds, _CATCH_UP_SECONDS)
             offered = past.with_unplaced(work, unplaced)
-            return _forecast(past.seconds, offered, requests, slack, start_seconds) + float(to_catch_up)
+            forecast = _forecast(past.seconds, offered, requests, slack, start_seconds)
+            to_keep_up = _rolling_rates(past.seconds, offered, requests)[-1] if overdue else 0
+            return float(max(forecast, to_keep_up) + to_catch_up)
 
         prefill = workers_for(past.prefill, wait)
         decode = workers_for(past.decode, _DECODE_SLACK_SECONDS) + workers_for(past.whole, wait)
@@ -112,10 +114,11 @@ class NeedEstimator:
         if is_split and past.ready_prefill.all() and past.ready_decode.all() and not past.whole.any():
             queues = [(past.prefill, past.ready_prefill, wait), (past.decode, past.ready_decode, _DECODE_SLACK_SECONDS)]
         share = (past.missed + past.refused).sum() / (past.placed + past.refused).sum()
-        ended = slice(int(_ENDED_SHARE * len(ready)))
-        seconds, requests = past.seconds[ended], np.maximum(past.placed + past.queued, 0)[ended]
+        # A miss is known only when its answer ends, so the latest load can explain misses, but not prove their absence.
+        known = slice(int(_ENDED_SHARE * len(ready)) if share <= _LATE_SHARE else None)
+        seconds, requests = past.seconds[known], np.maximum(past.placed + past.queued, 0)[known]
         shown = max(
-            _least_speed(seconds, past.with_unplaced(work, past.queued)[ended], requests, workers[ended], slack, share)
+            _least_speed(seconds, past.with_unplaced(work, past.queued)[known], requests, workers[known], slack, share)
             for work, workers, slack in queues
         )
         if share <= _LATE_SHARE:  # they may have had time to spare, so it is only a lower bound
@@ -124,7 +127,8 @@ class NeedEstimator:
             has_queued = np.mean(past.waiting + past.refused > 0) > _LATE_SHARE
             least = _LEAST_CAPACITY if has_queued else _LEAST_CAPACITY_UNQUEUED
             goal = min(self.capacity, max(_BACK_OFF * shown, least))
-        self.capacity += _LEARNING * (goal - self.capacity) + _FORGETTING * (1 - self.capacity)
+        # Misses correct a capacity that is too high. One that is too low is never put to the test, so it fades.
+        self.capacity += _LEARNING * (goal - self.capacity) + _FORGETTING * max(0, 1 - self.capacity)
 
 
 def _forecast(seconds: np.ndarray, work: np.ndarray, requests: np.ndarray, slack: float, ahead: float) -> float:
@@ -136,7 +140,7 @@ def _forecast(seconds: np.ndarray, work: np.ndarray, requests: np.ndarray, slack
     rates, lately = _rolling_rates(seconds, work, requests), age < ahead
     earlier = rates[: -np.count_nonzero(lately) or None]
     # The replay takes minutes to weigh a new level, which is too long for one that is far beyond anything before it.
-    if rates[-1] <= _SURGE * earlier.max(initial=need):
+    if rates[-1] <= max(need, _SURGE * (earlier.max() if earlier.size else need)):
         return need
     return float(rates[-1] + max(0.0, _trend(seconds[lately], work[lately])) * ahead)
 

@@ -82,11 +82,13 @@ class Scaler:
         if self.need and now - self._noted_at <= _SILENCE_SECONDS:
             if (grown := self._resized(held, self.need, grow=True)) != held:
                 return self._decide(held, grown, self._reason_to_grow(held, self.need))
-            if self._highest and (shrunk := self._resized(held, self._highest, grow=False)) != held:
-                most = self._in_words(held, self._highest)
-                return self._decide(
-                    held, shrunk, f"For {self._hold_seconds:.0f} s the traffic has needed at most {most}"
-                )
+            if highest := self._highest:
+                # Both guard against the same noise, so a falling need pays for the larger and not for their sum.
+                kept = Need(*map(max, highest, (_SHRINK_MARGIN * each for each in self.need)))
+                if (shrunk := self._resized(held, kept, grow=False)) != held:
+                    most = self._in_words(held, highest)
+                    why = f"For {self._hold_seconds:.0f} s the traffic has needed at most {most}"
+                    return self._decide(held, shrunk, why)
         return self._decide(held, held, f"The cluster may have {rules.min_workers} to {rules.max_workers} workers")
 
     @property
@@ -108,8 +110,8 @@ class Scaler:
 
     def _resized(self, held: _Sizes, need: Need, grow: bool) -> _Sizes:
         """Returns the pools with only the growth, or only the shrinking, that the need calls for."""
-        keep, margin = (max, 1.0) if grow else (min, _SHRINK_MARGIN)
-        prefill, decode, total = (max(1, math.ceil(margin * each)) for each in need[:3])
+        keep = max if grow else min
+        prefill, decode, total = (max(1, math.ceil(each)) for each in need[:3])
         least_prefill, least_decode = self._least(held)
         if self._needs_each_pool(held, need):
             prefill, decode = max(prefill, least_prefill), max(decode, least_decode)
@@ -146,7 +148,9 @@ class Scaler:
     def _decide(self, held: _Sizes, wanted: _Sizes, why: str) -> Decision | None:
         """Returns the wanted pools within their bounds, or None if those are the pools that there are."""
         total = min(max(sum(wanted), self.rules.min_workers, sum(self._least(held))), self.rules.max_workers)
-        if (sizes := self._divide(wanted, total)) == held:
+        # Otherwise a cluster at a bound would drain a worker in one pool only to start one in the other.
+        keeps_ratio = self.rules.roles_move or sum(wanted) < total == sum(held)
+        if (sizes := self._divide(held if keeps_ratio else wanted, total)) == held:
             return None
         prefill, decode = sizes
         outcome = (

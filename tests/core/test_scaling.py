@@ -179,3 +179,47 @@ def test_a_queue_that_stays_long_gets_workers_to_clear_it():
     keeping_up = Demand(whole=3.8, requests=10)
     assert cluster(0, 4).run(11, keeping_up, waiting=20).total == 4  # within the TTFT target
     assert cluster(0, 4).run(11, keeping_up, waiting=170).total == 6
+
+
+def test_a_queue_is_cleared_on_top_of_the_demand_that_is_coming_in():
+    def need_with(waiting):
+        patient = cluster(0, 4, ttft=20).run(MEMORY + 1, Demand(whole=3.8, requests=10), waiting)
+        return patient.run(20, Demand(whole=4.5, requests=10), waiting).scaler.need.total
+
+    assert need_with(waiting=200) < 4  # all within the TTFT target
+    assert need_with(waiting=201) > 4.5
+
+
+def test_what_workers_were_seen_to_do_is_kept_until_they_miss():
+    quick = cluster(0, 8, max_workers=8)
+    quick.speed = 1.3
+    quick.run(2 * MEMORY, Demand(whole=10, requests=20))
+    assert quick.run(20 * MEMORY, Demand(whole=5.8, requests=20)).total == 5
+    quick.speed = 1
+    assert quick.run(2 * MEMORY, Demand(whole=5.8, requests=20)).total >= 6
+    assert quick.backlog == 0
+
+
+def test_misses_in_a_fresh_overload_are_not_blamed_on_the_workers():
+    full = cluster(0, 4, max_workers=4).run(MEMORY + 1, Demand(whole=2, requests=10))
+    full.run(START, Demand(whole=4.4, requests=100))
+    assert full.scaler.need.busy == pytest.approx(4.4, rel=0.02)
+
+
+def test_a_falling_need_waits_for_the_hold_or_the_margin_but_not_both():
+    falling = cluster(0, 51)
+    while falling.total == 51:
+        falling.run(1, Demand(whole=50.5 - falling.now / 150, requests=20))
+    assert 50 / 1.03 < falling.scaler.need.total <= 50 / 1.02
+
+
+@pytest.mark.parametrize(
+    ("rules", "demand"),
+    [
+        ({"min_workers": 6}, steady(0.2, 0.6)),
+        ({"min_workers": 6, "roles_move": False}, steady(0.2, 0.6)),
+        ({"max_workers": 6}, steady(3, 9)),
+    ],
+)
+def test_a_cluster_at_a_bound_does_not_replace_workers_to_change_its_ratio(rules, demand):
+    assert not cluster(5, 1, **rules).run(2 * HOLD, demand).decisions

@@ -74,6 +74,11 @@ def scaling(
         f"scaled, {min(sizes)} to {max(sizes)} workers in {len(scaled.decisions)} changes: "
         f"{scaled.device_hours:,.1f} device-hours, {scaled.host_hours:,.1f} host-hours"
     )
+    short = sum(each < scenario.targets.attainment for each in scaled.hourly)
+    print(
+        f"{min(scaled.hourly):.1%} meet the targets in the worst hour, and under "
+        f"{scenario.targets.attainment:.0%} in {short} of {len(scaled.hourly)} hours"
+    )
     devices, hosts = 1 - scaled.device_hours / fixed.device_hours, 1 - scaled.host_hours / fixed.host_hours
     saving = f"{devices:.1%} fewer device-hours and {hosts:.1%} fewer host-hours"
     print(f"{scaled.attainment:.1%} of requests meet the targets, with {saving}")

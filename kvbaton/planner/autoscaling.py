@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -47,6 +47,8 @@ class Replay:
     decisions: Sequence[tuple[float, str]] = ()
     most_open: int = 0
     most_streams: int = 0
+    hourly: Sequence[float] = ()
+    """Under scaling, the attainment in each hour that had requests."""
 
     @property
     def spans(self) -> list[tuple[Layout, float]]:
@@ -134,7 +136,9 @@ def replay(scenario: Scenario, requests: Sequence[Request], layout: Layout, boun
     moving = replace(layout, moves_roles=layout.is_split and layout.is_uniform)
     run = simulate(moving, requests, replace(options, scaling=Scaling(rules, bounds.start_seconds)))
     met = attainment(run.outcomes, options.targets)
-    return Replay(layout, run.censuses, seconds, met, run.decisions, run.most_open, run.most_streams)
+    hours = groupby(run.outcomes, lambda outcome: outcome.at // 3600)
+    hourly = [attainment(list(outcomes), options.targets) for _, outcomes in hours]
+    return Replay(layout, run.censuses, seconds, met, run.decisions, run.most_open, run.most_streams, hourly)
 
 
 def _peak_of(requests: Sequence[Request]) -> list[Request]:

@@ -4,9 +4,11 @@ import asyncio
 from types import SimpleNamespace
 
 from kvbaton.cluster.actors.usage import SupervisorUsage
+from kvbaton_core.registry.memory import MemoryRegistry
 from kvbaton_core.results import Usage
 from kvbaton_core.usage import UsageFile
 from router.lifecycle import usage
+from router.lifecycle.resume import AnswerLedger
 from router.lifecycle.usage import UsageMeter
 
 
@@ -21,7 +23,8 @@ async def test_calls_do_not_pile_up_and_all_is_added_once_when_the_supervisor_is
         calls.append(asyncio.create_task(add(**batch)))
         return asyncio.shield(calls[-1])
 
-    supervisor, meter = SimpleNamespace(add_usage=SimpleNamespace(remote=remote)), UsageMeter("model")
+    supervisor = SimpleNamespace(add_usage=SimpleNamespace(remote=remote))
+    meter = UsageMeter("model", AnswerLedger(MemoryRegistry()))
     meter.store = SupervisorUsage()
     meter.store.follow(supervisor)
     with monkeypatch.context() as patch:

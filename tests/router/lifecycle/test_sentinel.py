@@ -62,7 +62,8 @@ class Servers:
     async def cut_replica_off(self):
         """From now on the replica misses every write."""
         await eventually(lambda: [each for each in self.sentinel.sentinel_slaves("kv") if each["flags"] == "slave"])
-        await eventually(lambda: self.replica.info()["master_link_status"] == "up")
+        self.primary.set("last", 1)  # its link is up before the writes since its first copy have come
+        await eventually(lambda: self.replica.info()["master_link_status"] == "up" and self.replica.get("last"))
         self.replica.config_set("masterauth", "wrong")
         self.primary.client_kill_filter(_type="replica")
 

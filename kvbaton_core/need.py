@@ -90,14 +90,15 @@ class NeedEstimator:
         requests = np.maximum(past.placed + unplaced, 0)
         # Workers that only keep up would leave a queue as long as it is, and every later request late.
         overdue = max(0.0, past.waiting[-1] - ttft * past.placed[-_SURGE_SECONDS:].mean())
+        catch_up = round(max(start_seconds, _CATCH_UP_SECONDS))
 
         def workers_for(work: np.ndarray, slack: float) -> float:
             if work.sum() <= 0:
                 return 0.0
-            to_catch_up = work.sum() / max(past.placed.sum(), 1) * overdue / max(start_seconds, _CATCH_UP_SECONDS)
+            to_catch_up = work.sum() / max(past.placed.sum(), 1) * overdue / catch_up
             offered = past.with_unplaced(work, unplaced)
             forecast = _forecast(past.seconds, offered, requests, slack, start_seconds)
-            to_keep_up = _rolling_rates(past.seconds, offered, requests)[-1] if overdue else 0
+            to_keep_up = offered[-catch_up:].sum() / past.seconds[-catch_up:].sum() if overdue else 0
             return float(max(forecast, to_keep_up) + to_catch_up)
 
         prefill = workers_for(past.prefill, wait)

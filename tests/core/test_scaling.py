@@ -184,7 +184,7 @@ def test_a_queue_that_stays_long_gets_workers_to_clear_it():
 def test_a_queue_is_cleared_on_top_of_the_demand_that_is_coming_in():
     def need_with(waiting):
         patient = cluster(0, 4, ttft=20).run(MEMORY + 1, Demand(whole=3.8, requests=10), waiting)
-        return patient.run(20, Demand(whole=4.5, requests=10), waiting).scaler.need.total
+        return patient.run(START, Demand(whole=4.5, requests=10), waiting).scaler.need.total
 
     assert need_with(waiting=200) < 4  # all within the TTFT target
     assert need_with(waiting=201) > 4.5

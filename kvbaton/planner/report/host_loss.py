@@ -14,8 +14,8 @@ from kvbaton_core.registry.interface import Role
 Sizes = dict[Role, int]
 _METHOD = (
     "Not simulated. Workers are spread over the fewest hosts as `kvbaton serve` spreads them, and goodput falls in "
-    "proportion to the pool that loses the largest share. The lost host is not the head, without which nothing is replaced, "
-    "so give the head a host of its own."
+    "proportion to the pool that loses the largest share. The lost host is not the head, without which "
+    "nothing is replaced."
 )
 
 

@@ -53,7 +53,7 @@ class Need(NamedTuple):
     total: float
     """Less than their sum if either pool can take the other's bursts."""
     busy: float
-    """Those that the latest demand would keep busy, with no headroom."""
+    """The workers that the latest demand would keep busy, with no headroom."""
 
 
 class _Columns:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 PACKAGE_NAMES = ("kvbaton", "kvbaton_core", "router", "prefill_worker", "decode_worker")
 CONTROL_LABEL = "kvbaton/control"
-"""It marks a Ray head that is for the supervisor alone. Another node on the same host takes workers and routers."""
+"""The label of a Ray head that is for the supervisor alone. Another node on its host takes workers and routers."""
 
 Progress = Callable[[str], None]
 """A callback that shows one line of progress to the user."""

@@ -9,7 +9,7 @@ from kvbaton_core.errors import SetupError
 
 ROOT = Path.home() / ".kvbaton"
 FOLDER = ROOT / "state"
-"""It holds the membership and this host's copy of Ray's state, and is removed when the host leaves the cluster."""
+"""The folder of the membership and of this host's copy of Ray's state. Leaving the cluster removes it."""
 _FILE = FOLDER / "membership.json"
 _LEFT_FILE = ROOT / "left.json"  # host.sh moves it there
 
@@ -17,13 +17,13 @@ _LEFT_FILE = ROOT / "left.json"  # host.sh moves it there
 @dataclass(frozen=True, slots=True)
 class Membership:
     address: str
-    """This host's."""
+    """This host's own address."""
     head: str
     ray_port: int
     hosts: list[str] = field(default_factory=list)
-    """Those that keep a copy of the state, the head included. On a cloud, where hosts come and go, there are none."""
+    """The hosts that keep a copy of the state, the head included. A cloud, where hosts come and go, has none."""
     term: int = 0
-    """It rises each time that `ray up` names a head. Only the head knows it."""
+    """A number that rises each time that `ray up` names a head. Only the head's own record has it."""
     ray_arguments: list[str] = field(default_factory=list)
     """What the cluster file adds to `ray start --head`."""
     version: int = 1

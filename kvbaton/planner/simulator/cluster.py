@@ -57,7 +57,7 @@ class Options:
     """A baseline: the workers of each pool take requests in turn, whatever their caches and queues hold."""
     miss_limit: MissLimit | None = None
     scaling: Scaling | None = None
-    """If set, the layout has the pools' sizes at the start, and the supervisor's policy changes them."""
+    """The rules by which the supervisor resizes the pools, which start at the layout's sizes. None fixes them."""
 
 
 @dataclass(frozen=True, slots=True)

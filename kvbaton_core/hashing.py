@@ -11,9 +11,9 @@ def token_bytes(tokens: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(tokens)}I", *tokens)
 
 
-def cache_root(checkpoint: str, tenant: str = "") -> bytes:
+def cache_root(checkpoint: str, tenant: str = "", adapter: str = "") -> bytes:
     """Returns the parent hash of a prompt's first block. Prompts under different roots share nothing."""
-    return _digest(_digest(checkpoint.encode()) + tenant.encode())
+    return _digest(_digest((checkpoint + adapter).encode()) + tenant.encode())
 
 
 def hash_blocks(parent: bytes, tokens: Sequence[int], block_size: int) -> list[bytes]:

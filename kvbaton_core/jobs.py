@@ -74,6 +74,8 @@ class Job:
     """High is prefilled ahead of other prompts, in at most every other step. Background gets what the others leave."""
     keep_seconds: float = 0
     """For how long the client asked to have its prompt's KV kept."""
+    adapter: str = ""
+    """The hash of its LoRA adapter, if it has one. `cache_root` then covers that hash too."""
     _hashes: dict[int, list[bytes]] = field(default_factory=dict, init=False, compare=False, repr=False)
     _distinct: "array[int]" = field(default_factory=lambda: array("i"), init=False, compare=False, repr=False)
 
@@ -102,7 +104,7 @@ class Job:
 
     def prefix(self, job_id: str, tokens: list[int], block_size: int, hashes: list[bytes]) -> "Job":
         """Returns a job that only reserves pages for some leading tokens, whose hashes are known."""
-        job = Job(job_id, tokens, Sampling(max_tokens=2), self.cache_root, priority=self.priority)
+        job = Job(job_id, tokens, Sampling(max_tokens=2), self.cache_root, priority=self.priority, adapter=self.adapter)
         job._hashes[block_size] = hashes[: len(tokens) // block_size]
         return job
 

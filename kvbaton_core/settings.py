@@ -16,6 +16,7 @@ from kvbaton_core.registry.interface import Role
 EngineName = Literal["auto", "builtin", "vllm"]
 TransportName = Literal["auto", "grpc", "ray", "nixl"]
 PlacementMode = Literal["auto", "split", "colocated"]
+Task = Literal["generate", "embed"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 MOST_WORKERS = 4096  # in a pool
@@ -154,6 +155,8 @@ class Settings(BaseSettings):
     offline: bool = False
     served_model_name: Names = []
     chat_template: str | None = Field(None, min_length=1)
+    task: Task | None = None
+    lora: Words = []
 
     prefill: int = Field(1, ge=0, le=MOST_WORKERS)
     decode: int = Field(1, ge=0, le=MOST_WORKERS)
@@ -237,6 +240,11 @@ class Settings(BaseSettings):
     @classmethod
     def settings_customise_sources(cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any) -> tuple[Any, ...]:
         return sources["init_settings"], Variables(settings_cls)
+
+    @property
+    def model_id(self) -> str:
+        """Tells this model's workers from those of the cluster's other models."""
+        return self.model or ""
 
     @property
     def pools(self) -> dict[Role, int]:

@@ -80,6 +80,10 @@ class WorkerRecord:
     kv_bits: int | None = None
     tiers: tuple[TierRecord, ...] = ()
     """The faster comes first."""
+    model: str = ""
+    """The `Settings.model_id` that it was started for. A worker of an earlier release gives none."""
+    adapters: dict[str, str] = field(default_factory=dict)
+    """The hash of each LoRA adapter that it can run, by name."""
 
 
 @dataclass(frozen=True, slots=True)

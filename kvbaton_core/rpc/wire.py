@@ -34,6 +34,7 @@ def pack_job(job: Job) -> pb.Job:
         high_priority=job.priority is Priority.HIGH,
         background=job.priority is Priority.BACKGROUND,
         keep_seconds=job.keep_seconds,
+        adapter=job.adapter,
     )
 
 
@@ -48,7 +49,7 @@ def unpack_job(message: pb.Job) -> Job:
     prompt, root = list(message.prompt), message.cache_root
     unless_high = Priority.BACKGROUND if message.background else Priority.NORMAL
     priority = Priority.HIGH if message.high_priority else unless_high
-    return Job(message.id, prompt, Sampling(**sampling), root, choices, priority, message.keep_seconds)
+    return Job(message.id, prompt, Sampling(**sampling), root, choices, priority, message.keep_seconds, message.adapter)
 
 
 def pack_events(events: Iterable[JobEvent]) -> pb.JobEvents:

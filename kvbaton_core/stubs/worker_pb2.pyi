@@ -115,6 +115,7 @@ class Job(_message.Message):
     HIGH_PRIORITY_FIELD_NUMBER: _builtins.int
     KEEP_SECONDS_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The request's id and the attempt's number."""
     cache_root: _builtins.bytes
@@ -125,6 +126,8 @@ class Job(_message.Message):
     """For how long the client asked to have its prompt's KV kept."""
     background: _builtins.bool
     """It gets only the time and the pages that other jobs leave."""
+    adapter: _builtins.str
+    """The hash of its LoRA adapter, if it has one. Only workers that announce that hash get the job."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -144,10 +147,11 @@ class Job(_message.Message):
         high_priority: _builtins.bool = ...,
         keep_seconds: _builtins.float = ...,
         background: _builtins.bool = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["background", b"background", "cache_root", b"cache_root", "choices", b"choices", "high_priority", b"high_priority", "id", b"id", "keep_seconds", b"keep_seconds", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "background", b"background", "cache_root", b"cache_root", "choices", b"choices", "high_priority", b"high_priority", "id", b"id", "keep_seconds", b"keep_seconds", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

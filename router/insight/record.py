@@ -45,6 +45,10 @@ class Record:
     """The router's own id for a request whose client chose `id`."""
     later_prefixes: str = ""
     priority: Priority = Priority.NORMAL
+    model: str = ""
+    """The name that the model is listed under. A record of an earlier release has none."""
+    adapter: str = ""
+    task: Literal["generate", "embed"] = "generate"
 
     @property
     def unique_id(self) -> str:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -199,7 +199,21 @@ def running_pod(pod, folder, environment, wrapper=()):
     finally:
         if process.poll() is None:
             for each in (*process.children(recursive=True), process):
-                each.kill()
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+
+
+def names_of(processes):
+    """Leaves out those that have ended since they were listed."""
+    names = {}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            names[process] = process.name()
+    return names
+
+
+def named(parent, start):
+    return [each for each, name in names_of(parent.children(recursive=True)).items() if name.startswith(start)]
 
 
 @pytest.fixture
@@ -227,8 +241,8 @@ def test_the_head_deploys_prints_its_logs_and_drains_on_sigterm(local_ray, tiny_
     with running_pod(HEAD, tmp_path, environment) as pod, Client(f"127.0.0.1:{grpc}", api_key=KEY) as client:
         soon(lambda: "kvbaton is ready" in output() or pod.poll() is not None, 180)
         assert pod.poll() is None, output()
-        soon(lambda: [each.name() for each in pod.children()] == ["tail"], 60)
-        (worker,) = [each for each in ray.children(recursive=True) if each.name().startswith("ray::Worker")]
+        soon(lambda: list(names_of(pod.children()).values()) == ["tail"], 60)
+        (worker,) = named(ray, "ray::Worker")
         stream = iter(client.generate([1, 2, 3], max_tokens=1000, **GREEDY))
         tokens = len(next(stream).token_ids)
         worker.suspend()  # so that the answer is sure to be open
@@ -255,12 +269,8 @@ def test_a_worker_pod_outlasts_its_worker_after_sigterm(tmp_path):
     shutil.copy(need_program("sleep"), tmp_path / "ray::WorkerActor")
     environment = {"KUBERAY_GEN_RAY_START_CMD": "./ray::WorkerActor 300 &"}
     with running_pod(WORKER, tmp_path, environment, ["unshare", "--pid", "--fork", "--mount-proc"]) as pod:
-
-        def named(name):
-            return [each for each in pod.children(recursive=True) if each.name().startswith(name)]
-
-        (worker,), (script,) = soon(lambda: named("ray::")), pod.children()
-        soon(lambda: script.terminate() or named("sleep"))  # as process 1, it ignores the signal until it has a trap
+        (worker,), (script,) = soon(lambda: named(pod, "ray::")), pod.children()
+        soon(lambda: script.terminate() or named(pod, "sleep"))  # as process 1, it ignores signals until it has a trap
         assert (pod.poll(), worker.status()) == (None, psutil.STATUS_SLEEPING)
         worker.kill()
         pod.wait(20)

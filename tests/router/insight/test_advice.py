@@ -442,7 +442,7 @@ async def test_more_room_keeps_the_lost_prefixes(operate, tmp_path, name, target
                 await saved(cluster.cluster)
         return cluster, sum(answer.timings.cache_n for answer in answers)
 
-    cluster, before = await run(token=0.0006)
+    cluster, before = await run(token=0.001)  # a repeat finds 48 tokens cached, and the rest must still miss 0.1 s
     finding = await side_finding(cluster, name)
     store = settings_in(finding, "--kv-store") | {"kv_store": str(tmp_path)}
     for remedy in (store, {"pages": 64}):

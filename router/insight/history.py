@@ -7,7 +7,7 @@ import logging
 import secrets
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from grpc import StatusCode
 
@@ -23,11 +23,13 @@ from router.scheduling.interface import Placement
 if TYPE_CHECKING:
     from router.insight.spans import Spans
 
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
 KEPT = 5000
 KEPT_FOR_A_TENANT = 500
 _TALLIES_KEPT = 2000
 _FLUSH_SECONDS = 0.5
+_BATCH_REQUESTS = 200  # a backlog sent at once would hold up every stream, and leave megabytes of free heap
 _READ_SECONDS = 2
 
 
@@ -104,7 +106,7 @@ class History:
                 await self._flush()
 
     async def close(self) -> None:
-        if self._counts or self._unconfirmed:
+        if self._counts or self._records or self._unconfirmed:
             await self.counts()
         if self.spans:
             await asyncio.to_thread(self.spans.close)
@@ -114,25 +116,29 @@ class History:
         async with self._flushing:
             if self._unconfirmed:
                 await self._registry.add_history(self._unconfirmed)
+                self._unconfirmed = None
             tallies = self._tallier.take(self.router_id)
-            if self._counts or self._placements or tallies:
-                self._unconfirmed = self._take_batch(tallies)
+            backlog = max(len(self._placements), len(self._records), bool(self._counts or tallies))
+            for _ in range(0, backlog, _BATCH_REQUESTS):
+                self._unconfirmed, tallies = self._take_batch(tallies), {}
                 await self._registry.add_history(self._unconfirmed)
-            self._unconfirmed = None
+                self._unconfirmed = None
 
     def _take_batch(self, tallies: dict[str, Tally]) -> HistoryBatch:
         records: dict[tuple[str, int], list[bytes]] = defaultdict(list)
-        for tenant, packed in self._records:
+        for tenant, packed in _take_oldest(self._records):
             records[_list_name(""), KEPT].append(packed)
             if tenant:
                 records[_list_name(tenant), KEPT_FOR_A_TENANT].append(packed)
         for tenant, tally in tallies.items():
             records[_tallies_name(tenant), _TALLIES_KEPT].append(pack_tally(tally))
         self._batch_count += 1
-        batch = HistoryBatch(self._writer_id, self._batch_count, dict(self._counts), dict(self._placements), records)
-        for unsent in (self._counts, self._placements, self._records):
-            unsent.clear()
-        return batch
+        placements, counts, self._counts = dict(_take_oldest(self._placements)), dict(self._counts), Counter()
+        return HistoryBatch(self._writer_id, self._batch_count, counts, placements, records)
+
+
+def _take_oldest(unsent: deque[T]) -> list[T]:
+    return [unsent.popleft() for _ in range(min(len(unsent), _BATCH_REQUESTS))]
 
 
 def _list_name(tenant: str) -> str:

@@ -145,7 +145,9 @@ class AnswerLedger:
         """Returns what `Registry.mark_answers` does. With no registry, it goes by what this router has seen since."""
         with contextlib.suppress(RegistryError, TimeoutError):
             async with asyncio.timeout(_REGISTRY_SECONDS):
-                return await self._registry.mark_answers(list(marks))
+                earlier = await self._registry.mark_answers(list(marks))
+            self._own = AnswerMarks()
+            return earlier
         return [self._own.add(mark) for mark in marks]
 
 

@@ -1,6 +1,7 @@
 """The status, the metrics and the records count the same requests, once each."""
 
 import asyncio
+from dataclasses import replace
 
 from prometheus_client.parser import text_string_to_metric_families
 from redis.asyncio import Redis
@@ -51,3 +52,22 @@ async def test_counts_whose_reply_comes_too_late_are_added_once(start_cluster, m
         await asyncio.sleep(2 * (seed == 0))
     totals = (await cluster.client.status())["totals"]
     assert (len(late), totals["requests"], len(await cluster.dispatcher.history.recent("", 10))) == (1, 2, 2)
+
+
+async def test_a_backlog_goes_in_small_batches_and_in_order(start_cluster, monkeypatch):
+    cluster = await start_cluster("decode")
+    await cluster.client.generate(prompt_of(10, "backlog"), max_tokens=2, **GREEDY).result()
+    await assert_idle(cluster.client)
+    history, add, sizes = cluster.dispatcher.history, cluster.registry.add_history, []
+    (record,) = unpack_records(await history.recent("", 10))
+
+    async def add_and_measure(batch):
+        sizes.append(max(map(len, batch.records.values()), default=0))
+        await add(batch)
+
+    monkeypatch.setattr(cluster.registry, "add_history", add_and_measure)
+    for number in range(450):
+        history.note_end(replace(record, id=str(number)), "")
+    ids = [each.id for each in unpack_records(await history.recent("", 450))]
+    assert (ids, max(sizes)) == ([str(number) for number in range(450)], 200)
+    assert (await cluster.client.status())["totals"]["requests"] == 451

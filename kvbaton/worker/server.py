@@ -62,6 +62,7 @@ class WorkerServer(services.MonitorServicer):
             step_tokens=engine.step_tokens,
             step_cost=engine.pace.rates,
             gap_growth=engine.pace.growth,
+            model=setup.settings.model_id,
             **setup.settings.speedups(setup.role)._asdict(),
         )
         self._transport = transport

@@ -155,7 +155,7 @@ class Dispatcher:
                     await generation.replay(raw.resume, call.resumable)
                 await generation.run(tenant, queue_timeout, was_admitted)
         except KvbatonError as error:
-            failure = error
+            failure = error.with_traceback(None)  # which leads back to this frame, and so to the prompt
         except TimeoutError:
             message = f"the request ran past the server's limit of {limit:g} s (request_timeout_seconds)"
             failure = KvbatonError(StatusCode.DEADLINE_EXCEEDED, message)

@@ -76,7 +76,10 @@ class Outbox:
                 self._changed.clear()
                 await self._changed.wait()
         if self._error:
-            raise self._error
+            try:
+                raise self._error
+            finally:
+                self._error = None  # or it and its traceback would keep the request in memory
 
     def _cut_off(self, reason: str) -> None:
         self._chunks.clear()

@@ -58,7 +58,7 @@ class RetryState:
     def note_failure(self, error: WorkerError, had_job: bool) -> None:
         """Counts a failed attempt. Raises `KvbatonError` if that was one too many."""
         self._failed_workers.add(error.worker.id)
-        self.last_error = error
+        self.last_error = error.with_traceback(None)  # whose frames would keep the request in memory, in a cycle
         self._failures += 1
         if had_job:
             self._give_up_at = None

@@ -20,7 +20,7 @@ from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.rpc.secret import derive
 from kvbaton_core.tasks import within
 from kvbaton_core.tenants import TenantFile
-from router.interpreter import calm_collector, hide_torch
+from router.interpreter import calm_collector, hide_torch, keep_heap_trimmed
 
 if TYPE_CHECKING:
     from router.server import RouterServer
@@ -62,6 +62,7 @@ class RouterActor(MemberActor):
         self._server = RouterServer(setup, dispatcher, connection)
         self._files = RouterFiles(release, self._server)
         calm_collector()
+        keep_heap_trimmed()
 
     async def open(self, revision: int, contents: dict[str, Any]) -> None:
         """Opens the ports. It takes the files as they are now, since a key may have been revoked while it started."""

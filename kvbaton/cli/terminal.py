@@ -27,6 +27,10 @@ Tls = Annotated[
     str | None,
     typer.Option(metavar="true|FILE", help="Use TLS, and trust the usual authorities or FILE. Default: $KVBATON_TLS."),
 ]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="Which of the cluster's models, if it has several.")]
+ModelOrAdapter = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A model or an adapter. Default: the cluster's default model.")
+]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", envvar="KVBATON_CONFIG", help="As given to `serve`.")]
 
 PHASE_COLOURS = {"queue": "bright_black", "prefill": "blue", "transfer": "yellow", "decode": "green"}

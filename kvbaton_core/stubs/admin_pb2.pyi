@@ -20,14 +20,21 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class StatusRequest(_message.Message):
+    """In every message here, `model` is a name that clients may use for it."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Without it, the default model."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -58,16 +65,20 @@ class RequestsQuery(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     COUNT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """The latest so many."""
+    model: _builtins.str
+    """Without it, every model's."""
     def __init__(
         self,
         *,
         count: _builtins.int = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -164,12 +175,15 @@ class ScaleRequest(_message.Message):
     DECODE_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     AUTOMATIC_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     prefill: _builtins.int
     decode: _builtins.int
     workers: _builtins.int
     """In place of those two: the total, whose ratio then follows the traffic."""
     automatic: _builtins.bool
     """In place of any size, each of which turns scaling off: scale between min_workers and max_workers again."""
+    model: _builtins.str
+    """Needed if there are several."""
     def __init__(
         self,
         *,
@@ -177,10 +191,11 @@ class ScaleRequest(_message.Message):
         decode: _builtins.int | None = ...,
         workers: _builtins.int | None = ...,
         automatic: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_decode", b"_decode", "_prefill", b"_prefill", "_workers", b"_workers", "decode", b"decode", "prefill", b"prefill", "workers", b"workers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode", b"_decode", "_prefill", b"_prefill", "_workers", b"_workers", "automatic", b"automatic", "decode", b"decode", "prefill", b"prefill", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode", b"_decode", "_prefill", b"_prefill", "_workers", b"_workers", "automatic", b"automatic", "decode", b"decode", "model", b"model", "prefill", b"prefill", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__decode: _TypeAlias = _typing.Literal["decode"]  # noqa: Y015
     _WhichOneofArgType__decode: _TypeAlias = _typing.Literal["_decode", b"_decode"]  # noqa: Y015
@@ -203,18 +218,22 @@ class DrainRequest(_message.Message):
 
     WORKER_ID_FIELD_NUMBER: _builtins.int
     REPLACE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     replace: _builtins.bool
     """Otherwise its pool shrinks by one."""
+    model: _builtins.str
+    """If given, the worker must be one of this model's."""
     def __init__(
         self,
         *,
         worker_id: _builtins.str = ...,
         replace: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["replace", b"replace", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "replace", b"replace", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -222,7 +241,7 @@ Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
 
 @_typing.final
 class PinRequest(_message.Message):
-    """Overrides placement for an experiment."""
+    """Overrides one model's placement for an experiment."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -231,6 +250,7 @@ class PinRequest(_message.Message):
     TTFT_SECONDS_FIELD_NUMBER: _builtins.int
     TPOT_SECONDS_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     placement: _builtins.str
     """auto, split or colocated."""
     ttft_seconds: _builtins.float
@@ -238,6 +258,8 @@ class PinRequest(_message.Message):
     tpot_seconds: _builtins.float
     step_tokens: _builtins.int
     """It can only be lowered, and it turns pacing off."""
+    model: _builtins.str
+    """Needed if there are several. Each has a pin of its own."""
     @_builtins.property
     def worker_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If any are named, only these get requests."""
@@ -250,10 +272,11 @@ class PinRequest(_message.Message):
         ttft_seconds: _builtins.float = ...,
         tpot_seconds: _builtins.float = ...,
         step_tokens: _builtins.int = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement", "step_tokens", b"step_tokens", "tpot_seconds", b"tpot_seconds", "ttft_seconds", b"ttft_seconds", "worker_ids", b"worker_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "placement", b"placement", "step_tokens", b"step_tokens", "tpot_seconds", b"tpot_seconds", "ttft_seconds", b"ttft_seconds", "worker_ids", b"worker_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,10 +3,11 @@
 import asyncio
 import time
 from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from kvbaton_core.hashing import hash_blocks
+from kvbaton_core.hashing import hash_blocks, token_bytes
 
 GREEDY_BELOW = 1e-5
 """Lower temperatures sample greedily, since dividing by them could overflow."""
@@ -61,6 +62,25 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """One image of a prompt. The router knows its file, and a worker says the rest."""
+
+    hash: bytes
+    data: bytes = field(repr=False)
+    """The file, as the client sent it."""
+    start: int = 0
+    end: int = 0
+    """The range of its tokens in the prompt."""
+    layout: bytes = field(default=b"", repr=False)
+    """What an engine needs besides the pixels, such as the grid for M-RoPE. Only engines read it."""
+
+
+def image_marks(images: Iterable[Image], start: int = 0) -> list[tuple[int, bytes]]:
+    """Returns the `marks` with which `hash_blocks` tells images apart, for a prompt's tokens from `start` on."""
+    return [(each.start - start, each.hash + token_bytes([each.start, each.end]) + each.layout) for each in images]
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """One attempt at a request. A request that is placed again gets a new job id."""
 
@@ -76,6 +96,8 @@ class Job:
     """For how long the client asked to have its prompt's KV kept."""
     adapter: str = ""
     """The hash of its LoRA adapter, if it has one. `cache_root` then covers that hash too."""
+    images: tuple[Image, ...] = ()
+    """In the order of their tokens, which are all in `prompt`."""
     _hashes: dict[int, list[bytes]] = field(default_factory=dict, init=False, compare=False, repr=False)
     _distinct: "array[int]" = field(default_factory=lambda: array("i"), init=False, compare=False, repr=False)
 
@@ -91,9 +113,15 @@ class Job:
         The list is the job's own, and is not to be changed.
         """
         known = self._hashes.setdefault(block_size, [])
-        parent = known[-1] if known else self.cache_root
-        known += hash_blocks(parent, self.prompt[len(known) * block_size : end], block_size)
+        known += self.hashes_after(known, self.prompt[len(known) * block_size : end], block_size)
         return known
+
+    def hashes_after(self, known: Sequence[bytes], tokens: Sequence[int], block_size: int) -> list[bytes]:
+        """Returns the hashes of the full blocks in `tokens`, which follow the `known` blocks of prompt and answer."""
+        if len(tokens) < block_size:
+            return []
+        marks = image_marks(self.images, len(known) * block_size) if self.images else ()
+        return hash_blocks(known[-1] if known else self.cache_root, tokens, block_size, marks)
 
     async def hash_in_slices(self, block_size: int) -> None:
         """Works out the prompt's hashes. On the engine's thread, 100,000 tokens would take longer than a step."""

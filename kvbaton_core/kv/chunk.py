@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from kvbaton_core.hashing import token_bytes
-from kvbaton_core.jobs import Job
+from kvbaton_core.jobs import Job, image_marks
 from kvbaton_core.kv.buffers import Cursor, KvBytes
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.stubs import worker_pb2 as pb
@@ -63,6 +63,7 @@ class ChunkHeaders:
         self._length = len(job.prompt)
         self._root_bytes = len(job.cache_root)
         self._root_and_tokens = memoryview(job.cache_root + token_bytes(job.prompt))
+        self._image_marks = image_marks(job.images)
 
     def make(self, start: int, end: int) -> pb.KvHeader:
         return pb.KvHeader(format=self._packed_format, start=start, end=end, tokens_hash=self._tokens_hash(end))
@@ -80,7 +81,9 @@ class ChunkHeaders:
             raise TransferError("the KV belongs to another prompt")
 
     def _tokens_hash(self, end: int) -> int:
-        return xxhash.xxh3_64_intdigest(self._root_and_tokens[: self._root_bytes + 4 * end])
+        digest = xxhash.xxh3_64(self._root_and_tokens[: self._root_bytes + 4 * end])
+        digest.update(b"".join(mark for start, mark in self._image_marks if start < end))
+        return digest.intdigest()
 
 
 def _compare(header: pb.KvHeader, checksum: int) -> None:

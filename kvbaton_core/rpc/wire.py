@@ -8,6 +8,7 @@ from typing import Any
 from kvbaton_core.jobs import (
     Drafted,
     FinishReason,
+    Image,
     Job,
     JobEvent,
     Priority,
@@ -35,6 +36,7 @@ def pack_job(job: Job) -> pb.Job:
         background=job.priority is Priority.BACKGROUND,
         keep_seconds=job.keep_seconds,
         adapter=job.adapter,
+        images=pack_images(job.images),
     )
 
 
@@ -49,7 +51,16 @@ def unpack_job(message: pb.Job) -> Job:
     prompt, root = list(message.prompt), message.cache_root
     unless_high = Priority.BACKGROUND if message.background else Priority.NORMAL
     priority = Priority.HIGH if message.high_priority else unless_high
-    return Job(message.id, prompt, Sampling(**sampling), root, choices, priority, message.keep_seconds, message.adapter)
+    keep_seconds, adapter, images = message.keep_seconds, message.adapter, unpack_images(message.images)
+    return Job(message.id, prompt, Sampling(**sampling), root, choices, priority, keep_seconds, adapter, images)
+
+
+def pack_images(images: Iterable[Image]) -> list[pb.JobImage]:
+    return [pb.JobImage(hash=it.hash, data=it.data, start=it.start, end=it.end, layout=it.layout) for it in images]
+
+
+def unpack_images(messages: Iterable[pb.JobImage]) -> tuple[Image, ...]:
+    return tuple(Image(each.hash, each.data, each.start, each.end, each.layout) for each in messages)
 
 
 def pack_events(events: Iterable[JobEvent]) -> pb.JobEvents:

@@ -116,6 +116,7 @@ class Job(_message.Message):
     KEEP_SECONDS_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The request's id and the attempt's number."""
     cache_root: _builtins.bytes
@@ -136,6 +137,10 @@ class Job(_message.Message):
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobChoice]:
         """The unfinished choices."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobImage]:
+        """In the order of their tokens. Only workers that say that they take images get the job."""
+
     def __init__(
         self,
         *,
@@ -148,14 +153,74 @@ class Job(_message.Message):
         keep_seconds: _builtins.float = ...,
         background: _builtins.bool = ...,
         adapter: _builtins.str = ...,
+        images: _abc.Iterable[Global___JobImage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "background", b"background", "cache_root", b"cache_root", "choices", b"choices", "high_priority", b"high_priority", "id", b"id", "keep_seconds", b"keep_seconds", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "background", b"background", "cache_root", b"cache_root", "choices", b"choices", "high_priority", b"high_priority", "id", b"id", "images", b"images", "keep_seconds", b"keep_seconds", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class JobImage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HASH_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    hash: _builtins.bytes
+    """Of the file and the tenant."""
+    data: _builtins.bytes
+    """The file. A worker decodes it only if it has to run the vision encoder."""
+    start: _builtins.int
+    """Its tokens in the prompt; end is exclusive."""
+    end: _builtins.int
+    layout: _builtins.bytes
+    """What an engine needs besides the pixels, as kvbaton_core/engine/vllm/images.py writes it."""
+    def __init__(
+        self,
+        *,
+        hash: _builtins.bytes = ...,
+        data: _builtins.bytes = ...,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+        layout: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "hash", b"hash", "layout", b"layout", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobImage: _TypeAlias = JobImage  # noqa: Y015
+
+@_typing.final
+class ImagePrompt(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobImage]: ...
+    def __init__(
+        self,
+        *,
+        prompt: _abc.Iterable[_builtins.int] | None = ...,
+        images: _abc.Iterable[Global___JobImage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "prompt", b"prompt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImagePrompt: _TypeAlias = ImagePrompt  # noqa: Y015
 
 @_typing.final
 class JobChoice(_message.Message):
@@ -443,12 +508,15 @@ class JobEvents(_message.Message):
     WORKER_ID_FIELD_NUMBER: _builtins.int
     SCORES_PROMPTS_FIELD_NUMBER: _builtins.int
     PAUSES_BACKGROUND_FIELD_NUMBER: _builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """In the first message of an Attach call, since another worker may have taken over the address."""
     scores_prompts: _builtins.bool
     """Also in that message. A worker from before JobSampling.prompt_logprobs would ignore that field."""
     pauses_background: _builtins.bool
     """Also in that message. A worker from before Job.background would run such a job like any other."""
+    takes_images: _builtins.bool
+    """Also in that message. A worker from before Job.images would take an image's tokens for text."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobEvent]: ...
     def __init__(
@@ -458,10 +526,11 @@ class JobEvents(_message.Message):
         worker_id: _builtins.str = ...,
         scores_prompts: _builtins.bool = ...,
         pauses_background: _builtins.bool = ...,
+        takes_images: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "pauses_background", b"pauses_background", "scores_prompts", b"scores_prompts", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "pauses_background", b"pauses_background", "scores_prompts", b"scores_prompts", "takes_images", b"takes_images", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -844,7 +913,7 @@ class KvHeader(_message.Message):
     """Absolute token positions; end is exclusive."""
     end: _builtins.int
     tokens_hash: _builtins.int
-    """xxh3 of the cache root and all tokens before end."""
+    """xxh3 of the cache root and all tokens before end, and of the images that start there."""
     checksum: _builtins.int
     """xxh3 of the bytes."""
     size_bytes: _builtins.int

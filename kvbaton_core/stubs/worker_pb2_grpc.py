@@ -40,6 +40,11 @@ class PrefillStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.Job.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.JobEvents.FromString,
                 _registered_method=True)
+        self.Expand = channel.unary_unary(
+                '/kvbaton.v1.Prefill/Expand',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ImagePrompt.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.ImagePrompt.FromString,
+                _registered_method=True)
 
 
 class PrefillServicer:
@@ -54,6 +59,14 @@ class PrefillServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Expand(self, request, context):
+        """Called by a router, before it places a request that has images. Puts each image's tokens in place of the chat
+        template's placeholder. The reply leaves the files out. INVALID_ARGUMENT says why the model cannot take them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PrefillServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -61,6 +74,11 @@ def add_PrefillServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.Job.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.JobEvents.SerializeToString,
+            ),
+            'Expand': grpc.unary_unary_rpc_method_handler(
+                    servicer.Expand,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ImagePrompt.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.ImagePrompt.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -91,6 +109,33 @@ class Prefill:
             '/kvbaton.v1.Prefill/Run',
             kvbaton_dot_v1_dot_worker__pb2.Job.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.JobEvents.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Expand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Prefill/Expand',
+            kvbaton_dot_v1_dot_worker__pb2.ImagePrompt.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.ImagePrompt.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,10 @@ class PrefillStub:
     """Called by a router. Reports Started, then each choice's first token. The call is also the lease on the prompt's
     KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
     """
+    Expand: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ImagePrompt, _worker_pb2.ImagePrompt]
+    """Called by a router, before it places a request that has images. Puts each image's tokens in place of the chat
+    template's placeholder. The reply leaves the files out. INVALID_ARGUMENT says why the model cannot take them.
+    """
 
 @_typing.type_check_only
 class PrefillAsyncStub(PrefillStub):
@@ -46,6 +50,10 @@ class PrefillAsyncStub(PrefillStub):
     Run: _aio.UnaryStreamMultiCallable[_worker_pb2.Job, _worker_pb2.JobEvents]  # type: ignore[assignment]
     """Called by a router. Reports Started, then each choice's first token. The call is also the lease on the prompt's
     KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
+    """
+    Expand: _aio.UnaryUnaryMultiCallable[_worker_pb2.ImagePrompt, _worker_pb2.ImagePrompt]  # type: ignore[assignment]
+    """Called by a router, before it places a request that has images. Puts each image's tokens in place of the chat
+    template's placeholder. The reply leaves the files out. INVALID_ARGUMENT says why the model cannot take them.
     """
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
@@ -59,6 +67,16 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.JobEvents], _abc.AsyncIterator[_worker_pb2.JobEvents]]:
         """Called by a router. Reports Started, then each choice's first token. The call is also the lease on the prompt's
         KV: the worker holds it until the call is cancelled, or nobody has fetched for too long.
+        """
+
+    @_abc_1.abstractmethod
+    def Expand(
+        self,
+        request: _worker_pb2.ImagePrompt,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ImagePrompt, _abc.Awaitable[_worker_pb2.ImagePrompt]]:
+        """Called by a router, before it places a request that has images. Puts each image's tokens in place of the chat
+        template's placeholder. The reply leaves the files out. INVALID_ARGUMENT says why the model cannot take them.
         """
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -6,7 +6,6 @@ import xxhash
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
-from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.jobs import GREEDY_BELOW, Job, Priority
 
 HISTORY = "kvbaton_history"
@@ -68,5 +67,5 @@ class RequestMaker:
         """Returns the block hashes that the request lacks, computed as the router computes them, tenant included."""
         known = request.block_hashes or job.prompt_hashes(self._block_size)
         tokens = request.all_token_ids[len(known) * self._block_size :]
-        new = hash_blocks(known[-1] if known else job.cache_root, tokens, self._block_size)
+        new = job.hashes_after(known, tokens, self._block_size)
         return new if request.block_hashes else known + new

@@ -12,7 +12,6 @@ from grpc.aio import AioRpcError
 from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.hashing import image_hash
 from kvbaton_core.jobs import Image
-from kvbaton_core.registry.interface import Role
 from kvbaton_core.rpc.wire import pack_images, unpack_images
 from kvbaton_core.stubs.worker_pb2 import ImagePrompt
 from router.workers.directory import WorkerDirectory
@@ -54,7 +53,7 @@ def _choose(directory: WorkerDirectory, first: Image, asked: list[WorkerState]) 
     """Picks a prefill worker by the first image, so that each turn of a conversation asks the one that has the rest."""
 
     def preference(worker: WorkerState) -> tuple[bool, int]:
-        return worker.record.role is Role.PREFILL, xxhash.xxh3_64_intdigest(first.hash + worker.record.id.encode())
+        return worker.record.role == "prefill", xxhash.xxh3_64_intdigest(first.hash + worker.record.id.encode())
 
     able = (worker for worker in directory.usable() if worker.connection.takes_images and worker not in asked)
     return max(able, key=preference, default=None)

@@ -67,6 +67,7 @@ class Timings:
     restored_store_n: int = 0
     priority: str = Priority.NORMAL.value
     resumed_n: int = 0
+    load_ms: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +110,9 @@ class Model:
     name: str
     aliases: list[str]
     context_tokens: int
+    task: str = "generate"
+    parent: str = ""
+    takes_images: bool = False
 
 
 def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
@@ -195,7 +199,12 @@ def unpack_chunk(message: pb.Chunk) -> Chunk:
 
 
 def unpack_models(message: pb.ListModelsResponse) -> list[Model]:
-    return [Model(model.name, list(model.aliases), model.context_tokens) for model in message.models]
+    return [
+        Model(
+            each.name, list(each.aliases), each.context_tokens, each.task or "generate", each.parent, each.takes_images
+        )
+        for each in message.models
+    ]
 
 
 def _unpack_logprobs(entry: pb.TokenLogprobs) -> TokenLogprobs:

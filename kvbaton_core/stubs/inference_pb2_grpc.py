@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    """Streams text from the cluster's models. Cancelling a call stops its work in both pools.
     An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
     """
 
@@ -51,6 +51,11 @@ class InferenceStub:
                 request_serializer=kvbaton_dot_v1_dot_inference__pb2.DecideRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_inference__pb2.DecideResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/kvbaton.v1.Inference/Embed',
+                request_serializer=kvbaton_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/kvbaton.v1.Inference/Tokenize',
                 request_serializer=kvbaton_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -69,7 +74,7 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    """Streams text from the cluster's models. Cancelling a call stops its work in both pools.
     An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
     """
 
@@ -89,6 +94,13 @@ class InferenceServicer:
 
     def Decide(self, request, context):
         """Answers questions about a text with probabilities, from the prefill pool alone. See docs/decisions.md.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Gives a vector for each input, from a model whose task is "embed". See docs/embeddings.md.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -132,6 +144,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=kvbaton_dot_v1_dot_inference__pb2.DecideRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_inference__pb2.DecideResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=kvbaton_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=kvbaton_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
@@ -156,7 +173,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    """Streams text from the cluster's models. Cancelling a call stops its work in both pools.
     An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
     """
 
@@ -231,6 +248,33 @@ class Inference:
             '/kvbaton.v1.Inference/Decide',
             kvbaton_dot_v1_dot_inference__pb2.DecideRequest.SerializeToString,
             kvbaton_dot_v1_dot_inference__pb2.DecideResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Inference/Embed',
+            kvbaton_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            kvbaton_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceStub:
-    """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    """Streams text from the cluster's models. Cancelling a call stops its work in both pools.
     An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
     """
 
@@ -41,6 +41,8 @@ class InferenceStub:
     """Continues a prompt as it stands, with no template."""
     Decide: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DecideRequest, _inference_pb2.DecideResponse]
     """Answers questions about a text with probabilities, from the prefill pool alone. See docs/decisions.md."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """Gives a vector for each input, from a model whose task is "embed". See docs/embeddings.md."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Gives the tokens that the model would read for a prompt or a conversation."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
@@ -49,7 +51,7 @@ class InferenceStub:
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
-    """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    """Streams text from the cluster's models. Cancelling a call stops its work in both pools.
     An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
     """
 
@@ -60,6 +62,8 @@ class InferenceAsyncStub(InferenceStub):
     """Continues a prompt as it stands, with no template."""
     Decide: _aio.UnaryUnaryMultiCallable[_inference_pb2.DecideRequest, _inference_pb2.DecideResponse]  # type: ignore[assignment]
     """Answers questions about a text with probabilities, from the prefill pool alone. See docs/decisions.md."""
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Gives a vector for each input, from a model whose task is "embed". See docs/embeddings.md."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Gives the tokens that the model would read for a prompt or a conversation."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -67,7 +71,7 @@ class InferenceAsyncStub(InferenceStub):
     """Gives the names that a request's model may have."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
-    """Streams text from the cluster's model. Cancelling a call stops its work in both pools.
+    """Streams text from the cluster's models. Cancelling a call stops its work in both pools.
     An error has a google.rpc.Status in its trailers, with ErrorInfo, and BadRequest or RetryInfo where they apply.
     """
 
@@ -94,6 +98,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.DecideResponse, _abc.Awaitable[_inference_pb2.DecideResponse]]:
         """Answers questions about a text with probabilities, from the prefill pool alone. See docs/decisions.md."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """Gives a vector for each input, from a model whose task is "embed". See docs/embeddings.md."""
 
     @_abc_1.abstractmethod
     def Tokenize(

@@ -29,6 +29,17 @@ class PastCall:
 
 
 @dataclass(frozen=True, slots=True)
+class InlineImage:
+    """An image file in a message. Its header has been checked, and its pixels are left for a worker to decode."""
+
+    data: bytes = field(repr=False)
+    width: int
+    height: int
+    offset: int = 0
+    """How many characters of the message's content come before it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str
     content: str = ""
@@ -36,6 +47,7 @@ class Message:
     tool_calls: list[PastCall] = field(default_factory=list)
     tool_call_id: str = ""
     name: str = ""
+    images: tuple[InlineImage, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,6 +91,8 @@ class Request:
     """What its jobs' ids start with. Unlike `id`, which a client may choose, it is unique."""
     keep_seconds: float = 0
     asked_for_priority: bool = False
+    adapter: str = ""
+    """The hash of its LoRA adapter, if it has one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,10 +121,14 @@ class RequestValidator:
         self._weights_hash = checkpoint.weights_hash
         self._defaults = ModelDefaults(checkpoint.generation_config, checkpoint.vocab_size, takes_biases)
 
-    async def validate(self, raw: RawRequest, context_len: int, tenant: str = "") -> Request:
-        """Returns the tokenized request, or raises. `context_len` bounds the prompt and its answer together."""
+    async def validate(self, raw: RawRequest, context_len: int, tenant: str = "", adapter: str = "") -> Request:
+        """Returns the tokenized request, or raises.
+
+        `context_len` bounds the prompt and its answer together. `adapter` is the hash of the one that it names.
+        """
         arrived_at = time.monotonic()
-        self.check_model(raw.model)
+        if not adapter:
+            self.check_model(raw.model)
         if raw.client_id and not CLIENT_ID.fullmatch(raw.client_id):
             given = reprlib.repr(raw.client_id)
             raise invalid(f"a request's id needs from 1 to 128 letters, digits or _-.:/=+ (got {given})", "request_id")
@@ -147,7 +153,8 @@ class RequestValidator:
             sampling=sampling,
             choice_count=options.n,
             stop=options.stop if grammar or options.ignore_eos else options.stop + self._defaults.stop,
-            cache_root=cache_root(self._weights_hash, tenant),
+            cache_root=cache_root(self._weights_hash, tenant, adapter),
+            adapter=adapter,
             priority=priority,
             asked_for_priority=raw.priority is not None,
             keep_seconds=min(raw.keep_seconds, _MOST_KEEP_SECONDS),

@@ -1,12 +1,15 @@
 """The counts behind the metrics and the totals in the status, as whole numbers that every router adds to.
 
 A key is a metric's name and its label values, joined by `|`. A histogram's keys end in a bucket's bound, or in `sum`.
+With several models, each key is there for the cluster, and again after `@MODEL|` for each model.
 """
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
+from kvbaton_core.settings import Task
 from router.insight.record import Record
 
 BOUNDS = (
@@ -27,7 +30,12 @@ def count_request(counts: Counter[str], record: Record) -> None:
     if record.outcome == "refused":
         count_refusal(counts, record.error)
     counts["migrations|"] += timings.migrations
-    if not timings.predicted_n:
+    if not record.was_answered:
+        return
+    if record.adapter:
+        _count_adapter(counts, record)
+    if record.task == "embed":
+        _count_embedding(counts, record)
         return
     counts[f"placements|{timings.placement}|{timings.placement_reason}"] += 1
     counts["cache_hits|"] += timings.cache_n > 0
@@ -53,14 +61,48 @@ def count_request(counts: Counter[str], record: Record) -> None:
         _observe(counts, f"phase_seconds|{phase}", milliseconds)
 
 
+def _count_adapter(counts: Counter[str], record: Record) -> None:
+    counts[f"adapter_requests|{record.adapter}"] += 1
+    counts[f"adapter_prompt_tokens|{record.adapter}"] += record.prompt_tokens
+    counts[f"adapter_generated_tokens|{record.adapter}"] += record.timings.predicted_n
+
+
+def _count_embedding(counts: Counter[str], record: Record) -> None:
+    """Counts it under keys of its own, so that it changes no hit rate and no latency of generation."""
+    counts["embedding_requests|"] += 1
+    counts["embedded_inputs|"] += record.choices
+    counts["embedded_tokens|"] += record.prompt_tokens
+    if record.has_targets:
+        _observe(counts, "embedding_seconds", record.timings.ttft_ms)
+
+
+def merge_counts(by_model: Mapping[str, Counter[str]]) -> dict[str, int]:
+    """Returns the cluster's counts together with each named model's."""
+    merged = Counter[str]()
+    for model, counts in by_model.items():
+        merged.update(counts)
+        if model:
+            merged.update({f"@{model}|{key}": count for key, count in counts.items()})
+    return dict(merged)
+
+
+def model_counts(counts: dict[str, int], model: str) -> dict[str, int]:
+    """Returns the counts of one of several models."""
+    prefix = f"@{model}|"
+    return {key.removeprefix(prefix): count for key, count in counts.items() if key.startswith(prefix)}
+
+
 def placement_counts(counts: dict[str, int]) -> list[dict[str, Any]]:
     """Returns each placement and reason with its number of requests, the most common first."""
     rows = [(*key.split("|")[1:], n) for key, n in Counter(counts).most_common() if key.startswith("placements|")]
     return [dict(zip(("placement", "reason", "requests"), row, strict=True)) for row in rows]
 
 
-def totals(counts: dict[str, int]) -> dict[str, int]:
-    """Returns the totals of the status, which are over the requests that got a token."""
+def totals(counts: dict[str, int], task: Task = "generate") -> dict[str, int]:
+    """Returns the totals of the status, which are over the requests that got a token or their vectors."""
+    if task == "embed":
+        requests, tokens = counts.get("embedding_requests|", 0), counts.get("embedded_tokens|", 0)
+        return totals({}) | {"requests": requests, "prompt_tokens": tokens}
     placements = placement_counts(counts)
     from_host, from_store = (counts.get(f"restored_tokens|{kind}", 0) for kind in ("host", "store"))
     return {

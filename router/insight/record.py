@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from kvbaton_core.jobs import Priority
 from kvbaton_core.results import Timings
+from kvbaton_core.settings import Task
 from router.scheduling.interface import Shortage
 
 Outcome = Literal["ok", "cancelled", "refused", "failed"]
@@ -48,7 +49,7 @@ class Record:
     model: str = ""
     """The name that the model is listed under. A record of an earlier release has none."""
     adapter: str = ""
-    task: Literal["generate", "embed"] = "generate"
+    task: Task = "generate"
 
     @property
     def unique_id(self) -> str:
@@ -63,6 +64,11 @@ class Record:
     def has_targets(self) -> bool:
         """Whether the latency targets apply to it. Background work is meant to wait."""
         return self.priority is not Priority.BACKGROUND
+
+    @property
+    def was_answered(self) -> bool:
+        """Whether it got a token, or its vectors."""
+        return self.outcome == "ok" if self.task == "embed" else self.timings.predicted_n > 0
 
     @property
     def prompt_tokens(self) -> int:

@@ -13,6 +13,8 @@ from kvbaton_core.errors import KvbatonError
 from router.errors import RATE_LIMITED
 
 RefusalKind = Literal["queue", "max_requests", "open_files", "unavailable", "internal", "tenant_limit", "invalid"]
+Viewer = tuple[str, str]
+"""A tenant, or empty for all, and a model."""
 
 _REASONS: dict[str | None, RefusalKind] = {
     RATE_LIMITED: "tenant_limit",
@@ -29,7 +31,7 @@ _KINDS: dict[StatusCode, RefusalKind] = {
 
 @dataclass(slots=True)
 class Tally:
-    """One router's figures for one tenant, or for all."""
+    """One router's figures for one model, and for one tenant or all."""
 
     router: str
     at: float
@@ -46,6 +48,7 @@ class OpenRequest(NamedTuple):
     tenant: str
     ttft_target: float
     seconds_without_token: Callable[[], float]
+    model: str
 
 
 class Tallier:
@@ -53,24 +56,24 @@ class Tallier:
 
     def __init__(self) -> None:
         self.open: dict[str, OpenRequest] = {}
-        self._refusals: dict[str, Counter[str]] = defaultdict(Counter)
-        self._refused_at: dict[str, float] = {}
-        self._had_overdue: set[str] = set()
+        self._refusals: dict[Viewer, Counter[str]] = defaultdict(Counter)
+        self._refused_at: dict[Viewer, float] = {}
+        self._had_overdue: set[Viewer] = set()
 
-    def note_refusal(self, error: KvbatonError, tenant: str, is_background: bool) -> None:
+    def note_refusal(self, error: KvbatonError, tenant: str, is_background: bool, model: str) -> None:
         kind = _REASONS.get(error.reason) or _KINDS.get(error.code, "invalid")
         if (is_background or error.reason == "BACKGROUND_FULL") and kind in ("queue", "max_requests"):
             return  # it is meant to give way
-        for viewer in {"", tenant}:
+        for viewer in {("", model), (tenant, model)}:
             self._refusals[viewer][kind] += 1
             self._refused_at[viewer] = time.time()
 
-    def take(self, router: str) -> dict[str, Tally]:
-        """Returns a tally for each tenant that has news, and one for all under the empty name."""
-        waits: dict[str, list[float]] = defaultdict(list)
+    def take(self, router: str) -> dict[Viewer, Tally]:
+        """Returns a tally for each viewer that has news."""
+        waits: dict[Viewer, list[float]] = defaultdict(list)
         for request in self.open.values():
             if (seconds := request.seconds_without_token()) > request.ttft_target:
-                for viewer in {"", request.tenant}:
+                for viewer in {("", request.model), (request.tenant, request.model)}:
                     waits[viewer].append(seconds * 1000)
         viewers, self._had_overdue = {*self._refusals, *waits, *self._had_overdue}, set(waits)
         return {

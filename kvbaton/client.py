@@ -104,9 +104,10 @@ class Client:
         reply = self._routers.ask(InferenceStub, "ListModels", ListModelsRequest(), _STATUS_TIMEOUT_SECONDS)
         return unpack_models(reply)
 
-    def status(self) -> dict[str, Any]:
-        """Returns what `kvbaton status --json` prints."""
-        reply = self._routers.ask(AdminStub, "GetStatus", StatusRequest(), _STATUS_TIMEOUT_SECONDS, as_operator=True)
+    def status(self, model: str = "") -> dict[str, Any]:
+        """Returns what `kvbaton status --json` prints, for this model or else the default one."""
+        request = StatusRequest(model=model)
+        reply = self._routers.ask(AdminStub, "GetStatus", request, _STATUS_TIMEOUT_SECONDS, as_operator=True)
         return dict(json.loads(reply.json))
 
     def close(self) -> None:
@@ -182,9 +183,9 @@ class AsyncClient:
         reply = await self._routers.ask_async(InferenceStub, "ListModels", ListModelsRequest(), _STATUS_TIMEOUT_SECONDS)
         return unpack_models(reply)
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self, model: str = "") -> dict[str, Any]:
         reply = await self._routers.ask_async(
-            AdminStub, "GetStatus", StatusRequest(), _STATUS_TIMEOUT_SECONDS, as_operator=True
+            AdminStub, "GetStatus", StatusRequest(model=model), _STATUS_TIMEOUT_SECONDS, as_operator=True
         )
         return dict(json.loads(reply.json))
 

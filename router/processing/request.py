@@ -4,7 +4,7 @@ import re
 import reprlib
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +14,7 @@ from grpc import StatusCode
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.hashing import cache_root
-from kvbaton_core.jobs import Priority, Sampling
+from kvbaton_core.jobs import Image, Priority, Sampling
 from kvbaton_core.tenants import TenantPolicy, Tenants
 from router.errors import ContextError
 from router.processing.chat import Chat, check_schema_size
@@ -28,6 +28,9 @@ from router.processing.tokenizer import PromptTokenizer, check_length
 
 CLIENT_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 _MOST_KEEP_SECONDS = 24 * 3600  # the longest that OpenAI or Anthropic offers
+
+ExpandImages = Callable[[list[int], Sequence[bytes], str], Awaitable[tuple[list[int], tuple[Image, ...]]]]
+"""Takes a prompt with a placeholder for each image, their files and the tenant. Returns what a job needs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +96,7 @@ class Request:
     asked_for_priority: bool = False
     adapter: str = ""
     """The hash of its LoRA adapter, if it has one."""
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +119,7 @@ class RequestValidator:
         """`names` are those by which clients may ask for the model, in place of the checkpoint's."""
         self._names = names or [checkpoint.name]
         self.tokenizer = tokenizer
+        self.expand_images: ExpandImages | None = None
         self._tenants = tenants or Tenants()
         self._grammars = GrammarChecker()
         self._vocab_size = checkpoint.vocab_size

@@ -6,7 +6,7 @@ import secrets
 from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PrivateAttr
 from pydantic_core import PydanticCustomError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
@@ -147,7 +147,11 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True)
 
+    _model_id: str = PrivateAttr("")
+
     version: int = Field(1, ge=1, le=1)
+    models: Annotated[list["Settings"], NoDecode] = []
+    """With several, each one's whole settings: its entry in the file, over the top level."""
     model: str | None = Field(None, min_length=1)
     revision: str | None = Field(None, min_length=1)
     token_source: str | None = Field(None, repr=False)
@@ -165,6 +169,7 @@ class Settings(BaseSettings):
     max_workers: int | None = Field(None, ge=1, le=MOST_WORKERS)
     min_prefill: int = Field(1, ge=0)
     min_decode: int = Field(1, ge=0)
+    idle_seconds: Seconds | None = None
     routers: int = Field(1, ge=1, le=256)
     engine: EngineName = "auto"
     transport: TransportName = "auto"
@@ -234,6 +239,7 @@ class Settings(BaseSettings):
     lease_seconds: float = Field(60, gt=0)
     drain_seconds: float = Field(30, ge=0)
     hang_seconds: float = Field(30, ge=1, le=86_400)
+    load_wait_seconds: float = Field(900, gt=0)
     load_stall_seconds: float = Field(600, gt=0)
     join_seconds: float = Field(300, gt=0)
 
@@ -243,8 +249,29 @@ class Settings(BaseSettings):
 
     @property
     def model_id(self) -> str:
-        """Tells this model's workers from those of the cluster's other models."""
-        return self.model or ""
+        """Tells this model's workers from those of the cluster's other models. It is never shown.
+
+        A model keeps it through rollouts. The first that a cluster has gets the empty one, as in earlier releases.
+        """
+        return self._model_id
+
+    def with_model_id(self, model_id: str) -> "Settings":
+        copy = self.model_copy()
+        copy._model_id = model_id
+        return copy
+
+    @property
+    def names(self) -> list[str]:
+        """What clients call the model. The first is the one that is listed."""
+        return self.served_model_name or [self.model or ""]
+
+    @property
+    def loads_on_demand(self) -> bool:
+        return self.idle_seconds is not None
+
+    @property
+    def each_model(self) -> list["Settings"]:
+        return self.models or [self]
 
     @property
     def pools(self) -> dict[Role, int]:
@@ -289,6 +316,8 @@ class Settings(BaseSettings):
 
     def pool_difference(self) -> str | None:
         """Returns the difference in the pools' settings that keeps a worker from changing pools, or None."""
+        if self.task == "embed":
+            return "an embedding model has prefill workers only"
         for name in ("gpus", "vllm_args", "hosts"):
             if getattr(self, f"prefill_{name}") != getattr(self, f"decode_{name}"):
                 return f"prefill_{name} and decode_{name} differ"

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(PROGRESS_LOGGER)
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WILDCARDS = ("0.0.0.0", "[::]")
-_REPEATABLE = ("served_model_name", "calibrations", "api_key", "cors_origins")
+_REPEATABLE = ("served_model_name", "lora", "calibrations", "api_key", "cors_origins")
 _Given = list[str] | None
 """Each value that a flag was given. Of several, the parser would otherwise keep the last and say nothing."""
 
@@ -50,11 +50,16 @@ def serve(
         _Given, _flag("NAME", "--model", "A name that clients may use. Repeatable; the first is listed.")
     ] = None,
     chat_template: Annotated[_Given, _flag("FILE", "the model's own", "A Jinja chat template.")] = None,
+    task: Annotated[_Given, _flag("NAME", "as the checkpoint says", "generate or embed.")] = None,
+    lora: Annotated[
+        _Given, _flag("NAME=PATH", "none", "A PEFT adapter, which clients ask for as the model NAME. Repeatable.")
+    ] = None,
     prefill: Annotated[_Given, _flag("N", "1", "Prefill workers, which process prompts.")] = None,
     decode: Annotated[_Given, _flag("N", "1", "Decode workers, which generate answers.")] = None,
     workers: Annotated[_Given, _flag("N", "a fixed ratio", "Workers that change pools as traffic does.")] = None,
     min_workers: Annotated[_Given, _flag("N", "as it starts", "The fewest workers that scaling leaves.")] = None,
     max_workers: Annotated[_Given, _flag("N", "no scaling", "Scale with the traffic, up to this many.")] = None,
+    idle_seconds: Annotated[_Given, _flag("TIME", "never", "Stop the workers after this long with no request.")] = None,
     routers: Annotated[_Given, _flag("N", "1", "Routers. Those on one host share its ports.")] = None,
     engine: Annotated[_Given, _flag("NAME", "auto", "auto, builtin or vllm.")] = None,
     transport: Annotated[_Given, _flag("NAME", "auto", "How KV travels: auto, grpc, ray or nixl.")] = None,

@@ -20,6 +20,7 @@ PACKAGES = [Path(__file__).parents[2] / name for name in PACKAGE_NAMES]
 _FOR_THE_SUPERVISOR = {
     *("prefill", "decode", "routers", "prefill_hosts", "decode_hosts", "router_hosts"),
     *("workers", "min_workers", "max_workers", "min_prefill", "min_decode"),
+    "lora",  # workers take adapters as they run
     *("ray_address", "expect_hosts", "join_seconds", "load_stall_seconds", "drain_seconds", "redis_port"),
     *("revision", "token_source", "model_cache", "offline"),
     "usage_file",
@@ -29,7 +30,7 @@ _FOR_ROUTERS = {
     *("host", "grpc_port", "http_port", "api_key", "api_key_file", "allow_anonymous", "tls_cert", "tls_key"),
     *("tenant_file", "ttft"),
     *("placement", "max_requests", "max_queue_seconds", "max_tries", "recovery_seconds", "request_timeout_seconds"),
-    *("calibrations", "otlp_endpoint", "served_model_name"),
+    *("calibrations", "otlp_endpoint", "served_model_name", "idle_seconds", "load_wait_seconds"),
     *("cors_origins", "stored_responses", "stored_response_seconds"),
 }
 _FOR_ONE_POOL = {
@@ -50,6 +51,13 @@ class Release:
     """The calibration files' contents, read where the cluster is deployed from, so that no other host needs them."""
     chat_template: ChatTemplates | None = None
     """The text of the `chat_template` file, which travels in the same way."""
+    others: tuple["Release", ...] = ()
+    """With several models, this is the first one's release, and these are the rest."""
+
+    @property
+    def models(self) -> dict[str, "Release"]:
+        """Each model's release by its id, in the order of the settings."""
+        return {each.settings.model_id: each for each in (self, *self.others)}
 
     @property
     def model_version(self) -> str:
@@ -61,7 +69,8 @@ class Release:
         if kind == "router":
             reloaded = [file.name for file in credentials.files]  # their contents reach routers that are running
             parts: list[object] = [settings.model_dump(exclude=_FOR_THE_SUPERVISOR), reloaded]
-            parts += [self.calibrations, self.chat_template]
+            parts += [self.calibrations, self.chat_template, settings.model_id]
+            parts += [other.version(kind) for other in self.others]
         else:
             moves_kv = settings.engine == "builtin" or settings.placement != "colocated" or settings.has_tiers
             shared = settings.model_dump(exclude=_FOR_THE_SUPERVISOR | _FOR_ROUTERS | _FOR_ONE_POOL)

@@ -6,9 +6,11 @@ from http import HTTPStatus
 from grpc import StatusCode
 from pydantic import ValidationError
 
-from kvbaton_core.errors import KvbatonError, describe
+from kvbaton_core.errors import KvbatonError, describe, invalid
+from kvbaton_core.settings import Task
 
 _LONGEST_MESSAGE = 500  # a field's name is the client's to choose
+_MOST_NAMES = 10
 
 _RETRY_SECONDS = (1, 60)
 _STATUSES = {
@@ -71,6 +73,18 @@ class FieldError(KvbatonError):
         fault = next((each for each in faults if each["type"] == "extra_forbidden"), faults[0])
         field = ".".join(str(part) for part in fault["loc"])
         return cls(field, f"{field} is not supported" if fault["type"] == "extra_forbidden" else describe(error))
+
+
+def model_not_found(name: str, served: list[str]) -> KvbatonError:
+    listed = ", ".join(served[:_MOST_NAMES]) + (" and others" if len(served) > _MOST_NAMES else "")
+    return KvbatonError(StatusCode.NOT_FOUND, f"this cluster serves {listed}, not {name[:200]!r}")
+
+
+def wrong_task(name: str, wanted: Task, able: str) -> KvbatonError:
+    """Returns the refusal of a request for a model of the other kind. `able` names one of the right kind, if any."""
+    problem = "gives no embeddings" if wanted == "embed" else "is an embedding model, and generates no text"
+    advice = f"ask for {able}" if able else f"this cluster has no model whose task is {wanted}"
+    return invalid(f"{name} {problem}; {advice}", "model")
 
 
 def overloaded(message: str, retry_after_seconds: float = 0) -> KvbatonError:

@@ -44,8 +44,9 @@ class RouterServer:
         self._decider = Decider(dispatcher, setup.calibrations)
         self.setup = setup
         self._tasks = Tasks()
-        self._tasks.start(dispatcher.model.directory.run())
-        self._tasks.start(dispatcher.model.poll_for_capacity())
+        self._tasks.start(dispatcher.mirror.run())
+        for model in dispatcher.models:
+            self._tasks.start(model.poll_for_capacity())
         self._tasks.start(dispatcher.run())
         self._registry = registry
         dispatcher.history.router_id = setup.id
@@ -60,13 +61,14 @@ class RouterServer:
 
     async def wait_for_workers(self, roles: Mapping[str, Role], gone: tuple[str, ...] = ()) -> None:
         """Waits until it is connected to each of these workers in its role, and has forgotten the others named."""
-        workers = self.dispatcher.model.directory.workers
+        mirror = self.dispatcher.mirror
 
         def seen(worker_id: str) -> bool:
-            worker = workers.get(worker_id)
-            return worker is not None and worker.connection.connected and worker.record.role == roles[worker_id]
+            if worker := mirror.workers.get(worker_id):
+                return worker.connection.connected and worker.record.role == roles[worker_id]
+            return worker_id in mirror.unserved
 
-        while not all(map(seen, roles)) or workers.keys() & gone:  # noqa: ASYNC110
+        while not all(map(seen, roles)) or mirror.workers.keys() & gone:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
 
     async def open(self) -> None:
@@ -77,8 +79,7 @@ class RouterServer:
             http_port = free_port(host, 0, "--http-port")
         addresses = join_address(host, grpc_port), join_address(host, http_port)
         record = RouterRecord(setup.id, socket.gethostname(), os.getpid(), setup.version, *addresses)
-        model = self.dispatcher.model
-        self._routers = PeerRouters(self._registry, model.queue, record, lambda: self.dispatcher.active_requests)
+        self._routers = PeerRouters(self._registry, self.dispatcher.models, record)
 
         self._grpc = new_router_server()
         service = InferenceService(self.dispatcher, self._decider, setup.auth, self._grpc)

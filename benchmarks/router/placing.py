@@ -32,7 +32,7 @@ async def _place_many(cluster: Cluster, reply: Connection) -> None:
     """Each request is the next turn of one worker's conversation. Its load stays booked, so the cluster fills up."""
     dispatcher, chance = cluster.dispatcher("auto"), random.Random(0)
     directory, ids = dispatcher.model.directory, list(cluster.pools.roles)
-    following = asyncio.create_task(directory.run())
+    following = asyncio.create_task(dispatcher.mirror.run())
     while not following.done() and sum(each.index_version > 0 for each in directory.usable()) < len(ids):  # noqa: ASYNC110
         await asyncio.sleep(_POLL_SECONDS)
     calm_collector()

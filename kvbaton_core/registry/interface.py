@@ -84,6 +84,10 @@ class WorkerRecord:
     """The `Settings.model_id` that it was started for. A worker of an earlier release gives none."""
     adapters: dict[str, str] = field(default_factory=dict)
     """The hash of each LoRA adapter that it can run, by name."""
+    adapter_slots: int = 0
+    """The most adapters that one of its steps can have, or 0 for no limit."""
+    warm_adapters: tuple[str, ...] = ()
+    """The hashes of those that are in its device's slots."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +105,8 @@ class RouterRecord:
     streams: dict[str, int] = field(default_factory=dict)
     """How many streams those decode tokens are for."""
     queued_requests: int = 0
+    models: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """Its open and queued requests by model, if it has several."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import secrets
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -12,15 +13,15 @@ from grpc import StatusCode
 
 from kvbaton_core.chat_templates import ChatTemplates
 from kvbaton_core.checkpoint import Checkpoint
-from kvbaton_core.errors import KvbatonError
+from kvbaton_core.errors import KvbatonError, SetupError
 from kvbaton_core.jobs import Priority
 from kvbaton_core.registry.interface import Registry
 from kvbaton_core.results import Chunk, Usage
 from kvbaton_core.rpc.peers import Peering
-from kvbaton_core.settings import Settings
+from kvbaton_core.settings import Settings, Task
 from kvbaton_core.tasks import stop_all
 from kvbaton_core.tenants import Tenants
-from router.errors import router_full
+from router.errors import model_not_found, router_full, wrong_task
 from router.insight.history import History
 from router.insight.record import Record
 from router.lifecycle.allowance import Allowance
@@ -33,11 +34,16 @@ from router.lifecycle.served_model import ServedModel
 from router.lifecycle.usage import UsageMeter
 from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest, Request
+from router.workers.adapters import spellings
+from router.workers.directory import RegistryMirror
 
 logger = logging.getLogger(__name__)
 _TENANT_SHARE = 0.8  # of the open requests that other tenants leave free
+_MODEL_SHARE = 0.8  # of those that other models leave free
 _BACKGROUND_SHARE = 0.5  # of max_requests
 _CHARGE_SECONDS = 0.5
+
+_Share = tuple[ServedModel, str, bool]  # a model, a tenant, and whether the requests are background
 
 
 class Dispatcher:
@@ -54,19 +60,51 @@ class Dispatcher:
         self.settings = settings
         self.registry = registry
         self.tenants = Tenants()
-        self.model = ServedModel(settings, checkpoint, registry, peering, self.tenants, chat_template)
         self.history = History(registry)
+        self.mirror = RegistryMirror(registry, peering)
+        self.models: list[ServedModel] = []
+        self._by_spelling: dict[str, ServedModel] = {}
+        self.model = self.add_model(settings, checkpoint, chat_template)
+        """The model for a request that names none: the first that generates, if any does."""
         self.limiter = Limiter(registry, self.tenants, settings.routers)
         self._ledger = AnswerLedger(registry)
         self.usage = UsageMeter(self.model.name, self._ledger)
         self.draining = False
         self._resume_secret = resume_secret or secrets.token_hex(32)
+        self.active_requests = 0
         self._open: dict[asyncio.Task[None], tuple[Call, Outbox]] = {}
-        self._open_counts: Counter[tuple[str, bool]] = Counter()  # by tenant, and whether they are background
+        self._open_counts: Counter[_Share] = Counter()
 
-    @property
-    def active_requests(self) -> int:
-        return len(self._open)
+    def add_model(
+        self, settings: Settings, checkpoint: Checkpoint, chat_template: ChatTemplates | None = None
+    ) -> ServedModel:
+        """Adds a model, which must be done before the server starts."""
+        model = ServedModel(settings, checkpoint, self.mirror, self.tenants, chat_template)
+        for spelling in (each for name in (model.name, *model.aliases) for each in spellings(name)):
+            if self._by_spelling.setdefault(spelling, model) is not model:
+                raise SetupError(f"two models are named {spelling}; give one of them another served_model_name")
+        self.models.append(model)
+        self.model = self._first_for("generate") or self.models[0]
+        return model
+
+    def find(self, name: str, task: Task | None = None) -> ServedModel:
+        """Returns the model with this name, alias or adapter. Raises if there is none, or if it has another task."""
+        if not name:
+            model = self._first_for(task) or self.model
+        elif found := self._by_spelling.get(name.lower()) or self._with_adapter(name):
+            model = found
+        else:
+            raise model_not_found(name, [each for model in self.models for each in (model.name, *model.adapters)])
+        if task and model.task != task:
+            able = self._first_for(task)
+            raise wrong_task(name or model.name, task, able.name if able else "")
+        return model
+
+    def _first_for(self, task: Task | None) -> ServedModel | None:
+        return next((model for model in self.models if model.task == task), None)
+
+    def _with_adapter(self, name: str) -> ServedModel | None:
+        return next((model for model in self.models if model.adapter_named(name)), None)
 
     async def run(self) -> None:
         """Shares this router's accounts with the others, until it is cancelled."""
@@ -82,12 +120,10 @@ class Dispatcher:
         await asyncio.gather(self.usage.close(), self.history.close())
 
     def not_serving_reason(self) -> KvbatonError | None:
-        """Returns why there is no worker to serve a request, if there is none. Being busy is no such reason."""
-        if self.model.starting:
-            return KvbatonError(StatusCode.UNAVAILABLE, "the workers are still starting")
-        if not self.model.directory.usable():
-            return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
-        return None
+        """Returns why no model has a worker to serve a request, if none has. Being busy is no such reason."""
+        if not (error := self.model.not_serving_reason()):
+            return None
+        return error if all(model.not_serving_reason() for model in self.models) else None
 
     def unready_reason(self) -> KvbatonError | None:
         """Returns why a load balancer should send its requests elsewhere, if it should."""
@@ -99,6 +135,15 @@ class Dispatcher:
         if not (error := self.not_serving_reason()) and self.active_requests >= (limit := self.settings.max_requests):
             return router_full(f"the router is at its limit of {limit} open requests")
         return error
+
+    def model_refusal(self, model: ServedModel) -> KvbatonError | None:
+        """Returns the error that even the smallest request for this model would get now, if any."""
+        if len(self.models) > 1:
+            if error := model.not_serving_reason():
+                return KvbatonError(error.code, f"{model.name}: {error.message}")
+            if (count := model.active_requests) >= self._room_for(model) > 0:
+                return router_full(f"{model.name} has {count} requests open, which is its share of max_requests")
+        return self.unavailable_reason()
 
     def allowance(self, call: Call, tenant: str) -> Allowance | None:
         """Returns the call's allowance, or None if its tenant has no limits."""
@@ -112,21 +157,27 @@ class Dispatcher:
         """Yields the answer's chunks, or raises `KvbatonError`. Closing it cancels the request."""
         queue_timeout = self.settings.max_queue_seconds if queue_timeout is None else queue_timeout
         call, outbox = this_call(), Outbox()
-        call.priority = self.model.priority_of(raw, tenant)
-        kind = tenant, call.priority is Priority.BACKGROUND
-        error = self.unavailable_reason() or self._over_share(*kind)
-        if error := error or (None if raw.resume else self.model.early_refusal(raw, tenant, queue_timeout)):
-            self.history.note_refusal(error, tenant, call.priority)
-            raise error
+        model = None
+        try:
+            model = self.find(raw.model, "generate")
+            call.priority = model.priority_of(raw, tenant)
+            share = model, tenant, call.priority is Priority.BACKGROUND
+            error = self.model_refusal(model) or self._over_share(*share)
+            if error := error or (None if raw.resume else model.early_refusal(raw, tenant, queue_timeout)):
+                raise error
+        except KvbatonError as refusal:
+            self.history.note_refusal(refusal, tenant, call.priority)
+            raise
 
         def forget(_: object) -> None:
             del self._open[work]
-            self._open_counts[kind] -= 1
+            self._count_open(share, -1)
             call.prompt_stopped()
 
-        work = asyncio.create_task(self._serve(raw, tenant, queue_timeout, call, outbox))  # it waits for no client
+        serving = self._serve(raw, model, tenant, queue_timeout, call, outbox)
+        work = asyncio.create_task(serving)  # it waits for no client
         self._open[work] = call, outbox
-        self._open_counts[kind] += 1
+        self._count_open(share, 1)
         call.prompt_began()
         work.add_done_callback(forget)
         try:
@@ -135,22 +186,51 @@ class Dispatcher:
         finally:
             work.cancel()
 
-    def _over_share(self, tenant: str, background: bool) -> KvbatonError | None:
-        limit = self.settings.max_requests * (_BACKGROUND_SHARE if background else 1)
-        own, reason = self._open_counts[tenant, background], "BACKGROUND_FULL" if background else "ROUTER_FULL"
-        if self.active_requests >= limit:
+    @contextmanager
+    def open_request(self, model: ServedModel, tenant: str, call: Call) -> Iterator[None]:
+        """Counts work that is no stream as an open request, or raises the refusal that a stream would get."""
+        share = model, tenant, call.priority is Priority.BACKGROUND
+        if error := self.model_refusal(model) or self._over_share(*share):
+            self.history.note_refusal(error, tenant, call.priority)
+            raise error
+        self._count_open(share, 1)
+        call.prompt_began()
+        try:
+            yield
+        finally:
+            self._count_open(share, -1)
+            call.prompt_stopped()
+
+    def _count_open(self, share: _Share, change: int) -> None:
+        self.active_requests += change
+        share[0].active_requests += change
+        self._open_counts[share] += change
+
+    def _room_for(self, model: ServedModel) -> int:
+        """Returns how many requests a model may have open. One of several always leaves room for the others."""
+        left = self.settings.max_requests - (self.active_requests - model.active_requests)
+        return left if len(self.models) == 1 or left <= 1 else int(_MODEL_SHARE * left)
+
+    def _over_share(self, model: ServedModel, tenant: str, background: bool) -> KvbatonError | None:
+        if not (tenant or background):
+            return None
+        limit = self._room_for(model) * (_BACKGROUND_SHARE if background else 1)
+        own, reason = self._open_counts[model, tenant, background], "BACKGROUND_FULL" if background else "ROUTER_FULL"
+        if model.active_requests >= limit:
             return router_full("background requests must wait while half of max_requests are open", reason)
-        if tenant and own >= _TENANT_SHARE * (limit - (self.active_requests - own)):
+        if tenant and own >= _TENANT_SHARE * (limit - (model.active_requests - own)):
             return router_full(f"this API key has {own} requests open, which is its share of max_requests", reason)
         return None
 
-    async def _serve(self, raw: RawRequest, tenant: str, queue_timeout: float, call: Call, outbox: Outbox) -> None:
+    async def _serve(
+        self, raw: RawRequest, model: ServedModel, tenant: str, queue_timeout: float, call: Call, outbox: Outbox
+    ) -> None:
         limit, generation = self.settings.request_timeout_seconds, None
         failure: KvbatonError | None = None
         try:
             async with asyncio.timeout(limit):
-                request, was_admitted = await self._accept(raw, tenant, call)
-                generation = Generation(request, self.model, self.history, outbox)
+                request, was_admitted = await self._accept(raw, model, tenant, call)
+                generation = Generation(request, model, self.history, outbox)
                 if raw.resume and call.resumable:
                     await generation.replay(raw.resume, call.resumable)
                 await generation.run(tenant, queue_timeout, was_admitted)
@@ -168,14 +248,14 @@ class Dispatcher:
                 record = generation.record(failure)
                 usage = generation.usage(is_decision=bool(raw.label_ids))
                 self._count_usage(record, usage, tenant, call, outbox)
-                self.model.note_end(record)
+                model.note_end(record)
                 server_id = generation.request.job_prefix if record.id != generation.request.job_prefix else ""
                 self.history.note_end(replace(record, server_id=server_id), tenant)
             elif failure:
                 self.history.note_refusal(failure, tenant, call.priority)
         await outbox.wait_until_read()
 
-    async def _accept(self, raw: RawRequest, tenant: str, call: Call) -> tuple[Request, bool]:
+    async def _accept(self, raw: RawRequest, model: ServedModel, tenant: str, call: Call) -> tuple[Request, bool]:
         """Validates the request and charges it to its limits. Returns also whether an earlier call had its turn."""
         allowance = None if raw.label_ids else self.allowance(call, tenant)  # a decision claims for all its prompts
         was_admitted = False
@@ -188,21 +268,21 @@ class Dispatcher:
             await allowance.reopen(len(raw.resume.token_ids))
         elif allowance:
             await allowance.open()
-        request = await self.model.validator.validate(raw, self.model.context_len, tenant)
+        request = await model.validator.validate(raw, model.context_len, tenant)
         if call.resumable:
-            await call.resumable.bind(request, self.model.checkpoint)
+            await call.resumable.bind(request, model.checkpoint)
         if allowance:
             await allowance.take_prompt(len(request.prompt))
         return request, was_admitted
 
     def _count_usage(self, record: Record, usage: Usage, tenant: str, call: Call, outbox: Outbox) -> None:
         """Counts a prompt that has ended as its answer's `usage` does, whatever was computed again on the way."""
-        timings = record.timings
+        timings, name = record.timings, record.adapter or record.model
         if timings.predicted_n or outbox.has_output:  # a prompt's log probabilities come before any token
             if call.resumable:
-                self.usage.note_resumable(tenant, usage, call.resumable.counted_mark(usage.total_tokens))
+                self.usage.note_resumable(tenant, usage, call.resumable.counted_mark(usage.total_tokens), name)
             else:
-                self.usage.note(tenant, requests=int(not call.usage.total_tokens), usage=usage)
+                self.usage.note(tenant, requests=int(not call.usage.total_tokens), usage=usage, model=name)
             call.add_usage(usage, timings)
         elif record.outcome == "cancelled" and timings.prompt_ms:
             call.abandoned_tokens += record.prompt_tokens

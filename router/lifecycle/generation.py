@@ -146,6 +146,7 @@ class Generation:
             prefixes=prefixes,
             later_prefixes=later_prefixes,
             priority=self.request.priority,
+            model=self._model.name,
         )
 
     def _outcome(self, error: KvbatonError | None) -> Outcome:

@@ -4,15 +4,16 @@ import asyncio
 import logging
 from collections import defaultdict
 from dataclasses import replace
+from typing import Literal
+
+from grpc import StatusCode
 
 from kvbaton_core.balance import Demand
 from kvbaton_core.chat_templates import ChatTemplates, find_chat_templates
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.jobs import Priority
-from kvbaton_core.registry.interface import Registry
-from kvbaton_core.rpc.peers import Peering
-from kvbaton_core.settings import Settings
+from kvbaton_core.settings import Settings, Task
 from kvbaton_core.tenants import Tenants
 from router.insight.record import Record
 from router.processing.request import RawRequest, RequestValidator
@@ -20,7 +21,7 @@ from router.processing.tokenizer import PromptTokenizer
 from router.scheduling.background import try_place_background
 from router.scheduling.load import ClusterLoad
 from router.scheduling.queue import RequestQueue
-from router.workers.directory import WorkerDirectory
+from router.workers.directory import RegistryMirror, WorkerDirectory
 from router.workers.state import WorkerState
 
 logger = logging.getLogger(__name__)
@@ -35,12 +36,12 @@ class ServedModel:
         self,
         settings: Settings,
         checkpoint: Checkpoint,
-        registry: Registry,
-        peering: Peering,
+        mirror: RegistryMirror,
         tenants: Tenants,
         chat_template: ChatTemplates | None = None,
     ) -> None:
         self.name, *self.aliases = names = settings.served_model_name or [checkpoint.name]
+        self.task: Task = settings.task or "generate"
         self.settings, self.checkpoint = settings, replace(checkpoint, name=self.name)
         self.tenants = tenants
         self.checkpoint_name = checkpoint.name
@@ -49,15 +50,16 @@ class ServedModel:
         untagged = [name.removesuffix(":latest") for name in names]  # Ollama's clients may leave that tag out
         tokenizer = PromptTokenizer(checkpoint, templates)
         self.validator = RequestValidator(checkpoint, tokenizer, names + untagged, _takes_biases(settings), tenants)
-        for problem in tokenizer.template.problems():
+        for problem in tokenizer.template.problems() if self.task == "generate" else ():
             logger.warning("%s; --chat-template can give the model another", problem)
-        self.directory = WorkerDirectory(registry, checkpoint, peering)
+        self.directory = WorkerDirectory(settings.model_id, checkpoint, mirror)
         self.demand = Demand()
         self.load = ClusterLoad(self.directory.workers, settings.placement, settings.ttft, settings.tpot, self.demand)
         self.clock = asyncio.get_running_loop()
         self.queue = RequestQueue(self.load, self.clock)
         self.background_queue = RequestQueue(self.load, self.clock, try_place_background)
         self.load.on_release = self._wake_queues
+        self.active_requests = 0
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
         self.pinned = False
@@ -74,6 +76,29 @@ class ServedModel:
     def context_len(self) -> int:
         """The most tokens that any worker takes in a prompt and its answer."""
         return max((worker.record.context for worker in self.directory.usable()), default=0)
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The hash of each LoRA adapter, by name."""
+        return self.directory.adapters.hashes
+
+    @property
+    def state(self) -> Literal["serving", "starting", "idle", "loading", "down"]:
+        if self.starting:
+            return "starting"
+        return "serving" if self.directory.usable() else "down"
+
+    def adapter_named(self, name: str) -> str:
+        """Returns the adapter's own name, or nothing if a request's `model` names no adapter of this model."""
+        return self.directory.adapters.find(name)
+
+    def not_serving_reason(self) -> KvbatonError | None:
+        """Returns why there is no worker to serve a request, if there is none. Being busy is no such reason."""
+        if self.starting:
+            return KvbatonError(StatusCode.UNAVAILABLE, "the workers are still starting")
+        if not self.directory.usable():
+            return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
+        return None
 
     def early_refusal(self, raw: RawRequest, tenant: str, queue_timeout: float) -> KvbatonError | None:
         """Returns the refusal that the queue would give, so that no time goes on tokenizing the request."""

@@ -23,25 +23,27 @@ _CLOSE_SECONDS = 2
 
 class UsageMeter:
     def __init__(self, model: str, ledger: AnswerLedger) -> None:
+        """`model` is the name for usage that is noted with none."""
         self.store: UsageStore | None = None
         self.problem = ""
         """Why the counts cannot be saved now. They are kept until they can."""
         self._model = model
         self._ledger = ledger
-        self._unmarked: list[tuple[str, Usage, AnswerMark]] = []  # with their tenants
+        self._unmarked: list[tuple[str, str, Usage, AnswerMark]] = []  # with their tenants and models
         self._writer, self._batch_count = secrets.token_hex(8), 0
-        self._unsent: dict[tuple[int, str], list[int]] = defaultdict(lambda: [0] * len(COUNTS))  # by hour and tenant
+        self._unsent: dict[tuple[int, str, str], list[int]] = defaultdict(lambda: [0] * len(COUNTS))
+        """By hour, tenant and model."""
         self._unconfirmed: list[UsageRow] = []
         self._marking, self._saving = asyncio.Lock(), asyncio.Lock()
 
-    def note(self, tenant: str, requests: int, usage: Usage) -> None:
-        counts = self._unsent[int(time.time() // HOUR_SECONDS) * HOUR_SECONDS, tenant]
+    def note(self, tenant: str, requests: int, usage: Usage, model: str = "") -> None:
+        counts = self._unsent[int(time.time() // HOUR_SECONDS) * HOUR_SECONDS, tenant, model or self._model]
         for index, amount in enumerate((requests, usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)):
             counts[index] += amount
 
-    def note_resumable(self, tenant: str, usage: Usage, mark: AnswerMark) -> None:
+    def note_resumable(self, tenant: str, usage: Usage, mark: AnswerMark, model: str) -> None:
         """Notes an answer's usage so far, of which another router may have counted a part."""
-        self._unmarked.append((tenant, usage, mark))
+        self._unmarked.append((tenant, model, usage, mark))
 
     async def read(self, since: int, until: int, period_seconds: int) -> list[UsageRow]:
         """Returns the cluster's usage, with all that this router has counted, or raises `SetupError`."""
@@ -96,18 +98,18 @@ class UsageMeter:
 
     def _note_marked(self, counted_before: list[int | None]) -> None:
         """Notes what is new in the first of the unmarked answers. A call that repeats another is new altogether."""
-        for (tenant, usage, _), counted in zip(self._unmarked, counted_before, strict=False):
+        for (tenant, model, usage, _), counted in zip(self._unmarked, counted_before, strict=False):
             if counted:
                 further = max(0, usage.total_tokens - counted)
-                self.note(tenant, 0, Usage(0, further, 0, further))
+                self.note(tenant, 0, Usage(0, further, 0, further), model)
             else:
-                self.note(tenant, 1, usage)
+                self.note(tenant, 1, usage, model)
         del self._unmarked[: len(counted_before)]
 
     def _take_rows(self) -> list[UsageRow]:
         rows = [
-            (hour, tenant_name(tenant), self._model, requests, prompt, cached, output)
-            for (hour, tenant), (requests, prompt, cached, output) in self._unsent.items()
+            (hour, tenant_name(tenant), model, requests, prompt, cached, output)
+            for (hour, tenant, model), (requests, prompt, cached, output) in self._unsent.items()
         ]
         self._unsent.clear()
         return rows

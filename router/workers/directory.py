@@ -9,6 +9,7 @@ from kvbaton_core.registry.interface import TIER_PAGE, Registry, RegistryError, 
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.tasks import Tasks
 from kvbaton_core.tiers.segments import SegmentIndex
+from router.workers.adapters import AdapterNames
 from router.workers.connection import WorkerConnection
 from router.workers.state import PromptBlocks, WorkerState
 
@@ -18,21 +19,18 @@ _TIER_PAGES = 20
 
 
 class WorkerDirectory:
-    """The workers in the registry, and any that are still connected: losing the registry loses no worker."""
+    """One model's workers in the registry, and any that are still connected: losing the registry loses no worker."""
 
-    def __init__(self, registry: Registry, checkpoint: Checkpoint, peering: Peering) -> None:
+    def __init__(self, model_id: str, checkpoint: Checkpoint, mirror: "RegistryMirror") -> None:
+        self.model_id = model_id
         self.workers: dict[str, WorkerState] = {}
-        self.tiers: dict[str, SegmentIndex] = {}
-        """The index of each tier that a worker has, by its id."""
+        self.tiers = mirror.tiers
+        self.adapters = AdapterNames()
         self.pinned_workers: frozenset[str] = frozenset()
         """The only workers to use, for the length of an experiment."""
-        self._registry = registry
         self._checkpoint = checkpoint
-        self._peering = peering
-        self._connections = Tasks()
-        self._reachable = True
-        self._cursor: str | None = None
-        self._tier_cursors: dict[str, TierCursor] = {}
+        self._mirror = mirror
+        mirror.directories.append(self)
 
     def usable(self) -> list[WorkerState]:
         """Returns the workers that may get requests. Those that drain are a last resort."""
@@ -43,20 +41,49 @@ class WorkerDirectory:
 
     def note_placement(self, prompt: PromptBlocks, workers: set[WorkerState]) -> None:
         """Keeps the prefix indexes going without the registry, so that a conversation's turns still find its KV."""
-        if not self._reachable:
+        if not self._mirror.reachable:
             for worker in workers:
                 worker.assume_cached(prompt)
+
+    def mismatch(self, record: WorkerRecord) -> str | None:
+        """Returns how the worker's model differs from this one, if it does."""
+        for name, theirs, ours in (
+            ("checkpoint", record.kv_format.checkpoint, self._checkpoint.weights_hash),
+            ("tokenizer", record.kv_format.tokenizer, self._checkpoint.tokenizer_hash),
+        ):
+            if theirs != ours:
+                return f"worker {record.id} is refused: its {name} ({theirs}) differs from the router's ({ours})"
+        return None
+
+
+class RegistryMirror:
+    """Keeps every model's directory up to date, from one reading of the registry."""
+
+    def __init__(self, registry: Registry, peering: Peering) -> None:
+        self.directories: list[WorkerDirectory] = []
+        self.workers: dict[str, WorkerState] = {}
+        """Those of all the directories."""
+        self.unserved: set[str] = set()
+        """The ids of the workers whose model this router lacks, as when a rollout changes the list of models."""
+        self.tiers: dict[str, SegmentIndex] = {}
+        """The index of each tier that a worker has, by its id. Models may share a tier."""
+        self.reachable = True
+        self._registry = registry
+        self._peering = peering
+        self._connections = Tasks()
+        self._cursor: str | None = None
+        self._tier_cursors: dict[str, TierCursor] = {}
 
     async def run(self) -> None:
         try:
             while True:
                 try:
                     await self._refresh()
-                    self._reachable = True
+                    self.reachable = True
                 except RegistryError as error:
-                    if self._reachable:
+                    if self.reachable:
                         logger.warning("the router cannot reach the registry, and keeps serving: %s", error)
-                    self._reachable, self._cursor = False, None
+                    self.reachable, self._cursor = False, None
                     await asyncio.sleep(_REFRESH_SECONDS)
         finally:
             await self._connections.stop()
@@ -67,8 +94,9 @@ class WorkerDirectory:
         # Read after the records, so an index that is still behind its record has missed a change for good.
         await self._follow_changes(wait_seconds=0)
         for record in records:
-            worker = self.workers[record.id]
-            if worker.index_version < record.index_version and (index := await self._registry.index(record.id)):
+            worker = self.workers.get(record.id)
+            is_behind = worker and worker.index_version < record.index_version
+            if worker and is_behind and (index := await self._registry.index(record.id)):
                 worker.apply(index)
         await self._follow_tiers()
         deadline = time.monotonic() + _REFRESH_SECONDS
@@ -109,26 +137,31 @@ class WorkerDirectory:
 
     def _set_workers(self, records: list[WorkerRecord]) -> None:
         for record in records:
-            if record.id in self.workers:
-                worker = self.workers[record.id]
+            if worker := self.workers.get(record.id):
                 worker.record = worker.connection.record = record
-            else:
-                connection = WorkerConnection(record, self._peering)
-                task, mismatch = self._connections.start(connection.run()), self._model_mismatch(record)
-                self.workers[record.id] = WorkerState(
-                    connection, task, mismatch, tier_indexes=self.tiers, record=record
-                )
-        for worker_id in self.workers.keys() - {record.id for record in records}:
-            if not self.workers[worker_id].connection.connected:
-                self.workers.pop(worker_id).connection_task.cancel()
+            elif directory := self._directory_for(record):
+                self.workers[record.id] = directory.workers[record.id] = self._connect(record, directory)
+        registered = {record.id for record in records}
+        self.unserved = registered - self.workers.keys()
+        for directory in self.directories:
+            for worker_id in directory.workers.keys() - registered:
+                if not self.workers[worker_id].connection.connected:
+                    del directory.workers[worker_id]
+                    self.workers.pop(worker_id).connection_task.cancel()
+            directory.adapters.follow(directory.workers.values())
 
-    def _model_mismatch(self, record: WorkerRecord) -> str | None:
-        for name, theirs, ours in (
-            ("checkpoint", record.kv_format.checkpoint, self._checkpoint.weights_hash),
-            ("tokenizer", record.kv_format.tokenizer, self._checkpoint.tokenizer_hash),
-        ):
-            if theirs != ours:
-                problem = f"worker {record.id} is refused: its {name} ({theirs}) differs from the router's ({ours})"
-                logger.warning("%s", problem)
-                return problem
-        return None
+    def _directory_for(self, record: WorkerRecord) -> WorkerDirectory | None:
+        """Returns the directory of the model that the worker names, or else of the first with its weights.
+
+        A worker of an earlier release names none, and a rollout may move the same weights to another path.
+        """
+        named = (each for each in self.directories if each.model_id == record.model)
+        alike = (each for each in self.directories if not each.mismatch(record))
+        return next(named, None) or next(alike, None if record.model else self.directories[0])
+
+    def _connect(self, record: WorkerRecord, directory: WorkerDirectory) -> WorkerState:
+        if mismatch := directory.mismatch(record):
+            logger.warning("%s", mismatch)
+        connection = WorkerConnection(record, self._peering)
+        task = self._connections.start(connection.run())
+        return WorkerState(connection, task, mismatch, tier_indexes=self.tiers, record=record)

@@ -96,9 +96,16 @@ class Unsupervised:
 
 
 class InProcessCluster:
-    def __init__(self, model, metered=False, **settings):
-        """If `metered`, workers time their steps as served ones do, which `auto` needs for its forecasts."""
+    def __init__(self, model, metered=False, others=None, **settings):
+        """If `metered`, workers time their steps as served ones do, which `auto` needs for its forecasts.
+
+        `others` has further models by name, each as its folder, or as that and a dict of its own settings.
+        """
         self.settings = Settings(grpc_port=0, http_port=0, transport="grpc", **settings)
+        self.others = {}
+        for name, entry in (others or {}).items():
+            folder, own = entry if isinstance(entry, tuple) else (entry, {})
+            self.others[name] = folder, Settings(**settings | {"model": name, "cluster": self.settings.cluster} | own)
         self.workers = []
         self.registry = RedisRegistry(self.settings.redis_url, self.settings.cluster)
         self.peering = replace(PEERING, hang_seconds=self.settings.hang_seconds)
@@ -119,13 +126,15 @@ class InProcessCluster:
             for worker in self.workers:
                 worker.gate.allow()
             await assert_idle(self.client)
-            members = self.dispatcher.model.directory.workers.values()
+            members = self.dispatcher.mirror.workers.values()
             await eventually(lambda: not any(m.prompts or m.kv_load or m.prefixes for m in members))
 
     async def add_router(self, neighbour_ports=(0, 0), tls=None):
         template = self.settings.chat_template and read_chat_templates(Path(self.settings.chat_template))
         checkpoint = Checkpoint.open(self._model, "tiny")
         dispatcher = Dispatcher(self.settings, checkpoint, self.registry, self.peering, template, RESUME_SECRET)
+        for name, (folder, settings) in self.others.items():
+            dispatcher.add_model(settings, Checkpoint.open(folder, name))
         access = Authenticator(self.settings.api_key, ADMIN_TOKEN)
         calibrations = read_calibrations(self.settings.calibrations)
         setup = RouterSetup(
@@ -137,18 +146,20 @@ class InProcessCluster:
         self._stack.push_async_callback(router.stop)
         return router
 
-    async def add_worker(self, role, model=None, cabled=(), wrap=None, **options):
-        """`cabled` names those of its addresses that are reached through `worker.cable`."""
+    async def add_worker(self, role, model=None, cabled=(), wrap=None, of=None, **options):
+        """`cabled` names those of its addresses that are reached through `worker.cable`, and `of` one of `others`."""
+        folder, settings = self.others[of] if of else (self._model, self.settings)
 
         def load():
-            engine = make_engine(model or self._model, **{"step_tokens": 64} | options)
+            engine = make_engine(model or folder, **{"step_tokens": 64} | options)
             if self._metered:
                 engine.model = SlowPrefill(engine.model)
             return engine
 
         loop = await EngineLoop.start(load, self._metered)
         worker_id = f"w{next(self._numbers)}-{secrets.token_hex(3)}"
-        worker = Worker(WorkerSetup(worker_id, role, "test", self.settings, self.peering), loop, self.registry)
+        worker = Worker(WorkerSetup(worker_id, role, "test", settings, self.peering), loop, self.registry)
+        worker._announcer.amend(model=settings.model_id)
         if wrap:
             worker.gate.model = wrap(worker.gate.model)
         if cabled:
@@ -166,5 +177,5 @@ class InProcessCluster:
         return client
 
     async def index_catches_up(self):
-        members = self.dispatcher.model.directory.workers
+        members = self.dispatcher.mirror.workers
         await eventually(lambda: all(len(members[w.id].blocks) == w.loop.stats.kv_pages_cached for w in self.workers))

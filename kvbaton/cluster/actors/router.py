@@ -82,8 +82,9 @@ class RouterActor(MemberActor):
         try:
             await within(self._server.wait_for_workers(workers, gone), _REACH_SECONDS)
         except TimeoutError:
-            known = self._server.dispatcher.model.directory.workers
-            for worker_id in workers:
+            mirror = self._server.dispatcher.mirror
+            known = mirror.workers
+            for worker_id in workers.keys() - mirror.unserved:
                 if worker_id not in known:
                     raise SetupError(f"a router does not find the worker {worker_id} in the registry") from None
                 if not known[worker_id].connection.connected:

@@ -89,7 +89,7 @@ async def test_without_redis_conversations_stay_with_their_kv_and_the_index_is_b
     cluster = await start_cluster("decode", "decode", "decode", redis_url=redis.url, placement="colocated")
     directory = cluster.dispatcher.model.directory
     redis.__exit__()
-    await eventually(lambda: not directory._reachable)
+    await eventually(lambda: not cluster.dispatcher.mirror.reachable)
 
     async def ask(prompt):
         return (await cluster.client.generate(prompt, max_tokens=8).result()).timings

@@ -1,0 +1,44 @@
+"""The names of one model's LoRA adapters, as a router learns them from the workers and the supervisor."""
+
+from collections.abc import Collection
+
+from router.workers.state import WorkerState
+
+
+class AdapterNames:
+    """Which weights each name stands for. The names outlive the workers, so that a restart loses none."""
+
+    def __init__(self) -> None:
+        self.hashes: dict[str, str] = {}
+        """The hash that new requests get, by name."""
+        self._announced: list[tuple[str, str]] = []  # names with their hashes, in the order that they appeared
+        self._expected: dict[str, str] = {}
+        self._by_spelling: dict[str, str] = {}
+
+    def find(self, name: str) -> str:
+        """Returns the adapter's own name for a client's spelling of it, or nothing if there is no such adapter."""
+        return self._by_spelling.get(name.lower(), "")
+
+    def expect(self, hashes: dict[str, str]) -> None:
+        """Takes the supervisor's list, which covers the time before any worker announces them."""
+        self._expected = hashes
+        self._update()
+
+    def follow(self, workers: Collection[WorkerState]) -> None:
+        """Takes what the workers announce. While they differ over a name, it stands for the later hash."""
+        if not (records := [worker.record for worker in workers if worker.model_mismatch is None]):
+            return
+        now = dict.fromkeys(pair for record in records for pair in record.adapters.items())
+        if now or self._announced:
+            self._announced = list(dict.fromkeys(pair for pair in self._announced if pair in now) | now)
+            self._update()
+
+    def _update(self) -> None:
+        self.hashes = self._expected | dict(self._announced)
+        self._by_spelling = {spelling: name for name in self.hashes for spelling in spellings(name)}
+
+
+def spellings(name: str) -> tuple[str, str]:
+    """Returns a model's or an adapter's name in lower case, with and without the tag that Ollama's clients add."""
+    plain = name.lower().removesuffix(":latest")
+    return plain, f"{plain}:latest"

@@ -85,6 +85,8 @@ class Dispatcher:
                 raise SetupError(f"two models are named {spelling}; give one of them another served_model_name")
         self.models.append(model)
         self.model = self._first_for("generate") or self.models[0]
+        if len(self.models) > 1:
+            self.history.default_model = self.model.name
         return model
 
     def find(self, name: str, task: Task | None = None) -> ServedModel:
@@ -166,7 +168,7 @@ class Dispatcher:
             if error := error or (None if raw.resume else model.early_refusal(raw, tenant, queue_timeout)):
                 raise error
         except KvbatonError as refusal:
-            self.history.note_refusal(refusal, tenant, call.priority)
+            self.history.note_refusal(refusal, tenant, call.priority, model.name if model else "")
             raise
 
         def forget(_: object) -> None:
@@ -191,7 +193,7 @@ class Dispatcher:
         """Counts work that is no stream as an open request, or raises the refusal that a stream would get."""
         share = model, tenant, call.priority is Priority.BACKGROUND
         if error := self.model_refusal(model) or self._over_share(*share):
-            self.history.note_refusal(error, tenant, call.priority)
+            self.history.note_refusal(error, tenant, call.priority, model.name)
             raise error
         self._count_open(share, 1)
         call.prompt_began()
@@ -252,7 +254,7 @@ class Dispatcher:
                 server_id = generation.request.job_prefix if record.id != generation.request.job_prefix else ""
                 self.history.note_end(replace(record, server_id=server_id), tenant)
             elif failure:
-                self.history.note_refusal(failure, tenant, call.priority)
+                self.history.note_refusal(failure, tenant, call.priority, model.name)
         await outbox.wait_until_read()
 
     async def _accept(self, raw: RawRequest, model: ServedModel, tenant: str, call: Call) -> tuple[Request, bool]:

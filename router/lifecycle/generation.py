@@ -80,7 +80,7 @@ class Generation:
         """
         if self.request.priority is not Priority.BACKGROUND:
             waiting = self._timeline.seconds_without_token
-            self._history.note_start(self.request.job_prefix, tenant, self._model.load.ttft, waiting)
+            self._history.note_start(self.request.job_prefix, tenant, self._model.load.ttft, waiting, self._model.name)
         if self._output.unscored:
             self._check_scoring()
         if not was_admitted:

@@ -92,6 +92,10 @@ class ServedModel:
         """Returns the adapter's own name, or nothing if a request's `model` names no adapter of this model."""
         return self.directory.adapters.find(name)
 
+    def name_for(self, asked: str) -> str:
+        """Returns the name that an answer carries: its adapter's, or else the model's."""
+        return self.adapter_named(asked) or self.name
+
     def not_serving_reason(self) -> KvbatonError | None:
         """Returns why there is no worker to serve a request, if there is none. Being busy is no such reason."""
         if self.starting:

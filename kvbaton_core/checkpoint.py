@@ -4,15 +4,26 @@ import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
 
 from kvbaton_core.errors import SetupError
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt")
 WEIGHT_INDEX = "model.safetensors.index.json"
 SINGLE_WEIGHTS = "model.safetensors"
+EMBEDDING_FILES = (
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    *(f"[0-9]_*/{name}" for name in ("config.json", "model.safetensors", "pytorch_model.bin")),
+)
+"""Patterns for the small files in which sentence-transformers keeps what follows the model, such as its pooling."""
+_ENCODERS = {
+    *("albert", "bert", "camembert", "deberta", "deberta-v2", "distilbert", "electra", "modernbert", "mpnet"),
+    *("nomic_bert", "roberta", "xlm-roberta"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,9 +79,15 @@ class Checkpoint:
             config=read_json(folder / "config.json"),
             generation_config=read_json(generation) if generation.exists() else {},
             weight_files=weights,
-            weights_hash=weights_hash or _hash_files([folder / "config.json", *weights]),
+            weights_hash=weights_hash or _hash_files([folder / "config.json", *weights, *_embedding_files(folder)]),
             tokenizer_hash=_hash_files(_tokenizer_files(folder)[:1]),
         )
+
+
+def checkpoint_task(folder: Path) -> Literal["generate", "embed"]:
+    """Returns "embed" for a model that sentence-transformers saved, or for an encoder, which cannot generate."""
+    is_encoder = str(read_json(folder / "config.json").get("model_type")) in _ENCODERS
+    return "embed" if is_encoder or (folder / "modules.json").exists() else "generate"
 
 
 def stored_dtype(config: dict[str, Any]) -> str | None:
@@ -160,6 +177,10 @@ def _set_values(config: dict[str, Any]) -> dict[str, Any]:
 
 def _tokenizer_files(folder: Path) -> list[Path]:
     return [folder / name for name in TOKENIZER_FILES if (folder / name).exists()]
+
+
+def _embedding_files(folder: Path) -> list[Path]:
+    return [path for pattern in EMBEDDING_FILES for path in sorted(folder.glob(pattern))]
 
 
 def _hash_files(paths: list[Path]) -> str:

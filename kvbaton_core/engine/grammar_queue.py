@@ -31,6 +31,9 @@ class GrammarQueue:
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="grammar")
         self._entries: dict[str, _Entry] = {}
 
+    def __contains__(self, job_id: str) -> bool:
+        return job_id in self._entries
+
     @property
     def new_jobs(self) -> int:
         """The number of waiting jobs that the engine does not count yet."""

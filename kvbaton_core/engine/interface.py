@@ -1,10 +1,11 @@
 """The interface between a worker's services and its engine, which runs the model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
-from kvbaton_core.jobs import Job, JobEvent
+from kvbaton_core.adapters import Adapter
+from kvbaton_core.jobs import Job, JobEvent, Refused
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.memory import KvMemory, PageTable
 from kvbaton_core.rates import Pace
@@ -39,6 +40,11 @@ class EngineStats:
         return again
 
 
+def adapter_refusal(job: Job) -> Refused:
+    """Returns the refusal of a job whose adapter is not loaded. Another worker may have it."""
+    return Refused(job.id, "the worker does not have the request's adapter")
+
+
 class Engine(Protocol):
     """Runs jobs on a model. It is not thread-safe: `EngineLoop` makes every call from its one thread.
 
@@ -46,6 +52,9 @@ class Engine(Protocol):
     `reserve`, `commit` and `resume` take it over for decode. A job with a grammar starts to run at the first step
     after its grammar is compiled. One that asks for `prompt_logprobs` gets them from `add` or `prefill`, which then
     compute the whole prompt, cached or not. `reserve` ignores that option.
+
+    A job whose adapter is not in `adapters` never runs: after `add` or `prefill` the next step reports `Refused`, and
+    `reserve` returns None.
     """
 
     kv_format: KvFormat
@@ -60,11 +69,27 @@ class Engine(Protocol):
     """Shrinks prefill chunks below `step_tokens` while streams are decoding. The engine only reads it."""
 
     @property
+    def adapters(self) -> Container[str]:
+        """The hashes of the adapters that a new job may name. Any thread may read it."""
+
+    @property
     def passes_in_flight(self) -> int:
         """The passes that have been launched, and that a later step will collect."""
 
     def why_not(self, job: Job) -> str | None:
         """Returns why this engine cannot honour the job's sampling options, or None. Any thread may call this one."""
+
+    def read_adapter(self, adapter: Adapter) -> Any:
+        """Does the slow part of adding an adapter, on any other thread, and returns the weights for `add_adapter`.
+
+        It changes nothing in the engine. Raises `SetupError` if the engine cannot run the adapter.
+        """
+
+    def add_adapter(self, adapter: Adapter, weights: Any) -> None:
+        """Lets jobs name the adapter's hash. Adding it twice is harmless, and a `SetupError` leaves it out."""
+
+    def remove_adapter(self, adapter_hash: str) -> None:
+        """Refuses new jobs that name the adapter, and frees it once its jobs have ended. An unknown hash is ignored."""
 
     def add(self, job: Job) -> None: ...
 

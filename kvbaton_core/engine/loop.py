@@ -12,8 +12,10 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from kvbaton_core.engine.interface import Engine, EngineStats, Report
+from kvbaton_core.adapters import Adapter
+from kvbaton_core.engine.interface import Engine, EngineStats, Report, adapter_refusal
 from kvbaton_core.engine.meter import PassTimer, StepMeter
+from kvbaton_core.errors import SetupError
 from kvbaton_core.jobs import Job, JobEvent, Refused
 
 logger = logging.getLogger(__name__)
@@ -69,12 +71,32 @@ class EngineLoop:
         await self.engine.kv_memory.close()
 
     def refusal(self, job: Job, answer_tokens: int) -> Refused | None:
-        """Returns a refusal if the job's options are unsupported, or it would not fit even with every page free."""
+        """Returns a refusal if the job's adapter is absent, its options are unsupported, or it could never fit."""
+        if job.adapter and job.adapter not in self.engine.adapters:
+            return adapter_refusal(job)
         if reason := self.engine.why_not(job):
             return Refused(job.id, reason, unsupported=True)
         if (needed := len(job.prompt) + answer_tokens) > self.engine.context:
             return Refused(job.id, f"it needs {needed} tokens of context, and the worker has {self.engine.context}")
         return None
+
+    async def add_adapter(self, adapter: Adapter) -> None:
+        """Reads an adapter while the streams go on, and adds it between two steps. Raises `SetupError` if it cannot."""
+        weights = await asyncio.to_thread(self.engine.read_adapter, adapter)
+
+        def add(engine: Engine) -> SetupError | None:
+            try:
+                engine.add_adapter(adapter, weights)
+            except SetupError as error:  # raised on this thread, it would stop the engine
+                return error
+            return None
+
+        if error := await self.call(add):
+            raise error
+
+    async def remove_adapter(self, adapter_hash: str) -> None:
+        """Has new jobs with this adapter refused. Those that the engine has already run to their end."""
+        await self.call(lambda engine: engine.remove_adapter(adapter_hash))
 
     def submit(self, command: Command) -> None:
         self._commands.put(command)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from kvbaton_core.engine.grammar import Constraint
 from kvbaton_core.engine.lookup import PromptLookup
-from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.jobs import FinishReason, Job, Priority
 
 
@@ -61,8 +60,7 @@ class Sequence:
 
     def block_hashes(self, block_size: int) -> list[bytes]:
         self._hashes = self._hashes or list(self.job.prompt_hashes(block_size))
-        parent = self._hashes[-1] if self._hashes else self.job.cache_root
-        self._hashes += hash_blocks(parent, self.tokens[len(self._hashes) * block_size :], block_size)
+        self._hashes += self.job.hashes_after(self._hashes, self.tokens[len(self._hashes) * block_size :], block_size)
         return self._hashes
 
     def finish_reason(self) -> FinishReason | None:

@@ -21,7 +21,7 @@ from kvbaton_core.engine.builtin.cpu.rounding import round_row
 from kvbaton_core.engine.builtin.cpu.support import DOT_GROUP, GROUP, LANES
 from kvbaton_core.engine.builtin.cpu.tile import STREAMS, TILE_ROWS
 from kvbaton_core.engine.builtin.model import Span
-from kvbaton_core.engine.builtin.weights import widen
+from kvbaton_core.tensor_files import widen
 from tests.engine.test_kernels import MODELS, PROMPTS, run
 from tests.engine.test_precision import build
 from tests.support.engines import make_engine

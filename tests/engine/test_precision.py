@@ -13,8 +13,9 @@ from kvbaton_core.engine.builtin.cpu.packing import MATRIX, Packer, quantize
 from kvbaton_core.engine.builtin.cpu.support import GROUP, LANES
 from kvbaton_core.engine.builtin.kv_cache import KvCache
 from kvbaton_core.engine.builtin.model import Span
-from kvbaton_core.engine.builtin.weights import StoredWeights, widen
+from kvbaton_core.engine.builtin.weights import StoredWeights
 from kvbaton_core.errors import SetupError
+from kvbaton_core.tensor_files import widen
 from tests.engine.test_kernels import PAGES, product, run, stored
 from tests.support.engines import make_engine, prompt_of
 from tests.support.models import save_tiny_model

@@ -1,11 +1,14 @@
 """The built-in engine: the scheduler, a model and the sampler behind the `Engine` interface."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from kvbaton_core.adapters import Adapter
+from kvbaton_core.engine.builtin.adapters import AdapterTable, read_updates
+from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.engine.builtin.host_cache import HostCache
-from kvbaton_core.engine.builtin.model import Logits, Model, Span
+from kvbaton_core.engine.builtin.model import AdapterWeights, Logits, Model, Span
 from kvbaton_core.engine.builtin.picks import Pick, Sampler
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
@@ -31,7 +34,7 @@ class BuiltinEngine:
         model: Model,
         cache: "HostCache | KvCache",
         kv_format: KvFormat,
-        max_context: int,
+        config: ModelConfig,
         options: BuiltinOptions,
         compiler: GrammarCompiler,
         sampler: Sampler,
@@ -40,7 +43,7 @@ class BuiltinEngine:
         self.sampler = sampler
         self.kv_format = kv_format
         self.page_count = len(cache.keys)
-        self.context = min(max_context, self.page_count * cache.block_size)
+        self.context = min(config.max_context, self.page_count * cache.block_size)
         self.step_tokens = options.step_tokens
         self.kv_memory = cache.new_memory(kv_format)
         self._cache = cache
@@ -50,10 +53,18 @@ class BuiltinEngine:
         )
         self.pace = self._scheduler.pace
         self._grammars = GrammarQueue(compiler, self.abort)
+        self._config = config
+        self._adapters = AdapterTable()
+
+    @property
+    def adapters(self) -> Container[str]:
+        return self._adapters.by_hash
 
     def step(self, report: Report) -> bool:
-        if refusals := self._grammars.start_ready():
+        if refusals := self._adapters.take_refusals() + self._grammars.start_ready():
             report(refusals)
+        if self._adapters.by_job:
+            self._adapters.drop_ended(lambda job_id: bool(self._scheduler.lead(job_id)) or job_id in self._grammars)
         plan = self._scheduler.schedule()
         if not plan.work:
             return self._grammars.wait_briefly()
@@ -63,16 +74,23 @@ class BuiltinEngine:
         return True
 
     def _run(self, plan: StepPlan) -> tuple[list[PromptLogprobs], dict[Sequence, Sample]]:
-        spans = [_span(work) for work in plan.work]
+        works = sorted(plan.work, key=lambda work: work.sequence.job.adapter) if self._adapters.by_job else plan.work
+        spans = [self._span(work) for work in works]
         logits, end = self.model.forward(spans), 0
         scored, picks = [], list[Pick]()
-        for work, span in zip(plan.work, spans, strict=True):
+        for work, span in zip(works, spans, strict=True):
             start, end = end, end + span.logit_rows
             if span.scored:
                 scored.append(self._score(work.sequence, logits[start:end]))
             picks += (Pick(sequence, end - 1 - len(work.drafts), work.drafts) for sequence in work.samplers)
         samples = self.sampler.sample(logits, picks)
         return scored, {pick.sequence: sample for pick, sample in zip(picks, samples, strict=True)}
+
+    def _span(self, work: Work) -> Span:
+        sequence, job, start = work.sequence, work.sequence.job, work.sequence.computed
+        tokens = [*sequence.tokens[start : start + work.count], *work.drafts]
+        adapter = self._adapters.by_job[job.id] if job.adapter else None
+        return Span(tokens, start, sequence.pages, bool(work.samplers), len(work.drafts), work.scored_rows, adapter)
 
     def _score(self, sequence: Sequence, logits: Logits) -> PromptLogprobs:
         """Scores as many of the sequence's unscored tokens as the rows predict, and counts them as done."""
@@ -92,11 +110,22 @@ class BuiltinEngine:
     def why_not(self, job: Job) -> str | None:
         return self._grammars.why_not(job)
 
+    def read_adapter(self, adapter: Adapter) -> AdapterWeights:
+        return self.model.pack_adapter(read_updates(adapter, self._config))
+
+    def add_adapter(self, adapter: Adapter, weights: AdapterWeights) -> None:
+        self._adapters.by_hash.setdefault(adapter.hash, weights)
+
+    def remove_adapter(self, adapter_hash: str) -> None:
+        self._adapters.by_hash.pop(adapter_hash, None)
+
     def add(self, job: Job) -> None:
-        self._grammars.add(job, partial(self._scheduler.add, job))
+        if self._adapters.admit(job):
+            self._grammars.add(job, partial(self._scheduler.add, job))
 
     def prefill(self, job: Job) -> None:
-        self._grammars.add(job, partial(self._scheduler.add, job, prefill_only=True))
+        if self._adapters.admit(job):
+            self._grammars.add(job, partial(self._scheduler.add, job, prefill_only=True))
 
     def page_table(self, job_id: str) -> PageTable | None:
         """Returns a table that is never revoked, since the scheduler preempts no job that is in a hand-off."""
@@ -107,7 +136,7 @@ class BuiltinEngine:
         return self._scheduler.pool.find_prefix(hashes)
 
     def reserve(self, job: Job) -> int | None:
-        cached = self._scheduler.reserve(job)
+        cached = self._scheduler.reserve(job) if self._adapters.hold(job) else None
         if cached is not None:
             self._grammars.reserve(job)
         return cached
@@ -146,9 +175,3 @@ class BuiltinEngine:
 
     def close(self) -> None:
         self._grammars.close()
-
-
-def _span(work: Work) -> Span:
-    sequence, start = work.sequence, work.sequence.computed
-    tokens = [*sequence.tokens[start : start + work.count], *work.drafts]
-    return Span(tokens, start, sequence.pages, bool(work.samplers), len(work.drafts), work.scored_rows)

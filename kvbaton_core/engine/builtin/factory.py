@@ -38,7 +38,7 @@ def load_engine(checkpoint: Checkpoint, options: BuiltinOptions) -> BuiltinEngin
         block_size=options.block_size,
         page_bytes=cache.token_bytes * options.block_size,
     )
-    return BuiltinEngine(model, cache, kv_format, config.max_context, options, GrammarCompiler(checkpoint), sampler)
+    return BuiltinEngine(model, cache, kv_format, config, options, GrammarCompiler(checkpoint), sampler)
 
 
 def _load_model(

@@ -1,5 +1,6 @@
 """The Llama family in plain PyTorch, on any device. It is the reference for the CPU's and the GPU's kernels."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 
 import numpy as np
@@ -9,9 +10,11 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from kvbaton_core.engine.builtin.adapters import Update
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.engine.builtin.kv_cache import KvCache
 from kvbaton_core.engine.builtin.model import Span
+from kvbaton_core.engine.builtin.torch_adapters import AdaptedRows, TorchAdapter, to_tensors
 from kvbaton_core.engine.builtin.transformer import Rotation, Transformer, rotate
 from kvbaton_core.engine.builtin.weights import Weights
 
@@ -24,6 +27,9 @@ class TorchModel:
         self._cache = cache
         self._transformer = Transformer(config, weights)
         torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would build a plan for each new length
+
+    def pack_adapter(self, updates: Iterable[Update]) -> TorchAdapter:
+        return to_tensors(updates, self._transformer.dtype, self._cache.device)
 
     @torch.no_grad()
     def forward(self, spans: list[Span]) -> NDArray[np.float32]:
@@ -42,7 +48,7 @@ class TorchModel:
             return torch.cat([self._attend(layer, *parts) for parts in zip(spans, queries, tables, strict=True)])
 
         tokens = self._indices([token for span in spans for token in span.tokens])
-        hidden = self._transformer.hidden_states(tokens, positions, attention)
+        hidden = self._transformer.hidden_states(tokens, positions, attention, AdaptedRows(spans))
         ends = zip(spans, accumulate(lengths), strict=True)
         last_rows = [row for span, end in ends for row in range(end - span.logit_rows, end)]
         logits = self._transformer.logits(hidden[self._indices(last_rows)])

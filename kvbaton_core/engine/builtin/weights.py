@@ -1,18 +1,15 @@
 """Reads a checkpoint's tensors one layer at a time, so that loading never holds the model twice."""
 
-import json
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.errors import SetupError
+from kvbaton_core.tensor_files import BFLOAT16_BITS, DTYPES, Stored, read_header, widen
 
 if TYPE_CHECKING:
     import torch
@@ -21,11 +18,6 @@ if TYPE_CHECKING:
     Array = typing_extensions.TypeVar("Array", default=torch.Tensor)
 else:
     Array = TypeVar("Array")
-
-Stored = NDArray[Any]
-"""A tensor as a checkpoint has it: in float32, in float16, or as `BFLOAT16_BITS`."""
-BFLOAT16_BITS = np.dtype(np.uint16)  # NumPy has no bfloat16
-_DTYPES: dict[str, np.dtype] = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16_BITS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +41,7 @@ class _Reader(ABC, Generic[Array]):
 
     def __init__(self, files: list[Path], config: ModelConfig) -> None:
         self._config = config
-        self._entries = {name: entry for path in files for name, entry in _read_header(path).items()}
+        self._entries = {name: entry for path in files for name, entry in read_header(path).items()}
 
     @abstractmethod
     def _convert(self, stored: Stored) -> Array: ...
@@ -107,12 +99,12 @@ class _Reader(ABC, Generic[Array]):
     def _read(self, name: str, *shape: int) -> Stored:
         if name not in self._entries:
             raise SetupError(f"the checkpoint lacks the tensor {name}")
-        path, offset, dtype, stored_shape = self._entries[name]
-        if stored_shape != shape:
-            raise SetupError(f"the tensor {name} has shape {stored_shape}, but config.json implies {shape}")
-        if dtype not in _DTYPES:
-            raise SetupError(f"the built-in engine does not support the dtype {dtype} of the tensor {name}")
-        return np.fromfile(path, _DTYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
+        entry = self._entries[name]
+        if entry.shape != shape:
+            raise SetupError(f"the tensor {name} has shape {entry.shape}, but config.json implies {shape}")
+        if entry.dtype not in DTYPES:
+            raise SetupError(f"the built-in engine does not support the dtype {entry.dtype} of the tensor {name}")
+        return entry.read()
 
 
 class StoredWeights(_Reader[Stored]):
@@ -139,26 +131,5 @@ class Weights(_Reader["torch.Tensor"]):
         return (tensor.view(torch.bfloat16) if stored.dtype == BFLOAT16_BITS else tensor).to(self._device, self._dtype)
 
 
-def widen(stored: Stored) -> NDArray[np.float32]:
-    """Returns the same values in float32."""
-    if stored.dtype == BFLOAT16_BITS:
-        return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-    return stored.astype(np.float32, copy=False)
-
-
 def _in_one_dtype(parts: list[Stored]) -> list[Stored]:
     return parts if len({part.dtype for part in parts}) == 1 else [widen(part) for part in parts]
-
-
-def _read_header(path: Path) -> dict[str, tuple[Path, int, str, tuple[int, ...]]]:
-    """Returns each tensor's file, offset, dtype and shape. `safetensors` checks them, but gives NumPy no bfloat16."""
-    try:
-        with safe_open(path, "numpy") as checked, path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            return {
-                name: (path, file.tell() + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-                for name in checked.offset_keys()
-                for entry in [header[name]]
-            }
-    except (SafetensorError, OSError) as error:
-        raise SetupError(f"cannot read {path}: {error}") from None

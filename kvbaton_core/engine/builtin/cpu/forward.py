@@ -2,17 +2,15 @@
 
 from kvbaton_core.engine.builtin.cpu.attention import attend
 from kvbaton_core.engine.builtin.cpu.dot_attention import attend_by_dots
-from kvbaton_core.engine.builtin.cpu.jit import optional
+from kvbaton_core.engine.builtin.cpu.jit import call_address, optional
 from kvbaton_core.engine.builtin.cpu.layout import Batch, Pages, Parameters, Workspace
 from kvbaton_core.engine.builtin.cpu.matmul import multiply, multiply_by_dots
 from kvbaton_core.engine.builtin.cpu.rounding import round_row
 from kvbaton_core.engine.builtin.cpu.rowwise import activate, add_bias, normalize, place_heads
 from kvbaton_core.engine.builtin.cpu.team import Team, finish_share, portion, take_share, wait_for_stages_before
 
-_STAGES_PER_LAYER = 10
-_ATTENTION_NORM, _QKV, _PLACE, _ATTEND, _ROUND, _OUTPUT, _MLP_NORM, _GATE_UP, _ACTIVATE, _DOWN = range(
-    _STAGES_PER_LAYER
-)
+STAGES_PER_LAYER = 10
+ATTENTION_NORM, QKV, PLACE, ATTEND, ROUND, OUTPUT, MLP_NORM, GATE_UP, ACTIVATE, DOWN = range(STAGES_PER_LAYER)
 
 _attend = optional(attend_by_dots, attend)
 _multiply = optional(multiply_by_dots, multiply)
@@ -25,43 +23,45 @@ def run_pass(model: Parameters, pages: Pages, batch: Batch, work: Workspace, tea
     while True:
         number, share = take_share(team)
         # The final norm and the head run as the first two stages of one more layer.
-        if number > layers * _STAGES_PER_LAYER + _QKV:
+        if number > layers * STAGES_PER_LAYER + QKV:
             return
-        layer, stage = number // _STAGES_PER_LAYER, number % _STAGES_PER_LAYER
+        layer, stage = number // STAGES_PER_LAYER, number % STAGES_PER_LAYER
         rows, blocks = len(batch.positions), len(batch.block_starts) - 1
-        if number >= (layers - 1) * _STAGES_PER_LAYER + _ATTEND:  # all KV is stored, and the rest only feeds logits
+        if number >= (layers - 1) * STAGES_PER_LAYER + ATTEND:  # all KV is stored, and the rest only feeds logits
             rows, blocks = len(batch.logits), batch.logit_blocks
         first, end = portion(rows, share)
         wait_for_stages_before(team, number)
+        if batch.adapters.kernel:
+            call_address(batch.adapters.kernel, batch.adapters, work, number, first, end)
 
-        if stage == _ATTENTION_NORM:
+        if stage == ATTENTION_NORM:
             for row in range(first, end):
                 normalize(work.normed[row], work.hidden[row], 0, model.attention_norm[layer], model.norm_eps)
                 _round_row(rounded, work.normed, row, model.qkv[layer])
-        elif stage == _QKV:
+        elif stage == QKV:
             out = work.qkv if layer < layers else batch.logits
             _multiply(rounded, out, work.normed, rows, model.qkv[layer], False, share)
-        elif stage == _PLACE:
+        elif stage == PLACE:
             for row in range(first, end):
                 place_heads(model, pages, batch, work, layer, row)
-        elif stage == _ATTEND:
+        elif stage == ATTEND:
             _attend(rounded, pages, batch, work, layer, model.windows[layer], blocks, share)
-        elif stage == _ROUND:  # a stage of its own, since a group of 8-bit values may span heads
+        elif stage == ROUND:  # a stage of its own, since a group of 8-bit values may span heads
             for row in range(first, end):
                 _round_row(rounded, work.attended, row, model.output[layer])
-        elif stage == _OUTPUT:
+        elif stage == OUTPUT:
             _multiply(rounded, work.hidden, work.attended, rows, model.output[layer], True, share)
-        elif stage == _MLP_NORM:
+        elif stage == MLP_NORM:
             for row in range(first, end):
                 add_bias(work.hidden[row], model.output_bias[layer])
                 normalize(work.normed[row], work.hidden[row], 0, model.mlp_norm[layer], model.norm_eps)
                 _round_row(rounded, work.normed, row, model.gate_up[layer])
-        elif stage == _GATE_UP:
+        elif stage == GATE_UP:
             _multiply(rounded, work.gate_up, work.normed, rows, model.gate_up[layer], False, share)
-        elif stage == _ACTIVATE:
+        elif stage == ACTIVATE:
             for row in range(first, end):
                 activate(work.gate_up[row], model.down[layer]["inputs"])
                 _round_row(rounded, work.gate_up, row, model.down[layer])
-        elif stage == _DOWN:
+        elif stage == DOWN:
             _multiply(rounded, work.hidden, work.gate_up, rows, model.down[layer], True, share)
         finish_share(team)

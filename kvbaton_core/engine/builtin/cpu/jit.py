@@ -96,26 +96,41 @@ def compile_entry(function: Callable[P, R], example: tuple[object, ...]) -> Call
         return cast(Callable[P, R], _compile_once(function, numba.typeof(example).types))
 
 
+def compile_address(function: Callable[..., None], example: tuple[object, ...]) -> int:
+    """Compiles a function for `call_address`, with arguments of the example's types, and returns its address."""
+    with _compiling:
+        (compiled,) = _compile_once(function, numba.typeof(example).types, by_address=True).overloads.values()
+        return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
+
+
+@primitive(types.void)
+def call_address(call: Call, address: Any, *arguments: Any) -> None:
+    """Calls a function from `compile_address`. Nothing checks that the arguments have the types of its example."""
+    signature = cgutils.ir.FunctionType(cgutils.voidptr_t, [argument.type for argument in arguments])
+    call.builder.call(call.builder.inttoptr(address, signature.as_pointer()), arguments)
+
+
 @functools.cache
-def _compile_once(function: Any, signature: Any) -> Any:
+def _compile_once(function: Any, signature: Any, by_address: bool = False) -> Any:
     folder = None
     try:
         folder = _cache_folder()
-        return _compile(function, signature, folder)
+        return _compile(function, signature, folder, by_address)
     except Exception as error:  # a damaged file can raise anything while it is unpickled
         logger.info("compiling the CPU kernels without a cache: %s", error)
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
-        return _compile(function, signature, None)
+        return _compile(function, signature, None, by_address)
 
 
-def _compile(function: Any, signature: Any, folder: Path | None) -> Any:
+def _compile(function: Any, signature: Any, folder: Path | None, by_address: bool) -> Any:
     # numba reads these settings as it wraps a function. It writes by renaming, so workers may compile side by side.
     config = numba.config
     usual = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
     config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = str(folder or ""), f"{__name__}.{_FolderAlone.__name__}"
     try:
-        dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
+        wrappers = {"no_cfunc_wrapper": not by_address, "no_cpython_wrapper": by_address}
+        dispatcher = numba.njit(function, nogil=True, **_OPTIONS | wrappers)
         if folder:
             dispatcher._cache = _QuickCache(function)
     finally:

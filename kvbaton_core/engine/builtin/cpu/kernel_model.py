@@ -1,6 +1,7 @@
 """The Python side of the kernels: packs the weights, describes each batch and starts the threads."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from itertools import accumulate
@@ -8,9 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from kvbaton_core.engine.builtin.adapters import Update
 from kvbaton_core.engine.builtin.config import ModelConfig
+from kvbaton_core.engine.builtin.cpu.adapters import (
+    NO_ADAPTERS,
+    PackedAdapter,
+    add_updates,
+    describe_adapters,
+    pack_adapter,
+)
 from kvbaton_core.engine.builtin.cpu.forward import run_pass
-from kvbaton_core.engine.builtin.cpu.jit import compile_entry
+from kvbaton_core.engine.builtin.cpu.jit import compile_address, compile_entry
 from kvbaton_core.engine.builtin.cpu.layout import (
     BLOCK_QUERIES,
     CHUNK,
@@ -29,8 +38,9 @@ from kvbaton_core.engine.builtin.cpu.team import new_team
 from kvbaton_core.engine.builtin.cpu.tile import CACHE_LINE, STREAMS
 from kvbaton_core.engine.builtin.host_cache import HostCache
 from kvbaton_core.engine.builtin.model import Span
-from kvbaton_core.engine.builtin.weights import Stored, StoredWeights, widen
+from kvbaton_core.engine.builtin.weights import StoredWeights
 from kvbaton_core.kv.buffers import aligned_bytes
+from kvbaton_core.tensor_files import Stored, widen
 
 _Row = tuple[int, int, int]
 """A token, its position, and the start of its page table."""
@@ -67,6 +77,10 @@ class KernelModel:
         _, batch = self._describe([Span([0], start=0, pages=[0], wants_logits=True)])
         self._run_pass = compile_entry(run_pass, (self._parameters, self._pages, batch, self._work, new_team(1)))
 
+    def pack_adapter(self, updates: Iterable[Update]) -> PackedAdapter:
+        kernel = compile_address(add_updates, (NO_ADAPTERS, self._work, 0, 0, 0))
+        return pack_adapter(updates, self._config.layers, self._dots, kernel)
+
     def forward(self, spans: list[Span]) -> Floats:
         tokens, batch = self._describe(spans)
         context = max(span.start + len(span.tokens) for span in spans)
@@ -87,6 +101,7 @@ class KernelModel:
         tables: list[int] = []
         wanted: list[list[_Row]] = []
         others: list[list[_Row]] = []
+        adapters: dict[int, PackedAdapter] = {}  # by the start of the span's page table
         for span in spans:
             if span.start < 0 or span.start + len(span.tokens) > len(span.pages) * self._block_size:
                 raise ValueError(f"{len(span.tokens)} tokens from {span.start} do not fit {len(span.pages)} pages")
@@ -94,6 +109,8 @@ class KernelModel:
             cut = len(rows) - span.logit_rows
             others += self._blocks(rows[:cut])
             wanted += self._blocks(rows[cut:])
+            if span.adapter:
+                adapters[len(tables)] = span.adapter
             tables += span.pages
         blocks = wanted + others
         tokens, positions, table_starts = np.array([row for block in blocks for row in block], np.int64).T.copy()
@@ -112,6 +129,7 @@ class KernelModel:
             cos=np.cos(angles).astype(np.float32),
             sin=np.sin(angles).astype(np.float32),
             logits=np.empty((sum(map(len, wanted)), self._head.outputs), np.float32),
+            adapters=describe_adapters(list(map(adapters.get, table_starts.tolist()))) if adapters else NO_ADAPTERS,
         )
 
     def _blocks(self, rows: list[_Row]) -> list[list[_Row]]:

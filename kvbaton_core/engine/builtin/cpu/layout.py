@@ -46,6 +46,19 @@ class Pages(NamedTuple):
     values: Kv
 
 
+class Adapters(NamedTuple):
+    """The adapters of one pass."""
+
+    kernel: int
+    """The address of the code that applies them, or 0 if no row has one."""
+    of_rows: Ints
+    """Each row's index into `updates`, or -1."""
+    updates: Ints
+    """Each adapter's `PackedAdapter.updates`."""
+    reduced: Floats
+    """[row, rank]: a row's inputs times A."""
+
+
 class Batch(NamedTuple):
     """One row for each token. The rows that want logits come first, so the last layer can stop after them."""
 
@@ -60,6 +73,7 @@ class Batch(NamedTuple):
     cos: Floats
     sin: Floats
     logits: Floats
+    adapters: Adapters
 
 
 class Rounded(NamedTuple):

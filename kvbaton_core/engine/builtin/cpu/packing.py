@@ -9,9 +9,9 @@ from kvbaton_core.engine.builtin.cpu.jit import target_features
 from kvbaton_core.engine.builtin.cpu.rounding import WEIGHT_BIAS
 from kvbaton_core.engine.builtin.cpu.support import DOT_GROUP, GROUP, GROUP_BYTES, LANES
 from kvbaton_core.engine.builtin.cpu.tile import BFLOAT16, CACHE_LINE, FLOAT16, FLOAT32, INT8, STREAMS
-from kvbaton_core.engine.builtin.weights import BFLOAT16_BITS, Stored, widen
 from kvbaton_core.kv.buffers import aligned_bytes
 from kvbaton_core.kv.format import pages_for
+from kvbaton_core.tensor_files import BFLOAT16_BITS, Stored, widen
 
 _FIELDS = ("address", "slabs", "panels", "panel_bytes", "encoding", "depth", "width", "inputs")
 MATRIX = np.dtype([(field, np.int64) for field in _FIELDS])
@@ -119,10 +119,10 @@ class Packer:
         self._int8 = int8
         self._free = aligned_bytes(0)
 
-    def pack(self, matrix: Stored) -> PackedMatrix:
+    def pack(self, matrix: Stored, one_slab: bool = False) -> PackedMatrix:
         outputs, inputs = matrix.shape
         unit = GROUP if self._int8 else LANES
-        depth = max(size for size in range(unit, _MAX_DEPTH + 1, unit) if inputs % size == 0)
+        depth = inputs if one_slab else max(size for size in range(unit, _MAX_DEPTH + 1, unit) if inputs % size == 0)
         kind, fill, dtype, panel = {
             (False, False): (PackedMatrix, _fill, matrix.dtype, [depth, LANES]),
             (False, True): (QuantizedMatrix, _fill_quantized, np.dtype(np.int8), [depth // GROUP, GROUP_BYTES, LANES]),
@@ -163,7 +163,7 @@ def _fill_quantized(values: Stored, matrix: Stored) -> None:
 
 
 def _fill_pairs(values: Stored, matrix: Stored) -> None:
-    _fill(values.view(np.int32)[..., 0], _to_bfloat16(matrix).view(np.int32))
+    _fill(values.view(np.int32)[..., 0], to_bfloat16(matrix).view(np.int32))
 
 
 def _fill_quads(values: Stored, matrix: Stored) -> None:
@@ -193,7 +193,7 @@ def _group_scales(values: Stored) -> Stored:
     return values.reshape(*values.shape[:3], -1).view(BFLOAT16_BITS)[..., :LANES]
 
 
-def _to_bfloat16(matrix: Stored) -> Stored:
+def to_bfloat16(matrix: Stored) -> Stored:
     """Rounds to the nearest, and a tie to the even one."""
     if matrix.dtype == BFLOAT16_BITS:
         return matrix

@@ -87,6 +87,12 @@ def multiply_page_tile(call: Call, cache: Value, tile: Value) -> None:
     _emit_variants(call, tile, {encoding: 1}, _NARROW_SHAPES)
 
 
+@primitive(types.void)
+def multiply_narrow_tile(call: Call, tile: Value) -> None:
+    """Multiplies only the tiles that adapters need: of one panel, in float32 or bfloat16."""
+    _emit_variants(call, tile, {FLOAT32: 1, BFLOAT16: 2}, _NARROW_SHAPES)
+
+
 def _emit_variants(call: Call, packed: Value, encodings: dict[int, int], shapes: list[tuple[int, int]]) -> None:
     """Writes one unrolled loop for each shape and encoding, and a jump to the one that the tile asks for.
 
@@ -95,7 +101,7 @@ def _emit_variants(call: Call, packed: Value, encodings: dict[int, int], shapes:
     builder, tile = call.builder, unpack_tile(call, packed)
     shape = builder.add(builder.mul(tile.panels, INT64(TILE_ROWS)), tile.rows)
     for encoding in each_case(call, tile.encoding if len(encodings) > 1 else INT64(*encodings), encodings):
-        large = _LARGE_SHAPES if encoding == BFLOAT16 else []
+        large = _LARGE_SHAPES if encoding == BFLOAT16 and shapes != _NARROW_SHAPES else []
         by_key = {panels * TILE_ROWS + rows: (rows, panels) for rows, panels in shapes + large}
         for key in each_case(call, shape, by_key):
             rows, panels = by_key[key]

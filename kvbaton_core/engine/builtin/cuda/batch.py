@@ -72,6 +72,7 @@ class Plan:
 
         short = [span for span in spans if len(span.tokens) <= SHORT_SPAN]
         long = [span for span in spans if len(span.tokens) > SHORT_SPAN]
+        self.spans = short + long  # in the order of the rows
         self.short_tiles = self._add(short, short_tile_rows, cut=True)
         short_rows = len(self.rows)
         cut = sum(pages_for(len(span.tokens), long_tile_rows) for span in long) < ENOUGH_TILES

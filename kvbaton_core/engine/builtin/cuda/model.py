@@ -1,5 +1,6 @@
 """Runs the transformer with paged attention, and replays a decode step as one CUDA graph."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton_core.engine.builtin.adapters import Update
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.engine.builtin.cuda.attention import PagedAttention
 from kvbaton_core.engine.builtin.cuda.batch import ENOUGH_TILES, SHORT_SPAN, Batch, Plan, upload
 from kvbaton_core.engine.builtin.cuda.memory import GRAPH_ROWS
 from kvbaton_core.engine.builtin.kv_cache import KvCache
 from kvbaton_core.engine.builtin.model import Span
+from kvbaton_core.engine.builtin.torch_adapters import AdaptedRows, TorchAdapter, to_tensors
 from kvbaton_core.engine.builtin.transformer import Transformer
 from kvbaton_core.engine.builtin.weights import Weights
 from kvbaton_core.kv.format import pages_for
@@ -54,18 +57,24 @@ class CudaModel:
         for count in (SHORT_SPAN + 1, ENOUGH_TILES * max(self._attention.long_tile_rows, SHORT_SPAN)):
             self.forward([Span([0] * count, start=0, pages=[0] * count, wants_logits=True)])
 
+    def pack_adapter(self, updates: Iterable[Update]) -> TorchAdapter:
+        return to_tensors(updates, self._transformer.dtype, self._cache.device)
+
     def forward(self, spans: list[Span]) -> Tensor:
         plan, device = self._plan(spans), self._cache.device
         rows = min((rows for rows in self._graphs if rows >= len(plan.rows)), default=0)
-        hidden = self._replay(plan, rows) if rows and not plan.long_tiles else self._run(plan.to(device))
+        if any(span.adapter for span in spans):  # the graphs have only the base model's products
+            hidden = self._run(plan.to(device), AdaptedRows(plan.spans))
+        else:
+            hidden = self._replay(plan, rows) if rows and not plan.long_tiles else self._run(plan.to(device))
         return self._transformer.logits(hidden.index_select(0, upload(plan.logit_rows, device, np.int64)))
 
     def _plan(self, spans: list[Span]) -> Plan:
         return Plan(spans, self._cache.block_size, self._attention.short_tile_rows, self._attention.long_tile_rows)
 
-    def _run(self, batch: Batch) -> Tensor:
+    def _run(self, batch: Batch, adapted: AdaptedRows | None = None) -> Tensor:
         tokens, positions = batch.rows[:, 0], batch.rows[:, 1]
-        return self._transformer.hidden_states(tokens, positions, partial(self._attention, batch))
+        return self._transformer.hidden_states(tokens, positions, partial(self._attention, batch), adapted)
 
     def _replay(self, plan: Plan, rows: int) -> Tensor:
         graph, inputs = self._graphs[rows]

@@ -5,7 +5,7 @@ SITE_PACKAGES := import site; print(site.getsitepackages()[0])
 
 .PHONY: serve vllm test test-slow test-clients test-deploy test-bench test-cuda test-vllm test-vllm-engine test-vllm-clusters test-vllm-models chaos soak lint format stubs redis
 .PHONY: bench bench-decoding bench-engine bench-transfer bench-handoff bench-router bench-cluster bench-placement bench-vllm bench-templates
-.PHONY: bench-engine-large bench-overload bench-startup bench-tiers bench-background
+.PHONY: bench-engine-large bench-overload bench-startup bench-tiers bench-background bench-adapters bench-embeddings
 
 serve: .venv/installed redis  ## Pass flags as in: make serve ARGS="--prefill 2"
 	@SUDO="$(SUDO)" scripts/install_vllm.sh .venv --if-gpu
@@ -71,7 +71,7 @@ format: .venv/installed-dev
 stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
 
-bench: bench-engine $(if $(ARGS),,bench-engine-large bench-transfer bench-handoff bench-router bench-cluster bench-overload bench-placement bench-startup bench-tiers bench-background)  ## ARGS are the engine's
+bench: bench-engine $(if $(ARGS),,bench-engine-large bench-transfer bench-handoff bench-router bench-cluster bench-overload bench-placement bench-startup bench-tiers bench-background bench-adapters bench-embeddings)  ## ARGS are the engine's
 
 bench-engine: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.engine $(ARGS)
@@ -110,6 +110,12 @@ bench-tiers: .venv/installed redis
 
 bench-background: .venv/installed redis
 	$(BIN)/python -m benchmarks.background $(ARGS)
+
+bench-adapters: .venv/installed-dev redis
+	$(BIN)/python -m benchmarks.adapters $(ARGS)
+
+bench-embeddings: .venv/installed redis
+	$(BIN)/python -m benchmarks.embeddings $(ARGS)
 
 bench-vllm: .venv-vllm/installed redis
 	.venv-vllm/bin/python -m benchmarks.vllm_overhead $(ARGS)

@@ -4,7 +4,7 @@
       id                     tells workers on different hosts whether they see the same folder
       size                   the size that was last set, for clusters that set none
       <format>/format.json   the model and the page format
-      <format>/<cache root>/ one tenant's segments. A file's modification time is its priority
+      <format>/<tenant>/     one tenant's segments. A file's modification time is its priority
 
 Nothing else is read or removed, so the folder that the user names may hold other files.
 """

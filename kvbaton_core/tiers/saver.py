@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvbaton_core.engine.interface import Engine
-from kvbaton_core.hashing import hash_blocks
 from kvbaton_core.jobs import Job
 from kvbaton_core.kv.memory import PageSpan
 from kvbaton_core.kv.page_files import DiskError
@@ -23,7 +22,7 @@ from kvbaton_core.tasks import discard
 from kvbaton_core.tiers.folder import temporary_name
 from kvbaton_core.tiers.pages import CachedPages
 from kvbaton_core.tiers.retention import Use
-from kvbaton_core.tiers.segments import SegmentIndex, segment_name
+from kvbaton_core.tiers.segments import SegmentIndex, segment_name, tenant_folder
 from kvbaton_core.tiers.tier import Tier
 
 # A round waits for the engine twice, and a step of prefill may take half a second. So it takes in several steps' KV.
@@ -54,7 +53,7 @@ class Transcript:
         hashes = self._hashes = self._hashes or list(self.job.prompt_hashes(block_size))
         hashed, prompt = len(hashes) * block_size, self.job.prompt
         rest = prompt[hashed:] + self.answer[max(0, hashed - len(prompt)) :]
-        hashes += hash_blocks(hashes[-1] if hashes else self.job.cache_root, rest, block_size)
+        hashes += self.job.hashes_after(hashes, rest, block_size)
         return hashes
 
 
@@ -134,7 +133,7 @@ class Saver:
         block, priority = transcript.progress.get(self, (0, math.inf))
         while block < len(hashes) and planned.index.size_bytes < self._round_bytes:
             is_reused = block * size < (transcript.reused_tokens or 0)
-            use = Use(is_reused, transcript.paused, job.keep_seconds, job.cache_root.hex())
+            use = Use(is_reused, transcript.paused, job.keep_seconds, tenant_folder(job.cache_root))
             if match := tier.index.find(format_id, hashes, block):
                 priority = tier.retention.priority_after(use, match.name, tier.index.sizes[match.name], now, priority)
                 tier.set_priority(match.name, priority)

@@ -2,7 +2,7 @@
 
 A segment has up to `MOST_BLOCKS` consecutive blocks of one prompt. Its name is its path in the tier:
 
-    <format>/<cache root>/<the first block's hash><the first digits of each later block's>.kv
+    <format>/<tenant>/<the first block's hash><the first digits of each later block's>.kv
 
 So a listing of the folder is the whole index, and says how far into a segment a prompt still matches.
 """
@@ -32,7 +32,12 @@ class Match(NamedTuple):
 
 
 def segment_name(format_id: str, cache_root: bytes, hashes: Sequence[bytes]) -> str:
-    return f"{format_id}/{cache_root.hex()}/{hashes[0].hex()}{_join_tags(hashes[1:]).hex()}{SUFFIX}"
+    return f"{format_id}/{tenant_folder(cache_root)}/{hashes[0].hex()}{_join_tags(hashes[1:]).hex()}{SUFFIX}"
+
+
+def tenant_folder(cache_root: bytes) -> str:
+    """Returns the name of the folder for a tenant's KV under any adapter. The blocks' hashes keep adapters apart."""
+    return cache_root[:HASH_BYTES].hex()
 
 
 def block_count(name: str) -> int:

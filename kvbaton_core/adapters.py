@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xxhash
@@ -116,6 +116,24 @@ class Adapter:
             if checkpoint:
                 _check_fit(modules, config, checkpoint)
             return cls(name, folder, _hash_finite_weights(modules), modules)
+
+
+class AdapterSource(NamedTuple):
+    """The folder that the operator named, and what it held then. It is stored as a list, so add fields at the end."""
+
+    path: str
+    hash: str
+    rank: int
+    model: str = ""
+    """The id of its model, which the supervisor fills in."""
+
+
+def split_entry(entry: str) -> tuple[str, str]:
+    """Returns the name and the path in NAME=PATH."""
+    name, _, path = (part.strip() for part in entry.partition("="))
+    if not (name and path and entry.isprintable()):
+        raise SetupError(f"an adapter should be given as NAME=PATH (got {entry[:200]!r})")
+    return name, path
 
 
 @contextmanager

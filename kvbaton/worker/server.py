@@ -6,6 +6,7 @@ import os
 import socket
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import grpc
 
@@ -98,6 +99,10 @@ class WorkerServer(services.MonitorServicer):
         self._tasks.start(self.prefill.sweep())
         self._tasks.start(self.link.run())
         self._tasks.start(self._stop_serving_on_failure())
+
+    def amend(self, **fields: Any) -> None:
+        """Changes the record that the worker announces."""
+        self._announcer.amend(**fields)
 
     def set_role(self, role: Role) -> None:
         """Moves the worker to another pool. Its requests carry on, and its cache stays."""

@@ -8,7 +8,7 @@ class EmbeddingOptions:
     device: str = "cpu"
     dtype: str = "float32"
     threads: int = 1
-    step_tokens: int = 1024
+    step_tokens: int = 512
     """The most tokens in a batch, padding included. A longer input is a batch by itself."""
 
 

@@ -11,14 +11,15 @@ from kvbaton_core.settings import Settings
 from kvbaton_core.sizes import size
 
 _WORKER_OVERHEAD = 700_000_000  # Python, torch, sentence-transformers and a batch's activations
-_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 1024, 16_384
+_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 512, 16_384
 
 
 def size_embedding_workers(settings: Settings, config: dict[str, Any], weight_bytes: int, machine: Machine) -> Sizing:
     """`weight_bytes` is the size of the weights as they are stored."""
     workers, on_gpu, stored_as = sum(settings.pools.values()), bool(machine.gpu_memory), stored_dtype(config)
     dtype = settings.dtype if settings.dtype != "auto" else (on_gpu and stored_as) or "float32"
-    needed = weight_bytes * value_bytes(dtype) // value_bytes(stored_as or "float32") + _WORKER_OVERHEAD
+    copies = 2 if dtype == "float32" and not on_gpu else 1  # the second is packed for oneDNN
+    needed = copies * weight_bytes * value_bytes(dtype) // value_bytes(stored_as or "float32") + _WORKER_OVERHEAD
     if on_gpu:
         sharers = workers_per_gpu(settings, machine)
         budget = MemoryBudget("GPU memory", sharers, needed, 0, int(min(machine.gpu_memory) * GPU_SHARE))

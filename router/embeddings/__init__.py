@@ -1,0 +1,1 @@
+"""Embedding requests: their inputs, and the jobs that workers run for them."""

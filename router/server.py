@@ -71,6 +71,18 @@ class RouterServer:
         while not all(map(seen, roles)) or mirror.workers.keys() & gone:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
 
+    async def wait_for_adapter(self, model_id: str, name: str, adapter: str) -> None:
+        """Waits until the name stands for this hash on all of the model's workers, or for nothing if that is empty."""
+        if not (directory := self.dispatcher.mirror.directories.get(model_id)):
+            return
+
+        def seen() -> bool:
+            known = (directory.adapters.hashes, *(worker.record.adapters for worker in directory.usable()))
+            return all(hashes.get(name, "") == adapter for hashes in known)
+
+        while not seen():  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+
     async def open(self) -> None:
         setup, host = self.setup, self.dispatcher.settings.host
         grpc_port = self._port(self.dispatcher.settings.grpc_port, setup.neighbour_ports[0], "--grpc-port")

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from kvbaton_core.embeddings.options import EmbeddingFormat
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.rates import StepRates
 from kvbaton_core.registry.answers import AnswerMark
@@ -84,10 +85,17 @@ class WorkerRecord:
     """The `Settings.model_id` that it was started for. A worker of an earlier release gives none."""
     adapters: dict[str, str] = field(default_factory=dict)
     """The hash of each LoRA adapter that it can run, by name."""
+    retired_adapters: tuple[str, ...] = ()
+    """The hashes of those that have lost their names, and that it still runs for open requests."""
     adapter_slots: int = 0
     """The most adapters that one of its steps can have, or 0 for no limit."""
     warm_adapters: tuple[str, ...] = ()
     """The hashes of those that are in its device's slots."""
+    embedding: EmbeddingFormat | None = None
+    """Set if it embeds, and so generates nothing."""
+
+    def runs_adapter(self, adapter: str) -> bool:
+        return adapter in self.adapters.values() or adapter in self.retired_adapters
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,10 +33,16 @@ class Attempt:
 
     def __enter__(self) -> Self:
         self._decode.connection.subscribe(self._job.id, self.events)
+        if self._job.adapter:
+            for worker in (self._prefill, self._decode):
+                worker.begin_adapter_job(self._job.adapter, self._job.id)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._decode.connection.unsubscribe(self._job.id)
+        if self._job.adapter:
+            for worker in (self._prefill, self._decode):
+                worker.end_adapter_job(self._job.adapter, self._job.id)
         if self._on_decode_worker:
             release = Command.Release(job_id=self._job.id, paused=self.called_a_tool)
             self._decode.connection.send(Command(release=release))
@@ -68,6 +74,8 @@ class Attempt:
                 self._hand_to_decode_worker(Command(reserve=reserve))
             case Received():
                 self._end_lease()
+                if self._job.adapter:
+                    self._prefill.end_adapter_job(self._job.adapter, self._job.id)
             case Refused():
                 raise WorkerRefusedError(self._decode.record, event)
 

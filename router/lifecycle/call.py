@@ -44,6 +44,8 @@ class Call:
     error: KvbatonError | None = None
     allowance: Allowance | None = None
     resumable: Resumable | None = None
+    adapter: tuple[str, str] | None = None
+    """The name and the hash of the LoRA adapter that all its prompts run on, whatever becomes of the name."""
     usage: Usage = field(default_factory=lambda: Usage(0, 0, 0, 0))
     abandoned_tokens: int = 0
     """Those of prompts that a worker had begun when the client left. They count for the limit, and not as usage."""

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -34,7 +35,6 @@ from router.lifecycle.served_model import ServedModel
 from router.lifecycle.usage import UsageMeter
 from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest, Request
-from router.workers.adapters import spellings
 from router.workers.directory import RegistryMirror
 
 logger = logging.getLogger(__name__)
@@ -63,6 +63,8 @@ class Dispatcher:
         self.history = History(registry)
         self.mirror = RegistryMirror(registry, peering)
         self.models: list[ServedModel] = []
+        self.missing: dict[str, str] = {}
+        """Why the router lacks a model of the settings, by each spelling of its names; "" is the default model's."""
         self._by_spelling: dict[str, ServedModel] = {}
         self.model = self.add_model(settings, checkpoint, chat_template)
         """The model for a request that names none: the first that generates, if any does."""
@@ -80,9 +82,12 @@ class Dispatcher:
     ) -> ServedModel:
         """Adds a model, which must be done before the server starts."""
         model = ServedModel(settings, checkpoint, self.mirror, self.tenants, chat_template)
-        for spelling in (each for name in (model.name, *model.aliases) for each in spellings(name)):
-            if self._by_spelling.setdefault(spelling, model) is not model:
-                raise SetupError(f"two models are named {spelling}; give one of them another served_model_name")
+        if taken := model.spellings & self._by_spelling.keys():
+            raise SetupError(f"two models are named {min(taken)}; give one of them another served_model_name")
+        if settings.model_id in self.mirror.directories:
+            raise ValueError(f"two models have the id {settings.model_id!r}")
+        self._by_spelling |= dict.fromkeys(model.spellings, model)
+        self.mirror.directories[settings.model_id] = model.directory
         self.models.append(model)
         self.model = self._first_for("generate") or self.models[0]
         if len(self.models) > 1:
@@ -91,6 +96,8 @@ class Dispatcher:
 
     def find(self, name: str, task: Task | None = None) -> ServedModel:
         """Returns the model with this name, alias or adapter. Raises if there is none, or if it has another task."""
+        if (problem := self.missing.get(name.lower())) and (name or task != "embed"):
+            raise KvbatonError(StatusCode.UNAVAILABLE, problem, reason="LOAD_FAILED")
         if not name:
             model = self._first_for(task) or self.model
         elif found := self._by_spelling.get(name.lower()) or self._with_adapter(name):
@@ -107,6 +114,11 @@ class Dispatcher:
 
     def _with_adapter(self, name: str) -> ServedModel | None:
         return next((model for model in self.models if model.adapter_named(name)), None)
+
+    def adapters_in_use(self) -> set[str]:
+        """Returns the hashes of the adapters that open requests have, or that new ones would get."""
+        named = {adapter for model in self.models for adapter in model.adapters.values()}
+        return named | {call.adapter[1] for call, _ in self._open.values() if call.adapter}
 
     async def run(self) -> None:
         """Shares this router's accounts with the others, until it is cancelled."""
@@ -140,9 +152,11 @@ class Dispatcher:
 
     def model_refusal(self, model: ServedModel) -> KvbatonError | None:
         """Returns the error that even the smallest request for this model would get now, if any."""
+        if model.on_demand and model.on_demand.load_error:
+            model.on_demand.was_wanted = True  # so that the supervisor goes on trying
         if len(self.models) > 1:
             if error := model.not_serving_reason():
-                return KvbatonError(error.code, f"{model.name}: {error.message}")
+                return KvbatonError(error.code, f"{model.name}: {error.message}", reason=error.reason)
             if (count := model.active_requests) >= self._room_for(model) > 0:
                 return router_full(f"{model.name} has {count} requests open, which is its share of max_requests")
         return self.unavailable_reason()
@@ -157,11 +171,11 @@ class Dispatcher:
         self, raw: RawRequest, tenant: str, queue_timeout: float | None = None
     ) -> AsyncGenerator[Chunk, None]:
         """Yields the answer's chunks, or raises `KvbatonError`. Closing it cancels the request."""
-        queue_timeout = self.settings.max_queue_seconds if queue_timeout is None else queue_timeout
         call, outbox = this_call(), Outbox()
         model = None
         try:
             model = self.find(raw.model, "generate")
+            queue_timeout = model.settings.max_queue_seconds if queue_timeout is None else queue_timeout
             call.priority = model.priority_of(raw, tenant)
             share = model, tenant, call.priority is Priority.BACKGROUND
             error = self.model_refusal(model) or self._over_share(*share)
@@ -231,8 +245,10 @@ class Dispatcher:
         failure: KvbatonError | None = None
         try:
             async with asyncio.timeout(limit):
-                request, was_admitted = await self._accept(raw, model, tenant, call)
-                generation = Generation(request, model, self.history, outbox)
+                request, was_admitted, load_seconds = await self._accept(raw, model, tenant, call)
+                adapter_name = call.adapter[0] if call.adapter else ""
+                generation = Generation(request, model, self.history, outbox, adapter_name)
+                generation.note_load(load_seconds)
                 if raw.resume and call.resumable:
                     await generation.replay(raw.resume, call.resumable)
                 await generation.run(tenant, queue_timeout, was_admitted)
@@ -257,8 +273,13 @@ class Dispatcher:
                 self.history.note_refusal(failure, tenant, call.priority, model.name)
         await outbox.wait_until_read()
 
-    async def _accept(self, raw: RawRequest, model: ServedModel, tenant: str, call: Call) -> tuple[Request, bool]:
-        """Validates the request and charges it to its limits. Returns also whether an earlier call had its turn."""
+    async def _accept(
+        self, raw: RawRequest, model: ServedModel, tenant: str, call: Call
+    ) -> tuple[Request, bool, float]:
+        """Validates the request and charges it to its limits.
+
+        Returns also whether an earlier call had its turn, and the seconds that it waited for an idle model.
+        """
         allowance = None if raw.label_ids else self.allowance(call, tenant)  # a decision claims for all its prompts
         was_admitted = False
         if raw.digest:
@@ -270,12 +291,15 @@ class Dispatcher:
             await allowance.reopen(len(raw.resume.token_ids))
         elif allowance:
             await allowance.open()
-        request = await model.validator.validate(raw, model.context_len, tenant)
+        if model.on_demand:
+            request, load_seconds = await _validate_and_load(raw, model, tenant, call)
+        else:
+            request, load_seconds = await _validate(raw, model, tenant, call), 0.0
         if call.resumable:
             await call.resumable.bind(request, model.checkpoint)
         if allowance:
             await allowance.take_prompt(len(request.prompt))
-        return request, was_admitted
+        return request, was_admitted, load_seconds
 
     def _count_usage(self, record: Record, usage: Usage, tenant: str, call: Call, outbox: Outbox) -> None:
         """Counts a prompt that has ended as its answer's `usage` does, whatever was computed again on the way."""
@@ -297,3 +321,20 @@ class Dispatcher:
                 if call.allowance:
                     call.allowance.charge(outbox.uncharged_tokens)
                     outbox.uncharged_tokens = 0
+
+
+def _validate(raw: RawRequest, model: ServedModel, tenant: str, call: Call) -> Awaitable[Request]:
+    if not raw.model or raw.model.lower() in model.spellings:
+        return model.validator.validate(raw, model.context_len, tenant)
+    call.adapter = call.adapter or model.current_adapter(raw.model)
+    return model.validator.validate(raw, model.context_len, tenant, call.adapter[1])
+
+
+async def _validate_and_load(raw: RawRequest, model: ServedModel, tenant: str, call: Call) -> tuple[Request, float]:
+    """Returns a request for a model that may be idle, and the seconds until that had a worker."""
+    arrived_at, was_idle = time.monotonic(), model.state != "serving"
+    if was_idle:  # bad input wakes nothing; but only the workers know their context and adapters, so it is done again
+        await model.validator.validate(replace(raw, model=""), model.context_len, tenant)
+    await model.wait_until_loaded()
+    load_seconds = time.monotonic() - arrived_at if was_idle else 0.0
+    return replace(await _validate(raw, model, tenant, call), arrived_at=arrived_at), load_seconds

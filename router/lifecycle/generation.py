@@ -5,6 +5,7 @@ import logging
 import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from grpc import StatusCode
@@ -24,6 +25,7 @@ from router.lifecycle.served_model import ServedModel
 from router.lifecycle.timeline import Timeline
 from router.processing.output import OutputProcessor
 from router.processing.request import Request, Resume
+from router.scheduling.adapters import prefer_warm
 from router.scheduling.interface import Candidate
 from router.scheduling.least_loaded import least_loaded
 from router.scheduling.load import Booking
@@ -38,19 +40,25 @@ _PROGRESS_TOKENS = 4  # for each choice; more than 1, since even a request that 
 
 
 class Generation:
-    def __init__(self, request: Request, model: ServedModel, history: History, outbox: Outbox) -> None:
+    def __init__(
+        self, request: Request, model: ServedModel, history: History, outbox: Outbox, adapter_name: str = ""
+    ) -> None:
         self.request = request
+        self._adapter_name = adapter_name
         self._model = model
         self._history = history
         self._outbox = outbox
         self._output = OutputProcessor(request, model.validator.tokenizer.backend)
-        self._blocks = PromptBlocks(request.prompt, request.cache_root)
+        self._blocks = PromptBlocks(request.prompt, request.cache_root, request.images)
         self._timeline = Timeline(request)
         self._retries = RetryState(model.settings.max_tries, model.settings.recovery_seconds, model.clock)
         self._job_count = 0
         self._is_resumed = False
         self._carry_on_at = ""
         """The worker that has the request's KV, if the router ended its job only to start another."""
+
+    def note_load(self, seconds: float) -> None:
+        self._timeline.note_load(seconds)
 
     async def replay(self, resume: Resume, signed: Resumable) -> None:
         """Rebuilds what an earlier router knew, from the tokens that it sent: text held back, open calls and all."""
@@ -108,6 +116,8 @@ class Generation:
         queue, weight = self._model.queue_for(priority), self._model.weight_of(tenant, priority)
         prefetch = None if priority is Priority.BACKGROUND else self._prefetch  # it would evict others' prefixes
         entry = QueueEntry(self.request, tenant, queue_timeout, self._candidates, result.set_result, prefetch, weight)
+        if self.request.adapter:
+            entry.prefer = partial(prefer_warm, self._model.load, self.request.adapter)
         queue.submit(entry)
         try:
             outcome = await asyncio.shield(result)  # so that a booking made as this is cancelled can be released
@@ -147,6 +157,7 @@ class Generation:
             later_prefixes=later_prefixes,
             priority=self.request.priority,
             model=self._model.name,
+            adapter=self._adapter_name,
         )
 
     def _outcome(self, error: KvbatonError | None) -> Outcome:
@@ -162,6 +173,10 @@ class Generation:
     def _candidates(self) -> list[Candidate]:
         find = scoring_candidates if self._output.unscored else candidates_for
         workers = self._model.directory.usable()
+        if self.request.adapter:
+            workers = self._model.holders(self._adapter_name, self.request.adapter, workers)
+        if self.request.images:
+            workers = [worker for worker in workers if worker.connection.takes_images]
         if self.request.priority is Priority.BACKGROUND:
             workers = [worker for worker in workers if worker.connection.pauses_background] or workers
         return find(self._blocks, self.request.sampling.max_tokens, workers)
@@ -171,9 +186,13 @@ class Generation:
         request, directory = self.request, self._model.directory
         candidates = self._candidates() if directory.tiers else []
         if any(each.fits_answer for each in candidates):
+            if request.adapter:
+                candidates = prefer_warm(self._model.load, request.adapter, candidates)
             likeliest = least_loaded(request.sampling.max_tokens, candidates, self._model.load.mode).prefill
             if likeliest.saved_tokens:
                 job = Job(f"{request.job_prefix}.prefetch", request.prompt, Sampling(1), request.cache_root)
+                images = tuple(replace(image, data=b"") for image in request.images)  # a restore needs only hashes
+                job = replace(job, adapter=request.adapter, images=images)
                 directory.workers[likeliest.id].connection.send(Command(prefetch=pack_job(job)))
 
     def _check_scoring(self) -> None:
@@ -184,7 +203,8 @@ class Generation:
 
     async def _wait_for_workers(self) -> list[Candidate]:
         """Returns the candidates once one fits the request. If the last worker has gone, that is its replacement."""
-        while not self._retries.check_workers(candidates := self._candidates()):  # noqa: ASYNC110
+        while not self._retries.check_workers(candidates := self._candidates()):
+            self.note_load(await self._model.wait_until_loaded())  # it may have gone idle just as the request came
             await asyncio.sleep(_POLL_SECONDS)
         return candidates
 
@@ -200,7 +220,15 @@ class Generation:
         if sampling.prompt_logprobs is not None and not self._output.unscored:  # it may use the cache again
             sampling = replace(sampling, prompt_logprobs=None)
         job = Job(
-            job_id, request.prompt, sampling, request.cache_root, unfinished, request.priority, request.keep_seconds
+            job_id,
+            request.prompt,
+            sampling,
+            request.cache_root,
+            unfinished,
+            request.priority,
+            request.keep_seconds,
+            request.adapter,
+            request.images,
         )
         progress_at = self._output.token_count + _PROGRESS_TOKENS * len(unfinished)
         has_moved, self._carry_on_at = booking.placement.decode.id != self._carry_on_at, ""

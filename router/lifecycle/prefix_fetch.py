@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from kvbaton_core.jobs import Job, Priority, Received, Sampling, Started, Token
 from router.lifecycle.attempt import Attempt
+from router.lifecycle.images import images_within
 from router.lifecycle.timeline import Timeline
 from router.processing.request import Request
 from router.scheduling.interface import Placement
@@ -31,11 +32,22 @@ async def fetch_prefix(
     kv_format = target.kv_format
     if kv_format.state_bytes:  # only the state after the extra token would come, and the prompt cannot use that
         return
-    left_out = source.tokens_to_compute - 1
+    length, images = images_within(request.images, len(request.prompt) - (source.tokens_to_compute - 1))
+    left_out = len(request.prompt) - length
+    if request.images and target.uncached_tokens - left_out <= 1:  # all that it lacks of the prefix is part of an image
+        return
     # vLLM caches what it has received only when it takes a step on it, which the second token is for.
-    fetch = replace(request, prompt=request.prompt[: -left_out or None], sampling=Sampling(2), choice_count=1)
+    fetch = replace(request, prompt=request.prompt[:length], sampling=Sampling(2), choice_count=1)
     source, target = (replace(each, uncached_tokens=each.uncached_tokens - left_out) for each in (source, target))
-    job = Job(f"{request.job_prefix}.prefix", fetch.prompt, fetch.sampling, request.cache_root, priority=Priority.HIGH)
+    job = Job(
+        f"{request.job_prefix}.prefix",
+        fetch.prompt,
+        fetch.sampling,
+        request.cache_root,
+        priority=Priority.HIGH,
+        adapter=request.adapter,
+        images=images,
+    )
     try:
         with Booking(cluster, fetch, Placement(source, target)) as booking, Attempt(job, booking) as attempt:
             async with asyncio.timeout(_MOST_SECONDS):

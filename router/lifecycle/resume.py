@@ -82,7 +82,7 @@ class Resumable:
 
     async def bind(self, request: Request, checkpoint: Checkpoint) -> None:
         """Ties the tokens to the validated request. Raises if an earlier router had another model or prompt."""
-        fingerprint = await off_loop_if_large(len(request.prompt), lambda: _fingerprint(checkpoint, request.prompt))
+        fingerprint = await off_loop_if_large(len(request.prompt), lambda: _fingerprint(checkpoint, request))
         if self.resume and fingerprint != self._state.fingerprint:
             raise model_changed()
         sampling = request.sampling
@@ -157,10 +157,13 @@ def characters_in(chunk: Chunk) -> int:
 
 
 def model_changed() -> KvbatonError:
-    message = "the model, its tokenizer or its chat template has changed since this answer began; ask again"
+    message = (
+        "the model, its adapter, its tokenizer or its chat template has changed since this answer began; ask again"
+    )
     return KvbatonError(StatusCode.FAILED_PRECONDITION, message, reason="MODEL_CHANGED")
 
 
-def _fingerprint(checkpoint: Checkpoint, prompt: list[int]) -> bytes:
-    model = json.dumps([checkpoint.weights_hash, checkpoint.tokenizer_hash, checkpoint.generation_config])
+def _fingerprint(checkpoint: Checkpoint, request: Request) -> bytes:
+    weights, prompt = checkpoint.weights_hash + request.adapter, request.prompt
+    model = json.dumps([weights, checkpoint.tokenizer_hash, checkpoint.generation_config])
     return hashlib.sha256(model.encode() + struct.pack(f"<{len(prompt)}I", *prompt)).digest()[:8]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -10,17 +11,21 @@ from grpc import StatusCode
 
 from kvbaton_core.balance import Demand
 from kvbaton_core.chat_templates import ChatTemplates, find_chat_templates
-from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.checkpoint import Checkpoint, checkpoint_task
 from kvbaton_core.errors import KvbatonError
-from kvbaton_core.jobs import Priority
+from kvbaton_core.jobs import Image, Priority
 from kvbaton_core.settings import Settings, Task
 from kvbaton_core.tenants import Tenants
+from router.errors import model_not_found
 from router.insight.record import Record
+from router.lifecycle.images import expand_images
+from router.lifecycle.on_demand import OnDemand
 from router.processing.request import RawRequest, RequestValidator
 from router.processing.tokenizer import PromptTokenizer
 from router.scheduling.background import try_place_background
 from router.scheduling.load import ClusterLoad
 from router.scheduling.queue import RequestQueue
+from router.workers.adapters import spellings
 from router.workers.directory import RegistryMirror, WorkerDirectory
 from router.workers.state import WorkerState
 
@@ -41,7 +46,8 @@ class ServedModel:
         chat_template: ChatTemplates | None = None,
     ) -> None:
         self.name, *self.aliases = names = settings.served_model_name or [checkpoint.name]
-        self.task: Task = settings.task or "generate"
+        self.task: Task = settings.task or checkpoint_task(checkpoint.folder)
+        self.spellings = {spelling for name in names for spelling in spellings(name)}
         self.settings, self.checkpoint = settings, replace(checkpoint, name=self.name)
         self.tenants = tenants
         self.checkpoint_name = checkpoint.name
@@ -52,7 +58,10 @@ class ServedModel:
         self.validator = RequestValidator(checkpoint, tokenizer, names + untagged, _takes_biases(settings), tenants)
         for problem in tokenizer.template.problems() if self.task == "generate" else ():
             logger.warning("%s; --chat-template can give the model another", problem)
-        self.directory = WorkerDirectory(settings.model_id, checkpoint, mirror)
+        self.directory = WorkerDirectory(checkpoint, mirror)
+        self.on_demand = OnDemand(settings, checkpoint, self.directory) if settings.loads_on_demand else None
+        if settings.engine != "builtin":
+            self.validator.expand_images = self._expand_images
         self.demand = Demand()
         self.load = ClusterLoad(self.directory.workers, settings.placement, settings.ttft, settings.tpot, self.demand)
         self.clock = asyncio.get_running_loop()
@@ -75,7 +84,10 @@ class ServedModel:
     @property
     def context_len(self) -> int:
         """The most tokens that any worker takes in a prompt and its answer."""
-        return max((worker.record.context for worker in self.directory.usable()), default=0)
+        context = max((worker.record.context for worker in self.directory.usable()), default=0)
+        if self.on_demand:
+            context = self.on_demand.context_len = context or self.on_demand.context_len
+        return context
 
     @property
     def adapters(self) -> dict[str, str]:
@@ -84,13 +96,33 @@ class ServedModel:
 
     @property
     def state(self) -> Literal["serving", "starting", "idle", "loading", "down"]:
+        if self.on_demand:
+            if self.on_demand.is_loaded:
+                return "serving"
+            return "down" if self.on_demand.load_error else "loading" if self.active_requests else "idle"
         if self.starting:
             return "starting"
         return "serving" if self.directory.usable() else "down"
 
     def adapter_named(self, name: str) -> str:
         """Returns the adapter's own name, or nothing if a request's `model` names no adapter of this model."""
-        return self.directory.adapters.find(name)
+        return "" if name.lower() in self.spellings else self.directory.adapters.find(name)
+
+    def current_adapter(self, asked: str) -> tuple[str, str]:
+        """Returns the name and the hash that a new request for an adapter gets. Raises if it cannot be served."""
+        if not (name := self.adapter_named(asked)):
+            raise model_not_found(asked, [self.name, *self.adapters])
+        if not self.holders(name, self.adapters[name], self.directory.usable()):
+            raise KvbatonError(StatusCode.UNAVAILABLE, f"no worker that has the adapter {name} is ready")
+        return name, self.adapters[name]
+
+    def holders(self, name: str, adapter: str, workers: list[WorkerState]) -> list[WorkerState]:
+        """Returns those of the workers that run the adapter with this hash. Raises if none will again."""
+        holders = [worker for worker in workers if worker.record.runs_adapter(adapter)]
+        if not holders and self.adapters.get(name) != adapter:
+            message = f"the adapter {name} was removed or replaced before this answer was complete; ask again"
+            raise KvbatonError(StatusCode.FAILED_PRECONDITION, message, reason="ADAPTER_CHANGED")
+        return holders
 
     def name_for(self, asked: str) -> str:
         """Returns the name that an answer carries: its adapter's, or else the model's."""
@@ -98,11 +130,24 @@ class ServedModel:
 
     def not_serving_reason(self) -> KvbatonError | None:
         """Returns why there is no worker to serve a request, if there is none. Being busy is no such reason."""
+        if self.on_demand:
+            return self.on_demand.failure()
         if self.starting:
             return KvbatonError(StatusCode.UNAVAILABLE, "the workers are still starting")
         if not self.directory.usable():
             return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
         return None
+
+    async def wait_until_loaded(self) -> float:
+        """Returns the seconds that an idle model took to get a worker, and 0 at once for any other."""
+        return await self.on_demand.wait() if self.on_demand else 0.0
+
+    def take_use(self) -> bool:
+        """Returns whether a request is open, or one has asked for the workers since the last call."""
+        if self.on_demand and self.on_demand.was_wanted:
+            self.on_demand.was_wanted = False
+            return True
+        return self.active_requests > 0
 
     def early_refusal(self, raw: RawRequest, tenant: str, queue_timeout: float) -> KvbatonError | None:
         """Returns the refusal that the queue would give, so that no time goes on tokenizing the request."""
@@ -111,7 +156,8 @@ class ServedModel:
 
     def note_end(self, record: Record) -> None:
         """Counts an answer that missed a target, from which scaling learns how much a worker can take."""
-        is_late = record.timings.ttft_ms > 1000 * self.load.ttft or (record.tpot_ms or 0) > 1000 * self.load.tpot
+        ttft_ms = record.timings.ttft_ms - record.timings.load_ms
+        is_late = ttft_ms > 1000 * self.load.ttft or (record.tpot_ms or 0) > 1000 * self.load.tpot
         self.demand.missed += is_late and record.has_targets and record.outcome == "ok"
 
     def priority_of(self, raw: RawRequest, tenant: str) -> Priority:
@@ -130,6 +176,12 @@ class ServedModel:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             self._wake_queues()
+
+    async def _expand_images(
+        self, prompt: list[int], files: Sequence[bytes], tenant: str
+    ) -> tuple[list[int], tuple[Image, ...]]:
+        await self.wait_until_loaded()  # only a worker knows how many tokens an image is
+        return await expand_images(self.directory, prompt, files, tenant)
 
     def _wake_queues(self) -> None:
         self.queue.wake()

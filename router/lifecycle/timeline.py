@@ -14,6 +14,7 @@ class Timeline:
 
     def __init__(self, request: Request) -> None:
         self.admission_ms = 0.0
+        self._load_seconds = 0.0
         self.waited_for: Shortage = ""
         is_notable = request.asked_for_priority or request.priority is not Priority.NORMAL
         self.named_priority = request.priority if is_notable else None
@@ -33,6 +34,11 @@ class Timeline:
     def resumed(self, tokens: int, cached_tokens: int) -> None:
         """Notes the answer's tokens from earlier calls, and the first call's cache hit, which stays in the usage."""
         self._resumed, self._cached_at_first = tokens, cached_tokens
+
+    def note_load(self, seconds: float) -> None:
+        """Notes a wait for an idle model's workers, if it came before the first token."""
+        if not self._first_token_at:
+            self._load_seconds += seconds
 
     def placed(self, placement: Placement) -> None:
         self._placements += 1
@@ -69,8 +75,8 @@ class Timeline:
                 self._transfer_ms += event.wait_ms
 
     def seconds_without_token(self) -> float:
-        """Returns the time since the last token, or since the request's arrival if it has had none."""
-        return time.monotonic() - (self._last_token_at or self._request.arrived_at)
+        """Returns the time since the last token, or since the request's arrival if it has had none, less a load."""
+        return time.monotonic() - (self._last_token_at or self._request.arrived_at + self._load_seconds)
 
     def add_to_first(self, first: Chunk) -> Chunk:
         """Returns the first token's chunk with the prompt's usage, which Anthropic's streams start with."""
@@ -121,6 +127,7 @@ class Timeline:
             restored_store_n=from_store,
             priority=self._request.priority.value,
             resumed_n=self._resumed,
+            load_ms=min(self._load_seconds * 1000, ttft_ms - prompt_ms),
         )
 
     def _note_restored(self, started: Started) -> None:

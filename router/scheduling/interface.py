@@ -95,7 +95,7 @@ class Candidate:
     def receive_cost(self) -> float:
         return self.prefill_load + _DECODE_WEIGHT * self.decode_load + _TRANSFER_WEIGHT * self.uncached_tokens
 
-    def compute_cost_with(self, prefill_load: int, decode_load: int) -> float:
+    def compute_cost_with(self, prefill_load: float, decode_load: float) -> float:
         """Returns `compute_cost` with so much more load."""
         return self.compute_cost + prefill_load + _DECODE_WEIGHT * decode_load
 

@@ -38,11 +38,22 @@ class WorkerLoad:
     """Tokens of KV that its streams are expected to hold."""
     prefixes: Counter[Hashable] = field(default_factory=Counter)
     """How many of its streams began with each cached prefix, which `kv_load` counts once."""
+    adapters: dict[str, set[str]] = field(default_factory=dict)
+    """The ids of the jobs that it runs for this router with each LoRA adapter, by the adapter's hash."""
     others_prefill_load: int = 0
     """Booked by other routers, as of a moment ago."""
     others_decode_load: int = 0
     others_streams: int = 0
     background: BackgroundLoad = field(default_factory=BackgroundLoad)
+
+    def begin_adapter_job(self, adapter: str, job_id: str) -> None:
+        self.adapters.setdefault(adapter, set()).add(job_id)
+
+    def end_adapter_job(self, adapter: str, job_id: str) -> None:
+        """Forgets the job, and its adapter if it was the last. Ending it twice is harmless."""
+        self.adapters.get(adapter, set()).discard(job_id)
+        if not self.adapters.get(adapter):
+            self.adapters.pop(adapter, None)
 
 
 W_co = TypeVar("W_co", bound=WorkerLoad, covariant=True)

@@ -44,6 +44,8 @@ class QueueEntry(Generic[W]):
     """Called once, if the request is at the front of the queue and no worker has capacity for it."""
     weight: float = 1
     """The share of its tenant and priority, from now on."""
+    prefer: Callable[[list[Candidate]], list[Candidate]] | None = None
+    """Picks the candidates to try first. The rest get the request only if these have no capacity."""
     waited_seconds: float = 0
     waited_for: Shortage = ""
     tokens: int = field(init=False)
@@ -195,7 +197,12 @@ class RequestQueue(Generic[W]):
     def _try(self, entry: QueueEntry[W], held: set[str], long_queues: bool = True) -> Booking[W] | Exception | None:
         """Returns the entry's booking. Otherwise adds the worker that it waits for to `held`."""
         try:
-            result = self._place(self.cluster, entry.request, entry.candidates(), held, long_queues)
+            candidates = entry.candidates()
+            if entry.prefer and len(preferred := entry.prefer(candidates)) < len(candidates):
+                result = self._place(self.cluster, entry.request, preferred, held, long_queues)
+                if isinstance(result, Booking):
+                    return result
+            result = self._place(self.cluster, entry.request, candidates, held, long_queues)
             if not isinstance(result, Booking) and (on_blocked := entry.on_blocked):
                 entry.on_blocked = None
                 on_blocked()

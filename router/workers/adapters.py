@@ -1,8 +1,10 @@
 """The names of one model's LoRA adapters, as a router learns them from the workers and the supervisor."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
-from router.workers.state import WorkerState
+if TYPE_CHECKING:
+    from router.workers.state import WorkerState
 
 
 class AdapterNames:
@@ -12,7 +14,7 @@ class AdapterNames:
         self.hashes: dict[str, str] = {}
         """The hash that new requests get, by name."""
         self._announced: list[tuple[str, str]] = []  # names with their hashes, in the order that they appeared
-        self._expected: dict[str, str] = {}
+        self._expected: dict[str, str] | None = None
         self._by_spelling: dict[str, str] = {}
 
     def find(self, name: str) -> str:
@@ -20,21 +22,22 @@ class AdapterNames:
         return self._by_spelling.get(name.lower(), "")
 
     def expect(self, hashes: dict[str, str]) -> None:
-        """Takes the supervisor's list, which covers the time before any worker announces them."""
+        """Takes the supervisor's list, which covers the time in which no worker announces them."""
         self._expected = hashes
         self._update()
 
-    def follow(self, workers: Collection[WorkerState]) -> None:
+    def follow(self, workers: Collection["WorkerState"]) -> None:
         """Takes what the workers announce. While they differ over a name, it stands for the later hash."""
-        if not (records := [worker.record for worker in workers if worker.model_mismatch is None]):
+        heard = [each for each in workers if each.usable] or [each for each in workers if not each.model_mismatch]
+        if not heard and self._expected is None:
             return
-        now = dict.fromkeys(pair for record in records for pair in record.adapters.items())
+        now = dict.fromkeys(pair for worker in heard for pair in worker.record.adapters.items())
         if now or self._announced:
             self._announced = list(dict.fromkeys(pair for pair in self._announced if pair in now) | now)
             self._update()
 
     def _update(self) -> None:
-        self.hashes = self._expected | dict(self._announced)
+        self.hashes = (self._expected or {}) | dict(self._announced)
         self._by_spelling = {spelling: name for name in self.hashes for spelling in spellings(name)}
 
 

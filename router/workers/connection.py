@@ -14,6 +14,8 @@ from kvbaton_core.registry.interface import WorkerRecord
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.rpc.wire import pack_job, unpack_events
 from kvbaton_core.stubs import worker_pb2 as pb
+from kvbaton_core.stubs.embedding_pb2 import Encoded, EncodeJob
+from kvbaton_core.stubs.embedding_pb2_grpc import EncoderStub
 from kvbaton_core.stubs.worker_pb2_grpc import DecodeStub, MonitorStub, PrefillStub
 from kvbaton_core.tasks import within
 from router.scheduling.retries import WorkerLostError
@@ -35,6 +37,8 @@ class WorkerConnection:
         """Whether the worker gives prompt log probabilities. One of an older release ignores the option."""
         self.pauses_background = False
         """Whether background jobs yield to others there. One of an older release runs them like any other."""
+        self.takes_images = False
+        """Whether the worker takes images. One of an older release would take their tokens for text."""
         self._metadata = peering.metadata
         self._channel = peering.open_channel(record.address)
         self._prefill = PrefillStub(self._channel)
@@ -73,6 +77,15 @@ class WorkerConnection:
             raise WorkerLostError(self.record, error.details() or error.code().name) from None
         finally:
             call.cancel()
+
+    async def expand(self, request: pb.ImagePrompt) -> pb.ImagePrompt:
+        """Has the worker put each image's tokens into a prompt. Raises gRPC's own error."""
+        reply: pb.ImagePrompt = await self._prefill.Expand(request, metadata=self._metadata)
+        return reply
+
+    async def encode(self, job: EncodeJob) -> Encoded:
+        """Returns an embedding job's vectors. Raises gRPC's own error."""
+        return await EncoderStub(self._channel).Encode(job, metadata=self._metadata)
 
     async def counters(self) -> dict[str, int] | None:
         try:
@@ -119,7 +132,7 @@ class WorkerConnection:
                     if message.worker_id != self.record.id:
                         return
                     self.connected, self.scores_prompts = True, message.scores_prompts
-                    self.pauses_background = message.pauses_background
+                    self.pauses_background, self.takes_images = message.pauses_background, message.takes_images
                 for event in unpack_events(message):
                     if inbox := self._inboxes.get(event.job_id):  # none for an attempt that was given up
                         inbox.put([event])

@@ -21,8 +21,7 @@ _TIER_PAGES = 20
 class WorkerDirectory:
     """One model's workers in the registry, and any that are still connected: losing the registry loses no worker."""
 
-    def __init__(self, model_id: str, checkpoint: Checkpoint, mirror: "RegistryMirror") -> None:
-        self.model_id = model_id
+    def __init__(self, checkpoint: Checkpoint, mirror: "RegistryMirror") -> None:
         self.workers: dict[str, WorkerState] = {}
         self.tiers = mirror.tiers
         self.adapters = AdapterNames()
@@ -30,7 +29,6 @@ class WorkerDirectory:
         """The only workers to use, for the length of an experiment."""
         self._checkpoint = checkpoint
         self._mirror = mirror
-        mirror.directories.append(self)
 
     def usable(self) -> list[WorkerState]:
         """Returns the workers that may get requests. Those that drain are a last resort."""
@@ -60,7 +58,8 @@ class RegistryMirror:
     """Keeps every model's directory up to date, from one reading of the registry."""
 
     def __init__(self, registry: Registry, peering: Peering) -> None:
-        self.directories: list[WorkerDirectory] = []
+        self.directories: dict[str, WorkerDirectory] = {}
+        """By the id of the model, which its workers' records have."""
         self.workers: dict[str, WorkerState] = {}
         """Those of all the directories."""
         self.unserved: set[str] = set()
@@ -91,12 +90,12 @@ class RegistryMirror:
     async def _refresh(self) -> None:
         records = await self._registry.workers()
         self._set_workers(records)
+        registered = [record.id for record in records if record.id in self.workers]
         # Read after the records, so an index that is still behind its record has missed a change for good.
         await self._follow_changes(wait_seconds=0)
-        for record in records:
-            worker = self.workers.get(record.id)
-            is_behind = worker and worker.index_version < record.index_version
-            if worker and is_behind and (index := await self._registry.index(record.id)):
+        for worker_id in registered:
+            worker = self.workers[worker_id]
+            if worker.index_version < worker.record.index_version and (index := await self._registry.index(worker_id)):
                 worker.apply(index)
         await self._follow_tiers()
         deadline = time.monotonic() + _REFRESH_SECONDS
@@ -139,25 +138,16 @@ class RegistryMirror:
         for record in records:
             if worker := self.workers.get(record.id):
                 worker.record = worker.connection.record = record
-            elif directory := self._directory_for(record):
+            elif directory := self.directories.get(record.model):
                 self.workers[record.id] = directory.workers[record.id] = self._connect(record, directory)
         registered = {record.id for record in records}
         self.unserved = registered - self.workers.keys()
-        for directory in self.directories:
+        for directory in self.directories.values():
             for worker_id in directory.workers.keys() - registered:
                 if not self.workers[worker_id].connection.connected:
                     del directory.workers[worker_id]
                     self.workers.pop(worker_id).connection_task.cancel()
             directory.adapters.follow(directory.workers.values())
-
-    def _directory_for(self, record: WorkerRecord) -> WorkerDirectory | None:
-        """Returns the directory of the model that the worker names, or else of the first with its weights.
-
-        A worker of an earlier release names none, and a rollout may move the same weights to another path.
-        """
-        named = (each for each in self.directories if each.model_id == record.model)
-        alike = (each for each in self.directories if not each.mismatch(record))
-        return next(named, None) or next(alike, None if record.model else self.directories[0])
 
     def _connect(self, record: WorkerRecord, directory: WorkerDirectory) -> WorkerState:
         if mismatch := directory.mismatch(record):

@@ -3,11 +3,12 @@
 import asyncio
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from kvbaton_core.hashing import hash_blocks
+from kvbaton_core.jobs import Image, image_marks
 from kvbaton_core.registry.interface import IndexChange, TierRecord
 from kvbaton_core.tiers.segments import SegmentIndex
 from router.scheduling.interface import Candidate
@@ -18,12 +19,13 @@ from router.workers.connection import WorkerConnection
 class PromptBlocks(dict[int, list[bytes]]):
     """The hashes of a prompt's reusable blocks, by block size. A request that waits is looked up many times."""
 
-    def __init__(self, prompt: list[int], cache_root: bytes) -> None:
+    def __init__(self, prompt: list[int], cache_root: bytes, images: Sequence[Image] = ()) -> None:
         self.prompt = prompt
         self._cache_root = cache_root
+        self._marks = image_marks(images) if images else ()
 
     def __missing__(self, size: int) -> list[bytes]:
-        return self.setdefault(size, hash_blocks(self._cache_root, self.prompt[:-1], size))
+        return self.setdefault(size, hash_blocks(self._cache_root, self.prompt[:-1], size, self._marks))
 
 
 @dataclass(eq=False, slots=True)

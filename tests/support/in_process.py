@@ -105,7 +105,8 @@ class InProcessCluster:
         self.others = {}
         for name, entry in (others or {}).items():
             folder, own = entry if isinstance(entry, tuple) else (entry, {})
-            self.others[name] = folder, Settings(**settings | {"model": name, "cluster": self.settings.cluster} | own)
+            own = settings | {"model": name, "cluster": self.settings.cluster, "served_model_name": []} | own
+            self.others[name] = folder, Settings(grpc_port=0, http_port=0, transport="grpc", **own).with_model_id(name)
         self.workers = []
         self.registry = RedisRegistry(self.settings.redis_url, self.settings.cluster)
         self.peering = replace(PEERING, hang_seconds=self.settings.hang_seconds)
@@ -127,7 +128,7 @@ class InProcessCluster:
                 worker.gate.allow()
             await assert_idle(self.client)
             members = self.dispatcher.mirror.workers.values()
-            await eventually(lambda: not any(m.prompts or m.kv_load or m.prefixes for m in members))
+            await eventually(lambda: not any(m.prompts or m.kv_load or m.prefixes or m.adapters for m in members))
 
     async def add_router(self, neighbour_ports=(0, 0), tls=None):
         template = self.settings.chat_template and read_chat_templates(Path(self.settings.chat_template))
@@ -159,7 +160,6 @@ class InProcessCluster:
         loop = await EngineLoop.start(load, self._metered)
         worker_id = f"w{next(self._numbers)}-{secrets.token_hex(3)}"
         worker = Worker(WorkerSetup(worker_id, role, "test", settings, self.peering), loop, self.registry)
-        worker._announcer.amend(model=settings.model_id)
         if wrap:
             worker.gate.model = wrap(worker.gate.model)
         if cabled:

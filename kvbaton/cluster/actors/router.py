@@ -15,18 +15,22 @@ from kvbaton.cluster.journal import Following
 from kvbaton.cluster.release import Release
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import KvbatonError, SetupError
-from kvbaton_core.registry.interface import Role
+from kvbaton_core.registry.interface import Registry, Role
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.rpc.secret import derive
 from kvbaton_core.tasks import within
 from kvbaton_core.tenants import TenantFile
 from router.interpreter import calm_collector, hide_torch, keep_heap_trimmed
+from router.workers.adapters import spellings
 
 if TYPE_CHECKING:
+    from router.lifecycle.served_model import ServedModel
     from router.server import RouterServer
 
 _REACH_SECONDS = 20
 _SILENCE_SECONDS = 10
+
+_Demand = tuple[float, ...] | None
 
 
 class RouterActor(MemberActor):
@@ -38,23 +42,27 @@ class RouterActor(MemberActor):
     async def start(
         self,
         release: Release,
-        checkpoint: Checkpoint,
+        checkpoints: dict[str, Checkpoint],
         registry: RegistryLocation,
-        workers: dict[str, Role],
+        workers: dict[str, dict[str, Role]],
         neighbour_ports: tuple[int, int],
     ) -> None:
-        """Starts the router, with its ports closed. `workers` are those that are ready."""
+        """Starts the router, with its ports closed. `checkpoints` and the ready `workers` are by model id."""
+        if isinstance(checkpoints, Checkpoint):
+            checkpoints, workers = {"": checkpoints}, {"": workers}
         hide_torch()
         from router.api.auth import Authenticator
-        from router.lifecycle.dispatcher import Dispatcher
         from router.server import RouterServer, RouterSetup
 
         settings, credentials = release.settings, release.credentials
         connection = self._registry = connect(registry, settings.cluster)
         peering = Peering(derive(credentials.secret, "workers"), hang_seconds=settings.hang_seconds)
         resume_secret = derive(credentials.secret, "resume")
-        dispatcher = Dispatcher(settings, checkpoint, connection, peering, release.chat_template, resume_secret)
-        dispatcher.model.starting = not workers
+        self._models = RouterModels(release, checkpoints, connection, peering, resume_secret)
+        dispatcher = self._models.dispatcher
+        for model in dispatcher.models:
+            model.starting = not workers.get(model.settings.model_id)
+        self.facts["refused"] = self._models.refused
         dispatcher.usage.store = self._usage
         auth = Authenticator(credentials.api_keys, derive(credentials.secret, "admin"))
         router_id, version, tls = self.facts["id"], self.facts["version"], credentials.tls
@@ -91,25 +99,109 @@ class RouterActor(MemberActor):
                     address = known[worker_id].record.address
                     raise SetupError(f"a router cannot reach the worker {worker_id} at {address}") from None
 
-    async def inform(self, supervisor: Any, report: dict[str, Any]) -> tuple[float, ...] | None:
-        """Stores the supervisor's report, and returns the demand seen since the last call.
+    async def reach_adapter(self, model_id: str, name: str, adapter: str) -> None:
+        """Returns once requests for the name get the adapter with this hash, or are refused if that is empty."""
+        try:
+            await within(self._server.wait_for_adapter(model_id, name, adapter), _REACH_SECONDS)
+        except TimeoutError:
+            raise SetupError(f"a router does not find the change of the adapter {name} in the registry") from None
+
+    async def adapters_in_use(self) -> list[str]:
+        return sorted(self._server.dispatcher.adapters_in_use())
+
+    async def inform(self, supervisor: Any, report: dict[str, Any]) -> dict[str, dict[str, Any]] | _Demand:
+        """Stores the supervisor's report, and returns what `RouterModels.inform` does.
 
         The report is pushed and never fetched, so that status needs neither the supervisor nor Ray's head.
-        A supervisor that scales gets all of the demand's figures and the queue's length, and any other three figures.
         """
         self._supervision.update(supervisor, report)
         self._usage.follow(supervisor)
-        model = self._server.dispatcher.model
-        model.starting &= report["starting"]
-        demand = (
-            (*model.demand.take_all().figures, model.queue.waiting) if report.get("scaling") else model.demand.take()
-        )
-        return None if model.pinned and model.load.mode != "auto" else demand
+        return self._models.inform(report)
 
     async def drain_and_stop(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             await within(self._server.drain(), seconds)
         await self._server.stop()
+
+
+class RouterModels:
+    """A router's side of supervising its models. One that it cannot serve is left out, and harms no other."""
+
+    def __init__(
+        self,
+        release: Release,
+        checkpoints: dict[str, Checkpoint],
+        registry: Registry,
+        peering: Peering,
+        resume_secret: str,
+    ) -> None:
+        from router.lifecycle.dispatcher import Dispatcher
+
+        self.refused: dict[str, str] = {}
+        """Why a model whose files it has is left out, by id."""
+        self._releases = release.models
+        dispatcher, failure = None, None
+        for model_id in filter(checkpoints.__contains__, self._releases):
+            own, checkpoint = self._releases[model_id], checkpoints[model_id]
+            try:
+                if dispatcher:
+                    dispatcher.add_model(own.settings, checkpoint, own.chat_template)
+                else:
+                    dispatcher = Dispatcher(
+                        own.settings, checkpoint, registry, peering, own.chat_template, resume_secret
+                    )
+            except Exception as error:  # tokenizers and templates raise errors of every kind
+                self.refused[model_id], failure = str(error), failure or error
+        if not dispatcher:
+            raise failure or SetupError("a router was given none of the models' files")
+        self.dispatcher = dispatcher
+        self._note_missing({})
+
+    def inform(self, report: dict[str, Any]) -> dict[str, dict[str, Any]] | _Demand:
+        """Returns each model's demand since the last call, and whether it is in use.
+
+        A supervisor of an earlier release knows of one model, and gets its demand alone.
+        """
+        if "models" not in report:
+            return _take_report(self.dispatcher.models[0], report)
+        self._note_missing(report)
+        replies = {}
+        for model in self.dispatcher.models:
+            model_id = model.settings.model_id
+            if "adapters" in report and model_id in report["models"]:
+                model.directory.adapters.expect(_adapters_of(model_id, report))
+            demand = _take_report(model, report["models"].get(model_id, {}))
+            replies[model_id] = {"demand": demand, "in_use": model.take_use()}
+        return replies
+
+    def _note_missing(self, report: dict[str, Any]) -> None:
+        """Has requests for a model that is left out refused with the reason, and never sent to another."""
+        dispatcher, missing = self.dispatcher, dict[str, str]()
+        has_default = False
+        for model_id, own in self._releases.items():
+            if model_id in dispatcher.mirror.directories:
+                has_default |= model_id == dispatcher.model.settings.model_id and dispatcher.model.task == "generate"
+                continue
+            reason = self.refused.get(model_id) or report.get("models", {}).get(model_id, {}).get("load_error")
+            problem = f"{own.settings.names[0]} is not loaded: {reason or 'its files have not arrived yet'}"
+            for name in (*own.settings.names, *_adapters_of(model_id, report)):
+                missing |= dict.fromkeys(spellings(name), problem)
+            if not has_default and own.settings.task != "embed":
+                missing.setdefault("", problem)
+        dispatcher.missing = missing
+
+
+def _take_report(model: "ServedModel", report: dict[str, Any]) -> _Demand:
+    """Returns the demand. A supervisor that scales gets all its figures and the queue's length, and any other three."""
+    model.starting &= report.get("starting", False)
+    if model.on_demand:
+        model.on_demand.load_error = report.get("load_error", "")
+    demand = (*model.demand.take_all().figures, model.queue.waiting) if report.get("scaling") else model.demand.take()
+    return None if model.pinned and model.load.mode != "auto" else demand
+
+
+def _adapters_of(model_id: str, report: dict[str, Any]) -> dict[str, str]:
+    return {name: each["hash"] for name, each in report.get("adapters", {}).items() if each["model"] == model_id}
 
 
 class RouterFiles:
@@ -154,11 +246,19 @@ class _Supervision:
     def report(self) -> dict[str, Any]:
         return self._report | {"problems": [silence]} if (silence := self._silence_problem()) else self._report
 
-    def scale(self, prefill: int | None, decode: int | None, workers: int | None) -> AsyncIterator[str]:
-        return self._forward("scale", prefill=prefill, decode=decode, workers=workers)
+    def scale(
+        self, prefill: int | None, decode: int | None, workers: int | None, model: str = ""
+    ) -> AsyncIterator[str]:
+        return self._forward("scale", prefill=prefill, decode=decode, workers=workers, **_naming(model))
 
-    def scale_with_traffic(self) -> AsyncIterator[str]:
-        return self._forward("scale_with_traffic")
+    def scale_with_traffic(self, model: str = "") -> AsyncIterator[str]:
+        return self._forward("scale_with_traffic", **_naming(model))
+
+    def add_adapter(self, model: str, name: str, path: str) -> AsyncIterator[str]:
+        return self._forward("add_adapter", model=model, name=name, path=path)
+
+    def remove_adapter(self, name: str) -> AsyncIterator[str]:
+        return self._forward("remove_adapter", name=name)
 
     def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]:
         return self._forward("drain", worker_id=worker_id, replace=replace)
@@ -178,3 +278,8 @@ class _Supervision:
         return (
             f"the supervisor has been silent for {seconds:.0f} s, so nothing is replaced or reloaded; is Ray's head up?"
         )
+
+
+def _naming(model_id: str) -> dict[str, str]:
+    """Returns the argument that names a model. A supervisor of an earlier release takes none, and has the empty id."""
+    return {"model": model_id} if model_id else {}

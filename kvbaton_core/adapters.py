@@ -20,6 +20,7 @@ from kvbaton_core.tensor_files import DTYPES, TensorEntry, read_header, widen
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 MOST_RANK = 512
+_MOST_SCALE = 1e4  # far beyond any that is trained, and within float16's range
 _TENSOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _LAYER = re.compile(r"\.(\d+)\.")
 _EMBEDDINGS = re.compile(r"(^|\.)(lm_head|embed_tokens|embed_in|embed_out|wte|word_embeddings)(\.|$)")
@@ -187,7 +188,9 @@ def _as_module(name: str, pair: dict[str, TensorEntry], config: _Config) -> Modu
         raise SetupError(f"{name} has matrices of {a.shape} and {b.shape}, but {CONFIG_FILE} gives it rank {rank}")
     if rank > MOST_RANK:
         raise SetupError(f"{name} has rank {rank}, and the limit is {MOST_RANK}")
-    return Module(a, b, config.scale(name))
+    if abs(scale := config.scale(name)) > _MOST_SCALE:
+        raise SetupError(f"the scale of {name} is too large: it is {scale:g}, and the limit is {_MOST_SCALE:g}")
+    return Module(a, b, scale)
 
 
 def _hash_finite_weights(modules: dict[str, Module]) -> str:

@@ -4,7 +4,7 @@ import gc
 import logging
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
@@ -14,11 +14,16 @@ from kvbaton.cluster.actors.registry import RegistryLocation, connect, move
 from kvbaton.cluster.journal import explain
 from kvbaton_core.adapter_copies import Reader
 from kvbaton_core.checkpoint import Checkpoint
+from kvbaton_core.embeddings.options import EmbeddingOptions
 from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role, WorkerRecord
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.settings import Settings
+
+if TYPE_CHECKING:
+    from kvbaton.worker.embedding import EmbeddingServer
+    from kvbaton.worker.server import WorkerServer, WorkerSetup
 
 logger = logging.getLogger(__name__)
 
@@ -33,35 +38,34 @@ class FirstAdapters(NamedTuple):
 
 
 class WorkerActor(MemberActor):
+    _server: "WorkerServer | EmbeddingServer"
+    _generating: "WorkerServer"
+    """The same server, unless the worker embeds."""
+
     async def start(
         self,
         settings: Settings,
         peering: Peering,
         checkpoint: Checkpoint,
-        options: BuiltinOptions | VllmOptions,
+        options: BuiltinOptions | VllmOptions | EmbeddingOptions,
         registry: RegistryLocation,
         adapters: FirstAdapters | None = None,
     ) -> None:
-        from kvbaton.worker.adapters import WorkerAdapters
-        from kvbaton.worker.server import WorkerServer, WorkerSetup
-        from kvbaton_core.engine.factory import load_engine
-        from kvbaton_core.engine.loop import EngineLoop
-        from kvbaton_core.kv.factory import load_transport
+        from kvbaton.worker.server import WorkerSetup
 
         self._registry = connect(registry, settings.cluster)
-        if isinstance(options, VllmOptions):
-            options = replace(options, peering=peering)
-        loop = await EngineLoop.start(lambda: load_engine(checkpoint, options), metered=True)
-        kv_format = loop.engine.kv_format
-        transport = load_transport(settings.transport, loop.engine.kv_memory, peering)
         setup = WorkerSetup(self.facts["id"], self.facts["kind"], self.facts["version"], settings, peering)
-        self._server = WorkerServer(setup, loop, transport, self._registry)
-        self._adapters = WorkerAdapters(loop, self._server.amend, checkpoint, adapters_folder(settings.cluster))
-        if adapters:
-            await self._load_first(adapters)
+        if isinstance(options, EmbeddingOptions):
+            from kvbaton.worker.embedding import EmbeddingServer
+
+            self._server = await EmbeddingServer.load(setup, checkpoint, options, self._registry)
+        else:
+            self._server = self._generating = await self._load_engine(setup, checkpoint, options)
+            if adapters:
+                await self._load_first(adapters)
         gc.freeze()  # or each full collection would stop every stream while it looks through all that was imported
         await self._server.start()
-        self.facts |= {"state": "ready", "kv_format": asdict(kv_format)}
+        self.facts |= {"state": "ready", "kv_format": asdict(self._server.record.kv_format)}
 
     async def use_registry(self, location: str) -> None:
         """Moves to the Redis at this URL, unless it is the one in use."""
@@ -75,14 +79,14 @@ class WorkerActor(MemberActor):
         return self._server.record
 
     async def measure_link(self, peer: WorkerRecord) -> float:
-        return await self._server.link.measure(peer)
+        return await self._generating.link.measure(peer)
 
     async def take_chunk(self, job_id: str, start: int, skip: int, end: int, large: bool = True) -> tuple[Any, ...]:
         from kvbaton_core.kv.ray_transport import to_object
         from kvbaton_core.stubs.worker_pb2 import ChunkRequest
 
         request = ChunkRequest(job_id=job_id, start=start, skip=skip, end=end, accepts_large=large)
-        return to_object(await self._server.prefill.take(request))
+        return to_object(await self._generating.prefill.take(request))
 
     async def next_chunk(self, job_id: str, start: int, skip: int = 0, end: int = 0) -> tuple[bytes, Any]:
         """Returns a chunk in one array, for the decode workers of an earlier release during a rollout."""
@@ -110,6 +114,23 @@ class WorkerActor(MemberActor):
     async def drain_and_stop(self, seconds: float) -> None:
         await self._server.drain(seconds)
         await self._server.stop()
+
+    async def _load_engine(
+        self, setup: "WorkerSetup", checkpoint: Checkpoint, options: BuiltinOptions | VllmOptions
+    ) -> "WorkerServer":
+        from kvbaton.worker.adapters import WorkerAdapters
+        from kvbaton.worker.server import WorkerServer
+        from kvbaton_core.engine.factory import load_engine
+        from kvbaton_core.engine.loop import EngineLoop
+        from kvbaton_core.kv.factory import load_transport
+
+        if isinstance(options, VllmOptions):
+            options = replace(options, peering=setup.peering)
+        loop = await EngineLoop.start(lambda: load_engine(checkpoint, options), metered=True)
+        transport = load_transport(setup.settings.transport, loop.engine.kv_memory, setup.peering)
+        server = WorkerServer(setup, loop, transport, self._registry)
+        self._adapters = WorkerAdapters(loop, server.amend, checkpoint, adapters_folder(setup.settings.cluster))
+        return server
 
     async def _load_first(self, adapters: FirstAdapters) -> None:
         for name, adapter_hash in adapters.hashes.items():

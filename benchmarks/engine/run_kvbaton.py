@@ -27,7 +27,7 @@ def load_kernels(model: Path, options: BuiltinOptions) -> BuiltinEngine:
     return engine
 
 
-def _auto_dtype(checkpoint: Checkpoint) -> str:
+def auto_dtype(checkpoint: Checkpoint) -> str:
     """Returns what `dtype: auto` comes to on this machine's processor."""
     machine = replace(Machine.probe(), gpu_memory=())
     chosen = choose_dtype(Settings.model_construct(engine="builtin"), [machine], checkpoint.config)
@@ -37,7 +37,7 @@ def _auto_dtype(checkpoint: Checkpoint) -> str:
 class Kvbaton:
     def __init__(self, model: Path, **options: Any) -> None:
         self._checkpoint = Checkpoint.open(model)
-        options.setdefault("dtype", _auto_dtype(self._checkpoint))
+        options.setdefault("dtype", auto_dtype(self._checkpoint))
         self._options = BuiltinOptions(MAX_STREAMS * STREAM_TOKENS // _BLOCK_SIZE, _BLOCK_SIZE, **options)
         self._engine = load_kernels(model, self._options)
 

@@ -14,6 +14,7 @@ from kvbaton_core.engine.builtin.torch_model import TorchModel
 from scripts.gpu_check import values
 from scripts.gpu_check.device import Device
 from scripts.gpu_check.report import report
+from tests.engine.test_adapter_models import Case
 from tests.engine.test_gpu_check import verdicts
 from tests.engine.test_speculation import KINDS, answers
 from tests.support.engines import (
@@ -63,6 +64,18 @@ def test_a_seeded_request_that_is_split_from_a_cpu_gives_the_cpus_own_answer(tmp
     decode.resume(job.id, {choice: tokens_in(events, job, choice)[0] for choice in (0, 1)})
     events += run_to_the_end(decode)
     assert [tokens_in(events, job, choice) for choice in (0, 1)] == run_alone(prefill, prompt, 2, **sampling)
+
+
+def test_adapters_match_peft_and_only_a_step_with_none_replays_a_graph(tmp_path, gpu_engine, monkeypatch):
+    case = Case(tmp_path, num_attention_heads=2, num_key_value_heads=1)
+    engine, replayed, replay = gpu_engine(tmp_path), [], CudaModel._replay
+    monkeypatch.setattr(CudaModel, "_replay", lambda *args: replayed.append(args[-1]) or replay(*args))
+    # The plan moves short spans ahead of long ones, and each row must keep its adapter.
+    assert case.errors(engine, chunks=(17, 1), kinds=("usual", "uneven", None)).max() < 3e-4
+    assert case.errors(engine, chunks=(1,), kinds=("sparse", None)).max() < 3e-4
+    assert not replayed
+    assert case.errors(engine, chunks=(1,), kinds=(None, None)).max() < 3e-4
+    assert replayed == [2]
 
 
 def test_if_a_kernel_fails_the_plain_path_takes_over_its_memory(tiny_model, gpu_engine, monkeypatch, caplog):

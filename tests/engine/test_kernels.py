@@ -278,6 +278,21 @@ def test_the_cache_serves_the_same_code_at_another_path(tmp_path, monkeypatch):
     assert hits == [False, True]
 
 
+@pytest.mark.parametrize("cache_works", [True, False])
+def test_code_that_is_called_by_address_is_compiled_by_another_process_if_it_can_be(tmp_path, monkeypatch, cache_works):
+    def call(address, counter):
+        jit.call_address(address, counter)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ("cache" if cache_works else "late.py")))
+    (tmp_path / "late.py").write_text("def count(counter):\n    counter[0] += 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "late", raising=False)
+    count, counter = importlib.import_module("late").count, np.zeros(1)
+    numba.njit(call)(jit.compile_address(count, (counter,)), counter)
+    assert counter[0] == 1
+    assert bool(jit._compile_once(count, (numba.typeof(counter),), by_address=True).stats.cache_hits) == cache_works
+
+
 def test_a_damaged_cache_is_replaced(compile_afresh, tmp_path):
     compile_afresh()
     (compiled,) = (tmp_path / "cache").rglob("*.nbc")

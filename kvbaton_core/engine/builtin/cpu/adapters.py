@@ -31,7 +31,7 @@ from kvbaton_core.engine.builtin.cpu.vector import address
 _QKV, _OUTPUT, _GATE_UP, _DOWN = map(int, Product)
 _MOST_UPDATES = 3  # of one product
 _FIELDS = 7
-_LOOKAHEAD = 32 * CACHE_LINE
+_LOOKAHEAD = 128 * CACHE_LINE
 NO_ADAPTERS = Adapters(0, np.empty(0, np.int64), np.empty((0, 0, 0, 0, 0), np.int64), np.empty((0, 0), np.float32))
 
 

@@ -4,10 +4,14 @@ import functools
 import hashlib
 import logging
 import os
+import pickle
 import shutil
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -28,6 +32,8 @@ Features = frozenset[str]
 # differently in each variant of a loop, and a token's result would then depend on its batch.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _compiling = threading.Lock()
+_COMPILE_STDIN = f"import pickle, sys, {__name__} as jit; jit._compile_once(*pickle.load(sys.stdin.buffer), True)"
+_CHILD_SECONDS = 120
 
 
 def target_features() -> Features:
@@ -97,10 +103,13 @@ def compile_entry(function: Callable[P, R], example: tuple[object, ...]) -> Call
 
 
 def compile_address(function: Callable[..., None], example: tuple[object, ...]) -> int:
-    """Compiles a function for `call_address`, with arguments of the example's types, and returns its address."""
+    """Compiles a function for `call_address`, with arguments of the example's types, and returns its address.
+
+    The compiler holds the GIL for seconds, which would stall running streams. So another process fills the cache, and
+    this one compiles only if that fails.
+    """
     with _compiling:
-        (compiled,) = _compile_once(function, numba.typeof(example).types, by_address=True).overloads.values()
-        return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
+        return _address_once(function, numba.typeof(example).types)
 
 
 @primitive(types.void)
@@ -108,6 +117,18 @@ def call_address(call: Call, address: Any, *arguments: Any) -> None:
     """Calls a function from `compile_address`. Nothing checks that the arguments have the types of its example."""
     signature = cgutils.ir.FunctionType(cgutils.voidptr_t, [argument.type for argument in arguments])
     call.builder.call(call.builder.inttoptr(address, signature.as_pointer()), arguments)
+
+
+@functools.cache
+def _address_once(function: Any, signature: Any) -> int:
+    with suppress(Exception):  # `_compile_once` deals with a cache that cannot be used
+        dispatcher = _wrap(function, _cache_folder(), by_address=True)
+        if not dispatcher._cache.load_overload(signature, dispatcher.targetctx):
+            request, environment = pickle.dumps((function, signature)), {"PYTHONPATH": os.pathsep.join(sys.path)}
+            command = [sys.executable, "-P", "-c", _COMPILE_STDIN]
+            subprocess.run(command, input=request, env=os.environ | environment, timeout=_CHILD_SECONDS, check=False)
+    (compiled,) = _compile_once(function, signature, by_address=True).overloads.values()
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
 
 
 @functools.cache
@@ -124,6 +145,13 @@ def _compile_once(function: Any, signature: Any, by_address: bool = False) -> An
 
 
 def _compile(function: Any, signature: Any, folder: Path | None, by_address: bool) -> Any:
+    dispatcher = _wrap(function, folder, by_address)
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return dispatcher
+
+
+def _wrap(function: Any, folder: Path | None, by_address: bool) -> Any:
     # numba reads these settings as it wraps a function. It writes by renaming, so workers may compile side by side.
     config = numba.config
     usual = config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES
@@ -135,8 +163,6 @@ def _compile(function: Any, signature: Any, folder: Path | None, by_address: boo
             dispatcher._cache = _QuickCache(function)
     finally:
         config.CACHE_DIR, config.CACHE_LOCATOR_CLASSES = usual
-    dispatcher.compile(signature)
-    dispatcher.disable_compile()
     return dispatcher
 
 

@@ -69,6 +69,21 @@ class AdminStub:
                 request_serializer=kvbaton_dot_v1_dot_admin__pb2.UsageQuery.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_admin__pb2.UsageRows.FromString,
                 _registered_method=True)
+        self.AddAdapter = channel.unary_stream(
+                '/kvbaton.v1.Admin/AddAdapter',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.AddAdapterRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+                _registered_method=True)
+        self.RemoveAdapter = channel.unary_stream(
+                '/kvbaton.v1.Admin/RemoveAdapter',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.RemoveAdapterRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+                _registered_method=True)
+        self.ListAdapters = channel.unary_unary(
+                '/kvbaton.v1.Admin/ListAdapters',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.AdaptersQuery.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.Adapters.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -122,6 +137,25 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddAdapter(self, request, context):
+        """These three need the cluster secret. A change carries on if the call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAdapters(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -159,6 +193,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.GetUsage,
                     request_deserializer=kvbaton_dot_v1_dot_admin__pb2.UsageQuery.FromString,
                     response_serializer=kvbaton_dot_v1_dot_admin__pb2.UsageRows.SerializeToString,
+            ),
+            'AddAdapter': grpc.unary_stream_rpc_method_handler(
+                    servicer.AddAdapter,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.AddAdapterRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.Progress.SerializeToString,
+            ),
+            'RemoveAdapter': grpc.unary_stream_rpc_method_handler(
+                    servicer.RemoveAdapter,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.RemoveAdapterRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.Progress.SerializeToString,
+            ),
+            'ListAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdapters,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.AdaptersQuery.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.Adapters.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -350,6 +399,87 @@ class Admin:
             '/kvbaton.v1.Admin/GetUsage',
             kvbaton_dot_v1_dot_admin__pb2.UsageQuery.SerializeToString,
             kvbaton_dot_v1_dot_admin__pb2.UsageRows.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Admin/AddAdapter',
+            kvbaton_dot_v1_dot_admin__pb2.AddAdapterRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Admin/RemoveAdapter',
+            kvbaton_dot_v1_dot_admin__pb2.RemoveAdapterRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.Progress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/ListAdapters',
+            kvbaton_dot_v1_dot_admin__pb2.AdaptersQuery.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.Adapters.FromString,
             options,
             channel_credentials,
             insecure,

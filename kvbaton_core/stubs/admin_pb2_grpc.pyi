@@ -44,6 +44,10 @@ class AdminStub:
     """Needs the cluster secret. It gives a line for each KV tier that it has cleared, and fails if any is left."""
     GetUsage: _grpc.UnaryStreamMultiCallable[_admin_pb2.UsageQuery, _admin_pb2.UsageRows]
     """Needs the cluster secret."""
+    AddAdapter: _grpc.UnaryStreamMultiCallable[_admin_pb2.AddAdapterRequest, _admin_pb2.Progress]
+    """These three need the cluster secret. A change carries on if the call is cancelled."""
+    RemoveAdapter: _grpc.UnaryStreamMultiCallable[_admin_pb2.RemoveAdapterRequest, _admin_pb2.Progress]
+    ListAdapters: _grpc.UnaryUnaryMultiCallable[_admin_pb2.AdaptersQuery, _admin_pb2.Adapters]
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -61,6 +65,10 @@ class AdminAsyncStub(AdminStub):
     """Needs the cluster secret. It gives a line for each KV tier that it has cleared, and fails if any is left."""
     GetUsage: _aio.UnaryStreamMultiCallable[_admin_pb2.UsageQuery, _admin_pb2.UsageRows]  # type: ignore[assignment]
     """Needs the cluster secret."""
+    AddAdapter: _aio.UnaryStreamMultiCallable[_admin_pb2.AddAdapterRequest, _admin_pb2.Progress]  # type: ignore[assignment]
+    """These three need the cluster secret. A change carries on if the call is cancelled."""
+    RemoveAdapter: _aio.UnaryStreamMultiCallable[_admin_pb2.RemoveAdapterRequest, _admin_pb2.Progress]  # type: ignore[assignment]
+    ListAdapters: _aio.UnaryUnaryMultiCallable[_admin_pb2.AdaptersQuery, _admin_pb2.Adapters]  # type: ignore[assignment]
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -117,5 +125,27 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_admin_pb2.UsageRows], _abc.AsyncIterator[_admin_pb2.UsageRows]]:
         """Needs the cluster secret."""
+
+    @_abc_1.abstractmethod
+    def AddAdapter(
+        self,
+        request: _admin_pb2.AddAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.Progress], _abc.AsyncIterator[_admin_pb2.Progress]]:
+        """These three need the cluster secret. A change carries on if the call is cancelled."""
+
+    @_abc_1.abstractmethod
+    def RemoveAdapter(
+        self,
+        request: _admin_pb2.RemoveAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_admin_pb2.Progress], _abc.AsyncIterator[_admin_pb2.Progress]]: ...
+
+    @_abc_1.abstractmethod
+    def ListAdapters(
+        self,
+        request: _admin_pb2.AdaptersQuery,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Adapters, _abc.Awaitable[_admin_pb2.Adapters]]: ...
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,6 +1,7 @@
-"""The document behind `kvbaton status`."""
+"""The document behind `kvbaton status`. It describes one model, and lists them all."""
 
 import asyncio
+from collections import Counter
 from dataclasses import asdict
 from itertools import product
 from typing import Any
@@ -8,24 +9,34 @@ from typing import Any
 from kvbaton_core.registry.interface import RouterRecord
 from router.api.tiers import kv_bytes_per_token, possible_tiers, tier_statuses
 from router.insight.caching import tier_name
-from router.insight.counts import placement_counts, totals
+from router.insight.counts import model_counts, placement_counts, totals
+from router.insight.facts import ROLES
 from router.lifecycle.dispatcher import Dispatcher
+from router.lifecycle.served_model import ServedModel
 from router.workers.state import WorkerState
 
 
 async def cluster_status(
-    dispatcher: Dispatcher, routers: list[RouterRecord], supervised: dict[str, Any]
+    dispatcher: Dispatcher,
+    name: str,
+    routers: list[RouterRecord],
+    supervised: dict[str, Any],
+    counts: dict[str, int] | None = None,
 ) -> dict[str, Any]:
-    model = dispatcher.model
-    workers = sorted(model.directory.workers.values(), key=lambda worker: worker.record.id)
+    """Returns the status of the model with this name or adapter. It reads the counts, unless it is given them."""
+    model = dispatcher.find(name)
+    workers = _workers(model)
     counts, worker_statuses = await asyncio.gather(
-        dispatcher.history.counts(), asyncio.gather(*map(_worker_status, workers))
+        dispatcher.history.counts() if counts is None else asyncio.sleep(0, counts),
+        asyncio.gather(*map(_worker_status, workers)),
     )
-    unavailable = dispatcher.not_serving_reason()
-    problems = [*supervised["problems"], *(worker.model_mismatch for worker in workers if worker.model_mismatch)]
-    if dispatcher.settings.placement != "colocated":
-        problems += _unpaired(workers)
+    if counts and len(dispatcher.models) > 1:
+        counts = model_counts(counts, model.name)
+    own = _own_report(model, supervised)
     tiers = tier_statuses(model.directory, dict(zip(workers, worker_statuses, strict=True)))
+    problems = [*_model_problems(model, supervised), *_unserved(dispatcher, supervised)]
+    if own is not supervised:
+        problems += supervised["problems"]
     problems += (f"{tier_name(tier)} is failing: {tier['problem']}" for tier in tiers if tier["problem"])
     if counts is None:
         problems.append("the registry cannot be reached")
@@ -34,27 +45,101 @@ async def cluster_status(
     return {
         "model": model.name,
         "checkpoint": model.checkpoint_name,
+        "adapter": model.adapter_named(name) or None,
+        "task": model.task,
+        "state": model.state,
         "cluster": dispatcher.settings.cluster,
-        "serving": unavailable is None,
-        "problems": [unavailable.message, *problems] if unavailable else problems,
+        "serving": model.not_serving_reason() is None,
+        "problems": problems,
         "placement": model.load.mode,
-        "transport": dispatcher.settings.transport,
+        "transport": model.settings.transport,
         "context_tokens": model.context_len,
-        "active_requests": dispatcher.active_requests,
+        "active_requests": model.active_requests,
         "queued_requests": model.queue.waiting + model.background_queue.waiting,
-        "totals": None if counts is None else totals(counts),
+        "totals": None if counts is None else totals(counts, model.task),
         "placements": placement_counts(counts or {}),
-        "targets": {"ttft_seconds": model.load.ttft, "tpot_seconds": model.load.tpot},
-        "pools": supervised["pools"],
-        "roles_move": supervised.get("roles_move", False),
-        "scaling": supervised.get("scaling"),
+        "targets": _targets(model),
+        "pools": own["pools"],
+        "roles_move": own.get("roles_move", False),
+        "scaling": own.get("scaling"),
         "workers": worker_statuses,
         "tiers": tiers,
         "possible_tiers": possible_tiers(model),
         "kv_bytes_per_token": kv_bytes_per_token(model),
         "routers": [_router_status(router) for router in routers],
-        "events": supervised["events"],
+        "events": _events(model, supervised),
+        "models": [_model_summary(each, dispatcher, routers, supervised) for each in dispatcher.models],
     }
+
+
+def _model_summary(
+    model: ServedModel, dispatcher: Dispatcher, routers: list[RouterRecord], supervised: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns what the router knows of a model without asking its workers."""
+    ready = [worker.record for worker in _workers(model) if worker.usable]
+    roles = Counter[str](record.role for record in ready)
+    is_alone = len(dispatcher.models) == 1
+    traffic = [
+        (router.active_requests, router.queued_requests) if is_alone else router.models.get(model.name, (0, 0))
+        for router in routers
+    ]
+    return {
+        "name": model.name,
+        "aliases": model.aliases,
+        "task": model.task,
+        "default": model is dispatcher.model,
+        "state": model.state,
+        "on_demand": model.settings.loads_on_demand,
+        "problems": _model_problems(model, supervised),
+        "pools": _own_report(model, supervised)["pools"],
+        "ready": {role: roles[role] for role in ROLES},
+        "targets": _targets(model),
+        "active_requests": sum(active for active, _ in traffic),
+        "queued_requests": sum(queued for _, queued in traffic),
+        "adapters": [
+            {"name": name, "hash": hash_, "workers": [each.id for each in ready if each.adapters.get(name) == hash_]}
+            for name, hash_ in sorted(model.adapters.items())
+        ],
+    }
+
+
+def _workers(model: ServedModel) -> list[WorkerState]:
+    return sorted(model.directory.workers.values(), key=lambda worker: worker.record.id)
+
+
+def _targets(model: ServedModel) -> dict[str, float]:
+    return {"ttft_seconds": model.load.ttft, "tpot_seconds": model.load.tpot}
+
+
+def _own_report(model: ServedModel, supervised: dict[str, Any]) -> dict[str, Any]:
+    """Returns the supervisor's report on a model. That on an only model is the whole report."""
+    reports: dict[str, dict[str, Any]] = supervised.get("models", {})
+    if not reports.keys() - {model.settings.model_id}:
+        return supervised
+    return reports.get(model.settings.model_id, {"pools": {}, "problems": []})  # a rollout has removed it
+
+
+def _model_problems(model: ServedModel, supervised: dict[str, Any]) -> list[str]:
+    workers, unavailable = _workers(model), model.not_serving_reason()
+    return [
+        *([unavailable.message] if unavailable else []),
+        *_own_report(model, supervised)["problems"],
+        *(worker.model_mismatch for worker in workers if worker.model_mismatch),
+        *(_unpaired(workers) if model.settings.placement != "colocated" else []),
+    ]
+
+
+def _unserved(dispatcher: Dispatcher, supervised: dict[str, Any]) -> list[str]:
+    """Returns the problems of the models that the supervisor has and this router lacks."""
+    served = {model.settings.model_id for model in dispatcher.models}
+    lacking = (report for id_, report in supervised.get("models", {}).items() if id_ not in served)
+    return [f"{each['name']} is not served: {each['load_error']}" for each in lacking if each["load_error"]]
+
+
+def _events(model: ServedModel, supervised: dict[str, Any]) -> list[dict[str, str]]:
+    """Returns the events of this model, and those of the whole cluster."""
+    own = (event for event in supervised["events"] if event.get("model") in (None, model.settings.model_id))
+    return [{"time": event["time"], "text": event["text"]} for event in own]
 
 
 def for_a_tenant(supervised: dict[str, Any]) -> dict[str, Any]:

@@ -94,18 +94,19 @@ def kv_bytes_per_token(model: ServedModel) -> int:
     return max(sizes, default=0)
 
 
-async def clear_tiers(directory: WorkerDirectory, auth: Authenticator, tenant: str | None) -> AsyncIterator[str]:
+async def clear_tiers(models: list[ServedModel], auth: Authenticator, tenant: str | None) -> AsyncIterator[str]:
     """Clears every tier, whole or of one tenant, and yields a line for each. Raises if any is left."""
     if tenant is not None:
         auth.check_is_no_group_key(tenant)
-    if not (tiers := _shared_tiers(directory.workers.values())):
+    tiers = _shared_tiers(worker for model in models for worker in model.directory.workers.values())
+    if not tiers:
         message = "no worker of this cluster has a KV tier; to clear a folder that none uses, give --kv-store DIR"
         raise KvbatonError(StatusCode.FAILED_PRECONDITION, message)
     results = await asyncio.gather(*(_clear(tier, tenant) for tier in tiers))
-    if tenant is not None and not auth.has_tenant(tenant) and not any(results):
+    if tenant is not None and not (auth.has_tenant(tenant) or any(results) or _out_of_reach(models)):
         message = "the cluster has no such tenant, and its tiers hold nothing of one; nothing was removed"
         raise KvbatonError(StatusCode.NOT_FOUND, message)
-    left = []
+    left = _out_of_reach(models)
     for tier, result in zip(tiers, results, strict=True):
         if isinstance(result, str):
             left.append(f"{tier} was not cleared: {result}")
@@ -113,6 +114,19 @@ async def clear_tiers(directory: WorkerDirectory, auth: Authenticator, tenant: s
             yield f"Removed {size(result)} from {tier}"
     if left:
         raise KvbatonError(StatusCode.FAILED_PRECONDITION, "; ".join(left))
+
+
+def _out_of_reach(models: list[ServedModel]) -> list[str]:
+    """Returns a sentence for each model whose tiers no worker has open, as when it is idle."""
+    running = [model.settings for model in models if model.directory.workers]
+    stores = {settings.kv_store for settings in running}
+    left = []
+    for model in (each for each in models if not each.directory.workers):
+        if (store := model.settings.kv_store) and store not in stores:
+            left.append(f"the store of {model.name} was not cleared, since it has no workers: give --kv-store {store}")
+        if model.settings.kv_host_cache and not any(settings.kv_host_cache for settings in running):
+            left.append(f"the host tier of {model.name} was not cleared, since it has no workers: load it first")
+    return left
 
 
 async def _clear(tier: _SharedTier, tenant: str | None) -> int | str:

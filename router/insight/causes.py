@@ -34,10 +34,10 @@ def endings(facts: Facts) -> list[Ending]:
 
 
 def _is_judged(record: Record) -> bool:
-    """A bad request is its client's fault. Background work may wait or be refused, but should not break."""
+    """A bad request is its client's fault. Background work may wait, as may any for a load, but should not break."""
     if record.error == "invalid_argument":
         return False
-    return record.has_targets or (record.outcome == "failed" and record.error != "deadline_exceeded")
+    return record.shows_speed or (record.outcome == "failed" and record.error != "deadline_exceeded")
 
 
 def _ending(record: Record, facts: Facts, slow: set[tuple[str, str]]) -> Ending:
@@ -129,7 +129,7 @@ def stragglers(facts: Facts) -> Iterator[Straggler]:
     roles = {id_: worker["role"] for id_, worker in facts.workers.items()}
     for phase, sample in (("prefill", _prefill_sample), ("decode", _decode_sample)):
         times: dict[str, list[float]] = defaultdict(list)
-        for worker, ms in filter(None, (sample(record, facts) for record in facts.records if record.has_targets)):
+        for worker, ms in filter(None, (sample(record, facts) for record in facts.records if record.shows_speed)):
             times[worker].append(ms)
         medians = {id_: median(own) for id_, own in times.items() if id_ in roles and len(own) >= LEAST_SAMPLES}
         for worker, own in medians.items():
@@ -143,14 +143,14 @@ def _matters(phase: str, worker: str, ms_per_token: float, facts: Facts) -> bool
     """Returns whether the worker takes over half of its target. Far below that, a difference is noise."""
     if phase == "decode":
         return ms_per_token > facts.tpot_target_ms / 2
-    own = [each.timings.ttft_ms for each in facts.records if each.has_targets and each.timings.prefill_worker == worker]
+    own = [each.timings.ttft_ms for each in facts.records if each.shows_speed and each.timings.prefill_worker == worker]
     return median(own) > facts.ttft_target_ms / 2
 
 
 def _prefill_sample(record: Record, facts: Facts) -> tuple[str, float] | None:
     """Returns the prefill worker and its ms a token, or None for a short prompt, whose time is mostly one step's."""
     timings = record.timings
-    is_sample = timings.predicted_n and timings.prompt_n >= PREFIX_TOKENS
+    is_sample = record.was_answered and timings.prompt_n >= PREFIX_TOKENS
     return (timings.prefill_worker, facts.sharing.own_prefill_ms(record) / timings.prompt_n) if is_sample else None
 
 

@@ -30,6 +30,8 @@ def count_request(counts: Counter[str], record: Record) -> None:
     if record.outcome == "refused":
         count_refusal(counts, record.error)
     counts["migrations|"] += timings.migrations
+    if timings.load_ms:
+        _observe(counts, "load_seconds", timings.load_ms)
     if not record.was_answered:
         return
     if record.adapter:
@@ -51,6 +53,7 @@ def count_request(counts: Counter[str], record: Record) -> None:
         return
     _observe(counts, "first_token_seconds", timings.ttft_ms)
     phases, tpot_ms = record.phases_ms, record.tpot_ms
+    phases.pop("load", None)
     if tpot_ms is None:
         del phases["decode"]
     else:

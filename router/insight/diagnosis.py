@@ -1,4 +1,4 @@
-"""Diagnoses a cluster: first its present state, then the latest stretch of its requests, then its caches."""
+"""Diagnoses one model: first its present state, then the latest stretch of its requests, then its caches."""
 
 import math
 import time
@@ -99,6 +99,7 @@ def _side_findings(facts: Facts, named: list[str]) -> list[str]:
         "tier_failing": facts.failing_tiers,
         "tier_slow": facts.slow_tiers,
         "tenant_limit": facts.refusals["tenant_limit"],
+        "load_time": any(record.timings.load_ms for record in facts.records),
     }
     return [name for name, holds in applies.items() if holds]
 

@@ -1,5 +1,6 @@
 """What a diagnosis rests on, and the form of its findings."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 from kvbaton_core.rates import StepRates
 from router.insight.caching import LostHits, more_room, slow_tiers
+from router.insight.models import has_several_models
 from router.insight.record import Record
 from router.insight.sharing import Sharing
 from router.insight.tallies import Tally
@@ -33,7 +35,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Facts:
-    """The cluster's status, its recent requests in order of arrival, and what is derived from them."""
+    """One model's status, its recent requests in order of arrival, and what is derived from them."""
 
     status: dict[str, Any]
     records: Sequence[Record]
@@ -48,6 +50,15 @@ class Facts:
     @property
     def tpot_target_ms(self) -> float:
         return float(self.status["targets"]["tpot_seconds"]) * 1000
+
+    @property
+    def embeds(self) -> bool:
+        return self.status.get("task") == "embed"
+
+    @property
+    def model_flag(self) -> str:
+        """What a command in the advice needs at its end, to act on this model."""
+        return f" --model {shlex.quote(self.status['model'])}" if has_several_models(self.status) else ""
 
     @cached_property
     def workers(self) -> dict[str, dict[str, Any]]:
@@ -136,9 +147,9 @@ class Facts:
                 return f"raise max_workers, which holds scaling at {scaling['max_workers']}"
             return f"scaling does so if the load lasts, and for bursts raise min_workers to {self.ready.total() + 1}"
         if self.status["roles_move"]:
-            return f"`kvbaton scale --workers {self.ready.total() + 1}`"
+            return f"`kvbaton scale --workers {self.ready.total() + 1}{self.model_flag}`"
         pool = role if self.ready[role] else next(iter(self.ready), role)
-        return f"`kvbaton scale --{pool} {self.ready[pool] + 1}`"
+        return f"`kvbaton scale --{pool} {self.ready[pool] + 1}{self.model_flag}`"
 
 
 def duration(milliseconds: float) -> str:

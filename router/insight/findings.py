@@ -8,6 +8,7 @@ from kvbaton_core.percentile import percentile
 from router.insight.caching import tier_name
 from router.insight.causes import stragglers
 from router.insight.facts import ROLES, Facts, Finding, Grade, counted, duration
+from router.insight.models import has_several_models, open_and_queued
 from router.insight.record import Record
 from router.insight.stretches import Ending, total
 
@@ -54,7 +55,7 @@ def _records(ended: list[Ending]) -> list[Record]:
 
 
 def _answered(ended: list[Ending]) -> list[Record]:
-    return [record for record in _records(ended) if record.timings.predicted_n]
+    return [record for record in _records(ended) if record.was_answered]
 
 
 def _median(values: Iterable[float]) -> float:
@@ -73,7 +74,7 @@ def _not_judged(facts: Facts) -> list[str]:
 
 
 def _no_requests(facts: Facts, _: list[Ending]) -> _Explanation:
-    open_now = sum(router["active_requests"] for router in facts.routers.values())
+    open_now, _queued = open_and_queued(facts.status)
     evidence = [*([f"{counted(open_now, 'request')} open now"] if open_now else []), *_not_judged(facts)]
     if not (facts.records or facts.refusals):
         title = "No request has ended lately"
@@ -88,7 +89,8 @@ def _no_requests(facts: Facts, _: list[Ending]) -> _Explanation:
 def _against_targets(facts: Facts, ended: list[Ending]) -> list[str]:
     answered = _answered(ended)
     ttft = percentile((record.timings.ttft_ms for record in answered), 90)
-    lines = [f"9 in 10 requests had a TTFT within {duration(ttft)} (target {duration(facts.ttft_target_ms)})"]
+    first = "their vectors" if facts.embeds else "a TTFT"
+    lines = [f"9 in 10 requests had {first} within {duration(ttft)} (target {duration(facts.ttft_target_ms)})"]
     if tpots := [tpot for record in answered if (tpot := record.tpot_ms) is not None]:
         most = duration(percentile(tpots, 90))
         lines.append(f"9 in 10 had a TPOT within {most} (target {duration(facts.tpot_target_ms)})")
@@ -115,7 +117,7 @@ def _overdue(facts: Facts, _: list[Ending]) -> _Explanation:
         f"{counted(count, 'open request')} with no token for up to {duration(longest)}; "
         f"the TTFT target is {duration(facts.ttft_target_ms)}"
     ]
-    if queued := sum(router["queued_requests"] for router in facts.routers.values()):
+    if queued := open_and_queued(facts.status)[1]:
         evidence.append(f"{queued:,} in the routers' queues")
     return (
         "Requests are waiting too long now",
@@ -145,6 +147,12 @@ def _prefill_compute(facts: Facts, missed: list[Ending]) -> _Explanation:
         f"prefill of {tokens:,.0f} uncached tokens took {duration(own)} by itself; "
         f"the TTFT target is {duration(facts.ttft_target_ms)}"
     ]
+    if facts.embeds:
+        return (
+            "Prefill compute",
+            evidence,
+            "Send fewer or shorter inputs in a call, or give the workers faster devices.",
+        )
     advice = (
         "One prompt takes this long, so more workers will not help. Give each prefill worker more (threads, or "
         "--prefill-gpus), shorten the prompts, or put their shared part first so that it is cached."
@@ -277,7 +285,10 @@ def _gave_up(facts: Facts, missed: list[Ending]) -> _Explanation:
 
 def _router_full(facts: Facts, _: list[Ending]) -> _Explanation:
     evidence = ["a router had max_requests open, or a tenant its share of them, while the workers kept up"]
-    return "The routers' limit on open requests", evidence, "Raise max_requests."
+    advice = "Raise max_requests."
+    if has_several_models(facts.status):
+        advice = "All models share max_requests. If another is overloaded, mend that. Otherwise raise it."
+    return "The routers' limit on open requests", evidence, advice
 
 
 def _open_files(facts: Facts, _: list[Ending]) -> _Explanation:
@@ -296,6 +307,12 @@ def _tenant_limit(facts: Facts, _: list[Ending]) -> _Explanation:
     evidence = [f"{counted(facts.refusals['tenant_limit'], 'request')} refused for that, which is no overload"]
     advice = "Have the client slow down, or raise the limit that its error names in tenant_file."
     return "A tenant has reached a limit of its own", evidence, advice
+
+
+def _load_time(facts: Facts, _: list[Ending]) -> _Explanation:
+    waits = [record.timings.load_ms for record in facts.records if record.timings.load_ms]
+    evidence = [f"{counted(len(waits), 'request')} waited for up to {duration(max(waits))}, which is no overload"]
+    return "Requests waited for the model to load", evidence, "To keep it loaded, raise its idle_seconds or remove it."
 
 
 _CAUSES: dict[str, _Explainer] = {
@@ -321,5 +338,6 @@ _OTHERS: dict[str, tuple[Grade, _Explainer]] = {
     "tier_failing": ("warn", _tier_failing),
     "tier_slow": ("note", _tier_slow),
     "tenant_limit": ("note", _tenant_limit),
+    "load_time": ("note", _load_time),
 }
 NAMES = (*_CAUSES, *_OTHERS)

@@ -1,13 +1,17 @@
-"""Prometheus metrics. Routers on one host share a port, so each answers for the whole cluster."""
+"""Prometheus metrics. Routers on one host share a port, so each answers for the whole cluster.
 
-from collections.abc import Iterator
+Those of requests are sums over the models. Where models differ, each is there again with `model_` and a `model` label.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, product
 from typing import Any, get_args
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from router.insight.counts import BOUND_NAMES, SUM_SCALE
+from router.insight.counts import BOUND_NAMES, SUM_SCALE, model_counts
+from router.insight.models import distinct_tiers, is_one_plain_model
 from router.insight.record import PHASES, Outcome
 from router.scheduling.interface import Reason
 
@@ -36,6 +40,26 @@ _COUNTERS = {
     "recomputed_tokens": ("Tokens whose KV was lost, and computed again.",),
     "migrations": ("Times that a request was placed again.",),
 }
+_MODEL_HISTOGRAMS = {
+    "load_seconds": ("The wait of each request that found its model with no workers.",),
+    "embedding_seconds": ("From arrival at a router to the vectors.",),
+}
+_MODEL_COUNTERS = {
+    "embedded_inputs": ("Inputs that got a vector.",),
+    "embedded_tokens": ("The tokens of those inputs.",),
+}
+_ADAPTER_COUNTERS = {
+    "requests": "Requests that got a token.",
+    "prompt_tokens": "Their prompt tokens.",
+    "generated_tokens": "Tokens generated.",
+}
+_MODEL_GAUGES = {
+    "open_requests": ("On all routers.", "active_requests"),
+    "queued_requests": ("In all routers' queues.", "queued_requests"),
+    "first_token_target_seconds": ("Its ttft setting.", "ttft_seconds"),
+    "time_per_token_target_seconds": ("Its tpot setting.", "tpot_seconds"),
+}
+_STATES = ("serving", "starting", "idle", "loading", "down")
 _WORKER_GAUGES = {
     "active_requests": "Requests that are queued, running or holding pages.",
     "kv_pages_held": "KV pages of requests and leases.",
@@ -61,12 +85,22 @@ _WORKER_TIER_COUNTERS = {
 }
 
 
-class Metrics:
-    """One scrape. `counts` is None while the registry is out of reach."""
+_Families = Mapping[str, tuple[str, ...]]
+"""The meaning and then the labels of each metric, by its name."""
+_Accounts = Mapping[tuple[str, ...], dict[str, int]]
+"""Counts, by the label values that come before a metric's own: none for the cluster, or a model's name."""
 
-    def __init__(self, status: dict[str, Any], counts: dict[str, int] | None) -> None:
+
+class Metrics:
+    """One scrape, from the default model's status and the others'. `counts` is None while the registry is away."""
+
+    def __init__(
+        self, status: dict[str, Any], counts: dict[str, int] | None, others: Sequence[dict[str, Any]] = ()
+    ) -> None:
         self._status = status
         self._counts = counts
+        self._statuses = [status, *others]
+        self._every_worker = [worker for each in self._statuses for worker in each["workers"]]
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -74,16 +108,20 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._cluster()
         yield from self._workers()
-        if self._status["tiers"]:
-            yield from self._tiers()
+        if tiers := distinct_tiers(self._statuses):
+            yield from self._tiers(tiers)
         if self._counts is not None:
-            yield from _histograms(self._counts)
-            yield from _counters(self._counts)
+            yield from _histograms(_HISTOGRAMS, {(): self._counts})
+            yield from _counters(_COUNTERS, {(): self._counts})
+        if not is_one_plain_model(self._status):
+            yield from self._models()
+            if self._counts is not None:
+                yield from self._model_counts(self._counts)
 
     def _cluster(self) -> Iterator[Metric]:
-        status = self._status
+        status, is_serving = self._status, any(each["serving"] for each in self._statuses)
         for name, meaning, value in (
-            ("serving", "Whether this router would serve a request now.", status["serving"]),
+            ("serving", "Whether this router would serve a request now.", is_serving),
             ("registry_up", "Whether this router reaches the registry.", self._counts is not None),
             ("open_requests", "On all routers.", sum(each["active_requests"] for each in status["routers"])),
             ("queued_requests", "In all routers' queues.", sum(each["queued_requests"] for each in status["routers"])),
@@ -92,10 +130,39 @@ class Metrics:
         ):
             yield GaugeMetricFamily(f"kvbaton_{name}", meaning, float(value))
 
+    def _models(self) -> Iterator[Metric]:
+        models = self._status["models"]
+        states = GaugeMetricFamily("kvbaton_model_state", "1 for the state that it is in.", labels=["model", "state"])
+        pools = GaugeMetricFamily("kvbaton_model_workers", "Workers that are ready.", labels=["model", "role"])
+        for model in models:
+            for state in _STATES:
+                states.add_metric([model["name"], state], model["state"] == state)
+            for role, count in model["ready"].items():
+                pools.add_metric([model["name"], role], count)
+        yield from (states, pools)
+        for name, (meaning, key) in _MODEL_GAUGES.items():
+            gauge = GaugeMetricFamily(f"kvbaton_model_{name}", meaning, labels=["model"])
+            for model in models:
+                gauge.add_metric([model["name"]], (model | model["targets"])[key])
+            yield gauge
+
+    def _model_counts(self, counts: dict[str, int]) -> Iterator[Metric]:
+        models = self._status["models"]
+        own = {each["name"]: model_counts(counts, each["name"]) if models[1:] else counts for each in models}
+        accounts: _Accounts = {(name,): each for name, each in own.items()}
+        yield from _histograms(_HISTOGRAMS | _MODEL_HISTOGRAMS, accounts, "model")
+        yield from _counters(_COUNTERS | _MODEL_COUNTERS, accounts, "model")
+        adapters = [(model["name"], adapter["name"]) for model in models for adapter in model["adapters"]]
+        for name, meaning in _ADAPTER_COUNTERS.items():
+            family = CounterMetricFamily(f"kvbaton_adapter_{name}", meaning, labels=["model", "adapter"])
+            for model, adapter in adapters:
+                family.add_metric([model, adapter], own[model].get(f"adapter_{name}|{adapter}", 0))
+            yield family
+
     def _workers(self) -> Iterator[Metric]:
         workers = [
             worker | {"kv_pages": worker["kv_pages_total"]}  # to Prometheus, `_total` means a counter
-            for worker in self._status["workers"]
+            for worker in self._every_worker
             if worker["state"] != "unreachable"
         ]
         pools = GaugeMetricFamily("kvbaton_workers", "Workers that are ready.", labels=["role"])
@@ -109,8 +176,8 @@ class Metrics:
                     family.add_metric([worker["id"], worker["role"]], worker.get(name, 0))
                 yield family
 
-    def _tiers(self) -> Iterator[Metric]:
-        tiers = [tier | {"failing": bool(tier["problem"])} for tier in self._status["tiers"]]
+    def _tiers(self, tiers: list[dict[str, Any]]) -> Iterator[Metric]:
+        tiers = [tier | {"failing": bool(tier["problem"])} for tier in tiers]
         for name, meaning in _TIER_GAUGES.items():
             gauge = GaugeMetricFamily(f"kvbaton_tier_{name}", meaning, labels=["tier", "id", "host"])
             for tier in tiers:
@@ -120,7 +187,7 @@ class Metrics:
         kinds = sorted({tier["kind"] for tier in tiers})
         for name, meaning in _WORKER_TIER_COUNTERS.items():  # by worker, since a sum would fall whenever one ends
             counter = CounterMetricFamily(f"kvbaton_worker_{name}", meaning, labels=["worker", "tier"])
-            for worker, kind in product(self._status["workers"], kinds):
+            for worker, kind in product(self._every_worker, kinds):
                 if (count := worker.get(f"{kind}_{name}")) is not None:
                     counter.add_metric([worker["id"], kind], count)
             yield counter
@@ -132,20 +199,20 @@ class Metrics:
             yield restored
 
 
-def _histograms(counts: dict[str, int]) -> Iterator[Metric]:
-    for name, (meaning, *labels) in _HISTOGRAMS.items():
-        family = HistogramMetricFamily(f"kvbaton_{name}", meaning, labels=labels)
-        for values in product(*(_LABEL_VALUES[label] for label in labels)):
+def _histograms(families: _Families, accounts: _Accounts, *by: str) -> Iterator[Metric]:
+    for name, (meaning, *labels) in families.items():
+        family = HistogramMetricFamily("_".join(["kvbaton", *by, name]), meaning, labels=[*by, *labels])
+        for (whose, counts), values in product(accounts.items(), product(*(_LABEL_VALUES[each] for each in labels))):
             series = "|".join([name, *values])
             totals = accumulate(counts.get(f"{series}|{bound}", 0) for bound in BOUND_NAMES)
             buckets = list(zip(BOUND_NAMES, totals, strict=True))
-            family.add_metric(values, buckets, counts.get(f"{series}|sum", 0) / SUM_SCALE)
+            family.add_metric([*whose, *values], buckets, counts.get(f"{series}|sum", 0) / SUM_SCALE)
         yield family
 
 
-def _counters(counts: dict[str, int]) -> Iterator[Metric]:
-    for name, (meaning, *labels) in _COUNTERS.items():
-        family = CounterMetricFamily(f"kvbaton_{name}", meaning, labels=labels)
-        for values in product(*(_LABEL_VALUES[label] for label in labels)):
-            family.add_metric(values, counts.get(f"{name}|{'|'.join(values)}", 0))
+def _counters(families: _Families, accounts: _Accounts, *by: str) -> Iterator[Metric]:
+    for name, (meaning, *labels) in families.items():
+        family = CounterMetricFamily("_".join(["kvbaton", *by, name]), meaning, labels=[*by, *labels])
+        for (whose, counts), values in product(accounts.items(), product(*(_LABEL_VALUES[each] for each in labels))):
+            family.add_metric([*whose, *values], counts.get(f"{name}|{'|'.join(values)}", 0))
         yield family

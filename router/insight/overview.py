@@ -42,8 +42,8 @@ class Recent:
 def overview(status: dict[str, Any], recent: Recent) -> dict[str, Any]:
     """Returns the findings, cache hit rates and latencies of the requests that ended in the last few minutes."""
     now, recent = time.time(), recent.of_the_last(WINDOW_SECONDS)
-    answered = [record for record in recent.records if record.timings.predicted_n]
-    timed = [record for record in answered if record.has_targets]
+    answered = [record for record in recent.records if record.was_answered]
+    timed = [record for record in answered if record.shows_speed]
     prompt_tokens, cached = Counter[str](), Counter[str]()
     for record in answered:
         prompt_tokens[record.timings.prefill_worker] += record.prompt_tokens

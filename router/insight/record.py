@@ -66,6 +66,11 @@ class Record:
         return self.priority is not Priority.BACKGROUND
 
     @property
+    def shows_speed(self) -> bool:
+        """Whether its times say how fast the workers are. Those that waited for a load all start at once."""
+        return self.has_targets and not self.timings.load_ms
+
+    @property
     def was_answered(self) -> bool:
         """Whether it got a token, or its vectors."""
         return self.outcome == "ok" if self.task == "embed" else self.timings.predicted_n > 0
@@ -85,11 +90,15 @@ class Record:
 
     @property
     def phases_ms(self) -> dict[str, float]:
-        """The time in each phase. Phases do not overlap, so the transfer is the part that prefill did not hide."""
+        """The time in each phase, and first in `load` if it waited for its model to load.
+
+        Phases do not overlap, so the transfer is the part that prefill did not hide.
+        """
         timings = self.timings
         transfer = min(timings.transfer_ms, timings.predicted_ms) if self.gaps else timings.transfer_ms
-        spans = timings.queue_ms, timings.prompt_ms, transfer, max(0, timings.predicted_ms - transfer)
-        return dict(zip(PHASES, spans, strict=True))
+        queue, decode = max(0, timings.queue_ms - timings.load_ms), max(0, timings.predicted_ms - transfer)
+        phases = dict(zip(PHASES, (queue, timings.prompt_ms, transfer, decode), strict=True))
+        return {"load": timings.load_ms} | phases if timings.load_ms else phases
 
     @property
     def named_prefixes(self) -> list[tuple[str, int]]:

@@ -41,11 +41,13 @@ class Spans:
         def epoch_ns(milliseconds: float) -> int:
             return round(record.arrived_at * 1e9) + round(min(milliseconds, record.total_ms) * 1e6)
 
+        model = record.model or self._model
         attributes: dict[str, Any] = {
             **identity,
+            "kvbaton.model": model,
             **{f"kvbaton.{name}": value for name, value in asdict(timings).items()},
             "kvbaton.outcome": record.outcome,
-            "gen_ai.request.model": self._model,
+            "gen_ai.request.model": record.adapter or model,
             "gen_ai.usage.input_tokens": record.prompt_tokens,
             "gen_ai.usage.output_tokens": timings.predicted_n,
         }
@@ -56,7 +58,8 @@ class Spans:
         parent, handed_over = set_span_in_context(root), timings.ttft_ms + record.phases_ms["transfer"]
         # A transfer begins with the prefill, and ships each chunk while the next is computed.
         for name, happened, start, end, process in (
-            ("queue", True, 0, timings.queue_ms, record.router),
+            ("load", timings.load_ms, 0, timings.load_ms, record.router),
+            ("queue", True, timings.load_ms, timings.queue_ms, record.router),
             ("prefill", timings.prompt_ms, timings.queue_ms, timings.ttft_ms, timings.prefill_worker),
             ("transfer", timings.transfer_bytes, timings.queue_ms, handed_over, timings.decode_worker),
             ("decode", record.gaps, handed_over, timings.ttft_ms + timings.predicted_ms, timings.decode_worker),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from router.insight.caching import tier_name
 from router.insight.facts import ROLES, Facts, Finding, Grade, counted, duration
+from router.insight.models import has_several_models, is_unloaded
 
 _SUPERVISOR_SILENT, _REGISTRY_LOST = "the supervisor has been silent", "the registry cannot be reached"
 _CANNOT_START = re.compile("is short of a worker|change of workers failed")
@@ -36,6 +37,8 @@ def _in_state(facts: Facts, *states: str) -> list[str]:
 
 def _wanted(facts: Facts) -> Counter[str]:
     """Returns the size that each pool should have. Until a supervisor says, workers and requests show it."""
+    if is_unloaded(facts.status):
+        return Counter()
     if pools := facts.status.get("pools"):
         return Counter(pools) - Counter(facts.scaling["loading"] if facts.scaling else ())
     staying = Counter(each["role"] for each in facts.workers.values() if each.get("state") in ("ready", "unreachable"))
@@ -69,13 +72,14 @@ def _shortfall(facts: Facts, title: str) -> _Explanation:
         if facts.scaling or not (facts.status["serving"] and short):
             return title, evidence, f"{advice}."
         sizes = " ".join(f"--{role} {facts.ready[role]}" for role in short)
-        return title, evidence, f"{advice}, or do with fewer: `kvbaton scale {sizes}`."
+        return title, evidence, f"{advice}, or do with fewer: `kvbaton scale {sizes}{facts.model_flag}`."
     advice = "Wait while the supervisor starts what is missing. `kvbaton status --watch` shows how it gets on."
     return title, evidence, advice
 
 
 def _not_serving(facts: Facts) -> _Explanation | None:
-    return None if facts.status["serving"] else _shortfall(facts, "The cluster is not serving")
+    subject = "model" if has_several_models(facts.status) else "cluster"
+    return None if facts.status["serving"] else _shortfall(facts, f"The {subject} is not serving")
 
 
 def _pool_down(facts: Facts) -> _Explanation | None:
@@ -140,6 +144,16 @@ def _draining(facts: Facts) -> _Explanation | None:
     return "A process is draining", evidence, "Wait: it takes no new request, and stops when its own have ended."
 
 
+def _idle(facts: Facts) -> _Explanation | None:
+    is_idle = facts.status.get("state") == "idle"
+    return ("The model is idle", ["it has no workers, and its next request loads it"], "") if is_idle else None
+
+
+def _loading(facts: Facts) -> _Explanation | None:
+    is_loading = facts.status.get("state") == "loading"
+    return ("The model is loading", ["it was idle, and its requests wait for a worker"], "") if is_loading else None
+
+
 CHECKS: dict[str, tuple[Grade, Callable[[Facts], _Explanation | None]]] = {
     "not_serving": ("fail", _not_serving),
     "pool_down": ("fail", _pool_down),
@@ -150,4 +164,6 @@ CHECKS: dict[str, tuple[Grade, Callable[[Facts], _Explanation | None]]] = {
     "registry_lost": ("fail", _registry_lost),
     "problem": ("warn", _problem),
     "draining": ("note", _draining),
+    "idle": ("note", _idle),
+    "loading": ("note", _loading),
 }

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import math
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, aclosing
 from typing import Any, Protocol, get_args
 
@@ -23,6 +24,7 @@ from router.api.status import cluster_status, for_a_tenant
 from router.api.tiers import clear_tiers
 from router.lifecycle.call import note_tenant, this_call
 from router.lifecycle.dispatcher import Dispatcher
+from router.lifecycle.served_model import ServedModel
 from router.scheduling.retries import WorkerLostError
 from router.workers.peer_routers import PeerRouters
 
@@ -32,16 +34,23 @@ _RECORDS_IN_A_MESSAGE = 500
 
 
 class Supervision(Protocol):
-    """The supervisor, as a router calls it. Commands yield lines of progress, and raise `KvbatonError`."""
+    """The supervisor, as a router calls it. Commands yield lines of progress, and raise `KvbatonError`.
+
+    A `model` is a `Settings.model_id`.
+    """
 
     def report(self) -> dict[str, Any]:
         """Returns the `pools` that are wanted, the `problems` in keeping them, and recent `events`."""
 
-    def scale(self, prefill: int | None, decode: int | None, workers: int | None) -> AsyncIterator[str]: ...
+    def scale(self, prefill: int | None, decode: int | None, workers: int | None, model: str) -> AsyncIterator[str]: ...
 
-    def scale_with_traffic(self) -> AsyncIterator[str]: ...
+    def scale_with_traffic(self, model: str) -> AsyncIterator[str]: ...
 
     def drain(self, worker_id: str, replace: bool) -> AsyncIterator[str]: ...
+
+    def add_adapter(self, model: str, name: str, path: str) -> AsyncIterator[str]: ...
+
+    def remove_adapter(self, name: str) -> AsyncIterator[str]: ...
 
 
 class AdminService(AdminServicer):
@@ -52,26 +61,28 @@ class AdminService(AdminServicer):
         self._routers = routers
         self._auth = auth
         self._supervision = supervision
-        self._pin_lock = asyncio.Lock()
+        self._pin_locks = defaultdict[ServedModel, asyncio.Lock](asyncio.Lock)
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self, name: str = "", counts: dict[str, int] | None = None) -> dict[str, Any]:
         report, call = self._supervision.report(), this_call()
         if call.tenant and call.tenant != OPERATOR:
             report = for_a_tenant(report)
-        return await cluster_status(self._dispatcher, self._routers.everyone(), report)
+        return await cluster_status(self._dispatcher, name, self._routers.everyone(), report, counts)
 
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
         try:
             self._viewer(context)
+            status = await self.status(request.model)
         except KvbatonError as error:
             await abort(context, error)
-        return pb.Status(json=json.dumps(await self.status()))
+        return pb.Status(json=json.dumps(status))
 
     async def ListRequests(self, request: pb.RequestsQuery, context: Context) -> None:  # type: ignore[override]
         try:
             tenant = self._viewer(context)
-            records = await self._dispatcher.history.recent(tenant, request.count)
-            tallies = await self._dispatcher.history.tallies(tenant)
+            model = self._dispatcher.find(request.model).name if request.model else ""
+            records = await self._dispatcher.history.recent(tenant, request.count, model)
+            tallies = await self._dispatcher.history.tallies(tenant, model)
         except KvbatonError as error:
             await abort(context, error)
         for start in range(0, len(records) or 1, _RECORDS_IN_A_MESSAGE):
@@ -95,16 +106,22 @@ class AdminService(AdminServicer):
         workers = request.workers if request.HasField("workers") else None
 
         def scale() -> AsyncIterator[str]:
+            model_id = self._model_to_change(request.model).settings.model_id
             if not request.automatic:
-                return self._supervision.scale(prefill, decode, workers)
+                return self._supervision.scale(prefill, decode, workers, model_id)
             if (prefill, decode, workers) != (None, None, None):
                 raise invalid("automatic leaves the sizes to the cluster, and cannot be given with one")
-            return self._supervision.scale_with_traffic()
+            return self._supervision.scale_with_traffic(model_id)
 
         await self._relay(scale, context)
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> None:  # type: ignore[override]
-        await self._relay(lambda: self._supervision.drain(request.worker_id, request.replace), context)
+        def drain() -> AsyncIterator[str]:
+            if request.model:
+                _check_workers(self._model_to_change(request.model), [request.worker_id])
+            return self._supervision.drain(request.worker_id, request.replace)
+
+        await self._relay(drain, context)
 
     async def Pin(self, request: pb.PinRequest, context: Context) -> None:  # type: ignore[override]
         async with aclosing(self._hold_pin(request)) as lines:
@@ -112,7 +129,38 @@ class AdminService(AdminServicer):
 
     async def ClearCache(self, request: pb.ClearCacheRequest, context: Context) -> None:  # type: ignore[override]
         tenant = request.tenant if request.HasField("tenant") else None
-        await self._relay(lambda: clear_tiers(self._dispatcher.model.directory, self._auth, tenant), context)
+        await self._relay(lambda: clear_tiers(self._dispatcher.models, self._auth, tenant), context)
+
+    async def AddAdapter(self, request: pb.AddAdapterRequest, context: Context) -> None:  # type: ignore[override]
+        def add() -> AsyncIterator[str]:
+            model_id = self._model_to_change(request.model).settings.model_id
+            return self._supervision.add_adapter(model_id, request.name, request.path)
+
+        await self._relay(add, context)
+
+    async def RemoveAdapter(self, request: pb.RemoveAdapterRequest, context: Context) -> None:  # type: ignore[override]
+        await self._relay(lambda: self._supervision.remove_adapter(request.name), context)
+
+    async def ListAdapters(self, request: pb.AdaptersQuery, context: Context) -> pb.Adapters:
+        try:
+            self._require_operator(context)
+            models = [self._dispatcher.find(request.model)] if request.model else self._dispatcher.models
+        except KvbatonError as error:
+            await abort(context, error)
+        names = {model.settings.model_id: model.name for model in models}
+        adapters = self._supervision.report().get("adapters", {}).items()
+        rows = [{"name": name, **it, "model": names[it["model"]]} for name, it in adapters if it["model"] in names]
+        return pb.Adapters(json=json.dumps(rows))
+
+    def _model_to_change(self, name: str) -> ServedModel:
+        """Returns the model that a command is to change. None is assumed where there are several."""
+        if not name and len(self._dispatcher.models) > 1:
+            names = ", ".join(model.name for model in self._dispatcher.models)
+            raise invalid(f"the cluster has several models, so choose one with --model: {names}")
+        model = self._dispatcher.find(name)
+        if adapter := model.adapter_named(name):
+            raise invalid(f"{adapter} is an adapter, which has no workers of its own; give --model {model.name}")
+        return model
 
     def _viewer(self, context: Context) -> str:
         """Returns the caller's tenant, which is empty for one who may see everything."""
@@ -126,16 +174,15 @@ class AdminService(AdminServicer):
         note_tenant(OPERATOR)
 
     async def _hold_pin(self, request: pb.PinRequest) -> AsyncGenerator[str, None]:
-        model = self._dispatcher.model
+        model = self._model_to_change(request.model)
         directory, load = model.directory, model.load
         if not (mode := _MODES.get(request.placement)):
             raise invalid(f"the placement should be auto, split or colocated (got {request.placement[:40]!r})")
         if not all(0 <= seconds < math.inf for seconds in (request.ttft_seconds, request.tpot_seconds)):
             raise invalid("a latency target should be above 0 and finite")
-        if unknown := set(request.worker_ids) - directory.workers.keys():
-            raise invalid(f"there is no worker {min(unknown)[:100]!r}; the workers are {', '.join(directory.workers)}")
+        _check_workers(model, request.worker_ids)
         try:
-            await within(self._pin_lock.acquire(), _PIN_HANDOVER_SECONDS)
+            await within(self._pin_locks[model].acquire(), _PIN_HANDOVER_SECONDS)
         except TimeoutError:
             raise KvbatonError(StatusCode.FAILED_PRECONDITION, "another profile or sweep is running") from None
         usual, pins_steps = (load.mode, load.ttft, load.tpot), request.step_tokens or request.tpot_seconds
@@ -152,7 +199,7 @@ class AdminService(AdminServicer):
         finally:
             model.pinned, directory.pinned_workers = False, frozenset()
             load.mode, load.ttft, load.tpot = usual
-            self._pin_lock.release()
+            self._pin_locks[model].release()
 
     async def _relay(self, work: Callable[[], AsyncIterator[str]], context: Context) -> None:
         try:
@@ -161,3 +208,9 @@ class AdminService(AdminServicer):
                 await context.write(pb.Progress(line=line))
         except KvbatonError as error:
             await abort(context, error)
+
+
+def _check_workers(model: ServedModel, worker_ids: Iterable[str]) -> None:
+    if unknown := set(worker_ids) - (known := model.directory.workers).keys():
+        listed = f"the workers are {', '.join(known)}" if known else "it has none"
+        raise invalid(f"there is no worker {min(unknown)[:100]!r} of {model.name}; {listed}")

@@ -1,9 +1,8 @@
 """The page, the figures that it polls, and `/metrics`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from importlib.resources import files
-from typing import Any
+from typing import Any, Protocol
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -14,11 +13,10 @@ from starlette.types import Scope
 from kvbaton_core.errors import KvbatonError
 from router.insight.history import History
 from router.insight.metrics import Metrics
+from router.insight.models import other_models
 from router.insight.overview import SHOWN_REQUESTS, Recent, overview
 from router.insight.record import unpack_records
 from router.insight.tallies import unpack_tallies
-
-ReadStatus = Callable[[], Awaitable[dict[str, Any]]]
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -33,6 +31,11 @@ _FILES = {
     if (suffix := file.name.rpartition(".")[2]) in _TYPES
 }
 _FILES["/"] = _FILES.pop("/ui/index.html")
+
+
+class ReadStatus(Protocol):
+    async def __call__(self, name: str = "", counts: dict[str, int] | None = None) -> dict[str, Any]:
+        """Returns the status of the model with this name or adapter. It reads the counts, unless it is given them."""
 
 
 def page_file(scope: Scope) -> Response | None:
@@ -55,14 +58,17 @@ def insight_routes(history: History, read_status: ReadStatus) -> APIRouter:
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        scrape = Metrics(await read_status(), await history.counts())
+        status = await read_status("", counts := await history.counts())
+        others = await asyncio.gather(*(read_status(name, counts) for name in other_models(status)))
+        scrape = Metrics(status, counts, others)
         return Response(scrape.text(), headers={"content-type": CONTENT_TYPE_LATEST})
 
     @routes.get("/ui/live")
-    async def live(request: Request) -> Response:
-        status, tenant = await read_status(), request.state.tenant
+    async def live(request: Request, model: str = "") -> Response:
+        status, tenant = await read_status(model), request.state.tenant
         try:
-            records, tallies = await history.recent(tenant, SHOWN_REQUESTS), await history.tallies(tenant)
+            records = await history.recent(tenant, SHOWN_REQUESTS, status["model"])
+            tallies = await history.tallies(tenant, status["model"])
         except KvbatonError:  # the status says that the registry is out of reach
             records, tallies = [], []
         recent = Recent(unpack_records(records), unpack_tallies(tallies), bool(tenant), SHOWN_REQUESTS)
@@ -70,8 +76,8 @@ def insight_routes(history: History, read_status: ReadStatus) -> APIRouter:
         return _json(figures | {"status": status, "own_only": recent.own_only})
 
     @routes.get("/ui/timings/{request_id}")
-    async def timings(request: Request, request_id: str) -> Response:
-        records = unpack_records(await history.recent(request.state.tenant, SHOWN_REQUESTS))
+    async def timings(request: Request, request_id: str, model: str = "") -> Response:
+        records = unpack_records(await history.recent(request.state.tenant, SHOWN_REQUESTS, model))
         return _json(next((record.timings for record in records if record.id == request_id), None))
 
     return routes

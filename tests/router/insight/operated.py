@@ -49,7 +49,7 @@ class Operated(in_process.Unsupervised):
     def report(self):
         return super().report() | {"pools": self.pools, "problems": self.problems, "events": self.events}
 
-    async def scale(self, prefill, decode, workers):
+    async def scale(self, prefill, decode, workers, model):
         self.pools |= {role: size for role, size in (("prefill", prefill), ("decode", decode)) if size is not None}
         await self.start_missing()
         self.problems = []
@@ -107,6 +107,14 @@ class Operated(in_process.Unsupervised):
         """Runs the `kvbaton` command that the advice gives, as it is written there."""
         (words,) = re.findall(rf"`kvbaton ({command} [^`]+)`", finding["advice"])
         await kvbaton(*words.split(), at=self.cluster.router)
+
+
+async def announce_adapter(cluster, name):
+    """Has the default model's workers list an adapter. Their engines lack it, so no request may name it."""
+    model = cluster.dispatcher.model
+    for worker in (each for each in cluster.workers if each.id in model.directory.workers):
+        worker._announcer.amend(adapters={name: "0" * 32})
+    await eventually(lambda: all(name in each.record.adapters for each in model.directory.workers.values()))
 
 
 def settings_in(finding, flag):

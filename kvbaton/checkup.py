@@ -17,6 +17,7 @@ from kvbaton_core.settings import Settings
 from kvbaton_core.sizes import size
 from router.insight.caching import tier_name
 from router.insight.facts import Grade
+from router.insight.models import is_unloaded
 
 _Result = tuple[Grade, str]
 
@@ -87,14 +88,13 @@ def _interface(settings: Settings, machine: Machine) -> _Result:
 
 
 def check_cluster(status: dict[str, Any]) -> Iterator[Check]:
-    workers, routers = status["workers"], status["routers"]
-    yield Check("engine", *_versions(workers))
-    ready = Counter(worker["role"] for worker in workers if worker["state"] == "ready")
-    down = "".join(f"; {worker['id']} is {worker['state']}" for worker in workers if worker["state"] != "ready")
-    is_short = not ready or any(ready[role] < wanted for role, wanted in status["pools"].items())
-    hosts = ", ".join(sorted({worker["host"] for worker in workers})) or "no host"
-    pools = f"{ready['prefill']} prefill and {ready['decode']} decode workers are ready on {hosts}{down}"
-    yield Check("devices", "warn" if down or is_short else "ok", pools)
+    """Checks one model's workers, and what all models share."""
+    routers = status["routers"]
+    if is_unloaded(status):
+        yield Check("devices", "ok", f"no worker is ready, since the model is {status['state']}")
+    else:
+        yield Check("engine", *_versions(status["workers"]))
+        yield Check("devices", *_pools(status))
     if status["totals"] is None:
         yield Check("redis", "fail", "the router cannot reach the registry; requests are served, but not recorded")
     else:
@@ -106,6 +106,16 @@ def check_cluster(status: dict[str, Any]) -> Iterator[Check]:
     for problem in status["problems"]:
         if "the registry cannot" not in problem:
             yield Check("cluster", "warn" if status["serving"] else "fail", problem)
+
+
+def _pools(status: dict[str, Any]) -> _Result:
+    workers = status["workers"]
+    ready = Counter(worker["role"] for worker in workers if worker["state"] == "ready")
+    down = "".join(f"; {worker['id']} is {worker['state']}" for worker in workers if worker["state"] != "ready")
+    is_short = not ready or any(ready[role] < wanted for role, wanted in status["pools"].items())
+    hosts = ", ".join(sorted({worker["host"] for worker in workers})) or "no host"
+    pools = f"{ready['prefill']} prefill and {ready['decode']} decode workers are ready on {hosts}{down}"
+    return "warn" if down or is_short else "ok", pools
 
 
 def _tier(tier: dict[str, Any]) -> _Result:

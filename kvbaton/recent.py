@@ -19,11 +19,12 @@ _ALL = 2**32 - 1
 _TIMEOUT_SECONDS = 15
 
 
-def fetch_recent(connection: Connection, most: int = _ALL) -> Recent:
+def fetch_recent(connection: Connection, most: int = _ALL, model: str = "") -> Recent:
+    """Returns the latest requests of a model, its adapters' included, or else of all models."""
     try:
         with connection.open() as channel, translating_errors(connection.address):
             call = AdminStub(channel).ListRequests
-            replies = list(call(RequestsQuery(count=most), _TIMEOUT_SECONDS, connection.status_metadata))
+            replies = list(call(RequestsQuery(count=most, model=model), _TIMEOUT_SECONDS, connection.status_metadata))
     except KvbatonError as error:
         if error.code is StatusCode.UNIMPLEMENTED:
             raise KvbatonError(error.code, "this cluster runs an older kvbaton, which keeps no requests") from None

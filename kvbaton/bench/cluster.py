@@ -22,15 +22,20 @@ from kvbaton_core.stubs import admin_pb2 as pb
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
 from kvbaton_core.tasks import within
+from router.insight.models import has_several_models, is_unloaded
 
 _STATUS_SECONDS = 10
 _SETTLE_SECONDS = 30
+_LOAD_SECONDS = 600  # for its other workers, once the first is ready
 _POLL_SECONDS = 0.1
 
 
 class Cluster:
-    def __init__(self, connection: Connection) -> None:
+    """One model of a cluster, or one adapter. With no name it is the default, and cannot be pinned beside others."""
+
+    def __init__(self, connection: Connection, model: str = "") -> None:
         self.notes: list[str] = []
+        self._model = model
         self._connection = connection
         self._key_or_secret = connection.status_metadata
         self._temperature = 0
@@ -45,25 +50,54 @@ class Cluster:
 
     async def status(self) -> dict[str, Any]:
         with translating_errors(self._connection.address):
-            metadata = self._key_or_secret
-            reply = await self._admin.GetStatus(pb.StatusRequest(), timeout=_STATUS_SECONDS, metadata=metadata)
+            request, metadata = pb.StatusRequest(model=self._model), self._key_or_secret
+            reply = await self._admin.GetStatus(request, timeout=_STATUS_SECONDS, metadata=metadata)
         return dict(json.loads(reply.json))
+
+    async def check_can_be_pinned(self) -> None:
+        """Raises unless it is clear which model an experiment would change, before any time goes on it."""
+        status = await self.status()
+        if adapter := status.get("adapter"):
+            raise SetupError(
+                f"{adapter} is an adapter, which has no workers of its own; give --model {status['model']}"
+            )
+        if has_several_models(status) and not self._model:
+            names = ", ".join(each["name"] for each in status["models"])
+            raise SetupError(f"the cluster has several models, so choose one with --model: {names}")
 
     async def describe(self) -> dict[str, Any]:
         status = await self.status()
+        if status.get("task") == "embed":
+            raise SetupError(f"{status['model']} makes embeddings, and this command measures generation")
+        if is_unloaded(status):
+            status = await self._load()
         if not status["serving"]:
             raise SetupError(f"the cluster at {self._connection.address} is not serving: {status['problems'][0]}")
         if status["active_requests"]:
             self.notes.append(f"The cluster had other traffic at the start: {status['active_requests']} open requests.")
         return {
             "address": self._connection.address,
-            "model": status["model"],
+            "model": status.get("adapter") or status["model"],
             "placement": status["placement"],
             "transport": status["transport"],
             "pools": ready_pools(status),
             "engines": sorted({worker["engine"] for worker in status["workers"]}),
             "versions": sorted({process["version"] for process in status["workers"] + status["routers"]}),
         }
+
+    async def _load(self) -> dict[str, Any]:
+        """Has an idle model load, and returns its status once its pools are whole."""
+        try:
+            await self.generate([0], 1)
+        except RequestFailedError as error:
+            raise SetupError(f"the model was idle, and did not load: {error}") from None
+        self.notes.append("The model was idle, and was loaded before the first measurement.")
+        deadline = time.monotonic() + _LOAD_SECONDS
+        while ready_pools(status := await self.status()) != status["pools"]:
+            if time.monotonic() > deadline:
+                raise SetupError(f"the model was idle, and its pools are not whole after {_LOAD_SECONDS} s")
+            await asyncio.sleep(_POLL_SECONDS)
+        return status
 
     def unpredictable(self) -> Self:
         """Returns the same open cluster, asked for answers so random that speculation finds nothing to draft."""
@@ -73,7 +107,7 @@ class Cluster:
 
     async def generate(self, prompt: list[int], output_tokens: int, into: Reply | None = None) -> Reply:
         request = generate_request(
-            prompt, "", {"max_tokens": output_tokens, "temperature": self._temperature, "ignore_eos": True}
+            prompt, self._model, {"max_tokens": output_tokens, "temperature": self._temperature, "ignore_eos": True}
         )
         call, reply = self._inference.Generate(request, metadata=self._key_or_secret), into or Reply()
         try:
@@ -98,7 +132,7 @@ class Cluster:
         self, placement: str, worker_ids: Sequence[str] = (), targets: Targets | None = None, step_tokens: int = 0
     ) -> AsyncIterator[None]:
         """Pins the router's placement meanwhile. The pin ends with its call, so even a killed command leaves none."""
-        request = pb.PinRequest(placement=placement, worker_ids=worker_ids, step_tokens=step_tokens)
+        request = pb.PinRequest(placement=placement, worker_ids=worker_ids, step_tokens=step_tokens, model=self._model)
         if targets:
             request.ttft_seconds, request.tpot_seconds = targets.ttft, targets.tpot
         call = self._admin.Pin(request, metadata=self._connection.admin_metadata)
@@ -123,6 +157,7 @@ class Cluster:
         await self._scale(pb.ScaleRequest(automatic=True), show)
 
     async def _scale(self, request: pb.ScaleRequest, show: Callable[[str], None]) -> None:
+        request.model = self._model
         with translating_errors(self._connection.address):
             async for progress in self._admin.Scale(request, metadata=self._connection.admin_metadata):
                 show(progress.line)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvbaton.cli.terminal import Address, Config, Tls, note, stamped
+from kvbaton.cli.terminal import Address, Config, Model, Tls, model_option, note, stamped
 from kvbaton.connection import Connection, translating_errors
 from kvbaton_core.errors import invalid
 from kvbaton_core.stubs import admin_pb2 as pb
@@ -20,10 +20,11 @@ def scale(
     decode: Annotated[int | None, typer.Option(metavar="N", help="Decode workers, which generate answers.")] = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="In all, in a ratio that follows traffic.")] = None,
     auto: Annotated[bool, typer.Option("--auto", help="Scale with the traffic again, as max_workers allows.")] = False,
+    model: Model = None,
     address: Address = None,
     tls: Tls = None,
 ) -> None:
-    """Change the size of the pools, under traffic. A pool that is left out keeps its size."""
+    """Change the size of a model's pools, under traffic. A pool that is left out keeps its size."""
     if sum((prefill is not None or decode is not None, workers is not None, auto)) != 1:
         raise invalid(
             "give --prefill, --decode or both to fix the ratio, or --workers alone to leave it to the cluster, "
@@ -32,19 +33,20 @@ def scale(
     for flag, size in (("--prefill", prefill), ("--decode", decode), ("--workers", workers)):
         if not 0 <= (size or 0) <= _MOST:
             raise invalid(f"{flag} should be a number of workers, from 0 up (got {size})")
-    request = pb.ScaleRequest(prefill=prefill, decode=decode, workers=workers, automatic=auto)
-    _call(address, tls, lambda admin: admin.Scale, request)
+    request = pb.ScaleRequest(prefill=prefill, decode=decode, workers=workers, automatic=auto, model=model or "")
+    follow(address, tls, lambda admin: admin.Scale, request)
 
 
 def drain(
     worker: Annotated[str, typer.Argument(metavar="WORKER", help="Its id, as `kvbaton status` shows it.")],
     replace: Annotated[bool, typer.Option(help="Start another in its place, or let its pool shrink.")] = True,
+    model: Annotated[str | None, model_option("Refuse unless it is this model's worker.")] = None,
     address: Address = None,
     tls: Tls = None,
 ) -> None:
     """Stop one worker, once its requests have finished or moved."""
-    request = pb.DrainRequest(worker_id=worker.encode(errors="replace").decode(), replace=replace)
-    _call(address, tls, lambda admin: admin.Drain, request)
+    request = pb.DrainRequest(worker_id=worker.encode(errors="replace").decode(), replace=replace, model=model or "")
+    follow(address, tls, lambda admin: admin.Drain, request)
 
 
 def stop(
@@ -63,7 +65,8 @@ def stop(
     print(f"Stopped {count} processes" if count else f"No cluster named {settings.cluster} runs on this Ray")
 
 
-def _call(address: str | None, tls: str | None, method: Callable[[AdminStub], Any], request: object) -> None:
+def follow(address: str | None, tls: str | None, method: Callable[[AdminStub], Any], request: object) -> None:
+    """Calls an Admin method, and prints its progress."""
     connection, started_at = Connection.to(address, None, tls), time.monotonic()
     with connection.open() as channel, translating_errors(connection.address):
         for progress in method(AdminStub(channel))(request, metadata=connection.admin_metadata):

@@ -9,7 +9,7 @@ import typer
 from kvbaton.cli.flags import MOST_REQUESTS, AsJson, Out, Price, flag, read_rates, read_seconds, within
 from kvbaton.cli.presenting import output_folder, present
 from kvbaton.cli.progress import progress, run_until_stopped
-from kvbaton.cli.terminal import Address, ApiKey, Tls
+from kvbaton.cli.terminal import Address, ApiKey, Tls, model_option
 from kvbaton.cli.traffic import Traffic, read_traffic, with_traffic_flags
 from kvbaton.connection import Connection
 from kvbaton.reports.report import figure
@@ -33,7 +33,7 @@ def bench(
     requests: Annotated[int | None, flag("N", "In each run. Default: 30 s of them, or a whole trace.")] = None,
     duration: Annotated[str | None, flag("TIME", "Or as many as arrive in this time, such as 2min.")] = None,
     url: Annotated[str | None, flag("URL", "An OpenAI-compatible server, in place of a cluster.")] = None,
-    model: Annotated[str | None, flag("NAME", "With --url. Default: the first that it lists.")] = None,
+    model: Annotated[str | None, model_option("A model or an adapter. Default: the server's first.")] = None,
     price: Price = None,
     address: Address = None,
     api_key: ApiKey = None,
@@ -62,9 +62,7 @@ def _server(flags: dict[str, Any]) -> "Cluster | OpenAiServer":
     if flags["url"] is None:
         from kvbaton.bench.cluster import Cluster
 
-        if flags["model"]:
-            raise SetupError("--model needs --url; a cluster serves one model")
-        return Cluster(Connection.to(flags["address"], flags["api_key"], flags["tls"]))
+        return Cluster(Connection.to(flags["address"], flags["api_key"], flags["tls"]), flags["model"] or "")
     from kvbaton.bench.openai_server import OpenAiServer
 
     if flags["tls"]:

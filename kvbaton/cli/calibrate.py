@@ -11,7 +11,7 @@ import typer
 from kvbaton.cli import questions as common
 from kvbaton.cli.flags import flag, within
 from kvbaton.cli.presenting import output_folder, present
-from kvbaton.cli.terminal import Address, ApiKey, Tls, note
+from kvbaton.cli.terminal import Address, ApiKey, ModelOrAdapter, Tls, note
 from kvbaton.client import Client
 from kvbaton.deciding.batch import Decide
 from kvbaton.deciding.labels import hold_out, read_labels
@@ -42,6 +42,7 @@ def calibrate(
     rotations: common.Rotations = None,
     out: Annotated[Path | None, flag("FOLDER", "Default: kvbaton-results/calibrate.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    model: ModelOrAdapter = None,
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
@@ -72,7 +73,7 @@ def calibrate(
     with Client(address, api_key=api_key, tls=tls) as client:
         questions = {id_: chosen.as_json()}
         decide = partial(client.decide, questions=questions, layout=layout_name, rotations=rotations, calibrated=False)
-        replies = _replies(decide, rows, column)
+        replies = _replies(partial(decide, model=model or ""), rows, column)
     raw = np.array([list(reply.answers[id_].probabilities.values()) for reply in replies])
     setting = replies[0].model, replies[0].model_fingerprint, chosen, layout_name, min(rotations or 1, raw.shape[1])
     calibration = Calibration(id_, *setting, *fit(raw[~held], labels[~held]))

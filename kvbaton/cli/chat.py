@@ -8,7 +8,7 @@ import typer
 
 from kvbaton.calls import SamplingArguments
 from kvbaton.cli.prompt import read_prompt
-from kvbaton.cli.terminal import Address, ApiKey, Tls, note, restored_text, sanitize
+from kvbaton.cli.terminal import Address, ApiKey, ModelOrAdapter, Tls, note, restored_text, sanitize
 from kvbaton.client import Client
 from kvbaton.streams import Answer
 from kvbaton_core.errors import KvbatonError
@@ -22,6 +22,7 @@ def chat(
         list[str] | None,
         typer.Argument(metavar="PROMPT", show_default=False, help="Answer this and exit. Piped text is added to it."),
     ] = None,
+    model: ModelOrAdapter = None,
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
@@ -37,15 +38,17 @@ def chat(
     opening = [{"role": "system", "content": system}] if system else []
     with Client(address, api_key=api_key, tls=tls) as client:
         if not prompt and sys.stdin and sys.stdin.isatty():
-            _converse(client, opening, sampling, stats)
+            _converse(client, model or "", opening, sampling, stats)
             return
-        _answer(client, [*opening, {"role": "user", "content": read_prompt(prompt or [])}], sampling, stats)
+        messages = [*opening, {"role": "user", "content": read_prompt(prompt or [])}]
+        _answer(client, model or "", messages, sampling, stats)
 
 
-def _converse(client: Client, opening: Messages, sampling: SamplingArguments, stats: bool) -> None:
+def _converse(client: Client, model: str, opening: Messages, sampling: SamplingArguments, stats: bool) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - importing it gives input() line editing and history
-    note(f"{client.status()['model']}. /new starts over, Ctrl-C stops an answer, Ctrl-D leaves.")
+    served = client.status(model)["model"]  # so that a wrong name fails before anything is typed
+    note(f"{model or served}. /new starts over, Ctrl-C stops an answer, Ctrl-D leaves.")
     messages = opening
     while True:
         try:
@@ -60,16 +63,17 @@ def _converse(client: Client, opening: Messages, sampling: SamplingArguments, st
         elif line:
             history = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*history, {"role": "assistant", "content": _answer(client, history, sampling, stats)}]
+                answer = _answer(client, model, history, sampling, stats)
+                messages = [*history, {"role": "assistant", "content": answer}]
             except KeyboardInterrupt:
                 note("Stopped. This turn is left out of the conversation.")
             except KvbatonError as error:
                 note(f"error: {error.message}", style="red")
 
 
-def _answer(client: Client, messages: Messages, sampling: SamplingArguments, stats: bool) -> str:
+def _answer(client: Client, model: str, messages: Messages, sampling: SamplingArguments, stats: bool) -> str:
     line_open = False
-    with client.chat(messages, **sampling) as stream:
+    with client.chat(messages, model=model, **sampling) as stream:
         try:
             for chunk in stream:
                 print(sanitize(chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
@@ -95,8 +99,9 @@ def _describe(answer: Answer) -> str:
             f"transfer {size(timings.transfer_bytes)}, {timings.transfer_ms:.0f} ms not hidden: "
             f"{timings.prefill_worker} -> {timings.decode_worker}"
         )
+    load = f" ({timings.load_ms:.0f} to load the model)" if timings.load_ms else ""
     return (
-        f"TTFT {timings.ttft_ms:.0f} ms | prompt {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
+        f"TTFT {timings.ttft_ms:.0f} ms{load} | prompt {timings.prompt_n} at {timings.prompt_per_second:.0f} tokens/s"
         f" | generated {timings.predicted_n}{rate}{cut_short}\n"
         f"cache hit {timings.cache_n} of {answer.usage.prompt_tokens} tokens{restored_text(timings)} | {route}"
     )

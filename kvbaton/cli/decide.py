@@ -14,7 +14,7 @@ import typer
 from kvbaton.cli import questions as common
 from kvbaton.cli.flags import flag
 from kvbaton.cli.prompt import read_prompt
-from kvbaton.cli.terminal import Address, ApiKey, Tls, note, sanitize
+from kvbaton.cli.terminal import Address, ApiKey, ModelOrAdapter, Tls, note, sanitize
 from kvbaton.client import Client
 from kvbaton.deciding.batch import Decide
 from kvbaton.deciding.output import CsvOutput, JsonOutput
@@ -46,6 +46,7 @@ def decide(
     calibrated: Annotated[
         bool | None, typer.Option("--calibrated/--raw", help="Insist on a calibration, or use none.")
     ] = None,
+    model: ModelOrAdapter = None,
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
@@ -60,6 +61,7 @@ def decide(
         decide_state = partial(
             client.decide,
             questions={id_: each.as_json() for id_, each in questions.items()},
+            model=model or "",
             layout=common.read_layout(layout),
             rotations=rotations,
             calibrated=calibrated,

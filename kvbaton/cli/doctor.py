@@ -1,7 +1,7 @@
 """`kvbaton doctor`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,20 +9,43 @@ from grpc import StatusCode
 from rich.table import Table
 from rich.text import Text
 
-from kvbaton.cli.terminal import Address, ApiKey, Config, Tls, plain_console, sanitize
+from kvbaton.cli.status import model_statuses
+from kvbaton.cli.terminal import Address, ApiKey, Config, Model, Tls, plain_console, sanitize
 from kvbaton.client import Client
 from kvbaton.connection import Connection
 from kvbaton_core.errors import KvbatonError, invalid
+from router.insight.models import has_several_models
 
 if TYPE_CHECKING:
     from kvbaton.checkup import Check
     from router.insight.facts import Finding
 
 GRADE_COLOURS = {"ok": "green", "note": "default", "warn": "yellow", "fail": "bold red"}
+_OF_THE_CLUSTER = {
+    *("redis", "ports", "tier", "cluster"),
+    *("routers_missing", "supervisor_silent", "registry_lost", "problem", "tier_failing"),
+}
+
+
+@dataclass(slots=True)
+class _Report:
+    """What is said of the machine, or of one model."""
+
+    heading: str
+    checks: list["Check"]
+    findings: list["Finding"] = field(default_factory=list)
+    basis: str = ""
+    label: dict[str, str] = field(default_factory=dict)
+    """Added to each entry in the JSON. It names the model, if there are several."""
+
+    @property
+    def grades(self) -> set[str]:
+        return {check.grade for check in self.checks} | {finding.grade for finding in self.findings}
 
 
 def doctor(
     minutes: Annotated[float, typer.Option(metavar="N", help="Judge the requests that ended this recently.")] = 5,
+    model: Model = None,
     config: Config = None,
     machine: Annotated[bool, typer.Option("--machine", help="Check this machine, even if a cluster runs.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the checks and findings, as JSON.")] = False,
@@ -31,38 +54,66 @@ def doctor(
     tls: Tls = None,
 ) -> None:
     """Check the installation. On a live cluster, name the fault or the bottleneck, and the next thing to try."""
-    from kvbaton.checkup import Check, check_cluster, check_machine
+    from kvbaton.checkup import Check, check_machine
     from kvbaton.cluster.sizing.machine import Machine
     from kvbaton_core.settings_loader import load_settings
 
     if not minutes > 0:
         raise invalid(f"--minutes should be more than 0 (got {minutes:g})")
-    status, findings, basis = None if machine else _status(address, api_key, tls), list["Finding"](), ""
-    if not isinstance(status, dict):
+    found = None if machine else _statuses(address, api_key, tls, model)
+    if isinstance(found, list):
+        reports = _without_repeats([_examine(each, Connection.to(address, api_key, tls), minutes) for each in found])
+    else:
         heading = "This machine" if machine else "No cluster answers here, so this is about the machine alone"
         checks = list(check_machine(load_settings(config), Machine.probe()))
-        if status and not status.message.startswith("nothing listens"):  # such as a router that hangs, or wants TLS
-            checks.append(Check("cluster", "fail", status.message))
-    else:
-        heading, checks = f"{status['model']}, placement {status['placement']}", list(check_cluster(status))
-        findings, basis = _diagnose(status, Connection.to(address, api_key, tls), minutes)
+        if found and not found.message.startswith("nothing listens"):  # such as a router that hangs, or wants TLS
+            checks.append(Check("cluster", "fail", found.message))
+        reports = [_Report(heading, checks)]
     if as_json:
-        print(json.dumps({"checks": list(map(asdict, checks)), "findings": list(map(asdict, findings))}, indent=2))
+        document = {
+            part: [asdict(each) | report.label for report in reports for each in getattr(report, part)]
+            for part in ("checks", "findings")
+        }
+        print(json.dumps(document, indent=2))
     else:
-        _print(heading, checks, findings, basis)
-    if any(check.grade == "fail" for check in checks) or any(finding.grade == "fail" for finding in findings):
+        for number, report in enumerate(reports):
+            print(end="\n" if number else "")
+            _print(report.heading, report.checks, report.findings, report.basis)
+    if any("fail" in report.grades for report in reports):
         raise typer.Exit(1)
 
 
-def _status(address: str | None, api_key: str | None, tls: str | None) -> dict[str, Any] | KvbatonError:
-    """Returns the cluster's status, or why none answers. A cluster that was named by address must answer."""
+def _statuses(
+    address: str | None, api_key: str | None, tls: str | None, model: str | None
+) -> list[dict[str, Any]] | KvbatonError:
+    """Returns the models' statuses, or why no cluster answers. One that was named, or whose model was, must answer."""
     try:
         with Client(address, api_key=api_key, tls=tls) as client:
-            return client.status()
+            return model_statuses(client, model)
     except KvbatonError as error:
-        if address or error.code is StatusCode.UNAUTHENTICATED:
+        if address or model or error.code is StatusCode.UNAUTHENTICATED:
             raise
         return error
+
+
+def _examine(status: dict[str, Any], connection: Connection, minutes: float) -> _Report:
+    from kvbaton.checkup import check_cluster
+
+    heading = f"{status['model']}, placement {status['placement']}"
+    label = {"model": status["model"]} if has_several_models(status) else {}
+    return _Report(heading, list(check_cluster(status)), *_diagnose(status, connection, minutes), label)
+
+
+def _without_repeats(reports: list[_Report]) -> list[_Report]:
+    """Returns the reports, the gravest first, with what holds for the whole cluster only in the first that has it."""
+    reports = sorted(reports, key=lambda report: ("fail" not in report.grades, "warn" not in report.grades))
+    said: list[Check | Finding] = []
+    for report in reports:
+        report.checks = [each for each in report.checks if each not in said]
+        report.findings = [each for each in report.findings if each not in said]
+        said += (each for each in report.checks if each.name in _OF_THE_CLUSTER)
+        said += (each for each in report.findings if each.name in _OF_THE_CLUSTER)
+    return reports
 
 
 def _diagnose(status: dict[str, Any], connection: Connection, minutes: float) -> tuple[list["Finding"], str]:
@@ -72,7 +123,7 @@ def _diagnose(status: dict[str, Any], connection: Connection, minutes: float) ->
 
     if status["totals"] is None:
         return Recent().findings(status), "From the cluster's state alone:"
-    recent = fetch_recent(connection).of_the_last(minutes * 60)
+    recent = fetch_recent(connection, model=status["model"]).of_the_last(minutes * 60)
     requests = len(recent.records) + sum(sum(tally.refusals.values()) for tally in recent.tallies)
     whose = " made with this API key" if recent.own_only else ""
     return recent.findings(status), f"From {counted(requests, 'request')}{whose} in the last {minutes:g} min:"

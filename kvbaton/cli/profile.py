@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from kvbaton.cli.flags import AsJson, Out, flag, within
 from kvbaton.cli.presenting import output_folder, present
 from kvbaton.cli.progress import progress, run_until_stopped
-from kvbaton.cli.terminal import Address, ApiKey, Tls
+from kvbaton.cli.terminal import Address, ApiKey, Model, Tls
 from kvbaton.connection import Connection
 from kvbaton_core.errors import SetupError
 
@@ -19,6 +19,7 @@ def profile(
     device: Annotated[str | None, flag("NAME", "What plans should call its device, such as h100.")] = None,
     max_prompt: Annotated[int, flag("TOKENS", "The longest prompt. Default: 16384, less on a slow device.")] = 16_384,
     max_streams: Annotated[int, flag("N", "The largest batch. Default: 256, less on a slow device.")] = 256,
+    model: Model = None,
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
@@ -34,10 +35,11 @@ def profile(
     within(max_streams, 2, 4096, "--max-streams")
     if device is not None and not re.fullmatch(r"[\w.-]{1,40}", device):
         raise SetupError(f"--device should be up to 40 letters, digits, dots and dashes (got {device[:40]!r})")
-    cluster, folder = Cluster(Connection.to(address, api_key, tls)), output_folder(out, "profile")
+    cluster, folder = Cluster(Connection.to(address, api_key, tls), model or ""), output_folder(out, "profile")
 
     async def measure() -> "Profile":
         async with cluster:
+            await cluster.check_can_be_pinned()
             return await take_profile(cluster, Scope(worker, device, max_prompt, max_streams), show)
 
     with progress() as show:

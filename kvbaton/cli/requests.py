@@ -13,7 +13,18 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvbaton.cli.status import REASONS
-from kvbaton.cli.terminal import PHASE_COLOURS, Address, ApiKey, Tls, note, plain_console, restored_text
+from kvbaton.cli.terminal import (
+    PHASE_COLOURS,
+    Address,
+    ApiKey,
+    Tls,
+    model_option,
+    note,
+    plain_console,
+    restored_text,
+    sanitize,
+)
+from kvbaton.client import Client
 from kvbaton.connection import Connection
 from kvbaton_core.errors import KvbatonError, SetupError, invalid
 from kvbaton_core.sizes import size
@@ -40,6 +51,7 @@ def requests(
         Path | None, typer.Option(metavar="FILE", help="Write a trace for `kvbaton plan --trace`, in JSON Lines.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the records, as JSON.")] = False,
+    model: Annotated[str | None, model_option("Only this model's, or this adapter's.")] = None,
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
@@ -55,8 +67,12 @@ def requests(
         raise invalid(f"--limit should be at least 1 (got {limit})")
     if export and (order or request_id is not None or as_json):
         raise invalid("--export writes requests in their order of arrival, and takes no ID, --slowest, --by or --json")
-    recent = fetch_recent(Connection.to(address, api_key, tls))
+    recent = fetch_recent(Connection.to(address, api_key, tls), model=model or "")
     records = recent.records if request_id is None else _matching(recent.records, request_id)
+    if model:
+        with Client(address, api_key=api_key, tls=tls) as client:
+            adapter = client.status(model).get("adapter")
+        records = [record for record in records if adapter in (None, record.adapter)]
     if recent.own_only:
         note("Only this API key's requests. With the cluster secret and no key, you see everyone's.")
     if export:
@@ -72,7 +88,7 @@ def requests(
         print("No request has ended yet")
     elif request_id is not None and len({record.id for record in records}) == 1:
         for record in records:  # clients may give one id to several
-            _show(record)
+            _show(record, names_model=_has_models(recent.records))
     else:
         plain_console().print(_table(records))
 
@@ -96,6 +112,8 @@ def _matching(records: list["Record"], given: str) -> list["Record"]:
 def _export(records: list["Record"], path: Path) -> None:
     from kvbaton.recent import trace_lines
 
+    if len(models := sorted({record.model for record in records if record.model})) > 1:
+        raise invalid(f"a trace is of one model, so choose one with --model: {', '.join(models)}")
     if not any(record.timings.predicted_n for record in records):
         raise SetupError("no request has been answered yet, so there is nothing to export")
     try:
@@ -109,25 +127,34 @@ def _times(record: "Record") -> dict[str, float]:
     return record.phases_ms | {"total": record.total_ms, "ttft": record.timings.ttft_ms, "tpot": record.tpot_ms or 0}
 
 
+def _has_models(records: list["Record"]) -> bool:
+    """Returns whether the records differ in their model, or any is an adapter's."""
+    return any(record.adapter for record in records) or len({record.model for record in records} - {""}) > 1
+
+
 def _table(records: list["Record"]) -> Table:
     from router.insight.facts import duration
 
-    shown = ("queue", "prefill", "transfer", "decode", "total")
+    has_load = any(record.timings.load_ms for record in records)
+    shown = ("load",) * has_load + ("queue", "prefill", "transfer", "decode", "total")
+    has_models = _has_models(records)
     has_restored = any(record.timings.restored_n for record in records)
     counts = ("in", "restored", "out") if has_restored else ("in", "out")
     numbers = (Column(name, justify="right", no_wrap=True) for name in (*counts, *shown))
     ids, endings = Column("request", overflow="fold"), Column(no_wrap=True)
-    table = Table(ids, *numbers, endings, box=None, pad_edge=False, collapse_padding=True)
+    models = [Column("model", overflow="fold")] * has_models
+    table = Table(ids, *models, *numbers, endings, box=None, pad_edge=False, collapse_padding=True)
     for record in records:
         name, times = record.id if record.server_id or "-" in record.id else record.id[:_SHORT_ID], _times(record)
         figures = {"in": record.prompt_tokens, "restored": record.timings.restored_n, "out": record.timings.predicted_n}
         tokens = (f"{figures[each]:,}" for each in counts)
         ending = record.timings.placement if record.outcome == "ok" else record.outcome
-        table.add_row(name, *tokens, *(duration(times[each]) if times[each] else "-" for each in shown), ending)
+        spans = (duration(times[each]) if times.get(each) else "-" for each in shown)
+        table.add_row(name, *[sanitize(record.adapter or record.model)] * has_models, *tokens, *spans, ending)
     return table
 
 
-def _show(record: "Record") -> None:
+def _show(record: "Record", names_model: bool) -> None:
     from router.insight.facts import duration
 
     timings, console = record.timings, plain_console()
@@ -135,11 +162,14 @@ def _show(record: "Record") -> None:
     ending = f"{record.outcome} ({record.error})" if record.error else record.outcome
     console.print(f"{record.id}: {ending} after {duration(record.total_ms)}", style="bold")
     console.print(f"arrived {arrived} at {record.router}" + (f", as {record.server_id}" if record.server_id else ""))
+    if names_model and record.model:
+        console.print(sanitize(f"for {record.model}" + (f", with the adapter {record.adapter}" * bool(record.adapter))))
     if timings.placement:
         console.print(f"{timings.placement}: {REASONS.get(timings.placement_reason, timings.placement_reason)}")
     waited = f"{duration(record.admission_ms)} for {_SHORTAGES[record.waited_for]}" if record.waited_for else ""
     cached = f"{timings.cache_n:,} more cached{restored_text(timings)}"
     details = {
+        "load": "the model had no workers",
         "queue": waited,
         "prefill": f"{timings.prompt_n:,} tokens, {cached}, on {timings.prefill_worker}",
         "transfer": size(timings.transfer_bytes),

@@ -11,7 +11,7 @@ import typer
 from kvbaton.cli.flags import AsJson, Out, Price, flag, read_rates, read_seconds, within
 from kvbaton.cli.presenting import output_folder, present
 from kvbaton.cli.progress import progress, run_until_stopped
-from kvbaton.cli.terminal import Address, ApiKey, Tls, note
+from kvbaton.cli.terminal import Address, ApiKey, Model, Tls, note
 from kvbaton.cli.traffic import Traffic, read_traffic, with_traffic_flags
 from kvbaton.connection import Connection
 from kvbaton.reports.report import Report, figure
@@ -38,6 +38,7 @@ def sweep(
     profile: Annotated[Path | None, flag("FILE", "For the predictions. Default: take one first.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Carry on the sweep in the --out folder.")] = False,
     price: Price = None,
+    model: Model = None,
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
@@ -52,7 +53,7 @@ def sweep(
         within(price, 1e-6, 1e9, "--price")
     seconds = read_seconds(duration, "--duration")
     flags = context.params | {"duration": seconds, "rate": read_rates(rate or [], seconds)}
-    cluster = Cluster(Connection.to(address, api_key, tls))
+    cluster = Cluster(Connection.to(address, api_key, tls), model or "")
     with progress("Stopped. The same command with --resume carries on.") as show:
         traffic, folder = read_traffic(flags), output_folder(out, "sweep")
         report = run_until_stopped(_sweep(cluster, flags, traffic, folder, show))
@@ -70,6 +71,7 @@ async def _sweep(
     from kvbaton.planner.tuning import best_colocated, pinnable
 
     async with cluster:
+        await cluster.check_can_be_pinned()
         server, status = await cluster.describe(), await cluster.status()
         workers = sum(status["pools"].values())
         ratios = [

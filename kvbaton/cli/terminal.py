@@ -3,13 +3,23 @@
 import re
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
 from kvbaton.connection import DEFAULT_ADDRESS
 from kvbaton_core.results import Timings
+
+
+def model_option(text: str) -> Any:
+    """Declares a `--model` that names one of a cluster's models."""
+
+    def encodable(name: str | None) -> str | None:
+        return name and name.encode(errors="replace").decode()  # protobuf takes only UTF-8
+
+    return typer.Option(metavar="NAME", help=text, callback=encodable)
+
 
 Address = Annotated[
     str | None,
@@ -27,13 +37,11 @@ Tls = Annotated[
     str | None,
     typer.Option(metavar="true|FILE", help="Use TLS, and trust the usual authorities or FILE. Default: $KVBATON_TLS."),
 ]
-Model = Annotated[str | None, typer.Option(metavar="NAME", help="Which of the cluster's models, if it has several.")]
-ModelOrAdapter = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A model or an adapter. Default: the cluster's default model.")
-]
+Model = Annotated[str | None, model_option("Which of the cluster's models, if it has several.")]
+ModelOrAdapter = Annotated[str | None, model_option("A model or an adapter. Default: the cluster's default model.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", envvar="KVBATON_CONFIG", help="As given to `serve`.")]
 
-PHASE_COLOURS = {"queue": "bright_black", "prefill": "blue", "transfer": "yellow", "decode": "green"}
+PHASE_COLOURS = {"load": "magenta", "queue": "bright_black", "prefill": "blue", "transfer": "yellow", "decode": "green"}
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

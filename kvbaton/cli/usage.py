@@ -47,6 +47,7 @@ def usage(
     until: Annotated[str | None, flag("WHEN", "Up to this one, which is left out.")] = None,
     by: Annotated[Period, typer.Option(help="Give each tenant a row for each of these.")] = Period.TOTAL,
     tenant: Annotated[str | None, flag("NAME", "Only this tenant.")] = None,
+    model: Annotated[str | None, flag("NAME", "Only this model or adapter, as the rows name it.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     usage_file: Annotated[str | None, flag("FILE", "Read this file, and ask no cluster.")] = None,
@@ -62,7 +63,7 @@ def usage(
         raise invalid(f"--until should be after --since, since it is left out (got {_shown(start)} and {_shown(end)})")
     query = UsageQuery(since=start, until=end, period_seconds=HOUR_SECONDS if by is Period.HOUR else _DAY_SECONDS)
     found = _ask(Connection.to(address, None, tls), query) if usage_file is None else _read(usage_file, query)
-    rows = _summed([row for row in found if tenant in (None, row[1])], by)
+    rows = _summed([row for row in found if tenant in (None, row[1]) and model in (None, row[2])], by)
     if as_json:
         bounds = {"since": None if since is None else _shown(start), "until": _shown(end)}
         print(json.dumps({"version": 1, **bounds, "by": by.value, "rows": rows}, indent=2))
@@ -71,7 +72,8 @@ def usage(
     elif rows:
         _print_table(rows, by)
     else:
-        print(sanitize(f"No usage{'' if tenant is None else f' by {tenant}'} in that period"))
+        whose = ("" if model is None else f" of {model}") + ("" if tenant is None else f" by {tenant}")
+        print(sanitize(f"No usage{whose} in that period"))
 
 
 def _parse_time(text: str, name: str) -> int:

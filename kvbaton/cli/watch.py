@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvbaton.cli.doctor import GRADE_COLOURS
-from kvbaton.cli.status import restored_shares, tiers_table
+from kvbaton.cli.status import headline, models_table, restored_shares, tiers_table
 from kvbaton.cli.terminal import PHASE_COLOURS, plain_console, sanitize
 from kvbaton.client import Client
 from kvbaton.connection import Connection
@@ -20,6 +20,7 @@ from kvbaton.recent import fetch_recent
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.percentile import percentile
 from router.insight.facts import duration
+from router.insight.models import is_one_plain_model, open_and_queued
 from router.insight.overview import SHOWN_REQUESTS, Recent, overview
 
 _REFRESH_SECONDS = 1
@@ -30,14 +31,14 @@ _CHART_WIDTH = 28
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
-def watch_cluster(address: str | None, api_key: str | None, tls: str | None) -> None:
+def watch_cluster(address: str | None, api_key: str | None, tls: str | None, model: str) -> None:
     """Redraws the status until Ctrl-C. Only the first fetch may fail: a lost cluster is likely to come back."""
     console, connection = plain_console(), Connection.to(address, api_key, tls)
     with contextlib.suppress(KeyboardInterrupt), Client(address, api_key=api_key, tls=tls) as client:
 
         def look() -> RenderableType:
-            status = client.status()
-            recent = Recent() if status["totals"] is None else fetch_recent(connection, SHOWN_REQUESTS)
+            status = client.status(model)
+            recent = Recent() if status["totals"] is None else fetch_recent(connection, SHOWN_REQUESTS, status["model"])
             return Group(*_screen(status, overview(status, recent), blocks=not console.options.ascii_only))
 
         def screens(screen: RenderableType) -> Iterator[RenderableType]:
@@ -59,8 +60,11 @@ def watch_cluster(address: str | None, api_key: str | None, tls: str | None) -> 
 
 
 def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> Iterator[RenderableType]:
-    active, queued = (sum(each.get(n, 0) for each in status["routers"]) for n in ("active_requests", "queued_requests"))
-    yield Text(f"{sanitize(status['model'])}: {'serving' if status['serving'] else 'NOT serving'}", "bold")
+    active, queued = open_and_queued(status)
+    if not is_one_plain_model(status):
+        yield models_table(status["models"])
+        yield ""
+    yield Text(headline(status), "bold")
     hits = _share(figures["hit_rate"]) + restored_shares(figures["restored_rates"])
     yield f"placement {status['placement']}, {active} open, {queued} queued, cache hits {hits}"
     for problem in status["problems"]:

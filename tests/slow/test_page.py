@@ -8,6 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from kvbaton_core.tenants import TenantFile, TenantPolicy
 from router.api.http import reply
+from tests.router.insight.operated import announce_adapter
 from tests.support.cable import Cable
 from tests.support.engines import ScriptedModel
 from tests.support.in_process import Unsupervised
@@ -271,3 +272,28 @@ async def test_a_cluster_that_goes_is_not_shown_as_healthy(start_cluster, open_p
     await expect(page.get_by_label("Message")).to_have_value("Anyone?")
     await expect(verdict).to_contain_text("The router does not answer")
     await assert_legible(page)
+
+
+async def test_the_chosen_model_gets_the_chat_and_the_figures(start_cluster, open_page, tiny_model):
+    cluster = await start_cluster("decode", others={"other": tiny_model}, ttft=60, tpot=30)
+    first, second = cluster.workers[0], await cluster.add_worker("decode", of="other")
+    await announce_adapter(cluster, "tuned")
+    page = await open_page(cluster)
+    choice, pool = page.get_by_label("Model", exact=True), page.locator("#decode-pool")
+    await expect(choice.locator("option")).to_have_text(["tiny", "tuned (adapter of tiny)", "other"])
+    await expect(pool).to_contain_text(first.id)
+
+    await choice.select_option("other")
+    await expect(pool).to_contain_text(second.id)
+    await expect(pool).not_to_contain_text(first.id)
+    await say(page, "Hello")
+    await expect(page.locator(".waterfall")).to_contain_text(second.id)
+    await expect(page.locator("#verdict")).to_contain_text("meet their targets")
+    assert await page.evaluate(FAINT_TEXT) == []
+
+    await choice.select_option("tuned")
+    await expect(page.locator("#verdict")).to_contain_text("No request")
+    await expect(page.locator(".waterfall")).to_have_count(0)
+    first._announcer.amend(adapters={})
+    await expect(page.locator("#messages")).to_contain_text("tuned is no longer served")
+    await expect(choice).to_have_value("tiny")

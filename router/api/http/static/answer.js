@@ -50,8 +50,9 @@ export function waterfall(timings, id) {
   const split = timings.placement === "split";
   const transfer = Math.min(timings.transfer_ms, timings.predicted_ms);
   const rate = timings.predicted_per_second ? `, ${timings.predicted_per_second.toFixed(0)} a second` : "";
+  const load = timings.load_ms ? [["load", timings.load_ms, "the model had no workers"]] : [];
   const phases = [
-    ["queue", timings.queue_ms, ""],
+    ["queue", timings.queue_ms - (timings.load_ms ?? 0), ""],
     ["prefill", timings.prompt_ms, `${count(timings.prompt_n, "token")}, ${timings.cache_n.toLocaleString("en")} cached`],
     ["transfer", transfer, split ? `${(timings.transfer_bytes / 1e6).toFixed(1)} MB` : "not needed"],
     ["decode", timings.predicted_ms - transfer, `${count(timings.predicted_n, "token")}${rate}`],
@@ -59,7 +60,8 @@ export function waterfall(timings, id) {
   const total = timings.ttft_ms + timings.predicted_ms;
   const figure = element("div", "waterfall");
   let elapsed = 0;
-  for (const [name, ms, detail] of timings.predicted_n ? phases : phases.slice(0, timings.prompt_ms ? 2 : 1)) {
+  const reached = timings.predicted_n ? phases : phases.slice(0, timings.prompt_ms ? 2 : 1);
+  for (const [name, ms, detail] of [...load, ...reached]) {
     const track = bar(elapsed / total, ms / total);
     track.classList.add(name);
     figure.append(element("span", "name", name), track, element("span", "time", duration(ms)));

@@ -1,6 +1,7 @@
 // The chat box.
 
 import { failure, showText, waterfall } from "./answer.js";
+import { chosen } from "./models.js";
 import { CallError, byId, call, count, duration, element, pause } from "./shared.js";
 
 const TEMPERATURE = 0.3; // as in `kvbaton chat`
@@ -39,10 +40,19 @@ export function startChat() {
   byId("new-chat").addEventListener("click", newChat);
 }
 
-export function newChat() {
+export function showWhetherItChats() {
+  byId("chat-form").hidden = byId("messages").hidden = chosen.embeds;
+  byId("no-chat").hidden = !chosen.embeds;
+}
+
+export function clearChat() {
   running?.abort();
   conversation = [];
   byId("messages").replaceChildren();
+}
+
+export function newChat() {
+  clearChat();
   byId("prompt").focus();
 }
 
@@ -99,7 +109,7 @@ async function send(question) {
 function waiting(messages, ms) {
   const characters = messages.reduce((sum, message) => sum + message.content.length, 0);
   const reason = characters < LONG_PROMPT ? "" : ` The model has ${count(characters, "character")} to read first.`;
-  return `Waiting for the first token${ms < 1000 ? "" : `, ${Math.round(ms / 1000)} s so far`}.${reason}`;
+  return `Waiting for the ${chosen.isUnloaded ? "model to load" : "first token"}${ms < 1000 ? "" : `, ${Math.round(ms / 1000)} s so far`}.${reason}`;
 }
 
 // The page names its requests, so that it can find one that ended before any reply.
@@ -111,7 +121,8 @@ function newRequestId() {
 async function recordedTimings(id) {
   for (let tries = 0; tries < RECORD_TRIES; tries++) {
     await pause(RECORD_WAIT_MS);
-    const timings = await call(`ui/timings/${id}`).then((reply) => reply.json()).catch(() => null);
+    const path = `ui/timings/${id}?${new URLSearchParams({ model: chosen.model })}`;
+    const timings = await call(path).then((reply) => reply.json()).catch(() => null);
     if (timings) return timings;
   }
   return null;
@@ -140,7 +151,7 @@ async function* stream(messages, id, stop) {
     const timer = setTimeout(() => silence.abort(), SILENCE_MS);
     return promise.finally(() => clearTimeout(timer));
   };
-  const body = JSON.stringify({ messages, stream: true, temperature: TEMPERATURE });
+  const body = JSON.stringify({ model: chosen.name || undefined, messages, stream: true, temperature: TEMPERATURE });
   const [headers, signal] = [{ "x-request-id": id }, AbortSignal.any([stop, silence.signal])];
   const response = await unlessSilent(call("v1/chat/completions", { method: "POST", body, headers, signal }));
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

@@ -1,8 +1,9 @@
 // Asks for a key if the cluster has keys, and keeps the cluster's half of the page fresh.
 
 import { chart } from "./chart.js";
-import { newChat, startChat } from "./chat.js";
-import { apiKey, bar, byId, call, count, element, inlineCode, pause, percent, restored, size } from "./shared.js";
+import { clearChat, newChat, showWhetherItChats, startChat } from "./chat.js";
+import { chosen, showModels } from "./models.js";
+import { apiKey, bar, byId, call, count, element, fill, inlineCode, pause, percent, restored, size } from "./shared.js";
 
 const REFRESH_MS = 1500;
 const TIMEOUT_MS = 10_000;
@@ -15,12 +16,15 @@ const NO_ANSWER = {
 const main = document.querySelector("main");
 
 async function refresh() {
-  const key = apiKey.get();
+  const [key, name] = [apiKey.get(), chosen.name];
   try {
-    const figures = await (await call("ui/live", { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
-    if (key === apiKey.get()) show(figures);
+    const path = name ? `ui/live?${new URLSearchParams({ model: name })}` : "ui/live";
+    const figures = await (await call(path, { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
+    if (key === apiKey.get() && name === chosen.name) show(figures);
   } catch (error) {
-    if (error.status !== 401) {
+    if (error.status === 404 && name) {
+      if (name === chosen.name) await choose("", `${name} is no longer served, so this is the default model.`);
+    } else if (error.status !== 401) {
       showState("no answer from the router", "fail");
       showFindings([NO_ANSWER]);
       main.classList.add("stale");
@@ -30,9 +34,17 @@ async function refresh() {
   }
 }
 
+// A conversation belongs to one model, so another starts a new one.
+async function choose(name, note = "") {
+  chosen.name = name;
+  clearChat();
+  if (note) byId("messages").append(Object.assign(element("p", "dim", note), { id: "hint" }));
+  await refresh();
+}
+
 function askForKey(problem) {
   apiKey.forget();
-  main.hidden = byId("forget-key").hidden = true;
+  main.hidden = byId("choice").hidden = byId("forget-key").hidden = true;
   byId("key-form").hidden = false;
   byId("key-problem").textContent = problem;
   byId("model").textContent = byId("summary").textContent = "";
@@ -45,15 +57,10 @@ function showState(text, grade) {
   byId("state").className = grade;
 }
 
-// What has not changed is left alone, so that it can be selected and copied.
-function fill(id, children) {
-  const [box, fresh] = [byId(id), element("div", "", ...children)];
-  if (box.innerHTML !== fresh.innerHTML) box.replaceChildren(...fresh.childNodes);
-}
-
 function show(figures) {
   const { status, findings, requests } = figures;
-  const total = (name) => status.routers.reduce((sum, router) => sum + router[name], 0);
+  const own = status.models?.filter((model) => model.name === status.model) ?? status.routers;
+  const total = (name) => own.reduce((sum, each) => sum + each[name], 0);
   const wasHidden = main.hidden;
   main.hidden = false;
   if (wasHidden) byId("prompt").focus({ preventScroll: true });
@@ -61,11 +68,15 @@ function show(figures) {
   byId("key-form").hidden = true;
   byId("forget-key").hidden = !apiKey.get();
   const isFaulty = findings[0].grade === "fail";
-  showState(!status.serving ? "not serving" : isFaulty ? "degraded" : "serving", isFaulty ? "fail" : "ok");
-  fill("model", [status.model]);
+  showModels(status);
+  showWhetherItChats();
+  if (chosen.isUnloaded && !isFaulty) showState(status.state, "");
+  else showState(!status.serving ? "not serving" : isFaulty ? "degraded" : "serving", isFaulty ? "fail" : "ok");
+  main.classList.toggle("embeds", chosen.embeds);
+  fill("ttft-title", [chosen.embeds ? "Time to the vectors" : "Time to first token (TTFT)"]);
   fill("summary", [
-    `placement ${status.placement} · ${total("active_requests")} open · ${total("queued_requests")} queued · `,
-    `cache hits ${percent(figures.hit_rate)}${restored(figures.restored_rates ?? {}, percent)}`,
+    `placement ${status.placement} · ${total("active_requests")} open · ${total("queued_requests")} queued`,
+    chosen.embeds ? "" : ` · cache hits ${percent(figures.hit_rate)}${restored(figures.restored_rates ?? {}, percent)}`,
     figures.own_only ? " · timings are this key's" : "",
   ]);
 
@@ -137,6 +148,7 @@ byId("forget-key").addEventListener("click", () => {
   newChat();
   askForKey("");
 });
+byId("choice").addEventListener("change", () => choose(byId("choice").value));
 startChat();
 
 for (;;) {

@@ -9,6 +9,12 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+// What has not changed is left alone, so that it can be selected and copied.
+export function fill(id, children) {
+  const [box, fresh] = [byId(id), element("div", "", ...children)];
+  if (box.innerHTML !== fresh.innerHTML) box.replaceChildren(...fresh.childNodes);
+}
+
 // Returns the text in pieces, with what stands between backticks as code.
 export function inlineCode(text) {
   return text.split(/`([^`\n]+)`/).map((piece, index) => (index % 2 ? element("code", "", piece) : piece));

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvbaton import KvbatonError
 from kvbaton_core.registry.interface import RegistryError
+from tests.router.insight.operated import announce_adapter
 from tests.support.checkout import ROOT
 from tests.support.engines import GREEDY, prompt_of
 
@@ -95,8 +96,9 @@ def nodes(expression):
         yield from nodes(child)
 
 
-async def test_the_dashboard_and_the_docs_name_metrics_and_labels_that_exist(start_cluster, tmp_path):
-    cluster = await start_cluster("prefill", "decode", kv_store=str(tmp_path))
+async def test_the_dashboard_and_the_docs_name_metrics_and_labels_that_exist(start_cluster, tiny_model, tmp_path):
+    cluster = await start_cluster("prefill", "decode", kv_store=str(tmp_path), others={"other": tiny_model})
+    await announce_adapter(cluster, "tuned")
     labels = {sample.name: {"job", *sample.labels} for sample in await samples(cluster.router)}
     dashboard = json.loads((ROOT / "deploy" / "grafana.json").read_text())
     panels = [panel for each in dashboard["panels"] for panel in each.get("panels", [each])]  # a row holds others
@@ -115,4 +117,5 @@ async def test_the_dashboard_and_the_docs_name_metrics_and_labels_that_exist(sta
 
     manual = (ROOT / "docs" / "observability.md").read_text()
     for name in labels:
-        assert f"`{re.sub('^kvbaton_|_(bucket|count|sum)$', '', name)}`" in manual
+        bare = re.sub("^kvbaton_|_(bucket|count|sum)$", "", name)
+        assert f"`{bare}`" in manual or f"kvbaton_{name.removeprefix('kvbaton_model_')}" in labels

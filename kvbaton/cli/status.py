@@ -65,13 +65,15 @@ def _print(statuses: list[dict[str, Any]]) -> None:
         console.print(models_table(first["models"]), "")
     for each in statuses:
         console.print(headline(each), style="bold")
-        if not is_unloaded(each):
+        if each.get("task") == "embed" and each["workers"]:
+            console.print("embeddings of up to {context_tokens:,} tokens".format(**each))
+        elif not is_unloaded(each):
             console.print(
                 "placement {placement}, transport {transport}, context {context_tokens:,} tokens".format(**each)
             )
         for line in scaling_lines(each):
             console.print(line)
-        if each["workers"] or not statuses[1:]:
+        if each.get("task") != "embed" and (each["workers"] or not statuses[1:]):
             console.print(_workers_table(each["workers"]))
         if statuses[1:]:
             console.print(*_totals_lines(each), "", sep="\n")

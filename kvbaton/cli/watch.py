@@ -77,7 +77,7 @@ def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> It
         yield Text(other["title"], GRADE_COLOURS[other["grade"]])
     if figures["requests"]:
         yield ""
-        yield _charts(figures["requests"], status["targets"], _LEVELS if blocks else "_.-=*#")
+        yield _charts(figures["requests"], status, _LEVELS if blocks else "_.-=*#")
         yield _phases(figures["phases_ms"])
     yield ""
     yield _pools(status["workers"], figures["hit_rates"])
@@ -88,18 +88,18 @@ def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> It
         yield Text(f"{at:%H:%M:%S} {sanitize(event['text'])}", "dim")
 
 
-def _charts(requests: list[dict[str, Any]], targets: dict[str, float], levels: str) -> Table:
+def _charts(requests: list[dict[str, Any]], status: dict[str, Any], levels: str) -> Table:
     """Returns the TTFT and TPOT table, with a mark for each of the latest requests. Half height is the target."""
     numbers = (Column(name, justify="right") for name in ("median", "9 in 10", "target"))
     table = Table("", *numbers, "latest requests", box=None, pad_edge=False)
-    for kind in ("ttft", "tpot"):
+    for kind, label in (("ttft", "wait" if status.get("task") == "embed" else "TTFT"), ("tpot", "TPOT")):
         times = [request[f"{kind}_ms"] for request in requests if request[f"{kind}_ms"] is not None]
-        target, chart = targets[f"{kind}_seconds"] * 1000, Text()
+        target, chart = status["targets"][f"{kind}_seconds"] * 1000, Text()
         for each in times[-_CHART_WIDTH:]:
             level = min(len(levels) - 1, int(each / target * len(levels) / 2))
             chart.append(levels[level], "red" if each > target else "green")
         if times:
-            table.add_row(kind.upper(), *map(duration, (percentile(times, 50), percentile(times, 90), target)), chart)
+            table.add_row(label, *map(duration, (percentile(times, 50), percentile(times, 90), target)), chart)
     return table
 
 
@@ -119,10 +119,12 @@ def _pools(workers: list[dict[str, Any]], hit_rates: dict[str, float]) -> Table:
     for worker in sorted(workers, key=lambda worker: worker["role"] == "decode"):
         figures = []
         if worker["state"] != "unreachable":
-            held = worker["kv_pages_held"] / worker["kv_pages_total"]
+            held = worker["kv_pages_held"] / max(1, worker["kv_pages_total"])
             bar = f"[{'#' * round(held * _BAR_WIDTH):{_BAR_WIDTH}}] {held:.0%}"
             hits = _share(hit_rates.get(worker["id"]))
             figures = [str(worker["active_requests"]), f"{worker['booked_tokens']:,}", hits, bar]
+            if not worker["kv_pages_total"]:  # it makes embeddings
+                del figures[2:]
         table.add_row(Text(worker["role"], PHASE_COLOURS[worker["role"]]), worker["id"], worker["state"], *figures)
     return table
 

@@ -81,13 +81,15 @@ def possible_tiers(model: ServedModel) -> list[TierKind]:
     # Under vLLM, `colocated` makes any KV immovable until a tier is turned on.
     is_immovable = model.settings.placement != "colocated" and any(each.immovable for each in formats)
     is_hybrid = any(each.window_tokens or each.state_bytes for each in formats)
-    if is_immovable or is_hybrid or why_no_tiers(model.settings, model.checkpoint.config):
+    if model.task == "embed" or is_immovable or is_hybrid or why_no_tiers(model.settings, model.checkpoint.config):
         return []
     return ["host", "store"] if HOST_MEMORY.is_dir() else ["store"]
 
 
 def kv_bytes_per_token(model: ServedModel) -> int:
     """Returns the size of a token's KV, or 0 if it is not known. Workers that move no KV do not give theirs."""
+    if model.task == "embed":
+        return 0
     formats = [worker.record.kv_format for worker in model.directory.workers.values()]
     config = model.checkpoint.config
     sizes = (each.page_bytes // each.block_size or token_kv_bytes(config, each.kv_dtype) for each in formats)

@@ -77,6 +77,8 @@ def _cause(record: Record, facts: Facts) -> str | None:
         return "failures"
     if record.outcome == "refused":
         return _SHORTAGES.get(record.waited_for, "prefill_queue")
+    if record.task == "embed":
+        return "prefill_queue" if record.targeted_ms > facts.ttft_target_ms else None
     if timings.ttft_ms > facts.ttft_target_ms:
         return _ttft_cause(record, facts)
     if record.outcome == "cancelled" and _had_stalled(record, facts):
@@ -150,7 +152,7 @@ def _matters(phase: str, worker: str, ms_per_token: float, facts: Facts) -> bool
 def _prefill_sample(record: Record, facts: Facts) -> tuple[str, float] | None:
     """Returns the prefill worker and its ms a token, or None for a short prompt, whose time is mostly one step's."""
     timings = record.timings
-    is_sample = record.was_answered and timings.prompt_n >= PREFIX_TOKENS
+    is_sample = timings.predicted_n and timings.prompt_n >= PREFIX_TOKENS
     return (timings.prefill_worker, facts.sharing.own_prefill_ms(record) / timings.prompt_n) if is_sample else None
 
 

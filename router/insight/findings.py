@@ -88,8 +88,8 @@ def _no_requests(facts: Facts, _: list[Ending]) -> _Explanation:
 
 def _against_targets(facts: Facts, ended: list[Ending]) -> list[str]:
     answered = _answered(ended)
-    ttft = percentile((record.timings.ttft_ms for record in answered), 90)
-    first = "their vectors" if facts.embeds else "a TTFT"
+    ttft = percentile((record.targeted_ms for record in answered), 90)
+    first = "a worker" if facts.embeds else "a TTFT"
     lines = [f"9 in 10 requests had {first} within {duration(ttft)} (target {duration(facts.ttft_target_ms)})"]
     if tpots := [tpot for record in answered if (tpot := record.tpot_ms) is not None]:
         most = duration(percentile(tpots, 90))
@@ -128,7 +128,10 @@ def _overdue(facts: Facts, _: list[Ending]) -> _Explanation:
 
 def _prefill_queue(facts: Facts, missed: list[Ending]) -> _Explanation:
     evidence = []
-    if answered := _answered(missed):
+    if (answered := _answered(missed)) and facts.embeds:
+        wait = _median(record.targeted_ms for record in answered)
+        evidence.append(f"they waited {duration(wait)} for a worker; the target is {duration(facts.ttft_target_ms)}")
+    elif answered:
         own = _median(map(facts.sharing.own_prefill_ms, answered))
         wait = _median(record.timings.ttft_ms - facts.sharing.own_prefill_ms(record) for record in answered)
         evidence.append(
@@ -147,12 +150,6 @@ def _prefill_compute(facts: Facts, missed: list[Ending]) -> _Explanation:
         f"prefill of {tokens:,.0f} uncached tokens took {duration(own)} by itself; "
         f"the TTFT target is {duration(facts.ttft_target_ms)}"
     ]
-    if facts.embeds:
-        return (
-            "Prefill compute",
-            evidence,
-            "Send fewer or shorter inputs in a call, or give the workers faster devices.",
-        )
     advice = (
         "One prompt takes this long, so more workers will not help. Give each prefill worker more (threads, or "
         "--prefill-gpus), shorten the prompts, or put their shared part first so that it is cached."

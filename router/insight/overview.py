@@ -60,7 +60,7 @@ def overview(status: dict[str, Any], recent: Recent) -> dict[str, Any]:
         "hit_rates": {worker: cached[worker] / tokens for worker, tokens in prompt_tokens.items()},
         "phases_ms": {phase: percentile((each[phase] for each in phases), 50) for phase in PHASES},
         "requests": [
-            {"age_seconds": now - record.arrived_at, "ttft_ms": record.timings.ttft_ms, "tpot_ms": record.tpot_ms}
+            {"age_seconds": now - record.arrived_at, "ttft_ms": record.targeted_ms, "tpot_ms": record.tpot_ms}
             for record in timed
         ],
     }

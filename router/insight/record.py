@@ -71,6 +71,11 @@ class Record:
         return self.has_targets and not self.timings.load_ms
 
     @property
+    def targeted_ms(self) -> float:
+        """The time that the `ttft` target applies to. For embeddings it is the wait, as a batch may be of any size."""
+        return self.timings.queue_ms if self.task == "embed" else self.timings.ttft_ms
+
+    @property
     def was_answered(self) -> bool:
         """Whether it got a token, or its vectors."""
         return self.outcome == "ok" if self.task == "embed" else self.timings.predicted_n > 0

@@ -106,6 +106,8 @@ def _stuck_worker(facts: Facts) -> _Explanation | None:
         longest_ms = facts.rates(worker_id).step(tokens, tokens * context, 0, 0) * 1000
         return step_ms > _STUCK_STEPS * longest_ms
 
+    if facts.embeds:  # its workers forecast no steps
+        return None
     steps_ms = {id_: worker.get("step_running_ms", 0) for id_, worker in facts.workers.items()}
     if not (stuck := [id_ for id_, ms in steps_ms.items() if ms > facts.ttft_target_ms and is_stuck(id_, ms)]):
         return None

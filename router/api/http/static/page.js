@@ -73,7 +73,7 @@ function show(figures) {
   if (chosen.isUnloaded && !isFaulty) showState(status.state, "");
   else showState(!status.serving ? "not serving" : isFaulty ? "degraded" : "serving", isFaulty ? "fail" : "ok");
   main.classList.toggle("embeds", chosen.embeds);
-  fill("ttft-title", [chosen.embeds ? "Time to the vectors" : "Time to first token (TTFT)"]);
+  fill("ttft-title", [chosen.embeds ? "Wait for a worker" : "Time to first token (TTFT)"]);
   fill("summary", [
     `placement ${status.placement} · ${total("active_requests")} open · ${total("queued_requests")} queued`,
     chosen.embeds ? "" : ` · cache hits ${percent(figures.hit_rate)}${restored(figures.restored_rates ?? {}, percent)}`,
@@ -109,7 +109,8 @@ function worker(facts, hitRate) {
   const row = element("div", "worker", element("p", "", element("b", "", facts.id), state));
   if (facts.state === "unreachable") return row;
   const load = `${count(facts.active_requests, "request")}, ${count(facts.booked_tokens, "token")} booked`;
-  row.append(element("p", "", hitRate === undefined ? load : `${load}, ${percent(hitRate)} hits`));
+  row.append(element("p", "", hitRate === undefined || chosen.embeds ? load : `${load}, ${percent(hitRate)} hits`));
+  if (chosen.embeds) return row;
   for (const [name, pages] of [["KV held", facts.kv_pages_held], ["KV cached", facts.kv_pages_cached]]) {
     const share = pages / facts.kv_pages_total;
     row.append(element("span", "dim", name), bar(0, share), percent(share));

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import secrets
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
 import yaml
@@ -272,6 +273,11 @@ class Settings(BaseSettings):
     @property
     def each_model(self) -> list["Settings"]:
         return self.models or [self]
+
+    def changed(self, change: Callable[["Settings"], "Settings"]) -> "Settings":
+        """Returns the settings with the change made at the top level, and in each model's."""
+        changed = change(self)
+        return changed.model_copy(update={"models": list(map(change, self.models))}) if self.models else changed
 
     @property
     def pools(self) -> dict[Role, int]:

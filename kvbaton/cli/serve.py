@@ -237,7 +237,9 @@ def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
     lines = ["", "kvbaton is ready", f"  gRPC       {', '.join(grpc)}"]
     for name, path in (("Page", "/"), ("OpenAI", "/v1"), ("Anthropic", ""), ("Ollama", ""), ("Health", "/health")):
         lines.append(f"  {name:9}  {', '.join(f'{scheme}://{address}{path}' for address in http)}")
-    if tiers := describe_tiers(settings):
+    if release.others:
+        lines.append(f"  Models     {', '.join(model.settings.names[0] for model in release.models.values())}")
+    if tiers := describe_tiers(release.with_tiers):
         lines.append(f"  KV tiers   {tiers}")
     if os.access(log_setup(settings).path, os.W_OK):
         lines.append(f"  Logs       in {describe_log_folder(settings)}")

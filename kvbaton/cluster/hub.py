@@ -96,11 +96,15 @@ def check_files(source: ModelSource) -> bool:
     return bool(folder)
 
 
-def open_checkpoint(source: ModelSource, name: str, progress: Progress, weights_hash: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    source: ModelSource, name: str, progress: Progress, weights_hash: str | None = None, check: bool = False
+) -> Checkpoint:
     """Downloads the model to this host and opens it. Given `weights_hash` it skips the weights, as a router may."""
     folder = _fetch(source, weights_hash is None, progress)
     if weights_hash is None:
         progress(f"Reading {name}")
+        if check:
+            check_whole(folder)
     return Checkpoint.open(folder, name, weights_hash)
 
 

@@ -1,16 +1,19 @@
-"""One release of a cluster: its code, its settings with nothing left on `auto`, its credentials and its model."""
+"""One release of a cluster: its code, its settings with nothing left on `auto`, its credentials and its models."""
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
-from kvbaton.cluster import PACKAGE_NAMES, hub
+from kvbaton.cluster import PACKAGE_NAMES, Progress, hub
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.sizing.vllm import pool_arguments
 from kvbaton_core.chat_templates import ChatTemplates
 from kvbaton_core.decisions.calibration import Calibration
+from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.settings import Settings
 
@@ -51,6 +54,8 @@ class Release:
     """The calibration files' contents, read where the cluster is deployed from, so that no other host needs them."""
     chat_template: ChatTemplates | None = None
     """The text of the `chat_template` file, which travels in the same way."""
+    workers_per_gpu: int = 0
+    """With several models, how many workers share a GPU with one of this model's, counting itself."""
     others: tuple["Release", ...] = ()
     """With several models, this is the first one's release, and these are the rest."""
 
@@ -58,6 +63,11 @@ class Release:
     def models(self) -> dict[str, "Release"]:
         """Each model's release by its id, in the order of the settings."""
         return {each.settings.model_id: each for each in (self, *self.others)}
+
+    @property
+    def with_tiers(self) -> Settings:
+        """The settings of a model that uses the KV tiers, if any does. An embedding model has none."""
+        return next((each.settings for each in self.models.values() if each.settings.has_tiers), self.settings)
 
     @property
     def model_version(self) -> str:
@@ -78,6 +88,22 @@ class Release:
             if settings.has_tiers:  # it names the saved KV, and one pool's part changes it for both
                 parts.append(sorted(settings.precision().items()))
         return f"{self.code_version}.{_digest(repr([*parts, self.model.fingerprint, credentials.secret]).encode())}"
+
+
+def naming(settings: Settings, progress: Progress, is_one_of_several: bool = True) -> Progress:
+    """Returns `progress`, with the model's name before each line if the cluster has others."""
+    return (lambda line: progress(f"{settings.names[0]}: {line}")) if is_one_of_several else progress
+
+
+@contextlib.contextmanager
+def naming_errors(settings: Settings, is_one_of_several: bool = True) -> Iterator[None]:
+    """Puts the model's name before an error's message, if the cluster has others."""
+    try:
+        yield
+    except SetupError as error:
+        if is_one_of_several:
+            error.args = (f"{settings.names[0]}: {error}",)
+        raise
 
 
 def code_version() -> str:

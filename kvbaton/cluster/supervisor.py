@@ -16,12 +16,11 @@ from ray.exceptions import RayError
 from kvbaton.cluster.actors.registry import RegistryLocation
 from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX, once_reached
-from kvbaton.cluster.control.reconciler import Reconciler
+from kvbaton.cluster.control.reconciler import Copies, Reconciler
 from kvbaton.cluster.journal import Following, Journal
 from kvbaton.cluster.local_ray import restore_home
 from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
-from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.tasks import stop_all, within
 from kvbaton_core.usage import UsageFile, UsageRow, usage_path
@@ -36,6 +35,7 @@ class Supervisor(Journal):
         super().__init__()
         restore_home()
         self._name = name
+        self._release = release
         self._settings = release.settings
         self._reconciler = Reconciler(release, registry, self)
         self._usage = UsageFile(usage_path(self._settings.usage_file, self._settings.cluster))
@@ -45,7 +45,7 @@ class Supervisor(Journal):
             self.note("The supervisor restarted")
             self._recovery = asyncio.create_task(self._recover())
 
-    async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:
+    async def take_over(self, machines: dict[str, Machine], copies: Copies) -> list[dict[str, Any]]:
         """Rolls this release out, and returns the routers' facts once every process runs it."""
         if self._settings.usage_file:  # the usual one may be in a home that cannot be written, which status reports
             await self._prepare_usage_file()
@@ -58,13 +58,16 @@ class Supervisor(Journal):
     async def resume(self) -> None:
         await self._until_paused(self._take_charge(DesiredState.load(self._settings.cluster)))
 
-    async def scale(self, prefill: int | None, decode: int | None, workers: int | None = None) -> None:
+    async def scale(
+        self, prefill: int | None, decode: int | None, workers: int | None = None, model: str = ""
+    ) -> None:
+        """Resizes the pools of the model with this id."""
         self._check_in_charge()
-        await self._until_paused(self._reconciler.scale({"prefill": prefill, "decode": decode}, workers))
+        await self._until_paused(self._reconciler.scale({"prefill": prefill, "decode": decode}, workers, model))
 
-    async def scale_with_traffic(self) -> None:
+    async def scale_with_traffic(self, model: str = "") -> None:
         self._check_in_charge()
-        await self._until_paused(self._reconciler.scale_with_traffic())
+        await self._until_paused(self._reconciler.scale_with_traffic(model))
 
     async def drain(self, worker_id: str, replace: bool) -> None:
         self._check_in_charge()
@@ -88,10 +91,9 @@ class Supervisor(Journal):
             await self._pause(predecessor)
         before = DesiredState.load(self._settings.cluster)
         is_running = bool(before.in_charge)  # even with no predecessor, which may have been lost with its head
-        desired = before.deployed(self._settings)
         try:
             await self._reconciler.reloader.deploy()
-            routers = await self._take_charge(desired)
+            routers = await self._take_charge(before)
         except Exception as error:
             await self._step_down(end_processes=not is_running)
             before.save(self._settings.cluster)
@@ -124,8 +126,8 @@ class Supervisor(Journal):
             await self.resume()
             self._dismiss_other_supervisors()
 
-    async def _take_charge(self, desired: DesiredState) -> list[dict[str, Any]]:
-        self._in_charge, desired = True, replace(desired, in_charge=self._name)
+    async def _take_charge(self, stored: DesiredState) -> list[dict[str, Any]]:
+        self._in_charge, desired = True, replace(stored.deployed(self._release), in_charge=self._name)
         desired.save(self._settings.cluster)
         return await self._reconciler.take_charge(desired)
 

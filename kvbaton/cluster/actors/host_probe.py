@@ -24,7 +24,9 @@ class HostProbeActor(Journal):
     async def remove_host_tier(self, cluster: str) -> None:
         await asyncio.to_thread(shutil.rmtree, host_path(cluster), ignore_errors=True)
 
-    async def fetch(self, source: hub.ModelSource, name: str, weights_hash: str | None, seconds: float) -> Checkpoint:
+    async def fetch(
+        self, source: hub.ModelSource, name: str, weights_hash: str | None, seconds: float, check: bool = False
+    ) -> Checkpoint:
         """Returns this host's copy of the model. It may take any time, but fails once it stalls for `seconds`."""
         restore_home()
         moved, lines = _bytes_moved(), set[str]()
@@ -33,7 +35,7 @@ class HostProbeActor(Journal):
             lines.add(line)
             self.note(line)
 
-        opening = asyncio.ensure_future(asyncio.to_thread(hub.open_checkpoint, source, name, note, weights_hash))
+        opening = asyncio.ensure_future(asyncio.to_thread(hub.open_checkpoint, source, name, note, weights_hash, check))
         known_lines = 0
         while not (await asyncio.wait([opening], timeout=seconds))[0]:
             # In a shared cache another host may do the downloading, which shows only in the lines of progress.

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-from collections import Counter
-from collections.abc import Coroutine, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Coroutine, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,12 +13,22 @@ from ray.exceptions import RayError, RayTaskError
 from kvbaton.cluster import Progress
 from kvbaton.cluster.actors.registry import RedisActor, RegistryLocation
 from kvbaton.cluster.actors.router import RouterActor
-from kvbaton.cluster.control.assignment import Assignment, Host, Occupant, assign_hosts, suitable_hosts, suits
+from kvbaton.cluster.control.assignment import (
+    Assignment,
+    Host,
+    Occupant,
+    assign_hosts,
+    check_room,
+    suitable_hosts,
+    suits,
+)
+from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.hosts import HostProbes, ModelCopies
 from kvbaton.cluster.control.processes import Process, Processes
 from kvbaton.cluster.control.reloader import Reloader
 from kvbaton.cluster.journal import explain
-from kvbaton.cluster.release import Release
+from kvbaton.cluster.release import Release, naming
+from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import Role
 from kvbaton_core.rpc.secret import derive
@@ -30,12 +41,22 @@ _TELL_SECONDS = 2
 
 
 class Actions:
+    """What all models' pools share: the hosts, the stored state, the routers and Redis."""
+
     def __init__(self, release: Release, processes: Processes, registry: RegistryLocation, progress: Progress) -> None:
         self.hosts: list[Host] = []
         self.probes = HostProbes(progress)
-        self.copies = ModelCopies(release, progress)
+        self.desired = DesiredState()
+        self.has_several_models = several = bool(release.others)
+        self.copies = {
+            id_: ModelCopies(each, naming(each.settings, progress, several), checks_files=several)
+            for id_, each in release.models.items()
+        }
+        self.gpu_turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by host
+        self.link_turn = asyncio.Lock()
         self.reloader = Reloader(release, lambda: processes.ready("router"), progress)
         self._release = release
+        self._models = release.models
         self._settings = release.settings
         self._processes = processes
         self._progress = progress
@@ -43,27 +64,69 @@ class Actions:
         self.registry = registry
         self._ports: dict[str, tuple[int, int]] = {}  # by host, so that a router on port 0 returns to the same
         self._reached: set[str] = set()  # the workers that routers have been connected to
+        self._routers_started: set[str] = set()  # as opposed to adopted
+
+    def save(self) -> None:
+        self.desired.save(self._settings.cluster)
+
+    async def refresh_hosts(self) -> None:
+        hosts, first_seen = await self.probes.hosts(), self.desired.free_memory
+        if any(host.id not in first_seen for host in hosts):
+            self.desired.free_memory = {host.id: first_seen.get(host.id, host.machine.free_memory) for host in hosts}
+            self.save()
+        free = self.desired.free_memory
+        self.hosts = [replace(it, machine=replace(it.machine, free_memory=free[it.id])) for it in hosts]
 
     def is_current(self, process: Process, kind: Any = None) -> bool:
         """Returns whether the process has this release's version and a suitable host, for its own kind or `kind`."""
         kind = kind or process.kind
-        in_place = all(suits(self._release, host, kind) for host in self.hosts if host.id == process.host_id)
-        return in_place and process.version == self._release.version(kind)
+        release = self._models.get(process.model) if process.is_worker else self._release
+        if release is None or (kind == "router" and self._could_have_more_models(process)):
+            return False
+        in_place = all(suits(release, host, kind) for host in self.hosts if host.id == process.host_id)
+        return in_place and process.version == release.version(kind)
+
+    def outdated(self, *kinds: str) -> list[Process]:
+        return [process for process in self._processes.ready(*kinds) if not self.is_current(process)]
+
+    def ready_workers(self) -> list[Process]:
+        return self._processes.ready(*ROLES)
+
+    def draining_workers(self) -> list[Process]:
+        return self._processes.draining(*ROLES)
+
+    def occupied_hosts(self) -> set[str]:
+        return {worker.host_id for worker in self._processes.workers()}
 
     def assignments(
         self,
+        model: Release,
         roles: Sequence[Role],
         leaving: Sequence[Process] = (),
         gone: Sequence[Process] = (),
         own_cores: bool = False,
     ) -> list[Assignment]:
         """Returns a host for each new worker. `leaving` workers still hold their memory, and `gone` ones do not."""
-        occupants = [
-            Occupant(worker.host_id, worker.kind, worker.gpus, worker in leaving or worker.is_going)
-            for worker in self._processes.workers()
-            if worker not in gone
+        return assign_hosts(model, self.hosts, self._occupants(leaving, gone), roles, own_cores)
+
+    def check_room(self, roles: Mapping[str, Sequence[Role]], gone: Sequence[Process]) -> None:
+        """Raises unless all models' new workers fit, once these and those that drain have gone."""
+        check_room(self._release, self.hosts, self._occupants((), [*gone, *self.draining_workers()]), roles)
+
+    def sized_again(self, worker: Process, assignment: Assignment) -> Assignment:
+        """Returns a reserved worker's assignment, with a share of its host that allows for later reservations."""
+        if self.has_several_models:
+            neighbours = self._occupants((), [worker, *self.draining_workers()])
+            with contextlib.suppress(SetupError):  # some of those wait for room themselves
+                return assign_hosts(self._models[worker.model], [assignment.host], neighbours, [assignment.role])[0]
+        return assignment
+
+    def _occupants(self, leaving: Sequence[Process], gone: Sequence[Process]) -> list[Occupant]:
+        return [
+            Occupant(it.host_id, it.kind, it.gpus, it in leaving or it.is_going, it.model, it.facts.get("memory", 0))
+            for it in self._processes.workers()
+            if it not in gone
         ]
-        return assign_hosts(self._release, self.hosts, occupants, roles, own_cores)
 
     async def ensure_redis(self) -> None:
         if not self._own_redis:
@@ -99,14 +162,16 @@ class Actions:
             for redis in self._processes.ready("redis"):
                 self._processes.retire(redis)
 
-    async def wait_for_routers(self, gone: tuple[str, ...] = (), only: Process | None = None) -> None:
-        """Waits until the routers see the pools as they are. If a worker dies or moves meanwhile, it starts again."""
+    async def wait_for_routers(
+        self, model_id: str | None = None, gone: tuple[str, ...] = (), only: Process | None = None
+    ) -> None:
+        """Waits until the routers see one model's pools as they are, or all. A death or a move starts it again."""
         while True:
-            workers = self._current_workers()
+            workers = self._current_workers(model_id)
             routers = [only] if only else self._processes.ready("router")
             waiting = asyncio.create_task(self._until_routers_see(routers, workers, gone))
             try:
-                while workers.items() <= self._current_workers().items():
+                while workers.items() <= self._current_workers(model_id).items():
                     await asyncio.wait([waiting], timeout=_POLL_SECONDS)
                     if waiting.done():
                         return waiting.result()
@@ -115,6 +180,8 @@ class Actions:
 
     async def _until_routers_see(self, routers: list[Process], workers: dict[str, Role], gone: tuple[str, ...]) -> None:
         async def wait_for(router: Process, wanted: dict[str, Role]) -> None:
+            served = {worker.id for worker in self._processes.workers() if router.serves(worker.model)}
+            wanted = {id_: role for id_, role in wanted.items() if id_ in served}
             with contextlib.suppress(TimeoutError):
                 try:
                     await within(router.actor.reach.remote(workers=wanted, gone=gone), _REACH_SECONDS)
@@ -131,8 +198,9 @@ class Actions:
             # A worker that has served and is cut off now must not fail every change, or keep a router from starting.
             await run_all([wait_for(router, new) for router in routers])
             self._progress(f"Warning: {error}")
-        if routers:
-            self._reached = (self._reached | workers.keys()) & self._processes.by_id.keys()
+        by_id = self._processes.by_id
+        seen = {id_ for id_ in workers.keys() & by_id.keys() if any(each.serves(by_id[id_].model) for each in routers)}
+        self._reached = (self._reached & by_id.keys()) | seen
 
     def remember_router_ports(self) -> None:
         """Notes the ports of adopted routers, so that their replacements listen on the same."""
@@ -148,16 +216,19 @@ class Actions:
             suitable_hosts(self._release, self.hosts, "router"),
             key=lambda host: (replacing is None or host.id != replacing.host_id, count[host.id], not host.is_head),
         )
-        checkpoint = await self.copies.for_router(host, await self._weights_hash())
-        process = self._processes.create(RouterActor, "router", host, self._release.version("router"))
+        checkpoints, unread = await self._checkpoints_for_router(host)
+        version = self._release.version("router")
+        process = self._processes.create(RouterActor, "router", host, version, models=[*checkpoints], unread=unread)
+        self._routers_started = (self._routers_started & self._processes.by_id.keys()) | {process.id}
         ports = self._ports.get(host.id, (0, 0))
 
         async def open_ports() -> None:
+            process.facts |= await process.actor.describe.remote()  # which says what models it has refused
             await self.wait_for_routers(only=process)
             await process.actor.open.remote(**self.reloader.in_force)
 
-        workers = self._current_workers()
-        await self._processes.start(process, self._release, checkpoint, self.registry, workers, ports, then=open_ports)
+        arguments = self._release, checkpoints, self.registry, {id_: self._current_workers(id_) for id_ in checkpoints}
+        await self._processes.start(process, *arguments, ports, then=open_ports)
         self._ports[host.id] = _ports_of(process)
         self._progress(f"Started the {process}{self.on(host)}")
 
@@ -168,20 +239,53 @@ class Actions:
         fewest = min(count[host.id] for host in suitable_hosts(self._release, self.hosts, "router"))
         return next((router for router in reversed(routers) if count[router.host_id] > fewest + 1), None)
 
-    async def _weights_hash(self) -> str:
-        """Returns the weights' hash, from a running worker if possible: hashing a large model takes minutes."""
-        for worker in self._processes.ready(*ROLES):
-            if self.is_current(worker) or worker.facts.get("model") == self._release.model_version:
-                return str(worker.facts["kv_format"]["checkpoint"])
-        if not self.copies.checkpoints:
-            self._progress("The router waits for a worker's host to have the model's files")
-        workers = [worker for worker in self._processes.workers() if self.is_current(worker)]
-        hosts = [host for host in self.hosts if any(worker.host_id == host.id for worker in workers)]
-        worker_host = hosts[0] if hosts else self.assignments(list(self._settings.pools))[0].host
-        return await self.copies.weights_hash(worker_host)
+    async def _checkpoints_for_router(self, host: Host) -> tuple[dict[str, Checkpoint], dict[str, str]]:
+        """Returns the models' files on this host, and the reason for each model whose files it cannot read.
 
-    def _current_workers(self) -> dict[str, Role]:
-        return {worker.id: worker.kind for worker in self._processes.ready(*ROLES) if self.is_current(worker)}
+        Once any model's weights are hashed, it waits for no other's: that one's download must not hold up a restart.
+        """
+        checkpoints, unread, errors = {}, {}, []
+        for id_ in list(filter(self.weights_hash, self._models)) or self._models:
+            try:
+                checkpoints[id_] = await self.copies[id_].for_router(host, await self._wait_for_weights_hash(id_))
+            except SetupError as error:
+                errors.append(error)
+                if self.weights_hash(id_):  # otherwise its workers report the same, and try again
+                    unread[id_] = str(error)
+        if not checkpoints:
+            raise errors[0]
+        return checkpoints, unread
+
+    def _could_have_more_models(self, router: Process) -> bool:
+        """Returns whether a new router might serve a model that this one lacks. Each supervisor tries that once."""
+        if not self.has_several_models:
+            return False
+        tried = router.refusals if router.id in self._routers_started else {}
+        return any(not router.serves(id_) and id_ not in tried and self.weights_hash(id_) for id_ in self._models)
+
+    def weights_hash(self, model_id: str) -> str | None:
+        """Returns a model's hash if it is known, best of all from a worker: hashing a large model takes minutes."""
+        version = self._models[model_id].model_version
+        for worker in self._processes.of(model_id).ready(*ROLES):
+            if self.is_current(worker) or worker.facts.get("model") == version:
+                return str(worker.facts["kv_format"]["checkpoint"])
+        return self.copies[model_id].weights_hash or self.desired.models[model_id].weights_hashes.get(version)
+
+    async def _wait_for_weights_hash(self, model_id: str) -> str:
+        """Returns a model's hash. If no host has the weights yet, it downloads them to one that needs them."""
+        if known := self.weights_hash(model_id):
+            return known
+        model = self._models[model_id]
+        progress = naming(model.settings, self._progress, self.has_several_models)
+        progress("The router waits for a worker's host to have the model's files")
+        workers = [worker for worker in self._processes.of(model_id).workers() if self.is_current(worker)]
+        hosts = [host for host in self.hosts if any(worker.host_id == host.id for worker in workers)]
+        host = hosts[0] if hosts else self.assignments(model, list(model.settings.pools))[0].host
+        return (await self.copies[model_id].with_weights(host)).weights_hash
+
+    def _current_workers(self, model_id: str | None) -> dict[str, Role]:
+        workers = [worker for worker in self._processes.ready(*ROLES) if model_id in (None, worker.model)]
+        return {worker.id: worker.kind for worker in workers if self.is_current(worker)}
 
     def on(self, host: Host) -> str:
         """Returns the words that name the host, if there are several."""

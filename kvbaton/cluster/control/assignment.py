@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvbaton.cluster.release import Release
+from kvbaton.cluster.release import Release, naming_errors
 from kvbaton.cluster.sizing.builtin import size_builtin_workers
-from kvbaton.cluster.sizing.common import Sizing, value_bytes
+from kvbaton.cluster.sizing.common import MemoryBudget, Sizing, value_bytes
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.tiers import check_tier_sizes
 from kvbaton.cluster.sizing.vllm import INSTALL_VLLM, least_page_bytes, pool_arguments, size_vllm_pool
@@ -48,6 +48,9 @@ class Occupant:
     gpus: float
     leaving: bool = False
     """Whether it is being replaced: it holds memory while the new workers load, but they are sized without it."""
+    model_id: str = ""
+    memory: int = 0
+    """Its `Sizing.memory`, which other models' workers must leave to it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +81,28 @@ def workers_with_own_cores(settings: Settings, machine: Machine) -> int:
     return max(1, machine.cores // (settings.threads or machine.cores))
 
 
+def in_order_of_placing(release: Release) -> list[Release]:
+    """Returns the models, with those first whose workers take the most GPUs, since small ones leave only gaps."""
+
+    def most_ranks(model: Release) -> int:
+        return max(int(pool_arguments(model.settings, role)["tensor_parallel_size"]) for role in model.settings.pools)
+
+    return sorted(release.models.values(), key=most_ranks, reverse=True)
+
+
+def check_room(
+    release: Release, hosts: Sequence[Host], occupants: Sequence[Occupant], roles: Mapping[str, Sequence[Role]]
+) -> None:
+    """Raises unless the new workers of all models fit at once. `roles` are by model id."""
+    occupants = list(occupants)
+    for model in in_order_of_placing(release):
+        id_ = model.settings.model_id
+        with naming_errors(model.settings, bool(release.others)):
+            for each in assign_hosts(model, hosts, occupants, roles[id_]):
+                gpus, memory = each.sizing.gpus_per_worker, each.sizing.memory
+                occupants.append(Occupant(each.host.id, each.role, gpus, model_id=id_, memory=memory))
+
+
 def assign_hosts(
     release: Release,
     hosts: Sequence[Host],
@@ -94,6 +119,7 @@ def assign_hosts(
     new_roles: dict[str, list[Role]] = {host.id: [] for host in hosts}
     assignments: dict[str, list[Assignment]] = {}
     staying = Counter(occupant.host_id for occupant in occupants if not occupant.leaving)
+    own = sum(not occupant.leaving and occupant.model_id == release.settings.model_id for occupant in occupants)
 
     def workers_on(host: Host) -> int:
         return staying[host.id] + len(new_roles[host.id])
@@ -114,9 +140,9 @@ def assign_hosts(
         """Puts the pool with fewer hosts first, and else that of larger workers, since small ones leave only gaps."""
         return len(choices[role]), -pool_arguments(release.settings, role)["tensor_parallel_size"]
 
-    for role in sorted(roles, key=urgency):
+    for placed, role in enumerate(sorted(roles, key=urgency)):
         refusals = []
-        is_extra = sum(map(workers_on, hosts)) >= (release.settings.min_workers or math.inf)
+        is_extra = own + placed >= (release.settings.min_workers or math.inf)
         for host in sorted(choices[role], key=packing if is_extra else crowding):
             present = [occupant for occupant in occupants if occupant.host_id == host.id]
             try:
@@ -140,14 +166,32 @@ def _assign_to(release: Release, host: Host, present: list[Occupant], roles: lis
         raise SetupError(host.machine.gpu_error)
     if interface := release.settings.kv_interface:
         host.machine.address_on(interface)  # raises if the host lacks it
-    final_roles = [occupant.role for occupant in present if not occupant.leaving] + roles
-    assignments = [Assignment(host, role, _size(release, host.machine, role, final_roles)) for role in roles]
-    if not host.machine.gpu_memory:  # raises unless the old and the new workers fit in memory together
-        _size(release, host.machine, roles[0], [occupant.role for occupant in present] + roles)
+    own = [occupant for occupant in present if occupant.model_id == release.settings.model_id]
+    others = [occupant for occupant in present if occupant not in own]
+    final_roles = [occupant.role for occupant in own if not occupant.leaving] + roles
+    taken = sum(occupant.memory for occupant in others)
+    left = replace(host.machine, free_memory=host.machine.free_memory - taken, workers_per_gpu=release.workers_per_gpu)
+    try:
+        machine = _share(release, left, final_roles, len(others)) if others else left
+        assignments = [Assignment(host, role, _size(release, machine, role, final_roles)) for role in roles]
+        if not host.machine.gpu_memory:  # raises unless the old and the new workers fit in memory together
+            _size(release, left, roles[0], [occupant.role for occupant in own] + roles)
+    except SetupError as error:
+        if others and str(error).startswith("too little memory"):
+            raise SetupError(f"{error} (other models' workers take {taken / 1e9:.1f} GB)") from None
+        raise
     free = len(host.machine.gpu_memory) - sum(occupant.gpus for occupant in present)
     if (needed := sum(assignment.sizing.gpus_per_worker for assignment in assignments)) > free + 1e-6:
         raise SetupError(f"{needed:g} more GPUs are needed, and {free:.2g} of {len(host.machine.gpu_memory)} are free")
     return assignments
+
+
+def _share(release: Release, machine: Machine, roles: list[Role], others: int) -> Machine:
+    """Returns the machine with only these workers' part of its cores and spare memory, beside so many `others`."""
+    own, least = len(roles), _size(release, machine, roles[-1], roles).memory
+    spare = own * max(0, MemoryBudget.of_host(release.settings, machine, own, least).spare)
+    cores = max(1, machine.cores * own // (own + others))
+    return replace(machine, cores=cores, free_memory=machine.free_memory - spare * others // (own + others))
 
 
 def _size(release: Release, machine: Machine, role: Role, roles_on_host: list[Role]) -> Sizing:

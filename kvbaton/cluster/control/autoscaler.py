@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kvbaton.cluster import Progress
-from kvbaton.cluster.control.actions import ROLES
-from kvbaton.cluster.control.desired_state import DesiredState
+from kvbaton.cluster.control.actions import ROLES, Actions
+from kvbaton.cluster.control.desired_state import DesiredPools
 from kvbaton.cluster.control.host_requests import HostRequests
 from kvbaton.cluster.control.processes import Processes
 from kvbaton.cluster.release import Release
@@ -25,7 +25,7 @@ Refusal = tuple[Role, str]
 
 
 class Autoscaler:
-    def __init__(self, release: Release, processes: Processes, note: Progress) -> None:
+    def __init__(self, release: Release, processes: Processes, actions: Actions, note: Progress) -> None:
         settings = self._settings = release.settings
         least, most = settings.worker_bounds or (0, 0)
         self.rules = ScalingRules(
@@ -44,6 +44,7 @@ class Autoscaler:
         self._note = note
         self._scaler = Scaler(self.rules)
         self._processes = processes
+        self._actions = actions
         self._demand, self._waiting = Demand(), dict[str, int]()
         self._answered_at: dict[str, float] = {}
         self._pinned_at = -math.inf
@@ -69,11 +70,11 @@ class Autoscaler:
         if waiting and not self._is_pinned:
             self._scaler.note(now, demand, sum(waiting.values()))
 
-    def is_due(self, desired: DesiredState) -> bool:
+    def is_due(self, desired: DesiredPools) -> bool:
         """Returns whether `resize` has anything to do."""
         return bool(desired.without_room or self._advise(desired))
 
-    def resize(self, desired: DesiredState, refusals_for: Callable[[dict[Role, int]], list[Refusal]]) -> list[Role]:
+    def resize(self, desired: DesiredPools, refusals_for: Callable[[dict[Role, int]], list[Refusal]]) -> list[Role]:
         """Sets the pools to as much of what the policy wants as fits, and returns the workers that do not fit."""
         if decision := self._advise(desired):
             self._note(decision.reason)
@@ -93,17 +94,17 @@ class Autoscaler:
         if (dict(pools), dict(without_room)) != (desired.pools, desired.without_room):
             self.adding += pools - Counter(desired.pools)
             desired.pools, desired.without_room = dict(pools), dict(without_room)
-            desired.save(self._settings.cluster)
+            self._actions.save()
         return [role for role, _ in refusals]
 
     def emptied_hosts(self, is_placed: bool) -> set[str]:
         """Returns the hosts that have lost their last worker, once every worker `is_placed` and so none will return."""
-        occupied = {worker.host_id for worker in self._processes.workers()}
+        occupied = self._actions.occupied_hosts()
         emptied = self._hosts_used - occupied if is_placed else set()
         self._hosts_used = (self._hosts_used | occupied) - emptied
         return emptied
 
-    def watch_workers(self, desired: DesiredState) -> None:
+    def watch_workers(self, desired: DesiredPools) -> None:
         """Records how long each worker took from being wanted to being ready, even while scaling is off."""
         self._advise(desired)  # from which the policy learns how many workers served the demand
         now, ready, asked_at = time.monotonic(), self._ready(), self._asked_at
@@ -114,7 +115,7 @@ class Autoscaler:
         self._asked_at = deque([*asked_at, *[now] * pending][:pending])
         if seconds := [round(min(each, _LONGEST_START_SECONDS), 1) for each in started]:
             desired.start_seconds = (desired.start_seconds + seconds)[-_STARTS_KEPT:]
-            desired.save(self._settings.cluster)
+            self._actions.save()
 
     def problem(self) -> str | None:
         if (seconds := self.hosts.waited_seconds) is None or seconds < self._settings.join_seconds:
@@ -124,7 +125,7 @@ class Autoscaler:
             f"and is still asked for one; `ray status` may say why. So far: {self._no_room}"
         )
 
-    def report(self, desired: DesiredState) -> dict[str, Any] | None:
+    def report(self, desired: DesiredPools) -> dict[str, Any] | None:
         """Returns the status's `scaling`, which is None for a cluster with no `max_workers`."""
         if not self._settings.max_workers:
             return None
@@ -144,7 +145,7 @@ class Autoscaler:
         """Returns the pools whose workers could stand in for one of this pool, which comes first."""
         return (role, *ROLES) if self.rules.roles_move else (role,)
 
-    def _advise(self, desired: DesiredState) -> Decision | None:
+    def _advise(self, desired: DesiredPools) -> Decision | None:
         if self._is_pinned:
             return None
         self._scaler.start_seconds = max(desired.start_seconds, default=USUAL_START_SECONDS)

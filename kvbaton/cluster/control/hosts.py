@@ -123,8 +123,10 @@ def _limit_to_ray_gpus(machine: Machine, node: dict[str, Any], progress: Progres
 class ModelCopies:
     """Fetches the model once for each host, however many workers wait for it."""
 
-    def __init__(self, release: Release, progress: Progress) -> None:
+    def __init__(self, release: Release, progress: Progress, checks_files: bool = False) -> None:
+        """With `checks_files`, a damaged copy is not hashed, so that a later try finds it repaired."""
         self.checkpoints: dict[str, Checkpoint] = {}
+        self._checks_files = checks_files
         self._release = release
         self._progress = progress
         self._fetching: dict[str, asyncio.Task[Checkpoint]] = {}
@@ -140,9 +142,11 @@ class ModelCopies:
             raise SetupError(f"the model's files on {host} differ from those on {first_host}")
         return checkpoint
 
-    async def weights_hash(self, worker_host: Host) -> str:
-        """Returns the weights' hash. If no host has them yet, it downloads them to `worker_host`, which needs them."""
-        return (self._first[1] if self._first else await self.with_weights(worker_host)).weights_hash
+    @property
+    def weights_hash(self) -> str | None:
+        """The weights' hash, once any host has them."""
+        first = self._first[1] if self._first else next(iter(self.checkpoints.values()), None)
+        return first.weights_hash if first else None
 
     async def for_router(self, host: Host, weights_hash: str) -> Checkpoint:
         return self.checkpoints.get(host.id) or await self._fetch(host, weights_hash)
@@ -160,8 +164,8 @@ class ModelCopies:
     async def _fetch(self, host: Host, weights_hash: str | None) -> Checkpoint:
         probe = spawn(HostProbeActor, host.id)
         source, name = self._release.model.source, self._release.settings.model
-        stall_seconds = self._release.settings.load_stall_seconds
-        call = Following(probe, "fetch", source=source, name=name, weights_hash=weights_hash, seconds=stall_seconds)
+        options = {"seconds": self._release.settings.load_stall_seconds, "check": self._checks_files}
+        call = Following(probe, "fetch", source=source, name=name, weights_hash=weights_hash, **options)
         try:
             async for line in call:
                 self._progress(f"{host}: {line}")

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
+import math
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -52,10 +54,19 @@ class Process:
     """Whether it is to be retired once others are ready. It serves until then."""
     started_at: float = field(default_factory=time.monotonic)
     retirement: asyncio.Task[None] | None = None
+    answered_at: float = -math.inf
+    """When a router last answered the supervisor's report."""
+    still_needs: set[str] | None = None
+    """The models that a router has requests for as it drains, once it has said so."""
 
     @classmethod
     def of(cls, actor: Any, facts: dict[str, Any]) -> "Process":
         return cls(actor, facts, facts["id"], facts["kind"], facts["host_id"], facts["version"], facts["gpus"])
+
+    @property
+    def model(self) -> str:
+        """A worker's `Settings.model_id`."""
+        return str(self.facts.get("model_id", ""))
 
     @property
     def is_worker(self) -> bool:
@@ -68,6 +79,18 @@ class Process:
     @property
     def is_going(self) -> bool:
         return self.leaving or self.state == "draining"
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        """A router's reason for each model that it was meant to serve and does not, by id."""
+        return {**self.facts.get("unread", {}), **self.facts.get("refused", {})}
+
+    def serves(self, model_id: str) -> bool:
+        return model_id in self.facts.get("models", [""]) and model_id not in self.refusals
+
+    def needs(self, model_id: str) -> bool:
+        """Returns whether a router may yet send work to that model's workers."""
+        return self.serves(model_id) if self.still_needs is None else model_id in self.still_needs
 
     def describe_load(self) -> str:
         if self.state == "waiting":
@@ -89,26 +112,33 @@ class Processes:
         self._progress = progress
         self._on_death = on_death
         self._tasks = Tasks()
+        self._model_id: str | None = None
+
+    def of(self, model_id: str, progress: Progress | None = None) -> "Processes":
+        """Returns a view of the same processes whose lists leave out the workers of other models."""
+        view = copy.copy(self)
+        view._model_id, view._progress = model_id, progress or self._progress
+        return view
 
     def ready(self, *kinds: str) -> list[Process]:
-        return [process for process in self.by_id.values() if process.kind in kinds and process.state == "ready"]
+        return [process for process in self._in_view() if process.kind in kinds and process.state == "ready"]
 
     def loading(self, *kinds: str) -> list[Process]:
-        return [process for process in self.by_id.values() if process.kind in kinds and process.is_loading]
+        return [process for process in self._in_view() if process.kind in kinds and process.is_loading]
 
     def draining(self, *kinds: str) -> list[Process]:
-        return [process for process in self.by_id.values() if process.kind in kinds and process.state == "draining"]
+        return [process for process in self._in_view() if process.kind in kinds and process.state == "draining"]
 
     def workers(self) -> list[Process]:
-        return [process for process in self.by_id.values() if process.is_worker]
+        return [process for process in self._in_view() if process.is_worker]
 
-    def create(self, actor_class: type, kind: str, host: Host, version: str, gpus: float = 0) -> Process:
-        return self.spawn(self.reserve(kind, host, version, gpus), actor_class)
+    def create(self, actor_class: type, kind: str, host: Host, version: str, gpus: float = 0, **facts: Any) -> Process:
+        return self.spawn(self.reserve(kind, host, version, gpus, **facts), actor_class)
 
-    def reserve(self, kind: str, host: Host, version: str, gpus: float = 0) -> Process:
+    def reserve(self, kind: str, host: Host, version: str, gpus: float = 0, **facts: Any) -> Process:
         """Records a process that is to come. It counts in its pool, and against its host's capacity, from now."""
         identity = {"id": self._new_id(kind), "kind": kind, "host_id": host.id, "version": version, "gpus": gpus}
-        process = Process.of(None, identity | {"host": host.address})
+        process = Process.of(None, identity | {"host": host.address} | facts)
         self.by_id[process.id] = process
         return process
 
@@ -160,6 +190,9 @@ class Processes:
         """Stops monitoring. The processes keep running, for another supervisor to adopt."""
         await self._tasks.stop()
         self.by_id.clear()
+
+    def _in_view(self) -> list[Process]:
+        return [each for each in self.by_id.values() if not each.is_worker or self._model_id in (None, each.model)]
 
     def _new_id(self, kind: str) -> str:
         prefix = {"router": "r", "redis": "redis"}.get(kind, "w")

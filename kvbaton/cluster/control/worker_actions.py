@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
@@ -32,8 +32,8 @@ class WorkerActions:
         self._processes = processes
         self._actions = actions
         self._progress = progress
-        self._gpu_turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by host
-        self._link_turn = asyncio.Lock()
+        self._model_id = release.settings.model_id
+        self._copies = actions.copies[self._model_id]
 
     def move(self, worker: Process, role: Role) -> Coroutine[Any, Any, None]:
         """Counts a worker in another pool at once, and returns the work of telling it. One that loads is told later."""
@@ -73,10 +73,10 @@ class WorkerActions:
                 self._processes.withdraw(worker)
         leaving = [worker for worker in leaving if worker.state == "ready"]
         try:
-            assignments, in_the_way = self._actions.assignments(roles, leaving), []
+            assignments, in_the_way = self._actions.assignments(self._release, roles, leaving), []
         except SetupError:
-            in_the_way = leaving + self._processes.draining(*ROLES)
-            assignments = self._actions.assignments(roles, gone=in_the_way)
+            in_the_way = leaving + self._actions.draining_workers()
+            assignments = self._actions.assignments(self._release, roles, gone=in_the_way)
         for worker in leaving:
             worker.leaving = True
         new = {self._reserve(assignment): assignment for assignment in assignments}
@@ -100,14 +100,23 @@ class WorkerActions:
 
         return carry_out()
 
+    def stop(self, workers: Sequence[Process]) -> Coroutine[Any, Any, None]:
+        """Starts draining these workers at once, even if they are the last, and returns the wait for their end."""
+        for worker in workers:
+            if worker.is_loading:
+                self._processes.withdraw(worker)
+            else:
+                self._processes.retire(worker)
+        return self._retire(workers)
+
     def _reserve(self, assignment: Assignment) -> Process:
-        role, gpus = assignment.role, assignment.sizing.gpus_per_worker
-        process = self._processes.reserve(role, assignment.host, self._release.version(role), gpus)
-        process.facts["model"] = self._release.model_version
-        return process
+        role, sizing = assignment.role, assignment.sizing
+        facts = {"model": self._release.model_version, "model_id": self._model_id, "memory": sizing.memory}
+        version = self._release.version(role)
+        return self._processes.reserve(role, assignment.host, version, sizing.gpus_per_worker, **facts)
 
     async def _make_room(self, new: dict[Process, Assignment], in_the_way: Sequence[Process]) -> None:
-        await run_all([self._actions.copies.with_weights(assignment.host) for assignment in new.values()])
+        await run_all([self._copies.with_weights(assignment.host) for assignment in new.values()])
         for worker in new:
             worker.waits_for = "the memory of a worker that drains"
         await self._would_leave_none(in_the_way)  # if so, there is no other way
@@ -131,7 +140,7 @@ class WorkerActions:
             if named:
                 self._progress(f"Draining the {named}")
             await asyncio.wait([self._processes.retire(worker) for worker in workers])
-            await self._actions.wait_for_routers(gone=tuple(worker.id for worker in workers))
+            await self._actions.wait_for_routers(self._model_id, gone=tuple(worker.id for worker in workers))
             if named:
                 self._progress(f"Stopped the {named}")
 
@@ -147,6 +156,7 @@ class WorkerActions:
                         raise
                     on_failure(error)
 
+        new = {worker: self._actions.sized_again(worker, assignment) for worker, assignment in new.items()}
         groups = Counter((each.role, self._actions.on(each.host), each.sizing.summary) for each in new.values())
         for (role, where, summary), count in groups.items():
             self._progress(f"Loading {count} {role} worker{'s' * (count > 1)}{where}: {summary}")
@@ -155,8 +165,8 @@ class WorkerActions:
             current = [worker for worker in self._processes.ready(*ROLES) if self._actions.is_current(worker)]
             formats = {worker.kind: KvFormat(**worker.facts["kv_format"]) for worker in current}
             check_pairing(formats, self._settings.placement, self._progress)
-            await self._actions.wait_for_routers()
-            async with self._link_turn:  # two probes at once would each see half of a link
+            await self._actions.wait_for_routers(self._model_id)
+            async with self._actions.link_turn:  # two probes at once would each see half of a link
                 await check_links(current, self._settings, self._progress)
 
     async def _start_worker(self, process: Process, assignment: Assignment) -> None:
@@ -168,7 +178,7 @@ class WorkerActions:
             return
         self._processes.spawn(process, WorkerActor)
         try:
-            checkpoint = await self._actions.copies.with_weights(host)
+            checkpoint = await self._copies.with_weights(host)
             async with self._turn_on_gpu(process):
                 if not process.is_loading:
                     return
@@ -186,7 +196,7 @@ class WorkerActions:
         """Returns a lock if the worker shares a GPU: vLLM sizes its cache by watching the GPU's free memory."""
         if not 0 < worker.gpus < 1:
             return contextlib.nullcontext()
-        if self._gpu_turns[worker.host_id].locked():
+        if self._actions.gpu_turns[worker.host_id].locked():
             worker.waits_for = "its turn on a shared GPU"
             self._progress(f"The {worker} waits for {worker.waits_for}")
-        return self._gpu_turns[worker.host_id]
+        return self._actions.gpu_turns[worker.host_id]

@@ -19,10 +19,10 @@ from kvbaton.cluster.launch.preflight import (
     with_local_paths,
 )
 from kvbaton.cluster.redis_server import RedisUnreachableError, check_redis
-from kvbaton.cluster.release import Release
+from kvbaton.cluster.release import Release, naming_errors
 from kvbaton.cluster.sizing.machine import Machine, total_memory
 from kvbaton.cluster.sizing.tiers import check_could_write, describe_tiers
-from kvbaton.cluster.sizing.vllm import all_ranks, has_several_ranks
+from kvbaton.cluster.sizing.vllm import all_ranks, asks_for_gpus
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings import Settings
@@ -41,28 +41,35 @@ def check_settings(settings: Settings, progress: Progress) -> None:
         check.for_another_machine(settings, lack)
     else:
         check.for_this_machine(settings, machine)
-    progress("The settings are in order" + ("" if check.is_complete else ", as far as they could be checked"))
+    progress("The settings are in order" + (", as far as they could be checked" if check.skipped else ""))
 
 
 def _lack(settings: Settings, machine: Machine) -> str | None:
     """Returns what the settings ask for and this machine lacks, which shows that they are meant for another."""
     if machine.gpu_error:  # they may well be meant for this one, and its fault must be told
         return None
-    asks_for_gpus = settings.prefill_gpus or settings.decode_gpus or has_several_ranks(settings)
-    if asks_for_gpus and settings.engine != "builtin" and all_ranks(settings) > len(machine.gpu_memory):
-        return f"the workers take {all_ranks(settings)} GPUs, and this machine has {len(machine.gpu_memory)}"
-    if settings.engine == "vllm" and not machine.has_vllm:
+    models = settings.each_model
+    gpus = sum(all_ranks(model) for model in models if asks_for_gpus(model) and model.engine != "builtin")
+    if gpus > len(machine.gpu_memory):
+        return f"the workers take {gpus} GPUs, and this machine has {len(machine.gpu_memory)}"
+    if any(model.engine == "vllm" for model in models) and not machine.has_vllm:
         return "this machine has no vLLM"
-    if settings.transport == "nixl" and not machine.has_nixl:
+    if any(model.transport == "nixl" for model in models) and not machine.has_nixl:
         return "this machine has no NIXL"
-    if any("=" in selector for selector in settings.prefill_hosts + settings.decode_hosts + settings.router_hosts):
+    selectors = [each for model in models for each in model.prefill_hosts + model.decode_hosts + model.router_hosts]
+    if any("=" in selector for selector in selectors):
         return "they choose among the hosts of a Ray cluster"
     return None
 
 
+def _with_engine_for_gpus(settings: Settings) -> Settings:
+    is_for_vllm = settings.engine == "auto" and (settings.prefill_gpus or settings.decode_gpus)
+    return settings.model_copy(update={"engine": "vllm"}) if is_for_vllm else settings
+
+
 class _Check:
     def __init__(self, progress: Progress) -> None:
-        self.is_complete = True
+        self.skipped: set[tuple[str, str]] = set()
         self._progress = progress
 
     def for_deployment(self, settings: Settings) -> None:
@@ -74,14 +81,12 @@ class _Check:
         self._skip("the hosts' devices, memory, ports and model files", "Ray is not asked")
 
     def for_another_machine(self, settings: Settings, lack: str) -> None:
-        settings = self._without_absent_files(settings)
+        settings = settings.changed(self._without_absent_files).changed(_with_engine_for_gpus)
         credentials = self._credentials(settings)
         if settings.redis_url:
             with self._skipping("Redis", RedisUnreachableError):
                 check_redis(settings.redis_url, settings.cluster)
-        if settings.engine == "auto" and (settings.prefill_gpus or settings.decode_gpus):
-            settings = settings.model_copy(update={"engine": "vllm"})
-        with self._skipping("the model", hub.ModelAbsentError):
+        with self._skipping("the model" + "s" * bool(settings.models), hub.ModelAbsentError):
             self._check_model(prepare_release(settings, credentials, [_ANY_HOST], self._progress))
         self._skip("the fit on the devices, vLLM's own arguments, the ports and the folders", lack)
 
@@ -123,12 +128,15 @@ class _Check:
         return settings.model_copy(update=dict.fromkeys(absent))
 
     def _check_model(self, release: Release) -> None:
-        if not hub.check_files(release.model.source):
-            self._skip("the weights", "they are not downloaded yet")
+        for model in release.models.values():
+            with naming_errors(model.settings, bool(release.others)):
+                if not hub.check_files(model.model.source):
+                    whose = f" of {model.settings.names[0]}" if release.others else ""
+                    self._skip(f"the weights{whose}", "they are not downloaded yet")
         self._describe(release)
 
     def _describe(self, release: Release) -> None:
-        if tiers := describe_tiers(release.settings):
+        if tiers := describe_tiers(release.with_tiers):
             self._progress(f"KV tiers: {tiers}")
 
     @contextlib.contextmanager
@@ -139,8 +147,9 @@ class _Check:
             self._skip(what, str(error))
 
     def _skip(self, what: str, reason: str) -> None:
-        self.is_complete = False
-        self._progress(f"Not checked: {what} ({reason})")
+        if (what, reason) not in self.skipped:  # as for a file that all models share
+            self.skipped.add((what, reason))
+            self._progress(f"Not checked: {what} ({reason})")
 
 
 def _check_log_folder(settings: Settings) -> None:

@@ -20,8 +20,9 @@ from kvbaton.cluster.launch.logs import console, logged, open_log_folder
 from kvbaton.cluster.launch.preflight import check_local_cluster, check_temporary_folder
 from kvbaton.cluster.local_ray import private_ray
 from kvbaton.cluster.redis_server import RedisServer, find_redis_program, without_secrets
-from kvbaton.cluster.release import Release
+from kvbaton.cluster.release import Release, naming, naming_errors
 from kvbaton.cluster.sizing.machine import Machine
+from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.logs import PROGRESS_LOGGER, flush_logs, start_logging
 from kvbaton_core.settings import Settings
@@ -45,7 +46,8 @@ def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady)
     remove_abandoned_host_tiers()
     machine = Machine.probe()
     release = check_local_cluster(settings, machine, progress)
-    hub.check_files(release.model.source)
+    if not release.others:  # otherwise only that model fails, and is tried again
+        hub.check_files(release.model.source)
     check_temporary_folder()
     logs = open_log_folder(settings, progress)
     with (
@@ -59,12 +61,13 @@ def run_local_cluster(settings: Settings, progress: Progress, on_ready: OnReady)
 
 def _run(release: Release, machine: Machine, folder: Path, show: Progress, on_ready: OnReady) -> None:
     settings, progress = release.settings, logged(show)
-    checkpoint = hub.open_checkpoint(release.model.source, str(settings.model), progress)
+    checkpoints = _open_checkpoints(release, progress)
     with ExitStack() as stack:
         redis = _start_redis(settings, folder, stack, progress)
         registry = redis.url if redis else settings.redis_url
         progress("Starting Ray")
-        actors = 1 + settings.routers + sum(settings.pools.values())  # the first is the supervisor
+        workers = sum(sum(model.settings.pools.values()) for model in release.models.values())
+        actors = 1 + settings.routers + workers  # the first is the supervisor
         secret, gpus = release.credentials.secret, len(machine.gpu_memory)
         stack.enter_context(private_ray(folder, secret, gpus, actors, run_folder.marks(folder), settings.log_stdout))
 
@@ -81,7 +84,8 @@ def _run(release: Release, machine: Machine, folder: Path, show: Progress, on_re
         rollout = Rollout(release, registry or pickle.dumps(in_memory), show)
 
         async def serve() -> None:
-            routers = await rollout.take_over({head_id(): machine}, {head_id(): checkpoint})
+            copies = {model_id: {head_id(): checkpoint} for model_id, checkpoint in checkpoints.items()}
+            routers = await rollout.take_over({head_id(): machine}, copies)
             terminated = _on_sigterm()
             on_ready(release, routers)
             _notify_systemd("READY=1")
@@ -98,6 +102,21 @@ def _run(release: Release, machine: Machine, folder: Path, show: Progress, on_re
             watchdog.expect_exit_within(STOP_SECONDS)
             asyncio.run(drain_routers(0))
             raise
+
+
+def _open_checkpoints(release: Release, progress: Progress) -> dict[str, Checkpoint]:
+    """Returns the models' files by id. It leaves one that cannot be read to the supervisor, if another can."""
+    checkpoints, errors, several = {}, [], bool(release.others)
+    for model_id, model in release.models.items():
+        source, name, note = model.model.source, str(model.settings.model), naming(model.settings, progress, several)
+        try:
+            with naming_errors(model.settings, several):
+                checkpoints[model_id] = hub.open_checkpoint(source, name, note, check=several)
+        except SetupError as error:
+            errors.append(error)
+    if not checkpoints:
+        raise errors[0]
+    return checkpoints
 
 
 @contextlib.contextmanager

@@ -1,22 +1,25 @@
 """The checks that need no process and no weights, and the release that they yield."""
 
+import math
 import os
 import socket
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kvbaton.cluster import Progress, hub
-from kvbaton.cluster.control.assignment import Host, assign_hosts, suitable_hosts
+from kvbaton.cluster.control.assignment import Host, check_room, suitable_hosts
 from kvbaton.cluster.credentials import Credentials, read_credentials
 from kvbaton.cluster.launch import run_folder
 from kvbaton.cluster.redis_server import check_redis
-from kvbaton.cluster.release import Release, code_version
+from kvbaton.cluster.release import Release, code_version, naming, naming_errors
 from kvbaton.cluster.sizing.builtin import choose_dtype
 from kvbaton.cluster.sizing.defaults import check_transport, choose_transport, resolve_defaults
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.tiers import check_model_for_tiers, check_store_path, with_local_store
-from kvbaton.cluster.sizing.vllm import check_vllm_settings
+from kvbaton.cluster.sizing.vllm import all_ranks, asks_for_gpus, check_vllm_settings
 from kvbaton_core.chat_templates import read_chat_templates
 from kvbaton_core.decisions.calibration import read_calibrations
 from kvbaton_core.errors import SetupError
@@ -39,8 +42,10 @@ def check_local_cluster(settings: Settings, machine: Machine, progress: Progress
         check_redis(settings.redis_url, settings.cluster)
     if machine.gpu_warning:
         progress(f"Warning: {machine.gpu_warning}")
-    if settings.max_workers and not (settings.threads or machine.gpu_memory):  # or the first would take every core
-        settings = settings.model_copy(update={"threads": max(1, machine.cores // settings.max_workers)})
+    if any(model.max_workers for model in settings.each_model) and not machine.gpu_memory:
+        most = sum(model.max_workers or sum(model.pools.values()) for model in settings.each_model)
+        threads = max(1, machine.cores // most)  # or the first workers would take every core
+        settings = settings.changed(lambda each: each.model_copy(update={"threads": each.threads or threads}))
     release = prepare_release(settings, credentials, [machine], progress)
     check_fit(release, machine)
     return release
@@ -49,8 +54,9 @@ def check_local_cluster(settings: Settings, machine: Machine, progress: Progress
 def with_local_paths(settings: Settings) -> Settings:
     """Returns the settings with absolute paths, since the cluster's processes have another working directory."""
     if settings.usage_file:
-        settings = settings.model_copy(update={"usage_file": str(usage_path(settings.usage_file, settings.cluster))})
-    return with_local_store(settings)
+        path = str(usage_path(settings.usage_file, settings.cluster))
+        settings = settings.changed(lambda each: each.model_copy(update={"usage_file": path}))
+    return settings.changed(with_local_store)
 
 
 def check_one_host(settings: Settings) -> None:
@@ -62,7 +68,8 @@ def check_fit(release: Release, machine: Machine) -> None:
     """Raises unless the routers and all workers can run on this one machine."""
     hosts = [Host("", "127.0.0.1", socket.gethostname(), machine)]
     suitable_hosts(release, hosts, "router")
-    assign_hosts(release, hosts, [], [role for role, size in release.settings.pools.items() for _ in range(size)])
+    roles = {id_: list(Counter(model.settings.pools).elements()) for id_, model in release.models.items()}
+    check_room(release, hosts, [], roles)
 
 
 def check_temporary_folder() -> None:
@@ -90,6 +97,30 @@ def prepare_release(
     check_store_path(settings)
     if settings.usage_file and not settings.usage_file.startswith(("/", "~/")):
         raise SetupError(f"usage_file is {settings.usage_file}, but on a deployed cluster it must start with / or ~/")
+    if not settings.models:
+        return _prepare_model(settings, credentials, machines, progress)
+    models = []
+    for model in settings.models:
+        with naming_errors(model):
+            models.append(_prepare_model(model, credentials, machines, naming(model, progress)))
+    first, *others = _sharing_gpus(models, sum(len(machine.gpu_memory) for machine in machines))
+    return replace(first, others=tuple(others))
+
+
+def _sharing_gpus(models: list[Release], gpus: int) -> list[Release]:
+    """Returns the models with their shares. Workers that ask for GPUs get them whole, and the others share the rest.
+
+    A share is fixed for the release, so that no worker that restarts takes the room of a model that is down.
+    """
+    whole = sum(all_ranks(model.settings) for model in models if asks_for_gpus(model.settings))
+    sharing = sum(all_ranks(model.settings) for model in models) - whole
+    sharers = math.ceil(sharing / (gpus - whole)) if gpus > whole else 1
+    return [replace(model, workers_per_gpu=1 if asks_for_gpus(model.settings) else sharers) for model in models]
+
+
+def _prepare_model(
+    settings: Settings, credentials: Credentials, machines: Sequence[Machine], progress: Progress
+) -> Release:
     with_gpus = [machine for machine in machines if machine.gpu_memory]
     settings = resolve_defaults(settings, machines, progress)
     check_transport(settings, with_gpus or machines)

@@ -55,6 +55,7 @@ def deploy(settings: Settings, show: Progress, on_ready: OnReady) -> None:
             raise SetupError(f"kvbaton does not run on {', '.join(left_out)}")
         for host in hosts:
             progress(f"{host} has {host.machine}")
+        settings = DesiredState.load(settings.cluster).with_running_ids(settings)
         release = prepare_release(settings, credentials, list(machines.values()), progress)
         rollout = Rollout(release, settings.redis_url, show)
         routers = asyncio.run(rollout.take_over(machines, {}))

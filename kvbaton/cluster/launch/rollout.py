@@ -12,13 +12,13 @@ from kvbaton.cluster.actors import spawn
 from kvbaton.cluster.actors.registry import RegistryLocation
 from kvbaton.cluster.control.files_in_force import FilesInForce
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
+from kvbaton.cluster.control.reconciler import Copies
 from kvbaton.cluster.credentials import Credentials, lacks_key_file, read_credentials
 from kvbaton.cluster.credentials.files import absolute
 from kvbaton.cluster.journal import SILENCE_SECONDS, Following
 from kvbaton.cluster.release import Release
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.supervisor import Supervisor
-from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
 from kvbaton_core.tasks import within
@@ -42,7 +42,7 @@ class Rollout:
         self.supervisor = spawn(Supervisor, None, name, release, registry, name=name, max_restarts=-1)
         self._progress = progress
 
-    async def take_over(self, machines: dict[str, Machine], copies: dict[str, Checkpoint]) -> list[dict[str, Any]]:
+    async def take_over(self, machines: dict[str, Machine], copies: Copies) -> list[dict[str, Any]]:
         """Rolls the release out and returns its routers' facts. If interrupted, the supervisor carries on alone."""
         call = Following(self.supervisor, "take_over", machines=machines, copies=copies)
         try:

@@ -85,7 +85,10 @@ def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machi
         int8=bool(speedups.weight_bits),
         draft_tokens=speedups.draft_tokens,
     )
-    return Sizing(options, gpu_fraction(budget.workers) if on_gpu else 0, _summary(options, unavailable_reason))
+    summary = _summary(options, unavailable_reason)
+    if on_gpu:
+        return Sizing(options, gpu_fraction(budget.workers), summary, _WORKER_OVERHEAD)
+    return Sizing(options, 0, summary, budget.per_worker + (settings.kv_cache or least_kv))
 
 
 def _why_not_int8(settings: Settings, config: ModelConfig, on_gpu: bool, dtype: str, block_size: int) -> str | None:

@@ -20,6 +20,8 @@ class Sizing:
     options: BuiltinOptions | VllmOptions
     gpus_per_worker: float
     summary: str
+    memory: int = 0
+    """The least of the host's memory that one worker needs."""
 
 
 def value_bytes(dtype: str) -> int:
@@ -27,7 +29,7 @@ def value_bytes(dtype: str) -> int:
 
 
 def workers_per_gpu(settings: Settings, machine: Machine) -> int:
-    return math.ceil(sum(settings.pools.values()) / len(machine.gpu_memory))
+    return machine.workers_per_gpu or math.ceil(sum(settings.pools.values()) / len(machine.gpu_memory))
 
 
 def gpu_fraction(sharers: int) -> float:

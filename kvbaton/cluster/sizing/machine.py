@@ -41,6 +41,8 @@ class Machine:
     """The size of /dev/shm, used or not: in a rollout, the cluster's own tier has filled it."""
     host_tiers: tuple[str, ...] = ()
     """The clusters that have a KV tier there."""
+    workers_per_gpu: int = 0
+    """How many workers share each GPU, where other models' do too. Otherwise it follows from the pools."""
 
     @classmethod
     def probe(cls) -> "Machine":

@@ -71,6 +71,10 @@ def has_several_ranks(settings: Settings) -> bool:
     return any(_ranks(settings, role) > 1 for role in settings.pools)
 
 
+def asks_for_gpus(settings: Settings) -> bool:
+    return bool(settings.prefill_gpus or settings.decode_gpus) or has_several_ranks(settings)
+
+
 def pool_arguments(settings: Settings, role: Role) -> dict[str, Any]:
     """Returns the vLLM arguments that may differ between the pools."""
     return settings.vllm_arguments(role) | {"tensor_parallel_size": _ranks(settings, role)}
@@ -79,6 +83,7 @@ def pool_arguments(settings: Settings, role: Role) -> dict[str, Any]:
 def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: Machine) -> Sizing:
     """Returns the options and GPUs for each vLLM worker of a pool. `weight_bytes` is for 16-bit weights."""
     ranks, gpus = _ranks(settings, role), 0.0
+    memory = ranks * _RANK_OVERHEAD
     if getattr(settings, f"{role}_gpus") and not machine.gpu_memory:
         raise SetupError(f"{role}_gpus is set, but torch finds no GPU")
     needed, workers = all_ranks(settings), sum(settings.pools.values())
@@ -100,7 +105,9 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
     arguments = {name: value for name, value in shared.items() if value} | settings.vllm_arguments(role)
     if not machine.gpu_memory:
         arguments = _ON_CPU | arguments
-        kv_bytes = _cpu_kv_bytes(settings, arguments, weight_bytes // ranks, machine)
+        weights = weight_bytes * (2 if arguments["dtype"] == "float32" else 1)
+        kv_bytes = _cpu_kv_bytes(settings, arguments, weights // ranks, machine)
+        memory += weights + ranks * (arguments.get("kv_cache_memory_bytes") or _LEAST_KV_BYTES)
         arguments = {"kv_cache_memory_bytes": kv_bytes} | arguments
     elif (sharers := workers_per_gpu(settings, machine)) > 1:
         arguments, gpus = {"gpu_memory_utilization": GPU_SHARE / sharers} | arguments, gpu_fraction(sharers)
@@ -121,7 +128,7 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         lease_seconds=settings.lease_seconds,
     )
     device = f"{gpus:g} GPU{'s' * (gpus > 1)}" if gpus else "the CPU" + f", in {ranks} ranks" * (ranks > 1)
-    return Sizing(options, gpus, f"vLLM on {device}")
+    return Sizing(options, gpus, f"vLLM on {device}", memory)
 
 
 def least_page_bytes(settings: Settings, role: Role, config: dict[str, Any]) -> int:
@@ -165,9 +172,8 @@ def all_ranks(settings: Settings) -> int:
     return sum(size * _ranks(settings, role) for role, size in settings.pools.items())
 
 
-def _cpu_kv_bytes(settings: Settings, arguments: dict[str, Any], shard_bytes: int, machine: Machine) -> int:
+def _cpu_kv_bytes(settings: Settings, arguments: dict[str, Any], weights: int, machine: Machine) -> int:
     """Returns each rank's KV cache size on a CPU. By default, each would take most of the machine's memory."""
-    weights = shard_bytes * (2 if arguments["dtype"] == "float32" else 1)
     budget = MemoryBudget.of_host(settings, machine, all_ranks(settings), weights + _RANK_OVERHEAD)
     kv_bytes = arguments.get("kv_cache_memory_bytes") or max(_LEAST_KV_BYTES, min(_CPU_KV_BYTES, budget.spare // 2))
     if not isinstance(kv_bytes, int):

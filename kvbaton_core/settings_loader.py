@@ -23,6 +23,12 @@ _IN_AN_ENTRY = {
     *("prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args"),
     *("step_timeout_seconds", "lease_seconds", "load_wait_seconds"),
 }
+_NOT_FOR_EMBEDDING = (
+    *("workers", "decode_hosts", "chat_template"),
+    *("kv_cache", "kv_host_cache", "kv_store", "kv_store_size"),
+    *("draft_tokens", "decode_draft_tokens", "weight_bits", "decode_weight_bits", "kv_bits"),
+    *("prefill_gpus", "decode_gpus", "vllm_args", "prefill_vllm_args", "decode_vllm_args"),
+)
 _MOST_MODELS = 64
 
 
@@ -55,14 +61,17 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
 
 
 def for_embedding(settings: Settings) -> Settings:
-    """Returns a model's settings with prefill workers only, and with no KV to move or keep."""
+    """Returns a model's settings with prefill workers only, and without what only generating needs."""
+    if settings.lora:
+        raise SetupError("bad setting: lora is set, but an embedding model takes no adapters")
     given = settings.model_dump(include={"prefill", "min_workers"} & settings.model_fields_set)
     most = settings.max_workers
     start = max(settings.workers or given.get("prefill") or 1, given.get("min_workers") or 1)
     start = min(start, most or start)
-    sizes = {"prefill": start, "min_workers": given.get("min_workers") or (most and start)}
-    unused = dict.fromkeys(("workers", "kv_host_cache", "kv_store", "kv_store_size")) | {"decode": 0, "min_decode": 0}
-    return _with_derived(settings, sizes | unused | {"task": "embed", "placement": "colocated"})
+    sizes = {"prefill": start, "decode": 0, "min_decode": 0, "min_workers": given.get("min_workers", most and start)}
+    unused = {name: Settings.model_fields[name].default for name in _NOT_FOR_EMBEDDING}
+    fixed = {"task": "embed", "engine": "builtin", "placement": "colocated", "transport": "grpc"}
+    return _with_derived(settings, sizes | unused | fixed)
 
 
 def _validated(values: dict[str, Any]) -> Settings:

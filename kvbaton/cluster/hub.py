@@ -12,17 +12,20 @@ from typing import Any
 
 from kvbaton.cluster import Progress
 from kvbaton_core.checkpoint import (
+    EMBEDDING_FILES,
     SINGLE_WEIGHTS,
     TOKENIZER_FILES,
     WEIGHT_INDEX,
     Checkpoint,
     check_whole,
+    checkpoint_task,
     indexed_weights,
     missing_file,
     read_json,
     weight_files,
 )
 from kvbaton_core.errors import SetupError
+from kvbaton_core.settings import Task
 
 _SMALL_FILES = [
     "config.json",
@@ -37,6 +40,7 @@ _SMALL_FILES = [
     "preprocessor_config.json",
     "processor_config.json",
     *TOKENIZER_FILES,
+    *EMBEDDING_FILES,
 ]
 # A cached model counts as whole without these, which an earlier release did not download.
 _OTHER_TEMPLATES = ["chat_template.json", "additional_chat_templates/*.jinja"]
@@ -66,6 +70,8 @@ class Description:
     weight_bytes: int
     fingerprint: str
     """A value that changes when the weights do."""
+    task: Task = "generate"
+    """What the checkpoint is made for."""
 
 
 def describe(source: ModelSource, progress: Progress) -> Description:
@@ -79,14 +85,15 @@ def describe(source: ModelSource, progress: Progress) -> Description:
     if not (folder / "config.json").exists():
         raise SetupError(f"{source.name} has no config.json, so it is not a model in the transformers format")
     config, present = read_json(folder / "config.json"), [path.stat() for path in weight_files(folder) if path.exists()]
-    size_bytes = sum(file.st_size for file in present)
+    size_bytes, task = sum(file.st_size for file in present), checkpoint_task(folder)
     if given:
+        present += (path.stat() for pattern in EMBEDDING_FILES for path in sorted(folder.glob(pattern)))
         fingerprint = repr([config, size_bytes, [int(file.st_mtime) for file in present]])
-        return Description(replace(source, name=str(given)), config, size_bytes, fingerprint)
+        return Description(replace(source, name=str(given)), config, size_bytes, fingerprint, task)
     source = replace(source, revision=folder.name)
     if not on_disk:
         size_bytes = sum(file.file_size or 0 for file in _weights_on_hub(source, folder))
-    return Description(source, config, size_bytes, folder.name)
+    return Description(source, config, size_bytes, folder.name, task)
 
 
 def check_files(source: ModelSource) -> bool:

@@ -58,9 +58,7 @@ class Supervisor(Journal):
     async def resume(self) -> None:
         await self._until_paused(self._take_charge(DesiredState.load(self._settings.cluster)))
 
-    async def scale(
-        self, prefill: int | None, decode: int | None, workers: int | None = None, model: str = ""
-    ) -> None:
+    async def scale(self, prefill: int | None, decode: int | None, workers: int | None = None, model: str = "") -> None:
         """Resizes the pools of the model with this id."""
         self._check_in_charge()
         await self._until_paused(self._reconciler.scale({"prefill": prefill, "decode": decode}, workers, model))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -206,7 +206,9 @@ class Actions:
         """Notes the ports of adopted routers, so that their replacements listen on the same."""
         self._ports |= {router.host_id: _ports_of(router) for router in self._processes.ready("router")}
 
-    async def start_router(self, replacing: Process | None = None) -> None:
+    async def start_router(
+        self, inform: Callable[[Process], Awaitable[object]], replacing: Process | None = None
+    ) -> None:
         """Starts a router on the host of the one it replaces, or else the one with the fewest, preferring the head."""
         if self.registry is None:
             raise SetupError("a router cannot start until Redis has")
@@ -225,6 +227,7 @@ class Actions:
         async def open_ports() -> None:
             process.facts |= await process.actor.describe.remote()  # which says what models it has refused
             await self.wait_for_routers(only=process)
+            await inform(process)  # or it would not know at first why a model has no workers
             await process.actor.open.remote(**self.reloader.in_force)
 
         arguments = self._release, checkpoints, self.registry, {id_: self._current_workers(id_) for id_ in checkpoints}

@@ -9,6 +9,7 @@ from typing import Any
 from kvbaton.cluster.release import Release, naming_errors
 from kvbaton.cluster.sizing.builtin import size_builtin_workers
 from kvbaton.cluster.sizing.common import MemoryBudget, Sizing, value_bytes
+from kvbaton.cluster.sizing.embedding import size_embedding_workers
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton.cluster.sizing.tiers import check_tier_sizes
 from kvbaton.cluster.sizing.vllm import INSTALL_VLLM, least_page_bytes, pool_arguments, size_vllm_pool
@@ -197,6 +198,8 @@ def _share(release: Release, machine: Machine, roles: list[Role], others: int) -
 def _size(release: Release, machine: Machine, role: Role, roles_on_host: list[Role]) -> Sizing:
     settings = release.settings.model_copy(update={pool: roles_on_host.count(pool) for pool in ("prefill", "decode")})
     config = release.model.config
+    if settings.task == "embed":
+        return size_embedding_workers(settings, config, release.model.weight_bytes, machine)
     if settings.engine == "builtin":
         return size_builtin_workers(settings, parse_config(config), machine, role)
     if not machine.has_vllm:

@@ -184,11 +184,11 @@ class Reconciler:
             self._processes.retire(router)
         for _ in range(self._settings.routers - len(routers)):
             await self._actions.refresh_hosts()
-            await self._actions.start_router()
+            await self._actions.start_router(self._inform)
         if self._settings.router_hosts and len({router.host_id for router in routers}) < len(routers):
             await self._actions.refresh_hosts()
             if crowded := self._actions.crowded_router():  # clients expect one on a named host that has come back
-                await self._actions.start_router()
+                await self._actions.start_router(self._inform)
                 self._processes.retire(crowded)
 
     async def _replace_routers(self) -> None:
@@ -202,7 +202,7 @@ class Reconciler:
                     await self._replace_router(router)
 
     async def _replace_router(self, router: Process) -> None:
-        await self._actions.start_router(replacing=router)
+        await self._actions.start_router(self._inform, replacing=router)
         await self._inform_routers()
         self._note(f"The {router} stops when its answers are complete")
         self._processes.retire(router)
@@ -216,15 +216,19 @@ class Reconciler:
             await asyncio.sleep(_INFORM_SECONDS)
 
     async def _inform_routers(self) -> None:
-        report, myself = self._report(), ray.get_runtime_context().current_actor
+        report = self._report()
         # Each answers with the demand that it has seen since. One that drains still needs a supervisor for its usage.
         if routers := self._routers():
-            replies = [asyncio.ensure_future(r.actor.inform.remote(supervisor=myself, report=report)) for r in routers]
+            replies = [asyncio.ensure_future(self._inform(router, report)) for router in routers]
             for router, reply in zip(routers, replies, strict=True):
                 reply.add_done_callback(partial(self._hear, router, router.state == "draining"))
             await asyncio.wait(replies, timeout=_INFORM_SECONDS)
         for pools in self._pools.values():
             pools.sample()
+
+    def _inform(self, router: Process, report: dict[str, Any] | None = None) -> Any:
+        myself = ray.get_runtime_context().current_actor
+        return router.actor.inform.remote(supervisor=myself, report=report or self._report())
 
     def _report(self) -> dict[str, Any]:
         """Returns what routers are told. The top level has the first model's part too, as if it were the only one."""

@@ -25,6 +25,7 @@ from kvbaton_core.decisions.calibration import read_calibrations
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings import Settings
+from kvbaton_core.settings_loader import for_embedding
 from kvbaton_core.sizes import size
 from kvbaton_core.usage import usage_path
 
@@ -131,10 +132,12 @@ def _prepare_model(
     calibrations = read_calibrations(settings.calibrations)
     template = read_chat_templates(Path(settings.chat_template).expanduser()) if settings.chat_template else None
     model = hub.describe(source, progress)
+    if (settings.task or model.task) == "embed":
+        return Release(for_embedding(settings), credentials, model, code_version(), bool(with_gpus), calibrations)
     check_model_for_tiers(settings, model.config)
     transport = choose_transport(settings, with_gpus or machines, model.config, progress)
     dtype = choose_dtype(settings, machines, model.config)
-    settings = settings.model_copy(update={"transport": transport, "dtype": dtype})
+    settings = settings.model_copy(update={"transport": transport, "dtype": dtype, "task": "generate"})
     if settings.engine == "vllm":
         check_vllm_settings(settings)  # again, since some layouts suit only one transport
     return Release(settings, credentials, model, code_version(), bool(with_gpus), calibrations, template)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kvbaton.cluster.sizing.machine import Machine
+from kvbaton_core.embeddings.options import EmbeddingOptions
 from kvbaton_core.engine.options import BuiltinOptions, VllmOptions
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
@@ -17,7 +18,7 @@ GPU_SHARE = 0.85  # the rest is for CUDA itself, and for activations that were n
 class Sizing:
     """The engine options and GPU share of each worker in one pool."""
 
-    options: BuiltinOptions | VllmOptions
+    options: BuiltinOptions | VllmOptions | EmbeddingOptions
     gpus_per_worker: float
     summary: str
     memory: int = 0

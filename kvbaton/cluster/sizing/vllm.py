@@ -76,8 +76,9 @@ def asks_for_gpus(settings: Settings) -> bool:
 
 
 def pool_arguments(settings: Settings, role: Role) -> dict[str, Any]:
-    """Returns the vLLM arguments that may differ between the pools."""
-    return settings.vllm_arguments(role) | {"tensor_parallel_size": _ranks(settings, role)}
+    """Returns the vLLM arguments that belong in one pool's version."""
+    lora = {"enable_lora": True} if settings.lora and settings.engine == "vllm" else {}  # it is fixed at the start
+    return lora | settings.vllm_arguments(role) | {"tensor_parallel_size": _ranks(settings, role)}
 
 
 def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: Machine) -> Sizing:
@@ -98,6 +99,7 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         "speculative_config": speedups.draft_tokens and drafting | {"num_speculative_tokens": speedups.draft_tokens},
         "quantization": speedups.weight_bits and "fp8",
         "dtype": None if settings.dtype == "auto" else settings.dtype,
+        "enable_lora": bool(settings.lora),
         "block_size": settings.block_size,
         "max_num_batched_tokens": settings.step_tokens,
         "kv_cache_memory_bytes": settings.kv_cache and settings.kv_cache // ranks,

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
@@ -11,6 +11,7 @@ from typing import Literal
 from kvbaton.cluster import PACKAGE_NAMES, Progress, hub
 from kvbaton.cluster.credentials import Credentials
 from kvbaton.cluster.sizing.vllm import pool_arguments
+from kvbaton_core.adapters import AdapterSource
 from kvbaton_core.chat_templates import ChatTemplates
 from kvbaton_core.decisions.calibration import Calibration
 from kvbaton_core.errors import SetupError
@@ -23,7 +24,7 @@ PACKAGES = [Path(__file__).parents[2] / name for name in PACKAGE_NAMES]
 _FOR_THE_SUPERVISOR = {
     *("prefill", "decode", "routers", "prefill_hosts", "decode_hosts", "router_hosts"),
     *("workers", "min_workers", "max_workers", "min_prefill", "min_decode"),
-    "lora",  # workers take adapters as they run
+    "lora",
     *("ray_address", "expect_hosts", "join_seconds", "load_stall_seconds", "drain_seconds", "redis_port"),
     *("revision", "token_source", "model_cache", "offline"),
     "usage_file",
@@ -54,6 +55,8 @@ class Release:
     """The calibration files' contents, read where the cluster is deployed from, so that no other host needs them."""
     chat_template: ChatTemplates | None = None
     """The text of the `chat_template` file, which travels in the same way."""
+    adapters: dict[str, AdapterSource] = field(default_factory=dict)
+    """Those of the `lora` setting, by name. They are in no version, since workers load them as they run."""
     workers_per_gpu: int = 0
     """With several models, how many workers share a GPU with one of this model's, counting itself."""
     others: tuple["Release", ...] = ()

@@ -71,6 +71,17 @@ class Supervisor(Journal):
         self._check_in_charge()
         await self._until_paused(self._reconciler.drain(worker_id, replace))
 
+    async def add_adapter(self, model: str, name: str, path: str) -> None:
+        self._check_in_charge()
+        await self._until_paused(self._reconciler.adapters.add(model, name, path))
+
+    async def remove_adapter(self, name: str) -> None:
+        self._check_in_charge()
+        await self._until_paused(self._reconciler.adapters.remove(name))
+
+    async def read_adapter(self, adapter_hash: str, file: str, offset: int) -> bytes:
+        return await self._reconciler.adapters.read(adapter_hash, file, offset)
+
     async def add_usage(self, writer: str, number: int, rows: list[UsageRow]) -> None:
         await self._usage.add(writer, number, rows)
 

@@ -11,6 +11,7 @@ from ray.exceptions import RayActorError, RayTaskError
 from kvbaton.cluster import supervisor
 from kvbaton.cluster.control import (
     actions,
+    adapters,
     desired_state,
     files_in_force,
     host_requests,
@@ -139,7 +140,7 @@ class FakeRay:
         for modules, name, value in (
             ((supervisor, reconciler, processes, hosts, host_requests), "ray", self),
             ((processes, hosts), "spawn", self._spawn),
-            ((desired_state, files_in_force), "internal_kv", store),
+            ((adapters, desired_state, files_in_force), "internal_kv", store),
             ((processes,), "_HEARTBEAT_SECONDS", 0.01),
             ((reconciler,), "_INFORM_SECONDS", 0.01),
             ((actions, worker_actions), "_POLL_SECONDS", 0.01),

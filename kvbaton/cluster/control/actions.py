@@ -13,6 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from kvbaton.cluster import Progress
 from kvbaton.cluster.actors.registry import RedisActor, RegistryLocation
 from kvbaton.cluster.actors.router import RouterActor
+from kvbaton.cluster.control.adapters import Adapters
 from kvbaton.cluster.control.assignment import (
     Assignment,
     Host,
@@ -52,6 +53,7 @@ class Actions:
             id_: ModelCopies(each, naming(each.settings, progress, several), checks_files=several)
             for id_, each in release.models.items()
         }
+        self.adapters = Adapters(release, self._current_workers, processes, progress)
         self.gpu_turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by host
         self.link_turn = asyncio.Lock()
         self.reloader = Reloader(release, lambda: processes.ready("router"), progress)
@@ -167,11 +169,11 @@ class Actions:
     ) -> None:
         """Waits until the routers see one model's pools as they are, or all. A death or a move starts it again."""
         while True:
-            workers = self._current_workers(model_id)
+            workers = self._current_roles(model_id)
             routers = [only] if only else self._processes.ready("router")
             waiting = asyncio.create_task(self._until_routers_see(routers, workers, gone))
             try:
-                while workers.items() <= self._current_workers(model_id).items():
+                while workers.items() <= self._current_roles(model_id).items():
                     await asyncio.wait([waiting], timeout=_POLL_SECONDS)
                     if waiting.done():
                         return waiting.result()
@@ -230,7 +232,7 @@ class Actions:
             await inform(process)  # or it would not know at first why a model has no workers
             await process.actor.open.remote(**self.reloader.in_force)
 
-        arguments = self._release, checkpoints, self.registry, {id_: self._current_workers(id_) for id_ in checkpoints}
+        arguments = self._release, checkpoints, self.registry, {id_: self._current_roles(id_) for id_ in checkpoints}
         await self._processes.start(process, *arguments, ports, then=open_ports)
         self._ports[host.id] = _ports_of(process)
         self._progress(f"Started the {process}{self.on(host)}")
@@ -286,9 +288,13 @@ class Actions:
         host = hosts[0] if hosts else self.assignments(model, list(model.settings.pools))[0].host
         return (await self.copies[model_id].with_weights(host)).weights_hash
 
-    def _current_workers(self, model_id: str | None) -> dict[str, Role]:
-        workers = [worker for worker in self._processes.ready(*ROLES) if model_id in (None, worker.model)]
-        return {worker.id: worker.kind for worker in workers if self.is_current(worker)}
+    def _current_workers(self, model_id: str | None) -> list[Process]:
+        return [
+            worker for worker in self.ready_workers() if model_id in (None, worker.model) and self.is_current(worker)
+        ]
+
+    def _current_roles(self, model_id: str | None) -> dict[str, Role]:
+        return {worker.id: worker.kind for worker in self._current_workers(model_id)}
 
     def on(self, host: Host) -> str:
         """Returns the words that name the host, if there are several."""

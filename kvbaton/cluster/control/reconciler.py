@@ -43,7 +43,7 @@ class Reconciler:
             for model in in_order_of_placing(release)
         }
         self._models = release.models
-        self.reloader = self._actions.reloader
+        self.reloader, self.adapters = self._actions.reloader, self._actions.adapters
         self._tasks = Tasks()
         self._rolling_out = False
         # Each kind of process has its own loop, so that none waits for another to start, or to back off.
@@ -63,18 +63,21 @@ class Reconciler:
         self._tasks.start(self._keep_routers_informed())
         self._set_rolling_out(True)
         try:
-            await self._survey()
-            await self._roll_out()
-            await self._replace_routers()
-            await self._actions.wait_for_routers()
-            self._actions.retire_unused_redis()
+            async with self.adapters.rolling_out():
+                await self._survey()
+                await self._roll_out()
+                await self._replace_routers()
+                await self._actions.wait_for_routers()
+                self._actions.retire_unused_redis()
         finally:
             self._set_rolling_out(False)
         await self._inform_routers()
         return [router.facts for router in self._processes.ready("router")]
 
     async def step_down(self, end_processes: bool) -> None:
-        await asyncio.gather(self._tasks.stop(), self.reloader.stop(), *(each.stop() for each in self._pools.values()))
+        await asyncio.gather(
+            self._tasks.stop(), self.reloader.stop(), self.adapters.stop(), *(it.stop() for it in self._pools.values())
+        )
         for copies in self._actions.copies.values():
             copies.cancel()
         if end_processes:  # routers first, so that none sees a worker go
@@ -118,6 +121,7 @@ class Reconciler:
             await self._actions.refresh_hosts()
             self._make_room()
             await self._actions.ensure_redis()
+            await self.adapters.deploy()
         finally:
             for pools in self._pools.values():
                 pools.start()
@@ -237,7 +241,7 @@ class Reconciler:
         problems = self._problems() if self._actions.has_several_models else first["problems"] + self._problems()
         events = [self._event(*entry) for entry in list(self._journal.entries)[-_EVENTS_SHOWN:]]
         shared = {name: first[name] for name in ("starting", "pools", "roles_move", "scaling")}
-        return shared | {"problems": problems, "events": events, "models": models}
+        return shared | {"problems": problems, "events": events, "models": models, "adapters": self.adapters.report()}
 
     def _event(self, at: float, line: str) -> dict[str, str]:
         event = {"time": datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds"), "text": line}
@@ -253,7 +257,7 @@ class Reconciler:
         if ready < wanted and self._pools[self._settings.model_id].surveyed.is_set():
             problems.append(f"the cluster has {ready} of {wanted} routers")
         problems += (loop.problem for loop in (self._router_loop, self._redis_loop) if loop.problem)
-        return problems + self.reloader.problems
+        return problems + self.reloader.problems + self.adapters.problems
 
     def _hear(self, router: Process, was_draining: bool, reply: "asyncio.Future[Any]") -> None:
         if reply.cancelled() or reply.exception():

@@ -182,9 +182,8 @@ class WorkerActions:
             async with self._turn_on_gpu(process):
                 if not process.is_loading:
                     return
-                await self._processes.start(
-                    process, settings, peering, checkpoint, sizing.options, self._actions.registry
-                )
+                registry, adapters = self._actions.registry, self._actions.adapters.for_new_worker(self._model_id)
+                await self._processes.start(process, settings, peering, checkpoint, sizing.options, registry, adapters)
         finally:
             if process.state != "ready":
                 self._processes.kill(process)

@@ -23,6 +23,7 @@ from kvbaton.cluster.release import Release, naming_errors
 from kvbaton.cluster.sizing.machine import Machine, total_memory
 from kvbaton.cluster.sizing.tiers import check_could_write, describe_tiers
 from kvbaton.cluster.sizing.vllm import all_ranks, asks_for_gpus
+from kvbaton_core.adapters import split_entry
 from kvbaton_core.errors import SetupError
 from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings import Settings
@@ -125,7 +126,11 @@ class _Check:
             self._skip(name, f"{paths[name]} is not on this machine")
         if absent & _TLS_FILES:
             absent |= _TLS_FILES
-        return settings.model_copy(update=dict.fromkeys(absent))
+        lora = [entry for entry in settings.lora if Path(split_entry(entry)[1]).expanduser().exists()]
+        for entry in settings.lora:
+            if entry not in lora:
+                self._skip(f"the adapter {entry}", "it is not on this machine")
+        return settings.model_copy(update=dict.fromkeys(absent) | {"lora": lora})
 
     def _check_model(self, release: Release) -> None:
         for model in release.models.values():

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kvbaton.cluster import Progress, hub
 from kvbaton.cluster.control.assignment import Host, check_room, suitable_hosts
+from kvbaton.cluster.control.lora_setting import read_lora_setting
 from kvbaton.cluster.credentials import Credentials, read_credentials
 from kvbaton.cluster.launch import run_folder
 from kvbaton.cluster.redis_server import check_redis
@@ -140,4 +141,5 @@ def _prepare_model(
     settings = settings.model_copy(update={"transport": transport, "dtype": dtype, "task": "generate"})
     if settings.engine == "vllm":
         check_vllm_settings(settings)  # again, since some layouts suit only one transport
-    return Release(settings, credentials, model, code_version(), bool(with_gpus), calibrations, template)
+    adapters = read_lora_setting(settings, model.source, progress)
+    return Release(settings, credentials, model, code_version(), bool(with_gpus), calibrations, template, adapters)

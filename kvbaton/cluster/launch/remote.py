@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import ray
 
 from kvbaton.cluster import Progress
+from kvbaton.cluster.control.adapters import forget_adapters
 from kvbaton.cluster.control.desired_state import DesiredState
 from kvbaton.cluster.control.hosts import live_nodes, probe_hosts, remove_host_tiers
 from kvbaton.cluster.control.processes import SUPERVISOR_PREFIX
@@ -70,6 +71,7 @@ def take_down(settings: Settings, progress: Progress) -> int:
     """Lets open answers finish, ends the cluster's processes and frees its hosts' KV tiers. Returns how many it had."""
     with _connected(settings):
         DesiredState.forget(settings.cluster)
+        forget_adapters(settings.cluster)
         asyncio.run(drain_routers(settings.drain_seconds))
         ended = _end_actors(SUPERVISOR_PREFIX) | _end_actors()  # in case one was not paused, and replaces the rest
         asyncio.run(remove_host_tiers(settings.cluster, live_nodes(), progress))

@@ -3,6 +3,7 @@
 from kvbaton.client import AsyncClient, Client
 from kvbaton.streams import Answer, AsyncStream, Stream
 from kvbaton_core.decisions.answers import Decision, Decisions
+from kvbaton_core.embeddings.results import Embeddings
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import Choice, Chunk, Logprob, Model, Timings, TokenLogprobs, ToolCall, Usage
 
@@ -15,6 +16,7 @@ __all__ = [
     "Client",
     "Decision",
     "Decisions",
+    "Embeddings",
     "KvbatonError",
     "Logprob",
     "Model",

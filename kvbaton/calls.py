@@ -1,20 +1,24 @@
 """Converts Python arguments to protobuf requests, for both clients."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from kvbaton_core.decisions.messages import LAYOUT_CODES, pack_question
 from kvbaton_core.decisions.question import Content, Layout, as_text, parse_questions
 from kvbaton_core.errors import did_you_mean, invalid
+from kvbaton_core.inline_images import Part, decode_image, join_parts
 from kvbaton_core.jobs import Priority
 from kvbaton_core.results import PRIORITY_CODES, ToolCall
 from kvbaton_core.stubs import inference_pb2 as pb
 
 Conversation = str | Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int]
+EmbedInputs = str | Iterable[str] | Iterable[Sequence[int]]
 Questions = Mapping[str, Mapping[str, Any]]
 PriorityName = Literal["high", "normal", "background"]
 
@@ -74,6 +78,15 @@ class DecisionArguments(TypedDict, total=False):
     priority: PriorityName | None
 
 
+class EmbedArguments(TypedDict, total=False):
+    """The optional fields of `EmbedRequest`."""
+
+    dimensions: int | None
+    truncate: bool | None
+    request_id: str | None
+    priority: PriorityName | None
+
+
 def chat_request(messages: Conversation, model: str, options: ChatArguments) -> pb.ChatRequest:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
@@ -83,18 +96,20 @@ def chat_request(messages: Conversation, model: str, options: ChatArguments) -> 
     return request
 
 
-def tokenize_request(given: Conversation, add_special_tokens: bool | None, chat: ChatArguments) -> pb.TokenizeRequest:
+def tokenize_request(
+    given: Conversation, model: str, add_special_tokens: bool | None, chat: ChatArguments
+) -> pb.TokenizeRequest:
     if isinstance(given, str) and chat:
         raise invalid(f"{next(iter(chat))} needs a list of messages, and a string is a plain prompt here")
     with _checking("prompt"):
         if isinstance(given, str):
-            return pb.TokenizeRequest(prompt=given, add_special_tokens=add_special_tokens)
-        return pb.TokenizeRequest(chat=chat_request(given, "", chat), add_special_tokens=add_special_tokens)
+            return pb.TokenizeRequest(prompt=given, add_special_tokens=add_special_tokens, model=model)
+        return pb.TokenizeRequest(chat=chat_request(given, model, chat), add_special_tokens=add_special_tokens)
 
 
-def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+def detokenize_request(token_ids: Sequence[int], model: str) -> pb.DetokenizeRequest:
     with _checking("token_ids"):
-        return pb.DetokenizeRequest(token_ids=token_ids)
+        return pb.DetokenizeRequest(token_ids=token_ids, model=model)
 
 
 def generate_request(prompt: Prompt, model: str, sampling: GenerateArguments) -> pb.GenerateRequest:
@@ -109,14 +124,27 @@ def decide_request(state: Content, questions: Questions, model: str, options: De
     checked = parse_questions(questions)
     with _checking("questions"):
         request = pb.DecideRequest(questions={id_: pack_question(question) for id_, question in checked.items()})
-    known = DecisionArguments.__annotations__
-    for name in options.keys() - known.keys():
+    _merge(request, options, DecisionArguments.__annotations__, state=as_text(state, "state"), model=model)
+    return request
+
+
+def embed_request(inputs: EmbedInputs, model: str, options: EmbedArguments) -> pb.EmbedRequest:
+    request = pb.EmbedRequest()
+    with _checking("inputs"):
+        for each in [inputs] if isinstance(inputs, str) else inputs:
+            request.inputs.append(pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=each))
+    _merge(request, options, EmbedArguments.__annotations__, model=model)
+    return request
+
+
+def _merge(request: Any, options: Mapping[str, Any], known: Collection[str], **fields: Any) -> None:
+    """Sets the fields and the options of a request that has no sampling."""
+    for name in options.keys() - known:
         raise invalid(f"there is no option {name}; {did_you_mean(name, known)}")
-    for name, given in {"state": as_text(state, "state"), "model": model, **options}.items():
+    for name, given in {**fields, **options}.items():
         if given is not None:
             with _checking(name):
                 request.MergeFrom(type(request)(**{name: _converted(name, given)}))
-    return request
 
 
 def _fill(request: Any, options: Mapping[str, Any], known: Collection[str]) -> None:
@@ -135,7 +163,25 @@ def _converted(name: str, given: Any) -> Any:
 
 def _message(given: Mapping[str, Any]) -> pb.Message:
     calls = [_call(call) for call in given.get("tool_calls") or ()]
-    return pb.Message(**{**given, "tool_calls": calls})
+    content = given.get("content") or ""
+    parts = content if isinstance(content, list | tuple) else [content]
+    text, images = join_parts([*map(_image, given.get("images") or ()), *map(_part, parts)])
+    return pb.Message(**{**given, "content": text, "images": map(asdict, images), "tool_calls": calls})
+
+
+def _part(given: object) -> Part:
+    match given:
+        case (str() as text) | {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image_url", "image_url": {"url": str(url)}}:
+            return decode_image(url)
+    return _image(given)
+
+
+def _image(given: object) -> bytes:
+    if not isinstance(given, bytes | Path):
+        raise TypeError(f"an image is a file's bytes or a Path, not {reprlib.repr(given)}")
+    return given if isinstance(given, bytes) else given.read_bytes()
 
 
 def _call(given: ToolCall | Mapping[str, Any]) -> pb.ToolCall:
@@ -193,6 +239,6 @@ def _checking(argument: str) -> Iterator[None]:
     """Names the argument in protobuf's errors, which do not say which field they are about."""
     try:
         yield
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, OSError) as error:
         parent = "sampling." if argument in SamplingArguments.__annotations__ else ""
         raise invalid(f"{argument} cannot be sent: {error}", parent + argument) from None

@@ -8,12 +8,15 @@ from kvbaton.calls import (
     ChatArguments,
     Conversation,
     DecisionArguments,
+    EmbedArguments,
+    EmbedInputs,
     GenerateArguments,
     Prompt,
     Questions,
     chat_request,
     decide_request,
     detokenize_request,
+    embed_request,
     generate_request,
     tokenize_request,
 )
@@ -23,6 +26,7 @@ from kvbaton.streams import AsyncStream, Stream
 from kvbaton_core.decisions.answers import Decisions
 from kvbaton_core.decisions.messages import unpack_decisions
 from kvbaton_core.decisions.question import Content
+from kvbaton_core.embeddings.results import Embeddings, unpack_embeddings
 from kvbaton_core.results import Model, unpack_models
 from kvbaton_core.stubs.admin_pb2 import StatusRequest
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
@@ -88,16 +92,30 @@ class Client:
         reply = self._routers.ask(InferenceStub, "Decide", request, timeout)
         return unpack_decisions(reply, questions)
 
+    def embed(
+        self, inputs: EmbedInputs, *, model: str = "", timeout: float | None = None, **options: Unpack[EmbedArguments]
+    ) -> Embeddings:
+        """Returns a vector for each text or list of token ids. A string is one text."""
+        return unpack_embeddings(
+            self._routers.ask(InferenceStub, "Embed", embed_request(inputs, model, options), timeout)
+        )
+
     def tokenize(
-        self, prompt: Conversation, *, add_special_tokens: bool | None = None, **options: Unpack[ChatArguments]
+        self,
+        prompt: Conversation,
+        *,
+        model: str = "",
+        add_special_tokens: bool | None = None,
+        **options: Unpack[ChatArguments],
     ) -> list[int]:
         """Returns the tokens that `generate` would give the model for a string, or `chat` for a list of messages."""
-        request = tokenize_request(prompt, add_special_tokens, options)
+        request = tokenize_request(prompt, model, add_special_tokens, options)
         reply = self._routers.ask(InferenceStub, "Tokenize", request, _LOOKUP_TIMEOUT_SECONDS)
         return list(reply.token_ids)
 
-    def detokenize(self, token_ids: Sequence[int]) -> str:
-        reply = self._routers.ask(InferenceStub, "Detokenize", detokenize_request(token_ids), _LOOKUP_TIMEOUT_SECONDS)
+    def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
+        request = detokenize_request(token_ids, model)
+        reply = self._routers.ask(InferenceStub, "Detokenize", request, _LOOKUP_TIMEOUT_SECONDS)
         return str(reply.text)
 
     def list_models(self) -> list[Model]:
@@ -166,17 +184,32 @@ class AsyncClient:
         reply = await self._routers.ask_async(InferenceStub, "Decide", request, timeout)
         return unpack_decisions(reply, questions)
 
+    async def embed(
+        self,
+        inputs: EmbedInputs,
+        *,
+        model: str = "",
+        timeout: float | None = None,  # noqa: ASYNC109 - the cluster is told of it
+        **options: Unpack[EmbedArguments],
+    ) -> Embeddings:
+        request = embed_request(inputs, model, options)
+        return unpack_embeddings(await self._routers.ask_async(InferenceStub, "Embed", request, timeout))
+
     async def tokenize(
-        self, prompt: Conversation, *, add_special_tokens: bool | None = None, **options: Unpack[ChatArguments]
+        self,
+        prompt: Conversation,
+        *,
+        model: str = "",
+        add_special_tokens: bool | None = None,
+        **options: Unpack[ChatArguments],
     ) -> list[int]:
-        request = tokenize_request(prompt, add_special_tokens, options)
+        request = tokenize_request(prompt, model, add_special_tokens, options)
         reply = await self._routers.ask_async(InferenceStub, "Tokenize", request, _LOOKUP_TIMEOUT_SECONDS)
         return list(reply.token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        reply = await self._routers.ask_async(
-            InferenceStub, "Detokenize", detokenize_request(token_ids), _LOOKUP_TIMEOUT_SECONDS
-        )
+    async def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
+        request = detokenize_request(token_ids, model)
+        reply = await self._routers.ask_async(InferenceStub, "Detokenize", request, _LOOKUP_TIMEOUT_SECONDS)
         return str(reply.text)
 
     async def list_models(self) -> list[Model]:

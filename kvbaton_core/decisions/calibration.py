@@ -74,7 +74,8 @@ def read_calibrations(places: Iterable[str]) -> tuple[Calibration, ...]:
     for path in dict.fromkeys(path for place in places for path in _files_at(Path(place).expanduser().resolve())):
         calibration = _read(path)
         for other_path, other in found.items():
-            if other.id == calibration.id or other.question == calibration.question:
+            same_model = other.model_fingerprint == calibration.model_fingerprint
+            if same_model and (other.id == calibration.id or other.question == calibration.question):
                 raise SetupError(f"{other_path} and {path} calibrate the same question or use the same id; keep one")
         found[path] = calibration
     return tuple(found.values())

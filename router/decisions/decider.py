@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from grpc import StatusCode
@@ -14,7 +15,7 @@ from kvbaton_core.decisions.calibration import Calibration, softmax
 from kvbaton_core.errors import KvbatonError, SetupError, invalid
 from kvbaton_core.jobs import MAX_LABEL_IDS, Priority
 from kvbaton_core.results import Usage
-from router.decisions.plan import QuestionPlan, RawDecisionRequest, character_count, plan_questions
+from router.decisions.plan import QuestionPlan, RawDecisionRequest, calibrations_for, character_count, plan_questions
 from router.decisions.prompts import DecisionPrompts, LabelledPrompt, shared_length
 from router.errors import ContextError
 from router.lifecycle.call import Call, this_call
@@ -37,6 +38,7 @@ class _Pass:
     lettered: bool
     logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
+    model: str = ""
     id: str = ""
     client_id: str = ""
     priority: Priority | None = None
@@ -45,64 +47,57 @@ class _Pass:
 class Decider:
     def __init__(self, dispatcher: Dispatcher, calibrations: Sequence[Calibration]) -> None:
         self._dispatcher = dispatcher
-        self._prompts = DecisionPrompts(dispatcher.model.checkpoint, dispatcher.model.validator.tokenizer)
+        generating = (model for model in dispatcher.models if model.task == "generate")
+        self._prompts = {model: DecisionPrompts(model.checkpoint, model.validator.tokenizer) for model in generating}
         self._calibrations = calibrations
+        served = {prompts.fingerprint for prompts in self._prompts.values()}
         for calibration in calibrations:
-            if calibration.model_fingerprint != self._prompts.fingerprint:
+            if calibration.model_fingerprint.partition("+")[0] not in served:  # its adapter may be added later
+                names = " or ".join(model.name for model in dispatcher.models)
                 raise SetupError(
                     f"the calibration {calibration.id} was made for {calibration.model} with other weights, another "
-                    f"tokenizer or another prompt than this {dispatcher.model.name} has; run `kvbaton calibrate` again"
+                    f"tokenizer or another prompt than this {names} has; run `kvbaton calibrate` again"
                 )
 
     async def decide(self, raw: RawDecisionRequest, tenant: str, queue_timeout: float | None = None) -> Decisions:
         """Answers every question, or raises `KvbatonError`. A fault in any question is raised before any work."""
         dispatcher = self._dispatcher
-        dispatcher.model.validator.check_model(raw.model)
-        plans = plan_questions(raw, self._calibrations)
+        model = dispatcher.find(raw.model, "generate")
+        name, prompts = model.name_for(raw.model), self._prompts[model]
+        fingerprint = "+".join(filter(None, [prompts.fingerprint, model.adapters.get(name)]))
+        plans = plan_questions(raw, calibrations_for(raw, name, fingerprint, self._calibrations))
         call = this_call()
         allowance = dispatcher.allowance(call, tenant)
         call.priority = dispatcher.tenants.policy(tenant).grant(raw.priority)
-        with self._counting_refusal(call, tenant):
-            if error := dispatcher.unavailable_reason():
+        with self._counting_refusal(call, tenant, model.name):
+            if error := dispatcher.model_refusal(model):
                 raise error
             if allowance:
                 await allowance.open()
-        context_len = dispatcher.model.context_len
+        prepare = partial(_prepare, prompts, raw.state, model.context_len)
         size = character_count(raw.state, plans) + _PROMPT_BYTES * sum(plan.rotations for plan in plans)
-        by_question = await off_loop_if_large(size, lambda: [self._prepare(raw.state, p, context_len) for p in plans])
+        by_question = await off_loop_if_large(size, lambda: [prepare(plan) for plan in plans])
         passes = [each for rotations in by_question for rotation in rotations for each in rotation]
         tokens = sum(len(each.prompt) for each in passes)
         if allowance:
-            with self._counting_refusal(call, tenant):
+            with self._counting_refusal(call, tenant, model.name):
                 await allowance.take_prompt(tokens)
         for number, each in enumerate(passes):
             each.id, each.client_id, each.priority = f"{call.id}-{number}", raw.client_id, raw.priority
+            each.model = name
         await self._run_all(passes, tenant, queue_timeout)
         cached = sum(each.cached_tokens for each in passes)
         answers = {plan.id: _decision(plan, rotations) for plan, rotations in zip(plans, by_question, strict=True)}
         usage = Usage(tokens, 0, cached, tokens)
-        return Decisions(raw.client_id or call.id, dispatcher.model.name, self._prompts.fingerprint, answers, usage)
+        return Decisions(raw.client_id or call.id, name, fingerprint, answers, usage)
 
     @contextmanager
-    def _counting_refusal(self, call: Call, tenant: str) -> Iterator[None]:
+    def _counting_refusal(self, call: Call, tenant: str, model: str) -> Iterator[None]:
         try:
             yield
         except KvbatonError as error:
-            self._dispatcher.history.note_refusal(error, tenant, call.priority)
+            self._dispatcher.history.note_refusal(error, tenant, call.priority, model)
             raise
-
-    def _prepare(self, state: str, plan: QuestionPlan, context_len: int) -> list[list[_Pass]]:
-        """Returns the forward passes of each of the question's rotations."""
-        try:
-            prompts = [self._prompts.build(state, plan.question, plan.layout, by, context_len) for by in plan.shifts]
-            if (length := max(len(labelled.prompt) for labelled in prompts)) >= context_len:
-                raise ContextError(
-                    f"the prompt has {length} tokens, but the context holds {context_len}, answer included"
-                )
-        except KvbatonError as error:
-            make_error = ContextError if isinstance(error, ContextError) else invalid
-            raise make_error(f"question {plan.id}: {error}") from None
-        return [_passes(labelled) for labelled in prompts]
 
     async def _run_all(self, passes: list[_Pass], tenant: str, queue_timeout: float | None) -> None:
         first, *others = passes
@@ -130,6 +125,7 @@ class Decider:
         options = {"max_tokens": 1, "temperature": 0.0}
         raw = RawRequest(
             options,
+            work.model,
             token_ids=work.prompt,
             label_ids=tuple(work.label_ids),
             id=work.id,
@@ -144,6 +140,18 @@ class Decider:
             raise KvbatonError(StatusCode.UNAVAILABLE, message)
         work.logprobs = [found.get(label, _LEAST_LOGPROB) for label in work.label_ids]
         work.cached_tokens = chunk.usage.cached_tokens if chunk.usage else 0
+
+
+def _prepare(prompts: DecisionPrompts, state: str, context_len: int, plan: QuestionPlan) -> list[list[_Pass]]:
+    """Returns the forward passes of each of the question's rotations."""
+    try:
+        rotations = [prompts.build(state, plan.question, plan.layout, by, context_len) for by in plan.shifts]
+        if (length := max(len(labelled.prompt) for labelled in rotations)) >= context_len:
+            raise ContextError(f"the prompt has {length} tokens, but the context holds {context_len}, answer included")
+    except KvbatonError as error:
+        make_error = ContextError if isinstance(error, ContextError) else invalid
+        raise make_error(f"question {plan.id}: {error}") from None
+    return [_passes(labelled) for labelled in rotations]
 
 
 def _passes(labelled: LabelledPrompt) -> list[_Pass]:

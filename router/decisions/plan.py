@@ -41,6 +41,22 @@ class QuestionPlan:
         return [turn * len(self.question.options) // self.rotations for turn in range(self.rotations)]
 
 
+def calibrations_for(
+    raw: RawDecisionRequest, name: str, fingerprint: str, calibrations: Sequence[Calibration]
+) -> list[Calibration]:
+    """Returns the calibrations of one model or adapter. Raises if a question lost its own when that was replaced."""
+    own = [each for each in calibrations if each.model_fingerprint == fingerprint]
+    calibrated = [each.question for each in own]
+    outdated = [each.question for each in calibrations if each.model == name and each.question not in calibrated]
+    for question_id, question in raw.questions.items():
+        if raw.calibrated is not False and question in outdated:
+            raise invalid(
+                f"question {question_id}: its calibration was made for {name} with other weights; "
+                "calibrate it again, or set calibrated to false"
+            )
+    return own
+
+
 def plan_questions(raw: RawDecisionRequest, calibrations: Sequence[Calibration]) -> list[QuestionPlan]:
     if not raw.state.strip():
         raise invalid("the state is empty", "state")

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from kvbaton_core.errors import invalid
+from kvbaton_core.inline_images import InlineImage
 from router.processing.json_input import JsonObject, as_object, to_text
 from router.processing.thinking import EFFORTS
 
@@ -26,17 +27,6 @@ class PastCall:
     name: str
     arguments: JsonObject
     id: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class InlineImage:
-    """An image file in a message. Its header has been checked, and its pixels are left for a worker to decode."""
-
-    data: bytes = field(repr=False)
-    width: int
-    height: int
-    offset: int = 0
-    """How many characters of the message's content come before it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +68,10 @@ class Chat:
     @property
     def must_call(self) -> bool:
         return self.tool_choice == "required" or bool(self.required_tool)
+
+    @property
+    def has_images(self) -> bool:
+        return any(message.images for message in self.messages)
 
     @property
     def callable_tools(self) -> list[Tool]:

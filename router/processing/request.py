@@ -20,11 +20,14 @@ from router.errors import ContextError
 from router.processing.chat import Chat, check_schema_size
 from router.processing.grammars.builder import Grammar, build_grammar
 from router.processing.grammars.checker import GrammarChecker
+from router.processing.images import check_images
 from router.processing.json_input import as_object
 from router.processing.offload import off_loop
 from router.processing.options import NO_LIMIT, ModelDefaults, SamplingOptions
 from router.processing.parsers.markup import Markup
+from router.processing.rewrites import results_in_order
 from router.processing.tokenizer import PromptTokenizer, check_length
+from router.processing.vision_template import VisionTemplate
 
 CLIENT_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 _MOST_KEEP_SECONDS = 24 * 3600  # the longest that OpenAI or Anthropic offers
@@ -105,6 +108,7 @@ class Prompt:
     chat: Chat | None
     """The validated chat, if the prompt was rendered from one."""
     markup: Markup
+    images: tuple[Image, ...] = ()
 
 
 class RequestValidator:
@@ -117,7 +121,7 @@ class RequestValidator:
         tenants: Tenants | None = None,
     ) -> None:
         """`names` are those by which clients may ask for the model, in place of the checkpoint's."""
-        self._names = names or [checkpoint.name]
+        self._name = names[0] if names else checkpoint.name
         self.tokenizer = tokenizer
         self.expand_images: ExpandImages | None = None
         self._tenants = tenants or Tenants()
@@ -132,8 +136,6 @@ class RequestValidator:
         `context_len` bounds the prompt and its answer together. `adapter` is the hash of the one that it names.
         """
         arrived_at = time.monotonic()
-        if not adapter:
-            self.check_model(raw.model)
         if raw.client_id and not CLIENT_ID.fullmatch(raw.client_id):
             given = reprlib.repr(raw.client_id)
             raise invalid(f"a request's id needs from 1 to 128 letters, digits or _-.:/=+ (got {given})", "request_id")
@@ -141,8 +143,9 @@ class RequestValidator:
             raise invalid(f"keep_seconds should be 0 or more (got {raw.keep_seconds:g})", "keep_seconds")
         options = self._defaults.under(raw.options)
         priority = raw.priority_under(self._tenants.policy(tenant))
+        expanded = await self.image_prompt(raw, context_len, tenant) if raw.chat and raw.chat.has_images else None
         prompt, sampling, grammar = await off_loop(
-            raw.size_bytes, lambda: self._prepare(raw, options, context_len), priority is Priority.BACKGROUND
+            raw.size_bytes, lambda: self._prepare(raw, options, context_len, expanded), priority is Priority.BACKGROUND
         )
         if grammar:
             with _blaming(_grammar_field(options, prompt.chat)):
@@ -160,28 +163,53 @@ class RequestValidator:
             stop=options.stop if grammar or options.ignore_eos else options.stop + self._defaults.stop,
             cache_root=cache_root(self._weights_hash, tenant, adapter),
             adapter=adapter,
+            images=prompt.images,
             priority=priority,
             asked_for_priority=raw.priority is not None,
             keep_seconds=min(raw.keep_seconds, _MOST_KEEP_SECONDS),
         )
 
-    def check_model(self, name: str) -> None:
-        """Raises unless `name` is the served model. Ollama's clients add a tag, and take no care over case."""
-        if name and not any(name.lower() in (own.lower(), f"{own.lower()}:latest") for own in self._names):
-            raise KvbatonError(StatusCode.NOT_FOUND, f"this cluster serves {self._names[0]}, not {name[:200]!r}")
+    def images_problem(self) -> str:
+        """Returns why the model takes no images, or nothing if it takes them."""
+        template = self.tokenizer.template
+        if not isinstance(template, VisionTemplate):
+            return "it is not a vision model"
+        if not template.takes_images:
+            return "its chat template has no place for one; --chat-template can give it another"
+        return "" if self.expand_images else "the built-in engine reads only text; serve it with --engine vllm"
+
+    async def image_prompt(self, raw: RawRequest, context_len: int, tenant: str) -> Prompt:
+        """Returns the prompt of a chat with images, in which a worker has put each image's own tokens."""
+        chat = raw.chat
+        assert chat
+        if problem := self.images_problem():
+            raise invalid(f"{self._name} takes no images: {problem}", "messages")
+        assert self.expand_images
+
+        def render() -> tuple[Prompt, list[bytes]]:
+            check_images(chat.messages)
+            prompt = chat_prompt(chat, self.tokenizer, context_len)
+            self.check_ids("the prompt", prompt.tokens)
+            return prompt, [image.data for message in results_in_order(chat.messages) for image in message.images]
+
+        is_background = raw.priority_under(self._tenants.policy(tenant)) is Priority.BACKGROUND
+        prompt, files = await off_loop(raw.size_bytes, render, is_background)
+        tokens, images = await self.expand_images(prompt.tokens, files, tenant)
+        return replace(prompt, tokens=tokens, images=images)
 
     def _prepare(
-        self, raw: RawRequest, options: SamplingOptions, context_len: int
+        self, raw: RawRequest, options: SamplingOptions, context_len: int, expanded: Prompt | None
     ) -> tuple[Prompt, Sampling, Grammar | None]:
         with _blaming("json_schema"):
             schema = None if options.json_schema is None else as_object(options.json_schema, "the JSON schema")
             check_schema_size(schema, "the JSON schema")
-        prompt = self._prompt(raw, context_len)
+        prompt = expanded or self._prompt(raw, context_len)
         if not prompt.tokens:
             raise invalid("the prompt is empty")
         trim = raw.trim_max_tokens or raw.options.get("max_tokens") in (None, NO_LIMIT)
         sampling = self._sampling(options, _max_tokens(options, len(prompt.tokens), context_len, trim))
-        self.check_ids("the prompt", prompt.tokens)
+        if not expanded:  # an image's own tokens may lie outside the vocabulary
+            self.check_ids("the prompt", prompt.tokens)
         if raw.label_ids:
             self.check_ids("a label", list(raw.label_ids))
             sampling = replace(sampling, label_ids=raw.label_ids, logprobs=len(raw.label_ids))

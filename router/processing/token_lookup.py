@@ -10,12 +10,13 @@ _LEAST_LIMIT = 1 << 18  # clients count a text's tokens to find out how much of 
 
 
 async def tokenize(
-    validator: RequestValidator, raw: RawRequest, add_special_tokens: bool | None, context_len: int
+    validator: RequestValidator, raw: RawRequest, add_special_tokens: bool | None, context_len: int, tenant: str
 ) -> list[int]:
-    validator.check_model(raw.model)
     tokenizer, limit = validator.tokenizer, max(context_len, _LEAST_LIMIT)
     if raw.chat is not None and add_special_tokens:
         raise invalid("add_special_tokens is not supported with messages: the chat template writes them")
+    if raw.chat and raw.chat.has_images:
+        return (await validator.image_prompt(raw, limit, tenant)).tokens
 
     def encode() -> list[int]:
         if raw.chat is not None:
@@ -35,7 +36,6 @@ async def tokenize(
 
 
 async def detokenize(validator: RequestValidator, raw: RawRequest, context_len: int) -> str:
-    validator.check_model(raw.model)
     tokens, limit = raw.token_ids or [], max(context_len, _LEAST_LIMIT)
     if len(tokens) > limit:
         raise _too_many(limit)

@@ -14,6 +14,7 @@ from router.errors import ContextError
 from router.processing.chat import Chat
 from router.processing.parsers.markup import AnswerFormat, Markup
 from router.processing.templates import ChatTemplate
+from router.processing.vision_template import VisionTemplate, has_vision
 
 CHARACTERS_PER_TOKEN = 16  # the most on average, which only runs of white space or punctuation come near
 _USUAL_TOKEN_BYTES = 6  # few texts have more
@@ -47,7 +48,11 @@ class PromptTokenizer:
         own_eos = self._hf_tokenizer.eos_token_id
         self.eos_ids = checkpoint.eos_token_ids | (set() if own_eos is None else {own_eos})
         added = self.backend.get_added_tokens_decoder()
-        self.template = ChatTemplate(self._hf_tokenizer, [added[id_].content for id_ in self.eos_ids if id_ in added])
+        stops = [added[id_].content for id_ in self.eos_ids if id_ in added]
+        if has_vision(checkpoint.config):
+            self.template: ChatTemplate = VisionTemplate(self._hf_tokenizer, stops, checkpoint.config)
+        else:
+            self.template = ChatTemplate(self._hf_tokenizer, stops)
         self._special = {id_: token.content for id_, token in added.items() if token.special}
         markers = "\0".join(self.template.format.markers())
         self.marker_ids: dict[str, int] = {

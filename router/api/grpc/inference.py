@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvbaton_core.decisions.messages import pack_decisions
+from kvbaton_core.embeddings.results import pack_embeddings
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import pack_chunk
 from kvbaton_core.rpc.network import READER_SECONDS, Context, header
@@ -22,13 +23,17 @@ from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.tenants import OPERATOR
 from router.api.auth import Authenticator
 from router.api.grpc.errors import abort
-from router.api.grpc.requests import read_chat, read_decide, read_detokenize, read_generate, read_tokenize
+from router.api.grpc.requests import read_chat, read_decide, read_detokenize, read_embed, read_generate, read_tokenize
+from router.api.models import listed, takes_images
 from router.api.rate_headers import rate_headers
 from router.decisions.decider import Decider
+from router.embeddings.embedder import Embedder
 from router.insight.trace_context import TRACE_HEADER, trace_parent
 from router.lifecycle.call import Call, this_call
 from router.lifecycle.dispatcher import Dispatcher
+from router.lifecycle.served_model import ServedModel
 from router.processing import token_lookup
+from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -41,6 +46,7 @@ class InferenceService:
         self._auth = auth
         self._dispatcher = dispatcher
         self._decider = decider
+        self._embedder = Embedder(dispatcher)
         self.health = _Health(dispatcher)
         self._add_handlers(server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
@@ -60,23 +66,30 @@ class InferenceService:
             await _send_limits(call, context)
             return pack_decisions(decisions)
 
+    async def Embed(self, request: bytes, context: Context) -> bytes:
+        async with self._authenticated(context) as (call, tenant):
+            raw = await read_embed(request)
+            call.note_client_id(raw.client_id)
+            embeddings = await self._embedder.embed(raw, tenant, self._queue_timeout(context))
+            await _send_limits(call, context)
+            return await off_loop_if_large(embeddings.vectors.nbytes, lambda: pack_embeddings(embeddings))
+
     async def Tokenize(self, request: bytes, context: Context) -> pb.TokenizeResponse:
-        async with self._authenticated(context):
-            limit = self._dispatcher.model.context_len
-            tokens = await token_lookup.tokenize(self._dispatcher.model.validator, *await read_tokenize(request), limit)
-            return pb.TokenizeResponse(token_ids=tokens, context_tokens=limit)
+        async with self._authenticated(context) as (_, tenant):
+            raw, add_special_tokens = await read_tokenize(request)
+            model = self._dispatcher.find(raw.model)
+            tokens = await token_lookup.tokenize(model.validator, raw, add_special_tokens, model.context_len, tenant)
+            return pb.TokenizeResponse(token_ids=tokens, context_tokens=model.context_len)
 
     async def Detokenize(self, request: bytes, context: Context) -> pb.DetokenizeResponse:
         async with self._authenticated(context):
-            raw, limit = await read_detokenize(request), self._dispatcher.model.context_len
-            text = await token_lookup.detokenize(self._dispatcher.model.validator, raw, limit)
-            return pb.DetokenizeResponse(text=text)
+            raw = await read_detokenize(request)
+            model = self._dispatcher.find(raw.model)
+            return pb.DetokenizeResponse(text=await token_lookup.detokenize(model.validator, raw, model.context_len))
 
     async def ListModels(self, request: bytes, context: Context) -> pb.ListModelsResponse:
         async with self._authenticated(context):
-            model = self._dispatcher.model
-            listed = pb.Model(name=model.name, aliases=model.aliases, context_tokens=model.context_len)
-            return pb.ListModelsResponse(models=[listed])
+            return pb.ListModelsResponse(models=[_card(*entry) for entry in listed(self._dispatcher).items()])
 
     def _add_handlers(self, server: grpc.aio.Server) -> None:
         """Registers the methods to take bytes, so that nothing is parsed before its key and size are checked."""
@@ -85,6 +98,7 @@ class InferenceService:
             "Chat": streaming(self.Chat, None, pb.Chunk.SerializeToString),
             "Generate": streaming(self.Generate, None, pb.Chunk.SerializeToString),
             "Decide": unary(self.Decide, None, pb.DecideResponse.SerializeToString),
+            "Embed": unary(self.Embed),
             "Tokenize": unary(self.Tokenize, None, pb.TokenizeResponse.SerializeToString),
             "Detokenize": unary(self.Detokenize, None, pb.DetokenizeResponse.SerializeToString),
             "ListModels": unary(self.ListModels, None, pb.ListModelsResponse.SerializeToString),
@@ -123,6 +137,18 @@ class InferenceService:
         """Returns at most half the call's time left, since work begun near its deadline would be thrown away."""
         left = context.time_remaining()
         return None if left is None else min(left / 2, self._dispatcher.settings.max_queue_seconds)
+
+
+def _card(name: str, model: ServedModel) -> pb.Model:
+    is_adapter = name != model.name
+    return pb.Model(
+        name=name,
+        aliases=[] if is_adapter else model.aliases,
+        context_tokens=model.context_len,
+        task=model.task,
+        parent=model.name if is_adapter else "",
+        takes_images=takes_images(model),
+    )
 
 
 async def _send_limits(call: Call, context: Context) -> None:

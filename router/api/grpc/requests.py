@@ -11,10 +11,12 @@ from google.protobuf.message import Message as ProtobufMessage
 from kvbaton_core.decisions.messages import LAYOUT_CODES, unpack_question
 from kvbaton_core.decisions.question import parse_questions
 from kvbaton_core.errors import invalid
+from kvbaton_core.inline_images import InlineImage
 from kvbaton_core.jobs import Priority
 from kvbaton_core.results import PRIORITY_CODES
 from kvbaton_core.stubs import inference_pb2 as pb
 from router.decisions.plan import RawDecisionRequest
+from router.embeddings.inputs import GRPC_MOST_VALUES, RawEmbedRequest
 from router.processing.chat import MAX_MESSAGES, MAX_TOOLS, Chat, Message, PastCall, Tool, ToolChoice
 from router.processing.json_input import MAX_FIELDS, MAX_VALUES
 from router.processing.offload import Intake, off_loop_if_large
@@ -64,12 +66,32 @@ async def read_decide(data: bytes) -> RawDecisionRequest:
     return await _read(data, pb.DecideRequest, convert)
 
 
+async def read_embed(data: bytes) -> RawEmbedRequest:
+    def convert(request: pb.EmbedRequest) -> RawEmbedRequest:
+        if any(each.text and each.token_ids for each in request.inputs):
+            raise invalid("an input should have text or token_ids, not both", "inputs")
+        if sum(len(each.token_ids) for each in request.inputs) > MAX_VALUES:
+            raise invalid(f"the inputs have more than the limit of {MAX_VALUES} token ids", "inputs")
+        return RawEmbedRequest(
+            inputs=[_plain("token_ids", each.token_ids or each.text) for each in request.inputs],
+            model=request.model,
+            dimensions=request.dimensions if request.HasField("dimensions") else None,
+            truncate=request.truncate,
+            client_id=request.request_id,
+            priority=_PRIORITIES.get(request.priority),
+            size_bytes=len(data),
+            most_values=GRPC_MOST_VALUES,
+        )
+
+    return await _read(data, pb.EmbedRequest, convert)
+
+
 async def read_tokenize(data: bytes) -> tuple[RawRequest, bool | None]:
     """Returns the raw request, and its `add_special_tokens`."""
 
     def convert(request: pb.TokenizeRequest) -> tuple[RawRequest, bool | None]:
         chat = _chat(request.chat) if request.HasField("chat") else None
-        raw = RawRequest({}, request.chat.model, chat, request.prompt, size_bytes=len(data))
+        raw = RawRequest({}, request.model or request.chat.model, chat, request.prompt, size_bytes=len(data))
         return raw, request.add_special_tokens if request.HasField("add_special_tokens") else None
 
     return await _read(data, pb.TokenizeRequest, convert)
@@ -77,7 +99,7 @@ async def read_tokenize(data: bytes) -> tuple[RawRequest, bool | None]:
 
 async def read_detokenize(data: bytes) -> RawRequest:
     def convert(request: pb.DetokenizeRequest) -> RawRequest:
-        return RawRequest({}, token_ids=_plain("token_ids", request.token_ids), size_bytes=len(data))
+        return RawRequest({}, request.model, token_ids=_plain("token_ids", request.token_ids), size_bytes=len(data))
 
     return await _read(data, pb.DetokenizeRequest, convert)
 
@@ -135,7 +157,8 @@ def _chat(request: pb.ChatRequest) -> Chat:
 
 def _message(message: pb.Message) -> Message:
     calls = [PastCall(call.name, call.arguments, call.id) for call in message.tool_calls]
-    return Message(message.role, message.content, message.reasoning, calls, message.tool_call_id, message.name)
+    images = tuple(InlineImage(image.data, image.offset) for image in message.images)
+    return Message(message.role, message.content, message.reasoning, calls, message.tool_call_id, message.name, images)
 
 
 def _options(sampling: pb.Sampling) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, mo
 from pydantic_core import PydanticCustomError
 
 from kvbaton_core.errors import invalid
+from kvbaton_core.inline_images import INLINE_ONLY, decode_image
 from router.processing.chat import MAX_TOOLS, PastCall, Tool
 from router.processing.json_input import JsonObject
 from router.processing.options import NO_LIMIT, Whole
@@ -113,6 +114,20 @@ def only(kind: str, what: str) -> BeforeValidator:
         return given
 
     return BeforeValidator(check)
+
+
+def image_file(given: Any) -> bytes:
+    """Returns the file that a field has in base64, with or without the start of a data URL."""
+    try:
+        if isinstance(given, str):
+            return decode_image(given)
+        problem = INLINE_ONLY
+    except ValueError as error:
+        problem = str(error)
+    raise PydanticCustomError("image", problem)
+
+
+ImageFile = Annotated[bytes, BeforeValidator(image_file)]
 
 
 class _Function(OpenFields):

@@ -22,6 +22,7 @@ from router.api.http.calls import CallMiddleware
 from router.api.http.connections import Acceptor, HttpConnection
 from router.api.http.dashboard import ReadStatus, insight_routes, page_file
 from router.api.http.decision_routes import decision_routes
+from router.api.http.embedding_routes import embedding_routes
 from router.api.http.errors import error_response, router_failure
 from router.api.http.ollama.routes import ollama_routes
 from router.api.http.openai.routes import openai_routes
@@ -29,6 +30,7 @@ from router.api.http.responses.routes import responses_routes
 from router.api.http.token_routes import token_routes
 from router.api.rate_headers import RATE_HEADERS
 from router.decisions.decider import Decider
+from router.embeddings.embedder import Embedder
 from router.errors import HttpError, router_full
 from router.insight.history import History
 from router.insight.trace_context import TRACE_HEADER, trace_parent
@@ -59,6 +61,7 @@ def create_app(dispatcher: Dispatcher, decider: Decider, read_status: ReadStatus
     for routes in (anthropic_routes, openai_routes, responses_routes, ollama_routes, token_routes):
         app.include_router(routes(dispatcher))
     app.include_router(decision_routes(decider))
+    app.include_router(embedding_routes(Embedder(dispatcher)))
     app.include_router(insight_routes(dispatcher.history, read_status))
     for kind in (KvbatonError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)

@@ -36,17 +36,19 @@ class _DetokenizeBody(Fields):
 
 
 def token_routes(dispatcher: Dispatcher) -> APIRouter:
-    routes, model = APIRouter(), dispatcher.model
+    routes = APIRouter()
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body, raw = await read(request, _TokenizeBody, _TokenizeBody.raw_request)
-        tokens = await token_lookup.tokenize(model.validator, raw, body.add_special_tokens, model.context_len)
+        model, tenant = dispatcher.find(raw.model), request.state.tenant
+        tokens = await token_lookup.tokenize(model.validator, raw, body.add_special_tokens, model.context_len, tenant)
         return _json({"count": len(tokens), "max_model_len": model.context_len, "tokens": tokens})
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         _, raw = await read(request, _DetokenizeBody, _DetokenizeBody.raw_request)
+        model = dispatcher.find(raw.model)
         return _json({"prompt": await token_lookup.detokenize(model.validator, raw, model.context_len)})
 
     return routes

@@ -267,9 +267,9 @@ BAD = [
     ({"messages": [{"role": "tool", "content": "x"}]}, "'tool'"),
     ({"messages": [{"role": ["user"], "content": "x"}]}, "messages.0"),
     ({"messages": [{"role": "system", "content": ""}]}, "a chat needs"),
-    ({"messages": [user(IMAGE)]}, "type image is not supported"),
+    ({"messages": [user(IMAGE)]}, "tiny takes no images"),
     ({"messages": [user({"type": ["text"]})]}, "is not supported here"),
-    ({"messages": [user({"type": "tool_result", "tool_use_id": "t", "content": [IMAGE]})]}, "type image"),
+    ({"messages": [user({"type": "tool_result", "tool_use_id": "t", "content": [IMAGE]})]}, "tiny takes no images"),
     ({"messages": [user({"type": "tool_use", "id": "t", "name": "f"})]}, "type tool_use is not supported here"),
     ({"messages": [user({"type": "document", "source": IMAGE["source"]})]}, "'base64'"),
     (

@@ -27,7 +27,8 @@ def schema(definition):
 
 
 BAD_CHATS = [
-    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "not image_url"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "should be inline"),
+    ({"messages": [{"role": "user", "content": [{"type": "file", "file": {}}]}]}, "not file"),
     ({"messages": []}, "from 1 to 10000 messages"),
     ({"messages": HI * 10_001}, "at most 10000"),
     ({"messages": "hi"}, "messages should be a valid list"),
@@ -90,7 +91,7 @@ BAD_OTHERS = [
     ("/tokenize", {"prompt": "a" * 270_000}, "limit of 262144 tokens"),
     ("/detokenize", {"tokens": [1] * 270_000}, "limit of 262144 tokens"),
     ("/detokenize", {"tokens": [258]}, "ids go from 0 to 257"),
-    ("/api/chat", {"messages": [HI[0] | {"images": ["AA=="]}]}, "messages.0.images is not supported"),
+    ("/api/chat", {"messages": [HI[0] | {"images": ["AA=="]}]}, "tiny takes no images"),
     ("/api/chat", {"messages": HI, "think": True}, "does not support thinking"),
     ("/api/chat", {"messages": HI, "format": "yaml"}, "format should be"),
     ("/api/chat", {"messages": HI, "options": {"mirostat": 2}}, "options.mirostat is not supported"),

@@ -136,6 +136,6 @@ async def test_only_requests_that_need_the_store_fail_without_it(start_apis, tmp
     with Redis.from_url(settings.redis_url) as redis:
         (key,) = stored_keys(settings)
         assert 0 < redis.ttl(key) <= settings.stored_response_seconds
-        redis.set(key, json.dumps(json.loads(redis.get(key)) | {"version": 2}))
+        redis.set(key, json.dumps(json.loads(redis.get(key)) | {"version": 3}))
     with pytest.raises(openai.InternalServerError, match="newer"):
         await responses.retrieve(first.id)

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
-from router.api.http.fields import Fields, Many, OpenFields, unpack_thought
+from kvbaton_core.inline_images import Part, join_parts
+from router.api.http.fields import Fields, ImageFile, Many, OpenFields, unpack_thought
 from router.processing.chat import Message, PastCall
 
 # Claude Code puts this first in its system prompt. It can differ in each request, so no prefix would ever be cached.
@@ -79,8 +80,13 @@ class _ToolReference(OpenFields):
         return f"The tool {self.tool_name} is available."
 
 
-_Readable = _Text | _Document | _SearchResult | _ToolReference
-_READABLE = ("text", "document", "search_result", "tool_reference")
+class _Image(OpenFields):
+    type: Literal["image"]
+    source: Annotated[ImageFile, BeforeValidator(lambda given: given.get("data") if isinstance(given, dict) else given)]
+
+
+_Readable = _Text | _Document | _SearchResult | _ToolReference | _Image
+_READABLE = ("text", "image", "document", "search_result", "tool_reference")
 
 
 class _ToolResult(OpenFields):
@@ -91,8 +97,11 @@ class _ToolResult(OpenFields):
     status: Literal["completed", "failed"] = "completed"
 
     def as_message(self) -> Message:
-        label = "Error: " if self.is_error or self.status == "failed" else ""  # no template has a field for it
-        return Message("tool", label + _text_of(self.content), tool_call_id=self.tool_use_id)
+        parts = _parts_of(self.content)
+        if self.is_error or self.status == "failed":  # no template has a field for it
+            parts[:1] = [f"Error: {parts[0]}"] if parts and isinstance(parts[0], str) else ["Error: ", *parts[:1]]
+        content, images = join_parts(parts)
+        return Message("tool", content, tool_call_id=self.tool_use_id, images=images)
 
 
 class _ToolUse(OpenFields):
@@ -166,12 +175,18 @@ def _messages(role: str, blocks: list[Any]) -> Iterator[Message]:
     else:
         results = [block.as_message() for block in blocks if isinstance(block, _ToolResult)]
         yield from results
-        if (text := _text_of(blocks)) or not results:
-            yield Message(role, text)
+        if (parts := _parts_of(blocks)) or not results:
+            content, images = join_parts(parts)
+            yield Message(role, content, images=images)
+
+
+def _parts_of(blocks: Iterable[object]) -> list[Part]:
+    parts = (each.source if isinstance(each, _Image) else each.text for each in blocks if isinstance(each, _Readable))
+    return [part for part in parts if part != ""]
 
 
 def _text_of(blocks: Iterable[object]) -> str:
-    return _lines(block.text for block in blocks if isinstance(block, _Readable))
+    return _lines(block.text for block in blocks if isinstance(block, _Text))
 
 
 def _lines(texts: Iterable[str]) -> str:

@@ -14,7 +14,9 @@ from router.api.http.anthropic.answers import MessagesFormatter
 from router.api.http.anthropic.requests import CountBody, MessagesBody
 from router.api.http.body import read
 from router.api.http.reply import Reply
+from router.api.models import find_generating, listed
 from router.lifecycle.dispatcher import Dispatcher
+from router.lifecycle.served_model import ServedModel
 from router.processing import token_lookup
 
 _OTHER_APIS = ("/v1/chat/", "/v1/completions", "/v1/responses", "/api/")
@@ -36,32 +38,35 @@ class _AnthropicRoute(APIRoute):
 
 
 def anthropic_routes(dispatcher: Dispatcher) -> APIRouter:
-    routes, model = APIRouter(prefix="/v1", route_class=_AnthropicRoute), dispatcher.model
+    routes = APIRouter(prefix="/v1", route_class=_AnthropicRoute)
     started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
     @routes.post("/messages")
     async def create_message(request: Request) -> Response:
         body, raw = await read(request, MessagesBody, MessagesBody.raw_request)
-        formatter = MessagesFormatter(model.name, body, request.state.id, request.state.client_id or request.state.id)
+        name = find_generating(dispatcher, raw.model).name_for(raw.model)
+        formatter = MessagesFormatter(name, body, request.state.id, request.state.client_id or request.state.id)
         return Reply(dispatcher, [raw], formatter, body.stream)
 
     @routes.post("/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         _, raw = await read(request, CountBody, CountBody.raw_request)
-        tokens = await token_lookup.tokenize(model.validator, raw, None, model.context_len)
+        model = dispatcher.find(raw.model, "generate")
+        tokens = await token_lookup.tokenize(model.validator, raw, None, model.context_len, request.state.tenant)
         return JSONResponse({"input_tokens": len(tokens)})
 
     @routes.get("/models")
     async def list_models() -> Response:
-        return JSONResponse({"data": [card()], "has_more": False, "first_id": model.name, "last_id": model.name})
+        cards = [card(*entry) for entry in listed(dispatcher).items()]
+        return JSONResponse({"data": cards, "has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]})
 
     @routes.get("/models/{name:path}")
     async def describe_model(name: str) -> Response:
-        model.validator.check_model(name)
-        return JSONResponse(card())
+        model = dispatcher.find(name)
+        return JSONResponse(card(model.name_for(name), model))
 
-    def card() -> dict[str, Any]:
-        names = {"type": "model", "id": model.name, "display_name": model.name}
+    def card(name: str, model: ServedModel) -> dict[str, Any]:
+        names = {"type": "model", "id": name, "display_name": name}
         limits = {"max_input_tokens": model.context_len, "max_tokens": model.context_len}
         return names | {"created_at": started, "lifecycle": "active"} | limits
 

@@ -69,7 +69,7 @@ class OllamaFormatter:
             "done": True,
             "done_reason": "length" if last.finish_reason == "length" else "stop",
             "total_duration": time.monotonic_ns() - self._began_ns,
-            "load_duration": 0,
+            "load_duration": round(last.timings.load_ms * 1e6),
             "prompt_eval_count": last.usage.prompt_tokens,
             "prompt_eval_cached_count": last.usage.cached_tokens,
             "prompt_eval_duration": round(last.timings.prompt_ms * 1e6),

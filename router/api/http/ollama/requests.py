@@ -4,9 +4,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from kvbaton_core.inline_images import InlineImage
 from router.api.http.fields import (
     UNSET,
     Call,
+    ImageFile,
     Many,
     MessageFields,
     OpenFields,
@@ -63,6 +65,12 @@ class GenerationFields(PriorityFields, OpenFields):
     think: Annotated[bool | str | None, BeforeValidator(_false_if_off)] = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    keep_alive: Any = None
+
+    @property
+    def unloads(self) -> bool:
+        """Whether a request with no prompt asks to have the model unloaded, and not loaded."""
+        return self.keep_alive in (0, "0", "0s", "0m")
 
     def _raw(self, size_bytes: int, chat: Chat | None = None, text: str = "") -> RawRequest:
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
@@ -81,6 +89,7 @@ class GenerationFields(PriorityFields, OpenFields):
 class _Message(MessageFields):
     role: str
     content: str = ""
+    images: Many[ImageFile] = []
     thinking: str = ""
     tool_calls: Many[Call] = []
     tool_call_id: str = ""
@@ -89,8 +98,8 @@ class _Message(MessageFields):
 
     def as_message(self) -> Message:
         calls = [call.as_past_call() for call in self.tool_calls]
-        name = self.tool_name or self.name
-        return Message(self.role.lower(), self.content, self.thinking, calls, self.tool_call_id, name)
+        name, images = self.tool_name or self.name, tuple(map(InlineImage, self.images))
+        return Message(self.role.lower(), self.content, self.thinking, calls, self.tool_call_id, name, images)
 
 
 class ChatBody(GenerationFields):
@@ -110,20 +119,22 @@ class ChatBody(GenerationFields):
 
 
 class GenerateBody(GenerationFields):
-    unsupported = frozenset({"suffix", "template", "context", "images"})
+    unsupported = frozenset({"suffix", "template", "context"})
 
     prompt: str = ""
+    images: Many[ImageFile] = []
     system: str = ""
     raw: bool = False
 
     def raw_request(self, size_bytes: int, has_template: bool) -> RawRequest | None:
         """Returns None if the client only wants the model loaded."""
-        if not self.prompt:
+        if not (self.prompt or self.images):
             return None
         if has_template and not self.raw:
             opening = [Message("system", self.system)] if self.system else []
-            return self._raw(size_bytes, self._chat([*opening, Message("user", self.prompt)]))
-        if name := "system" if self.system else "think" if self.think else None:
+            asked = Message("user", self.prompt, images=tuple(map(InlineImage, self.images)))
+            return self._raw(size_bytes, self._chat([*opening, asked]))
+        if name := next((name for name in ("system", "think", "images") if getattr(self, name)), None):
             cause = "raw is set" if self.raw else "the model has none"
             raise FieldError(name, f"{name} needs a chat template, and {cause}")
         return self._raw(size_bytes, text=self.prompt)

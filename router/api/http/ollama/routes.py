@@ -1,7 +1,6 @@
 """The routes of Ollama's API."""
 
 import time
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -13,33 +12,43 @@ from router.api.http.ollama.answers import OllamaFormatter
 from router.api.http.ollama.catalog import Catalog
 from router.api.http.ollama.requests import ChatBody, GenerateBody, GenerationFields, ModelBody
 from router.api.http.reply import Reply
+from router.api.models import find_generating, listed, takes_images
 from router.errors import FieldError
+from router.lifecycle.call import this_call
 from router.lifecycle.dispatcher import Dispatcher
+from router.lifecycle.served_model import ServedModel
 from router.processing.request import RawRequest
 
 _API_VERSION = "0.12.11"  # clients choose features by Ollama's version number, so kvbaton's own would mislead them
 
 
 def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
-    routes, template = APIRouter(), dispatcher.model.validator.tokenizer.template
-    catalog = Catalog(dispatcher.model.checkpoint, template)
+    routes = APIRouter()
+    catalogs = {model: Catalog(model.checkpoint, model.validator.tokenizer.template) for model in dispatcher.models}
 
     @routes.post("/api/chat")
     async def chat(request: Request) -> Response:
         began_ns = time.monotonic_ns()
-        return answer(*await read(request, ChatBody, ChatBody.raw_request), began_ns)
+        body, raw = await read(request, ChatBody, ChatBody.raw_request)
+        return await answer(find_generating(dispatcher, body.model), body, raw, began_ns)
 
     @routes.post("/api/generate")
     async def generate(request: Request) -> Response:
-        began_ns, convert = time.monotonic_ns(), partial(GenerateBody.raw_request, has_template=bool(template.source))
-        return answer(*await read(request, GenerateBody, convert), began_ns)
+        began_ns = time.monotonic_ns()
+        body, size_bytes = await read(request, GenerateBody, lambda _, size_bytes: size_bytes)
+        model = find_generating(dispatcher, body.model)
+        raw = body.raw_request(size_bytes, has_template=bool(model.validator.tokenizer.template.source))
+        return await answer(model, body, raw, began_ns)
 
-    def answer(body: GenerationFields, raw: RawRequest | None, began_ns: int) -> Response:
-        dispatcher.model.validator.check_model(body.model)
-        if raw and raw.chat and raw.chat.thinking and not template.thinks:  # as Ollama does; to other APIs it is a hint
+    async def answer(model: ServedModel, body: GenerationFields, raw: RawRequest | None, began_ns: int) -> Response:
+        thinks = model.validator.tokenizer.template.thinks
+        if raw and raw.chat and raw.chat.thinking and not thinks:  # as Ollama does; to other APIs it is a hint
             raise FieldError("think", "this model does not support thinking")
-        formatter = OllamaFormatter(body.model or dispatcher.model.name, isinstance(body, ChatBody), began_ns)
+        formatter = OllamaFormatter(body.model or model.name, isinstance(body, ChatBody), began_ns)
         if raw is None:
+            if model.on_demand and not body.unloads:
+                with dispatcher.open_request(model, this_call().tenant or "", this_call()):
+                    await model.wait_until_loaded()
             return Response(to_json(formatter.loaded()) + b"\n", media_type="application/json")
         return Reply(dispatcher, [raw], formatter, body.stream)
 
@@ -53,25 +62,32 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
 
     @routes.api_route("/api/tags", methods=["GET", "HEAD"])
     async def list_models() -> dict[str, Any]:
-        return {"models": [catalog.tags_entry()]}
+        return {"models": [catalog_of(model, name).tags_entry() for name, model in listed(dispatcher).items()]}
 
     @routes.get("/api/ps")
     async def list_running() -> dict[str, Any]:
-        return {"models": [catalog.ps_entry(dispatcher.model.context_len)]}
+        running = {name: model for name, model in listed(dispatcher).items() if model.state != "idle"}
+        return {"models": [catalog_of(model, name).ps_entry(model.context_len) for name, model in running.items()]}
 
     @routes.post("/api/show")
     async def show(request: Request) -> dict[str, Any]:
-        await check_named_model(request)
-        return catalog.show_body(dispatcher.model.context_len)
+        name = await _model_name(request)
+        model = dispatcher.find(name)
+        return catalog_of(model, name).show_body(model.context_len, model.task, takes_images(model))
 
     @routes.post("/api/pull")
     async def pull(request: Request) -> dict[str, Any]:
         """Reports success and downloads nothing. Many programs pull their model before they use it."""
-        await check_named_model(request)
+        dispatcher.find(await _model_name(request))
         return {"status": "success"}
 
-    async def check_named_model(request: Request) -> None:
-        _, name = await read(request, ModelBody, lambda body, _: body.model or body.name)
-        dispatcher.model.validator.check_model(name)
+    def catalog_of(model: ServedModel, name: str) -> Catalog:
+        adapter = model.adapter_named(name)
+        return catalogs[model].adapted(adapter, model.adapters[adapter]) if adapter else catalogs[model]
 
     return routes
+
+
+async def _model_name(request: Request) -> str:
+    _, name = await read(request, ModelBody, lambda body, _: body.model or body.name)
+    return name

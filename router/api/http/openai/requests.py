@@ -2,14 +2,17 @@
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic_core import PydanticCustomError
 
+from kvbaton_core.inline_images import join_parts
 from router.api.http.cache_hints import CacheHints
 from router.api.http.fields import (
     EMPTY,
     UNSET,
     Call,
     Fields,
+    ImageFile,
     Many,
     MessageFields,
     OpenFields,
@@ -146,31 +149,40 @@ class GenerationFields(OpenAiSamplingFields, CacheHints, PriorityFields):
         return options
 
 
-def _as_part(given: Any) -> Any:
-    """Returns a content part as `_Part` takes it. Clients send an answer back with its refusal or thinking as parts."""
+class _Text(OpenFields):
+    text: str
+
+
+class _Thought(_Text):
+    pass
+
+
+class _Image(BaseModel):
+    image_url: ImageFile
+
+
+def _read_part(given: Any) -> _Text | _Image:
+    """Returns a content part. Clients send an answer back with its refusal or thinking as parts."""
     match given:
         case str():
-            return {"text": given}
-        case {"type": "input_text" | "output_text"}:
-            return {"text": given.get("text")}
+            return _Text(text=given)
         case {"type": "refusal", "refusal": text}:
-            return {"text": text}
+            return _Text(text=text)
         case {"type": "thinking" | "reasoning" as kind}:
-            return {"text": given.get(kind) or given.get("text") or "", "is_thought": True}
-        case {"is_thought": _}:  # not the client's to set
-            return given | {"is_thought": False}
-    return given
-
-
-class _Part(OpenFields):
-    text: str
-    is_thought: bool = False
+            return _Thought(text=given.get(kind) or given.get("text") or "")
+        case {"type": "image_url" | "input_image"}:
+            url = given.get("image_url")
+            return _Image.model_validate({"image_url": url.get("url") if isinstance(url, dict) else url})
+        case {"type": kind} if kind not in ("text", "input_text", "output_text", "", None):
+            message = "only content parts of type text and image_url are supported, not {kind}"
+            raise PydanticCustomError("kind", message, {"kind": str(kind)[:50]})
+    return _Text.model_validate(given)
 
 
 class _Message(MessageFields):
     role: str
     content: Annotated[
-        Many[Annotated[_Part, only("text", "content parts"), BeforeValidator(_as_part)]],
+        Many[Annotated[_Text | _Image, PlainValidator(_read_part)]],
         BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
     ] = []
     refusal: Any = None
@@ -185,12 +197,14 @@ class _Message(MessageFields):
     """Kimi's name for what Mistral and DeepSeek call `prefix`: that the answer carries this message on."""
 
     def as_message(self) -> Message:
-        thinks = self.role == "assistant"  # templates show no other role's thinking
-        content = "\n".join(part.text for part in self.content if not (thinks and part.is_thought))
-        thought = "\n".join(part.text for part in self.content if thinks and part.is_thought)
+        hidden = _Thought if self.role == "assistant" else ()  # templates show no other role's thinking
+        shown = (part for part in self.content if not isinstance(part, hidden))
+        content, images = join_parts(part.image_url if isinstance(part, _Image) else part.text for part in shown)
+        thought = "\n".join(part.text for part in self.content if isinstance(part, hidden))
         calls = [call.as_past_call() for call in self.tool_calls]
         reasoning = _first_text(self.reasoning_content, self.reasoning, self.thinking, thought)
-        return Message(self.role, _first_text(content, self.refusal), reasoning, calls, self.tool_call_id, self.name)
+        content = _first_text(content, self.refusal)
+        return Message(self.role, content, reasoning, calls, self.tool_call_id, self.name, images)
 
 
 def _first_text(*given: Any) -> str:

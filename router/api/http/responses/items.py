@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, Field, SerializeAsAny, TypeAdapter
 
-from router.api.http.fields import Many, MessageFields, OpenFields, unpack_thought
+from kvbaton_core.inline_images import join_parts
+from router.api.http.fields import ImageFile, Many, MessageFields, OpenFields, unpack_thought
 from router.api.http.responses.tools import TOOL_SEARCH, OfferedTool, ToolList, by_type, flat_name, offered_by
+from router.errors import FieldError
 from router.processing.chat import Message, PastCall
 from router.processing.json_input import Json, JsonObject, to_text
 
@@ -32,13 +34,38 @@ class _Refusal(_Text):
     text: str = Field(alias="refusal")
 
 
+class _Image(BaseModel):
+    type: str
+    image_url: Any = None
+    data: ImageFile = Field(None, validation_alias="image_url", validate_default=True, exclude=True)
+    detail: Any = "auto"
+
+
+def _as_list(given: Any) -> Any:
+    return [{"text": given}] if isinstance(given, str) else given
+
+
 _PARTS = dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), _Text)
-_Part = Annotated[SerializeAsAny[_Text], by_type("content parts", _PARTS | {"refusal": _Refusal}, "input_text")]
-_Content = Annotated[Many[_Part], BeforeValidator(lambda given: [{"text": given}] if isinstance(given, str) else given)]
+_PARTS |= {"refusal": _Refusal}
+_TextPart = Annotated[SerializeAsAny[_Text], by_type("content parts", _PARTS, "input_text")]
+_Part = Annotated[
+    SerializeAsAny[_Text | _Image], by_type("content parts", {**_PARTS, "input_image": _Image}, "input_text")
+]
+_Texts = Annotated[Many[_TextPart], BeforeValidator(_as_list)]
+_Content = Annotated[Many[_Part], BeforeValidator(_as_list)]
 
 
 def _joined(parts: list[_Text]) -> str:
     return "\n".join(part.text for part in parts)
+
+
+def _message(role: str, parts: list[_Text | _Image], call_id: str = "") -> Message:
+    content, images = join_parts(part.data if isinstance(part, _Image) else part.text for part in parts)
+    return Message(role, content, tool_call_id=call_id, images=images)
+
+
+def _parts_json(parts: list[_Text | _Image], text_shape: Json) -> list[Json]:
+    return [part.model_dump() if isinstance(part, _Image) else text_shape | {"text": part.text} for part in parts]
 
 
 class Item(OpenFields):
@@ -63,16 +90,19 @@ class _Message(Item, MessageFields):
     content: _Content = []
 
     def as_message(self) -> Message:
-        return Message(self.role, _joined(self.content))
+        message = _message(self.role, self.content)
+        if message.images and self.role == "assistant":
+            raise FieldError("input", "input has an image in a message of the assistant's, which is not supported")
+        return message
 
     def as_json(self) -> Json:
         shape = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
-        return super().as_json() | {"content": [shape | {"text": part.text} for part in self.content]}
+        return super().as_json() | {"content": _parts_json(self.content, shape)}
 
 
 class _Reasoning(Item):
-    content: _Content = []
-    summary: _Content = []
+    content: _Texts = []
+    summary: _Texts = []
     encrypted_content: str | None = None
 
     def as_message(self) -> Message | None:
@@ -112,10 +142,12 @@ class _CallOutput(Item):
     output: _Content
 
     def as_message(self) -> Message:
-        return Message("tool", _joined(self.output), tool_call_id=self.call_id)
+        return _message("tool", self.output, self.call_id)
 
     def as_json(self) -> Json:
-        return super().as_json() | {"output": _joined(self.output)}
+        message = self.as_message()
+        output = _parts_json(self.output, {"type": "input_text"}) if message.images else message.content
+        return super().as_json() | {"output": output}
 
 
 class _AddedTools(Item):

@@ -20,6 +20,7 @@ from router.processing.options import NO_LIMIT
 from router.processing.request import RawRequest
 
 _INSTRUCTING_ROLES = ("system", "developer")
+_IMAGE_CHARACTERS = 4000  # a text with about as many tokens as an image
 # OpenAI's models are trained on this setting. Others have to be told in words.
 _VERBOSITY = {"low": "Keep your answers brief.", "medium": "", "high": "Give full and detailed answers."}
 
@@ -140,11 +141,11 @@ class ResponsesBody(OpenAiSamplingFields, CacheHints, PriorityFields):
         return [Message("system", instructions), *messages] if instructions else messages
 
 
-async def count_tokens(model: ServedModel, raw: RawRequest) -> int:
-    return len(await token_lookup.tokenize(model.validator, raw, None, model.context_len))
+async def count_tokens(model: ServedModel, raw: RawRequest, tenant: str) -> int:
+    return len(await token_lookup.tokenize(model.validator, raw, None, model.context_len, tenant))
 
 
-async def truncated(model: ServedModel, raw: RawRequest) -> RawRequest:
+async def truncated(model: ServedModel, raw: RawRequest, tenant: str) -> RawRequest:
     """Returns the request without as many of its oldest messages as leave its answer room in the context.
 
     Instructions stay, and so does the user's message that the remaining ones answer. A result goes with its call.
@@ -166,7 +167,7 @@ async def truncated(model: ServedModel, raw: RawRequest) -> RawRequest:
 
     async def fits(candidate: RawRequest) -> bool:
         try:
-            return await count_tokens(model, candidate) + answer_tokens <= model.context_len
+            return await count_tokens(model, candidate, tenant) + answer_tokens <= model.context_len
         except ContextError:
             return False
 
@@ -194,4 +195,5 @@ def _cut_points(messages: list[Message], gap_characters: int) -> list[int]:
                 points.append(index)
                 last, since_point = [], 0
         since_point += len(message.content) + sum(len(str(call.arguments)) for call in message.tool_calls)
+        since_point += len(message.images) * _IMAGE_CHARACTERS
     return points + last

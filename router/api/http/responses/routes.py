@@ -20,8 +20,10 @@ from router.api.http.responses.items import Item, read_items
 from router.api.http.responses.requests import ResponsesBody, count_tokens, truncated
 from router.api.http.responses.store import Conversation, NotStoredError, ResponseStore
 from router.api.http.responses.tools import Toolbox
+from router.api.models import find_generating
 from router.errors import FieldError, HttpError
 from router.lifecycle.dispatcher import Dispatcher
+from router.lifecycle.served_model import ServedModel
 from router.processing.json_input import Json
 from router.processing.offload import off_loop_if_large
 from router.processing.request import RawRequest
@@ -38,6 +40,7 @@ class _Turn:
     """A request, joined with what was stored of its conversation."""
 
     body: ResponsesBody
+    model: ServedModel
     before: Conversation
     own_items: list[Item]
     raw: RawRequest
@@ -45,13 +48,14 @@ class _Turn:
 
 
 def responses_routes(dispatcher: Dispatcher) -> APIRouter:
-    routes, model = APIRouter(prefix="/v1/responses"), dispatcher.model
+    routes = APIRouter(prefix="/v1/responses")
 
     def store_for(request: Request) -> ResponseStore:
         return ResponseStore(dispatcher.registry, dispatcher.settings, request.state.tenant)
 
     async def read_turn(request: Request) -> _Turn:
         body, size_bytes = await read(request, ResponsesBody, lambda _, size_bytes: size_bytes)
+        model = find_generating(dispatcher, body.model)
         store, previous = store_for(request), body.previous_response_id
         before = await store.conversation(previous) if previous else Conversation()
         items, referred_bytes = await store.resolve(body.input)
@@ -59,9 +63,9 @@ def responses_routes(dispatcher: Dispatcher) -> APIRouter:
         raw, toolbox = await off_loop_if_large(
             size_bytes, lambda: body.convert(read_items(before.items()) + items, size_bytes)
         )
-        if body.truncation == "auto" and not dispatcher.not_serving_reason():
-            raw = await truncated(model, raw)
-        return _Turn(body, before, items, replace(raw, id=request.state.id), toolbox)
+        if body.truncation == "auto" and model.context_len:
+            raw = await truncated(model, raw, request.state.tenant)
+        return _Turn(body, model, before, items, replace(raw, id=request.state.id), toolbox)
 
     @routes.post("")
     async def create(request: Request) -> Response:
@@ -69,8 +73,8 @@ def responses_routes(dispatcher: Dispatcher) -> APIRouter:
             turn, store = await read_turn(request), store_for(request)
         except NotStoredError as error:
             return _no_previous_response(error)
-        body, raw = turn.body, turn.raw
-        head: Json = {"id": f"resp_{raw.id}", "object": "response", "created_at": int(time.time()), "model": model.name}
+        body, raw, name = turn.body, turn.raw, turn.model.name_for(turn.body.model)
+        head: Json = {"id": f"resp_{raw.id}", "object": "response", "created_at": int(time.time()), "model": name}
         head |= body.echo() | {"store": body.store and store.enabled}
         formatter = ResponsesFormatter(head, turn.toolbox, "reasoning.encrypted_content" in body.include)
 
@@ -87,7 +91,8 @@ def responses_routes(dispatcher: Dispatcher) -> APIRouter:
             turn = await read_turn(request)
         except NotStoredError as error:
             return _no_previous_response(error)
-        return _json({"object": "response.input_tokens", "input_tokens": await count_tokens(model, turn.raw)})
+        tokens = await count_tokens(turn.model, turn.raw, request.state.tenant)
+        return _json({"object": "response.input_tokens", "input_tokens": tokens})
 
     @routes.get("/{response_id}")
     async def retrieve(request: Request, response_id: str) -> Response:

@@ -21,7 +21,7 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.registry.interface import Registry, RegistryError, StoredResponse
 from kvbaton_core.rpc.network import MAX_MESSAGE_BYTES
 from kvbaton_core.settings import Settings
-from router.api.http.responses.items import Item, Reference, item_id, read_items, response_id_in
+from router.api.http.responses.items import Item, Reference, as_messages, item_id, read_items, response_id_in
 from router.errors import FieldError
 from router.processing.json_input import Json
 from router.processing.offload import off_loop_if_large
@@ -46,7 +46,8 @@ class _Apart(BaseModel):
 
 
 class _Record(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
+    """2 if it has an image, which a release that knows only 1 cannot read."""
     earlier: list[str]
     """The ids of the last few responses before it, oldest first. The oldest of those names the ones before that."""
     input: list[Json]
@@ -91,6 +92,8 @@ class ResponseStore:
                 if not (item.get("id") and isinstance(item["id"], str)):
                     item["id"] = item_id(item["type"], response["id"], f"in{index}")
             record = _Record(earlier=before.ids[-_READ_AT_ONCE:], input=items, response=dict(response))
+            if any(message.images for message in as_messages(given)):
+                record.version = 2
             for name in _REPEATED:
                 if len(value := to_json(response[name])) > _MOST_INLINE_BYTES:
                     if (digest := hashlib.sha256(value).hexdigest()[:32]) not in known:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic import BaseModel, BeforeValidator, Field, SerializeAsAny
 from pydantic_core import PydanticCustomError
 
-from router.api.http.fields import Fields, Many, OpenFields
+from router.api.http.fields import Many, OpenFields
 from router.errors import FieldError
 from router.processing.chat import MAX_TOOLS, Tool, ToolChoice
 
@@ -19,7 +19,7 @@ TOOL_SEARCH = "tool_search"
 _HOSTED = re.compile(r"(web_search(_preview)?|image_generation)(_\d{4}_\d\d_\d\d)?")
 
 
-def by_type(what: str, kinds: Mapping[str, type[Fields]], default: str) -> BeforeValidator:
+def by_type(what: str, kinds: Mapping[str, type[BaseModel]], default: str) -> BeforeValidator:
     """Returns a validator that reads an object as the model for its `type`, and refuses any other type by name."""
 
     def read(given: Any) -> Any:

@@ -1,0 +1,125 @@
+"""Renders chats for a model that takes images: the template writes one placeholder for each, and nothing else can."""
+
+import re
+import secrets
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise, takewhile
+from typing import Any
+
+from kvbaton_core.errors import KvbatonError, invalid
+from router.processing.chat import Chat, Message, Tool
+from router.processing.json_input import Json
+from router.processing.parsers.inference import QUESTION
+from router.processing.parsers.markup import Markup
+from router.processing.templates import ChatTemplate
+from router.processing.thinking import Variables
+
+_MARK = secrets.token_hex(16)  # stands for an image while messages are joined and rewritten as text
+_IMAGE = {"type": "image"}
+_IMAGE_TOKEN_KEY = re.compile(r"(image|video|vision|boi|eoi|media).*token_(id|index)")
+_TAG_OR_CHARACTER = re.compile(r"<[^<>]*>|\[[^][]*]|.", re.DOTALL)
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+def has_vision(config: Json) -> bool:
+    """Returns whether a config.json has an image encoder. A text model may share its template with one that does."""
+    return any(config.get(key) for key in ("vision_config", "visual", "vision_encoder", "vision_tower"))
+
+
+class VisionTemplate(ChatTemplate):
+    def __init__(self, tokenizer: Any, stops: Collection[str], config: Json) -> None:
+        self.takes_images = False  # until the template has been probed
+        super().__init__(tokenizer, stops)
+        self._placeholder = self._find_placeholder()
+        if not self._placeholder:
+            return
+        added: dict[str, int] = tokenizer.get_added_vocab()
+        written = [token for token in added if token.strip() and token in self._placeholder] or [self._placeholder]
+        expanded_ids = [value for key, value in config.items() if _IMAGE_TOKEN_KEY.fullmatch(key)]
+        image_tokens = {*written, *(token for token, id_ in added.items() if id_ in expanded_ids)}
+        self._image_tokens = re.compile("|".join(map(re.escape, sorted(image_tokens))))
+        self._counted = max(written, key=len)
+        self.takes_images = True
+
+    def render(self, chat: Chat) -> tuple[str, Markup]:
+        text, markup = super().render(replace(chat, messages=[_marked(message) for message in chat.messages]))
+        count = sum(len(message.images) for message in chat.messages)
+        if count and (_MARK in text or self._count_in(text) != count):
+            raise invalid("the model's chat template has no place for an image in one of these messages", "messages")
+        return text, markup
+
+    def _find_placeholder(self) -> str:
+        """Returns what the template writes for an image, or nothing if it takes none."""
+        asked = {"type": "text", "text": QUESTION}
+        plain, shown = (self._probe([{"role": "user", "content": parts}]) for parts in ([asked], [_IMAGE, asked]))
+        if not (plain and shown) or f"'{QUESTION}'" in shown:  # in quotes, it is part of a printed list
+            return ""
+        without, with_image = _TAG_OR_CHARACTER.findall(plain), _TAG_OR_CHARACTER.findall(shown)
+        start = _shared(without, with_image)
+        end = len(with_image) - _shared(without[start:][::-1], with_image[start:][::-1])
+        return "".join(with_image[start:end]).strip()
+
+    def _apply(
+        self, messages: list[Json], tools: list[Tool], prompts: bool, continues: bool, variables: Variables
+    ) -> str:
+        if self.takes_images:
+            messages, tools, variables = self._escaped([messages, tools, variables])
+        if count := sum(part["text"].count(_MARK) for message in messages for part in _text_parts(message)):
+            with suppress(KvbatonError):
+                text = super()._apply([*map(_in_parts, messages)], tools, prompts, continues, variables)
+                if self._count_in(text) == count:
+                    return text
+            # Many templates take parts only from the user. A tool's image then has its placeholder among the text.
+            messages = [_in_parts(message) if message["role"] == "user" else message for message in messages]
+        text = super()._apply(messages, tools, prompts, continues, variables)
+        return text.replace(_MARK, self._placeholder) if count else text
+
+    def _count_in(self, text: str) -> int:
+        return text.count(self._counted) // self._placeholder.count(self._counted)
+
+    def _escaped(self, value: Any) -> Any:
+        """Returns a client's value with each image token that it spells broken up, so that it is read as text."""
+        match value:
+            case str():
+                return self._image_tokens.sub(lambda found: found[0][0] + _ZERO_WIDTH_SPACE + found[0][1:], value)
+            case list():
+                return [self._escaped(each) for each in value]
+            case dict():
+                return {self._escaped(key): self._escaped(each) for key, each in value.items()}
+            case Tool():
+                return Tool(value.name, *self._escaped([value.description, value.parameters]), value.strict)
+        return value
+
+
+def _shared(first: list[str], second: list[str]) -> int:
+    """Returns the length of the common prefix."""
+    return sum(takewhile(bool, map(str.__eq__, first, second)))
+
+
+def _marked(message: Message) -> Message:
+    if not message.images:
+        return message
+    bounds = pairwise([0, *(image.offset for image in message.images), len(message.content)])
+    return replace(message, content=_MARK.join(message.content[start:end] for start, end in bounds))
+
+
+def _parts(message: Json) -> list[Json]:
+    content = message["content"]
+    return content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+
+
+def _text_parts(message: Json) -> list[Json]:
+    return [part for part in _parts(message) if "text" in part]
+
+
+def _in_parts(message: Json) -> Json:
+    """Returns the message with an image part in place of each mark."""
+    if not any(_MARK in part["text"] for part in _text_parts(message)):
+        return message
+    parts = [part for part in _parts(message) if "text" not in part]
+    for part in _text_parts(message):
+        pieces = filter(None, re.split(f"({_MARK})", part["text"]))
+        parts += [_IMAGE if piece == _MARK else {"type": "text", "text": piece} for piece in pieces]
+    return message | {"content": parts}

@@ -14,6 +14,7 @@ from kvbaton.cli.calibrate import calibrate
 from kvbaton.cli.chat import chat
 from kvbaton.cli.decide import decide
 from kvbaton.cli.doctor import doctor
+from kvbaton.cli.lora import lora
 from kvbaton.cli.planning import plan
 from kvbaton.cli.profile import profile
 from kvbaton.cli.requests import requests
@@ -44,6 +45,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(cache, name="cache")
+app.add_typer(lora, name="lora")
 
 
 def _show_version(given: bool) -> None:

@@ -1,14 +1,16 @@
 """The answer to an embedding request, as the router makes it and as clients return it."""
 
 from dataclasses import asdict, dataclass, field
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, TypeAlias
 
 from kvbaton_core.results import Usage
 from kvbaton_core.stubs import inference_pb2 as pb
 
-Vectors = NDArray[np.float32]
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Vectors: TypeAlias = "NDArray[np.float32]"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,6 +32,8 @@ def pack_embeddings(result: Embeddings) -> bytes:
 
 
 def unpack_embeddings(message: pb.EmbedResponse) -> Embeddings:
+    import numpy as np  # which `import kvbaton` should not pay for
+
     vectors = np.array([np.array(each.values, np.float32) for each in message.embeddings])
     tokens = message.usage.prompt_tokens
     return Embeddings(message.request_id, message.model, vectors, Usage(tokens, 0, 0, tokens))

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 from grpc import StatusCode
@@ -41,9 +42,10 @@ class _Request:
 
 
 class Embedder:
+    _held_bytes: ClassVar = Counter[str]()  # by model, over all of the router's APIs
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._held_bytes = Counter[ServedModel]()
 
     async def embed(self, raw: RawEmbedRequest, tenant: str, queue_timeout: float | None = None) -> Embeddings:
         """Returns a vector for each input, or raises `KvbatonError`. A fault in any input is raised before any work."""
@@ -93,13 +95,13 @@ class Embedder:
     @contextmanager
     def _holding(self, model: ServedModel, size_bytes: int) -> Iterator[None]:
         """Bounds the memory of a model's open requests. A small one is never turned away."""
-        if size_bytes > _SMALL_BYTES and self._held_bytes[model] + size_bytes > _MOST_HELD_BYTES:
+        if size_bytes > _SMALL_BYTES and self._held_bytes[model.name] + size_bytes > _MOST_HELD_BYTES:
             raise overloaded(f"the router is at its limit of {_MOST_HELD_BYTES >> 20} MiB of embedding requests")
-        self._held_bytes[model] += size_bytes
+        self._held_bytes[model.name] += size_bytes
         try:
             yield
         finally:
-            self._held_bytes[model] -= size_bytes
+            self._held_bytes[model.name] -= size_bytes
 
     @contextmanager
     def _accounting(self, request: _Request) -> Iterator[None]:
@@ -130,7 +132,7 @@ class Embedder:
             total_ms=seconds * 1000,
             admission_ms=0,
             waited_for="",
-            timings=_timings(request, run, seconds, outcome),
+            timings=_timings(request, run, seconds),
             prefixes="",
             server_id=call.id if request.raw.client_id or call.client_id else "",
             priority=request.priority,
@@ -150,7 +152,7 @@ class Embedder:
             call.abandoned_tokens += run.finished_tokens
 
 
-def _timings(request: _Request, run: EmbeddingRun, seconds: float, outcome: Outcome) -> Timings:
+def _timings(request: _Request, run: EmbeddingRun, seconds: float) -> Timings:
     waited = seconds if run.started_at is None else run.started_at - request.arrived_at
     worked = seconds - waited
     return Timings(
@@ -162,7 +164,7 @@ def _timings(request: _Request, run: EmbeddingRun, seconds: float, outcome: Outc
         predicted_ms=0,
         predicted_per_second=0,
         queue_ms=waited * 1000,
-        ttft_ms=seconds * 1000 if outcome == "ok" else 0,
+        ttft_ms=seconds * 1000,
         transfer_ms=0,
         transfer_bytes=0,
         recomputed_n=0,

@@ -37,4 +37,6 @@ def size_embedding_workers(settings: Settings, config: dict[str, Any], weight_by
         step_tokens=settings.step_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS),
     )
     summary = f"sentence-transformers on {options.device}, {dtype}, batches of {options.step_tokens:,} tokens"
-    return Sizing(options, gpu_fraction(budget.workers) if on_gpu else 0, summary)
+    return Sizing(
+        options, gpu_fraction(budget.workers) if on_gpu else 0, summary, _WORKER_OVERHEAD if on_gpu else needed
+    )

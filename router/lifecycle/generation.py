@@ -174,7 +174,7 @@ class Generation:
         find = scoring_candidates if self._output.unscored else candidates_for
         workers = self._model.directory.usable()
         if self.request.adapter:
-            workers = self._model.holders(self._adapter_name, self.request.adapter, workers)
+            workers = self._model.directory.adapters.holders(self._adapter_name, self.request.adapter, workers)
         if self.request.images:
             workers = [worker for worker in workers if worker.connection.takes_images]
         if self.request.priority is Priority.BACKGROUND:

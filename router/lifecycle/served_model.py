@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -16,11 +17,11 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.jobs import Image, Priority
 from kvbaton_core.settings import Settings, Task
 from kvbaton_core.tenants import Tenants
-from router.errors import model_not_found
 from router.insight.record import Record
+from router.lifecycle.call import Call
 from router.lifecycle.images import expand_images
 from router.lifecycle.on_demand import OnDemand
-from router.processing.request import RawRequest, RequestValidator
+from router.processing.request import RawRequest, Request, RequestValidator
 from router.processing.tokenizer import PromptTokenizer
 from router.scheduling.background import try_place_background
 from router.scheduling.load import ClusterLoad
@@ -108,22 +109,6 @@ class ServedModel:
         """Returns the adapter's own name, or nothing if a request's `model` names no adapter of this model."""
         return "" if name.lower() in self.spellings else self.directory.adapters.find(name)
 
-    def current_adapter(self, asked: str) -> tuple[str, str]:
-        """Returns the name and the hash that a new request for an adapter gets. Raises if it cannot be served."""
-        if not (name := self.adapter_named(asked)):
-            raise model_not_found(asked, [self.name, *self.adapters])
-        if not self.holders(name, self.adapters[name], self.directory.usable()):
-            raise KvbatonError(StatusCode.UNAVAILABLE, f"no worker that has the adapter {name} is ready")
-        return name, self.adapters[name]
-
-    def holders(self, name: str, adapter: str, workers: list[WorkerState]) -> list[WorkerState]:
-        """Returns those of the workers that run the adapter with this hash. Raises if none will again."""
-        holders = [worker for worker in workers if worker.record.runs_adapter(adapter)]
-        if not holders and self.adapters.get(name) != adapter:
-            message = f"the adapter {name} was removed or replaced before this answer was complete; ask again"
-            raise KvbatonError(StatusCode.FAILED_PRECONDITION, message, reason="ADAPTER_CHANGED")
-        return holders
-
     def name_for(self, asked: str) -> str:
         """Returns the name that an answer carries: its adapter's, or else the model's."""
         return self.adapter_named(asked) or self.name
@@ -137,6 +122,25 @@ class ServedModel:
         if not self.directory.usable():
             return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
         return None
+
+    def validate(self, raw: RawRequest, tenant: str, call: Call) -> Awaitable[Request]:
+        """Returns the tokenized request. A name that is not the model's own needs its adapter, or is refused."""
+        if not raw.model or raw.model.lower() in self.spellings:
+            return self.validator.validate(raw, self.context_len, tenant)
+        call.adapter = call.adapter or self.directory.adapters.current(raw.model, self.directory.usable())
+        return self.validator.validate(raw, self.context_len, tenant, call.adapter[1])
+
+    async def validate_and_load(self, raw: RawRequest, tenant: str, call: Call) -> tuple[Request, float]:
+        """Returns the same for a model that may be idle, with the seconds until that had a worker.
+
+        An idle model's request is validated twice: bad input is to wake nothing, but only workers know their context.
+        """
+        arrived_at, was_idle = time.monotonic(), self.state != "serving"
+        if was_idle:
+            await self.validator.validate(replace(raw, model=""), self.context_len, tenant)
+        await self.wait_until_loaded()
+        load_seconds = time.monotonic() - arrived_at if was_idle else 0.0
+        return replace(await self.validate(raw, tenant, call), arrived_at=arrived_at), load_seconds
 
     async def wait_until_loaded(self) -> float:
         """Returns the seconds that an idle model took to get a worker, and 0 at once for any other."""

@@ -3,6 +3,10 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from grpc import StatusCode
+
+from kvbaton_core.errors import KvbatonError
+
 if TYPE_CHECKING:
     from router.workers.state import WorkerState
 
@@ -20,6 +24,22 @@ class AdapterNames:
     def find(self, name: str) -> str:
         """Returns the adapter's own name for a client's spelling of it, or nothing if there is no such adapter."""
         return self._by_spelling.get(name.lower(), "")
+
+    def current(self, asked: str, usable: list["WorkerState"]) -> tuple[str, str]:
+        """Returns the name and the hash that a new request gets. Raises if no worker can run that."""
+        if not (name := self.find(asked)):
+            raise KvbatonError(StatusCode.NOT_FOUND, f"the adapter {asked} has been removed")
+        if not self.holders(name, self.hashes[name], usable):
+            raise KvbatonError(StatusCode.UNAVAILABLE, f"no worker that has the adapter {name} is ready")
+        return name, self.hashes[name]
+
+    def holders(self, name: str, adapter: str, usable: list["WorkerState"]) -> list["WorkerState"]:
+        """Returns those of the workers that run the adapter with this hash. Raises if none will again."""
+        holders = [worker for worker in usable if worker.record.runs_adapter(adapter)]
+        if not holders and self.hashes.get(name) != adapter:
+            message = f"the adapter {name} was removed or replaced before this answer was complete; ask again"
+            raise KvbatonError(StatusCode.FAILED_PRECONDITION, message, reason="ADAPTER_CHANGED")
+        return holders
 
     def expect(self, hashes: dict[str, str]) -> None:
         """Takes the supervisor's list, which covers the time in which no worker announces them."""

@@ -188,7 +188,7 @@ class RouterModels:
                 missing |= dict.fromkeys(spellings(name), problem)
             if not has_default and own.settings.task != "embed":
                 missing.setdefault("", problem)
-        dispatcher.missing = missing
+        dispatcher.catalog.missing = missing
 
 
 def _take_report(model: "ServedModel", report: dict[str, Any]) -> _Demand:

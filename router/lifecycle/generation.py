@@ -203,10 +203,12 @@ class Generation:
 
     async def _wait_for_workers(self) -> list[Candidate]:
         """Returns the candidates once one fits the request. If the last worker has gone, that is its replacement."""
-        while not self._retries.check_workers(candidates := self._candidates()):
-            self.note_load(await self._model.wait_until_loaded())  # it may have gone idle just as the request came
+        while True:
+            if self._model.on_demand and not self._model.directory.usable():  # it went idle just as the request came
+                self.note_load(await self._model.on_demand.wait())
+            if self._retries.check_workers(candidates := self._candidates()):
+                return candidates
             await asyncio.sleep(_POLL_SECONDS)
-        return candidates
 
     async def _attempt(self, booking: Booking[WorkerState], last_try_lock: AsyncExitStack | None = None) -> None:
         """Runs the request on the booked workers, until it ends or one of them drops it."""

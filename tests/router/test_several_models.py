@@ -38,7 +38,7 @@ def ask(client, model="", max_tokens=4):
 async def refusal(work):
     with pytest.raises(KvbatonError) as caught:
         await work
-    return caught.value.code, caught.value.message
+    return caught.value.code, caught.value.message.rpartition(" is not available: ")[2]  # which the client adds
 
 
 async def health(cluster):
@@ -111,7 +111,7 @@ async def test_a_router_counts_its_peers_by_model_and_ignores_a_model_that_it_la
 
 
 async def test_a_request_waits_for_an_idle_model_and_the_wait_is_load_time(start_cluster, reference):
-    cluster = await start_cluster(idle_seconds=60, max_queue_seconds=0)
+    cluster = await start_cluster(idle_seconds=60, max_queue_seconds=0, recovery_seconds=0)
     model = cluster.dispatcher.model
     assert (model.state, await health(cluster)) == ("idle", [200, 200])
     assert (await refusal(ask(cluster.client, max_tokens=10**5)))[0] is StatusCode.INVALID_ARGUMENT
@@ -137,7 +137,6 @@ async def test_a_request_waits_for_an_idle_model_and_the_wait_is_load_time(start
         assert model.demand.missed == missed
 
     worker.gate.allow(0)  # it goes idle under a request, whose wait then has the load's limit
-    model.settings = model.settings.model_copy(update={"recovery_seconds": 0})
     waiting = asyncio.create_task(ask(cluster.client))
     await eventually(lambda: worker.gate.waiting)
     model.on_demand.was_wanted = False

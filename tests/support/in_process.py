@@ -38,6 +38,9 @@ class GatedModel:
         self._passes = None  # None: any number
         self._changed = threading.Condition()
 
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
     def allow(self, passes=None):
         with self._changed:
             self._passes = passes
@@ -57,6 +60,9 @@ class SlowPrefill:
 
     def __init__(self, model):
         self._model = model
+
+    def __getattr__(self, name):
+        return getattr(self._model, name)
 
     def forward(self, spans):
         time.sleep(_SLOW_TOKEN_SECONDS * sum(len(span.tokens) - 1 for span in spans))

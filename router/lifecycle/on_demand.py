@@ -46,7 +46,7 @@ class OnDemand:
                 message = f"the model was idle, and has not loaded in {self._wait_seconds:g} s (load_wait_seconds)"
                 raise KvbatonError(StatusCode.UNAVAILABLE, message, reason="STILL_LOADING")
             await asyncio.sleep(_POLL_SECONDS)
-            waited = time.monotonic() - began
+            self.was_wanted, waited = True, time.monotonic() - began
         return waited
 
 

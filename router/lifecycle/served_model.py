@@ -54,9 +54,10 @@ class ServedModel:
         self.checkpoint_name = checkpoint.name
         """The hub name or the folder, which a profile goes by."""
         templates = chat_template or find_chat_templates(checkpoint.folder)
-        untagged = [name.removesuffix(":latest") for name in names]  # Ollama's clients may leave that tag out
         tokenizer = PromptTokenizer(checkpoint, templates)
-        self.validator = RequestValidator(checkpoint, tokenizer, names + untagged, _takes_biases(settings), tenants)
+        self.validator = RequestValidator(
+            self.checkpoint, tokenizer, takes_biases=_takes_biases(settings), tenants=tenants
+        )
         for problem in tokenizer.template.problems() if self.task == "generate" else ():
             logger.warning("%s; --chat-template can give the model another", problem)
         self.directory = WorkerDirectory(checkpoint, mirror)

@@ -48,8 +48,6 @@ class RouterActor(MemberActor):
         neighbour_ports: tuple[int, int],
     ) -> None:
         """Starts the router, with its ports closed. `checkpoints` and the ready `workers` are by model id."""
-        if isinstance(checkpoints, Checkpoint):
-            checkpoints, workers = {"": checkpoints}, {"": workers}
         hide_torch()
         from router.api.auth import Authenticator
         from router.server import RouterServer, RouterSetup

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from decode_worker.handoff import DecodeStats, Handoff, Receiver
 from kvbaton_core.engine.loop import EngineLoop
+from kvbaton_core.image_processor import image_processor_of
 from kvbaton_core.jobs import Job, JobEvent
 from kvbaton_core.kv.transport import KvSource, Transport
 from kvbaton_core.mailbox import Mailbox
@@ -41,7 +42,8 @@ class DecodeService(DecodeServicer):
         session = _Session(self._receiver, self._cache, commands)
         when_call_ends(context, session.close)
         # The first message tells the router that the call is up.
-        yield pb.JobEvents(worker_id=self._worker_id, scores_prompts=True, pauses_background=True)
+        images = image_processor_of(self._receiver.loop.engine) is not None
+        yield pb.JobEvents(worker_id=self._worker_id, scores_prompts=True, pauses_background=True, takes_images=images)
         async for events in session.events:
             for message in pack_batches(events):
                 yield message

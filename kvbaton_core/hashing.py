@@ -12,8 +12,12 @@ def token_bytes(tokens: Sequence[int]) -> bytes:
 
 
 def cache_root(checkpoint: str, tenant: str = "", adapter: str = "") -> bytes:
-    """Returns the parent hash of a prompt's first block. Prompts under different roots share nothing."""
-    return _digest(_digest((checkpoint + adapter).encode()) + tenant.encode())
+    """Returns the parent hash of a prompt's first block. Prompts under different roots share nothing.
+
+    The first `HASH_BYTES` are the same for all of a tenant's adapters, so that a tier can tell whose KV it holds.
+    """
+    root = _digest(_digest(checkpoint.encode()) + tenant.encode())
+    return root + _digest(adapter.encode()) if adapter else root
 
 
 def image_hash(data: bytes, tenant: str = "") -> bytes:

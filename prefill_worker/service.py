@@ -4,16 +4,21 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from grpc import StatusCode
+
 from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import EngineLoop
+from kvbaton_core.image_processor import ImageError, image_processor_of
 from kvbaton_core.kv.chunk import KvChunk, TransferError
 from kvbaton_core.kv.probe import PROBE, probe_chunk
 from kvbaton_core.rpc.network import Context, when_call_ends
-from kvbaton_core.rpc.wire import pack_batches, pack_events, unpack_job
+from kvbaton_core.rpc.wire import pack_batches, pack_events, pack_images, unpack_images, unpack_job
 from kvbaton_core.stubs import worker_pb2 as pb
 from kvbaton_core.stubs.worker_pb2_grpc import PrefillServicer
 from kvbaton_core.tiers.cache import WorkerCache
 from prefill_worker.lease import Lease
+
+_ERROR_CHARACTERS = 400  # a processor's message may quote whole tensors
 
 
 @dataclass(slots=True)
@@ -47,6 +52,15 @@ class PrefillService(PrefillServicer):
         async for events in lease.events:
             for message in pack_batches(events):
                 yield message
+
+    async def Expand(self, request: pb.ImagePrompt, context: Context) -> pb.ImagePrompt:
+        if not (processor := image_processor_of(self._loop.engine)):
+            await context.abort(StatusCode.UNIMPLEMENTED, "the worker takes no images")
+        try:
+            prompt, images = await processor.expand(list(request.prompt), unpack_images(request.images))
+        except ImageError as error:
+            await context.abort(StatusCode.INVALID_ARGUMENT, str(error)[:_ERROR_CHARACTERS])
+        return pb.ImagePrompt(prompt=prompt, images=pack_images(images))
 
     async def take(self, request: pb.ChunkRequest) -> KvChunk:
         """Returns the chunk that a decode worker asks for, or filler for a link probe. Every transport calls this."""

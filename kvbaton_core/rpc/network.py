@@ -33,11 +33,11 @@ _RDMA_DEVICES = Path("/sys/class/infiniband")
 _Options = list[tuple[str, int]]
 
 
-def _both_ends(silence_seconds: float) -> _Options:
+def _both_ends(silence_seconds: float, message_bytes: int = MAX_MESSAGE_BYTES) -> _Options:
     """Returns size and keepalive options. gRPC's own threads answer pings, so a long forward pass trips no timeout."""
     interval_ms = round(silence_seconds * 1000 / 3)
     return [
-        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.max_receive_message_length", message_bytes),
         ("grpc.keepalive_time_ms", interval_ms),
         ("grpc.keepalive_timeout_ms", 2 * interval_ms),
         ("grpc.http2.ping_timeout_ms", 2 * interval_ms),
@@ -68,11 +68,12 @@ def new_server(
     share_port: bool = False,
     silence_seconds: float = _CLIENT_SILENCE_SECONDS,
     more_options: Sequence[tuple[str, int]] = (),
+    message_bytes: int = MAX_MESSAGE_BYTES,
 ) -> grpc.aio.Server:
     """Returns a server that owns its port. gRPC's default is to share, and a stranger would take half of the calls."""
     raise_open_file_limit()
     options = [
-        *_both_ends(silence_seconds),
+        *_both_ends(silence_seconds, message_bytes),
         ("grpc.http2.min_ping_interval_without_data_ms", round(silence_seconds * 1000 / 15)),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.so_reuseport", int(share_port)),

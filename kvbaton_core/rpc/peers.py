@@ -7,10 +7,11 @@ from typing import Any
 import grpc
 
 from kvbaton_core.errors import SetupError
-from kvbaton_core.rpc.network import Context, channel_options, join_address, new_server
+from kvbaton_core.rpc.network import MAX_MESSAGE_BYTES, Context, channel_options, join_address, new_server
 from kvbaton_core.rpc.secret import same
 
 _HEADER = "x-kvbaton-peer"
+_JOB_BYTES = 4 * MAX_MESSAGE_BYTES  # a request's images, with its tokens, its grammar and its answer so far
 BULK_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # or all channels to one address would share a connection
     ("grpc.http2.max_frame_size", (1 << 24) - 1),
@@ -35,7 +36,8 @@ class Peering:
         return ((_HEADER, self.token),)
 
     def new_server(self) -> grpc.aio.Server:
-        return new_server(interceptors=[_TokenInterceptor(self.token)], silence_seconds=self.hang_seconds / 3)
+        interceptors = [_TokenInterceptor(self.token)]
+        return new_server(interceptors, silence_seconds=self.hang_seconds / 3, message_bytes=_JOB_BYTES)
 
     def open_channel(self, address: str, bulk: bool = False) -> grpc.aio.Channel:
         """Opens a channel. A bulk one has a connection of its own, tuned for large messages."""

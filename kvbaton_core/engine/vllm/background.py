@@ -83,7 +83,8 @@ class BackgroundRequests:
         scheduler.waiting.extend(self._hidden)
         self._hidden = []
         has_budget = scheduled.total_num_scheduled_tokens < scheduler.max_num_scheduled_tokens
-        is_in_the_way = has_budget and self._others_wait() and self._youngest() is not None
+        lacks_room = has_budget and self._others_wait() and not scheduler.awaits_pixels
+        is_in_the_way = lacks_room and self._youngest() is not None
         self._to_preempt = min(2 * self._to_preempt or 1, len(scheduler.running)) if is_in_the_way else 0
         for request in filter(is_background, scheduler.running):
             if count := scheduled.num_scheduled_tokens.get(request.request_id):

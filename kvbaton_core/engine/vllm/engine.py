@@ -4,20 +4,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
+from kvbaton_core.adapters import Adapter
 from kvbaton_core.engine.grammar import Constraint, Constraints, GrammarCompiler
 from kvbaton_core.engine.grammar_queue import GrammarQueue
-from kvbaton_core.engine.interface import EngineStats, Report
+from kvbaton_core.engine.interface import EngineStats, Report, adapter_refusal
 from kvbaton_core.engine.vllm.background import BackgroundRequests
 from kvbaton_core.engine.vllm.cache_events import CacheEvents
 from kvbaton_core.engine.vllm.cache_layout import CacheLayout
 from kvbaton_core.engine.vllm.exports import Exports
 from kvbaton_core.engine.vllm.grammar import MaskAllocator, constrain
+from kvbaton_core.engine.vllm.images import VllmImageProcessor
+from kvbaton_core.engine.vllm.lora import Adapters
+from kvbaton_core.engine.vllm.pixels import PixelLoader
 from kvbaton_core.engine.vllm.requests import RequestMaker
 from kvbaton_core.engine.vllm.reservations import Reservations
 from kvbaton_core.engine.vllm.scheduler import PrioritySteps
@@ -52,7 +57,13 @@ class _Choice:
 
 
 class VllmEngine:
-    def __init__(self, core: EngineCore, kv_memory: KvMemory, compiler: GrammarCompiler) -> None:
+    def __init__(
+        self,
+        core: EngineCore,
+        kv_memory: KvMemory,
+        compiler: GrammarCompiler,
+        image_processor: VllmImageProcessor | None = None,
+    ) -> None:
         self._core = core
         self._scheduler = core.scheduler
         self._connector = core.scheduler.connector
@@ -64,7 +75,14 @@ class VllmEngine:
         self.step_tokens: int = core.scheduler.max_num_scheduled_tokens
         self.pace = core.scheduler.pace = Pace()
 
-        self._maker = RequestMaker(kv_format.block_size, runner_takes_seeds=core.vllm_config.use_v2_model_runner)
+        self.image_processor = image_processor
+        self._pixels = PixelLoader(core, image_processor) if image_processor else None
+        core.scheduler.load_pixels = self._load_pixels
+        self._adapters = Adapters(core)
+        self.adapter_slots = self._adapters.slots
+        self._refusals: list[JobEvent] = []  # for the next step to report
+
+        self._maker = RequestMaker(kv_format.block_size, core.vllm_config.use_v2_model_runner, self._adapters.loaded)
         self._reservations = Reservations(core, self._maker, kv_format, self.page_count)
         self._exports = Exports()
         self._priority_steps = PrioritySteps(core.scheduler)
@@ -78,6 +96,14 @@ class VllmEngine:
         core.structured_output_manager.backend = MaskAllocator(compiler.vocab_size)
 
     @property
+    def adapters(self) -> frozenset[str]:
+        return self._adapters.offered
+
+    @property
+    def warm_adapters(self) -> tuple[str, ...]:
+        return tuple(sorted(self._adapters.in_slots))
+
+    @property
     def passes_in_flight(self) -> int:
         """The launched passes, less the empty ones that vLLM queues while a request waits for pages."""
         return sum(scheduled.total_num_scheduled_tokens > 0 for _, scheduled, _ in self._core.batch_queue or ())
@@ -89,7 +115,8 @@ class VllmEngine:
         self.reset_stats()
 
     def step(self, report: Report) -> bool:
-        if refusals := self._grammars.start_ready():
+        if refusals := self._refusals + self._grammars.start_ready():
+            self._refusals = []
             report(refusals)
         before, in_flight = replace(self._stats), self.passes_in_flight
         self._scheduler.on_scheduled = lambda scheduled: report(self._note_scheduled(scheduled))
@@ -104,6 +131,8 @@ class VllmEngine:
         # A step that only preempted, or only collected the step before it, may have freed pages for more.
         moved = bool(in_flight or self.passes_in_flight) or self._stats != before
         tries_again = self._priority_steps.is_priority_step or self._background.tries_again
+        if self._pixels:
+            tries_again |= self._pixels.end_step(partial(self._refuse, report), is_idle=not moved)
         return moved or tries_again or self._grammars.wait_briefly()
 
     def why_not(self, job: Job) -> str | None:
@@ -114,13 +143,26 @@ class VllmEngine:
             return "vLLM cannot read a decision's labels with speculative decoding"
         if sampling.prompt_logprobs is not None and self._core.vllm_config.cache_config.kv_sharing_fast_prefill:
             return "vLLM cannot give a prompt's log probabilities with kv_sharing_fast_prefill"
+        if job.images and not self.image_processor:
+            return "the worker takes no images"
+        if job.images and self.image_processor and (reason := self.image_processor.why_not(job.images)):
+            return reason
         return self._grammars.why_not(job)
 
+    def read_adapter(self, adapter: Adapter) -> Any:
+        return self._adapters.read(adapter)
+
+    def add_adapter(self, adapter: Adapter, weights: Any) -> None:
+        self._adapters.add(adapter, weights)
+
+    def remove_adapter(self, adapter_hash: str) -> None:
+        self._adapters.remove(adapter_hash)
+
     def add(self, job: Job) -> None:
-        self._grammars.add(job, partial(self._start, self._new_run(job, prefill_only=False)))
+        self._add(job, prefill_only=False)
 
     def prefill(self, job: Job) -> None:
-        self._grammars.add(job, partial(self._start, self._new_run(job, prefill_only=True)))
+        self._add(job, prefill_only=True)
 
     def page_table(self, job_id: str) -> PageTable | None:
         if self.kv_format.direct and self._connector.leased_pages(job_id) is not None:
@@ -132,8 +174,10 @@ class VllmEngine:
         return [block.block_id for (block,) in takewhile(bool, found)]
 
     def reserve(self, job: Job) -> int | None:
-        cached = self._reservations.reserve(job)
-        if cached is not None:
+        cached = self._reservations.reserve(job) if self._adapters.hold(job) else None
+        if cached is None:
+            self._adapters.release(job.id)
+        else:
             self._grammars.reserve(job)
         return cached
 
@@ -155,6 +199,8 @@ class VllmEngine:
             aborted = [request.request_id for index, request in run.requests.items() if choice in (None, index)]
             self._core.abort_requests(aborted)
             self._forget(run, aborted)
+        else:
+            self._adapters.release(job_id)
 
     def touch_pages(self) -> bool:
         return False  # vLLM fills its cache with zeros as it starts
@@ -176,7 +222,23 @@ class VllmEngine:
 
     def close(self) -> None:
         self._grammars.close()
+        if self.image_processor:
+            self.image_processor.close()
         self._core.shutdown()
+
+    def _add(self, job: Job, prefill_only: bool) -> None:
+        if self._adapters.hold(job):
+            self._grammars.add(job, partial(self._start, self._new_run(job, prefill_only)))
+        else:
+            self._refusals.append(adapter_refusal(job))
+
+    def _refuse(self, report: Report, refusal: Refused) -> None:
+        self.abort(refusal.job_id)
+        report([refusal])
+
+    def _load_pixels(self, request: Request, computed: int) -> bool:
+        assert self._pixels
+        return self._pixels.load(self._choices[request.request_id].run.job, request, computed)
 
     def _new_run(self, job: Job, prefill_only: bool) -> _Run:
         run, max_tokens = _Run(job, {}, prefill_only=prefill_only), 1 if prefill_only else job.sampling.max_tokens
@@ -210,12 +272,19 @@ class VllmEngine:
             del run.requests[self._choices.pop(request_id).index]
         if not run.requests and not run.prefill_only:
             del self._runs[run.job.id]
+            self._adapters.release(run.job.id)
+            if self._pixels:
+                self._pixels.forget(run.job.id)
 
     def _note_scheduled(self, scheduled: SchedulerOutput) -> list[JobEvent]:
         self._stats.steps += scheduled.total_num_scheduled_tokens > 0
         self._stats.preemptions += len(scheduled.preempted_req_ids or ())
         if not self.kv_format.direct:  # a pull waits for the whole prompt
             self._note_exports(scheduled)
+        if self._pixels:
+            self._pixels.note_scheduled(scheduled)
+        if self._adapters.loaded:
+            self._adapters.note_use(self._choices[each].run.job.adapter for each in scheduled.num_scheduled_tokens)
         events: list[JobEvent] = []
         for request_id, count in scheduled.num_scheduled_tokens.items():
             choice = self._choices[request_id]

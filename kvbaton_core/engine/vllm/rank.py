@@ -7,7 +7,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs
 from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
 
-from kvbaton_core.engine.vllm import prompt_logprobs, runner_v1
+from kvbaton_core.engine.vllm import lora_rank, prompt_logprobs, runner_v1
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.shards import ShardEndpoint
 from kvbaton_core.kv.staging import StagedMemory, WholePages
@@ -22,6 +22,8 @@ class RankExtension:
     def kvbaton_prepare(self) -> None:
         if self.model_runner.device.type == "cpu":
             torch.cpu._init_amx()  # Linux kills a process that uses AMX unasked, and vLLM's attention does not ask
+            if self.vllm_config.lora_config:
+                lora_rank.multiply_by_request(self.model_runner)
         if self.vllm_config.use_v2_model_runner:
             prompt_logprobs.score_in_v2(self.model_runner)
         else:
@@ -29,6 +31,12 @@ class RankExtension:
             runner_v1.restore_history(self.model_runner)
             runner_v1.seed_by_position(self.model_runner)
             runner_v1.keep_alternatives_beside_labels(self.model_runner)
+
+    def kvbaton_add_lora(self, lora_id: int, path: str) -> str:
+        return lora_rank.add_lora(self.model_runner, lora_id, path)
+
+    def kvbaton_set_images(self, request_id: str, features: list[Any]) -> None:
+        self.model_runner.requests[request_id].mm_features = features
 
     def kvbaton_describe_pages(self, with_shapes: bool) -> str:
         """Returns all that decides the order of the bytes in a page. The shapes depend on the number of ranks."""

@@ -1,11 +1,14 @@
 """One choice of a job as a vLLM request."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import xxhash
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
+from kvbaton_core.engine.vllm.images import features_without_pixels
 from kvbaton_core.jobs import GREEDY_BELOW, Job, Priority
 
 HISTORY = "kvbaton_history"
@@ -20,7 +23,8 @@ def mix(*numbers: int) -> int:
 
 
 class RequestMaker:
-    def __init__(self, block_size: int, runner_takes_seeds: bool) -> None:
+    def __init__(self, block_size: int, runner_takes_seeds: bool, adapters: Mapping[str, LoRARequest]) -> None:
+        self._adapters = adapters
         self._block_size = block_size
         # vLLM's V2 model runner draws its noise from (seed, position). V1 needs the help in `runner_v1.py`.
         self._runner_takes_seeds = runner_takes_seeds
@@ -35,7 +39,15 @@ class RequestMaker:
         params = self._sampling_params(job, choice, generated, max_tokens)
         if scores:
             params.prompt_logprobs, params.skip_reading_prefix_cache = job.sampling.prompt_logprobs, True
-        request = Request(request_id, job.prompt, params, None, block_hasher=partial(self._new_hashes, job))
+        request = Request(
+            request_id,
+            job.prompt,
+            params,
+            None,
+            mm_features=features_without_pixels(job) if job.images else None,
+            lora_request=self._adapters[job.adapter] if job.adapter else None,
+            block_hasher=partial(self._new_hashes, job),
+        )
         request.priority = _PRIORITIES[job.priority]
         request.append_output_token_ids(generated)
         request.prefill_stats = None  # these assert that a cache hit ends within the prompt

@@ -11,6 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
 from kvbaton_core.engine.vllm.background import BackgroundRequests, is_background, pause
+from kvbaton_core.engine.vllm.lora import adapters_to_admit
 from kvbaton_core.jobs import PromptLogprobs
 from kvbaton_core.rates import Pace
 
@@ -24,6 +25,10 @@ class ObservedScheduler(Scheduler):
     pace: Pace
     background: BackgroundRequests
     max_num_scheduled_tokens: int
+    load_pixels: Callable[[Request, int], bool]
+    """Returns whether a request has the pixels of its images past so many tokens."""
+    awaits_pixels = False
+    """Whether a request was passed over for them in this step."""
 
     def schedule(self, *arguments: Any, **keywords: Any) -> SchedulerOutput:
         config, usual = self.scheduler_config, self.max_num_scheduled_tokens
@@ -34,6 +39,12 @@ class ObservedScheduler(Scheduler):
             self._limit_prompts()
         if has_background:
             self.background.share()
+        if config.disable_chunked_mm_input:
+            self._fit_whole_images(usual)
+        if self.lora_config:
+            waiting = chain(self.kv_holding_waiting, self.waiting)
+            self._admitted_adapters = adapters_to_admit(self.lora_config.max_loras, self.running, waiting)
+        self.awaits_pixels = False
         output = super().schedule(*arguments, **keywords)
         if has_background:
             self.background.step_back_in(output)
@@ -56,6 +67,40 @@ class ObservedScheduler(Scheduler):
     def _free_request_blocks(self, request: Request) -> None:
         self.background.note_release(request)
         super()._free_request_blocks(request)
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        """Returns whether a waiting request may be scheduled. vLLM passes over those that may not."""
+        has_slot = not request.lora_request or request.lora_request in self._admitted_adapters
+        return has_slot and bool(super()._handle_blocked_waiting_request(request))
+
+    def _ec_transfer_pending(self, request: Request, computed: int) -> bool:
+        """Returns whether a waiting request lacks an input for the encoder. vLLM asks once it knows the cache hit."""
+        if not request.mm_features or self.load_pixels(request, computed - self.prefix_replay_tokens):
+            return False
+        self.awaits_pixels = True
+        return True
+
+    def _try_schedule_encoder_inputs(
+        self, request: Request, computed: int, tokens: int, *rest: Any, **named: Any
+    ) -> Any:
+        """Ends no chunk inside an image, if the model cannot. vLLM would, in a chunk that does not begin before it."""
+        if self.scheduler_config.disable_chunked_mm_input:
+            for start, end in _image_ranges(request):
+                if start < computed + tokens < end:
+                    tokens = max(0, start - computed)
+        return super()._try_schedule_encoder_inputs(request, computed, tokens, *rest, **named)
+
+    def _fit_whole_images(self, most: int) -> None:
+        """Widens a paced step to the longest image that is yet to be computed, which would otherwise never fit."""
+        requests = chain(self.running, self.kv_holding_waiting, self.waiting)
+        lengths = [end - start for it in requests for start, end in _image_ranges(it) if end > it.num_computed_tokens]
+        if not lengths:
+            return
+        config, chunk = self.scheduler_config, max(lengths) + self.num_prefill_lookahead
+        with_streams = chunk + len(self.running) * (1 + self.num_spec_tokens)
+        self.max_num_scheduled_tokens = min(most, max(self.max_num_scheduled_tokens, with_streams))
+        if config.long_prefill_token_threshold:
+            config.long_prefill_token_threshold = max(config.long_prefill_token_threshold, chunk)
 
     def _limit_prompts(self) -> None:
         """Caps prefill for the step and for each prompt: vLLM spends one budget on prefill and decode, oldest first."""
@@ -112,6 +157,11 @@ class PrioritySteps:
         holding.remove_requests(recomputing)
         yield
         _prepend(holding, recomputing)
+
+
+def _image_ranges(request: Request) -> Iterator[tuple[int, int]]:
+    places = (feature.mm_position for feature in request.mm_features)
+    return ((place.offset, place.offset + place.length) for place in places)
 
 
 def _place_in_batch(request: Request) -> int:

@@ -1,5 +1,6 @@
 """Starts vLLM's `EngineCore` from the options, and describes its KV cache as a `KvFormat`."""
 
+import copy
 import dataclasses
 import json
 import logging
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import vllm
 from vllm.config import KVEventsConfig, KVTransferConfig
+from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
@@ -20,9 +22,10 @@ from vllm.v1.executor.abstract import Executor
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.grammar import GrammarCompiler
 from kvbaton_core.engine.options import VllmOptions
-from kvbaton_core.engine.vllm import rank, scheduler
+from kvbaton_core.engine.vllm import lora, rank, scheduler
 from kvbaton_core.engine.vllm.cache_layout import CacheLayout
 from kvbaton_core.engine.vllm.engine import VllmEngine
+from kvbaton_core.engine.vllm.images import VllmImageProcessor
 from kvbaton_core.errors import SetupError, did_you_mean
 from kvbaton_core.kv.direct import DirectMemory
 from kvbaton_core.kv.format import KvFormat
@@ -44,7 +47,7 @@ def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
         if options.arguments.get("enforce_eager"):
             _compile_nothing()
     try:
-        core = _start_core(checkpoint, options)
+        core, image_processor = _start(checkpoint, options)
     except Exception as error:  # vLLM has no one class for a model or an argument that it refuses
         raise SetupError(f"vLLM did not start: {error}") from error
     if options.moves_kv and core.batch_queue is not None and not core.scheduler.defer_block_free:
@@ -56,7 +59,7 @@ def start_engine(checkpoint: Checkpoint, options: VllmOptions) -> VllmEngine:
         if options.direct:  # a file cannot be pulled, so the tiers copy pages as kvbaton's own connector does
             copying = dataclasses.replace(options, direct=False)
             memory.for_tiers = _open_memory(core, _describe(core, checkpoint, copying), copying)
-    engine = VllmEngine(core, memory, GrammarCompiler(checkpoint))
+    engine = VllmEngine(core, memory, GrammarCompiler(checkpoint), image_processor)
     engine.warm_up()
     return engine
 
@@ -80,14 +83,41 @@ def _compile_nothing() -> None:
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # for ranks in other processes
 
 
-def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:
-    defaults: dict[str, Any] = {"language_model_only": True, "use_tqdm_on_load": False}
+def _start(checkpoint: Checkpoint, options: VllmOptions) -> tuple[EngineCore, VllmImageProcessor | None]:
+    """Starts a vision model with its encoder if it can. If not, it serves text, unless the user asked for images."""
+    config, text_only = _configure(checkpoint, options, images=False), options.arguments.get("language_model_only")
+    no_images = options.arguments.get("limit_mm_per_prompt", {}).get("image") == 0
+    if config.model_config.multimodal_config and not (text_only or no_images):
+        try:
+            with_images = _configure(checkpoint, options, images=True)
+            processor = VllmImageProcessor(with_images)
+            return _start_core(with_images), processor
+        except Exception as error:
+            if text_only is False:
+                raise
+            logger.warning("%s takes no images, since vLLM did not start with them: %r", checkpoint.name, error)
+        cleanup_dist_env_and_memory()
+    return _start_core(config), None
+
+
+def _start_core(config: Any) -> EngineCore:
+    return EngineCore(config, Executor.get_class(config), log_stats=False, executor_fail_callback=_exit_on_rank_death)
+
+
+def _configure(checkpoint: Checkpoint, options: VllmOptions, images: bool) -> Any:
+    defaults: dict[str, Any] = {"use_tqdm_on_load": False}
+    given = copy.deepcopy(options.arguments) | {"language_model_only": not images}  # vLLM writes to some of them
+    if images:
+        defaults["mm_processor_cache_gb"] = 1  # pixels are needed only until their KV is cached
+        given["limit_mm_per_prompt"] = {"video": 0, "audio": 0} | given.get("limit_mm_per_prompt", {})
+    if given.get("enable_lora"):
+        defaults |= lora.DEFAULT_ARGUMENTS
     if checkpoint.text_config.keys() & {"max_position_embeddings", "n_positions"}:
         defaults["max_model_len"] = -1  # as much of the model's own limit as the KV cache holds
     arguments = EngineArgs(
-        **defaults | options.arguments,
+        **defaults | given,
         model=str(checkpoint.folder),
-        skip_tokenizer_init=True,
+        skip_tokenizer_init=not images,
         distributed_executor_backend="mp" if options.ranks > 1 else "uni",
         worker_extension_cls=f"{rank.__name__}.{rank.RankExtension.__name__}",
         kv_transfer_config=_transfer_config(options) if options.moves_kv else None,
@@ -100,7 +130,7 @@ def _start_core(checkpoint: Checkpoint, options: VllmOptions) -> EngineCore:
     is_async = config.scheduler_config.async_scheduling
     chosen = scheduler.ObservedAsyncScheduler if is_async else scheduler.ObservedScheduler
     config.scheduler_config.scheduler_cls = f"{scheduler.__name__}.{chosen.__name__}"
-    return EngineCore(config, Executor.get_class(config), log_stats=False, executor_fail_callback=_exit_on_rank_death)
+    return config
 
 
 def _transfer_config(options: VllmOptions) -> KVTransferConfig:

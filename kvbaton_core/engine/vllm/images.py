@@ -19,7 +19,7 @@ import safetensors.torch
 import torch
 import xxhash
 from vllm.multimodal import MULTIMODAL_REGISTRY
-from vllm.multimodal.cache import MultiModalCache
+from vllm.multimodal.cache.base import MultiModalCache
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
@@ -93,8 +93,8 @@ class VllmImageProcessor:
         for index, image in enumerate(images):
             try:
                 known[index] = known[index] or await asyncio.wrap_future(self._thread.submit(self._learn, image))
-            except Exception as error:  # decoders and processors raise all kinds
-                raise ImageError(f"image {index + 1} cannot be read: {error}") from None
+            except Exception as error:  # decoders and processors raise all kinds, which vLLM wraps
+                raise ImageError(f"image {index + 1} cannot be read: {error.__cause__ or error}") from None
         try:
             prompt, placed = await asyncio.wrap_future(self._thread.submit(self._place, prompt, images, known))
         except Exception as error:
@@ -192,6 +192,8 @@ def _read_layout(layout: bytes) -> dict[str, torch.Tensor]:
 
 def _hash_settings(folder: Path, multimodal: Any) -> torch.Tensor:
     """Hashes what decides an image's pixels, besides its file. As a part of each layout, it is in the block hashes."""
-    digest = xxhash.xxh3_64(b"".join(path.read_bytes() for path in sorted(folder.glob("*processor_config.json"))))
-    digest.update(json.dumps([multimodal.mm_processor_kwargs, multimodal.media_io_kwargs], sort_keys=True, default=str))
-    return torch.tensor(list(digest.digest()), dtype=torch.uint8)
+    files = [path.read_text() for path in sorted(folder.glob("*processor_config.json"))]
+    settings = json.dumps(
+        [files, multimodal.mm_processor_kwargs, multimodal.media_io_kwargs], sort_keys=True, default=str
+    )
+    return torch.tensor(list(xxhash.xxh3_64_digest(settings.encode())), dtype=torch.uint8)

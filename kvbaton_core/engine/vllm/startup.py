@@ -95,7 +95,9 @@ def _start(checkpoint: Checkpoint, options: VllmOptions) -> tuple[EngineCore, Vl
         except Exception as error:
             if text_only is False:
                 raise
-            logger.warning("%s takes no images, since vLLM did not start with them: %r", checkpoint.name, error)
+            logger.warning(
+                "%s takes no images, since vLLM did not start with them: %r", checkpoint.name, error.__cause__ or error
+            )
         cleanup_dist_env_and_memory()
     return _start_core(config), None
 

@@ -16,6 +16,7 @@ from kvbaton.cluster.control import (
     files_in_force,
     host_requests,
     hosts,
+    pools,
     processes,
     reconciler,
     restart_loop,
@@ -73,6 +74,8 @@ class Member:
         if self.facts["kind"] == "redis":
             self.facts |= {"state": "ready", "url": "redis://:{2}@{0}:{1}".format(*arguments)}
         elif self.facts["kind"] != "router":
+            if arguments[0].model in self._cluster.broken_models:
+                raise SetupError("its weights are damaged")
             if self._cluster.slow_loads:
                 await self.loaded
             kv_format = KvFormat("weights", "tokenizer", "vllm", "bfloat16", 16, 1, "layout")
@@ -83,7 +86,9 @@ class Member:
 
     def inform(self, supervisor, report):
         self._cluster.report = report
-        return self._cluster.router_reply
+        if (in_use := self._cluster.in_use) is None:
+            return self._cluster.router_reply
+        return {id_: {"demand": None, "in_use": id_ in in_use} for id_ in self.facts["models"]}
 
     def reach(self, workers, gone):
         for worker_id in filter(self._cluster.is_cut_off, workers):
@@ -130,12 +135,16 @@ class FakeRay:
         self.hashed.set()
         self.named, self.report = {}, {}
         self.router_reply, self.placement_groups, self.cleared_hosts = None, [], []
+        self.broken_models, self.in_use = (
+            set(),
+            None,
+        )  # while the second is None, routers answer as an earlier release's
         self.util = SimpleNamespace(
             list_named_actors=lambda: list(self.named),
             placement_group=self._add_placement_group,
             remove_placement_group=self.placement_groups.remove,
         )
-        stored = {}
+        stored = self.stored = {}
         store = SimpleNamespace(_internal_kv_get=stored.get, _internal_kv_put=stored.__setitem__)
         for modules, name, value in (
             ((supervisor, reconciler, processes, hosts, host_requests), "ray", self),
@@ -143,7 +152,7 @@ class FakeRay:
             ((adapters, desired_state, files_in_force), "internal_kv", store),
             ((processes,), "_HEARTBEAT_SECONDS", 0.01),
             ((reconciler,), "_INFORM_SECONDS", 0.01),
-            ((actions, worker_actions), "_POLL_SECONDS", 0.01),
+            ((actions, pools, reconciler, worker_actions), "_POLL_SECONDS", 0.01),
             ((restart_loop,), "_TICK_SECONDS", 0.01),
             ((restart_loop,), "_MAX_DELAY_SECONDS", 0.05),
         ):

@@ -4,7 +4,7 @@ import pytest
 
 from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
-from kvbaton_core.settings_loader import load_settings
+from kvbaton_core.settings_loader import for_embedding, load_settings
 
 FILE = "# my cluster\nversion: 1\nprefill: 2\ndecode: 3\ngrpc_port: 6000\nkv_cache: 2GB\n"
 
@@ -142,3 +142,58 @@ def test_a_misspelt_variable_is_refused(monkeypatch):
 def test_every_setting_is_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     assert [name for name in Settings.model_fields if f"| `{name}` |" not in manual] == []
+
+
+MODELS = """
+workers: 4
+ttft: 1s
+kv_host_cache: 1GB
+models:
+  - model: a
+  - {model: a, served-model-name: [twin, alias], prefill: 2, ttft: 5, idle_seconds: 5min}
+  - {model: e, task: embed, workers: 2, max_workers: 6}
+"""
+
+
+def test_each_entry_of_models_lies_over_the_top_level(load):
+    models = load(MODELS, tpot="20ms").each_model
+    assert [(model.names, model.pools, model.workers, model.ttft, model.tpot) for model in models] == [
+        (["a"], {"prefill": 2, "decode": 2}, 4, 1, 0.02),
+        (["twin", "alias"], {"prefill": 2, "decode": 1}, None, 5, 0.02),
+        (["e"], {"prefill": 2}, None, 1, 0.02),
+    ]
+    assert [(model.idle_seconds, model.has_tiers) for model in models] == [(None, True), (300, True), (None, False)]
+    assert len({model.model_id for model in models}) == 3
+
+
+def test_a_list_of_one_model_is_the_same_as_that_model(load):
+    assert load("models: [{model: a, decode: 3}]").model_dump() == load("model: a\ndecode: 3").model_dump()
+
+
+def test_an_embedding_model_starts_with_one_prefill_worker(load):
+    assert (load("task: embed").pools, load("task: embed\nmax_workers: 3").worker_bounds) == ({"prefill": 1}, (1, 3))
+    assert for_embedding(load("max_workers: 3")).worker_bounds == (1, 3)  # as when the checkpoint gives the task
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("models: []", "should be a list of 1 to 64 entries"),
+        ("models: {model: a}", "should be a list"),
+        ("models: [a]", "entry 1 of models in .* `model: NAME`"),
+        ("models: [{model: a}, {decode: 1}]", "entry 2 of models in .* `model: NAME`"),
+        ("models: [{model: a, decod: 1}]", "unknown setting decod in entry 1 .* did you mean decode"),
+        ("models: [{model: a, decode: 1, decode: 2}]", "entry 1 .* sets decode more than once"),
+        ("models: [{model: a, http_port: 1}]", "sets http_port, which all models share"),
+        ("models: [{model: a, decode: -1}]", "decode should be greater .* in entry 1 of models"),
+        ("models: [{model: a}, {model: a}]", "entries 1 and 2 of models both have the name a"),
+        ("models: [{model: a, lora: b=/x}, {model: 'b:latest'}]", "both have the name b"),
+        ("models: [{model: a, task: embed, decode: 1}]", "an embedding model has prefill workers only"),
+        ("models: [{model: a, task: embed, lora: b=/x}]", "an embedding model takes no adapters"),
+        ("model: b\nmodels: [{model: a}]", "with models, model belongs in an entry"),
+        ("lora: b=/x\nmodels: [{model: a}]", "with models, lora belongs in an entry"),
+    ],
+)
+def test_a_bad_list_of_models_is_refused(load, text, message):
+    with pytest.raises(SetupError, match=message):
+        load(text)

@@ -97,6 +97,9 @@ class Actions:
     def draining_workers(self) -> list[Process]:
         return self._processes.draining(*ROLES)
 
+    def others_are_swapping(self, model_id: str) -> bool:
+        return any(worker.leaving and worker.model != model_id for worker in self._processes.workers())
+
     def occupied_hosts(self) -> set[str]:
         return {worker.host_id for worker in self._processes.workers()}
 

@@ -17,6 +17,7 @@ from kvbaton.cluster.control.actions import ROLES, Actions, run_all
 from kvbaton.cluster.control.autoscaler import Autoscaler, Refusal
 from kvbaton.cluster.control.desired_state import DesiredPools
 from kvbaton.cluster.control.hosts import live_nodes, remove_host_tiers
+from kvbaton.cluster.control.idling import Idling
 from kvbaton.cluster.control.processes import Process, Processes
 from kvbaton.cluster.control.restart_loop import NoCapacityError, RestartLoop
 from kvbaton.cluster.control.worker_actions import WorkerActions
@@ -29,6 +30,7 @@ from kvbaton_core.settings import MOST_WORKERS
 from kvbaton_core.tasks import Tasks
 
 _LOADS_SHOWN = 4
+_POLL_SECONDS = 0.25
 
 
 class Differences(NamedTuple):
@@ -64,9 +66,8 @@ class Pools:
         self._replace_routers = replace_routers
         self._tasks = Tasks()
         self._failure = ""
-        self._is_waking = False
+        self._idling = Idling(release, processes, actions, note)
         self._demand = Demand()
-        self._used_at = time.monotonic()
 
     @property
     def desired(self) -> DesiredPools:
@@ -76,8 +77,7 @@ class Pools:
     def problems(self) -> list[str]:
         shortages = map(self._shortage, ROLES) if self.surveyed.is_set() else ()
         failure = self._failure and f"the last change of workers failed: {self._failure}"
-        routers = [router for router in self._processes.ready("router") if self._actions.is_current(router)]
-        reasons = {router: router.refusals.get(self._settings.model_id) for router in routers}
+        reasons = {router: router.refusals.get(self._settings.model_id) for router in self._processes.ready("router")}
         refusals = (f"the {router} cannot serve it: {reason}" for router, reason in reasons.items() if reason)
         return list(filter(None, [*shortages, self.loop.problem, failure, self.autoscaler.problem(), *refusals]))
 
@@ -109,9 +109,7 @@ class Pools:
         if self._settings.max_workers:
             self.autoscaler.hear(router_id, demand)
         if in_use:
-            self._used_at = time.monotonic()
-            if self.desired.idle:
-                self._wake()
+            self._idling.note_use(self.desired)
 
     def sample(self) -> None:
         """Passes on what the routers have said since the last call."""
@@ -119,7 +117,6 @@ class Pools:
         self.autoscaler.sample()
 
     def start(self) -> None:
-        self._used_at = time.monotonic()
         self.surveyed.set()
         self._tasks.start(self.loop.run())
 
@@ -232,9 +229,24 @@ class Pools:
         """Replaces outdated workers one by one, and the routers half-way, so each router has workers of its model."""
         outdated = self._outdated()
         for number, worker in enumerate(outdated):
+            while self._had_better_wait(worker):  # noqa: ASYNC110 - any of many changes may end the wait
+                await asyncio.sleep(_POLL_SECONDS)
             if worker in self._processes.ready(*ROLES) and not worker.leaving:
                 midway = self._replace_routers if number >= (len(outdated) - 1) // 2 else None
                 await self._workers.swap([worker], [worker.kind], midway)
+
+    def _had_better_wait(self, worker: Process) -> bool:
+        """Returns whether another model's replacement has the room that would spare this worker stopping first.
+
+        The other may be waiting half-way for this model to suit the new routers, and then this one goes ahead.
+        """
+        if not (self._actions.others_are_swapping(self._settings.model_id) and self.suits_new_routers):
+            return False
+        try:
+            self._actions.assignments(self._release, [worker.kind], leaving=[worker])
+        except SetupError:
+            return True
+        return False
 
     def _scaled(self, sizes: dict[Role, int | None], workers: int | None) -> dict[Role, int]:
         """Returns the pools that `scale` asks for, or raises if no cluster could have them."""
@@ -309,13 +321,13 @@ class Pools:
             self.autoscaler.watch_workers(self.desired)
         is_changing = any(worker.state != "ready" or worker.leaving for worker in self._processes.workers())
         is_settled = not (is_changing or self.rolling_out or any(self.differences()))
-        if self._settings.idle_seconds:
-            self._rest_if_unused(self._settings.idle_seconds, is_settled)
+        if self._settings.loads_on_demand:
+            self._idling.check(self.desired, is_settled)
         if is_settled and self._outdated() and not self.desired.idle:  # after a rollout that failed
             await self._actions.refresh_hosts()
             self._in_background(self._finish_rollout())
         elif is_settled:
-            self._failure, self._is_waking = "", False
+            self._failure = ""
             if self.desired.roles_move and self._settings.placement != "colocated" and not self.desired.idle:
                 self._rebalance()
         if self._settings.max_workers:
@@ -328,23 +340,6 @@ class Pools:
             self._repair()
         else:
             self._ask_for_hosts([])
-
-    def _rest_if_unused(self, seconds: float, is_settled: bool) -> None:
-        """Makes the model idle once every router has had no request for it for so long. Silence does not count."""
-        if not is_settled:
-            self._used_at = time.monotonic()
-        heard_at = min((router.answered_at for router in self._processes.ready("router")), default=self._used_at)
-        if self.desired.idle or heard_at - self._used_at < seconds:
-            return
-        if weights_hash := self._actions.weights_hash(self._settings.model_id):
-            self.desired.idle, self.desired.weights_hashes = True, {self._release.model_version: weights_hash}
-            self._actions.save()
-            self.note(f"No request has come for {seconds:g} s (idle_seconds), so the workers stop until one does")
-
-    def _wake(self) -> None:
-        self.desired.idle, self._is_waking = False, True
-        self._actions.save()
-        self.note("A request has come, so the workers start again")
 
     def _scale_or_find_lack(self) -> list[Role]:
         """Lets scaling set the pools, and returns the workers for which Ray should add hosts."""
@@ -432,7 +427,7 @@ class Pools:
     def _shortage(self, role: Role) -> str | None:
         """Returns what the pool lacks and what is being done about it, or None if it is whole."""
         ready, wanted = len(self._processes.ready(role)), self.desired.running.get(role, 0)
-        is_expected = self._is_waking and not (self._failure or self.loop.problem)
+        is_expected = self._idling.is_waking and not (self._failure or self.loop.problem)
         if is_expected or ready + self.autoscaler.adding[role] >= wanted:
             return None
         loading = self._processes.loading(role)

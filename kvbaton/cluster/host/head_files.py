@@ -27,7 +27,8 @@ def read_files(last: dict[str, bytes]) -> dict[str, bytes]:
 
 def _names() -> list[str]:
     settings = load_settings(ROOT / "src" / "settings.yaml")
-    names = [settings.api_key_file, settings.tenant_file, settings.tls_cert, settings.tls_key, settings.chat_template]
+    names = [settings.api_key_file, settings.tenant_file, settings.tls_cert, settings.tls_key]
+    names += (model.chat_template for model in settings.each_model)
     kind, _, token_file = (settings.token_source or "").partition(":")
     names.append(token_file.strip() if kind == "file" else None)
     for place in settings.calibrations:

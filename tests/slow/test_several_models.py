@@ -50,6 +50,13 @@ def entry(name, folder, **settings):
     return {"model": str(folder), "served_model_name": name} | settings
 
 
+def replace_weights(folder, content):
+    """Keeps the file's time, so that a later rollout takes the folder for the same model."""
+    (folder / "next").write_bytes(content)
+    os.utime(folder / "next", (0, 0))
+    (folder / "next").replace(folder / "model.safetensors")
+
+
 def asking_for(model, client):
     return SimpleNamespace(generate=partial(client.generate, model=model))
 
@@ -65,7 +72,8 @@ def workers(client, model):
 def test_models_come_and_go_and_disturb_no_other(cluster, tiny_model, reference, tmp_path):
     serve, client = cluster
     other, damaged = save_tiny_model(tmp_path / "other", seed=1), shutil.copytree(tiny_model, tmp_path / "damaged")
-    os.truncate(damaged / "model.safetensors", 5000)
+    weights = (tiny_model / "model.safetensors").read_bytes()
+    replace_weights(damaged, bytes(len(weights)))
     serve(**entry("first", tiny_model))
     first_workers = workers(client, "first")
 
@@ -75,8 +83,7 @@ def test_models_come_and_go_and_disturb_no_other(cluster, tiny_model, reference,
         soon(lambda: len(client.status()["routers"]) == 1, SECONDS)
         with pytest.raises(KvbatonError, match="late"):
             client.generate(PROMPT, model="late", max_tokens=1).result()
-        shutil.copy(tiny_model / "model.safetensors", tmp_path / "whole")
-        (tmp_path / "whole").replace(damaged / "model.safetensors")
+        replace_weights(damaged, weights)
 
         soon(lambda: not workers(client, "idle"), SECONDS)
         assert not [problem for problem in client.status("idle")["problems"] if "late" not in problem]
@@ -90,11 +97,9 @@ def test_models_come_and_go_and_disturb_no_other(cluster, tiny_model, reference,
         )
     assert workers(client, "first") == first_workers
 
-    late = entry("late", damaged)
-    serve(models=[entry("first", tiny_model), late])  # which replaces its workers, since its files have changed
     late_workers, (first_pid,) = workers(client, "late"), [each["pid"] for each in client.status("first")["workers"]]
     with Traffic(asking_for("late", client), reference):
-        serve(**late)
+        serve(**entry("late", damaged))
         soon(lambda: not psutil.pid_exists(first_pid), SECONDS)
     assert (served(client), workers(client, "late")) == (["late"], late_workers)
     assert client.status()["problems"] == []

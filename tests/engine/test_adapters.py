@@ -1,6 +1,6 @@
 """What every engine must do with LoRA adapters, against PEFT.
 
-vLLM runs adapters only in 16 bits, and a process can hold only one vLLM, so with it this file needs a run of its own.
+A process can hold only one vLLM, and this one has LoRA turned on, so with it this file needs a run of its own.
 """
 
 from contextlib import closing
@@ -35,7 +35,7 @@ KINDS = {
     "sparse": {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [0], "std": 0.2},
 }
 PROMPT, ANSWER = prompt_of(STEP_TOKENS + 9, "adapters"), 20
-MEAN_ERROR = {"builtin": 1e-4, "vllm": 0.12}
+MEAN_ERROR = 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +50,9 @@ def adapters(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def lora_engine(engine_name, tiny_model):
     # With fewer slots than adapters, so that vLLM has to swap them.
-    arguments = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16, "dtype": "bfloat16", "enforce_eager": True}
+    arguments = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16, "dtype": "float32", "enforce_eager": True}
     arguments |= {"block_size": BLOCK, "max_num_batched_tokens": STEP_TOKENS, "max_num_seqs": STEP_TOKENS}
-    arguments |= {"kv_cache_memory_bytes": (PAGES + 1) * BLOCK * TOKEN_BYTES // 2}
+    arguments |= {"kv_cache_memory_bytes": (PAGES + 1) * BLOCK * TOKEN_BYTES}
     if engine_name == "vllm":
         engine = load_engine(Checkpoint.open(tiny_model), VllmOptions(arguments))
     else:
@@ -81,14 +81,14 @@ def job_for(adapters):
 
 
 @pytest.fixture(scope="module")
-def assert_answered(engine_name, tiny_model, reference, adapters):
+def assert_answered(tiny_model, reference, adapters):
     """Checks a job's answer against PEFT's with this kind of adapter, and that no other kind would pass."""
     references = {None: reference} | {
         kind: AdaptedReference(tiny_model, each.folder) for kind, each in adapters.items()
     }
 
     def check(events, job, kind):
-        own, allowed = [event for event in events if event.job_id == job.id], MEAN_ERROR[engine_name]
+        own = [event for event in events if event.job_id == job.id]
         answer = tokens_in(own, job)
         found = [value for each in own if isinstance(each, PromptLogprobs) for value in each.logprobs]
         found += [each.logprob for each in own if isinstance(each, Token)]
@@ -96,11 +96,8 @@ def assert_answered(engine_name, tiny_model, reference, adapters):
         for name, each in references.items():
             rows = each.logprobs(PROMPT + answer)[-len(found) :]
             wanted = rows[range(len(found)), (PROMPT + answer)[-len(found) :]]
-            assert (np.abs(found - wanted).mean() < allowed) == (name == kind)
-            if name == kind:  # in 16 bits a near tie may fall the other way
-                assert (rows.max(1) - wanted)[-ANSWER:].mean() < allowed
-        if engine_name == "builtin":
-            assert answer == references[kind].greedy(PROMPT, ANSWER)
+            assert (np.abs(found - wanted).mean() < MEAN_ERROR) == (name == kind)
+        assert answer == references[kind].greedy(PROMPT, ANSWER)
 
     return check
 

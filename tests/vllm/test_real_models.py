@@ -21,8 +21,8 @@ CASES = [
 ]
 
 
-def single_engine(folder, cases, answers):
-    command = [sys.executable, Path(__file__).with_name("bare_vllm.py"), folder, answers]
+def single_engine(folder, cases, answers, **arguments):
+    command = [sys.executable, Path(__file__).with_name("bare_vllm.py"), folder, answers, json.dumps(arguments)]
     subprocess.run(command, input=json.dumps(cases), text=True, check=True)
     return json.loads(answers.read_text())
 

@@ -1,4 +1,4 @@
-"""One vLLM engine with a tiny Qwen2.5-VL, which has M-RoPE, against `transformers`.
+"""One vLLM engine with a tiny Qwen2.5-VL, which has M-RoPE, and one slot for LoRA, against `transformers` and PEFT.
 
 A process holds one vLLM, so `make test-vllm-engine` gives this file its own, with the stand-in for torchvision.
 """
@@ -10,14 +10,17 @@ from contextlib import closing
 from dataclasses import replace
 from unittest.mock import DEFAULT, Mock, patch
 
+import peft
 import PIL.Image
 import pytest
 import torch
 import transformers
 
+from kvbaton_core.adapters import Adapter
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.factory import load_engine
 from kvbaton_core.engine.options import VllmOptions
+from kvbaton_core.errors import SetupError
 from kvbaton_core.hashing import image_hash
 from kvbaton_core.image_processor import ImageError
 from kvbaton_core.jobs import Image, Priority, Refused, Started
@@ -71,6 +74,7 @@ def vision_engine(folder):
     arguments = {"block_size": BLOCK, "max_num_batched_tokens": STEP_TOKENS, "max_num_seqs": 8, "dtype": "float32"}
     arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": (PAGES + 1) * BLOCK * TOKEN_BYTES}
     arguments |= {"language_model_only": False, "disable_chunked_mm_input": True, "limit_mm_per_prompt": {"image": 3}}
+    arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": 8}
     on_pillow = patch("transformers.models.auto.image_processing_auto._resolve_backend", return_value="pil")
     with on_pillow, closing(load_engine(Checkpoint.open(folder), VllmOptions(arguments))) as engine:
         yield engine
@@ -95,10 +99,11 @@ def decoder(engine, monkeypatch):
 @pytest.fixture(scope="module")
 def expected(folder):
     """Returns a job's greedy answer from `transformers`."""
-    model = transformers.Qwen2_5_VLForConditionalGeneration.from_pretrained(folder, dtype=torch.float32).eval()
+    base = load_model(folder)
     processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
 
-    def answer(job):
+    def answer(job, adapter=None):
+        model = peft.PeftModel.from_pretrained(load_model(folder), adapter.folder) if adapter else base
         pixels = processor([PIL.Image.open(io.BytesIO(image.data)) for image in job.images], return_tensors="pt")
         prompt, count = torch.tensor([job.prompt]), job.sampling.max_tokens
         inputs = {
@@ -112,6 +117,26 @@ def expected(folder):
         return output[0, -count:].tolist()
 
     return answer
+
+
+@pytest.fixture
+def adapter_of(folder, tmp_path):
+    def make(name, target_modules=("q_proj", "v_proj"), rank=4):
+        config = peft.LoraConfig(r=rank, lora_alpha=32, target_modules=list(target_modules), init_lora_weights=False)
+        torch.manual_seed(len(name))
+        peft.get_peft_model(load_model(folder), config).save_pretrained(tmp_path / name)
+        return Adapter.open(name, tmp_path / name, Checkpoint.open(folder))
+
+    return make
+
+
+def load_model(folder):
+    return transformers.Qwen2_5_VLForConditionalGeneration.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def add(engine, adapter):
+    engine.add_adapter(adapter, engine.read_adapter(adapter))
+    return adapter
 
 
 def forget(engine, pixels_only=False):
@@ -143,7 +168,8 @@ def hand_over(engine, job, arrived):
     kv = read_kv(engine, job, 0, arrived)
     engine.abort(job.id)
     forget(engine)
-    assert engine.reserve(copy := replace(job, id="copy", cache_root=job.cache_root[::-1])) == 0
+    copy = replace(job, id="copy", cache_root=job.cache_root[::-1])
+    assert engine.reserve(copy) == 0
     write_kv(engine, copy, 0, arrived, kv)
     engine.resume(copy.id, {0: first})
     return [first, *tokens_in(run_to_the_end(engine), copy)]
@@ -224,6 +250,22 @@ def test_a_paced_prompt_takes_each_image_whole(engine, expected, monkeypatch):
     assert not any(image.start < end < image.end for image in job.images for end in chunk_ends)
 
 
+def test_a_background_prompt_that_is_paused_inside_an_image_holds_up_no_other(engine, expected, monkeypatch):
+    monkeypatch.setattr(engine._core.scheduler.scheduler_config, "disable_chunked_mm_input", False)
+    large = [picture(colour, (8 * 28, 8 * 28)) for colour in ("red", "blue")]  # the encoder's cache holds one
+    paused = replace(job_with(engine, large[0], before=STEP_TOKENS - 30), priority=Priority.BACKGROUND)
+    job = job_with(engine, large[1], before=STEP_TOKENS + 30)
+    engine.add(paused)
+    request = engine._runs[paused.id].requests[0]
+    while request.num_computed_tokens <= paused.images[0].start:
+        engine.step(lambda events: None)
+    assert request.num_computed_tokens < paused.images[0].end
+
+    engine.add(job)
+    events = run_to_the_end(engine)
+    assert [tokens_in(events, each) for each in (job, paused)] == [expected(job), expected(paused)]
+
+
 def test_other_jobs_run_while_an_image_is_decoded(engine, expected, decoder):
     job, may_go_on = job_with(engine, RED), threading.Event()
     forget(engine)
@@ -287,3 +329,49 @@ def test_a_worker_refuses_images_that_were_read_under_other_settings(engine, mon
     assert engine.why_not(job) is None
     monkeypatch.setattr(engine.image_processor, "_settings", engine.image_processor._settings + 1)
     assert "other settings" in engine.why_not(job)
+
+
+@pytest.mark.parametrize("limit", ["_most_embeddings", "_most_tokens"])
+def test_an_image_that_no_step_could_hold_is_refused(engine, monkeypatch, limit):
+    assert getattr(engine.image_processor, limit) == STEP_TOKENS
+    monkeypatch.setattr(engine.image_processor, limit, 39)
+    with pytest.raises(ImageError, match=r"image 2 takes 40 tokens, .* 39"):
+        job_with(engine, TALL, RED)
+
+
+def test_an_adapter_applies_to_a_prompt_with_an_image_and_is_freed_when_removed(engine, expected, adapter_of):
+    adapter, job = add(engine, adapter_of("tuned")), job_with(engine, RED)
+
+    assert run(engine, replace(job, adapter=adapter.hash))[0] == expected(job, adapter) != expected(job)
+    assert engine.warm_adapters == (adapter.hash,)
+    engine.remove_adapter(adapter.hash)
+    assert (engine.warm_adapters, engine._core.list_loras()) == ((), set())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"target_modules": ["q_proj", "qkv"]}, r"cannot apply LoRA to .*visual.*qkv"), ({"rank": 9}, "the limit is 8")],
+    ids=["the encoder", "too high a rank"],
+)
+def test_an_adapter_that_vllm_would_not_apply_in_full_is_refused(engine, adapter_of, options, message):
+    adapter = adapter_of("refused", **options)
+    with pytest.raises(SetupError, match=message):
+        add(engine, adapter)
+    assert adapter.hash not in engine.adapters
+
+
+@pytest.mark.parametrize("priority", [Priority.NORMAL, Priority.BACKGROUND])
+def test_an_adapter_that_is_never_idle_gives_up_its_slot(engine, adapter_of, priority):
+    """In the background its streams sit steps out, and vLLM by itself would then take their slot for free."""
+    busy, other = (add(engine, adapter_of(name)) for name in ("busy", "another"))
+    job, events = replace(new_job([1, 2], max_tokens=ANSWER), adapter=other.hash), []
+    for step in range(5 * ANSWER):
+        if step % 3 == 0:
+            engine.add(replace(new_job([3], max_tokens=ANSWER), adapter=busy.hash, priority=priority))
+        if step == 4:
+            engine.add(job)
+        engine.step(events.extend)
+    for adapter in (busy, other):
+        engine.remove_adapter(adapter.hash)
+
+    assert len(tokens_in(events, job)) == ANSWER

@@ -23,6 +23,8 @@ def is_background(request: Request) -> bool:
 def pause(scheduler: Any, request: Request) -> None:
     """Leaves a running request out of the next step. The scheduler counts that step before it looks."""
     request.next_decode_eligible_step = max(request.next_decode_eligible_step, scheduler.current_step + 2)
+    if request.mm_features:  # a prompt that it waits for may need the room of the image that it has begun
+        scheduler.encoder_cache_manager.free(request)
 
 
 class BackgroundRequests:

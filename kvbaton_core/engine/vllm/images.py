@@ -7,6 +7,7 @@ grid for M-RoPE. The layout travels with the job, so only a worker that runs the
 import asyncio
 import io
 import json
+import math
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -68,11 +69,9 @@ class VllmImageProcessor:
     def __init__(self, config: Any) -> None:
         """Raises whatever the model's processor does if it cannot load, or cannot take a trial image."""
         model, multimodal = config.model_config, config.model_config.multimodal_config
-        budget = MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False)
+        budget = MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False)  # it checks the step's size
         self._processor, self._most_images = budget.processor, budget.mm_limits["image"]
-        self._most_embeddings = budget.get_encoder_budget()
-        scheduling = config.scheduler_config
-        self._most_tokens = scheduling.max_num_batched_tokens if scheduling.disable_chunked_mm_input else None
+        self._most_embeddings = self._most_tokens = math.inf
         self._needs_grid = model.uses_mrope
         self._files = ImageMediaIO(**multimodal.media_io_kwargs.get("image", {}))
         self._settings = _hash_settings(Path(model.model), multimodal)
@@ -85,6 +84,12 @@ class VllmImageProcessor:
         PIL.Image.new("RGB", _TRIAL_SIZE).save(file := io.BytesIO(), "PNG")
         trial = Image(b"trial", file.getvalue())
         self._place(self._lone_placeholder, [trial], [self._learn(trial)])
+
+    def fit_to(self, scheduler: Any) -> None:
+        """Takes the limits on one image from vLLM's scheduler, which settles them as it starts."""
+        self._most_embeddings = min(scheduler.max_num_encoder_input_tokens, scheduler.encoder_cache_manager.cache_size)
+        if scheduler.scheduler_config.disable_chunked_mm_input:
+            self._most_tokens = scheduler.max_num_scheduled_tokens
 
     async def expand(self, prompt: list[int], images: Sequence[Image]) -> tuple[list[int], list[Image]]:
         if len(images) > self._most_images:
@@ -111,7 +116,7 @@ class VllmImageProcessor:
                 return "the worker's image processor has other settings than the one that read the images"
             if (count := _position(image).get_num_embeds()) > self._most_embeddings:
                 return f"image {number} takes {count} tokens, and the encoder's limit is {self._most_embeddings}"
-            if self._most_tokens and length > self._most_tokens:
+            if length > self._most_tokens:
                 return f"image {number} takes {length} tokens, and a step has {self._most_tokens} (step_tokens)"
         return None
 

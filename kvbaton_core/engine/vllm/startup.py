@@ -86,18 +86,18 @@ def _compile_nothing() -> None:
 def _start(checkpoint: Checkpoint, options: VllmOptions) -> tuple[EngineCore, VllmImageProcessor | None]:
     """Starts a vision model with its encoder if it can. If not, it serves text, unless the user asked for images."""
     config, text_only = _configure(checkpoint, options, images=False), options.arguments.get("language_model_only")
-    no_images = options.arguments.get("limit_mm_per_prompt", {}).get("image") == 0
-    if config.model_config.multimodal_config and not (text_only or no_images):
+    if config.model_config.multimodal_config and not text_only:
         try:
             with_images = _configure(checkpoint, options, images=True)
             processor = VllmImageProcessor(with_images)
-            return _start_core(with_images), processor
+            core = _start_core(with_images)
+            processor.fit_to(core.scheduler)
+            return core, processor
         except Exception as error:
             if text_only is False:
                 raise
-            logger.warning(
-                "%s takes no images, since vLLM did not start with them: %r", checkpoint.name, error.__cause__ or error
-            )
+            cause = repr(error.__cause__ or error)  # the error itself would keep the failed model in memory
+            logger.warning("%s takes no images, since vLLM did not start with them: %s", checkpoint.name, cause)
         cleanup_dist_env_and_memory()
     return _start_core(config), None
 

@@ -183,9 +183,13 @@ def _read_file(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise SetupError(f"{path} must hold lines of the form `name: value`")
     document = yaml.compose(content)  # unlike `values`, it still has both copies of a repeated key
-    nodes = {field_name(key.value): node for key, node in document.value} if values else {}
+    if not (document and values):
+        return {}
+    nodes = {field_name(key.value): node for key, node in document.value}
     settings = _read_mapping(values, document, str(path))
     if "models" in settings:
+        if "models" not in nodes:
+            raise SetupError(f"{path} should list models itself, and not through <<")
         settings["models"] = _read_entries(settings["models"], nodes["models"], str(path))
     return settings
 
@@ -207,7 +211,7 @@ def _read_entries(entries: object, node: yaml.Node, source: str) -> list[dict[st
 
 def _read_mapping(values: dict[Any, Any], node: yaml.Node, source: str) -> dict[str, Any]:
     _check_names((field_name(str(key)) for key in values), Settings.model_fields, source)
-    names = [field_name(key.value) for key, _ in node.value] if values else []
+    names = [field_name(key.value) for key, _ in node.value]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SetupError(f"{source} sets {repeated[0]} more than once")
     return {field_name(key): value for key, value in values.items() if value is not None}

@@ -252,7 +252,11 @@ def _announce(release: "Release", routers: list[dict[str, Any]]) -> None:
     options = "" if grpc[0] == DEFAULT_ADDRESS else f" --address {grpc[0]}"
     options += " --tls true" if credentials.tls else ""
     command = "kvbaton" if settings.ray_address else _own_command()
-    lines += ["", "Try it from another terminal:", f'  {key}{command} chat{options} "Why is the sky blue?"', ""]
+    example = f'{key}{command} chat{options} "Why is the sky blue?"'
+    if all(model.settings.task == "embed" for model in release.models.values()):
+        header = " -H 'Authorization: Bearer ...'" if credentials.api_keys else ""
+        example = f"""curl{header} {scheme}://{http[0]}/v1/embeddings -d '{{"input": "Why is the sky blue?"}}'"""
+    lines += ["", "Try it from another terminal:", f"  {example}", ""]
     _print("\n".join(lines))
 
 

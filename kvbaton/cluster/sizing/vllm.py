@@ -109,7 +109,7 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         arguments = _ON_CPU | arguments
         weights = weight_bytes * (2 if arguments["dtype"] == "float32" else 1)
         kv_bytes = _cpu_kv_bytes(settings, arguments, weights // ranks, machine)
-        memory += weights + ranks * (arguments.get("kv_cache_memory_bytes") or _LEAST_KV_BYTES)
+        memory += weights + ranks * (kv_bytes if "kv_cache_memory_bytes" in arguments else _LEAST_KV_BYTES)
         arguments = {"kv_cache_memory_bytes": kv_bytes} | arguments
     elif (sharers := workers_per_gpu(settings, machine)) > 1:
         arguments, gpus = {"gpu_memory_utilization": GPU_SHARE / sharers} | arguments, gpu_fraction(sharers)

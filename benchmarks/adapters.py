@@ -30,7 +30,7 @@ from kvbaton_core.jobs import Job, JobEvent, Sampling, Token
 from kvbaton_core.tensor_files import read_header
 
 STREAMS, ADAPTERS, TARGET = 16, 4, 0.8
-_PROMPT_TOKENS, _ANSWER_TOKENS = 32, 32
+_PROMPT_TOKENS, _ANSWER_TOKENS = 16, 25
 _ALL = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _BASE, _HEADLINE = "base model", "rank 16, all projections"
 _KINDS = {

@@ -38,7 +38,10 @@ NO_ADAPTERS = Adapters(0, np.empty(0, np.int64), np.empty((0, 0, 0, 0, 0), np.in
 @dataclass(frozen=True, slots=True, eq=False)
 class PackedAdapter:
     updates: Ints
-    """[layer, product, update, field], with zeros where there is no update."""
+    """[layer, product, update, field], with zeros where there is no update.
+
+    The fields are the addresses of A and B, their encoding, the inputs, the rank, the outputs and the first column.
+    """
     rank: int
     """The highest, padded to whole panels."""
     matrices: list[PackedMatrix]
@@ -49,7 +52,8 @@ class PackedAdapter:
 
 def pack_adapter(updates: Iterable[Update], layers: int, bfloat16: bool, kernel: int) -> PackedAdapter:
     """Lays the matrices end to end, in the order in which a pass reads them."""
-    table, matrices, packer = np.zeros((layers, len(Product), _MOST_UPDATES, _FIELDS), np.int64), [], Packer()
+    table = np.zeros((layers, len(Product), _MOST_UPDATES, _FIELDS), np.int64)
+    matrices, packer = list[PackedMatrix](), Packer()
     for update in updates:
         pair = update.a, np.pad(update.b, [(0, 0), (0, -len(update.a) % LANES)])
         a, b = (packer.pack(to_bfloat16(each) if bfloat16 else each, one_slab=True) for each in pair)

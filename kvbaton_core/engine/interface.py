@@ -68,6 +68,13 @@ class Engine(Protocol):
     pace: Pace
     """Shrinks prefill chunks below `step_tokens` while streams are decoding. The engine only reads it."""
 
+    adapter_slots: int
+    """The most adapters that one step can have, or 0 for no limit."""
+
+    @property
+    def warm_adapters(self) -> tuple[str, ...]:
+        """The hashes of the adapters in those slots now, sorted. Any thread may read it."""
+
     @property
     def adapters(self) -> Container[str]:
         """The hashes of the adapters that a new job may name. Any thread may read it."""

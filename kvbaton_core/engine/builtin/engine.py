@@ -28,6 +28,7 @@ _TOUCHED_AHEAD_BYTES = 256 << 20  # not the whole cache, so that a laptop that s
 
 class BuiltinEngine:
     passes_in_flight = 0
+    adapter_slots, warm_adapters = 0, ()
 
     def __init__(
         self,

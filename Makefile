@@ -40,6 +40,8 @@ test-vllm: test-vllm-engine test-vllm-clusters  ## On vLLM's CPU build, for Linu
 test-vllm-engine: .venv-vllm/installed
 	.venv-vllm/bin/pytest --engine vllm tests/engine/test_contract.py $(ARGS)
 	.venv-vllm/bin/pytest --engine vllm -p tests.vllm.gpu_defaults tests/engine/test_contract.py $(ARGS)
+	.venv-vllm/bin/pytest --engine vllm tests/engine/test_adapters.py $(ARGS)
+	PYTHONPATH=tests/vllm/stand_ins .venv-vllm/bin/pytest --engine vllm tests/vllm/vision_engine.py $(ARGS)
 
 test-vllm-clusters: .venv-vllm/installed redis  ## tests/vllm covers Ray's transport
 	.venv-vllm/bin/pytest --engine vllm tests/live/test_handoff.py tests/vllm -k 'not (test_handoff and (ray or nixl))' $(ARGS)

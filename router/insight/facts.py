@@ -17,6 +17,7 @@ from router.insight.tallies import Tally
 Grade = Literal["ok", "note", "warn", "fail"]
 ROLES = ("prefill", "decode")
 _NO_CHANGE = ("Reloaded ", "Warning: ", "Will try again", "Ray's head now has")
+_OF_ADAPTERS = ("The adapter ", "Reading the adapter ", "Removed the adapter ")
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +89,9 @@ class Facts:
     def last_change(self) -> dict[str, str] | None:
         """The supervisor's latest event that is about its processes."""
         events = reversed(self.status.get("events", ()))
-        return next((event for event in events if not event["text"].startswith(_NO_CHANGE)), None)
+        own = f"{self.status.get('model')}: "  # with several models, an event of one begins so
+        changes = (each for each in events if not each["text"].removeprefix(own).startswith(_NO_CHANGE + _OF_ADAPTERS))
+        return next(changes, None)
 
     @cached_property
     def sharing(self) -> Sharing:

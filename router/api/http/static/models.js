@@ -16,7 +16,8 @@ export function showModels(status) {
   byId("choice").hidden = byId("models-card").hidden = !hasChoice;
   fill("model", [status.model]);
   fill("choice", models.flatMap(options));
-  byId("choice").value = status.adapter ?? status.model;
+  const shown = status.adapter ?? status.model;
+  if (byId("choice").value !== shown) byId("choice").value = shown; // or an open list would lose its place
   fill("models", models.map(row));
 }
 

@@ -64,6 +64,7 @@ class WorkerServer(services.MonitorServicer):
             step_cost=engine.pace.rates,
             gap_growth=engine.pace.growth,
             model=setup.settings.model_id,
+            adapter_slots=engine.adapter_slots,
             **setup.settings.speedups(setup.role)._asdict(),
         )
         self._transport = transport
@@ -95,7 +96,7 @@ class WorkerServer(services.MonitorServicer):
             await self.cache.open()
         await self._server.start()
         self._tasks.start(self._announcer.run())
-        self._tasks.start(self._announce_step_cost())
+        self._tasks.start(self._announce_engine_state())
         self._tasks.start(self.prefill.sweep())
         self._tasks.start(self.link.run())
         self._tasks.start(self._stop_serving_on_failure())
@@ -165,11 +166,13 @@ class WorkerServer(services.MonitorServicer):
                 engine.pace.pinned_tokens, engine.pace.tpot = 0, tpot
                 self._announcer.amend(step_tokens=engine.step_tokens, gap_growth=engine.pace.growth)
 
-    async def _announce_step_cost(self) -> None:
+    async def _announce_engine_state(self) -> None:
         while True:
             await asyncio.sleep(_NOTICE_SECONDS)
             if (rates := self.loop.engine.pace.rates) != self.record.step_cost:
                 self._announcer.amend(step_cost=rates)
+            if (warm := self.loop.engine.warm_adapters) != self.record.warm_adapters:
+                self._announcer.amend(warm_adapters=warm)
 
     async def _stop_serving_on_failure(self) -> None:
         """Stops the server if the engine fails, so that routers move its requests and the supervisor replaces it."""

@@ -10,6 +10,7 @@ from kvbaton_core.adapters import CONFIG_FILE, WEIGHTS_FILE, Adapter, refusing
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.errors import SetupError
 
+_FILES = CONFIG_FILE, WEIGHTS_FILE
 _PIECE_BYTES = 4 << 20  # a piece is copied with the GIL held, which a step must not notice
 
 Reader = Callable[[str, int], Awaitable[bytes]]
@@ -31,6 +32,9 @@ class AdapterCopies:
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    def has(self, adapter_hash: str) -> bool:
+        return all((self.path / adapter_hash / file).exists() for file in _FILES)
+
     def reader(self, adapter_hash: str) -> Reader:
         return folder_reader(self.path / adapter_hash)
 
@@ -49,7 +53,7 @@ class AdapterCopies:
             with refusing(name):
                 self.path.mkdir(0o700, parents=True, exist_ok=True)
                 folder.mkdir(exist_ok=True)
-                for file in (CONFIG_FILE, WEIGHTS_FILE):
+                for file in _FILES:
                     with (folder / file).open("wb") as copy:
                         while piece := await read(file, copy.tell()):
                             await asyncio.to_thread(copy.write, piece)

@@ -148,7 +148,8 @@ class Adapters:
                 async with self._deadline(name):
                     source = (await reading)._replace(model=model)
                 await self._copy(name, source)
-                await self._load({name: source})
+                while any(source.hash not in _loaded(worker) for worker in self._workers(model)):
+                    await self._load({name: source})  # and again, if another worker has started meanwhile
                 await self._put_in_force(replace(self._set, wanted=self._set.wanted | {name: source}))
             finally:
                 await self._announce()  # which unloads it, if some worker has refused it
@@ -213,7 +214,7 @@ class Adapters:
             self._note(f"The adapter {name} takes no more requests, and is unloaded when its answers are complete")
 
     async def _until_routers_see(self, model: str, name: str, adapter_hash: str) -> None:
-        for router in self._routers("reach_adapter"):
+        for router in _knowing_adapters(self._processes.ready("router")):
             try:
                 await router.actor.reach_adapter.remote(model, name, adapter_hash)
             except RayError as error:
@@ -221,13 +222,14 @@ class Adapters:
 
     async def _copy(self, name: str, source: AdapterSource) -> None:
         """Sees that the head has a copy. A new head gets it from the folder if that is unchanged, or from a worker."""
-        if source.hash in self._copied:
+        if self._has_copy(source.hash):
             return
         async with self._copy_lock, self._deadline(name):
-            with contextlib.suppress(SetupError):
-                if source.hash in self._copied or await self._copies.open(name, source.hash):
+            with contextlib.suppress(SetupError):  # an earlier supervisor may have left one, or a part of one
+                if self._has_copy(source.hash) or await self._copies.open(name, source.hash):
                     self._copied.add(source.hash)
                     return
+            self._copied.discard(source.hash)
             holders = [worker for worker in self._processes.workers() if source.hash in _loaded(worker)]
             refusals = []
             for read in (folder_reader(Path(source.path)), *(actor_reader(it.actor, source.hash) for it in holders)):
@@ -238,6 +240,9 @@ class Adapters:
                 except SetupError as error:
                     refusals.append(error)
             raise SetupError(f"on the head, {refusals[0]}")
+
+    def _has_copy(self, adapter_hash: str) -> bool:
+        return adapter_hash in self._copied and self._copies.has(adapter_hash)  # some systems clear out old files
 
     async def _remove_unused_copies(self) -> None:
         async with self._copy_lock:
@@ -284,22 +289,25 @@ class Adapters:
 
     async def _in_use(self, hashes: set[str]) -> set[str]:
         """Returns those of the hashes that a router may still put in a job: all of them, if one does not answer."""
-        asking = [router.actor.adapters_in_use.remote() for router in self._routers("adapters_in_use") if hashes]
+        if not hashes:
+            return hashes
+        routers = _knowing_adapters(self._processes.ready("router") + self._processes.draining("router"))
+        asking = [router.actor.adapters_in_use.remote() for router in routers]
         try:
             return hashes & set[str]().union(*await within(asyncio.gather(*asking), _ASK_SECONDS))
         except (RayError, TimeoutError):
             return hashes
-
-    def _routers(self, method: str) -> list[Process]:
-        """Returns the routers that may have requests, but for those of a release from before adapters."""
-        routers = self._processes.ready("router") + self._processes.draining("router")
-        return [router for router in routers if hasattr(router.actor, method)]
 
 
 def forget_adapters(cluster: str) -> None:
     """Removes the stored set, and this host's copies."""
     internal_kv._internal_kv_del(_key(cluster))
     shutil.rmtree(adapters_folder(cluster), ignore_errors=True)
+
+
+def _knowing_adapters(routers: list[Process]) -> list[Process]:
+    """Leaves out the routers of a release from before adapters."""
+    return [router for router in routers if hasattr(router.actor, "adapters_in_use")]
 
 
 def _named(worker: Process) -> dict[str, str]:

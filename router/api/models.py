@@ -1,9 +1,13 @@
-"""The models and adapters that clients can name, as all the APIs find and list them."""
+"""What all the APIs do with the models and adapters that clients name: find them, list them, and count tokens."""
+
+from contextlib import nullcontext
 
 from kvbaton_core.errors import KvbatonError
 from router.lifecycle.call import this_call
 from router.lifecycle.dispatcher import Dispatcher
 from router.lifecycle.served_model import ServedModel
+from router.processing import token_lookup
+from router.processing.request import RawRequest
 
 
 def find_generating(dispatcher: Dispatcher, name: str) -> ServedModel:
@@ -13,6 +17,16 @@ def find_generating(dispatcher: Dispatcher, name: str) -> ServedModel:
     except KvbatonError as error:
         dispatcher.history.note_refusal(error, this_call().tenant or "")
         raise
+
+
+async def tokenize(
+    dispatcher: Dispatcher, model: ServedModel, raw: RawRequest, add_special_tokens: bool | None = None
+) -> list[int]:
+    """Returns a request's prompt. One with images is work for a worker, so it counts as an open request."""
+    call = this_call()
+    tenant = call.tenant or ""
+    with dispatcher.open_request(model, tenant, call) if raw.chat and raw.chat.has_images else nullcontext():
+        return await token_lookup.tokenize(model.validator, raw, add_special_tokens, model.context_len, tenant)
 
 
 def listed(dispatcher: Dispatcher) -> dict[str, ServedModel]:

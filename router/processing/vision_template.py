@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise, takewhile
+from operator import eq
 from typing import Any
 
 from kvbaton_core.errors import KvbatonError, invalid
@@ -32,11 +33,15 @@ class VisionTemplate(ChatTemplate):
     def __init__(self, tokenizer: Any, stops: Collection[str], config: Json) -> None:
         self.takes_images = False  # until the template has been probed
         super().__init__(tokenizer, stops)
-        self._placeholder = self._find_placeholder()
-        if not self._placeholder:
+        asked = {"type": "text", "text": QUESTION}
+        plain, shown = (self._probe([{"role": "user", "content": parts}]) or "" for parts in ([asked], [_IMAGE, asked]))
+        self._placeholder = _inserted(plain, shown)
+        """What the template writes for an image."""
+        if not (plain and self._placeholder) or f"'{QUESTION}'" in shown:  # in quotes, it is part of a printed list
             return
         added: dict[str, int] = tokenizer.get_added_vocab()
-        written = [token for token in added if token.strip() and token in self._placeholder] or [self._placeholder]
+        written = [token for token in added if token.strip() and token in self._placeholder and token not in plain]
+        written = written or [self._placeholder]
         expanded_ids = [value for key, value in config.items() if _IMAGE_TOKEN_KEY.fullmatch(key)]
         image_tokens = {*written, *(token for token, id_ in added.items() if id_ in expanded_ids)}
         self._image_tokens = re.compile("|".join(map(re.escape, sorted(image_tokens))))
@@ -49,17 +54,6 @@ class VisionTemplate(ChatTemplate):
         if count and (_MARK in text or self._count_in(text) != count):
             raise invalid("the model's chat template has no place for an image in one of these messages", "messages")
         return text, markup
-
-    def _find_placeholder(self) -> str:
-        """Returns what the template writes for an image, or nothing if it takes none."""
-        asked = {"type": "text", "text": QUESTION}
-        plain, shown = (self._probe([{"role": "user", "content": parts}]) for parts in ([asked], [_IMAGE, asked]))
-        if not (plain and shown) or f"'{QUESTION}'" in shown:  # in quotes, it is part of a printed list
-            return ""
-        without, with_image = _TAG_OR_CHARACTER.findall(plain), _TAG_OR_CHARACTER.findall(shown)
-        start = _shared(without, with_image)
-        end = len(with_image) - _shared(without[start:][::-1], with_image[start:][::-1])
-        return "".join(with_image[start:end]).strip()
 
     def _apply(
         self, messages: list[Json], tools: list[Tool], prompts: bool, continues: bool, variables: Variables
@@ -93,9 +87,12 @@ class VisionTemplate(ChatTemplate):
         return value
 
 
-def _shared(first: list[str], second: list[str]) -> int:
-    """Returns the length of the common prefix."""
-    return sum(takewhile(bool, map(str.__eq__, first, second)))
+def _inserted(before: str, after: str) -> str:
+    """Returns the part of `after` that lies between the start and the ending that it shares with `before`."""
+    old, new = _TAG_OR_CHARACTER.findall(before), _TAG_OR_CHARACTER.findall(after)
+    start = sum(takewhile(bool, map(eq, old, new)))
+    ending = sum(takewhile(bool, map(eq, reversed(old[start:]), reversed(new[start:]))))
+    return "".join(new[start : len(new) - ending]).strip()
 
 
 def _marked(message: Message) -> Message:

@@ -24,7 +24,7 @@ from kvbaton_core.tenants import OPERATOR
 from router.api.auth import Authenticator
 from router.api.grpc.errors import abort
 from router.api.grpc.requests import read_chat, read_decide, read_detokenize, read_embed, read_generate, read_tokenize
-from router.api.models import listed, takes_images
+from router.api.models import listed, takes_images, tokenize
 from router.api.rate_headers import rate_headers
 from router.decisions.decider import Decider
 from router.embeddings.embedder import Embedder
@@ -75,10 +75,10 @@ class InferenceService:
             return await off_loop_if_large(embeddings.vectors.nbytes, lambda: pack_embeddings(embeddings))
 
     async def Tokenize(self, request: bytes, context: Context) -> pb.TokenizeResponse:
-        async with self._authenticated(context) as (_, tenant):
+        async with self._authenticated(context):
             raw, add_special_tokens = await read_tokenize(request)
             model = self._dispatcher.find(raw.model)
-            tokens = await token_lookup.tokenize(model.validator, raw, add_special_tokens, model.context_len, tenant)
+            tokens = await tokenize(self._dispatcher, model, raw, add_special_tokens)
             return pb.TokenizeResponse(token_ids=tokens, context_tokens=model.context_len)
 
     async def Detokenize(self, request: bytes, context: Context) -> pb.DetokenizeResponse:

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
 from kvbaton_core.errors import invalid
+from router.api import models
 from router.api.http.body import read
 from router.api.http.fields import Fields, Many
 from router.api.http.openai.requests import ChatFields
@@ -41,8 +42,8 @@ def token_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body, raw = await read(request, _TokenizeBody, _TokenizeBody.raw_request)
-        model, tenant = dispatcher.find(raw.model), request.state.tenant
-        tokens = await token_lookup.tokenize(model.validator, raw, body.add_special_tokens, model.context_len, tenant)
+        model = dispatcher.find(raw.model)
+        tokens = await models.tokenize(dispatcher, model, raw, body.add_special_tokens)
         return _json({"count": len(tokens), "max_model_len": model.context_len, "tokens": tokens})
 
     @routes.post("/detokenize")

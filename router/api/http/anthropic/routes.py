@@ -14,10 +14,9 @@ from router.api.http.anthropic.answers import MessagesFormatter
 from router.api.http.anthropic.requests import CountBody, MessagesBody
 from router.api.http.body import read
 from router.api.http.reply import Reply
-from router.api.models import find_generating, listed
+from router.api.models import find_generating, listed, tokenize
 from router.lifecycle.dispatcher import Dispatcher
 from router.lifecycle.served_model import ServedModel
-from router.processing import token_lookup
 
 _OTHER_APIS = ("/v1/chat/", "/v1/completions", "/v1/responses", "/api/")
 
@@ -51,8 +50,7 @@ def anthropic_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.post("/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         _, raw = await read(request, CountBody, CountBody.raw_request)
-        model = dispatcher.find(raw.model, "generate")
-        tokens = await token_lookup.tokenize(model.validator, raw, None, model.context_len, request.state.tenant)
+        tokens = await tokenize(dispatcher, dispatcher.find(raw.model, "generate"), raw)
         return JSONResponse({"input_tokens": len(tokens)})
 
     @routes.get("/models")

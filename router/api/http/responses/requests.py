@@ -11,9 +11,10 @@ from router.api.http.openai.requests import OpenAiSamplingFields
 from router.api.http.priorities import PriorityFields
 from router.api.http.responses.items import Item, Items, as_messages
 from router.api.http.responses.tools import Toolbox, ToolList, offered_by
+from router.api.models import tokenize
 from router.errors import ContextError, FieldError
+from router.lifecycle.dispatcher import Dispatcher
 from router.lifecycle.served_model import ServedModel
-from router.processing import token_lookup
 from router.processing.chat import Chat, Message
 from router.processing.json_input import Json, to_text
 from router.processing.options import NO_LIMIT
@@ -141,11 +142,7 @@ class ResponsesBody(OpenAiSamplingFields, CacheHints, PriorityFields):
         return [Message("system", instructions), *messages] if instructions else messages
 
 
-async def count_tokens(model: ServedModel, raw: RawRequest, tenant: str) -> int:
-    return len(await token_lookup.tokenize(model.validator, raw, None, model.context_len, tenant))
-
-
-async def truncated(model: ServedModel, raw: RawRequest, tenant: str) -> RawRequest:
+async def truncated(dispatcher: Dispatcher, model: ServedModel, raw: RawRequest) -> RawRequest:
     """Returns the request without as many of its oldest messages as leave its answer room in the context.
 
     Instructions stay, and so does the user's message that the remaining ones answer. A result goes with its call.
@@ -167,7 +164,7 @@ async def truncated(model: ServedModel, raw: RawRequest, tenant: str) -> RawRequ
 
     async def fits(candidate: RawRequest) -> bool:
         try:
-            return await count_tokens(model, candidate, tenant) + answer_tokens <= model.context_len
+            return len(await tokenize(dispatcher, model, candidate)) + answer_tokens <= model.context_len
         except ContextError:
             return False
 

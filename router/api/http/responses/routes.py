@@ -17,10 +17,10 @@ from router.api.http.errors import openai_error
 from router.api.http.reply import CHUNK_BYTES, Reply
 from router.api.http.responses.answers import ResponsesFormatter
 from router.api.http.responses.items import Item, read_items
-from router.api.http.responses.requests import ResponsesBody, count_tokens, truncated
+from router.api.http.responses.requests import ResponsesBody, truncated
 from router.api.http.responses.store import Conversation, NotStoredError, ResponseStore
 from router.api.http.responses.tools import Toolbox
-from router.api.models import find_generating
+from router.api.models import find_generating, tokenize
 from router.errors import FieldError, HttpError
 from router.lifecycle.dispatcher import Dispatcher
 from router.lifecycle.served_model import ServedModel
@@ -64,7 +64,7 @@ def responses_routes(dispatcher: Dispatcher) -> APIRouter:
             size_bytes, lambda: body.convert(read_items(before.items()) + items, size_bytes)
         )
         if body.truncation == "auto" and model.context_len:
-            raw = await truncated(model, raw, request.state.tenant)
+            raw = await truncated(dispatcher, model, raw)
         return _Turn(body, model, before, items, replace(raw, id=request.state.id), toolbox)
 
     @routes.post("")
@@ -91,7 +91,7 @@ def responses_routes(dispatcher: Dispatcher) -> APIRouter:
             turn = await read_turn(request)
         except NotStoredError as error:
             return _no_previous_response(error)
-        tokens = await count_tokens(turn.model, turn.raw, request.state.tenant)
+        tokens = len(await tokenize(dispatcher, turn.model, turn.raw))
         return _json({"object": "response.input_tokens", "input_tokens": tokens})
 
     @routes.get("/{response_id}")

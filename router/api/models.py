@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 from kvbaton_core.errors import KvbatonError
+from kvbaton_core.settings import Task
 from router.lifecycle.call import this_call
 from router.lifecycle.dispatcher import Dispatcher
 from router.lifecycle.served_model import ServedModel
@@ -10,10 +11,10 @@ from router.processing import token_lookup
 from router.processing.request import RawRequest
 
 
-def find_generating(dispatcher: Dispatcher, name: str) -> ServedModel:
+def find_model(dispatcher: Dispatcher, name: str, task: Task = "generate") -> ServedModel:
     """Returns the model that is to answer a request. A wrong name counts as a refusal."""
     try:
-        return dispatcher.find(name, "generate")
+        return dispatcher.find(name, task)
     except KvbatonError as error:
         dispatcher.history.note_refusal(error, this_call().tenant or "")
         raise

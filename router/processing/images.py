@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from io import BytesIO
+from typing import Any
 
 from kvbaton_core.errors import invalid
 from router.errors import ContextError
@@ -11,6 +12,7 @@ MAX_IMAGES = 64
 MAX_BYTES = 12 << 20  # in base64, the most that a request's body holds
 MAX_PIXELS = 50_000_000  # a phone's largest photo
 MAX_TOTAL_PIXELS = 250_000_000
+_MOST_READS = 20_000
 
 
 def check_images(messages: Sequence[Message]) -> None:
@@ -32,11 +34,23 @@ def _check_total(total: int, limit: int, what: str) -> None:
         raise ContextError(f"the chat has {total} {what}, and the limit is {limit}")
 
 
+class _Header(BytesIO):
+    """A file that allows few reads. Pillow would step through megabytes of padding in Python, a byte at a time."""
+
+    _reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._reads += 1
+        if self._reads > _MOST_READS:
+            raise ValueError(f"its header has more than the limit of {_MOST_READS} pieces")
+        return super().read(size)
+
+
 def _pixels(data: bytes, what: str) -> int:
     """Returns an image's pixels, whatever type its sender gave it. `Image.open` would apply a limit of its own."""
     from PIL import GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
-    readers = {
+    readers: dict[bytes, Any] = {
         b"\x89PNG": PngImagePlugin.PngImageFile,
         b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
         b"RIFF": WebPImagePlugin.WebPImageFile,
@@ -45,9 +59,9 @@ def _pixels(data: bytes, what: str) -> int:
     if not (reader := next((reader for magic, reader in readers.items() if data.startswith(magic)), None)):
         raise invalid(f"{what} is not a PNG, JPEG, WebP or GIF file", "messages")
     try:
-        width, height = reader(BytesIO(data)).size
+        width, height = reader(_Header(data)).size
     except Exception as error:  # Pillow raises many kinds for a damaged file
         raise invalid(f"{what} cannot be read as {reader.format}: {str(error)[:200]}", "messages") from None
     if width * height > MAX_PIXELS:
         raise invalid(f"{what} has {width} by {height} pixels, and the limit is {MAX_PIXELS} pixels", "messages")
-    return width * height
+    return int(width * height)

@@ -116,12 +116,10 @@ class RequestValidator:
         self,
         checkpoint: Checkpoint,
         tokenizer: PromptTokenizer,
-        names: Sequence[str] = (),
         takes_biases: bool = True,
         tenants: Tenants | None = None,
     ) -> None:
-        """`names` are those by which clients may ask for the model, in place of the checkpoint's."""
-        self._name = names[0] if names else checkpoint.name
+        self._name = checkpoint.name
         self.tokenizer = tokenizer
         self.expand_images: ExpandImages | None = None
         self._tenants = tenants or Tenants()

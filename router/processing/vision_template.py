@@ -83,7 +83,9 @@ class VisionTemplate(ChatTemplate):
             case dict():
                 return {self._escaped(key): self._escaped(each) for key, each in value.items()}
             case Tool():
-                return Tool(value.name, *self._escaped([value.description, value.parameters]), value.strict)
+                return replace(
+                    value, description=self._escaped(value.description), parameters=self._escaped(value.parameters)
+                )
         return value
 
 

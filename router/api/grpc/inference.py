@@ -19,12 +19,13 @@ from kvbaton_core.errors import KvbatonError
 from kvbaton_core.results import pack_chunk
 from kvbaton_core.rpc.network import READER_SECONDS, Context, header
 from kvbaton_core.rpc.secret import ADMIN_HEADER
+from kvbaton_core.settings import Task
 from kvbaton_core.stubs import inference_pb2 as pb
 from kvbaton_core.tenants import OPERATOR
 from router.api.auth import Authenticator
 from router.api.grpc.errors import abort
 from router.api.grpc.requests import read_chat, read_decide, read_detokenize, read_embed, read_generate, read_tokenize
-from router.api.models import listed, takes_images, tokenize
+from router.api.models import find_model, listed, takes_images, tokenize
 from router.api.rate_headers import rate_headers
 from router.decisions.decider import Decider
 from router.embeddings.embedder import Embedder
@@ -62,7 +63,7 @@ class InferenceService:
         async with self._authenticated(context) as (call, tenant):
             raw = await read_decide(request)
             call.note_client_id(raw.client_id)
-            decisions = await self._decider.decide(raw, tenant, self._queue_timeout(context))
+            decisions = await self._decider.decide(raw, tenant, self._queue_timeout(context, raw.model))
             await _send_limits(call, context)
             return pack_decisions(decisions)
 
@@ -70,7 +71,7 @@ class InferenceService:
         async with self._authenticated(context) as (call, tenant):
             raw = await read_embed(request)
             call.note_client_id(raw.client_id)
-            embeddings = await self._embedder.embed(raw, tenant, self._queue_timeout(context))
+            embeddings = await self._embedder.embed(raw, tenant, self._queue_timeout(context, raw.model, "embed"))
             await _send_limits(call, context)
             return await off_loop_if_large(embeddings.vectors.nbytes, lambda: pack_embeddings(embeddings))
 
@@ -110,7 +111,7 @@ class InferenceService:
         async with self._authenticated(context) as (call, tenant):
             raw, has_begun = replace(await read(), id=call.id), False
             call.note_client_id(raw.client_id)
-            stream = self._dispatcher.stream(raw, tenant, self._queue_timeout(context))
+            stream = self._dispatcher.stream(raw, tenant, self._queue_timeout(context, raw.model))
             async with aclosing(stream) as chunks, _writing(context) as write:
                 async for chunk in chunks:
                     if not has_begun:
@@ -133,10 +134,11 @@ class InferenceService:
         except KvbatonError as error:
             await abort(context, error)
 
-    def _queue_timeout(self, context: Context) -> float | None:
+    def _queue_timeout(self, context: Context, model: str, task: Task = "generate") -> float | None:
         """Returns at most half the call's time left, since work begun near its deadline would be thrown away."""
-        left = context.time_remaining()
-        return None if left is None else min(left / 2, self._dispatcher.settings.max_queue_seconds)
+        if (left := context.time_remaining()) is None:
+            return None
+        return min(left / 2, find_model(self._dispatcher, model, task).settings.max_queue_seconds)
 
 
 def _card(name: str, model: ServedModel) -> pb.Model:

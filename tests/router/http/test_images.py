@@ -125,7 +125,7 @@ async def test_an_agents_screenshots_stay_with_their_results_and_in_stored_conve
     assert (stored[0]["content"], stored[2]["output"]) == (items[0]["content"], items[2]["output"])
 
     too_many = user(parts("responses", FIRST)) * MAX_IMAGES + user(parts("responses", SECOND))
-    with pytest.raises(openai.BadRequestError, match=r"65 images, and the limit is 64.*context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="context length is exceeded: the chat has 65 images"):
         await responses.create(input=too_many, max_output_tokens=1)
     await responses.create(input=too_many, max_output_tokens=1, truncation="auto")
     assert apis.asked[-1][1][-2:] == [FIRST, SECOND]

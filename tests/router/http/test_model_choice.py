@@ -15,25 +15,26 @@ from tests.router.decisions.test_calibration import CALIBRATION, save
 from tests.support.adapters import save_adapter
 from tests.support.chat_models import QWEN, save_chat_model
 from tests.support.decisions import TEAM
-from tests.support.embeddings import save_embedding_model
 from tests.support.waiting import eventually
 
 HI = [{"role": "user", "content": "Hi"}]
 GREEDY = {"temperature": 0, "max_tokens": 6}
+OTHER_TEMPLATE = "Other " + QWEN
 SPELLINGS = {"": "tiny", "Legal:latest": "legal", "second": "other"}
 
 
 @pytest.fixture(scope="module")
 def folders(tiny_model, tmp_path_factory):
-    other = save_chat_model(tmp_path_factory.mktemp("other"), QWEN, seed=1, max_position_embeddings=200)
+    other = save_chat_model(tmp_path_factory.mktemp("other"), OTHER_TEMPLATE, seed=1, max_position_embeddings=200)
     adapter = Adapter.open("legal", save_adapter(tmp_path_factory.mktemp("legal"), tiny_model))
-    return other, adapter, save_embedding_model(tmp_path_factory.mktemp("vectors"))
+    return other, adapter
 
 
 @pytest.fixture
-async def apis(start_apis, folders):
-    other, adapter, vectors = folders
-    others = {"other": (other, {"served_model_name": ["other", "second"]}), "vectors": (vectors, {"idle_seconds": 60})}
+async def apis(start_apis, folders, tiny_model):
+    other, adapter = folders
+    vectors = tiny_model, {"task": "embed", "idle_seconds": 60}
+    others = {"other": (other, {"served_model_name": ["other", "second"]}), "vectors": vectors}
     apis = await start_apis(others=others)
     for worker in apis.cluster.workers:
         await worker.loop.add_adapter(adapter)
@@ -50,18 +51,19 @@ async def test_each_api_answers_with_the_named_model_or_adapter(apis):
         own = await apis.grpc.chat(HI, model=asked, **GREEDY).result()
         texts[name], prompts[name] = own.text, await apis.grpc.tokenize(HI, model=asked)
         chat = await apis.openai.chat.completions.create(model=asked, messages=HI, **GREEDY)
-        completion = await apis.openai.completions.create(model=asked, prompt=prompts[name], echo=True, **GREEDY)
+        echoed = {"model": asked, "prompt": prompts[name], "echo": True}
+        completion = (await apis.http.post("/v1/completions", json=echoed | GREEDY)).json()
         response = await apis.openai.responses.create(model=asked, input=HI, temperature=0, max_output_tokens=6)
         message = await apis.anthropic.messages.create(
             model=asked, messages=HI, max_tokens=6, extra_body={"temperature": 0}
         )
         ollama = await apis.ollama.generate(name, "Hi", options={"temperature": 0, "num_predict": 6})
-        assert {each.model for each in (chat, completion, response, message, ollama)} == {name}
+        assert {completion["model"], *(each.model for each in (chat, response, message, ollama))} == {name}
         answers = chat.choices[0].message.content, response.output_text, message.content[0].text, ollama.response
         assert set(answers) == {own.text}
 
         prompt = await apis.grpc.detokenize(prompts[name], model=asked)
-        assert completion.choices[0].text == prompt + own.text
+        assert completion["choices"][0]["text"] == prompt + own.text
         over_http = await apis.http.post("/detokenize", json={"model": asked, "tokens": prompts[name]})
         assert over_http.json() == {"prompt": prompt}
         counts = [
@@ -97,10 +99,14 @@ async def test_every_list_has_all_models_and_adapters(apis):
     ]
 
     tags, tagged = (await apis.ollama.list()).models, [f"{name}:latest" for name in names]
-    assert ([each.model for each in tags], len({each.digest for each in tags})) == (tagged, 4)
+    assert ([each.model for each in tags], len({each.digest for each in tags[:3]})) == (tagged, 3)
     assert [each.model for each in (await apis.ollama.ps()).models] == tagged[:3]  # the last is idle
     _, legal, other, vectors = [await apis.ollama.show(name) for name in tagged]
-    assert (legal.details.parent_model, other.template, vectors.capabilities) == ("tiny:latest", QWEN, ["embedding"])
+    assert (legal.details.parent_model, other.template, vectors.capabilities) == (
+        "tiny:latest",
+        OTHER_TEMPLATE,
+        ["embedding"],
+    )
 
 
 async def test_a_calibration_is_for_one_model_or_adapter(apis, tmp_path):

@@ -65,6 +65,7 @@ def test_files_are_taken_as_people_save_them():
         ([saved(format="BMP")], "is not a PNG", False),
         ([b""], "is not a PNG", False),
         ([saved(format="JPEG")[:30]], "image 1 cannot be read as JPEG", False),
+        ([b"\xff\xd8" + b"\xff" * 100_000], "its header has more than the limit", False),
         ([b"RIFF\0\0\0\0WAVEfmt "], "cannot be read as WEBP", False),
         ([png_header(90_000, 80_000)], "90000 by 80000 pixels, and the limit is 50000000", False),
         ([png_header(7000, 7000)] * 6, "294000000 pixels of images, and the limit is 250000000", True),

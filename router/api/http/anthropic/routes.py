@@ -14,7 +14,7 @@ from router.api.http.anthropic.answers import MessagesFormatter
 from router.api.http.anthropic.requests import CountBody, MessagesBody
 from router.api.http.body import read
 from router.api.http.reply import Reply
-from router.api.models import find_generating, listed, tokenize
+from router.api.models import find_model, listed, tokenize
 from router.lifecycle.dispatcher import Dispatcher
 from router.lifecycle.served_model import ServedModel
 
@@ -43,7 +43,7 @@ def anthropic_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.post("/messages")
     async def create_message(request: Request) -> Response:
         body, raw = await read(request, MessagesBody, MessagesBody.raw_request)
-        name = find_generating(dispatcher, raw.model).name_for(raw.model)
+        name = find_model(dispatcher, raw.model).name_for(raw.model)
         formatter = MessagesFormatter(name, body, request.state.id, request.state.client_id or request.state.id)
         return Reply(dispatcher, [raw], formatter, body.stream)
 

@@ -12,7 +12,7 @@ from router.api.http.ollama.answers import OllamaFormatter
 from router.api.http.ollama.catalog import Catalog
 from router.api.http.ollama.requests import ChatBody, GenerateBody, GenerationFields, ModelBody
 from router.api.http.reply import Reply
-from router.api.models import find_generating, listed, takes_images
+from router.api.models import find_model, listed, takes_images
 from router.errors import FieldError
 from router.lifecycle.call import this_call
 from router.lifecycle.dispatcher import Dispatcher
@@ -30,13 +30,13 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
     async def chat(request: Request) -> Response:
         began_ns = time.monotonic_ns()
         body, raw = await read(request, ChatBody, ChatBody.raw_request)
-        return await answer(find_generating(dispatcher, body.model), body, raw, began_ns)
+        return await answer(find_model(dispatcher, body.model), body, raw, began_ns)
 
     @routes.post("/api/generate")
     async def generate(request: Request) -> Response:
         began_ns = time.monotonic_ns()
         body, size_bytes = await read(request, GenerateBody, lambda _, size_bytes: size_bytes)
-        model = find_generating(dispatcher, body.model)
+        model = find_model(dispatcher, body.model)
         raw = body.raw_request(size_bytes, has_template=bool(model.validator.tokenizer.template.source))
         return await answer(model, body, raw, began_ns)
 
@@ -89,5 +89,5 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
 
 
 async def _model_name(request: Request) -> str:
-    _, name = await read(request, ModelBody, lambda body, _: body.model or body.name)
-    return name
+    body, _ = await read(request, ModelBody, lambda *_: None)
+    return body.model or body.name

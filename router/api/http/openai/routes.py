@@ -11,7 +11,7 @@ from router.api.http.openai.completion_requests import CompletionBody
 from router.api.http.openai.echo import Echo, echo_by_token, plain_echo
 from router.api.http.openai.requests import ChatBody
 from router.api.http.reply import Reply
-from router.api.models import find_generating, listed
+from router.api.models import find_model, listed
 from router.lifecycle.dispatcher import Dispatcher
 from router.lifecycle.served_model import ServedModel
 from router.processing.logprobs import Spellings
@@ -25,14 +25,14 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
     @routes.post("/chat/completions")
     async def chat(request: Request) -> Response:
         body, raw_requests = await read(request, ChatBody, ChatBody.raw_requests)
-        name = find_generating(dispatcher, body.model).name_for(body.model)
+        name = find_model(dispatcher, body.model).name_for(body.model)
         formatter = ChatFormatter(name, body.stream_options.include_usage, body.shows_reasoning)
         return Reply(dispatcher, raw_requests, formatter, body.stream)
 
     @routes.post("/completions")
     async def complete(request: Request) -> Response:
         body, raw_requests = await read(request, CompletionBody, CompletionBody.raw_requests)
-        model, echoes = find_generating(dispatcher, body.model), []
+        model, echoes = find_model(dispatcher, body.model), []
         if body.echo or body.prompt_logprobs is not None:
             echoes = await off_loop(raw_requests[0].size_bytes, lambda: _echoes(model, body, raw_requests))
         formatter = CompletionFormatter(model.name_for(body.model), body, echoes)

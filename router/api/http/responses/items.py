@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, SerializeAsAny, TypeAdapter
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, SerializeAsAny, TypeAdapter
 
 from kvbaton_core.inline_images import join_parts
 from router.api.http.fields import ImageFile, Many, MessageFields, OpenFields, unpack_thought
@@ -35,9 +35,11 @@ class _Refusal(_Text):
 
 
 class _Image(BaseModel):
+    """It keeps `image_url` as it came, for a stored conversation, and has that URL's file in `data`."""
+
     type: str
     image_url: Any = None
-    data: ImageFile = Field(None, validation_alias="image_url", validate_default=True, exclude=True)
+    data: ImageFile = Field(None, validation_alias=AliasChoices("image_url"), validate_default=True, exclude=True)
     detail: Any = "auto"
 
 
@@ -45,11 +47,11 @@ def _as_list(given: Any) -> Any:
     return [{"text": given}] if isinstance(given, str) else given
 
 
-_PARTS = dict.fromkeys(("input_text", "output_text", "text", "reasoning_text", "summary_text"), _Text)
-_PARTS |= {"refusal": _Refusal}
+_TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+_PARTS: dict[str, type[BaseModel]] = {**dict.fromkeys(_TEXT_TYPES, _Text), "refusal": _Refusal}
 _TextPart = Annotated[SerializeAsAny[_Text], by_type("content parts", _PARTS, "input_text")]
 _Part = Annotated[
-    SerializeAsAny[_Text | _Image], by_type("content parts", {**_PARTS, "input_image": _Image}, "input_text")
+    SerializeAsAny[_Text | _Image], by_type("content parts", _PARTS | {"input_image": _Image}, "input_text")
 ]
 _Texts = Annotated[Many[_TextPart], BeforeValidator(_as_list)]
 _Content = Annotated[Many[_Part], BeforeValidator(_as_list)]

@@ -20,7 +20,7 @@ from router.api.http.responses.items import Item, read_items
 from router.api.http.responses.requests import ResponsesBody, truncated
 from router.api.http.responses.store import Conversation, NotStoredError, ResponseStore
 from router.api.http.responses.tools import Toolbox
-from router.api.models import find_generating, tokenize
+from router.api.models import find_model, tokenize
 from router.errors import FieldError, HttpError
 from router.lifecycle.dispatcher import Dispatcher
 from router.lifecycle.served_model import ServedModel
@@ -55,7 +55,7 @@ def responses_routes(dispatcher: Dispatcher) -> APIRouter:
 
     async def read_turn(request: Request) -> _Turn:
         body, size_bytes = await read(request, ResponsesBody, lambda _, size_bytes: size_bytes)
-        model = find_generating(dispatcher, body.model)
+        model = find_model(dispatcher, body.model)
         store, previous = store_for(request), body.previous_response_id
         before = await store.conversation(previous) if previous else Conversation()
         items, referred_bytes = await store.resolve(body.input)

@@ -30,6 +30,8 @@ def has_vision(config: Json) -> bool:
 
 
 class VisionTemplate(ChatTemplate):
+    """The chat template of a model that has an image encoder. How it writes an image is found by probing it."""
+
     def __init__(self, tokenizer: Any, stops: Collection[str], config: Json) -> None:
         self.takes_images = False  # until the template has been probed
         super().__init__(tokenizer, stops)
@@ -37,7 +39,8 @@ class VisionTemplate(ChatTemplate):
         plain, shown = (self._probe([{"role": "user", "content": parts}]) or "" for parts in ([asked], [_IMAGE, asked]))
         self._placeholder = _inserted(plain, shown)
         """What the template writes for an image."""
-        if not (plain and self._placeholder) or f"'{QUESTION}'" in shown:  # in quotes, it is part of a printed list
+        prints_the_list = re.search(f"['\"]{QUESTION}['\"]", shown)
+        if prints_the_list or not (plain and self._placeholder):
             return
         added: dict[str, int] = tokenizer.get_added_vocab()
         written = [token for token in added if token.strip() and token in self._placeholder and token not in plain]

@@ -1,5 +1,6 @@
 """The status, the metrics, the doctor and the commands, with several models, adapters and embeddings."""
 
+import asyncio
 import json
 from collections import Counter
 from dataclasses import asdict, replace
@@ -27,6 +28,7 @@ from tests.support.commands import kvbaton
 from tests.support.embeddings import add_embedding_worker, save_embedding_model
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.tiers import saved, segment_files
+from tests.support.waiting import eventually
 
 
 class Supervisor:
@@ -173,6 +175,20 @@ async def test_a_change_needs_its_model_and_pins_that_one_alone(cluster, tmp_pat
     await kvbaton("chat", "Hello", "--model", "other", "--max-tokens", 2, at=cluster.router)
     await printed(cluster, "bench", "--model", "other", "--requests", 1, "--input", 8, "--output", 2)
     assert (await cluster.client.status("other"))["totals"]["requests"] == before + 2
+
+
+async def test_a_measurement_first_loads_an_idle_model(start_cluster, monkeypatch):
+    report = {"pools": {"prefill": 0, "decode": 1}, "problems": [], "events": []}
+    monkeypatch.setattr(in_process.Unsupervised, "report", lambda _: report)
+    cluster = await start_cluster(idle_seconds=60)
+    async with Cluster(Connection.to(cluster.client.address, None, None)) as live:
+        described = asyncio.create_task(live.describe())
+        await eventually(lambda: cluster.dispatcher.model.state == "loading")
+        await cluster.add_worker("decode")
+        assert (await described)["pools"] == report["pools"]
+    (record,) = await printed(cluster, "requests")
+    assert "the model had no workers" in await kvbaton("requests", record["id"], at=cluster.router)
+    assert (await scrape(cluster.router))["model_load_seconds_count tiny"] == 1
 
 
 async def test_cache_clear_reaches_every_models_store_and_names_one_that_it_cannot(start_cluster, tiny_model, tmp_path):

@@ -75,7 +75,7 @@ async def test_a_split_cluster_equals_a_single_engine_on_images(redis_url, tmp_p
     cases = [(openai_chat(parts), GREEDY | {"max_tokens": count}) for parts, count in CASES]
     settings = {"engine": "vllm", "placement": "split", "step_tokens": 3 * BLOCK, "kv_cache": "200MB"}
     with Served(MODEL, redis_url=redis_url, vllm_args=json.dumps(ONE_TILE), **settings) as served:
-        expected = single_engine(folder, cases, tmp_path / "answers.json", skip_mm_profiling=True, **ONE_TILE)
+        expected = single_engine(folder, cases, tmp_path / "answers.json", **ONE_TILE)  # while the cluster starts
         async with AsyncClient(served.address) as client:
 
             def ask(parts, count):

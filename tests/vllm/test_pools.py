@@ -15,6 +15,7 @@ from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.engine.factory import load_engine
 from kvbaton_core.engine.options import VllmOptions
 from kvbaton_core.errors import SetupError
+from tests.support.adapters import AdaptedReference, save_adapter
 from tests.support.engines import BLOCK, GREEDY, STEP_TOKENS, TOKEN_BYTES, prompt_of, run_alone
 from tests.support.models import VOCAB_SIZE, Reference, byte_tokenizer, save_tiny_model
 from tests.support.programs import need_nixl
@@ -32,10 +33,10 @@ SMALL = {
 PROMPT = prompt_of(3 * STEP_TOKENS, "pools")
 
 
-async def assert_streams_outlive(process, client):
+async def assert_streams_outlive(process, client, *more_kinds):
     long_name = {"type": "string", "pattern": "^[a-z]{90,99}$"}
     kinds = [KINDS[name] | {"max_tokens": 100} for name in ("greedy", "penalties", "two choices")]
-    kinds.append(KINDS["schema"] | {"json_schema": long_name})
+    kinds += [KINDS["schema"] | {"json_schema": long_name}, *more_kinds]
     calm = await asyncio.gather(*(client.generate(PROMPT, **kind).result() for kind in kinds))
     streams = [client.generate(PROMPT, **kind) for kind in kinds]
     for stream in streams * 5:
@@ -75,20 +76,26 @@ async def test_two_ranks_each_move_their_own_shard_and_streams_outlive_one(
     tiny_model, reference, only_engine, tmp_path
 ):
     sampling = {"seed": 11, "temperature": 0.9, "presence_penalty": 1, "max_tokens": 16, "n": 2}
-    with Served(tiny_model, vllm_args=json.dumps({"tensor_parallel_size": 2}), kv_store=tmp_path, **SMALL) as served:
+    adapter, tuned = save_adapter(tmp_path / "adapter", tiny_model), GREEDY | {"model": "tuned", "max_tokens": 100}
+    settings = {"vllm_args": json.dumps({"tensor_parallel_size": 2}), "kv_store": tmp_path / "store"}
+    with Served(tiny_model, lora=f"tuned={adapter}", **settings, **SMALL) as served:
         async with AsyncClient(served.address) as client:
             await assert_an_evicted_conversation_is_restored(client, reference)
             greedy = await client.generate(PROMPT, max_tokens=16, **GREEDY).result()
             seeded = await client.generate(PROMPT[:-1], ignore_eos=True, **sampling).result()
+            adapted = await client.generate(PROMPT, **tuned).result()
             pools = await counters(client)
             await assert_echo_is_scored(served, reference)
             processes = served.descendants()
             ranks = {role: psutil.Process(pools[role]["pid"]).children() for role in pools}
             sockets = {role: [rank.net_connections() for rank in ranks[role]] for role in pools}
-            await assert_streams_outlive(next(rank for rank in ranks["decode"] if rank.net_connections()), client)
+            victim = next(rank for rank in ranks["decode"] if rank.net_connections())
+            await assert_streams_outlive(victim, client, tuned)
         served.wait_for(f"decode worker {pools['decode']['id']} died")
 
     assert greedy.choices[0].token_ids == reference.greedy(PROMPT, 16)
+    assert adapted.choices[0].token_ids == AdaptedReference(tiny_model, adapter).greedy(PROMPT, 100)
+    assert (adapted.timings.placement, adapted.timings.cache_n) == ("split", 0)
     assert [choice.token_ids for choice in seeded.choices] == run_alone(only_engine, PROMPT[:-1], **sampling)
     assert (greedy.timings.transfer_bytes, seeded.timings.transfer_bytes) == (
         4 * BLOCK * TOKEN_BYTES,

@@ -3,7 +3,6 @@
 import asyncio
 import shutil
 from collections.abc import Awaitable, Callable, Container
-from functools import partial
 from pathlib import Path
 
 from kvbaton_core.adapters import CONFIG_FILE, WEIGHTS_FILE, Adapter, refusing
@@ -23,7 +22,7 @@ def folder_reader(folder: Path) -> Reader:
             opened.seek(offset)
             return opened.read(_PIECE_BYTES)
 
-    return partial(asyncio.to_thread, read)
+    return lambda file, offset: asyncio.to_thread(read, file, offset)
 
 
 class AdapterCopies:

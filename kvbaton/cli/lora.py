@@ -33,8 +33,9 @@ def add(
 
     name, path = split_entry(adapter)
     path = path if path.startswith("~") else os.path.abspath(path)  # noqa: PTH100 - the head expands ~ to its own home
+    request = pb.AddAdapterRequest(name=name, path=path, model=model or "")
     with _explaining_an_old_router():
-        follow(address, tls, lambda admin: admin.AddAdapter, pb.AddAdapterRequest(name=name, path=path, model=model))
+        follow(address, tls, lambda admin: admin.AddAdapter, request)
 
 
 @lora.command()
@@ -59,7 +60,7 @@ def list_adapters(
     """Show the adapters, and how many workers have each."""
     connection = Connection.to(address, None, tls)
     with _explaining_an_old_router(), connection.open() as channel, translating_errors(connection.address):
-        reply = AdminStub(channel).ListAdapters(pb.AdaptersQuery(model=model), metadata=connection.admin_metadata)
+        reply = AdminStub(channel).ListAdapters(pb.AdaptersQuery(model=model or ""), metadata=connection.admin_metadata)
     rows = json.loads(reply.json)
     if json_only:
         print(json.dumps(rows, indent=2))

@@ -142,7 +142,7 @@ class Adapters:
                 raise SetupError("the cluster no longer has that model")
             others = [other for other, it in self._set.wanted.items() if (other, it.model) != (name, model)]
             self._check_names([*others, name])
-            self._note(f"Reading the adapter {name} from {path}")
+            self._note(f"Reading the adapter {name}")  # not its path, since any API key can read the events
             reading = asyncio.to_thread(read_adapter, name, path, release.settings, release.model.source, self._note)
             try:
                 async with self._deadline(name):

@@ -26,6 +26,7 @@ from router.processing.offload import off_loop_if_large
 
 _MOST_HELD_BYTES = 512 << 20  # for each model
 _SMALL_BYTES = 64 << 10
+_INPUT_BYTES = 64  # what reading an input costs beside its text, as a size
 
 
 @dataclass(slots=True)
@@ -84,7 +85,8 @@ class Embedder:
         shape = len(raw.inputs), raw.width(record.embedding)
         with self._holding(model, 2 * raw.size_bytes + 4 * shape[0] * shape[1]):
             reader = InputReader(raw, model.validator.tokenizer.backend, record.embedding, record.context)
-            inputs = await off_loop_if_large(raw.size_bytes, lambda: reader.read(model.checkpoint.vocab_size))
+            effort = raw.size_bytes + _INPUT_BYTES * len(raw.inputs)
+            inputs = await off_loop_if_large(effort, lambda: reader.read(model.checkpoint.vocab_size))
             run = EmbeddingRun(model, inputs, request.priority, has_prompt=raw.has_texts)
             if allowance:
                 await allowance.take_prompt(run.tokens)

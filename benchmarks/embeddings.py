@@ -1,0 +1,171 @@
+"""A cluster with default settings, through OpenAI's client, against `SentenceTransformer.encode` in this process.
+
+Both embed the same texts on the same cores, in turns: paragraphs and sentences of the Python reference. `encode` has
+the batch size that was fastest in a trial, and the cluster gets all the texts in one request.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import openai
+import psutil
+
+from benchmarks.checkout import ROOT
+from benchmarks.options import choose_output, fetch_model, parse_options
+from benchmarks.processor import cpu_name, describe_cpu, instructions
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+TOLERANCE = 1e-3
+_BATCH_SIZES = (4, 8, 16, 32, 64)
+_QUERY = "How do I catch an exception?"
+_QUERIES = 20
+
+Embed = Callable[[list[str]], np.ndarray]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.embeddings", description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
+    parser.add_argument("--cores", type=int, default=2)
+    parser.add_argument("--paragraphs", type=int, default=160, help="there are twice as many sentences")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--output", type=Path)
+    options = parse_options(parser, paragraphs=4, rounds=1)
+    if options.model != MODEL and not (options.output or options.smoke):
+        parser.error(f"name an --output for the results of {options.model}")
+    output = choose_output(options.output, "embeddings.json", options.smoke)
+    os.sched_setaffinity(0, cores := sorted(os.sched_getaffinity(0))[: options.cores])
+    folder, workloads = fetch_model(options.model), _workloads(options.paragraphs)
+
+    with _cluster(folder) as connect:
+        encode = _load_peer(folder, len(cores))
+        embed = connect()
+        results = {name: _compare(embed, encode, texts, options.rounds) for name, texts in workloads.items()}
+        latencies = _query_latencies(embed, encode, workloads["Paragraphs"])
+
+    setup = {"model": options.model, "cpu": describe_cpu(cpu_name(), instructions()), "cores": len(cores)}
+    print(f"{options.model} on {len(cores)} cores of {setup['cpu']}\n")
+    _report(results, latencies)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    saved = {"version": 1, "setup": setup | {"smoke": options.smoke}, "workloads": results, "query_ms": latencies}
+    output.write_text(json.dumps(saved, indent=1) + "\n")
+    if max(result["difference"] for result in results.values()) > TOLERANCE:
+        raise SystemExit(f"the vectors differ by more than {TOLERANCE:g}")
+
+
+def _workloads(count: int) -> dict[str, list[str]]:
+    blocks = {" ".join(block.split()) for topic in topics.values() for block in topic.split("\n\n")}
+    paragraphs = sorted(block for block in blocks if len(block) >= 200 and block.endswith("."))
+    sentences = sorted({sentence for each in paragraphs for sentence in re.split(r"(?<=\.) (?=[A-Z])", each)})
+    sample = random.Random(0).sample
+    return {"Paragraphs": sample(paragraphs, count), "Sentences": sample(sentences, 2 * count)}
+
+
+def _load_peer(folder: Path, threads: int) -> Callable[..., np.ndarray]:
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    torch.set_num_threads(threads)
+    return partial(SentenceTransformer(str(folder)).encode, show_progress_bar=False)
+
+
+@contextmanager
+def _cluster(folder: Path) -> Iterator[Callable[[], Embed]]:
+    """Starts `kvbaton serve`, and yields a function that waits until it is ready."""
+    command = [sys.executable, "-m", "kvbaton", "serve", f"--model={folder}", "--grpc-port=0", "--http-port=0"]
+
+    def connect() -> Embed:
+        addresses = (found[1] for line in serve.stdout or () if (found := re.search(r"(http://\S+)/health", line)))
+        if not (address := next(addresses, None)):
+            raise SystemExit("kvbaton serve ended before it was ready")
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        create = openai.OpenAI(base_url=f"{address}/v1", api_key="none", http_client=direct).embeddings.create
+        cut = {"truncate": True}  # as `encode` does
+        return lambda texts: np.array([each.embedding for each in create(input=texts, model="", extra_body=cut).data])
+
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as serve:
+        try:
+            yield connect
+        finally:
+            serve.terminate()
+            serve.communicate()
+
+
+def _compare(embed: Embed, encode: Callable[..., np.ndarray], texts: list[str], rounds: int) -> dict[str, Any]:
+    difference = float(np.abs(embed(texts) - encode(texts)).max())  # which also warms both up
+    batch_size = min(_BATCH_SIZES, key=lambda size: _time(partial(encode, texts, batch_size=size))["seconds"])
+    sides = {"kvbaton": partial(embed, texts), "encode": partial(encode, texts, batch_size=batch_size)}
+    runs = [{name: _time(sides[name]) for name in sorted(sides, reverse=turn % 2 == 1)} for turn in range(rounds)]
+    return {"texts": len(texts), "batch_size": batch_size, "difference": difference, "runs": runs}
+
+
+def _time(work: Callable[[], object]) -> dict[str, float]:
+    """Returns the time that the work takes, and the CPU time that this process and the cluster use meanwhile."""
+    cluster = psutil.Process().children(recursive=True)
+
+    def clocks() -> np.ndarray:
+        return np.array([time.perf_counter(), time.process_time(), sum(sum(each.cpu_times()[:2]) for each in cluster)])
+
+    before = clocks()
+    work()
+    return dict(zip(("seconds", "own_cpu", "cluster_cpu"), (clocks() - before).tolist(), strict=True))
+
+
+def _query_latencies(embed: Embed, encode: Embed, bulk: list[str]) -> dict[str, float]:
+    def milliseconds(side: Embed) -> float:
+        began = time.perf_counter()
+        side([_QUERY])
+        return 1000 * (time.perf_counter() - began)
+
+    alone = {"encode": encode, "kvbaton": embed}
+    times = {name: [milliseconds(side) for _ in range(_QUERIES)] for name, side in alone.items()}
+    with ThreadPoolExecutor() as threads:
+        job, beside = threads.submit(embed, 2 * bulk), [milliseconds(embed)]
+        while not job.done():
+            beside.append(milliseconds(embed))
+        job.result()
+    return {name: statistics.median(each) for name, each in (times | {"kvbaton beside a bulk request": beside}).items()}
+
+
+def _report(results: dict[str, dict[str, Any]], latencies: dict[str, float]) -> None:
+    def spread(values: list[float], digits: int) -> str:
+        return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+    print("| Texts a second: median (range) | kvbaton | `encode` | Its batch | Ratio | Largest difference | Target |")
+    print("|---|---|---|---|---|---|---|")
+    for name, result in results.items():
+        ours, theirs = (
+            [result["texts"] / run[side]["seconds"] for run in result["runs"]] for side in ("kvbaton", "encode")
+        )
+        ratios = [own / peers for own, peers in zip(ours, theirs, strict=True)]
+        is_met = statistics.median(ratios) >= 1 and result["difference"] <= TOLERANCE
+        cells = spread(ours, 1), spread(theirs, 1), result["batch_size"], spread(ratios, 2)
+        print(
+            f"| {name} | {' | '.join(map(str, cells))} | {result['difference']:.0e} | {'met' if is_met else 'missed'} |"
+        )
+    peer_runs = [run["encode"] for result in results.values() for run in result["runs"]]
+    idle = sum(run["cluster_cpu"] for run in peer_runs) / sum(run["seconds"] for run in peer_runs)
+    print(
+        f"\nThe target is a ratio of 1, within {TOLERANCE:g}. The idle cluster took {idle:.0%} of a core from `encode`."
+    )
+    print("One short query, in median ms: " + ", ".join(f"{name} {each:.0f}" for name, each in latencies.items()) + ".")
+
+
+if __name__ == "__main__":
+    main()

@@ -13,7 +13,7 @@ from router.lifecycle.attempt import Attempt
 from router.lifecycle.images import images_within
 from router.lifecycle.timeline import Timeline
 from router.processing.request import Request
-from router.scheduling.interface import Placement
+from router.scheduling.interface import Candidate, Placement
 from router.scheduling.load import Booking, ClusterLoad
 from router.scheduling.retries import WorkerError
 from router.workers.state import WorkerState
@@ -38,7 +38,7 @@ async def fetch_prefix(
         return
     # vLLM caches what it has received only when it takes a step on it, which the second token is for.
     fetch = replace(request, prompt=request.prompt[:length], sampling=Sampling(2), choice_count=1)
-    source, target = (replace(each, uncached_tokens=each.uncached_tokens - left_out) for each in (source, target))
+    source, target = _shortened(source, left_out), _shortened(target, left_out)
     job = Job(
         f"{request.job_prefix}.prefix",
         fetch.prompt,
@@ -62,6 +62,12 @@ async def fetch_prefix(
     else:
         whole_pages = (size_bytes - kv_format.size_bytes(1)) // kv_format.page_bytes
         timeline.note_fetch(whole_pages * kv_format.block_size, started)
+
+
+def _shortened(candidate: Candidate, left_out: int) -> Candidate:
+    """Returns the candidate for a prompt without its end. The last token is computed, even if it is cached."""
+    uncached = max(1, candidate.uncached_tokens - left_out)
+    return replace(candidate, uncached_tokens=uncached, saved_tokens=min(candidate.saved_tokens, uncached - 1))
 
 
 async def _run(attempt: Attempt) -> tuple[int, Started | None]:

@@ -118,6 +118,8 @@ class Generation:
         entry = QueueEntry(self.request, tenant, queue_timeout, self._candidates, result.set_result, prefetch, weight)
         if self.request.adapter:
             entry.prefer = partial(prefer_warm, self._model.load, self.request.adapter)
+        if self.request.adapter or self.request.images:
+            entry.is_stranded = self._is_stranded
         queue.submit(entry)
         try:
             outcome = await asyncio.shield(result)  # so that a booking made as this is cancelled can be released
@@ -172,14 +174,26 @@ class Generation:
 
     def _candidates(self) -> list[Candidate]:
         find = scoring_candidates if self._output.unscored else candidates_for
+        workers = self._able_workers()
+        if self.request.priority is Priority.BACKGROUND:
+            workers = [worker for worker in workers if worker.connection.pauses_background] or workers
+        return find(self._blocks, self.request.sampling.max_tokens, workers)
+
+    def _able_workers(self) -> list[WorkerState]:
+        """Returns the workers that have the request's adapter and take its images. Raises if the adapter has gone."""
         workers = self._model.directory.usable()
         if self.request.adapter:
             workers = self._model.directory.adapters.holders(self._adapter_name, self.request.adapter, workers)
         if self.request.images:
             workers = [worker for worker in workers if worker.connection.takes_images]
-        if self.request.priority is Priority.BACKGROUND:
-            workers = [worker for worker in workers if worker.connection.pauses_background] or workers
-        return find(self._blocks, self.request.sampling.max_tokens, workers)
+        return workers
+
+    def _is_stranded(self) -> bool:
+        tokens = len(self.request.prompt) + self.request.sampling.max_tokens
+        try:
+            return all(worker.record.context < tokens for worker in self._able_workers())
+        except KvbatonError:  # which the queue gives to the request, when it tries to place it
+            return False
 
     def _prefetch(self) -> None:
         """Has the worker that is likeliest to get the request restore its prefix, while it waits in the queue."""

@@ -2,7 +2,8 @@
 
 Within a tenant, requests go in order of arrival whatever their size. Among tenants, the next is the one that will then
 have been served the fewest tokens for its weight, and a tenant earns no credit by staying away. A request that lacks
-decode capacity holds one worker, and other tenants may pass it on their way to the rest.
+decode capacity holds one worker, and other tenants may pass it on their way to the rest. A request that no worker
+can run for now, as for lack of its adapter, keeps its place and holds up nobody.
 """
 
 import heapq
@@ -46,6 +47,8 @@ class QueueEntry(Generic[W]):
     """The share of its tenant and priority, from now on."""
     prefer: Callable[[list[Candidate]], list[Candidate]] | None = None
     """Picks the candidates to try first. The rest get the request only if these have no capacity."""
+    is_stranded: Callable[[], bool] | None = None
+    """For a request that only some workers can run: whether there is none of those now."""
     waited_seconds: float = 0
     waited_for: Shortage = ""
     tokens: int = field(init=False)
@@ -164,7 +167,7 @@ class RequestQueue(Generic[W]):
         entry.queued_at = self._clock.time()
         if entry.timeout < math.inf:
             entry.timer = self._clock.call_later(entry.timeout, partial(self._time_out, entry))
-        if len(queue) == 1 and len(self._queues) > 1:  # it may pass the other tenants
+        if self.waiting > 1 and _head(queue) is entry:  # it may pass the others
             self._admit_all()
 
     def _remove(self, entry: QueueEntry[W]) -> None:
@@ -184,7 +187,7 @@ class RequestQueue(Generic[W]):
 
     def _admit_next(self) -> bool:
         """Admits the first request that has capacity, of those at the front. Returns whether one has left."""
-        heads, held, long_queues = [queue[0] for queue in self._queues.values()], set[str](), True
+        heads, held, long_queues = list(filter(None, map(_head, self._queues.values()))), set[str](), True
         for entry in heapq.nsmallest(_TENANTS_TRIED, heads, self._served_after):
             if result := self._try(entry, held, long_queues):
                 self._remove(entry)
@@ -246,11 +249,19 @@ class RequestQueue(Generic[W]):
 
     def _expected_wait(self, key: _QueueKey) -> float:
         """Returns the wait behind the tenant's queue. With none it is 0, so a wrong rate keeps nobody out for good."""
-        if key not in self._queues:
+        if key not in self._queues or not _head(self._queues[key]):
             return 0
         queued, weights = self._queued_tokens, self._weights
         tokens_ahead = sum(min(queued[other], queued[key] * weights[other] / weights[key]) for other in self._queues)
         return self._rate.seconds_for(tokens_ahead, self._clock.time())
+
+
+def _head(queue: deque[QueueEntry[W]]) -> QueueEntry[W] | None:
+    """Returns the first entry that some worker can run."""
+    for entry in queue:
+        if not (entry.is_stranded and entry.is_stranded()):
+            return entry
+    return None
 
 
 def _busy(problem: str, retry_after_seconds: float) -> KvbatonError:

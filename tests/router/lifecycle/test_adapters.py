@@ -9,9 +9,11 @@ from grpc import StatusCode
 from kvbaton import KvbatonError
 from kvbaton.calls import generate_request
 from kvbaton_core.adapters import Adapter
+from tests.router.scheduling.test_auto import measured_cluster
 from tests.support.adapters import AdaptedReference, save_adapter
 from tests.support.engines import GREEDY, B, prompt_of
 from tests.support.resuming import after, chunks_from
+from tests.support.tiers import replace_workers, saved
 from tests.support.waiting import eventually
 
 PROMPT, LENGTH = prompt_of(3 * B + 1, "adapters"), 10
@@ -140,3 +142,52 @@ async def test_an_adapter_outlives_its_only_worker(start_cluster, versions):
     assert await refusal(ask(cluster).result()) == (StatusCode.UNAVAILABLE, "NOT_READY")
     await announce(cluster, [replacement], first)
     assert (await stream.result()).choices[0].token_ids == first.tokens
+
+
+async def test_a_queued_request_whose_adapter_has_no_worker_holds_up_no_other(start_cluster, versions):
+    cluster, first = await start_cluster("decode"), versions[0]
+    (worker,), model = cluster.workers, cluster.dispatcher.model
+    model.directory.adapters.expect({"legal": first.adapter.hash})
+    await announce(cluster, [worker], first)
+    state = model.directory.workers[worker.id]
+    state.kv_load += (whole_cache := state.record.page_count * B)
+    queued = asyncio.create_task(ask(cluster).result())
+    await eventually(lambda: model.queue.waiting)
+    await announce(cluster, [worker])
+    state.kv_load -= whole_cache
+
+    assert (await ask(cluster, "tiny").result()).usage.completion_tokens == LENGTH
+    assert model.queue.waiting == 1
+    await announce(cluster, [worker], first)
+    assert (await queued).choices[0].token_ids == first.tokens
+
+
+async def test_an_adapters_prefix_is_fetched_from_a_busy_worker(start_cluster, versions):
+    cluster = await measured_cluster(start_cluster, "decode", "decode")
+    await announce(cluster, cluster.workers, versions[0])
+    prompt, options = prompt_of(20 * B + 5, "fetched"), {"model": "legal", "max_tokens": LENGTH, **GREEDY}
+    first = await cluster.client.generate(prompt, **options).result()
+    await cluster.index_catches_up()
+    warm = cluster.dispatcher.model.directory.workers[first.timings.decode_worker]
+    warm.streams += 20
+    second = await cluster.client.generate(prompt, **options).result()
+    warm.streams -= 20
+
+    assert second.timings.decode_worker != first.timings.decode_worker
+    assert (second.choices, second.timings.fetched_n, second.timings.cache_n) == (first.choices, 20 * B, 20 * B)
+
+
+async def test_a_queued_request_has_its_adapters_kv_restored_meanwhile(start_cluster, versions, tmp_path):
+    cluster, first = await start_cluster("decode", kv_store=str(tmp_path)), versions[0]
+    await announce(cluster, cluster.workers, first)
+    await ask(cluster).result()
+    (worker,) = await replace_workers(cluster, "decode")
+    await announce(cluster, [worker], first)
+    await saved(cluster)
+    state = cluster.dispatcher.mirror.workers[worker.id]
+    state.kv_load += (whole_cache := state.record.page_count * B)
+    queued = asyncio.create_task(ask(cluster).result())
+    await eventually(lambda: worker.loop.stats.kv_pages_cached == 3)
+    state.kv_load -= whole_cache
+
+    assert ((await queued).choices[0].token_ids, queued.result().timings.cache_n) == (first.tokens, 3 * B)

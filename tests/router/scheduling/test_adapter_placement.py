@@ -50,3 +50,12 @@ def test_a_slot_that_holds_the_adapter_is_preferred_and_a_worker_with_none_free_
 def test_the_preference_gives_way_when_the_warm_worker_has_no_capacity():
     router = cluster("d1", "d2", kv_tokens=200)
     assert [place(router, "a") for _ in range(2)] == ["d1", "d2"]
+
+
+def test_stranded_requests_are_passed_at_once_by_every_tenant():
+    router, admitted = cluster("d"), []
+    for tenant in "aabcde":
+        router.queue.submit(QueueEntry(shape(50), tenant, 60, list, admitted.append, is_stranded=lambda: True))
+    for tenant in "az":
+        router.submit(tenant, shape(500), tenant)
+    assert (list(router.results), admitted) == (["a", "z"], [])

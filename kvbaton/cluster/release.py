@@ -74,7 +74,9 @@ class Release:
 
     @property
     def model_version(self) -> str:
-        return hashlib.sha256(self.model.fingerprint.encode()).hexdigest()
+        """A hash of what a router and its workers must agree on: the weights, and whether they embed."""
+        task = "embed" if self.settings.task == "embed" else ""  # nothing otherwise, as in earlier releases
+        return hashlib.sha256((self.model.fingerprint + task).encode()).hexdigest()
 
     def version(self, kind: Role | Literal["router"]) -> str:
         """Returns a hash of all that affects this kind of process. Workers can change pools if both have the same."""

@@ -324,6 +324,19 @@ def test_a_job_whose_pixels_cannot_be_had_is_refused_and_the_engine_goes_on(engi
     assert run(engine, job) == (expected(job), 0)
 
 
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("P", "PNG"), ("I;16", "PNG"), ("CMYK", "JPEG"), ("P", "GIF"), ("RGB", "MPO")]
+)
+def test_each_kind_of_file_is_read_and_an_animation_as_its_first_frame(engine, mode, kind):
+    first, second = (PIL.Image.open(io.BytesIO(each)).convert(mode) for each in (RED, BLUE))
+    frames = {"save_all": True, "append_images": [second]} if kind in ("GIF", "MPO") else {}
+    first.save(file := io.BytesIO(), kind, **frames)
+    PIL.Image.open(file).convert("RGB").save(plain := io.BytesIO(), "PNG")
+
+    images = job_with(engine, file.getvalue(), plain.getvalue()).images
+    assert torch.equal(*(engine.image_processor.pixels(each).result()["pixel_values"].data for each in images))
+
+
 def test_a_worker_refuses_images_that_were_read_under_other_settings(engine, monkeypatch):
     job = job_with(engine, RED)
     assert engine.why_not(job) is None

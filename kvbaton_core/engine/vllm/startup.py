@@ -108,7 +108,8 @@ def _start_core(config: Any) -> EngineCore:
 
 def _configure(checkpoint: Checkpoint, options: VllmOptions, images: bool) -> Any:
     defaults: dict[str, Any] = {"use_tqdm_on_load": False}
-    given = copy.deepcopy(options.arguments) | {"language_model_only": not images}  # vLLM writes to some of them
+    given = copy.deepcopy(options.arguments)  # vLLM writes to some of them
+    given["language_model_only"] = not images
     if images:
         defaults["mm_processor_cache_gb"] = 1  # pixels are needed only until their KV is cached
         given["limit_mm_per_prompt"] = {"video": 0, "audio": 0} | given.get("limit_mm_per_prompt", {})

@@ -27,7 +27,7 @@ from router.lifecycle.call import Call, this_call
 from router.lifecycle.catalog import ModelCatalog
 from router.lifecycle.generation import Generation
 from router.lifecycle.limiter import Limiter
-from router.lifecycle.open_requests import OpenRequests
+from router.lifecycle.open_requests import OpenRequests, Share
 from router.lifecycle.outbox import Outbox
 from router.lifecycle.resume import AnswerLedger, Resumable
 from router.lifecycle.served_model import ServedModel
@@ -150,8 +150,8 @@ class Dispatcher:
             model = self.find(raw.model, "generate")
             queue_timeout = model.settings.max_queue_seconds if queue_timeout is None else queue_timeout
             call.priority = model.priority_of(raw, tenant)
-            share = model, tenant, call.priority is Priority.BACKGROUND
-            error = self.model_refusal(model) or self._counts.over_share(share)
+            share, image_bytes = (model, tenant, call.priority is Priority.BACKGROUND), _image_bytes(raw)
+            error = self._refusal(share, image_bytes)
             if error := error or (None if raw.resume else model.early_refusal(raw, tenant, queue_timeout)):
                 raise error
         except KvbatonError as refusal:
@@ -160,13 +160,13 @@ class Dispatcher:
 
         def forget(_: object) -> None:
             del self._open[work]
-            self._counts.add(share, -1)
+            self._counts.add(share, -1, image_bytes)
             call.prompt_stopped()
 
         serving = self._serve(raw, model, tenant, queue_timeout, call, outbox)
         work = asyncio.create_task(serving)  # it waits for no client
         self._open[work] = call, outbox
-        self._counts.add(share, 1)
+        self._counts.add(share, 1, image_bytes)
         call.prompt_began()
         work.add_done_callback(forget)
         try:
@@ -176,19 +176,25 @@ class Dispatcher:
             work.cancel()
 
     @contextmanager
-    def open_request(self, model: ServedModel, tenant: str, call: Call) -> Iterator[None]:
+    def open_request(
+        self, model: ServedModel, tenant: str, call: Call, raw: RawRequest | None = None
+    ) -> Iterator[None]:
         """Counts work that is no stream as an open request, or raises the refusal that a stream would get."""
-        share = model, tenant, call.priority is Priority.BACKGROUND
-        if error := self.model_refusal(model) or self._counts.over_share(share):
+        share, image_bytes = (model, tenant, call.priority is Priority.BACKGROUND), _image_bytes(raw) if raw else 0
+        if error := self._refusal(share, image_bytes):
             self.history.note_refusal(error, tenant, call.priority, model.name)
             raise error
-        self._counts.add(share, 1)
+        self._counts.add(share, 1, image_bytes)
         call.prompt_began()
         try:
             yield
         finally:
-            self._counts.add(share, -1)
+            self._counts.add(share, -1, image_bytes)
             call.prompt_stopped()
+
+    def _refusal(self, share: Share, image_bytes: int) -> KvbatonError | None:
+        error = self.model_refusal(share[0]) or self._counts.over_share(share)
+        return error or (self._counts.over_image_share(share) if image_bytes else None)
 
     async def _serve(
         self, raw: RawRequest, model: ServedModel, tenant: str, queue_timeout: float, call: Call, outbox: Outbox
@@ -273,3 +279,7 @@ class Dispatcher:
                 if call.allowance:
                     call.allowance.charge(outbox.uncharged_tokens)
                     outbox.uncharged_tokens = 0
+
+
+def _image_bytes(raw: RawRequest) -> int:
+    return sum(len(image.data) for message in raw.chat.messages for image in message.images) if raw.chat else 0

@@ -12,7 +12,9 @@ class ModelCatalog:
     def __init__(self) -> None:
         self.models: list[ServedModel] = []
         self.missing: dict[str, str] = {}
-        """Why the router lacks a model of the settings, by each spelling of its names; "" is the default model's."""
+        """Why the router lacks a model of the settings, by each spelling of its names."""
+        self.missing_defaults: dict[Task, str] = {}
+        """The same for the first model of a task, whose requests must not go to the next."""
         self._by_spelling: dict[str, ServedModel] = {}
         self._first_by_task: dict[Task, ServedModel] = {}
 
@@ -29,7 +31,7 @@ class ModelCatalog:
         self._first_by_task.setdefault(model.task, model)
 
     def find(self, name: str, task: Task | None) -> ServedModel:
-        if self.missing and (problem := self.missing.get(name.lower())) and (name or task != "embed"):
+        if problem := self.missing.get(name.lower()) if name else self.missing_defaults.get(task or "generate"):
             raise KvbatonError(StatusCode.UNAVAILABLE, problem, reason="LOAD_FAILED")
         able = self._first_by_task.get(task or "generate")
         model = (self._by_spelling.get(name.lower()) or self._with_adapter(name)) if name else able or self.default

@@ -60,7 +60,7 @@ class ServedModel:
         )
         for problem in tokenizer.template.problems() if self.task == "generate" else ():
             logger.warning("%s; --chat-template can give the model another", problem)
-        self.directory = WorkerDirectory(checkpoint, mirror)
+        self.directory = WorkerDirectory(checkpoint, self.task, mirror)
         self.on_demand = OnDemand(settings, checkpoint, self.directory) if settings.loads_on_demand else None
         if settings.engine != "builtin":
             self.validator.expand_images = self._expand_images

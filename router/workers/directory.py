@@ -7,6 +7,7 @@ import time
 from kvbaton_core.checkpoint import Checkpoint
 from kvbaton_core.registry.interface import TIER_PAGE, Registry, RegistryError, TierCursor, WorkerRecord
 from kvbaton_core.rpc.peers import Peering
+from kvbaton_core.settings import Task
 from kvbaton_core.tasks import Tasks
 from kvbaton_core.tiers.segments import SegmentIndex
 from router.workers.adapters import AdapterNames
@@ -21,13 +22,14 @@ _TIER_PAGES = 20
 class WorkerDirectory:
     """One model's workers in the registry, and any that are still connected: losing the registry loses no worker."""
 
-    def __init__(self, checkpoint: Checkpoint, mirror: "RegistryMirror") -> None:
+    def __init__(self, checkpoint: Checkpoint, task: Task, mirror: "RegistryMirror") -> None:
         self.workers: dict[str, WorkerState] = {}
         self.tiers = mirror.tiers
         self.adapters = AdapterNames()
         self.pinned_workers: frozenset[str] = frozenset()
         """The only workers to use, for the length of an experiment."""
         self._checkpoint = checkpoint
+        self._task = task
         self._mirror = mirror
 
     def usable(self) -> list[WorkerState]:
@@ -48,6 +50,7 @@ class WorkerDirectory:
         for name, theirs, ours in (
             ("checkpoint", record.kv_format.checkpoint, self._checkpoint.weights_hash),
             ("tokenizer", record.kv_format.tokenizer, self._checkpoint.tokenizer_hash),
+            ("task", "embed" if record.embedding else "generate", self._task),
         ):
             if theirs != ours:
                 return f"worker {record.id} is refused: its {name} ({theirs}) differs from the router's ({ours})"

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -188,3 +189,78 @@ async def test_the_supervisor_hears_of_each_model_and_a_broken_one_is_left_out(t
         with pytest.raises(KvbatonError, match=problem) as caught:
             dispatcher.find(name, "generate")
         assert caught.value.code is StatusCode.UNAVAILABLE
+
+
+def release_of(tiny_model, **models):
+    """Returns a release with these settings by model id, and every model's checkpoint."""
+    first, *others = (
+        Release(Settings(model=id_, **own).with_model_id(id_), None, None, "", False) for id_, own in models.items()
+    )
+    return replace(first, others=tuple(others)), {id_: Checkpoint.open(tiny_model, id_) for id_ in models}
+
+
+async def test_a_request_that_names_no_model_gets_no_other_embedding_model_than_the_first(tiny_model):
+    release, checkpoints = release_of(tiny_model, first={"task": "embed"}, second={"task": "embed"}, chat={})
+    del checkpoints["first"]
+    dispatcher = RouterModels(release, checkpoints, MemoryRegistry(), PEERING, "").dispatcher
+    with pytest.raises(KvbatonError, match="first is not loaded"):
+        dispatcher.find("", "embed")
+    assert (dispatcher.find("", "generate").name, dispatcher.find("second", "embed").name) == ("chat", "second")
+
+
+async def test_a_worker_with_the_same_checkpoint_and_another_task_is_refused(start_cluster, tiny_model):
+    cluster = await start_cluster("decode", others={"vectors": (tiny_model, {"task": "embed"})})
+    worker = await cluster.add_worker("decode", of="vectors")
+    directory = cluster.dispatcher.find("vectors").directory
+    assert "its task (generate) differs from the router's (embed)" in directory.workers[worker.id].model_mismatch
+    assert not directory.usable()
+
+
+async def test_no_request_waits_for_an_idle_model_that_a_rollout_has_removed_or_replaced(tiny_model):
+    release, checkpoints = release_of(tiny_model, removed={"idle_seconds": 60}, replaced={"idle_seconds": 60})
+    models = RouterModels(release, checkpoints, MemoryRegistry(), PEERING, "")
+    removed, replaced = models.dispatcher.models
+    replaced.directory.workers["new"] = SimpleNamespace(usable=False, model_mismatch="its checkpoint differs")
+    waits = [asyncio.create_task(model.wait_until_loaded()) for model in (removed, replaced)]
+
+    models.inform({"models": {"replaced": {}}})
+    assert await refusal(waits[0]) == (
+        StatusCode.UNAVAILABLE,
+        "the model did not load: it is no longer in the settings",
+    )
+    assert replaced.state == "idle"  # this router may be the new one, beside an old worker
+    models.dispatcher.draining = True
+    models.inform({"models": {"replaced": {}}})
+    assert "a rollout has replaced it" in (await refusal(waits[1]))[1]
+
+
+async def test_names_follow_a_rollout_that_adds_renames_and_removes_while_answers_stream(
+    start_cluster, tiny_model, other_model, reference
+):
+    cluster = await start_cluster("decode", others={"other": other_model, "gone": tiny_model})
+    for name in ("other", "gone"):
+        await cluster.add_worker("decode", of=name)
+    for worker in cluster.workers:
+        worker.gate.allow(3)
+    streams = [asyncio.create_task(ask(cluster.client, name, 10)) for name in ("tiny", "other", "gone")]
+    await eventually(lambda: all(worker.gate.waiting for worker in cluster.workers))
+
+    folder, settings = cluster.others["other"]
+    cluster.others = {  # the new model takes the name that the renamed one had
+        "other": (folder, settings.model_copy(update={"served_model_name": ["renamed"]})),
+        "added": (tiny_model, settings.model_copy(update={"served_model_name": ["other"]}).with_model_id("added")),
+    }
+    added = await cluster.add_worker("decode", of="added")
+    client = cluster.client_with(router=await cluster.add_router())
+    draining = asyncio.create_task(cluster.router.drain())
+    assert (await ask(client, "other")).timings.decode_worker == added.id
+    assert (await refusal(ask(client, "gone")))[0] is StatusCode.NOT_FOUND
+    assert [model.take_use() for model in cluster.dispatcher.models] == [True] * 3
+
+    for worker in cluster.workers:
+        worker.gate.allow()
+    answers = [(await each).choices[0].token_ids for each in (*streams, ask(client, "renamed", 10))]
+    own, others = reference.greedy(PROMPT, 10), Reference(other_model).greedy(PROMPT, 10)
+    assert answers == [own, others, own, others]
+    await draining
+    cluster.client = client

@@ -18,6 +18,7 @@ from kvbaton_core.errors import KvbatonError, SetupError
 from kvbaton_core.registry.interface import Registry, Role
 from kvbaton_core.rpc.peers import Peering
 from kvbaton_core.rpc.secret import derive
+from kvbaton_core.settings import Task
 from kvbaton_core.tasks import within
 from kvbaton_core.tenants import TenantFile
 from router.interpreter import calm_collector, hide_torch, keep_heap_trimmed
@@ -168,25 +169,35 @@ class RouterModels:
             model_id = model.settings.model_id
             if "adapters" in report and model_id in report["models"]:
                 model.directory.adapters.expect(_adapters_of(model_id, report))
-            demand = _take_report(model, report["models"].get(model_id, {}))
+            demand = _take_report(model, self._part_for(model, report))
             replies[model_id] = {"demand": demand, "in_use": model.take_use()}
         return replies
 
     def _note_missing(self, report: dict[str, Any]) -> None:
         """Has requests for a model that is left out refused with the reason, and never sent to another."""
-        dispatcher, missing = self.dispatcher, dict[str, str]()
-        has_default = False
+        served = {model.settings.model_id: model for model in self.dispatcher.models}
+        missing, defaults = dict[str, str](), dict[Task, str]()
         for model_id, own in self._releases.items():
-            if model_id in dispatcher.mirror.directories:
-                has_default |= model_id == dispatcher.model.settings.model_id and dispatcher.model.task == "generate"
+            if model := served.get(model_id):
+                defaults.setdefault(model.task, "")
                 continue
             reason = self.refused.get(model_id) or report.get("models", {}).get(model_id, {}).get("load_error")
             problem = f"{own.settings.names[0]} is not loaded: {reason or 'its files have not arrived yet'}"
             for name in (*own.settings.names, *_adapters_of(model_id, report)):
                 missing |= dict.fromkeys(spellings(name), problem)
-            if not has_default and own.settings.task != "embed":
-                missing.setdefault("", problem)
-        dispatcher.catalog.missing = missing
+            defaults.setdefault(own.settings.task or "generate", problem)
+        catalog = self.dispatcher.catalog
+        catalog.missing = missing
+        catalog.missing_defaults = {task: problem for task, problem in defaults.items() if problem}
+
+    def _part_for(self, model: "ServedModel", report: dict[str, Any]) -> dict[str, Any]:
+        """Returns a model's part of the report. After a rollout, no request must wait for a worker that cannot come."""
+        part: dict[str, Any] | None = report["models"].get(model.settings.model_id)
+        if part is None:
+            return {"load_error": "it is no longer in the settings"}
+        if self.dispatcher.draining and any(worker.model_mismatch for worker in model.directory.workers.values()):
+            return part | {"load_error": "a rollout has replaced it; ask again"}
+        return part
 
 
 def _take_report(model: "ServedModel", report: dict[str, Any]) -> _Demand:

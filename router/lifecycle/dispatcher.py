@@ -65,7 +65,7 @@ class Dispatcher:
         self.usage = UsageMeter(self.model.name, self._ledger)
         self.draining = False
         self._resume_secret = resume_secret or secrets.token_hex(32)
-        self._open: dict[asyncio.Task[None], tuple[Call, Outbox]] = {}
+        self._open: dict[asyncio.Task[None], tuple[Call, Outbox, ServedModel]] = {}
         self._counts = OpenRequests(lambda: self.settings.max_requests, self.models)
 
     @property
@@ -90,10 +90,11 @@ class Dispatcher:
         """Returns the model with this name, alias or adapter. Raises if there is none, or if it has another task."""
         return self.catalog.find(name, task)
 
-    def adapters_in_use(self) -> set[str]:
-        """Returns the hashes of the adapters that open requests have, or that new ones would get."""
-        named = {adapter for model in self.models for adapter in model.adapters.values()}
-        return named | {call.adapter[1] for call, _ in self._open.values() if call.adapter}
+    def adapters_in_use(self, model_id: str = "") -> set[str]:
+        """Returns the hashes of a model's adapters that open requests have, or that new ones would get."""
+        models = [model for model in self.models if model.settings.model_id == model_id]
+        named = {adapter for model in models for adapter in model.adapters.values()}
+        return named | {call.adapter[1] for call, _, model in self._open.values() if call.adapter and model in models}
 
     async def run(self) -> None:
         """Shares this router's accounts with the others, until it is cancelled."""
@@ -103,7 +104,7 @@ class Dispatcher:
 
     async def close(self) -> None:
         """Ends the requests that are still open, and sends the last of the accounts."""
-        for _, outbox in self._open.values():
+        for _, outbox, _ in self._open.values():
             outbox.close(KvbatonError(StatusCode.UNAVAILABLE, "the router has stopped"))
         await stop_all(list(self._open))
         await asyncio.gather(self.usage.close(), self.history.close())
@@ -165,7 +166,7 @@ class Dispatcher:
 
         serving = self._serve(raw, model, tenant, queue_timeout, call, outbox)
         work = asyncio.create_task(serving)  # it waits for no client
-        self._open[work] = call, outbox
+        self._open[work] = call, outbox, model
         self._counts.add(share, 1, image_bytes)
         call.prompt_began()
         work.add_done_callback(forget)
@@ -275,7 +276,7 @@ class Dispatcher:
         """Charges the tokens of running answers to their limits, so that a long one counts before it ends."""
         while True:
             await asyncio.sleep(_CHARGE_SECONDS)
-            for call, outbox in self._open.values():
+            for call, outbox, _ in self._open.values():
                 if call.allowance:
                     call.allowance.charge(outbox.uncharged_tokens)
                     outbox.uncharged_tokens = 0

@@ -184,7 +184,7 @@ async def test_the_supervisor_hears_of_each_model_and_a_broken_one_is_left_out(t
         {"b": {"demand": (0, 0, 0), "in_use": in_use}} for in_use in (True, False)
     ]
     assert models.inform({"starting": False}) == (0, 0, 0)  # from an earlier release's supervisor
-    assert (dispatcher.find("legal"), dispatcher.adapters_in_use()) == (good, {"1"})
+    assert (dispatcher.find("legal"), *map(dispatcher.adapters_in_use, "bc")) == (good, {"1"}, set())
     for name, problem in {"": "broken is not loaded", "absent": "no such repository", "medical": "absent is"}.items():
         with pytest.raises(KvbatonError, match=problem) as caught:
             dispatcher.find(name, "generate")

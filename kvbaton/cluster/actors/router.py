@@ -105,8 +105,8 @@ class RouterActor(MemberActor):
         except TimeoutError:
             raise SetupError(f"a router does not find the change of the adapter {name} in the registry") from None
 
-    async def adapters_in_use(self) -> list[str]:
-        return sorted(self._server.dispatcher.adapters_in_use())
+    async def adapters_in_use(self, model_id: str = "") -> list[str]:
+        return sorted(self._server.dispatcher.adapters_in_use(model_id))
 
     async def inform(self, supervisor: Any, report: dict[str, Any]) -> dict[str, dict[str, Any]] | _Demand:
         """Stores the supervisor's report, and returns what `RouterModels.inform` does.

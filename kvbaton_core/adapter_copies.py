@@ -18,9 +18,12 @@ Reader = Callable[[str, int], Awaitable[bytes]]
 
 def folder_reader(folder: Path) -> Reader:
     def read(file: str, offset: int) -> bytes:
-        with (folder / file).open("rb") as opened:
-            opened.seek(offset)
-            return opened.read(_PIECE_BYTES)
+        try:
+            with (folder / file).open("rb") as opened:
+                opened.seek(offset)
+                return opened.read(_PIECE_BYTES)
+        except OSError as error:  # its text has the path, and may reach the status, which any API key can read
+            raise SetupError(f"cannot read {file}: {error.strerror}") from None
 
     return lambda file, offset: asyncio.to_thread(read, file, offset)
 

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -54,19 +55,22 @@ class Member(fake_ray.Member, WorkerActor):
     async def remove_adapter(self, adapter_hash):
         self.in_engine.remove(adapter_hash)
 
-    def reach_adapter(self, model, name, adapter_hash):
+    def reach_adapter(self, model_id, name, adapter):
         pass
 
-    def adapters_in_use(self):
+    def adapters_in_use(self, model_id):
+        """Counts a name that a worker announces, as a router does."""
         self._cluster.times_asked += 1
-        return self._cluster.in_use
+        own = [worker for worker in self._cluster.workers if worker.facts["model_id"] == model_id]
+        return self._cluster.open_answers + [each for worker in own for each in worker.names.values()]
 
 
 class Cluster(fake_ray.FakeRay):
     def __init__(self, monkeypatch, model, folder):
         super().__init__(monkeypatch)
+        self.in_use = {"", "second"}
         self.model, self.checkpoint, self.folder = model, Checkpoint.open(model), folder
-        self.supervisors, self.in_use, self.times_asked, self.failing = [], [], 0, lambda worker: False
+        self.supervisors, self.open_answers, self.times_asked, self.failing = [], [], 0, lambda worker: False
         monkeypatch.setattr(fake_ray, "Member", Member)
         monkeypatch.setattr(adapters, "_POLL_SECONDS", 0.01)
         monkeypatch.setattr(adapters, "adapters_folder", lambda _: folder)
@@ -90,16 +94,22 @@ class Cluster(fake_ray.FakeRay):
         if self.failing(worker):
             raise SetupError("no memory")
 
-    async def roll_out(self, settings=None, **folders):
+    def model_with(self, settings=None, model_id="", **folders):
         lora, source = [f"{name}={folder}" for name, folder in folders.items()], ModelSource(str(self.model))
-        made = release(**{"model": "base", "lora": lora, "vllm_args": {"enable_lora": True}} | (settings or {}))
+        values = {"model": model_id or "base", "lora": lora, "vllm_args": {"enable_lora": True}} | (settings or {})
+        made = release(release(**values).settings.with_model_id(model_id))
         sources = read_lora_setting(made.settings, source, print)
-        self._release = replace(made, model=replace(made.model, source=source), adapters=sources)
+        return replace(made, model=replace(made.model, source=source), adapters=sources)
+
+    async def roll_out(self, settings=None, others=(), **folders):
+        self._release = replace(self.model_with(settings, **folders), others=others)
         self._name = f"supervisor-{len(self.supervisors)}"
         await within(self._new_supervisor().take_over({}, {}), SECONDS)
 
-    async def restart_supervisor(self):
+    async def restart_supervisor(self, losing=()):
         await self.supervisor.pause()
+        for worker in losing:
+            self.crash(worker)
         await within(self._new_supervisor()._recovery, SECONDS)
 
     def _new_supervisor(self):
@@ -107,8 +117,8 @@ class Cluster(fake_ray.FakeRay):
         self.named[self._name] = fake_ray.Handle(supervisor)
         return supervisor
 
-    async def add(self, name, folder):
-        await within(self.supervisor.add_adapter("", name, str(folder)), SECONDS)
+    async def add(self, name, folder, model_id=""):
+        await within(self.supervisor.add_adapter(model_id, name, str(folder)), SECONDS)
 
     def remove(self, name):
         return asyncio.create_task(within(self.supervisor.remove_adapter(name), SECONDS))
@@ -170,7 +180,7 @@ async def test_a_rollout_undoes_the_command_only_for_the_names_that_it_changes(c
 
 async def test_an_adapter_stays_loaded_while_a_router_has_a_request_for_it(cluster, folders, hashes):
     await cluster.roll_out(a=folders[0])
-    cluster.in_use = hashes[:2]
+    cluster.open_answers = hashes[:2]
     await cluster.add("a", folders[1])
     assert [worker.names for worker in cluster.workers] == [{"a": hashes[1]}] * 2
     removing = cluster.remove("a")
@@ -181,7 +191,7 @@ async def test_an_adapter_stays_loaded_while_a_router_has_a_request_for_it(clust
         assert set(worker._server.record.retired_adapters) == worker.in_engine == set(hashes[:2])
     assert not removing.done()
     await cluster.add("b", folders[2])  # which does not wait for it
-    cluster.in_use = []
+    cluster.open_answers = []
     await removing
     await cluster.serves(b=hashes[2])
 
@@ -231,6 +241,86 @@ async def test_a_replacement_that_cannot_load_an_adapter_serves_the_rest_and_tri
     cluster.failing = lambda worker: False
     await cluster.serves(a=hashes[0])
     await eventually(lambda: not cluster.report["problems"])
+
+
+async def test_an_adapter_that_one_worker_lacks_stops_no_rollout_of_other_settings(cluster, folders, hashes):
+    await cluster.roll_out(a=folders[0])
+    cluster.failing = lambda worker: True
+    await cluster.replace_worker()
+    await cluster.roll_out({"ttft": 9}, a=folders[0])
+    with pytest.raises(SetupError, match=r"is refused: no memory; the cluster is back on the earlier release"):
+        await cluster.roll_out({"block_size": 32}, a=folders[0])
+    cluster.failing = lambda worker: False
+    await cluster.serves(a=hashes[0])
+
+
+async def test_a_new_head_without_the_files_serves_the_model_and_shows_no_path(cluster, folders, hashes, tmp_path):
+    await cluster.roll_out(a=(folder := shutil.copytree(folders[0], tmp_path / "private")))
+    for lost in (folder, cluster.folder / "head"):
+        shutil.rmtree(lost)
+    await cluster.restart_supervisor(losing=cluster.workers)
+    assert [worker.names for worker in cluster.workers] == [{}] * 2
+    await eventually(lambda: f"cannot read {CONFIG_FILE}" in str(cluster.report["problems"]))
+    assert str(folder) not in str([cluster.report["problems"], cluster.supervisor.entries])
+    shutil.copytree(folders[0], folder)
+    await cluster.serves(a=hashes[0])
+
+
+async def test_each_model_has_its_own_adapters_even_of_the_same_weights(cluster, folders, hashes):
+    await cluster.roll_out(others=(cluster.model_with(model_id="second", b=folders[0]),), a=folders[0])
+    await cluster.add("c", folders[1], "second")
+    await cluster.remove("a")
+    assert sorted((it.facts["model_id"], sorted(it.names), len(it.in_engine)) for it in cluster.workers) == [
+        *[("", [], 0)] * 2,
+        *[("second", ["b", "c"], 2)] * 2,
+    ]
+    await cluster.roll_out()
+    await cluster.serves()
+
+
+async def test_an_idle_model_takes_an_adapter_and_its_workers_wake_with_it(cluster, folders, hashes):
+    await cluster.roll_out({"idle_seconds": 0.01}, a=folders[0])
+    cluster.in_use = set()
+    await eventually(lambda: not cluster.workers)
+    await cluster.add("b", folders[1])
+    await cluster.remove("a")
+    assert not cluster.workers
+    cluster.in_use = {""}
+    await cluster.serves(b=hashes[1])
+    assert [worker.first_names for worker in cluster.workers] == [{"b"}] * 2
+
+
+async def test_a_model_that_can_run_no_adapter_is_refused_before_any_worker_is_asked(cluster, folders, hashes):
+    await cluster.roll_out({"vllm_args": {}})
+    with pytest.raises(SetupError, match="the adapter a is refused: vLLM runs without LoRA"):
+        await cluster.add("a", folders[0])
+    await cluster.roll_out({"vllm_args": {}}, b=folders[1])
+    await cluster.add("a", folders[0])
+    workers = cluster.workers
+    for settings, cause in (({"vllm_args": {}}, "vLLM runs without LoRA"), ({"task": "embed"}, "an embedding model")):
+        with pytest.raises(SetupError, match=f"the adapter a is refused: .*{cause}.*back on the earlier release"):
+            await cluster.roll_out(settings)
+    assert cluster.workers == workers
+
+
+async def test_a_cluster_without_adapters_needs_none_of_the_methods_that_an_earlier_release_lacks(cluster, monkeypatch):
+    for method in ("reach_adapter", "adapters_in_use"):
+        monkeypatch.delattr(Member, method)
+    for method in ("load_adapter", "announce_adapters"):
+        monkeypatch.delattr(WorkerActor, method)
+    await cluster.roll_out()
+    await cluster.roll_out({"block_size": 32})
+    await cluster.replace_worker()
+    assert not (cluster.report["problems"] or cluster.folder.exists() or "adapters" in str(list(cluster.stored)))
+
+
+async def test_a_worker_that_stops_removes_its_copies(cluster, folders):
+    await cluster.roll_out(a=folders[0])
+    worker = cluster.workers[0]
+    worker._server.drain = worker._server.stop = AsyncMock()
+    assert worker._adapters.copies.has(worker.names["a"])
+    await worker.drain_and_stop(0)
+    assert not any(worker._adapters.copies.path.iterdir())
 
 
 async def test_bad_names_and_folders_are_refused(cluster, folders, hashes, tmp_path):

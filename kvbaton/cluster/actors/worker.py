@@ -114,6 +114,8 @@ class WorkerActor(MemberActor):
     async def drain_and_stop(self, seconds: float) -> None:
         await self._server.drain(seconds)
         await self._server.stop()
+        if self.facts.get("loaded_adapters"):
+            await self._adapters.copies.keep_only(())
 
     async def _load_engine(
         self, setup: "WorkerSetup", checkpoint: Checkpoint, options: BuiltinOptions | VllmOptions

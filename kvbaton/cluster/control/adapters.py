@@ -21,7 +21,7 @@ from ray.experimental import internal_kv
 
 from kvbaton.cluster import Progress
 from kvbaton.cluster.actors.worker import FirstAdapters, actor_reader, adapters_folder
-from kvbaton.cluster.control.lora_setting import check_names, read_adapter
+from kvbaton.cluster.control.lora_setting import check_names, check_takes_adapters, read_adapter
 from kvbaton.cluster.control.processes import Process, Processes
 from kvbaton.cluster.control.restart_loop import RestartLoop
 from kvbaton.cluster.journal import explain
@@ -57,7 +57,8 @@ class AdapterSet:
     def load(cls, cluster: str) -> "AdapterSet":
         stored = json.loads(internal_kv._internal_kv_get(_key(cluster)) or "{}")
         parts = (stored.get(part, {}) for part in ("wanted", "in_settings"))
-        return cls(*({name: AdapterSource(*values) for name, values in part.items()} for part in parts))
+        known = len(AdapterSource._fields)  # a later release may have stored more
+        return cls(*({name: AdapterSource(*values[:known]) for name, values in part.items()} for part in parts))
 
     def save(self, cluster: str) -> None:
         stored = {"version": _VERSION, "wanted": self.wanted, "in_settings": self.in_settings}
@@ -76,6 +77,7 @@ class Adapters:
         self._note = note
         self._set = AdapterSet()
         self._in_rollout: AdapterSet | None = None  # the set that a rollout will put in force, if it succeeds
+        self._on_trial: set[str] = set()  # the models whose adapters or workers that rollout changes
         self._copied: set[str] = set()  # the hashes whose copies are known to be whole
         self._copy_lock = asyncio.Lock()
         self._loop = RestartLoop(self._reconcile, note)
@@ -100,7 +102,7 @@ class Adapters:
 
     def for_new_worker(self, model: str) -> FirstAdapters | None:
         hashes = (self._in_rollout or self._set).hashes(model)
-        return FirstAdapters(hashes, _myself(), required=bool(self._in_rollout)) if hashes else None
+        return FirstAdapters(hashes, _myself(), required=model in self._on_trial) if hashes else None
 
     @contextlib.asynccontextmanager
     async def rolling_out(self) -> AsyncIterator[None]:
@@ -116,20 +118,29 @@ class Adapters:
             after = self._in_rollout = before.deployed(in_settings, self._releases)
             try:
                 yield
-                await self._load(after.wanted)
+                await self._load(self._changes())
                 await self._put_in_force(after)
             finally:
-                self._in_rollout = None
+                self._in_rollout, self._on_trial = None, set()
                 if before.wanted or after.wanted:
                     await self._remove_unused_copies()
 
     async def deploy(self) -> None:
-        """Loads a rollout's adapters on the workers that it keeps, so that a bad one stops it at its start."""
-        wanted = (self._in_rollout or self._set).wanted
+        """Loads a rollout's new adapters on the workers that it keeps, so that a bad one stops it at its start.
+
+        Those that it leaves as they are stay the loop's to mend, and stop neither a rollout nor a supervisor's restart.
+        """
+        wanted, changes = (self._in_rollout or self._set).wanted, self._changes()
+        if not wanted:
+            return
         self._check_names(wanted)
-        for name, source in wanted.items() - self._set.wanted.items():
+        for name, source in wanted.items():
+            check_takes_adapters(name, self._releases[source.model].settings)
+        outdated = set(self._processes.ready("prefill", "decode")).difference(*map(self._workers, self._releases))
+        self._on_trial = {each.model for each in changes.values()} | {worker.model for worker in outdated}
+        for name, source in changes.items():
             await self._copy(name, source)
-        await self._load(wanted)
+        await self._load(changes)
 
     async def stop(self) -> None:
         await self._tasks.stop()
@@ -191,17 +202,23 @@ class Adapters:
         except TimeoutError:
             raise SetupError(f"the adapter {name} was not read within {seconds:g} s (load_stall_seconds)") from None
 
+    def _changes(self) -> dict[str, AdapterSource]:
+        """Returns the adapters that the rollout adds or replaces."""
+        return dict((self._in_rollout or self._set).wanted.items() - self._set.wanted.items())
+
     def _check_names(self, names: Iterable[str]) -> None:
         check_names([release.settings for release in self._releases.values()], names)
 
     async def _reconcile(self) -> None:
-        await self._announce()
-        await self._load(self._set.wanted)
+        if self._set.wanted or any(map(_loaded, self._processes.workers())):
+            await self._announce()
+            await self._load(self._set.wanted)
 
     async def _put_in_force(self, after: AdapterSet) -> None:
         """Stores the set, and returns once the routers go by it."""
+        if after != self._set:
+            after.save(self._settings.cluster)
         before, self._set = self._set.wanted, after
-        after.save(self._settings.cluster)
         await self._announce()
         for name, source in sorted(after.wanted.items() - before.items()):
             await self._until_routers_see(source.model, name, source.hash)
@@ -216,7 +233,7 @@ class Adapters:
     async def _until_routers_see(self, model: str, name: str, adapter_hash: str) -> None:
         for router in _knowing_adapters(self._processes.ready("router")):
             try:
-                await router.actor.reach_adapter.remote(model, name, adapter_hash)
+                await router.actor.reach_adapter.remote(model_id=model, name=name, adapter=adapter_hash)
             except RayError as error:
                 self._note(f"Warning: the {router} may not have this change yet: {explain(error)}")
 
@@ -281,18 +298,18 @@ class Adapters:
                     worker.facts |= await worker.actor.announce_adapters.remote(named, retired)
 
         for model in self._releases:
-            hashes, retired = self._set.hashes(model), await self._in_use(self._retired(model))
+            hashes, retired = self._set.hashes(model), await self._in_use(model, self._retired(model))
             await asyncio.gather(*(tell(worker, hashes, retired) for worker in self._workers(model)))
 
     def _retired(self, model: str) -> set[str]:
         return set[str]().union(*map(_loaded, self._workers(model))) - set(self._set.hashes(model).values())
 
-    async def _in_use(self, hashes: set[str]) -> set[str]:
+    async def _in_use(self, model: str, hashes: set[str]) -> set[str]:
         """Returns those of the hashes that a router may still put in a job: all of them, if one does not answer."""
         if not hashes:
             return hashes
         routers = _knowing_adapters(self._processes.ready("router") + self._processes.draining("router"))
-        asking = [router.actor.adapters_in_use.remote() for router in routers]
+        asking = [router.actor.adapters_in_use.remote(model_id=model) for router in routers]
         try:
             return hashes & set[str]().union(*await within(asyncio.gather(*asking), _ASK_SECONDS))
         except (RayError, TimeoutError):

@@ -39,6 +39,8 @@ class Timeline:
         """Notes a wait for an idle model's workers, if it came before the first token."""
         if not self._first_token_at:
             self._load_seconds += seconds
+            if self._first_started_at:  # on a worker that has gone; the wait is no time on the prompt
+                self._first_started_at += seconds
 
     def placed(self, placement: Placement) -> None:
         self._placements += 1
@@ -97,7 +99,7 @@ class Timeline:
         computed, first_token_at = len(self._request.prompt) - cached, self._first_token_at or time.monotonic()
         ttft_ms = (first_token_at - self._request.arrived_at) * 1000
         prefill = self._prompt_seconds if generated else first_token_at - (self._first_started_at or first_token_at)
-        prompt_ms = min(ttft_ms, prefill * 1000)
+        prompt_ms = min(ttft_ms - self._load_seconds * 1000, prefill * 1000)
         predicted_ms = max(self._last_token_at - self._first_token_at, self._stream_seconds) * 1000
         from_host = min(self._from_host, cached)
         from_store = min(self._from_store, cached - from_host)

@@ -144,7 +144,7 @@ async def test_a_request_waits_for_an_idle_model_and_the_wait_is_load_time(start
     await worker.stop()
     await eventually(lambda: model.on_demand.was_wanted or waiting.done())
     await cluster.add_worker("decode")
-    assert (await waiting).timings.load_ms > 0
+    assert (await waiting).timings.load_ms >= 49  # one poll, none of which counts as time on the prompt
 
 
 async def test_a_load_that_fails_or_takes_too_long_is_an_error(start_cluster, tiny_model):

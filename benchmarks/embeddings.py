@@ -1,7 +1,7 @@
 """A cluster with default settings, through OpenAI's client, against `SentenceTransformer.encode` in this process.
 
 Both embed the same texts on the same cores, in turns: paragraphs and sentences of the Python reference. `encode` has
-the batch size that was fastest in a trial, and the cluster gets all the texts in one request.
+the batch size that was fastest in a trial before the cluster started, and the cluster gets all texts in one request.
 """
 
 import argparse
@@ -52,10 +52,12 @@ def main() -> None:
     os.sched_setaffinity(0, cores := sorted(os.sched_getaffinity(0))[: options.cores])
     folder, workloads = fetch_model(options.model), _workloads(options.paragraphs)
 
-    with _cluster(folder) as connect:
-        encode = _load_peer(folder, len(cores))
-        embed = connect()
-        results = {name: _compare(embed, encode, texts, options.rounds) for name, texts in workloads.items()}
+    encode = _load_peer(folder, len(cores))
+    results = {name: _best_batch(encode, texts) for name, texts in workloads.items()}
+    with _cluster(folder) as embed:
+        for name, texts in workloads.items():
+            at_its_best = partial(encode, batch_size=results[name]["batch_size"])
+            results[name] |= _compare(embed, at_its_best, texts, options.rounds)
         latencies = _query_latencies(embed, encode, workloads["Paragraphs"])
 
     setup = {"model": options.model, "cpu": describe_cpu(cpu_name(), instructions()), "cores": len(cores)}
@@ -85,34 +87,34 @@ def _load_peer(folder: Path, threads: int) -> Callable[..., np.ndarray]:
 
 
 @contextmanager
-def _cluster(folder: Path) -> Iterator[Callable[[], Embed]]:
-    """Starts `kvbaton serve`, and yields a function that waits until it is ready."""
+def _cluster(folder: Path) -> Iterator[Embed]:
     command = [sys.executable, "-m", "kvbaton", "serve", f"--model={folder}", "--grpc-port=0", "--http-port=0"]
-
-    def connect() -> Embed:
-        addresses = (found[1] for line in serve.stdout or () if (found := re.search(r"(http://\S+)/health", line)))
-        if not (address := next(addresses, None)):
-            raise SystemExit("kvbaton serve ended before it was ready")
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        create = openai.OpenAI(base_url=f"{address}/v1", api_key="none", http_client=direct).embeddings.create
-        cut = {"truncate": True}  # as `encode` does
-        return lambda texts: np.array([each.embedding for each in create(input=texts, model="", extra_body=cut).data])
-
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True) as serve:
         try:
-            yield connect
+            found = next(filter(None, (re.search(r"(http://\S+)/health", line) for line in serve.stdout or ())), None)
+            if not found:
+                raise SystemExit("kvbaton serve ended before it was ready")
+            direct = openai.DefaultHttpxClient(trust_env=False)
+            client = openai.OpenAI(base_url=f"{found[1]}/v1", api_key="none", http_client=direct)
+            create = partial(client.embeddings.create, model="", extra_body={"truncate": True})  # as `encode` does
+            yield lambda texts: np.array([each.embedding for each in create(input=texts).data])
         finally:
             serve.terminate()
             serve.communicate()
 
 
-def _compare(embed: Embed, encode: Callable[..., np.ndarray], texts: list[str], rounds: int) -> dict[str, Any]:
+def _best_batch(encode: Callable[..., np.ndarray], texts: list[str]) -> dict[str, Any]:
+    encode(texts[:32])
+    seconds, size = min((_time(partial(encode, texts, batch_size=size))["seconds"], size) for size in _BATCH_SIZES)
+    return {"batch_size": size, "trial_seconds": seconds}
+
+
+def _compare(embed: Embed, encode: Embed, texts: list[str], rounds: int) -> dict[str, Any]:
     difference = float(np.abs(embed(texts) - encode(texts)).max())  # which also warms both up
-    batch_size = min(_BATCH_SIZES, key=lambda size: _time(partial(encode, texts, batch_size=size))["seconds"])
-    sides = {"kvbaton": partial(embed, texts), "encode": partial(encode, texts, batch_size=batch_size)}
+    sides = {"kvbaton": partial(embed, texts), "encode": partial(encode, texts)}
     runs = [{name: _time(sides[name]) for name in sorted(sides, reverse=turn % 2 == 1)} for turn in range(rounds)]
-    return {"texts": len(texts), "batch_size": batch_size, "difference": difference, "runs": runs}
+    return {"texts": len(texts), "difference": difference, "runs": runs}
 
 
 def _time(work: Callable[[], object]) -> dict[str, float]:
@@ -164,6 +166,8 @@ def _report(results: dict[str, dict[str, Any]], latencies: dict[str, float]) -> 
     print(
         f"\nThe target is a ratio of 1, within {TOLERANCE:g}. The idle cluster took {idle:.0%} of a core from `encode`."
     )
+    alone = " and ".join(f"{result['texts'] / result['trial_seconds']:.1f}" for result in results.values())
+    print(f"In its best trial, with no cluster beside it, `encode` did {alone} texts a second.")
     print("One short query, in median ms: " + ", ".join(f"{name} {each:.0f}" for name, each in latencies.items()) + ".")
 
 

@@ -165,7 +165,8 @@ def _message(given: Mapping[str, Any]) -> pb.Message:
     calls = [_call(call) for call in given.get("tool_calls") or ()]
     content = given.get("content") or ""
     parts = content if isinstance(content, list | tuple) else [content]
-    text, images = join_parts([*map(_image, given.get("images") or ()), *map(_part, parts)])
+    files = (decode_image(each) if isinstance(each, str) else _image(each) for each in given.get("images") or ())
+    text, images = join_parts([*files, *map(_part, parts)])
     return pb.Message(**{**given, "content": text, "images": map(asdict, images), "tool_calls": calls})
 
 

@@ -1,6 +1,7 @@
 """What all the APIs do with the models and adapters that clients name: find them, list them, and count tokens."""
 
-from contextlib import nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 
 from kvbaton_core.errors import KvbatonError
 from kvbaton_core.settings import Task
@@ -23,11 +24,21 @@ def find_model(dispatcher: Dispatcher, name: str, task: Task = "generate") -> Se
 async def tokenize(
     dispatcher: Dispatcher, model: ServedModel, raw: RawRequest, add_special_tokens: bool | None = None
 ) -> list[int]:
-    """Returns a request's prompt. One with images is work for a worker, so it counts as an open request."""
+    """Returns a request's prompt. One with images is work for a worker, so it counts as a request."""
+    tenant = this_call().tenant or ""
+    async with as_request(dispatcher, model) if raw.chat and raw.chat.has_images else nullcontext():
+        return await token_lookup.tokenize(model.validator, raw, add_special_tokens, model.context_len, tenant)
+
+
+@asynccontextmanager
+async def as_request(dispatcher: Dispatcher, model: ServedModel) -> AsyncIterator[None]:
+    """Holds work that needs a worker, and gives no answer, to the router's and the tenant's limits on requests."""
     call = this_call()
     tenant = call.tenant or ""
-    with dispatcher.open_request(model, tenant, call) if raw.chat and raw.chat.has_images else nullcontext():
-        return await token_lookup.tokenize(model.validator, raw, add_special_tokens, model.context_len, tenant)
+    with dispatcher.open_request(model, tenant, call):
+        if allowance := dispatcher.allowance(call, tenant):
+            await allowance.open()
+        yield
 
 
 def listed(dispatcher: Dispatcher) -> dict[str, ServedModel]:

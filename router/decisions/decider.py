@@ -52,6 +52,8 @@ class Decider:
         self._calibrations = calibrations
         served = {prompts.fingerprint for prompts in self._prompts.values()}
         for calibration in calibrations:
+            if dispatcher.catalog.missing and all(calibration.model != model.name for model in dispatcher.models):
+                continue  # it may be for a model that failed to load, which is to harm no other
             if calibration.model_fingerprint.partition("+")[0] not in served:  # its adapter may be added later
                 names = " or ".join(model.name for model in dispatcher.models)
                 raise SetupError(
@@ -63,10 +65,12 @@ class Decider:
         """Answers every question, or raises `KvbatonError`. A fault in any question is raised before any work."""
         dispatcher = self._dispatcher
         model = dispatcher.find(raw.model, "generate")
-        name, prompts = model.name_for(raw.model), self._prompts[model]
-        fingerprint = "+".join(filter(None, [prompts.fingerprint, model.adapters.get(name)]))
+        call, name, prompts = this_call(), model.name_for(raw.model), self._prompts[model]
+        fingerprint = prompts.fingerprint
+        if name != model.name:
+            call.adapter = name, model.adapters[name]  # the weights that the calibration is chosen for
+            fingerprint += f"+{call.adapter[1]}"
         plans = plan_questions(raw, calibrations_for(raw, name, fingerprint, self._calibrations))
-        call = this_call()
         allowance = dispatcher.allowance(call, tenant)
         call.priority = dispatcher.tenants.policy(tenant).grant(raw.priority)
         with self._counting_refusal(call, tenant, model.name):

@@ -118,6 +118,7 @@ class Dialect:
 
     def shape(self, messages: list[Message], calls_as_text: CallFormat | None, results_as_text: bool) -> list[Json]:
         """Returns the messages for the template. With `calls_as_text`, calls are put in the content in that format."""
+        messages = rewrites.with_ids(messages, lambda call, number: call.id or f"call{number:05}")
         messages = list(rewrites.results_in_order(messages))
         if not self._takes_empty_answers:
             messages = [message for message in messages if not rewrites.is_empty(message)]

@@ -5,7 +5,7 @@ from io import BytesIO
 from typing import Any
 
 from kvbaton_core.errors import invalid
-from router.errors import ContextError
+from router.errors import ContextError, FieldError
 from router.processing.chat import Message
 
 MAX_IMAGES = 64
@@ -13,6 +13,13 @@ MAX_BYTES = 12 << 20  # in base64, the most that a request's body holds
 MAX_PIXELS = 50_000_000  # a phone's largest photo
 MAX_TOTAL_PIXELS = 250_000_000
 _MOST_READS = 20_000
+
+
+class RefusedImageError(FieldError):
+    """The model cannot take one of a chat's images. Some agents drop it from their history when they are told so."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("messages", message)
 
 
 def check_images(messages: Sequence[Message]) -> None:
@@ -57,11 +64,11 @@ def _pixels(data: bytes, what: str) -> int:
         b"GIF8": GifImagePlugin.GifImageFile,
     }
     if not (reader := next((reader for magic, reader in readers.items() if data.startswith(magic)), None)):
-        raise invalid(f"{what} is not a PNG, JPEG, WebP or GIF file", "messages")
+        raise RefusedImageError(f"{what} is not a PNG, JPEG, WebP or GIF file")
     try:
         width, height = reader(_Header(data)).size
     except Exception as error:  # Pillow raises many kinds for a damaged file
-        raise invalid(f"{what} cannot be read as {reader.format}: {str(error)[:200]}", "messages") from None
+        raise RefusedImageError(f"{what} cannot be read as {reader.format}: {str(error)[:200]}") from None
     if width * height > MAX_PIXELS:
-        raise invalid(f"{what} has {width} by {height} pixels, and the limit is {MAX_PIXELS} pixels", "messages")
+        raise RefusedImageError(f"{what} has {width} by {height} pixels, and the limit is {MAX_PIXELS} pixels")
     return int(width * height)

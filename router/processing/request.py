@@ -20,12 +20,11 @@ from router.errors import ContextError
 from router.processing.chat import Chat, check_schema_size
 from router.processing.grammars.builder import Grammar, build_grammar
 from router.processing.grammars.checker import GrammarChecker
-from router.processing.images import check_images
+from router.processing.images import RefusedImageError, check_images
 from router.processing.json_input import as_object
 from router.processing.offload import off_loop
 from router.processing.options import NO_LIMIT, ModelDefaults, SamplingOptions
 from router.processing.parsers.markup import Markup
-from router.processing.rewrites import results_in_order
 from router.processing.tokenizer import PromptTokenizer, check_length
 from router.processing.vision_template import VisionTemplate
 
@@ -178,21 +177,23 @@ class RequestValidator:
 
     async def image_prompt(self, raw: RawRequest, context_len: int, tenant: str) -> Prompt:
         """Returns the prompt of a chat with images, in which a worker has put each image's own tokens."""
-        chat = raw.chat
-        assert chat
         if problem := self.images_problem():
-            raise invalid(f"{self._name} takes no images: {problem}", "messages")
-        assert self.expand_images
+            raise RefusedImageError(f"{self._name} takes no images: {problem}")
+        chat, template = raw.chat, self.tokenizer.template
+        assert chat and self.expand_images and isinstance(template, VisionTemplate)
 
         def render() -> tuple[Prompt, list[bytes]]:
             check_images(chat.messages)
             prompt = chat_prompt(chat, self.tokenizer, context_len)
             self.check_ids("the prompt", prompt.tokens)
-            return prompt, [image.data for message in results_in_order(chat.messages) for image in message.images]
+            return prompt, template.files_in_order(prompt.chat or chat)
 
         is_background = raw.priority_under(self._tenants.policy(tenant)) is Priority.BACKGROUND
         prompt, files = await off_loop(raw.size_bytes, render, is_background)
-        tokens, images = await self.expand_images(prompt.tokens, files, tenant)
+        try:
+            tokens, images = await self.expand_images(prompt.tokens, files, tenant)
+        except KvbatonError as error:
+            raise RefusedImageError(error.message) if error.code is StatusCode.INVALID_ARGUMENT else error from None
         return replace(prompt, tokens=tokens, images=images)
 
     def _prepare(

@@ -78,8 +78,7 @@ def one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
 
 
 def results_in_order(messages: list[Message]) -> Iterator[Message]:
-    """Yields the messages with ids, and with results in the order of their calls, since many templates show no ids."""
-    messages = with_ids(messages, lambda call, number: call.id or f"call{number:05}")
+    """Yields the messages with results in the order of their calls, since many templates show no ids."""
     places: dict[str, int] = {}
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
         for message in sorted(run, key=lambda each: places.get(each.tool_call_id, len(places))) if are_results else run:

@@ -2,15 +2,16 @@
 
 import re
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise, takewhile
+from itertools import pairwise, repeat, takewhile
 from operator import eq
 from typing import Any
 
-from kvbaton_core.errors import KvbatonError, invalid
+from kvbaton_core.errors import KvbatonError
 from router.processing.chat import Chat, Message, Tool
+from router.processing.images import RefusedImageError
 from router.processing.json_input import Json
 from router.processing.parsers.inference import QUESTION
 from router.processing.parsers.markup import Markup
@@ -18,6 +19,8 @@ from router.processing.templates import ChatTemplate
 from router.processing.thinking import Variables
 
 _MARK = secrets.token_hex(16)  # stands for an image while messages are joined and rewritten as text
+_NUMBER_MARK = secrets.token_hex(16)  # on both sides of an image's number
+_NO_PLACE = "the model's chat template has no place for an image in one of these messages"
 _IMAGE = {"type": "image"}
 _IMAGE_TOKEN_KEY = re.compile(r"(image|video|vision|boi|eoi|media).*token_(id|index)")
 _TAG_OR_CHARACTER = re.compile(r"<[^<>]*>|\[[^][]*]|.", re.DOTALL)
@@ -52,11 +55,26 @@ class VisionTemplate(ChatTemplate):
         self.takes_images = True
 
     def render(self, chat: Chat) -> tuple[str, Markup]:
-        text, markup = super().render(replace(chat, messages=[_marked(message) for message in chat.messages]))
+        text, markup = super().render(_marked(chat, repeat(_MARK)))
         count = sum(len(message.images) for message in chat.messages)
         if count and (_MARK in text or self._count_in(text) != count):
-            raise invalid("the model's chat template has no place for an image in one of these messages", "messages")
+            raise RefusedImageError(_NO_PLACE)
         return text, markup
+
+    def files_in_order(self, chat: Chat) -> list[bytes]:
+        """Returns a validated chat's files in the order of their placeholders, which may not be that of its messages.
+
+        Results are put in the order of their calls, and some templates move the system message to the last turn.
+        """
+        files = [image.data for message in chat.messages for image in message.images]
+        if sum(bool(message.images) for message in chat.messages) == 1:
+            return files
+        marks = (f"{_NUMBER_MARK}{number}{_NUMBER_MARK}" for number in range(len(files)))
+        text, _ = super().render(_marked(chat, marks))
+        order = [int(number) for number in text.split(_NUMBER_MARK)[1::2]]
+        if sorted(order) != list(range(len(files))):
+            raise RefusedImageError(_NO_PLACE)
+        return [files[number] for number in order]
 
     def _apply(
         self, messages: list[Json], tools: list[Tool], prompts: bool, continues: bool, variables: Variables
@@ -93,18 +111,27 @@ class VisionTemplate(ChatTemplate):
 
 
 def _inserted(before: str, after: str) -> str:
-    """Returns the part of `after` that lies between the start and the ending that it shares with `before`."""
+    """Returns the part of `after` that lies between the start and the ending that it shares with `before`.
+
+    Where an image is a turn of its own, the tags that end it and open the user's next are left out.
+    """
     old, new = _TAG_OR_CHARACTER.findall(before), _TAG_OR_CHARACTER.findall(after)
     start = sum(takewhile(bool, map(eq, old, new)))
-    ending = sum(takewhile(bool, map(eq, reversed(old[start:]), reversed(new[start:]))))
-    return "".join(new[start : len(new) - ending]).strip()
+    end = len(new) - sum(takewhile(bool, map(eq, reversed(old[start:]), reversed(new[start:]))))
+    while end > start and len(new[end - 1]) > 1 and new[end - 1] in old:
+        end -= 1
+    return "".join(new[start:end]).strip()
 
 
-def _marked(message: Message) -> Message:
-    if not message.images:
-        return message
-    bounds = pairwise([0, *(image.offset for image in message.images), len(message.content)])
-    return replace(message, content=_MARK.join(message.content[start:end] for start, end in bounds))
+def _marked(chat: Chat, marks: Iterator[str]) -> Chat:
+    """Returns the chat with the next of the marks in its text at each image."""
+
+    def mark(message: Message) -> Message:
+        bounds = pairwise([0, *(image.offset for image in message.images), len(message.content)])
+        first, *others = (message.content[start:end] for start, end in bounds)
+        return replace(message, content=first + "".join(next(marks) + text for text in others))
+
+    return replace(chat, messages=[mark(message) if message.images else message for message in chat.messages])
 
 
 def _parts(message: Json) -> list[Json]:

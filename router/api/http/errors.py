@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 from kvbaton_core.errors import KvbatonError
 from router.errors import ContextError, TooLargeError, http_status, is_overload
 from router.lifecycle.call import note_error
+from router.processing.images import RefusedImageError
 
 # OpenAI's `type` and `code`.
 _KINDS = {
@@ -31,9 +32,12 @@ _ANTHROPIC_TYPES = {
     504: "timeout_error",
     529: "overloaded_error",
 }
-# Clients tell a full context from other bad requests by these words, and then shorten the conversation.
-_FULL_CONTEXT = "This model's maximum context length is exceeded"
-_ANTHROPIC_FULL_CONTEXT = "prompt is too long"
+# Clients tell these from other bad requests by their words, and then shorten the conversation or drop its image.
+_OLLAMA_WORDS: dict[type, str] = {ContextError: "This model's maximum context length is exceeded"}
+_OPENAI_WORDS = _OLLAMA_WORDS | {
+    RefusedImageError: "The image data you provided does not represent a valid image for this model"
+}
+_ANTHROPIC_WORDS: dict[type, str] = {ContextError: "prompt is too long", RefusedImageError: "Could not process image"}
 
 
 def error_response(path: str, error: KvbatonError, request_id: str = "", anthropic: bool = False) -> JSONResponse:
@@ -57,7 +61,7 @@ def openai_error(error: KvbatonError) -> dict[str, Any]:
     kind, code = _KINDS.get(error.code, _OTHER_KINDS)
     return {
         "error": {
-            "message": _message(error, _FULL_CONTEXT),
+            "message": _message(error, _OPENAI_WORDS),
             "type": kind,
             "param": "tool_choice" if error.field == "required_tool" else error.field or None,
             "code": _OWN_CODES.get(type(error), code),
@@ -67,13 +71,13 @@ def openai_error(error: KvbatonError) -> dict[str, Any]:
 
 
 def ollama_error(error: KvbatonError) -> dict[str, Any]:
-    return {"error": _message(error, _FULL_CONTEXT)} | _retry(error)
+    return {"error": _message(error, _OLLAMA_WORDS)} | _retry(error)
 
 
 def anthropic_error(error: KvbatonError, request_id: str, in_stream: bool = False) -> dict[str, Any]:
     status = 529 if in_stream and is_overload(error) else _anthropic_status(error)  # as Anthropic ends a stream
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-    message = _message(error, _ANTHROPIC_FULL_CONTEXT)
+    message = _message(error, _ANTHROPIC_WORDS)
     return {"type": "error", "error": {"type": kind, "message": message} | _retry(error), "request_id": request_id}
 
 
@@ -90,7 +94,7 @@ def _retry(error: KvbatonError) -> dict[str, Any]:
     return {"retry_after_seconds": round(error.retry_after_seconds)} if error.retry_after_seconds else {}
 
 
-def _message(error: KvbatonError, full_context: str) -> str:
+def _message(error: KvbatonError, words: dict[type, str]) -> str:
     if is_overload(error):
         return f"overloaded: {error.message}"
-    return f"{full_context}: {error.message}" if isinstance(error, ContextError) else error.message
+    return f"{words[type(error)]}: {error.message}" if type(error) in words else error.message

@@ -4,11 +4,14 @@ import asyncio
 import base64
 import json
 
+import anthropic
 import openai
 import pytest
 from redis import Redis
 
 from kvbaton import KvbatonError
+from kvbaton_core.errors import invalid
+from kvbaton_core.tenants import TenantFile, TenantPolicy
 from router.processing.images import MAX_IMAGES
 from tests.router.http.test_stored_responses import stored_keys
 from tests.router.processing.test_images import png_header
@@ -88,7 +91,7 @@ async def test_every_api_gives_one_prompt_with_its_images_in_place_and_counts_th
     with_images = [{"role": "user", "content": "Why?", "images": [FIRST, path]}]
     await apis.ollama.chat("tiny", with_images, options={"num_predict": 1})
     await apis.ollama.generate("tiny", "Why?", images=[FIRST, path], options={"num_predict": 1})
-    await apis.grpc.tokenize(with_images)
+    await apis.grpc.tokenize([with_images[0] | {"images": [encoded(FIRST), path]}])
     assert apis.asked == [("<|im_start|>User:<image><image>Why?<end_of_utterance>\nAssistant:", [FIRST, FIRST])] * 3
 
     room = apis.cluster.dispatcher.model.context_len - counts[0]
@@ -129,6 +132,34 @@ async def test_an_agents_screenshots_stay_with_their_results_and_in_stored_conve
         await responses.create(input=too_many, max_output_tokens=1)
     await responses.create(input=too_many, max_output_tokens=1, truncation="auto")
     assert apis.asked[-1][1][-2:] == [FIRST, SECOND]
+
+
+async def test_a_refused_screenshot_has_the_words_at_which_agents_drop_it(apis):
+    async def refuse(*_):
+        raise invalid("image 1 cannot be read: it is cut off", "messages")
+
+    await apis.cluster.add_worker("decode", of="blind")
+    apis.cluster.dispatcher.model.validator.expand_images = refuse
+    for model, file, cause in [
+        ("blind", FIRST, "takes no images"),
+        ("", b"<svg/>", "not a PNG"),
+        ("", FIRST, "cut off"),
+    ]:
+        call = {"type": "function_call", "call_id": "a", "name": "view_image", "arguments": "{}"}
+        output = {"type": "function_call_output", "call_id": "a", "output": parts("responses", file)}
+        words = "The image data you provided does not represent a valid image"
+        with pytest.raises(openai.BadRequestError, match=f"{words}.*{cause}"):
+            await apis.openai.responses.create(model=model, input=[*user("Look"), call, output], stream=True)
+        with pytest.raises(anthropic.BadRequestError, match=f"Could not process image.*{cause}"):
+            await apis.anthropic.messages.create(model=model, messages=user(parts("anthropic", file)), max_tokens=1)
+
+
+async def test_counting_the_tokens_of_images_is_within_a_tenants_limits(apis):
+    apis.cluster.dispatcher.tenants.use(TenantFile(default=TenantPolicy(requests_per_minute=1)))
+    shown = user(parts("responses", FIRST))
+    await apis.openai.responses.create(input=shown * 2, max_output_tokens=1, truncation="auto")  # one request
+    assert (await apis.http.post("/v1/responses/input_tokens", json={"input": shown})).status_code == 429
+    assert (await apis.http.post("/v1/responses/input_tokens", json={"input": "Hi"})).status_code == 200
 
 
 async def test_no_url_is_fetched_and_a_model_that_takes_no_images_says_so(apis):

@@ -9,6 +9,7 @@ import pytest
 from kvbaton import KvbatonError
 from kvbaton_core.adapters import Adapter
 from kvbaton_core.decisions.calibration import read_calibrations
+from kvbaton_core.errors import SetupError
 from router.decisions.decider import Decider
 from router.decisions.plan import RawDecisionRequest
 from tests.router.decisions.test_calibration import CALIBRATION, save
@@ -127,6 +128,27 @@ async def test_a_calibration_is_for_one_model_or_adapter(apis, tmp_path):
     with pytest.raises(KvbatonError, match="its calibration was made for legal with other weights"):
         await is_calibrated(outdated, "legal")
     assert not await is_calibrated(outdated, "legal", calibrated=False)
+
+
+async def test_a_decision_keeps_the_adapter_that_its_calibration_was_chosen_for(apis, monkeypatch):
+    dispatcher = apis.cluster.dispatcher
+    before, stream = await apis.grpc.decide("x", {"team": TEAM}, model="legal"), dispatcher.stream
+
+    def replace_and_stream(*arguments):
+        monkeypatch.setattr(type(dispatcher.model.directory.adapters), "current", lambda *_: ("legal", "replaced"))
+        return stream(*arguments)
+
+    monkeypatch.setattr(dispatcher, "stream", replace_and_stream)
+    after = await apis.grpc.decide("x", {"team": TEAM}, model="legal")
+    assert after.answers["team"].probabilities == pytest.approx(before.answers["team"].probabilities, abs=1e-5)
+
+
+async def test_the_calibration_of_a_model_that_did_not_load_harms_no_other(start_cluster):
+    dispatcher = (await start_cluster()).dispatcher
+    dispatcher.catalog.missing = {"broken": "broken is not loaded"}
+    Decider(dispatcher, [replace(CALIBRATION, model="broken", model_fingerprint="its own")])
+    with pytest.raises(SetupError, match="made for tiny with other weights"):
+        Decider(dispatcher, [replace(CALIBRATION, model="tiny", model_fingerprint="outdated")])
 
 
 async def test_ollama_loads_an_idle_model_and_reports_the_wait(start_apis, tiny_model):

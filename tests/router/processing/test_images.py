@@ -125,6 +125,34 @@ def test_any_message_can_show_an_image_and_no_text_can_pass_for_one(name):
     assert placeholder not in render(name, message("user", typed))
 
 
+@pytest.mark.parametrize("name", ["inkling", "thinkingmachines-Inkling", "thinkingmachines-Inkling-2-Small"])
+def test_where_an_image_is_a_turn_of_its_own_it_opens_no_turn_of_the_users(name):
+    text = render(
+        name,
+        message("system", "Rules", b"logo"),
+        message("user", b"photo"),
+        Message("assistant", tool_calls=[PastCall("shoot", {}, "a")]),
+        message("tool", b"shot", "Text of the page", tool_call_id="a"),
+    )
+    assert (text.count("<|content_image|>"), text.count("<|message_user|>")) == (3, 1)
+
+
+def test_files_follow_their_placeholders_when_a_template_moves_the_system_message():
+    source = """
+        {%- macro show(content) %}{% for part in ([{"text": content}] if content is string else content) %}
+            {{- part.text if "text" in part else "[IMG]" }}
+        {%- endfor %}{% endmacro %}
+        {%- for message in messages if message.role != "system" %}[{{ message.role }}]
+            {%- if loop.last and messages[0].role == "system" %}{{ show(messages[0].content) }}{% endif %}
+            {{- show(message.content) }}
+        {%- endfor %}"""
+    moving = VisionTemplate(chat_tokenizer(source, TOKENS), (), {})
+    asked = [message("user", "A", b"a"), message("assistant", "Yes"), message("user", "B", b"b")]
+    chat = Chat([message("system", "S", b"s"), *asked]).checked()
+    assert moving.render(chat)[0] == "[user]A[IMG][assistant]Yes[user]S[IMG]B[IMG]"
+    assert moving.files_in_order(chat) == [b"a", b"s", b"b"]
+
+
 def test_a_template_that_writes_no_image_takes_none():
     for source in (QWEN, real_template("qwen3"), real_template("llama3_1")):
         assert not VisionTemplate(chat_tokenizer(source), (), {}).takes_images

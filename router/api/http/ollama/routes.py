@@ -12,9 +12,8 @@ from router.api.http.ollama.answers import OllamaFormatter
 from router.api.http.ollama.catalog import Catalog
 from router.api.http.ollama.requests import ChatBody, GenerateBody, GenerationFields, ModelBody
 from router.api.http.reply import Reply
-from router.api.models import find_model, listed, takes_images
+from router.api.models import as_request, find_model, listed, takes_images
 from router.errors import FieldError
-from router.lifecycle.call import this_call
 from router.lifecycle.dispatcher import Dispatcher
 from router.lifecycle.served_model import ServedModel
 from router.processing.request import RawRequest
@@ -47,7 +46,7 @@ def ollama_routes(dispatcher: Dispatcher) -> APIRouter:
         formatter = OllamaFormatter(body.model or model.name, isinstance(body, ChatBody), began_ns)
         if raw is None:
             if model.on_demand and not body.unloads:
-                with dispatcher.open_request(model, this_call().tenant or "", this_call()):
+                async with as_request(dispatcher, model):
                     await model.wait_until_loaded()
             return Response(to_json(formatter.loaded()) + b"\n", media_type="application/json")
         return Reply(dispatcher, [raw], formatter, body.stream)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from kvbaton_core.adapters import Adapter
 from kvbaton_core.jobs import Job, JobEvent, Refused
 from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.memory import KvMemory, PageTable
 from kvbaton_core.rates import Pace
+
+if TYPE_CHECKING:  # `make gpu-check` has only torch and NumPy
+    from kvbaton_core.adapters import Adapter
 
 Report = Callable[[list[JobEvent]], None]
 
@@ -86,13 +88,13 @@ class Engine(Protocol):
     def why_not(self, job: Job) -> str | None:
         """Returns why this engine cannot honour the job's sampling options, or None. Any thread may call this one."""
 
-    def read_adapter(self, adapter: Adapter) -> Any:
+    def read_adapter(self, adapter: "Adapter") -> Any:
         """Does the slow part of adding an adapter, on any other thread, and returns the weights for `add_adapter`.
 
         It changes nothing in the engine. Raises `SetupError` if the engine cannot run the adapter.
         """
 
-    def add_adapter(self, adapter: Adapter, weights: Any) -> None:
+    def add_adapter(self, adapter: "Adapter", weights: Any) -> None:
         """Lets jobs name the adapter's hash. Adding it twice is harmless, and a `SetupError` leaves it out."""
 
     def remove_adapter(self, adapter_hash: str) -> None:

@@ -4,16 +4,19 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton_core.adapters import Adapter
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.engine.builtin.model import AdapterWeights
 from kvbaton_core.engine.interface import adapter_refusal
 from kvbaton_core.errors import SetupError
 from kvbaton_core.jobs import Job, JobEvent
+
+if TYPE_CHECKING:  # `make gpu-check` has only torch and NumPy
+    from kvbaton_core.adapters import Adapter
 
 _MODULE = re.compile(r"model\.layers\.(?P<layer>0|[1-9]\d*)\.(?P<projection>.+)")
 
@@ -39,7 +42,7 @@ class Update:
     """Already multiplied by the scale."""
 
 
-def read_updates(adapter: Adapter, config: ModelConfig) -> Iterator[Update]:
+def read_updates(adapter: "Adapter", config: ModelConfig) -> Iterator[Update]:
     """Yields the adapter's updates in the order in which a pass uses them. Raises if one does not fit the model."""
     projections, places = _projections(config), {}
     for name, module in adapter.modules.items():

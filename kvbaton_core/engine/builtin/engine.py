@@ -4,7 +4,6 @@ from collections.abc import Container, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kvbaton_core.adapters import Adapter
 from kvbaton_core.engine.builtin.adapters import AdapterTable, read_updates
 from kvbaton_core.engine.builtin.config import ModelConfig
 from kvbaton_core.engine.builtin.host_cache import HostCache
@@ -21,6 +20,7 @@ from kvbaton_core.kv.format import KvFormat
 from kvbaton_core.kv.memory import PageTable
 
 if TYPE_CHECKING:
+    from kvbaton_core.adapters import Adapter
     from kvbaton_core.engine.builtin.kv_cache import KvCache
 
 _TOUCHED_AHEAD_BYTES = 256 << 20  # not the whole cache, so that a laptop that serves one chat keeps its memory
@@ -111,10 +111,10 @@ class BuiltinEngine:
     def why_not(self, job: Job) -> str | None:
         return self._grammars.why_not(job)
 
-    def read_adapter(self, adapter: Adapter) -> AdapterWeights:
+    def read_adapter(self, adapter: "Adapter") -> AdapterWeights:
         return self.model.pack_adapter(read_updates(adapter, self._config))
 
-    def add_adapter(self, adapter: Adapter, weights: AdapterWeights) -> None:
+    def add_adapter(self, adapter: "Adapter", weights: AdapterWeights) -> None:
         self._adapters.by_hash.setdefault(adapter.hash, weights)
 
     def remove_adapter(self, adapter_hash: str) -> None:

@@ -10,13 +10,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from kvbaton_core.adapters import Adapter
 from kvbaton_core.engine.interface import Engine, EngineStats, Report, adapter_refusal
 from kvbaton_core.engine.meter import PassTimer, StepMeter
-from kvbaton_core.errors import SetupError
 from kvbaton_core.jobs import Job, JobEvent, Refused
+
+if TYPE_CHECKING:  # `make gpu-check` has only torch and NumPy
+    from kvbaton_core.adapters import Adapter
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,8 +39,7 @@ class EngineLoop:
         self.on_cache_changes: Callable[[dict[bytes, bool]], None] = lambda changes: None
         self.amend_events: Callable[[list[JobEvent]], list[JobEvent]] = lambda events: events
         self.stopped = asyncio.Event()
-        self.is_idle = False
-        """Whether its last step found nothing that could run, and it has taken no command since."""
+        self._found_nothing = False
         self._event_loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._imports: deque[Command] = deque()
@@ -65,6 +65,11 @@ class EngineLoop:
         since = self._busy_since
         return 0 if since is None else time.monotonic() - since
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether its last step found nothing that could run, and no command has come since."""
+        return self._commands.empty() and self._found_nothing
+
     async def stop(self) -> None:
         self._commands.put(None)
         await self.stopped.wait()
@@ -80,8 +85,10 @@ class EngineLoop:
             return Refused(job.id, f"it needs {needed} tokens of context, and the worker has {self.engine.context}")
         return None
 
-    async def add_adapter(self, adapter: Adapter) -> None:
+    async def add_adapter(self, adapter: "Adapter") -> None:
         """Reads an adapter while the streams go on, and adds it between two steps. Raises `SetupError` if it cannot."""
+        from kvbaton_core.errors import SetupError  # here, since it needs gRPC, which `make gpu-check` may lack
+
         weights = await asyncio.to_thread(self.engine.read_adapter, adapter)
 
         def add(engine: Engine) -> SetupError | None:
@@ -180,7 +187,7 @@ class EngineLoop:
     def _serve(self) -> None:
         busy, timer = False, PassTimer()
         while self._run_commands(wait=not (busy or self._imports)):
-            self.is_idle = False
+            self._found_nothing = False
             self._run_imports()
             for hook in self.before_each_step:
                 hook(self.engine)
@@ -194,7 +201,7 @@ class EngineLoop:
                 self.engine.pace.rates = self._meter.rates
             while self._unsettled and self._unsettled[0][0] <= self.stats.steps - self.engine.passes_in_flight:
                 self._unsettled.popleft()[1]()
-            self.is_idle = not busy
+            self._found_nothing = not busy
             busy = busy or self.engine.touch_pages()
 
     def _run_imports(self) -> None:
@@ -219,7 +226,7 @@ class EngineLoop:
         """Runs the commands queued so far, and returns False to stop. Later ones wait, or a step might never come."""
         for _ in range(max(self._commands.qsize(), wait)):
             self._busy_since = None
-            command = self._commands.get()
+            command, self._found_nothing = self._commands.get(), False
             if command is None:
                 return False
             self._busy_since = time.monotonic()

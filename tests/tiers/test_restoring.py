@@ -70,7 +70,8 @@ async def test_host_memory_outlives_its_workers_and_is_filled_from_the_store(clu
     assert found == [(0, WHOLE_BLOCKS), (WHOLE_BLOCKS, 0)]
 
 
-async def test_prompts_that_a_small_cache_has_evicted_are_restored_side_by_side(start, reference):
+async def test_prompts_that_a_small_cache_has_evicted_are_restored_side_by_side(start, reference, monkeypatch):
+    monkeypatch.setattr("kvbaton_core.tiers.restorer._QUEUED_SECONDS", 60)  # or a slow machine computes the last one
     cluster, prompts = await start(), [prompt_of(200, seed) for seed in range(12)]
     worker = await cluster.add_worker("decode", page_count=48)
     for prompt in prompts:

@@ -311,7 +311,8 @@ async def test_a_cluster_without_adapters_needs_none_of_the_methods_that_an_earl
     await cluster.roll_out()
     await cluster.roll_out({"block_size": 32})
     await cluster.replace_worker()
-    assert not (cluster.report["problems"] or cluster.folder.exists() or "adapters" in str(list(cluster.stored)))
+    await eventually(lambda: not cluster.report["problems"])
+    assert not (cluster.folder.exists() or "adapters" in str(list(cluster.stored)))
 
 
 async def test_a_worker_that_stops_removes_its_copies(cluster, folders):

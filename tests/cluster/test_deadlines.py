@@ -61,7 +61,7 @@ async def test_a_download_may_take_any_time_but_may_not_stall(monkeypatch):
 async def test_a_download_that_another_host_makes_is_no_stall(monkeypatch):
     looks = threading.Semaphore(0)
 
-    def open_checkpoint(source, name, progress, weights_hash):
+    def open_checkpoint(source, name, progress, weights_hash, check):
         for gigabytes in range(4):
             looks.acquire()
             progress(f"Downloaded {gigabytes} GB")

@@ -160,5 +160,7 @@ async def test_refusals_are_the_packages_own_exceptions_and_come_before_the_stre
     assert (await apis.openai.models.retrieve("tiny")).max_model_len == 2048
     with pytest.raises(openai.NotFoundError):
         await apis.openai.models.retrieve("owner/other")
-    with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings is not supported"):
+    with pytest.raises(openai.NotFoundError, match="POST /v1/moderations is not supported"):
+        await apis.openai.moderations.create(model="tiny", input="x")
+    with pytest.raises(openai.BadRequestError, match="tiny gives no embeddings"):
         await apis.openai.embeddings.create(model="tiny", input="x")

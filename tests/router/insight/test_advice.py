@@ -175,6 +175,21 @@ async def test_a_draining_worker_is_a_fault_only_while_its_pool_is_short(operate
     assert await cluster.names() == ["no_requests"]
 
 
+@follows("idle", "loading", "load_time")
+async def test_a_model_that_is_kept_loaded_makes_no_request_wait(operate):
+    cluster = await operate(idle_seconds=60)
+    assert "next request loads it" in words(await side_finding(cluster, "idle"))
+    waiting = asyncio.create_task(cluster.in_turn(range(1)))
+    await side_finding(cluster, "loading")
+    await cluster.add("decode")
+    assert (await waiting)[0].timings.load_ms > 0
+    assert "raise its idle_seconds or remove it" in (await side_finding(cluster, "load_time"))["advice"]
+
+    kept = await operate("decode")
+    assert (await kept.in_turn(range(1)))[0].timings.load_ms == 0
+    assert await kept.names() == ["healthy"]
+
+
 @follows("overdue")
 async def test_requests_that_have_not_ended_are_seen(operate):
     cluster = await operate("decode", decode=paced(token=0.002), ttft=0.5)

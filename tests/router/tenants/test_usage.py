@@ -52,7 +52,7 @@ async def test_usage_is_the_sum_of_what_clients_were_told(start_site, monkeypatc
     decode.gate.allow(4)
     recovered = asyncio.create_task(site.generate(12, max_tokens=30).result())
     await eventually(lambda: decode.gate.waiting and site.cluster.dispatcher.active_requests)
-    await eventually(lambda: any(outbox.uncharged_tokens for _, outbox in site.cluster.dispatcher._open.values()))
+    await eventually(lambda: any(outbox.uncharged_tokens for _, outbox, _ in site.cluster.dispatcher._open.values()))
     await decode.stop()
     assert (await recovered).timings.migrations == 1
     told.append((await recovered).usage)
@@ -75,7 +75,7 @@ async def test_a_router_that_stops_saves_its_open_requests(site, tmp_path):
     async with site.http.stream(
         "POST", site.url("/v1/completions", 1), json=body, headers={"x-api-key": "odd-key"}
     ) as reply:
-        await eventually(lambda: any(outbox.uncharged_tokens == 3 for _, outbox in router.dispatcher._open.values()))
+        await eventually(lambda: any(outbox.uncharged_tokens == 3 for _, outbox, _ in router.dispatcher._open.values()))
         await router.stop()
         assert b"the router has stopped" in await reply.aread()
     (row,) = await UsageFile(tmp_path / "usage.sqlite").read(0, 2**40, 3600)

@@ -1,11 +1,14 @@
 """A cluster with default settings, through OpenAI's client, against `SentenceTransformer.encode` in this process.
 
 Both embed the same texts on the same cores, in turns: paragraphs and sentences of the Python reference. `encode` has
-the batch size that was fastest in a trial before the cluster started, and the cluster gets all texts in one request.
+the setting that was fastest in a trial before the cluster started: a batch size, and threads or its own pool of one
+process for each core. The cluster gets all texts in one request.
 """
 
 import argparse
 import json
+import math
+import multiprocessing
 import os
 import random
 import re
@@ -20,6 +23,7 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import openai
@@ -31,11 +35,12 @@ from benchmarks.processor import cpu_name, describe_cpu, instructions
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TOLERANCE = 1e-3
-_BATCH_SIZES = (4, 8, 16, 32, 64)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _QUERY = "How do I catch an exception?"
 _QUERIES = 20
 
 Embed = Callable[[list[str]], np.ndarray]
+Encode = Callable[..., np.ndarray]
 
 
 def main() -> None:
@@ -52,13 +57,13 @@ def main() -> None:
     os.sched_setaffinity(0, cores := sorted(os.sched_getaffinity(0))[: options.cores])
     folder, workloads = fetch_model(options.model), _workloads(options.paragraphs)
 
-    encode = _load_peer(folder, len(cores))
-    results = {name: _best_batch(encode, texts) for name, texts in workloads.items()}
-    with _cluster(folder) as embed:
-        for name, texts in workloads.items():
-            at_its_best = partial(encode, batch_size=results[name]["batch_size"])
-            results[name] |= _compare(embed, at_its_best, texts, options.rounds)
-        latencies = _query_latencies(embed, encode, workloads["Paragraphs"])
+    with _peer(folder, len(cores)) as ways:
+        results = {name: _best_setting(ways, texts) for name, texts in workloads.items()}
+        with _cluster(folder) as embed:
+            for name, texts in workloads.items():
+                at_its_best = partial(ways[results[name]["way"]], batch_size=results[name]["batch_size"])
+                results[name] |= _compare(embed, at_its_best, texts, options.rounds)
+            latencies = _query_latencies(embed, ways["threads"], workloads["Paragraphs"])
 
     setup = {"model": options.model, "cpu": describe_cpu(cpu_name(), instructions()), "cores": len(cores)}
     print(f"{options.model} on {len(cores)} cores of {setup['cpu']}\n")
@@ -78,12 +83,26 @@ def _workloads(count: int) -> dict[str, list[str]]:
     return {"Paragraphs": sample(paragraphs, count), "Sentences": sample(sentences, 2 * count)}
 
 
-def _load_peer(folder: Path, threads: int) -> Callable[..., np.ndarray]:
+@contextmanager
+def _peer(folder: Path, cores: int) -> Iterator[dict[str, Encode]]:
+    """Yields `encode` in each of its two ways to use the cores."""
     import torch
     from sentence_transformers import SentenceTransformer
 
-    torch.set_num_threads(threads)
-    return partial(SentenceTransformer(str(folder)).encode, show_progress_bar=False)
+    torch.set_num_threads(cores)
+    model = SentenceTransformer(str(folder))
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        pool = model.start_multi_process_pool(["cpu"] * cores)
+    encode = partial(model.encode, show_progress_bar=False)
+
+    def in_processes(texts: list[str], batch_size: int) -> np.ndarray:
+        # It sorts by length only within a chunk, so its default of ten chunks for each process pads more.
+        return encode(texts, batch_size=batch_size, pool=pool, chunk_size=math.ceil(len(texts) / cores))
+
+    try:
+        yield {"threads": encode, "processes": in_processes}
+    finally:
+        model.stop_multi_process_pool(pool)
 
 
 @contextmanager
@@ -104,10 +123,15 @@ def _cluster(folder: Path) -> Iterator[Embed]:
             serve.communicate()
 
 
-def _best_batch(encode: Callable[..., np.ndarray], texts: list[str]) -> dict[str, Any]:
-    encode(texts[:32])
-    seconds, size = min((_time(partial(encode, texts, batch_size=size))["seconds"], size) for size in _BATCH_SIZES)
-    return {"batch_size": size, "trial_seconds": seconds}
+def _best_setting(ways: dict[str, Encode], texts: list[str]) -> dict[str, Any]:
+    for encode in ways.values():
+        encode(texts, batch_size=8)
+    seconds, way, size = min(
+        (_time(partial(encode, texts, batch_size=size))["seconds"], way, size)
+        for way, encode in ways.items()
+        for size in _BATCH_SIZES
+    )
+    return {"way": way, "batch_size": size, "trial_seconds": seconds}
 
 
 def _compare(embed: Embed, encode: Embed, texts: list[str], rounds: int) -> dict[str, Any]:
@@ -119,7 +143,8 @@ def _compare(embed: Embed, encode: Embed, texts: list[str], rounds: int) -> dict
 
 def _time(work: Callable[[], object]) -> dict[str, float]:
     """Returns the time that the work takes, and the CPU time that this process and the cluster use meanwhile."""
-    cluster = psutil.Process().children(recursive=True)
+    pool = {each.pid for each in multiprocessing.active_children()}
+    cluster = [each for each in psutil.Process().children(recursive=True) if each.pid not in pool]
 
     def clocks() -> np.ndarray:
         return np.array([time.perf_counter(), time.process_time(), sum(sum(each.cpu_times()[:2]) for each in cluster)])
@@ -149,7 +174,7 @@ def _report(results: dict[str, dict[str, Any]], latencies: dict[str, float]) -> 
     def spread(values: list[float], digits: int) -> str:
         return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
-    print("| Texts a second: median (range) | kvbaton | `encode` | Its batch | Ratio | Largest difference | Target |")
+    print("| Texts a second: median (range) | kvbaton | `encode` | Its setting | Ratio | Largest difference | Target |")
     print("|---|---|---|---|---|---|---|")
     for name, result in results.items():
         ours, theirs = (
@@ -157,7 +182,7 @@ def _report(results: dict[str, dict[str, Any]], latencies: dict[str, float]) -> 
         )
         ratios = [own / peers for own, peers in zip(ours, theirs, strict=True)]
         is_met = statistics.median(ratios) >= 1 and result["difference"] <= TOLERANCE
-        cells = spread(ours, 1), spread(theirs, 1), result["batch_size"], spread(ratios, 2)
+        cells = spread(ours, 1), spread(theirs, 1), f"{result['way']}, batch {result['batch_size']}", spread(ratios, 2)
         print(
             f"| {name} | {' | '.join(map(str, cells))} | {result['difference']:.0e} | {'met' if is_met else 'missed'} |"
         )

@@ -94,7 +94,7 @@ def _listed_models(shared: dict[str, Any], entries: list[dict[str, Any]]) -> lis
         except SetupError as error:
             raise SetupError(f"{error}, in entry {number} of models") from None
         adapters = [adapter.partition("=")[0] for adapter in model.lora]
-        for name in (name.removesuffix(":latest") for name in model.names + adapters):  # as Ollama's clients do
+        for name in (name.lower().removesuffix(":latest") for name in model.names + adapters):  # as routers read them
             if numbers.setdefault(name, number) != number:
                 both = f"entries {numbers[name]} and {number} of models"
                 raise SetupError(f"bad setting: {both} both have the name {name}; served_model_name gives another")
@@ -129,7 +129,7 @@ def _merge(*sources: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for source in sources:
         if fixed := [name for name in ("prefill", "decode") if name in source]:
-            if "workers" in source:
+            if source.get("workers") is not None:
                 raise SetupError(f"bad setting: workers leaves the ratio to the cluster, and {fixed[0]} fixes it")
             merged.pop("workers", None)
         merged |= source
@@ -205,7 +205,8 @@ def _read_entries(entries: object, node: yaml.Node, source: str) -> list[dict[st
             raise SetupError(f"{where} should have a line of the form `model: NAME`")
         if shared := [name for name in values if name not in _IN_AN_ENTRY]:
             raise SetupError(f"{where} sets {shared[0]}, which all models share; set it at the top level")
-        found.append(values)
+        nulls = _IN_AN_ENTRY & {field_name(key) for key in entry} - values.keys()
+        found.append(values | {name: None for name in nulls if Settings.model_fields[name].default is None})
     return found
 
 

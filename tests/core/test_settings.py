@@ -166,6 +166,12 @@ def test_each_entry_of_models_lies_over_the_top_level(load):
     assert len({model.model_id for model in models}) == 3
 
 
+def test_null_in_an_entry_unsets_what_the_top_level_sets(load):
+    entries = "[{model: a}, {model: b, idle_seconds: null, max_workers: null, workers: null, decode: 5, ttft: null}]"
+    models = load(f"idle_seconds: 60\nmax_workers: 3\nttft: 7\nmodels: {entries}").each_model
+    assert [(it.idle_seconds, it.max_workers, it.ttft) for it in models] == [(60, 3, 7), (None, None, 7)]
+
+
 def test_a_list_of_one_model_is_the_same_as_that_model(load):
     assert load("models: [{model: a, decode: 3}]").model_dump() == load("model: a\ndecode: 3").model_dump()
 
@@ -187,6 +193,7 @@ def test_an_embedding_model_starts_with_one_prefill_worker(load):
         ("models: [{model: a, http_port: 1}]", "sets http_port, which all models share"),
         ("models: [{model: a, decode: -1}]", "decode should be greater .* in entry 1 of models"),
         ("models: [{model: a}, {model: a}]", "entries 1 and 2 of models both have the name a"),
+        ("models: [{model: Chat}, {model: b, served_model_name: chat}]", "both have the name chat"),
         ("models: [{model: a, lora: b=/x}, {model: 'b:latest'}]", "both have the name b"),
         ("models: [{model: a, task: embed, decode: 1}]", "an embedding model has prefill workers only"),
         ("models: [{model: a, task: embed, lora: b=/x}]", "an embedding model takes no adapters"),

@@ -31,9 +31,7 @@ class OnDemand:
         return any(worker.usable and not worker.record.draining for worker in self._directory.workers.values())
 
     def failure(self) -> KvbatonError | None:
-        if not self.load_error or self.is_loaded:
-            return None
-        return KvbatonError(StatusCode.UNAVAILABLE, f"the model did not load: {self.load_error}", reason="LOAD_FAILED")
+        return load_failure(self.load_error) if self.load_error and not self.is_loaded else None
 
     async def wait(self) -> float:
         """Asks for the workers, and returns the seconds until the first was ready. Raises if none comes."""
@@ -48,6 +46,10 @@ class OnDemand:
             await asyncio.sleep(_POLL_SECONDS)
             self.was_wanted, waited = True, time.monotonic() - began
         return waited
+
+
+def load_failure(cause: str) -> KvbatonError:
+    return KvbatonError(StatusCode.UNAVAILABLE, f"the model did not load: {cause}", reason="LOAD_FAILED")
 
 
 def _configured_context(settings: Settings, checkpoint: Checkpoint) -> int:

@@ -20,7 +20,7 @@ from kvbaton_core.tenants import Tenants
 from router.insight.record import Record
 from router.lifecycle.call import Call
 from router.lifecycle.images import expand_images
-from router.lifecycle.on_demand import OnDemand
+from router.lifecycle.on_demand import OnDemand, load_failure
 from router.processing.request import RawRequest, Request, RequestValidator
 from router.processing.tokenizer import PromptTokenizer
 from router.scheduling.background import try_place_background
@@ -73,6 +73,8 @@ class ServedModel:
         self.active_requests = 0
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
+        self.load_error = ""
+        """Why the supervisor could not start the workers of a model that is one of several."""
         self.pinned = False
         """Set while an experiment fixes the placement mode and the targets."""
         self.replaying = asyncio.Lock()
@@ -120,9 +122,11 @@ class ServedModel:
             return self.on_demand.failure()
         if self.starting:
             return KvbatonError(StatusCode.UNAVAILABLE, "the workers are still starting")
-        if not self.directory.usable():
-            return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
-        return None
+        if self.directory.usable():
+            return None
+        if self.load_error:
+            return load_failure(self.load_error)
+        return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
 
     def validate(self, raw: RawRequest, tenant: str, call: Call) -> Awaitable[Request]:
         """Returns the tokenized request. A name that is not the model's own needs its adapter, or is refused."""

@@ -199,6 +199,13 @@ def release_of(tiny_model, **models):
     return replace(first, others=tuple(others)), {id_: Checkpoint.open(tiny_model, id_) for id_ in models}
 
 
+async def test_a_request_for_a_model_whose_workers_do_not_load_gets_the_cause(tiny_model):
+    models = RouterModels(*release_of(tiny_model, good={}, bad={}), MemoryRegistry(), PEERING, "")
+    models.inform({"models": {"good": {}, "bad": {"load_error": "out of memory"}}})
+    error = models.dispatcher.model_refusal(models.dispatcher.find("bad"))
+    assert (error.message, error.reason) == ("bad: the model did not load: out of memory", "LOAD_FAILED")
+
+
 async def test_a_request_that_names_no_model_gets_no_other_embedding_model_than_the_first(tiny_model):
     release, checkpoints = release_of(tiny_model, first={"task": "embed"}, second={"task": "embed"}, chat={})
     del checkpoints["first"]

@@ -169,8 +169,10 @@ class RouterModels:
             model_id = model.settings.model_id
             if "adapters" in report and model_id in report["models"]:
                 model.directory.adapters.expect(_adapters_of(model_id, report))
-            demand = _take_report(model, self._part_for(model, report))
-            replies[model_id] = {"demand": demand, "in_use": model.take_use()}
+            part = self._part_for(model, report)
+            if len(self._releases) > 1:
+                model.load_error = part.get("load_error", "")
+            replies[model_id] = {"demand": _take_report(model, part), "in_use": model.take_use()}
         return replies
 
     def _note_missing(self, report: dict[str, Any]) -> None:

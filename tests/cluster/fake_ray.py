@@ -73,7 +73,12 @@ class Member:
     async def start(self, *arguments):
         if self.facts["kind"] == "redis":
             self.facts |= {"state": "ready", "url": "redis://:{2}@{0}:{1}".format(*arguments)}
-        elif self.facts["kind"] != "router":
+        elif self.facts["kind"] == "router":
+            unreadable = [
+                id_ for id_, it in arguments[0].models.items() if it.settings.model in self._cluster.unreadable
+            ]
+            self.facts["refused"] = dict.fromkeys(unreadable, "its tokenizer is damaged")
+        else:
             if arguments[0].model in self._cluster.broken_models:
                 raise SetupError("its weights are damaged")
             if self._cluster.slow_loads:
@@ -135,10 +140,8 @@ class FakeRay:
         self.hashed.set()
         self.named, self.report = {}, {}
         self.router_reply, self.placement_groups, self.cleared_hosts = None, [], []
-        self.broken_models, self.in_use = (
-            set(),
-            None,
-        )  # while the second is None, routers answer as an earlier release's
+        self.broken_models, self.unreadable = set(), set()  # checkpoints that workers, and that routers, fail on
+        self.in_use = None  # while it is None, routers answer as an earlier release's
         self.util = SimpleNamespace(
             list_named_actors=lambda: list(self.named),
             placement_group=self._add_placement_group,

@@ -21,12 +21,13 @@ LARGE = {"model": "large", "prefill_gpus": 4, "decode_gpus": 4}
 SMALL = {"model": "small"}
 
 
-def roll_out(cluster, *entries):
+def roll_out(cluster, *entries, workers_per_gpu=0):
     """Deploys as `kvbaton serve` does. Each checkpoint has weights of its own."""
     listed = [Settings(engine="vllm", cluster="same", **entry) for entry in entries]
     listed[1:] = [model.with_model_id(model.names[0]) for model in listed[1:]]
     settings = DesiredState.load("same").with_running_ids(Settings(models=listed))
     models = [release(model, (140 if model.prefill_gpus else 16) * GB) for model in settings.models]
+    models = [replace(model, workers_per_gpu=workers_per_gpu) for model in models]
     first, *others = (replace(it, model=replace(it.model, fingerprint=it.settings.model)) for it in models)
     name, cluster.in_use = f"supervisor-{len(cluster.supervisors)}", cluster.in_use or set()
     cluster.supervisor = Supervisor(name, replace(first, others=tuple(others)), None)
@@ -97,6 +98,76 @@ async def test_a_model_that_does_not_fit_is_refused_unless_a_removed_one_leaves_
     await roll_out(cluster, SMALL, other)
     assert cluster.members("ready") == small + workers(cluster, "other")
     assert len(workers(cluster, "other")) == 2
+
+
+async def test_a_model_grows_into_the_room_that_another_gives_up_in_the_same_rollout(cluster):
+    await roll_out(cluster, LARGE, LARGE | {"model": "other"})
+    await roll_out(cluster, LARGE | {"decode": 2, "block_size": 32}, LARGE | {"model": "other", "prefill": 0})
+    assert (len(workers(cluster, "large")), len(workers(cluster, "other"))) == (3, 1)
+
+
+async def test_a_model_is_refused_if_it_leaves_another_too_small_a_share_to_restart_in(cluster):
+    await roll_out(cluster, SMALL)
+    with pytest.raises(SetupError, match=r"^small: too little GPU memory: .*5 workers share a GPU.*is back on"):
+        await roll_out(cluster, SMALL, {"model": "other", "vllm_args": {"quantization": "fp8"}}, workers_per_gpu=5)
+
+
+async def wake_without_room(cluster, **settings):
+    """Fills the GPUs with `large` while `other` is idle, and then asks for `other`."""
+    cluster.gpus, cluster.in_use = 8, {"other"}
+    idle = {"model": "other", "prefill": 0, "decode_gpus": 4, "idle_seconds": 0.01} | settings
+    await roll_out(cluster, LARGE | {"prefill": 0} | settings, idle)
+    cluster.in_use = set()
+    await eventually(lambda: report(cluster, "other")["idle"] and not workers(cluster, "other"))
+    await cluster.scale(None, 2)
+    cluster.in_use = {"other"}
+    await eventually(lambda: "short of a worker" in str(report(cluster, "other")["problems"]))
+
+
+async def test_a_model_that_waits_for_room_does_not_take_that_of_anothers_lost_worker(cluster):
+    await wake_without_room(cluster)
+    cluster.broken_models = {"large"}
+    cluster.crash(workers(cluster, "large")[0])
+    await eventually(lambda: "damaged" in str(report(cluster, "large")["problems"]))
+    await asyncio.sleep(0.2)  # time for the other to take it, if it would
+    cluster.broken_models = set()
+    await eventually(lambda: len(workers(cluster, "large")) == 2)
+    await cluster.drain(workers(cluster, "large")[0])
+    await eventually(lambda: len(workers(cluster, "large")) == 2)
+    await cluster.scale(None, 1)
+    await eventually(lambda: workers(cluster, "other"))
+
+
+async def test_a_model_that_found_no_room_goes_idle_again_and_asks_for_no_more_hosts(cluster):
+    await wake_without_room(cluster, ray_address="auto")
+    assert len(cluster.placement_groups) == 1
+    cluster.in_use = set()
+    await eventually(lambda: report(cluster, "other")["idle"] and not report(cluster, "other")["problems"])
+    assert cluster.placement_groups == []
+
+
+async def test_a_model_does_not_go_idle_under_routers_that_could_not_wake_it(cluster):
+    await roll_out(cluster, SMALL)
+    small, cluster.slow_loads = workers(cluster, "small"), True
+    rollout = roll_out(cluster, SMALL | {"idle_seconds": 0.01}, LARGE)
+    loading = await cluster.loads(2)
+    await asyncio.sleep(0.2)  # time for it to go idle, if it would
+    assert workers(cluster, "small") == small
+    for worker in loading:
+        worker.loaded.set_result(None)
+    await rollout
+    await eventually(lambda: not workers(cluster, "small"))
+
+
+async def test_a_rollout_is_taken_back_if_its_routers_would_lose_a_model_that_serves(cluster):
+    chat, cluster.unreadable = {"served_model_name": "chat"}, {"next", "added"}
+    await roll_out(cluster, LARGE, SMALL | chat)
+    await roll_out(cluster, LARGE, SMALL | chat, {"model": "added"})
+    routers = cluster.members("ready", "router")
+    with pytest.raises(SetupError, match="cannot serve chat: its tokenizer is damaged; the cluster is back"):
+        await roll_out(cluster, LARGE, chat | {"model": "next"}, {"model": "added"})
+    assert [router.facts["refused"].keys() for router in routers] == [{model_id("added")}]
+    assert [model_id("chat") in router.facts["refused"] for router in cluster.members("ready", "router")] == [False]
 
 
 async def test_a_model_that_fails_to_load_is_reported_and_tried_again_while_the_others_serve(cluster):

@@ -1,5 +1,7 @@
 """How several models divide a host's cores, memory and GPUs."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 
@@ -39,6 +41,17 @@ def test_a_worker_leaves_other_models_their_cores(listing):
     release = check_local_cluster(listing({}, {}), machine, print)
     others = [Occupant("id", "decode", 0, model_id="m1", memory=GB)] * 3
     assert (sizing(release, machine).options.threads, sizing(release, machine, *others).options.threads) == (8, 2)
+
+
+def test_a_model_that_is_added_does_not_count_on_the_kv_cache_that_a_running_one_has_taken(listing):
+    machine = Machine(cores=8, free_memory=8 * GB)
+    first, second = check_local_cluster(listing({}, {"kv_cache": "2GB"}), machine, print).models.values()
+    alone = sizing(first, machine)
+    assert 0 < alone.extra_kv < sizing(second, machine).memory
+    running = Occupant("id", "decode", 0, memory=alone.memory)
+    sizing(second, machine, running)
+    with pytest.raises(SetupError, match=r"^too little memory: .* \(other models' workers take 5.5 GB\)"):
+        sizing(second, machine, replace(running, extra_kv=5 * GB))
 
 
 def test_workers_that_ask_for_gpus_get_them_whole_and_the_others_share_the_rest(listing):

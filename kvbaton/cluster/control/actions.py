@@ -19,6 +19,7 @@ from kvbaton.cluster.control.assignment import (
     Host,
     Occupant,
     assign_hosts,
+    check_gpu_shares,
     check_room,
     suitable_hosts,
     suits,
@@ -112,10 +113,13 @@ class Actions:
         own_cores: bool = False,
     ) -> list[Assignment]:
         """Returns a host for each new worker. `leaving` workers still hold their memory, and `gone` ones do not."""
-        return assign_hosts(model, self.hosts, self._occupants(leaving, gone), roles, own_cores)
+        others = self._models.keys() - {model.settings.model_id}
+        kept = [_occupant(worker) for id_ in others for worker in self._processes.lost[id_]]
+        return assign_hosts(model, self.hosts, self._occupants(leaving, gone) + kept, roles, own_cores)
 
     def check_room(self, roles: Mapping[str, Sequence[Role]], gone: Sequence[Process]) -> None:
         """Raises unless all models' new workers fit, once these and those that drain have gone."""
+        check_gpu_shares(self._release, self.hosts)
         check_room(self._release, self.hosts, self._occupants((), [*gone, *self.draining_workers()]), roles)
 
     def sized_again(self, worker: Process, assignment: Assignment) -> Assignment:
@@ -127,11 +131,7 @@ class Actions:
         return assignment
 
     def _occupants(self, leaving: Sequence[Process], gone: Sequence[Process]) -> list[Occupant]:
-        return [
-            Occupant(it.host_id, it.kind, it.gpus, it in leaving or it.is_going, it.model, it.facts.get("memory", 0))
-            for it in self._processes.workers()
-            if it not in gone
-        ]
+        return [_occupant(it, it in leaving or it.is_going) for it in self._processes.workers() if it not in gone]
 
     async def ensure_redis(self) -> None:
         if not self._own_redis:
@@ -231,6 +231,8 @@ class Actions:
 
         async def open_ports() -> None:
             process.facts |= await process.actor.describe.remote()  # which says what models it has refused
+            if replacing:
+                self._check_loses_no_model(process, replacing)
             await self.wait_for_routers(only=process)
             await inform(process)  # or it would not know at first why a model has no workers
             await process.actor.open.remote(**self.reloader.in_force)
@@ -239,6 +241,12 @@ class Actions:
         await self._processes.start(process, *arguments, ports, then=open_ports)
         self._ports[host.id] = _ports_of(process)
         self._progress(f"Started the {process}{self.on(host)}")
+
+    def _check_loses_no_model(self, router: Process, replacing: Process) -> None:
+        """Raises if the new router has refused a model that the old one serves, and that has workers or is idle."""
+        for id_, reason in router.refusals.items():
+            if replacing.serves(id_) and (self._processes.of(id_).ready(*ROLES) or self.desired.models[id_].idle):
+                raise SetupError(f"a new router cannot serve {self._models[id_].settings.names[0]}: {reason}")
 
     def crowded_router(self) -> Process | None:
         """Returns the newest router of a host that has two more than another suitable one, or None."""
@@ -313,6 +321,11 @@ async def run_all(jobs: Sequence[Coroutine[Any, Any, object]]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _occupant(worker: Process, leaving: bool = False) -> Occupant:
+    memory, extra_kv = worker.facts.get("memory", 0), worker.facts.get("extra_kv", 0)
+    return Occupant(worker.host_id, worker.kind, worker.gpus, leaving, worker.model, memory, extra_kv)
 
 
 def _ports_of(router: Process) -> tuple[int, int]:

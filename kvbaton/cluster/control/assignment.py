@@ -51,7 +51,8 @@ class Occupant:
     """Whether it is being replaced: it holds memory while the new workers load, but they are sized without it."""
     model_id: str = ""
     memory: int = 0
-    """Its `Sizing.memory`, which other models' workers must leave to it."""
+    extra_kv: int = 0
+    """Both are from its `Sizing`, and other models' workers must leave them to it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,24 @@ def check_room(
             for each in assign_hosts(model, hosts, occupants, roles[id_]):
                 gpus, memory = each.sizing.gpus_per_worker, each.sizing.memory
                 occupants.append(Occupant(each.host.id, each.role, gpus, model_id=id_, memory=memory))
+
+
+def check_gpu_shares(release: Release, hosts: Sequence[Host]) -> None:
+    """Raises if a model's share of a GPU has become too small. Its workers could run on, but never start again."""
+
+    def refusal(model: Release, role: Role) -> SetupError | None:
+        try:
+            assign_hosts(model, hosts, [], [role])
+        except SetupError as error:
+            return error
+        return None
+
+    for model in release.models.values():
+        for role in model.settings.pools if model.workers_per_gpu > 1 else ():
+            # If a whole GPU is too small as well, the model is idle and its hosts have been released.
+            if (error := refusal(model, role)) and not refusal(replace(model, workers_per_gpu=1), role):
+                cause = f"with these models, {model.workers_per_gpu} workers share a GPU"
+                raise SetupError(f"{model.settings.names[0]}: {error} ({cause})")
 
 
 def assign_hosts(
@@ -170,10 +189,10 @@ def _assign_to(release: Release, host: Host, present: list[Occupant], roles: lis
     own = [occupant for occupant in present if occupant.model_id == release.settings.model_id]
     others = [occupant for occupant in present if occupant not in own]
     final_roles = [occupant.role for occupant in own if not occupant.leaving] + roles
-    taken = sum(occupant.memory for occupant in others)
+    taken = sum(occupant.memory + occupant.extra_kv for occupant in others)
     left = replace(host.machine, free_memory=host.machine.free_memory - taken, workers_per_gpu=release.workers_per_gpu)
     try:
-        machine = _share(release, left, final_roles, len(others)) if others else left
+        machine = _share(release, left, final_roles, others) if others else left
         assignments = [Assignment(host, role, _size(release, machine, role, final_roles)) for role in roles]
         if not host.machine.gpu_memory:  # raises unless the old and the new workers fit in memory together
             _size(release, left, roles[0], [occupant.role for occupant in own] + roles)
@@ -187,12 +206,15 @@ def _assign_to(release: Release, host: Host, present: list[Occupant], roles: lis
     return assignments
 
 
-def _share(release: Release, machine: Machine, roles: list[Role], others: int) -> Machine:
-    """Returns the machine with only these workers' part of its cores and spare memory, beside so many `others`."""
+def _share(release: Release, machine: Machine, roles: list[Role], others: list[Occupant]) -> Machine:
+    """Returns the machine with only these workers' part of its cores and spare memory, beside the `others`."""
     own, least = len(roles), _size(release, machine, roles[-1], roles).memory
     spare = own * max(0, MemoryBudget.of_host(release.settings, machine, own, least).spare)
-    cores = max(1, machine.cores * own // (own + others))
-    return replace(machine, cores=cores, free_memory=machine.free_memory - spare * others // (own + others))
+    workers, extra_kv = own + len(others), sum(occupant.extra_kv for occupant in others)
+    still_theirs = max(0, (spare + extra_kv) * len(others) // workers - extra_kv)
+    return replace(
+        machine, cores=max(1, machine.cores * own // workers), free_memory=machine.free_memory - still_theirs
+    )
 
 
 def _size(release: Release, machine: Machine, role: Role, roles_on_host: list[Role]) -> Sizing:

@@ -122,8 +122,8 @@ class Autoscaler:
             return None
         return (
             f"Ray's autoscaler has given no host with room within {self._settings.join_seconds:g} s (join_seconds), "
-            f"and is still asked for one; `ray status` may say why. So far: {self._no_room}"
-        )
+            f"and is still asked for one; `ray status` may say why"
+        ) + (f". So far: {self._no_room}" if self._no_room else "")
 
     def report(self, desired: DesiredPools) -> dict[str, Any] | None:
         """Returns the status's `scaling`, which is None for a cluster with no `max_workers`."""

@@ -29,7 +29,7 @@ class Idling:
             self._note("A request has come, so the workers start again")
 
     def check(self, desired: DesiredPools, is_settled: bool) -> None:
-        """Makes the model idle once its pools are whole, and every router has said for long enough that it is unused.
+        """Makes the model idle once its pools are settled, and every router has said for long enough that it is unused.
 
         A router's silence does not count, since it may be serving all the while.
         """
@@ -40,7 +40,9 @@ class Idling:
         heard_at = min((router.answered_at for router in self._processes.ready("router")), default=self._used_at)
         if desired.idle or not (seconds := settings.idle_seconds) or heard_at - self._used_at < seconds:
             return
-        if weights_hash := self._actions.weights_hash(settings.model_id):
+        if self._actions.outdated("router"):  # it may date from before `idle_seconds`, and would wake nothing
+            self._used_at = time.monotonic()
+        elif weights_hash := self._actions.weights_hash(settings.model_id):
             desired.idle, desired.weights_hashes = True, {self._release.model_version: weights_hash}
             self._actions.save()
             self._note(f"No request has come for {seconds:g} s (idle_seconds), so the workers stop until one does")

@@ -74,6 +74,10 @@ class Pools:
         return self._actions.desired.models[self._settings.model_id]
 
     @property
+    def _lost(self) -> list[Process]:
+        return self._processes.lost[self._settings.model_id]
+
+    @property
     def problems(self) -> list[str]:
         shortages = map(self._shortage, ROLES) if self.surveyed.is_set() else ()
         failure = self._failure and f"the last change of workers failed: {self._failure}"
@@ -178,7 +182,8 @@ class Pools:
                 raise SetupError(f"{worker_id} would be replaced, since min_workers is {least}")
             self.desired.pools = pools
             self._actions.save()
-        # If there are others to take its requests, the restart loop replaces it.
+        if replace and workers and not worker.leaving:  # the others take its requests, and the restart loop replaces it
+            self._lost.append(worker)
         await self._workers.swap([worker], [] if workers or worker.leaving else [worker.kind])
 
     def set_aside_what_does_not_fit(self) -> None:
@@ -189,6 +194,13 @@ class Pools:
                 desired.pools = desired.pools | {role: desired.pools[role] - 1}
                 desired.without_room = desired.without_room | {role: desired.without_room.get(role, 0) + 1}
                 self._actions.save()
+
+    def stop_surplus(self) -> None:
+        """Starts draining the workers beyond the pools' sizes, ahead of the rollout, unless no other would serve."""
+        if set(surplus := self.differences().surplus) < set(self._processes.ready(*ROLES)):
+            for worker in surplus:
+                self.note(f"The {worker} stops, since its pool shrinks and its room is needed")
+                self._processes.retire(worker)
 
     def resize(self) -> Coroutine[Any, Any, None]:
         """Plans the pools' change to their desired sizes at once, and returns the rest of the work.
@@ -320,9 +332,12 @@ class Pools:
         if self._settings.max_workers and not self.desired.idle:
             self.autoscaler.watch_workers(self.desired)
         is_changing = any(worker.state != "ready" or worker.leaving for worker in self._processes.workers())
-        is_settled = not (is_changing or self.rolling_out or any(self.differences()))
-        if self._settings.loads_on_demand:
-            self._idling.check(self.desired, is_settled)
+        is_at_rest, differences = not (is_changing or self.rolling_out), self.differences()
+        is_settled = is_at_rest and not any(differences)
+        if not differences.missing:
+            self._lost.clear()
+        if self._settings.loads_on_demand:  # one that has found no room need not wait for it, once nobody asks
+            self._idling.check(self.desired, is_settled or (is_at_rest and bool(self.loop.problem)))
         if is_settled and self._outdated() and not self.desired.idle:  # after a rollout that failed
             await self._actions.refresh_hosts()
             self._in_background(self._finish_rollout())

@@ -7,6 +7,7 @@ import itertools
 import math
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -108,6 +109,8 @@ class Processes:
 
     def __init__(self, settings: Settings, progress: Progress, on_death: Callable[[Process], None]) -> None:
         self.by_id: dict[str, Process] = {}
+        self.lost: dict[str, list[Process]] = defaultdict(list)
+        """By model id, the workers that are yet to be replaced. Other models must leave their room free."""
         self._settings = settings
         self._progress = progress
         self._on_death = on_death
@@ -140,6 +143,8 @@ class Processes:
         identity = {"id": self._new_id(kind), "kind": kind, "host_id": host.id, "version": version, "gpus": gpus}
         process = Process.of(None, identity | {"host": host.address} | facts)
         self.by_id[process.id] = process
+        if process.is_worker and (lost := self.lost[process.model]):
+            lost.remove(max(lost, key=lambda worker: (worker.kind == kind, worker.host_id == host.id)))
         return process
 
     def spawn(self, process: Process, actor_class: type) -> Process:
@@ -177,7 +182,8 @@ class Processes:
         self._progress(f"Stopped the {process}, which was still loading")
 
     def kill(self, process: Process) -> None:
-        self.by_id.pop(process.id, None)
+        if self.by_id.pop(process.id, None) and process.is_worker and process.state not in ("draining", "withdrawn"):
+            self.lost[process.model].append(process)
         if process.actor:
             ray.kill(process.actor)
 
@@ -190,6 +196,7 @@ class Processes:
         """Stops monitoring. The processes keep running, for another supervisor to adopt."""
         await self._tasks.stop()
         self.by_id.clear()
+        self.lost.clear()
 
     def _in_view(self) -> list[Process]:
         return [each for each in self.by_id.values() if not each.is_worker or self._model_id in (None, each.model)]

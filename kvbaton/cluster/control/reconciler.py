@@ -129,7 +129,7 @@ class Reconciler:
                 self._tasks.start(loop.run())
 
     def _make_room(self) -> None:
-        """Refuses what cannot fit, before anything starts. Removed models stop now if their room is needed."""
+        """Refuses what cannot fit, before anything starts. Workers stop now if another model needs their room."""
         for pools in self._pools.values():
             pools.set_aside_what_does_not_fit()
         differences = {model_id: pools.differences() for model_id, pools in self._pools.items()}
@@ -141,6 +141,12 @@ class Reconciler:
             self._actions.check_room(missing, gone=surplus + self._removed_workers())
             for worker in self._removed_workers():
                 self._retire_removed(worker)
+        if surplus and self._actions.has_several_models:
+            try:
+                self._actions.check_room(missing, gone=[])
+            except SetupError:
+                for pools in self._pools.values():
+                    pools.stop_surplus()
 
     async def _roll_out(self) -> None:
         """Brings all models' pools to this release side by side, and raises if a model fails and none can serve."""

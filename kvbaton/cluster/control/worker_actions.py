@@ -157,6 +157,8 @@ class WorkerActions:
                     on_failure(error)
 
         new = {worker: self._actions.sized_again(worker, assignment) for worker, assignment in new.items()}
+        for worker, assignment in new.items():
+            worker.facts["extra_kv"] = assignment.sizing.extra_kv
         groups = Counter((each.role, self._actions.on(each.host), each.sizing.summary) for each in new.values())
         for (role, where, summary), count in groups.items():
             self._progress(f"Loading {count} {role} worker{'s' * (count > 1)}{where}: {summary}")

@@ -88,7 +88,8 @@ def size_builtin_workers(settings: Settings, config: ModelConfig, machine: Machi
     summary = _summary(options, unavailable_reason)
     if on_gpu:
         return Sizing(options, gpu_fraction(budget.workers), summary, _WORKER_OVERHEAD)
-    return Sizing(options, 0, summary, budget.per_worker + (settings.kv_cache or least_kv))
+    needed_kv = settings.kv_cache or least_kv
+    return Sizing(options, 0, summary, budget.per_worker + needed_kv, kv_bytes - needed_kv)
 
 
 def _why_not_int8(settings: Settings, config: ModelConfig, on_gpu: bool, dtype: str, block_size: int) -> str | None:

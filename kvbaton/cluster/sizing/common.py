@@ -23,6 +23,8 @@ class Sizing:
     summary: str
     memory: int = 0
     """The least of the host's memory that one worker needs."""
+    extra_kv: int = 0
+    """What its KV cache takes of that memory beyond the least, because there was room."""
 
 
 def value_bytes(dtype: str) -> int:

@@ -84,7 +84,7 @@ def pool_arguments(settings: Settings, role: Role) -> dict[str, Any]:
 def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: Machine) -> Sizing:
     """Returns the options and GPUs for each vLLM worker of a pool. `weight_bytes` is for 16-bit weights."""
     ranks, gpus = _ranks(settings, role), 0.0
-    memory = ranks * _RANK_OVERHEAD
+    memory, extra_kv = ranks * _RANK_OVERHEAD, 0
     if getattr(settings, f"{role}_gpus") and not machine.gpu_memory:
         raise SetupError(f"{role}_gpus is set, but torch finds no GPU")
     needed, workers = all_ranks(settings), sum(settings.pools.values())
@@ -109,7 +109,8 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         arguments = _ON_CPU | arguments
         weights = weight_bytes * (2 if arguments["dtype"] == "float32" else 1)
         kv_bytes = _cpu_kv_bytes(settings, arguments, weights // ranks, machine)
-        memory += weights + ranks * (kv_bytes if "kv_cache_memory_bytes" in arguments else _LEAST_KV_BYTES)
+        needed_kv = kv_bytes if "kv_cache_memory_bytes" in arguments else _LEAST_KV_BYTES
+        memory, extra_kv = memory + weights + ranks * needed_kv, ranks * (kv_bytes - needed_kv)
         arguments = {"kv_cache_memory_bytes": kv_bytes} | arguments
     elif (sharers := workers_per_gpu(settings, machine)) > 1:
         arguments, gpus = {"gpu_memory_utilization": GPU_SHARE / sharers} | arguments, gpu_fraction(sharers)
@@ -130,7 +131,7 @@ def size_vllm_pool(settings: Settings, role: Role, weight_bytes: int, machine: M
         lease_seconds=settings.lease_seconds,
     )
     device = f"{gpus:g} GPU{'s' * (gpus > 1)}" if gpus else "the CPU" + f", in {ranks} ranks" * (ranks > 1)
-    return Sizing(options, gpus, f"vLLM on {device}", memory)
+    return Sizing(options, gpus, f"vLLM on {device}", memory, extra_kv)
 
 
 def least_page_bytes(settings: Settings, role: Role, config: dict[str, Any]) -> int:

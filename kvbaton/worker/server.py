@@ -147,7 +147,9 @@ class WorkerServer(services.MonitorServicer):
         if not tiers:
             await context.abort(grpc.StatusCode.NOT_FOUND, "it has no such tier")
         try:
-            size_bytes = await tiers[0].clear(request.tenant if request.HasField("tenant") else None)
+            size_bytes = await tiers[0].clear(
+                request.tenant if request.HasField("tenant") else None, request.checkpoint
+            )
         except DiskError as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, f"{tiers[0].folder.path} cannot be cleared: {error}")
         return pb.TierCleared(size_bytes=size_bytes)

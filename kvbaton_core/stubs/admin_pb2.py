@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvbaton/v1/admin.proto\x12\nkvbaton.v1\"\x1e\n\rStatusRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x16\n\x06Status\x12\x0c\n\x04json\x18\x01 \x01(\t\"-\n\rRequestsQuery\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\">\n\x08Requests\x12\x0f\n\x07records\x18\x01 \x03(\x0c\x12\x10\n\x08own_only\x18\x02 \x01(\x08\x12\x0f\n\x07tallies\x18\x03 \x03(\x0c\"B\n\nUsageQuery\x12\r\n\x05since\x18\x01 \x01(\x03\x12\r\n\x05until\x18\x02 \x01(\x03\x12\x16\n\x0eperiod_seconds\x18\x03 \x01(\r\"\x19\n\tUsageRows\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x94\x01\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x14\n\x07workers\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x11\n\tautomatic\x18\x04 \x01(\x08\x12\r\n\x05model\x18\x05 \x01(\tB\n\n\x08_prefillB\t\n\x07_decodeB\n\n\x08_workers\"A\n\x0c\x44rainRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07replace\x18\x02 \x01(\x08\x12\r\n\x05model\x18\x03 \x01(\t\"\x83\x01\n\nPinRequest\x12\x11\n\tplacement\x18\x01 \x01(\t\x12\x12\n\nworker_ids\x18\x02 \x03(\t\x12\x14\n\x0cttft_seconds\x18\x03 \x01(\x01\x12\x14\n\x0ctpot_seconds\x18\x04 \x01(\x01\x12\x13\n\x0bstep_tokens\x18\x05 \x01(\r\x12\r\n\x05model\x18\x06 \x01(\t\"3\n\x11\x43learCacheRequest\x12\x13\n\x06tenant\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_tenant\">\n\x11\x41\x64\x64\x41\x64\x61pterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\"$\n\x14RemoveAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1e\n\rAdaptersQuery\x12\r\n\x05model\x18\x01 \x01(\t\"\x18\n\x08\x41\x64\x61pters\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x18\n\x08Progress\x12\x0c\n\x04line\x18\x01 \x01(\t2\x86\x05\n\x05\x41\x64min\x12:\n\tGetStatus\x12\x19.kvbaton.v1.StatusRequest\x1a\x12.kvbaton.v1.Status\x12\x41\n\x0cListRequests\x12\x19.kvbaton.v1.RequestsQuery\x1a\x14.kvbaton.v1.Requests0\x01\x12\x39\n\x05Scale\x12\x18.kvbaton.v1.ScaleRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12\x39\n\x05\x44rain\x12\x18.kvbaton.v1.DrainRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12\x35\n\x03Pin\x12\x16.kvbaton.v1.PinRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12\x43\n\nClearCache\x12\x1d.kvbaton.v1.ClearCacheRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12;\n\x08GetUsage\x12\x16.kvbaton.v1.UsageQuery\x1a\x15.kvbaton.v1.UsageRows0\x01\x12\x43\n\nAddAdapter\x12\x1d.kvbaton.v1.AddAdapterRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12I\n\rRemoveAdapter\x12 .kvbaton.v1.RemoveAdapterRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12?\n\x0cListAdapters\x12\x19.kvbaton.v1.AdaptersQuery\x1a\x14.kvbaton.v1.AdaptersB3\n\rio.kvbaton.v1B\nAdminProtoP\x01Z\x14kvbaton/v1;kvbatonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvbaton/v1/admin.proto\x12\nkvbaton.v1\"\x1e\n\rStatusRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x16\n\x06Status\x12\x0c\n\x04json\x18\x01 \x01(\t\"-\n\rRequestsQuery\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\">\n\x08Requests\x12\x0f\n\x07records\x18\x01 \x03(\x0c\x12\x10\n\x08own_only\x18\x02 \x01(\x08\x12\x0f\n\x07tallies\x18\x03 \x03(\x0c\"B\n\nUsageQuery\x12\r\n\x05since\x18\x01 \x01(\x03\x12\r\n\x05until\x18\x02 \x01(\x03\x12\x16\n\x0eperiod_seconds\x18\x03 \x01(\r\"\x19\n\tUsageRows\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x94\x01\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x14\n\x07workers\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x11\n\tautomatic\x18\x04 \x01(\x08\x12\r\n\x05model\x18\x05 \x01(\tB\n\n\x08_prefillB\t\n\x07_decodeB\n\n\x08_workers\"A\n\x0c\x44rainRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x07replace\x18\x02 \x01(\x08\x12\r\n\x05model\x18\x03 \x01(\t\"\x83\x01\n\nPinRequest\x12\x11\n\tplacement\x18\x01 \x01(\t\x12\x12\n\nworker_ids\x18\x02 \x03(\t\x12\x14\n\x0cttft_seconds\x18\x03 \x01(\x01\x12\x14\n\x0ctpot_seconds\x18\x04 \x01(\x01\x12\x13\n\x0bstep_tokens\x18\x05 \x01(\r\x12\r\n\x05model\x18\x06 \x01(\t\"B\n\x11\x43learCacheRequest\x12\x13\n\x06tenant\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05model\x18\x02 \x01(\tB\t\n\x07_tenant\">\n\x11\x41\x64\x64\x41\x64\x61pterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\"$\n\x14RemoveAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1e\n\rAdaptersQuery\x12\r\n\x05model\x18\x01 \x01(\t\"\x18\n\x08\x41\x64\x61pters\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x18\n\x08Progress\x12\x0c\n\x04line\x18\x01 \x01(\t2\x86\x05\n\x05\x41\x64min\x12:\n\tGetStatus\x12\x19.kvbaton.v1.StatusRequest\x1a\x12.kvbaton.v1.Status\x12\x41\n\x0cListRequests\x12\x19.kvbaton.v1.RequestsQuery\x1a\x14.kvbaton.v1.Requests0\x01\x12\x39\n\x05Scale\x12\x18.kvbaton.v1.ScaleRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12\x39\n\x05\x44rain\x12\x18.kvbaton.v1.DrainRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12\x35\n\x03Pin\x12\x16.kvbaton.v1.PinRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12\x43\n\nClearCache\x12\x1d.kvbaton.v1.ClearCacheRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12;\n\x08GetUsage\x12\x16.kvbaton.v1.UsageQuery\x1a\x15.kvbaton.v1.UsageRows0\x01\x12\x43\n\nAddAdapter\x12\x1d.kvbaton.v1.AddAdapterRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12I\n\rRemoveAdapter\x12 .kvbaton.v1.RemoveAdapterRequest\x1a\x14.kvbaton.v1.Progress0\x01\x12?\n\x0cListAdapters\x12\x19.kvbaton.v1.AdaptersQuery\x1a\x14.kvbaton.v1.AdaptersB3\n\rio.kvbaton.v1B\nAdminProtoP\x01Z\x14kvbaton/v1;kvbatonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -51,17 +51,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PINREQUEST']._serialized_start=519
   _globals['_PINREQUEST']._serialized_end=650
   _globals['_CLEARCACHEREQUEST']._serialized_start=652
-  _globals['_CLEARCACHEREQUEST']._serialized_end=703
-  _globals['_ADDADAPTERREQUEST']._serialized_start=705
-  _globals['_ADDADAPTERREQUEST']._serialized_end=767
-  _globals['_REMOVEADAPTERREQUEST']._serialized_start=769
-  _globals['_REMOVEADAPTERREQUEST']._serialized_end=805
-  _globals['_ADAPTERSQUERY']._serialized_start=807
-  _globals['_ADAPTERSQUERY']._serialized_end=837
-  _globals['_ADAPTERS']._serialized_start=839
-  _globals['_ADAPTERS']._serialized_end=863
-  _globals['_PROGRESS']._serialized_start=865
-  _globals['_PROGRESS']._serialized_end=889
-  _globals['_ADMIN']._serialized_start=892
-  _globals['_ADMIN']._serialized_end=1538
+  _globals['_CLEARCACHEREQUEST']._serialized_end=718
+  _globals['_ADDADAPTERREQUEST']._serialized_start=720
+  _globals['_ADDADAPTERREQUEST']._serialized_end=782
+  _globals['_REMOVEADAPTERREQUEST']._serialized_start=784
+  _globals['_REMOVEADAPTERREQUEST']._serialized_end=820
+  _globals['_ADAPTERSQUERY']._serialized_start=822
+  _globals['_ADAPTERSQUERY']._serialized_end=852
+  _globals['_ADAPTERS']._serialized_start=854
+  _globals['_ADAPTERS']._serialized_end=878
+  _globals['_PROGRESS']._serialized_start=880
+  _globals['_PROGRESS']._serialized_end=904
+  _globals['_ADMIN']._serialized_start=907
+  _globals['_ADMIN']._serialized_end=1553
 # @@protoc_insertion_point(module_scope)

@@ -126,11 +126,11 @@ class Folder:
                             Path(file).unlink()
         return found
 
-    def clear(self, tenant: str | None = None) -> int:
-        """Removes every segment, or one tenant's for every model. Returns their size."""
+    def clear(self, tenant: str | None = None, checkpoint: str = "") -> int:
+        """Removes every segment, or only those of a tenant, of a model's weights hash, or both. Returns their size."""
         size_bytes = 0
         for folder in self._tenant_folders():
-            if tenant is None or _may_belong_to(tenant, folder):
+            if _may_belong_to(tenant, checkpoint, folder):
                 for file in (file for file in _list(folder) if file.name.endswith(SUFFIX)):
                     with suppress(FileNotFoundError):
                         size = file.lstat().st_size
@@ -161,10 +161,12 @@ def _list(folder: Path) -> list[Path]:
         return []
 
 
-def _may_belong_to(tenant: str, folder: Path) -> bool:
-    """Returns whether the folder is the tenant's. If its model is not known, nobody can say that it is not."""
+def _may_belong_to(tenant: str | None, checkpoint: str, folder: Path) -> bool:
+    """Returns whether the folder is the tenant's and the model's. If its model is not known, it may be."""
+    if tenant is None and not checkpoint:
+        return True
     try:
-        checkpoint = json.loads((folder.parent / "format.json").read_bytes())["checkpoint"]
+        own = json.loads((folder.parent / "format.json").read_bytes())["checkpoint"]
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         return True
-    return folder.name == cache_root(checkpoint, tenant).hex()
+    return checkpoint in ("", own) and (tenant is None or folder.name == cache_root(own, tenant).hex())

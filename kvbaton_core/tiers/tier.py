@@ -166,9 +166,9 @@ class Tier:
                 while self.id and await self._sync_once():
                     pass
 
-    async def clear(self, tenant: str | None) -> int:
-        """Removes every segment, or one tenant's. Returns their size, or raises `DiskError`."""
-        size_bytes = await on_disk(f"{self.kind}-scan", _SCAN_SECONDS, self.folder.clear, tenant)
+    async def clear(self, tenant: str | None, checkpoint: str = "") -> int:
+        """Removes what `Folder.clear` does. Returns its size, or raises `DiskError`."""
+        size_bytes = await on_disk(f"{self.kind}-scan", _SCAN_SECONDS, self.folder.clear, tenant, checkpoint)
         await self._scan()
         return size_bytes
 

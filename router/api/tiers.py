@@ -8,7 +8,7 @@ from typing import Any
 
 from grpc import StatusCode
 
-from kvbaton_core.errors import KvbatonError
+from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.kv_config import token_kv_bytes, why_no_tiers
 from kvbaton_core.registry.interface import TierKind, TierRecord
 from kvbaton_core.sizes import size
@@ -96,19 +96,23 @@ def kv_bytes_per_token(model: ServedModel) -> int:
     return max(sizes, default=0)
 
 
-async def clear_tiers(models: list[ServedModel], auth: Authenticator, tenant: str | None) -> AsyncIterator[str]:
-    """Clears every tier, whole or of one tenant, and yields a line for each. Raises if any is left."""
+async def clear_tiers(
+    models: list[ServedModel], auth: Authenticator, tenant: str | None, only: ServedModel | None
+) -> AsyncIterator[str]:
+    """Clears every tier, whole or of one tenant or model, and yields a line for each. Raises if any is left."""
+    if only and only.task == "embed":
+        raise invalid(f"{only.name} makes embeddings, and keeps no KV")
     if tenant is not None:
         auth.check_is_no_group_key(tenant)
     tiers = _shared_tiers(worker for model in models for worker in model.directory.workers.values())
     if not tiers:
         message = "no worker of this cluster has a KV tier; to clear a folder that none uses, give --kv-store DIR"
         raise KvbatonError(StatusCode.FAILED_PRECONDITION, message)
-    results = await asyncio.gather(*(_clear(tier, tenant) for tier in tiers))
-    if tenant is not None and not (auth.has_tenant(tenant) or any(results) or _out_of_reach(models)):
+    checkpoint, left = only.checkpoint.weights_hash if only else "", _out_of_reach(models, only)
+    results = await asyncio.gather(*(_clear(tier, tenant, checkpoint) for tier in tiers))
+    if tenant is not None and not (auth.has_tenant(tenant) or any(results) or left):
         message = "the cluster has no such tenant, and its tiers hold nothing of one; nothing was removed"
         raise KvbatonError(StatusCode.NOT_FOUND, message)
-    left = _out_of_reach(models)
     for tier, result in zip(tiers, results, strict=True):
         if isinstance(result, str):
             left.append(f"{tier} was not cleared: {result}")
@@ -118,12 +122,12 @@ async def clear_tiers(models: list[ServedModel], auth: Authenticator, tenant: st
         raise KvbatonError(StatusCode.FAILED_PRECONDITION, "; ".join(left))
 
 
-def _out_of_reach(models: list[ServedModel]) -> list[str]:
+def _out_of_reach(models: list[ServedModel], only: ServedModel | None) -> list[str]:
     """Returns a sentence for each model whose tiers no worker has open, as when it is idle."""
     running = [model.settings for model in models if model.directory.workers]
     stores = {settings.kv_store for settings in running}
     left = []
-    for model in (each for each in models if not each.directory.workers):
+    for model in (each for each in models if only in (None, each) and not each.directory.workers):
         if (store := model.settings.kv_store) and store not in stores:
             left.append(f"the store of {model.name} was not cleared, since it has no workers: give --kv-store {store}")
         if model.settings.kv_host_cache and not any(settings.kv_host_cache for settings in running):
@@ -131,12 +135,12 @@ def _out_of_reach(models: list[ServedModel]) -> list[str]:
     return left
 
 
-async def _clear(tier: _SharedTier, tenant: str | None) -> int | str:
+async def _clear(tier: _SharedTier, tenant: str | None, checkpoint: str) -> int | str:
     """Returns the bytes removed by the first worker that could clear the tier, or why none could."""
     reason = tier.problem or "its folder has not been opened"
     for worker in sorted(tier.records, key=lambda worker: not worker.connection.connected) if tier.id else ():
         try:
-            return await worker.connection.clear_tier(tier.id, tenant)
+            return await worker.connection.clear_tier(tier.id, tenant, checkpoint)
         except KvbatonError as error:
             reason = error.message
     return reason

@@ -96,11 +96,11 @@ class WorkerConnection:
             return None
         return dict(sorted(reply.values.items()))
 
-    async def clear_tier(self, tier_id: str, tenant: str | None) -> int:
-        """Has the worker remove a tier's KV, or one tenant's. Returns its size, or raises `KvbatonError`."""
+    async def clear_tier(self, tier_id: str, tenant: str | None, checkpoint: str) -> int:
+        """Has the worker remove a tier's KV, or a tenant's or a model's. Returns its size, or raises `KvbatonError`."""
         if not self.connected:  # its channel may be closed by now
             raise KvbatonError(grpc.StatusCode.UNAVAILABLE, f"worker {self.record.id} is not connected")
-        request = pb.ClearTierRequest(tier_id=tier_id, tenant=tenant)
+        request = pb.ClearTierRequest(tier_id=tier_id, tenant=tenant, checkpoint=checkpoint)
         try:
             reply = await MonitorStub(self._channel).ClearTier(
                 request, timeout=_CLEAR_TIMEOUT_SECONDS, metadata=self._metadata

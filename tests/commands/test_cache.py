@@ -13,6 +13,7 @@ from kvbaton_core.tiers.folder import HOST_MEMORY, host_path
 from tests.router.insight.test_metrics import get
 from tests.support.commands import kvbaton
 from tests.support.engines import GREEDY, prompt_of
+from tests.support.models import save_tiny_model
 from tests.support.tiers import saved, segment_files, size_of
 from tests.support.waiting import eventually
 
@@ -71,8 +72,24 @@ async def test_a_cluster_is_cleared_for_one_tenant_or_whole(cluster, name, tmp_p
     assert segment_files(tmp_path) == segment_files(host_path(name)) == []
 
 
+async def test_one_model_is_cleared_and_the_others_keep_their_kv(start_cluster, tmp_path):
+    store, others = tmp_path / "store", {"other": save_tiny_model(tmp_path / "other", seed=1)}
+    cluster = await start_cluster("decode", others=others, kv_store=str(store))
+    await ask(cluster.client)
+    await saved(cluster)
+    kept = segment_files(store)
+    await cluster.add_worker("decode", of="other")
+    await cluster.client.generate(prompt_of(200, 0), model="other", max_tokens=2, **GREEDY).result()
+    await saved(cluster)
+    for flags, cause in (([""], "empty"), (["made-up"], "made-up"), (["other", "--kv-store", store], "the cluster")):
+        assert cause in await refusal("--model", *flags, at=cluster.router)
+    assert set(segment_files(store)) > set(kept) > set()
+    await kvbaton("cache", "clear", "--model", "other", at=cluster.router)
+    assert set(segment_files(store)) == set(kept)
+
+
 async def test_another_worker_is_tried_and_a_tier_that_is_left_is_an_error(cluster, tmp_path, monkeypatch):
-    async def fail(_):
+    async def fail(*_):
         raise DiskError("it is read-only")
 
     workers = {worker.id: worker for worker in cluster.workers}

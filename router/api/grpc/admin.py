@@ -129,7 +129,12 @@ class AdminService(AdminServicer):
 
     async def ClearCache(self, request: pb.ClearCacheRequest, context: Context) -> None:  # type: ignore[override]
         tenant = request.tenant if request.HasField("tenant") else None
-        await self._relay(lambda: clear_tiers(self._dispatcher.models, self._auth, tenant), context)
+
+        def clear() -> AsyncIterator[str]:
+            only = self._model_to_change(request.model) if request.model else None
+            return clear_tiers(self._dispatcher.models, self._auth, tenant, only)
+
+        await self._relay(clear, context)
 
     async def AddAdapter(self, request: pb.AddAdapterRequest, context: Context) -> None:  # type: ignore[override]
         def add() -> AsyncIterator[str]:
@@ -154,7 +159,7 @@ class AdminService(AdminServicer):
 
     def _model_to_change(self, name: str) -> ServedModel:
         """Returns the model that a command is to change. None is assumed where there are several."""
-        if not name and len(self._dispatcher.models) > 1:
+        if not name and (len(self._dispatcher.models) > 1 or self._dispatcher.catalog.missing):
             names = ", ".join(model.name for model in self._dispatcher.models)
             raise invalid(f"the cluster has several models, so choose one with --model: {names}")
         model = self._dispatcher.find(name)

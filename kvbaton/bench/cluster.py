@@ -22,7 +22,7 @@ from kvbaton_core.stubs import admin_pb2 as pb
 from kvbaton_core.stubs.admin_pb2_grpc import AdminStub
 from kvbaton_core.stubs.inference_pb2_grpc import InferenceStub
 from kvbaton_core.tasks import within
-from router.insight.models import has_several_models, is_unloaded
+from router.insight.models import every_model, has_several_models, is_unloaded
 
 _STATUS_SECONDS = 10
 _SETTLE_SECONDS = 30
@@ -62,7 +62,7 @@ class Cluster:
                 f"{adapter} is an adapter, which has no workers of its own; give --model {status['model']}"
             )
         if has_several_models(status) and not self._model:
-            names = ", ".join(each["name"] for each in status["models"])
+            names = ", ".join(each["name"] for each in every_model(status))
             raise SetupError(f"the cluster has several models, so choose one with --model: {names}")
 
     async def describe(self) -> dict[str, Any]:
@@ -72,9 +72,13 @@ class Cluster:
         if is_unloaded(status):
             status = await self._load()
         if not status["serving"]:
-            raise SetupError(f"the cluster at {self._connection.address} is not serving: {status['problems'][0]}")
+            subject = status["model"] if has_several_models(status) else "the cluster"
+            raise SetupError(f"{subject} at {self._connection.address} is not serving: {status['problems'][0]}")
         if status["active_requests"]:
             self.notes.append(f"The cluster had other traffic at the start: {status['active_requests']} open requests.")
+        others = (each for each in status.get("models", ()) if each["name"] != status["model"])
+        if busy := ", ".join(each["name"] for each in others if each["active_requests"]):
+            self.notes.append(f"Other models had traffic at the start, which may have slowed this one: {busy}.")
         return {
             "address": self._connection.address,
             "model": status.get("adapter") or status["model"],

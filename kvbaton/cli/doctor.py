@@ -62,7 +62,9 @@ def doctor(
         raise invalid(f"--minutes should be more than 0 (got {minutes:g})")
     found = None if machine else _statuses(address, api_key, tls, model)
     if isinstance(found, list):
-        reports = _without_repeats([_examine(each, Connection.to(address, api_key, tls), minutes) for each in found])
+        missing = [] if model else map(_report_missing, found[0].get("missing_models", ()))
+        connection = Connection.to(address, api_key, tls)
+        reports = _without_repeats([*missing, *(_examine(each, connection, minutes) for each in found)])
     else:
         heading = "This machine" if machine else "No cluster answers here, so this is about the machine alone"
         checks = list(check_machine(load_settings(config), Machine.probe()))
@@ -104,6 +106,15 @@ def _examine(status: dict[str, Any], connection: Connection, minutes: float) -> 
     return _Report(heading, list(check_cluster(status)), *_diagnose(status, connection, minutes), label)
 
 
+def _report_missing(model: dict[str, str]) -> _Report:
+    from router.insight.facts import Finding
+
+    advice = "Mend what it names. The model is tried again by itself." if model["problem"] else "Wait for it to load."
+    evidence = [model["problem"] or "the router does not have its files yet"]
+    finding = Finding("not_serving", "fail", "The model is not serving", evidence, advice)
+    return _Report(model["name"], [], [finding], "From the cluster's state alone:", {"model": model["name"]})
+
+
 def _without_repeats(reports: list[_Report]) -> list[_Report]:
     """Returns the reports, the gravest first, with what holds for the whole cluster only in the first that has it."""
     reports = sorted(reports, key=lambda report: ("fail" not in report.grades, "warn" not in report.grades))
@@ -123,7 +134,7 @@ def _diagnose(status: dict[str, Any], connection: Connection, minutes: float) ->
 
     if status["totals"] is None:
         return Recent().findings(status), "From the cluster's state alone:"
-    recent = fetch_recent(connection, model=status["model"]).of_the_last(minutes * 60)
+    recent = fetch_recent(connection, model=status["model"]).of_the_last(minutes * 60).of_model(status)
     requests = len(recent.records) + sum(sum(tally.refusals.values()) for tally in recent.tallies)
     whose = " made with this API key" if recent.own_only else ""
     return recent.findings(status), f"From {counted(requests, 'request')}{whose} in the last {minutes:g} min:"
@@ -136,7 +147,8 @@ def _print(heading: str, checks: list["Check"], findings: list["Finding"], basis
         table.add_row(
             Text(check.grade, GRADE_COLOURS[check.grade]), check.name, Text(sanitize(check.detail), overflow="fold")
         )
-    console.print(table)
+    if checks:
+        console.print(table)
     if findings:
         console.print(f"\n{basis}")
     for number, finding in enumerate(findings):

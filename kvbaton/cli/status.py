@@ -62,7 +62,7 @@ def model_statuses(client: Client, model: str | None) -> list[dict[str, Any]]:
 def _print(statuses: list[dict[str, Any]]) -> None:
     console, first = plain_console(), statuses[0]
     if not is_one_plain_model(first):
-        console.print(models_table(first["models"]), "")
+        console.print(models_table(first), "")
     for each in statuses:
         console.print(headline(each), style="bold")
         if each.get("task") == "embed" and each["workers"]:
@@ -91,17 +91,19 @@ def headline(status: dict[str, Any]) -> str:
     return f"{sanitize(status['model'])}: {state}"
 
 
-def models_table(models: list[dict[str, Any]]) -> Table:
+def models_table(status: dict[str, Any]) -> Table:
     """Returns a row for each model, with the workers that are ready out of those wanted."""
     numbers = (Column(name, justify="right", no_wrap=True) for name in ("prefill", "decode", "TTFT", "TPOT"))
     names, adapters = Column("model", overflow="fold"), Column("adapters", overflow="fold")
     table = Table(names, "task", "state", *numbers, adapters, box=None, pad_edge=False)
-    for model in models:
+    for model in status["models"]:
         pools = (f"{model['ready'][role]}/{model['pools'].get(role, '?')}" for role in ("prefill", "decode"))
         ttft, tpot = (f"{model['targets'][name]:g} s" for name in ("ttft_seconds", "tpot_seconds"))
         held = sanitize(", ".join(adapter["name"] for adapter in model["adapters"]))
         tpot = tpot if model["task"] == "generate" else "-"
         table.add_row(sanitize(model["name"]), model["task"], model["state"], *pools, ttft, tpot, held)
+    for model in status.get("missing_models", ()):
+        table.add_row(sanitize(model["name"]), "", model["state"])
     return table
 
 

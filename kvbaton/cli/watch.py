@@ -62,7 +62,7 @@ def watch_cluster(address: str | None, api_key: str | None, tls: str | None, mod
 def _screen(status: dict[str, Any], figures: dict[str, Any], blocks: bool) -> Iterator[RenderableType]:
     active, queued = open_and_queued(status)
     if not is_one_plain_model(status):
-        yield models_table(status["models"])
+        yield models_table(status)
         yield ""
     yield Text(headline(status), "bold")
     hits = _share(figures["hit_rate"]) + restored_shares(figures["restored_rates"])

@@ -24,7 +24,7 @@ async def cluster_status(
     counts: dict[str, int] | None = None,
 ) -> dict[str, Any]:
     """Returns the status of the model with this name or adapter. It reads the counts, unless it is given them."""
-    model = dispatcher.find(name)
+    model = dispatcher.find(name) if name else dispatcher.model  # even if the first is missing, as the status says so
     workers = _workers(model)
     counts, worker_statuses = await asyncio.gather(
         dispatcher.history.counts() if counts is None else asyncio.sleep(0, counts),
@@ -34,7 +34,9 @@ async def cluster_status(
         counts = model_counts(counts, model.name)
     own = _own_report(model, supervised)
     tiers = tier_statuses(model.directory, dict(zip(workers, worker_statuses, strict=True)))
-    problems = [*_model_problems(model, supervised), *_unserved(dispatcher, supervised)]
+    missing = _missing_models(dispatcher, supervised)
+    problems = _model_problems(model, supervised)
+    problems += (f"{each['name']} is not served: {each['problem']}" for each in missing if each["problem"])
     if own is not supervised:
         problems += supervised["problems"]
     problems += (f"{tier_name(tier)} is failing: {tier['problem']}" for tier in tiers if tier["problem"])
@@ -69,6 +71,7 @@ async def cluster_status(
         "routers": [_router_status(router) for router in routers],
         "events": _events(model, supervised),
         "models": [_model_summary(each, dispatcher, routers, supervised) for each in dispatcher.models],
+        "missing_models": missing,
     }
 
 
@@ -87,7 +90,7 @@ def _model_summary(
         "name": model.name,
         "aliases": model.aliases,
         "task": model.task,
-        "default": model is dispatcher.model,
+        "default": model is dispatcher.model and "generate" not in dispatcher.catalog.missing_defaults,
         "state": model.state,
         "on_demand": model.settings.loads_on_demand,
         "problems": _model_problems(model, supervised),
@@ -129,11 +132,15 @@ def _model_problems(model: ServedModel, supervised: dict[str, Any]) -> list[str]
     ]
 
 
-def _unserved(dispatcher: Dispatcher, supervised: dict[str, Any]) -> list[str]:
-    """Returns the problems of the models that the supervisor has and this router lacks."""
+def _missing_models(dispatcher: Dispatcher, supervised: dict[str, Any]) -> list[dict[str, str]]:
+    """Returns the models that the supervisor has and this router lacks, as when their files cannot be read."""
     served = {model.settings.model_id for model in dispatcher.models}
-    lacking = (report for id_, report in supervised.get("models", {}).items() if id_ not in served)
-    return [f"{each['name']} is not served: {each['load_error']}" for each in lacking if each["load_error"]]
+    missing = []
+    for report in (each for id_, each in supervised.get("models", {}).items() if id_ not in served):
+        refusals = (problem for problem in report["problems"] if "cannot serve it" in problem)
+        problem = report["load_error"] or next(refusals, "")
+        missing.append({"name": report["name"], "state": "down" if problem else "starting", "problem": problem})
+    return missing
 
 
 def _events(model: ServedModel, supervised: dict[str, Any]) -> list[dict[str, str]]:

@@ -61,6 +61,10 @@ class Facts:
         """What a command in the advice needs at its end, to act on this model."""
         return f" --model {shlex.quote(self.status['model'])}" if has_several_models(self.status) else ""
 
+    @property
+    def watch_command(self) -> str:
+        return f"`kvbaton status --watch{self.model_flag}`"
+
     @cached_property
     def workers(self) -> dict[str, dict[str, Any]]:
         return {worker["id"]: worker for worker in self.status["workers"]}

@@ -1,5 +1,6 @@
 """Puts a cause into words: the evidence for it, and the next thing to try. A test follows each piece of advice."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from router.insight.record import Record
 from router.insight.stretches import Ending, total
 
 _NEARLY = 0.9  # of the TPOT target; a worker with less to spare has no time for a second stream
+_A_MODELS_FLAG = re.compile(r"--(placement|kv-cache|tpot|prefill-gpus)\b")
 
 _Explanation = tuple[str, list[str], str]
 _Explainer = Callable[[Facts, list[Ending]], _Explanation]
@@ -23,6 +25,8 @@ def explain(name: str, facts: Facts, ended: list[Ending]) -> Finding:
     if name in _CAUSES:
         missed = [each for each in ended if each.cause == name]
         title, evidence, advice = _CAUSES[name](facts, missed)
+        if has_several_models(facts.status) and _A_MODELS_FLAG.search(advice):
+            advice += " A flag is for every model, so put the setting in this one's entry under `models`."
         return Finding(name, "warn", title, _share(missed, ended) + evidence + _age(missed), advice)
     grade, explainer = _OTHERS[name]
     return Finding(name, grade, *explainer(facts, ended))
@@ -260,7 +264,7 @@ def _failures(facts: Facts, missed: list[Ending]) -> _Explanation:
     if kinds["failed with deadline_exceeded"] > total(missed) / 2:
         return "Failures", evidence, "They ran out of time. Raise request_timeout_seconds, or lower max_tokens."
     sought = records[-1].unique_id if records else "errors"
-    advice = f"See the events in `kvbaton status --watch`, and search `kvbaton.log` in the log folder for {sought}."
+    advice = f"See the events in {facts.watch_command}, and search `kvbaton.log` in the log folder for {sought}."
     return "Failures", evidence, advice
 
 
@@ -296,7 +300,7 @@ def _open_files(facts: Facts, _: list[Ending]) -> _Explanation:
 
 def _outage(facts: Facts, _: list[Ending]) -> _Explanation:
     evidence = ["a worker is ready now"] if facts.status["serving"] else []
-    advice = "Send them again. The events in `kvbaton status --watch` say what became of the workers."
+    advice = f"Send them again. The events in {facts.watch_command} say what became of the workers."
     return "Requests came while no worker was ready", evidence, advice
 
 

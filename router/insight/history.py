@@ -54,6 +54,8 @@ class History:
         """Counts a request that leaves no record. The doctor takes one whose model is not known for the default's."""
         code = "rate_limited" if error.reason == RATE_LIMITED else error.code.name.lower()
         count_refusal(self._counts[self._account(model)], code)
+        if error.reason == "LOAD_FAILED" and not model:
+            return  # it was for a model that this router lacks, and is no fault of the default one
         account = self._account(model or self.default_model)
         self._tallier.note_refusal(error, tenant, priority is Priority.BACKGROUND, account)
 

@@ -11,7 +11,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from router.insight.counts import BOUND_NAMES, SUM_SCALE, model_counts
-from router.insight.models import distinct_tiers, is_one_plain_model
+from router.insight.models import distinct_tiers, every_model, is_one_plain_model
 from router.insight.record import PHASES, Outcome
 from router.scheduling.interface import Reason
 
@@ -134,9 +134,9 @@ class Metrics:
         models = self._status["models"]
         states = GaugeMetricFamily("kvbaton_model_state", "1 for the state that it is in.", labels=["model", "state"])
         pools = GaugeMetricFamily("kvbaton_model_workers", "Workers that are ready.", labels=["model", "role"])
+        for model, state in product(every_model(self._status), _STATES):
+            states.add_metric([model["name"], state], model["state"] == state)
         for model in models:
-            for state in _STATES:
-                states.add_metric([model["name"], state], model["state"] == state)
             for role, count in model["ready"].items():
                 pools.add_metric([model["name"], role], count)
         yield from (states, pools)

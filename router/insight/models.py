@@ -6,8 +6,13 @@ from typing import Any
 _TIER_COUNTS = ("tokens_saved", "tokens_restored", "saves_failed", "restores_failed")
 
 
+def every_model(status: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the models that the router has, and then those that it lacks, which have only a name and a state."""
+    return [*status.get("models", ()), *status.get("missing_models", ())]
+
+
 def has_several_models(status: dict[str, Any]) -> bool:
-    return len(status.get("models", ())) > 1
+    return len(every_model(status)) > 1
 
 
 def is_one_plain_model(status: dict[str, Any]) -> bool:
@@ -28,12 +33,10 @@ def other_models(status: dict[str, Any]) -> list[str]:
 
 def open_and_queued(status: dict[str, Any]) -> tuple[int, int]:
     """Returns the model's requests that are open on all routers, and those of them that are queued."""
-    counted = [each for each in status.get("models", ()) if each["name"] == status["model"]] or status.get(
-        "routers", ()
-    )
-    return sum(each.get("active_requests", 0) for each in counted), sum(
-        each.get("queued_requests", 0) for each in counted
-    )
+    own = [each for each in status.get("models", ()) if each["name"] == status["model"]]
+    counted = own or status.get("routers", ())
+    active, queued = (sum(each.get(name, 0) for each in counted) for name in ("active_requests", "queued_requests"))
+    return active, queued
 
 
 def distinct_tiers(statuses: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

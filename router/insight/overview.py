@@ -35,13 +35,17 @@ class Recent:
         tallies = [tally if tally.at >= start else replace(tally, refusals={}) for tally in self.tallies]
         return replace(self, records=records, tallies=tallies)
 
+    def of_model(self, status: dict[str, Any]) -> "Recent":
+        """Returns those of the status's model. An only model's list also has those of any that went before it."""
+        return replace(self, records=[record for record in self.records if record.model in ("", status.get("model"))])
+
     def findings(self, status: dict[str, Any]) -> list[Finding]:
         return diagnose(status, self.records, self.tallies, self.own_only)
 
 
 def overview(status: dict[str, Any], recent: Recent) -> dict[str, Any]:
     """Returns the findings, cache hit rates and latencies of the requests that ended in the last few minutes."""
-    now, recent = time.time(), recent.of_the_last(WINDOW_SECONDS)
+    now, recent = time.time(), recent.of_the_last(WINDOW_SECONDS).of_model(status)
     answered = [record for record in recent.records if record.was_answered]
     timed = [record for record in answered if record.shows_speed]
     prompt_tokens, cached = Counter[str](), Counter[str]()

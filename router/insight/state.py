@@ -73,7 +73,7 @@ def _shortfall(facts: Facts, title: str) -> _Explanation:
             return title, evidence, f"{advice}."
         sizes = " ".join(f"--{role} {facts.ready[role]}" for role in short)
         return title, evidence, f"{advice}, or do with fewer: `kvbaton scale {sizes}{facts.model_flag}`."
-    advice = "Wait while the supervisor starts what is missing. `kvbaton status --watch` shows how it gets on."
+    advice = f"Wait while the supervisor starts what is missing. {facts.watch_command} shows how it gets on."
     return title, evidence, advice
 
 

@@ -60,8 +60,8 @@ def insight_routes(history: History, read_status: ReadStatus) -> APIRouter:
     async def metrics() -> Response:
         status = await read_status("", counts := await history.counts())
         others = await asyncio.gather(*(read_status(name, counts) for name in other_models(status)))
-        scrape = Metrics(status, counts, others)
-        return Response(scrape.text(), headers={"content-type": CONTENT_TYPE_LATEST})
+        text = await asyncio.to_thread(Metrics(status, counts, others).text)  # many models would hold up the streams
+        return Response(text, headers={"content-type": CONTENT_TYPE_LATEST})
 
     @routes.get("/ui/live")
     async def live(request: Request, model: str = "") -> Response:

@@ -151,7 +151,8 @@ async function* stream(messages, id, stop) {
     const timer = setTimeout(() => silence.abort(), SILENCE_MS);
     return promise.finally(() => clearTimeout(timer));
   };
-  const body = JSON.stringify({ model: chosen.name || undefined, messages, stream: true, temperature: TEMPERATURE });
+  const model = chosen.name || chosen.model; // the one on show, which is not the default while that is missing
+  const body = JSON.stringify({ model, messages, stream: true, temperature: TEMPERATURE });
   const [headers, signal] = [{ "x-request-id": id }, AbortSignal.any([stop, silence.signal])];
   const response = await unlessSilent(call("v1/chat/completions", { method: "POST", body, headers, signal }));
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

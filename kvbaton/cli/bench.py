@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvbaton.cli.flags import MOST_REQUESTS, AsJson, Out, Price, flag, read_rates, read_seconds, within
+from kvbaton.cli.flags import MOST_REQUESTS, AsJson, ModelsOut, Price, flag, read_rates, read_seconds, within
 from kvbaton.cli.presenting import output_folder, present
 from kvbaton.cli.progress import progress, run_until_stopped
 from kvbaton.cli.terminal import Address, ApiKey, Tls, model_option
@@ -38,7 +38,7 @@ def bench(
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
-    out: Out = None,
+    out: ModelsOut = None,
     as_json: AsJson = False,
 ) -> None:
     """Put a cluster or any OpenAI-compatible server under load, and measure its latency and goodput."""
@@ -50,7 +50,7 @@ def bench(
     with progress() as show:
         traffic = read_traffic(context.params)
         levels = _levels(context.params, traffic)
-        folder = None if as_json and not out else output_folder(out, "bench")
+        folder = None if as_json and not out else output_folder(out, "bench", None if url else model)
         description, runs = run_until_stopped(_measure(server, traffic, levels, show))
     setup = {"server": description, "trace": traffic.summary, "seed": traffic.seed, "price_per_hour": price}
     present(bench_report(runs, traffic.targets, setup, traffic.notes + server.notes), folder, as_json)

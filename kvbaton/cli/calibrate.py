@@ -10,7 +10,7 @@ import typer
 
 from kvbaton.cli import questions as common
 from kvbaton.cli.flags import flag, within
-from kvbaton.cli.presenting import output_folder, present
+from kvbaton.cli.presenting import output_folder, present, with_model
 from kvbaton.cli.terminal import Address, ApiKey, ModelOrAdapter, Tls, note
 from kvbaton.client import Client
 from kvbaton.deciding.batch import Decide
@@ -77,7 +77,8 @@ def calibrate(
     raw = np.array([list(reply.answers[id_].probabilities.values()) for reply in replies])
     setting = replies[0].model, replies[0].model_fingerprint, chosen, layout_name, min(rotations or 1, raw.shape[1])
     calibration = Calibration(id_, *setting, *fit(raw[~held], labels[~held]))
-    saved = write_text(folder / f"{common.plain_id(id_)}{SUFFIX}", calibration.as_text())
+    name = with_model(common.plain_id(id_), model and calibration.model)  # one folder holds every model's
+    saved = write_text(folder / f"{name}{SUFFIX}", calibration.as_text())
     label_mass = sum(reply.answers[id_].label_mass for reply in replies) / len(replies)
     warnings = common.letter_warnings(replies[0])
     report = calibration_report(calibration, raw, labels, [held, *other_splits], label_mass, warnings)

@@ -11,7 +11,7 @@ from kvbaton.cli.prompt import read_prompt
 from kvbaton.cli.terminal import Address, ApiKey, ModelOrAdapter, Tls, note, restored_text, sanitize
 from kvbaton.client import Client
 from kvbaton.streams import Answer
-from kvbaton_core.errors import KvbatonError
+from kvbaton_core.errors import KvbatonError, invalid
 from kvbaton_core.sizes import size
 
 Messages = list[dict[str, str]]
@@ -47,8 +47,10 @@ def chat(
 def _converse(client: Client, model: str, opening: Messages, sampling: SamplingArguments, stats: bool) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - importing it gives input() line editing and history
-    served = client.status(model)["model"]  # so that a wrong name fails before anything is typed
-    note(f"{model or served}. /new starts over, Ctrl-C stops an answer, Ctrl-D leaves.")
+    status = client.status(model)  # so that a wrong name fails before anything is typed
+    if status.get("task") == "embed":
+        raise invalid(f"{status['model']} makes embeddings, and cannot chat")
+    note(f"{model or status['model']}. /new starts over, Ctrl-C stops an answer, Ctrl-D leaves.")
     messages = opening
     while True:
         try:

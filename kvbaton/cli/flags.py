@@ -19,6 +19,7 @@ def flag(metavar: str, text: str, *names: str, panel: str | None = None) -> Any:
 
 Price = Annotated[float | None, flag("PRICE", "Of the whole server for an hour, to give the cost of a token.")]
 Out = Annotated[Path | None, flag("FOLDER", "For the JSON, CSV and HTML. Default: kvbaton-results/COMMAND.")]
+ModelsOut = Annotated[Path | None, flag("FOLDER", "For the files. Default: kvbaton-results/COMMAND, or COMMAND-MODEL.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 
 

@@ -1,5 +1,6 @@
 """Prints a command's report, and writes it to its folder."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -10,10 +11,18 @@ from kvbaton.cli.terminal import note, sanitize
 from kvbaton.reports.files import as_json, prepare_folder, write_report
 from kvbaton.reports.report import Report
 
+_MODEL_CHARACTERS = 100
 
-def output_folder(out: Path | None, command: str) -> Path:
-    prepare_folder(folder := (out or Path("kvbaton-results", command)).expanduser())
+
+def output_folder(out: Path | None, command: str, model: str | None = None) -> Path:
+    """Returns the folder for a command's files. By default each `--model` has its own, so none overwrites another's."""
+    prepare_folder(folder := (out or Path("kvbaton-results", with_model(command, model))).expanduser())
     return folder
+
+
+def with_model(name: str, model: str | None) -> str:
+    """Returns a file's name with the model's after it, if one is given."""
+    return f"{name}-" + re.sub(r"[^\w.-]+", "_", model)[-_MODEL_CHARACTERS:] if model else name
 
 
 def present(report: Report, folder: Path | None, json_only: bool, also_written: Path | None = None) -> None:

@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Annotated
 
-from kvbaton.cli.flags import AsJson, Out, flag, within
+from kvbaton.cli.flags import AsJson, ModelsOut, flag, within
 from kvbaton.cli.presenting import output_folder, present
 from kvbaton.cli.progress import progress, run_until_stopped
 from kvbaton.cli.terminal import Address, ApiKey, Model, Tls
@@ -23,7 +23,7 @@ def profile(
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
-    out: Out = None,
+    out: ModelsOut = None,
     as_json: AsJson = False,
 ) -> None:
     """Time prefill, decode and transfer on an idle cluster, and save a profile for `plan` and `sweep`."""
@@ -35,7 +35,7 @@ def profile(
     within(max_streams, 2, 4096, "--max-streams")
     if device is not None and not re.fullmatch(r"[\w.-]{1,40}", device):
         raise SetupError(f"--device should be up to 40 letters, digits, dots and dashes (got {device[:40]!r})")
-    cluster, folder = Cluster(Connection.to(address, api_key, tls), model or ""), output_folder(out, "profile")
+    cluster, folder = Cluster(Connection.to(address, api_key, tls), model or ""), output_folder(out, "profile", model)
 
     async def measure() -> "Profile":
         async with cluster:

@@ -28,6 +28,7 @@ from kvbaton.client import Client
 from kvbaton.connection import Connection
 from kvbaton_core.errors import KvbatonError, SetupError, invalid
 from kvbaton_core.sizes import size
+from router.insight.models import has_several_models
 
 if TYPE_CHECKING:
     from router.insight.record import Record
@@ -68,11 +69,15 @@ def requests(
     if export and (order or request_id is not None or as_json):
         raise invalid("--export writes requests in their order of arrival, and takes no ID, --slowest, --by or --json")
     recent = fetch_recent(Connection.to(address, api_key, tls), model=model or "")
-    records = recent.records if request_id is None else _matching(recent.records, request_id)
-    if model:
+    records = recent.records
+    if model or (export and _model_names(records)[1:]):
         with Client(address, api_key=api_key, tls=tls) as client:
-            adapter = client.status(model).get("adapter")
-        records = [record for record in records if adapter in (None, record.adapter)]
+            status = client.status(model or "")
+        if not model and has_several_models(status):
+            raise invalid(f"a trace is of one model, so choose one with --model: {', '.join(_model_names(records))}")
+        records = [each for each in recent.of_model(status).records if status.get("adapter") in (None, each.adapter)]
+    if request_id is not None:
+        records = _matching(records, request_id)
     if recent.own_only:
         note("Only this API key's requests. With the cluster secret and no key, you see everyone's.")
     if export:
@@ -112,8 +117,8 @@ def _matching(records: list["Record"], given: str) -> list["Record"]:
 def _export(records: list["Record"], path: Path) -> None:
     from kvbaton.recent import trace_lines
 
-    if len(models := sorted({record.model for record in records if record.model})) > 1:
-        raise invalid(f"a trace is of one model, so choose one with --model: {', '.join(models)}")
+    if records and records[-1].task == "embed":
+        raise invalid(f"{records[-1].model} makes embeddings, and a trace is of generation")
     if not any(record.timings.predicted_n for record in records):
         raise SetupError("no request has been answered yet, so there is nothing to export")
     try:
@@ -127,9 +132,13 @@ def _times(record: "Record") -> dict[str, float]:
     return record.phases_ms | {"total": record.total_ms, "ttft": record.timings.ttft_ms, "tpot": record.tpot_ms or 0}
 
 
+def _model_names(records: list["Record"]) -> list[str]:
+    return sorted({record.model for record in records} - {""})
+
+
 def _has_models(records: list["Record"]) -> bool:
     """Returns whether the records differ in their model, or any is an adapter's."""
-    return any(record.adapter for record in records) or len({record.model for record in records} - {""}) > 1
+    return any(record.adapter for record in records) or len(_model_names(records)) > 1
 
 
 def _table(records: list["Record"]) -> Table:
@@ -149,13 +158,15 @@ def _table(records: list["Record"]) -> Table:
         figures = {"in": record.prompt_tokens, "restored": record.timings.restored_n, "out": record.timings.predicted_n}
         tokens = (f"{figures[each]:,}" for each in counts)
         ending = record.timings.placement if record.outcome == "ok" else record.outcome
+        if record.task == "embed" and record.outcome == "ok":
+            ending = "embedded"
         spans = (duration(times[each]) if times.get(each) else "-" for each in shown)
         table.add_row(name, *[sanitize(record.adapter or record.model)] * has_models, *tokens, *spans, ending)
     return table
 
 
 def _show(record: "Record", names_model: bool) -> None:
-    from router.insight.facts import duration
+    from router.insight.facts import counted, duration
 
     timings, console = record.timings, plain_console()
     arrived = datetime.fromtimestamp(record.arrived_at).astimezone().isoformat(" ", "seconds")
@@ -164,7 +175,7 @@ def _show(record: "Record", names_model: bool) -> None:
     console.print(f"arrived {arrived} at {record.router}" + (f", as {record.server_id}" if record.server_id else ""))
     if names_model and record.model:
         console.print(sanitize(f"for {record.model}" + (f", with the adapter {record.adapter}" * bool(record.adapter))))
-    if timings.placement:
+    if timings.placement and record.task == "generate":
         console.print(f"{timings.placement}: {REASONS.get(timings.placement_reason, timings.placement_reason)}")
     waited = f"{duration(record.admission_ms)} for {_SHORTAGES[record.waited_for]}" if record.waited_for else ""
     cached = f"{timings.cache_n:,} more cached{restored_text(timings)}"
@@ -175,6 +186,10 @@ def _show(record: "Record", names_model: bool) -> None:
         "transfer": size(timings.transfer_bytes),
         "decode": f"{timings.predicted_n:,} tokens, {duration(record.tpot_ms or 0)} each, on {timings.decode_worker}",
     }
+    if record.task == "embed":
+        details["prefill"] = (
+            f"{timings.prompt_n:,} tokens in {counted(record.choices, 'input')}, on {timings.prefill_worker}"
+        )
     table = Table("", Column(justify="right", no_wrap=True), "", "", box=None, pad_edge=False, show_header=False)
     scale, elapsed = min(_WATERFALL_WIDTH, console.width // 4) / max(sum(record.phases_ms.values()), 1e-9), 0.0
     for phase, spent in record.phases_ms.items():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvbaton.cli.flags import AsJson, Out, Price, flag, read_rates, read_seconds, within
+from kvbaton.cli.flags import AsJson, ModelsOut, Price, flag, read_rates, read_seconds, within
 from kvbaton.cli.presenting import output_folder, present
 from kvbaton.cli.progress import progress, run_until_stopped
 from kvbaton.cli.terminal import Address, ApiKey, Model, Tls, note
@@ -42,7 +42,7 @@ def sweep(
     address: Address = None,
     api_key: ApiKey = None,
     tls: Tls = None,
-    out: Out = None,
+    out: ModelsOut = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure each pool ratio and a colocated baseline on a running cluster, then put its pools back."""
@@ -55,7 +55,7 @@ def sweep(
     flags = context.params | {"duration": seconds, "rate": read_rates(rate or [], seconds)}
     cluster = Cluster(Connection.to(address, api_key, tls), model or "")
     with progress("Stopped. The same command with --resume carries on.") as show:
-        traffic, folder = read_traffic(flags), output_folder(out, "sweep")
+        traffic, folder = read_traffic(flags), output_folder(out, "sweep", model)
         report = run_until_stopped(_sweep(cluster, flags, traffic, folder, show))
     present(report, folder, as_json)
 

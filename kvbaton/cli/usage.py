@@ -1,6 +1,7 @@
 """`kvbaton usage`."""
 
 import asyncio
+import contextlib
 import csv
 import json
 import os
@@ -18,7 +19,8 @@ from grpc import StatusCode
 from rich.table import Column, Table
 
 from kvbaton.cli.flags import flag
-from kvbaton.cli.terminal import Address, Tls, plain_console, sanitize
+from kvbaton.cli.terminal import Address, Tls, model_option, note, plain_console, sanitize
+from kvbaton.client import Client
 from kvbaton.connection import Connection, translating_errors
 from kvbaton_core.errors import KvbatonError, SetupError, invalid
 from kvbaton_core.stubs.admin_pb2 import UsageQuery
@@ -47,7 +49,7 @@ def usage(
     until: Annotated[str | None, flag("WHEN", "Up to this one, which is left out.")] = None,
     by: Annotated[Period, typer.Option(help="Give each tenant a row for each of these.")] = Period.TOTAL,
     tenant: Annotated[str | None, flag("NAME", "Only this tenant.")] = None,
-    model: Annotated[str | None, flag("NAME", "Only this model or adapter, as the rows name it.")] = None,
+    model: Annotated[str | None, model_option("Only this model or adapter.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     usage_file: Annotated[str | None, flag("FILE", "Read this file, and ask no cluster.")] = None,
@@ -63,6 +65,10 @@ def usage(
         raise invalid(f"--until should be after --since, since it is left out (got {_shown(start)} and {_shown(end)})")
     query = UsageQuery(since=start, until=end, period_seconds=HOUR_SECONDS if by is Period.HOUR else _DAY_SECONDS)
     found = _ask(Connection.to(address, None, tls), query) if usage_file is None else _read(usage_file, query)
+    if model and found and all(row[2] != model for row in found):
+        model = _listed_name(model, address, tls) if usage_file is None else model
+        if model not in (used := {row[2] for row in found}):
+            note(f"That period has usage of {', '.join(sorted(used))}, and none of {model}.")
     rows = _summed([row for row in found if tenant in (None, row[1]) and model in (None, row[2])], by)
     if as_json:
         bounds = {"since": None if since is None else _shown(start), "until": _shown(end)}
@@ -113,6 +119,14 @@ def _ask(connection: Connection, query: UsageQuery) -> list[UsageRow]:
             hint = "with no cluster, give --usage-file FILE, which is usually in ~/.local/state/kvbaton"
             raise KvbatonError(error.code, f"{error.message} ({hint})") from None
         raise
+
+
+def _listed_name(given: str, address: str | None, tls: str | None) -> str:
+    """Returns the name in the rows for an alias or another spelling. A model that has been removed has only the one."""
+    with contextlib.suppress(KvbatonError), Client(address, tls=tls) as client:
+        status = client.status(given)
+        return str(status.get("adapter") or status["model"])
+    return given
 
 
 def _read(name: str, query: UsageQuery) -> list[UsageRow]:

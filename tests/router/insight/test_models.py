@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import Counter
 from dataclasses import asdict, replace
 
@@ -14,6 +15,7 @@ from kvbaton.cli import prompt
 from kvbaton.cli.watch import _screen
 from kvbaton.connection import Connection
 from kvbaton_core.errors import SetupError
+from kvbaton_core.usage import UsageFile
 from router.errors import router_full
 from router.insight import history
 from router.insight.counts import count_request, totals
@@ -126,6 +128,8 @@ async def test_the_doctor_blames_only_the_model_in_trouble(cluster):
         ("tiny", "healthy"),
     ]
     assert "`kvbaton scale --decode 2 --model other`" in trouble["advice"]
+    slow = [made.record(0, predicted_ms=10**7)]
+    assert "--tpot. A flag is for every model" in diagnose(await cluster.client.status("other"), slow)[0].advice
 
     cluster.supervisor.problems = ["a key file was not reloaded"]
     cluster.supervisor.events = [
@@ -135,11 +139,78 @@ async def test_the_doctor_blames_only_the_model_in_trouble(cluster):
         "pools": {"prefill": 0, "decode": 2},
         "problems": ["it is short"],
     }
-    assert (await printed(cluster, "doctor", status=1))["findings"][0]["name"] == "workers_missing"
+    short = (await printed(cluster, "doctor", status=1))["findings"][0]
+    assert (short["name"], "`kvbaton status --watch --model other`" in short["advice"]) == ("workers_missing", True)
     alone = json.dumps(await printed(cluster, "doctor", "--model", "tiny"))
     assert [words in alone for words in ("a key file", "it is short", "w9")] == [True, False, False]
     text = await kvbaton("status", at=cluster.router)
     assert text.splitlines()[-2:] == ["a key file was not reloaded", "other: it is short"]
+
+
+async def test_a_first_model_that_did_not_load_is_shown_and_harms_no_others_figures(start_cluster, monkeypatch):
+    supervisor = Supervisor()
+    monkeypatch.setattr(in_process, "Unsupervised", lambda: supervisor)
+    cluster = await start_cluster("decode", ttft=NO_HURRY, tpot=NO_HURRY)
+    whole = {"pools": {"prefill": 0, "decode": 1}, "problems": [], "load_error": ""}
+    supervisor.models = {
+        "big": whole | {"name": "big", "load_error": "its weights are damaged"},
+        "odd": whole | {"name": "odd", "problems": ["the router r1 cannot serve it: no tokenizer"]},
+        "late": whole | {"name": "late", "problems": ["the decode pool has 0 of 1 workers"]},
+        cluster.settings.model_id: whole | {"name": "tiny"},
+    }
+    catalog = cluster.dispatcher.catalog
+    catalog.missing, catalog.missing_defaults = {"big": "big is not loaded"}, {"generate": "big is not loaded"}
+    await ask(cluster, "tiny")
+    for name in ("", "big"):
+        with pytest.raises(KvbatonError, match="big is not loaded"):
+            await ask(cluster, name)
+
+    text = await kvbaton("status", at=cluster.router)
+    assert all(words in text for words in ("tiny: serving", "big is not served: its weights", "no tokenizer", "late"))
+    assert [each["default"] for each in (await cluster.client.status())["models"]] == [False]
+    counted = await scrape(cluster.router)
+    assert [counted[f"model_state {each}"] for each in ("big down", "odd down", "late starting")] == [1, 1, 1]
+    findings = (await printed(cluster, "doctor", status=1))["findings"]
+    assert [(each["model"], each["name"]) for each in findings] == [
+        *((name, "not_serving") for name in ("big", "odd", "late")),
+        ("tiny", "problem"),
+    ]
+    assert [each["name"] for each in (await printed(cluster, "doctor", "--model", "tiny"))["findings"]] == ["problem"]
+    with pytest.raises(KvbatonError, match="choose one with --model"):
+        await kvbaton("scale", "--decode", 2, at=cluster.router)
+    catalog.missing_defaults = {}
+
+
+async def test_an_only_model_is_not_given_the_requests_of_the_one_before_it(start_cluster, tmp_path):
+    cluster = await start_cluster("decode", ttft=NO_HURRY, tpot=NO_HURRY)
+    await ask(cluster, "tiny", 30)
+    failed = replace(made.record(0), arrived_at=time.time(), model="former", outcome="failed", error="internal")
+    cluster.dispatcher.history.note_end(failed, "")
+    assert [len(await printed(cluster, "requests", *flags)) for flags in ([], ["--model", "tiny"])] == [2, 1]
+    assert [each["name"] for each in (await printed(cluster, "doctor"))["findings"]] == ["healthy"]
+    for flags in ([], ["--model", "tiny"]):
+        await kvbaton("requests", "--export", tmp_path / "trace", *flags, at=cluster.router)
+        assert json.loads((tmp_path / "trace").read_text())["input_tokens"] == 30
+
+
+async def test_each_models_usage_and_files_are_its_own(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cluster.dispatcher.usage.store = UsageFile(tmp_path / "usage.sqlite")
+    for model, length in (("tiny", 20), ("other", 30)):
+        await ask(cluster, model, length)
+    for name, expected in (("other", [30]), ("OTHER:latest", [30]), ("made-up", [])):
+        assert [row["prompt_tokens"] for row in (await printed(cluster, "usage", "--model", name))["rows"]] == expected
+    with pytest.raises(KvbatonError, match="choose one with --model: other, tiny"):
+        await kvbaton("requests", "--export", "trace", at=cluster.router)
+
+    (tmp_path / "rows.csv").write_text("text,label\n" + "".join(f"{number},{number % 2}\n" for number in range(24)))
+    for model in ("tiny", "other"):
+        await kvbaton("calibrate", "rows.csv", "-q", "Odd?", "--model", model, at=cluster.router)
+        with pytest.raises(SetupError, match=f"no sweep to resume in kvbaton-results/sweep-{model}|two workers"):
+            await kvbaton("sweep", "--resume", "--model", model, at=cluster.router)
+    saved_for = [json.loads(path.read_text())["model"] for path in tmp_path.glob("*/calibrate/*.calibration.json")]
+    assert sorted(saved_for) == ["other", "tiny"]
+    assert sorted(path.name for path in tmp_path.glob("*/sweep*")) == ["sweep-other", "sweep-tiny"]
 
 
 async def test_a_change_needs_its_model_and_pins_that_one_alone(cluster, tmp_path, monkeypatch):
@@ -221,6 +292,10 @@ async def test_an_embedding_model_is_shown_and_judged_with_no_kv(start_cluster, 
     status = await cluster.client.status("vectors")
     recent = Recent(unpack_records(await cluster.dispatcher.history.recent("", 10, "vectors")))
     assert "Healthy" in "".join(map(str, _screen(status, overview(status, recent), blocks=False)))
+    (record,) = recent.records
+    assert "12 tokens in 2 inputs" in await kvbaton("requests", record.id, at=cluster.router)
+    with pytest.raises(KvbatonError, match="a trace is of generation"):
+        await kvbaton("requests", "--export", tmp_path / "trace", at=cluster.router)
     with pytest.raises(SetupError, match="vectors makes embeddings"):
         await kvbaton("profile", "--model", "vectors", "--out", tmp_path, at=cluster.router)
 

@@ -38,18 +38,23 @@ def add_lora(runner: Any, lora_id: int, path: str) -> str:
     return ""
 
 
-def multiply_by_request(runner: Any) -> None:
-    """Replaces vLLM's LoRA arithmetic on a CPU.
+def replace_arithmetic(runner: Any) -> None:
+    """Takes vLLM's LoRA arithmetic out of the LM head, and on a CPU replaces the rest of it.
 
-    That gives a request with no adapter the one in the last slot, and copies an adapter's matrices for each token.
+    The head's kernels take it that the logits have a row for each request. Given the fewer rows of a prompt that is
+    being scored, they would read and write past the end.
     """
     for wrapper in runner.lora_manager._adapter_manager.punica_wrapper_mapping.values():
-        products = _Products(wrapper)
-        wrapper._apply_shrink, wrapper._apply_expand = products.shrink, products.expand
-        wrapper.add_lora_logits = wrapper.add_lora_embedding = _add_nothing
+        wrapper.add_lora_logits = _add_nothing
+        if runner.device.type == "cpu":
+            products = _CpuProducts(wrapper)
+            wrapper._apply_shrink, wrapper._apply_expand = products.shrink, products.expand
+            wrapper.add_lora_embedding = _add_nothing
 
 
-class _Products:
+class _CpuProducts:
+    """Multiplies run by run. vLLM's own gives a request with no adapter the last slot's, and copies for each token."""
+
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
 

@@ -22,8 +22,8 @@ class RankExtension:
     def kvbaton_prepare(self) -> None:
         if self.model_runner.device.type == "cpu":
             torch.cpu._init_amx()  # Linux kills a process that uses AMX unasked, and vLLM's attention does not ask
-            if self.vllm_config.lora_config:
-                lora_rank.multiply_by_request(self.model_runner)
+        if self.vllm_config.lora_config:
+            lora_rank.replace_arithmetic(self.model_runner)
         if self.vllm_config.use_v2_model_runner:
             prompt_logprobs.score_in_v2(self.model_runner)
         else:

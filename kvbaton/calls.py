@@ -132,9 +132,18 @@ def embed_request(inputs: EmbedInputs, model: str, options: EmbedArguments) -> p
     request = pb.EmbedRequest()
     with _checking("inputs"):
         for each in [inputs] if isinstance(inputs, str) else inputs:
-            request.inputs.append(pb.EmbedInput(text=each) if isinstance(each, str) else pb.EmbedInput(token_ids=each))
+            request.inputs.append(_embed_input(each, len(request.inputs)))
     _merge(request, options, EmbedArguments.__annotations__, model=model)
     return request
+
+
+def _embed_input(given: str | Sequence[int], number: int) -> pb.EmbedInput:
+    if isinstance(given, str):
+        return pb.EmbedInput(text=given)
+    # Protobuf would send None or an empty list as an empty text, and bytes as token ids.
+    if isinstance(given, bytes | bytearray) or not isinstance(given, Collection) or len(given) == 0:
+        raise TypeError(f"input {number} should be a text or a list of token ids (got {reprlib.repr(given)})")
+    return pb.EmbedInput(token_ids=given)
 
 
 def _merge(request: Any, options: Mapping[str, Any], known: Collection[str], **fields: Any) -> None:

@@ -18,6 +18,7 @@ from router.api.grpc.inference import InferenceService
 from router.api.grpc.interceptor import new_router_server
 from router.api.http.server import HttpServer, create_app
 from router.decisions.decider import Decider
+from router.embeddings.embedder import Embedder
 from router.lifecycle.dispatcher import Dispatcher
 from router.workers.peer_routers import PeerRouters
 
@@ -42,6 +43,7 @@ class RouterServer:
     def __init__(self, setup: RouterSetup, dispatcher: Dispatcher, registry: Registry) -> None:
         self.dispatcher = dispatcher
         self._decider = Decider(dispatcher, setup.calibrations)
+        self._embedder = Embedder(dispatcher)
         self.setup = setup
         self._tasks = Tasks()
         self._tasks.start(dispatcher.mirror.run())
@@ -94,13 +96,13 @@ class RouterServer:
         self._routers = PeerRouters(self._registry, self.dispatcher.models, record)
 
         self._grpc = new_router_server()
-        service = InferenceService(self.dispatcher, self._decider, setup.auth, self._grpc)
+        service = InferenceService(self.dispatcher, self._decider, self._embedder, setup.auth, self._grpc)
         admin = AdminService(self.dispatcher, self._routers, setup.auth, setup.supervision)
         add_AdminServicer_to_server(admin, self._grpc)
         self._bind_grpc(record.grpc)
         await self._grpc.start()
         listener = listen(host, http_port, "--http-port", share_port=True)
-        app = create_app(self.dispatcher, self._decider, admin.status)
+        app = create_app(self.dispatcher, self._decider, self._embedder, admin.status)
         self._http = HttpServer(
             app, listener, setup.auth, setup.tls, self.dispatcher.history, self.dispatcher.settings.cors_origins
         )

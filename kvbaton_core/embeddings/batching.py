@@ -18,6 +18,8 @@ class EmbeddingJob:
     """A job runs only while none of a lower rank waits."""
     has_prompt: bool = False
     start_by: float = math.inf
+    request_tokens: int = 0
+    """What its request has yet to finish, in this job and in others."""
     waiting: list[int] = field(init=False)
     """The inputs that are in no batch yet, shortest first."""
     waiting_tokens: int = field(init=False)
@@ -36,7 +38,8 @@ class Row(NamedTuple):
 class Batcher:
     """Batches inputs of about one length, from any jobs.
 
-    The smallest job and the oldest take turns to lead a batch. So a query passes bulk work, and cannot starve it.
+    The request with least left and the oldest job take turns to lead a batch. So a query passes bulk work and cannot
+    starve it, and bulk requests end one by one: with equal shares, all would end late, after their clients had left.
     """
 
     def __init__(self, step_tokens: int, lanes: int = 1) -> None:
@@ -67,7 +70,7 @@ class Batcher:
         jobs = [job for job in self._jobs if job.rank == rank]
         self._smallest_leads = not self._smallest_leads
         if self._smallest_leads:
-            jobs.sort(key=lambda job: job.waiting_tokens)
+            jobs.sort(key=lambda job: (job.request_tokens, job.waiting_tokens))
         # Batches shrink as the work runs out, so that the lanes finish together.
         share = sum(job.waiting_tokens for job in jobs) / self._lanes if self._lanes > 1 else math.inf
         tokens = min(self._step_tokens, max(share, _LEAST_BATCH * self._step_tokens))

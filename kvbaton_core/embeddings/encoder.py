@@ -44,6 +44,12 @@ class Encoder:
         if options.device == "cpu" and options.dtype == "float32" and platform.machine() == "x86_64":
             self.set_threads()
             _pack_weights(model, options.step_tokens)
+        self.sample = np.array(model.tokenizer("a")["input_ids"], "<u4")
+        """A short input that the model is known to take."""
+        try:
+            self.encode([self.sample])
+        except Exception as error:  # or the worker would be ready, and fail at its first request
+            raise SetupError(f"{checkpoint.name} loads, but cannot embed a text: {error}") from None
 
     def set_threads(self) -> None:
         """Gives the calling thread one lane's share of the cores."""
@@ -62,7 +68,7 @@ class Encoder:
             features["prompt_length"] = self._prompt_length
         vectors: Vectors = self._model(features)["sentence_embedding"].float().cpu().numpy()
         if not np.isfinite(vectors).all():
-            raise ArithmeticError("the model gave a value that is not finite; another dtype may not")
+            raise FloatingPointError("the model gave a value that is not finite; another dtype may not")
         return vectors[:, : self.format.dimensions]
 
     def _check_tokenizing(self, name: str) -> None:

@@ -37,6 +37,7 @@ class _Progress:
 class EncoderService(EncoderServicer):
     def __init__(self, encoder: Encoder, step_tokens: int, step_timeout: float) -> None:
         self.encoder = encoder
+        self._step_tokens = step_tokens
         self._step_timeout = step_timeout
         self._batcher = Batcher(step_tokens, encoder.lanes)
         self._threads = ThreadPoolExecutor(encoder.lanes, "encoder", encoder.set_threads)
@@ -50,7 +51,7 @@ class EncoderService(EncoderServicer):
     async def Encode(self, request: EncodeJob, context: Context) -> Encoded:
         arrived_at, lengths = time.monotonic(), list(request.lengths)
         start_by = arrived_at + request.queue_seconds if request.HasField("queue_seconds") else math.inf
-        job = EmbeddingJob(lengths, request.rank, request.has_prompt, start_by)
+        job = EmbeddingJob(lengths, request.rank, request.has_prompt, start_by, request.request_tokens)
         inputs = np.split(np.frombuffer(request.tokens, "<u4"), np.cumsum(lengths)[:-1])
         progress = self._open[job] = _Progress(inputs, np.empty((len(lengths), self.encoder.format.dimensions), "<f4"))
         self._batcher.add(job)
@@ -74,7 +75,7 @@ class EncoderService(EncoderServicer):
             await stop_all(lanes)
             self._threads.shutdown(wait=False)
         if isinstance(error := ended.pop().exception(), TimeoutError):
-            return f"one batch took over {self._step_timeout:g} s (step_timeout_seconds)"
+            return f"one step took over {self._step_timeout:g} s (step_timeout_seconds)"
         return f"its model failed: {error}"
 
     async def _run_lane(self) -> None:
@@ -88,18 +89,29 @@ class EncoderService(EncoderServicer):
                 await self._job_added.wait()
 
     async def _run_batch(self, batch: list[Row]) -> None:
-        rows, began_at = [(self._open[job], number) for job, number in batch], time.monotonic()
-        inputs = [progress.inputs[number] for progress, number in rows]
+        """Runs a batch, or its halves if it fails. They need less memory, and a bad input then fails only its job."""
+        if not (batch := [row for row in batch if self._is_wanted(row.job)]):
+            return
         try:
-            vectors = await self._encode(inputs, batch[0].job.has_prompt)
+            await self._run_pass(batch)
+            return
         except TimeoutError:
             raise
-        except Exception as error:  # such as a lack of memory, which other batches may not meet
-            logger.exception("a batch of %d inputs of up to %d tokens failed", len(inputs), len(inputs[0]))
-            await self._encode([inputs[0][:1]], has_prompt=False)  # this raises if the device is now of no use
-            for job in {row.job for row in batch} & self._open.keys():
-                self._fail(job, StatusCode.INTERNAL, f"its model failed with {type(error).__name__}")
+        except Exception as error:  # the next pass must wait until this is dropped, as its frames hold the activations
+            tokens, kind = batch[0].job.lengths[batch[0].number], type(error).__name__
+            logger.error("a batch of %d inputs of up to %d tokens failed: %s: %s", len(batch), tokens, kind, str(error))
+        if half := len(batch) // 2:
+            await self._run_batch(batch[:half])
+            await self._run_batch(batch[half:])
             return
+        await self._encode([self.encoder.sample], has_prompt=False)  # this raises if the device is now of no use
+        if self._is_wanted(job := batch[0].job):
+            self._fail(job, StatusCode.INTERNAL, f"its model failed on an input of {tokens} tokens with {kind}")
+
+    async def _run_pass(self, batch: list[Row]) -> None:
+        rows, began_at = [(self._open[job], number) for job, number in batch], time.monotonic()
+        inputs = [progress.inputs[number] for progress, number in rows]
+        vectors = await self._encode(inputs, batch[0].job.has_prompt)
         self._counts.update(steps=1, prompt_tokens_computed=sum(map(len, inputs)))
         row_seconds = (time.monotonic() - began_at) / len(rows) / self.encoder.lanes
         for (progress, number), vector in zip(rows, vectors, strict=True):
@@ -112,7 +124,11 @@ class EncoderService(EncoderServicer):
 
     async def _encode(self, inputs: list[np.ndarray], has_prompt: bool) -> Vectors:
         running = self._threads.submit(self.encoder.encode, inputs, has_prompt)
-        return await within(asyncio.wrap_future(running), self._step_timeout)
+        steps = math.ceil(sum(map(len, inputs)) / self._step_tokens)  # a long input cannot be run in chunks
+        return await within(asyncio.wrap_future(running), steps * self._step_timeout)
+
+    def _is_wanted(self, job: EmbeddingJob) -> bool:
+        return job in self._open and not self._open[job].error
 
     def _fail(self, job: EmbeddingJob, code: StatusCode, reason: str) -> None:
         self._batcher.remove(job)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvbaton/v1/embedding.proto\x12\nkvbaton.v1\"|\n\tEncodeJob\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x0f\n\x07lengths\x18\x02 \x03(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x1a\n\rqueue_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nhas_prompt\x18\x05 \x01(\x08\x42\x10\n\x0e_queue_seconds\"G\n\x07\x45ncoded\x12\x0f\n\x07vectors\x18\x01 \x01(\x0c\x12\x15\n\rqueue_seconds\x18\x02 \x01(\x01\x12\x14\n\x0cwork_seconds\x18\x03 \x01(\x01\x32?\n\x07\x45ncoder\x12\x34\n\x06\x45ncode\x12\x15.kvbaton.v1.EncodeJob\x1a\x13.kvbaton.v1.EncodedB7\n\rio.kvbaton.v1B\x0e\x45mbeddingProtoP\x01Z\x14kvbaton/v1;kvbatonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvbaton/v1/embedding.proto\x12\nkvbaton.v1\"\x94\x01\n\tEncodeJob\x12\x0e\n\x06tokens\x18\x01 \x01(\x0c\x12\x0f\n\x07lengths\x18\x02 \x03(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x1a\n\rqueue_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nhas_prompt\x18\x05 \x01(\x08\x12\x16\n\x0erequest_tokens\x18\x06 \x01(\rB\x10\n\x0e_queue_seconds\"G\n\x07\x45ncoded\x12\x0f\n\x07vectors\x18\x01 \x01(\x0c\x12\x15\n\rqueue_seconds\x18\x02 \x01(\x01\x12\x14\n\x0cwork_seconds\x18\x03 \x01(\x01\x32?\n\x07\x45ncoder\x12\x34\n\x06\x45ncode\x12\x15.kvbaton.v1.EncodeJob\x1a\x13.kvbaton.v1.EncodedB7\n\rio.kvbaton.v1B\x0e\x45mbeddingProtoP\x01Z\x14kvbaton/v1;kvbatonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,10 +32,10 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton_core.stubs.embeddin
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\rio.kvbaton.v1B\016EmbeddingProtoP\001Z\024kvbaton/v1;kvbatonv1'
-  _globals['_ENCODEJOB']._serialized_start=42
-  _globals['_ENCODEJOB']._serialized_end=166
-  _globals['_ENCODED']._serialized_start=168
-  _globals['_ENCODED']._serialized_end=239
-  _globals['_ENCODER']._serialized_start=241
-  _globals['_ENCODER']._serialized_end=304
+  _globals['_ENCODEJOB']._serialized_start=43
+  _globals['_ENCODEJOB']._serialized_end=191
+  _globals['_ENCODED']._serialized_start=193
+  _globals['_ENCODED']._serialized_end=264
+  _globals['_ENCODER']._serialized_start=266
+  _globals['_ENCODER']._serialized_end=329
 # @@protoc_insertion_point(module_scope)

@@ -29,6 +29,7 @@ class EncodeJob(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     HAS_PROMPT_FIELD_NUMBER: _builtins.int
+    REQUEST_TOKENS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
     """The inputs' tokens, one input after another, as little-endian 32-bit integers."""
     rank: _builtins.int
@@ -37,6 +38,8 @@ class EncodeJob(_message.Message):
     """The job is refused with RESOURCE_EXHAUSTED if others have kept it from starting for this long."""
     has_prompt: _builtins.bool
     """The inputs begin with the checkpoint's default prompt, which its pooling may leave out."""
+    request_tokens: _builtins.int
+    """The tokens that the whole request had yet to finish when this job was made."""
     @_builtins.property
     def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -47,10 +50,11 @@ class EncodeJob(_message.Message):
         rank: _builtins.int = ...,
         queue_seconds: _builtins.float | None = ...,
         has_prompt: _builtins.bool = ...,
+        request_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_queue_seconds", b"_queue_seconds", "queue_seconds", b"queue_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_queue_seconds", b"_queue_seconds", "has_prompt", b"has_prompt", "lengths", b"lengths", "queue_seconds", b"queue_seconds", "rank", b"rank", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_queue_seconds", b"_queue_seconds", "has_prompt", b"has_prompt", "lengths", b"lengths", "queue_seconds", b"queue_seconds", "rank", b"rank", "request_tokens", b"request_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__queue_seconds: _TypeAlias = _typing.Literal["queue_seconds"]  # noqa: Y015
     _WhichOneofArgType__queue_seconds: _TypeAlias = _typing.Literal["_queue_seconds", b"_queue_seconds"]  # noqa: Y015

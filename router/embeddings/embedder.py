@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 import numpy as np
 from grpc import StatusCode
@@ -25,6 +24,7 @@ from router.lifecycle.served_model import ServedModel
 from router.processing.offload import off_loop_if_large
 
 _MOST_HELD_BYTES = 512 << 20  # for each model
+_TENANT_SHARE = 0.8  # of what others leave free
 _SMALL_BYTES = 64 << 10
 _INPUT_BYTES = 64  # what reading an input costs beside its text, as a size
 
@@ -40,16 +40,24 @@ class _Request:
     load_seconds: float = 0
     run: EmbeddingRun | None = None
     """Set once the request is accepted."""
+    holdings: ExitStack = field(default_factory=ExitStack)
+    """Gives back its share of the router's memory."""
 
 
 class Embedder:
-    _held_bytes: ClassVar = Counter[str]()  # by model, over all of the router's APIs
-
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
+        self._held_bytes = defaultdict[ServedModel, Counter[tuple[str, bool]]](Counter)
+        """For each model, by tenant and by whether the work is background."""
 
-    async def embed(self, raw: RawEmbedRequest, tenant: str, queue_timeout: float | None = None) -> Embeddings:
-        """Returns a vector for each input, or raises `KvbatonError`. A fault in any input is raised before any work."""
+    @asynccontextmanager
+    async def embed(
+        self, raw: RawEmbedRequest, tenant: str, queue_timeout: float | None = None
+    ) -> AsyncIterator[Embeddings]:
+        """Yields a vector for each input, or raises `KvbatonError`. A fault in any input is raised before any work.
+
+        The request stays open until the block ends, since its vectors take memory until the client has them.
+        """
         dispatcher, call, model = self._dispatcher, this_call(), None
         call.priority = dispatcher.tenants.policy(tenant).grant(raw.priority)
         try:
@@ -60,14 +68,15 @@ class Embedder:
             raise
         request, settings = _Request(raw, model, tenant, call, call.priority), model.settings
         queue_timeout = settings.max_queue_seconds if queue_timeout is None else queue_timeout
-        with dispatcher.open_request(model, tenant, call), self._accounting(request):
-            try:
-                async with asyncio.timeout(limit := settings.request_timeout_seconds):
-                    vectors = await self._run(request, queue_timeout)
-            except TimeoutError:
-                message = f"the request ran past the server's limit of {limit:g} s (request_timeout_seconds)"
-                raise KvbatonError(StatusCode.DEADLINE_EXCEEDED, message) from None
-        return Embeddings(raw.client_id or call.id, model.name, vectors, call.usage, request.load_seconds)
+        with dispatcher.open_request(model, tenant, call), request.holdings:
+            with self._accounting(request):
+                try:
+                    async with asyncio.timeout(limit := settings.request_timeout_seconds):
+                        vectors = await self._run(request, queue_timeout)
+                except TimeoutError:
+                    message = f"the request ran past the server's limit of {limit:g} s (request_timeout_seconds)"
+                    raise KvbatonError(StatusCode.DEADLINE_EXCEEDED, message) from None
+            yield Embeddings(raw.client_id or call.id, model.name, vectors, call.usage, request.load_seconds)
 
     def embed_nothing(self, name: str) -> Embeddings:
         """Returns no vectors, or raises if no embedding model has this name."""
@@ -78,32 +87,32 @@ class Embedder:
         raw, model = request.raw, request.model
         if allowance := self._dispatcher.allowance(request.call, request.tenant):
             await allowance.open()
+        self._hold(request, raw.held_bytes)
         request.load_seconds = await model.wait_until_loaded()
         record = next((worker.record for worker in model.directory.usable()), None)
         if not (record and record.embedding):
             raise KvbatonError(StatusCode.UNAVAILABLE, f"no worker of {model.name} is ready")
         shape = len(raw.inputs), raw.width(record.embedding)
-        with self._holding(model, 2 * raw.size_bytes + 4 * shape[0] * shape[1]):
-            reader = InputReader(raw, model.validator.tokenizer.backend, record.embedding, record.context)
-            effort = raw.size_bytes + _INPUT_BYTES * len(raw.inputs)
-            inputs = await off_loop_if_large(effort, lambda: reader.read(model.checkpoint.vocab_size))
-            run = EmbeddingRun(model, inputs, request.priority, has_prompt=raw.has_texts)
-            if allowance:
-                await allowance.take_prompt(run.tokens)
-            request.run, vectors = run, np.empty(shape, np.float32)
-            await run.fill(vectors, raw.unit_length or raw.dimensions is not None, queue_timeout)
+        self._hold(request, 4 * shape[0] * shape[1])
+        reader = InputReader(raw, model.validator.tokenizer.backend, record.embedding, record.context)
+        effort = raw.size_bytes + _INPUT_BYTES * len(raw.inputs)
+        inputs = await off_loop_if_large(effort, lambda: reader.read(model.checkpoint.vocab_size))
+        run = EmbeddingRun(model, inputs, request.priority, has_prompt=raw.has_texts)
+        if allowance:
+            await allowance.take_prompt(run.tokens)
+        request.run, vectors = run, np.empty(shape, np.float32)
+        await run.fill(vectors, raw.unit_length or raw.dimensions is not None, queue_timeout)
         return vectors
 
-    @contextmanager
-    def _holding(self, model: ServedModel, size_bytes: int) -> Iterator[None]:
-        """Bounds the memory of a model's open requests. A small one is never turned away."""
-        if size_bytes > _SMALL_BYTES and self._held_bytes[model.name] + size_bytes > _MOST_HELD_BYTES:
-            raise overloaded(f"the router is at its limit of {_MOST_HELD_BYTES >> 20} MiB of embedding requests")
-        self._held_bytes[model.name] += size_bytes
-        try:
-            yield
-        finally:
-            self._held_bytes[model.name] -= size_bytes
+    def _hold(self, request: _Request, size_bytes: int) -> None:
+        """Counts memory that the request keeps, or raises if that would leave others no room. A little always fits."""
+        held, share = self._held_bytes[request.model], (request.tenant, request.priority is Priority.BACKGROUND)
+        room = _TENANT_SHARE * (_MOST_HELD_BYTES - (held.total() - held[share])) - held[share]
+        if size_bytes > max(room, _SMALL_BYTES):
+            limit = f"the router's limit of {_MOST_HELD_BYTES >> 20} MiB"
+            raise overloaded(f"open embedding requests leave this one no room within {limit}")
+        held[share] += size_bytes
+        request.holdings.callback(held.subtract, {share: size_bytes})
 
     @contextmanager
     def _accounting(self, request: _Request) -> Iterator[None]:

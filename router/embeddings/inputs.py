@@ -18,6 +18,7 @@ MAX_INPUTS = 2048
 GRPC_MOST_VALUES = (MAX_MESSAGE_BYTES - (1 << 16)) // 4
 _CHARACTERS_PER_TOKEN = 64  # no more of a text is tokenized; the margin is for runs of white space
 _GROUP_CHARACTERS = 1 << 18  # tokenizing takes hundreds of bytes for each token
+_ID_BYTES = 48  # an `int`, its place in a list, and its copies in arrays
 _FOREIGN_TOKENS = "LangChain sends another model's tokens unless it has check_embedding_ctx_length=False"
 
 
@@ -41,6 +42,11 @@ class RawEmbedRequest:
     @property
     def has_texts(self) -> bool:
         return isinstance(self.inputs[0], str)
+
+    @property
+    def held_bytes(self) -> int:
+        """About how much memory the inputs and their tokens take."""
+        return 2 * self.size_bytes if self.has_texts else _ID_BYTES * sum(map(len, self.inputs))
 
     def check(self) -> None:
         """Raises for a fault that shows without the model."""
@@ -70,12 +76,17 @@ class InputReader:
         self._tokenizer = tokenizer
         self._form = form
         self._limit = min(context, raw.max_tokens or context)
+        # A tokenizer that lowers case by itself leaves special tokens such as [SEP] whole.
+        self._lowers = form.lower_case and (not tokenizer.normalizer or "A" in tokenizer.normalizer.normalize_str("A"))
 
     def read(self, vocab_size: int) -> list[np.ndarray]:
         inputs = self._from_texts() if self._raw.has_texts else self._from_ids(vocab_size)
         for number, tokens in enumerate(inputs):
             if not len(tokens):
                 raise invalid(f"input {number} has no tokens", "input")
+            if (highest := tokens.max()) >= vocab_size:  # on a GPU it would end the worker
+                token = self._tokenizer.id_to_token(highest)
+                raise invalid(f"input {number} has the token {token}, which only the tokenizer knows", "input")
         return inputs
 
     def _from_ids(self, vocab_size: int) -> list[np.ndarray]:
@@ -105,7 +116,7 @@ class InputReader:
         if len(text) > most and not self._raw.truncate:
             raise ContextError(f"input {number} has {len(text)} characters, far more than {self._limit} tokens")
         text = self._form.prompt + (text[-most:] if self._form.keeps_end else text[:most])
-        return text.lower() if self._form.lower_case else text
+        return text.lower() if self._lowers else text
 
     def _tokenize(self, texts: list[str], first_number: int) -> list[np.ndarray]:
         """Adds the special tokens last, so that a truncated text still has them."""

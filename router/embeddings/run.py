@@ -81,6 +81,7 @@ class EmbeddingRun:
             rank=self._rank,
             queue_seconds=None if queue_timeout is None else max(queue_timeout, _LEAST_QUEUE_SECONDS),
             has_prompt=self._has_prompt,
+            request_tokens=self.tokens - self.finished_tokens,
         )
         retries, failed = RetryState(settings.max_tries, settings.recovery_seconds, self._model.clock), set[str]()
         while True:
@@ -93,6 +94,8 @@ class EmbeddingRun:
                     problem = f"the workers could not start on the request within {queue_timeout:g} s"
                     raise overloaded(problem, job.queue_seconds) from None
                 retries.note_failure(WorkerLostError(worker.record, error.details() or error.code().name), had_job=True)
+            except WorkerLostError as error:
+                retries.note_failure(error, had_job=True)
             failed.add(worker.record.id)
             self.migrations += 1
             job.ClearField("queue_seconds")

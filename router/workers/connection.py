@@ -84,8 +84,13 @@ class WorkerConnection:
         return reply
 
     async def encode(self, job: EncodeJob) -> Encoded:
-        """Returns an embedding job's vectors. Raises gRPC's own error."""
-        return await EncoderStub(self._channel).Encode(job, metadata=self._metadata)
+        """Returns an embedding job's vectors. Raises gRPC's own error, or `WorkerLostError` if the channel closes."""
+        try:
+            return await EncoderStub(self._channel).Encode(job, metadata=self._metadata)
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise WorkerLostError(self.record, "it is not connected") from None  # closing a channel cancels its calls
 
     async def counters(self) -> dict[str, int] | None:
         try:

@@ -45,7 +45,7 @@ async def test_each_form_of_input_and_of_answer(apis, embedding_model):
     close(await through_openai(apis, ids), expected)
     close(await through_openai(apis, ids[1]), expected[1:2])
     close(await through_openai(apis, TEXTS, dimensions=8), unit(expected[:, :8]))
-    close((await apis.grpc.embed(ids, dimensions=8)).vectors, unit(expected[:, :8]))
+    close((await apis.grpc.embed(map(np.array, ids), dimensions=8)).vectors, unit(expected[:, :8]))
     close((await apis.ollama.embeddings("tiny", TEXTS[1])).embedding, expected[1])
     close((answer := await apis.ollama.embed("tiny", TEXTS, keep_alive="5m")).embeddings, unit(expected))
     usage = (await apis.openai.embeddings.create(model="tiny", input=TEXTS)).usage
@@ -97,6 +97,9 @@ async def test_bad_requests_name_their_fault(apis):
     ):
         answer = await apis.http.post("/v1/embeddings", json={"input": "a"} | fields)
         assert answer.status_code == status and words in answer.json()["error"]["message"], fields
+    for given in (None, b"bytes", [], float("nan")):
+        with pytest.raises(KvbatonError, match="input 1 should be a text or a list of token ids"):
+            await apis.grpc.embed(["a", given])
     assert not apis.cluster.workers[0].batches
 
 

@@ -10,12 +10,12 @@ from kvbaton.cluster.sizing.embedding import size_embedding_workers
 from kvbaton.cluster.sizing.machine import Machine
 from kvbaton_core.checkpoint import Checkpoint, checkpoint_task
 from kvbaton_core.embeddings.encoder import Encoder
-from kvbaton_core.embeddings.options import EmbeddingOptions
-from kvbaton_core.errors import SetupError
+from kvbaton_core.embeddings.options import EmbeddingFormat, EmbeddingOptions
+from kvbaton_core.errors import KvbatonError, SetupError
 from kvbaton_core.settings import Settings
 from router.embeddings.inputs import InputReader, RawEmbedRequest
 from router.processing.tokenizer import PromptTokenizer
-from tests.support.embeddings import DIMENSIONS, amend_json, reference_vectors, save_embedding_model
+from tests.support.embeddings import CONTEXT, DIMENSIONS, amend_json, reference_vectors, save_embedding_model
 
 TEXTS = ["Short", "", "A Longer One, with Ünicode", "a text that is far too long for the model " * 3]
 
@@ -56,6 +56,31 @@ def test_modules_after_the_pooling_run_and_so_does_truncation_from_the_left(tmp_
     np.testing.assert_allclose(vectors, reference_vectors(tmp_path, TEXTS), atol=1e-4)
 
 
+def test_a_special_token_in_a_text_is_kept_where_the_tokenizer_lowers_case_itself(folder):
+    amend_json(folder / "sentence_bert_config.json", do_lower_case=True)
+    amend_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
+    checkpoint, raw = Checkpoint.open(folder), RawEmbedRequest(["A[SEP]"])
+    (tokenizer := PromptTokenizer(checkpoint).backend).add_special_tokens(["[SEP]"])
+    reader = InputReader(raw, tokenizer, EmbeddingFormat(DIMENSIONS, lower_case=True), CONTEXT)
+    assert reader.read(tokenizer.get_vocab_size())[0].tolist()[1:-1] == [ord("a"), tokenizer.token_to_id("[SEP]")]
+
+
+def test_a_token_that_the_model_has_no_embedding_for_is_refused(embedding_model):
+    tokenizer = PromptTokenizer(Checkpoint.open(embedding_model)).backend
+    vocab_size, raw = tokenizer.get_vocab_size(), RawEmbedRequest(["a", "an <image>"])
+    tokenizer.add_special_tokens(["<image>"])
+    with pytest.raises(KvbatonError, match="input 1 has the token <image>"):
+        InputReader(raw, tokenizer, EmbeddingFormat(DIMENSIONS), CONTEXT).read(vocab_size)
+
+
+def test_a_model_that_cannot_run_is_refused_at_the_start(tmp_path):
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    save_embedding_model(tmp_path, after=[Dense(DIMENSIONS + 1, 8)])
+    with pytest.raises(SetupError, match="loads, but cannot embed a text"):
+        Encoder(Checkpoint.open(tmp_path), EmbeddingOptions())
+
+
 def test_the_task_comes_from_the_files_and_the_hash_covers_the_pooling(folder, tiny_model):
     before = Checkpoint.open(folder).weights_hash
     amend_json(folder / "1_Pooling" / "config.json", pooling_mode="cls")
@@ -92,3 +117,11 @@ def test_workers_share_the_cores_and_must_fit_in_memory():
     assert (on_gpu.options.device, on_gpu.options.dtype, on_gpu.gpus_per_worker) == ("cuda", "bfloat16", 0.5)
     with pytest.raises(SetupError, match="too little memory: the embedding workers need 2 x"):
         size_embedding_workers(settings, config, gigabyte, Machine(8, 8 * gigabyte))
+
+
+def test_a_large_model_needs_room_on_its_gpu_for_a_batch():
+    config, weights = {"dtype": "bfloat16", "hidden_size": 4096, "intermediate_size": 12288}, 15_100_000_000
+    settings, machine = Settings(prefill=1, decode=0), Machine(8, 64 * 10**9, (20 * 10**9,))
+    with pytest.raises(SetupError, match=r"too little GPU memory.*a lower step_tokens"):
+        size_embedding_workers(settings, config, weights, machine)
+    assert size_embedding_workers(settings.model_copy(update={"step_tokens": 4096}), config, weights, machine).options

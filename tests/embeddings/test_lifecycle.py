@@ -11,6 +11,7 @@ from kvbaton import KvbatonError
 from kvbaton_core.tenants import TenantFile
 from kvbaton_core.usage import UsageFile
 from router.embeddings import embedder
+from router.embeddings.inputs import RawEmbedRequest
 from tests.support.commands import kvbaton
 from tests.support.embeddings import add_embedding_worker, reference_vectors
 from tests.support.waiting import assert_idle, eventually
@@ -43,6 +44,17 @@ async def test_a_query_waits_for_two_batches_of_a_bulk_request_at_most(apis):
     await bulk
 
 
+async def test_of_bulk_requests_the_one_with_least_left_gets_every_other_batch(apis):
+    worker, first = await held_bulk(apis)
+    shorter = asyncio.create_task(apis.grpc.embed(["x" * 41] * 20))
+    await eventually(lambda: worker.open_jobs == 4)
+    worker.gate.allow(9)
+    await eventually(lambda: len(worker.batches) == 9)
+    assert worker.batches.count([43]) == 4
+    worker.gate.allow()
+    await asyncio.gather(first, shorter)
+
+
 @pytest.mark.parametrize("api", ["grpc", "http"])
 async def test_a_client_that_leaves_stops_the_work(apis, api):
     (worker,) = apis.cluster.workers
@@ -67,6 +79,13 @@ async def test_the_jobs_of_a_lost_worker_wait_for_its_replacement(apis, embeddin
     assert record["timings"]["migrations"] >= 2 and record["timings"]["prefill_worker"] == replacement.id
 
 
+async def test_jobs_run_again_if_their_channel_is_closed_under_them(apis, embedding_model):
+    worker, bulk = await held_bulk(apis)
+    await add_embedding_worker(apis.cluster)
+    apis.cluster.dispatcher.mirror.workers[worker.id].connection_task.cancel()  # as when a lost worker is forgotten
+    np.testing.assert_allclose((await bulk).vectors, reference_vectors(embedding_model, BULK), atol=1e-4)
+
+
 async def test_a_draining_worker_finishes_its_jobs_and_gets_no_more(apis):
     worker, bulk = await held_bulk(apis)
     other = await add_embedding_worker(apis.cluster)
@@ -86,6 +105,40 @@ async def test_an_input_that_the_model_fails_on_is_given_up_and_the_worker_serve
         await apis.grpc.embed("a text that it fails on")
     assert failure.value.code is StatusCode.ABORTED
     assert len((await apis.grpc.embed("fine")).vectors) == 1 and worker.failure is None
+
+
+async def test_a_batch_that_fails_is_run_in_halves_so_that_only_a_bad_input_is_lost(start_apis, embedding_model):
+    apis = await start_apis(max_tries=1)
+    (worker,) = apis.cluster.workers
+    forward, texts = worker.forward, list("abcdefg")
+
+    def forward_unless_large_or_bad(arguments):
+        if len(inputs := arguments[0]) > 2 or any(ord("!") in tokens for tokens in inputs):
+            raise MemoryError
+        return forward(arguments)
+
+    worker.forward = forward_unless_large_or_bad
+    worker.gate.allow(0)
+    first = asyncio.create_task(apis.grpc.embed("the first"))
+    await eventually(lambda: worker.gate.waiting)
+    good, bad = (asyncio.create_task(apis.grpc.embed(given)) for given in (texts, "!"))
+    await eventually(lambda: worker.open_jobs == 3)
+    worker.gate.allow()
+    with pytest.raises(KvbatonError, match="an input of 3 tokens with MemoryError"):
+        await bad
+    np.testing.assert_allclose((await good).vectors, reference_vectors(embedding_model, texts), atol=1e-4)
+    await first
+
+
+async def test_an_input_of_many_steps_has_the_time_of_as_many(start_apis):
+    apis = await start_apis(options={"step_tokens": 1}, step_timeout_seconds=0.5, recovery_seconds=0)
+    (worker,) = apis.cluster.workers
+    worker.gate.allow(0)
+    long = asyncio.create_task(apis.grpc.embed(BULK[0]))
+    await eventually(lambda: worker.gate.waiting)
+    await asyncio.sleep(0.55)
+    worker.gate.allow()
+    assert len((await long).vectors) == 1 and worker.failure is None
 
 
 @pytest.mark.parametrize("fault", ["hangs", "breaks"])
@@ -113,7 +166,7 @@ async def test_a_request_that_cannot_start_in_time_is_refused_but_one_that_has_s
 
 
 async def test_the_memory_of_open_requests_is_bounded_but_a_small_one_gets_in(apis, monkeypatch):
-    monkeypatch.setattr(embedder, "_MOST_HELD_BYTES", 100_000)
+    monkeypatch.setattr(embedder, "_MOST_HELD_BYTES", 110_000)
     (worker,) = apis.cluster.workers
     worker.gate.allow(0)
     first = asyncio.create_task(apis.grpc.embed(large := ["a"] * 600))
@@ -124,6 +177,34 @@ async def test_the_memory_of_open_requests_is_bounded_but_a_small_one_gets_in(ap
     worker.gate.allow()
     await asyncio.gather(first, small)
     assert len((await apis.grpc.embed(large)).vectors) == 600
+
+
+async def test_one_tenant_cannot_take_all_of_the_memory(start_apis, monkeypatch):
+    monkeypatch.setattr(embedder, "_MOST_HELD_BYTES", 500_000)
+    apis = await start_apis(api_key={"": ["own-key"], "sales": ["sales-key"]})
+    (worker,) = apis.cluster.workers
+
+    def post(count, key):  # each input takes about 137 bytes
+        body = {"input": ["a"] * count}
+        return asyncio.create_task(apis.http.post("/v1/embeddings", json=body, headers={"x-api-key": key}))
+
+    worker.gate.allow(0)
+    first = post(2000, "sales-key")
+    await eventually(lambda: worker.open_jobs == 2)
+    second = post(1100, "sales-key")
+    await eventually(second.done)
+    others = post(1100, "own-key")
+    await eventually(lambda: worker.open_jobs == 4)
+    worker.gate.allow()
+    assert [(await each).status_code for each in (first, second, others)] == [200, 429, 200]
+
+
+async def test_token_ids_and_an_answer_that_is_being_sent_count_as_memory(apis, monkeypatch):
+    monkeypatch.setattr(embedder, "_MOST_HELD_BYTES", 110_000)
+    with pytest.raises(KvbatonError, match="no room"):
+        await apis.grpc.embed([[1] * 40] * 100)
+    async with apis.cluster.router._embedder.embed(RawEmbedRequest(large := ["a"] * 600), tenant=""):
+        assert (await apis.http.post("/v1/embeddings", json={"input": large})).status_code == 429
 
 
 async def test_keys_limits_usage_metrics_and_records_apply(start_apis, tmp_path):

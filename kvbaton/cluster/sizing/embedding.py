@@ -10,7 +10,7 @@ from kvbaton_core.errors import SetupError
 from kvbaton_core.settings import Settings
 from kvbaton_core.sizes import size
 
-_WORKER_OVERHEAD = 700_000_000  # Python, torch, sentence-transformers and a batch's activations
+_WORKER_OVERHEAD = 700_000_000  # Python, torch and sentence-transformers
 _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 512, 16_384
 
 
@@ -19,7 +19,9 @@ def size_embedding_workers(settings: Settings, config: dict[str, Any], weight_by
     workers, on_gpu, stored_as = sum(settings.pools.values()), bool(machine.gpu_memory), stored_dtype(config)
     dtype = settings.dtype if settings.dtype != "auto" else (on_gpu and stored_as) or "float32"
     copies = 2 if dtype == "float32" and not on_gpu else 1  # the second is packed for oneDNN
-    needed = copies * weight_bytes * value_bytes(dtype) // value_bytes(stored_as or "float32") + _WORKER_OVERHEAD
+    step_tokens = settings.step_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS)
+    values = copies * weight_bytes // value_bytes(stored_as or "float32") + step_tokens * _values_per_token(config)
+    needed = values * value_bytes(dtype) + _WORKER_OVERHEAD
     if on_gpu:
         sharers = workers_per_gpu(settings, machine)
         budget = MemoryBudget("GPU memory", sharers, needed, 0, int(min(machine.gpu_memory) * GPU_SHARE))
@@ -28,15 +30,21 @@ def size_embedding_workers(settings: Settings, config: dict[str, Any], weight_by
     if budget.spare < 0:
         raise SetupError(
             f"too little {budget.kind}: the embedding workers need {budget.workers} x {size(needed)}, and "
-            f"{size(max(0, budget.available - budget.shared))} is available; use a smaller model or fewer workers"
+            f"{size(max(0, budget.available - budget.shared))} is available; "
+            "use a smaller model, fewer workers or a lower step_tokens"
         )
     options = EmbeddingOptions(
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
         threads=settings.threads or max(1, machine.cores // workers),
-        step_tokens=settings.step_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS),
+        step_tokens=step_tokens,
     )
     summary = f"sentence-transformers on {options.device}, {dtype}, batches of {options.step_tokens:,} tokens"
     return Sizing(
         options, gpu_fraction(budget.workers) if on_gpu else 0, summary, _WORKER_OVERHEAD if on_gpu else needed
     )
+
+
+def _values_per_token(config: dict[str, Any]) -> int:
+    """Returns about the most activations that a layer holds at once, which is in a gated MLP."""
+    return int(3 * (config.get("intermediate_size") or 0) + 4 * (config.get("hidden_size") or 0))

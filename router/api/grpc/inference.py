@@ -43,11 +43,13 @@ _HEALTH_POLL_SECONDS = 0.5
 
 
 class InferenceService:
-    def __init__(self, dispatcher: Dispatcher, decider: Decider, auth: Authenticator, server: grpc.aio.Server) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, decider: Decider, embedder: Embedder, auth: Authenticator, server: grpc.aio.Server
+    ) -> None:
         self._auth = auth
         self._dispatcher = dispatcher
         self._decider = decider
-        self._embedder = Embedder(dispatcher)
+        self._embedder = embedder
         self.health = _Health(dispatcher)
         self._add_handlers(server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
@@ -71,9 +73,9 @@ class InferenceService:
         async with self._authenticated(context) as (call, tenant):
             raw = await read_embed(request)
             call.note_client_id(raw.client_id)
-            embeddings = await self._embedder.embed(raw, tenant, self._queue_timeout(context, raw.model, "embed"))
-            await _send_limits(call, context)
-            return await off_loop_if_large(embeddings.vectors.nbytes, lambda: pack_embeddings(embeddings))
+            async with self._embedder.embed(raw, tenant, self._queue_timeout(context, raw.model, "embed")) as result:
+                await _send_limits(call, context)
+                return await off_loop_if_large(result.vectors.nbytes, lambda: pack_embeddings(result))
 
     async def Tokenize(self, request: bytes, context: Context) -> pb.TokenizeResponse:
         async with self._authenticated(context):

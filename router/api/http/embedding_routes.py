@@ -111,12 +111,14 @@ class _Reply(Response):
         began_ns = time.monotonic_ns()
         try:
             if self._raw.inputs or isinstance(self._body, _OpenAiBody):
-                result = await self._embedder.embed(self._raw, scope["state"]["tenant"])
+                async with self._embedder.embed(self._raw, scope["state"]["tenant"]) as result:
+                    await self._send_answer(result, began_ns, send)
             else:  # which Ollama's clients send to see that the model is there
-                result = self._embedder.embed_nothing(self._raw.model)
+                await self._send_answer(self._embedder.embed_nothing(self._raw.model), began_ns, send)
         except KvbatonError as error:
             await error_response(scope["path"], error)(scope, receive, send)
-            return
+
+    async def _send_answer(self, result: Embeddings, began_ns: int, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
         for piece in self._body.answer(result, time.monotonic_ns() - began_ns):
             await send({"type": "http.response.body", "body": piece, "more_body": True})

@@ -42,7 +42,7 @@ _OPEN_PATHS = ("/health", "/health/live", "/health/ready")  # a load balancer ha
 _LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\]|tauri\.localhost)(:\d+)?|(?!https?:)[a-z-]+://.*"
 
 
-def create_app(dispatcher: Dispatcher, decider: Decider, read_status: ReadStatus) -> FastAPI:
+def create_app(dispatcher: Dispatcher, decider: Decider, embedder: Embedder, read_status: ReadStatus) -> FastAPI:
     app = FastAPI(openapi_url=None)  # FastAPI's documentation pages load scripts from elsewhere
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -61,7 +61,7 @@ def create_app(dispatcher: Dispatcher, decider: Decider, read_status: ReadStatus
     for routes in (anthropic_routes, openai_routes, responses_routes, ollama_routes, token_routes):
         app.include_router(routes(dispatcher))
     app.include_router(decision_routes(decider))
-    app.include_router(embedding_routes(Embedder(dispatcher)))
+    app.include_router(embedding_routes(embedder))
     app.include_router(insight_routes(dispatcher.history, read_status))
     for kind in (KvbatonError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)

@@ -13,6 +13,7 @@ from kvbaton import Client, KvbatonError
 from kvbaton_core.rpc.network import free_port
 from tests.slow.test_rollout_from_release import python as python
 from tests.slow.test_rollout_from_release import ray_address as ray_address
+from tests.support.adapters import AdaptedReference, save_adapter
 from tests.support.engines import GREEDY, prompt_of
 from tests.support.models import Reference, save_tiny_model
 from tests.support.programs import run_kvbaton
@@ -74,11 +75,13 @@ def test_models_come_and_go_and_disturb_no_other(cluster, tiny_model, reference,
     other, damaged = save_tiny_model(tmp_path / "other", seed=1), shutil.copytree(tiny_model, tmp_path / "damaged")
     weights = (tiny_model / "model.safetensors").read_bytes()
     replace_weights(damaged, bytes(len(weights)))
+    tuned = save_adapter(tmp_path / "tuned", other)
+    idle = entry("idle", other, idle_seconds=1, lora=[f"tuned={tuned}"])
     serve(**entry("first", tiny_model))
     first_workers = workers(client, "first")
 
     with Traffic(asking_for("first", client), reference):
-        said = serve(models=[entry("idle", other, idle_seconds=1), entry("first", tiny_model), entry("late", damaged)])
+        said = serve(models=[idle, entry("first", tiny_model), entry("late", damaged)])
         assert "late: Will try again: " in said
         soon(lambda: len(client.status()["routers"]) == 1, SECONDS)
         with pytest.raises(KvbatonError, match="late"):
@@ -87,9 +90,10 @@ def test_models_come_and_go_and_disturb_no_other(cluster, tiny_model, reference,
 
         soon(lambda: not workers(client, "idle"), SECONDS)
         assert not [problem for problem in client.status("idle")["problems"] if "late" not in problem]
-        answer = client.generate(PROMPT, model="idle", max_tokens=8, **GREEDY).result()
+        cold, answer = (client.generate(PROMPT, model=it, max_tokens=8, **GREEDY).result() for it in ("tuned", "idle"))
         assert answer.choices[0].token_ids == Reference(other).greedy(PROMPT, 8) != reference.greedy(PROMPT, 8)
-        assert answer.timings.load_ms > 0
+        assert cold.choices[0].token_ids == AdaptedReference(other, tuned).greedy(PROMPT, 8)
+        assert cold.timings.load_ms > 0
 
         soon(
             lambda: "late" in served(client) and workers(client, "late") and len(client.status()["routers"]) == 1,

@@ -37,14 +37,12 @@ def folders(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def made_by(tiny_model, reference, folders, engine_name):
+def made_by(tiny_model, reference, folders):
     """Returns the names of the adapters with which PEFT gives this answer. The base model's is empty."""
     references = {"": reference} | {name: AdaptedReference(tiny_model, folder) for name, folder in folders.items()}
 
     def gives(reference, prompt, tokens):
-        rows = reference.logprobs(prompt + tokens)[-TOKENS:]
-        shortfall = (rows.max(1) - rows[range(TOKENS), tokens]).mean()
-        return shortfall <= (0.12 if engine_name == "vllm" else 0)  # in 16 bits a near tie may fall the other way
+        return reference.logprobs(prompt + tokens)[-TOKENS:].argmax(1).tolist() == tokens
 
     return lambda prompt, answer: [
         name for name, it in references.items() if gives(it, prompt, answer.choices[0].token_ids)
@@ -55,7 +53,6 @@ def made_by(tiny_model, reference, folders, engine_name):
 def served(tiny_model, redis_url, engine_name, folders):
     lora = ",".join(f"{name}={folders[name]}" for name in ("sql", "legal"))
     settings = {"engine": engine_name, "placement": "split", "kv_cache": "16MB", "redis_url": redis_url}
-    settings |= {"dtype": "bfloat16"} if engine_name == "vllm" else {}  # its LoRA has no float32
     with Served(tiny_model, lora=lora, api_key=KEY, **settings) as served:
         yield served
 

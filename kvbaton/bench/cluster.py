@@ -70,7 +70,7 @@ class Cluster:
         if status.get("task") == "embed":
             raise SetupError(f"{status['model']} makes embeddings, and this command measures generation")
         if is_unloaded(status):
-            status = await self._load()
+            status = await self.load()
         if not status["serving"]:
             subject = status["model"] if has_several_models(status) else "the cluster"
             raise SetupError(f"{subject} at {self._connection.address} is not serving: {status['problems'][0]}")
@@ -89,13 +89,13 @@ class Cluster:
             "versions": sorted({process["version"] for process in status["workers"] + status["routers"]}),
         }
 
-    async def _load(self) -> dict[str, Any]:
+    async def load(self) -> dict[str, Any]:
         """Has an idle model load, and returns its status once its pools are whole."""
         try:
             await self.generate([0], 1)
         except RequestFailedError as error:
             raise SetupError(f"the model was idle, and did not load: {error}") from None
-        self.notes.append("The model was idle, and was loaded before the first measurement.")
+        self.notes.append("The model was idle, and was loaded before it was measured.")
         deadline = time.monotonic() + _LOAD_SECONDS
         while ready_pools(status := await self.status()) != status["pools"]:
             if time.monotonic() > deadline:

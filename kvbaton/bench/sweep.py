@@ -16,6 +16,7 @@ from kvbaton.reports.report import figure
 from kvbaton.workloads.outcome import Outcome, summarise
 from kvbaton.workloads.workload import Targets, Workload
 from kvbaton_core.errors import SetupError
+from router.insight.models import is_unloaded
 
 _WARM_UP = 0.1  # further requests, sent first and not scored
 _LEAST_REQUESTS = 10
@@ -107,6 +108,8 @@ class Sweep:
 
     async def _measure(self, ratio: Ratio, rate: float, repeat: int, show: Callable[[str], None]) -> dict[str, Any]:
         design, cluster = self._design, self._cluster
+        if is_unloaded(await cluster.status()):  # the predictions may have taken longer than its idle_seconds
+            await cluster.load()
         if ratio.prefill and ready_pools(await cluster.status()) != ratio._asdict():
             await cluster.scale(*ratio, show)
         label = f"Repeat {repeat + 1} of {design.repeats}, {ratio.name} at {figure(rate)} req/s"

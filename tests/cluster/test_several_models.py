@@ -220,6 +220,18 @@ async def test_new_routers_wait_for_every_model_whose_weights_change(cluster):
     assert set(cluster.members("ready")) == {first, second}
 
 
+async def test_a_supervisor_that_restarts_adopts_each_models_workers_and_leaves_an_idle_one_down(cluster):
+    await roll_out(cluster, LARGE, SMALL, {"model": "idle", "idle_seconds": 0.01})
+    await eventually(lambda: not (workers(cluster, "idle") or cluster.members("draining")))
+    await cluster.supervisor.pause()
+    cluster.crash(workers(cluster, "small")[0])
+    before, routers = cluster.members("ready"), cluster.members("ready", "router")
+    cluster.supervisors.append(restarted := Supervisor("supervisor-0", cluster.supervisor._release, None))
+    await within(restarted._recovery, SECONDS)
+    assert [len(workers(cluster, name)) for name in ("large", "small", "idle")] == [2, 2, 0]
+    assert (set(before) < set(cluster.members("ready")), cluster.members("ready", "router")) == (True, routers)
+
+
 async def test_scale_and_drain_change_one_model(cluster):
     await roll_out(cluster, LARGE, SMALL)
     large = workers(cluster, "large")

@@ -28,7 +28,14 @@ class Passage(NamedTuple):
 def read_passages(folder: Path) -> list[Passage]:
     passages = []
     for file in sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".md", ".txt") and path.is_file()):
-        for paragraph in re.split(r"\n\s*\n", file.read_text("utf-8-sig", errors="replace")):
+        if any(part.startswith(".") for part in file.relative_to(folder).parts):  # such as .venv, or macOS's ._ files
+            continue
+        try:
+            document = file.read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            print(f"warning: {file} is left out, as it cannot be read as UTF-8 text: {error}", file=sys.stderr)
+            continue
+        for paragraph in re.split(r"\n\s*\n", document):
             passages += [Passage(file, text) for text in textwrap.wrap(paragraph, PASSAGE_CHARACTERS)]
     return passages
 
@@ -49,7 +56,7 @@ def answer(client: Client, question: str, sources: list[Passage]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="its .md and .txt files are read")
+    parser.add_argument("folder", type=Path, help="its .md and .txt files are read, as UTF-8")
     parser.add_argument("questions", nargs="+")
     arguments = parser.parse_args()
     if not (passages := read_passages(arguments.folder)):

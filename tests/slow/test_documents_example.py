@@ -22,6 +22,8 @@ def test_questions_are_answered_from_the_right_documents(tmp_path):
     for name, text in DOCUMENTS.items():
         (file := tmp_path / "documents" / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text, newline="")
+    (tmp_path / "documents/notepad.txt").write_text("The ferry leaves from pier two.", "utf-16")
+    (tmp_path / "documents/.draft.md").write_text("The ferry leaves from pier nine.")
     settings = (ROOT / "examples/documents.yaml").read_text()
     settings = settings.replace(
         "HuggingFaceTB/SmolLM2-360M-Instruct", str(downloaded(REAL_MODEL))
@@ -32,8 +34,12 @@ def test_questions_are_answered_from_the_right_documents(tmp_path):
     with Served("", config=tmp_path / "documents.yaml", dtype="auto") as served:
         command = [sys.executable, ROOT / "examples/documents.py", ".", *questions]
         environment = os.environ | {"KVBATON_ADDRESS": served.address}
-        printed = subprocess.check_output(command, cwd=tmp_path / "documents", env=environment, text=True, timeout=300)
+        run = subprocess.run(
+            command, cwd=tmp_path / "documents", env=environment, text=True, timeout=300, capture_output=True
+        )
 
-    _, ferry, bread = printed.replace(questions[1], questions[0]).lower().split(questions[0].lower())
+    assert run.returncode == 0 and "notepad.txt is left out" in run.stderr, run.stderr
+    assert "draft" not in run.stdout
+    _, ferry, bread = run.stdout.replace(questions[1], questions[0]).lower().split(questions[0].lower())
     assert "seven" in ferry and "[from harbour.md" in ferry
     assert "forty minutes" in bread and "[from kitchen/bread.txt" in bread

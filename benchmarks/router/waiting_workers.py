@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 from ctypes import c_double
 from dataclasses import dataclass, replace
 
+from grpc import StatusCode
 from tokenizers import Tokenizer
 
 from kvbaton_core.checkpoint import Checkpoint
@@ -94,6 +95,9 @@ class _Worker:
         await context.write(pb.JobEvents(events=[_started(job.id)]))
         await context.write(pb.JobEvents(events=[self._token(job.id, 0, job.sampling.max_tokens)]))
         await asyncio.Future()  # the lease, which the router ends
+
+    async def Expand(self, prompt: pb.ImagePrompt, context: Context) -> None:
+        await context.abort(StatusCode.UNIMPLEMENTED, "this worker takes no images")
 
     async def Attach(self, commands: AsyncIterator[pb.Command], context: Context) -> None:
         await context.write(pb.JobEvents(worker_id=self._id))

@@ -1,7 +1,7 @@
 """Answers questions about a folder of documents, with an embedding model and a chat model from one cluster.
 
 kvbaton serve --config examples/documents.yaml
-python examples/documents.py docs "What is a tenant?" "What does goodput mean?"
+python examples/documents.py docs "What does goodput mean?" "Which image formats are accepted?"
 """
 
 import argparse

@@ -114,6 +114,9 @@ class Engine(Protocol):
     def reserve(self, job: Job) -> int | None:
         """Reserves pages for the prompt. Returns how many tokens are cached already, or None if too few are free."""
 
+    def reservations(self) -> dict[str, int]:
+        """Returns how many pages each reservation counts for against their cap, by job."""
+
     def commit(self, job_id: str, end: int) -> None:
         """Notes that a reservation's pages have the KV up to `end`, and caches them. An unknown id is ignored."""
 

@@ -126,6 +126,9 @@ class Scheduler:
         self._reserved[job.id] = sequence
         return sequence.computed
 
+    def reservations(self) -> dict[str, int]:
+        return {job_id: len(sequence.pages) for job_id, sequence in self._reserved.items()}
+
     def reservation(self, job_id: str) -> Sequence | None:
         return self._reserved.get(job_id)
 

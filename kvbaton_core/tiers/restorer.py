@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from kvbaton_core.engine.interface import Engine
 from kvbaton_core.engine.loop import Command
+from kvbaton_core.engine.pages import may_reserve
 from kvbaton_core.jobs import Job, Priority
 from kvbaton_core.kv.link_meter import LinkMeter
 from kvbaton_core.kv.memory import PageTable
@@ -29,6 +30,7 @@ from kvbaton_core.tiers.tier import Tier
 logger = logging.getLogger(__name__)
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.1
 _QUEUED_SECONDS = 2.0  # the least that a job waits for its restore, where it would wait in the engine otherwise
+_ID_SUFFIX = "/restore"
 
 
 class _Read(NamedTuple):
@@ -62,7 +64,7 @@ class Restorer:
             end = cached  # one hold serves all that share a prefix, and each would count against the reservations' cap
         else:
             end = 0
-        prefix = job.prefix(f"{job.id}/restore", tokens[: end * self._block_size], self._block_size, hashes)
+        prefix = job.prefix(job.id + _ID_SUFFIX, tokens[: end * self._block_size], self._block_size, hashes)
         try:
             try:
                 is_whole = not reads or await self._restore(prefix, reads, hashes[:end], may_wait=bool(then))
@@ -83,15 +85,24 @@ class Restorer:
     async def _restore(self, prefix: Job, reads: list[_Read], hashes: list[bytes], may_wait: bool) -> bool:
         """Returns whether all the blocks are in."""
         began, pause, names = time.monotonic(), _POLL_SECONDS, [read.match.name for read in reads]
+        start, end = reads[0].match.start, reads[-1].match.end
+
+        def reserve(engine: Engine) -> tuple[PageTable | None, bool]:
+            # In one command, since whatever caused a refusal may be gone by the time that the event loop hears of it.
+            table = _reserve(prefix, engine)
+            return table, table is None and _would_queue(engine, start, end)
+
         while True:
             async with self._claiming(names):
-                if table := await self._loop.call(partial(_reserve, prefix)):
+                table, would_queue = await self._loop.call(reserve)
+                if table:
                     self._reserved[prefix.id] = hashes[-1]
                     block = table.tokens // self._block_size
                     for tier in self._tiers:  # where one fails or proves slow, the next carries on
                         block = await self._fill(tier, table, hashes, block)
                     return block == len(hashes)
-            if not may_wait or time.monotonic() + pause - began > self._seconds_to_wait(reads):
+            computing = self._loop.engine.pace.rates.prefill(start * self._block_size, end * self._block_size)
+            if not may_wait or time.monotonic() + pause - began > max(_QUEUED_SECONDS if would_queue else 0, computing):
                 return False
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_POLL_SECONDS)
@@ -110,14 +121,6 @@ class Restorer:
             for name, ended in own.items():
                 if not ended.is_set():
                     self._under_way.pop(name).set()
-
-    def _seconds_to_wait(self, reads: list[_Read]) -> float:
-        """Returns how long to wait for a reservation: longer if the job would queue anyway, for pages or its turn."""
-        free_pages = self._loop.engine.page_count - self._loop.stats.kv_pages_held
-        start, end = reads[0].match.start, reads[-1].match.end
-        would_queue = self._reserved or free_pages <= end - start
-        computing = self._loop.engine.pace.rates.prefill(start * self._block_size, end * self._block_size)
-        return max(_QUEUED_SECONDS if would_queue else 0, computing)
 
     async def _hold(self, seconds: float) -> None:
         """Sleeps for so long, or until the engine is idle, since the held pages may be what its next job lacks."""
@@ -193,3 +196,13 @@ class Restorer:
 
 def _reserve(prefix: Job, engine: Engine) -> PageTable | None:
     return None if engine.reserve(prefix) is None else engine.page_table(prefix.id)
+
+
+def _would_queue(engine: Engine, start: int, end: int) -> bool:
+    """Returns whether a job whose restore of these blocks was refused would also wait if it computed them instead.
+
+    It would, for pages or behind other restores, unless all that is in its way is the hand-offs' share of the cap.
+    """
+    handoffs = sum(pages for job_id, pages in engine.reservations().items() if not job_id.endswith(_ID_SUFFIX))
+    free_pages = engine.page_count - engine.stats().kv_pages_held
+    return free_pages <= end - start or may_reserve(end + 1, handoffs, engine.page_count)

@@ -326,6 +326,7 @@ def test_a_lease_survives_the_eviction_of_everything_else(engine):
 def test_reservations_are_capped(engine):
     jobs = [new_job(prompt_of(PAGES // 4 * BLOCK - 1, seed), max_tokens=2) for seed in range(3)]
     assert [engine.reserve(job) for job in jobs] == [0, 0, None]
+    assert engine.reservations() == {job.id: PAGES // 4 for job in jobs[:2]}
     for job in jobs:
         engine.abort(job.id)
 

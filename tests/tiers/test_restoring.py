@@ -1,11 +1,12 @@
 """What was computed once is restored, by any worker, and gives the same answer."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from kvbaton_core.tiers import cache
-from tests.support.engines import GREEDY, B, prompt_of
+from tests.support.engines import GREEDY, B, new_job, prompt_of
 from tests.support.request_kinds import KINDS
 from tests.support.tiers import PROMPT, WHOLE_BLOCKS, ask, on_linux, replace_workers, saved, segment_files
 from tests.support.waiting import eventually
@@ -82,6 +83,25 @@ async def test_prompts_that_a_small_cache_has_evicted_are_restored_side_by_side(
 
     assert [each.choices[0].token_ids for each in answers] == [reference.greedy(each, 4) for each in prompts[:8]]
     assert worker.loop.stats.prompt_tokens_computed == 8 * 8
+
+
+@pytest.mark.parametrize(("holder", "restored"), [("other/restore", WHOLE_BLOCKS), ("a hand-off", 0)])
+async def test_a_refused_restore_waits_for_another_restore_but_not_for_a_handoff(start, monkeypatch, holder, restored):
+    monkeypatch.setattr("kvbaton_core.tiers.restorer._QUEUED_SECONDS", 60)
+    cluster = await start("decode")
+    await ask(cluster)
+    (worker,) = await replace_workers(cluster, "decode")
+    await saved(cluster)
+    engine, other = worker.loop.engine, new_job(prompt_of(120 * B, "fills the cap"), max_tokens=2)
+    await worker.loop.call(lambda engine: engine.reserve(replace(other, id=holder)))
+    reserve = engine.reserve
+
+    def reserve_and_free_the_cap(job):  # before the event loop hears of the refusal
+        worker.loop.release(holder)
+        return reserve(job)
+
+    monkeypatch.setattr(engine, "reserve", reserve_and_free_the_cap)
+    assert (await ask(cluster)).timings.restored_n == restored
 
 
 async def test_a_restore_does_not_evict_the_cached_prefix_of_a_job_that_is_queued(start):

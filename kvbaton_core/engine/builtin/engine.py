@@ -142,6 +142,9 @@ class BuiltinEngine:
             self._grammars.reserve(job)
         return cached
 
+    def reservations(self) -> dict[str, int]:
+        return self._scheduler.reservations()
+
     def commit(self, job_id: str, end: int) -> None:
         sequence = self._scheduler.reservation(job_id)
         if sequence is not None and end > sequence.computed:

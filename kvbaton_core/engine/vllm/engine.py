@@ -181,6 +181,9 @@ class VllmEngine:
             self._grammars.reserve(job)
         return cached
 
+    def reservations(self) -> dict[str, int]:
+        return self._reservations.pages()
+
     def commit(self, job_id: str, end: int) -> None:
         self._reservations.commit(job_id, end)
 

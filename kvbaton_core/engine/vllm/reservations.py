@@ -43,8 +43,11 @@ class Reservations:
         """Returns whether a stream is on its way here that background work must not hold up."""
         return not all(is_background(held.dummy) for held in self._held.values())
 
+    def pages(self) -> dict[str, int]:
+        return {job_id: self._pages_for(held.job) for job_id, held in self._held.items()}
+
     def reserve(self, job: Job) -> int | None:
-        others = sum(self._pages_for(other.job) for other in self._held.values())
+        others = sum(self.pages().values())
         first = next(filterfalse(is_background, self._scheduler.waiting), None)
         short_of_pages = first is not None and first.status == RequestStatus.PREEMPTED
         if short_of_pages or not may_reserve(self._pages_for(job), others, self._page_count):

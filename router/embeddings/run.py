@@ -94,8 +94,6 @@ class EmbeddingRun:
                     problem = f"the workers could not start on the request within {queue_timeout:g} s"
                     raise overloaded(problem, job.queue_seconds) from None
                 retries.note_failure(WorkerLostError(worker.record, error.details() or error.code().name), had_job=True)
-            except WorkerLostError as error:
-                retries.note_failure(error, had_job=True)
             failed.add(worker.record.id)
             self.migrations += 1
             job.ClearField("queue_seconds")

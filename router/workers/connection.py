@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import grpc
 
@@ -41,6 +41,7 @@ class WorkerConnection:
         """Whether the worker takes images. One of an older release would take their tokens for text."""
         self._metadata = peering.metadata
         self._channel = peering.open_channel(record.address)
+        self._is_closed = False
         self._prefill = PrefillStub(self._channel)
         self._commands: Mailbox[pb.Command] = Mailbox(_UNSENT_COMMANDS)
         self._inboxes: dict[str, Mailbox[JobEvent]] = {}
@@ -51,6 +52,7 @@ class WorkerConnection:
                 await self._attach()
                 await asyncio.sleep(_RECONNECT_SECONDS)
         finally:
+            self._is_closed = True
             await self._channel.close()
 
     def subscribe(self, job_id: str, inbox: Mailbox[JobEvent]) -> None:
@@ -67,12 +69,13 @@ class WorkerConnection:
 
     async def prefill(self, job: Job) -> AsyncGenerator[list[JobEvent], None]:
         """Runs a job's prefill, and yields its events. The worker holds the KV until this is closed."""
-        if not self.connected:  # its channel may be closed by now
+        if not self.connected:
             raise WorkerLostError(self.record, "it is not connected")
         call = self._prefill.Run(pack_job(job), metadata=self._metadata)
         try:
-            async for message in call:
-                yield unpack_events(message)
+            with self._calling():
+                async for message in call:
+                    yield unpack_events(message)
         except grpc.aio.AioRpcError as error:
             raise WorkerLostError(self.record, error.details() or error.code().name) from None
         finally:
@@ -80,36 +83,34 @@ class WorkerConnection:
 
     async def expand(self, request: pb.ImagePrompt) -> pb.ImagePrompt:
         """Has the worker put each image's tokens into a prompt. Raises gRPC's own error."""
-        reply: pb.ImagePrompt = await self._prefill.Expand(request, metadata=self._metadata)
-        return reply
+        with self._calling():
+            return await self._prefill.Expand(request, metadata=self._metadata)
 
     async def encode(self, job: EncodeJob) -> Encoded:
-        """Returns an embedding job's vectors. Raises gRPC's own error, or `WorkerLostError` if the channel closes."""
-        try:
+        """Returns an embedding job's vectors. Raises gRPC's own error."""
+        with self._calling():
             return await EncoderStub(self._channel).Encode(job, metadata=self._metadata)
-        except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            raise WorkerLostError(self.record, "it is not connected") from None  # closing a channel cancels its calls
 
     async def counters(self) -> dict[str, int] | None:
         try:
-            reply = await MonitorStub(self._channel).GetCounters(
-                pb.CountersRequest(), timeout=_COUNTERS_TIMEOUT_SECONDS, metadata=self._metadata
-            )
+            with self._calling():
+                reply = await MonitorStub(self._channel).GetCounters(
+                    pb.CountersRequest(), timeout=_COUNTERS_TIMEOUT_SECONDS, metadata=self._metadata
+                )
         except grpc.aio.AioRpcError:
             return None
         return dict(sorted(reply.values.items()))
 
     async def clear_tier(self, tier_id: str, tenant: str | None, checkpoint: str) -> int:
         """Has the worker remove a tier's KV, or a tenant's or a model's. Returns its size, or raises `KvbatonError`."""
-        if not self.connected:  # its channel may be closed by now
+        if not self.connected:
             raise KvbatonError(grpc.StatusCode.UNAVAILABLE, f"worker {self.record.id} is not connected")
         request = pb.ClearTierRequest(tier_id=tier_id, tenant=tenant, checkpoint=checkpoint)
         try:
-            reply = await MonitorStub(self._channel).ClearTier(
-                request, timeout=_CLEAR_TIMEOUT_SECONDS, metadata=self._metadata
-            )
+            with self._calling():
+                reply = await MonitorStub(self._channel).ClearTier(
+                    request, timeout=_CLEAR_TIMEOUT_SECONDS, metadata=self._metadata
+                )
         except grpc.aio.AioRpcError as error:
             raise KvbatonError(error.code(), f"worker {self.record.id}: {error.details()}") from None
         return reply.size_bytes
@@ -117,15 +118,29 @@ class WorkerConnection:
     @asynccontextmanager
     async def steps_pinned(self, step_tokens: int, tpot: float) -> AsyncIterator[None]:
         request = pb.PinStepsRequest(step_tokens=step_tokens, tpot_seconds=tpot)
-        call = MonitorStub(self._channel).PinSteps(request, metadata=self._metadata)
-        try:
+        with ExitStack() as stack:
             try:
-                await within(call.read(), _COUNTERS_TIMEOUT_SECONDS)
+                with self._calling():
+                    call = MonitorStub(self._channel).PinSteps(request, metadata=self._metadata)
+                    stack.callback(call.cancel)
+                    await within(call.read(), _COUNTERS_TIMEOUT_SECONDS)
             except (grpc.aio.AioRpcError, TimeoutError):
                 raise WorkerLostError(self.record, "it did not take the pin") from None
             yield
-        finally:
-            call.cancel()
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """Fails a call on a closed channel as gRPC fails one to a dead worker.
+
+        gRPC refuses a new call there, and cancels those under way, which looks as if the caller's task were cancelled.
+        """
+        try:
+            yield
+        except (asyncio.CancelledError, grpc.aio.UsageError):
+            if not self._is_closed or ((task := asyncio.current_task()) and task.cancelling()):
+                raise
+            nothing = grpc.aio.Metadata()
+            raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, nothing, nothing, "it is not connected") from None
 
     async def _attach(self) -> None:
         commands = self._commands = Mailbox(_UNSENT_COMMANDS)

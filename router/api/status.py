@@ -137,8 +137,7 @@ def _missing_models(dispatcher: Dispatcher, supervised: dict[str, Any]) -> list[
     served = {model.settings.model_id for model in dispatcher.models}
     missing = []
     for report in (each for id_, each in supervised.get("models", {}).items() if id_ not in served):
-        refusals = (problem for problem in report["problems"] if "cannot serve it" in problem)
-        problem = report["load_error"] or next(refusals, "")
+        problem = report["load_error"] or report["router_error"]
         missing.append({"name": report["name"], "state": "down" if problem else "starting", "problem": problem})
     return missing
 

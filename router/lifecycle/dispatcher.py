@@ -126,7 +126,7 @@ class Dispatcher:
 
     def model_refusal(self, model: ServedModel) -> KvbatonError | None:
         """Returns the error that even the smallest request for this model would get now, if any."""
-        if model.on_demand and model.on_demand.load_error:
+        if model.on_demand and model.load_error:
             model.on_demand.was_wanted = True  # so that the supervisor goes on trying
         if len(self.models) > 1:
             if error := model.not_serving_reason():

@@ -219,7 +219,7 @@ class Generation:
         """Returns the candidates once one fits the request. If the last worker has gone, that is its replacement."""
         while True:
             if self._model.on_demand and not self._model.directory.usable():  # it went idle just as the request came
-                self.note_load(await self._model.on_demand.wait())
+                self.note_load(await self._model.wait_until_loaded())
             if self._retries.check_workers(candidates := self._candidates()):
                 return candidates
             await asyncio.sleep(_POLL_SECONDS)

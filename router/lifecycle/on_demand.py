@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from grpc import StatusCode
 
@@ -18,8 +19,6 @@ class OnDemand:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, directory: WorkerDirectory) -> None:
         self.was_wanted = False
         """Whether a request has come since the supervisor last asked."""
-        self.load_error = ""
-        """Why the supervisor could not start the workers, until it tries again."""
         self.context_len = _configured_context(settings, checkpoint)
         """What requests are checked against while there is no worker to say."""
         self._wait_seconds = settings.load_wait_seconds
@@ -30,15 +29,12 @@ class OnDemand:
         """Whether it has a worker that is to stay. Those that drain may be going idle."""
         return any(worker.usable and not worker.record.draining for worker in self._directory.workers.values())
 
-    def failure(self) -> KvbatonError | None:
-        return load_failure(self.load_error) if self.load_error and not self.is_loaded else None
-
-    async def wait(self) -> float:
+    async def wait(self, failure: Callable[[], KvbatonError | None]) -> float:
         """Asks for the workers, and returns the seconds until the first was ready. Raises if none comes."""
         began, waited = time.monotonic(), 0.0
         self.was_wanted = True
         while not self.is_loaded:
-            if error := self.failure():
+            if error := failure():
                 raise error
             if waited >= self._wait_seconds:
                 message = f"the model was idle, and has not loaded in {self._wait_seconds:g} s (load_wait_seconds)"
@@ -46,10 +42,6 @@ class OnDemand:
             await asyncio.sleep(_POLL_SECONDS)
             self.was_wanted, waited = True, time.monotonic() - began
         return waited
-
-
-def load_failure(cause: str) -> KvbatonError:
-    return KvbatonError(StatusCode.UNAVAILABLE, f"the model did not load: {cause}", reason="LOAD_FAILED")
 
 
 def _configured_context(settings: Settings, checkpoint: Checkpoint) -> int:

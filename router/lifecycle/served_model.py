@@ -20,7 +20,7 @@ from kvbaton_core.tenants import Tenants
 from router.insight.record import Record
 from router.lifecycle.call import Call
 from router.lifecycle.images import expand_images
-from router.lifecycle.on_demand import OnDemand, load_failure
+from router.lifecycle.on_demand import OnDemand
 from router.processing.request import RawRequest, Request, RequestValidator
 from router.processing.tokenizer import PromptTokenizer
 from router.scheduling.background import try_place_background
@@ -74,7 +74,7 @@ class ServedModel:
         self.starting = False
         """Set while the first workers load, so that early requests do not all land on whichever is quickest."""
         self.load_error = ""
-        """Why the supervisor could not start the workers of a model that is one of several."""
+        """Why the supervisor could not start the workers of a model that loads on demand, or is one of several."""
         self.pinned = False
         """Set while an experiment fixes the placement mode and the targets."""
         self.replaying = asyncio.Lock()
@@ -103,7 +103,7 @@ class ServedModel:
         if self.on_demand:
             if self.on_demand.is_loaded:
                 return "serving"
-            return "down" if self.on_demand.load_error else "loading" if self.active_requests else "idle"
+            return "down" if self.load_error else "loading" if self.active_requests else "idle"
         if self.starting:
             return "starting"
         return "serving" if self.directory.usable() else "down"
@@ -119,14 +119,17 @@ class ServedModel:
     def not_serving_reason(self) -> KvbatonError | None:
         """Returns why there is no worker to serve a request, if there is none. Being busy is no such reason."""
         if self.on_demand:
-            return self.on_demand.failure()
+            return None if self.on_demand.is_loaded else self._load_failure()
         if self.starting:
             return KvbatonError(StatusCode.UNAVAILABLE, "the workers are still starting")
         if self.directory.usable():
             return None
-        if self.load_error:
-            return load_failure(self.load_error)
-        return KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
+        return self._load_failure() or KvbatonError(StatusCode.UNAVAILABLE, "no worker is ready")
+
+    def _load_failure(self) -> KvbatonError | None:
+        if not self.load_error:
+            return None
+        return KvbatonError(StatusCode.UNAVAILABLE, f"the model did not load: {self.load_error}", reason="LOAD_FAILED")
 
     def validate(self, raw: RawRequest, tenant: str, call: Call) -> Awaitable[Request]:
         """Returns the tokenized request. A name that is not the model's own needs its adapter, or is refused."""
@@ -149,7 +152,7 @@ class ServedModel:
 
     async def wait_until_loaded(self) -> float:
         """Returns the seconds that an idle model took to get a worker, and 0 at once for any other."""
-        return await self.on_demand.wait() if self.on_demand else 0.0
+        return await self.on_demand.wait(self._load_failure) if self.on_demand else 0.0
 
     def take_use(self) -> bool:
         """Returns whether a request is open, or one has asked for the workers since the last call."""

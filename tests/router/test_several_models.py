@@ -155,7 +155,7 @@ async def test_a_load_that_fails_or_takes_too_long_is_an_error(start_cluster, ti
 
     model, waiting = cluster.dispatcher.model, asyncio.create_task(ask(cluster.client))
     await eventually(lambda: model.on_demand.was_wanted)
-    model.on_demand.load_error = "out of memory"
+    model.load_error = "out of memory"
     assert await refusal(waiting) == (StatusCode.UNAVAILABLE, "the model did not load: out of memory")
     model.on_demand.was_wanted = False
     assert await refusal(ask(cluster.client)) == (StatusCode.UNAVAILABLE, "tiny: the model did not load: out of memory")

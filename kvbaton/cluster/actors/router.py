@@ -170,7 +170,7 @@ class RouterModels:
             if "adapters" in report and model_id in report["models"]:
                 model.directory.adapters.expect(_adapters_of(model_id, report))
             part = self._part_for(model, report)
-            if len(self._releases) > 1:
+            if model.on_demand or len(self._releases) > 1:
                 model.load_error = part.get("load_error", "")
             replies[model_id] = {"demand": _take_report(model, part), "in_use": model.take_use()}
         return replies
@@ -205,8 +205,6 @@ class RouterModels:
 def _take_report(model: "ServedModel", report: dict[str, Any]) -> _Demand:
     """Returns the demand. A supervisor that scales gets all its figures and the queue's length, and any other three."""
     model.starting &= report.get("starting", False)
-    if model.on_demand:
-        model.on_demand.load_error = report.get("load_error", "")
     demand = (*model.demand.take_all().figures, model.queue.waiting) if report.get("scaling") else model.demand.take()
     return None if model.pinned and model.load.mode != "auto" else demand
 

@@ -81,9 +81,13 @@ class Pools:
     def problems(self) -> list[str]:
         shortages = map(self._shortage, ROLES) if self.surveyed.is_set() else ()
         failure = self._failure and f"the last change of workers failed: {self._failure}"
+        problems = [*shortages, self.loop.problem, failure, self.autoscaler.problem(), *self._router_errors]
+        return list(filter(None, problems))
+
+    @property
+    def _router_errors(self) -> list[str]:
         reasons = {router: router.refusals.get(self._settings.model_id) for router in self._processes.ready("router")}
-        refusals = (f"the {router} cannot serve it: {reason}" for router, reason in reasons.items() if reason)
-        return list(filter(None, [*shortages, self.loop.problem, failure, self.autoscaler.problem(), *refusals]))
+        return [f"the {router} cannot serve it: {reason}" for router, reason in reasons.items() if reason]
 
     @property
     def suits_new_routers(self) -> bool:
@@ -100,6 +104,7 @@ class Pools:
             "starting": self.is_starting,
             "idle": self.desired.idle,
             "load_error": "" if self._processes.ready(*ROLES) or self._processes.loading(*ROLES) else error,
+            "router_error": next(iter(self._router_errors), ""),
             "pools": self.desired.running,
             "roles_move": self.desired.roles_move,
             "scaling": self.autoscaler.report(self.desired),

@@ -32,6 +32,8 @@ from tests.support.engines import GREEDY, prompt_of
 from tests.support.tiers import saved, segment_files
 from tests.support.waiting import eventually
 
+SOUND = {"problems": [], "load_error": "", "router_error": ""}
+
 
 class Supervisor:
     """Reports on each model, and notes what it is asked to change."""
@@ -59,8 +61,7 @@ async def cluster(start_cluster, tiny_model, monkeypatch):
     await cluster.add_worker("decode", of="other")
     cluster.supervisor, cluster.ids = supervisor, {m.name: m.settings.model_id for m in cluster.dispatcher.models}
     for name, prefill in (("tiny", 1), ("other", 0)):
-        pools = {"prefill": prefill, "decode": 1}
-        supervisor.models[cluster.ids[name]] = {"name": name, "pools": pools, "problems": [], "load_error": ""}
+        supervisor.models[cluster.ids[name]] = SOUND | {"name": name, "pools": {"prefill": prefill, "decode": 1}}
     return cluster
 
 
@@ -151,10 +152,10 @@ async def test_a_first_model_that_did_not_load_is_shown_and_harms_no_others_figu
     supervisor = Supervisor()
     monkeypatch.setattr(in_process, "Unsupervised", lambda: supervisor)
     cluster = await start_cluster("decode", ttft=NO_HURRY, tpot=NO_HURRY)
-    whole = {"pools": {"prefill": 0, "decode": 1}, "problems": [], "load_error": ""}
+    whole = SOUND | {"pools": {"prefill": 0, "decode": 1}}
     supervisor.models = {
         "big": whole | {"name": "big", "load_error": "its weights are damaged"},
-        "odd": whole | {"name": "odd", "problems": ["the router r1 cannot serve it: no tokenizer"]},
+        "odd": whole | {"name": "odd", "router_error": "the router r1 cannot serve it: no tokenizer"},
         "late": whole | {"name": "late", "problems": ["the decode pool has 0 of 1 workers"]},
         cluster.settings.model_id: whole | {"name": "tiny"},
     }

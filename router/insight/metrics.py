@@ -139,7 +139,12 @@ class Metrics:
         for model in models:
             for role, count in model["ready"].items():
                 pools.add_metric([model["name"], role], count)
-        yield from (states, pools)
+        meaning = "1 for each worker of the model, to join with the workers' own metrics."
+        members = GaugeMetricFamily("kvbaton_model_worker_info", meaning, labels=["model", "worker"])
+        for status in self._statuses:
+            for worker in status["workers"]:
+                members.add_metric([status["model"], worker["id"]], 1)
+        yield from (states, pools, members)
         for name, (meaning, key) in _MODEL_GAUGES.items():
             gauge = GaugeMetricFamily(f"kvbaton_model_{name}", meaning, labels=["model"])
             for model in models:

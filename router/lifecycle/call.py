@@ -36,6 +36,8 @@ class Call:
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     client_id: str = ""
     tenant: str | None = None
+    model: str | None = None
+    """The name that the model is listed under, and never the client's spelling of it."""
     priority: Priority | None = None
     status: int = 0
     """The HTTP status that was sent, if any."""
@@ -102,6 +104,8 @@ class Call:
             "api": self.api,
             "route": self.route,
             "tenant": None if self.tenant is None else tenant_name(self.tenant),
+            "model": self.model,
+            "adapter": self.adapter and self.adapter[0],
             "status": status,
             "grpc_status": code.name if self.api == "grpc" else None,
             "outcome": self._outcome(),

@@ -150,7 +150,7 @@ class Dispatcher:
         try:
             model = self.find(raw.model, "generate")
             queue_timeout = model.settings.max_queue_seconds if queue_timeout is None else queue_timeout
-            call.priority = model.priority_of(raw, tenant)
+            call.model, call.priority = model.name, model.priority_of(raw, tenant)
             share, image_bytes = (model, tenant, call.priority is Priority.BACKGROUND), _image_bytes(raw)
             error = self._refusal(share, image_bytes)
             if error := error or (None if raw.resume else model.early_refusal(raw, tenant, queue_timeout)):
@@ -181,6 +181,7 @@ class Dispatcher:
         self, model: ServedModel, tenant: str, call: Call, raw: RawRequest | None = None
     ) -> Iterator[None]:
         """Counts work that is no stream as an open request, or raises the refusal that a stream would get."""
+        call.model = model.name
         share, image_bytes = (model, tenant, call.priority is Priority.BACKGROUND), _image_bytes(raw) if raw else 0
         if error := self._refusal(share, image_bytes):
             self.history.note_refusal(error, tenant, call.priority, model.name)

@@ -112,10 +112,24 @@ async def test_each_model_has_its_own_figures_and_the_released_metrics_are_their
         "workers decode": 2,
         "model_workers other decode": 1,
         "model_state other serving": 1,
+        f"model_worker_info other {cluster.workers[2].id}": 1,
         "adapter_requests_total tuned tiny": 0,
     }
     assert {name: after[name] for name in expected} == expected
     assert after.keys() == before.keys()
+
+
+async def test_an_access_line_has_the_listed_name_of_its_model_and_no_other(cluster, caplog):
+    caplog.set_level("INFO", "kvbaton.access")
+    await ask(cluster, "OTHER")
+    with pytest.raises(KvbatonError):
+        await ask(cluster, "made-up")
+
+    def models():
+        return [record.fields.get("model") for record in caplog.records if record.name == "kvbaton.access"]
+
+    await eventually(lambda: len(models()) == 2)
+    assert set(models()) == {"other", None}
 
 
 async def test_the_doctor_blames_only_the_model_in_trouble(cluster):

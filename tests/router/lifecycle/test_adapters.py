@@ -62,6 +62,16 @@ async def refusal(work):
     return caught.value.code, caught.value.reason
 
 
+async def test_an_access_line_names_the_adapter_and_its_model(start_cluster, versions, caplog):
+    caplog.set_level("INFO", "kvbaton.access")
+    cluster = await start_cluster("decode")
+    await announce(cluster, cluster.workers, versions[0])
+    await ask(cluster, "Legal:latest").result()
+    await eventually(lambda: any(record.name == "kvbaton.access" for record in caplog.records))
+    (line,) = [record.fields for record in caplog.records if record.name == "kvbaton.access"]
+    assert (line["model"], line["adapter"]) == ("tiny", "legal")
+
+
 async def test_only_workers_that_announce_an_adapter_run_it_and_no_kv_is_shared(start_cluster, versions, reference):
     cluster, first = await start_cluster("prefill", "prefill", "decode", "decode"), versions[0]
     _, prefill, _, decode = cluster.workers

@@ -34,12 +34,18 @@ class GatedModel:
 
     def __init__(self, model):
         self.model = model
-        self.waiting = False
+        self._has_a_pass = False
         self._passes = None  # None: any number
         self._changed = threading.Condition()
 
     def __getattr__(self, name):
         return getattr(self.model, name)
+
+    @property
+    def waiting(self):
+        """Whether a pass is held up. One that has been allowed is not, even before its thread has woken."""
+        with self._changed:
+            return self._has_a_pass and self._passes == 0
 
     def allow(self, passes=None):
         with self._changed:
@@ -48,9 +54,9 @@ class GatedModel:
 
     def forward(self, spans):
         with self._changed:
-            self.waiting = self._passes == 0
+            self._has_a_pass = True
             self._changed.wait_for(lambda: self._passes != 0)
-            self.waiting = False
+            self._has_a_pass = False
             self._passes = self._passes and self._passes - 1
         return self.model.forward(spans)
 

@@ -20,7 +20,7 @@ from tests.support.cable import Cable
 from tests.support.checkout import ROOT
 from tests.support.commands import kvbaton
 from tests.support.engines import GREEDY, prompt_of
-from tests.support.waiting import eventually
+from tests.support.waiting import assert_idle, eventually
 
 PROMPT = prompt_of(20, "failover")
 
@@ -136,6 +136,7 @@ async def test_a_router_of_an_earlier_release_repeats_nothing(site, monkeypatch)
         with pytest.raises(KvbatonError, match="earlier release"):
             await anext(stream)
         await site.has_open(0, 0)
+        await assert_idle(site.cluster.client)
 
         stream = await site.begin(client)  # it has no token, so the break is final
         for cable in site.cables:

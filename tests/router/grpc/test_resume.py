@@ -131,7 +131,7 @@ async def test_a_template_keeps_its_date_and_a_changed_model_is_refused(start_cl
 
 async def test_a_token_holds_only_for_its_tenant_request_and_tokens(start_cluster):
     cluster = await start_cluster("decode", api_key={"a": ["a-key", "a-key-2"], "b": ["b-key"]})
-    request = generate_request("private words", "", {"max_tokens": 4, "n": 2, "ignore_eos": True})
+    request = generate_request("private words", "", {"max_tokens": 4, "n": 2, "ignore_eos": True, "seed": 1})
     chunks = (await chunks_from(cluster.router, request, "a-key"))[:3]
     token = chunks[-1].resume_token
     assert await chunks_from(cluster.router, after(chunks, request), "a-key-2")

@@ -116,10 +116,8 @@ async def test_a_prompt_needs_room_for_itself_alone_and_its_answer_is_charged_as
     site.cluster.dispatcher.tenants.use(TenantFile(default={"tokens_per_minute": 120}))
     site.clients[0] = site.cluster.client_with("own-key")
     site.gate.allow(100)
-    async with site.generate(60, max_tokens=None) as stream:
-        async for _ in stream:
-            if site.gate.waiting:
-                break
+    async with site.generate(60, max_tokens=None):
+        await eventually(lambda: site.gate.waiting)
         site.routers[1].dispatcher.tenants.use(TenantFile(default={"tokens_per_minute": 120}))
         limiter, tenant = site.routers[1].dispatcher.limiter, tenant_of("own-key", "")
 
@@ -157,13 +155,15 @@ async def test_the_official_clients_wait_and_succeed(site):
     async def note(reply):
         statuses.append(reply.status_code)
 
+    async def overdraw(request):  # as late as can be, since the bucket refills in under a second
+        if request.headers["x-stainless-retry-count"] == "0":
+            limiter = site.routers[0].dispatcher.limiter
+            await limiter.claim("group sales", Amount(tokens=6000 - (await used(site)).tokens))
+            limiter.charge("group sales", Amount(tokens=50))
+
     async def ask(module, make, url, create):
-        http = module.DefaultAsyncHttpxClient(trust_env=False, event_hooks={"response": [note]})
+        http = module.DefaultAsyncHttpxClient(trust_env=False, event_hooks={"request": [overdraw], "response": [note]})
         async with make(base_url=url, api_key="sales-key", http_client=http) as client:
-            await site.routers[0].dispatcher.limiter.claim(
-                "group sales", Amount(tokens=6000 - (await used(site)).tokens)
-            )
-            site.routers[0].dispatcher.limiter.charge("group sales", Amount(tokens=50))
             return await create(client)(model="tiny", **CHAT)
 
     assert (await ask(openai, openai.AsyncOpenAI, site.url("/v1"), lambda it: it.chat.completions.create)).choices
@@ -195,6 +195,7 @@ async def test_without_redis_each_router_grants_its_share_and_redis_learns_of_it
             await redis.client_unpause()
         await eventually(lambda: not any(limiter.alone for limiter in limiters))
         assert await outcomes([site.generate()]) == ["RATE_LIMITED"]
+        await used(site)  # so that each router has heard of the other's grants
         await redis.delete(*await redis.keys(f"*{site.cluster.settings.cluster}:limits:*"))  # as after a restart
         assert await outcomes([site.generate(router=1)]) == ["RATE_LIMITED"]
 

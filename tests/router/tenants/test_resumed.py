@@ -11,7 +11,7 @@ from kvbaton_core.registry.limits import Amount
 from router.lifecycle import allowance, resume
 from router.scheduling.placement import NoCapacity
 from tests.support.resuming import after, chunks_from
-from tests.support.waiting import eventually
+from tests.support.waiting import assert_idle, eventually
 
 KEY = "sales-key"
 REQUEST = generate_request([5] * 50, "", {"max_tokens": 10, "ignore_eos": True})
@@ -31,6 +31,7 @@ async def begin(site, tokens=6):
     chunks = await chunks_from(site.routers[0], REQUEST, KEY, most=tokens)
     await site.has_open(0)
     site.gate.allow()
+    await assert_idle(site.cluster.client)
     return chunks[:4]
 
 

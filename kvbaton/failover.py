@@ -62,7 +62,7 @@ class Routers:
             try:
                 return tries.start(stub, method, request)
             except RpcError as error:
-                tries.move_on(translate(error, tries.address))
+                tries.repeat_or_move_on(error)
 
     async def ask_async(
         self, stub: Any, method: str, request: Any, seconds: float | None, as_operator: bool = False
@@ -72,7 +72,7 @@ class Routers:
             try:
                 return await tries.start(stub, method, request)
             except RpcError as error:
-                tries.move_on(translate(error, tries.address))
+                tries.repeat_or_move_on(error)
 
     def close(self) -> list[Any]:
         """Refuses further calls, and returns the channels for the caller to close."""
@@ -89,6 +89,7 @@ class _Tries:
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.failures = 0
         self._routers = routers
+        self._was_cut = False
         self._metadata = routers.connection.status_metadata if as_operator else routers.connection.metadata
 
     def start(self, stub: Any, method: str, request: Any) -> Any:
@@ -98,6 +99,14 @@ class _Tries:
 
     def leave(self) -> None:
         self.address, self.failures = self._routers.leave(self.address), self.failures + 1
+
+    def repeat_or_move_on(self, failed: RpcError) -> None:
+        """Moves on, with one more try for a call that was cut: in a rollout, a new router has the same address."""
+        error = translate(failed, self.address)
+        if error.code in _BREAKS and not (error.reason or never_connected(failed) or self._was_cut):
+            self.address, self._was_cut = self._routers.leave(self.address), True
+        else:
+            self.move_on(error)
 
     def move_on(self, error: KvbatonError) -> None:
         """Goes to the next address, or raises the error if no other router is left that might do better."""

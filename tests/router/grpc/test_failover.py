@@ -93,6 +93,18 @@ async def test_with_one_address_an_answer_waits_for_the_next_router(site, connec
     assert (await answer).choices[0].token_ids == reference.greedy(PROMPT, 12)
 
 
+async def test_with_one_address_a_call_that_is_cut_off_is_sent_once_more(site, connect):
+    client, question = await connect(site.addresses[0]), ("text", {"a": {"type": "noul", "instructions": "Is it?"}})
+    site.gate.allow(0)
+    deciding = asyncio.create_task(
+        asyncio.to_thread(client.decide, *question) if isinstance(client, Client) else client.decide(*question)
+    )
+    await eventually(lambda: site.gate.waiting)
+    site.cables[0].drop()
+    site.gate.allow()
+    assert (await deciding).answers.keys() == {"a"}
+
+
 async def test_an_answer_leaves_a_router_that_has_lost_its_workers(site, monkeypatch, reference):
     model = site.routers[0].dispatcher.model
     monkeypatch.setattr(model, "settings", model.settings.model_copy(update={"recovery_seconds": 0.1}))

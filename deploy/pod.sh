@@ -30,8 +30,8 @@ outlast_workers() {
 
 run_worker() {
     seconds=$1
-    start
     trap 'outlast_workers "$seconds"; exit' TERM
+    start
     wait "$following"
 }
 

@@ -79,7 +79,7 @@ def test_a_new_head_takes_the_freshest_copy_and_the_files(use_host, redis_progra
             servers.append(running.enter_context(store.server(replace(HEAD, address=address))))
         with connect(servers[0].url) as primary:
             soon(lambda: primary.info()["connected_slaves"] == 2)
-            soon(lambda: store.beat(primary, HEAD, {"~/keys": b"old"}) == 2)
+            soon(lambda: store.beat(primary, HEAD, {"~/keys": b"old"}) and primary.wait(2, 1000) == 2)
             servers[2].__exit__()  # it misses the rest
             primary.hset("ray's", "actor", "alive")
             assert store.beat(primary, HEAD, {"~/keys": b"new", "tls/key.pem": b"key"}) == 1

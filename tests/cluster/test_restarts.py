@@ -40,6 +40,7 @@ async def watcher(monkeypatch):
     monkeypatch.setattr(processes, "spawn", lambda *_, **__: Actor())
     monkeypatch.setattr(processes, "ray", SimpleNamespace(kill=lambda _: None))
     monkeypatch.setattr(processes, "_HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(processes, "_OWN_PAUSE_SECONDS", 0.1)
     watcher = processes.Processes(Settings.model_construct(hang_seconds=LIMIT, load_stall_seconds=LIMIT), print, print)
     yield watcher
     watcher.by_id.clear()

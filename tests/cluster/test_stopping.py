@@ -130,9 +130,10 @@ def test_serve_fails_when_ray_dies(tiny_model, redis_program, tmp_path, name):
         with Client(served.address) as client:
             client.generate([1, 2, 3], max_tokens=1).result()
         soon(lambda: (tmp_path / "access.log").exists() and served.log("access.log"))
+        doomed = served.process_named(name)  # now, since a child that it forks has its name for a moment
         served.process_named("ray::Worker").send_signal(signal.SIGSEGV)
         soon(lambda: "printed: Fatal Python error: Segmentation fault" in served.log())
-        served.process_named(name).kill()
+        doomed.kill()
         assert served.process.wait(20) == 1
         served.assert_nothing_is_left()
         assert f"error: Ray's {name} has died, so the cluster stops\n" in served.output

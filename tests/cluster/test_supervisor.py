@@ -166,8 +166,11 @@ def test_a_replacement_that_is_slow_to_load_holds_up_no_other_and_no_scaling(ser
     workers = {worker["role"]: worker for worker in ready(client).values()}
 
     def worker_processes():
-        named = {process for process in psutil.process_iter(["name"]) if process.info["name"].startswith("ray::Worker")}
-        return named & set(served.descendants())
+        named = {
+            it.pid: it for it in psutil.process_iter(["name", "ppid"]) if it.info["name"].startswith("ray::Worker")
+        }
+        # A worker's child has its name until it has started its own program.
+        return {it for it in named.values() if it.info["ppid"] not in named} & set(served.descendants())
 
     before = worker_processes()
     os.kill(workers["prefill"]["pid"], signal.SIGKILL)

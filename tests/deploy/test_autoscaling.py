@@ -39,7 +39,7 @@ def test_a_host_is_added_for_the_traffic_released_after_it_and_can_be_used_again
     operator.edit("deploy/cluster.yaml", "# min_workers: .*\n# idle_timeout_minutes: .*", ray_limits)
     settings = {
         # A few streams are too much for one worker, and bursts count for little, so the need falls soon after them.
-        r"prefill: 1 .*\ndecode: 1 .*": "tpot: 1ms\nttft: 10min",
+        r"prefill: 1 .*\ndecode: 1 .*": "tpot: 0.1ms\nttft: 10min",
         "placement: auto": "placement: colocated",
         r"# min_workers: .*\n# max_workers: .*": "min_workers: 1\nmax_workers: 2",
         r"# kv_store: .*": f"kv_store: {lab.folder / 'store'}",  # which every host sees
@@ -56,6 +56,7 @@ def test_a_host_is_added_for_the_traffic_released_after_it_and_can_be_used_again
         prompt = prompt_of(700, "known only to the added worker")
         with operator.pinned("colocated", workers=[worker]):
             assert client.generate(prompt, max_tokens=4, **GREEDY).result().timings.decode_worker == worker
+            time.sleep(3)  # so that the supervisor is sure to hear of the pin, after which it forgets the burst
         with Traffic(client, reference, streams=1, pause=1):
             until(lambda: not runs_ray(added), 400)
         print(events(client))

@@ -170,11 +170,11 @@ def test_a_rollout_of_new_code_and_settings_fails_no_request(operator, client, h
 def test_a_second_cluster_on_the_same_ray_sends_its_kv_over_the_interface_it_is_given(operator, hosts, reference):
     operator.ensure_up(ROLLED_OUT)
     settings = f"{{cluster: second, model: {NAME}, kv_interface: kv0, redis_port: 6382, host: 0.0.0.0, "
-    settings += "grpc_port: 50052, http_port: 8001, allow_anonymous: true, ray_address: auto, placement: split}"
+    settings += "grpc_port: 20052, http_port: 8001, allow_anonymous: true, ray_address: auto, placement: split}"
     (hosts[0].home / "second.yaml").write_text(settings)
     assert operator.ray("exec", "kvbaton serve --config second.yaml").returncode == 0
     before = hosts[2].bytes_received("kv0")
-    with Client(f"{hosts[0].address}:50052") as client:
+    with Client(f"{hosts[0].address}:20052") as client:
         timings = assert_split_over_two_hosts(client, reference, "grpc")
     assert hosts[2].bytes_received("kv0") - before > timings.transfer_bytes
     assert operator.ray("exec", "kvbaton stop --config second.yaml").returncode == 0

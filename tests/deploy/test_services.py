@@ -25,7 +25,6 @@ from kvbaton import Client
 from kvbaton.cli import app
 from kvbaton.cluster.launch.local import STOP_SECONDS
 from kvbaton.cluster.launch.logs import log_setup
-from kvbaton_core.rpc.network import free_port
 from kvbaton_core.settings_loader import load_settings
 from kvbaton_core.tenants import TenantFile
 from kvbaton_core.usage import usage_path
@@ -226,7 +225,7 @@ def local_ray():
 
 @pytest.mark.slow
 def test_the_head_deploys_prints_its_logs_and_drains_on_sigterm(local_ray, tiny_model, redis_program, tmp_path):
-    (ray_address, ray), (grpc, http, redis) = local_ray, (free_port("127.0.0.1", 0, "") for _ in range(3))
+    (ray_address, ray), (grpc, http, redis) = local_ray, (20051, 20080, 20379)  # below those that Ray is given
     settings = yaml.safe_load((file := write_config_map(tmp_path)).read_text())
     settings |= dict.fromkeys(("token_source", "prefill_gpus", "decode_gpus", "host"))
     settings |= {"model": str(tiny_model), "engine": "builtin", "dtype": "float32", "prefill": 0, "expect_hosts": 1}
@@ -270,7 +269,7 @@ def test_a_worker_pod_outlasts_its_worker_after_sigterm(tmp_path):
     environment = {"KUBERAY_GEN_RAY_START_CMD": "./ray::WorkerActor 300 &"}
     with running_pod(WORKER, tmp_path, environment, ["unshare", "--pid", "--fork", "--mount-proc"]) as pod:
         (worker,), (script,) = soon(lambda: named(pod, "ray::")), pod.children()
-        soon(lambda: script.terminate() or named(pod, "sleep"))  # as process 1, it ignores signals until it has a trap
+        soon(lambda: script.terminate() or named(pod, "sleep"))
         assert (pod.poll(), worker.status()) == (None, psutil.STATUS_SLEEPING)
         worker.kill()
         pod.wait(20)

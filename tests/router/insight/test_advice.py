@@ -413,6 +413,8 @@ async def test_streams_that_share_their_steps_with_prompts(operate):
         await eventually(lambda: cluster.cluster.dispatcher.active_requests == 4)
         prompts = asyncio.create_task(cluster.together(range(4, 6), length=640, tokens=1))
         await eventually(lambda: cluster.cluster.dispatcher.active_requests == 6)
+        if placement == "colocated":  # where no prompt waits in the router's queue
+            await eventually(lambda: sum(len(worker.loop._listeners) for worker in cluster.workers) == 6)
         for worker in cluster.workers:
             worker.gate.allow()
         await prompts

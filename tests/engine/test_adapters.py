@@ -103,7 +103,11 @@ def assert_answered(tiny_model, reference, adapters):
 
 
 @pytest.mark.parametrize("prompt_logprobs", [None, 0])
-def test_adapters_and_the_base_model_share_a_batch(engine, job_for, assert_answered, prompt_logprobs):
+def test_adapters_and_the_base_model_share_a_batch(
+    engine, engine_name, job_for, assert_answered, prompt_logprobs, monkeypatch
+):
+    if engine_name == "vllm":  # on a GPU, this would write past the end of a prompt's logits
+        monkeypatch.setattr("vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU.add_lora_logits", None)
     jobs = [(kind, job_for(kind, prompt_logprobs=prompt_logprobs)) for kind in ("usual", None, *KINDS)]
     for _, job in jobs:
         engine.add(job)

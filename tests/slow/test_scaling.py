@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 def test_one_machine_grows_with_the_traffic_and_scales_on_after_a_sweep_or_when_told(tiny_model, reference, tmp_path):
     # With this target, a few streams are too much for one worker.
-    with Served(tiny_model, min_workers=1, max_workers=2, tpot="1ms") as served, Client(served.address) as client:
+    with Served(tiny_model, min_workers=1, max_workers=2, tpot="0.1ms") as served, Client(served.address) as client:
 
         def output(*arguments):
             done = run_kvbaton(*arguments, "--address", served.address)

@@ -12,6 +12,7 @@ from kvbaton import KvbatonError
 from kvbaton.cluster.redis_server import RedisUnreachableError, check_redis
 from kvbaton_core.errors import SetupError
 from kvbaton_core.registry.interface import IndexChange, SegmentEntry, StoredResponse
+from kvbaton_core.registry.limits import Amount
 from kvbaton_core.registry.redis import RedisRegistry
 from kvbaton_core.registry.sentinel_url import SentinelUrl
 from kvbaton_core.rpc.network import free_port
@@ -193,5 +194,10 @@ async def test_a_fail_over_to_a_replica_that_lags_costs_no_request(servers, star
     await new.close()
     changes = await registry.sync_tier("t", cursor, {})
     assert (changes.from_start, set(changes.segments)) == (True, {"early", "same number"})
-    with pytest.raises(KvbatonError, match="tokens_per_minute"):  # on a router that never saw this tenant
+
+    async def knows_what_was_missed():  # which only the first router can have told it, as it does every second
+        return (await second.dispatcher.limiter.claim("group limited", Amount())).used.tokens > 50
+
+    await eventually(knows_what_was_missed)
+    with pytest.raises(KvbatonError, match="tokens_per_minute"):
         await cluster.client_with("limited-key", second).generate(prompt_of(290, "late"), max_tokens=1).result()

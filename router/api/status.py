@@ -137,7 +137,7 @@ def _missing_models(dispatcher: Dispatcher, supervised: dict[str, Any]) -> list[
     served = {model.settings.model_id for model in dispatcher.models}
     missing = []
     for report in (each for id_, each in supervised.get("models", {}).items() if id_ not in served):
-        problem = report["load_error"] or report["router_error"]
+        problem = report["load_error"] or report.get("router_error", "")
         missing.append({"name": report["name"], "state": "down" if problem else "starting", "problem": problem})
     return missing
 

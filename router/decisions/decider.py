@@ -66,7 +66,7 @@ class Decider:
         dispatcher = self._dispatcher
         model = dispatcher.find(raw.model, "generate")
         call, name, prompts = this_call(), model.name_for(raw.model), self._prompts[model]
-        fingerprint = prompts.fingerprint
+        call.model, fingerprint = model.name, prompts.fingerprint
         if name != model.name:
             call.adapter = name, model.adapters[name]  # the weights that the calibration is chosen for
             fingerprint += f"+{call.adapter[1]}"

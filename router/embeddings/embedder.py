@@ -62,6 +62,7 @@ class Embedder:
         call.priority = dispatcher.tenants.policy(tenant).grant(raw.priority)
         try:
             model = dispatcher.find(raw.model, "embed")
+            call.model = model.name
             raw.check()
         except KvbatonError as error:
             dispatcher.history.note_refusal(error, tenant, call.priority, model.name if model else "")

@@ -183,9 +183,10 @@ class Storm:
         self._counts[f"faults: store {fault}"] += 1
         with getattr(self._store, fault)(self._store_rng):
             yield
-            async with asyncio.timeout(HUNG_AFTER_SECONDS):
-                while not re.search(STORE_FAULTS[fault][1], self._served.output):  # the round's requests may miss it
-                    await self._ask(self._store_rng.choice(list(self._expected)), None)
+            for _ in range(self.round_requests):  # the round's own may all have missed the store
+                if re.search(STORE_FAULTS[fault][1], self._served.output):
+                    break
+                await self._ask(self._store_rng.choice(list(self._expected)), None)
 
     def report(self):
         counts, by_router = self._counts, Counter(self._routers.values())

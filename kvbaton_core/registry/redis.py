@@ -183,7 +183,7 @@ class RedisRegistry:
         self._prefix = key_prefix(cluster)
         self._client = RedisClient(url)
         self._cursor_moves = -1  # the client's `moves` when the cursor of `changes` was last checked
-        self._limits_sent: dict[str, int] = {}  # by tenant, with the client's `moves` at the time
+        self._limits_sent: dict[tuple[str, str], int] = {}  # the client's `moves`, by router and tenant
 
     async def move_to(self, url: str) -> None:
         """Uses another Redis from now on. To callers it is as if theirs had restarted, empty."""
@@ -287,12 +287,14 @@ class RedisRegistry:
             moves = self._client.moves
             # Another server may lack any of what the router knows of, and not only what it has granted alone.
             updates = [
-                each if self._limits_sent.get(each.tenant_id, 0) == moves else replace(each, granted_alone=each.known)
+                each
+                if self._limits_sent.get((router_id, each.tenant_id), 0) == moves
+                else replace(each, granted_alone=each.known)
                 for each in updates
             ]
             arguments = router_id, OPEN_TTL_SECONDS, to_json(updates)
             routers, replies = await redis.eval(_UPDATE_LIMITS, len(keys), *keys, *arguments)
-        self._limits_sent |= {update.tenant_id: moves for update in updates}
+        self._limits_sent |= {(router_id, update.tenant_id): moves for update in updates}
         return [LimitReply([*map(_unpack_verdict, each)], _unpack_amount(used), routers) for each, *used in replies]
 
     async def mark_answers(self, marks: list[AnswerMark]) -> list[int | None]:

@@ -103,7 +103,7 @@ class _Tries:
     def repeat_or_move_on(self, failed: RpcError) -> None:
         """Moves on, with one more try for a call that was cut: in a rollout, a new router has the same address."""
         error = translate(failed, self.address)
-        if error.code in _BREAKS and not (error.reason or never_connected(failed) or self._was_cut):
+        if _is_break(failed, error, _BREAKS) and not self._was_cut:
             self.address, self._was_cut = self._routers.leave(self.address), True
         else:
             self.move_on(error)
@@ -210,8 +210,7 @@ class ResumingCall:
             self._is_over = True
             return
         error = translate(failed, self._tries.address)
-        breaks = _BREAKS + _RESETS if self._has_chunks else _BREAKS
-        is_break = error.code in breaks and not error.reason and not never_connected(failed)
+        is_break = _is_break(failed, error, _BREAKS + _RESETS if self._has_chunks else _BREAKS)
         if is_break and self._give_up_at is None and (self._received.token or not self._has_chunks):
             self._give_up_at, self._tries.failures = time.monotonic() + self._routers.resume_seconds, 0
         self._try_again(error, is_break)
@@ -233,3 +232,8 @@ class ResumingCall:
         else:
             raise error from None
         self._failure = None
+
+
+def _is_break(failed: RpcError, error: KvbatonError, codes: tuple[StatusCode, ...]) -> bool:
+    """Returns whether a call was cut off after it had connected, and not refused by a router."""
+    return error.code in codes and not error.reason and not never_connected(failed)
